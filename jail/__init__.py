@@ -1,0 +1,56 @@
+"""Run untrusted commands in a closed-by-default Linux jail.
+
+The names in ``__all__`` are the public interface. Every submodule is private.
+"""
+
+__version__ = "0.1.0"
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from jail.errors import CommandError, DeniedError, JailError, ProfileError, SetupError
+    from jail.policy.profile import Profile
+    from jail.result import Denial, Result
+    from jail.runtime.aio import AsyncJail, AsyncProcess
+    from jail.runtime.jail import Jail, run
+    from jail.runtime.pool import Pool
+    from jail.runtime.process import Process
+
+__all__ = [
+    "AsyncJail",
+    "AsyncProcess",
+    "CommandError",
+    "Denial",
+    "DeniedError",
+    "Jail",
+    "JailError",
+    "Pool",
+    "Process",
+    "Profile",
+    "ProfileError",
+    "Result",
+    "SetupError",
+    "run",
+]
+
+# Each name is imported at first use: the fork server and the command line need few of them.
+_HOMES = {
+    "errors": "CommandError DeniedError JailError ProfileError SetupError",
+    "policy.profile": "Profile",
+    "result": "Denial Result",
+    "runtime.aio": "AsyncJail AsyncProcess",
+    "runtime.jail": "Jail run",
+    "runtime.pool": "Pool",
+    "runtime.process": "Process",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _HOMES.items():
+            if name in names.split():
+                globals()[name] = getattr(__import__(f"jail.{module}", fromlist=[name]), name)
+                return globals()[name]
+        raise AttributeError(f"module 'jail' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

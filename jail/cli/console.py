@@ -1,0 +1,43 @@
+"""jail's own words on the terminal. Anything may be hostile, so everything is escaped."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jail.text import printable
+
+FAILED = 125
+
+
+def say(message: str) -> None:
+    """One line on stderr."""
+    end = "\r\n" if os.isatty(2) else "\n"  # The terminal may be raw.
+    with contextlib.suppress(OSError):
+        os.write(2, f"jail: {printable(message)}{end}".encode(errors="backslashreplace"))
+
+
+def show(line: str = "") -> None:
+    """One line on stdout."""
+    sys.stdout.buffer.write(printable(line, keep="\t").encode(errors="backslashreplace") + b"\n")
+    if sys.stdout.line_buffering:
+        sys.stdout.buffer.flush()
+
+
+def show_lines(text: str) -> None:
+    """For text of ours, in which hostile parts are already escaped."""
+    for line in text.removesuffix("\n").split("\n"):
+        show(line)
+
+
+def show_json(value: Any) -> None:
+    show(json.dumps(value).replace("\x7f", "\\u007f"))
+
+
+def show_table(rows: Iterable[Sequence[object]]) -> None:
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        show("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

@@ -1,0 +1,59 @@
+"""`jail run --dry-run`: the plan, in full."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from jail.cli import console
+from jail.plan import explain
+from jail.plan.plan import Plan
+from jail.policy import schema
+
+
+def _document(plan: Plan, command: Sequence[str]) -> dict[str, Any]:
+    spec, keys = plan.spec, schema.to_document(plan.profile)
+    verdict = explain.execution(plan, command[0])
+    word = "allowed" if verdict.allowed else "refused"
+    # Plans get pasted into bug reports, so the caller's own values stay out.
+    passed = {name for name, value in plan.env.items() if os.environ.get(name) == value}
+    passed &= {*plan.profile.env_keep, *dict(plan.profile.env_set)}
+    return {
+        "command": list(command),
+        "program": f"{verdict.target}: {word}: {verdict.rule}",
+        "profile": list(plan.profile.sources),
+        "directory": spec.cwd,
+        "bwrap": [*spec.bwrap, spec.holder],
+        "files": {
+            r.path: f"{' '.join(filter(None, [r.access, r.code]))}: {r.why}"
+            for r in plan.rules.values()
+        },
+        "mounts": {
+            step.target: " ".join(filter(None, [step.kind, step.source, step.flags]))
+            for step in spec.steps
+            if step.kind not in ("dir", "file", "link")
+        },
+        "generated": [step.target for step in spec.steps if step.kind == "file" and step.source],
+        "landlock": dict(spec.landlock),
+        "syscalls": {"filter": "seccomp allowlist"} | spec.syscalls._asdict(),
+        "limits": {key[7:]: value for key, value in keys.items() if key.startswith("limits.")},
+        "require": list(spec.require),
+        "environment": {
+            k: "(from your environment)" if k in passed else v for k, v in plan.env.items()
+        },
+        "network": "the jail's own loopback only",
+        "warnings": list(plan.warnings),
+    }
+
+
+def show(plan: Plan, command: Sequence[str], as_json: bool) -> None:
+    document = _document(plan, command)
+    if as_json:
+        console.show_json(document)
+        return
+    for heading, value in document.items():
+        if isinstance(value, dict):
+            console.show(f"{heading}:")
+            console.show_table(("", name, item) for name, item in value.items())
+        elif value:
+            console.show(f"{heading}: {shlex.join(value) if isinstance(value, list) else value}")

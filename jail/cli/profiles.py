@@ -1,0 +1,44 @@
+"""`jail profiles`."""
+
+import os
+
+import click
+
+from jail.cli import console, options
+from jail.errors import ProfileError
+from jail.policy import loading, schema
+
+
+@click.group(no_args_is_help=False)
+def profiles() -> None:
+    """List, show and check profiles."""
+
+
+@profiles.command("list")
+def list_() -> None:
+    """List the profiles that can be used by name."""
+    rows = []
+    for name in sorted(loading.available()):
+        try:
+            rows.append((name, loading.load(name).description))
+        except ProfileError as error:
+            rows.append((name, f"broken: {error}"))
+    console.show_table(rows)
+
+
+@profiles.command()
+@click.argument("name", shell_complete=options.complete_profile)
+def show(name: str) -> None:
+    """Print a profile with everything that it extends folded in."""
+    profile = loading.load(name)
+    for source in reversed(profile.sources):
+        console.show(f"# from {source}")
+    console.show_lines(schema.to_toml(schema.to_document(profile)))
+
+
+@profiles.command()
+@click.argument("file", type=click.Path(readable=False))
+def check(file: str) -> None:
+    """Check a profile file and those that it extends."""
+    loading.load(os.path.abspath(file) if os.path.isfile(file) else file)
+    console.show(f"{file}: ok")

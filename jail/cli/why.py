@@ -1,0 +1,29 @@
+"""`jail why`."""
+
+from typing import Any
+
+import click
+
+from jail.cli import console, options
+from jail.plan import explain
+from jail.policy import schema, values
+from jail.runtime import planner
+
+
+@click.command()
+@options.jail_options()
+@click.argument("action", type=click.Choice(["read", "write", "exec"]))
+@click.argument("target")
+def why(action: str, target: str, **given: Any) -> int:
+    """Print the rule that decides an action. Exits 0 if it is allowed and 1 if it is denied."""
+    plan = planner.current(options.request(given))
+    target = schema.checked(values.path, target, "target")
+    if action == "exec":
+        verdict = explain.execution(plan, target)
+    else:
+        verdict = explain.file_access(plan, action, target)
+    word = "allowed" if verdict.allowed else "denied"
+    console.show(f"{word}: {action} {verdict.target}: {verdict.rule}")
+    if verdict.hint:
+        console.show(f"  {verdict.hint}")
+    return 0 if verdict.allowed else 1

@@ -1,0 +1,36 @@
+"""jail's own failures, classed by whose fault they are."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from jail.result import Result
+
+
+class JailError(Exception):
+    """The base of every error that jail raises."""
+
+
+class ProfileError(JailError, ValueError):
+    """The profile, an option or the command is malformed. Nothing was started."""
+
+
+class SetupError(JailError):
+    """This host could not build or keep the jail. The command was not started."""
+
+
+class DeniedError(JailError):
+    """The jail refused a file method."""
+
+
+class CommandError(JailError):
+    """A command run with ``check=True`` failed. ``result`` holds what happened."""
+
+    def __init__(self, message: str, result: Result[Any]) -> None:
+        super().__init__(message, result)
+        self.result = result
+
+    def __str__(self) -> str:
+        return str(self.args[0])

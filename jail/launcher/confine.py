@@ -1,0 +1,46 @@
+"""The irreversible steps. Every command inherits all of them."""
+
+import resource
+import socket
+
+from jail.launcher import wire
+from jail.launcher.filter import Filters
+from jail.linux import landlock, privileges, seccomp
+from jail.plan.spec import Limits, Spec
+
+# Below this many, the launcher could not work under the limit, so each command sets its own.
+ROOMY_OPEN_FILES = 256
+_OURS = 3  # The launcher, init and the holder count against RLIMIT_NPROC.
+
+
+def confine(spec: Spec, filters: Filters, landlock_abi: int, server: socket.socket) -> None:
+    """Call inside the jail's namespaces and cgroup. Any failure raises, and nothing is run."""
+    # Inside the user namespace, so that RLIMIT_NPROC counts this jail's processes alone.
+    _set_rlimits(spec.limits)
+    privileges.drop_capabilities()
+    # Landlock and seccomp demand this of a process without capabilities.
+    privileges.forbid_new_privileges()
+    # After the last change of credentials, each of which can reset it.
+    privileges.hide_memory()
+    if landlock_abi:
+        landlock.restrict_self(landlock_abi, spec.landlock)
+    # Last, as it refuses calls that the steps above need.
+    listener = seccomp.load(filters.launcher.program, seccomp.NEW_LISTENER * filters.listens)
+    if filters.listens:
+        wire.send(server, "listener", [listener])
+        wire.close_all([listener])
+
+
+def _set_rlimits(limits: Limits) -> None:
+    lower(resource.RLIMIT_CORE, 0)
+    lower(resource.RLIMIT_FSIZE, limits.file_size)
+    lower(resource.RLIMIT_NPROC, limits.processes and limits.processes + _OURS)
+    if limits.open_files and limits.open_files >= ROOMY_OPEN_FILES:
+        lower(resource.RLIMIT_NOFILE, limits.open_files)
+
+
+def lower(kind: int, value: int | None) -> None:
+    if value is not None:
+        ceiling = resource.getrlimit(kind)[1]
+        value = value if ceiling == resource.RLIM_INFINITY else min(value, ceiling)
+        resource.setrlimit(kind, (value, value))

@@ -1,0 +1,56 @@
+"""Why a host cannot build a jail, and the fix. Used by errors and by `jail doctor`."""
+
+import os
+
+HANG = (
+    "bubblewrap did not finish its set-up in {:.0f} s. In a systemd unit, "
+    "SystemCallFilter=~@privileged does that: add SystemCallFilter=pivot_root capset sethostname"
+)
+APPARMOR = """\
+AppArmor restricts user namespaces here, as on Ubuntu 24.04. As root, save this as \
+/etc/apparmor.d/bwrap-jail and run `apparmor_parser -r /etc/apparmor.d/bwrap-jail`:
+  abi <abi/4.0>,
+  profile bwrap-jail /usr/bin/bwrap flags=(unconfined) { userns, }"""
+CONTAINER = (
+    "this looks like a container, whose defaults forbid nested namespaces. Start it with "
+    "--security-opt seccomp=unconfined --security-opt apparmor=unconfined "
+    "--security-opt systempaths=unconfined (Podman: unmask=ALL), or run jail on the host"
+)
+UNIT = (
+    "in a systemd unit, drop DynamicUser, RestrictSUIDSGID, ProtectKernelTunables, "
+    "ProtectKernelLogs, ProtectHostname and ProcSubset, and start from what `jail unit` prints"
+)
+_SWITCHES = {"user/max_user_namespaces": 15000, "kernel/unprivileged_userns_clone": 1}
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path) as file:
+            return file.read().strip()
+    except OSError:
+        return ""
+
+
+def causes(root: str = "") -> list[str]:
+    """What on this host is known to stop bubblewrap, each with its fix."""
+    found = [
+        f"user namespaces are off: run `sudo sysctl -w {name.replace('/', '.')}={value}`"
+        for name, value in _SWITCHES.items()
+        if _read(f"{root}/proc/sys/{name}") == "0"
+    ]
+    if _read(f"{root}/proc/sys/kernel/apparmor_restrict_unprivileged_userns") == "1":
+        found.append(APPARMOR)
+    if any(os.path.exists(root + marker) for marker in ("/.dockerenv", "/run/.containerenv")):
+        found.append(CONTAINER)
+    if ".service" in _read(f"{root}/proc/self/cgroup").rpartition("user@")[2].partition("/")[2]:
+        found.append(UNIT)
+    return found
+
+
+def explain(said: str) -> str:
+    general = (
+        "jail needs unprivileged user namespaces, which a sysctl (user.max_user_namespaces), "
+        "AppArmor or a container's defaults can forbid; `jail doctor` prints the fixes"
+    )
+    fixes = "\n".join([general, *causes()])
+    return f"bubblewrap could not build the jail: {said or 'it ended without a word'}\n{fixes}"

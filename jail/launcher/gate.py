@@ -1,0 +1,57 @@
+"""The fork server's answer to each call that a jail's filter refuses.
+
+The answer rests on who is calling and never on the call's memory, so there is nothing to race:
+the launcher goes on, and every process in the jail gets EPERM.
+"""
+
+import resource
+import select
+import socket
+import time
+
+from jail.launcher import wire
+from jail.launcher.processes import TAG_LIMIT
+from jail.linux import seccomp
+
+_BURST, _PER_SECOND = 1000.0, 2000.0
+
+
+class Gate:
+    def __init__(self, listener: int, launcher: int, link: socket.socket, names: dict[int, str]):
+        self.listener = listener
+        self._launcher, self._link, self._names = launcher, link, names
+        self._poll = select.poll()
+        self._poll.register(listener, select.POLLIN)
+        self._last_report = (0, "")
+        self._allowance, self._counted_at = _BURST, time.monotonic()
+
+    def answer(self) -> float | None:
+        """Answer one call. Returns the seconds to leave this jail waiting; None if it is gone."""
+        if not any(events & select.POLLIN for _, events in self._poll.poll(0)):
+            return None if self._poll.poll(0) else 0
+        call = seccomp.receive(self.listener)
+        if call is None:
+            return 0
+        if call.pid == self._launcher:
+            seccomp.answer(self.listener, call, proceed=True)
+            return 0
+        self._report(call.pid, self._names.get(call.number, str(call.number)))
+        seccomp.answer(self.listener, call, proceed=False)
+        return self._penalty()
+
+    def _report(self, pid: int, name: str) -> None:
+        """Sent before the answer, so the launcher has it by the time the command ends."""
+        try:
+            report = (resource.prlimit(pid, TAG_LIMIT)[1], name)
+        except OSError:
+            return
+        if report != self._last_report:
+            self._last_report = report
+            wire.offer(self._link, report)
+
+    def _penalty(self) -> float:
+        """This work is outside the jail's CPU limit, so a jail gets only so much of it."""
+        now = time.monotonic()
+        earned = (now - self._counted_at) * _PER_SECOND
+        self._allowance, self._counted_at = min(_BURST, self._allowance + earned) - 1, now
+        return 0.05 if self._allowance < 0 else 0

@@ -1,0 +1,121 @@
+"""A launcher's life: start bubblewrap, join it, build the tree, confine itself, serve."""
+
+import os
+import signal
+import socket
+from typing import NamedTuple
+
+from jail.errors import SetupError
+from jail.launcher import bwrap, cgroups, diagnosis, tree, wire
+from jail.launcher.confine import confine
+from jail.launcher.filter import Filters
+from jail.launcher.spawner import Spawner
+from jail.launcher.supervisor import Supervisor
+from jail.launcher.watchdog import Watchdog
+from jail.linux import landlock, privileges
+from jail.linux import namespaces as ns
+from jail.plan.spec import Spec
+
+
+class Job(NamedTuple):
+    spec: Spec
+    labels: dict[str, str]  # Shown on bubblewrap's command line, for `jail ps`.
+    flags: tuple[str, ...]
+    filters: Filters
+    cgroups: cgroups.Home
+    control: socket.socket
+    server: socket.socket
+    owner: int  # A pidfd of the process that opened the jail.
+
+
+def launch(job: Job) -> None:
+    spec = job.spec
+    privileges.set_name("jail-launcher")
+    abi = landlock.abi()
+    _check_requirements(spec, abi, job.cgroups)
+    cgroup = job.cgroups.create(spec.limits)
+    spawner = Spawner(spec, job.filters.command)
+    if spec.account:
+        privileges.become(*spec.account)
+    jail = bwrap.Bubblewrap(spec, job.flags, job.labels)
+    cgroup.join()  # After bubblewrap has started, so that no limit falls on it.
+    init, pidfd = jail.wait_until_ready()
+    loaders_barred = _build_and_enter(spec, init, pidfd)
+    watchdog = Watchdog(spec.limits, cgroup)
+    confine(spec, job.filters, abi, job.server)
+
+    enforced = _enforced(spec, abi, loaders_barred) | watchdog.mechanisms()
+    ready = {"enforced": enforced, "init": init, "launcher": os.getpid()}
+    wire.send(job.control, ("ready", ready), [pidfd])
+    Supervisor(job.control, job.server, [job.owner, pidfd], spawner, watchdog).serve()
+
+
+def _check_requirements(spec: Spec, abi: int, home: cgroups.Home) -> None:
+    missing = {"landlock": not abi, "cgroup": not home.covers(spec.limits)}
+    for layer in spec.require:
+        if missing[layer]:
+            raise SetupError(
+                f"the profile requires {layer}, which this host does not offer to this user; "
+                "`jail doctor` prints the fix"
+            )
+
+
+def _build_and_enter(spec: Spec, init: int, pidfd: int) -> bool:
+    inner = os.open(f"/proc/{init}/ns/user", os.O_RDONLY)
+    umask = os.umask(0o022)
+    mount_namespace = tree.enter_owner(init)
+    trees = tree.gather(spec.steps, spec.limits.tmp_size)
+    loaders_barred = bool(spec.loaders) and tree.bar_loaders(spec.loaders)
+    ns.setns(pidfd, ns.NEWNS | ns.NEWPID | ns.NEWNET | ns.NEWIPC | ns.NEWUTS | ns.NEWCGROUP)
+    tree.restrict_base(spec.syscalls.any_program)
+    tree.attach(spec.steps, trees)
+    tree.seal()
+    # Bubblewrap nests a second user namespace for the command. It owns none of the above.
+    ns.setns(inner, ns.NEWUSER)
+    wire.close_all([inner, mount_namespace])
+    os.umask(umask)
+    return loaders_barred
+
+
+def _enforced(spec: Spec, abi: int, loaders_barred: bool) -> dict[str, str]:
+    also_landlock = "+landlock" if abi else ""
+    layers = {
+        "namespaces": "bubblewrap",
+        "files": "mounts" + also_landlock,
+        "landlock": abi and f"abi {abi}",
+        "exec": not spec.syscalls.any_program
+        and "noexec" + also_landlock + "+binfmt_misc" * loaders_barred,
+        "syscalls": "seccomp",
+        "capabilities": "prctl",
+        "environment": "allowlist",
+        "network": "namespace",
+        "unix_sockets": abi >= landlock.SOCKETS_ABI and "landlock",
+        "open_files": spec.limits.open_files and "rlimit",
+        "file_size": spec.limits.file_size and "rlimit",
+        "tmp_size": spec.limits.tmp_size and "tmpfs",
+    }
+    return {layer: how for layer, how in layers.items() if isinstance(how, str)}
+
+
+def mend(spec: Spec, init: int, pidfd: int) -> None:
+    """Put `spec.steps` back in a running jail, after the host replaced the files beneath them."""
+    if spec.account:
+        privileges.become(*spec.account)
+    mount_namespace = tree.enter_owner(init)
+    signal.pidfd_send_signal(pidfd, 0)  # Still alive, so `init` was not another process.
+    trees = tree.gather(spec.steps, None)
+    ns.setns(mount_namespace, ns.NEWNS)
+    tree.attach(spec.steps, trees)
+
+
+def failure(error: BaseException) -> tuple[str, str]:
+    """The message that tells the caller why there is no jail."""
+    if isinstance(error, tree.Moved):
+        return "moved", str(error)
+    if isinstance(error, SetupError):
+        return "error", str(error)
+    if not isinstance(error, OSError):
+        return "error", f"cannot build the jail: {type(error).__name__}: {error}"
+    about = f" ({os.fsdecode(error.filename)})" if error.filename else ""
+    causes = diagnosis.causes() if error.errno in (1, 38) else []
+    return "error", "\n".join([f"cannot build the jail: {error.strerror}{about}", *causes])

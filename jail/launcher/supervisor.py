@@ -1,0 +1,213 @@
+"""The confined launcher's event loop: it starts commands, ends them, and reports on them.
+
+Each request brings its own reply socket, the channel. Closing a command's channel kills it.
+"""
+
+import contextlib
+import os
+import resource
+import signal
+import socket
+import time
+from typing import Any
+
+from jail.launcher import handles, processes, wire
+from jail.launcher.loop import Loop
+from jail.launcher.spawner import Order, Spawner
+from jail.launcher.watchdog import Breach, Watchdog
+
+_MAX_DRAINED = 64
+
+
+class _Command:
+    def __init__(self, pid: int, tag: int, channel: socket.socket, order: Order) -> None:
+        self.pid, self.tag, self.channel = pid, tag, channel
+        self.pidfd = os.pidfd_open(pid)
+        self.deadline = time.monotonic() + order.timeout if order.timeout else None
+        self.last = order.last
+        self.ended_by: str | None = None
+        self.refused: dict[str, None] = {}
+        self.refused_forks = 0
+        self.peak_memory = 0
+        self.cpu_time = 0.0
+
+
+class Supervisor:
+    def __init__(
+        self,
+        control: socket.socket,
+        server: socket.socket,
+        lifelines: list[int],
+        spawner: Spawner,
+        watchdog: Watchdog,
+    ) -> None:
+        self._control, self._server = control, server
+        self._spawner, self._watchdog = spawner, watchdog
+        self._commands: dict[int, _Command] = {}
+        self._drained: list[int] = []
+        self._started = 0
+        self._open = True
+        self._loop = Loop()
+        self._loop.watch(control.fileno(), self._take_request)
+        self._loop.watch(server.fileno(), self._take_refusals)
+        for pidfd in lifelines:
+            self._loop.watch(pidfd, self._stop)
+
+    def serve(self) -> None:
+        while self._open:
+            times = [self._watchdog.due, *(c.deadline for c in self._commands.values())]
+            soonest = min(filter(None, times), default=None)
+            self._loop.step(None if soonest is None else soonest - time.monotonic())
+            if soonest is not None and soonest <= time.monotonic():
+                self._keep_time()
+
+    def _stop(self) -> None:
+        self._open = False
+
+    def _keep_time(self) -> None:
+        now = time.monotonic()
+        for command in self._commands.values():
+            if command.deadline and command.deadline <= now:
+                self._end(command.tag, "timeout")
+        if self._watchdog.due and self._watchdog.due <= now:
+            breach = self._watchdog.tick(busy=bool(self._commands))
+            for command in self._commands.values():
+                own = [usage for usage in self._watchdog.usage.values() if usage.tag == command.tag]
+                command.peak_memory = max(command.peak_memory, sum(usage.memory for usage in own))
+                command.cpu_time = max(command.cpu_time, sum(usage.cpu for usage in own))
+            if breach:
+                self._punish(breach)
+
+    def _punish(self, breach: Breach) -> None:
+        tag = breach.tag if breach.tag is not None else min(self._commands, default=None)
+        if tag is not None:
+            self._end(tag, breach.limit)
+
+    def _take_request(self) -> None:
+        try:
+            message, fds = wire.receive(self._control)
+        except OSError:  # Out of descriptors. The caller sees its channel close.
+            return
+        if message is None:
+            self._stop()
+        elif message[0] == "drain":
+            self._drain(fds)
+        elif message[0] == "run":
+            self._run(Order(*message[1]), wire.adopt(fds[0]), fds[1:])
+        else:
+            with wire.adopt(fds[0]) as channel:
+                handles.answer(channel, *message)
+
+    def _run(self, order: Order, channel: socket.socket, stdio: list[int]) -> None:
+        refused_forks, stage = self._watchdog.cgroup.refused_forks(), "cwd"
+        try:
+            os.chdir(order.cwd)
+            stage = "exec"
+            if len(stdio) == 2:  # The jail's own /dev/null: root could chmod the host's.
+                stdio.insert(0, os.open("/dev/null", os.O_RDONLY))
+            pid = self._spawner.spawn(order, stdio)
+        except OSError as error:
+            wire.offer(channel, ("failed", (stage, error.errno)))
+            channel.close()
+            return
+        finally:
+            wire.close_all(stdio)
+        command = _Command(pid, self._spawner.tag, channel, order)
+        command.refused_forks = refused_forks
+        self._commands[command.tag] = command
+        self._started += 1
+        self._loop.watch(command.pidfd, lambda: self._finish(command))
+        self._loop.watch(channel.fileno(), lambda: self._take_signal(command))
+        self._watchdog.wake()
+        if order.announce:
+            wire.offer(channel, ("started", None))
+
+    def _take_signal(self, command: _Command) -> None:
+        number, _ = wire.receive(command.channel)
+        if number is None:
+            self._loop.forget(command.channel.fileno())
+        if number in (None, signal.SIGKILL):
+            self._end(command.tag, None)
+        else:
+            with contextlib.suppress(OSError):
+                os.killpg(command.pid, number)
+
+    def _end(self, tag: int, limit: str | None) -> None:
+        """Kill a command's whole tree. If that cannot be done, the jail itself goes."""
+        if command := self._commands.get(tag):
+            command.ended_by, command.deadline = command.ended_by or limit, None
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(command.pid, signal.SIGSTOP)  # Most of it, in one call.
+        if not processes.kill(lambda other: other == tag or other < self._spawner.tag):
+            self._stop()
+        if command:
+            signal.pidfd_send_signal(command.pidfd, signal.SIGKILL)  # Even if it changed its tag.
+
+    def _take_refusals(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            while report := wire.receive(self._server, socket.MSG_DONTWAIT)[0]:
+                if command := self._commands.get(report[0]):
+                    command.refused[report[1]] = None
+            self._stop()  # The fork server has died, and nobody would clear up after us.
+
+    def _finish(self, command: _Command) -> None:
+        ended = os.waitid(os.P_PID, command.pid, os.WEXITED | os.WNOWAIT)
+        assert ended is not None
+        killed = ended.si_status == (128 if ended.si_code == os.CLD_EXITED else 0) + signal.SIGKILL
+        if (killed or len(self._commands) == 1) and self._blame_for_oom(command, killed):
+            self._end(command.tag, "memory")
+        self._take_refusals()
+        _, status, rusage = os.wait4(command.pid, 0)
+        wire.offer(command.channel, ("ended", self._report(command, status, rusage)))
+        del self._commands[command.tag]
+        for fd in (command.pidfd, command.channel.fileno()):
+            self._loop.forget(fd)
+        os.close(command.pidfd)
+        command.channel.close()
+
+    def _blame_for_oom(self, command: _Command, killed: bool) -> bool:
+        """A kill that the watchdog has not met yet is this command's, unless others live here."""
+        if command.ended_by:
+            self._watchdog.new_oom_kill()
+            return False
+        alone = all(usage.tag == command.tag for usage in self._watchdog.usage.values())
+        return (killed or alone) and self._watchdog.new_oom_kill()
+
+    def _report(self, command: _Command, status: int, rusage: resource.struct_rusage) -> Any:
+        cgroup = self._watchdog.cgroup
+        # A child starts out with its parent's high-water mark, so only a higher one is its own.
+        own_peak = rusage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss + 1024
+        peak = max(command.peak_memory, rusage.ru_maxrss * 1024 * own_peak)
+        met = ["processes"] * (cgroup.refused_forks() > command.refused_forks)
+        if status:
+            scratch = os.statvfs("/dev/shm")
+            met += ["tmp_size"] * (
+                bool(scratch.f_blocks) and not (scratch.f_bfree and scratch.f_ffree)
+            )
+        return {
+            "status": status,
+            "ended_by": command.ended_by,
+            "vacated": command.last and not processes.pids(),
+            "limits_met": met,
+            "refused": list(command.refused),
+            "cpu_time": max(command.cpu_time, rusage.ru_utime + rusage.ru_stime),
+            "peak_memory": peak or (cgroup.peak_memory() if self._started == 1 else 0) or None,
+        }
+
+    def _drain(self, fds: list[int]) -> None:
+        """Discard what a server that outlived its command writes, so it gets no SIGPIPE."""
+        for fd in fds:
+            self._drained.append(fd)
+            self._loop.watch(fd, lambda fd=fd: self._discard(fd))  # type: ignore[misc]
+        while len(self._drained) > _MAX_DRAINED:
+            self._release(self._drained[0])
+
+    def _discard(self, fd: int) -> None:
+        with contextlib.suppress(BlockingIOError):
+            if not os.read(fd, 65536):
+                self._release(fd)
+
+    def _release(self, fd: int) -> None:
+        self._drained.remove(fd)
+        self._loop.forget(fd)
+        os.close(fd)

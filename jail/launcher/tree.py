@@ -1,0 +1,148 @@
+"""Building the jail's file tree, by descriptor.
+
+No path here is followed through a link, on the host or in the jail, so nothing that jailed code
+planted can redirect a mount. Files and directories are made only in a tmpfs of our own.
+"""
+
+import errno
+import os
+from collections.abc import Sequence
+
+from jail.linux import mounts, namespaces
+from jail.linux.mounts import NODEV, NOEXEC, NOSUID, RDONLY
+from jail.plan.spec import Step
+
+_SCRATCH_MODES = {"private": 0o700, "cover": 0o755, "blank": 0o444, "block": 0}
+_STANDARD_DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "pts")
+
+
+class Moved(Exception):
+    """A path changed between planning and mounting."""
+
+
+def _open(path: str) -> int:
+    try:
+        return mounts.open_path(path)
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ELOOP, errno.ENOTDIR):
+            raise Moved(path) from None
+        raise
+
+
+def _attributes(flags: str) -> int:
+    wanted = (("w", RDONLY), ("x", NOEXEC), ("d", NODEV))
+    return NOSUID | sum(attribute for flag, attribute in wanted if flag not in flags)
+
+
+def _copy(fd: int, flags: str, path: str) -> int:
+    try:
+        tree = mounts.open_tree(fd)
+    except FileNotFoundError:
+        raise Moved(path) from None
+    os.close(fd)
+    mounts.mount_setattr(tree, _attributes(flags))
+    return tree
+
+
+def gather(steps: Sequence[Step], tmp_size: int | None) -> dict[int, int]:
+    """Detached mounts by step number. Call in a throwaway copy of the host's mount namespace."""
+    trees = {
+        number: _copy(_open(step.source), step.flags, step.source)
+        for number, step in enumerate(steps)
+        if step.kind == "bind"
+    }
+    # One tmpfs behind /tmp, /dev/shm and home, so that one size bounds them together.
+    inodes = max(4096, (tmp_size or 0) // 2048) + len(steps)
+    caps = {"size": str(tmp_size), "nr_inodes": str(inodes)} if tmp_size else {}
+    scratch = mounts.fsmount("tmpfs", **caps)
+    anywhere = mounts.open_path("/proc")
+    mounts.move_mount(scratch, anywhere)  # Older kernels cannot copy from a detached mount.
+    for number, step in enumerate(steps):
+        if (mode := _SCRATCH_MODES.get(step.kind)) is not None:
+            make = os.mkdir if step.kind in ("private", "cover") else os.mknod
+            make(str(number), mode, dir_fd=scratch)
+            flags = "w" if step.kind == "cover" else step.flags  # Sealed once it is filled.
+            trees[number] = _copy(mounts.open_path(str(number), scratch), flags, step.target)
+    os.close(scratch)
+    os.close(anywhere)
+    return trees
+
+
+def _restrict(path: str, attributes: int, *, recursive: bool = True) -> None:
+    fd = mounts.open_path(path)
+    mounts.mount_setattr(fd, attributes, recursive=recursive)
+    os.close(fd)
+
+
+def restrict_base(any_program: bool) -> None:
+    """Tighten what bubblewrap mounted. Root owns the device nodes and much of /proc."""
+    _restrict("/", NOSUID | (0 if any_program else NOEXEC))
+    for path in ("/proc", *(f"/dev/{name}" for name in _STANDARD_DEVICES)):
+        _restrict(path, RDONLY | NOEXEC)
+
+
+def attach(steps: Sequence[Step], trees: dict[int, int]) -> None:
+    """Call in the jail's mount namespace."""
+    for number, step in enumerate(steps):
+        if number in trees:
+            target = _open(step.target)
+            try:
+                mounts.move_mount(trees[number], target)
+            except OSError as error:
+                if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EINVAL):
+                    raise Moved(step.target) from None
+                raise
+            os.close(target)
+        else:
+            _make(step)
+    for number, tree in trees.items():
+        if steps[number].kind == "cover":
+            mounts.mount_setattr(tree, RDONLY, recursive=False)
+        os.close(tree)
+
+
+def _make(step: Step) -> None:
+    try:
+        if step.kind == "dir":
+            os.mkdir(step.target, 0o755)
+        elif step.kind == "link":
+            os.symlink(step.source, step.target)
+        else:
+            fd = os.open(step.target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+            os.write(fd, os.fsencode(step.source))
+            os.close(fd)
+    except FileExistsError:  # Bubblewrap made it: /dev/shm, or a parent of /nix/store.
+        return
+
+
+def seal() -> None:
+    for path in ("/", "/dev"):
+        _restrict(path, RDONLY | NOEXEC, recursive=False)
+
+
+def enter_owner(init: int) -> int:
+    """Take full rights over the jail's mounts. Returns a descriptor for its mount namespace."""
+    mount_namespace = os.open(f"/proc/{init}/ns/mnt", os.O_RDONLY)
+    owner = namespaces.owner_of(mount_namespace)
+    namespaces.setns(owner, namespaces.NEWUSER)
+    os.close(owner)
+    namespaces.unshare(namespaces.NEWNS)
+    return mount_namespace
+
+
+def bar_loaders(headers: Sequence[bytes]) -> bool:
+    """Make running a dynamic loader as a program fail, where the kernel can (Linux 6.7).
+
+    The kernel consults binfmt_misc for the file that is executed, and not for its interpreter.
+    The rules last as long as the mount, whose descriptor stays open for the launcher's life.
+    """
+    try:
+        registry = mounts.fsmount("binfmt_misc")
+        for number, header in enumerate(headers):
+            magic = "".join(f"\\x{byte:02x}" for byte in header)
+            fd = os.open("register", os.O_WRONLY, dir_fd=registry)
+            os.write(fd, f":loader{number}:M::{magic}::/dev/null:".encode())
+            os.close(fd)
+    except OSError:
+        return False
+    return True

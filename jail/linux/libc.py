@@ -1,0 +1,41 @@
+"""Raw system calls that raise OSError."""
+
+import ctypes
+import os
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_syscall = _libc.syscall
+_syscall.restype = ctypes.c_long
+
+# Calls from 424 up have one number on every architecture.
+_NUMBERS = {
+    "open_tree": 428,
+    "move_mount": 429,
+    "fsopen": 430,
+    "fsconfig": 431,
+    "fsmount": 432,
+    "openat2": 437,
+    "mount_setattr": 442,
+    "landlock_create_ruleset": 444,
+    "landlock_add_rule": 445,
+    "landlock_restrict_self": 446,
+} | {
+    "x86_64": {"unshare": 272, "setns": 308, "seccomp": 317, "prctl": 157, "mount": 165},
+    "aarch64": {"unshare": 97, "setns": 268, "seccomp": 277, "prctl": 167, "mount": 40},
+}.get(os.uname().machine, {})
+
+
+def syscall(call: str | int, *arguments: int | bytes | None, about: str | None = None) -> int:
+    """Make a system call, by name or number. `about` is the path to blame in an error."""
+    number = _NUMBERS[call] if isinstance(call, str) else call
+    words = [ctypes.c_long(value) if isinstance(value, int) else value for value in arguments]
+    result: int = _syscall(ctypes.c_long(number), *words)
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, f"{call}: {os.strerror(code)}", about)
+    return result
+
+
+def address_of(data: bytes) -> int:
+    """Where `data` lives, for a struct that points to it. Keep `data` alive meanwhile."""
+    return ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0

@@ -1,0 +1,52 @@
+"""The descriptor-based mount API: see open_tree(2), move_mount(2) and mount_setattr(2)."""
+
+import os
+import struct
+
+from jail.linux.libc import syscall
+
+RDONLY, NOSUID, NODEV, NOEXEC = 1, 2, 4, 8
+
+_AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
+_OPEN_TREE_CLONE = 1
+_MOVE_MOUNT_EMPTY_PATHS = 0x4 | 0x40
+_FSCONFIG_SET_FLAG, _FSCONFIG_SET_STRING, _FSCONFIG_CMD_CREATE = 0, 1, 6
+_RESOLVE_NO_SYMLINKS = 0x4
+_MS_PRIVATE = 1 << 18
+_OPEN_HOW = struct.pack("QQQ", os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC, 0, _RESOLVE_NO_SYMLINKS)
+
+
+def open_path(path: str, dir_fd: int = _AT_FDCWD) -> int:
+    """An O_PATH descriptor for `path` itself. A link in any earlier component gives ELOOP."""
+    return syscall("openat2", dir_fd, os.fsencode(path), _OPEN_HOW, len(_OPEN_HOW), about=path)
+
+
+def open_tree(fd: int) -> int:
+    """A detached copy of the mounts at `fd`."""
+    flags = _OPEN_TREE_CLONE | os.O_CLOEXEC | _AT_EMPTY_PATH | _AT_RECURSIVE
+    return syscall("open_tree", fd, b"", flags)
+
+
+def move_mount(tree: int, target: int) -> None:
+    syscall("move_mount", tree, b"", target, b"", _MOVE_MOUNT_EMPTY_PATHS)
+
+
+def mount_setattr(fd: int, attributes: int, *, recursive: bool = True) -> None:
+    """Add attributes, and stop later host mounts from arriving without them."""
+    attr = struct.pack("QQQQ", attributes, 0, _MS_PRIVATE, 0)
+    flags = _AT_EMPTY_PATH | (_AT_RECURSIVE if recursive else 0)
+    syscall("mount_setattr", fd, b"", flags, attr, len(attr))
+
+
+def fsmount(filesystem: str, **options: str | None) -> int:
+    """A detached mount of a new filesystem. An option of None is a flag."""
+    context = syscall("fsopen", filesystem.encode(), 1, about=filesystem)
+    try:
+        for key, value in options.items():
+            command = _FSCONFIG_SET_FLAG if value is None else _FSCONFIG_SET_STRING
+            text = None if value is None else os.fsencode(value)
+            syscall("fsconfig", context, command, key.encode(), text, 0, about=key)
+        syscall("fsconfig", context, _FSCONFIG_CMD_CREATE, None, None, 0, about=filesystem)
+        return syscall("fsmount", context, 1, NOSUID | NODEV, about=filesystem)
+    finally:
+        os.close(context)

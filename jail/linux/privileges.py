@@ -1,0 +1,60 @@
+"""Capabilities and process attributes, through python-prctl: see capabilities(7)."""
+
+import errno
+import itertools
+import os
+
+import prctl
+
+from jail.linux.libc import syscall
+
+_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_CLEAR_ALL = 47, 4
+_PR_CAPBSET_DROP = 24
+
+
+def drop_capabilities() -> None:
+    """Empty all five sets. The bounding set goes first: dropping from it needs CAP_SETPCAP."""
+    prctl.set_securebits(prctl.SECBIT_NOROOT | prctl.SECBIT_NOROOT_LOCKED)
+    _empty_bounding_set()
+    syscall("prctl", _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0)
+    prctl.set_caps((prctl.ALL_CAPS, prctl.ALL_FLAGS, False))
+
+
+def _empty_bounding_set() -> None:
+    for capability in range(prctl.CAP_LAST_CAP + 1):
+        try:
+            prctl.capbset_drop(capability)
+        except (OSError, ValueError):
+            break
+    # The kernel may know capabilities that python-prctl's headers did not. It alone says when
+    # the set is exhausted, and any other failure above is met again here.
+    for newer in itertools.count(capability):
+        try:
+            syscall("prctl", _PR_CAPBSET_DROP, newer, 0, 0, 0)
+        except OSError as error:
+            if error.errno == errno.EINVAL and newer > prctl.CAP_SETFCAP:
+                return
+            raise
+
+
+def forbid_new_privileges() -> None:
+    prctl.set_no_new_privs(1)
+
+
+def hide_memory() -> None:
+    """Shut /proc/PID/mem, environ and fd, and ptrace, to processes of the same user."""
+    prctl.set_dumpable(False)
+
+
+def adopt_orphans() -> None:
+    prctl.set_child_subreaper(1)
+
+
+def set_name(name: str) -> None:
+    prctl.set_name(name)
+
+
+def become(uid: int, gid: int, groups: tuple[int, ...]) -> None:
+    os.setgroups(groups)
+    os.setresgid(gid, gid, gid)
+    os.setresuid(uid, uid, uid)

@@ -1,0 +1,1 @@
+"""From a request and facts about the host to a plan. Nothing here changes anything. Private."""

@@ -1,0 +1,57 @@
+"""The rules of a plan while they are being collected."""
+
+import os
+
+from jail.plan.host import Host, Resolved
+from jail.plan.rules import Rank, Rule, within
+
+
+class Draft:
+    """Collects rules under host paths. It only ever reads the host."""
+
+    def __init__(self, host: Host, workspace: str) -> None:
+        self.host = host
+        self.workspace = workspace
+        self.rules: list[Rule] = []
+        self.links: dict[str, str] = {}
+        self.files: dict[str, str] = {}
+        self.variables: dict[str, str] = {}
+        self.warnings: list[str] = []
+        self.create: list[str] = []
+        self.tainted = [workspace]  # Trees whose content jailed code may have written.
+
+    def locate(self, given: str) -> str:
+        """A profile's path as an absolute one: ~ expands, and the rest start at the workspace."""
+        if given == "~" or given.startswith("~/"):
+            return self.host.home + given[1:]
+        return os.path.join(self.workspace, os.path.expanduser(given))
+
+    def is_tainted(self, path: str) -> bool:
+        return any(within(path, tree) for tree in self.tainted)
+
+    def planted_link(self, found: Resolved) -> str | None:
+        """A link on the way that jailed code could have made."""
+        return next((link for link, _ in found.links if self.is_tainted(link)), None)
+
+    def is_trusted(self, found: Resolved) -> bool:
+        return not self.is_tainted(found.path) and self.planted_link(found) is None
+
+    def grant(self, found: Resolved, access: str, why: str, rank: Rank, code: str = "") -> None:
+        """Add a rule, and the links that let the jail reach it under the name it was given."""
+        self.rules.append(Rule(found.path, access, why, rank, found.is_dir, found.path, code))
+        self.links.update(found.links)
+
+    def offer(self, path: str, why: str) -> None:
+        """Make `path` readable if it exists and no jailed code had a say in where it leads."""
+        found = self.host.resolve(path)
+        usable = (found.is_dir or found.is_file) and not within(self.host.home, found.path)
+        if usable and self.is_trusted(found):
+            self.grant(found, "read", why, Rank.SYSTEM)
+
+    def restrict(self, path: str, access: str, why: str, rank: Rank) -> bool:
+        """Hide, protect or pin `path` under each of its names. False if nothing is there."""
+        found = self.host.resolve(path)
+        self.rules += (Rule(link, "pin", why, rank, False, link) for link, _ in found.links)
+        if found.mode and found.path != "/":
+            self.rules.append(Rule(found.path, access, why, rank, found.is_dir, found.path))
+        return bool(found.mode or found.links)

@@ -1,0 +1,122 @@
+"""The workspace and the profile's own file rules, with the grants that are never accepted."""
+
+import os
+import stat
+
+from jail.errors import ProfileError
+from jail.plan import secrets
+from jail.plan.draft import Draft
+from jail.plan.host import Account, Host, Resolved
+from jail.plan.rules import Rank, within
+from jail.policy.options import Request
+
+_SOCKET_NAMES = ("docker.sock", "podman.sock", "containerd.sock", "crio.sock")
+_CONTROL_SOCKETS = """
+/run/docker.sock /var/run/docker.sock /run/podman/podman.sock /run/containerd/containerd.sock
+/run/crio/crio.sock /var/lib/lxd/unix.socket /var/lib/incus/unix.socket
+/var/snap/lxd/common/lxd/unix.socket /run/dbus/system_bus_socket /run/systemd/private
+~/.docker/run/docker.sock ~/.docker/desktop/docker.sock
+{runtime}/docker.sock {runtime}/podman/podman.sock {runtime}/bus {runtime}/systemd/private
+"""
+
+
+def find_workspace(host: Host, request: Request) -> Resolved:
+    found = host.resolve(request.workspace)
+    if not found.is_dir:
+        problem = "is not a directory" if found.mode else "does not exist"
+        raise ProfileError(f"the workspace {os.path.normpath(request.workspace)} {problem}")
+    return found
+
+
+def add(draft: Draft, request: Request, account: Account) -> None:
+    profile = request.profile
+    draft.tainted += (draft.host.resolve(draft.locate(path)).path for path in profile.write)
+    if profile.workspace_mode != "none":
+        found = find_workspace(draft.host, request)
+        access = "read" if profile.workspace_mode == "read" else "write"
+        if problem := exposure(draft, found, account, access):
+            hint = "run from a project directory, or name one with --workspace"
+            raise ProfileError(f"refusing the workspace {found.path}: {problem}; {hint}")
+        draft.grant(found, access, f'workspace.mode = "{profile.workspace_mode}"', Rank.WORKSPACE)
+    for access, rank in (("read", Rank.READ), ("write", Rank.WRITE)):
+        for given in getattr(profile, access):
+            found = _granted(draft, given, access, account)
+            draft.grant(found, access, f"files.{access} has {given}", rank)
+    for given in profile.devices:
+        draft.grant(_device(draft, given), "device", f"files.devices has {given}", Rank.WRITE)
+    _add_restrictions(draft, request)
+
+
+def _add_restrictions(draft: Draft, request: Request) -> None:
+    for given in request.profile.protect:
+        draft.restrict(draft.locate(given), "protect", f"workspace.protect has {given}", Rank.READ)
+    for given in request.profile.hide:
+        hidden = draft.restrict(draft.locate(given), "hide", f"files.hide has {given}", Rank.HIDE)
+        if not hidden and given in request.hide_options:
+            draft.warnings.append(f"nothing to hide at {draft.locate(given)}")
+    for source in request.profile.sources:
+        draft.restrict(source, "protect", "the profile in use", Rank.SAFEGUARD)
+
+
+def _granted(draft: Draft, given: str, access: str, account: Account) -> Resolved:
+    found = draft.host.resolve(draft.locate(given))
+    refuse_planted(draft, found, f"files.{access}: {given}")
+    if not found.mode:
+        new_directory = access == "write" and given.endswith("/")
+        if not (new_directory and os.path.dirname(found.path) == draft.workspace):
+            raise ProfileError(f"files.{access}: {found.path} does not exist")
+        draft.create.append(found.path)
+        found = found._replace(mode=stat.S_IFDIR)
+    if problem := exposure(draft, found, account, access):
+        raise ProfileError(f"refusing to grant {found.path}: {problem}")
+    return found
+
+
+def refuse_planted(draft: Draft, found: Resolved, what: str) -> None:
+    if link := draft.planted_link(found):
+        raise ProfileError(
+            f"{what} leads through the link {link}, which jailed code could have made; "
+            f"if you mean {found.path}, name that"
+        )
+
+
+def _device(draft: Draft, given: str) -> Resolved:
+    found = draft.host.resolve(given)
+    if not found.mode:
+        raise ProfileError(f"files.devices: {given} does not exist")
+    if not found.path.startswith("/dev/") or within(found.path, "/dev/pts"):
+        raise ProfileError(f"files.devices: {given} is not below /dev, or is a host terminal")
+    return found
+
+
+def exposure(draft: Draft, found: Resolved, account: Account, access: str) -> str | None:
+    """Why `found` can never be granted, if that is so."""
+    host, path = draft.host, found.path
+    if path == "/":
+        return "it is the whole filesystem"
+    if any(within(host.resolve(home).path, path) for home in (host.home, account.home)):
+        return "it holds your whole home directory"
+    if any(within(path, host.resolve(state).path) for state in secrets.state_dirs(host)):
+        return "it is jail's own state"
+    if within(path, "/proc") or (within(path, "/sys") and access == "write"):
+        return "it controls the host's kernel and processes"
+    if within(path, "/dev") and not path.startswith("/dev/shm/"):
+        return "devices are granted with files.devices"
+    runtimes = {f"/run/user/{account.uid}", host.variable("XDG_RUNTIME_DIR") or "/run/user"}
+    for runtime in filter(os.path.isabs, runtimes):
+        if within(host.resolve(runtime).path, path):
+            return f"it exposes the runtime directory {runtime}"
+        if socket := _control_socket(draft, found, runtime):
+            return f"it exposes {socket}, which can start processes on the host"
+    return None
+
+
+def _control_socket(draft: Draft, found: Resolved, runtime: str) -> str | None:
+    known = [draft.locate(path.replace("{runtime}", runtime)) for path in _CONTROL_SOCKETS.split()]
+    known += (f"{found.path}/{name}" for name in _SOCKET_NAMES)
+    known.append((draft.host.variable("DOCKER_HOST") or "").removeprefix("unix://"))
+    if found.path.endswith(_SOCKET_NAMES):
+        known.append(found.path)
+    sockets = (draft.host.resolve(path) for path in known if path.startswith("/"))
+    exposed = (s.path for s in sockets if stat.S_ISSOCK(s.mode) and within(s.path, found.path))
+    return next(exposed, None)

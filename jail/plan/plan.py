@@ -1,0 +1,142 @@
+"""The plan: one value behind the real run, --dry-run, `why` and `verify`."""
+
+import os
+import stat
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jail.errors import ProfileError
+from jail.plan import bubblewrap, git, grants, layout, programs, secrets, system, toolchains
+from jail.plan.draft import Draft
+from jail.plan.host import Account, Host
+from jail.plan.rules import Rules, decide, relocate, settle, within
+from jail.plan.spec import Limits, Spec, Step, Syscalls
+from jail.policy import syscalls
+from jail.policy.options import Request
+from jail.policy.profile import Profile
+
+
+class Plan(NamedTuple):
+    profile: Profile
+    host: Host
+    workspace: str  # On the host; `spec.cwd` is where the jail has it.
+    rules: Rules
+    spec: Spec
+    env: dict[str, str]
+    create: tuple[str, ...]  # Directories to make in the workspace first.
+    git_dirs: tuple[str, ...]
+    outer_repository: str | None
+    warnings: tuple[str, ...]
+
+
+def plan(request: Request, host: Host) -> Plan:
+    """A function of the request and of `host`'s answers alone."""
+    profile, any_program = request.profile, request.profile.allow_exec is None
+    account = host.account(request.user)
+    who = system.identity(account)
+    has_workspace = profile.workspace_mode != "none"
+    draft = Draft(host, grants.find_workspace(host, request).path)
+    if not has_workspace and within(host.home, draft.workspace):
+        draft.tainted.clear()  # Only the start of relative paths, and no jail can have had it.
+
+    system_dirs = system.add_directories(draft)
+    grants.add(draft, request, account)
+    git_dirs = git.add(draft, profile.workspace_mode, account) if has_workspace else []
+    system.add_private(draft)
+    system.add_etc(draft, any_program)
+    system.add_identity(draft, who)
+    secrets.add(draft)
+    if profile.toolchains:
+        toolchains.add(draft, system_dirs)
+    if any_program or "git" in map(os.path.basename, profile.allow_exec or ()):
+        git.add_identity(draft)
+    allowed = programs.add(draft, profile.allow_exec or (), account)
+
+    cwd = _mount_point(profile, draft.workspace, system_dirs) if has_workspace else system.HOME
+    rules = settle(
+        relocate(draft.rules, draft.workspace, cwd if has_workspace else draft.workspace)
+    )
+    steps = layout.steps(rules, dict(_made(draft, rules)), set(system_dirs), any_program)
+    spec = Spec(
+        bwrap=bubblewrap.arguments(draft, who, system_dirs),
+        holder=bubblewrap.holder(draft, system_dirs),
+        account=None if request.user is None else (account.uid, account.gid, account.groups),
+        steps=(*steps, *system.proc_masks(host, account)),
+        landlock=tuple(layout.landlock(rules, steps, any_program).items()),
+        loaders=allowed.loaders,
+        syscalls=Syscalls(
+            profile.allow_syscalls, profile.deny_syscalls, profile.spawn, any_program
+        ),
+        limits=_limits(profile),
+        require=profile.require
+        + ("landlock",) * bool(syscalls.TRACING & {*profile.allow_syscalls}),
+        cwd=cwd,
+    )
+    return Plan(
+        profile=profile,
+        host=host,
+        workspace=draft.workspace,
+        rules=rules,
+        spec=spec,
+        env=_environment(draft, profile, who, _path(draft, rules, allowed, any_program)),
+        create=tuple(draft.create),
+        git_dirs=tuple(git_dirs),
+        outer_repository=git.enclosing_repository(draft) if has_workspace else None,
+        warnings=tuple(draft.warnings),
+    )
+
+
+def _mount_point(profile: Profile, workspace: str, system_dirs: list[str]) -> str:
+    target = profile.mount_at
+    taken = (*system_dirs, *system.DIRECTORIES, "/proc", "/dev", "/etc", system.HOME)
+    if target and any(within(target, path) or within(path, target) for path in taken):
+        raise ProfileError(f"workspace.mount_at: {target} collides with a system directory")
+    return target or workspace
+
+
+def _made(draft: Draft, rules: Rules) -> Iterator[tuple[str, Step]]:
+    """The jail's own files and links. Links from its home let `~/path` reach a grant."""
+    links = {k: v for k, v in draft.links.items() if k not in bubblewrap.top_links(draft)}
+    reachable = [*links, *(rule.path for rule in rules.values() if rule.from_host)]
+    for path in reachable:
+        if within(path, draft.host.home) and draft.host.home != system.HOME:
+            links.setdefault(system.HOME + path.removeprefix(draft.host.home.rstrip("/")), path)
+    yield from ((path, Step("link", path, text)) for path, text in links.items())
+    yield from ((path, Step("file", path, text)) for path, text in draft.files.items())
+
+
+def _limits(profile: Profile) -> Limits:
+    tmp_size = profile.tmp_size
+    if profile.memory:  # /tmp is memory too. Full, it must still leave room to run `rm`.
+        tmp_size = min(tmp_size or profile.memory, profile.memory * 3 // 4)
+    limits = (profile.memory, profile.cpus, profile.processes, profile.open_files)
+    return Limits(*limits, profile.file_size, tmp_size)
+
+
+def _path(draft: Draft, rules: Rules, allowed: programs.Allowed, any_program: bool) -> list[str]:
+    """The caller's PATH, less what the jail cannot see or, under an allowlist, must not trust."""
+    if not any_program:
+        system_first = [e for e in system.DEFAULT_PATH if stat.S_ISDIR(draft.host.resolve(e).mode)]
+        return list(dict.fromkeys([*allowed.directories, *system_first]))
+    holders = {os.path.dirname(path) for path in (*rules, *draft.links)}
+    entries = []
+    for entry in dict.fromkeys([*draft.host.search_path(), *system.DEFAULT_PATH]):
+        found = draft.host.resolve(entry)
+        rule = decide(rules, found.path)
+        if found.is_dir and ((rule and rule.from_host) or found.path in holders):
+            entries.append(entry)
+    return entries
+
+
+def _environment(draft: Draft, profile: Profile, who: Account, path: list[str]) -> dict[str, str]:
+    env = {
+        "PATH": ":".join(path),
+        "HOME": system.HOME,
+        "USER": who.name,
+        "LOGNAME": who.name,
+        "LANG": "C.UTF-8",
+        "TMPDIR": "/tmp",
+    }
+    kept = {name: draft.host.variable(name) for name in profile.env_keep}
+    env |= draft.variables | {name: value for name, value in kept.items() if value is not None}
+    return env | dict(profile.env_set)

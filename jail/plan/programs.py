@@ -1,0 +1,110 @@
+"""The program allowlist: each entry becomes the only kind of mount that can hold code."""
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jail.errors import ProfileError
+from jail.plan import elf, grants, system
+from jail.plan.draft import Draft
+from jail.plan.host import Account, Resolved
+from jail.plan.rules import Rank, Rule, within
+
+LOADER = "the dynamic loader of an allowed program"
+_GIT_HELPERS = ("lib/git-core", "libexec/git-core")
+
+
+class Allowed(NamedTuple):
+    directories: list[str]  # Where the allowed names were found, for PATH.
+    loaders: tuple[bytes, ...]
+
+
+def trusted_path(draft: Draft) -> list[str]:
+    """Where a program's name may be looked up: never where jailed code could have put one.
+
+    Shims are shell scripts that choose a program, so the program behind them is used instead.
+    """
+    entries = dict.fromkeys([*draft.host.search_path(), *system.DEFAULT_PATH])
+    found = ((entry, draft.host.resolve(entry)) for entry in entries)
+    return [e for e, at in found if at.is_dir and draft.is_trusted(at) and not e.endswith("/shims")]
+
+
+def which(draft: Draft, name: str, directories: list[str]) -> Iterator[tuple[str, Resolved]]:
+    for directory in directories:
+        found = draft.host.resolve(f"{directory}/{name}")
+        if found.is_program and draft.is_trusted(found):
+            yield directory, found
+
+
+def add(draft: Draft, names: tuple[str, ...], account: Account) -> Allowed:
+    search, used = trusted_path(draft), set()
+    programs: list[Resolved] = []
+    for name in names:
+        if "/" in name:
+            matches = [_by_path(draft, name, account)]
+        else:
+            # A name that is not installed is no error: one profile serves many machines.
+            named = list(which(draft, name, search))
+            used |= {directory for directory, _ in named}
+            matches = [found for _, found in named]
+        for found in matches:
+            draft.grant(found, "read", f"exec.allow has {name}", Rank.PROGRAM, "run")
+        programs += matches
+    needs = [
+        _add_companions(draft, found, search) for found in {p.path: p for p in programs}.values()
+    ]
+    if any(found.is_dir for found in programs):  # Assume that it holds the host's usual kind.
+        needs += (elf.needs(draft.host, found.path) for _, found in which(draft, "cat", search))
+    loaders = {_add_loader(draft, path, search) for path in {n.loader for n in needs} if path}
+    return Allowed([entry for entry in search if entry in used], tuple(sorted(loaders - {b""})))
+
+
+def _by_path(draft: Draft, name: str, account: Account) -> Resolved:
+    found = draft.host.resolve(draft.locate(name))
+    grants.refuse_planted(draft, found, f"exec.allow: {name}")
+    if not (found.is_file or found.is_dir):
+        raise ProfileError(f"exec.allow: {found.path} does not exist")
+    if problem := grants.exposure(draft, found, account, "read"):
+        raise ProfileError(f"refusing to allow {found.path}: {problem}")
+    return found
+
+
+def _add_companions(draft: Draft, program: Resolved, search: list[str]) -> elf.Needs:
+    needs = elf.needs(draft.host, program.path)
+    if draft.is_tainted(program.path):  # Its header must earn nothing but the system's loader.
+        return elf.Needs(needs.loader)
+    prefix, name = os.path.dirname(os.path.dirname(program.path)), os.path.basename(program.path)
+    libraries = list(needs.library_dirs)
+    if name == "git":
+        for helpers in (draft.host.resolve(f"{prefix}/{path}") for path in _GIT_HELPERS):
+            if helpers.is_dir and draft.is_trusted(helpers):
+                draft.grant(helpers, "read", "git's helpers", Rank.PROGRAM, "run")
+    elif name.startswith("python3."):
+        own = [f"{prefix}/{lib}/{name}" for lib in ("lib", "lib64")]
+        for directory in (*own, *libraries):  # Away from /usr, it is useless without these.
+            draft.offer(directory, f"the library of {name}")
+        libraries += (*own, f"{prefix}/lib/python3", f"{prefix}/local/lib/{name}")
+    for directory in libraries:
+        _add_libraries(draft, directory, search)
+    return needs
+
+
+def _add_loader(draft: Draft, path: str, search: list[str]) -> bytes:
+    """Returns the loader's first bytes, by which the launcher refuses to run it as a program."""
+    found = draft.host.resolve(path)
+    is_loader = os.path.basename(found.path).startswith("ld-") and found.is_program
+    mounted = any(r.rank == Rank.SYSTEM and within(found.path, r.path) for r in draft.rules)
+    if not (is_loader and mounted and draft.is_trusted(found)):
+        return b""
+    draft.grant(found, "read", LOADER, Rank.PROGRAM, "run")
+    for directory in (os.path.dirname(found.path), "/usr/local/lib"):
+        _add_libraries(draft, directory, search)
+    return draft.host.read(found.path, 128)
+
+
+def _add_libraries(draft: Draft, directory: str, search: list[str]) -> None:
+    found = draft.host.resolve(directory)
+    holds_programs = any(within(draft.host.resolve(entry).path, found.path) for entry in search)
+    if found.is_dir and draft.is_trusted(found) and not holds_programs:
+        why = "libraries of an allowed program"
+        draft.rules.append(Rule(found.path, "libs", why, Rank.PROGRAM, origin=found.path))

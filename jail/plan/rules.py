@@ -1,0 +1,121 @@
+"""File rules, and which of them decides a path. Pure."""
+
+import enum
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+
+class Rank(enum.IntEnum):
+    """Among rules for one path, the highest decides."""
+
+    SYSTEM = 0
+    SAFEGUARD = 1  # Built-in hiding and protection, which a grant of the exact path lifts.
+    WORKSPACE = 2
+    WRITE = 3
+    READ = 4
+    PROGRAM = 5
+    HIDE = 6
+
+
+class Rule(NamedTuple):
+    """What the jail has at `path` and below.
+
+    The plain accesses are read, write, device, private and hide (blank is a hide that leaves a
+    file readable, and empty). Three more depend on the rule around them and never widen it:
+
+    protect   read-only where it would be writable
+    pin       cannot be renamed or removed where it could be
+    libs      can be mapped as code where it is read-only
+    """
+
+    path: str
+    access: str
+    why: str
+    rank: Rank
+    is_dir: bool = True
+    origin: str | None = None  # The host path. None for what the jail makes itself.
+    code: str = ""  # Under an allowlist: "run" may be executed, "map" only loaded as a library.
+    pinned: bool = False
+
+    @property
+    def visible(self) -> bool:
+        return self.access not in ("hide", "blank")
+
+    @property
+    def from_host(self) -> bool:
+        return self.visible and self.origin is not None
+
+    def host_path(self, path: str) -> str:
+        """Where `path`, at or below this rule, is on the host."""
+        return f"{self.origin}{path[len(self.path) :]}"
+
+
+Rules = Mapping[str, Rule]
+
+
+def within(path: str, directory: str) -> bool:
+    return path == directory or path.startswith(directory.rstrip("/") + "/")
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """The directories above `path`, nearest first, without the root."""
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
+def decide(rules: Rules, path: str) -> Rule | None:
+    """The deepest rule at or above `path`. None means that the jail has nothing there."""
+    while path and path not in rules:
+        path = path.rpartition("/")[0]
+    return rules.get(path)
+
+
+def enclosing(rules: Rules, path: str) -> Rule | None:
+    return decide(rules, path.rpartition("/")[0])
+
+
+def settle(candidates: Iterable[Rule]) -> dict[str, Rule]:
+    """One plain rule for each path, parents first, whatever order they were given in."""
+    rules: dict[str, Rule] = {}
+    for rule in sorted(candidates, key=lambda r: (r.path.split("/"), r.rank, r.access, r.why)):
+        if plain := _against(rule, decide(rules, rule.path)):
+            rules[rule.path] = plain
+    for rule in list(rules.values()):
+        rules.update(_pins_above(rule, rules))
+    return dict(sorted(rules.items(), key=lambda item: item[0].split("/")))
+
+
+def _against(rule: Rule, outer: Rule | None) -> Rule | None:
+    around = outer.access if outer and outer.from_host else None
+    if rule.access == "protect":
+        return rule._replace(access="read") if around == "write" else None
+    if rule.access == "pin":
+        return _pin(outer, rule.path, rule.is_dir) if outer and around == "write" else None
+    if rule.access == "libs":
+        usable = outer and around == "read" and not outer.code
+        return rule._replace(access="read", code="map") if usable else None
+    return rule
+
+
+def _pin(outer: Rule, path: str, is_dir: bool) -> Rule:
+    return outer._replace(path=path, origin=outer.host_path(path), is_dir=is_dir, pinned=True)
+
+
+def _pins_above(rule: Rule, rules: Rules) -> Iterator[tuple[str, Rule]]:
+    """Renaming a parent would carry a hidden or protected path away from next run's rule."""
+    if rule.access == "write" and not rule.pinned:
+        return
+    for directory in ancestors(rule.path):
+        outer = decide(rules, directory)
+        if outer and outer.access == "write" and enclosing(rules, directory):
+            yield directory, _pin(outer, directory, True)
+
+
+def relocate(rules: Iterable[Rule], workspace: str, mount_at: str) -> Iterator[Rule]:
+    """Move the workspace's rules to `mount_at`. Restrictions also stay under the host name."""
+    for rule in rules:
+        moves = rule.origin is not None and within(rule.path, workspace) and mount_at != workspace
+        if moves:
+            yield rule._replace(path=mount_at + rule.path[len(workspace) :])
+        if not moves or rule.access in ("hide", "blank", "protect", "pin"):
+            yield rule

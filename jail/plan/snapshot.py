@@ -1,0 +1,62 @@
+"""Remembering paths, to learn cheaply which of them have changed."""
+
+import os
+import stat
+import time
+
+Mark = tuple[int, ...] | None
+
+# Timestamps can be coarse, so a directory changed just now can change again unseen.
+_SETTLED_NS = 50_000_000
+_SETTLED_WHOLE_SECONDS_NS = 2_500_000_000
+
+
+def _mark(path: str, content: bool) -> Mark:
+    try:
+        found = os.lstat(path)
+    except OSError:
+        return None
+    # A link that is replaced may reuse its inode, so its time always counts.
+    changed = found.st_ctime_ns if content or stat.S_ISLNK(found.st_mode) else 0
+    return found.st_mode, found.st_dev, found.st_ino, changed, found.st_size if content else 0
+
+
+def _settled(mark: Mark) -> bool:
+    if mark is None:
+        return True
+    wait = _SETTLED_NS if mark[3] % 10**9 else _SETTLED_WHOLE_SECONDS_NS
+    return time.time_ns() - mark[3] > wait
+
+
+class Snapshot:
+    """Names in a directory are looked at again only when that directory's own time has moved."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, dict[str, Mark]] = {}
+        self._directories: dict[str, Mark] = {}
+        self._contents: dict[str, Mark] = {}
+
+    def mode(self, path: str) -> int:
+        """Remember which file `path` names, and return its mode, or 0 if there is none."""
+        names = self._names.setdefault(os.path.dirname(path), {})
+        if path not in names:
+            names[path] = _mark(path, False)
+        mark = names[path]
+        return mark[0] if mark else 0
+
+    def note_content(self, path: str) -> None:
+        if self.mode(path) and path not in self._contents:
+            self._contents[path] = _mark(path, True)
+
+    def changed(self) -> list[str]:
+        found = [path for path, mark in self._contents.items() if _mark(path, True) != mark]
+        for directory, names in self._names.items():
+            now = _mark(directory + "/.", True)
+            if self._directories.get(directory, ()) == now:
+                continue
+            settled = _settled(now)
+            differing = [path for path, mark in names.items() if _mark(path, False) != mark]
+            if settled and not differing:
+                self._directories[directory] = now
+            found += differing
+        return list(dict.fromkeys(found))

@@ -1,0 +1,65 @@
+"""The part of a plan that the launcher carries out. Plain data, so that marshal can send it."""
+
+from typing import Any, NamedTuple
+
+
+class Step(NamedTuple):
+    """One step in building the jail's file tree.
+
+    dir, file, link   made in a tmpfs of ours; `source` is the content or the link's text
+    bind              the host path `source`
+    private           a directory of the jail's size-capped tmpfs
+    cover             an empty read-only directory
+    blank, block      an empty read-only file, and one that cannot be opened
+
+    Flags: w writable, x executable, d devices work.
+    """
+
+    kind: str
+    target: str
+    source: str = ""
+    flags: str = ""
+
+
+class Limits(NamedTuple):
+    memory: int | None
+    cpus: float | None
+    processes: int | None
+    open_files: int | None
+    file_size: int | None
+    tmp_size: int | None
+
+
+class Syscalls(NamedTuple):
+    allow: tuple[str, ...]
+    deny: tuple[str, ...]
+    spawn: bool
+    any_program: bool
+
+
+class Spec(NamedTuple):
+    bwrap: tuple[str, ...]
+    holder: str
+    account: tuple[int, int, tuple[int, ...]] | None  # The host identity to take, for --user.
+    steps: tuple[Step, ...]
+    landlock: tuple[tuple[str, str], ...]
+    loaders: tuple[bytes, ...]  # The first bytes of each dynamic loader, under an allowlist.
+    syscalls: Syscalls
+    limits: Limits
+    require: tuple[str, ...]
+    cwd: str
+
+    def packed(self) -> tuple[Any, ...]:
+        plain: dict[str, Any] = self._asdict()
+        plain["steps"] = tuple(map(tuple, self.steps))
+        plain["syscalls"], plain["limits"] = tuple(self.syscalls), tuple(self.limits)
+        return tuple(plain.values())
+
+    @classmethod
+    def unpacked(cls, plain: tuple[Any, ...]) -> "Spec":
+        spec = cls(*plain)
+        return spec._replace(
+            steps=tuple(map(Step._make, spec.steps)),
+            syscalls=Syscalls(*spec.syscalls),
+            limits=Limits(*spec.limits),
+        )

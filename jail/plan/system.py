@@ -1,0 +1,86 @@
+"""What every jail has: system directories, a curated /etc, and private scratch space."""
+
+from collections.abc import Iterator
+
+from jail.plan.draft import Draft
+from jail.plan.host import Account, Host
+from jail.plan.rules import Rank, Rule
+from jail.plan.spec import Step
+
+# Not the host's home path. Landlock rights add up along a path, so a writable home above the
+# workspace would undo the second wall around a read-only one.
+HOME = "/home/jail"
+HOSTNAME = "jail"
+DEFAULT_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
+DIRECTORIES = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store", "/gnu/store")
+
+_ETC = """
+alternatives ld.so.cache localtime os-release locale.alias protocols services mime.types magic
+ssl/certs ssl/cert.pem ssl/openssl.cnf ca-certificates/extracted pki/ca-trust pki/tls/certs
+pki/tls/cert.pem pki/tls/openssl.cnf crypto-policies
+"""
+# Settings that only shells, editors and language runtimes read.
+_ETC_FOR_ANY_PROGRAM = "debian_version ld.so.conf ld.so.conf.d fonts terminfo inputrc vim nanorc"
+_ETC_PREFIXES = ("java", "python3", "perl")
+_HOST_PROC = ("cmdline", "keys")
+_HOST_PROC_FOR_ROOT = (
+    "timer_list",
+    "kpageflags",
+    "kpagecount",
+    "kpagecgroup",
+    "vmallocinfo",
+    "slabinfo",
+)
+_DEVICES = "null zero full random urandom tty ptmx pts"
+
+
+def add_directories(draft: Draft) -> list[str]:
+    """Grant the system directories and return their real paths, which bubblewrap mounts."""
+    found = [entry for path in DIRECTORIES if (entry := draft.host.resolve(path)).is_dir]
+    for entry in found:
+        draft.grant(entry, "read", "system directory", Rank.SYSTEM)
+    paths = {entry.path for entry in found}
+    return sorted(p for p in paths if not any(p.startswith(other + "/") for other in paths))
+
+
+def add_etc(draft: Draft, any_program: bool) -> None:
+    names = _ETC.split()
+    if any_program:
+        names += _ETC_FOR_ANY_PROGRAM.split()
+        names += (name for name in draft.host.names("/etc") if name.startswith(_ETC_PREFIXES))
+    for name in names:
+        draft.offer(f"/etc/{name}", "system setting")
+
+
+def add_private(draft: Draft) -> None:
+    for path in ("/tmp", "/var/tmp", "/dev/shm", HOME):
+        draft.rules.append(Rule(path, "private", "private to the jail", Rank.SYSTEM))
+    draft.rules.append(Rule("/proc", "read", "the jail's own processes", Rank.SYSTEM))
+    for name in _DEVICES.split():
+        draft.rules.append(Rule(f"/dev/{name}", "device", "standard device", Rank.SYSTEM))
+
+
+def proc_masks(host: Host, account: Account) -> Iterator[Step]:
+    """Files of /proc that speak of the host. Most are guarded only by being root's."""
+    for name in _HOST_PROC + _HOST_PROC_FOR_ROOT * (account.uid == 0):
+        if host.resolve(f"/proc/{name}").is_file:
+            yield Step("blank", f"/proc/{name}")
+
+
+def identity(account: Account) -> Account:
+    """Who the command appears to be: never root."""
+    if account.uid == 0:
+        return Account("jail", 1000, 1000, (), HOME)
+    return Account(account.name, account.uid, account.gid or account.uid, (), HOME)
+
+
+def add_identity(draft: Draft, who: Account) -> None:
+    nobody = who.uid != 65534
+    draft.files |= {
+        "/etc/passwd": f"{who.name}:x:{who.uid}:{who.gid}::{HOME}:/bin/sh\n"
+        + "nobody:x:65534:65534::/nonexistent:/bin/false\n" * nobody,
+        "/etc/group": f"{who.name}:x:{who.gid}:\n" + "nogroup:x:65534:\n" * nobody,
+        "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n",
+        "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
+        "/etc/resolv.conf": "",
+    }

@@ -1,0 +1,1 @@
+"""What a profile says: the model, its file format and its rules. Private."""

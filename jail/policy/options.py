@@ -1,0 +1,100 @@
+"""The options that the command line and the Python API share, laid over a profile."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypedDict
+
+from jail.errors import ProfileError
+from jail.policy import schema, values
+from jail.policy.profile import Profile
+
+StrPath = str | os.PathLike[str]
+ProfileLike = StrPath | Profile
+
+
+class Options(TypedDict, total=False):
+    """Keyword arguments named as on the command line. None leaves the profile's value."""
+
+    read: Sequence[StrPath]
+    write: Sequence[StrPath]
+    hide: Sequence[StrPath]
+    allow_exec: Sequence[StrPath]
+    env: Mapping[str, str] | None
+    timeout: float | str | None
+    memory: int | str | None
+    cpus: float | str | None
+    processes: int | str | None
+    max_output: int | str | None
+    user: str | None
+
+
+_PROFILE_KEYS = {
+    "read": "files.read",
+    "write": "files.write",
+    "hide": "files.hide",
+    "allow_exec": "exec.allow",
+    "env": "env.set",
+    "timeout": "limits.timeout",
+    "memory": "limits.memory",
+    "cpus": "limits.cpus",
+    "processes": "limits.processes",
+    "max_output": "limits.max_output",
+}
+
+
+class Request(NamedTuple):
+    """A jail as the caller asked for it."""
+
+    profile: Profile
+    workspace: str
+    user: str | None = None
+    hide_options: tuple[str, ...] = ()
+
+
+def request(profile: ProfileLike, workspace: StrPath | None, options: Mapping[str, Any]) -> Request:
+    for name in options.keys() - Options.__annotations__.keys():
+        near = values.nearest(name, Options.__annotations__)
+        raise TypeError(f"unexpected keyword argument {name!r}; did you mean {near!r}?")
+    base = profile if isinstance(profile, Profile) else Profile.load(profile)
+    changes = {
+        schema.KEYS[key].field: schema.checked(schema.KEYS[key].check, options[name], name)
+        for name, key in _PROFILE_KEYS.items()
+        if options.get(name) is not None
+    }
+    if base.allow_exec is None:
+        changes.pop("allow_exec", None)  # Grants only add, and "any" already has them all.
+    user = options.get("user")
+    return Request(
+        schema.updated(base, changes),
+        _workspace(workspace),
+        None if user is None else schema.checked(values.text, user, "user"),
+        changes.get("hide", ()),
+    )
+
+
+def _workspace(given: StrPath | None) -> str:
+    path = "." if given is None else schema.checked(values.path, given, "workspace")
+    path = os.path.expanduser(path)
+    try:
+        return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+    except FileNotFoundError:
+        raise ProfileError("the current directory no longer exists") from None
+
+
+def command(argv: object) -> list[bytes]:
+    """Check a command and encode it as the kernel takes it."""
+    if isinstance(argv, str | bytes | os.PathLike) or not isinstance(argv, Sequence):
+        raise TypeError(
+            "a command is a list of arguments, such as ['ls', '-l']: there is no implicit shell. "
+            "For one, pass ['sh', '-c', script] under a profile that allows it"
+        )
+    try:
+        encoded = [os.fsencode(argument) for argument in argv]
+    except UnicodeEncodeError as error:
+        raise ProfileError(f"an argument cannot be encoded: {error.reason}") from None
+    if not encoded or not encoded[0]:
+        raise ProfileError("the command is empty")
+    for position, argument in enumerate(encoded):
+        if b"\0" in argument:
+            raise ProfileError(f"argument {position} of the command contains a NUL byte")
+    return encoded

@@ -1,0 +1,116 @@
+"""The keys of the profile format, and how a value is checked, merged and written back."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from jail.errors import ProfileError
+from jail.policy import syscalls, values
+from jail.policy.profile import Profile
+
+VERSION = 1
+
+
+class Key(NamedTuple):
+    field: str
+    check: Callable[[Any], Any]
+    show: Callable[[Any], Any] = lambda value: value
+    unset: str | None = "none"  # How None is spelled; None leaves the key out.
+
+
+_paths = values.list_of(values.path)
+
+KEYS = {
+    "description": Key("description", values.text),
+    "require": Key("require", values.list_of(values.one_of("cgroup", "landlock"))),
+    "workspace.mode": Key("workspace_mode", values.one_of("read", "write", "none")),
+    "workspace.protect": Key("protect", _paths),
+    "workspace.mount_at": Key("mount_at", values.absolute_path, unset=None),
+    "files.read": Key("read", _paths),
+    "files.write": Key("write", _paths),
+    "files.hide": Key("hide", _paths),
+    "files.devices": Key("devices", values.list_of(values.absolute_path)),
+    "files.toolchains": Key("toolchains", values.flag),
+    "exec.allow": Key("allow_exec", values.programs, unset="any"),
+    "exec.spawn": Key("spawn", values.flag),
+    "env.keep": Key("env_keep", values.list_of(values.variable_name)),
+    "env.set": Key("env_set", values.variables, dict),
+    "limits.timeout": Key("timeout", values.duration, values.show_duration),
+    "limits.memory": Key("memory", values.size(8 << 20), values.show_size),
+    "limits.cpus": Key("cpus", values.cpus),
+    "limits.processes": Key("processes", values.count(1)),
+    "limits.open_files": Key("open_files", values.count(8)),
+    "limits.file_size": Key("file_size", values.size(1), values.show_size),
+    "limits.tmp_size": Key("tmp_size", values.size(4096), values.show_size),
+    "limits.max_output": Key("max_output", values.size(1), values.show_size),
+    "syscalls.allow": Key("allow_syscalls", values.list_of(syscalls.grantable)),
+    "syscalls.deny": Key("deny_syscalls", values.list_of(syscalls.deniable)),
+}
+_TABLES = dict.fromkeys(key.partition(".")[0] for key in KEYS if "." in key)
+
+
+def flatten(document: Mapping[str, Any], origin: str) -> Iterator[tuple[str, Any]]:
+    """Yield each dotted key of a parsed file with its value, refusing unknown ones."""
+    for name, value in document.items():
+        if name not in _TABLES:
+            yield _known(name, origin), value
+        elif isinstance(value, dict):
+            yield from ((_known(f"{name}.{key}", origin), item) for key, item in value.items())
+        else:
+            raise ProfileError(f"{origin}: {name} must be a table: write [{name}]")
+
+
+def _known(key: str, origin: str) -> str:
+    if key in KEYS:
+        return key
+    misplaced = [valid for valid in KEYS if valid.endswith("." + key.rpartition(".")[2])]
+    near = values.nearest(key, misplaced or [*KEYS, *_TABLES, "version", "extends"])
+    raise ProfileError(f"{origin}: unknown key {values.shown(key)}; did you mean {near!r}?")
+
+
+def checked(check: Callable[[Any], Any], value: Any, origin: str) -> Any:
+    try:
+        return check(value)
+    except ValueError as error:
+        raise ProfileError(f"{origin}: {error}") from None
+
+
+def updated(profile: Profile, changes: Mapping[str, Any]) -> Profile:
+    """Lay checked values over a profile: lists add to its lists, other values replace."""
+    merged = {}
+    for field, new in changes.items():
+        old = getattr(profile, field)
+        if field == "env_set":
+            new = tuple((dict(old) | dict(new)).items())
+        elif isinstance(old, tuple) and isinstance(new, tuple):
+            new = tuple(dict.fromkeys(old + new))
+        merged[field] = new
+    return replace(profile, **merged) if merged else profile
+
+
+def to_document(profile: Profile) -> dict[str, Any]:
+    """Each dotted key with its value as a file would spell it."""
+    spelled = {
+        name: key.unset if (value := getattr(profile, key.field)) is None else key.show(value)
+        for name, key in KEYS.items()
+    }
+    return {name: value for name, value in spelled.items() if value is not None}
+
+
+def to_toml(document: Mapping[str, Any]) -> str:
+    """Write dotted keys as a profile file."""
+    tables = {"": [f"version = {VERSION}"]}
+    for name, value in document.items():
+        table, _, key = name.rpartition(".")
+        tables.setdefault(table, [f"[{table}]"]).append(f"{key} = {_toml(value)}")
+    return "\n\n".join("\n".join(lines) for lines in tables.values()) + "\n"
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_toml(k)} = {_toml(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_toml, value)) + "]"
+    literal = json.dumps(value, ensure_ascii=False)
+    return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in literal)

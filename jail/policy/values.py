@@ -1,0 +1,157 @@
+"""Checkers for single profile values. Each returns the clean value or raises ValueError."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_QUANTITY = re.compile(r"\s*([0-9]{1,20}(?:\.[0-9]{1,20})?|\.[0-9]{1,20})\s*([a-z]*)\s*")
+_BYTES = {"": 1, "b": 1} | {
+    letter + suffix: 1024**power
+    for power, letter in enumerate("kmgt", 1)
+    for suffix in ("", "b", "i", "ib")
+}
+_SECONDS = {"ms": 0.001, "": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+
+
+def shown(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def nearest(word: str, valid: Iterable[str]) -> str:
+    import difflib
+
+    return difflib.get_close_matches(word[:100], list(valid), n=1, cutoff=0)[0]
+
+
+def _quantity(value: object, units: Mapping[str, float], example: str) -> float | None:
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        if value.strip().lower() == "none":
+            return None
+        match = _QUANTITY.fullmatch(value.lower())
+        if match and match[2] in units:
+            return float(match[1]) * units[match[2]]
+    raise ValueError(f'{shown(value)} is not {example}, or "none"')
+
+
+def _bounded(number: float, value: object, least: float, most: float, unit: str = "") -> float:
+    if not least <= number <= most:
+        raise ValueError(f"{shown(value)} is outside {least:.15g} to {most:.15g}{unit}")
+    return number
+
+
+def size(least: int) -> Callable[[object], int | None]:
+    def check(value: object) -> int | None:
+        number = _quantity(value, _BYTES, 'a size such as "512M"')
+        return None if number is None else int(_bounded(number, value, least, 2**49, " bytes"))
+
+    return check
+
+
+def duration(value: object) -> float | None:
+    number = _quantity(value, _SECONDS, 'a duration such as "30s"')
+    return None if number is None else float(_bounded(number, value, 0.001, 10**9, " seconds"))
+
+
+def cpus(value: object) -> float | None:
+    number = _quantity(value, {"": 1}, "a number of CPUs such as 0.5")
+    return None if number is None else float(_bounded(number, value, 0.01, 8192))
+
+
+def count(least: int) -> Callable[[object], int | None]:
+    def check(value: object) -> int | None:
+        number = _quantity(value, {"": 1}, "a whole number")
+        if number is not None and _bounded(number, value, least, 2**21) % 1:
+            raise ValueError(f"{shown(value)} is not a whole number")
+        return None if number is None else int(number)
+
+    return check
+
+
+def flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{shown(value)} is not true or false")
+    return value
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"{shown(value)} is not a string")
+    if "\0" in value:
+        raise ValueError(f"{shown(value)} contains a NUL byte")
+    os.fsencode(value)  # A lone surrogate raises UnicodeEncodeError, which is a ValueError.
+    return value
+
+
+def path(value: object) -> str:
+    name = text(os.fsdecode(value) if isinstance(value, os.PathLike | bytes) else value)
+    if not 0 < len(name) < 4096:
+        raise ValueError("a path must be 1 to 4095 characters long")
+    return name
+
+
+def absolute_path(value: object) -> str:
+    if not os.path.isabs(name := path(value)):
+        raise ValueError(f"{shown(value)} is not an absolute path")
+    return os.path.normpath("/" + name.lstrip("/"))
+
+
+def variable_name(value: object) -> str:
+    if not (name := text(value)) or "=" in name:
+        raise ValueError(f"{shown(value)} is not a variable name")
+    return name
+
+
+def variables(value: object) -> tuple[tuple[str, str], ...]:
+    if not isinstance(value, Mapping):
+        raise ValueError("expected a table of names and strings")
+    return tuple((variable_name(name), _variable(name, item)) for name, item in value.items())
+
+
+def _variable(name: str, value: object) -> str:
+    """Values may be secret, so the message names only the variable."""
+    try:
+        return text(os.fspath(value) if isinstance(value, os.PathLike) else value)
+    except ValueError:
+        raise ValueError(f"the value of {name} must be a string without NUL bytes") from None
+
+
+def one_of(*choices: str) -> Callable[[object], str]:
+    def check(value: object) -> str:
+        if not isinstance(value, str) or value not in choices:
+            raise ValueError(f"{shown(value)} is not one of: {', '.join(choices)}")
+        return value
+
+    return check
+
+
+def list_of(item: Callable[[Any], T]) -> Callable[[object], tuple[T, ...]]:
+    def check(value: object) -> tuple[T, ...]:
+        if not isinstance(value, list | tuple | set | frozenset):
+            raise ValueError(f"{shown(value)} is not a list; write [{shown(value)}]")
+        if len(value) > 4096:
+            raise ValueError("a list holds at most 4096 entries")
+        return tuple(dict.fromkeys(map(item, value)))
+
+    return check
+
+
+def programs(value: object) -> tuple[str, ...] | None:
+    """None stands for "any"."""
+    return None if value == "any" else list_of(path)(value)
+
+
+def show_size(number: int) -> str:
+    for letter in "TGMK":
+        if number % _BYTES[letter.lower()] == 0:
+            return f"{number // _BYTES[letter.lower()]}{letter}"
+    return str(number)
+
+
+def show_duration(seconds: float) -> str:
+    return f"{seconds / 60:.0f}m" if seconds % 60 == 0 else f"{seconds:.15g}s"

@@ -1,0 +1,46 @@
+"""What became of a command."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Generic, Literal, TypeVar
+
+Output = TypeVar("Output", str, bytes)
+Status = Literal["exited", "signaled", "timeout", "memory", "denied", "not_found"]
+
+
+@dataclass(frozen=True)
+class Denial:
+    """One thing that the jail refused: what, under which rule, and what would grant it."""
+
+    kind: Literal["exec", "network", "syscall", "limit"]
+    target: str
+    rule: str
+    hint: str
+
+    def __str__(self) -> str:
+        return f"{self.target}: {self.rule}; {self.hint}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(Generic[Output]):
+    """The outcome of one command. docs/python.md describes each field."""
+
+    status: Status
+    exit_code: int
+    stdout: Output
+    stderr: Output
+    truncated: bool
+    duration: float
+    cpu_time: float | None
+    peak_memory: int | None
+    denials: list[Denial]
+    warnings: list[str]
+    enforced: dict[str, str]
+    id: str
+    stage: str | None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that ``jail run --json`` prints: plain data, undecodable bytes replaced."""
+        return {
+            key: value.decode(errors="replace") if isinstance(value, bytes) else value
+            for key, value in asdict(self).items()
+        }

@@ -1,0 +1,1 @@
+"""The caller's side of a jail: opening one, running commands in it, and closing it. Private."""

@@ -1,0 +1,137 @@
+"""One command in an open jail, from the request to its Result."""
+
+import os
+import signal
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jail.errors import CommandError, ProfileError
+from jail.launcher import wire
+from jail.policy import options, schema, values
+from jail.result import Output, Result
+from jail.runtime import outcome
+from jail.runtime.session import Session, new_id
+
+Argv = Sequence[str | bytes | os.PathLike[str]]
+Timeout = float | str | None
+
+# The launcher keeps the timeout. Should it be starved or stopped, the caller ends the whole jail.
+_GRACE = 12.0
+_GRACE_FOR_THE_LAST = 1.0
+
+
+class Call(NamedTuple):
+    """A checked command, with whatever overrides the jail's settings for it."""
+
+    argv: list[bytes]
+    cwd: str | None = None
+    env: tuple[tuple[str, str], ...] = ()
+    timeout: tuple[float | None] | None = None  # Boxed, since None inside means no timeout.
+    last: bool = False  # The jail closes after it.
+
+    @classmethod
+    def of(
+        cls,
+        argv: Argv,
+        cwd: options.StrPath | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: Timeout = None,
+    ) -> "Call":
+        return cls(
+            options.command(argv),
+            None if cwd is None else schema.checked(values.path, cwd, "cwd"),
+            () if env is None else schema.checked(values.variables, env, "env"),
+            None if timeout is None else (schema.checked(values.duration, timeout, "timeout"),),
+        )
+
+
+class Command:
+    """`stdio` is stdin, stdout and stderr; without the first, stdin is /dev/null."""
+
+    def __init__(
+        self,
+        session: Session,
+        call: Call,
+        stdio: Sequence[int],
+        *,
+        terminal: int | None = None,
+        announce: bool = False,
+    ) -> None:
+        plan = session.plan
+        self.session, self.call, self.id = session, call, new_id()
+        self.cwd = os.path.join(plan.spec.cwd, call.cwd) if call.cwd else plan.spec.cwd
+        self.env = plan.env | dict(call.env) if call.env else plan.env
+        self.timeout = call.timeout[0] if call.timeout else plan.profile.timeout
+        self.report: tuple[str, Any] | None = None
+        session.mend()
+        self._began = self._ended = time.monotonic()
+        order = (call.argv, self.env, self.cwd, self.timeout, terminal, announce, call.last)
+        self.channel = session.ask("run", order, stdio)
+
+    def hear(self) -> None:
+        """Take the launcher's next message. `report` is set once the command is over."""
+        message, _ = wire.receive(self.channel)
+        self._ended = time.monotonic()
+        if message is None:
+            late = self.timeout is not None and self._ended - self._began >= self.timeout
+            message = ("lost", late)
+        if message[0] != "started":
+            self.report = message
+
+    def patience(self) -> float | None:
+        """How long to wait for the launcher before calling this again."""
+        if self.timeout is None:
+            return None
+        grace = _GRACE_FOR_THE_LAST if self.call.last else _GRACE
+        left = self._began + self.timeout + grace - time.monotonic()
+        if left > 0:
+            return min(left, 3600)
+        self.session.abort()
+        self.report, self._ended = ("lost", True), time.monotonic()
+        return 0
+
+    def send_signal(self, number: int) -> None:
+        wire.offer(self.channel, int(signal.Signals(number)))
+
+    def result(self, stdout: Output, stderr: Output, truncated: bool = False) -> Result[Output]:
+        assert self.report is not None
+        session, (kind, details) = self.session, self.report
+        if kind == "failed" and details[0] == "cwd":
+            raise ProfileError(f"cwd: {self.cwd}: {os.strerror(details[1])}")
+        name, duration = os.fsdecode(self.call.argv[0]), self._ended - self._began
+        if kind == "failed":
+            ending = outcome.unstarted(session.plan, name, self.cwd, self.env, details[1])
+        elif kind == "lost":
+            ending = outcome.lost(session.plan, self.timeout if details else None)
+        else:
+            ending = outcome.ended(session.plan, name, self.timeout, details)
+        session.vacated = kind == "ended" and details["vacated"]
+        unsaid, session.unsaid = session.unsaid, []
+        if self.call.last and session.tripwires.armed and not session.vacated:
+            session.close()  # Nothing may still be writing while we look.
+        tripped = session.tripwires.check(thorough=self.call.last or duration > 0.05)
+        return Result(
+            status=ending.status,
+            exit_code=ending.exit_code,
+            stdout=stdout,
+            stderr=stderr,
+            truncated=truncated,
+            duration=duration,
+            cpu_time=details["cpu_time"] if kind == "ended" else None,
+            peak_memory=details["peak_memory"] if kind == "ended" else None,
+            denials=ending.denials,
+            warnings=unsaid + ending.warnings + tripped,
+            enforced=session.enforced | ({"timeout": "launcher"} if self.timeout else {}),
+            id=self.id,
+            stage=None,
+        )
+
+
+def checked(result: Result[Output], call: Call, check: bool) -> Result[Output]:
+    if check and result.exit_code != 0:
+        reasons = "".join(f"; {reason}" for reason in (*result.denials, *result.warnings))
+        name = os.fsdecode(call.argv[0])
+        message = f"{name!r} failed with exit code {result.exit_code} ({result.status}){reasons}"
+        raise CommandError(message, result)
+    return result

@@ -1,0 +1,116 @@
+"""The caller's handle on its fork server, which is started once and again if it dies."""
+
+import _socket
+import _thread
+import atexit
+import os
+import sys
+import time
+
+_NEEDED = ("jail", "psutil", "prctl", "_prctl", "pyseccomp")
+_BOOT = "import sys; sys.path += sys.argv[1:]; from jail.launcher import boot; boot.run(3)"
+
+
+class _Server:
+    def __init__(self, requests: int, pid: int) -> None:
+        self.requests, self.pid = requests, pid
+        self.parent, self.identity = os.getpid(), _identity()
+
+    def stop(self, patience: float) -> None:
+        """It exits when the last of its jails has closed."""
+        os.close(self.requests)
+        deadline = time.monotonic() + patience
+        try:
+            while not os.waitpid(self.pid, os.WNOHANG)[0] and time.monotonic() < deadline:
+                time.sleep(0.0005)
+        except ChildProcessError:
+            return
+
+
+_lock = _thread.allocate_lock()
+_current: _Server | None = None
+
+
+def _identity() -> tuple[int, int]:
+    return os.geteuid(), os.getegid()
+
+
+def _pair() -> tuple[int, int]:
+    near, far = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+    near.setblocking(True)
+    far.setblocking(True)
+    return near.detach(), far.detach()
+
+
+def start_by_fork() -> None:
+    """For the command line alone, which has no threads yet and so can be forked."""
+    global _current
+    near, far = _pair()
+    try:
+        pid = os.fork()
+    except OSError:  # Left to `connect`, whose failure is reported properly.
+        os.close(near)
+    else:
+        if pid == 0:
+            from jail.launcher import boot
+
+            boot.run(far)
+        _current = _Server(near, pid)
+    os.close(far)
+
+
+def _start_afresh() -> _Server:
+    """A new interpreter that has none of the caller's memory, environment or import path."""
+    from importlib.util import find_spec
+
+    roots = []
+    for spec in filter(None, map(find_spec, _NEEDED)):
+        origin = os.path.abspath(spec.origin or "/")
+        roots.append(os.path.dirname(origin.removesuffix("/__init__.py")))
+    options = ["-I", "-S", "-W", "ignore", "-X", f"utf8={sys.flags.utf8_mode}"]
+    options += ["-B"] * sys.dont_write_bytecode
+    argv = [sys.executable, *options, "-c", _BOOT, *dict.fromkeys(reversed(roots))]
+    kept = ("LC_ALL", "LC_CTYPE", "LANG", "LD_LIBRARY_PATH")  # To start, and to spell paths alike.
+    env = {name: os.environ[name] for name in kept if name in os.environ}
+    near, far = _pair()
+    try:
+        actions = [(os.POSIX_SPAWN_DUP2, far, 3)]
+        return _Server(near, os.posix_spawn(argv[0], argv, env, file_actions=actions, setsid=True))
+    except OSError:
+        os.close(near)
+        raise
+    finally:
+        os.close(far)
+
+
+def connect() -> int:
+    """A new descriptor for sending requests to a live server that has the caller's identity."""
+    import select
+
+    global _current
+    with _lock:
+        if _current:
+            poll = select.poll()
+            poll.register(_current.requests, 0)
+            died = bool(poll.poll(0))
+            if died or _current.identity != _identity():
+                stale, _current = _current, None
+                stale.stop(1 if died else 0)
+        _current = _current or _start_afresh()
+        return os.dup(_current.requests)
+
+
+@atexit.register
+def _stop() -> None:
+    global _current
+    server, _current = _current, None
+    if server and server.parent == os.getpid():
+        server.stop(0.25)
+
+
+def _new_lock() -> None:
+    global _lock
+    _lock = _thread.allocate_lock()
+
+
+os.register_at_fork(after_in_child=_new_lock)

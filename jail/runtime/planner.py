@@ -1,0 +1,28 @@
+"""Plans, kept for as long as everything that they were made from is unchanged."""
+
+import os
+
+from jail.plan.host import Host
+from jail.plan.plan import Plan, plan
+from jail.policy.options import Request
+
+_MOST = 32
+_plans: dict[Request, Plan] = {}
+
+
+def current(request: Request, *, afresh: bool = False) -> Plan:
+    known = _plans.get(request)
+    if known and not afresh and known.host.unchanged():
+        return known
+    if len(_plans) >= _MOST:
+        _plans.clear()
+    _plans[request] = made = plan(request, Host())
+    return made
+
+
+def prepared(request: Request, *, afresh: bool = False) -> Plan:
+    """The current plan, with the directories that it asks for in place."""
+    made = current(request, afresh=afresh)
+    for directory in made.create:
+        os.makedirs(directory, exist_ok=True)
+    return current(request, afresh=True) if made.create else made

@@ -1,0 +1,168 @@
+"""One open jail, as the caller holds it: a socket to its launcher."""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jail.errors import SetupError
+from jail.launcher import wire
+from jail.plan.plan import Plan
+from jail.plan.spec import Spec
+from jail.policy.options import Request
+from jail.runtime import forkserver, planner
+from jail.runtime.covers import Covers
+from jail.runtime.tripwires import Tripwires
+
+_ATTEMPTS = 8
+_PATIENCE = 60.0
+ENDED = "the jail has ended: it was closed, or one of its processes was killed"
+
+
+@contextlib.contextmanager
+def host_failures(doing: str) -> Iterator[None]:
+    """A full disk or a full descriptor table is a SetupError like any other."""
+    try:
+        yield
+    except OSError as error:
+        about = f" ({error.filename})" if error.filename else ""
+        raise SetupError(f"cannot {doing}: {error.strerror or error}{about}") from error
+
+
+def new_id() -> str:
+    return os.urandom(6).hex()
+
+
+def readable(fd: int, timeout: float | None) -> bool:
+    poll = select.poll()
+    poll.register(fd, select.POLLIN)
+    return bool(poll.poll(None if timeout is None else min(max(timeout, 0), 10**6) * 1000))
+
+
+def _ask_server(
+    kind: str, spec: Spec, details: Any, pidfd: int
+) -> tuple[Any, socket.socket, list[int]]:
+    near, far = wire.pair()
+    try:
+        with far, wire.adopt(forkserver.connect()) as server, contextlib.suppress(ConnectionError):
+            wire.send(server, (kind, spec.packed(), details), [far.fileno(), pidfd])
+        if not readable(near.fileno(), _PATIENCE):
+            raise SetupError(f"the launcher did not answer in {_PATIENCE:.0f} s")
+        reply, fds = wire.receive(near)
+    except BaseException:
+        near.close()
+        raise
+    return reply or ("lost", None), near, fds
+
+
+def _release(control: socket.socket, init: int | None, opener: int) -> None:
+    """End the jail, and return when the fork server has cleared it all away."""
+    try:
+        if opener == os.getpid():  # A forked worker only lets go of its copy.
+            if init is not None:
+                with contextlib.suppress(ProcessLookupError):
+                    signal.pidfd_send_signal(init, signal.SIGKILL)
+            control.shutdown(socket.SHUT_WR)
+            readable(control.fileno(), 10)
+            if init is not None:
+                readable(init, 5)
+    finally:
+        control.close()
+        if init is not None:
+            os.close(init)
+
+
+class Session:
+    plan: Plan
+    enforced: dict[str, str]
+
+    def __init__(self, request: Request) -> None:
+        self.request, self.id = request, new_id()
+        with host_failures("start the jail"):
+            self._launch()
+        self.tripwires = Tripwires(self.plan)
+        self.vacated = False  # Its last command has ended and left no process behind.
+        self.unsaid = list(self.plan.warnings)
+
+    def _launch(self) -> None:
+        """Other programs may be changing the workspace, so a plan can be stale when it arrives."""
+        for attempt in range(_ATTEMPTS):
+            self.plan = plan = planner.prepared(self.request, afresh=attempt > 0)
+            self._covers = Covers(plan)
+            labels = {"JAIL_ID": self.id, "JAIL_PROFILE": plan.profile.name}
+            owner = os.pidfd_open(os.getpid())
+            try:
+                (kind, details), self._control, fds = _ask_server(
+                    "launch", plan.spec, labels | {"JAIL_WORKSPACE": plan.workspace}, owner
+                )
+            finally:
+                os.close(owner)
+            if kind == "ready":
+                self.enforced, self._init = details["enforced"], (details["init"], fds[0])
+                self._closer = weakref.finalize(self, _release, self._control, fds[0], os.getpid())
+                return
+            _release(self._control, None, os.getpid())
+            if kind == "error":
+                raise SetupError(details)
+        if kind == "moved":
+            raise SetupError(f"{details} kept changing while the jail was being built")
+        raise SetupError("the launcher keeps dying as it starts; `jail doctor` may say why")
+
+    @property
+    def closed(self) -> bool:
+        return not self._closer.alive
+
+    @property
+    def alive(self) -> bool:
+        return not self.closed and not readable(self._init[1], 0)
+
+    def close(self) -> None:
+        self._closer()
+
+    def abort(self) -> None:
+        """Kill everything in the jail, without waiting."""
+        if not self.closed:
+            with contextlib.suppress(OSError):
+                signal.pidfd_send_signal(self._init[1], signal.SIGKILL)
+
+    def mend(self) -> None:
+        """Call before each use. Cheap unless the host has replaced a hidden or protected path."""
+        if self.closed:
+            raise SetupError(ENDED)
+        with self._covers.lost() as steps:
+            if steps:
+                spec = self.plan.spec._replace(steps=steps)
+                (kind, details), channel, _ = _ask_server("mend", spec, *self._init)
+                channel.close()
+                if kind != "done":
+                    raise SetupError(f"cannot hide or protect a replaced path again: {details}")
+
+    def ask(self, kind: str, argument: Any, fds: Sequence[int] = ()) -> socket.socket:
+        """Send a request. Returns the channel on which the launcher will answer it."""
+        near, far = wire.pair()
+        try:
+            with far:
+                wire.send(self._control, (kind, argument), [far.fileno(), *fds])
+        except OSError:
+            near.close()
+            if not self.alive or readable(self._control.fileno(), 0):
+                raise SetupError(ENDED) from None
+            raise
+        return near
+
+    def obtain(self, kind: str, argument: Any = None) -> list[int]:
+        """Descriptors that the launcher opens in the jail. Its refusal is raised as OSError."""
+        with host_failures("reach the jail"), self.ask(kind, argument) as channel:
+            reply, fds = wire.receive(channel)
+        if reply is None:
+            raise SetupError(ENDED)
+        if reply[0] == "failed":
+            raise OSError(reply[1], os.strerror(reply[1]))
+        return fds
+
+    def drain(self, fds: Sequence[int]) -> None:
+        wire.offer(self._control, ("drain", None), fds)

@@ -1,0 +1,124 @@
+"""Warning that a run left something which the host would later execute.
+
+A mount cannot protect a file that does not exist yet, so this is a check after the fact, of a
+fixed list and a bounded search. Staging is the complete answer.
+"""
+
+import collections
+import os
+import time
+from collections.abc import Iterator
+
+from jail.plan.plan import Plan
+from jail.plan.rules import decide
+from jail.plan.snapshot import Snapshot
+from jail.policy import executed
+
+_CLOCK_REALTIME_COARSE = 5  # The clock of file timestamps.
+_SEARCH_BUDGET = 256
+_MAX_NAMES = 64
+
+
+class Tripwires:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self.armed = plan.profile.workspace_mode == "write"
+        self._said: set[str] = set()
+        self.reset()
+
+    def reset(self) -> None:
+        """Take the workspace as it is now for the host's own doing."""
+        self._since = time.clock_gettime_ns(_CLOCK_REALTIME_COARSE)
+        self._top_changed = self._since
+        self._seen = self._look()
+
+    def _look(self) -> Snapshot:
+        snapshot, top = Snapshot(), self._plan.workspace
+        if not self.armed:
+            return snapshot
+        if not snapshot.mode(f"{top}/.git"):
+            snapshot.note_content(f"{top}/.git")
+        paths = [f"{top}/{name}" for name in executed.FILES + executed.DIRECTORIES]
+        paths += (f"{git}/{name}" for git in self._plan.git_dirs for name in executed.IN_GIT)
+        for path in filter(self._is_writable, paths):
+            parent = os.path.dirname(path)
+            if parent != top and not snapshot.mode(parent):
+                continue  # Its parent's arrival is watched, which is cheaper.
+            snapshot.note_content(path)
+            if os.path.isdir(path) and not os.path.islink(path):
+                for name in _names(path):
+                    snapshot.note_content(f"{path}/{name}")
+        self._paths = paths
+        return snapshot
+
+    def _is_writable(self, path: str) -> bool:
+        if path.startswith(self._plan.workspace + "/"):
+            path = self._plan.spec.cwd + path.removeprefix(self._plan.workspace)
+        rule = decide(self._plan.rules, path)
+        return rule is not None and rule.access == "write"
+
+    def check(self, *, thorough: bool) -> list[str]:
+        """Warnings for what is new since the last check."""
+        if not self.armed:
+            return []
+        found: list[str] = []
+        if changed := self._seen.changed():
+            self._seen = self._look()
+            for path in filter(os.path.lexists, changed):
+                below = [p for p in self._paths if p.startswith(path + "/")]
+                is_parent = below and not path.endswith("/.git")
+                found += filter(os.path.lexists, below) if is_parent else [path]
+        if thorough or self._top_has_changed():
+            nested = [path for path in self._nested_repositories() if path not in self._said]
+            self._said.update(nested)
+            found += nested
+        return [
+            f"the command created or changed {path}, which programs on the host may execute; "
+            "review it before you use git or an editor here"
+            for path in dict.fromkeys(found)
+        ]
+
+    def _top_has_changed(self) -> bool:
+        before, self._top_changed = self._top_changed, _changed_at(self._plan.workspace)
+        return self._top_changed != before
+
+    def _nested_repositories(self) -> Iterator[str]:
+        """Breadth first, directories changed since the jail opened before the rest."""
+        pending, budget = collections.deque([self._plan.workspace]), _SEARCH_BUDGET
+        while pending and budget > 0:
+            directory, budget = pending.popleft(), budget - 4
+            try:
+                with os.scandir(directory) as entries:
+                    listed = [entry for entry, _ in zip(entries, range(budget), strict=False)]
+            except OSError:
+                continue
+            budget -= len(listed) // 4
+            for entry in listed:
+                if entry.name != ".git" and entry.is_dir(follow_symlinks=False):
+                    budget -= 1
+                    if self._is_new_repository(f"{entry.path}/.git"):
+                        yield f"{entry.path}/.git"
+                    fresh = _changed_at(entry.path) >= self._since
+                    (pending.appendleft if fresh else pending.append)(entry.path)
+
+    def _is_new_repository(self, dot_git: str) -> bool:
+        if not (changed := _changed_at(dot_git)):
+            return False
+        if os.path.isdir(dot_git):
+            changed = max(_changed_at(f"{dot_git}/{name}") for name in executed.IN_GIT)
+        return changed >= self._since
+
+
+def _changed_at(path: str) -> int:
+    try:
+        return os.lstat(path).st_ctime_ns
+    except OSError:
+        return 0
+
+
+def _names(directory: str) -> list[str]:
+    try:
+        with os.scandir(directory) as entries:
+            return [entry.name for entry, _ in zip(entries, range(_MAX_NAMES), strict=False)]
+    except OSError:
+        return []

@@ -1,0 +1,80 @@
+"""Each test gets its own home, state directory and workspace."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=150,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    path = tmp_path / "home"
+    path.mkdir()
+    monkeypatch.setenv("HOME", str(path))
+    monkeypatch.setenv("PATH", os.environ.get("TEST_PATH", "/usr/local/bin:/usr/bin:/bin"))
+    for name in list(os.environ):
+        ours = name.startswith(("XDG_CONFIG", "XDG_STATE", "GIT_", "STATE_DIR", "JOURNAL_"))
+        if ours or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    return path
+
+
+@pytest.fixture(autouse=True)
+def ws(tmp_path, monkeypatch):
+    path = tmp_path / "ws"
+    path.mkdir()
+    (path / "README.md").write_text("TODO: write\n")
+    monkeypatch.chdir(path)
+    return path
+
+
+@pytest.fixture
+def secret(tmp_path):
+    """A canary outside every grant."""
+    path = tmp_path / "outside" / "secret"
+    path.parent.mkdir()
+    path.write_text("canary-secret")
+    return path
+
+
+@pytest.fixture
+def profile(tmp_path):
+    """Writes a profile that extends a shipped one, and returns its path."""
+
+    def write(body, extends="dev"):
+        path = tmp_path / f"profile{len(list(tmp_path.glob('*.toml')))}.toml"
+        path.write_text(f'version = 1\nextends = "{extends}"\n{body}\n')
+        return str(path)
+
+    return write
+
+
+@pytest.fixture
+def cli():
+    def run(*arguments, under=(), text=True, **more):
+        if "input" not in more:
+            more.setdefault("stdin", subprocess.DEVNULL)
+        command = [*under, sys.executable, "-m", "jail", *map(os.fspath, arguments)]
+        return subprocess.run(command, capture_output=True, text=text, timeout=100, **more)
+
+    return run
+
+
+@pytest.fixture
+def listener():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(0)
+        yield server

@@ -1,0 +1,74 @@
+"""Promise 11: nothing outlives the run."""
+
+import random
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from support import JAIL, LANDLOCK_CALLS, eventually, holding, lacking, marker, sh, sleeping
+
+CALLERS = {
+    "cli": [*JAIL, "run", "-p", "dev", "--", "sh", "-c"],
+    "library": [
+        sys.executable,
+        "-c",
+        "import jail, sys; jail.run(['sh', '-c', sys.argv[1]], 'dev')",
+    ],
+}
+
+
+def test_a_daemon_ends_with_the_command():
+    mark = marker()
+    assert sh(f"setsid sleep {mark} & sleep 0.2; kill -0 $! && echo alive").stdout == "alive\n"
+    assert not holding(mark)
+
+
+def test_a_daemon_ends_at_the_timeout():
+    mark = marker()
+    assert sh(f"(setsid sleep {mark} &); sleep {mark}", timeout=0.5).status == "timeout"
+    assert not holding(mark)
+
+
+@pytest.mark.parametrize("caller", CALLERS)
+@pytest.mark.parametrize("under", [(), lacking(*LANDLOCK_CALLS)], ids=["host", "no-landlock"])
+def test_killing_the_caller_ends_even_a_jail_that_stopped_its_holder(caller, under):
+    mark = marker()
+    script = f"kill -STOP 2 2>/dev/null; setsid sleep {mark} & wait"
+    with subprocess.Popen([*under, *CALLERS[caller], script], stdin=subprocess.DEVNULL) as process:
+        assert eventually(lambda: sleeping(mark))
+        family = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+    assert eventually(lambda: not holding(mark))
+    assert eventually(lambda: not any(map(is_running, family)))
+
+
+def is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.parametrize("caller", CALLERS)
+def test_killing_the_caller_at_any_moment_leaves_nothing(caller, ws):
+    began, mark, chance = time.monotonic(), marker(), random.Random(2)
+    subprocess.run([*CALLERS[caller], "true"], stdin=subprocess.DEVNULL, check=True)
+    whole_run = time.monotonic() - began
+    for _ in range(12):
+        with subprocess.Popen([*CALLERS[caller], f"sleep {mark}"], stdin=subprocess.DEVNULL) as p:
+            time.sleep(whole_run * chance.uniform(0.5, 1.1))
+            p.kill()
+    assert eventually(lambda: not holding(mark) and not holding(str(ws)))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_signals_reach_the_command(number):
+    script = "trap 'echo caught; exit 7' INT TERM; echo ready; while :; do sleep 0.1; done"
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
+    with subprocess.Popen([*CALLERS["cli"], script], **streams) as process:
+        assert process.stdout.readline() == b"ready\n"
+        process.send_signal(number)
+        assert (process.stdout.read(), process.wait()) == (b"caught\n", 7)

@@ -1,0 +1,94 @@
+"""Helpers that several test modules use."""
+
+import os
+import subprocess
+import sys
+import time
+import uuid
+
+import psutil
+import pytest
+
+import jail
+
+JAIL = [sys.executable, "-m", "jail"]
+PYTHON = "/usr/bin/python3"
+LANDLOCK_CALLS = ("landlock_create_ruleset", "landlock_add_rule", "landlock_restrict_self")
+
+_FILTERED = """
+import errno, os, sys, pyseccomp
+names, action, *command = sys.argv[1:]
+rules = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
+for name in names.split(","):
+    rules.add_rule(pyseccomp.ERRNO(getattr(errno, action)), name)
+rules.load()
+os.execvp(command[0], command)
+"""
+
+
+def lacking(*calls, error="ENOSYS"):
+    """A command prefix under which the kernel seems not to have these system calls."""
+    return [sys.executable, "-c", _FILTERED, ",".join(calls), error]
+
+
+def without_cgroups():
+    return ["bwrap", "--dev-bind", "/", "/", "--tmpfs", "/sys/fs/cgroup", "--tmpfs", "/run"]
+
+
+def need(present, what):
+    """A missing prerequisite is a skip on a developer's machine and a failure in CI."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def sh(script, profile="dev", **more):
+    return jail.run(["sh", "-c", script], profile, text=True, **more)
+
+
+def py(code, profile="dev", **more):
+    return jail.run([PYTHON, "-Ic", code], profile, text=True, **more)
+
+
+def git(*arguments, cwd="."):
+    identity = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
+    command = ["git", *identity, *map(os.fspath, arguments)]
+    return subprocess.run(command, cwd=cwd, check=True, capture_output=True, text=True).stdout
+
+
+def make_repository(path):
+    git("init", "-q", "-b", "main", cwd=path)
+    git("add", "-A", cwd=path)
+    git("commit", "-qm", "first", "--allow-empty", cwd=path)
+
+
+def marker():
+    """A number of seconds for `sleep` that no other process on this machine has."""
+    return f"60.{uuid.uuid4().int % 10**12}"
+
+
+def holding(text):
+    """Live processes with `text` on their command line."""
+    found = psutil.process_iter(["cmdline"])
+    return [p for p in found if any(text in word for word in p.info["cmdline"] or ())]
+
+
+def sleeping(mark):
+    return [p for p in holding(mark) if p.info["cmdline"] == ["sleep", mark]]
+
+
+def eventually(condition, patience=30):
+    deadline = time.monotonic() + patience
+    while not (value := condition()) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return value
+
+
+def tree(path):
+    """Everything below `path`, for comparing before with after."""
+
+    def describe(entry):
+        if entry.is_symlink():
+            return "link", os.readlink(entry)
+        return entry.stat().st_mode, entry.read_bytes() if entry.is_file() else None
+
+    return {str(entry.relative_to(path)): describe(entry) for entry in path.rglob("*")}

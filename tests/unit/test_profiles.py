@@ -1,0 +1,112 @@
+import contextlib
+import dataclasses
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jail import Profile, ProfileError
+from jail.policy import loading, schema, values
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content):
+        path = tmp_path / "p.toml"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return Profile.load(path)
+
+    return load
+
+
+def grants(profile):
+    return dataclasses.replace(profile, name="", sources=())
+
+
+@pytest.mark.parametrize("spelling", ["512M", "512MB", "512m", "512MiB", " 512 mb ", "0.5G"])
+def test_sizes_as_people_spell_them(load, spelling):
+    assert load(f'[limits]\nmemory = "{spelling}"').memory == 512 << 20
+
+
+def test_a_bom_and_crlf_change_nothing(load):
+    clean = 'extends = "dev"\n[env]\nset = { A = "é" }\n'
+    assert load(b"\xef\xbb\xbf" + clean.replace("\n", "\r\n").encode()) == load(clean)
+
+
+def test_extends_adds_lists_and_replaces_values(load):
+    child = load('extends = "review"\nexec.allow = ["jq"]\nlimits.cpus = "none"\nenv.set.A = "1"')
+    assert child.allow_exec == (*Profile.load("review").allow_exec, "jq")
+    assert child.cpus is None and dict(child.env_set).keys() >= {"A", "GIT_PAGER"}
+    assert load('extends = "dev"\nexec.allow = ["git"]').allow_exec == ("git",)
+
+
+def test_a_users_profile_can_extend_the_one_it_shadows(home):
+    (home / ".config/jail/profiles").mkdir(parents=True)
+    (home / ".config/jail/profiles/dev.toml").write_text('extends = "dev"\nlimits.cpus = 7')
+    assert (Profile.load("dev").cpus, Profile.load("dev").workspace_mode) == (7, "write")
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("[limits", "not valid TOML"),
+        ("[limits]\nmemroy = 1", "'limits.memroy'; did you mean 'limits.memory'"),
+        ('memory = "1G"', "did you mean 'limits.memory'"),
+        ("limits = 1", "must be a table"),
+        ("version = 2", "version 2"),
+        ("version = true", "version True"),
+        ('extends = "p.toml"', "cycle"),
+        ('extends = "nosuch"', "nosuch"),
+        ('files.read = "x"', "files.read: 'x' is not a list"),
+        ('files.read = ["a\\u0000"]', "NUL"),
+        ("limits.memory = 512", "outside"),
+        ("limits.timeout = inf", "outside"),
+        ("limits.processes = 1.5", "whole number"),
+        ('syscalls.allow = ["ptrase"]', "did you mean 'ptrace'"),
+        ('syscalls.allow = ["clone3"]', "cannot be allowed"),
+        pytest.param("#" * (1 << 20) + "\n", "1 MiB", id="huge"),
+        pytest.param("a = " + "[" * 50_000, "nested", id="deep"),
+        ("version = 1".encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_a_broken_profile_names_the_file_and_the_cause(load, content, words):
+    with pytest.raises(ProfileError) as caught:
+        load(content)
+    assert "p.toml" in str(caught.value) and words in str(caught.value)
+
+
+def test_every_shipped_profile_survives_being_shown(load):
+    for name in loading.available():
+        shown = schema.to_toml(schema.to_document(Profile.load(name)))
+        assert grants(load(shown)) == grants(Profile.load(name))
+
+
+def test_the_stored_version_1_sample_still_opens():
+    profile = Profile.load(Path(__file__).parent.parent / "samples/profile-v1.toml")
+    assert (profile.mount_at, profile.timeout, profile.file_size) == ("/workspace", 90, 2 << 30)
+
+
+@given(text=st.text(st.characters(codec="utf-8", exclude_characters="\0")))
+def test_any_string_survives_being_shown(load, text):
+    document = {"description": text, "env.set": {"A": text}}
+    profile = load(schema.to_toml(document))
+    assert (profile.description, profile.env_set) == (text, (("A", text),))
+
+
+@given(
+    key=st.sampled_from(list(schema.KEYS)),
+    value=st.recursive(
+        st.booleans() | st.integers() | st.floats() | st.text(),
+        lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+        max_leaves=4,
+    ),
+)
+def test_a_checker_gives_a_hashable_value_or_a_value_error(key, value):
+    with contextlib.suppress(ValueError):
+        assert isinstance(hash(schema.KEYS[key].check(value)), int)
+
+
+@given(st.integers(1, 2**49))
+def test_sizes_round_trip(size):
+    assert values.size(1)(values.show_size(size)) == size

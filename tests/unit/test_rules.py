@@ -1,0 +1,109 @@
+import os
+import struct
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jail.launcher import diagnosis
+from jail.launcher.filter import other_than
+from jail.linux import landlock
+from jail.plan import elf, layout
+from jail.plan.host import Host
+from jail.plan.rules import Rank, Rule, decide, settle, within
+from jail.runtime.capture import Capture
+
+RANKS = {"write": Rank.WRITE, "read": Rank.READ, "hide": Rank.HIDE}
+paths = st.lists(st.sampled_from(["a", "b", "a-b"]), min_size=1, max_size=4).map(
+    lambda names: "/" + "/".join(names)
+)
+rule_lists = st.lists(
+    st.builds(lambda p, a: Rule(p, a, "", RANKS[a], origin=p), paths, st.sampled_from(list(RANKS)))
+)
+
+
+@given(rule_lists, paths, st.randoms())
+def test_the_deepest_rule_wins_in_any_order(rules, path, chance):
+    matching = [rule for rule in rules if within(path, rule.path)]
+    winner = max(matching, key=lambda rule: (len(rule.path), rule.rank), default=None)
+    found = decide(settle(chance.sample(rules, len(rules))), path)
+    assert (found and found.access) == (winner and winner.access)
+
+
+@given(rule_lists, paths)
+def test_the_mounts_give_what_the_rules_say_and_make_nothing_on_the_host(rules, path):
+    settled, top = settle(rules), {}
+
+    def mount_over(path):
+        return top.get(max((p for p in top if within(path, p)), key=len, default=None))
+
+    for step in layout.steps(settled, {}, set(), True):
+        if step.kind in ("dir", "file"):
+            assert not (below := mount_over(step.target)) or below.kind != "bind"
+        else:
+            top = {p: s for p, s in top.items() if not within(p, step.target)} | {step.target: step}
+    rule, step = decide(settled, path), mount_over(path)
+    got = "hide" if not step or step.kind != "bind" else "write" if "w" in step.flags else "read"
+    assert got == (rule.access if rule else "hide")
+
+
+@given(st.sets(st.integers(0, 2**32 - 1), min_size=1, max_size=5), st.integers(0, 2**64 - 1))
+def test_other_than_matches_exactly_the_rest(listed, value):
+    for candidate in (value, *listed, *(v ^ 1 for v in listed)):
+        matches = [1 for _, mask, wanted in other_than(0, listed) if candidate & mask == wanted]
+        assert len(matches) == (candidate & 0xFFFFFFFF not in listed)
+
+
+@given(st.lists(st.binary(max_size=30)), st.integers(1, 60))
+def test_a_capture_keeps_the_start_and_the_end(chunks, cap):
+    capture, whole = Capture(cap), b"".join(chunks)
+    for chunk in chunks:
+        capture.add(chunk)
+    kept = whole[: cap - cap // 2] + whole[len(whole) - cap // 2 :]
+    assert capture.truncated == (len(whole) > cap)
+    assert capture.value() == (kept if capture.truncated else whole)
+
+
+@given(st.lists(st.sampled_from(["d", "up", "abs", "..", ".", ""]), max_size=6))
+def test_resolving_agrees_with_realpath(ws, names):
+    if not (ws / "d").exists():
+        (ws / "d").mkdir()
+        (ws / "d/up").symlink_to("..")
+        (ws / "abs").symlink_to(ws / "d")
+    path = "/".join([str(ws), *names])
+    found = Host().resolve(path)
+    assert bool(found.mode) == os.path.exists(path)
+    assert not found.mode or found.path == os.path.realpath(path)
+
+
+@given(st.lists(st.tuples(st.integers(6, 900), st.integers(0, 2**64 - 1)), max_size=8))
+def test_a_corrupt_program_header_is_survived(ws, damage):
+    with open("/usr/bin/true", "rb") as original:
+        data = bytearray(original.read())
+    for offset, value in damage:
+        struct.pack_into("<Q", data, offset, value)
+    (ws / "program").write_bytes(data)
+    loader = elf.needs(Host(), str(ws / "program")).loader
+    assert (loader is None or loader.startswith("/")) and (damage or "ld-" in loader)
+
+
+@pytest.mark.parametrize(("abi", "bits"), [(1, 13), (2, 14), (4, 15), (5, 16), (8, 16), (9, 17)])
+def test_landlock_handles_every_right_of_its_abi(abi, bits):
+    assert landlock.handled(abi) == (1 << bits) - 1
+
+
+@pytest.mark.parametrize(
+    ("path", "content", "fix"),
+    [
+        ("proc/sys/user/max_user_namespaces", "0", "sysctl -w user.max_user_namespaces"),
+        ("proc/sys/kernel/apparmor_restrict_unprivileged_userns", "1", "apparmor_parser"),
+        (".dockerenv", "", "seccomp=unconfined"),
+        ("proc/self/cgroup", "0::/system.slice/agent.service", "DynamicUser"),
+    ],
+)
+def test_each_known_obstacle_has_its_fix(tmp_path, path, content, fix):
+    assert diagnosis.causes(str(tmp_path)) == []
+    (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / path).write_text(content)
+    (cause,) = diagnosis.causes(str(tmp_path))
+    assert fix in cause
