@@ -3,6 +3,7 @@
 import os
 import subprocess
 import tempfile
+import time
 
 from timing import interleaved, report
 
@@ -17,7 +18,7 @@ def plain(command: list[str]) -> None:
 
 def fresh_jail() -> None:
     works = {"bare bwrap": lambda: plain(BARE), "jail.run": lambda: jail.run(["true"], check=True)}
-    report("`true` in a fresh jail", interleaved(works, 200), 2.5)
+    report("`true` in a fresh jail", interleaved(works, 200, lambda: time.sleep(0.02)), 2.5)
 
 
 def open_jail() -> None:

@@ -1,10 +1,10 @@
 """The processes that build and watch a jail. None of this runs in the caller. Private.
 
-    caller ── fork server ── launcher ── bwrap ── init (pid 1) ── holder (pid 2)
-                                └── commands, born in the jail's namespaces
+    caller ── fork server ─┬─ bwrap ── init (pid 1) ── holder (pid 2)
+                           └─ launcher ── commands, born in the jail's namespaces
 
-The fork server is unconfined and holds no secrets. It forks one launcher a jail, answers the
-filter's notifications, and clears up after a launcher however that ended. The launcher builds the
-jail, confines itself and spawns each command. It stays outside the pid namespace, so no command
-can see or signal it. If any of these dies, everything to its right is killed.
+The fork server is unconfined and holds no secrets. For each jail it starts bubblewrap and forks a
+launcher, answers the filter's notifications, and clears up however the jail ended. The launcher
+builds the jail, confines itself and spawns each command. It stays outside the pid namespace, so no
+command can see or signal it. If any of these dies, the whole jail ends.
 """

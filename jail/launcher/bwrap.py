@@ -1,5 +1,6 @@
-"""Starting bubblewrap, and saying why it would not start."""
+"""Starting bubblewrap, and waiting for the namespaces that it makes."""
 
+import contextlib
 import os
 import re
 import select
@@ -9,6 +10,7 @@ import time
 
 from jail.errors import SetupError
 from jail.launcher import diagnosis
+from jail.linux import privileges
 from jail.plan.spec import Spec
 
 PATIENCE = 15.0
@@ -23,65 +25,105 @@ def optional_flags(program: str) -> tuple[str, ...]:
         ours, theirs = socket.socketpair()
         with ours:
             with theirs:
-                pid = _spawn([program, "--help"], theirs.fileno(), theirs.fileno())
+                pid = _spawn([program, "--help"], theirs.fileno(), theirs.fileno(), None)
             try:
                 text = _read(ours.fileno(), b"\0", time.monotonic() + PATIENCE)
             finally:
-                os.kill(pid, signal.SIGKILL)
+                os.killpg(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
         _flags[key] = tuple(flag for flag in _OPTIONAL_FLAGS if flag.encode() in text)
     return _flags[key]
 
 
-def _spawn(argv: list[str], standard: int, third: int) -> int:
-    actions = [(os.POSIX_SPAWN_DUP2, standard, fd) for fd in (0, 1, 2)]
-    return os.posix_spawn(
-        argv[0], argv, {}, file_actions=[*actions, (os.POSIX_SPAWN_DUP2, third, 3)]
-    )
+def _spawn(
+    argv: list[str], standard: int, third: int, account: tuple[int, int, tuple[int, ...]] | None
+) -> int:
+    """In a process group of its own, which its init and holder then share."""
+    moves = [(standard, 0), (standard, 1), (standard, 2), (third, 3)]
+    if account is None:
+        actions = [(os.POSIX_SPAWN_DUP2, *move) for move in moves]
+        return os.posix_spawn(argv[0], argv, {}, file_actions=actions, setpgroup=0)
+    if (pid := os.fork()) == 0:
+        try:
+            os.setpgid(0, 0)
+            for move in moves:
+                os.dup2(*move)
+            privileges.become(*account)
+            os.execve(argv[0], argv, {})
+        except OSError as error:
+            os.write(2, str(error).encode())
+        finally:
+            os._exit(1)
+    with contextlib.suppress(PermissionError):  # It has already executed.
+        os.setpgid(pid, pid)  # From both sides, so that it holds whichever runs first.
+    return pid
+
+
+def _wait(fd: int, longest: float, deadline: float) -> bool:
+    poll, left = select.poll(), deadline - time.monotonic()
+    if left <= 0:
+        raise SetupError(diagnosis.HANG.format(PATIENCE))
+    poll.register(fd, select.POLLIN)
+    return bool(poll.poll(min(left, longest) * 1000))
 
 
 def _read(fd: int, until: bytes, deadline: float) -> bytes:
     """Read up to `until`, or to the end."""
-    data, poll = b"", select.poll()
-    poll.register(fd, select.POLLIN)
+    data = b""
     while until not in data:
-        if not poll.poll(max(0, deadline - time.monotonic()) * 1000):
-            raise SetupError(diagnosis.HANG.format(PATIENCE))
-        try:
-            chunk = os.read(fd, 65536)
-        except ConnectionResetError:
-            break
-        if not chunk:
-            break
-        data += chunk
+        if _wait(fd, PATIENCE, deadline):
+            try:
+                chunk = os.read(fd, 65536)
+            except ConnectionResetError:
+                break
+            if not chunk:
+                break
+            data += chunk
     return data
 
 
 class Bubblewrap:
     """A jail's namespaces, held open by a `cat` that reads the lifeline.
 
-    The lifeline is a socket because a pipe could be reopened through /proc, and so kept alive.
+    The fork server starts it and then forks the launcher, which does all of the waiting: the two
+    get ready side by side. The lifeline is a socket because a pipe could be reopened through
+    /proc, and so kept alive.
     """
 
-    def __init__(self, spec: Spec, flags: tuple[str, ...], labels: dict[str, str]) -> None:
-        self._deadline = time.monotonic() + PATIENCE
-        self.lifeline, far = socket.socketpair()
-        self._info, info = os.pipe()
+    def __init__(self, spec: Spec, labels: dict[str, str]) -> None:
+        flags = optional_flags(spec.bwrap[0])
         named = [word for name, value in labels.items() for word in ("--setenv", name, value)]
-        self.lifeline.send(b"\0")
-        _spawn([*spec.bwrap, *flags, *named, "--info-fd", "3", spec.holder], far.fileno(), info)
-        far.close()
-        os.close(info)
+        argv = [*spec.bwrap, *flags, *named, "--info-fd", "3", spec.holder]
+        self._deadline = time.monotonic() + PATIENCE
+        self._lifeline, far_line = socket.socketpair()
+        self._info, far_info = socket.socketpair()
+        with far_line, far_info:
+            self._lifeline.send(b"\0")
+            self.pid = _spawn(argv, far_line.fileno(), far_info.fileno(), spec.account)
 
-    def wait_until_ready(self) -> tuple[int, int]:
-        """Returns the pid of the jail's init and a pidfd for it, once the holder has echoed."""
-        match = re.search(rb'"child-pid": *(\d+)', _read(self._info, b"}", self._deadline))
-        os.close(self._info)
-        try:
-            pidfd = os.pidfd_open(int(match[1])) if match else None
-        except ProcessLookupError:
-            pidfd = None
-        said = _read(self.lifeline.fileno(), b"\0", self._deadline)
-        if match is None or pidfd is None or not said.endswith(b"\0"):
+    def descriptors(self) -> list[int]:
+        return [self._lifeline.fileno(), self._info.fileno()]
+
+    def let_go(self) -> None:
+        self._lifeline.close()
+        self._info.close()
+
+    def wait_for_init(self) -> int:
+        """The pid of the jail's init, as soon as its user namespace has ids."""
+        with self._info:
+            match = re.search(
+                rb'"child-pid": *(\d+)', _read(self._info.fileno(), b"}", self._deadline)
+            )
+        if match is None:
+            self.wait_until_ready()
+            raise SetupError(diagnosis.explain("it did not name its child"))
+        while not diagnosis.read(f"/proc/{int(match[1])}/gid_map"):
+            if _wait(self._lifeline.fileno(), 0.001, self._deadline):
+                break
+        return int(match[1])
+
+    def wait_until_ready(self) -> None:
+        """The holder's echo shows that set-up is over, and that init is still the same process."""
+        said = _read(self._lifeline.fileno(), b"\0", self._deadline)
+        if not said.endswith(b"\0"):
             raise SetupError(diagnosis.explain(said.decode(errors="replace").strip()))
-        return int(match[1]), pidfd

@@ -23,7 +23,7 @@ UNIT = (
 _SWITCHES = {"user/max_user_namespaces": 15000, "kernel/unprivileged_userns_clone": 1}
 
 
-def _read(path: str) -> str:
+def read(path: str) -> str:
     try:
         with open(path) as file:
             return file.read().strip()
@@ -36,13 +36,13 @@ def causes(root: str = "") -> list[str]:
     found = [
         f"user namespaces are off: run `sudo sysctl -w {name.replace('/', '.')}={value}`"
         for name, value in _SWITCHES.items()
-        if _read(f"{root}/proc/sys/{name}") == "0"
+        if read(f"{root}/proc/sys/{name}") == "0"
     ]
-    if _read(f"{root}/proc/sys/kernel/apparmor_restrict_unprivileged_userns") == "1":
+    if read(f"{root}/proc/sys/kernel/apparmor_restrict_unprivileged_userns") == "1":
         found.append(APPARMOR)
     if any(os.path.exists(root + marker) for marker in ("/.dockerenv", "/run/.containerenv")):
         found.append(CONTAINER)
-    if ".service" in _read(f"{root}/proc/self/cgroup").rpartition("user@")[2].partition("/")[2]:
+    if ".service" in read(f"{root}/proc/self/cgroup").rpartition("user@")[2].partition("/")[2]:
         found.append(UNIT)
     return found
 

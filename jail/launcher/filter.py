@@ -21,7 +21,7 @@ _CLONE_THREAD = 0x10000
 _SET_ID = stat.S_ISUID | stat.S_ISGID
 _CREATES = os.O_CREAT | (os.O_TMPFILE & ~os.O_DIRECTORY)
 _TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
-_PERSONALITIES = {0, 0x8, 0x20000, 0x20008, 0x40000, 0xFFFFFFFF}
+_HARMLESS_PERSONALITY = 0x8 | 0x20000 | 0x40000  # PER_LINUX32, UNAME26, ADDR_NO_RANDOMIZE.
 _MODE_ARGUMENT = {"creat": 1, "chmod": 1, "fchmod": 1, "mknod": 1}
 _INT = 0xFFFFFFFF  # The kernel ignores the upper half of an int argument, so the filter must too.
 
@@ -48,9 +48,9 @@ def other_than(index: int, values: set[int]) -> Iterator[Test]:
         yield from ((index, mask, p) for p in sorted({p ^ 1 << bit for p in prefixes} - prefixes))
 
 
-def _among(index: int, values: set[int], allowed: bool) -> Iterator[Case]:
-    yield from ((allowed, ((index, _INT, value),)) for value in sorted(values))
-    yield from ((not allowed, (test,)) for test in other_than(index, values))
+def _ioctl() -> Iterator[Case]:
+    yield from ((False, ((1, _INT, request),)) for request in (_TIOCSTI, _TIOCLINUX))
+    yield from ((True, (test,)) for test in other_than(1, {_TIOCSTI, _TIOCLINUX}))
 
 
 def _open(flags: int) -> Iterator[Case]:
@@ -70,6 +70,11 @@ def _socket() -> Iterator[Case]:
     yield from ((False, (netlink, test)) for test in other_than(2, {0}))
 
 
+def _personality() -> Iterator[Case]:
+    yield True, ((0, _INT & ~_HARMLESS_PERSONALITY, 0),)
+    yield True, ((0, _INT, _INT),)  # Only asks.
+
+
 def _clone(spawn: bool) -> Iterator[Case]:
     required = 0 if spawn else _CLONE_THREAD
     yield True, ((0, _NEW_NAMESPACE | required, required),)
@@ -85,12 +90,14 @@ def _guard(name: str, policy: Syscalls) -> Iterator[Case]:
         yield policy.spawn, ()
     elif name in ("open", "openat"):
         yield from _open(1 if name == "open" else 2)
-    elif name in ("socket", "socketpair"):
+    elif name == "socketpair":
+        yield True, ((0, _INT, int(socket.AF_UNIX)),)
+    elif name == "socket":
         yield from _socket()
     elif name == "ioctl":
-        yield from _among(1, {_TIOCSTI, _TIOCLINUX}, allowed=False)
+        yield from _ioctl()
     elif name == "personality":
-        yield from _among(0, _PERSONALITIES, allowed=True)
+        yield from _personality()
     elif name == "seccomp":
         yield from _none_of(1, seccomp.NEW_LISTENER)
     elif name == "memfd_create":

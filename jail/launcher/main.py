@@ -1,7 +1,6 @@
-"""A launcher's life: start bubblewrap, join it, build the tree, confine itself, serve."""
+"""A launcher's life: join bubblewrap's namespaces, build the tree, confine itself, serve."""
 
 import os
-import signal
 import socket
 from typing import NamedTuple
 
@@ -19,8 +18,7 @@ from jail.plan.spec import Spec
 
 class Job(NamedTuple):
     spec: Spec
-    labels: dict[str, str]  # Shown on bubblewrap's command line, for `jail ps`.
-    flags: tuple[str, ...]
+    bubblewrap: bwrap.Bubblewrap
     filters: Filters
     cgroups: cgroups.Home
     control: socket.socket
@@ -35,17 +33,16 @@ def launch(job: Job) -> None:
     _check_requirements(spec, abi, job.cgroups)
     cgroup = job.cgroups.create(spec.limits)
     spawner = Spawner(spec, job.filters.command)
+    cgroup.join()
     if spec.account:
         privileges.become(*spec.account)
-    jail = bwrap.Bubblewrap(spec, job.flags, job.labels)
-    cgroup.join()  # After bubblewrap has started, so that no limit falls on it.
-    init, pidfd = jail.wait_until_ready()
-    loaders_barred = _build_and_enter(spec, init, pidfd)
+    init = job.bubblewrap.wait_for_init()
+    pidfd, loaders_barred = _build_and_enter(spec, init, job.bubblewrap)
     watchdog = Watchdog(spec.limits, cgroup)
     confine(spec, job.filters, abi, job.server)
 
     enforced = _enforced(spec, abi, loaders_barred) | watchdog.mechanisms()
-    ready = {"enforced": enforced, "init": init, "launcher": os.getpid()}
+    ready = {"enforced": enforced, "init": init}
     wire.send(job.control, ("ready", ready), [pidfd])
     Supervisor(job.control, job.server, [job.owner, pidfd], spawner, watchdog).serve()
 
@@ -60,21 +57,26 @@ def _check_requirements(spec: Spec, abi: int, home: cgroups.Home) -> None:
             )
 
 
-def _build_and_enter(spec: Spec, init: int, pidfd: int) -> bool:
-    inner = os.open(f"/proc/{init}/ns/user", os.O_RDONLY)
+def _build_and_enter(spec: Spec, init: int, bubblewrap: bwrap.Bubblewrap) -> tuple[int, bool]:
+    """Returns a pidfd for init, and whether the loaders are barred."""
     umask = os.umask(0o022)
-    mount_namespace = tree.enter_owner(init)
-    trees = tree.gather(spec.steps, spec.limits.tmp_size)
+    try:
+        pidfd, links = os.pidfd_open(init), os.open(f"/proc/{init}/ns", os.O_PATH)
+        tree.enter_owner(init)
+        trees = tree.gather(spec.steps, spec.limits.tmp_size)
+    finally:
+        bubblewrap.wait_until_ready()  # If it failed, that is the error worth reporting.
     loaders_barred = bool(spec.loaders) and tree.bar_loaders(spec.loaders)
+    inner = os.open("user", os.O_RDONLY, dir_fd=links)
     ns.setns(pidfd, ns.NEWNS | ns.NEWPID | ns.NEWNET | ns.NEWIPC | ns.NEWUTS | ns.NEWCGROUP)
     tree.restrict_base(spec.syscalls.any_program)
     tree.attach(spec.steps, trees)
     tree.seal()
     # Bubblewrap nests a second user namespace for the command. It owns none of the above.
     ns.setns(inner, ns.NEWUSER)
-    wire.close_all([inner, mount_namespace])
+    wire.close_all([inner, links])
     os.umask(umask)
-    return loaders_barred
+    return pidfd, loaders_barred
 
 
 def _enforced(spec: Spec, abi: int, loaders_barred: bool) -> dict[str, str]:
@@ -97,15 +99,15 @@ def _enforced(spec: Spec, abi: int, loaders_barred: bool) -> dict[str, str]:
     return {layer: how for layer, how in layers.items() if isinstance(how, str)}
 
 
-def mend(spec: Spec, init: int, pidfd: int) -> None:
+def mend(spec: Spec, init: int, pidfd: int, control: socket.socket) -> None:
     """Put `spec.steps` back in a running jail, after the host replaced the files beneath them."""
     if spec.account:
         privileges.become(*spec.account)
-    mount_namespace = tree.enter_owner(init)
-    signal.pidfd_send_signal(pidfd, 0)  # Still alive, so `init` was not another process.
+    tree.enter_owner(init)
     trees = tree.gather(spec.steps, None)
-    ns.setns(mount_namespace, ns.NEWNS)
+    ns.setns(pidfd, ns.NEWNS)  # Fails if `init` has died, and so might be another process.
     tree.attach(spec.steps, trees)
+    wire.send(control, ("done", None))
 
 
 def failure(error: BaseException) -> tuple[str, str]:

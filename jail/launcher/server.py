@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import psutil
+
 from jail.launcher import bwrap, cgroups, filter, main, wire
 from jail.launcher.gate import Gate
 from jail.launcher.loop import Loop
@@ -22,6 +24,7 @@ class _Child:
         self.pid, self.pidfd = pid, os.pidfd_open(pid)
         # Held until everything is cleared up, so that its closing tells the caller so.
         self.control = control
+        self.bubblewrap: int | None = None
         self.link: socket.socket | None = None
         self.gate: Gate | None = None
 
@@ -65,25 +68,32 @@ class Server:
         os.close(fds[1])
 
     def _launch(self, spec: Spec, labels: Any, control: socket.socket, owner: int) -> None:
-        flags, filters = bwrap.optional_flags(spec.bwrap[0]), filter.choose(spec.syscalls)
+        filters = filter.choose(spec.syscalls)
         link, far = wire.pair()
         with far:
-            job = main.Job(spec, labels, flags, filters, self._home, control, far, owner)
-            child = self._fork(lambda: main.launch(job), control, [far.fileno(), owner])
+            bubblewrap = bwrap.Bubblewrap(spec, labels)
+            job = main.Job(spec, bubblewrap, filters, self._home, control, far, owner)
+            keep = [far.fileno(), owner, *bubblewrap.descriptors()]
+            try:
+                child = self._fork(lambda: main.launch(job), control, keep)
+            except OSError:
+                self._end_jail(bubblewrap.pid)
+                raise
+            finally:
+                bubblewrap.let_go()
+        child.bubblewrap = bubblewrap.pid
         child.link = link
         self._loop.watch(link.fileno(), lambda: self._take_listener(child, filters.launcher.names))
 
     def _mend(self, spec: Spec, init: int, control: socket.socket, pidfd: int) -> None:
-        self._fork(lambda: main.mend(spec, init, pidfd), control, [pidfd])
+        self._fork(lambda: main.mend(spec, init, pidfd, control), control, [pidfd])
 
     def _fork(self, work: Callable[[], None], control: socket.socket, keep: list[int]) -> _Child:
         gc.freeze()
         if (pid := os.fork()) == 0:
             try:
-                os.setsid()
                 wire.close_others([control.fileno(), *keep])
                 work()
-                wire.offer(control, ("done", None))
             except BaseException as error:
                 wire.offer(control, main.failure(error))
             finally:
@@ -91,7 +101,8 @@ class Server:
         try:
             child = _Child(pid, control)
         except OSError:
-            self._end(pid)
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
             raise
         self._children.add(child)
         self._loop.watch(child.pidfd, lambda: self._clear_up(child))
@@ -125,7 +136,10 @@ class Server:
     def _clear_up(self, child: _Child) -> None:
         self._children.remove(child)
         self._resting.pop(child, None)
-        self._end(child.pid)
+        os.waitpid(child.pid, 0)
+        if child.bubblewrap:
+            self._end_jail(child.bubblewrap)
+            self._home.remove(child.pid)
         for fd in (child.pidfd, *([child.gate.listener] if child.gate else [])):
             self._loop.forget(fd)
             os.close(fd)
@@ -134,34 +148,28 @@ class Server:
             child.link.close()
         child.control.close()
 
-    def _end(self, launcher: int) -> None:
-        """Bubblewrap and the jail's init share the launcher's process group.
+    def _end_jail(self, group: int) -> None:
+        """Kill bubblewrap's process group, which holds the jail's init, and see it gone.
 
-        Killing it covers what their own ties miss: a launcher that died in mid set-up. The group
-        id cannot have been reused, as the launcher is not yet reaped.
+        Bubblewrap's own ties miss a death in mid set-up, and a holder that was stopped. The group
+        id cannot have been reused: its leader is reaped nowhere but here.
         """
-        for kill in (os.kill, os.killpg):
-            with contextlib.suppress(ProcessLookupError):
-                kill(launcher, signal.SIGKILL)
-        os.waitpid(launcher, 0)
-        # Init ends only once the launcher's orphaned commands are reaped, and those are ours now.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(group, signal.SIGKILL)
+        began = time.monotonic()
         with contextlib.suppress(ChildProcessError):
-            deadline = time.monotonic() + 5
-            while time.monotonic() < deadline:
-                if not (os.waitpid(-launcher, os.WNOHANG)[0] or self._reap_one()):
+            while (waited := time.monotonic() - began) < 5:
+                if not os.waitpid(-group, os.WNOHANG)[0]:
                     time.sleep(0.0002)
-        self._home.remove(launcher)
+                    if waited > 0.005:
+                        self._reap_orphans()
 
-    def _reap_one(self) -> bool:
-        """Reap any dead child. Another launcher is cleared up on the spot, or it would block."""
-        dead = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        if dead is None:
-            return False
-        if other := next((child for child in self._children if child.pid == dead.si_pid), None):
-            self._clear_up(other)
-        else:
-            os.waitpid(dead.si_pid, 0)
-        return True
+    def _reap_orphans(self) -> None:
+        """Init ends only once the dead launcher's commands are reaped, and they are ours now."""
+        ours = {pid for child in self._children for pid in (child.pid, child.bubblewrap)}
+        for orphan in psutil.Process().children():
+            if orphan.pid not in ours:
+                os.waitpid(orphan.pid, os.WNOHANG)
 
 
 def serve(requests: socket.socket) -> None:

@@ -120,14 +120,14 @@ def seal() -> None:
         _restrict(path, RDONLY | NOEXEC, recursive=False)
 
 
-def enter_owner(init: int) -> int:
-    """Take full rights over the jail's mounts. Returns a descriptor for its mount namespace."""
+def enter_owner(init: int) -> None:
+    """Take full rights over the jail's mounts, in a throwaway copy of the host's."""
     mount_namespace = os.open(f"/proc/{init}/ns/mnt", os.O_RDONLY)
     owner = namespaces.owner_of(mount_namespace)
     namespaces.setns(owner, namespaces.NEWUSER)
     os.close(owner)
+    os.close(mount_namespace)
     namespaces.unshare(namespaces.NEWNS)
-    return mount_namespace
 
 
 def bar_loaders(headers: Sequence[bytes]) -> bool:

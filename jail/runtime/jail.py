@@ -1,6 +1,5 @@
 """`run` and `Jail`: the blocking interface."""
 
-import contextlib
 import os
 from collections.abc import Mapping
 from typing import Any, Literal, Self, TypedDict, Unpack, overload
@@ -179,5 +178,8 @@ def run(
     """Run one command in a fresh jail. Takes cwd, input, check, and the options of `Jail`."""
     data, check = exchange.encoded(more.pop("input", None)), more.pop("check", False)
     call = Call.of(command, more.pop("cwd", None))._replace(last=True)
-    with contextlib.closing(Session(options.request(profile, workspace, more))) as session:
+    session = Session(options.request(profile, workspace, more))
+    try:
         return checked(exchange.run(session, call, data, text), call, check)
+    finally:
+        session.close(wait=False)

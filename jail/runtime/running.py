@@ -1,76 +1,77 @@
 """Finding the jails that are running on this machine, with psutil. Nothing is kept on disk."""
 
+import collections
 import contextlib
 import os
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
+from jail.runtime.session import readable
+
 
 class Running(NamedTuple):
-    id: str
-    profile: str
-    workspace: str
-    launcher: psutil.Process
-    bwrap: psutil.Process
+    labels: dict[str, str]
+    init: psutil.Process
+    members: list[psutil.Process]  # Without init and the holder.
+
+    @property
+    def id(self) -> str:
+        return self.labels["JAIL_ID"]
+
+
+def _pid_in_jail(process: psutil.Process) -> int:
+    with open(f"/proc/{process.pid}/status", "rb") as status:
+        return next(int(line.split()[-1]) for line in status if line.startswith(b"NSpid:"))
 
 
 def jails() -> Iterator[Running]:
-    """The caller's own jails; for root, everyone's."""
-    ours = os.readlink("/proc/self/ns/pid")
+    """The caller's own jails; for root, everyone's. A jailed process cannot be pid 1 of one."""
+    namespaces = collections.defaultdict[str, dict[int, psutil.Process]](dict)
     for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error, OSError, KeyError):
-            # A jailed process can take any name and arguments, but not our pid namespace.
-            if process.name() != "bwrap" or os.readlink(f"/proc/{process.pid}/ns/pid") != ours:
-                continue
-            words, launcher = process.cmdline(), process.parent()
-            if launcher and launcher.name() == "jail-launcher":
-                labels = {
-                    words[i + 1]: words[i + 2] for i, w in enumerate(words[:-2]) if w == "--setenv"
-                }
-                names = (labels[f"JAIL_{name}"] for name in ("ID", "PROFILE", "WORKSPACE"))
-                yield Running(next(names), next(names), next(names), launcher, process)
+        with contextlib.suppress(OSError):
+            namespaces[os.readlink(f"/proc/{process.pid}/ns/pid")][_pid_in_jail(process)] = process
+    for processes in namespaces.values():
+        with contextlib.suppress(psutil.Error, KeyError):
+            words = processes[1].cmdline()
+            pairs = (
+                words[i + 1 : i + 3] for i, word in enumerate(words[:-2]) if word == "--setenv"
+            )
+            labels = {pair[0]: pair[1] for pair in pairs}
+            if labels.keys() >= {"JAIL_ID", "JAIL_PROFILE", "JAIL_WORKSPACE"}:
+                yield Running(labels, processes[1], [p for n, p in processes.items() if n > 2])
 
 
-def describe(jail: Running) -> dict[str, object]:
+def describe(jail: Running) -> dict[str, Any]:
     """Raises psutil.Error if the jail has just ended."""
-    commands, cpu_time, memory = [], sum(jail.launcher.cpu_times()[2:4]), 0
-    plumbing = {jail.bwrap, *jail.bwrap.children()}
-    plumbing |= {
-        p for init in plumbing for p in init.children() if p.name() == "cat" and _is_holder(p)
-    }
-    members = [p for p in jail.launcher.children(recursive=True) if p not in plumbing]
-    for process in members:
+    commands, cpu_time, memory = [], 0.0, 0
+    for process in jail.members:
         with contextlib.suppress(psutil.Error), process.oneshot():
             cpu_time += sum(process.cpu_times()[:4])
             memory += process.memory_info().rss
-            if process.parent() not in members:
+            if process.parent() not in jail.members:
                 commands.append(process.cmdline())
     return {
         "id": jail.id,
-        "profile": jail.profile,
-        "workspace": jail.workspace,
-        "pid": jail.launcher.pid,
-        "age": time.time() - jail.launcher.create_time(),
-        "processes": len(members),
+        "profile": jail.labels["JAIL_PROFILE"],
+        "workspace": jail.labels["JAIL_WORKSPACE"],
+        "pid": jail.init.pid,
+        "age": time.time() - jail.init.create_time(),
+        "processes": len(jail.members),
         "cpu_time": cpu_time,
         "memory": memory,
         "commands": commands,
     }
 
 
-def _is_holder(process: psutil.Process) -> bool:
-    with contextlib.suppress(OSError), open(f"/proc/{process.pid}/status", "rb") as status:
-        return any(line.startswith(b"NSpid") and line.endswith(b"\t2\n") for line in status)
-    return False
-
-
 def kill(jail: Running) -> None:
     """Kill the jail's init, which takes everything in it along, and wait until it has."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        inits = jail.bwrap.children()
-        for process in inits:
-            process.kill()
-        psutil.wait_procs([*inits, jail.launcher], timeout=5)
+    with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+        pidfd = os.pidfd_open(jail.init.pid)
+        try:
+            jail.init.kill()
+            readable(pidfd, 10)
+        finally:
+            os.close(pidfd)

@@ -59,21 +59,17 @@ def _ask_server(
     return reply or ("lost", None), near, fds
 
 
-def _release(control: socket.socket, init: int | None, opener: int) -> None:
-    """End the jail, and return when the fork server has cleared it all away."""
+def _release(control: socket.socket, init: int, opener: int) -> None:
+    """End the jail. The kernel lets init die only after every other process in it."""
     try:
         if opener == os.getpid():  # A forked worker only lets go of its copy.
-            if init is not None:
-                with contextlib.suppress(ProcessLookupError):
-                    signal.pidfd_send_signal(init, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(init, signal.SIGKILL)
             control.shutdown(socket.SHUT_WR)
-            readable(control.fileno(), 10)
-            if init is not None:
-                readable(init, 5)
+            readable(init, 10)
     finally:
         control.close()
-        if init is not None:
-            os.close(init)
+        os.close(init)
 
 
 class Session:
@@ -81,7 +77,7 @@ class Session:
     enforced: dict[str, str]
 
     def __init__(self, request: Request) -> None:
-        self.request, self.id = request, new_id()
+        self.request, self.id, self._opener = request, new_id(), os.getpid()
         with host_failures("start the jail"):
             self._launch()
         self.tripwires = Tripwires(self.plan)
@@ -105,7 +101,7 @@ class Session:
                 self.enforced, self._init = details["enforced"], (details["init"], fds[0])
                 self._closer = weakref.finalize(self, _release, self._control, fds[0], os.getpid())
                 return
-            _release(self._control, None, os.getpid())
+            self._control.close()
             if kind == "error":
                 raise SetupError(details)
         if kind == "moved":
@@ -120,8 +116,16 @@ class Session:
     def alive(self) -> bool:
         return not self.closed and not readable(self._init[1], 0)
 
-    def close(self) -> None:
+    def close(self, *, wait: bool = True) -> None:
+        """Every jailed process is gone on return; with `wait`, the launcher and cgroup too."""
+        cleared = None
+        if wait and self._opener == os.getpid():
+            with contextlib.suppress(OSError):
+                cleared = self._control.dup()
         self._closer()
+        if cleared:
+            with cleared:
+                readable(cleared.fileno(), 10)  # The fork server closes its end last of all.
 
     def abort(self) -> None:
         """Kill everything in the jail, without waiting."""

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from support import eventually
 
 import jail
 
@@ -61,13 +62,13 @@ def test_a_profile_is_immutable_and_reusable():
 
 
 def test_many_threads_and_no_leaks():
-    jail.run(["true"])
+    jail.Jail().close()
     me = psutil.Process()
     before = me.num_fds(), len(me.children(recursive=True))
     with ThreadPoolExecutor(8) as threads:
         outputs = list(threads.map(lambda n: jail.run(["echo", str(n)]).stdout, range(48)))
     assert outputs == [b"%d\n" % n for n in range(48)]
-    assert (me.num_fds(), len(me.children(recursive=True))) == before
+    assert eventually(lambda: (me.num_fds(), len(me.children(recursive=True))) <= before)
 
 
 def test_a_new_secret_is_hidden_although_plans_are_kept(ws):

@@ -58,6 +58,11 @@ def test_an_allowed_call_can_be_denied(profile):
     assert jail.run(["uname"], "dev").stdout == b"Linux\n"
 
 
+def test_only_harmless_personalities_exist():
+    calls = [("personality", 0x400000), ("personality", 0x40000), ("personality", 0xFFFFFFFF)]
+    assert errors(calls)[0] == [errno.ENOSYS, 0, 0] and unjailed(calls) == [0, 0, 0]
+
+
 def test_uncheckable_calls_are_absent():
     calls = [("clone3", 0, 0), ("openat2", -1, 0, 0, 0)]
     assert errors(calls)[0] == [errno.ENOSYS] * 2
@@ -86,7 +91,6 @@ SIGHAND = 0x800  # Invalid without CLONE_VM, so no process is made.
         (("openat", -1, 0, os.O_CREAT, 0o4755), ("openat", -1, 0, os.O_CREAT, 0o755)),
         (("openat", -1, 0, os.O_TMPFILE | 2, 0o2755), ("openat", -1, 0, 0, 0o2755)),
         (("seccomp", 1, 8, 0), ("seccomp", 1, 0, 0)),
-        (("personality", 0x400000), ("personality", 0xFFFFFFFF)),
     ],
 )
 def test_dangerous_arguments_are_refused(refused, twin):
