@@ -3,7 +3,7 @@ BIN = $(VENV)/bin
 # The system's Python, whose headers the README installs.
 PYTHON ?= $(firstword $(wildcard /usr/bin/python3) python3)
 
-.PHONY: install demo test lint bench clean
+.PHONY: install demo test lint self-check bench clean
 
 install: $(VENV)/installed
 
@@ -24,6 +24,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The project's own checks, inside its own jail.
+self-check: install
+	$(BIN)/jail run -p dev -- sh -ec '$(BIN)/pytest -q tests/unit; $(BIN)/ruff check .; $(BIN)/mypy'
 
 bench: install
 	$(BIN)/python benchmarks/speed.py

@@ -1,5 +1,6 @@
 """Each test gets its own home, state directory and workspace."""
 
+import contextlib
 import os
 import socket
 import subprocess
@@ -7,6 +8,7 @@ import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
+from terminal import Terminal
 
 settings.register_profile(
     "seeded",
@@ -78,3 +80,9 @@ def listener():
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.settimeout(0)
         yield server
+
+
+@pytest.fixture
+def terminal():
+    with contextlib.closing(Terminal()) as opened:
+        yield opened

@@ -18,6 +18,7 @@ class Draft:
         self.variables: dict[str, str] = {}
         self.warnings: list[str] = []
         self.create: list[str] = []
+        self.unprotected: list[str] = []  # To be protected, but not there to mount on.
         self.tainted = [workspace]  # Trees whose content jailed code may have written.
 
     def locate(self, given: str) -> str:
@@ -54,4 +55,6 @@ class Draft:
         self.rules += (Rule(link, "pin", why, rank, False, link) for link, _ in found.links)
         if found.mode and found.path != "/":
             self.rules.append(Rule(found.path, access, why, rank, found.is_dir, found.path))
+        elif access == "protect":
+            self.unprotected.append(found.path)
         return bool(found.mode or found.links)

@@ -24,6 +24,7 @@ class Plan(NamedTuple):
     spec: Spec
     env: dict[str, str]
     create: tuple[str, ...]  # Directories to make in the workspace first.
+    unprotected: tuple[str, ...]
     git_dirs: tuple[str, ...]
     outer_repository: str | None
     warnings: tuple[str, ...]
@@ -80,6 +81,7 @@ def plan(request: Request, host: Host) -> Plan:
         spec=spec,
         env=_environment(draft, profile, who, _path(draft, rules, allowed, any_program)),
         create=tuple(draft.create),
+        unprotected=tuple(draft.unprotected),
         git_dirs=tuple(git_dirs),
         outer_repository=git.enclosing_repository(draft) if has_workspace else None,
         warnings=tuple(draft.warnings),

@@ -64,7 +64,7 @@ def _add_tool(draft: Draft, name: str, tool: Resolved) -> None:
                 _offer_parts(draft, prefix, _GO_PARTS)
     if name.endswith("/cargo"):
         rustup = draft.host.variable("RUSTUP_HOME") or f"{draft.host.home}/.rustup"
-        _offer_parts(draft, os.path.abspath(rustup), "toolchains settings.toml")
+        _offer_parts(draft, os.path.abspath(rustup), "toolchains settings.toml update-hashes")
         if draft.host.variable("RUSTUP_HOME"):
             draft.variables["RUSTUP_HOME"] = rustup
 

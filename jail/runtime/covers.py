@@ -7,45 +7,60 @@ that name in every other namespace, which would leave `.env` readable or `.git/c
 import contextlib
 import os
 import stat
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable
 
 from jail.errors import SetupError
+from jail.launcher import wire
 from jail.plan.plan import Plan
 from jail.plan.rules import enclosing, within
 from jail.plan.snapshot import Snapshot
 from jail.plan.spec import Step
 
+_ATTEMPTS = 8
+
+
+class _Look:
+    """Each file is held open, or a second replacement could reuse its inode and pass for it."""
+
+    def __init__(self, paths: list[str]) -> None:
+        self.snapshot, held = Snapshot(), list[int]()
+        self.release = weakref.finalize(self, wire.close_all, held)
+        for path in paths:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+                held.append(os.open(path, os.O_PATH | os.O_NOFOLLOW))
+            self.snapshot.mode(path)
+
 
 class Covers:
+    """Make one before the jail is built, so that no replacement falls in between."""
+
     def __init__(self, plan: Plan) -> None:
-        self._steps: list[tuple[str, Step]] = []
+        self._steps: dict[str, list[Step]] = {}
         for step in plan.spec.steps:
-            outer = enclosing(plan.rules, step.target)
-            rule = plan.rules.get(step.target)
+            rule, outer = plan.rules.get(step.target), enclosing(plan.rules, step.target)
             if rule and outer and outer.from_host and (not rule.visible or outer.access == "write"):
-                self._steps.append((outer.host_path(step.target), step))
-        self._seen = self._look()
-        self._kinds = {path: stat.S_IFMT(self._seen.mode(path)) for path, _ in self._steps}
+                self._steps.setdefault(outer.host_path(step.target), []).append(step)
+        self._seen = _Look(list(self._steps))
+        self._kinds = {path: stat.S_IFMT(self._seen.snapshot.mode(path)) for path in self._steps}
 
-    def _look(self) -> Snapshot:
-        snapshot = Snapshot()
-        for path, _ in self._steps:
-            snapshot.mode(path)
-        return snapshot
+    def restore(self, repeat: Callable[[tuple[Step, ...]], bool]) -> None:
+        """Have `repeat` make the lost steps again. It returns False if a path moved meanwhile."""
+        for _ in range(_ATTEMPTS):
+            if not (changed := self._seen.snapshot.changed()):
+                return
+            now, steps = _Look(list(self._steps)), list[Step]()
+            changed += self._seen.snapshot.changed()
+            for path, lost in self._steps.items():
+                mode = now.snapshot.mode(path)
+                if mode and any(within(path, other) for other in changed):
+                    if stat.S_ISLNK(mode) or self._kinds[path] not in (0, stat.S_IFMT(mode)):
+                        raise SetupError(f"{path} now leads somewhere else; open a new jail")
+                    steps += lost
+            if not steps or repeat(tuple(steps)):
+                self._seen = now
+                return
+        raise SetupError(f"{changed[0]} keeps changing, so it cannot be kept hidden or protected")
 
-    @contextlib.contextmanager
-    def lost(self) -> Iterator[tuple[Step, ...]]:
-        """The steps to repeat. They stay lost unless the block ends without an error."""
-        changed = self._seen.changed()
-        if not changed:
-            yield ()
-            return
-        now, steps = self._look(), []
-        for path, step in self._steps:
-            if now.mode(path) and any(within(path, other) for other in changed):
-                relinked = os.path.islink(path)
-                if relinked or stat.S_IFMT(now.mode(path)) != self._kinds[path]:
-                    raise SetupError(f"{path} now leads somewhere else; open a new jail")
-                steps.append(step)
-        yield tuple(steps)
-        self._seen = now
+    def close(self) -> None:
+        self._seen.release()

@@ -12,7 +12,7 @@ from typing import Any
 from jail.errors import SetupError
 from jail.launcher import wire
 from jail.plan.plan import Plan
-from jail.plan.spec import Spec
+from jail.plan.spec import Spec, Step
 from jail.policy.options import Request
 from jail.runtime import forkserver, planner
 from jail.runtime.covers import Covers
@@ -123,6 +123,7 @@ class Session:
             with contextlib.suppress(OSError):
                 cleared = self._control.dup()
         self._closer()
+        self._covers.close()
         if cleared:
             with cleared:
                 readable(cleared.fileno(), 10)  # The fork server closes its end last of all.
@@ -137,13 +138,15 @@ class Session:
         """Call before each use. Cheap unless the host has replaced a hidden or protected path."""
         if self.closed:
             raise SetupError(ENDED)
-        with self._covers.lost() as steps:
-            if steps:
-                spec = self.plan.spec._replace(steps=steps)
-                (kind, details), channel, _ = _ask_server("mend", spec, *self._init)
-                channel.close()
-                if kind != "done":
-                    raise SetupError(f"cannot hide or protect a replaced path again: {details}")
+        self._covers.restore(self._repeat)
+
+    def _repeat(self, steps: tuple[Step, ...]) -> bool:
+        spec = self.plan.spec._replace(steps=steps)
+        (kind, details), channel, _ = _ask_server("mend", spec, *self._init)
+        channel.close()
+        if kind == "error":
+            raise SetupError(details)
+        return bool(kind == "done")
 
     def ask(self, kind: str, argument: Any, fds: Sequence[int] = ()) -> socket.socket:
         """Send a request. Returns the channel on which the launcher will answer it."""

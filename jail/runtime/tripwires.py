@@ -40,9 +40,10 @@ class Tripwires:
             snapshot.note_content(f"{top}/.git")
         paths = [f"{top}/{name}" for name in executed.FILES + executed.DIRECTORIES]
         paths += (f"{git}/{name}" for git in self._plan.git_dirs for name in executed.IN_GIT)
+        paths += self._plan.unprotected
         for path in filter(self._is_writable, paths):
             parent = os.path.dirname(path)
-            if parent != top and not snapshot.mode(parent):
+            if os.path.dirname(parent) == top and not snapshot.mode(parent):
                 continue  # Its parent's arrival is watched, which is cheaper.
             snapshot.note_content(path)
             if os.path.isdir(path) and not os.path.islink(path):
