@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from jail.text import printable
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -10,7 +12,10 @@ if TYPE_CHECKING:
 
 
 class JailError(Exception):
-    """The base of every error that jail raises."""
+    """The base of every error that jail raises. Hostile names in its message are escaped."""
+
+    def __str__(self) -> str:
+        return printable(str(self.args[0]) if self.args else "")
 
 
 class ProfileError(JailError, ValueError):
@@ -19,6 +24,10 @@ class ProfileError(JailError, ValueError):
 
 class SetupError(JailError):
     """This host could not build or keep the jail. The command was not started."""
+
+    def __str__(self) -> str:
+        """A cause and then its fixes, a line each. So escape a hostile name before it goes in."""
+        return printable(str(self.args[0]) if self.args else "", keep="\n")
 
 
 class DeniedError(JailError):
@@ -31,6 +40,3 @@ class CommandError(JailError):
     def __init__(self, message: str, result: Result[Any]) -> None:
         super().__init__(message, result)
         self.result = result
-
-    def __str__(self) -> str:
-        return str(self.args[0])

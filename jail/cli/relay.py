@@ -1,21 +1,17 @@
 """Joining a command to this process's standard streams and signals.
 
-The command gets only pipes and a terminal of its own. Given the caller's real file, directory,
+The command gets only pipes and a terminal of its own. Given the caller's real file, pipe,
 socket or terminal, it could do more with that descriptor than read or write it.
 """
 
 import contextlib
-import fcntl
+import dataclasses
 import os
-import select
 import signal
-import stat
-import struct
-import termios
 import threading
-from collections.abc import Callable
 
-from jail.cli.terminal import Terminal, in_foreground
+from jail.cli import stdin
+from jail.cli.terminal import Terminal
 from jail.launcher import wire
 from jail.result import Result
 from jail.runtime.capture import Capture
@@ -33,20 +29,6 @@ _FORWARDED = (
 )
 
 
-def _write_all(fd: int, data: bytes) -> None:
-    view = memoryview(data)
-    while view:
-        try:
-            view = view[os.write(fd, view) :]
-        except BlockingIOError:
-            select.select([], [fd], [])
-
-
-def _unread(fd: int) -> int:
-    count: int = struct.unpack("i", fcntl.ioctl(fd, termios.FIONREAD, b"\0" * 4))[0]
-    return count
-
-
 class _Output(threading.Thread):
     """Copies one stream out. A thread, so that a slow reader holds up no signal or timeout."""
 
@@ -54,17 +36,30 @@ class _Output(threading.Thread):
         super().__init__(daemon=True)
         self.source, self._sink, self._streams_all = source, sink, streams_all
         self.capture = Capture(cap)
+        self.terminal: Terminal | None = None
+        self.error: OSError | None = None
 
     def run(self) -> None:
         """Ends when the jail does, for then nothing holds the other end."""
-        with contextlib.suppress(OSError):  # A pty ends in EIO. EPIPE is passed on, by closing.
-            while chunk := os.read(self.source, CHUNK):
+        try:
+            while chunk := self._read():
                 start = self.capture.add(chunk)
                 if self._sink is not None:
-                    _write_all(self._sink, chunk if self._streams_all else start)
+                    stdin.write_all(self._sink, chunk if self._streams_all else start)
             if self._sink is not None and not self._streams_all:
-                _write_all(self._sink, self.capture.tail)
+                stdin.write_all(self._sink, self.capture.tail)
+        except OSError as error:  # Closing our end passes it on to the command, as SIGPIPE.
+            self.error = None if isinstance(error, BrokenPipeError) else error
         os.close(self.source)
+
+    def _read(self) -> bytes:
+        try:
+            chunk = os.read(self.source, CHUNK)
+        except OSError:  # A pty ends in EIO.
+            return b""
+        if self.terminal:
+            self.terminal.notice(chunk)
+        return chunk
 
 
 class Relay:
@@ -74,7 +69,7 @@ class Relay:
         self._theirs: list[int] = []
         self._stack = contextlib.ExitStack()
         self.terminal: Terminal | None = None
-        self._rewind: Callable[[], None] | None = None
+        self._feeder: stdin.Feeder | None = None
 
     def run(self, call: Call) -> Result[bytes]:
         with self._stack:
@@ -90,12 +85,17 @@ class Relay:
                 signal.signal(number, signal.SIG_DFL)
             for output in self._outputs:
                 output.join()
-            if self._rewind:
-                self._rewind()
+            if self._feeder:
+                self._feeder.settle()
         captures = [output.capture for output in self._outputs]
         truncated = self._capped and any(capture.truncated for capture in captures)
         out, err = (capture.value() for capture in captures) if self._capture else (b"", b"")
-        return command.result(out, err, truncated)
+        result = command.result(out, err, truncated)
+        for error in filter(None, (output.error for output in self._outputs)):
+            lost = f"the command's output could not be written: {error.strerror}"
+            code = result.exit_code or 1
+            result = dataclasses.replace(result, exit_code=code, warnings=[*result.warnings, lost])
+        return result
 
     def _start(self, call: Call) -> Command:
         shown = [] if self._capture else [fd for fd in (1, 2) if os.isatty(fd)]
@@ -103,6 +103,7 @@ class Relay:
             self.terminal = self._stack.enter_context(Terminal(self._session, shown[0]))
             self._theirs.append(self.terminal.slave)
             self._add_output(os.dup(self.terminal.master), shown[0])
+            self._outputs[0].terminal = self.terminal
             kept = {name: os.environ[name] for name in ("TERM", "COLORTERM") if name in os.environ}
             call = call._replace(env=(*(kept | self._session.plan.env).items(), *call.env))
         stdio = [
@@ -136,59 +137,16 @@ class Relay:
         return writer
 
     def _stdin(self) -> int | None:
-        if self.terminal and self.terminal.interactive:
-            self._feed(self.terminal.master, self.terminal.read_keys, close=False)
-            return self.terminal.slave
-        found = os.fstat(0)
-        if stat.S_ISCHR(found.st_mode) and found.st_rdev == os.makedev(1, 3):
+        if (terminal := self.terminal) and terminal.interactive:
+            keys = (terminal.read_keys, terminal.master)
+            threading.Thread(target=stdin.copy, args=keys, daemon=True).start()
+            return terminal.slave
+        if stdin.is_null():
             return None
-        if (
-            os.readlink("/proc/self/fd/0").startswith("pipe:")
-            and not self._session.plan.spec.account
-        ):
-            return 0  # As it is, so that what the command leaves unread stays for the next reader.
         reader, writer = open_pipe(self._session)
-        if stat.S_ISREG(found.st_mode):
-            self._feed_file(reader, writer)
-        else:
-            self._theirs.append(reader)
-            self._feed(writer, _read_stdin, close=True)
+        self._feeder = stdin.Feeder(reader, writer)
+        self._feeder.start()
         return reader
-
-    def _feed_file(self, reader: int, writer: int) -> None:
-        """Afterwards the file's offset is just past what the command read, as if it had had it."""
-        offset, lock, stopped = os.lseek(0, 0, os.SEEK_CUR), threading.Lock(), False
-
-        def pump() -> None:
-            nonlocal offset
-            os.set_blocking(writer, False)
-            with contextlib.suppress(OSError):
-                while chunk := os.pread(0, CHUNK, offset):
-                    select.select([], [writer], [])
-                    with lock, contextlib.suppress(BlockingIOError):
-                        if stopped:
-                            break
-                        offset += os.write(writer, chunk)
-            os.close(writer)
-
-        def rewind() -> None:
-            nonlocal stopped
-            with lock:
-                stopped = True
-                os.lseek(0, max(0, offset - _unread(reader)), os.SEEK_SET)
-
-        self._rewind = rewind
-        threading.Thread(target=pump, daemon=True).start()
-
-    def _feed(self, sink: int, read: Callable[[], bytes], *, close: bool) -> None:
-        def pump() -> None:
-            with contextlib.suppress(OSError):
-                while chunk := read():
-                    _write_all(sink, chunk)
-            if close:
-                os.close(sink)
-
-        threading.Thread(target=pump, daemon=True).start()
 
     def _forward_signals(self, command: Command) -> None:
         def suspend(*_: object) -> None:
@@ -203,11 +161,3 @@ class Relay:
             if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup
                 signal.signal(number, lambda number, _: command.send_signal(number))
         signal.signal(signal.SIGTSTP, suspend)
-
-
-def _read_stdin() -> bytes:
-    while True:
-        if readable(0, None) and in_foreground(0):  # Reading a terminal from behind would stop us.
-            with contextlib.suppress(BlockingIOError):
-                return os.read(0, CHUNK)
-        threading.Event().wait(0.05)

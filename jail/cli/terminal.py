@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import re
 import signal
 import termios
 import threading
@@ -14,6 +15,9 @@ from typing import Any, Self
 from jail.runtime.session import Session, readable
 
 _LFLAG, _OFLAG, _CC = 3, 1, 6
+# Sequences that ask a terminal for a report, which it then types.
+_QUESTION = rb"\x05|\x1bZ|(?:\x1b\[|\x9b)[0-?]*[ -/]*[cnpqtuxy]|\x1b[P_\]]|\x1b[\[0-?]*$"
+_TIME_TO_ANSWER = 0.15
 
 
 def in_foreground(fd: int) -> bool:
@@ -35,6 +39,7 @@ class Terminal:
         self.interactive = outer == 1 and os.isatty(0)
         self._saved: list[Any] | None = None
         self._keyboard = threading.Lock()
+        self._answered_by = 0.0
         modes = termios.tcgetattr(outer)
         if not self.interactive:
             modes[_OFLAG] &= ~termios.OPOST  # The outer terminal does that.
@@ -51,11 +56,16 @@ class Terminal:
         self._keyboard.acquire()  # For good: the next key is the outer shell's.
         for number in (signal.SIGWINCH, signal.SIGCONT):
             signal.signal(number, signal.SIG_DFL)
+        time.sleep(max(0, self._answered_by - time.monotonic()))
         self._give_back()
-        if in_foreground(self._outer):
-            # Output can ask a terminal a question, and the answer would arrive as typing.
+        if self._answered_by and in_foreground(self._outer):
             with contextlib.suppress(termios.error):
                 termios.tcflush(self._outer, termios.TCIFLUSH)
+
+    def notice(self, output: bytes) -> None:
+        """After a question, wait for the answer and discard it, or the outer shell would get it."""
+        if re.search(_QUESTION, output):
+            self._answered_by = time.monotonic() + _TIME_TO_ANSWER
 
     def _resize(self) -> None:
         with contextlib.suppress(OSError):
@@ -104,9 +114,12 @@ class Terminal:
         modes = termios.tcgetattr(self.master)
         if not modes[_LFLAG] & termios.ISIG or keys != modes[_CC][termios.VSUSP]:
             return False
-        group = os.tcgetpgrp(self.master)
-        if group <= 0 or os.getsid(group) != group:
+        try:
+            group = os.tcgetpgrp(self.master)
+            if group <= 0 or os.getsid(group) != group:
+                return False
+            with open(f"/proc/{group}/status", "rb") as status:
+                masks = [row.split()[1] for row in status if row.startswith((b"SigIgn", b"SigCgt"))]
+        except OSError:  # The group has lost its leader, so it is a shell's job.
             return False
-        with open(f"/proc/{group}/status", "rb") as status:
-            masks = [line.split()[1] for line in status if line.startswith((b"SigIgn", b"SigCgt"))]
         return not any(int(mask, 16) >> (signal.SIGTSTP - 1) & 1 for mask in masks)

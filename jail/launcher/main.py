@@ -14,6 +14,7 @@ from jail.launcher.watchdog import Watchdog
 from jail.linux import landlock, privileges
 from jail.linux import namespaces as ns
 from jail.plan.spec import Spec
+from jail.text import printable
 
 
 class Job(NamedTuple):
@@ -113,11 +114,11 @@ def mend(spec: Spec, init: int, pidfd: int, control: socket.socket) -> None:
 def failure(error: BaseException) -> tuple[str, str]:
     """The message that tells the caller why there is no jail."""
     if isinstance(error, tree.Moved):
-        return "moved", str(error)
+        return "moved", printable(str(error))
     if isinstance(error, SetupError):
         return "error", str(error)
     if not isinstance(error, OSError):
         return "error", f"cannot build the jail: {type(error).__name__}: {error}"
-    about = f" ({os.fsdecode(error.filename)})" if error.filename else ""
+    about = f" ({printable(os.fsdecode(error.filename))})" if error.filename else ""
     causes = diagnosis.causes() if error.errno in (1, 38) else []
     return "error", "\n".join([f"cannot build the jail: {error.strerror}{about}", *causes])

@@ -17,6 +17,7 @@ _CPU_BURST = 0.1  # Seconds' worth of the limit that may be saved up, like a cgr
 
 class Usage(NamedTuple):
     process: psutil.Process
+    living: psutil.Process
     tag: int
     memory: int
     cpu: float
@@ -76,10 +77,12 @@ class Watchdog:
                 known = self.usage.get(pid)
                 process = known.process if known else psutil.Process(pid)
                 with process.oneshot():
+                    living = _living_thread(process)
                     sample[pid] = Usage(
                         process,
+                        living,
                         known.tag if known else processes.tag(pid) or 0,
-                        process.memory_info().rss,
+                        living.memory_info().rss,
                         sum(process.cpu_times()[:4]),
                         process.num_threads() if "processes" in self._ours else 1,
                         process.ppid() == 0,
@@ -156,9 +159,17 @@ class Watchdog:
             processes.send(self._paused.pop(), signal.SIGCONT)
 
 
+def _living_thread(process: psutil.Process) -> psutil.Process:
+    """A process whose first thread has exited shows no memory under its own pid."""
+    if process.status() != psutil.STATUS_ZOMBIE:
+        return process
+    threads = map(int, os.listdir(f"/proc/{process.pid}/task"))
+    return psutil.Process(next((tid for tid in threads if tid != process.pid), process.pid))
+
+
 def _share(usage: Usage) -> int:
     try:
-        detail = usage.process.memory_full_info()
+        detail = usage.living.memory_full_info()
     except psutil.AccessDenied:  # It made itself non-dumpable.
         return usage.memory
     except (psutil.Error, OSError):

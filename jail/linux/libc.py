@@ -20,8 +20,8 @@ _NUMBERS = {
     "landlock_add_rule": 445,
     "landlock_restrict_self": 446,
 } | {
-    "x86_64": {"unshare": 272, "setns": 308, "seccomp": 317, "prctl": 157, "mount": 165},
-    "aarch64": {"unshare": 97, "setns": 268, "seccomp": 277, "prctl": 167, "mount": 40},
+    "x86_64": {"unshare": 272, "setns": 308, "seccomp": 317, "prctl": 157, "tee": 276},
+    "aarch64": {"unshare": 97, "setns": 268, "seccomp": 277, "prctl": 167, "tee": 77},
 }.get(os.uname().machine, {})
 
 

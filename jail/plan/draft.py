@@ -53,8 +53,20 @@ class Draft:
         """Hide, protect or pin `path` under each of its names. False if nothing is there."""
         found = self.host.resolve(path)
         self.rules += (Rule(link, "pin", why, rank, False, link) for link, _ in found.links)
+        if self.planted_link(found) and self._is_system(found.path):
+            return True  # Or a planted `.env` could blank the C library.
         if found.mode and found.path != "/":
             self.rules.append(Rule(found.path, access, why, rank, found.is_dir, found.path))
         elif access == "protect":
             self.unprotected.append(found.path)
         return bool(found.mode or found.links)
+
+    def _is_system(self, path: str) -> bool:
+        offered = (rule.path for rule in self.rules if rule.rank == Rank.SYSTEM)
+        return not self.is_tainted(path) and any(within(path, tree) for tree in offered)
+
+    def hide_barred(self) -> None:
+        """Call last. After `chmod 0`, what should be hidden or protected would pass for absent."""
+        for path in sorted(filter(self.is_tainted, self.host.barred)):
+            self.restrict(path, "hide", "its permissions keep jail from checking it", Rank.HIDE)
+            self.warnings.append(f"{path} is hidden, as its permissions keep jail from checking it")

@@ -12,7 +12,7 @@ from jail.plan.rules import Rank, ancestors
 _WHY = "the host's git runs what it says"
 _PROTECTED = ("config", "config.worktree", "hooks", "commondir", "gitdir")
 _MAX_NESTED = 64
-_REDIRECT = re.compile(rb'^\s*(?:hookspath|path)\s*=\s*"?([^"\r\n;#\0]+)', re.I | re.M)
+_REDIRECT = re.compile(rb'^\s*(hookspath|path)\s*=\s*"?([^"\r\n;#\0]+)', re.I | re.M)
 _WORK_TREE = re.compile(rb'^\s*worktree\s*=\s*"?([^"\r\n;#\0]+)', re.I | re.M)
 # The user's settings that shape a commit and run nothing. Credential helpers are not among them.
 _SETTINGS = r"^(user\.(name|email)|init\.defaultbranch|core\.(autocrlf|eol|excludesfile))$"
@@ -24,8 +24,7 @@ def add(draft: Draft, mode: str, account: Account) -> list[str]:
     found = draft.host.resolve(dot_git)
     own = [dot_git] if found.is_dir else _add_linked(draft, dot_git, mode, account)
     draft.restrict(dot_git, "pin" if found.is_dir else "protect", _WHY, Rank.SAFEGUARD)
-    directories = [nested for directory in own for nested in _with_nested(draft, directory)]
-    for directory in directories[:_MAX_NESTED]:
+    for directory in (nested for top in own for nested in _with_nested(draft, top)):
         for path in _executed_from(draft, directory):
             draft.restrict(path, "protect", _WHY, Rank.SAFEGUARD)
     return own if mode == "write" else []
@@ -35,26 +34,37 @@ def _with_nested(draft: Draft, top: str) -> list[str]:
     """`top`, and the git directories of its worktrees and submodules."""
     found, pending = [top], [f"{top}/worktrees", f"{top}/modules"]
     for directory in pending:
-        for name in draft.host.names(directory, _MAX_NESTED):
-            if draft.host.resolve(f"{directory}/{name}/HEAD").is_file:
-                found.append(f"{directory}/{name}")
-                name += "/modules"
-            if len(pending) < 2 * _MAX_NESTED:
-                pending.append(f"{directory}/{name}")
+        for name in draft.host.names(directory, 2 * _MAX_NESTED):
+            path = f"{directory}/{name}"
+            if any(draft.host.resolve(f"{path}/{part}").is_file for part in ("HEAD", *_PROTECTED)):
+                found.append(path)
+                path += "/modules"
+            pending.append(path)
+        if len(found) > _MAX_NESTED or len(pending) > 2 * _MAX_NESTED:
+            for container in pending[:2]:  # Too many to protect one by one.
+                draft.restrict(container, "protect", _WHY, Rank.SAFEGUARD)
+            return [top]
     return found
 
 
 def _executed_from(draft: Draft, directory: str) -> Iterator[str]:
     yield from (f"{directory}/{name}" for name in _PROTECTED)
-    hooks = draft.host.resolve(f"{directory}/hooks").path
-    links = (name for name in draft.host.names(hooks, _MAX_NESTED) if not name.endswith(".sample"))
-    yield from (f"{hooks}/{name}" for name in links)  # A hook is often a link into the work tree.
-    for match in _REDIRECT.finditer(draft.host.read(f"{directory}/config")):
-        named = os.fsdecode(match[1].strip())
-        hooks_path = match[0].strip().lower().startswith(b"hookspath")
-        path = draft.locate(named) if hooks_path else os.path.join(directory, named)
-        if draft.host.resolve(path).path != draft.workspace:
-            yield path
+    hooks, configs = [f"{directory}/hooks"], [f"{directory}/config", f"{directory}/config.worktree"]
+    for config in configs:
+        for match in _REDIRECT.finditer(draft.host.read(config, 1 << 20)):
+            named = os.fsdecode(match[2].strip())
+            is_hooks = match[1].lower() == b"hookspath"
+            from_here = not (is_hooks or named.startswith("~"))
+            path = (
+                os.path.join(os.path.dirname(config), named) if from_here else draft.locate(named)
+            )
+            listed = hooks if is_hooks else configs
+            if draft.host.resolve(path).path != draft.workspace and len(listed) < _MAX_NESTED:
+                listed.append(path)
+                yield path
+    for place in hooks:  # A hook is often a link into the work tree.
+        names = draft.host.names(place, _MAX_NESTED)
+        yield from (f"{place}/{name}" for name in names if not name.endswith(".sample"))
 
 
 def _pointer(draft: Draft, file: str, prefix: bytes = b"") -> str:

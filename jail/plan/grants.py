@@ -33,6 +33,7 @@ def add(draft: Draft, request: Request, account: Account) -> None:
     draft.tainted += (draft.host.resolve(draft.locate(path)).path for path in profile.write)
     if profile.workspace_mode != "none":
         found = find_workspace(draft.host, request)
+        refuse_planted(draft, found, "the workspace")
         access = "read" if profile.workspace_mode == "read" else "write"
         if problem := exposure(draft, found, account, access):
             hint = "run from a project directory, or name one with --workspace"

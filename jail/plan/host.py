@@ -11,6 +11,7 @@ from jail.errors import ProfileError
 from jail.plan.snapshot import Snapshot
 
 _MAX_LINKS = 40
+_MAX_COMPONENTS = 200_000  # In one plan, which no timeout covers.
 # The variables behind the `places` that a Host starts from.
 _PLACE_VARIABLES = ("HOME", "XDG_CONFIG_HOME", "XDG_STATE_HOME", "STATE_DIRECTORY")
 
@@ -45,7 +46,7 @@ class Host:
     """A read-only view of this machine, as the caller sees it."""
 
     def __init__(self) -> None:
-        self._files = Snapshot()
+        self._files, self._budget = Snapshot(), _MAX_COMPONENTS
         self._resolved = {"/": Resolved("/", stat.S_IFDIR, ())}
         self._variables = {name: os.environ.get(name) for name in _PLACE_VARIABLES}
         self.uid = os.getuid()
@@ -90,8 +91,25 @@ class Host:
     def resolve(self, path: str) -> Resolved:
         """Follow an absolute path as the kernel would, noting each link."""
         if path not in self._resolved:
-            self._resolved[path] = walk(path, self._files.mode, _readlink)
+            self._resolved[path] = walk(self._spend(path), self._files.mode, self._readlink)
         return self._resolved[path]
+
+    def _spend(self, path: str) -> str:
+        self._budget -= path.count("/") + 1
+        if self._budget < 0:
+            raise ProfileError(f"the workspace has too many links to follow, near {path[:200]}")
+        return path
+
+    def _readlink(self, path: str) -> str:
+        try:
+            return self._spend(os.readlink(path))
+        except OSError:  # Replaced since the lstat: let it resolve to nothing, as a loop does.
+            return path
+
+    @property
+    def barred(self) -> set[str]:
+        """What could not be looked into, for want of permission."""
+        return self._files.barred
 
     def read(self, path: str, limit: int = 1 << 16, offset: int = 0) -> bytes:
         """Part of a regular file, or nothing. Safe on a file that jailed code controls."""
@@ -105,6 +123,9 @@ class Host:
                 return os.pread(fd, limit, offset)
             finally:
                 os.close(fd)
+        except PermissionError:
+            self.barred.add(found.path)
+            return b""
         except (OSError, OverflowError):
             return b""
 
@@ -116,15 +137,11 @@ class Host:
         try:
             with os.scandir(found.path) as entries:
                 return sorted(entry.name for entry, _ in zip(entries, range(limit), strict=False))
+        except PermissionError:
+            self.barred.add(found.path)
+            return []
         except OSError:
             return []
-
-
-def _readlink(path: str) -> str:
-    try:
-        return os.readlink(path)
-    except OSError:  # Replaced since the lstat: let it resolve to nothing, as a loop does.
-        return path
 
 
 def walk(path: str, mode_of: Callable[[str], int], text_of: Callable[[str], str]) -> Resolved:
@@ -134,7 +151,7 @@ def walk(path: str, mode_of: Callable[[str], int], text_of: Callable[[str], str]
     while pending:
         name = pending.pop()
         if name == "..":
-            current = current.rpartition("/")[0]
+            current, mode = current.rpartition("/")[0], mode if stat.S_ISDIR(mode) else 0
         elif name not in ("", "."):
             candidate = f"{current}/{name}"
             mode = mode_of(candidate) if stat.S_ISDIR(mode) else 0

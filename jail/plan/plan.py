@@ -52,6 +52,7 @@ def plan(request: Request, host: Host) -> Plan:
     if any_program or "git" in map(os.path.basename, profile.allow_exec or ()):
         git.add_identity(draft)
     allowed = programs.add(draft, profile.allow_exec or (), account)
+    draft.hide_barred()
 
     cwd = _mount_point(profile, draft.workspace, system_dirs) if has_workspace else system.HOME
     rules = settle(

@@ -87,6 +87,8 @@ def settle(candidates: Iterable[Rule]) -> dict[str, Rule]:
 
 def _against(rule: Rule, outer: Rule | None) -> Rule | None:
     around = outer.access if outer and outer.from_host else None
+    if rule.rank == Rank.SYSTEM and rule.origin and outer and not outer.visible:
+        return None  # What jail offers unasked never reaches into what is hidden.
     if rule.access == "protect":
         return rule._replace(access="read") if around == "write" else None
     if rule.access == "pin":

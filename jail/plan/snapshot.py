@@ -13,12 +13,16 @@ _SETTLED_WHOLE_SECONDS_NS = 2_500_000_000
 
 def _mark(path: str, content: bool) -> Mark:
     try:
-        found = os.lstat(path)
+        return _mark_of(os.lstat(path), content)
     except OSError:
         return None
+
+
+def _mark_of(found: os.stat_result, content: bool) -> Mark:
     # A link that is replaced may reuse its inode, so its time always counts.
     changed = found.st_ctime_ns if content or stat.S_ISLNK(found.st_mode) else 0
-    return found.st_mode, found.st_dev, found.st_ino, changed, found.st_size if content else 0
+    size = found.st_size if content else 0
+    return stat.S_IFMT(found.st_mode), found.st_dev, found.st_ino, changed, size
 
 
 def _settled(mark: Mark) -> bool:
@@ -32,17 +36,26 @@ class Snapshot:
     """Names in a directory are looked at again only when that directory's own time has moved."""
 
     def __init__(self) -> None:
+        self.barred: set[str] = set()  # Paths whose permissions kept us from looking.
+        self._modes: dict[str, int] = {}
         self._names: dict[str, dict[str, Mark]] = {}
         self._directories: dict[str, Mark] = {}
         self._contents: dict[str, Mark] = {}
 
     def mode(self, path: str) -> int:
         """Remember which file `path` names, and return its mode, or 0 if there is none."""
-        names = self._names.setdefault(os.path.dirname(path), {})
-        if path not in names:
-            names[path] = _mark(path, False)
-        mark = names[path]
-        return mark[0] if mark else 0
+        if path not in self._modes:
+            directory, mark, self._modes[path] = os.path.dirname(path), None, 0
+            try:
+                found = os.lstat(path)
+                mark, self._modes[path] = _mark_of(found, False), found.st_mode
+            except PermissionError:
+                self.barred.add(directory)
+                self._contents[directory] = _mark(directory, True)
+            except OSError:
+                pass
+            self._names.setdefault(directory, {})[path] = mark
+        return self._modes[path]
 
     def note_content(self, path: str) -> None:
         if self.mode(path) and path not in self._contents:

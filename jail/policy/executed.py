@@ -1,6 +1,7 @@
 """Workspace files that git, shells, editors and agents on the host run without being asked."""
 
 FILES = (
+    "HEAD",  # With it, git may take the workspace itself for a git directory.
     ".envrc",
     ".mcp.json",
     ".mise.toml",

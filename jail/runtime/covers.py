@@ -16,6 +16,7 @@ from jail.plan.plan import Plan
 from jail.plan.rules import enclosing, within
 from jail.plan.snapshot import Snapshot
 from jail.plan.spec import Step
+from jail.text import printable
 
 _ATTEMPTS = 8
 
@@ -55,12 +56,12 @@ class Covers:
                 mode = now.snapshot.mode(path)
                 if mode and any(within(path, other) for other in changed):
                     if stat.S_ISLNK(mode) or self._kinds[path] not in (0, stat.S_IFMT(mode)):
-                        raise SetupError(f"{path} now leads somewhere else; open a new jail")
+                        raise SetupError(f"{printable(path)} was replaced; open a new jail")
                     steps += lost
             if not steps or repeat(tuple(steps)):
                 self._seen = now
                 return
-        raise SetupError(f"{changed[0]} keeps changing, so it cannot be kept hidden or protected")
+        raise SetupError(f"{printable(changed[0])} keeps changing, so it cannot be kept covered")
 
     def close(self) -> None:
         self._seen.release()

@@ -25,4 +25,6 @@ def prepared(request: Request, *, afresh: bool = False) -> Plan:
     made = current(request, afresh=afresh)
     for directory in made.create:
         os.makedirs(directory, exist_ok=True)
+        if account := made.spec.account:
+            os.chown(directory, *account[:2], follow_symlinks=False)
     return current(request, afresh=True) if made.create else made

@@ -17,6 +17,7 @@ from jail.policy.options import Request
 from jail.runtime import forkserver, planner
 from jail.runtime.covers import Covers
 from jail.runtime.tripwires import Tripwires
+from jail.text import printable
 
 _ATTEMPTS = 8
 _PATIENCE = 60.0
@@ -29,7 +30,7 @@ def host_failures(doing: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        about = f" ({error.filename})" if error.filename else ""
+        about = f" ({printable(str(error.filename))})" if error.filename else ""
         raise SetupError(f"cannot {doing}: {error.strerror or error}{about}") from error
 
 

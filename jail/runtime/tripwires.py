@@ -94,6 +94,10 @@ class Tripwires:
             except OSError:
                 continue
             budget -= len(listed) // 4
+            names = {entry.name for entry in listed}
+            is_bare = "HEAD" in names and not names.isdisjoint(("objects", "commondir"))
+            if is_bare and self._is_new_repository(directory):
+                yield f"{directory}/config"
             for entry in listed:
                 if entry.name != ".git" and entry.is_dir(follow_symlinks=False):
                     budget -= 1

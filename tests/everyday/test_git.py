@@ -144,6 +144,8 @@ def test_review_runs_git_with_its_helpers_and_nothing_else():
         ("echo /tmp > .git/commondir", ".git/commondir"),
         ("mkdir .vscode; echo {} > .vscode/tasks.json", ".vscode/tasks.json"),
         ("touch .envrc", ".envrc"),
+        ("touch HEAD", "HEAD"),
+        ("git init -q --bare deep/bare", "deep/bare/config"),
         ("git init -q deep/er", "deep/er/.git"),
     ],
 )
@@ -175,3 +177,18 @@ def test_launching_while_the_workspace_changes(ws):
     finally:
         stop.set()
         thread.join()
+
+
+def test_nested_includes_are_protected(ws):
+    git("config", "include.path", "../one.cfg")
+    (ws / "one.cfg").write_text("[include]\npath = two.cfg\n[core]\nhooksPath = hk\n")
+    (ws / "two.cfg").touch()
+    (ws / "hk").mkdir()
+    assert sh("echo >> two.cfg || touch hk/pre-commit || echo held").stdout == "held\n"
+
+
+def test_decoys_cannot_crowd_a_submodule_out_of_protection(ws):
+    for name in (*(f"worktrees/{n}/HEAD" for n in range(70)), "modules/m/config"):
+        (ws / ".git" / name).parent.mkdir(parents=True)
+        (ws / ".git" / name).touch()
+    assert sh("echo >> .git/modules/m/config").exit_code != 0

@@ -37,6 +37,7 @@ def test_a_venv_whose_interpreter_is_under_home(home, profile, root):
     assert result.stdout.startswith(str(home / root)) and "canary" not in result.stdout
     assert sh(f"touch {home / root}/bin/x").exit_code != 0
     assert sh(script, profile("files.toolchains = false")).stdout == ""
+    assert sh(script, hide=[home / root]).stdout == ""
 
 
 def test_a_venv_link_to_anything_else_earns_nothing(ws, home):
@@ -63,7 +64,8 @@ def test_cargo_from_rustup(ws, home, monkeypatch):
     need(real, "cargo")
     (home / ".cargo/bin").mkdir(parents=True)
     for name in ("cargo", "rustc"):
-        shutil.copy(Path(real).with_name(name), home / ".cargo/bin")
+        place = os.symlink if real.startswith("/usr/") else shutil.copy
+        place(Path(real).with_name(name), home / ".cargo/bin" / name)
     (home / ".cargo/credentials.toml").write_text("# canary")
     monkeypatch.setenv("RUSTUP_HOME", os.environ.get("RUSTUP_HOME", f"{ORIGINAL_HOME}/.rustup"))
     monkeypatch.setenv("PATH", f"{home}/.cargo/bin:{os.environ['PATH']}")

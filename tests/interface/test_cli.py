@@ -148,3 +148,9 @@ def test_version_and_completion(cli):
     assert cli("--version").stdout == f"jail {jail.__version__}\n"
     asking = {"_JAIL_COMPLETE": "bash_complete", "COMP_WORDS": "jail run -p re", "COMP_CWORD": "3"}
     assert cli(env=os.environ | asking).stdout.split() == ["plain,reader", "plain,review"]
+
+
+def test_output_that_cannot_be_written_is_a_failure():
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([*JAIL, "run", "echo", "hi"], stdout=full, stderr=subprocess.PIPE)
+    assert done.returncode == 1 and b"No space left" in done.stderr

@@ -165,3 +165,43 @@ def test_mounts_hold_without_landlock(cli, ws, secret):
     assert cli("run", "./copy", under=under).returncode == 126
     report = cli("run", "--json", "true", under=under)
     assert report.returncode == 0 and "landlock" not in report.stdout
+
+
+def test_chmod_does_not_lift_a_restriction_for_the_next_run(ws):
+    for name in ("sub/key", ".git/config"):
+        (ws / name).parent.mkdir()
+        (ws / name).write_text("canary")
+    assert sh("chmod 0 sub .git", hide=["sub/key"]).exit_code == 0
+    result = sh("chmod 700 sub .git; cat sub/key; echo x > .git/config", hide=["sub/key"])
+    for name in ("sub", ".git"):
+        (ws / name).chmod(0o700)
+    assert result.stdout == "" and (ws / ".git/config").read_text() == "canary"
+
+
+def test_a_command_cannot_have_its_covers_remade(ws):
+    (ws / ".git/hooks").mkdir(parents=True)
+    with jail.Jail("dev") as j:
+        before = j.run(["cat", "/proc/self/mountinfo"]).stdout
+        j.run(["sh", "-c", "chmod 750 .git; touch new"], check=True)
+        assert j.run(["cat", "/proc/self/mountinfo"]).stdout == before
+
+
+def test_a_planted_link_cannot_replace_the_workspace(tmp_path, secret):
+    (data := tmp_path / "data").mkdir()
+    (data / "ws").symlink_to(secret.parent)
+    with pytest.raises(jail.ProfileError, match="link"):
+        jail.run(["ls"], workspace=data / "ws", write=[data])
+
+
+@pytest.mark.parametrize("target", ["/usr/bin/true", "README.md/..", ".env"])
+def test_a_planted_dotenv_link_breaks_nothing(ws, target):
+    (ws / ".env").symlink_to(target)
+    assert jail.run(["/usr/bin/true"], "dev").exit_code == 0
+
+
+def test_a_maze_of_links_is_refused_rather_than_walked(ws):
+    (hooks := ws / ".git/hooks").mkdir(parents=True)
+    for number in range(60):
+        (hooks / str(number)).symlink_to("../hooks/" * 400 + str(number + 1))
+    with pytest.raises(jail.ProfileError, match="too many links"):
+        jail.run(["true"])

@@ -101,3 +101,11 @@ def test_host_processes_cannot_be_seen_or_signalled():
 def test_signalling_its_own_group_does_not_reach_the_caller():
     command = [*JAIL, "run", "-p", "dev", "--", "sh", "-c", "kill -KILL 0"]
     assert subprocess.run(command, start_new_session=True).returncode == 137
+
+
+@pytest.mark.parametrize(
+    ("inside", "left"), [("read x", b"b\n"), ("read x; read x; echo forged > /dev/stdin", b"")]
+)
+def test_the_callers_stdin_pipe_is_only_read(inside, left):
+    script = f'printf "a\\nb\\n" | {{ "$@" run -p dev sh -c "{inside}"; cat; }}'
+    assert subprocess.check_output(["sh", "-c", script, "sh", *JAIL]) == left

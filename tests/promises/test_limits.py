@@ -112,3 +112,12 @@ def test_output_keeps_its_start_and_end(cli):
     assert streamed.stdout == result.stdout and b"--max-output" in streamed.stderr
     assert not jail.run(["seq", "100000"], "dev").truncated
     assert len(cli("run", "head", "-c", "3M", "/dev/zero").stdout) == 3 << 20
+
+
+def test_memory_is_seen_after_the_first_thread_exits(run):
+    code = f"""
+import ctypes, threading, time
+threading.Thread(target=lambda: (time.sleep(0.2), exec({TOUCH % 160!r}))).start()
+ctypes.CDLL(None).pthread_exit(0)
+"""
+    assert run("--memory", "64M", "--timeout", "30", code=code)["status"] == "memory"
