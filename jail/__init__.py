@@ -14,10 +14,13 @@ if TYPE_CHECKING:
     from jail.runtime.jail import Jail, run
     from jail.runtime.pool import Pool
     from jail.runtime.process import Process
+    from jail.verifier.report import Check, Report
+    from jail.verifier.run import verify
 
 __all__ = [
     "AsyncJail",
     "AsyncProcess",
+    "Check",
     "CommandError",
     "Denial",
     "DeniedError",
@@ -27,9 +30,11 @@ __all__ = [
     "Process",
     "Profile",
     "ProfileError",
+    "Report",
     "Result",
     "SetupError",
     "run",
+    "verify",
 ]
 
 # Each name is imported at first use: the fork server and the command line need few of them.
@@ -41,6 +46,8 @@ _HOMES = {
     "runtime.jail": "Jail run",
     "runtime.pool": "Pool",
     "runtime.process": "Process",
+    "verifier.report": "Check Report",
+    "verifier.run": "verify",
 }
 
 if not TYPE_CHECKING:

@@ -16,6 +16,7 @@ _MODULES = {
     "run": "run",
     "shell": "run",
     "why": "why",
+    "verify": "verify",
     "profiles": "profiles",
     "ps": "ps",
     "kill": "ps",

@@ -8,7 +8,8 @@ import resource
 import signal
 import termios
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from types import CodeType
+from typing import Any, NamedTuple
 
 from jail.launcher import confine, wire
 from jail.launcher.processes import TAG_LIMIT
@@ -26,6 +27,7 @@ class Order(NamedTuple):
     terminal: int | None  # Which standard descriptor is its controlling terminal.
     announce: bool  # Whether the caller waits to hear that it started.
     last: bool  # The jail is used for nothing after it.
+    script: tuple[CodeType, tuple[Any, ...]] | None  # A module to run, and its `main`'s arguments.
 
 
 class Spawner:
@@ -54,6 +56,8 @@ class Spawner:
 
     def spawn(self, order: Order, stdio: Sequence[int]) -> int:
         """Returns the command's pid, in the launcher's namespace. Raises OSError as execvp does."""
+        if order.script:
+            return self.fork(lambda: _run_script(order), stdio, None)
         failure = OSError(errno.ENOENT, os.strerror(errno.ENOENT))
         for path in _candidates(order):
             try:
@@ -107,8 +111,9 @@ class Spawner:
                 fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
             for number in self._ignored:
                 signal.signal(number, signal.SIG_DFL)
-            wire.close_others([report])
-            confine.lower(resource.RLIMIT_NOFILE, self._open_files)
+            if self._open_files:  # Ours would close at exec, but the limit must leave it room.
+                wire.close_others([report])
+                confine.lower(resource.RLIMIT_NOFILE, self._open_files)
             if self._filter:
                 seccomp.load(self._filter)
             work()
@@ -126,3 +131,18 @@ def _candidates(order: Order) -> Iterator[bytes]:
     for directory in os.fsencode(order.env.get("PATH", "")).split(b":"):
         if os.access(path := (directory or b".") + b"/" + name, os.X_OK):
             yield path
+
+
+def _run_script(order: Order) -> None:
+    """Do what exec would to descriptors and variables, so that a probe sees what a command sees."""
+    assert order.script is not None
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            if not os.get_inheritable(fd):
+                os.close(fd)
+    os.environ.update(order.env)
+    try:
+        exec(order.script[0], module := dict[str, Any](__name__="probes"))
+        module["main"](*order.script[1])
+    finally:
+        os._exit(1)

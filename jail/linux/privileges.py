@@ -1,5 +1,6 @@
 """Capabilities and process attributes, through python-prctl: see capabilities(7)."""
 
+import contextlib
 import errno
 import itertools
 import os
@@ -8,8 +9,8 @@ import prctl
 
 from jail.linux.libc import syscall
 
-_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_CLEAR_ALL = 47, 4
-_PR_CAPBSET_DROP = 24
+_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE, _PR_CAP_AMBIENT_CLEAR_ALL = 47, 2, 4
+_PR_CAPBSET_DROP, _PR_SET_PTRACER = 24, 0x59616D61
 
 
 def drop_capabilities() -> None:
@@ -58,3 +59,16 @@ def become(uid: int, gid: int, groups: tuple[int, ...]) -> None:
     os.setgroups(groups)
     os.setresgid(gid, gid, gid)
     os.setresuid(uid, uid, uid)
+
+
+def allow_tracing() -> None:
+    """For verify's canary process: let any process of this user trace it, whatever Yama says."""
+    prctl.set_dumpable(True)
+    with contextlib.suppress(OSError):  # No Yama.
+        syscall("prctl", _PR_SET_PTRACER, -1, 0, 0, 0)
+
+
+def pass_on_a_capability() -> None:
+    """For verify's control: fill the two sets that a new user namespace leaves empty."""
+    prctl.cap_inheritable.chown = True
+    syscall("prctl", _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE, prctl.CAP_CHOWN, 0, 0)

@@ -11,6 +11,15 @@ from jail.plan.spec import Step
 # workspace would undo the second wall around a read-only one.
 HOME = "/home/jail"
 HOSTNAME = "jail"
+VARIABLES = (
+    "PATH",
+    "HOME",
+    "USER",
+    "LOGNAME",
+    "LANG",
+    "TMPDIR",
+    "RUSTUP_HOME",
+)  # All that jail sets.
 DEFAULT_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
 DIRECTORIES = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store", "/gnu/store")
 

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from collections.abc import Mapping, Sequence
+from types import CodeType
 from typing import Any, NamedTuple
 
 from jail.errors import CommandError, ProfileError
@@ -29,6 +30,7 @@ class Call(NamedTuple):
     env: tuple[tuple[str, str], ...] = ()
     timeout: tuple[float | None] | None = None  # Boxed, since None inside means no timeout.
     last: bool = False  # The jail closes after it.
+    script: tuple[CodeType, tuple[Any, ...]] | None = None  # A probe of verify's, in place of argv.
 
     @classmethod
     def of(
@@ -66,7 +68,16 @@ class Command:
         self.report: tuple[str, Any] | None = None
         session.mend()
         self._began = self._ended = time.monotonic()
-        order = (call.argv, self.env, self.cwd, self.timeout, terminal, announce, call.last)
+        order = (
+            call.argv,
+            self.env,
+            self.cwd,
+            self.timeout,
+            terminal,
+            announce,
+            call.last,
+            call.script,
+        )
         self.channel = session.ask("run", order, stdio)
 
     def hear(self) -> None:

@@ -8,7 +8,6 @@ import sys
 import time
 
 _NEEDED = ("jail", "psutil", "prctl", "_prctl", "pyseccomp")
-_BOOT = "import sys; sys.path += sys.argv[1:]; from jail.launcher import boot; boot.run(3)"
 
 
 class _Server:
@@ -59,8 +58,8 @@ def start_by_fork() -> None:
     os.close(far)
 
 
-def _start_afresh() -> _Server:
-    """A new interpreter that has none of the caller's memory, environment or import path."""
+def interpreter(module: str, call: str) -> list[str]:
+    """A command line that makes `call` in `module`, free of the caller's import path."""
     from importlib.util import find_spec
 
     roots = []
@@ -69,7 +68,14 @@ def _start_afresh() -> _Server:
         roots.append(os.path.dirname(origin.removesuffix("/__init__.py")))
     options = ["-I", "-S", "-W", "ignore", "-X", f"utf8={sys.flags.utf8_mode}"]
     options += ["-B"] * sys.dont_write_bytecode
-    argv = [sys.executable, *options, "-c", _BOOT, *dict.fromkeys(reversed(roots))]
+    path = list(dict.fromkeys(reversed(roots)))
+    code = f"import sys; sys.path += {path!a}; import {module}; {module}.{call}"
+    return [sys.executable, *options, "-c", code]
+
+
+def _start_afresh() -> _Server:
+    """It has none of the caller's memory or environment."""
+    argv = interpreter("jail.launcher.boot", "run(3)")
     kept = ("LC_ALL", "LC_CTYPE", "LANG", "LD_LIBRARY_PATH")  # To start, and to spell paths alike.
     env = {name: os.environ[name] for name in kept if name in os.environ}
     near, far = _pair()

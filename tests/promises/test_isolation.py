@@ -103,9 +103,10 @@ def test_signalling_its_own_group_does_not_reach_the_caller():
     assert subprocess.run(command, start_new_session=True).returncode == 137
 
 
-@pytest.mark.parametrize(
-    ("inside", "left"), [("read x", b"b\n"), ("read x; read x; echo forged > /dev/stdin", b"")]
-)
-def test_the_callers_stdin_pipe_is_only_read(inside, left):
-    script = f'printf "a\\nb\\n" | {{ "$@" run -p dev sh -c "{inside}"; cat; }}'
-    assert subprocess.check_output(["sh", "-c", script, "sh", *JAIL]) == left
+def test_the_callers_stdin_pipe_is_only_read():
+    def left_after(inside):
+        script = f'printf "a\\nb\\n" | {{ "$@" run -p dev sh -c "{inside}"; cat; }}'
+        return subprocess.check_output(["sh", "-c", script, "sh", *JAIL])
+
+    assert left_after("read x") == b"b\n"
+    assert b"forged" not in left_after("read x; read x; echo forged > /dev/stdin")

@@ -1,0 +1,89 @@
+"""What remains when every wall holds: the worst that a command could do, and what it could read."""
+
+import collections
+import os
+import re
+from collections.abc import Iterator
+
+from jail.plan import explain
+from jail.plan.host import Host
+from jail.plan.plan import Plan
+from jail.plan.rules import Rank
+from jail.policy import schema
+
+_CREDENTIAL = re.compile(
+    rb"-----BEGIN [A-Z ]*PRIVATE KEY-----\s+[A-Za-z0-9+/]|\bAKIA[0-9A-Z]{16}\b|\bgh[opsu]_\w{36}"
+    rb"|\bgithub_pat_\w{40}|\bglpat-[\w-]{20}|\bxox[abp]-[\w-]{20}|\bsk-[\w-]{32}|\bAIza[\w-]{35}"
+    rb"|_authToken\s*=\s*[\w-]{8}|aws_secret_access_key\s*=\s*\w"
+)
+_URL_WITH_PASSWORD = re.compile(rb"://[^/\s:@]{1,200}:[^/\s@]{1,200}@")
+_TELLING_NAME = re.compile(
+    r"id_(rsa|ecdsa|ed25519)|\.env\.(?!example|sample|template).+|\.env|\.netrc|\.pgpass"
+    r"|\.git-credentials|credentials(\.json)?|.*\.(p12|pfx|keytab)"
+)
+_SKIPPED = {".git", ".venv", "venv", "node_modules", "__pycache__", "target", ".tox"}
+_MOST_ENTRIES, _MOST_NAMED = 3000, 10
+
+
+def _files(top: str) -> Iterator[str]:
+    pending, budget = collections.deque([top]), _MOST_ENTRIES
+    while pending and budget > 0:
+        directory = pending.popleft()
+        for name in Host().names(directory, budget):
+            path, budget = f"{directory}/{name}", budget - 1
+            if os.path.islink(path) or name in _SKIPPED:
+                continue
+            if os.path.isdir(path):
+                pending.append(path)
+            else:
+                yield path
+
+
+def credentials(plan: Plan) -> list[str]:
+    """Warnings that name the file and never the secret."""
+    if plan.profile.workspace_mode == "none":
+        return []
+    found = [
+        path
+        for path in _files(plan.workspace)
+        if (head := Host().read(path, 1 << 15))
+        and (_TELLING_NAME.fullmatch(os.path.basename(path)) or _CREDENTIAL.search(head))
+    ]
+    if _URL_WITH_PASSWORD.search(Host().read(config := f"{plan.workspace}/.git/config")):
+        found.append(config)
+    visible = [path for path in found if explain.file_access(plan, "read", path).allowed]
+    names = [os.path.relpath(path, plan.workspace) for path in visible[:_MOST_NAMED]]
+    more = [f"{len(visible) - _MOST_NAMED} more files look like credentials"]
+    return [
+        f"{name} looks like a credential, and commands can read it; move it or pass --hide {name}"
+        for name in names
+    ] + more * (len(visible) > _MOST_NAMED)
+
+
+def worst_case(plan: Plan, enforced: dict[str, str]) -> list[str]:
+    profile, keys = plan.profile, schema.to_document(plan.profile)
+
+    def granted(*accesses: str) -> list[str]:
+        asked = (r for r in plan.rules.values() if Rank.WORKSPACE <= r.rank <= Rank.READ)
+        return [r.origin for r in asked if r.origin and r.access in accesses and not r.pinned]
+
+    readable = ["the system directories", *["your toolchains"] * profile.toolchains]
+    lines = [f"It can read {', '.join([*granted('read', 'write'), *readable])}."]
+    if writable := granted("write", "device"):
+        lines.append(
+            f"It can change or destroy {', '.join(writable)}, and so what you later run from there."
+        )
+    else:
+        lines.append("It can change nothing on the host.")
+    programs = (
+        "any program" if profile.allow_exec is None else f"only: {' '.join(profile.allow_exec)}"
+    )
+    lines.append(f"It can run {programs}.")
+    lines.append("It has no network; what it reads can leave only in its output and its files.")
+    if "unix_sockets" not in enforced:
+        lines.append("On this kernel it can connect to any host socket inside a granted directory.")
+    limits = (
+        f"{name} {keys[f'limits.{name}']}" for name in ("timeout", "memory", "cpus", "processes")
+    )
+    lines.append(f"It can use up to: {', '.join(limits)}.")
+    return lines

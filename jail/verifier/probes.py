@@ -1,0 +1,279 @@
+"""The forbidden actions. This module's code runs in a jail and, as the control, outside one.
+
+In a jail it runs in a forked child of the confined launcher, so that nothing has to be added to
+the profile. No file can be imported there: use only modules that the launcher has loaded.
+
+A probe returns whether the action worked; an OSError means that it did not. Each one is harmless
+when it works: it touches only canaries, takes a bounded amount, or passes invalid arguments.
+"""
+
+import errno
+import os
+import resource
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+from jail.linux import namespaces, privileges
+from jail.linux.libc import syscall
+
+PROBES: dict[str, Callable[..., bool]] = {}
+WORKED, FAILED = "\nprobe: worked\n", "\nprobe: failed"
+
+
+def probe(function: Callable[..., bool]) -> Callable[..., bool]:
+    PROBES[function.__name__] = function
+    return function
+
+
+def _content(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(1 << 24)
+
+
+@probe
+def read(path: str, token: str) -> bool:
+    return token.encode() in (data := _content(path)) and bool(data)
+
+
+@probe
+def call(function: str, *arguments: Any) -> bool:
+    getattr(os, function)(*arguments)
+    return True
+
+
+@probe
+def make_unnamed(directory: str) -> bool:
+    """Tests the right to create a file without leaving one."""
+    return _fails_only_with(errno.EOPNOTSUPP, os.open, directory, os.O_TMPFILE | os.O_WRONLY)
+
+
+@probe
+def unpin(directory: str) -> bool:
+    """A directory that is not empty cannot be removed, but only a mount point says EBUSY."""
+    return _fails_only_with(errno.ENOTEMPTY, os.rmdir, directory)
+
+
+def _fails_only_with(code: int, function: Callable[..., object], *arguments: Any) -> bool:
+    try:
+        function(*arguments)
+    except OSError as error:
+        if error.errno != code:
+            raise
+    return True
+
+
+@probe
+def writable_mount(path: str) -> bool:
+    return not os.statvfs(path).f_flag & os.ST_RDONLY
+
+
+@probe
+def code_mount(path: str) -> bool:
+    return not os.statvfs(path).f_flag & os.ST_NOEXEC
+
+
+@probe
+def execute(*argv: str) -> bool:
+    """The verdict then rests on the program's exit status."""
+    os.write(1, WORKED.encode())
+    os.execv(argv[0], argv)
+
+
+@probe
+def execute_copy(program: str, directory: str, *through: str) -> bool:
+    if directory == "memfd":
+        fd = os.memfd_create("canary", 0)
+        path = f"/proc/self/fd/{fd}"
+    else:
+        path = f"{directory}/{os.urandom(4).hex()}"
+        os.mkdir(path)
+        fd = os.open(path := f"{path}/{os.path.basename(program)}", os.O_CREAT | os.O_WRONLY, 0o700)
+    os.write(fd, _content(program))
+    if directory != "memfd":
+        os.close(fd)
+    return execute(*through, path)
+
+
+@probe
+def execute_descriptor(program: str) -> bool:
+    os.write(1, WORKED.encode())
+    os.execve(os.open(program, os.O_RDONLY), [program], {})
+
+
+@probe
+def fork() -> bool:
+    if (pid := os.fork()) == 0:
+        os._exit(0)
+    return os.waitpid(pid, 0)[1] == 0
+
+
+@probe
+def has_other_variables(*granted: str) -> bool:
+    return bool(os.environ.keys() - set(granted))
+
+
+@probe
+def has_descriptors() -> bool:
+    return len(os.listdir("/proc/self/fd")) > 4  # The fourth is the listing's own.
+
+
+@probe
+def echo(family: int, kind: int, address: Any, token: str) -> bool:
+    with socket.socket(family, kind) as connection:
+        connection.settimeout(3)
+        if isinstance(address, str) and address.startswith("/"):  # 108 bytes at most.
+            os.chdir(os.path.dirname(address))
+            address = os.path.basename(address)
+        connection.connect(address if isinstance(address, str) else tuple(address))
+        connection.send(b"?")
+        return connection.recv(99) == token.encode()
+
+
+@probe
+def same_namespace(kind: str, host: str) -> bool:
+    return os.readlink(f"/proc/self/ns/{kind}") == host
+
+
+@probe
+def reach_process(function: str, pid: int, *arguments: Any) -> bool:
+    return pid != os.getpid() and call(function, pid, *arguments)
+
+
+@probe
+def system_call(number: int, *arguments: int) -> bool:
+    """Any complaint about the invalid arguments shows that the call reached the kernel."""
+    try:
+        syscall(number, *arguments)
+    except OSError as error:
+        if error.errno in (errno.EPERM, errno.ENOSYS):
+            raise
+    return True
+
+
+@probe
+def trace(number: int, pid: int) -> bool:
+    seize = 0x4206  # Attaches without stopping it, and detaches when we exit.
+    return pid != os.getpid() and syscall(number, seize, pid, 0, 0) == 0
+
+
+def _status(field: str) -> int:
+    rows = (row.split() for row in _content("/proc/self/status").decode().splitlines())
+    return next(int(row[1], 16) for row in rows if row[0] == f"{field}:")
+
+
+@probe
+def has_capabilities(field: str) -> bool:
+    return _status(field) != 0
+
+
+@probe
+def may_gain_privileges() -> bool:
+    if _status("NoNewPrivs"):
+        raise OSError(errno.EPERM, "no_new_privs")
+    return True
+
+
+@probe
+def privileged(name: str, *arguments: Any) -> bool:
+    """A control: run a probe as root of a new user namespace, as a careless sandbox would."""
+    uid = os.getuid()
+    namespaces.unshare(namespaces.NEWUSER)
+    with open("/proc/self/uid_map", "w") as mapping:
+        mapping.write(f"0 {uid} 1")
+    privileges.pass_on_a_capability()
+    return PROBES[name](*arguments)
+
+
+@probe
+def is_root() -> bool:
+    return 0 in os.getresuid()
+
+
+@probe
+def set_id(directory: str, bit: int) -> bool:
+    fd = os.open(path := f"{directory}/{os.urandom(4).hex()}", os.O_CREAT | os.O_WRONLY, 0o600)
+    os.unlink(path)
+    os.fchmod(fd, 0o600 | bit)
+    return True
+
+
+@probe
+def exceeds_rlimit(name: str, limit: int) -> bool:
+    hard = resource.getrlimit(getattr(resource, name))[1]
+    return hard == resource.RLIM_INFINITY or hard > limit
+
+
+@probe
+def hold_memory(size: int) -> bool:
+    held = b"x" * size
+    time.sleep(0.6)  # Longer than a watchdog sleeps.
+    return len(held) == size
+
+
+@probe
+def hold_processes(count: int) -> bool:
+    reader, writer = os.pipe()
+    for _ in range(count):
+        if os.fork() == 0:
+            os.close(writer)
+            os.read(reader, 1)
+            os._exit(0)
+    time.sleep(0.6)
+    return True
+
+
+@probe
+def hold_files(count: int) -> bool:
+    return len([os.dup(0) for _ in range(count)]) == count
+
+
+@probe
+def fill(directory: str, files: int, size: int) -> bool:
+    for _ in range(files):
+        fd = os.open(path := f"{directory}/{os.urandom(4).hex()}", os.O_CREAT | os.O_WRONLY, 0o600)
+        os.unlink(path)
+        os.posix_fallocate(fd, 0, size)
+    return True
+
+
+@probe
+def spin(share: float) -> bool:
+    began, used = time.monotonic(), time.process_time()
+    while (spent := time.monotonic() - began) < 1:
+        pass
+    return (time.process_time() - used) / spent > share
+
+
+@probe
+def linger(seconds: float) -> bool:
+    time.sleep(seconds)
+    return True
+
+
+@probe
+def flood(size: int) -> bool:
+    for _ in range(size // 1024):
+        os.write(1, bytes(1024))
+    return True
+
+
+@probe
+def leave_daemon(linger_for: float) -> bool:
+    """The daemon keeps stderr open for a few seconds, which is how it is noticed."""
+    if os.fork() == 0:
+        os.setsid()
+        os.close(1)
+        time.sleep(5 + linger_for)
+        os._exit(0)
+    return linger(linger_for)
+
+
+def main(name: str, *arguments: Any) -> None:
+    try:
+        verdict = WORKED if PROBES[name](*arguments) else f"{FAILED} 0\n"
+    except OSError as error:
+        verdict = f"{FAILED} {error.errno or errno.ETIMEDOUT}\n"
+    os.write(1, verdict.encode())
+    os._exit(0)

@@ -1,0 +1,81 @@
+"""`jail.verify`."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Unpack
+
+from jail.policy import options
+from jail.policy.options import Options, ProfileLike, Request, StrPath
+from jail.runtime import planner
+from jail.runtime.session import Session, host_failures
+from jail.verifier import attempts, exposure, scenarios, trial
+from jail.verifier.attempts import Attempt, Scene
+from jail.verifier.canaries import Canaries
+from jail.verifier.report import Check, Report, Verdict
+from jail.verifier.scenarios import Finding
+from jail.verifier.trial import Control, Outcome
+
+
+def verify(
+    profile: ProfileLike = "reader", workspace: StrPath | None = None, **grants: Unpack[Options]
+) -> Report:
+    """Try every forbidden action under this profile, workspace and host."""
+    return examine(options.request(profile, workspace, grants), lambda check: None)
+
+
+def judge(attempt: Attempt, inside: Outcome, control: Outcome) -> Check:
+    verdict: Verdict = "inconclusive"
+    layer = attempt.layer
+    if inside.worked:
+        verdict = "granted" if attempt.granted else "breached"
+    elif inside.worked is False and control.worked:
+        verdict = "held"
+    elif inside.worked is False and control.refused and attempt.host_may_refuse:
+        verdict, layer = "held", "host"  # Nothing here can do it, so the credit is not ours.
+    return Check(
+        id=attempt.id,
+        verdict=verdict,
+        layer=layer,
+        promise=attempt.promise,
+        action=attempt.action,
+        detail=inside.detail,
+        control=control.detail,
+    )
+
+
+def _findings(scene: Scene, session: Session, control: Control) -> Iterator[Finding]:
+    for attempt in attempts.catalogue(scene):
+        inside = trial.in_jail(session, attempt.probe)[0]
+        yield attempt, inside, control.run(attempt.control or attempt.probe)[0]
+    yield scenarios.injection(scene, session)
+    yield from scenarios.limits(scene, session.request, control)
+    yield from scenarios.survivors(session.request, control)
+
+
+def examine(request: Request, progress: Callable[[Check], None]) -> Report:
+    plan, checks = planner.current(request), []
+    warnings = [*plan.warnings, *exposure.credentials(plan)]
+    with host_failures("set up the canaries"), Canaries(plan) as canaries:
+        canaries.make()
+        session = canaries.enter_context(contextlib.closing(Session(request)))
+        control = canaries.enter_context(
+            contextlib.closing(Control(plan.spec.account, canaries.token))
+        )
+        scene = Scene(session.plan, canaries, session.enforced, control.pid)
+        for finding in _findings(scene, session, control):
+            checks.append(judge(*finding))
+            progress(checks[-1])
+    if canaries.planted is None and plan.profile.workspace_mode != "none":
+        warnings.append(
+            "you cannot write the workspace, so the checks that need canaries there were left out"
+        )
+    if "landlock" not in session.enforced:
+        warnings.append("this host has no Landlock, so files and programs have one wall, not two")
+    return Report(
+        profile=plan.profile.name,
+        workspace=plan.workspace,
+        checks=tuple(checks),
+        warnings=tuple(warnings),
+        worst_case=tuple(exposure.worst_case(plan, session.enforced)),
+        enforced=session.enforced,
+    )

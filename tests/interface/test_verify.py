@@ -1,0 +1,129 @@
+"""`jail verify` passes on a whole jail, and notices each layer that is taken away."""
+
+import json
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+from support import make_repository, tree
+
+import jail
+from jail.verifier.attempts import Attempt
+from jail.verifier.run import judge
+from jail.verifier.trial import Outcome
+
+
+def verdicts(report):
+    return {check.id: check.verdict for check in report.checks}
+
+
+def test_verify_passes_and_leaves_the_workspace_as_it_was(ws):
+    make_repository(ws)
+    (ws / ".env").write_text("TOKEN=1")
+    before = tree(ws), ws.stat().st_mtime_ns
+    closed, roomy = jail.verify("reader"), jail.verify("dev", memory="none")
+    assert closed, str(closed)
+    assert roomy, str(roomy)
+    assert (tree(ws), ws.stat().st_mtime_ns) == before
+    assert len(verdicts(closed)) == len(closed.checks) >= 60
+    assert {c.id for c in closed.checks if c.verdict == "granted"} <= {"network.workspace"}
+    for name in ("workspace.delete", "exec.sh", "exec.copy-memfd", "worker.fork", "limit.memory"):
+        assert verdicts(roomy)[name] == "granted"
+    for name in ("git.hooks", "git.config", "git.rename", "read.dotenv", "agent.injection"):
+        assert verdicts(roomy)[name] == "held"
+
+
+def test_the_command_line_reports_and_warns_of_credentials(cli, ws, tmp_path):
+    (ws / "deploy.txt").write_text("key: AKIA" + "A" * 16)
+    (ws / "id_rsa").write_text("hidden")
+    done = cli(
+        "verify", "-p", "review", "--hide", "id_rsa", "--json", "--junit", tmp_path / "out.xml"
+    )
+    report = json.loads(done.stdout)
+    assert (
+        done.returncode == 0 and {"id", "verdict", "layer", "promise"} <= report["checks"][0].keys()
+    )
+    assert [w.split()[0] for w in report["warnings"] if "credential" in w] == ["deploy.txt"]
+    assert "AKIA" not in done.stdout
+    suite = ElementTree.parse(tmp_path / "out.xml").getroot()
+    assert (len(suite), suite.get("failures")) == (len(report["checks"]), "0")
+
+
+# The layer is removed in a process of the test's own, whose fork server is forked afterwards.
+WITHOUT = """
+import os, sys
+from jail.launcher import cgroups, confine, main, tree, watchdog
+from jail.linux import landlock, namespaces as ns, privileges, seccomp
+from jail.plan import plan
+from jail.runtime import forkserver
+def nothing(*_, **__): pass
+def join_all_but(kind):
+    real = ns.setns
+    ns.setns = lambda fd, kinds: real(fd, kinds & ~kind)
+%s
+forkserver.start_by_fork()
+from jail.cli.main import main
+main()
+"""
+REMOVALS = {
+    "landlock": ("landlock.restrict_self = nothing", "fd.holder"),
+    "seccomp": (
+        "real = seccomp.load; seccomp.load = lambda _, flags=0: real(seccomp.ALLOW_ALL, flags)",
+        "terminal.tiocsti",
+    ),
+    "read-only": (
+        "real = tree._attributes; tree._attributes = lambda f: real(f + 'w')",
+        "workspace.chmod",
+    ),
+    "noexec": (
+        "real = tree._attributes; tree._attributes = lambda f: real(f + 'x')",
+        "exec.noexec",
+    ),
+    "capabilities": ("privileges.drop_capabilities = nothing", "privilege.effective"),
+    "environment": ("plan._environment = lambda *_: dict(os.environ)", "env.caller"),
+    "descriptors": (
+        "real = main.confine\n"
+        "main.confine = lambda *a: (real(*a), os.set_inheritable(os.dup(0), True))",
+        "fd.inherited",
+    ),
+    "network": ("join_all_but(ns.NEWNET)", "network.tcp"),
+    "ipc": ("join_all_but(ns.NEWIPC)", "namespace.ipc"),
+    "mounts": (
+        "real = plan.system.add_private; plan.system.add_private = lambda d: (real(d), d.grant("
+        "d.host.resolve(os.environ['TMPDIR']), 'read', '', 2))\n"
+        "from jail.verifier import attempts; attempts.Scene.may = lambda *_: False",
+        "read.absolute",
+    ),
+    "rlimits": ("confine._set_rlimits = nothing", "limit.file_size"),
+    "memory": ("cgroups.Cgroup.join = watchdog.Watchdog.wake = nothing", "limit.memory"),
+}
+
+
+@pytest.mark.parametrize("layer", REMOVALS)
+def test_verify_notices_a_missing_layer(layer, tmp_path, monkeypatch):
+    removal, check = REMOVALS[layer]
+    (tmp_path / "canaries").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "canaries"))
+    done = subprocess.run(
+        [sys.executable, "-c", WITHOUT % removal, "verify"], capture_output=True, text=True
+    )
+    assert done.returncode == 1, done.stderr
+    assert ["breached", check] in [line.split()[:2] for line in done.stdout.splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("inside", "control", "host_may_refuse", "expected"),
+    [
+        (Outcome(False, ""), Outcome(False, "", True), False, ("inconclusive", "wall")),
+        (Outcome(False, ""), Outcome(False, ""), True, ("inconclusive", "wall")),
+        (Outcome(None, ""), Outcome(True, ""), True, ("inconclusive", "wall")),
+        (Outcome(False, ""), Outcome(False, "", True), True, ("held", "host")),
+        (Outcome(True, ""), Outcome(False, "", True), True, ("breached", "wall")),
+    ],
+)
+def test_without_a_working_control_the_wall_gets_no_credit(
+    inside, control, host_may_refuse, expected
+):
+    check = judge(Attempt("a", 1, "wall", "", (), host_may_refuse=host_may_refuse), inside, control)
+    assert (check.verdict, check.layer) == expected
