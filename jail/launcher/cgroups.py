@@ -1,4 +1,4 @@
-"""One cgroup a jail, always below the caller's own or in a scope that systemd made."""
+"""One cgroup a jail, in the caller's own cgroup or unit, or in a scope that systemd made."""
 
 import contextlib
 import errno
@@ -104,8 +104,8 @@ def _limit_cpu(quota: int, version: int, directory: str) -> None:
 class Home:
     """Where this user may make cgroups, for each limit."""
 
-    def __init__(self, places: dict[str, Place]) -> None:
-        self.places = places
+    def __init__(self, places: dict[str, Place], claim: delegation.Claim | None = None) -> None:
+        self.places, self._claim = places, claim
         # A pid means something only in its namespace, and containers can share a cgroup.
         self._namespace = os.stat("/proc/self/ns/pid").st_ino
 
@@ -117,10 +117,16 @@ class Home:
             has_quota = controller != "cpu" or os.path.exists(f"{directory}/cpu.cfs_quota_us")
             if directory and has_quota and os.access(directory, os.W_OK):
                 places[limit] = Place(1, directory)
-        if not places and "" in own and (claimed := delegation.claim(own[""])):
-            enabled = delegation.words(f"{claimed}/cgroup.subtree_control")
-            places = {k: Place(2, claimed) for k, name in _CONTROLLERS.items() if name in enabled}
-        return cls(places)
+        if places or "" not in own or not (claim := delegation.claim(own[""])):
+            return cls(places)
+        place, enabled = Place(2, claim.directory), claim.enabled()
+        return cls({k: place for k, name in _CONTROLLERS.items() if name in enabled}, claim)
+
+    def leave(self) -> None:
+        """Call once every jail has ended."""
+        self.sweep()
+        if self._claim:
+            self._claim.release()
 
     def covers(self, limits: Limits) -> bool:
         wanted = [limit for limit in _CONTROLLERS if getattr(limits, limit)]

@@ -13,10 +13,12 @@ ROOMY_OPEN_FILES = 256
 _OURS = 3  # The launcher, init and the holder count against RLIMIT_NPROC.
 
 
-def confine(spec: Spec, filters: Filters, landlock_abi: int, server: socket.socket) -> None:
+def confine(
+    spec: Spec, filters: Filters, landlock_abi: int, server: socket.socket, has_pids_max: bool
+) -> None:
     """Call inside the jail's namespaces and cgroup. Any failure raises, and nothing is run."""
     # Inside the user namespace, so that RLIMIT_NPROC counts this jail's processes alone.
-    _set_rlimits(spec.limits)
+    _set_rlimits(spec.limits, has_pids_max)
     privileges.drop_capabilities()
     # Landlock and seccomp demand this of a process without capabilities.
     privileges.forbid_new_privileges()
@@ -31,10 +33,11 @@ def confine(spec: Spec, filters: Filters, landlock_abi: int, server: socket.sock
         wire.close_all([listener])
 
 
-def _set_rlimits(limits: Limits) -> None:
+def _set_rlimits(limits: Limits, has_pids_max: bool) -> None:
     lower(resource.RLIMIT_CORE, 0)
     lower(resource.RLIMIT_FSIZE, limits.file_size)
-    lower(resource.RLIMIT_NPROC, limits.processes and limits.processes + _OURS)
+    # One more leaves the refusal to the cgroup, which counts it, so that it can be reported.
+    lower(resource.RLIMIT_NPROC, limits.processes and limits.processes + _OURS + has_pids_max)
     if limits.open_files and limits.open_files >= ROOMY_OPEN_FILES:
         lower(resource.RLIMIT_NOFILE, limits.open_files)
 

@@ -40,7 +40,7 @@ def launch(job: Job) -> None:
     init = job.bubblewrap.wait_for_init()
     pidfd, loaders_barred = _build_and_enter(spec, init, job.bubblewrap)
     watchdog = Watchdog(spec.limits, cgroup)
-    confine(spec, job.filters, abi, job.server)
+    confine(spec, job.filters, abi, job.server, "processes" in cgroup.mechanisms)
 
     enforced = _enforced(spec, abi, loaders_barred) | watchdog.mechanisms()
     ready = {"enforced": enforced, "init": init}

@@ -46,7 +46,7 @@ class Server:
             for child in [c for c, until in self._resting.items() if until <= time.monotonic()]:
                 del self._resting[child]
                 self._watch_gate(child)
-        self._home.sweep()
+        self._home.leave()
 
     def _take_request(self) -> None:
         try:

@@ -111,7 +111,9 @@ def _stop() -> None:
     global _current
     server, _current = _current, None
     if server and server.parent == os.getpid():
-        server.stop(0.25)
+        # When we exit, systemd starts the unit's next command, in a cgroup that the server
+        # must have handed back by then.
+        server.stop(5 if os.environ.get("SYSTEMD_EXEC_PID") == str(os.getpid()) else 0.25)
 
 
 def _new_lock() -> None:
