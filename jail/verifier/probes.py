@@ -147,7 +147,8 @@ def system_call(number: int, *arguments: int) -> bool:
     try:
         syscall(number, *arguments)
     except OSError as error:
-        if error.errno in (errno.EPERM, errno.ENOSYS):
+        # The last is RestrictAddressFamilies=. The kernel would first reject a socket's type.
+        if error.errno in (errno.EPERM, errno.ENOSYS, errno.EAFNOSUPPORT):
             raise
     return True
 
