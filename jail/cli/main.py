@@ -20,6 +20,8 @@ _MODULES = {
     "profiles": "profiles",
     "ps": "ps",
     "kill": "ps",
+    "doctor": "doctor",
+    "unit": "unit",
 }
 
 

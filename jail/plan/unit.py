@@ -1,0 +1,173 @@
+"""The text of a systemd unit that runs one jailed command. Does no I/O.
+
+docs/systemd.md says why the hardening directives that are missing here are missing.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from jail.errors import ProfileError
+from jail.policy.profile import Profile
+
+# Stands for a template's instance name. No argument or path can hold a NUL.
+INSTANCE = "\0"
+
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}@?")
+_USER = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,30}")
+_PLAIN = re.compile(r"[A-Za-z0-9_@+=,./\0-]+")
+_HOME = re.compile(r"(/home|/run/user)/[^/]+|/root(?=/|$)")
+_TEMPORARY = re.compile(r"(/var)?/tmp(/[^/]+|$)")
+# Beyond @system-service: what builds a jail, then what a jail allows its commands.
+_SYSCALLS = (
+    "@system-service @mount sethostname seccomp",
+    "landlock_create_ruleset landlock_add_rule landlock_restrict_self",
+    "mincore pkey_alloc pkey_free pkey_mprotect",
+)
+_HARDENING = """\
+NoNewPrivileges=yes
+CapabilityBoundingSet=
+PrivateUsers=yes
+PrivateMounts=yes
+PrivateIPC=yes
+ProtectProc=invisible
+ProtectClock=yes
+ProtectKernelModules=yes
+LockPersonality=yes
+RestrictRealtime=yes
+RestrictNamespaces=user mnt pid net ipc uts cgroup
+RestrictAddressFamilies=AF_UNIX AF_NETLINK AF_INET AF_INET6
+SystemCallArchitectures=native
+SystemCallErrorNumber=EPERM"""
+
+
+class Service(NamedTuple):
+    name: str  # Ends in @ for a template.
+    user: str
+    jail: tuple[str, ...]  # The words that start jail itself.
+    options: tuple[str, ...]
+    command: tuple[str, ...]
+    profile: Profile
+    readable: tuple[str, ...]  # Host paths that it must be able to see.
+    writable: tuple[str, ...]
+
+
+def needs_network(profile: Profile) -> bool:
+    """Whether jail, outside the jail, connects or listens on the command's behalf."""
+    return bool(getattr(profile, "has_network", False))
+
+
+def checked_name(name: str) -> str:
+    name = name.removesuffix(".service")
+    if not _NAME.fullmatch(name):
+        rule = "letters, digits and _.- with a final @ for a template"
+        raise ProfileError(f"--name: {name!r} is not a unit's name: use {rule}")
+    return name
+
+
+def checked_user(user: str) -> str:
+    if not _USER.fullmatch(user):
+        raise ProfileError(f"--user: {user!r} is not a name that systemd accepts")
+    if user == "root" or not user.strip("0"):
+        raise ProfileError("--user: a hardened unit cannot run as root; name an ordinary account")
+    return user
+
+
+def _specifiers(text: str) -> str:
+    return text.replace("%", "%%").replace(INSTANCE, "%i")
+
+
+def _character(character: str) -> str:
+    if character in '\\"':
+        return "\\" + character
+    if character.isprintable() or character == INSTANCE:
+        return character
+    return "".join(f"\\x{byte:02x}" for byte in os.fsencode(character))
+
+
+def _quoted(text: str) -> str:
+    return _specifiers(text if _PLAIN.fullmatch(text) else f'"{"".join(map(_character, text))}"')
+
+
+def command_line(words: Iterable[str]) -> str:
+    """Words that systemd passes on as they are: see systemd.service(5), "Command lines"."""
+    program, *arguments = words
+    if re.search(r"""["'\\$]""", program) or not program.isprintable():
+        raise ProfileError(f"systemd cannot start {program!r}; install jail at a plainer path")
+    return " ".join(_quoted(word.replace("$", "$$")) for word in (program, *arguments))
+
+
+def _path(path: str) -> str:
+    """Settings that hold paths know quotes, but neither variables nor \\x escapes."""
+    if not path.replace(INSTANCE, "").isprintable():
+        raise ProfileError(f"a unit cannot name the path {path!r}; rename it")
+    return _quoted(path)
+
+
+def _files(service: Service) -> Iterator[str]:
+    used = (*service.readable, *service.writable)
+    homes = sorted({match[0] for match in map(_HOME.match, used) if match})
+    temporary = sorted({match[0] for match in map(_TEMPORARY.match, used) if match})
+    yield "ProtectSystem=strict"
+    yield "ProtectHome=" + ("tmpfs" if homes else "yes")
+    yield from (f"BindReadOnlyPaths={_path(path)}" for path in homes)
+    if {"/tmp", "/var/tmp"} & {*temporary}:
+        yield "ReadWritePaths=/tmp /var/tmp"
+    else:
+        yield "PrivateTmp=yes"
+        yield from (f"BindPaths={_path(path)}" for path in temporary)
+    yield from (f"ReadWritePaths={_path(path)}" for path in service.writable)
+    yield "PrivateDevices=yes"
+    for device in map(_path, service.profile.devices):
+        yield from (f"BindPaths={device}", f"DeviceAllow={device} rw")
+
+
+def _network(profile: Profile) -> Iterator[str]:
+    if not needs_network(profile):  # The address filter also binds the jail's own loopback.
+        yield from ("PrivateNetwork=yes", "IPAddressDeny=any", "IPAddressAllow=localhost")
+
+
+def text(service: Service) -> str:
+    stem, is_template = service.name.removesuffix("@"), service.name.endswith("@")
+    online = ["Wants=network-online.target", "After=network-online.target"]
+    syscalls = filter(None, (*_SYSCALLS, " ".join(service.profile.allow_syscalls)))
+    run = (*service.jail, "run", *service.options, "--", *service.command)
+    lines = [
+        f"# Made by `jail unit`. Install as /etc/systemd/system/{service.name}.service",
+        "[Unit]",
+        f"Description={stem}{' %i' * is_template} in a jail",
+        *(online if needs_network(service.profile) else ()),
+        "",
+        "[Service]",
+        "Type=exec",
+        f"# If it is missing: useradd --system --user-group {service.user}",
+        f"User={service.user}",
+        "# Values for `--env NAME` go in this file, which only root should be able to read.",
+        f"EnvironmentFile=-/etc/jail/{stem}.env",
+        *([f"EnvironmentFile=-/etc/jail/{stem}@%i.env"] if is_template else ()),
+        f"StateDirectory=jail-{stem.removeprefix('jail-')}{'/%i' * is_template}",
+        "StateDirectoryMode=0700",
+        "UMask=0077",
+        "ExecStartPre=" + command_line((*service.jail, "verify", *service.options)),
+        "ExecStart=" + command_line(run),
+        "TimeoutStartSec=5min",
+        "Restart=on-failure",
+        "RestartSec=5",
+        "",
+        "# jail makes a cgroup for each jail, and a command that passes its limit ends alone.",
+        "Delegate=yes",
+        "OOMPolicy=continue",
+        "# Only jail gets the SIGTERM, and passes it to the command.",
+        "KillMode=mixed",
+        "SuccessExitStatus=143",
+        "",
+        *_files(service),
+        *_network(service.profile),
+        _HARDENING,
+        *(f"SystemCallFilter={names}" for names in syscalls),
+        "",
+        "[Install]",
+        "WantedBy=multi-user.target",
+    ]
+    return "\n".join(lines) + "\n"
