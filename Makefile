@@ -3,7 +3,7 @@ BIN = $(VENV)/bin
 # The system's Python, whose headers the README installs.
 PYTHON ?= $(firstword $(wildcard /usr/bin/python3) python3)
 
-.PHONY: install demo test lint self-check bench clean
+.PHONY: install demo test test-guest lint self-check bench clean
 
 install: $(VENV)/installed
 
@@ -18,6 +18,10 @@ demo: install
 
 test: install
 	$(BIN)/pytest -q
+
+# For example: make test-guest GUEST='--guest debian13 --mode login -- -k memory'
+test-guest: install
+	$(BIN)/python tests/guest/run.py $(GUEST)
 
 lint: install
 	$(BIN)/ruff check .

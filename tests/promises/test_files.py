@@ -71,7 +71,7 @@ def test_tmp_and_home_are_private(home):
     [
         "rm README.md",
         "touch new",
-        "chmod 600 README.md",
+        "chmod 700 README.md",
         "mv README.md b",
         "truncate -s0 README.md",
     ],

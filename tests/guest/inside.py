@@ -1,0 +1,81 @@
+"""Runs as root in a guest: installs jail, then starts pytest in each mode that was asked for."""
+
+import os
+import shutil
+import site
+import subprocess
+import sys
+from pathlib import Path
+
+TOP = Path("/opt/jail")
+JAIL = Path("/usr/local/bin/jail")
+ENVIRONMENT = {"CI": "true", "PYTHONUNBUFFERED": "1"}
+CONFINED = ["tests/guest/confined", "tests/promises"]
+NOTHING_SELECTED = 5
+
+# These compare a call's fate in the jail with its fate outside, which the unit's filter blurs.
+UNFILTERED = "tests/promises/test_syscalls.py"
+FILTERS = ("SystemCall", "Restrict", "Lock", "ProtectClock", "ProtectKernel", "PrivateDevices")
+
+
+def install() -> None:
+    packages = Path(site.getsitepackages()[0])
+    packages.mkdir(parents=True, exist_ok=True)
+    (packages / "jail.pth").write_text(f"{TOP}\n")
+    JAIL.write_text("#!/usr/bin/python3\nfrom jail.__main__ import main\nmain()\n")
+    JAIL.chmod(0o755)
+    subprocess.run([sys.executable, "-m", "compileall", "-qj2", "jail", "pyseccomp.py"], check=True)
+    subprocess.run("uname -r; systemctl --version | head -1; bwrap --version", shell=True)
+
+
+def hardening() -> list[str]:
+    """The settings of a unit from `jail unit`, less its commands and what waits on them."""
+    workspace = Path("/srv/tests")
+    workspace.mkdir(exist_ok=True)
+    shutil.chown(workspace, "jail-worker")
+    command = [JAIL, "unit", "-p", "dev", "-w", workspace, "--name", "tests", "true"]
+    section = subprocess.check_output(command, text=True).split("[Service]")[1].split("[Install]")
+    return [s for s in section[0].splitlines() if s and not s.startswith(("#", "Exec", "Restart"))]
+
+
+def pytest(settings: list[str], mode: str, arguments: list[str]) -> int:
+    print(f"-- {mode}: pytest {' '.join(arguments)}", flush=True)
+    command = ["systemd-run", "--quiet", "--wait", "--pipe", "--collect", "--same-dir"]
+    command += [f"--property={setting}" for setting in settings]
+    command += [f"--setenv={k}={v}" for k, v in (ENVIRONMENT | {"TEST_GUEST": mode}).items()]
+    command += [sys.executable, "-m", "pytest", "-q", "--timeout=600", "--tb=short", "-rN"]
+    command += ["--numprocesses=2"]
+    return subprocess.run([*command, *arguments]).returncode
+
+
+def run(mode: str, selection: list[str]) -> list[int]:
+    named = [word for word in selection if os.path.exists(word.partition("::")[0])]
+    rest = [word for word in selection if word not in named]
+    own = ["tests/guest/units"] if mode == "units" else CONFINED
+    paths = [p for p in named if p.startswith(own[0]) or mode != "units"] if named else own
+    paths = [p for p in paths if mode == "units" or not p.startswith("tests/guest/units")]
+    if not paths:
+        return []
+    if mode != "service":
+        settings = ["User=dev", "PAMName=login"] if mode == "login" else []
+        return [pytest(settings, mode, [*paths, *rest])]
+    settings = hardening()
+    apart = [p for p in paths if p.startswith(UNFILTERED)]
+    apart += [UNFILTERED] * any(UNFILTERED.startswith(p) and p != UNFILTERED for p in paths)
+    statuses = []
+    if together := [p for p in paths if p not in apart]:
+        statuses.append(pytest(settings, mode, [*together, f"--ignore={UNFILTERED}", *rest]))
+    if apart:
+        lenient = [setting for setting in settings if not setting.startswith(FILTERS)]
+        statuses.append(pytest(lenient, mode, [*apart, *rest]))
+    return statuses
+
+
+def main(modes: str, *selection: str) -> int:
+    install()
+    statuses = {status for mode in modes.split(",") for status in run(mode, list(selection))}
+    return 0 if statuses - {NOTHING_SELECTED} == {0} else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,83 @@
+"""The guests: building each one's image, and booting it for one job."""
+
+import hashlib
+import importlib.util
+import io
+import os
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+TOP = Path(__file__).resolve().parents[2]
+RECIPE = Path(__file__).resolve().parent / "image"
+GUESTS = {
+    "debian12": ("bookworm", "linux-image-cloud-amd64"),
+    "debian13": ("trixie", "linux-image-6.12-cloud-amd64"),
+}
+PATIENCE = 40 * 60
+# With random addresses, the emulator translates every library again for each new process.
+_KERNEL_OPTIONS = "root=/dev/nvme0n1 rw console=ttyS0 quiet panic=-1 mitigations=off norandmaps"
+
+
+def image(guest: str) -> Path:
+    """The directory of the guest's kernel and disk, built anew if the recipe has changed."""
+    directory = TOP / ".guest" / guest
+    recipe = b"".join(file.read_bytes() for file in sorted(RECIPE.iterdir()))
+    wanted = hashlib.sha256(recipe + repr(GUESTS[guest]).encode()).hexdigest()
+    stamp = directory / "recipe"
+    if not stamp.exists() or stamp.read_text() != wanted:
+        if os.getuid() != 0:
+            sys.exit(f"building the image of {guest} needs root")
+        print(f"== {guest}: building the image", flush=True)
+        stamp.unlink(missing_ok=True)
+        subprocess.run([RECIPE / "build.sh", *GUESTS[guest], directory], check=True)
+        stamp.write_text(wanted)
+    return directory
+
+
+def _for_everyone(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
+    entry.mode = 0o755 if entry.mode & 0o100 else 0o644
+    return None if "__pycache__" in entry.name else entry
+
+
+def _pack(path: Path, script: str) -> None:
+    """The working tree as a disk. Debian has no pyseccomp, so ours goes along."""
+    pyseccomp = importlib.util.find_spec("pyseccomp")
+    assert pyseccomp and pyseccomp.origin, "run `make install` first"
+    with tarfile.open(path, "w") as archive:
+        for name in ("jail", "profiles", "systemd", "tests", "pyproject.toml"):
+            archive.add(TOP / name, name, filter=_for_everyone)
+        archive.add(pyseccomp.origin, "pyseccomp.py", filter=_for_everyone)
+        job = tarfile.TarInfo("job.sh")
+        job.size = len(script.encode())
+        archive.addfile(job, io.BytesIO(script.encode()))
+    os.truncate(path, (path.stat().st_size // 2**20 + 1) * 2**20)
+
+
+def boot(guest: str, script: str) -> int:
+    """Run a shell script as root in /opt/jail. The guest has no network and keeps no change."""
+    directory = image(guest)
+    with tempfile.TemporaryDirectory(prefix="jail-guest.") as scratch:
+        console, status, job = (Path(scratch, name) for name in ("console", "status", "job"))
+        _pack(job, script)
+        command = [
+            *("qemu-system-x86_64", "-accel", "tcg", "-M", "q35", "-smp", "2", "-m", "2048"),
+            *("-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"),
+            *("-serial", f"file:{console}", "-serial", "stdio", "-serial", f"file:{status}"),
+            *("-kernel", f"{directory}/vmlinuz"),
+            *("-append", _KERNEL_OPTIONS),
+            *("-drive", f"file={directory}/root.img,format=raw,if=none,id=root,snapshot=on"),
+            *("-device", "nvme,drive=root,serial=root"),
+            *("-drive", f"file={job},format=raw,if=none,id=job"),
+            *("-device", "nvme,drive=job,serial=job"),
+        ]
+        try:
+            subprocess.run(command, stdin=subprocess.DEVNULL, timeout=PATIENCE, check=True)
+        except subprocess.TimeoutExpired:
+            print(f"{guest} was still running after {PATIENCE} s")
+        if said := status.read_text().strip():
+            return int(said)
+        print(console.read_text(errors="replace")[-4000:])
+        return 1

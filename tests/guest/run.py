@@ -1,0 +1,32 @@
+"""Boot the guests, one at a time, and run the tests in them: see docs/systemd.md."""
+
+import argparse
+import shlex
+import sys
+import time
+
+import machines
+
+MODES = ("units", "service", "login")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--guest", action="append", choices=machines.GUESTS)
+    parser.add_argument("--mode", action="append", choices=MODES)
+    parser.add_argument("pytest", nargs="*", help="after --, pytest's arguments, such as -k cpu")
+    given = parser.parse_args()
+    inside = ["python3", "tests/guest/inside.py", ",".join(given.mode or MODES), *given.pytest]
+    verdicts = {}
+    for guest in given.guest or machines.GUESTS:
+        print(f"== {guest}", flush=True)
+        began = time.monotonic()
+        status = machines.boot(guest, shlex.join(inside))
+        verdicts[guest] = status, time.monotonic() - began
+    for guest, (status, seconds) in verdicts.items():
+        print(f"{guest}: {'FAILED' if status else 'passed'} in {seconds:.0f} s")
+    return int(any(status for status, _ in verdicts.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

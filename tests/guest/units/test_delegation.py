@@ -1,0 +1,65 @@
+"""jail in hand-written units, and for root."""
+
+import json
+import subprocess
+
+import pytest
+
+JAIL = "/usr/local/bin/jail"
+RUN = [JAIL, "run", "--json", "-p", "dev", "-w", "/srv", "true"]
+WORKER = "User=jail-worker"
+
+
+def service(settings, command):
+    start = ["systemd-run", "--quiet", "--wait", "--pipe", "--collect"]
+    start += [f"--property={setting}" for setting in settings]
+    return subprocess.run([*start, *command], capture_output=True, text=True)
+
+
+def mechanisms(done):
+    assert done.returncode == 0, done.stderr
+    return [json.loads(line)["enforced"]["memory"] for line in done.stdout.splitlines()]
+
+
+@pytest.mark.parametrize("user", [WORKER, "User=root"])
+def test_each_command_of_a_unit_has_cgroups(user):
+    steps = [f"{step}={' '.join(RUN)}" for step in ("ExecStartPre", "ExecStopPost")]
+    assert mechanisms(service([user, "Delegate=yes", *steps], RUN)) == ["cgroup2"] * 3
+
+
+def test_callers_that_race_to_divide_a_fresh_unit_all_win():
+    script = f"{' '.join(RUN)} & " * 4 + "wait"
+    assert mechanisms(service([WORKER, "Delegate=yes"], ["sh", "-c", script])) == ["cgroup2"] * 4
+
+
+def test_a_caller_in_a_subgroup_is_not_moved():
+    script = f"""
+own=/sys/fs/cgroup$(cut -c4- /proc/self/cgroup)
+mkdir $own/main; echo 0 > $own/main/cgroup.procs
+{" ".join(RUN)}; grep -q /main /proc/self/cgroup
+"""
+    done = service([WORKER, "Delegate=yes"], ["sh", "-ec", script])
+    assert mechanisms(done) == ["cgroup2"]
+
+
+def test_root_at_a_login_gets_a_scope():
+    assert mechanisms(service(["User=root", "PAMName=login"], RUN)) == ["cgroup2"]
+
+
+@pytest.mark.parametrize("user", [WORKER, "User=root"])
+def test_a_service_without_delegation_is_left_whole_and_told_the_fix(user):
+    done = service([user], ["sh", "-c", f"{JAIL} doctor; cat /proc/self/cgroup"])
+    assert "memory: watchdog" in done.stdout and "Delegate=yes" in done.stdout
+    assert done.stdout.endswith(".service\n")
+
+
+def test_a_hang_in_bubblewraps_set_up_is_a_clear_error():
+    done = service([WORKER, "SystemCallFilter=~@privileged"], RUN)
+    assert done.returncode == 125
+    assert "did not finish its set-up" in done.stderr and "pivot_root capset" in done.stderr
+
+
+@pytest.mark.parametrize("setting", ["ProcSubset=pid", "RestrictNamespaces=yes", "DynamicUser=yes"])
+def test_doctor_names_a_directive_that_breaks_jails(setting):
+    done = service([WORKER, setting], [JAIL, "doctor"])
+    assert done.returncode == 1 and setting.partition("=")[0] in done.stdout, done.stdout
