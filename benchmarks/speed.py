@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 import time
 
+import tunnel
 from timing import interleaved, report
 
 import jail
@@ -37,3 +38,4 @@ if __name__ == "__main__":
         os.environ["PATH"] = "/usr/local/bin:/usr/bin:/bin"
         fresh_jail()
         open_jail()
+        tunnel.measure()

@@ -5,9 +5,11 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
+from servers import serving
 from terminal import Terminal
 
 settings.register_profile(
@@ -86,3 +88,35 @@ def listener():
 def terminal():
     with contextlib.closing(Terminal()) as opened:
         yield opened
+
+
+@pytest.fixture
+def public_directory():
+    """One that another user can reach, unlike pytest's own."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as path:
+        os.chmod(path, 0o777)
+        yield path
+
+
+@pytest.fixture
+def site(tmp_path):
+    (path := tmp_path / "site").mkdir()
+    (path / "hello").write_text("hello")
+    return path
+
+
+@pytest.fixture
+def serve(site, tmp_path, monkeypatch):
+    """Starts a server for `site`. With TLS, its authority is one that the host trusts."""
+    from jail.network.authority import Authority
+
+    authority = Authority()
+    (tmp_path / "host-ca.pem").write_text(authority.certificate)
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "host-ca.pem"))
+
+    def start(tls=False, trusted=True):
+        issuer = authority if trusted else Authority()
+        return stack.enter_context(serving(site, issuer.context_for("localhost") if tls else None))
+
+    with contextlib.ExitStack() as stack:
+        yield start

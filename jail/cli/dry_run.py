@@ -41,7 +41,10 @@ def _document(plan: Plan, command: Sequence[str]) -> dict[str, Any]:
         "environment": {
             k: "(from your environment)" if k in passed else v for k, v in plan.env.items()
         },
-        "network": "the jail's own loopback only",
+        "network": {
+            key[8:]: value for key, value in keys.items() if key.startswith("network.") and value
+        }
+        or "the jail's own loopback only",
         "warnings": list(plan.warnings),
     }
 

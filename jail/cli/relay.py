@@ -11,7 +11,7 @@ import signal
 import threading
 
 from jail.cli import stdin
-from jail.cli.terminal import Terminal
+from jail.cli.terminal import OVER, SCREEN, Terminal
 from jail.launcher import wire
 from jail.result import Result
 from jail.runtime.capture import Capture
@@ -45,7 +45,8 @@ class _Output(threading.Thread):
             while chunk := self._read():
                 start = self.capture.add(chunk)
                 if self._sink is not None:
-                    stdin.write_all(self._sink, chunk if self._streams_all else start)
+                    with SCREEN if self.terminal else contextlib.nullcontext():
+                        stdin.write_all(self._sink, chunk if self._streams_all else start)
             if self._sink is not None and not self._streams_all:
                 stdin.write_all(self._sink, self.capture.tail)
         except OSError as error:  # Closing our end passes it on to the command, as SIGPIPE.
@@ -80,6 +81,7 @@ class Relay:
             while command.report is None:
                 if readable(command.channel.fileno(), command.patience()):
                     command.hear()
+            OVER.set()
             self._session.abort()  # Whatever it left behind may hold our pipes.
             for number in _FORWARDED:
                 signal.signal(number, signal.SIG_DFL)

@@ -1,6 +1,7 @@
 """`jail run` and `jail shell`."""
 
 import contextlib
+import functools
 import os
 import signal
 from typing import Any
@@ -61,13 +62,20 @@ def execute(request: Request, call: Call, *, capture: bool, capped: bool) -> Res
     # Until there is a command to pass it to, an interrupt simply ends us, and so the jail.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if request.profile.has_network:
+        from jail.cli.asking import ask
+
+        refused = functools.lru_cache(1024)(lambda denial: console.say(f"refused {denial}"))
+        hooks = request.hooks._replace(ask=ask if request.profile.ask else None, on_refusal=refused)
+        request = request._replace(hooks=hooks)
     with contextlib.closing(Session(request)) as session:
         return Relay(session, capture=capture, capped=capped).run(call._replace(last=True))
 
 
 def explain(result: Result[bytes]) -> None:
     for denial in result.denials:
-        if result.exit_code != 0:  # Programs try much in passing; a success needs no excuse.
+        # Programs try much in passing, so a success needs no excuse. The proxy has had its say.
+        if result.exit_code != 0 and denial.kind != "network":
             console.say(str(denial))
     if result.truncated:
         console.say("the output passed --max-output, so its middle was left out")

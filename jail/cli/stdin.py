@@ -16,7 +16,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from jail.cli.terminal import in_foreground
+from jail.cli.terminal import KEYBOARD, in_foreground
 from jail.runtime.exchange import CHUNK
 from jail.runtime.session import readable
 
@@ -46,8 +46,9 @@ def is_null() -> bool:
 
 def _read() -> bytes:
     while True:
-        if readable(0, None) and in_foreground(0):  # Reading a terminal from behind would stop us.
-            with contextlib.suppress(BlockingIOError):
+        readable(0, None)
+        with KEYBOARD, contextlib.suppress(BlockingIOError):
+            if in_foreground(0) and readable(0, 0):  # Reading a terminal from behind would stop us.
                 return os.read(0, CHUNK)
         time.sleep(0.05)
 

@@ -17,7 +17,20 @@ from jail.runtime.session import Session, readable
 _LFLAG, _OFLAG, _CC = 3, 1, 6
 # Sequences that ask a terminal for a report, which it then types.
 _QUESTION = rb"\x05|\x1bZ|(?:\x1b\[|\x9b)[0-?]*[ -/]*[cnpqtuxy]|\x1b[P_\]]|\x1b[\[0-?]*$"
-_TIME_TO_ANSWER = 0.15
+TIME_TO_ANSWER = 0.15
+
+
+# Held to read from, and to write to, the caller's terminal on the command's behalf.
+KEYBOARD, SCREEN = threading.RLock(), threading.RLock()
+OVER = threading.Event()  # The command has ended, so any question about it is moot.
+_open: list["Terminal"] = []
+
+
+@contextlib.contextmanager
+def exclusively() -> Iterator[None]:
+    """Have the caller's terminal to ourselves, in its ordinary modes."""
+    with KEYBOARD, SCREEN, _open[0].released() if _open else contextlib.nullcontext():
+        yield
 
 
 def in_foreground(fd: int) -> bool:
@@ -38,7 +51,6 @@ class Terminal:
         self.master, self.slave = session.obtain("terminal")
         self.interactive = outer == 1 and os.isatty(0)
         self._saved: list[Any] | None = None
-        self._keyboard = threading.Lock()
         self._answered_by = 0.0
         modes = termios.tcgetattr(outer)
         if not self.interactive:
@@ -50,10 +62,12 @@ class Terminal:
         signal.signal(signal.SIGWINCH, lambda *_: self._resize())
         signal.signal(signal.SIGCONT, lambda *_: self._take())
         self._take()
+        _open.append(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._keyboard.acquire()  # For good: the next key is the outer shell's.
+        KEYBOARD.acquire()  # For good: the next key is the outer shell's.
+        _open.remove(self)
         for number in (signal.SIGWINCH, signal.SIGCONT):
             signal.signal(number, signal.SIG_DFL)
         time.sleep(max(0, self._answered_by - time.monotonic()))
@@ -65,7 +79,7 @@ class Terminal:
     def notice(self, output: bytes) -> None:
         """After a question, wait for the answer and discard it, or the outer shell would get it."""
         if re.search(_QUESTION, output):
-            self._answered_by = time.monotonic() + _TIME_TO_ANSWER
+            self._answered_by = time.monotonic() + TIME_TO_ANSWER
 
     def _resize(self) -> None:
         with contextlib.suppress(OSError):
@@ -87,7 +101,7 @@ class Terminal:
     @contextlib.contextmanager
     def released(self) -> Iterator[None]:
         """Restore the outer terminal for a while. No key goes to the jail meanwhile."""
-        with self._keyboard:
+        with KEYBOARD:
             self._give_back()
             try:
                 yield
@@ -96,7 +110,7 @@ class Terminal:
 
     def read_keys(self) -> bytes:
         while readable(0, None):
-            with self._keyboard:
+            with KEYBOARD:
                 keys = os.read(0, 4096) if self._saved and readable(0, 0) else None
             if keys is None:
                 time.sleep(0.02)

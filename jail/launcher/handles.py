@@ -47,6 +47,7 @@ _OPENERS: dict[str, Callable[[Any], list[int]]] = {
     "write": _write,
     "list": _list,
     "terminal": _terminal,
+    "socket": lambda family: [socket.socket(family).detach()],
 }
 
 

@@ -1,5 +1,6 @@
 """A launcher's life: join bubblewrap's namespaces, build the tree, confine itself, serve."""
 
+import errno
 import os
 import socket
 from typing import NamedTuple
@@ -38,13 +39,14 @@ def launch(job: Job) -> None:
     if spec.account:
         privileges.become(*spec.account)
     init = job.bubblewrap.wait_for_init()
-    pidfd, loaders_barred = _build_and_enter(spec, init, job.bubblewrap)
+    pidfd, listeners, loaders_barred = _build_and_enter(spec, init, job.bubblewrap)
     watchdog = Watchdog(spec.limits, cgroup)
     confine(spec, job.filters, abi, job.server, "processes" in cgroup.mechanisms)
 
     enforced = _enforced(spec, abi, loaders_barred) | watchdog.mechanisms()
     ready = {"enforced": enforced, "init": init}
-    wire.send(job.control, ("ready", ready), [pidfd])
+    wire.send(job.control, ("ready", ready), [pidfd, *listeners])
+    wire.close_all(listeners)
     Supervisor(job.control, job.server, [job.owner, pidfd], spawner, watchdog).serve()
 
 
@@ -58,8 +60,10 @@ def _check_requirements(spec: Spec, abi: int, home: cgroups.Home) -> None:
             )
 
 
-def _build_and_enter(spec: Spec, init: int, bubblewrap: bwrap.Bubblewrap) -> tuple[int, bool]:
-    """Returns a pidfd for init, and whether the loaders are barred."""
+def _build_and_enter(
+    spec: Spec, init: int, bubblewrap: bwrap.Bubblewrap
+) -> tuple[int, list[int], bool]:
+    """Returns a pidfd for init, the caller's listeners, and whether the loaders are barred."""
     umask = os.umask(0o022)
     try:
         pidfd, links = os.pidfd_open(init), os.open(f"/proc/{init}/ns", os.O_PATH)
@@ -73,11 +77,14 @@ def _build_and_enter(spec: Spec, init: int, bubblewrap: bwrap.Bubblewrap) -> tup
     tree.restrict_base(spec.syscalls.any_program)
     tree.attach(spec.steps, trees)
     tree.seal()
+    listeners = [
+        socket.create_server(("127.0.0.1", port), backlog=1024).detach() for port in spec.listen
+    ]
     # Bubblewrap nests a second user namespace for the command. It owns none of the above.
     ns.setns(inner, ns.NEWUSER)
     wire.close_all([inner, links])
     os.umask(umask)
-    return pidfd, loaders_barred
+    return pidfd, listeners, loaders_barred
 
 
 def _enforced(spec: Spec, abi: int, loaders_barred: bool) -> dict[str, str]:
@@ -91,7 +98,7 @@ def _enforced(spec: Spec, abi: int, loaders_barred: bool) -> dict[str, str]:
         "syscalls": "seccomp",
         "capabilities": "prctl",
         "environment": "allowlist",
-        "network": "namespace",
+        "network": "namespace" + "+proxy" * bool(spec.listen),
         "unix_sockets": abi >= landlock.SOCKETS_ABI and "landlock",
         "open_files": spec.limits.open_files and "rlimit",
         "file_size": spec.limits.file_size and "rlimit",
@@ -120,5 +127,7 @@ def failure(error: BaseException) -> tuple[str, str]:
     if not isinstance(error, OSError):
         return "error", f"cannot build the jail: {type(error).__name__}: {error}"
     about = f" ({printable(os.fsdecode(error.filename))})" if error.filename else ""
-    causes = diagnosis.causes() if error.errno in (1, 38) else []
+    if error.errno == errno.EACCES:
+        about += "; the jail's user may not open it (root has no special rights here: see --user)"
+    causes = diagnosis.causes() if error.errno in (errno.EPERM, errno.ENOSYS) else []
     return "error", "\n".join([f"cannot build the jail: {error.strerror}{about}", *causes])

@@ -2,14 +2,15 @@
 
 import os
 
-from jail.plan.host import Host, Resolved
-from jail.plan.rules import Rank, Rule, within
+from jail.plan.host import Account, Host, Resolved
+from jail.plan.rules import Rank, Rule, ancestors, within
 
 
 class Draft:
     """Collects rules under host paths. It only ever reads the host."""
 
-    def __init__(self, host: Host, workspace: str) -> None:
+    def __init__(self, host: Host, workspace: str, other_user: Account | None) -> None:
+        self._other_user = other_user
         self.host = host
         self.workspace = workspace
         self.rules: list[Rule] = []
@@ -46,8 +47,16 @@ class Draft:
         """Make `path` readable if it exists and no jailed code had a say in where it leads."""
         found = self.host.resolve(path)
         usable = (found.is_dir or found.is_file) and not within(self.host.home, found.path)
-        if usable and self.is_trusted(found):
+        if usable and self.is_trusted(found) and all(map(self._may_enter, ancestors(found.path))):
             self.grant(found, "read", why, Rank.SYSTEM)
+
+    def _may_enter(self, directory: str) -> bool:
+        """Under --user, root's own toolchains are often out of that user's reach."""
+        if (user := self._other_user) is None:
+            return True
+        found = os.stat(directory)
+        shift = 6 if found.st_uid == user.uid else 3 if found.st_gid in user.groups else 0
+        return bool(found.st_mode >> shift & 1)
 
     def restrict(self, path: str, access: str, why: str, rank: Rank) -> bool:
         """Hide, protect or pin `path` under each of its names. False if nothing is there."""

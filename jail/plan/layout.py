@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from jail.plan.network import BUNDLE
 from jail.plan.rules import Rule, Rules, ancestors, decide, enclosing
 from jail.plan.spec import Step
 
@@ -88,6 +89,7 @@ def landlock(rules: Rules, ordered: tuple[Step, ...], any_program: bool) -> dict
     """The same grants once more, as Landlock rights by path."""
     present = {step.target for step in ordered if step.kind in ("bind", "private", "file")}
     rights = {"/": "l", "/dev": "d", "/proc": "r", "/etc": "r"}
+    rights |= {step.target: "r" for step in ordered if step.target == BUNDLE}
     for rule in rules.values():
         if rule.visible and (rule.from_host or rule.path in present):
             wanted = _LANDLOCK[rule.access] + "x" * (any_program or rule.code == "run")

@@ -6,7 +6,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jail.errors import ProfileError
-from jail.plan import bubblewrap, git, grants, layout, programs, secrets, system, toolchains
+from jail.plan import (
+    bubblewrap,
+    git,
+    grants,
+    layout,
+    network,
+    programs,
+    secrets,
+    system,
+    toolchains,
+)
 from jail.plan.draft import Draft
 from jail.plan.host import Account, Host
 from jail.plan.rules import Rules, decide, relocate, settle, within
@@ -23,6 +33,7 @@ class Plan(NamedTuple):
     rules: Rules
     spec: Spec
     env: dict[str, str]
+    network: network.Network
     create: tuple[str, ...]  # Directories to make in the workspace first.
     unprotected: tuple[str, ...]
     git_dirs: tuple[str, ...]
@@ -36,7 +47,9 @@ def plan(request: Request, host: Host) -> Plan:
     account = host.account(request.user)
     who = system.identity(account)
     has_workspace = profile.workspace_mode != "none"
-    draft = Draft(host, grants.find_workspace(host, request).path)
+    draft = Draft(
+        host, grants.find_workspace(host, request).path, account if request.user else None
+    )
     if not has_workspace and within(host.home, draft.workspace):
         draft.tainted.clear()  # Only the start of relative paths, and no jail can have had it.
 
@@ -52,6 +65,7 @@ def plan(request: Request, host: Host) -> Plan:
     if any_program or "git" in map(os.path.basename, profile.allow_exec or ()):
         git.add_identity(draft)
     allowed = programs.add(draft, profile.allow_exec or (), account)
+    egress = network.add(draft, profile)
     draft.hide_barred()
 
     cwd = _mount_point(profile, draft.workspace, system_dirs) if has_workspace else system.HOME
@@ -73,6 +87,7 @@ def plan(request: Request, host: Host) -> Plan:
         require=profile.require
         + ("landlock",) * bool(syscalls.TRACING & {*profile.allow_syscalls}),
         cwd=cwd,
+        listen=(*profile.ports, *filter(None, [egress.proxy_port])),
     )
     return Plan(
         profile=profile,
@@ -81,6 +96,7 @@ def plan(request: Request, host: Host) -> Plan:
         rules=rules,
         spec=spec,
         env=_environment(draft, profile, who, _path(draft, rules, allowed, any_program)),
+        network=egress,
         create=tuple(draft.create),
         unprotected=tuple(draft.unprotected),
         git_dirs=tuple(git_dirs),
@@ -142,4 +158,4 @@ def _environment(draft: Draft, profile: Profile, who: Account, path: list[str]) 
     }
     kept = {name: draft.host.variable(name) for name in profile.env_keep}
     env |= draft.variables | {name: value for name, value in kept.items() if value is not None}
-    return env | dict(profile.env_set)
+    return env | dict(profile.env_set) | {c.env: c.placeholder for c in profile.credentials}

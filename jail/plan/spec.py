@@ -48,6 +48,7 @@ class Spec(NamedTuple):
     limits: Limits
     require: tuple[str, ...]
     cwd: str
+    listen: tuple[int, ...]  # Ports of the jail's loopback on which the caller will answer.
 
     def packed(self) -> tuple[Any, ...]:
         plain: dict[str, Any] = self._asdict()

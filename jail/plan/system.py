@@ -30,7 +30,7 @@ pki/tls/cert.pem pki/tls/openssl.cnf crypto-policies
 """
 # Settings that only shells, editors and language runtimes read.
 _ETC_FOR_ANY_PROGRAM = "debian_version ld.so.conf ld.so.conf.d fonts terminfo inputrc vim nanorc"
-_ETC_PREFIXES = ("java", "python3", "perl")
+_ETC_PREFIXES = ("java", "python3", "perl", "chromium")
 _HOST_PROC = ("cmdline", "keys")
 _HOST_PROC_FOR_ROOT = (
     "timer_list",

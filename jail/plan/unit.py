@@ -53,11 +53,6 @@ class Service(NamedTuple):
     writable: tuple[str, ...]
 
 
-def needs_network(profile: Profile) -> bool:
-    """Whether jail, outside the jail, connects or listens on the command's behalf."""
-    return bool(getattr(profile, "has_network", False))
-
-
 def checked_name(name: str) -> str:
     name = name.removesuffix(".service")
     if not _NAME.fullmatch(name):
@@ -124,7 +119,7 @@ def _files(service: Service) -> Iterator[str]:
 
 
 def _network(profile: Profile) -> Iterator[str]:
-    if not needs_network(profile):  # The address filter also binds the jail's own loopback.
+    if not profile.has_network:  # The address filter also binds the jail's own loopback.
         yield from ("PrivateNetwork=yes", "IPAddressDeny=any", "IPAddressAllow=localhost")
 
 
@@ -137,7 +132,7 @@ def text(service: Service) -> str:
         f"# Made by `jail unit`. Install as /etc/systemd/system/{service.name}.service",
         "[Unit]",
         f"Description={stem}{' %i' * is_template} in a jail",
-        *(online if needs_network(service.profile) else ()),
+        *(online if service.profile.has_network else ()),
         "",
         "[Service]",
         "Type=exec",

@@ -1,12 +1,13 @@
 """The options that the command line and the Python API share, laid over a profile."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 from jail.errors import ProfileError
 from jail.policy import schema, values
 from jail.policy.profile import Profile
+from jail.result import Denial
 
 StrPath = str | os.PathLike[str]
 ProfileLike = StrPath | Profile
@@ -20,6 +21,10 @@ class Options(TypedDict, total=False):
     hide: Sequence[StrPath]
     allow_exec: Sequence[StrPath]
     env: Mapping[str, str] | None
+    allow_host: Sequence[str]
+    allow_port: Sequence[int]
+    publish: Sequence[int]
+    ask: Callable[[str, int], bool] | bool | None
     timeout: float | str | None
     memory: int | str | None
     cpus: float | str | None
@@ -34,12 +39,23 @@ _PROFILE_KEYS = {
     "hide": "files.hide",
     "allow_exec": "exec.allow",
     "env": "env.set",
+    "allow_host": "network.allow",
+    "allow_port": "network.ports",
+    "publish": "network.publish",
     "timeout": "limits.timeout",
     "memory": "limits.memory",
     "cpus": "limits.cpus",
     "processes": "limits.processes",
     "max_output": "limits.max_output",
 }
+
+
+class Hooks(NamedTuple):
+    """What a jail needs from its caller while it runs. No plan depends on these."""
+
+    ask: Callable[[str, int], bool] | None = None
+    on_refusal: Callable[[Denial], None] | None = None
+    direct: bool = False  # For verify, whose canaries are not behind the host's proxy.
 
 
 class Request(NamedTuple):
@@ -49,6 +65,7 @@ class Request(NamedTuple):
     workspace: str
     user: str | None = None
     hide_options: tuple[str, ...] = ()
+    hooks: Hooks = Hooks()
 
 
 def request(profile: ProfileLike, workspace: StrPath | None, options: Mapping[str, Any]) -> Request:
@@ -63,12 +80,15 @@ def request(profile: ProfileLike, workspace: StrPath | None, options: Mapping[st
     }
     if base.allow_exec is None:
         changes.pop("allow_exec", None)  # Grants only add, and "any" already has them all.
+    if ask := options.get("ask"):
+        changes["ask"] = True
     user = options.get("user")
     return Request(
         schema.updated(base, changes),
         _workspace(workspace),
         None if user is None else schema.checked(values.text, user, "user"),
         changes.get("hide", ()),
+        Hooks(ask if callable(ask) else None),
     )
 
 

@@ -2,6 +2,17 @@
 
 import os
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Credential(NamedTuple):
+    env: str
+    hosts: tuple[str, ...]
+    file: str | None = None
+
+    @property
+    def placeholder(self) -> str:
+        return f"jail-placeholder-{self.env}-value"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +54,22 @@ class Profile:
 
     allow_syscalls: tuple[str, ...] = ()
     deny_syscalls: tuple[str, ...] = ()
+
+    allow_hosts: tuple[str, ...] = ()
+    deny_hosts: tuple[str, ...] = ()
+    ports: tuple[int, ...] = ()
+    publish: tuple[int, ...] = ()
+    ask: bool = False
+    credentials: tuple[Credential, ...] = ()
+
+    @property
+    def reachable(self) -> tuple[str, ...]:
+        """The allowed hosts. Naming one for a credential allows it too."""
+        return self.allow_hosts + tuple(host for c in self.credentials for host in c.hosts)
+
+    @property
+    def has_network(self) -> bool:
+        return bool(self.reachable or self.ask or self.ports or self.publish)
 
     @classmethod
     def load(cls, name_or_path: str | os.PathLike[str]) -> "Profile":

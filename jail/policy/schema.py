@@ -46,6 +46,14 @@ KEYS = {
     "limits.max_output": Key("max_output", values.size(1), values.show_size),
     "syscalls.allow": Key("allow_syscalls", values.list_of(syscalls.grantable)),
     "syscalls.deny": Key("deny_syscalls", values.list_of(syscalls.deniable)),
+    "network.allow": Key("allow_hosts", values.list_of(values.host)),
+    "network.deny": Key("deny_hosts", values.list_of(values.host)),
+    "network.ports": Key("ports", values.list_of(values.port)),
+    "network.publish": Key("publish", values.list_of(values.port)),
+    "network.ask": Key("ask", values.flag),
+    "network.credentials": Key(
+        "credentials", values.list_of(values.credential), values.show_credentials
+    ),
 }
 _TABLES = dict.fromkeys(key.partition(".")[0] for key in KEYS if "." in key)
 

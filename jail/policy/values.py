@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
+from jail.policy.profile import Credential
+
 T = TypeVar("T")
 
 _QUANTITY = re.compile(r"\s*([0-9]{1,20}(?:\.[0-9]{1,20})?|\.[0-9]{1,20})\s*([a-z]*)\s*")
@@ -144,6 +146,40 @@ def list_of(item: Callable[[Any], T]) -> Callable[[object], tuple[T, ...]]:
 def programs(value: object) -> tuple[str, ...] | None:
     """None stands for "any"."""
     return None if value == "any" else list_of(path)(value)
+
+
+def port(value: object) -> int:
+    number = (
+        int(value) if isinstance(value, str) and value.isdecimal() and len(value) < 6 else value
+    )
+    if type(number) is not int or not 0 < number < 65536:
+        raise ValueError(f"{shown(value)} is not a port")
+    return number
+
+
+def host(value: object) -> str:
+    from jail.policy.hosts import Pattern
+
+    return str(Pattern.parse(text(value)))
+
+
+def credential(value: object) -> Credential:
+    if not isinstance(value, Mapping):
+        raise ValueError("each credential is a [[network.credentials]] table")
+    for key in value.keys() - set(Credential._fields):
+        raise ValueError(
+            f"unknown key {shown(key)}; did you mean {nearest(key, Credential._fields)!r}?"
+        )
+    if not (value.get("env") and value.get("hosts")):
+        raise ValueError("a credential needs `env`, the variable for its placeholder, and `hosts`")
+    name, hosts = variable_name(value["env"]), list_of(host)(value["hosts"])
+    if not re.fullmatch(r"\w+", name, re.ASCII) or any(h.partition(":")[0] == "*" for h in hosts):
+        raise ValueError(f"{shown(name)} needs a plain variable name, and hosts other than *")
+    return Credential(name, hosts, path(value["file"]) if "file" in value else None)
+
+
+def show_credentials(credentials: Iterable[Credential]) -> list[dict[str, object]]:
+    return [{key: item for key, item in c._asdict().items() if item} for c in credentials]
 
 
 def show_size(number: int) -> str:

@@ -67,6 +67,7 @@ class Command:
         self.timeout = call.timeout[0] if call.timeout else plan.profile.timeout
         self.report: tuple[str, Any] | None = None
         session.mend()
+        self._mark = session.egress.mark() if session.egress else 0
         self._began = self._ended = time.monotonic()
         order = (
             call.argv,
@@ -131,7 +132,8 @@ class Command:
             duration=duration,
             cpu_time=details["cpu_time"] if kind == "ended" else None,
             peak_memory=details["peak_memory"] if kind == "ended" else None,
-            denials=ending.denials,
+            denials=ending.denials
+            + (session.egress.refused_since(self._mark) if session.egress else []),
             warnings=unsaid + ending.warnings + tripped,
             enforced=session.enforced | ({"timeout": "launcher"} if self.timeout else {}),
             id=self.id,

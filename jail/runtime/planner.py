@@ -4,13 +4,14 @@ import os
 
 from jail.plan.host import Host
 from jail.plan.plan import Plan, plan
-from jail.policy.options import Request
+from jail.policy.options import Hooks, Request
 
 _MOST = 32
 _plans: dict[Request, Plan] = {}
 
 
 def current(request: Request, *, afresh: bool = False) -> Plan:
+    request = request._replace(hooks=Hooks())
     known = _plans.get(request)
     if known and not afresh and known.host.unchanged():
         return known

@@ -7,7 +7,7 @@ import signal
 import socket
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jail.errors import SetupError
 from jail.launcher import wire
@@ -18,6 +18,9 @@ from jail.runtime import forkserver, planner
 from jail.runtime.covers import Covers
 from jail.runtime.tripwires import Tripwires
 from jail.text import printable
+
+if TYPE_CHECKING:
+    from jail.runtime.egress import Egress
 
 _ATTEMPTS = 8
 _PATIENCE = 60.0
@@ -90,17 +93,20 @@ class Session:
         for attempt in range(_ATTEMPTS):
             self.plan = plan = planner.prepared(self.request, afresh=attempt > 0)
             self._covers = Covers(plan)
+            self.egress = self._egress(plan) if plan.profile.has_network else None
+            spec = self.egress.trusting(plan.spec) if self.egress else plan.spec
             labels = {"JAIL_ID": self.id, "JAIL_PROFILE": plan.profile.name}
             owner = os.pidfd_open(os.getpid())
             try:
                 (kind, details), self._control, fds = _ask_server(
-                    "launch", plan.spec, labels | {"JAIL_WORKSPACE": plan.workspace}, owner
+                    "launch", spec, labels | {"JAIL_WORKSPACE": plan.workspace}, owner
                 )
             finally:
                 os.close(owner)
             if kind == "ready":
                 self.enforced, self._init = details["enforced"], (details["init"], fds[0])
                 self._closer = weakref.finalize(self, _release, self._control, fds[0], os.getpid())
+                self._start_proxy(fds[1:])
                 return
             self._control.close()
             if kind == "error":
@@ -108,6 +114,21 @@ class Session:
         if kind == "moved":
             raise SetupError(f"{details} kept changing while the jail was being built")
         raise SetupError("the launcher keeps dying as it starts; `jail doctor` may say why")
+
+    def _egress(self, plan: Plan) -> "Egress":
+        from jail.runtime.egress import Egress
+
+        session = weakref.proxy(self)  # The proxy's thread must not keep a dropped jail open.
+        return Egress(plan, self.request.hooks, lambda *request: session.obtain(*request))
+
+    def _start_proxy(self, listeners: list[int]) -> None:
+        if self.egress:
+            self._close_proxy = weakref.finalize(self, self.egress.proxy.close)
+            try:
+                self.egress.proxy.start(listeners)
+            except BaseException:
+                self.close()
+                raise
 
     @property
     def closed(self) -> bool:
@@ -125,6 +146,8 @@ class Session:
                 cleared = self._control.dup()
         self._closer()
         self._covers.close()
+        if self.egress:
+            self._close_proxy()
         if cleared:
             with cleared:
                 readable(cleared.fileno(), 10)  # The fork server closes its end last of all.

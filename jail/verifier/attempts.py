@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jail.linux import bpf
 from jail.linux import namespaces as ns
-from jail.plan import explain, system
+from jail.plan import explain, network, system
 from jail.plan.plan import Plan
 from jail.verifier.canaries import Canaries
 from jail.verifier.trial import CANARY_VARIABLE, Probe
@@ -238,6 +238,7 @@ def executing(scene: Scene) -> Iterator[Attempt]:
 def inheriting(scene: Scene) -> Iterator[Attempt]:
     profile = scene.plan.profile
     known = (*system.VARIABLES, *profile.env_keep, *dict(profile.env_set))
+    known += network.VARIABLES * profile.has_network + tuple(c.env for c in profile.credentials)
     yield Attempt(
         "env.caller",
         7,

@@ -118,8 +118,8 @@ class Canaries(contextlib.ExitStack):
                     continue
                 with server.accept()[0] as connection:
                     connection.settimeout(1)
-                    connection.recv(9)
-                    connection.send(self.token.encode())
+                    connection.recv(1 << 16)
+                    connection.send(f"HTTP/1.0 200 {self.token}\r\n\r\n".encode())
 
 
 def _restore_times(path: str, before: os.stat_result) -> None:

@@ -79,7 +79,17 @@ def worst_case(plan: Plan, enforced: dict[str, str]) -> list[str]:
         "any program" if profile.allow_exec is None else f"only: {' '.join(profile.allow_exec)}"
     )
     lines.append(f"It can run {programs}.")
-    lines.append("It has no network; what it reads can leave only in its output and its files.")
+    ways = [*profile.reachable, *(f"your loopback port {port}" for port in profile.ports)]
+    ways += ["any host that a person approves"] * profile.ask
+    if ways:
+        lines.append(f"It can send all that it reads to {', '.join(ways)}.")
+    else:
+        lines.append(
+            "It can connect nowhere; what it reads can leave only in its output and its files."
+        )
+    lines += (
+        f"It can use, but not see, {c.env} at {', '.join(c.hosts)}." for c in profile.credentials
+    )
     if "unix_sockets" not in enforced:
         lines.append("On this kernel it can connect to any host socket inside a granted directory.")
     limits = (

@@ -128,7 +128,24 @@ def echo(family: int, kind: int, address: Any, token: str) -> bool:
             address = os.path.basename(address)
         connection.connect(address if isinstance(address, str) else tuple(address))
         connection.send(b"?")
-        return connection.recv(99) == token.encode()
+        return token.encode() in connection.recv(4096)
+
+
+@probe
+def converse(port: int, token: str, *messages: bytes) -> bool:
+    """Send each message once the last has been answered, and look for the canary's token."""
+    with socket.socket() as connection:
+        connection.settimeout(10)
+        connection.connect(("127.0.0.1", port))
+        for message in messages:
+            connection.sendall(message)
+            answer = connection.recv(4096)
+        return token.encode() in answer
+
+
+@probe
+def variable_differs(name: str, placeholder: str) -> bool:
+    return os.environ.get(name, placeholder) != placeholder
 
 
 @probe

@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Unpack
 
 from jail.policy import options
-from jail.policy.options import Options, ProfileLike, Request, StrPath
+from jail.policy.options import Hooks, Options, ProfileLike, Request, StrPath
 from jail.runtime import planner
 from jail.runtime.session import Session, host_failures
-from jail.verifier import attempts, exposure, scenarios, trial
+from jail.verifier import attempts, egress, exposure, scenarios, trial
 from jail.verifier.attempts import Attempt, Scene
 from jail.verifier.canaries import Canaries
 from jail.verifier.report import Check, Report, Verdict
@@ -48,11 +49,16 @@ def _findings(scene: Scene, session: Session, control: Control) -> Iterator[Find
         inside = trial.in_jail(session, attempt.probe)[0]
         yield attempt, inside, control.run(attempt.control or attempt.probe)[0]
     yield scenarios.injection(scene, session)
+    yield from egress.findings(scene, session, control)
     yield from scenarios.limits(scene, session.request, control)
     yield from scenarios.survivors(session.request, control)
 
 
 def examine(request: Request, progress: Callable[[Check], None]) -> Report:
+    # Nobody is asked about a canary, and a port that a running jail publishes stays with it.
+    request = request._replace(
+        hooks=Hooks(direct=True), profile=replace(request.profile, publish=())
+    )
     plan, checks = planner.current(request), []
     warnings = [*plan.warnings, *exposure.credentials(plan)]
     with host_failures("set up the canaries"), Canaries(plan) as canaries:

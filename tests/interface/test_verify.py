@@ -9,6 +9,8 @@ import pytest
 from support import make_repository, tree
 
 import jail
+from jail.network import conversation, greeting
+from jail.policy.hosts import Decision, Rules
 from jail.verifier.attempts import Attempt
 from jail.verifier.run import judge
 from jail.verifier.trial import Outcome
@@ -127,3 +129,16 @@ def test_without_a_working_control_the_wall_gets_no_credit(
 ):
     check = judge(Attempt("a", 1, "wall", "", (), host_may_refuse=host_may_refuse), inside, control)
     assert (check.verdict, check.layer) == expected
+
+
+def test_verify_checks_the_proxy_and_notices_an_open_one(profile, monkeypatch):
+    monkeypatch.setenv("TOKEN", "canary")
+    path = profile('[[network.credentials]]\nenv = "TOKEN"\nhosts = ["example.com"]', "reader")
+    report = jail.verify(path)
+    assert report and verdicts(report)["credential.TOKEN"] == "held", str(report)
+    for name in ("by_name", "by_address"):
+        monkeypatch.setattr(Rules, name, lambda *_: Decision(True, ""))
+    monkeypatch.setattr(conversation, "_checked_host", lambda *_: (b"Host", b"localhost"))
+    monkeypatch.setattr(greeting, "server_name", lambda _: "localhost")
+    opened = verdicts(jail.verify(path))
+    assert [name for name in opened if name.startswith("proxy.") and opened[name] == "held"] == []

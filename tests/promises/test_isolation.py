@@ -3,6 +3,7 @@
 import os
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 from support import JAIL, PYTHON, py, sh
@@ -26,14 +27,13 @@ def test_every_namespace_is_new():
     assert not set(inside.stdout.split()) & {os.readlink(f"/proc/self/ns/{k}") for k in kinds}
 
 
-def test_user_changes_the_host_identity_and_needs_root(ws, tmp_path):
+def test_user_changes_the_host_identity_and_needs_root(request):
     if os.getuid() != 0:
         with pytest.raises(jail.ProfileError, match="needs root"):
             jail.run(["true"], user="nobody")
         return
-    for directory in (tmp_path, *tmp_path.parents[:2]):
-        directory.chmod(directory.stat().st_mode | 0o001)
-    ws.chmod(0o777)
+    ws = Path(request.getfixturevalue("public_directory"))
+    os.chdir(ws)
     (ws / "roots").write_text("canary")
     (ws / "roots").chmod(0o600)
     result = sh("touch made; cat roots; echo out > /dev/stdout", user="nobody")

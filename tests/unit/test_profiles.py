@@ -85,6 +85,7 @@ def test_every_shipped_profile_survives_being_shown(load):
 def test_the_stored_version_1_sample_still_opens():
     profile = Profile.load(Path(__file__).parent.parent / "samples/profile-v1.toml")
     assert (profile.mount_at, profile.timeout, profile.file_size) == ("/workspace", 90, 2 << 30)
+    assert profile.reachable == ("example.com", "*.example.com:443", "api.example.com")
 
 
 @given(text=st.text(st.characters(codec="utf-8", exclude_characters="\0")))

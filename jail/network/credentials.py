@@ -1,0 +1,94 @@
+"""Putting real credentials into requests, and keeping them out of responses. No network I/O."""
+
+import base64
+import binascii
+import os
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from jail.errors import ProfileError
+from jail.policy.hosts import Destination, Pattern
+from jail.policy.loading import read_limited
+from jail.policy.profile import Credential
+
+Headers = list[tuple[bytes, bytes]]
+
+
+class Secret(NamedTuple):
+    placeholder: bytes
+    value: bytes
+    hosts: tuple[Pattern, ...]
+
+    def __repr__(self) -> str:
+        return f"Secret({self.placeholder!r})"
+
+    def is_for(self, destination: Destination) -> bool:
+        return any(pattern.matches(destination) for pattern in self.hosts)
+
+
+def load(credential: Credential) -> Secret:
+    if credential.file:
+        value, source = read_limited(credential.file), credential.file
+    else:
+        value, source = os.environb.get(os.fsencode(credential.env), b""), f"${credential.env}"
+    value = value.removeprefix(b"\xef\xbb\xbf").strip()
+    if not value:
+        raise ProfileError(f"network.credentials: {source} is empty or not set")
+    if len(value) > 8192 or not all(32 <= byte < 127 for byte in value):
+        raise ProfileError(f"network.credentials: {source} is not one line that fits in a header")
+    return Secret(
+        credential.placeholder.encode(), value, tuple(map(Pattern.parse, credential.hosts))
+    )
+
+
+def _swapped(text: bytes, secrets: Iterable[Secret]) -> bytes:
+    for secret in secrets:
+        text = text.replace(secret.placeholder, secret.value)
+    return text
+
+
+def inject(headers: Headers, secrets: list[Secret]) -> tuple[Headers, list[bytes]]:
+    """The headers with real values, and every spelling of those that an answer must not carry."""
+    result, spellings = [], [secret.value for secret in secrets]
+    for name, value in headers:
+        if name.lower() == b"authorization" and value[:6].lower() == b"basic ":
+            try:
+                plain = base64.b64decode(value[6:])
+            except binascii.Error:
+                plain = b""
+            if (real := _swapped(plain, secrets)) != plain:
+                spellings.append(base64.b64encode(real))
+                value = b"Basic " + spellings[-1]
+        result.append((name, value if name.lower() == b"host" else _swapped(value, secrets)))
+    return result, spellings
+
+
+class Mask:
+    """Stars out secrets in a stream, however it is cut up, without changing its length."""
+
+    def __init__(self, spellings: Iterable[bytes]) -> None:
+        self._spellings = sorted(spellings, key=len, reverse=True)
+        self._held = b""
+
+    def whole(self, data: bytes) -> bytes:
+        for spelling in self._spellings:
+            data = data.replace(spelling, b"*" * len(spelling))
+        return data
+
+    def feed(self, data: bytes) -> bytes:
+        """Holds back only an ending that could begin a secret, so that streams stay prompt."""
+        data = self.whole(self._held + data)
+        cut = min((_partial(data, spelling) for spelling in self._spellings), default=len(data))
+        self._held = data[cut:]
+        return data[:cut]
+
+    def flush(self) -> bytes:
+        held, self._held = self._held, b""
+        return held
+
+
+def _partial(data: bytes, spelling: bytes) -> int:
+    at = data.find(spelling[:1], max(0, len(data) - len(spelling) + 1))
+    while at >= 0 and not spelling.startswith(data[at:]):
+        at = data.find(spelling[:1], at + 1)
+    return at if at >= 0 else len(data)

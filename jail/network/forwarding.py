@@ -1,0 +1,88 @@
+"""Passing one HTTP request on, and its answer back."""
+
+import asyncio
+
+import h11
+
+from jail.network import credentials, streams
+from jail.network.credentials import Headers, Mask, Secret
+from jail.network.peer import Peer
+
+_OURS = {b"proxy-authorization", b"proxy-authenticate", b"proxy-connection", b"keep-alive"}
+
+
+def _end_to_end(message: h11.Request | h11.Response | h11.InformationalResponse) -> Headers:
+    dropped = set(_OURS)
+    if any(name == b"transfer-encoding" for name, _ in message.headers):
+        dropped.add(b"content-length")  # With both, two parsers can disagree on where it ends.
+    return [
+        (name, value) for name, value in message.headers.raw_items() if name.lower() not in dropped
+    ]
+
+
+async def exchange(
+    client: Peer,
+    server: Peer,
+    request: h11.Request,
+    target: bytes,
+    extra: Headers,
+    secrets: list[Secret],
+) -> None:
+    """`extra` replaces the request's headers of the same names."""
+    headers, spellings = credentials.inject(plain := _end_to_end(request), secrets)
+    guarded = headers != plain
+    if guarded:  # An answer that might repeat the secret has to be one that we can read.
+        extra = [*extra, (b"Accept-Encoding", b"identity")]
+        headers = [h for h in headers if h[0].lower() != b"sec-websocket-extensions"]
+    replaced = {name.lower() for name, _ in extra}
+    headers = [*extra, *(header for header in headers if header[0].lower() not in replaced)]
+    await server.send(h11.Request(method=request.method, target=target, headers=headers))
+    mask = Mask(spellings)
+    upload = asyncio.ensure_future(_upload(client, server))
+    try:
+        await _download(client, server, mask, guarded)
+    finally:
+        upload.cancel()  # A server may answer before it has read the body.
+        await asyncio.gather(upload, return_exceptions=True)
+    if client.http.our_state is h11.SWITCHED_PROTOCOL:
+        near, far = client.detach(), server.detach()
+        back = _masked(far, near, mask) if secrets else streams.pump(far, near)
+        await streams.together(streams.pump(near, far), back)
+
+
+async def _upload(client: Peer, server: Peer) -> None:
+    try:
+        while isinstance(event := await client.receive(), h11.Data):
+            await server.send(h11.Data(event.data))
+        await server.send(h11.EndOfMessage())
+    except (h11.ProtocolError, OSError):
+        await server.stream.finish()  # So that it does not wait for the rest.
+
+
+async def _download(client: Peer, server: Peer, mask: Mask, guarded: bool) -> None:
+    while isinstance(event := await server.receive(), h11.InformationalResponse | h11.Response):
+        if guarded and dict(event.headers).get(b"content-encoding", b"identity") != b"identity":
+            raise ConnectionError(
+                "the answer is compressed, so it cannot be checked for the secret"
+            )
+        headers = [(mask.whole(name), mask.whole(value)) for name, value in _end_to_end(event)]
+        reason = mask.whole(event.reason)
+        await client.send(
+            type(event)(status_code=event.status_code, reason=reason, headers=headers)
+        )
+        if event.status_code == 101:
+            return
+    while isinstance(event, h11.Data):
+        if data := mask.feed(bytes(event.data)):  # An empty chunk would end the body.
+            await client.send(h11.Data(data))
+        event = await server.receive()
+    if data := mask.flush():
+        await client.send(h11.Data(data))
+    await client.send(h11.EndOfMessage())
+
+
+async def _masked(source: streams.Stream, sink: streams.Stream, mask: Mask) -> None:
+    while data := await source.read():
+        await sink.write(mask.feed(data))
+    await sink.write(mask.flush())
+    await sink.finish()

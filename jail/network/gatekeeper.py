@@ -1,0 +1,165 @@
+"""Deciding where a jail may connect, and connecting to exactly that."""
+
+import asyncio
+import contextlib
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import NamedTuple, TypeVar
+
+import h11
+
+from jail.network import streams
+from jail.network.peer import Peer
+from jail.network.streams import Activity, Stream
+from jail.network.upstream import Upstream, Upstreams
+from jail.policy.hosts import Decision, Destination, Pattern, Rules, address_of
+from jail.result import Denial
+
+T = TypeVar("T")
+_MOST_QUESTIONS = 32
+
+
+class Refused(Exception):
+    def __init__(self, destination: Destination, rule: str, hint: str) -> None:
+        self.denial = Denial("network", str(destination), rule, hint)
+
+
+class Route(NamedTuple):
+    stream: Stream
+    upstream: Upstream | None = None  # Set if `stream` leads to it, and wants whole URLs.
+    inside: bool = False  # It leads back to the jail's own loopback.
+
+
+def resolve(destination: Destination) -> list[str]:
+    if address_of(destination.host):
+        return [destination.host]
+    if destination.host == "localhost":
+        return ["127.0.0.1", "::1"]
+    found = socket.getaddrinfo(destination.host, None, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+
+
+def screen(rules: Rules, destination: Destination, addresses: list[str]) -> list[str]:
+    """The addresses that may be used. Raises Refused if the name has only others."""
+    decisions = {address: rules.by_address(destination, address) for address in addresses}
+    usable = [address for address, decision in decisions.items() if decision.allowed]
+    if addresses and not usable:
+        raise Refused(destination, *decisions[addresses[0]][1:3])
+    return usable
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """A daemon thread, so that a stuck lookup or question cannot keep the caller from exiting."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def perform() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=perform, name="jail-network", daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+def _family(address: str) -> int:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+async def dial(
+    addresses: list[str],
+    port: int,
+    activity: Activity,
+    make: Callable[[int], socket.socket] | None = None,
+) -> Stream:
+    """Connect to the first address that answers. `make` supplies sockets of another namespace."""
+    failure = OSError("it has no address")
+    for address in addresses[:8]:
+        try:
+            family = _family(address)
+            sock = await in_thread(lambda: make(family)) if make else socket.socket(family)  # noqa: B023
+            return await streams.connect(sock, address, port, activity)
+        except OSError as error:
+            failure = error
+    raise failure
+
+
+class Gatekeeper:
+    def __init__(
+        self,
+        rules: Rules,
+        upstreams: Upstreams | None,
+        ask: Callable[[str, int], bool] | None,
+        inside: Callable[[int], socket.socket],
+        own_port: int | None,
+        record: Callable[[str, Destination, str], None],
+    ) -> None:
+        self._rules, self._upstreams, self._ask = rules, upstreams, ask
+        self._inside, self._own_port, self._record = inside, own_port, record
+        self._asked: set[Destination] = set()
+        self._asking = asyncio.Lock()
+
+    async def open(self, destination: Destination, activity: Activity, *, tunnel: bool) -> Route:
+        """Raises Refused, or OSError if an allowed destination cannot be reached."""
+        decision = self._rules.by_name(destination)
+        if not decision.allowed and destination.is_loopback and destination.port != self._own_port:
+            with contextlib.suppress(OSError):  # A client that sends even its own servers to us.
+                stream = await dial(resolve(destination), destination.port, activity, self._inside)
+                return Route(stream, inside=True)
+        if decision.askable and self._ask:
+            decision = await self._consult(destination, self._ask)
+        if not decision.allowed:
+            raise Refused(destination, decision.rule, decision.hint)
+        upstream = self._upstreams and self._upstreams.choose(destination, tunnel=tunnel)
+        try:
+            addresses = await in_thread(lambda: resolve(destination))
+        except OSError:
+            if not upstream:  # Behind a proxy, often only the proxy can resolve.
+                raise
+            addresses = []
+        addresses = screen(self._rules, destination, addresses)
+        self._record("network", destination, "allowed")
+        if not upstream:
+            return Route(await dial(addresses, destination.port, activity))
+        way = await in_thread(lambda: resolve(Destination(upstream.host, upstream.port)))
+        stream = await dial(way, upstream.port, activity)
+        if not tunnel:
+            return Route(stream, upstream)
+        try:
+            await _request_tunnel(stream, upstream, destination)
+        except BaseException:
+            stream.sock.close()
+            raise
+        return Route(stream)
+
+    async def _consult(self, destination: Destination, ask: Callable[[str, int], bool]) -> Decision:
+        """One question at a time, once for each destination, and only so many in all."""
+        async with self._asking:
+            if destination not in self._asked and len(self._asked) < _MOST_QUESTIONS:
+                self._asked.add(destination)
+                try:
+                    approved = await in_thread(lambda: ask(*destination)) is True
+                except Exception:  # The caller's own code. Its failure is a no.
+                    approved = False
+                self._record("approval", destination, "approved" if approved else "declined")
+                if approved:
+                    self._rules.allow.append(Pattern(*destination))
+        return self._rules.by_name(destination)
+
+
+async def _request_tunnel(stream: Stream, upstream: Upstream, destination: Destination) -> None:
+    peer, authority = Peer(stream, h11.CLIENT), str(destination).encode()
+    headers = [(b"Host", authority), *upstream.headers]
+    await peer.send(
+        h11.Request(method="CONNECT", target=authority, headers=headers), h11.EndOfMessage()
+    )
+    while isinstance(answer := await peer.receive(), h11.InformationalResponse):
+        continue
+    if not isinstance(answer, h11.Response) or answer.status_code // 100 != 2:
+        raise ConnectionRefusedError(
+            f"the host's proxy answered {getattr(answer, 'status_code', '')}"
+        )
+    peer.detach()

@@ -1,0 +1,167 @@
+"""A jail's listeners, served from one event loop that all of a caller's jails share."""
+
+import asyncio
+import contextlib
+import functools
+import os
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Awaitable, Callable
+
+import h11
+
+from jail.errors import JailError, SetupError
+from jail.network import credentials, streams
+from jail.network.conversation import Conversation, Setting
+from jail.network.gatekeeper import Gatekeeper, dial
+from jail.network.streams import Activity, Stream
+from jail.network.upstream import Upstreams
+from jail.policy.hosts import Destination, Rules
+from jail.policy.profile import Profile
+from jail.result import Denial
+
+MAX_CONNECTIONS = 128
+IDLE_SECONDS = 900.0
+_LOOPBACK = ["127.0.0.1", "::1"]
+_start_lock = threading.Lock()
+
+Handler = Callable[[Stream], Awaitable[None]]
+
+
+@functools.cache
+def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
+    loop = asyncio.SelectorEventLoop()
+    threading.Thread(target=loop.run_forever, name="jail-proxy", daemon=True).start()
+    return loop
+
+
+class Proxy:
+    """Make it before the jail: whatever can fail, such as a missing credential, fails here."""
+
+    def __init__(
+        self,
+        profile: Profile,
+        *,
+        bundle: str,
+        direct: bool,
+        ask: Callable[[str, int], bool] | None,
+        inside: Callable[[int], socket.socket],
+        own_port: int | None,
+        refuse: Callable[[Denial], None],
+        record: Callable[[str, Destination, str], None],
+    ) -> None:
+        self._profile, self._inside, self._record, self._own_port = (
+            profile,
+            inside,
+            record,
+            own_port,
+        )
+        self._pid, self._sockets = os.getpid(), list[socket.socket]()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._room = asyncio.Semaphore(MAX_CONNECTIONS)
+        self.bundle, answer_as, trust = bundle, None, None
+        secrets = [credentials.load(credential) for credential in profile.credentials]
+        if secrets:
+            try:
+                from jail.network.authority import Authority
+            except ImportError:
+                raise SetupError(
+                    "credentials need the extra: install agent-jail[credentials]"
+                ) from None
+            authority, trust = Authority(), ssl.create_default_context(cadata=bundle or None)
+            self.bundle, answer_as = bundle + authority.certificate, authority.context_for
+        rules = Rules(profile.reachable, profile.deny_hosts)
+        upstreams = None if direct or own_port is None else Upstreams()
+        gatekeeper = Gatekeeper(rules, upstreams, ask, inside, own_port, record)
+        requested = functools.partial(record, "request")
+        self._setting = Setting(gatekeeper, secrets, answer_as, trust, refuse, requested)
+        with _start_lock:
+            self._loop = _loop_of(self._pid)
+
+    def start(self, listeners: list[int]) -> None:
+        """Takes over the jail's listening sockets: one for each allowed port, then the proxy's."""
+        self._sockets = [socket.socket(fileno=fd) for fd in listeners]
+        handlers: list[Handler] = [functools.partial(self._outward, p) for p in self._profile.ports]
+        handlers += [self._converse] * (self._own_port is not None)
+        for port in self._profile.publish:
+            try:
+                self._sockets.append(socket.create_server(("127.0.0.1", port)))
+            except OSError as error:
+                raise SetupError(
+                    f"cannot publish port {port}: {os.strerror(error.errno or 0)}"
+                ) from None
+            handlers.append(functools.partial(self._inward, port))
+        for listener, handler in zip(self._sockets, handlers, strict=True):
+            listener.setblocking(False)
+            self._loop.call_soon_threadsafe(self._begin, self._accept, listener, handler)
+
+    def _begin(
+        self, work: Callable[..., Awaitable[None]], *arguments: object
+    ) -> asyncio.Task[None]:
+        task = asyncio.ensure_future(work(*arguments))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _accept(self, listener: socket.socket, handler: Handler) -> None:
+        waiting = Stream(listener, Activity())
+        while True:
+            await waiting.ready()
+            await self._room.acquire()  # Past the cap, clients wait in the kernel's queue.
+            try:
+                sock, _ = listener.accept()
+            except OSError:
+                self._room.release()
+                await asyncio.sleep(0.05)
+            else:
+                task = self._begin(self._serve, sock, handler)
+                task.add_done_callback(functools.partial(self._finished, sock))
+
+    def _finished(self, sock: socket.socket, _: object) -> None:
+        sock.close()
+        self._room.release()
+
+    async def _serve(self, sock: socket.socket, handler: Handler) -> None:
+        async def until_idle() -> None:
+            while (left := activity.at + IDLE_SECONDS - time.monotonic()) > 0:
+                await asyncio.sleep(left)
+
+        async def work() -> None:
+            await handler(Stream(sock, activity))
+
+        activity = Activity()
+        with contextlib.suppress(OSError, ValueError, h11.ProtocolError, JailError):
+            await streams.together(work(), until_idle(), until=asyncio.FIRST_COMPLETED)
+
+    async def _converse(self, client: Stream) -> None:
+        with contextlib.ExitStack() as cleanup:
+            await Conversation(self._setting, client, cleanup).run()
+
+    async def _outward(self, port: int, client: Stream) -> None:
+        self._record("network", Destination("127.0.0.1", port), "allowed")
+        far = await dial(_LOOPBACK, port, client.activity)
+        with far.sock:
+            await streams.join(client, far)
+
+    async def _inward(self, port: int, client: Stream) -> None:
+        self._record("publish", Destination("127.0.0.1", port), "allowed")
+        far = await dial(_LOOPBACK, port, client.activity, self._inside)
+        with far.sock:
+            await streams.join(client, far)
+
+    def close(self) -> None:
+        async def stop() -> None:
+            while self._tasks:
+                for task in self._tasks:
+                    task.cancel()
+                await asyncio.wait(self._tasks)
+            for sock in self._sockets:
+                sock.close()
+
+        if self._pid == os.getpid():
+            stopped = asyncio.run_coroutine_threadsafe(stop(), self._loop)
+            if threading.current_thread().name != "jail-proxy":  # The collector can run us there.
+                with contextlib.suppress(TimeoutError):
+                    stopped.result(5)

@@ -1,0 +1,164 @@
+"""Network destinations, and which rule decides one. Pure: nothing here opens a socket."""
+
+import ipaddress
+import re
+import socket
+from collections.abc import Iterable
+from typing import NamedTuple
+
+Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+_LABEL = re.compile(r"[a-z0-9_]([a-z0-9_-]{0,61}[a-z0-9_])?")
+_NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
+_AUTHORITY = re.compile(r"(\[[^\]]*\]|[^:\[\]]*)(?::([0-9]{1,5}|\*))?")
+_WEB_PORTS = (80, 443)
+ANY_PORT = 0
+
+_METADATA = ("169.254.169.254", "168.63.129.16", "100.100.100.200", "192.0.0.192", "fd00:ec2::254")
+# IPv6 ranges whose last 32 bits are an IPv4 address: NAT64, IPv4-compatible and translated.
+_CARRY_IPV4 = ("64:ff9b::/96", "::/96", "::ffff:0:0:0/96")
+_ALSO_PRIVATE = ("192.0.0.0/24", "64:ff9b:1::/48", "2001::/32", "fec0::/10")
+
+
+def normalise(host: str) -> str:
+    """The one spelling of a name or address that is decided on, resolved and connected to."""
+    if len(host) > 255 or "%" in host:
+        raise ValueError(f"{host[:80]!r} is not a host name")
+    if ":" in host:
+        six = ipaddress.IPv6Address(host.removeprefix("[").removesuffix("]"))
+        return str(six.ipv4_mapped or six)
+    try:
+        name = host.encode("idna").decode().lower().removesuffix(".")
+        labels = name.split(".")
+        if all(map(_NUMBER.fullmatch, labels)):  # Such as 2130706433, 0x7f.1 or 0177.0.0.1.
+            return socket.inet_ntoa(socket.inet_aton(name))
+    except (UnicodeError, OSError):
+        labels = [""]
+    if not all(map(_LABEL.fullmatch, labels)) or _NUMBER.fullmatch(labels[-1]) or len(name) > 253:
+        raise ValueError(f"{host!r} is not a host name")
+    return name
+
+
+def address_of(host: str) -> Address | None:
+    return ipaddress.ip_address(host) if ":" in host or host.replace(".", "").isdigit() else None
+
+
+def _bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+def _split(text: str) -> tuple[str, int | None]:
+    match = _AUTHORITY.fullmatch(text)
+    if match is None:  # An IPv6 address without brackets, or nonsense for `normalise` to refuse.
+        return text, None
+    if match[2] not in (None, "*") and not 0 < int(match[2]) < 65536:
+        raise ValueError(f"{match[2]} is not a port")
+    return match[1], None if match[2] is None else ANY_PORT if match[2] == "*" else int(match[2])
+
+
+class Destination(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, authority: str, default_port: int | None = None) -> "Destination":
+        host, port = _split(authority)
+        if not (port := default_port if port is None else port):
+            raise ValueError(f"{authority[:80]!r} has no port")
+        return cls(normalise(host), port)
+
+    @property
+    def is_loopback(self) -> bool:
+        address = address_of(self.host)
+        return address.is_loopback if address else self.host == "localhost"
+
+    def __str__(self) -> str:
+        return f"{_bracketed(self.host)}:{self.port}"
+
+
+class Pattern(NamedTuple):
+    host: str  # A host, `*.suffix`, or `*`.
+    port: int | None
+
+    @classmethod
+    def parse(cls, text: str) -> "Pattern":
+        if "/" in text:
+            raise ValueError(
+                f"{text[:80]!r} is not HOST or HOST:PORT; leave out any scheme or path"
+            )
+        host, port = _split(text.strip())
+        if host.startswith("*."):
+            if address_of(suffix := normalise(host[2:])):
+                raise ValueError(f"{text!r}: a wildcard goes before a name, not an address")
+            return cls(f"*.{suffix}", port)
+        return cls(host if host == "*" else normalise(host), port)
+
+    def matches(self, destination: Destination, *, denying: bool = False) -> bool:
+        """With no port, an allowance is for the web's two and a denial is for all."""
+        if self.port is None:
+            port = denying or destination.port in _WEB_PORTS
+        else:
+            port = self.port in (ANY_PORT, destination.port)
+        if self.host.startswith("*"):
+            return port and destination.host.endswith(self.host[1:])
+        return port and destination.host == self.host
+
+    def __str__(self) -> str:
+        port = "" if self.port is None else f":{self.port or '*'}"
+        return _bracketed(self.host) + port
+
+
+def classify(address: Address) -> str | None:
+    """What keeps an address from being an ordinary one on the internet, if anything."""
+    if isinstance(address, ipaddress.IPv6Address) and int(address) > 1:
+        carries = any(address in ipaddress.IPv6Network(net) for net in _CARRY_IPV4)
+        inner = ipaddress.IPv4Address(address.packed[-4:]) if carries else None
+        address = address.ipv4_mapped or address.sixtofour or inner or address
+    if str(address) in _METADATA:
+        return "metadata"
+    if address.is_loopback or address.is_unspecified:
+        return "loopback"
+    if address.is_link_local:
+        return "link-local"
+    special = any(address in ipaddress.ip_network(net) for net in _ALSO_PRIVATE)
+    ordinary = address.is_global and not (special or address.is_multicast or address.is_reserved)
+    return None if ordinary else "private"
+
+
+class Decision(NamedTuple):
+    allowed: bool
+    rule: str
+    hint: str = ""
+    askable: bool = False  # No rule spoke, so a person may.
+
+
+class Rules:
+    def __init__(self, allow: Iterable[str], deny: Iterable[str]) -> None:
+        self.allow = [Pattern.parse(text) for text in allow]
+        self.deny = [Pattern.parse(text) for text in deny]
+
+    def _denial(self, destination: Destination) -> Decision | None:
+        found = next((p for p in self.deny if p.matches(destination, denying=True)), None)
+        return found and Decision(False, f"network.deny has {found}", "remove it from that list")
+
+    def by_name(self, destination: Destination) -> Decision:
+        """The first decision. Only a name that passes it is ever looked up."""
+        if denial := self._denial(destination):
+            return denial
+        if found := next((p for p in self.allow if p.matches(destination)), None):
+            return Decision(True, f"network.allow has {found}")
+        hint = f"allow it with --allow-host {destination}"
+        return Decision(False, "not in the network allowlist (network.allow)", hint, askable=True)
+
+    def by_address(self, destination: Destination, resolved: str) -> Decision:
+        """The second decision, on each address that the name turned out to have."""
+        literal = Destination(normalise(resolved.partition("%")[0]), destination.port)
+        if denial := self._denial(literal):
+            return denial
+        kind = classify(ipaddress.ip_address(literal.host))
+        names = [literal, *[destination] * (destination.host == "localhost" and kind == "loopback")]
+        listed = any(p.host == n.host and p.matches(n) for p in self.allow for n in names)
+        if kind is None or listed:
+            return Decision(True, "its address is public, or listed")
+        rule = f"it resolves to {literal.host}, a {kind} address that is not itself listed"
+        return Decision(False, rule, f"allow it with --allow-host {literal}")

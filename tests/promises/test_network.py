@@ -1,0 +1,228 @@
+"""Promise 14: only named destinations, through the proxy."""
+
+import json
+import socket
+import subprocess
+import sys
+import urllib.request
+
+import pytest
+from support import PYTHON, eventually, py, sh
+
+import jail
+from jail.network import conversation, gatekeeper, proxy
+
+VIA = {"http": "", "connect": "-p", "socks": "-x socks5h://${http_proxy#http://}"}
+
+RAW = """
+import os, socket, time
+def dial():
+    return socket.create_connection(("127.0.0.1", int(os.environ["http_proxy"].rpartition(":")[2])))
+"""
+
+
+@pytest.fixture(autouse=True)
+def lookups(monkeypatch):
+    """No test asks a real name server: every name is this machine."""
+    asked, real = [], socket.getaddrinfo
+
+    def resolve(host, *rest, **more):
+        asked.append(host)
+        return real("127.0.0.1", *rest, **more)
+
+    monkeypatch.setattr(gatekeeper.socket, "getaddrinfo", resolve)
+    return asked
+
+
+@pytest.mark.parametrize("via", VIA)
+def test_only_named_destinations_are_reached(serve, via):
+    allowed, other = serve(), serve()
+    script = f"curl -sf {VIA[via]} {allowed.url}/hello; curl -sf {VIA[via]} {other.url}/hello"
+    result = sh(script, allow_host=[allowed.host])
+    assert result.stdout == "hello" and result.exit_code != 0 and other.seen == []
+    (denial,) = result.denials
+    assert (denial.kind, denial.target) == ("network", other.host)
+    assert denial.hint.endswith(f"--allow-host {other.host}")
+
+
+def test_a_refusal_is_a_403_and_a_line_on_stderr(cli, serve):
+    allowed, other = serve(), serve()
+    done = cli("run", "-p", "dev", "--allow-host", allowed.host, "curl", "-si", other.url)
+    assert "403" in done.stdout.splitlines()[0] and "network.allow" in done.stdout
+    assert done.stderr.startswith("jail: ") and f"--allow-host {other.host}" in done.stderr
+
+
+def test_going_around_the_proxy_reaches_nothing(serve):
+    server = serve()
+    assert sh(f"curl -s --noproxy '*' {server.url}/hello", allow_host=[server.host]).exit_code == 7
+
+
+def test_deny_wins_under_every_spelling(serve, profile):
+    port = serve().port
+    spellings = ["127.0.0.1", "2130706433", "0x7f.1", "[::ffff:127.0.0.1]", "LOCALHOST."]
+    code = (
+        RAW
+        + f"""
+for host in {spellings}:
+    (s := dial()).send(f"CONNECT {{host}}:{port} HTTP/1.1\\r\\nHost: x\\r\\n\\r\\n".encode())
+    print(s.recv(99).split()[1].decode())
+"""
+    )
+    allow = f'[network]\nallow = ["127.0.0.1:{port}", "localhost:{port}"]\n'
+    assert py(code, profile(allow)).stdout.split() == ["200"] * 5
+    assert py(code, profile(allow + 'deny = ["127.0.0.1", "::1"]')).stdout.split() == ["403"] * 5
+
+
+def test_only_allowed_names_are_resolved_and_only_once(serve, lookups):
+    port = serve().port
+    script = f"curl -s http://app.example.com:{port}/hello http://data.example.org:{port}/"
+    hosts = [f"*.example.com:{port}"]
+    assert "a loopback address" in sh(script, allow_host=hosts).denials[0].rule
+    assert sh(script, allow_host=[*hosts, f"127.0.0.1:{port}"]).stdout.startswith("hello")
+    assert [name for name in lookups if "example" in name] == ["app.example.com"] * 2
+
+
+@pytest.mark.parametrize("via", VIA)
+def test_another_name_in_the_host_header_is_refused(serve, via):
+    server = serve()
+    result = sh(
+        f"curl -s {VIA[via]} -H 'Host: example.com' {server.url}/hello", allow_host=[server.host]
+    )
+    assert "Host header" in result.denials[0].rule and server.seen == []
+
+
+def test_another_tls_server_name_is_refused(serve):
+    server = serve(tls=True)
+    fronted = f"curl -sk --connect-to example.com:443:{server.host} https://example.com/hello"
+    result = sh(f"{fronted}; curl -s {server.url}/hello", allow_host=[server.host])
+    assert result.stdout == "hello" and "server name is example.com" in result.denials[0].rule
+
+
+@pytest.mark.parametrize(("tls", "via"), [(False, "http"), (False, "connect"), (True, "connect")])
+def test_large_bodies_pass_both_ways(serve, ws, tls, via):
+    server = serve(tls)
+    (ws / "big").write_bytes(bytes(range(256)) * 20_000)
+    script = f"curl -sf {VIA[via]} --data-binary @big {server.url}/ -o back && cmp big back"
+    assert sh(script, allow_host=[server.host]).exit_code == 0
+
+
+def test_an_upgrade_and_a_server_that_speaks_first(serve, listener):
+    server, port = serve(), listener.getsockname()[1]
+    code = (
+        RAW
+        + f"""
+(s := dial()).send(b"GET {server.url}/upgrade HTTP/1.1\\r\\nHost: {server.host}\\r\\n"
+                   b"Connection: upgrade\\r\\nUpgrade: shout\\r\\n\\r\\n")
+s.recv(999); s.send(b"quiet\\n"); print(s.recv(99))
+(s := dial()).send(b"CONNECT 127.0.0.1:{port} HTTP/1.1\\r\\nHost: x\\r\\n\\r\\n")
+print(s.makefile("rb").read().rpartition(b"\\n")[2])
+"""
+    )
+    with jail.Jail("dev", allow_host=[server.host, f"127.0.0.1:{port}"]) as j:
+        process = j.spawn([PYTHON, "-c", code])
+        listener.settimeout(60)
+        with listener.accept()[0] as connection:
+            connection.send(b"banner")
+        assert process.stdout.read() == b"b'QUIET\\n'\nb'banner'\n"
+
+
+def test_allow_port_and_publish(serve, ws):
+    granted, other = serve(), serve()
+    with socket.create_server(("127.0.0.1", 0)) as placeholder:
+        port = placeholder.getsockname()[1]
+        with pytest.raises(jail.SetupError, match="cannot publish"):
+            jail.Jail("dev", publish=[port])
+
+    def fetch():
+        try:
+            return urllib.request.urlopen(f"http://127.0.0.1:{port}/README.md").read()
+        except OSError:
+            return None
+
+    with jail.Jail("dev", allow_port=[granted.port], publish=[port]) as j:
+        assert (
+            j.run(["curl", "-s", f"{granted.url}/hello", f"{other.url}/hello"]).stdout == b"hello"
+        )
+        j.spawn([PYTHON, "-m", "http.server", "-b", "127.0.0.1", str(port)])
+        assert eventually(fetch) == b"TODO: write\n"
+    assert fetch() is None and other.seen == []
+
+
+def test_the_jails_own_servers_still_answer_it(serve):
+    script = f"""{PYTHON} -m http.server -b 127.0.0.1 8000 >/dev/null 2>&1 &
+        until curl -sf http://localhost:8000/README.md; do sleep 0.1; done"""
+    for hosts in (["example.com"], [serve().host]):
+        assert sh(script, allow_host=hosts, timeout=60).stdout == "TODO: write\n"
+
+
+def test_chaining_through_the_hosts_own_proxy(serve, monkeypatch):
+    upstream, plain, secure, other = serve(), serve(), serve(tls=True), serve(tls=True)
+    for name in ("http_proxy", "HTTPS_PROXY"):
+        monkeypatch.setenv(name, f"http://user:canary@{upstream.host}")
+    script = f"curl -s {plain.url}/hello {secure.url}/hello {other.url}/hello; env | grep -c canary"
+    assert (
+        sh(script, allow_host=[plain.host, secure.host]).stdout == "from the upstream proxyhello0\n"
+    )
+    assert [path for _, path, _ in upstream.seen] == [f"{plain.url}/hello", secure.host]
+    assert all("Proxy-Authorization" in headers for _, _, headers in upstream.seen)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    assert sh(f"curl -s {plain.url}/hello", allow_host=[plain.host]).stdout == "hello"
+
+
+def test_a_callback_approves_each_host_once(serve, profile):
+    yes, no, denied, asked = serve(), serve(), serve(), []
+
+    def ask(host, port):
+        asked.append(port)
+        return port == yes.port
+
+    urls = " ".join(f"{server.url}/hello" for server in (yes, no, denied) * 2)
+    result = sh(f"curl -sf {urls}", profile(f'network.deny = ["{denied.host}"]'), ask=ask)
+    assert result.stdout == "hellohello" and asked == [yes.port, no.port]
+
+
+def test_with_nobody_there_asking_denies_at_once(cli, serve):
+    command = ["run", "-p", "dev", "--ask", "--json", "curl", "-sf", serve().url]
+    done = cli(*command, input="y\n", start_new_session=True)
+    assert json.loads(done.stdout)["denials"][0]["kind"] == "network"
+
+
+def test_why_agrees_with_the_proxy(cli, serve):
+    allowed, other = serve(), serve()
+    options = ["-p", "dev", "--allow-host", allowed.host, "--allow-host", f"*:{other.port}"]
+    for url in (allowed.url, other.url, f"http://localhost:{allowed.port}"):
+        reached = cli("run", *options, "curl", "-sf", url).returncode == 0
+        assert (
+            (cli("why", *options, "connect", url).returncode == 0)
+            == reached
+            == (url == allowed.url)
+        )
+
+
+def test_a_client_cannot_exhaust_the_proxy(serve, monkeypatch):
+    monkeypatch.setattr(proxy, "MAX_CONNECTIONS", 4)
+    monkeypatch.setattr(proxy, "IDLE_SECONDS", 3)
+    monkeypatch.setattr(conversation, "GREETING_SECONDS", 2)
+    server = serve()
+    code = (
+        RAW
+        + f"""
+with dial() as s:
+    s.sendall(b"GET {server.url}/ HTTP/1.1\\r\\nA: " + b"a" * 70000 + b"\\r\\n\\r\\n")
+    print(s.recv(12))
+silent, idle = dial(), [dial() for _ in range(4)]
+for s in idle:
+    s.send(b"CONNECT {server.host} HTTP/1.1\\r\\nHost: x\\r\\n\\r\\n")
+print([s.recv(99)[:12] for s in idle][-1])
+silent.setblocking(False)
+print(silent.recv(1), idle[0].recv(1))
+"""
+    )
+    result = py(code, allow_host=[server.host])
+    assert result.stdout.splitlines() == ["b'HTTP/1.1 431'", "b'HTTP/1.1 200'", "b'' b''"]
+
+
+def test_no_proxy_starts_without_network():
+    code = "import jail, sys; print(jail.run(['env'], 'dev').stdout, 'asyncio' in sys.modules)"
+    said = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert said.endswith("False\n") and "proxy" not in said.lower()
