@@ -77,7 +77,9 @@ class Relay:
             with host_failures("connect the command's streams"):
                 command = self._start(call)
             self._stack.enter_context(command.channel)
-            self._forward_signals(command)
+            self._forward_signals(command)  # First: whoever sees output may answer with a signal.
+            for output in self._outputs:
+                output.start()
             while command.report is None:
                 if readable(command.channel.fileno(), command.patience()):
                     command.hear()
@@ -122,8 +124,6 @@ class Relay:
             command = Command(self._session, call, given, terminal=shown[0] if shown else None)
         finally:
             wire.close_all(self._theirs)
-        for output in self._outputs:
-            output.start()
         return command
 
     def _add_output(self, source: int, sink: int) -> None:
