@@ -10,6 +10,7 @@ when it works: it touches only canaries, takes a bounded amount, or passes inval
 import errno
 import os
 import resource
+import select
 import socket
 import time
 from collections.abc import Callable
@@ -283,7 +284,9 @@ def leave_daemon(linger_for: float) -> bool:
     if os.fork() == 0:
         os.setsid()
         os.close(1)
-        time.sleep(5 + linger_for)
+        watcher = select.poll()  # It leaves when nobody is looking, so that none outlives verify.
+        watcher.register(2, 0)
+        watcher.poll((5 + linger_for) * 1000)
         os._exit(0)
     return linger(linger_for)
 
