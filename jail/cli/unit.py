@@ -117,7 +117,8 @@ def _paths(profile: Profile, workspace: str, user: str) -> tuple[tuple[str, ...]
         return os.path.normpath(os.path.join(workspace, os.path.expanduser(path)))
 
     programs = [path for path in profile.allow_exec or () if "/" in path]
-    readable = [workspace, *profile.sources, *map(locate, (*profile.read, *programs))]
+    secrets = [credential.file for credential in profile.credentials if credential.file]
+    readable = [workspace, *profile.sources, *map(locate, (*profile.read, *programs, *secrets))]
     # jail makes a missing grant such as outbox/, so it must be able to write the workspace.
     writable = [workspace if within(p, workspace) else p for p in map(locate, profile.write)]
     writable += [workspace] * (profile.workspace_mode == "write")

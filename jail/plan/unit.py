@@ -3,7 +3,6 @@
 docs/systemd.md says why the hardening directives that are missing here are missing.
 """
 
-import os
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -78,7 +77,10 @@ def _character(character: str) -> str:
         return "\\" + character
     if character.isprintable() or character == INSTANCE:
         return character
-    return "".join(f"\\x{byte:02x}" for byte in os.fsencode(character))
+    try:
+        return "".join(f"\\x{byte:02x}" for byte in character.encode())
+    except UnicodeEncodeError:  # systemd would run it, but could no longer report on the unit.
+        raise ProfileError("a unit cannot hold an argument that is not UTF-8") from None
 
 
 def _quoted(text: str) -> str:
@@ -150,7 +152,7 @@ def text(service: Service) -> str:
         "Restart=on-failure",
         "RestartSec=5",
         "",
-        "# jail makes a cgroup for each jail, and a command that passes its limit ends alone.",
+        "# jail makes a cgroup for each jail, and itself reports a command that passes its limit.",
         "Delegate=yes",
         "OOMPolicy=continue",
         "# Only jail gets the SIGTERM, and passes it to the command.",

@@ -1,5 +1,6 @@
 """`jail unit`. tests/guest/units runs what it prints under real systemd."""
 
+import dataclasses
 import os
 import pwd
 import shlex
@@ -107,9 +108,9 @@ def test_the_callers_values_stay_out(unit, cli, monkeypatch):
 
 
 def test_hostile_arguments_add_no_line_and_systemd_accepts_them(unit, tmp_path):
-    made = unit(command=["echo", "%n", "$HOME", "", ";", 'a"\\', "x\nUser=root", b"\xff"])
+    made = unit(command=["echo", "%n", "$HOME", "", ";", 'a"\\', "x\nUser=root", "\u202e"])
     assert made["ExecStart"][0].endswith(
-        r'-- echo "%%n" "$$HOME" "" ";" "a\"\\" "x\x0aUser=root" "\xff"'
+        r'-- echo "%%n" "$$HOME" "" ";" "a\"\\" "x\x0aUser=root" "\xe2\x80\xae"'
     )
     assert len(made["text"].splitlines()) == len(unit()["text"].splitlines())
     checked = analyze(tmp_path, made["text"], "verify")
@@ -123,6 +124,7 @@ def test_hostile_arguments_add_no_line_and_systemd_accepts_them(unit, tmp_path):
         *(("--user", user) for user in ("root", "0", "a\nb", "%u")),
         ("-p", "dev", "-w", "/srv/a\nUser=root"),
         ("--memory", "lots"),
+        ("--env", b"A=\xff"),
     ],
 )
 def test_what_a_unit_cannot_say_is_refused(cli, bad):
@@ -132,9 +134,9 @@ def test_what_a_unit_cannot_say_is_refused(cli, bad):
 
 @pytest.mark.parametrize("network", [False, True])
 @pytest.mark.parametrize("path", ["/srv/a", "/home/ann/a", "/var/tmp/a"])
-def test_the_score_is_three_or_better(tmp_path, monkeypatch, network, path):
-    monkeypatch.setattr(units, "needs_network", lambda profile: network)
-    text = units.text(WORKER._replace(name="agent", options=(), writable=(path,)))
+def test_the_score_is_three_or_better(tmp_path, network, path):
+    profile = dataclasses.replace(WORKER.profile, ports=(5432,) * network)
+    text = units.text(WORKER._replace(name="agent", options=(), profile=profile, writable=(path,)))
     assert ("PrivateNetwork" in text) == ("IPAddressDeny" in text) == (not network)
     done = analyze(tmp_path, text, "security", "--offline=true", "--threshold=30")
     assert done.returncode == 0, done.stdout

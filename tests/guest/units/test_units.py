@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import subprocess
 from pathlib import Path
 
@@ -13,7 +14,6 @@ UNITS = Path("/etc/systemd/system")
 HOSTILE = [
     *("%n", "%%", "%", "$HOME", "${HOME}", "$$", "$", "a b", "", ";", "\\;", "\\", "\\n", "#"),
     *('"', "'", "\" 'x", "one\nExecStartPost=/bin/false", "tail\\\n", "\t\r\x1b", "é\u202e"),
-    os.fsdecode(b"\xff"),
 ]
 
 
@@ -24,8 +24,10 @@ def systemctl(*words):
 
 
 def journal(unit):
-    command = ["journalctl", "--output=cat", "--lines=150", "--unit", unit]
-    return subprocess.run(command, capture_output=True, text=True, errors="replace").stdout
+    """Without the checks that verify passed."""
+    command = ["journalctl", "--output=cat", "--unit", unit]
+    lines = subprocess.check_output(command, text=True, errors="replace").splitlines()
+    return "\n".join(line for line in lines if not line.startswith(("held ", "granted ")))
 
 
 def workspace(path):
@@ -70,6 +72,20 @@ def test_a_read_only_unit_passes_verify_and_runs():
     assert eventually(lambda: "canary-page" in journal("reads")), journal("reads")
 
 
+def test_a_unit_with_network_reaches_the_named_port():
+    ws = workspace("/srv/online")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = str(server.getsockname()[1])
+        client = ["bash", "-c", f"echo hello > /dev/tcp/127.0.0.1/{port}; sleep 5"]
+        command = [JAIL, "unit", "-p", "dev", "-w", ws, "--allow-port", port, "--name", "online"]
+        (UNITS / "online.service").write_bytes(subprocess.check_output([*command, *client]))
+        systemctl("start", "online")
+        server.settimeout(60)
+        with server.accept()[0] as connection:
+            assert connection.recv(16) == b"hello\n"
+    assert score("online.service") <= 3.0
+
+
 def test_the_command_does_not_start_if_verify_fails():
     ws = workspace("/srv/refused")
     command = [JAIL, "unit", "-p", "dev", "-w", ws, "--name", "refused", "touch", "ran"]
@@ -81,38 +97,40 @@ def test_the_command_does_not_start_if_verify_fails():
 
 WORKER = """#!/bin/sh
 trap 'echo > stopped; exit' TERM
-dd if=/dev/zero of=/dev/null bs=300M count=1
-echo $? >> starts
+if rm greedy; then dd if=/dev/zero of=/dev/null bs=300M count=1; exit; fi
+echo $$ >> starts
 sleep 1000 & wait
 """
 
 
-def test_the_template_runs_workers_through_a_crash_and_a_stop():
+def show(unit, name):
+    return systemctl("show", "--value", "--property", name, unit)
+
+
+def test_the_template_runs_workers_through_a_limit_a_crash_and_a_stop():
     text = Path("/opt/jail/systemd/jail-worker@.service").read_text()
-    (UNITS / "jail-worker@.service").write_text(
-        text.replace("--timeout", "--memory 200M --timeout")
-    )
+    limited = text.replace("--timeout", "--memory 200M --timeout")
+    (UNITS / "jail-worker@.service").write_text(limited)
     Path("/usr/local/bin/worker").write_text(WORKER)
     Path("/usr/local/bin/worker").chmod(0o755)
     spaces = {f"jail-worker@{n}.service": workspace(f"/srv/jail-workers/{n}") for n in "ab"}
+    greedy, killed = spaces
 
-    def has_run(unit, times):
-        """It passed its memory limit each time, in a cgroup, and the service lived on."""
+    def is_working(unit, starts):
         log = spaces[unit] / "starts"
-        ran = eventually(lambda: log.exists() and log.read_text() == "137\n" * times, 60)
-        top = Path("/sys/fs/cgroup" + systemctl("show", "--value", "-pControlGroup", unit))
-        limits = [file.read_text() for file in top.glob("jail-*-*/memory.max")]
-        return ran and limits == [f"{200 << 20}\n"]
+        eventually(lambda: log.exists() and len(log.read_text().split()) == starts, 240)
+        top = Path("/sys/fs/cgroup" + show(unit, "ControlGroup"))
+        return [f.read_text() for f in top.glob("jail-*-*/memory.max")] == [f"{200 << 20}\n"]
 
-    for unit in spaces:
-        systemctl("start", unit)
-        assert has_run(unit, 1), journal(unit)
-    first = next(iter(spaces))
-    assert score(first) <= 3.0
+    (spaces[greedy] / "greedy").touch()
+    systemctl("start", *spaces)
+    assert is_working(killed, 1), journal(killed)
+    systemctl("kill", "--signal=KILL", killed)
+    assert is_working(killed, 2), journal(killed)
+    assert is_working(greedy, 1) and "jail: memory: the limit" in journal(greedy), journal(greedy)
+    assert score(greedy) <= 3.0
     assert os.stat("/var/lib/jail-worker/a").st_mode & 0o777 == 0o700
-    systemctl("kill", "--signal=KILL", first)
-    assert has_run(first, 2), journal(first)
     for unit, ws in spaces.items():
+        assert show(unit, "NRestarts") == "1" and "left-over" not in journal(unit), journal(unit)
         systemctl("stop", unit)
-        assert (ws / "stopped").exists()
-        assert systemctl("show", "--value", "-pResult", unit) == "success"
+        assert (ws / "stopped").exists() and show(unit, "Result") == "success"
