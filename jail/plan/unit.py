@@ -102,14 +102,22 @@ def _path(path: str) -> str:
     return _quoted(path)
 
 
+def _can_bind(paths: list[str]) -> bool:
+    """systemd 257 fails to start a unit whose bind mounts have odd characters in their names."""
+    return all(map(_PLAIN.fullmatch, paths))
+
+
 def _files(service: Service) -> Iterator[str]:
     used = (*service.readable, *service.writable)
     homes = sorted({match[0] for match in map(_HOME.match, used) if match})
     temporary = sorted({match[0] for match in map(_TEMPORARY.match, used) if match})
     yield "ProtectSystem=strict"
-    yield "ProtectHome=" + ("tmpfs" if homes else "yes")
-    yield from (f"BindReadOnlyPaths={_path(path)}" for path in homes)
-    if {"/tmp", "/var/tmp"} & {*temporary}:
+    if _can_bind(homes):
+        yield "ProtectHome=" + ("tmpfs" if homes else "yes")
+        yield from (f"BindReadOnlyPaths={_path(path)}" for path in homes)
+    else:
+        yield "ProtectHome=read-only"
+    if {"/tmp", "/var/tmp"} & {*temporary} or not _can_bind(temporary):
         yield "ReadWritePaths=/tmp /var/tmp"
     else:
         yield "PrivateTmp=yes"

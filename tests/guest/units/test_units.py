@@ -43,7 +43,7 @@ def score(unit):
     return float(verdict.split(": ")[1].split()[0])
 
 
-@pytest.mark.parametrize("parent", ["/srv", "/var/tmp", "/home/shared"])
+@pytest.mark.parametrize("parent", ["/srv", "/var/tmp", "/var/tmp/plain", "/home/shared"])
 def test_hostile_arguments_and_paths_stay_text(parent):
     ws = workspace(f"{parent}/a b%n$HOME\"'\\:é")
     name = "hostile" + parent.replace("/", "-")
