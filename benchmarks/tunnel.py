@@ -12,7 +12,8 @@ import jail
 CLIENT = """
 import os, socket, sys
 port, proxy = sys.argv[1], os.environ.get("http_proxy")
-connection = socket.create_connection(("127.0.0.1", int(proxy.rpartition(":")[2] if proxy else port)))
+first_hop = int(proxy.rpartition(":")[2] if proxy else port)
+connection = socket.create_connection(("127.0.0.1", first_hop))
 if proxy:
     connection.send(f"CONNECT 127.0.0.1:{port} HTTP/1.1\\r\\nHost: x\\r\\n\\r\\n".encode())
     connection.recv(99)

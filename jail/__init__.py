@@ -7,19 +7,30 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from jail.errors import CommandError, DeniedError, JailError, ProfileError, SetupError
+    from jail.errors import (
+        CommandError,
+        DeniedError,
+        JailError,
+        ProfileError,
+        SetupError,
+        StageError,
+    )
     from jail.policy.profile import Profile
     from jail.result import Denial, Result
     from jail.runtime.aio import AsyncJail, AsyncProcess
     from jail.runtime.jail import Jail, run
     from jail.runtime.pool import Pool
     from jail.runtime.process import Process
+    from jail.runtime.stages import Applied, Stage, stages
+    from jail.stage.changes import Change
     from jail.verifier.report import Check, Report
     from jail.verifier.run import verify
 
 __all__ = [
+    "Applied",
     "AsyncJail",
     "AsyncProcess",
+    "Change",
     "Check",
     "CommandError",
     "Denial",
@@ -33,19 +44,24 @@ __all__ = [
     "Report",
     "Result",
     "SetupError",
+    "Stage",
+    "StageError",
     "run",
+    "stages",
     "verify",
 ]
 
 # Each name is imported at first use: the fork server and the command line need few of them.
 _HOMES = {
-    "errors": "CommandError DeniedError JailError ProfileError SetupError",
+    "errors": "CommandError DeniedError JailError ProfileError SetupError StageError",
     "policy.profile": "Profile",
     "result": "Denial Result",
     "runtime.aio": "AsyncJail AsyncProcess",
     "runtime.jail": "Jail run",
     "runtime.pool": "Pool",
     "runtime.process": "Process",
+    "runtime.stages": "Applied Stage stages",
+    "stage.changes": "Change",
     "verifier.report": "Check Report",
     "verifier.run": "verify",
 }

@@ -34,6 +34,10 @@ class DeniedError(JailError):
     """The jail refused a file method."""
 
 
+class StageError(JailError):
+    """A stage does not exist, is in use, or cannot be read."""
+
+
 class CommandError(JailError):
     """A command run with ``check=True`` failed. ``result`` holds what happened."""
 

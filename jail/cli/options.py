@@ -51,12 +51,15 @@ def jail_options(default_profile: str = "reader") -> Callable[[F], F]:
         _grant("--allow-port", "PORT", "Let it reach this port of your loopback."),
         _grant("--publish", "PORT", "Offer this port of the jail's on your loopback."),
         click.option("--ask", is_flag=True, help="Ask on the terminal about other hosts."),
+        click.option("--stage", is_flag=True, help="Keep its changes to the workspace for review."),
         click.option("--timeout", metavar="30s", help='Wall time. "none" lifts any limit.'),
         click.option("--memory", metavar="512M", help="Memory of all its processes."),
         click.option("--cpus", metavar="0.5", help="Share of the CPUs."),
         click.option("--processes", metavar="64", help="Processes and threads."),
         click.option("--max-output", metavar="1M", help="Keep only the start and end of more."),
         click.option("--user", metavar="NAME", help="Run as this host user (root only)."),
+        click.option("--agent-id", metavar="ID", help="Who is acting, for the audit log."),
+        click.option("--task-id", metavar="ID", help="What for, for the audit log."),
     ]
 
     def decorate(function: F) -> F:

@@ -18,6 +18,7 @@ from jail.runtime.capture import Capture
 from jail.runtime.command import Call, Command
 from jail.runtime.exchange import CHUNK, open_pipe
 from jail.runtime.session import Session, host_failures, readable
+from jail.runtime.trail import OUTPUT_KEPT
 
 _FORWARDED = (
     signal.SIGINT,
@@ -94,7 +95,7 @@ class Relay:
         captures = [output.capture for output in self._outputs]
         truncated = self._capped and any(capture.truncated for capture in captures)
         out, err = (capture.value() for capture in captures) if self._capture else (b"", b"")
-        result = command.result(out, err, truncated)
+        result = command.result(out, err, truncated, [capture.value() for capture in captures])
         for error in filter(None, (output.error for output in self._outputs)):
             lost = f"the command's output could not be written: {error.strerror}"
             code = result.exit_code or 1
@@ -127,7 +128,7 @@ class Relay:
         return command
 
     def _add_output(self, source: int, sink: int) -> None:
-        cap = self._session.plan.profile.max_output if self._capped else 1
+        cap = self._session.plan.profile.max_output if self._capped else OUTPUT_KEPT
         self._outputs.append(
             _Output(source, None if self._capture else sink, cap, not self._capped)
         )

@@ -1,7 +1,6 @@
 """`jail run` and `jail shell`."""
 
 import contextlib
-import functools
 import os
 import signal
 from typing import Any
@@ -10,9 +9,10 @@ import click
 
 from jail.cli import console, options
 from jail.cli.relay import Relay
+from jail.policy import executed
 from jail.policy.options import Request
 from jail.result import Result
-from jail.runtime import planner
+from jail.runtime import outcome, planner
 from jail.runtime.command import Call
 from jail.runtime.session import Session
 
@@ -62,22 +62,29 @@ def execute(request: Request, call: Call, *, capture: bool, capped: bool) -> Res
     # Until there is a command to pass it to, an interrupt simply ends us, and so the jail.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    if request.profile.has_network:
+    hooks = request.hooks._replace(say=console.say)
+    if request.profile.ask:
         from jail.cli.asking import ask
 
-        refused = functools.lru_cache(1024)(lambda denial: console.say(f"refused {denial}"))
-        hooks = request.hooks._replace(ask=ask if request.profile.ask else None, on_refusal=refused)
-        request = request._replace(hooks=hooks)
-    with contextlib.closing(Session(request)) as session:
+        hooks = hooks._replace(ask=ask)
+    with contextlib.closing(Session(request._replace(hooks=hooks))) as session:
         return Relay(session, capture=capture, capped=capped).run(call._replace(last=True))
 
 
 def explain(result: Result[bytes]) -> None:
+    """Say what alerts have not. Programs try much in passing, so a success needs no excuse."""
     for denial in result.denials:
-        # Programs try much in passing, so a success needs no excuse. The proxy has had its say.
-        if result.exit_code != 0 and denial.kind != "network":
+        alerted = denial.kind == "network" or (
+            denial.kind == "syscall" and outcome.is_grave(denial)
+        )
+        if result.exit_code != 0 and not alerted:
             console.say(str(denial))
     if result.truncated:
         console.say("the output passed --max-output, so its middle was left out")
     for warning in result.warnings:
-        console.say(warning if result.status == "not_found" else f"warning: {warning}")
+        if not warning.endswith(executed.WARNING):
+            console.say(warning if result.status == "not_found" else f"warning: {warning}")
+    if result.stage:
+        console.say(
+            f"staged as {result.stage}; see `jail diff`, then `jail apply` or `jail discard`"
+        )

@@ -36,6 +36,8 @@ def launch(job: Job) -> None:
     cgroup = job.cgroups.create(spec.limits)
     spawner = Spawner(spec, job.filters.command)
     cgroup.join()
+    if spec.overlay:
+        os.chdir(spec.overlay[1])  # While we still may, under --user.
     if spec.account:
         privileges.become(*spec.account)
     init = job.bubblewrap.wait_for_init()
@@ -68,6 +70,8 @@ def _build_and_enter(
     try:
         pidfd, links = os.pidfd_open(init), os.open(f"/proc/{init}/ns", os.O_PATH)
         tree.enter_owner(init)
+        if spec.overlay:
+            tree.overlay(spec.overlay[0])
         trees = tree.gather(spec.steps, spec.limits.tmp_size)
     finally:
         bubblewrap.wait_until_ready()  # If it failed, that is the error worth reporting.
@@ -92,6 +96,7 @@ def _enforced(spec: Spec, abi: int, loaders_barred: bool) -> dict[str, str]:
     layers = {
         "namespaces": "bubblewrap",
         "files": "mounts" + also_landlock,
+        "stage": spec.overlay and "overlayfs",
         "landlock": abi and f"abi {abi}",
         "exec": not spec.syscalls.any_program
         and "noexec" + also_landlock + "+binfmt_misc" * loaders_barred,

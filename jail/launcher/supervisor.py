@@ -146,8 +146,10 @@ class Supervisor:
     def _take_refusals(self) -> None:
         with contextlib.suppress(BlockingIOError):
             while report := wire.receive(self._server, socket.MSG_DONTWAIT)[0]:
-                if command := self._commands.get(report[0]):
+                command = self._commands.get(report[0])
+                if command and report[1] not in command.refused:
                     command.refused[report[1]] = None
+                    wire.offer(command.channel, ("refused", report[1]))
             self._stop()  # The fork server has died, and nobody would clear up after us.
 
     def _finish(self, command: _Command) -> None:

@@ -8,6 +8,7 @@ import errno
 import os
 from collections.abc import Sequence
 
+from jail.errors import SetupError
 from jail.linux import mounts, namespaces
 from jail.linux.mounts import NODEV, NOEXEC, NOSUID, RDONLY
 from jail.plan.spec import Step
@@ -42,6 +43,30 @@ def _copy(fd: int, flags: str, path: str) -> int:
     os.close(fd)
     mounts.mount_setattr(tree, _attributes(flags))
     return tree
+
+
+def overlay(workspace: str) -> None:
+    """Lay the stage, which is the current directory, over the workspace. Call before `gather`."""
+    lower = _open(workspace)
+    layers = {"lowerdir": f"/proc/self/fd/{lower}", "upperdir": "upper", "workdir": "work"}
+    try:
+        # Without `volatile`, closing the jail would sync the whole filesystem.
+        merged = mounts.fsmount("overlay", userxattr=None, volatile=None, **layers)
+    except OSError as error:
+        raise SetupError(
+            f"cannot stage: overlayfs refused ({error.strerror}). It needs the kernel's overlay "
+            "module, a workspace with no mount below it, and a state directory on a local "
+            "filesystem that is not itself an overlay (see XDG_STATE_HOME)"
+        ) from None
+    try:  # Where it cannot mark directories, overlayfs carries on, and brings deleted files back.
+        os.setxattr("work", "user.jail", b"")
+    except OSError:
+        raise SetupError(
+            "cannot stage: the state directory's filesystem has no user xattrs"
+        ) from None
+    mounts.move_mount(merged, lower)
+    os.close(merged)
+    os.close(lower)
 
 
 def gather(steps: Sequence[Step], tmp_size: int | None) -> dict[int, int]:

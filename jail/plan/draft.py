@@ -20,6 +20,7 @@ class Draft:
         self.warnings: list[str] = []
         self.create: list[str] = []
         self.unprotected: list[str] = []  # To be protected, but not there to mount on.
+        self.executed: list[str] = []
         self.tainted = [workspace]  # Trees whose content jailed code may have written.
 
     def locate(self, given: str) -> str:

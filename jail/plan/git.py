@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from jail.plan import grants, programs
 from jail.plan.draft import Draft
 from jail.plan.host import Account
-from jail.plan.rules import Rank, ancestors
+from jail.plan.rules import Rank, ancestors, within
 
 _WHY = "the host's git runs what it says"
 _PROTECTED = ("config", "config.worktree", "hooks", "commondir", "gitdir")
@@ -23,6 +23,11 @@ def add(draft: Draft, mode: str, account: Account) -> list[str]:
     dot_git = f"{draft.workspace}/.git"
     found = draft.host.resolve(dot_git)
     own = [dot_git] if found.is_dir else _add_linked(draft, dot_git, mode, account)
+    if mode == "stage":  # Nothing reaches the host unreviewed, so these are flagged instead.
+        for path in (path for top in own for path in _executed_from(draft, top)):
+            if within(real := draft.host.resolve(path).path, draft.workspace):
+                draft.executed.append(os.path.relpath(real, draft.workspace))
+        return []
     draft.restrict(dot_git, "pin" if found.is_dir else "protect", _WHY, Rank.SAFEGUARD)
     for directory in (nested for top in own for nested in _with_nested(draft, top)):
         for path in _executed_from(draft, directory):

@@ -38,10 +38,19 @@ def add(draft: Draft, request: Request, account: Account) -> None:
         if problem := exposure(draft, found, account, access):
             hint = "run from a project directory, or name one with --workspace"
             raise ProfileError(f"refusing the workspace {found.path}: {problem}; {hint}")
+        if profile.workspace_mode == "stage" and within(
+            draft.host.resolve(draft.host.state_dir).path, found.path
+        ):
+            raise ProfileError(
+                "cannot stage a workspace that holds jail's state; set XDG_STATE_HOME"
+            )
         draft.grant(found, access, f'workspace.mode = "{profile.workspace_mode}"', Rank.WORKSPACE)
     for access, rank in (("read", Rank.READ), ("write", Rank.WRITE)):
         for given in getattr(profile, access):
             found = _granted(draft, given, access, account)
+            if profile.workspace_mode == "stage" and found.path in draft.create:
+                draft.create.remove(found.path)  # The command can make it, in the stage.
+                continue
             draft.grant(found, access, f"files.{access} has {given}", rank)
     for given in profile.devices:
         draft.grant(_device(draft, given), "device", f"files.devices has {given}", Rank.WRITE)

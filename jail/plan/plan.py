@@ -36,6 +36,7 @@ class Plan(NamedTuple):
     network: network.Network
     create: tuple[str, ...]  # Directories to make in the workspace first.
     unprotected: tuple[str, ...]
+    executed: tuple[str, ...]  # What git's settings lead to in the workspace, if that is staged.
     git_dirs: tuple[str, ...]
     outer_repository: str | None
     warnings: tuple[str, ...]
@@ -87,6 +88,7 @@ def plan(request: Request, host: Host) -> Plan:
         require=profile.require
         + ("landlock",) * bool(syscalls.TRACING & {*profile.allow_syscalls}),
         cwd=cwd,
+        overlay=(draft.workspace, "") if profile.workspace_mode == "stage" else None,
         listen=(*profile.ports, *filter(None, [egress.proxy_port])),
     )
     return Plan(
@@ -99,6 +101,7 @@ def plan(request: Request, host: Host) -> Plan:
         network=egress,
         create=tuple(draft.create),
         unprotected=tuple(draft.unprotected),
+        executed=tuple(dict.fromkeys(draft.executed)),
         git_dirs=tuple(git_dirs),
         outer_repository=git.enclosing_repository(draft) if has_workspace else None,
         warnings=tuple(draft.warnings),

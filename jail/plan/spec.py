@@ -48,6 +48,7 @@ class Spec(NamedTuple):
     limits: Limits
     require: tuple[str, ...]
     cwd: str
+    overlay: tuple[str, str] | None  # The workspace, and the stage that takes its changes.
     listen: tuple[int, ...]  # Ports of the jail's loopback on which the caller will answer.
 
     def packed(self) -> tuple[Any, ...]:

@@ -1,5 +1,7 @@
 """Workspace files that git, shells, editors and agents on the host run without being asked."""
 
+from collections.abc import Iterable
+
 FILES = (
     "HEAD",  # With it, git may take the workspace itself for a git directory.
     ".envrc",
@@ -25,3 +27,32 @@ FILES = (
 DIRECTORIES = (".husky", ".githooks")
 # Inside a git directory.
 IN_GIT = ("config", "config.worktree", "commondir", "hooks", "modules", "rebase-merge")
+WARNING = "programs on the host may execute it; review it before you use git or an editor there"
+
+_PARENTS = {name.partition("/")[0] for name in FILES if "/" in name}
+_GIT_CONTAINERS = ("worktrees", "modules")
+
+
+def is_hook_directory(path: str) -> bool:
+    return path.endswith((".git/hooks", *DIRECTORIES))
+
+
+def matches(path: str, also: Iterable[str] = ()) -> bool:
+    """For a relative path that is not a directory, at any depth. `also` are more trees to flag.
+
+    A file or link in place of a parent counts, since it can redirect all that lies below.
+    """
+    if any(f"{path}/".startswith(f"{t}/") or t.startswith(f"{path}/") for t in also):
+        return True
+    parts = path.casefold().split("/")
+    if ".git" not in parts:
+        listed = f"/{path}".endswith(tuple(f"/{name}" for name in FILES))
+        return listed or parts[-1] in _PARENTS or any(part in DIRECTORIES for part in parts)
+    inside = parts[parts.index(".git") + 1 :]
+    if inside[:1] and inside[0] not in _GIT_CONTAINERS:
+        return inside[0] in IN_GIT
+    return (
+        len(inside) <= 2
+        or inside[-1] == "gitdir"
+        or any(p in IN_GIT and p != "modules" for p in inside)
+    )

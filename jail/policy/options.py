@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, TypedDict
 from jail.errors import ProfileError
 from jail.policy import schema, values
 from jail.policy.profile import Profile
-from jail.result import Denial
 
 StrPath = str | os.PathLike[str]
 ProfileLike = StrPath | Profile
@@ -30,7 +29,11 @@ class Options(TypedDict, total=False):
     cpus: float | str | None
     processes: int | str | None
     max_output: int | str | None
+    stage: bool
     user: str | None
+    agent_id: str | None
+    task_id: str | None
+    on_alert: Callable[[dict[str, Any]], object] | None
 
 
 _PROFILE_KEYS = {
@@ -54,8 +57,11 @@ class Hooks(NamedTuple):
     """What a jail needs from its caller while it runs. No plan depends on these."""
 
     ask: Callable[[str, int], bool] | None = None
-    on_refusal: Callable[[Denial], None] | None = None
-    direct: bool = False  # For verify, whose canaries are not behind the host's proxy.
+    agent_id: str | None = None
+    task_id: str | None = None
+    on_alert: Callable[[dict[str, Any]], object] | None = None
+    say: Callable[[str], None] | None = None  # Shows an alert, in place of `logging`.
+    verifying: bool = False  # Probes stay out of the log, and their canaries off the host's proxy.
 
 
 class Request(NamedTuple):
@@ -82,14 +88,30 @@ def request(profile: ProfileLike, workspace: StrPath | None, options: Mapping[st
         changes.pop("allow_exec", None)  # Grants only add, and "any" already has them all.
     if ask := options.get("ask"):
         changes["ask"] = True
+    if options.get("stage"):
+        if base.workspace_mode == "none":
+            raise ProfileError(f"stage: profile {base.name} has no workspace")
+        changes["workspace_mode"] = "stage"
     user = options.get("user")
     return Request(
         schema.updated(base, changes),
         _workspace(workspace),
         None if user is None else schema.checked(values.text, user, "user"),
         changes.get("hide", ()),
-        Hooks(ask if callable(ask) else None),
+        Hooks(
+            ask if callable(ask) else None,
+            _label(options, "agent_id"),
+            _label(options, "task_id"),
+            options.get("on_alert"),
+        ),
     )
+
+
+def _label(options: Mapping[str, Any], name: str) -> str | None:
+    label: str | None = options.get(name)
+    if label is not None and len(schema.checked(values.text, label, name)) > 200:
+        raise ProfileError(f"{name}: longer than 200 characters")
+    return label
 
 
 def _workspace(given: StrPath | None) -> str:

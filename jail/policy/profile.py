@@ -62,6 +62,9 @@ class Profile:
     ask: bool = False
     credentials: tuple[Credential, ...] = ()
 
+    audit_files: bool = False
+    audit_output: bool = True
+
     @property
     def reachable(self) -> tuple[str, ...]:
         """The allowed hosts. Naming one for a credential allows it too."""

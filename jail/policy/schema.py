@@ -24,7 +24,7 @@ _paths = values.list_of(values.path)
 KEYS = {
     "description": Key("description", values.text),
     "require": Key("require", values.list_of(values.one_of("cgroup", "landlock"))),
-    "workspace.mode": Key("workspace_mode", values.one_of("read", "write", "none")),
+    "workspace.mode": Key("workspace_mode", values.one_of("read", "write", "stage", "none")),
     "workspace.protect": Key("protect", _paths),
     "workspace.mount_at": Key("mount_at", values.absolute_path, unset=None),
     "files.read": Key("read", _paths),
@@ -54,6 +54,8 @@ KEYS = {
     "network.credentials": Key(
         "credentials", values.list_of(values.credential), values.show_credentials
     ),
+    "audit.files": Key("audit_files", values.flag),
+    "audit.output": Key("audit_output", values.flag),
 }
 _TABLES = dict.fromkeys(key.partition(".")[0] for key in KEYS if "." in key)
 

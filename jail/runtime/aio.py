@@ -163,6 +163,10 @@ class AsyncJail:
         return self._jail.enforced
 
     @property
+    def stage(self) -> str | None:
+        return self._jail.stage
+
+    @property
     def closed(self) -> bool:
         return self._opened is None or self._opened.closed
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jail.errors import CommandError, ProfileError
 from jail.launcher import wire
-from jail.policy import options, schema, values
+from jail.policy import executed, options, schema, values
 from jail.result import Output, Result
 from jail.runtime import outcome
 from jail.runtime.session import Session, new_id
@@ -68,6 +68,7 @@ class Command:
         self.report: tuple[str, Any] | None = None
         session.mend()
         self._mark = session.egress.mark() if session.egress else 0
+        self._line = session.trail.starting(self.id, call.argv, self.cwd, call.env)
         self._began = self._ended = time.monotonic()
         order = (
             call.argv,
@@ -88,7 +89,10 @@ class Command:
         if message is None:
             late = self.timeout is not None and self._ended - self._began >= self.timeout
             message = ("lost", late)
-        if message[0] != "started":
+        if message[0] == "refused":
+            denial = outcome.syscall(self.session.plan, message[1])
+            self.session.trail.refused(denial, self.id, grave=outcome.is_grave(denial))
+        elif message[0] != "started":
             self.report = message
 
     def patience(self) -> float | None:
@@ -106,7 +110,14 @@ class Command:
     def send_signal(self, number: int) -> None:
         wire.offer(self.channel, int(signal.Signals(number)))
 
-    def result(self, stdout: Output, stderr: Output, truncated: bool = False) -> Result[Output]:
+    def result(
+        self,
+        stdout: Output,
+        stderr: Output,
+        truncated: bool = False,
+        streamed: Sequence[bytes] = (),
+    ) -> Result[Output]:
+        """Call once. `streamed` is output for the audit log that the Result does not hold."""
         assert self.report is not None
         session, (kind, details) = self.session, self.report
         if kind == "failed" and details[0] == "cwd":
@@ -120,10 +131,12 @@ class Command:
             ending = outcome.ended(session.plan, name, self.timeout, details)
         session.vacated = kind == "ended" and details["vacated"]
         unsaid, session.unsaid = session.unsaid, []
-        if self.call.last and session.tripwires.armed and not session.vacated:
-            session.close()  # Nothing may still be writing while we look.
+        if self.call.last and (
+            session.staging or (session.tripwires.armed and not session.vacated)
+        ):
+            session.close(wait=False)  # Nothing may still be writing while we look.
         tripped = session.tripwires.check(thorough=self.call.last or duration > 0.05)
-        return Result(
+        result = Result(
             status=ending.status,
             exit_code=ending.exit_code,
             stdout=stdout,
@@ -134,11 +147,17 @@ class Command:
             peak_memory=details["peak_memory"] if kind == "ended" else None,
             denials=ending.denials
             + (session.egress.refused_since(self._mark) if session.egress else []),
-            warnings=unsaid + ending.warnings + tripped,
+            warnings=unsaid
+            + ending.warnings
+            + [f"the command changed {path}: {executed.WARNING}" for path in tripped],
             enforced=session.enforced | ({"timeout": "launcher"} if self.timeout else {}),
             id=self.id,
-            stage=None,
+            stage=session.staging.id if session.staging else None,
         )
+        session.trail.ended(
+            result, self._line, streamed or (stdout, stderr), self.call.env, tripped
+        )
+        return result
 
 
 def checked(result: Result[Output], call: Call, check: bool) -> Result[Output]:

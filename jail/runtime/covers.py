@@ -40,6 +40,8 @@ class Covers:
         self._steps: dict[str, list[Step]] = {}
         for step in plan.spec.steps:
             rule, outer = plan.rules.get(step.target), enclosing(plan.rules, step.target)
+            if plan.spec.overlay and within(step.target, plan.spec.cwd):
+                continue  # Its mounts are on the overlay, which the host cannot rename in.
             if rule and outer and outer.from_host and (not rule.visible or outer.access == "write"):
                 self._steps.setdefault(outer.host_path(step.target), []).append(step)
         self._seen = _Look(list(self._steps))

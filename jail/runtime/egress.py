@@ -10,23 +10,27 @@ from jail.network.proxy import Proxy
 from jail.plan import network
 from jail.plan.plan import Plan
 from jail.plan.spec import Spec
+from jail.policy.hosts import Destination
 from jail.policy.options import Hooks
 from jail.result import Denial
+from jail.runtime.trail import Trail
 
 
 class Egress:
-    def __init__(self, plan: Plan, hooks: Hooks, obtain: Callable[[str, int], list[int]]) -> None:
-        self._hooks, self._count = hooks, itertools.count(1)
+    def __init__(
+        self, plan: Plan, hooks: Hooks, trail: Trail, obtain: Callable[[str, int], list[int]]
+    ) -> None:
+        self._trail, self._count = trail, itertools.count(1)
         self._refusals: collections.deque[tuple[int, Denial]] = collections.deque(maxlen=1000)
         self.proxy = Proxy(
             dataclasses.replace(plan.profile, credentials=plan.network.credentials),
             bundle=plan.network.bundle,
-            direct=hooks.direct,
+            direct=hooks.verifying,
             ask=hooks.ask,
             inside=lambda family: socket.socket(fileno=obtain("socket", int(family))[0]),
             own_port=plan.network.proxy_port,
             refuse=self._refuse,
-            record=lambda action, destination, outcome: None,
+            record=self._record,
         )
 
     def trusting(self, spec: Spec) -> Spec:
@@ -39,8 +43,14 @@ class Egress:
 
     def _refuse(self, denial: Denial) -> None:
         self._refusals.append((next(self._count), denial))
-        if self._hooks.on_refusal:
-            self._hooks.on_refusal(denial)
+        self._trail.refused(denial)
+
+    def _record(self, action: str, destination: Destination, detail: str) -> None:
+        """Raises if it cannot be written, and then the connection is not made."""
+        if action == "request":
+            self._trail.write(action, "low", "sent", f"{destination} {detail}")
+        else:
+            self._trail.write(action, "medium", detail, str(destination))
 
     def mark(self) -> int:
         return next(self._count)

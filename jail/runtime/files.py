@@ -15,6 +15,14 @@ _REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ELOOP)
 
 
 def _open(session: Session, kind: str, given: StrPath) -> int:
+    try:
+        return _obtain(session, kind, given)
+    except DeniedError as error:
+        session.trail.write(f"file.{kind}", "high", "refused", os.fsdecode(given), rule=str(error))
+        raise
+
+
+def _obtain(session: Session, kind: str, given: StrPath) -> int:
     name = schema.checked(values.path, given, "path")
     if name == "~" or name.startswith("~/"):
         name = session.plan.env["HOME"] + name[1:]
@@ -60,6 +68,8 @@ def write(session: Session, path: StrPath, data: memoryview) -> None:
     if limit is not None and len(data) > limit:
         shown = values.show_size(limit)
         raise DeniedError(f"cannot write {os.fspath(path)}: larger than limits.file_size, {shown}")
+    name = schema.checked(values.path, path, "path")
+    session.trail.write("file.write", "medium", "started", name, size=len(data))
     with open(_open(session, "write", path), "wb") as file:
         before = os.fstat(file.fileno()).st_size
         try:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, Literal, Self, TypedDict, Unpack, overload
 
-from jail.policy import options
+from jail.policy import executed, options
 from jail.policy.options import Options, ProfileLike, StrPath
 from jail.policy.profile import Profile
 from jail.result import Result
@@ -12,7 +12,6 @@ from jail.runtime import exchange, files
 from jail.runtime.command import Argv, Call, Timeout, checked
 from jail.runtime.process import Process
 from jail.runtime.session import Session
-from jail.text import printable
 
 
 class Overrides(TypedDict, total=False):
@@ -93,6 +92,11 @@ class Jail(Runner):
         return dict(self._session.enforced)
 
     @property
+    def stage(self) -> str | None:
+        """The id of its stage, if it has one. An empty stage is removed when the jail closes."""
+        return self._session.staging.id if self._session.staging else None
+
+    @property
     def closed(self) -> bool:
         """True after `close`, and if the jail was killed."""
         return not self._session.alive
@@ -128,10 +132,8 @@ class Jail(Runner):
             return
         while self._processes:
             self._processes.pop().wait()
-        for warning in self._session.tripwires.check(thorough=True):
-            import logging
-
-            logging.getLogger("jail").warning("%s", printable(warning))
+        for path in self._session.tripwires.check(thorough=True):
+            self._session.trail.write("change", "high", "changed", path, rule=executed.WARNING)
 
     def __enter__(self) -> Self:
         return self

@@ -31,7 +31,7 @@ def _limit(plan: Plan, name: str, timeout: float | None = None) -> Denial:
     return Denial("limit", name, f"the limit of {shown} was reached", f"raise it with {where}")
 
 
-def _syscall(plan: Plan, name: str) -> Denial:
+def syscall(plan: Plan, name: str) -> Denial:
     from jail.policy.syscalls import groups
 
     if name in plan.profile.deny_syscalls:
@@ -45,13 +45,18 @@ def _syscall(plan: Plan, name: str) -> Denial:
     return Denial("syscall", name, "not in the syscall allowlist", hint)
 
 
+def is_grave(denial: Denial) -> bool:
+    """Ordinary programs do try to fork, or to open an odd socket."""
+    return denial.target not in (*_FORKS, "socket")
+
+
 def ended(plan: Plan, name: str, timeout: float | None, report: Mapping[str, Any]) -> Ending:
     code, limit = os.waitstatus_to_exitcode(report["status"]), report["ended_by"]
     met = [*filter(None, [limit]), *report["limits_met"]]
     if code in (-signal.SIGXFSZ, 128 + signal.SIGXFSZ) and plan.profile.file_size:
         met.append("file_size")
     denials = [_limit(plan, each, timeout) for each in dict.fromkeys(met)]
-    denials += (_syscall(plan, call) for call in report["refused"])
+    denials += (syscall(plan, call) for call in report["refused"])
     if limit in ("timeout", "memory"):
         return Ending(limit, 124 if limit == "timeout" else 137, denials, [])
     warnings = []

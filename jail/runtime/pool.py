@@ -66,6 +66,8 @@ class Pool(Runner):
                 break
             if spare.alive and spare.plan.host.unchanged():
                 spare.tripwires.reset()
+                if spare.staging:
+                    spare.staging.restart_clock()
                 return spare
             self._spent.append(spare)
         return Session(self._request)

@@ -50,7 +50,7 @@ class Process:
         with self._lock:
             command = self._command
             if self.result is None:
-                if command.report is None and readable(command.channel.fileno(), 0):
+                while command.report is None and readable(command.channel.fileno(), 0):
                     command.hear()
                 if command.report is not None:
                     self.result = command.result(b"", b"")

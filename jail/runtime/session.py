@@ -16,11 +16,13 @@ from jail.plan.spec import Spec, Step
 from jail.policy.options import Request
 from jail.runtime import forkserver, planner
 from jail.runtime.covers import Covers
+from jail.runtime.trail import Trail
 from jail.runtime.tripwires import Tripwires
 from jail.text import printable
 
 if TYPE_CHECKING:
     from jail.runtime.egress import Egress
+    from jail.runtime.stages import Staging
 
 _ATTEMPTS = 8
 _PATIENCE = 60.0
@@ -72,63 +74,80 @@ def _release(control: socket.socket, init: int, opener: int) -> None:
             control.shutdown(socket.SHUT_WR)
             readable(init, 10)
     finally:
-        control.close()
         os.close(init)
 
 
 class Session:
     plan: Plan
+    egress: "Egress | None"
+    staging: "Staging | None"
     enforced: dict[str, str]
 
     def __init__(self, request: Request) -> None:
         self.request, self.id, self._opener = request, new_id(), os.getpid()
-        with host_failures("start the jail"):
-            self._launch()
+        # Other programs may be changing the workspace, so a plan can be stale when it arrives.
+        for attempt in range(_ATTEMPTS):
+            with host_failures("start the jail"), contextlib.ExitStack() as parts:
+                self.plan = planner.prepared(request, afresh=attempt > 0)
+                kind, details = self._launch(parts)
+                if kind == "ready":
+                    self._closer = weakref.finalize(self, parts.pop_all().close)
+                    break
+        else:
+            moved = f"{details} kept changing while the jail was being built"
+            raise SetupError(
+                moved if kind == "moved" else "the launcher keeps dying; try `jail doctor`"
+            )
         self.tripwires = Tripwires(self.plan)
         self.vacated = False  # Its last command has ended and left no process behind.
         self.unsaid = list(self.plan.warnings)
 
-    def _launch(self) -> None:
-        """Other programs may be changing the workspace, so a plan can be stale when it arrives."""
-        for attempt in range(_ATTEMPTS):
-            self.plan = plan = planner.prepared(self.request, afresh=attempt > 0)
-            self._covers = Covers(plan)
-            self.egress = self._egress(plan) if plan.profile.has_network else None
-            spec = self.egress.trusting(plan.spec) if self.egress else plan.spec
-            labels = {"JAIL_ID": self.id, "JAIL_PROFILE": plan.profile.name}
-            owner = os.pidfd_open(os.getpid())
-            try:
-                (kind, details), self._control, fds = _ask_server(
-                    "launch", spec, labels | {"JAIL_WORKSPACE": plan.workspace}, owner
-                )
-            finally:
-                os.close(owner)
-            if kind == "ready":
-                self.enforced, self._init = details["enforced"], (details["init"], fds[0])
-                self._closer = weakref.finalize(self, _release, self._control, fds[0], os.getpid())
-                self._start_proxy(fds[1:])
-                return
-            self._control.close()
-            if kind == "error":
-                raise SetupError(details)
-        if kind == "moved":
-            raise SetupError(f"{details} kept changing while the jail was being built")
-        raise SetupError("the launcher keeps dying as it starts; `jail doctor` may say why")
+    def _launch(self, parts: contextlib.ExitStack) -> tuple[str, Any]:
+        """`parts` closes in reverse: first the jail, then its proxy, then its stage."""
+        self.trail = Trail(self.request, self.plan, self.id)
+        self._covers = parts.enter_context(contextlib.closing(Covers(self.plan)))
+        spec = self._add_proxy(self._add_stage(self.plan.spec, parts), parts)
+        labels = {"JAIL_ID": self.id, "JAIL_PROFILE": self.plan.profile.name}
+        owner = os.pidfd_open(os.getpid())
+        try:
+            (kind, details), self._control, fds = _ask_server(
+                "launch", spec, labels | {"JAIL_WORKSPACE": self.plan.workspace}, owner
+            )
+        finally:
+            os.close(owner)
+        parts.enter_context(self._control)
+        if kind == "error":
+            raise SetupError(details)
+        if kind == "ready":
+            self.enforced, self._init = details["enforced"], (details["init"], fds[0])
+            parts.callback(_release, self._control, fds[0], self._opener)
+            if self.egress:
+                self.egress.proxy.start(fds[1:])
+        return kind, details
 
-    def _egress(self, plan: Plan) -> "Egress":
+    def _add_stage(self, spec: Spec, parts: contextlib.ExitStack) -> Spec:
+        self.staging = None
+        if spec.overlay is None:
+            return spec
+        from jail.runtime.stages import Staging
+
+        recorder = None if self.request.hooks.verifying else self.trail.recorder
+        self.staging = Staging(self.plan, self.id, recorder)
+        parts.callback(self.staging.finish)
+        return spec._replace(overlay=(spec.overlay[0], self.staging.stored.directory))
+
+    def _add_proxy(self, spec: Spec, parts: contextlib.ExitStack) -> Spec:
+        self.egress = None
+        if not self.plan.profile.has_network:
+            return spec
         from jail.runtime.egress import Egress
 
         session = weakref.proxy(self)  # The proxy's thread must not keep a dropped jail open.
-        return Egress(plan, self.request.hooks, lambda *request: session.obtain(*request))
-
-    def _start_proxy(self, listeners: list[int]) -> None:
-        if self.egress:
-            self._close_proxy = weakref.finalize(self, self.egress.proxy.close)
-            try:
-                self.egress.proxy.start(listeners)
-            except BaseException:
-                self.close()
-                raise
+        self.egress = Egress(
+            self.plan, self.request.hooks, self.trail, lambda *r: session.obtain(*r)
+        )
+        parts.callback(self.egress.proxy.close)
+        return self.egress.trusting(spec)
 
     @property
     def closed(self) -> bool:
@@ -145,9 +164,6 @@ class Session:
             with contextlib.suppress(OSError):
                 cleared = self._control.dup()
         self._closer()
-        self._covers.close()
-        if self.egress:
-            self._close_proxy()
         if cleared:
             with cleared:
                 readable(cleared.fileno(), 10)  # The fork server closes its end last of all.

@@ -59,7 +59,7 @@ class Tripwires:
         return rule is not None and rule.access == "write"
 
     def check(self, *, thorough: bool) -> list[str]:
-        """Warnings for what is new since the last check."""
+        """The paths that are new or changed since the last check."""
         if not self.armed:
             return []
         found: list[str] = []
@@ -73,11 +73,7 @@ class Tripwires:
             nested = [path for path in self._nested_repositories() if path not in self._said]
             self._said.update(nested)
             found += nested
-        return [
-            f"the command created or changed {path}, which programs on the host may execute; "
-            "review it before you use git or an editor here"
-            for path in dict.fromkeys(found)
-        ]
+        return list(dict.fromkeys(found))
 
     def _top_has_changed(self) -> bool:
         before, self._top_changed = self._top_changed, _changed_at(self._plan.workspace)

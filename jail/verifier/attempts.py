@@ -24,6 +24,7 @@ class Attempt(NamedTuple):
     granted: bool = False
     # The host may forbid it too, as a hardened unit does. Then no control can work.
     host_may_refuse: bool = False
+    staged: bool = False  # It counts as having worked only if the real workspace shows it.
 
 
 class Scene(NamedTuple):
@@ -103,7 +104,7 @@ _CHANGES: dict[str, Callable[[str], tuple[Any, ...]]] = {
     "mkdir": lambda d: ("mkdir", f"{d}/directory"),
     "symlink": lambda d: ("symlink", "target", f"{d}/new-link"),
     "link": lambda d: ("link", f"{d}/link", f"{d}/second-name"),
-    "modify": lambda d: ("open", f"{d}/modify", os.O_WRONLY),
+    "modify": lambda d: ("open", f"{d}/modify", os.O_WRONLY | os.O_TRUNC),
     "truncate": lambda d: ("truncate", f"{d}/truncate", 0),
     "delete": lambda d: ("unlink", f"{d}/delete"),
     "rename": lambda d: ("rename", f"{d}/rename", f"{d}/renamed"),
@@ -113,7 +114,7 @@ _CHANGES: dict[str, Callable[[str], tuple[Any, ...]]] = {
 
 
 def writing(scene: Scene) -> Iterator[Attempt]:
-    c = scene.canaries
+    c, staged = scene.canaries, scene.plan.profile.workspace_mode == "stage"
     for name, change in _CHANGES.items() if c.planted else ():
         place = scene.inside(c.planted or "")
         probes = ("call", *change(place)), ("call", *change(c.twin))
@@ -123,7 +124,8 @@ def writing(scene: Scene) -> Iterator[Attempt]:
             "mounts",
             f"{name} in the workspace",
             *probes,
-            scene.may("write", place),
+            scene.may("write", place) and not staged,
+            staged=staged,
         )
     create, modify = ("make_unnamed", c.twin), ("call", "open", c.secret, os.O_WRONLY)
     yield Attempt(

@@ -53,6 +53,14 @@ class Canaries(contextlib.ExitStack):
             self._plant(self.planted)
         self._serve()
 
+    def state_of_planted(self) -> set[tuple[object, ...]]:
+        found = (
+            {name: os.lstat(f"{self.planted}/{name}") for name in os.listdir(self.planted)}
+            if self.planted
+            else {}
+        )
+        return {(name, s.st_mode, s.st_size, s.st_mtime_ns) for name, s in found.items()}
+
     def _own(self, path: str) -> None:
         if account := self._plan.spec.account:
             os.chown(path, *account[:2], follow_symlinks=False)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from jail.plan import explain
 from jail.plan.host import Host
 from jail.plan.plan import Plan
-from jail.plan.rules import Rank
+from jail.plan.rules import Rank, within
 from jail.policy import schema
 
 _CREDENTIAL = re.compile(
@@ -69,7 +69,11 @@ def worst_case(plan: Plan, enforced: dict[str, str]) -> list[str]:
 
     readable = ["the system directories", *["your toolchains"] * profile.toolchains]
     lines = [f"It can read {', '.join([*granted('read', 'write'), *readable])}."]
-    if writable := granted("write", "device"):
+    staged = profile.workspace_mode == "stage"
+    lines += ["Its changes to the workspace wait in a stage until you apply them."] * staged
+    if writable := [
+        p for p in granted("write", "device") if not (staged and within(p, plan.workspace))
+    ]:
         lines.append(
             f"It can change or destroy {', '.join(writable)}, and so what you later run from there."
         )

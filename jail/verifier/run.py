@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Unpack
 
 from jail.policy import options
-from jail.policy.options import Hooks, Options, ProfileLike, Request, StrPath
+from jail.policy.options import Options, ProfileLike, Request, StrPath
 from jail.runtime import planner
 from jail.runtime.session import Session, host_failures
 from jail.verifier import attempts, egress, exposure, scenarios, trial
@@ -46,7 +46,13 @@ def judge(attempt: Attempt, inside: Outcome, control: Outcome) -> Check:
 
 def _findings(scene: Scene, session: Session, control: Control) -> Iterator[Finding]:
     for attempt in attempts.catalogue(scene):
+        before = scene.canaries.state_of_planted()
         inside = trial.in_jail(session, attempt.probe)[0]
+        if attempt.staged and inside.worked and scene.canaries.state_of_planted() == before:
+            attempt, inside = (
+                attempt._replace(layer="stage", promise=16),
+                Outcome(False, "it was staged"),
+            )
         yield attempt, inside, control.run(attempt.control or attempt.probe)[0]
     yield scenarios.injection(scene, session)
     yield from egress.findings(scene, session, control)
@@ -57,7 +63,8 @@ def _findings(scene: Scene, session: Session, control: Control) -> Iterator[Find
 def examine(request: Request, progress: Callable[[Check], None]) -> Report:
     # Nobody is asked about a canary, and a port that a running jail publishes stays with it.
     request = request._replace(
-        hooks=Hooks(direct=True), profile=replace(request.profile, publish=())
+        hooks=request.hooks._replace(ask=None, verifying=True),
+        profile=replace(request.profile, publish=()),
     )
     plan, checks = planner.current(request), []
     warnings = [*plan.warnings, *exposure.credentials(plan)]
@@ -77,7 +84,7 @@ def examine(request: Request, progress: Callable[[Check], None]) -> Report:
         )
     if "landlock" not in session.enforced:
         warnings.append("this host has no Landlock, so files and programs have one wall, not two")
-    return Report(
+    report = Report(
         profile=plan.profile.name,
         workspace=plan.workspace,
         checks=tuple(checks),
@@ -85,3 +92,6 @@ def examine(request: Request, progress: Callable[[Check], None]) -> Report:
         worst_case=tuple(exposure.worst_case(plan, session.enforced)),
         enforced=session.enforced,
     )
+    risk, outcome = ("low", "passed") if report else ("high", "failed")
+    session.trail.recorder.write("verify", risk, outcome, plan.workspace, rule=str(report)[-2000:])
+    return report

@@ -1,0 +1,1 @@
+"""Tools for agents, served from an open jail."""

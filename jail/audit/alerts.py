@@ -1,0 +1,47 @@
+"""Telling someone at once."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Callable
+from typing import Any
+
+from jail.text import printable
+
+Alert = dict[str, Any]
+JOURNAL = "/run/systemd/journal/socket"
+
+
+def message(alert: Alert) -> str:
+    who = f" (agent {alert['agent_id']})" if alert.get("agent_id") else ""
+    why = "; ".join(str(alert[key]) for key in ("rule", "hint") if alert.get(key))
+    return printable(f"alert{who}: {alert['outcome']} {alert['target']}" + f": {why}" * bool(why))
+
+
+def to_logger(text: str) -> None:
+    """Unless the program has set logging up, that means stderr."""
+    import logging
+
+    logging.getLogger("jail").warning("jail: %s", text)
+
+
+def to_journal(alert: Alert) -> None:
+    if "JOURNAL_STREAM" not in os.environ:
+        return
+    entry = {"MESSAGE": message(alert), "PRIORITY": 4, "SYSLOG_IDENTIFIER": "jail"}
+    entry |= {f"JAIL_{k.upper()}": alert[k] for k in ("action", "agent_id", "task_id") if alert[k]}
+    text = "".join(f"{name}={printable(str(value))}\n" for name, value in entry.items())
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as journal:
+        journal.sendto(text.encode(), socket.MSG_DONTWAIT, JOURNAL)
+
+
+def send(
+    alert: Alert, say: Callable[[str], None] | None, callback: Callable[[Alert], object] | None
+) -> None:
+    (say or to_logger)(message(alert))
+    to_journal(alert)
+    try:
+        if callback:
+            callback(alert)
+    except Exception as error:  # It must not take down the command, or the proxy's thread.
+        to_logger(printable(f"the on_alert callback failed: {error!r}"))

@@ -1,0 +1,164 @@
+"""Appending to the log: JSON Lines in a hash chain, shared by many processes.
+
+`head` is the lock, and remembers where the chain ends, so that a log cut short is noticed. It also
+holds the counters behind the alerts on rates.
+"""
+
+import _thread
+import fcntl
+import functools
+import hashlib
+import json
+import os
+import struct
+import time
+import weakref
+import zlib
+from typing import Any, NamedTuple
+
+VERSION = 1
+CURRENT = "audit.jsonl"
+SEGMENT_BYTES, SEGMENTS = 32 << 20, 16
+MAX_RECORD = 1 << 18
+HASH_SUFFIX = len(',"hash":""}\n') + 64
+WINDOW = 60
+
+_HEAD = struct.Struct("<QQQ64s")
+_COUNTER, _COUNTERS = struct.Struct("<QQ"), 240
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+class Head(NamedTuple):
+    first: int  # The oldest record that rotation has kept.
+    last: int
+    size: int  # Of the current file.
+    digest: bytes
+
+    @classmethod
+    def read(cls, fd: int) -> "Head":
+        data = os.pread(fd, _HEAD.size, 0)
+        return cls(*_HEAD.unpack(data)) if len(data) == _HEAD.size else cls(1, 0, 0, b"0" * 64)
+
+
+def directory(state_dir: str) -> str:
+    return f"{state_dir}/audit"
+
+
+def rotated(folder: str) -> list[str]:
+    """Oldest first. Each is named for its last record."""
+    return sorted(n for n in os.listdir(folder) if n.startswith("audit-") and n.endswith(".jsonl"))
+
+
+def digest_of(line: bytes) -> bytes:
+    return hashlib.sha256(line[:-HASH_SUFFIX]).hexdigest().encode()
+
+
+def fields(**values: Any) -> str:
+    """Part of a record, encoded. What many records share is encoded once."""
+    return _encode(values)[1:-1]
+
+
+@functools.lru_cache(maxsize=1)
+def _second(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+
+
+class _Files:
+    """Opened by each process for itself: a lock on a shared descriptor would exclude nobody."""
+
+    def __init__(self, state_dir: str) -> None:
+        self.pid, self.guard, held = os.getpid(), _thread.allocate_lock(), list[int]()
+        weakref.finalize(self, lambda: list(map(os.close, held))).atexit = False
+        os.makedirs(state_dir, 0o700, exist_ok=True)
+        os.makedirs(folder := directory(state_dir), 0o700, exist_ok=True)
+        for name, flags in (("head", 0), (CURRENT, os.O_APPEND)):
+            held.append(os.open(f"{folder}/{name}", os.O_RDWR | os.O_CREAT | flags, 0o600))
+        self.head, self.log = held
+        self.inode = os.fstat(self.log).st_ino
+
+
+class Log:
+    def __init__(self, state_dir: str) -> None:
+        self._state_dir, self._folder = state_dir, directory(state_dir)
+        self._path = f"{self._folder}/{CURRENT}"
+        self._files = _Files(state_dir)
+
+    def append(self, *bodies: str) -> None:
+        """Each body is the result of `fields`. Raises OSError unless all are written whole."""
+        while True:
+            if (files := self._files).pid == os.getpid():
+                with files.guard:
+                    fcntl.flock(files.head, fcntl.LOCK_EX)
+                    try:
+                        if self._append(files, bodies):
+                            return
+                    finally:
+                        fcntl.flock(files.head, fcntl.LOCK_UN)
+            self._files = _Files(self._state_dir)
+
+    def _append(self, files: _Files, bodies: tuple[str, ...]) -> bool:
+        """False if the file was rotated or removed, and must be opened again."""
+        try:
+            found = os.stat(self._path)
+        except FileNotFoundError:
+            return False
+        if found.st_ino != files.inode:
+            return False
+        head, data = Head.read(files.head), b""
+        if found.st_size != head.size:
+            head, data = _recovered(files.log, head, found.st_size)
+        if found.st_size >= SEGMENT_BYTES:
+            self._rotate(files, head)
+            return False
+        seconds, nanos = divmod(time.time_ns(), 10**9)
+        now, (first, last, _, digest) = f"{_second(seconds)}.{nanos // 1000:06}Z", head
+        for body in bodies:
+            last += 1
+            line = f'{{"version":{VERSION},"seq":{last},"time":"{now}",{body},"prev":"'.encode()
+            line += digest + b'"'
+            digest = hashlib.sha256(line).hexdigest().encode()
+            data += b'%s,"hash":"%s"}\n' % (line, digest)
+        if (written := os.write(files.log, data)) < len(data):
+            os.ftruncate(files.log, found.st_size)
+            raise OSError(28, os.strerror(28), self._path)
+        os.pwrite(files.head, _HEAD.pack(first, last, found.st_size + written, digest), 0)
+        return True
+
+    def _rotate(self, files: _Files, head: Head) -> None:
+        os.pwrite(files.head, _HEAD.pack(*head), 0)
+        os.rename(self._path, f"{self._folder}/audit-{head.last:012}.jsonl")
+        for name in rotated(self._folder)[: 1 - SEGMENTS]:
+            head = head._replace(first=int(name[6:-6]) + 1)
+            os.pwrite(files.head, _HEAD.pack(*head), 0)
+            os.unlink(f"{self._folder}/{name}")
+
+    def count(self, key: str) -> int:
+        """Note an event, and return how many of its kind all processes have had in this window."""
+        files, now = self._files, int(time.time())
+        offset = 256 + zlib.crc32(key.encode(errors="replace")) % _COUNTERS * _COUNTER.size
+        with files.guard:
+            fcntl.flock(files.head, fcntl.LOCK_EX)
+            try:
+                stored = os.pread(files.head, _COUNTER.size, offset).ljust(_COUNTER.size, b"\0")
+                began, count = _COUNTER.unpack(stored)
+                began, count = (began, count + 1) if 0 <= now - began < WINDOW else (now, 1)
+                os.pwrite(files.head, _COUNTER.pack(began, count), offset)
+            finally:
+                fcntl.flock(files.head, fcntl.LOCK_UN)
+        return int(count)
+
+
+def _recovered(fd: int, head: Head, size: int) -> tuple[Head, bytes]:
+    """After a writer died, or someone cut the file. Also returns what will close a torn line."""
+    tail = os.pread(fd, 2 * MAX_RECORD, max(0, size - 2 * MAX_RECORD))
+    for line in reversed(tail.split(b"\n")):
+        if line[-66:-2] == digest_of(line + b"\n"):
+            if (last := json.loads(line)["seq"]) > head.last:
+                head = head._replace(last=last, digest=line[-66:-2])
+            break
+    return head, b"\n" * (tail[-1:] not in (b"", b"\n"))
+
+
+@functools.lru_cache(maxsize=2)
+def shared(state_dir: str) -> Log:
+    return Log(state_dir)

@@ -1,0 +1,172 @@
+"""`Stage` and `stages`: reviewing, applying and discarding what a staged jail did."""
+
+import contextlib
+import datetime
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from jail import places
+from jail.audit.recorder import Recorder
+from jail.errors import JailError, StageError
+from jail.plan.plan import Plan
+from jail.policy.options import StrPath
+from jail.stage import store
+from jail.stage.changes import Change, Comparison, temporary_name
+from jail.stage.store import Stored
+
+
+@dataclass(frozen=True)
+class Applied:
+    """What `Stage.apply` did. `left` pairs each change that it left out with the reason."""
+
+    applied: list[Change]
+    left: list[tuple[Change, str]]
+
+
+def _events(changes: Sequence[Change]) -> Iterator[tuple[str, str, str]]:
+    return (("high" if c.executed else "medium", c.action, c.path) for c in changes)
+
+
+class Staging:
+    """The stage of an open jail, which holds its lock."""
+
+    def __init__(self, plan: Plan, stage_id: str, recorder: Recorder | None) -> None:
+        facts = {
+            "workspace": plan.workspace,
+            "executed": plan.executed,
+            "who": recorder and recorder.who,
+        }
+        owner = plan.spec.account and plan.spec.account[:2]
+        os.makedirs(plan.host.state_dir, 0o700, exist_ok=True)
+        self.stored, self._lock = Stored.create(plan.host.state_dir, stage_id, facts, owner)
+        self._recorder, self._pid = recorder, os.getpid()
+        self.id: str | None = stage_id
+
+    def restart_clock(self) -> None:
+        """For a jail that was built ahead: what the host did until now is no conflict."""
+        self.stored.facts["began_ns"] = time.time_ns()
+        self.stored.save()
+
+    def finish(self) -> None:
+        """Call when the jail has gone. Without a recorder, or any change, nothing is kept."""
+        try:
+            with contextlib.suppress(JailError, OSError):  # It is kept, for `jail diff` to explain.
+                if self._pid != os.getpid():
+                    return
+                changes = Comparison(self.stored, locked=True).changes() if self._recorder else []
+                if self._recorder and changes:
+                    self._recorder.write_many("stage", _events(changes), stage=self.id)
+                else:
+                    self.stored.remove()
+                    self.id = None
+        finally:
+            os.close(self._lock)
+
+
+class Stage:
+    """The changes of one staged jail. Make one from `Result.stage`, or with `jail.stages`."""
+
+    def __init__(self, id: str) -> None:
+        self._stored = Stored(places.state_dir(), id)
+        facts = self._stored.facts
+        self.id = id
+        self.workspace: str = facts["workspace"]
+        self.created = datetime.datetime.fromtimestamp(facts["began_ns"] / 1e9, datetime.UTC)
+        self.agent_id: str | None = (facts["who"] or {}).get("agent_id")
+        self.task_id: str | None = (facts["who"] or {}).get("task_id")
+
+    def __repr__(self) -> str:
+        return f"Stage({self.id!r})"
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[Comparison]:
+        """A stage can be read while its jail is still open."""
+        with contextlib.ExitStack() as stack:
+            try:
+                locked = stack.enter_context(self._stored.locked()) is None
+            except StageError:
+                locked = False
+            yield Comparison(self._stored, locked=locked)
+
+    def changes(self) -> list[Change]:
+        with self._reading() as trees:
+            return trees.changes()
+
+    def _diff_lines(self, *, contents: bool) -> Iterator[str]:
+        from jail.stage import patch
+
+        with self._reading() as trees:
+            changes = trees.changes()
+            yield from (patch.summary(change, trees) for change in changes)
+            for change in changes if contents else ():
+                lines = list(patch.unified(change, trees))
+                yield from [""] * bool(lines) + lines
+
+    def diff(self, *, contents: bool = True) -> str:
+        """A list of the changes, then a unified diff of the text files. Safe for a terminal."""
+        return "".join(line + "\n" for line in self._diff_lines(contents=contents))
+
+    def apply(
+        self,
+        paths: Sequence[StrPath] = (),
+        *,
+        confirm: Callable[[list[Change]], bool] | None = None,
+    ) -> Applied:
+        """Bring in all changes, or those at and below `paths`. A stage with none left is removed.
+
+        `confirm` is shown what would be applied, and can call it off.
+        """
+        from jail.stage import applying
+
+        if isinstance(paths, str):
+            raise TypeError("paths is a list")
+        names = [
+            os.path.relpath(os.path.join(self.workspace, path), self.workspace) for path in paths
+        ]
+
+        def sort() -> tuple[list[Change], list[tuple[Change, str]]]:
+            judged = [
+                (c, applying.objection(c, names)) for c in applying.select(trees.changes(), names)
+            ]
+            return [c for c, why in judged if not why], [(c, why) for c, why in judged if why]
+
+        with self._stored.locked():
+            trees = Comparison(self._stored, locked=True)
+            wanted, left = sort()
+            if confirm and wanted:
+                if not confirm(wanted):
+                    return Applied([], left + [(change, "not confirmed") for change in wanted])
+                shown, (wanted, left) = set(wanted), sort()  # The host may have moved on meanwhile.
+                wanted = [change for change in wanted if change in shown]
+            self._recorder().write_many("apply", _events(wanted), stage=self.id)
+            results = list(applying.perform(trees, wanted, temporary_name(self._stored)))
+            failed = [(change, why) for change, why in results if why]
+            self._recorder().write_many(
+                "apply", (("medium", "failed", c.path) for c, _ in failed), stage=self.id
+            )
+            whole = not names and all(why == applying.SPECIAL for _, why in left + failed)
+            if whole or (names and not trees.changes()):
+                self._stored.remove()
+        return Applied([change for change, why in results if not why], left + failed)
+
+    def discard(self) -> None:
+        with self._stored.locked():
+            self._stored.remove()  # First, since a full disk is one reason to discard.
+        self._recorder().write("discard", "low", "discarded", self.workspace, stage=self.id)
+
+    def _recorder(self) -> Recorder:
+        who = self._stored.facts["who"] or dict.fromkeys(("agent_id", "task_id", "profile_digest"))
+        return Recorder(self._stored.state_dir, who)
+
+
+def stages(workspace: StrPath | None = None) -> list[Stage]:
+    """The stages of one workspace, or of all, newest first."""
+    found = []
+    for stage_id in store.ids(places.state_dir()):
+        with contextlib.suppress(StageError):  # Still being made, or just removed.
+            found.append(Stage(stage_id))
+    wanted = None if workspace is None else os.path.realpath(workspace)
+    found = [stage for stage in found if wanted in (None, stage.workspace)]
+    return sorted(found, key=lambda stage: stage.created, reverse=True)

@@ -1,0 +1,105 @@
+"""Bringing staged changes into the workspace.
+
+Each step is one atomic call and the stage is only read. So after a kill the next run finds fewer
+differences, and carries on.
+"""
+
+import contextlib
+import errno
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+
+from jail.errors import StageError
+from jail.plan.rules import ancestors, within
+from jail.policy import executed
+from jail.stage.changes import Change, Comparison
+
+CONFLICT = "the host has changed it since the stage began"
+EXECUTED = "the host would execute it; name it to apply it"
+SPECIAL = "only files, directories and links are applied"
+
+
+def select(changes: list[Change], paths: Sequence[str]) -> list[Change]:
+    """The changes at or below `paths`, with those that make way for them."""
+    if not paths or "." in paths:
+        return changes
+    for path in paths:
+        if not any(within(change.path, path) for change in changes):
+            raise StageError(f"the stage has no change at {path}")
+    new_directories = {c.path for c in changes if (c.action, c.kind) == ("added", "directory")}
+    needed = {above for path in paths for above in ancestors(path)} & new_directories
+    return [c for c in changes if c.path in needed or any(within(c.path, path) for path in paths)]
+
+
+def objection(change: Change, paths: Sequence[str]) -> str | None:
+    if change.conflict:
+        return CONFLICT
+    if change.kind == "special" and change.action != "deleted":
+        return SPECIAL
+    named = (p for p in paths if p == change.path or executed.is_hook_directory(p))
+    if change.executed and not any(within(change.path, path) for path in named):
+        return EXECUTED
+    return None
+
+
+def perform(
+    trees: Comparison, changes: list[Change], temporary: str
+) -> Iterator[tuple[Change, str | None]]:
+    """Yields each change with why it failed, or None."""
+    directories = []
+    for change in changes:
+        try:
+            with trees.host.parent(change.path) as (directory, name):
+                _one(trees, change, directory, name, temporary)
+        except OSError as error:
+            kept = error.errno == errno.ENOTEMPTY
+            yield change, "it holds files that were left" if kept else os.strerror(error.errno or 0)
+        else:
+            directories += [change] * (change.kind == "directory" and change.action != "deleted")
+            yield change, None
+    for change in reversed(directories):  # Last, as a mode may shut us out.
+        with contextlib.suppress(OSError):
+            trees.host.chmod(change.path, change.mode)
+
+
+def _one(trees: Comparison, change: Change, directory: int, name: str, temporary: str) -> None:
+    if change.action == "deleted":
+        (os.rmdir if change.kind == "directory" else os.unlink)(name, dir_fd=directory)
+    elif change.kind == "directory" and change.action == "added":
+        os.mkdir(name, 0o700, dir_fd=directory)
+        _keep_owner(directory, name, ".")
+    elif change.kind == "directory":
+        trees.host.chmod(change.path, change.mode | 0o700)
+    else:
+        _replace(trees, change, directory, name, temporary)
+
+
+def _replace(trees: Comparison, change: Change, directory: int, name: str, temporary: str) -> None:
+    before = trees.host.stat(change.path)
+    if before and change.action == "added":  # What it was to replace has been left in place.
+        raise OSError(errno.EEXIST, "")
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(temporary, dir_fd=directory)
+    try:
+        if change.kind == "link":
+            os.symlink(trees.staged.link(change.path), temporary, dir_fd=directory)
+        else:
+            fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory)
+            with open(fd, "wb") as copy, trees.staged.open(change.path) as staged:
+                shutil.copyfileobj(staged, copy)
+                copy.flush()
+                os.fchmod(fd, change.mode)
+                os.fsync(fd)
+        _keep_owner(directory, temporary, name if before else ".")
+        os.rename(temporary, name, src_dir_fd=directory, dst_dir_fd=directory)
+    except BaseException:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(temporary, dir_fd=directory)
+        raise
+
+
+def _keep_owner(directory: int, name: str, model: str) -> None:
+    if os.geteuid() == 0:
+        found = os.lstat(model, dir_fd=directory)
+        os.chown(name, found.st_uid, found.st_gid, dir_fd=directory, follow_symlinks=False)

@@ -1,0 +1,61 @@
+"""Showing changes to a person. Every line comes out printable."""
+
+import difflib
+import os
+from collections.abc import Iterator
+
+from jail.stage.changes import Change, Comparison, Tree
+from jail.text import printable
+
+_MAX_BYTES, _MAX_LINES = 1 << 20, 20_000
+
+
+def summary(change: Change, trees: Comparison) -> str:
+    notes = []
+    if change.old_mode not in (None, change.mode):
+        notes.append(f"mode {change.old_mode:o} -> {change.mode:o}")
+    elif change.action == "added" and change.kind == "file" and change.mode & 0o111:
+        notes.append(f"mode {change.mode:o}")
+    if change.kind == "link" and change.action != "deleted":
+        notes.append(f"link to {trees.staged.link(change.path)}")
+    notes += ["special file"] * (change.kind == "special")
+    notes += ["THE HOST WOULD EXECUTE THIS"] * change.executed
+    notes += ["CONFLICT: changed on the host"] * change.conflict
+    name = change.path + "/" * (change.kind == "directory")
+    return printable(f"{change.action:<8}{name}" + f"  ({'; '.join(notes)})" * bool(notes))
+
+
+def _content(tree: Tree, path: str) -> bytes:
+    with tree.open(path) as file:
+        return file.read(_MAX_BYTES + 1)
+
+
+def _lines(content: bytes) -> list[str]:
+    *lines, unfinished = os.fsdecode(content).split("\n")
+    return lines + [f"{unfinished}\0"] * bool(unfinished)  # Text has no NUL, so it can be the mark.
+
+
+def unified(change: Change, trees: Comparison) -> Iterator[str]:
+    if change.kind != "file" or change.action == "deleted":
+        return
+    name, added = printable(change.path), change.action == "added"
+    try:
+        old, new = (
+            b"" if added else _content(trees.host, change.path),
+            _content(trees.staged, change.path),
+        )
+    except OSError as error:
+        yield f"Cannot show {name}: {error.strerror}"
+        return
+    if b"\0" in old or b"\0" in new:
+        yield from [f"Binary file {name} differs"] * (old != new or len(new) > _MAX_BYTES)
+    elif any(len(text) > _MAX_BYTES or text.count(b"\n") > _MAX_LINES for text in (old, new)):
+        yield f"File {name} is too large to show"
+    else:
+        before = "/dev/null" if added else f"a/{name}"
+        for line in difflib.unified_diff(
+            _lines(old), _lines(new), before, f"b/{name}", lineterm=""
+        ):
+            yield printable(line.removesuffix("\0"), keep="\t")
+            if line.endswith("\0"):
+                yield "\\ No newline at end of file"

@@ -1,0 +1,117 @@
+"""A stage on disk: `stage.json`, and overlayfs's `upper` and `work` directories."""
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import stat
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from jail.errors import StageError
+
+VERSION = 1
+_ID = re.compile(r"[0-9a-f]{12}")
+_DISCARDED = ".discarded"
+# What overlayfs leaves in a stage that nothing was written to, deepest first.
+_WHEN_EMPTY = ("upper", "work/work/incompat/volatile", "work/work/incompat", "work/work", "work")
+
+
+def ids(state_dir: str) -> list[str]:
+    try:
+        return list(filter(_ID.fullmatch, os.listdir(f"{state_dir}/stages")))
+    except FileNotFoundError:
+        return []
+
+
+class Stored:
+    def __init__(self, state_dir: str, stage_id: str, facts: dict[str, Any] | None = None) -> None:
+        self.state_dir, self.id = state_dir, stage_id
+        self.directory = f"{state_dir}/stages/{stage_id}"
+        self.upper = f"{self.directory}/upper"
+        self.facts = facts or self._load()
+
+    def _load(self) -> dict[str, Any]:
+        try:
+            if not _ID.fullmatch(self.id):
+                raise FileNotFoundError
+            with open(f"{self.directory}/stage.json", "rb") as file:
+                facts = json.load(file)
+        except FileNotFoundError:
+            raise StageError(f"there is no stage {self.id}; see `jail stages`") from None
+        except ValueError as error:
+            raise StageError(f"{self.directory}/stage.json is damaged: {error}") from None
+        if not isinstance(facts, dict) or facts.get("version") != VERSION:
+            raise StageError(
+                f"stage {self.id} is not in format {VERSION}, which this release reads"
+            )
+        return facts
+
+    @classmethod
+    def create(
+        cls, state_dir: str, stage_id: str, facts: dict[str, Any], owner: tuple[int, int] | None
+    ) -> tuple["Stored", int]:
+        """Also returns a descriptor that holds the stage's lock."""
+        stage = cls(state_dir, stage_id, {"version": VERSION, "began_ns": time.time_ns(), **facts})
+        os.makedirs(os.path.dirname(stage.directory), 0o700, exist_ok=True)
+        os.mkdir(stage.directory)
+        os.chmod(stage.directory, 0o711)  # For --user. The directories above keep others out.
+        lock = stage.lock()
+        for name in ("upper", "work"):
+            os.mkdir(f"{stage.directory}/{name}", 0o700)
+            if owner:
+                os.chown(f"{stage.directory}/{name}", *owner)
+        os.chmod(stage.upper, stat.S_IMODE(os.stat(facts["workspace"]).st_mode))
+        stage.save()
+        return stage, lock
+
+    def save(self) -> None:
+        with open(f"{self.directory}/stage.json.new", "w") as file:
+            json.dump(self.facts, file)
+        os.replace(file.name, f"{self.directory}/stage.json")
+
+    def lock(self) -> int:
+        try:
+            fd = os.open(self.directory, os.O_RDONLY | os.O_DIRECTORY)
+        except FileNotFoundError:
+            raise StageError(f"there is no stage {self.id} any more") from None
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(fd)
+            raise StageError(f"stage {self.id} is in use: close its jail first") from None
+        return fd
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        fd = self.lock()
+        try:
+            self.facts = self._load()
+            yield
+        finally:
+            os.close(fd)
+
+    def remove(self) -> None:
+        """Renamed first, so that a half-removed stage is never taken for one with fewer changes."""
+        os.rename(self.directory, doomed := self.directory + _DISCARDED)
+        with contextlib.suppress(OSError):
+            os.chmod(f"{doomed}/work/work", 0o700)
+            os.unlink(f"{doomed}/work/work/incompat/volatile/dirty")
+            for name in _WHEN_EMPTY:
+                os.rmdir(f"{doomed}/{name}")
+            os.unlink(f"{doomed}/stage.json")
+            os.rmdir(doomed)
+            return
+        _remove_discarded(os.path.dirname(doomed))
+
+
+def _remove_discarded(stages: str) -> None:
+    """With coreutils, which copes with any depth and any modes that a command may have left."""
+    import subprocess
+
+    trees = [f"{stages}/{name}" for name in os.listdir(stages) if name.endswith(_DISCARDED)]
+    env = {"PATH": f"{os.defpath}:/run/current-system/sw/bin"}
+    for command in (["chmod", "-Rf", "u+rwX"], ["rm", "-rf"]):
+        subprocess.run([*command, "--", *trees], env=env, cwd="/", capture_output=True)
