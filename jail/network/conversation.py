@@ -21,6 +21,7 @@ from jail.text import printable
 T = TypeVar("T")
 
 GREETING_SECONDS = 30.0
+_FIRST_LINE_SECONDS = 0.5
 _URL = re.compile(rb"http://([^/?#@]+)([/?].*)?", re.I)
 _ANOTHER_NAME = "connect to the name that you mean; that one must be allowed itself"
 
@@ -49,13 +50,14 @@ class Conversation:
     async def _peek(self, decide: Callable[[bytes], T]) -> T:
         """Read until `decide` has enough, and leave it all to be read again."""
         seen = b""
-        while len(seen) <= greeting.MAX_HELLO and (more := await self._client.read()):
-            seen += more
-            with contextlib.suppress(greeting.Incomplete):
-                answer = decide(seen)
-                self._client.pending = seen + self._client.pending
-                return answer
-            await asyncio.sleep(0.005)  # A trickle of single bytes must not keep us parsing.
+        try:
+            while len(seen) <= greeting.MAX_HELLO and (more := await self._client.read()):
+                seen += more
+                with contextlib.suppress(greeting.Incomplete):
+                    return decide(seen)
+                await asyncio.sleep(0.005)  # A trickle of single bytes must not keep us parsing.
+        finally:
+            self._client.pending = seen + self._client.pending
         raise ConnectionResetError("the client said too little")
 
     async def _open(self, destination: Destination, *, tunnel: bool) -> Route:
@@ -86,7 +88,6 @@ class Conversation:
         """Serve HTTP, and answer each failure in HTTP."""
         try:
             await (self._bound_requests(client, *bound) if bound else self._requests(client))
-            return
         except Refused as refusal:
             self._setting.refuse(refusal.denial)
             await client.fail(403, "Forbidden", printable(str(refusal.denial)))
@@ -144,10 +145,9 @@ class Conversation:
             self._setting.requested(destination, _summary(request, request.target))
             await forwarding.exchange(client, server, request, request.target, [host], secrets)
             if not (server.next_exchange() and client.next_exchange()):
-                break
-            if not await _speaks_first(client, far):  # The server closed it, so we do too.
-                break
-        await client.stream.finish()
+                return
+            if not (client.has_unread or await _speaks_first(client.stream, far)):
+                return  # One of them closed it, so we do too.
 
     async def _connect(self, client: Peer, destination: Destination) -> None:
         if not isinstance(await client.receive(), h11.EndOfMessage):
@@ -163,25 +163,40 @@ class Conversation:
         far = route.stream
         if route.inside:
             await streams.join(self._client, far)
-        elif not self._client.pending and (far.pending or not await _first_of(self._client, far)):
-            # The server speaks first, as SSH does. What the client then says is still checked.
+        elif not await _speaks_first(self._client, far):
+            # As with SSH, or a client that only listens. A later TLS hello is still checked.
             await streams.together(streams.pump(far, self._client), self._pass_on(destination, far))
         elif await self._peek(greeting.is_tls):
             await self._check_server_name(destination)
             ours = any(secret.is_for(destination) for secret in self._setting.secrets)
             await (self._terminate(destination, far) if ours else streams.join(self._client, far))
-        elif destination.port == 80 or await self._peek(greeting.is_http):
+        elif destination.port == 80 or await self._is_http():
             await self._answering(Peer(self._client, h11.SERVER), (destination, far))
         else:
-            await streams.join(self._client, far)
+            await streams.together(streams.pump(far, self._client), self._watch(destination, far))
+
+    async def _is_http(self) -> bool:
+        """Another protocol may never end its first line, so this does not wait long."""
+        with contextlib.suppress(TimeoutError, ConnectionResetError):
+            async with asyncio.timeout(_FIRST_LINE_SECONDS):
+                return await self._peek(greeting.is_http)
+        return False
+
+    async def _watch(self, destination: Destination, far: Stream) -> None:
+        """Pass on what did not look like HTTP, unless its first line turns out to be."""
+        seen = b""
+        while await self._client.fill():
+            seen = greeting.abridged(seen) + self._client.pending
+            with contextlib.suppress(greeting.Incomplete):
+                if greeting.is_http(seen):
+                    rule = "an HTTP request line was too slow or too long to be checked"
+                    raise Refused(destination, rule, "use an ordinary HTTP client")
+                break
+            await far.write(await self._client.read(len(self._client.pending)))
+        await streams.pump(self._client, far)
 
     async def _pass_on(self, destination: Destination, far: Stream) -> None:
-        try:
-            is_tls = await self._peek(greeting.is_tls)
-        except ConnectionResetError:  # It only listens.
-            await far.finish()
-            return
-        if is_tls:
+        if await self._client.fill() and await self._peek(greeting.is_tls):
             await self._check_server_name(destination)
         await streams.pump(self._client, far)
 
@@ -210,8 +225,8 @@ class Conversation:
 
 
 async def _next_request(client: Peer) -> h11.Request | None:
-    if not (client.http.trailing_data[0] or client.stream.pending):  # Between requests it may idle.
-        client.stream.pending = await client.stream.read()
+    if not client.has_unread:  # Between requests it may idle.
+        await client.stream.fill()
     async with asyncio.timeout(GREETING_SECONDS):
         event = await client.receive()
     return event if isinstance(event, h11.Request) else None
@@ -230,15 +245,11 @@ def _summary(request: h11.Request, path: bytes) -> str:
     return f"{request.method[:20].decode()} {path.partition(b'?')[0][:200].decode()}"
 
 
-async def _first_of(near: Stream, far: Stream) -> bool:
-    """Wait for either to have something to read. True unless only `far` does."""
-    await streams.together(near.ready(), far.ready(), until=asyncio.FIRST_COMPLETED)
-    return not near.is_quiet()
-
-
-async def _speaks_first(client: Peer, far: Stream) -> bool:
-    waiting = client.http.trailing_data[0] or client.stream.pending
-    return bool(waiting) or await _first_of(client.stream, far)
+async def _speaks_first(near: Stream, far: Stream) -> bool:
+    """Wait for either to speak or to end. True if `near` has spoken."""
+    if not near.pending:
+        await streams.together(near.fill(), far.fill(), until=asyncio.FIRST_COMPLETED)
+    return bool(near.pending)
 
 
 async def _let_it_read(stream: Stream) -> None:

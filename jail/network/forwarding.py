@@ -1,6 +1,7 @@
 """Passing one HTTP request on, and its answer back."""
 
 import asyncio
+import contextlib
 
 import h11
 
@@ -37,7 +38,8 @@ async def exchange(
     replaced = {name.lower() for name, _ in extra}
     headers = [*extra, *(header for header in headers if header[0].lower() not in replaced)]
     await server.send(h11.Request(method=request.method, target=target, headers=headers))
-    mask = Mask(spellings)
+    logins = [value.split()[-1] for name, value in extra if name == b"Proxy-Authorization"]
+    mask = Mask(spellings + logins)  # The host's proxy may quote the request, as for TRACE.
     upload = asyncio.ensure_future(_upload(client, server))
     try:
         await _download(client, server, mask, guarded)
@@ -51,21 +53,29 @@ async def exchange(
 
 
 async def _upload(client: Peer, server: Peer) -> None:
-    try:
+    with contextlib.suppress(h11.ProtocolError, OSError):
         while isinstance(event := await client.receive(), h11.Data):
             await server.send(h11.Data(event.data))
         await server.send(h11.EndOfMessage())
-    except (h11.ProtocolError, OSError):
-        await server.stream.finish()  # So that it does not wait for the rest.
+        if client.has_unread or await client.stream.fill():
+            return
+    await server.stream.finish()  # So that it neither waits for the rest nor works for nobody.
 
 
 async def _download(client: Peer, server: Peer, mask: Mask, guarded: bool) -> None:
     while isinstance(event := await server.receive(), h11.InformationalResponse | h11.Response):
-        if guarded and dict(event.headers).get(b"content-encoding", b"identity") != b"identity":
+        if event.status_code < 200 and client.http.their_http_version == b"1.0":
+            continue
+        codings = {value.lower() for name, value in event.headers if name == b"content-encoding"}
+        if guarded and codings - {b"identity"}:
             raise ConnectionError(
                 "the answer is compressed, so it cannot be checked for the secret"
             )
         headers = [(mask.whole(name), mask.whole(value)) for name, value in _end_to_end(event)]
+        is_last = event.http_version == b"1.0" or client.http.their_state is h11.SEND_BODY
+        if is_last and event.status_code >= 200:  # Or the client would try to use it again.
+            headers = [header for header in headers if header[0].lower() != b"connection"]
+            headers.append((b"Connection", b"close"))
         reason = mask.whole(event.reason)
         await client.send(
             type(event)(status_code=event.status_code, reason=reason, headers=headers)

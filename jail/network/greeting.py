@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator
 
 MAX_HELLO = 1 << 16
-_METHODS = b"GET HEAD POST PUT DELETE OPTIONS PATCH TRACE CONNECT".split()
-_REQUEST_LINE = re.compile(rb"[\w-]+ +\S+ +HTTP/1")
-_HANDSHAKE, _CLIENT_HELLO, _SERVER_NAME = 22, 1, b"\0\0"
+_METHOD_START = re.compile(rb"[\w!#$%&'*+.^`|~-]")
+_REQUEST_LINE = re.compile(rb"HTTP/\d|^GET\s.*://", re.I)  # The second is HTTP/0.9.
+_HTTP2 = b"PRI * HTTP/2.0"
+_ALERT, _HANDSHAKE, _CLIENT_HELLO, _SERVER_NAME = 21, 22, 1, b"\0\0"
 
 
 class Incomplete(Exception):
@@ -14,17 +15,30 @@ class Incomplete(Exception):
 
 
 def is_http(start: bytes) -> bool:
+    """Whether a lenient server could take the first line for an HTTP/1 request."""
     text = start.lstrip()
-    word = text[:8].upper()
-    if any(word.startswith(method + b" ") for method in _METHODS) or _REQUEST_LINE.match(text):
-        return True
-    if any(method.startswith(word) for method in _METHODS):
+    if _HTTP2.startswith(text):
         raise Incomplete
-    return False
+    if text.startswith(_HTTP2) or not _METHOD_START.match(text):
+        return False
+    line, ended, _ = text.partition(b"\n")
+    if _REQUEST_LINE.search(line):
+        return True
+    if ended or b"\0" in line:
+        return False
+    raise Incomplete
+
+
+def abridged(start: bytes) -> bytes:
+    """As much of an incomplete first line as `is_http` needs in order to go on."""
+    text = start.lstrip()
+    return text if len(text) < 32 else text[:16] + b"?" + text[-8:]
 
 
 def is_tls(start: bytes) -> bool:
-    """Any kind of record: some servers skip an alert that comes before the hello."""
+    """Some servers skip an alert that comes before the hello, and some take any record version."""
+    if start[0] in (_ALERT, _HANDSHAKE) and start[5:6] in (b"", b"\x01"):  # A warning or a hello.
+        return True
     return 20 <= start[0] <= 24 and start[1:2] in (b"", b"\x03")
 
 

@@ -30,9 +30,15 @@ class Peer:
         self.stream.pending = self.http.trailing_data[0] + self.stream.pending
         return self.stream
 
+    @property
+    def has_unread(self) -> bool:
+        return bool(self.http.trailing_data[0] or self.stream.pending)
+
     def next_exchange(self) -> bool:
         """Whether the connection can carry another request."""
         reusable = self.http.our_state is self.http.their_state is h11.DONE
+        if self.http.our_role is h11.CLIENT and self.has_unread:  # It is no answer to the next.
+            return False
         if reusable:
             self.http.start_next_cycle()
         return reusable

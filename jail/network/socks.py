@@ -29,4 +29,7 @@ async def read_request(client: Stream) -> Destination:
         host = (await client.read_exactly((await client.read_exactly(1))[0])).decode()
     else:
         host = str(ipaddress.ip_address(await client.read_exactly(_ADDRESS_SIZES[kind])))
-    return Destination(normalise(host), int.from_bytes(await client.read_exactly(2)))
+    if not (port := int.from_bytes(await client.read_exactly(2))):
+        await client.write(reply(FAILED))
+        raise ValueError("0 is not a port")
+    return Destination(normalise(host), port)

@@ -31,11 +31,16 @@ class Stream:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.sock, self.activity, self.pending = sock, activity, b""
 
-    async def read(self, most: int = CHUNK) -> bytes:
-        """Returns b"" at the end. Bytes put back in `pending` come first."""
+    async def fill(self) -> bool:
+        """Wait until `pending` holds something; False at the end. Cancelling it loses nothing."""
         if not self.pending:
             self.pending = await self._receive()
             self.activity.at = time.monotonic()
+        return bool(self.pending)
+
+    async def read(self, most: int = CHUNK) -> bytes:
+        """Returns b"" at the end. Bytes put back in `pending` come first."""
+        await self.fill()
         data, self.pending = self.pending[:most], self.pending[most:]
         return data
 
@@ -49,7 +54,10 @@ class Stream:
 
     async def _receive(self) -> bytes:
         await asyncio.sleep(0)  # A socket that is always ready must not starve the others.
-        return await asyncio.get_running_loop().sock_recv(self.sock, CHUNK)
+        while True:  # Not `sock_recv`, which can drop what it read when it is cancelled.
+            with contextlib.suppress(BlockingIOError):
+                return self.sock.recv(CHUNK)
+            await self.ready()
 
     async def write(self, data: bytes) -> None:
         await asyncio.get_running_loop().sock_sendall(self.sock, data)

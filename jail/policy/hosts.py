@@ -108,12 +108,18 @@ class Pattern(NamedTuple):
         return _bracketed(self.host) + port
 
 
-def classify(address: Address) -> str | None:
-    """What keeps an address from being an ordinary one on the internet, if anything."""
+def _innermost(address: Address) -> Address:
+    """The IPv4 address that an IPv6 one leads to, or else the address itself."""
     if isinstance(address, ipaddress.IPv6Address) and int(address) > 1:
         carries = any(address in ipaddress.IPv6Network(net) for net in _CARRY_IPV4)
         inner = ipaddress.IPv4Address(address.packed[-4:]) if carries else None
-        address = address.ipv4_mapped or address.sixtofour or inner or address
+        return address.ipv4_mapped or address.sixtofour or inner or address
+    return address
+
+
+def classify(address: Address) -> str | None:
+    """What keeps an address from being an ordinary one on the internet, if anything."""
+    address = _innermost(address)
     if str(address) in _METADATA:
         return "metadata"
     if address.is_loopback or address.is_unspecified:
@@ -153,9 +159,11 @@ class Rules:
     def by_address(self, destination: Destination, resolved: str) -> Decision:
         """The second decision, on each address that the name turned out to have."""
         literal = Destination(normalise(resolved.partition("%")[0]), destination.port)
-        if denial := self._denial(literal):
+        address = ipaddress.ip_address(literal.host)
+        carried = Destination(str(_innermost(address)), destination.port)
+        if denial := self._denial(literal) or self._denial(carried):
             return denial
-        kind = classify(ipaddress.ip_address(literal.host))
+        kind = classify(address)
         names = [literal, *[destination] * (destination.host == "localhost" and kind == "loopback")]
         listed = any(p.host == n.host and p.matches(n) for p in self.allow for n in names)
         if kind is None or listed:

@@ -3,7 +3,8 @@
 import base64
 
 import pytest
-from support import sh
+from servers import Handler
+from support import py, sh
 
 import jail
 
@@ -68,3 +69,32 @@ def test_it_is_not_in_a_dry_run_and_must_exist(cli, serve, holding, monkeypatch)
     monkeypatch.delenv("TOKEN")
     with pytest.raises(jail.ProfileError, match="TOKEN is empty or not set"):
         jail.run(["true"], path)
+
+
+def test_requests_that_arrive_together_are_all_answered(serve, holding):
+    api = serve(tls=True)
+    code = f"""
+import os, socket, ssl
+s = socket.create_connection(("127.0.0.1", int(os.environ["http_proxy"].rpartition(":")[2])), 5)
+s.send(b"CONNECT {api.host} HTTP/1.0\\r\\n\\r\\n"); s.recv(999)
+s = ssl.create_default_context().wrap_socket(s, server_hostname="localhost")
+s.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
+for last in (b"", b"", b"Connection: close\\r\\n"):
+    s.send(b"GET /hello HTTP/1.1\\r\\nHost: {api.host}\\r\\n" + last + b"\\r\\n")
+print(s.makefile("rb").read().count(b"hello"))
+"""
+    assert py(code, holding(api)).stdout == "3\n"
+
+
+@pytest.mark.parametrize(
+    ("codings", "status"), [(["gzip", "identity"], "502"), (["Identity"], "200")]
+)
+def test_every_content_encoding_header_counts(serve, holding, monkeypatch, codings, status):
+    def answer(handler):
+        lines = "".join(f"Content-Encoding: {coding}\r\n" for coding in codings)
+        handler.wfile.write(f"HTTP/1.1 200 OK\r\n{lines}Content-Length: 0\r\n\r\n".encode())
+
+    monkeypatch.setattr(Handler, "do_GET", answer)
+    api = serve(tls=True)
+    script = f"curl -s -o /dev/null -w '%{{http_code}}' {BEARER} {api.url}"
+    assert sh(script, holding(api)).stdout == status

@@ -1,9 +1,13 @@
 """Promise 14: only named destinations, through the proxy."""
 
+import contextlib
+import functools
 import json
+import select
 import socket
 import subprocess
 import sys
+import time
 import urllib.request
 
 import pytest
@@ -11,6 +15,7 @@ from support import PYTHON, eventually, py, sh
 
 import jail
 from jail.network import conversation, gatekeeper, proxy
+from jail.verifier.egress import _hello
 
 VIA = {"http": "", "connect": "-p", "socks": "-x socks5h://${http_proxy#http://}"}
 
@@ -226,3 +231,149 @@ def test_no_proxy_starts_without_network():
     code = "import jail, sys; print(jail.run(['env'], 'dev').stdout, 'asyncio' in sys.modules)"
     said = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert said.endswith("False\n") and "proxy" not in said.lower()
+
+
+class Wire:
+    """A proxy with no jail around it. The test plays both the client and the server."""
+
+    def __init__(self, stack, listener, **more):
+        listener.settimeout(5)
+        self.stack, self.listener, self.denials = stack, listener, []
+        self.host = b"127.0.0.1:%d" % listener.getsockname()[1]
+        door = socket.create_server(("127.0.0.1", 0))
+        self.address = door.getsockname()
+        running = proxy.Proxy(
+            jail.Profile(allow_hosts=(self.host.decode(),)),
+            bundle="",
+            direct=False,
+            ask=more.get("ask"),
+            inside=None,
+            own_port=self.address[1],
+            refuse=self.denials.append,
+            record=lambda *_: None,
+        )
+        stack.callback(running.close)
+        running.start([door.detach()])
+
+    def dial(self):
+        return self.stack.enter_context(socket.create_connection(self.address, 5))
+
+    def accept(self):
+        server = self.stack.enter_context(self.listener.accept()[0])
+        server.settimeout(5)
+        return server
+
+    def tunnel(self):
+        (client := self.dial()).sendall(b"CONNECT %s HTTP/1.0\r\n\r\n" % self.host)
+        assert b" 200 " in head(client)
+        return client, self.accept()
+
+    def request(self, line=b"GET http://%s/ HTTP/1.1", more=b""):
+        (client := self.dial()).sendall(
+            b"%s\r\nHost: %s\r\n%s\r\n" % (line % self.host, self.host, more)
+        )
+        return client, self.accept()
+
+
+@pytest.fixture
+def wire(listener):
+    with contextlib.ExitStack() as stack:
+        yield functools.partial(Wire, stack, listener)
+
+
+def head(sock):
+    data = b""
+    while not data.endswith(b"\r\n\r\n") and (byte := sock.recv(1)):
+        data += byte
+    return data
+
+
+def rest(sock):
+    with sock.makefile("rb") as file:
+        return file.read()
+
+
+@pytest.mark.parametrize(
+    ("start", "pause"),
+    [(b"PROPFIND /", 0.05), (b"PROPFIND /" + b"a" * 99, 0.8), (b"GET\t/", 0), (b"A.B /", 0)],
+)
+def test_the_host_header_is_checked_however_the_request_begins(wire, start, pause):
+    client, server = (w := wire()).tunnel()
+    client.sendall(start)
+    time.sleep(pause)
+    client.sendall(b" HTTP/1.1\r\nHost: example.com\r\n\r\n")
+    client.shutdown(socket.SHUT_WR)
+    assert b"example.com" not in rest(server)
+    assert w.denials or b" 400 " in head(client)
+
+
+def test_the_server_name_is_checked_under_any_record_version(wire):
+    client, server = (w := wire()).tunnel()
+    client.sendall(b"\x16\x01\x00" + _hello("example.com")[3:])
+    client.shutdown(socket.SHUT_WR)
+    assert rest(server) == b"" and "server name" in w.denials[0].rule
+
+
+@pytest.mark.parametrize("said", [b"", b"\n", b"P", b"get key\r\n", b"PRI * HTTP/2.0\r\n"])
+def test_other_protocols_pass_through_a_tunnel_and_may_half_close(wire, said):
+    client, server = wire().tunnel()
+    client.sendall(said)
+    assert not said or server.recv(99) == said
+    client.shutdown(socket.SHUT_WR)
+    assert rest(server) == b""
+    server.sendall(b"answer")
+    assert client.recv(99) == b"answer"
+
+
+def test_socks_port_zero_is_not_asked_about(wire):
+    """In a rule it stands for every port, so a yes would have opened them all."""
+    asked = []
+    client = wire(ask=lambda *where: asked.append(where)).dial()
+    client.sendall(b"\x05\x01\x00\x05\x01\x00\x03\x0bexample.com\0\0")
+    rest(client)
+    assert asked == []
+
+
+def test_the_server_learns_that_a_client_gave_up(wire):
+    client, server = wire().request()
+    head(server)
+    client.close()
+    assert server.recv(1) == b""
+
+
+def test_a_client_is_told_that_an_old_server_will_close(wire):
+    client, server = (w := wire()).tunnel()
+    client.sendall(b"GET / HTTP/1.1\r\nHost: %s\r\n\r\n" % w.host)
+    head(server)
+    server.sendall(b"HTTP/1.0 200 OK\r\nContent-Length: 0\r\n\r\n")
+    assert b"connection: close" in head(client).lower()
+
+
+def test_an_old_client_gets_no_interim_answer(wire):
+    client, server = wire().request(b"GET http://%s/ HTTP/1.0")
+    server.sendall(b"HTTP/1.1 103 Hints\r\n\r\nHTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
+    assert b" 200 " in head(client)
+
+
+def test_an_early_answer_reaches_a_client_that_is_still_sending(wire):
+    client, server = wire().request(b"PUT http://%s/ HTTP/1.1", b"Content-Length: 8000000\r\n")
+    server.sendall(b"HTTP/1.1 413 No\r\nContent-Length: 0\r\n\r\n")
+    select.select([client], [], [], 5)
+    client.sendall(bytes(8_000_000))
+    assert b" 413 " in (answer := head(client)) and b"connection: close" in answer.lower()
+
+
+def test_what_a_server_sends_past_an_answer_is_not_the_next_answer(wire):
+    client, server = (w := wire()).request(b"HEAD http://%s/ HTTP/1.1")
+    server.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\nhello")
+    head(client)
+    client.sendall(b"GET http://%s/ HTTP/1.1\r\nHost: %s\r\n\r\n" % (w.host, w.host))
+    assert head(w.accept()).startswith(b"GET / ")
+
+
+def test_the_login_of_the_hosts_proxy_is_starred_out(wire, listener, monkeypatch):
+    monkeypatch.setenv("http_proxy", f"http://user:canary@127.0.0.1:{listener.getsockname()[1]}")
+    client, upstream = wire().request(b"TRACE http://%s/ HTTP/1.1", b"Connection: close\r\n")
+    upstream.sendall(b"HTTP/1.1 200 OK\r\n\r\n" + head(upstream))
+    upstream.close()
+    assert b"Proxy-Authorization: Basic ****" in rest(client)

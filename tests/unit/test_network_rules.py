@@ -167,3 +167,8 @@ def test_a_secret_is_masked_however_the_stream_is_cut(chunks):
     mask = Mask([b"secret"])
     passed = b"".join(map(mask.feed, chunks)) + mask.flush()
     assert passed == b"".join(chunks).replace(b"secret", b"******")
+
+
+@pytest.mark.parametrize("address", ["64:ff9b::198.41.0.5", "2002:c629:5::1"])
+def test_a_denied_address_is_denied_inside_an_ipv6_one(address):
+    assert not Rules(["*"], ["198.41.0.5"]).by_address(Destination(address, 80), address).allowed
