@@ -16,6 +16,7 @@ _MODULES = {
     "run": "run",
     "shell": "run",
     "why": "why",
+    "learn": "learn",
     "verify": "verify",
     "profiles": "profiles",
     "stages": "stages",

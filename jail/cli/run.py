@@ -58,12 +58,14 @@ def shell(**given: Any) -> int:
     return result.exit_code
 
 
-def execute(request: Request, call: Call, *, capture: bool, capped: bool) -> Result[bytes]:
+def execute(
+    request: Request, call: Call, *, capture: bool, capped: bool, asks: bool = True
+) -> Result[bytes]:
     # Until there is a command to pass it to, an interrupt simply ends us, and so the jail.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     hooks = request.hooks._replace(say=console.say)
-    if request.profile.ask:
+    if request.profile.ask and asks:
         from jail.cli.asking import ask
 
         hooks = hooks._replace(ask=ask)

@@ -7,6 +7,8 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from jail.errors import SetupError
+from jail.launcher import observer
 from jail.linux import namespaces as ns
 from jail.linux import seccomp
 from jail.plan.spec import Syscalls
@@ -111,14 +113,17 @@ def rules(policy: Syscalls, refusal: str) -> Iterator[tuple[str, str, tuple[Test
 
     for verdict, names in groups().items():
         for name in sorted(names):
+            # The gate lets an observed call go ahead, so one that is refused must never reach it.
+            observed = policy.observe and name in observer.CALLS
+            yes, no = ("notify", "eperm") if observed else ("allow", refusal)
             if name in policy.deny:
-                yield name, refusal, ()
+                yield name, no, ()
             elif verdict == "guard":
-                yield from ((name, "allow" if ok else refusal, t) for ok, t in _guard(name, policy))
+                yield from ((name, yes if ok else no, tests) for ok, tests in _guard(name, policy))
             elif verdict == "allow" or name in policy.allow:
-                yield name, "allow", ()
+                yield name, yes, ()
             elif verdict != "absent":
-                yield name, refusal if verdict == "refuse" else "eperm", ()
+                yield name, no if verdict == "refuse" else "eperm", ()
 
 
 @functools.lru_cache(maxsize=32)
@@ -159,6 +164,8 @@ def choose(policy: Syscalls) -> Filters:
     """The launcher must fork even where commands may not, so without a gate it needs its own."""
     if can_listen():
         return Filters(compiled(policy, True), True, None)
+    if policy.observe:
+        raise SetupError("cannot observe here: a container manager holds the one seccomp listener")
     bearable = policy._replace(spawn=True, deny=())
     stacked = None if bearable == policy else compiled(policy, False).program
     return Filters(compiled(bearable, False), False, stacked)

@@ -1,7 +1,8 @@
 """The fork server's answer to each call that a jail's filter refuses.
 
 The answer rests on who is calling and never on the call's memory, so there is nothing to race:
-the launcher goes on, and every process in the jail gets EPERM.
+the launcher goes on, and every process in the jail gets EPERM. Under `jail learn`, file calls
+that the filter allows come here too, to be noted.
 """
 
 import resource
@@ -10,6 +11,7 @@ import socket
 import time
 
 from jail.launcher import wire
+from jail.launcher.observer import CALLS, Observer
 from jail.launcher.processes import TAG_LIMIT
 from jail.linux import seccomp
 
@@ -17,8 +19,15 @@ _BURST, _PER_SECOND = 1000.0, 2000.0
 
 
 class Gate:
-    def __init__(self, listener: int, launcher: int, link: socket.socket, names: dict[int, str]):
-        self.listener = listener
+    def __init__(
+        self,
+        listener: int,
+        launcher: int,
+        link: socket.socket,
+        names: dict[int, str],
+        observer: Observer | None,
+    ):
+        self.listener, self._observer = listener, observer
         self._launcher, self._link, self._names = launcher, link, names
         self._poll = select.poll()
         self._poll.register(listener, select.POLLIN)
@@ -32,10 +41,14 @@ class Gate:
         call = seccomp.receive(self.listener)
         if call is None:
             return 0
-        if call.pid == self._launcher:
+        name = self._names.get(call.number, str(call.number))
+        observed = self._observer is not None and name in CALLS
+        if self._observer and observed and call.pid != self._launcher:
+            self._observer.note(name, call)
+        if observed or call.pid == self._launcher:
             seccomp.answer(self.listener, call, proceed=True)
             return 0
-        self._report(call.pid, self._names.get(call.number, str(call.number)))
+        self._report(call.pid, name)
         seccomp.answer(self.listener, call, proceed=False)
         return self._penalty()
 

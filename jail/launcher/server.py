@@ -15,6 +15,7 @@ import psutil
 from jail.launcher import bwrap, cgroups, filter, main, wire
 from jail.launcher.gate import Gate
 from jail.launcher.loop import Loop
+from jail.launcher.observer import Observer
 from jail.linux import privileges
 from jail.plan.spec import Spec
 
@@ -26,6 +27,7 @@ class _Child:
         self.control = control
         self.bubblewrap: int | None = None
         self.link: socket.socket | None = None
+        self.observer: Observer | None = None
         self.gate: Gate | None = None
 
 
@@ -60,14 +62,16 @@ class Server:
         kind, packed, details = message
         control = wire.adopt(fds[0])
         try:
-            start = self._launch if kind == "launch" else self._mend
-            start(Spec.unpacked(packed), details, control, fds[1])
+            start: Callable[..., None] = self._launch if kind == "launch" else self._mend
+            start(Spec.unpacked(packed), details, control, *fds[1:])
         except Exception as error:  # One jail's failure must not end the others.
             wire.offer(control, main.failure(error))
             control.close()
-        os.close(fds[1])
+        wire.close_all(fds[1:])
 
-    def _launch(self, spec: Spec, labels: Any, control: socket.socket, owner: int) -> None:
+    def _launch(
+        self, spec: Spec, labels: Any, control: socket.socket, owner: int, notes: int = -1
+    ) -> None:
         filters = filter.choose(spec.syscalls)
         link, far = wire.pair()
         with far:
@@ -83,6 +87,7 @@ class Server:
                 bubblewrap.let_go()
         child.bubblewrap = bubblewrap.pid
         child.link = link
+        child.observer = Observer(os.dup(notes)) if spec.syscalls.observe else None
         self._loop.watch(link.fileno(), lambda: self._take_listener(child, filters.launcher.names))
 
     def _mend(self, spec: Spec, init: int, control: socket.socket, pidfd: int) -> None:
@@ -117,7 +122,7 @@ class Server:
             os.kill(child.pid, signal.SIGKILL)
             return
         if fds:
-            child.gate = Gate(fds[0], child.pid, child.link, names)
+            child.gate = Gate(fds[0], child.pid, child.link, names, child.observer)
             self._watch_gate(child)
 
     def _watch_gate(self, child: _Child) -> None:
@@ -143,6 +148,8 @@ class Server:
         for fd in (child.pidfd, *([child.gate.listener] if child.gate else [])):
             self._loop.forget(fd)
             os.close(fd)
+        if child.observer:
+            os.close(child.observer.sink)
         if child.link:
             self._loop.forget(child.link.fileno())
             child.link.close()

@@ -82,7 +82,11 @@ def plan(request: Request, host: Host) -> Plan:
         landlock=tuple(layout.landlock(rules, steps, any_program).items()),
         loaders=allowed.loaders,
         syscalls=Syscalls(
-            profile.allow_syscalls, profile.deny_syscalls, profile.spawn, any_program
+            profile.allow_syscalls,
+            profile.deny_syscalls,
+            profile.spawn,
+            any_program,
+            request.observe,
         ),
         limits=_limits(profile),
         require=profile.require

@@ -35,6 +35,7 @@ class Syscalls(NamedTuple):
     deny: tuple[str, ...]
     spawn: bool
     any_program: bool
+    observe: bool = False  # For `jail learn`.
 
 
 class Spec(NamedTuple):

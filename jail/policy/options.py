@@ -61,6 +61,7 @@ class Hooks(NamedTuple):
     task_id: str | None = None
     on_alert: Callable[[dict[str, Any]], object] | None = None
     say: Callable[[str], None] | None = None  # Shows an alert, in place of `logging`.
+    observations: int | None = None  # With `Request.observe`, a descriptor to note paths in.
     verifying: bool = False  # Probes stay out of the log, and their canaries off the host's proxy.
 
 
@@ -72,6 +73,7 @@ class Request(NamedTuple):
     user: str | None = None
     hide_options: tuple[str, ...] = ()
     hooks: Hooks = Hooks()
+    observe: bool = False
 
 
 def request(profile: ProfileLike, workspace: StrPath | None, options: Mapping[str, Any]) -> Request:

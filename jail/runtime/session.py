@@ -50,12 +50,12 @@ def readable(fd: int, timeout: float | None) -> bool:
 
 
 def _ask_server(
-    kind: str, spec: Spec, details: Any, pidfd: int
+    kind: str, spec: Spec, details: Any, *given: int
 ) -> tuple[Any, socket.socket, list[int]]:
     near, far = wire.pair()
     try:
         with far, wire.adopt(forkserver.connect()) as server, contextlib.suppress(ConnectionError):
-            wire.send(server, (kind, spec.packed(), details), [far.fileno(), pidfd])
+            wire.send(server, (kind, spec.packed(), details), [far.fileno(), *given])
         if not readable(near.fileno(), _PATIENCE):
             raise SetupError(f"the launcher did not answer in {_PATIENCE:.0f} s")
         reply, fds = wire.receive(near)
@@ -111,7 +111,11 @@ class Session:
         owner = os.pidfd_open(os.getpid())
         try:
             (kind, details), self._control, fds = _ask_server(
-                "launch", spec, labels | {"JAIL_WORKSPACE": self.plan.workspace}, owner
+                "launch",
+                spec,
+                labels | {"JAIL_WORKSPACE": self.plan.workspace},
+                owner,
+                *filter(None, [self.request.hooks.observations]),
             )
         finally:
             os.close(owner)

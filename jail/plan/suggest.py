@@ -1,0 +1,170 @@
+"""From what a confined command tried to the smallest grants that would have let it."""
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from jail.plan import elf, explain, grants, programs, secrets, system
+from jail.plan.draft import Draft
+from jail.plan.host import Host, Resolved
+from jail.plan.plan import Plan
+from jail.plan.rules import Rank, decide, within
+from jail.policy import syscalls
+from jail.policy.hosts import Destination, address_of, classify
+from jail.result import Denial
+
+# The jail has its own, and programs do without the host's.
+_NEVER = ("/proc", "/sys", "/dev")
+_MOST = 500
+
+
+class Try(NamedTuple):
+    action: str  # read, write, exec, make or remove.
+    present: bool  # In the jail, at the time.
+    parent_present: bool
+    path: str
+
+
+def parse(noted: bytes) -> Iterator[Try]:
+    for entry in noted.split(b"\0")[:-1]:
+        action, present, parent, path = os.fsdecode(entry).split(" ", 3)
+        if path.startswith("/"):
+            yield Try(action, present == "1", parent == "1", path)
+
+
+class Suggestions:
+    """`keys` are profile keys to add. `notes` are what was refused and is not suggested."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._lists: dict[str, dict[str, None]] = {}
+        self._values: dict[str, Any] = {}
+        self.notes: dict[str, None] = {}
+        draft = self._draft()
+        self._secrets = [draft.host.resolve(path).path for path in secrets.locations(draft)]
+        self._secrets += secrets.locations(draft)
+
+    def _draft(self) -> Draft:
+        """A new one each time, as a Host remembers and counts every question."""
+        return Draft(Host(), self._plan.workspace, None)
+
+    def _add(self, key: str, entry: str) -> None:
+        entries = self._lists.setdefault(key, {})
+        if len(entries) >= _MOST:
+            self._note(f"more than {_MOST} entries for {key}")
+        elif not any("\ud800" <= c <= "\udfff" for c in entry):  # TOML cannot hold other bytes.
+            entries[entry] = None
+
+    def _note(self, text: str) -> None:
+        if len(self.notes) < _MOST:
+            self.notes[text] = None
+
+    def learn(self, tries: Iterable[Try], denials: Iterable[Denial]) -> None:
+        for attempt in tries:
+            rule = decide(self._plan.rules, os.path.normpath(attempt.path))
+            plainly_read = attempt.action == "read" and attempt.present and rule and rule.visible
+            if not (plainly_read or any(within(attempt.path, tree) for tree in _NEVER)):
+                self._path(attempt)
+        for denial in denials:
+            self._denial(denial)
+
+    def _path(self, attempt: Try) -> None:
+        plan, draft = self._plan, self._draft()
+        inside = explain.locate(plan, attempt.path)[0]
+        rule = decide(plan.rules, inside)
+        changes = attempt.action in ("write", "make", "remove")
+        if (
+            rule
+            and rule.access == "private"
+            and (attempt.present or (changes and attempt.parent_present))
+        ):
+            return
+        if within(inside, system.HOME):
+            inside = plan.host.home + inside.removeprefix(system.HOME)
+        elif within(inside, plan.spec.cwd) and plan.profile.workspace_mode != "none":
+            inside = plan.workspace + inside.removeprefix(plan.spec.cwd)
+        found = draft.host.resolve(inside)
+        is_secret = any(within(p, place) for p in (found.path, inside) for place in self._secrets)
+        if is_secret and not explain.file_access(plan, "read", found.path).allowed:
+            self._note(f"{inside} is a secret location")
+        elif attempt.action == "exec":
+            self._program(draft, inside, found)
+        elif not changes:
+            if found.mode and (not attempt.present or (rule and not rule.visible)):
+                self._file(draft, "read", found)
+        elif attempt.action == "write" and found.mode:
+            self._file(draft, "write", found)
+        elif not (attempt.action == "make" and found.mode):
+            if (parent := draft.host.resolve(os.path.dirname(found.path))).is_dir:
+                self._file(draft, "write", parent)
+
+    def _obstacle(self, draft: Draft, access: str, found: Resolved) -> str | None:
+        rule = decide(self._plan.rules, explain.locate(self._plan, found.path)[0])
+        protected = rule and access == "write" and rule.rank == Rank.SAFEGUARD
+        if rule and (protected or not rule.visible):
+            return rule.why
+        if access == "write" and rule and rule.rank == Rank.SYSTEM and rule.from_host:
+            return rule.why
+        return grants.exposure(draft, found, draft.host.account(None), access)
+
+    def _file(self, draft: Draft, access: str, found: Resolved) -> None:
+        if explain.file_access(self._plan, access, found.path).allowed and found.path != "/tmp":
+            return
+        if obstacle := self._obstacle(draft, access, found):
+            self._note(f"{access} {found.path}: {obstacle}")
+        elif found.path == self._plan.workspace:
+            self._values["workspace.mode"] = access
+        elif found.path != "/tmp":
+            self._add(f"files.{access}", found.path)
+
+    def _program(self, draft: Draft, path: str, found: Resolved, *, nested: bool = False) -> None:
+        if not found.is_program or explain.execution(self._plan, path).allowed:
+            return
+        name = os.path.basename(path)
+        on_path = programs.which(draft, name, programs.trusted_path(draft))
+        if self._plan.profile.allow_exec is None:
+            self._file(draft, "read", found)
+        elif obstacle := self._obstacle(draft, "read", found):
+            self._note(f"exec {found.path}: {obstacle}")
+        else:
+            by_name = any(other.path == found.path for _, other in on_path)
+            self._add("exec.allow", name if by_name else self._spelled(found.path, "./"))
+            interpreter = elf.needs(draft.host, found.path).interpreter
+            if interpreter and interpreter.startswith("/") and not nested:
+                self._program(draft, interpreter, draft.host.resolve(interpreter), nested=True)
+
+    def _denial(self, denial: Denial) -> None:
+        if denial.kind == "exec":
+            self._path(Try("exec", False, True, os.path.join(self._plan.spec.cwd, denial.target)))
+        elif denial.kind == "network" and denial.rule.startswith("not in"):
+            address = address_of(Destination.parse(denial.target).host)
+            if address and (kind := classify(address)) in ("metadata", "link-local"):
+                self._note(f"{denial.target} is a {kind} address")
+            else:
+                self._add("network.allow", denial.target)
+        elif denial.kind == "syscall" and "exec.spawn" in denial.hint:
+            self._values["exec.spawn"] = True
+        elif denial.kind == "syscall" and "syscalls.allow" in denial.hint:
+            self._add("syscalls.allow", syscalls.grantable(denial.target))
+        else:
+            self._note(str(denial))
+
+    def _spelled(self, path: str, here: str = "") -> str:
+        if within(path, self._plan.workspace):
+            relative = os.path.relpath(path, self._plan.workspace)
+            return ("./" if relative.startswith("~") else here) + relative
+        home = self._plan.host.home
+        return "~" + path.removeprefix(home) if within(path, home) and home != "/" else path
+
+    @property
+    def keys(self) -> dict[str, Any]:
+        """Without any path that a wider grant already covers."""
+        keys = self._values | {key: sorted(entries) for key, entries in self._lists.items()}
+        writable = [self._plan.workspace] * (keys.get("workspace.mode") == "write")
+        for key in ("files.write", "files.read"):
+            kept: list[str] = []
+            for path in keys.pop(key, []):
+                kept += [path] * (not any(within(path, other) for other in (*writable, *kept)))
+            writable += kept
+            keys |= {key: [self._spelled(path) for path in kept]} if kept else {}
+        return dict(sorted(keys.items()))

@@ -1,0 +1,66 @@
+import tomllib
+
+from support import PYTHON
+
+
+def learn(cli, *arguments):
+    done = cli("learn", *arguments)
+    assert done.returncode == 0, done.stderr
+    return tomllib.loads(done.stdout), done
+
+
+def test_repeating_it_arrives_at_a_profile_that_works(cli, ws, home, secret, serve, tmp_path):
+    server = serve()
+    (home / "data.txt").write_text("data")
+    (ws / "out").mkdir()
+    script = f"set -e; cat ~/data.txt {secret} > out/copy; id -u; curl -sf {server.url}/hello"
+    name, added = "reader", {}
+    for round_number in range(10):
+        document, done = learn(cli, "-p", name, "sh", "-c", script)
+        if "nothing to add" in done.stderr:
+            break
+        for table in document.keys() - {"version", "extends"}:
+            for key, value in document[table].items():
+                added.setdefault(f"{table}.{key}", []).extend(
+                    value if value is not True else [True]
+                )
+        (name := tmp_path / f"{round_number}.toml").write_text(done.stdout)
+    assert cli("run", "-p", name, "sh", "-c", script).stdout.endswith("hello")
+    assert {"~/data.txt", str(secret)} <= set(added.pop("files.read"))
+    assert added == {
+        "exec.allow": ["sh" if "sh" in added["exec.allow"] else "dash", "id", "curl"],
+        "exec.spawn": [True],
+        "files.write": ["out"],
+        "network.allow": [server.host],
+    }
+
+
+def test_it_grants_nothing_and_flags_secrets(cli, ws, home, secret):
+    (home / ".ssh").mkdir()
+    for path in (home / ".ssh/id_rsa", ws / ".env", home / "# evil\n[exec]"):
+        path.write_text("canary")
+    script = f"cat ~/.ssh/id_rsa {home}/.ssh/id_rsa .env {secret} '{home}/# evil\n[exec]'"
+    script += f"; echo > {home}/new"
+    document, done = learn(
+        cli, "-p", "dev", "sh", "-c", script + "; echo x > /tmp/own; cat /tmp/own"
+    )
+    assert "canary" not in done.stdout + done.stderr and not (home / "new").exists()
+    assert document == {
+        "version": 1,
+        "extends": "dev",
+        "files": {"read": ["~/# evil\n[exec]", str(secret)]},
+    }
+    assert all(
+        words in done.stdout for words in (".ssh/id_rsa is a secret", ".env file", "whole home")
+    )
+
+
+def test_syscalls_and_options_are_carried_and_guards_still_hold(cli):
+    code = (
+        "import ctypes, os; ctypes.CDLL(None).vmsplice(-1, 0, 0, 0); os.chmod('README.md', 0o4755)"
+    )
+    document, done = learn(cli, "-p", "dev", "--memory", "1G", PYTHON, "-Ic", code)
+    assert document["syscalls"] == {"allow": ["vmsplice"]} and document["limits"] == {
+        "memory": "1G"
+    }
+    assert "PermissionError" in done.stderr
