@@ -17,6 +17,7 @@ def _run(probe: Any) -> tuple[bytes, int, bool]:
                 (os.open(os.devnull, os.O_RDONLY), child_output, child_errors)
             ):
                 os.dup2(fd, number)
+            os.close(errors)  # A daemon leaves once that pipe has no reader.
             os.setsid()
             probes.main(*probe)
         finally:
