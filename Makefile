@@ -3,7 +3,7 @@ BIN = $(VENV)/bin
 # The system's Python, whose headers the README installs.
 PYTHON ?= $(firstword $(wildcard /usr/bin/python3) python3)
 
-.PHONY: install demo test test-guest lint self-check bench clean
+.PHONY: install demo test test-guest lint self-check bench soak clean
 
 install: $(VENV)/installed
 
@@ -35,6 +35,10 @@ self-check: install
 
 bench: install
 	$(BIN)/python benchmarks/speed.py
+
+soak: install
+	SOAK=1 $(BIN)/pytest -q --durations=8 tests/soak
+	$(BIN)/python benchmarks/scale.py
 
 clean:
 	rm -rf $(VENV) build dist .guest *.egg-info .*_cache

@@ -2,6 +2,7 @@
 
 import random
 import statistics
+import subprocess
 import time
 from collections.abc import Callable
 
@@ -35,3 +36,12 @@ def report(title: str, times: dict[str, list[float]], target: float | None = Non
             verdict = f"target {target}x: {'met' if ratio <= target else 'MISSED'}"
         figures = f"median {median * 1e3:8.2f} ms  p99 {p99 * 1e3:8.2f} ms  {ratio:5.2f}x"
         print(f"  {name:<26}{figures}  {verdict}", flush=True)
+
+
+def plain(command: list[str], env: dict[str, str] | None = None) -> None:
+    subprocess.run(command, env=env, capture_output=True, check=True)
+
+
+def rest() -> None:
+    """Let the last work's clearing up end, or it would slow the next and flatter a ratio."""
+    time.sleep(0.02)

@@ -1,5 +1,6 @@
 """The `jail` command."""
 
+import gc
 import os
 import sys
 
@@ -11,6 +12,7 @@ def main() -> None:
     if sys.argv[1:2] in (["run"], ["shell"]):
         from jail.runtime import forkserver
 
+        gc.disable()  # While importing, which makes many objects and no garbage.
         forkserver.start_by_fork()  # It loads its half of the code while we load ours.
     from jail.cli.main import main as command_line
 

@@ -10,6 +10,7 @@ import click
 import jail
 from jail.cli import console
 from jail.errors import JailError, SetupError
+from jail.runtime import forkserver
 
 # Each subcommand is imported only when it is used.
 _MODULES = {
@@ -73,4 +74,8 @@ def _status() -> int:
 
 
 def main() -> None:
-    sys.exit(_status())
+    status = _status()
+    if sys.argv[1:2] == ["run"]:  # Taking the interpreter apart would cost a tenth of the run.
+        forkserver.stop()
+        os._exit(status)
+    sys.exit(status)

@@ -1,6 +1,7 @@
 """`jail run` and `jail shell`."""
 
 import contextlib
+import gc
 import os
 import signal
 from typing import Any
@@ -61,6 +62,8 @@ def shell(**given: Any) -> int:
 def execute(
     request: Request, call: Call, *, capture: bool, capped: bool, asks: bool = True
 ) -> Result[bytes]:
+    gc.freeze()
+    gc.enable()
     # Until there is a command to pass it to, an interrupt simply ends us, and so the jail.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)

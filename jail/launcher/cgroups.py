@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import re
+import time
 from typing import NamedTuple
 
 from jail.launcher import delegation
@@ -105,7 +106,7 @@ class Home:
     """Where this user may make cgroups, for each limit."""
 
     def __init__(self, places: dict[str, Place], claim: delegation.Claim | None = None) -> None:
-        self.places, self._claim = places, claim
+        self.places, self._claim, self._swept_at = places, claim, 0.0
         # A pid means something only in its namespace, and containers can share a cgroup.
         self._namespace = os.stat("/proc/self/ns/pid").st_ino
 
@@ -147,8 +148,13 @@ class Home:
             with contextlib.suppress(OSError):  # If it is busy, the next sweep has it.
                 os.rmdir(self._child(place, launcher))
 
+    def sweep_if_due(self) -> None:
+        if time.monotonic() > self._swept_at + 1:
+            self.sweep()
+
     def sweep(self) -> None:
         """Remove the cgroups of launchers that were killed along with their fork server."""
+        self._swept_at = time.monotonic()
         for place in set(self.places.values()):
             for match in filter(None, map(_NAME.fullmatch, os.listdir(place.directory))):
                 if int(match[1]) == self._namespace and not _is_running(match[2]):

@@ -1,10 +1,11 @@
 """A jail's syscall filter: the shipped list, the argument checks, and the profile's changes."""
 
+import contextlib
 import functools
 import os
 import socket
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from jail.errors import SetupError
@@ -169,3 +170,14 @@ def choose(policy: Syscalls) -> Filters:
     bearable = policy._replace(spawn=True, deny=())
     stacked = None if bearable == policy else compiled(policy, False).program
     return Filters(compiled(bearable, False), False, stacked)
+
+
+def warm_up(is_idle: Callable[[], bool]) -> None:
+    """Compile the shipped profiles' filters while the caller is still planning.
+
+    That hides most of the cost without a cache on disk, which would be part of the boundary.
+    """
+    for roomy in (False, True):
+        if is_idle():
+            with contextlib.suppress(Exception):  # The request will meet it again, and report it.
+                choose(Syscalls((), (), spawn=roomy, any_program=roomy))

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import resource
+import select
 import signal
 import socket
 import time
@@ -42,6 +43,7 @@ class Server:
 
     def serve(self) -> None:
         self._home.sweep()
+        filter.warm_up(lambda: not select.select([self._requests], [], [], 0)[0])
         self._loop.watch(self._requests.fileno(), self._take_request)
         while self._open or self._children:
             self._loop.step(0.05 if self._resting else None)
@@ -94,7 +96,8 @@ class Server:
         self._fork(lambda: main.mend(spec, init, pidfd, control), control, [pidfd])
 
     def _fork(self, work: Callable[[], None], control: socket.socket, keep: list[int]) -> _Child:
-        gc.freeze()
+        gc.freeze()  # Or a collection in the child would copy every page that it shares with us.
+        gc.enable()
         if (pid := os.fork()) == 0:
             try:
                 wire.close_others([control.fileno(), *keep])
@@ -154,6 +157,7 @@ class Server:
             self._loop.forget(child.link.fileno())
             child.link.close()
         child.control.close()
+        self._home.sweep_if_due()
 
     def _end_jail(self, group: int) -> None:
         """Kill bubblewrap's process group, which holds the jail's init, and see it gone.

@@ -94,9 +94,12 @@ class Suggestions:
                 self._file(draft, "read", found)
         elif attempt.action == "write" and found.mode:
             self._file(draft, "write", found)
-        elif not (attempt.action == "make" and found.mode):
-            if (parent := draft.host.resolve(os.path.dirname(found.path))).is_dir:
-                self._file(draft, "write", parent)
+        elif attempt.action != "make" or not found.mode:
+            self._directory(draft, draft.host.resolve(os.path.dirname(found.path)))
+
+    def _directory(self, draft: Draft, found: Resolved) -> None:
+        if found.is_dir:
+            self._file(draft, "write", found)
 
     def _obstacle(self, draft: Draft, access: str, found: Resolved) -> str | None:
         rule = decide(self._plan.rules, explain.locate(self._plan, found.path)[0])

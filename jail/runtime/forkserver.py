@@ -107,7 +107,7 @@ def connect() -> int:
 
 
 @atexit.register
-def _stop() -> None:
+def stop() -> None:
     global _current
     server, _current = _current, None
     if server and server.parent == os.getpid():

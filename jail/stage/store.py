@@ -55,10 +55,17 @@ class Stored:
     ) -> tuple["Stored", int]:
         """Also returns a descriptor that holds the stage's lock."""
         stage = cls(state_dir, stage_id, {"version": VERSION, "began_ns": time.time_ns(), **facts})
-        os.makedirs(os.path.dirname(stage.directory), 0o700, exist_ok=True)
-        os.mkdir(stage.directory)
+        os.makedirs(parent := os.path.dirname(stage.directory), 0o700, exist_ok=True)
+        turn = os.open(parent, os.O_RDONLY)
+        try:
+            fcntl.flock(turn, fcntl.LOCK_EX)  # No sweep may meet a new stage before it is locked.
+            _sweep(state_dir)
+            os.mkdir(stage.directory)
+            lock = stage.lock()
+        finally:
+            fcntl.flock(turn, fcntl.LOCK_UN)
+            os.close(turn)
         os.chmod(stage.directory, 0o711)  # For --user. The directories above keep others out.
-        lock = stage.lock()
         for name in ("upper", "work"):
             os.mkdir(f"{stage.directory}/{name}", 0o700)
             if owner:
@@ -115,3 +122,21 @@ def _remove_discarded(stages: str) -> None:
     env = {"PATH": f"{os.defpath}:/run/current-system/sw/bin"}
     for command in (["chmod", "-Rf", "u+rwX"], ["rm", "-rf"]):
         subprocess.run([*command, "--", *trees], env=env, cwd="/", capture_output=True)
+
+
+def _sweep(state_dir: str) -> None:
+    """Remove the empty stages of callers that were killed, and what they were removing."""
+    for stage_id in ids(state_dir):
+        stage = Stored(state_dir, stage_id, {"version": VERSION})
+        with contextlib.suppress(StageError, OSError):
+            saved = os.path.exists(f"{stage.directory}/stage.json")
+            if saved and os.listdir(stage.upper):
+                continue
+            lock = stage.lock()
+            try:
+                if not saved or not os.listdir(stage.upper):
+                    stage.remove()
+            finally:
+                os.close(lock)
+    if any(name.endswith(_DISCARDED) for name in os.listdir(f"{state_dir}/stages")):
+        _remove_discarded(f"{state_dir}/stages")

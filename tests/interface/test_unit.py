@@ -23,11 +23,11 @@ WORKER = units.Service(
     user="jail-worker",
     jail=("/usr/local/bin/jail",),
     options=(
-        *("--profile", "dev", "--workspace", f"/srv/jail-workers/{units.INSTANCE}"),
+        *("--profile", "worker", "--workspace", f"/srv/jail-workers/{units.INSTANCE}"),
         *("--timeout", "none"),
     ),
     command=("/usr/local/bin/worker",),
-    profile=jail.Profile.load("dev"),
+    profile=jail.Profile.load("worker"),
     readable=(),
     writable=(f"/srv/jail-workers/{units.INSTANCE}",),
 )
@@ -144,5 +144,5 @@ def test_the_score_is_three_or_better(tmp_path, network, path):
 
 def test_the_shipped_template_is_what_the_generator_prints(unit):
     assert TEMPLATE.read_text() == units.text(WORKER)
-    made = unit("-p", "dev", "-w", "/srv/jail-workers", "--timeout", "none", name="jail-worker@")
+    made = unit("-p", "worker", "-w", "/srv/jail-workers", "--timeout", "none", name="jail-worker@")
     assert units.command_line(("run", *WORKER.options)) in made["ExecStart"][0]

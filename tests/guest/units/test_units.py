@@ -109,7 +109,9 @@ def show(unit, name):
 
 def test_the_template_runs_workers_through_a_limit_a_crash_and_a_stop():
     text = Path("/opt/jail/systemd/jail-worker@.service").read_text()
-    limited = text.replace("--timeout", "--memory 200M --timeout")
+    # Verify still runs under `worker`. The command writes directly, so that we can follow it.
+    direct = text.replace("run --profile worker", "run --profile dev")
+    limited = direct.replace("--timeout", "--memory 200M --timeout")
     (UNITS / "jail-worker@.service").write_text(limited)
     Path("/usr/local/bin/worker").write_text(WORKER)
     Path("/usr/local/bin/worker").chmod(0o755)

@@ -1,0 +1,58 @@
+"""Other sandboxes, each running `true` closed as tightly as its basic use allows, if installed."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+
+from timing import Work, plain
+
+_SYSTEM = [path for path in ("/usr", "/lib", "/lib64", "/bin", "/etc") if os.path.exists(path)]
+
+
+def libraries() -> Iterator[tuple[str, Work]]:
+    """These make a new sandbox for each call, without namespaces."""
+    true = shutil.which("true") or "true"
+    with contextlib.suppress(ImportError):
+        import sandlock
+
+        def with_sandlock() -> None:
+            assert sandlock.Sandbox(fs_readable=_SYSTEM).run([true]).success
+
+        yield "sandlock", with_sandlock
+    with contextlib.suppress(ImportError):
+        import nono_py
+
+        def with_nono() -> None:
+            grants = nono_py.CapabilitySet()
+            for path in _SYSTEM:
+                grants.allow_path(path, nono_py.AccessMode.READ)
+            grants.block_network()
+            assert nono_py.sandboxed_exec(grants, [true], cwd="/usr").exit_code == 0
+
+        yield "nono-py", with_nono
+
+
+def programs(scratch: str) -> Iterator[tuple[str, Work]]:
+    if firejail := shutil.which("firejail"):
+        yield "firejail", lambda: plain([firejail, "--quiet", "--net=none", "true"])
+    if srt := shutil.which("srt"):
+        settings = {
+            "network": {"allowedDomains": [], "deniedDomains": []},
+            "filesystem": {"denyRead": [], "allowWrite": [], "denyWrite": []},
+        }
+        with open(path := f"{scratch}/srt.json", "w") as file:
+            json.dump(settings, file)
+        yield "sandbox-runtime", lambda: plain([srt, "--settings", path, "true"])
+
+
+def working(works: Iterator[tuple[str, Work]]) -> dict[str, Work]:
+    found = {}
+    for name, work in works:
+        try:
+            work()
+            found[name] = work
+        except Exception as error:
+            print(f"({name} is installed but does not run here: {error!r:.100})")
+    return found

@@ -1,0 +1,60 @@
+"""`make soak` sets SOAK=1 for the full counts. Otherwise these run a hundredth or so of them."""
+
+import contextlib
+import os
+import tempfile
+
+import psutil
+import pytest
+from support import eventually
+
+import jail
+from jail.launcher import delegation
+
+
+@pytest.fixture
+def count():
+    return lambda short, full: full if os.environ.get("SOAK") else short
+
+
+def holdings():
+    """Everything of ours that a jail could leave behind."""
+    me, places = psutil.Process(), set(delegation.own_cgroups().values())
+    family = me.children(recursive=True)
+    with open("/proc/self/mountinfo") as mounts:
+        return {
+            "processes": sorted(process.name() for process in family),
+            "descriptors": [process.num_fds() for process in (me, *family)],
+            "cgroups": {n for place in places for n in os.listdir(place) if n.startswith("jail-")},
+            "mounts": len(mounts.readlines()),
+            "temporary files": os.listdir(tempfile.gettempdir()),
+        }
+
+
+@pytest.fixture
+def nothing_left(tmp_path, monkeypatch):
+    """Call it to assert that we hold what we held at the start, and no more."""
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    jail.Jail("dev").close()
+    before = holdings()
+
+    def grown():
+        with contextlib.suppress(psutil.Error):
+            now = holdings()
+            more = {key: now[key] for key in now if now[key] != before[key]}
+            if len(now["descriptors"]) == len(before["descriptors"]):
+                pairs = zip(now["descriptors"], before["descriptors"], strict=True)
+                if all(n <= b for n, b in pairs):
+                    more.pop("descriptors", None)
+            if now["cgroups"] <= before["cgroups"]:
+                more.pop("cgroups", None)
+            return more
+        return {"processes": "one is still dying"}
+
+    def check():
+        eventually(lambda: not grown())
+        assert grown() == {}
+
+    return check
