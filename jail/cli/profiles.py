@@ -11,7 +11,7 @@ from jail.policy import loading, schema
 
 @click.group(no_args_is_help=False)
 def profiles() -> None:
-    """List, show and check profiles."""
+    """List, show, check and import profiles."""
 
 
 @profiles.command("list")
@@ -42,3 +42,23 @@ def check(file: str) -> None:
     """Check a profile file and those that it extends."""
     loading.load(os.path.abspath(file) if os.path.isfile(file) else file)
     console.show(f"{file}: ok")
+
+
+@profiles.command("import")
+@click.argument("file", type=click.Path(readable=False))
+@click.option(
+    "-w",
+    "--workspace",
+    type=click.Path(exists=True, file_okay=False),
+    default=".",
+    metavar="DIR",
+    help="Where the file's relative paths start. Default: the current directory.",
+)
+def import_(file: str, workspace: str) -> None:
+    """Print a sandbox-runtime settings file as a profile."""
+    from jail.policy import srt
+
+    imported = srt.translate(file, workspace)
+    console.show_lines(imported.toml)
+    for note in imported.notes:
+        console.say(note)

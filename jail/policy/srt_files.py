@@ -1,0 +1,185 @@
+"""sandbox-runtime's four path lists as file rules.
+
+There, reading and writing are decided apart, and denyWrite wins at any depth. Here the deepest rule
+decides both. So each listed path gets the one rule that gives it the access it had there.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jail.policy import values
+
+LISTS = ("denyRead", "allowRead", "allowWrite", "denyWrite")
+
+# What sandbox-runtime keeps read-only unasked. jail does the same for git's hooks and settings.
+_ALWAYS_PROTECTED = (
+    *(".bashrc", ".bash_profile", ".zshrc", ".zprofile", ".profile", ".gitconfig", ".gitmodules"),
+    *(".ripgreprc", ".mcp.json", ".vscode", ".idea", ".claude/commands", ".claude/agents"),
+)
+_PATTERN = re.compile(r"[*?\[\]]")
+
+
+class Entry(NamedTuple):
+    key: str
+    given: str  # As the profile will spell it, so that it stays portable.
+    place: str  # On this host, links followed: only for comparing with the others.
+    linked: bool
+
+    def __str__(self) -> str:
+        return f"{self.given} in {self.key}"
+
+
+def _within(path: str, directory: str) -> bool:
+    return path == directory or path.startswith(directory.rstrip("/") + "/")
+
+
+def _covering(entries: Iterable[Entry], place: str) -> Entry | None:
+    """The deepest entry at or above `place`."""
+    above = (entry for entry in entries if _within(place, entry.place))
+    return max(above, key=lambda entry: len(entry.place), default=None)
+
+
+def _home() -> str:
+    return os.path.realpath(os.path.expanduser("~"))
+
+
+def _entries(key: str, paths: Iterable[str], workspace: str, notes: list[str]) -> Iterator[Entry]:
+    for path in paths:
+        given = path.removesuffix("/**").rstrip("/") or "/"
+        if _PATTERN.search(given) and key.startswith("filesystem.allow"):
+            notes.append(f"ignored {path} in {key}: jail takes no patterns; name each path")
+        elif _PATTERN.search(given):
+            raise ValueError(
+                f"cannot express {values.shown(path)} in {key}: jail takes no patterns; "
+                "name each path"
+            )
+        elif given == "~" or given.startswith("~/"):
+            yield _entry(key, given, _home() + given[1:])
+        else:  # There, ~name is an ordinary name.
+            spelled = "./" * given.startswith("~") + given
+            yield _entry(key, spelled, os.path.join(workspace, given))
+
+
+def _entry(key: str, given: str, path: str) -> Entry:
+    place = os.path.realpath(path)
+    return Entry(key, given, place, place != os.path.normpath(path))
+
+
+class _Policy(NamedTuple):
+    """What sandbox-runtime allows at a place, on Linux."""
+
+    hidden: list[Entry]
+    readable: list[Entry]
+    writable: list[Entry]
+    protected: list[Entry]
+
+    def access(self, place: str) -> str:
+        hide = _covering(self.hidden, place)
+
+        def reaches(grants: list[Entry]) -> bool:
+            grant = _covering(grants, place)
+            return grant is not None and (hide is None or len(grant.place) > len(hide.place))
+
+        if reaches(self.writable):
+            return "read" if _covering(self.protected, place) else "write"
+        return "read" if hide is None or reaches(self.readable) else "none"
+
+
+def translate(
+    lists: Mapping[str, Sequence[str]], secrets: Sequence[str], workspace: str, notes: list[str]
+) -> dict[str, Any]:
+    """Dotted profile keys. `secrets` are hidden whatever else is listed."""
+    workspace = os.path.realpath(workspace)
+    hidden, readable, writable, protected = (
+        list(_entries(f"filesystem.{name}", lists[name], workspace, notes)) for name in LISTS
+    )
+    sealed = list(_entries("credentials.files", secrets, workspace, notes))
+    readable, writable = (list(_honoured(each, sealed, notes)) for each in (readable, writable))
+    reopened = {entry.place for entry in readable}
+    hidden = [entry for entry in hidden if entry.place not in reopened] + sealed
+    policy = _Policy(hidden, readable, writable, protected)
+    for entry in hidden:
+        if entry.place == "/":
+            raise ValueError(
+                f"cannot express {entry}: a jail always sees the system directories; "
+                "remove it, as nothing else is visible unless granted"
+            )
+    mode = policy.access(workspace)
+    grants = _grants(policy, workspace, notes)
+    notes += _caveats(policy, workspace)
+    unasked = _ALWAYS_PROTECTED if mode == "write" else ()
+    return {
+        "workspace.mode": mode,
+        "workspace.protect": list(dict.fromkeys([*(e.given for e in protected), *unasked])),
+        "files.read": grants["read"],
+        "files.write": grants["write"],
+        "files.hide": list(dict.fromkeys(entry.given for entry in hidden)),
+    }
+
+
+def _honoured(grants: list[Entry], sealed: list[Entry], notes: list[str]) -> Iterator[Entry]:
+    for entry in grants:
+        if entry.linked:  # Or a planted link would lift the denial of its target.
+            notes.append(f"ignored {entry}: it is a link; if you mean {entry.place}, name that")
+        elif secret := _covering(sealed, entry.place):
+            notes.append(f"ignored {entry}: {secret} wins")
+        else:
+            yield entry
+
+
+def _grants(policy: _Policy, workspace: str, notes: list[str]) -> dict[str, list[str]]:
+    """Only rules that change something: an exact grant would also lift jail's own safeguards."""
+    found: dict[str, list[str]] = {"read": [], "write": []}
+    placed = {entry.place: "none" for entry in policy.hidden}
+    placed[workspace] = policy.access(workspace)
+    for entry in sorted(policy.writable + policy.readable, key=lambda entry: len(entry.place)):
+        access = policy.access(entry.place)
+        if entry.key.endswith("allowWrite") and access != "write":
+            denials = policy.hidden if access == "none" else policy.protected
+            notes.append(f"ignored {entry}: {_covering(denials, entry.place)} wins")
+            continue
+        outer = max((p for p in placed if _within(entry.place, p)), key=len, default="")
+        if placed.get(outer) == access or (placed.get(outer), access) == ("write", "read"):
+            continue  # In the second case, workspace.protect makes it read-only.
+        if problem := _ungrantable(entry):
+            notes.append(f"ignored {entry}: {problem}")
+            continue
+        if not os.path.exists(entry.place):
+            notes.append(f"{entry} does not exist, and must before a jail can start")
+        placed[entry.place] = access
+        found[access].append(entry.given)
+    return found
+
+
+def _ungrantable(entry: Entry) -> str | None:
+    if _within(_home(), entry.place):
+        return "jail never grants your whole home directory; name what is needed below it"
+    if entry.place in ("/tmp", "/var/tmp", "/dev/shm"):
+        return "a jail has a private one"
+    if any(_within(entry.place, top) for top in ("/dev", "/proc", "/sys", "/run")):
+        return "it can control the host, so grant it by hand if you must"
+    if not _is_relative(entry) and not os.path.exists(entry.place):
+        return "it does not exist"
+    return None
+
+
+def _is_relative(entry: Entry) -> bool:
+    return not entry.given.startswith(("/", "~"))
+
+
+def _caveats(policy: _Policy, workspace: str) -> Iterator[str]:
+    for entry in policy.protected:
+        if not os.path.exists(entry.place) and _covering(policy.writable, entry.place):
+            yield f"{entry} does not exist; until it does, a command can create it"
+    for entry in policy.hidden:
+        if wider := _covering(policy.readable, entry.place):
+            yield f"{entry} stays hidden, being more specific than {wider}"
+    if policy.access(workspace) == "write":
+        yield (
+            "the files that sandbox-runtime always protects, such as .bashrc and .vscode, are "
+            "protected only where they exist at the top of the workspace"
+        )
+    if not all(_is_relative(entry) for entries in policy for entry in entries):
+        yield f"paths were compared for the workspace {workspace}; import again for another"
