@@ -1,0 +1,146 @@
+"""A sandbox backend for deepagents."""
+
+import base64
+import posixpath
+
+from jail.agents import adapting
+from jail.errors import DeniedError, ProfileError
+from jail.result import Result
+from jail.runtime import files
+from jail.runtime.aio import AsyncJail
+from jail.runtime.jail import Jail
+
+with adapting.extra("deepagents", "deepagents"):
+    from deepagents.backends import protocol, utils
+    from deepagents.backends.sandbox import MAX_BINARY_BYTES, BaseSandbox
+
+__all__ = ["JailBackend"]
+
+_FAILURES = (DeniedError, OSError, ValueError)  # The last covers a malformed path or text.
+_CODES: dict[type[Exception], protocol.FileOperationError] = {
+    DeniedError: "permission_denied",
+    FileNotFoundError: "file_not_found",
+    IsADirectoryError: "is_directory",
+    NotADirectoryError: "invalid_path",
+    ProfileError: "invalid_path",
+}
+
+
+class JailBackend(BaseSandbox):
+    """Serves a deep agent's tools from an open jail, which stays the caller's to close.
+
+    BaseSandbox would read and edit with Python scripts. The file methods need no program, say why
+    they refuse, and are audited by path, so only glob, grep and delete are left to it.
+    """
+
+    def __init__(self, jail: Jail | AsyncJail) -> None:
+        self._jail, self._async = adapting.both(jail)
+
+    @property
+    def id(self) -> str:
+        return self._jail.id
+
+    def execute(self, command: str, *, timeout: int | None = None) -> protocol.ExecuteResponse:
+        limit = adapting.shorter(self._jail, timeout or None)  # To deepagents, 0 means none.
+        try:
+            return _response(self._jail.run(["sh", "-c", command], text=True, timeout=limit))
+        except ProfileError as error:
+            return protocol.ExecuteResponse(f"jail: {error}", adapting.UNSTARTED)
+
+    async def aexecute(
+        self, command: str, *, timeout: int | None = None
+    ) -> protocol.ExecuteResponse:
+        """Not in a thread, so that cancelling it ends the command."""
+        limit = adapting.shorter(self._jail, timeout or None)
+        try:
+            return _response(await self._async.run(["sh", "-c", command], text=True, timeout=limit))
+        except ProfileError as error:
+            return protocol.ExecuteResponse(f"jail: {error}", adapting.UNSTARTED)
+
+    def ls(self, path: str) -> protocol.LsResult:
+        try:
+            names = files.list_names(self._jail._session, path, mark_directories=True)
+        except _FAILURES as error:
+            return protocol.LsResult(error=_explain(error))
+        return protocol.LsResult(
+            entries=[
+                {"path": posixpath.join(path, name.rstrip("/")), "is_dir": name.endswith("/")}
+                for name in names
+            ]
+        )
+
+    def read(self, file_path: str, offset: int = 0, limit: int = 2000) -> protocol.ReadResult:
+        try:
+            if utils._get_backend_read_file_type(file_path) != "text":
+                data = base64.b64encode(self._jail.read_file(file_path, max_size=MAX_BINARY_BYTES))
+                return protocol.ReadResult(None, {"content": data.decode(), "encoding": "base64"})
+            text = self._jail.read_file(file_path).decode(errors="replace")
+        except _FAILURES as error:
+            return protocol.ReadResult(error=_explain(error))
+        return utils.slice_read_response({"content": text, "encoding": "utf-8"}, offset, limit)
+
+    def write(self, file_path: str, content: str) -> protocol.WriteResult:
+        try:
+            self._jail.write_file(file_path, content)
+        except _FAILURES as error:
+            return protocol.WriteResult(error=_explain(error))
+        return protocol.WriteResult(path=file_path)
+
+    def edit(
+        self, file_path: str, old_string: str, new_string: str, replace_all: bool = False
+    ) -> protocol.EditResult:
+        try:
+            text = self._jail.read_file(file_path).decode()
+            if text.count("\r\n") == text.count("\n") > 0:  # `read` showed the model plain ones.
+                old_string, new_string = _crlf(old_string), _crlf(new_string)
+            edited = utils.perform_string_replacement(text, old_string, new_string, replace_all)
+            if isinstance(edited, str):
+                return protocol.EditResult(error=edited)
+            self._jail.write_file(file_path, edited[0])
+        except _FAILURES as error:
+            return protocol.EditResult(error=_explain(error))
+        return protocol.EditResult(path=file_path, occurrences=edited[1])
+
+    # The protocol's versions call the four above in a thread.
+    als = protocol.BackendProtocol.als
+    aread = protocol.BackendProtocol.aread
+    awrite = protocol.BackendProtocol.awrite
+    aedit = protocol.BackendProtocol.aedit
+
+    def glob(self, pattern: str, path: str | None = None) -> protocol.GlobResult:
+        return super().glob(pattern, path or self._jail.workspace)
+
+    async def aglob(self, pattern: str, path: str | None = None) -> protocol.GlobResult:
+        return await super().aglob(pattern, path or self._jail.workspace)
+
+    def upload_files(self, files: list[tuple[str, bytes]]) -> list[protocol.FileUploadResponse]:
+        return [self._upload(path, data) for path, data in files]
+
+    def download_files(self, paths: list[str]) -> list[protocol.FileDownloadResponse]:
+        return [self._download(path) for path in paths]
+
+    def _upload(self, path: str, data: bytes) -> protocol.FileUploadResponse:
+        try:
+            self._jail.write_file(path, data)
+        except _FAILURES as error:
+            return protocol.FileUploadResponse(path, _CODES.get(type(error), str(error)))
+        return protocol.FileUploadResponse(path)
+
+    def _download(self, path: str) -> protocol.FileDownloadResponse:
+        try:
+            return protocol.FileDownloadResponse(path, self._jail.read_file(path))
+        except _FAILURES as error:
+            return protocol.FileDownloadResponse(path, error=_CODES.get(type(error), str(error)))
+
+
+def _response(result: Result[str]) -> protocol.ExecuteResponse:
+    output = "\n".join(filter(None, [result.stdout, result.stderr])) + adapting.remarks(result)
+    return protocol.ExecuteResponse(output, result.exit_code, result.truncated)
+
+
+def _explain(error: Exception) -> str:
+    return adapting.refusal(error) if isinstance(error, DeniedError) else str(error)
+
+
+def _crlf(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\n", "\r\n")
