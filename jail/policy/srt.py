@@ -94,7 +94,9 @@ def _parse(data: bytes) -> dict[str, Any]:
     try:
         document = json.loads(data, object_pairs_hook=_once_each)
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise ValueError(f"not valid JSON: {error}") from None
+        raise ValueError(
+            f"not plain JSON, which has no comments or trailing commas: {error}"
+        ) from None
     except RecursionError:
         raise ValueError("values are nested too deeply") from None
     if not isinstance(document, dict) or document.keys().isdisjoint(_TABLES):

@@ -101,10 +101,10 @@ def translate(
     hidden = [entry for entry in hidden if entry.place not in reopened] + sealed
     policy = _Policy(hidden, readable, writable, protected)
     for entry in hidden:
-        if entry.place == "/":
+        if entry.place == "/" or any(_within(entry.place, top) for top in ("/dev", "/proc")):
             raise ValueError(
-                f"cannot express {entry}: a jail always sees the system directories; "
-                "remove it, as nothing else is visible unless granted"
+                f"cannot express {entry}: a jail always has the system directories and its own "
+                "/dev and /proc; remove it, as the rest of the host is visible only if granted"
             )
     mode = policy.access(workspace)
     grants = _grants(policy, workspace, notes)

@@ -207,6 +207,7 @@ def test_hostile_names_are_escaped(imported):
         ('{"filesystem": {"denyRead": ["**/*.pem"]}}', "cannot express '**/*.pem'"),
         ('{"filesystem": {"denyWrite": ["*.lock"]}}', "cannot express '*.lock'"),
         ('{"filesystem": {"denyRead": ["/"]}}', "cannot express /"),
+        ('{"filesystem": {"denyRead": ["/proc/cpuinfo"]}}', "cannot express /proc/cpuinfo"),
         ('{"network": {"deniedResolvedAddresses": ["203.0.113.0/24"]}}', "takes no ranges"),
         ('{"network": {"httpProxyPort": 8080}}', "cannot express network.httpProxyPort"),
         ('{"filesystem": {"denyWrites": ["a"]}}', "did you mean 'filesystem.denyWrite'"),
@@ -218,7 +219,7 @@ def test_hostile_names_are_escaped(imported):
         ('{"credentials": {"files": ["a"]}}', 'an object with "path"'),
         ('{"network": []}', "must be an object"),
         ('{"sandbox": {}}', "not sandbox-runtime settings"),
-        ('{"network": {},}', "not valid JSON"),
+        ('{"network": {},}', "trailing commas"),
         pytest.param("[" * 100_000, "nested too deeply", id="deep"),
     ],
 )
