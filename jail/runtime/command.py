@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from jail.errors import CommandError, ProfileError
 from jail.launcher import wire
 from jail.policy import executed, options, schema, values
-from jail.result import Output, Result
+from jail.result import Denial, Output, Result
 from jail.runtime import outcome
 from jail.runtime.session import Session, new_id
 
@@ -66,6 +66,7 @@ class Command:
         self.env = plan.env | dict(call.env) if call.env else plan.env
         self.timeout = call.timeout[0] if call.timeout else plan.profile.timeout
         self.report: tuple[str, Any] | None = None
+        self.refused: list[Denial] = []  # System calls, so far.
         session.mend()
         self._mark = session.egress.mark() if session.egress else 0
         self._line = session.trail.starting(self.id, call.argv, self.cwd, call.env)
@@ -91,6 +92,7 @@ class Command:
             message = ("lost", late)
         if message[0] == "refused":
             denial = outcome.syscall(self.session.plan, message[1])
+            self.refused += [denial] * (denial not in self.refused)
             self.session.trail.refused(denial, self.id, grave=outcome.is_grave(denial))
         elif message[0] != "started":
             self.report = message

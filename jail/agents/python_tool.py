@@ -1,0 +1,162 @@
+"""`run_python`: cells in one kernel, each recorded before it runs."""
+
+import threading
+import time
+from typing import NamedTuple
+
+from jail.agents import reply, tool
+from jail.agents.cell import Cell, Garbled
+from jail.agents.kernel import Kernel
+from jail.agents.reply import Reply
+from jail.agents.tool import Arguments, BadCall, Tool
+from jail.audit.recorder import MAX_TEXT, redacted
+from jail.result import Denial, Result, Status
+from jail.runtime.jail import Jail
+from jail.runtime.session import new_id
+
+MAX_CODE = 100_000
+_TIME_TO_START = 60.0
+_LOST = "Its variables are lost, and the next call starts a new one."
+_DESCRIPTION = (
+    "Run Python in a Jupyter kernel in the sandbox. Variables persist between calls. Returns what "
+    "it prints, the value of its last expression, any error, and matplotlib figures as images."
+)
+
+
+class Ending(NamedTuple):
+    status: Status
+    exit_code: int
+    note: str = ""
+    denials: tuple[Denial, ...] = ()
+
+
+class Interpreter:
+    """The kernel starts with the first cell. Cells run one at a time."""
+
+    def __init__(self, jail: Jail, python: str, room: int) -> None:
+        self._jail, self._session, self._python, self._room = jail, jail._session, python, room
+        self._cap = min(jail.profile.max_output or 8 * room, 8 * room)
+        self._kernel: Kernel | None = None
+        self._lock, self._count = threading.Lock(), 0
+
+    def tool(self) -> Tool:
+        parameters = {
+            "code": tool.string("The code of one cell."),
+            "timeout": tool.timeout_parameter(self._jail.profile.timeout),
+        }
+        return Tool("run_python", _DESCRIPTION, parameters, ("code",), self._perform)
+
+    def close(self) -> None:
+        with self._lock:
+            self._discard()
+
+    def _discard(self, patience: float = 0) -> Result[bytes] | None:
+        kernel, self._kernel = self._kernel, None
+        return kernel.close(patience) if kernel else None
+
+    def _perform(self, arguments: Arguments, cancelled: threading.Event) -> Reply:
+        if len(code := arguments["code"]) > MAX_CODE:
+            raise BadCall(f"code is longer than {MAX_CODE} characters")
+        with self._lock:
+            if cancelled.is_set():
+                return Reply("Cancelled.", True)
+            try:
+                return self._run(
+                    code, tool.timeout(arguments, self._jail.profile.timeout), cancelled
+                )
+            except KeyboardInterrupt:
+                self._discard()  # The cell would run on with nobody to time it.
+                raise
+
+    def _run(self, code: str, seconds: float | None, cancelled: threading.Event) -> Reply:
+        session, cell_id, began = self._session, new_id(), time.monotonic()
+        session.mend()
+        self._record(cell_id, code)
+        mark = session.egress.mark() if session.egress else 0
+        died = self._kernel is not None and not self._kernel.alive and self._discard()
+        cell, ending = self._execute(code, seconds, cancelled)
+        error = cell.shown("error", self._room // 2)
+        output = cell.shown("text", self._room - len(error))
+        denials = [*ending.denials, *(session.egress.refused_since(mark) if session.egress else ())]
+        self._record_end(cell_id, ending, time.monotonic() - began, output, error)
+        text = reply.lines(
+            "The kernel had ended, so earlier variables are lost." if died else "",
+            output,
+            error,
+            cell.figure_notes(),
+            ending.note,
+            reply.explanation(denials, ending.exit_code != 0, error),
+        )
+        nothing = "[no text output]" if cell.images else "[no output]"
+        return Reply(text or nothing, ending.exit_code != 0, tuple(cell.images))
+
+    def _execute(
+        self, code: str, seconds: float | None, cancelled: threading.Event
+    ) -> tuple[Cell, Ending]:
+        cell = Cell(0, self._cap)
+        try:
+            if self._kernel is None:
+                self._kernel = Kernel(self._jail, self._python)
+                if not self._kernel.follow(cell, _TIME_TO_START, cancelled):
+                    self._discard()
+                    return cell, Ending("timeout", 124, "The kernel did not start in time.")
+            self._count += 1
+            cell = Cell(self._count, self._cap)
+            self._kernel.submit(cell, code)
+            if self._kernel.follow(cell, seconds, cancelled):
+                barred = "Operation not permitted" in cell.shown("error", self._room)
+                denials = self._kernel.refusals() if barred else ()
+                return cell, Ending("exited", int(cell.failed), denials=denials)
+            return cell, self._stop(self._kernel, cell, None if cancelled.is_set() else seconds)
+        except Garbled:
+            self._discard()
+            note = f"The kernel sent a malformed reply and was stopped. {_LOST}"
+            return cell, Ending("signaled", 137, note)
+        except EOFError:
+            result = self._discard(patience=1)
+            assert result is not None, "closing a process waits for it"
+            note = f"The kernel ended with exit code {result.exit_code}. {_LOST}"
+            denials = tuple(denial for denial in result.denials if denial.kind != "network")
+            return cell, Ending(result.status, result.exit_code, note, denials)
+
+    def _stop(self, kernel: Kernel, cell: Cell, seconds: float | None) -> Ending:
+        if kernel.interrupt(cell):
+            how = "The cell was interrupted, and variables are kept."
+        else:
+            self._discard()
+            how = f"The cell ignored an interrupt, so the kernel was stopped. {_LOST}"
+        if seconds is None:
+            return Ending("signaled", 130, f"Cancelled. {how}")
+        why = tool.timed_out(seconds, self._jail.profile.timeout)
+        return Ending("timeout", 124, f"{why} {how}")
+
+    def _record(self, cell_id: str, code: str) -> None:
+        """All of it, in as many records as it takes: one alone would leave its middle out."""
+        trail = self._session.trail
+        for name, value in trail._variables:  # First, or a cut might fall inside a secret.
+            code = code.replace(value, redacted(value, [(name, value)]))
+        for part, start in enumerate(range(0, len(code) or 1, MAX_TEXT), 1):
+            piece = code[start : start + MAX_TEXT]
+            trail.write("cell", trail._risk, "started", piece, id=cell_id, part=part)
+
+    def _record_end(
+        self, cell_id: str, ending: Ending, duration: float, output: str, error: str
+    ) -> None:
+        """As for a command, so that changed files are noticed too."""
+        result = Result(
+            status=ending.status,
+            exit_code=ending.exit_code,
+            stdout=output,
+            stderr=error,
+            truncated=False,
+            duration=duration,
+            cpu_time=None,
+            peak_memory=None,
+            denials=[],  # Each was recorded as it happened.
+            warnings=[],
+            enforced={},
+            id=cell_id,
+            stage=None,
+        )
+        tripped = self._session.tripwires.check(thorough=True)
+        self._session.trail.ended(result, "run_python", (output, error), (), tripped)
