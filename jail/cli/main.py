@@ -29,6 +29,7 @@ _MODULES = {
     "kill": "ps",
     "doctor": "doctor",
     "unit": "unit",
+    "mcp": "mcp",
 }
 
 
