@@ -1,6 +1,6 @@
 """Run untrusted commands in a closed-by-default Linux jail.
 
-The names in ``__all__`` are the public interface. Every submodule is private.
+The names in ``__all__`` are the public interface. Submodules but `agents` are private.
 """
 
 __version__ = "0.1.0"

@@ -55,7 +55,10 @@ class Recorder:
             log.shared(self._state_dir).append(*bodies)
         except OSError as error:
             place = printable(log.directory(self._state_dir))
-            raise SetupError(f"cannot write the audit log in {place}: {error.strerror}") from error
+            fix = "free space there, or move it with XDG_STATE_HOME (StateDirectory= in a unit)"
+            raise SetupError(
+                f"cannot write the audit log in {place}: {error.strerror}; {fix}"
+            ) from error
 
     def write(self, action: str, risk: str, outcome: str, target: str, **more: Any) -> None:
         """Raises SetupError if the record cannot be written."""

@@ -25,7 +25,7 @@ def optional_flags(program: str) -> tuple[str, ...]:
         ours, theirs = socket.socketpair()
         with ours:
             with theirs:
-                pid = _spawn([program, "--help"], theirs.fileno(), theirs.fileno(), None)
+                pid = _spawn([program, "--help"], [theirs.fileno()] * 3, None)
             try:
                 text = _read(ours.fileno(), b"\0", time.monotonic() + PATIENCE)
             finally:
@@ -36,10 +36,10 @@ def optional_flags(program: str) -> tuple[str, ...]:
 
 
 def _spawn(
-    argv: list[str], standard: int, third: int, account: tuple[int, int, tuple[int, ...]] | None
+    argv: list[str], fds: list[int], account: tuple[int, int, tuple[int, ...]] | None
 ) -> int:
     """In a process group of its own, which its init and holder then share."""
-    moves = [(standard, 0), (standard, 1), (standard, 2), (third, 3)]
+    moves = [(fd, number) for number, fd in enumerate(fds)]
     if account is None:
         actions = [(os.POSIX_SPAWN_DUP2, *move) for move in moves]
         return os.posix_spawn(argv[0], argv, {}, file_actions=actions, setpgroup=0)
@@ -99,7 +99,10 @@ class Bubblewrap:
         self._info, far_info = socket.socketpair()
         with far_line, far_info:
             self._lifeline.send(b"\0")
-            self.pid = _spawn(argv, far_line.fileno(), far_info.fileno(), spec.account)
+            # It gets our end of `info` too. Else our death would kill it with SIGPIPE, just when
+            # its child is waiting for a go-ahead that would then never come.
+            fds = [*[far_line.fileno()] * 3, far_info.fileno(), self._info.fileno()]
+            self.pid, self._server = _spawn(argv, fds, spec.account), os.getpid()
 
     def descriptors(self) -> list[int]:
         return [self._lifeline.fileno(), self._info.fileno()]
@@ -118,6 +121,8 @@ class Bubblewrap:
             self.wait_until_ready()
             raise SetupError(diagnosis.explain("it did not name its child"))
         while not diagnosis.read(f"/proc/{int(match[1])}/gid_map"):
+            if os.getppid() != self._server:  # Nobody else is left to end a half-built jail.
+                os.killpg(self.pid, signal.SIGKILL)
             if _wait(self._lifeline.fileno(), 0.001, self._deadline):
                 break
         return int(match[1])

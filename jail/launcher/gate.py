@@ -29,6 +29,7 @@ class Gate:
     ):
         self.listener, self._observer = listener, observer
         self._launcher, self._link, self._names = launcher, link, names
+        seccomp.wake_in_place(listener)
         self._poll = select.poll()
         self._poll.register(listener, select.POLLIN)
         self._last_report = (0, "")

@@ -73,9 +73,9 @@ def _build_and_enter(
         if spec.overlay:
             tree.overlay(spec.overlay[0])
         trees = tree.gather(spec.steps, spec.limits.tmp_size)
+        loaders_barred = bool(spec.loaders) and tree.bar_loaders(spec.loaders)
     finally:
         bubblewrap.wait_until_ready()  # If it failed, that is the error worth reporting.
-    loaders_barred = bool(spec.loaders) and tree.bar_loaders(spec.loaders)
     inner = os.open("user", os.O_RDONLY, dir_fd=links)
     ns.setns(pidfd, ns.NEWNS | ns.NEWPID | ns.NEWNET | ns.NEWIPC | ns.NEWUTS | ns.NEWCGROUP)
     tree.restrict_base(spec.syscalls.any_program)

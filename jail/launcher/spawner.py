@@ -9,7 +9,7 @@ import signal
 import termios
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from jail.launcher import confine, wire
 from jail.launcher.processes import TAG_LIMIT
@@ -43,14 +43,13 @@ class Spawner:
         self._own_score = os.read(self._oom_score, 16)
         self._ignored = [n for n in _RESET_SIGNALS if signal.getsignal(n) == signal.SIG_IGN]
 
-    @contextlib.contextmanager
-    def _bequeathing(self) -> Iterator[None]:
-        """Give the next child a new tag, and put it ahead of the launcher for the OOM killer."""
+    def _bequeathing(self, start: Callable[[], int]) -> int:
+        """Give the child a new tag, and put it ahead of the launcher for the OOM killer."""
         self.tag = max(0, self.tag - 1)
         resource.setrlimit(TAG_LIMIT, (self.tag, self.tag))
         os.write(self._oom_score, b"1000")
         try:
-            yield
+            return start()
         finally:
             os.write(self._oom_score, self._own_score)
 
@@ -75,8 +74,8 @@ class Spawner:
                 (os.POSIX_SPAWN_OPEN, 0, os.ttyname(stdio[order.terminal]), os.O_RDWR, 0)
             )
         actions += ((os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(stdio))
-        with self._bequeathing():
-            return os.posix_spawn(
+        return self._bequeathing(
+            lambda: os.posix_spawn(
                 path,
                 order.argv,
                 order.env,
@@ -84,15 +83,16 @@ class Spawner:
                 setsid=True,
                 setsigdef=self._ignored,
             )
+        )
 
     def fork(self, work: Callable[[], object], stdio: Sequence[int], terminal: int | None) -> int:
         """The slower way, for what posix_spawn cannot arrange. `work` runs as a command would."""
         reader, writer = os.pipe()
         with open(reader, "rb", buffering=0) as report:
             try:
-                with self._bequeathing():
-                    if (pid := os.fork()) == 0:
-                        self._be_child(work, stdio, terminal, writer)
+                pid = self._bequeathing(
+                    lambda: os.fork() or self._be_child(work, stdio, terminal, writer)
+                )
             finally:
                 os.close(writer)
             if code := report.read(16):
@@ -102,7 +102,7 @@ class Spawner:
 
     def _be_child(
         self, work: Callable[[], object], stdio: Sequence[int], terminal: int | None, report: int
-    ) -> None:
+    ) -> NoReturn:
         try:
             os.setsid()
             for number, fd in enumerate(stdio):

@@ -6,6 +6,7 @@ Each request brings its own reply socket, the channel. Closing a command's chann
 import contextlib
 import os
 import resource
+import select
 import signal
 import socket
 import time
@@ -25,9 +26,9 @@ class _Command:
         self.pidfd = os.pidfd_open(pid)
         self.deadline = time.monotonic() + order.timeout if order.timeout else None
         self.last = order.last
+        self.reaped = False
         self.ended_by: str | None = None
         self.refused: dict[str, None] = {}
-        self.refused_forks = 0
         self.peak_memory = 0
         self.cpu_time = 0.0
 
@@ -45,8 +46,11 @@ class Supervisor:
         self._spawner, self._watchdog = spawner, watchdog
         self._commands: dict[int, _Command] = {}
         self._drained: list[int] = []
-        self._started = 0
+        self._own_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        self._started = self._refused_forks = 0
         self._open = True
+        self._refusals_waiting = select.poll()
+        self._refusals_waiting.register(server, select.POLLIN)
         self._loop = Loop()
         self._loop.watch(control.fileno(), self._take_request)
         self._loop.watch(server.fileno(), self._take_refusals)
@@ -99,7 +103,7 @@ class Supervisor:
                 handles.answer(channel, *message)
 
     def _run(self, order: Order, channel: socket.socket, stdio: list[int]) -> None:
-        refused_forks, stage = self._watchdog.cgroup.refused_forks(), "cwd"
+        stage = "cwd"
         try:
             os.chdir(order.cwd)
             stage = "exec"
@@ -108,12 +112,12 @@ class Supervisor:
             pid = self._spawner.spawn(order, stdio)
         except OSError as error:
             wire.offer(channel, ("failed", (stage, error.errno)))
+            self._refused_forks = self._watchdog.cgroup.refused_forks()
             channel.close()
             return
         finally:
             wire.close_all(stdio)
         command = _Command(pid, self._spawner.tag, channel, order)
-        command.refused_forks = refused_forks
         self._commands[command.tag] = command
         self._started += 1
         self._loop.watch(command.pidfd, lambda: self._finish(command))
@@ -136,16 +140,17 @@ class Supervisor:
         """Kill a command's whole tree. If that cannot be done, the jail itself goes."""
         if command := self._commands.get(tag):
             command.ended_by, command.deadline = command.ended_by or limit, None
+        if command and not command.reaped:  # Until then its pid is certainly its own.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(command.pid, signal.SIGSTOP)  # Most of it, in one call.
         if not processes.kill(lambda other: other == tag or other < self._spawner.tag):
             self._stop()
-        if command:
+        if command and not command.reaped:
             signal.pidfd_send_signal(command.pidfd, signal.SIGKILL)  # Even if it changed its tag.
 
     def _take_refusals(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            while report := wire.receive(self._server, socket.MSG_DONTWAIT)[0]:
+            while report := wire.receive(self._server, wire.DONTWAIT)[0]:
                 command = self._commands.get(report[0])
                 if command and report[1] not in command.refused:
                     command.refused[report[1]] = None
@@ -153,13 +158,13 @@ class Supervisor:
             self._stop()  # The fork server has died, and nobody would clear up after us.
 
     def _finish(self, command: _Command) -> None:
-        ended = os.waitid(os.P_PID, command.pid, os.WEXITED | os.WNOWAIT)
-        assert ended is not None
-        killed = ended.si_status == (128 if ended.si_code == os.CLD_EXITED else 0) + signal.SIGKILL
+        _, status, rusage = os.wait4(command.pid, 0)
+        command.reaped = True
+        killed = os.waitstatus_to_exitcode(status) in (-signal.SIGKILL, 128 + signal.SIGKILL)
         if (killed or len(self._commands) == 1) and self._blame_for_oom(command, killed):
             self._end(command.tag, "memory")
-        self._take_refusals()
-        _, status, rusage = os.wait4(command.pid, 0)
+        if self._refusals_waiting.poll(0):
+            self._take_refusals()
         wire.offer(command.channel, ("ended", self._report(command, status, rusage)))
         del self._commands[command.tag]
         for fd in (command.pidfd, command.channel.fileno()):
@@ -178,9 +183,10 @@ class Supervisor:
     def _report(self, command: _Command, status: int, rusage: resource.struct_rusage) -> Any:
         cgroup = self._watchdog.cgroup
         # A child starts out with its parent's high-water mark, so only a higher one is its own.
-        own_peak = rusage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss + 1024
+        own_peak = rusage.ru_maxrss > self._own_peak + 4096
         peak = max(command.peak_memory, rusage.ru_maxrss * 1024 * own_peak)
-        met = ["processes"] * (cgroup.refused_forks() > command.refused_forks)
+        before, self._refused_forks = self._refused_forks, cgroup.refused_forks()
+        met = ["processes"] * (self._refused_forks > before)
         if status:
             scratch = os.statvfs("/dev/shm")
             met += ["tmp_size"] * (

@@ -13,17 +13,25 @@ from typing import Any
 
 _INLINE = 60_000
 _ROOM = socket.CMSG_SPACE(253 * 4)
+# Plain ints: arithmetic on the socket module's enums costs more than the system call.
+_NOSIGNAL, _CLOEXEC, _CTRUNC, DONTWAIT = map(
+    int, (socket.MSG_NOSIGNAL, socket.MSG_CMSG_CLOEXEC, socket.MSG_CTRUNC, socket.MSG_DONTWAIT)
+)
+
+
+def _blocking(sock: socket.socket) -> socket.socket:
+    if sock.gettimeout() is not None:  # The caller has used socket.setdefaulttimeout.
+        sock.settimeout(None)
+    return sock
 
 
 def pair() -> tuple[socket.socket, socket.socket]:
-    ends = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    for end in ends:
-        end.settimeout(None)  # Whatever socket.setdefaulttimeout says.
-    return ends
+    near, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    return _blocking(near), _blocking(far)
 
 
 def adopt(fd: int) -> socket.socket:
-    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, 0, fd)
+    return _blocking(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, 0, fd))
 
 
 def send(sock: socket.socket, message: Any, fds: Sequence[int] = (), flags: int = 0) -> None:
@@ -36,13 +44,13 @@ def send(sock: socket.socket, message: Any, fds: Sequence[int] = (), flags: int 
             send(sock, None, [*fds, overflow.fileno()], flags)
         return
     rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))]
-    sock.sendmsg([data], rights if fds else [], flags | socket.MSG_NOSIGNAL)
+    sock.sendmsg([data], rights if fds else [], flags | _NOSIGNAL)
 
 
 def offer(sock: socket.socket, message: Any, fds: Sequence[int] = ()) -> None:
     """Send to a peer that may have gone, or stopped reading."""
     try:
-        send(sock, message, fds, socket.MSG_DONTWAIT)
+        send(sock, message, fds, DONTWAIT)
     except OSError:
         return
 
@@ -50,11 +58,11 @@ def offer(sock: socket.socket, message: Any, fds: Sequence[int] = ()) -> None:
 def receive(sock: socket.socket, flags: int = 0) -> tuple[Any, list[int]]:
     """The next message and its descriptors. The message is None once the peer has closed."""
     try:
-        data, extra, got, _ = sock.recvmsg(_INLINE, _ROOM, flags | socket.MSG_CMSG_CLOEXEC)
+        data, extra, got, _ = sock.recvmsg(_INLINE, _ROOM, flags | _CLOEXEC)
     except ConnectionResetError:  # The peer left ours unread. Its own are still queued.
         return receive(sock, flags)
     fds = [fd for _, _, rights in extra for (fd,) in struct.iter_unpack("i", rights)]
-    if got & int(socket.MSG_CTRUNC):
+    if got & _CTRUNC:
         close_all(fds)
         raise OSError(24, os.strerror(24))
     message = marshal.loads(data) if data else None

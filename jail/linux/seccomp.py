@@ -13,7 +13,7 @@ ALLOW_ALL = struct.pack("HBBI", 0x06, 0, 0, 0x7FFF0000)
 
 _SET_MODE_FILTER = 1
 _SPEC_ALLOW = 1 << 2  # Before Linux 5.16 a filter otherwise slows every process under it.
-_NOTIF_RECV, _NOTIF_SEND = 0xC0502100, 0xC0182101
+_NOTIF_RECV, _NOTIF_SEND, _NOTIF_SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
 _NOTIF = struct.Struct("QIIiIQ6Q")
 _CONTINUE = 1
 
@@ -46,3 +46,9 @@ def answer(listener: int, call: Notification, *, proceed: bool) -> None:
     error, flags = (0, _CONTINUE) if proceed else (-errno.EPERM, 0)
     with contextlib.suppress(FileNotFoundError):
         fcntl.ioctl(listener, _NOTIF_SEND, struct.pack("QqiI", call.id, 0, error, flags))
+
+
+def wake_in_place(listener: int) -> None:
+    """Have the answer given on the asker's own CPU, which spares two wake-ups (Linux 6.6)."""
+    with contextlib.suppress(OSError):
+        fcntl.ioctl(listener, _NOTIF_SET_FLAGS, 1)

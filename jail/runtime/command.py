@@ -1,5 +1,6 @@
 """One command in an open jail, from the request to its Result."""
 
+import errno
 import os
 import signal
 import time
@@ -90,6 +91,8 @@ class Command:
         if message is None:
             late = self.timeout is not None and self._ended - self._began >= self.timeout
             message = ("lost", late)
+        elif message == ("failed", ("exec", errno.ENOMEM)) and self.session.ends_within(1):
+            message = ("lost", False)  # That is how fork says that the pid namespace is dying.
         if message[0] == "refused":
             denial = outcome.syscall(self.session.plan, message[1])
             self.refused += [denial] * (denial not in self.refused)

@@ -52,28 +52,27 @@ class Exchange:
     """Call `on_ready` for the descriptors in `waiting` until `command.report` is set."""
 
     def __init__(self, session: Session, call: Call, data: memoryview | None) -> None:
-        self.waiting: dict[int, int] = {}
         self._owned: list[int] = []
-        self._input = data or memoryview(b"")
-        self._captures: dict[int, Capture] = {}
         theirs: list[int] = []
         try:
             with host_failures("start the command"):
-                for writes in [True] * (data is not None) + [False, False]:
+                for writes in (False, False) if data is None else (True, False, False):
                     near, far = open_pipe(session)[:: -1 if writes else 1]
                     theirs.append(far)
                     self._owned.append(near)
-                    os.set_blocking(near, False)
-                    self.waiting[near] = select.POLLOUT if writes else select.POLLIN
-                    if not writes:
-                        self._captures[near] = Capture(session.plan.profile.max_output)
                 self.command = Command(session, call, theirs)
         except BaseException:
             wire.close_all(self._owned)
             raise
         finally:
             wire.close_all(theirs)
-        self.waiting[self.command.channel.fileno()] = select.POLLIN
+        # The rest is done while the command starts.
+        self._input = data or memoryview(b"")
+        self._captures = {fd: Capture(session.plan.profile.max_output) for fd in self._owned[-2:]}
+        self.waiting = {self.command.channel.fileno(): select.POLLIN}
+        for fd in self._owned:
+            os.set_blocking(fd, False)  # Even to read: the command could empty its own pipe.
+            self.waiting[fd] = select.POLLIN if fd in self._captures else select.POLLOUT
 
     def on_ready(self, fd: int) -> None:
         """Afterwards `fd` may have left `waiting`. Stop watching it, then call `release`."""

@@ -13,7 +13,7 @@ from jail.result import Result
 from jail.runtime import exchange
 from jail.runtime.command import Call
 from jail.runtime.jail import Runner
-from jail.runtime.session import Session
+from jail.runtime.session import Session, host_failures
 
 
 class Pool(Runner):
@@ -36,7 +36,7 @@ class Pool(Runner):
         self._work, self._open, self._opener = threading.Event(), True, os.getpid()
         with contextlib.ExitStack() as undo:
             for _ in range(size):
-                self._spares.append(undo.enter_context(contextlib.closing(Session(self._request))))
+                self._spares.append(undo.enter_context(contextlib.closing(self._spare())))
             undo.pop_all()
         self._keeper = threading.Thread(target=self._keep, name="jail-pool", daemon=True)
         self._keeper.start()
@@ -45,6 +45,14 @@ class Pool(Runner):
     def ready(self) -> int:
         """How many spares are waiting."""
         return len(self._spares)
+
+    def _spare(self) -> Session:
+        """A launcher's first spawn faults in many pages, so have it fail to run a directory."""
+        session = Session(self._request)
+        order = ([b"/"], dict[str, str](), "/", None, None, False, False, None)
+        with host_failures("start the jail"), open(os.devnull) as null:
+            session.ask("run", order, [null.fileno()] * 2).close()
+        return session
 
     def _keep(self) -> None:
         while self._open:
@@ -55,7 +63,7 @@ class Pool(Runner):
                     if self._spent:
                         self._spent.popleft().close()
                     else:
-                        self._spares.append(Session(self._request))
+                        self._spares.append(self._spare())
 
     def _take(self) -> Session:
         """A spare, unless anything that its plan was made from has changed since."""

@@ -6,7 +6,7 @@ import select
 import signal
 import socket
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from jail.errors import SetupError
@@ -29,14 +29,19 @@ _PATIENCE = 60.0
 ENDED = "the jail has ended: it was closed, or one of its processes was killed"
 
 
-@contextlib.contextmanager
-def host_failures(doing: str) -> Iterator[None]:
+class host_failures:
     """A full disk or a full descriptor table is a SetupError like any other."""
-    try:
-        yield
-    except OSError as error:
-        about = f" ({printable(str(error.filename))})" if error.filename else ""
-        raise SetupError(f"cannot {doing}: {error.strerror or error}{about}") from error
+
+    def __init__(self, doing: str) -> None:
+        self._doing = doing
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OSError):
+            about = f" ({printable(str(error.filename))})" if error.filename else ""
+            raise SetupError(f"cannot {self._doing}: {error.strerror or error}{about}") from error
 
 
 def new_id() -> str:
@@ -159,7 +164,10 @@ class Session:
 
     @property
     def alive(self) -> bool:
-        return not self.closed and not readable(self._init[1], 0)
+        return not self.ends_within(0)
+
+    def ends_within(self, seconds: float) -> bool:
+        return self.closed or readable(self._init[1], seconds)
 
     def close(self, *, wait: bool = True) -> None:
         """Every jailed process is gone on return; with `wait`, the launcher and cgroup too."""

@@ -94,6 +94,7 @@ def test_dry_run_prints_the_plan_and_changes_nothing(cli, ws, monkeypatch):
         (["-w", "~"], "home directory"),
         (["-w", ".."], "home directory"),
         (["--read", "/proc"], "kernel"),
+        (["--hide", "/proc"], "cannot be hidden"),
         (["--write", "/run"], "runtime directory"),
         (["--timeout", "soon"], "duration"),
         (["--memory", "-1"], "size"),

@@ -37,7 +37,8 @@ def nothing_left(tmp_path, monkeypatch):
     (tmp_path / "tmp").mkdir()
     monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
     monkeypatch.setattr(tempfile, "tempdir", None)
-    jail.Jail("dev").close()
+    with jail.Jail("dev") as first:
+        first.run(["true"])
     before = holdings()
 
     def grown():

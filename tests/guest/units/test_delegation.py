@@ -12,7 +12,8 @@ WORKER = "User=jail-worker"
 
 def service(settings, command):
     start = ["systemd-run", "--quiet", "--wait", "--pipe", "--collect"]
-    start += [f"--property={setting}" for setting in settings]
+    state = f"StateDirectory=jail-test-{settings[0].removeprefix('User=')}"  # For the audit log.
+    start += [f"--property={setting}" for setting in (*settings, state)]
     return subprocess.run([*start, *command], capture_output=True, text=True)
 
 
