@@ -45,6 +45,7 @@ class Relay:
 
     def run_kernel(self) -> None:
         from ipykernel.kernelapp import IPKernelApp
+        from tornado.ioloop import PeriodicCallback
 
         place = tempfile.mkdtemp(prefix="kernel-")
         os.environ["IPYTHONDIR"] = place
@@ -60,6 +61,8 @@ class Relay:
         )
         # What a child process wrote is read by a thread, which must get its turn before the end.
         app.shell.events.register("post_execute", lambda: time.sleep(0.02))
+        # ipykernel's interrupt of an `await` does not wake its loop, so something else must.
+        PeriodicCallback(lambda: None, 250).start()
         arguments = (self.serve, app.abs_connection_file)
         threading.Thread(target=self.until_exit, args=arguments, daemon=True).start()
         app.start()

@@ -70,6 +70,12 @@ def test_a_timeout_interrupts_and_keeps_variables(interpreter):
         assert run("kept").text == "7"  # The kernel itself outlives the profile's timeout.
 
 
+def test_a_timeout_interrupts_an_await(interpreter):
+    run = interpreter()
+    reply = run("import asyncio; kept = 7; await asyncio.sleep(60)", timeout=1)
+    assert "variables are kept" in reply.text and run("kept").text == "7"
+
+
 def test_a_cell_that_ignores_the_interrupt_is_killed_with_its_children(interpreter):
     run, mark = interpreter(), marker()
     run("import signal, subprocess")
