@@ -3,10 +3,8 @@
 import asyncio
 import contextlib
 import socket
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import h11
 
@@ -16,8 +14,8 @@ from jail.network.streams import Activity, Stream
 from jail.network.upstream import Upstream, Upstreams
 from jail.policy.hosts import Decision, Destination, Pattern, Rules, address_of
 from jail.result import Denial
+from jail.threads import in_thread
 
-T = TypeVar("T")
 _MOST_QUESTIONS = 32
 
 
@@ -48,21 +46,6 @@ def screen(rules: Rules, destination: Destination, addresses: list[str]) -> list
     if addresses and not usable:
         raise Refused(destination, *decisions[addresses[0]][1:3])
     return usable
-
-
-async def in_thread(work: Callable[[], T]) -> T:
-    """A daemon thread, so that a stuck lookup or question cannot keep the caller from exiting."""
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
-
-    def perform() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=perform, name="jail-network", daemon=True).start()
-    return await asyncio.wrap_future(future)
 
 
 def _family(address: str) -> int:

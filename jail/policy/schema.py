@@ -22,7 +22,7 @@ class Key(NamedTuple):
 _paths = values.list_of(values.path)
 
 KEYS = {
-    "description": Key("description", values.text),
+    "description": Key("description", values.prose),
     "require": Key("require", values.list_of(values.one_of("cgroup", "landlock"))),
     "workspace.mode": Key("workspace_mode", values.one_of("read", "write", "stage", "none")),
     "workspace.protect": Key("protect", _paths),

@@ -81,13 +81,17 @@ def flag(value: object) -> bool:
     return value
 
 
-def text(value: object) -> str:
+def prose(value: object) -> str:
     if not isinstance(value, str):
         raise ValueError(f"{shown(value)} is not a string")
-    if "\0" in value:
-        raise ValueError(f"{shown(value)} contains a NUL byte")
-    os.fsencode(value)  # A lone surrogate raises UnicodeEncodeError, which is a ValueError.
     return value
+
+
+def text(value: object) -> str:
+    """A string that the kernel can take."""
+    if b"\0" in os.fsencode(string := prose(value)):  # UnicodeEncodeError is a ValueError.
+        raise ValueError(f"{shown(value)} contains a NUL byte")
+    return string
 
 
 def path(value: object) -> str:

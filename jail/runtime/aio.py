@@ -4,10 +4,7 @@ import asyncio
 import contextlib
 import select
 import signal
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
-from typing import IO, Any, Literal, Self, TypeVar, Unpack, overload
+from typing import IO, Any, Literal, Self, Unpack, overload
 
 from jail.errors import SetupError
 from jail.policy.options import Options, ProfileLike, StrPath
@@ -17,28 +14,7 @@ from jail.runtime.command import Argv, Call, Command, checked
 from jail.runtime.exchange import Exchange, encoded
 from jail.runtime.jail import Jail, Overrides, RunArguments
 from jail.runtime.process import Process
-
-T = TypeVar("T")
-
-
-async def _in_thread(work: Callable[[], T], undo: Callable[[T], None] | None = None) -> T:
-    """Not the loop's executor, whose few workers would queue many jails behind each other."""
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
-
-    def perform() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=perform, name="jail-aio", daemon=True).start()
-    try:
-        return await asyncio.wrap_future(future)
-    except asyncio.CancelledError:
-        if undo:
-            future.add_done_callback(lambda done: done.exception() or undo(done.result()))
-        raise
+from jail.threads import in_thread
 
 
 async def _until(event: asyncio.Event, command: Command) -> None:
@@ -190,27 +166,27 @@ class AsyncJail:
             return checked(exchange.result(text), call, check)
 
     async def spawn(self, command: Argv, **overrides: Unpack[Overrides]) -> AsyncProcess:
-        started = await _in_thread(lambda: self._jail.spawn(command, **overrides), Process.kill)
+        started = await in_thread(lambda: self._jail.spawn(command, **overrides), Process.kill)
         process = AsyncProcess(started)
         await process._connect()
         return process
 
     async def read_file(self, path: StrPath, *, max_size: int = files.MAX_READ) -> bytes:
-        return await _in_thread(lambda: self._jail.read_file(path, max_size=max_size))
+        return await in_thread(lambda: self._jail.read_file(path, max_size=max_size))
 
     async def write_file(self, path: StrPath, data: str | bytes) -> None:
-        await _in_thread(lambda: self._jail.write_file(path, data))
+        await in_thread(lambda: self._jail.write_file(path, data))
 
     async def list_dir(self, path: StrPath = ".") -> list[str]:
-        return await _in_thread(lambda: self._jail.list_dir(path))
+        return await in_thread(lambda: self._jail.list_dir(path))
 
     async def close(self) -> None:
         if self._opened:
-            await _in_thread(self._opened.close)
+            await in_thread(self._opened.close)
 
     async def __aenter__(self) -> Self:
         if self.closed:
-            self._opened = await _in_thread(self._open, Jail.close)
+            self._opened = await in_thread(self._open, Jail.close)
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -9,12 +9,23 @@ from jail.policy import options
 from jail.policy.options import Options, ProfileLike, Request, StrPath
 from jail.runtime import planner
 from jail.runtime.session import Session, host_failures
-from jail.verifier import attempts, egress, exposure, scenarios, trial
+from jail.verifier import egress, exposure, on_files, on_programs, on_system, scenarios, trial
 from jail.verifier.attempts import Attempt, Scene
 from jail.verifier.canaries import Canaries
 from jail.verifier.report import Check, Report, Verdict
 from jail.verifier.scenarios import Finding
 from jail.verifier.trial import Control, Outcome
+
+_CATALOGUE = (
+    on_files.reading,
+    on_files.writing,
+    on_programs.executing,
+    on_system.inheriting,
+    on_system.connecting,
+    on_system.reaching,
+    on_system.calling,
+    on_system.privileges,
+)
 
 
 def verify(
@@ -45,7 +56,7 @@ def judge(attempt: Attempt, inside: Outcome, control: Outcome) -> Check:
 
 
 def _findings(scene: Scene, session: Session, control: Control) -> Iterator[Finding]:
-    for attempt in attempts.catalogue(scene):
+    for attempt in (attempt for group in _CATALOGUE for attempt in group(scene)):
         before = scene.canaries.state_of_planted()
         inside = trial.in_jail(session, attempt.probe)[0]
         if attempt.staged and inside.worked and scene.canaries.state_of_planted() == before:

@@ -11,6 +11,7 @@ TOP = Path("/opt/jail")
 JAIL = Path("/usr/local/bin/jail")
 ENVIRONMENT = {"CI": "true", "PYTHONUNBUFFERED": "1"}
 CONFINED = ["tests/guest/confined", "tests/promises"]
+QUICK = [CONFINED[0], "tests/promises/test_limits.py", "tests/promises/test_lifetime.py"]
 NOTHING_SELECTED = 5
 
 # These compare a call's fate in the jail with its fate outside, which the unit's filter blurs.
@@ -51,7 +52,8 @@ def pytest(settings: list[str], mode: str, arguments: list[str]) -> int:
 def run(mode: str, selection: list[str]) -> list[int]:
     named = [word for word in selection if os.path.exists(word.partition("::")[0])]
     rest = [word for word in selection if word not in named]
-    own = ["tests/guest/units"] if mode == "units" else CONFINED
+    mode, _, quick = mode.partition(":")
+    own = ["tests/guest/units"] if mode == "units" else QUICK if quick else CONFINED
     paths = [p for p in named if p.startswith(own[0]) or mode != "units"] if named else own
     paths = [p for p in paths if mode == "units" or not p.startswith("tests/guest/units")]
     if not paths:

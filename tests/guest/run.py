@@ -8,18 +8,23 @@ import time
 import machines
 
 MODES = ("units", "service", "login")
+# With --quick, this mode of each guest runs only the promises that depend on the mode: limits and
+# lifetime. Every promise still runs in each guest, and in each mode.
+QUICK_IN = {"debian12": "login", "debian13": "service"}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--guest", action="append", choices=machines.GUESTS)
     parser.add_argument("--mode", action="append", choices=MODES)
+    parser.add_argument("--quick", action="store_true", help="see QUICK_IN")
     parser.add_argument("pytest", nargs="*", help="after --, pytest's arguments, such as -k cpu")
     given = parser.parse_args()
-    inside = ["python3", "tests/guest/inside.py", ",".join(given.mode or MODES), *given.pytest]
     verdicts = {}
     for guest in given.guest or machines.GUESTS:
         print(f"== {guest}", flush=True)
+        modes = [m + ":quick" * (given.quick and m == QUICK_IN[guest]) for m in given.mode or MODES]
+        inside = ["python3", "tests/guest/inside.py", ",".join(modes), *given.pytest]
         began = time.monotonic()
         status = machines.boot(guest, shlex.join(inside))
         verdicts[guest] = status, time.monotonic() - began
