@@ -14,9 +14,10 @@ from jail.agents.reply import Reply
 from jail.agents.tool import Arguments, BadCall, Tool
 from jail.audit import alerts
 from jail.errors import DeniedError, JailError, ProfileError
-from jail.runtime.aio import AsyncJail, _in_thread
+from jail.runtime.aio import AsyncJail
 from jail.runtime.jail import Jail
 from jail.text import printable
+from jail.threads import in_thread
 
 Approver = Callable[[str, dict[str, Any]], bool | Awaitable[bool]]
 Loop = asyncio.AbstractEventLoop | None
@@ -93,7 +94,7 @@ class Toolbox:
         """`reply` for asyncio."""
         cancelled, loop = threading.Event(), asyncio.get_running_loop()
         try:
-            return await _in_thread(lambda: self._reply(name, arguments, cancelled, loop))
+            return await in_thread(lambda: self._reply(name, arguments, cancelled, loop))
         finally:
             cancelled.set()
 
