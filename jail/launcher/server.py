@@ -163,7 +163,7 @@ class Server:
         """Kill bubblewrap's process group, which holds the jail's init, and see it gone.
 
         Bubblewrap's own ties miss a death in mid set-up, and a holder that was stopped. The group
-        id cannot have been reused: its leader is reaped nowhere but here.
+        id cannot have been reused: its leader is reaped only from here on.
         """
         with contextlib.suppress(ProcessLookupError):
             os.killpg(group, signal.SIGKILL)
@@ -172,13 +172,16 @@ class Server:
             while (waited := time.monotonic() - began) < 5:
                 if not os.waitpid(-group, os.WNOHANG)[0]:
                     time.sleep(0.0002)
-                    if waited > 0.005:
-                        self._reap_orphans()
+                    self._reap_orphans(thoroughly=waited > 0.05)
 
-    def _reap_orphans(self) -> None:
+    def _reap_orphans(self, *, thoroughly: bool) -> None:
         """Init ends only once the dead launcher's commands are reaped, and they are ours now."""
         ours = {pid for child in self._children for pid in (child.pid, child.bubblewrap)}
-        for orphan in psutil.Process().children():
+        while dead := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            if dead.si_pid in ours:  # Not for here to reap, and it hides any behind it.
+                break
+            os.waitpid(dead.si_pid, 0)
+        for orphan in psutil.Process().children() if dead and thoroughly else ():
             if orphan.pid not in ours:
                 os.waitpid(orphan.pid, os.WNOHANG)
 

@@ -1,7 +1,9 @@
 """Plans, kept for as long as everything that they were made from is unchanged."""
 
+import contextlib
 import os
 
+from jail import places
 from jail.plan.host import Host
 from jail.plan.plan import Plan, plan
 from jail.policy.options import Hooks, Request
@@ -23,6 +25,9 @@ def current(request: Request, *, afresh: bool = False) -> Plan:
 
 def prepared(request: Request, *, afresh: bool = False) -> Plan:
     """The current plan, with the directories that it asks for in place."""
+    with contextlib.suppress(OSError):  # Then the audit log fails too, and says so.
+        if not os.path.isdir(state := places.state_dir()):
+            os.makedirs(state, 0o700)  # Before planning: only what exists can be hidden.
     made = current(request, afresh=afresh)
     for directory in made.create:
         os.makedirs(directory, exist_ok=True)

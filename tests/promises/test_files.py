@@ -205,3 +205,9 @@ def test_a_maze_of_links_is_refused_rather_than_walked(ws):
         (hooks / str(number)).symlink_to("../hooks/" * 400 + str(number + 1))
     with pytest.raises(jail.ProfileError, match="too many links"):
         jail.run(["true"])
+
+
+def test_a_state_directory_that_is_new_is_hidden_too(ws, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(ws / "state"))
+    assert sh("ls state/jail; rm -r state").stdout == ""
+    assert (ws / "state/jail/audit/audit.jsonl").exists()
