@@ -69,6 +69,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name == "agents":
+            return __import__("jail.agents", fromlist=["Toolbox"])
         for module, names in _HOMES.items():
             if name in names.split():
                 globals()[name] = getattr(__import__(f"jail.{module}", fromlist=[name]), name)

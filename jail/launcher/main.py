@@ -40,9 +40,10 @@ def launch(job: Job) -> None:
         os.chdir(spec.overlay[1])  # While we still may, under --user.
     if spec.account:
         privileges.become(*spec.account)
+    is_root = os.getuid() == 0
     init = job.bubblewrap.wait_for_init()
     pidfd, listeners, loaders_barred = _build_and_enter(spec, init, job.bubblewrap)
-    watchdog = Watchdog(spec.limits, cgroup)
+    watchdog = Watchdog(spec.limits, cgroup, is_root)
     confine(spec, job.filters, abi, job.server, "processes" in cgroup.mechanisms)
 
     enforced = _enforced(spec, abi, loaders_barred) | watchdog.mechanisms()

@@ -47,7 +47,7 @@ class Supervisor:
         self._commands: dict[int, _Command] = {}
         self._drained: list[int] = []
         self._own_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        self._started = self._refused_forks = 0
+        self._started = 0
         self._open = True
         self._refusals_waiting = select.poll()
         self._refusals_waiting.register(server, select.POLLIN)
@@ -112,7 +112,7 @@ class Supervisor:
             pid = self._spawner.spawn(order, stdio)
         except OSError as error:
             wire.offer(channel, ("failed", (stage, error.errno)))
-            self._refused_forks = self._watchdog.cgroup.refused_forks()
+            self._watchdog.met_process_limit(failed=False)  # So that the next is not blamed.
             channel.close()
             return
         finally:
@@ -185,8 +185,7 @@ class Supervisor:
         # A child starts out with its parent's high-water mark, so only a higher one is its own.
         own_peak = rusage.ru_maxrss > self._own_peak + 4096
         peak = max(command.peak_memory, rusage.ru_maxrss * 1024 * own_peak)
-        before, self._refused_forks = self._refused_forks, cgroup.refused_forks()
-        met = ["processes"] * (self._refused_forks > before)
+        met = ["processes"] * self._watchdog.met_process_limit(failed=bool(status))
         if status:
             scratch = os.statvfs("/dev/shm")
             met += ["tmp_size"] * (

@@ -34,8 +34,9 @@ class Breach(NamedTuple):
 class Watchdog:
     """Lives in the launcher, whose /proc is the jail's. psutil must never signal from here."""
 
-    def __init__(self, limits: Limits, cgroup: Cgroup) -> None:
-        self.limits, self.cgroup = limits, cgroup
+    def __init__(self, limits: Limits, cgroup: Cgroup, is_root: bool) -> None:
+        self.limits, self.cgroup, self._is_root = limits, cgroup, is_root
+        self._refused_forks, self._was_full = 0, False
         self.usage: dict[int, Usage] = {}
         self.due: float | None = None
         self._ours = {
@@ -50,7 +51,18 @@ class Watchdog:
         self._cpu_at = time.monotonic()
 
     def mechanisms(self) -> dict[str, str]:
-        return self.cgroup.mechanisms | dict.fromkeys(sorted(self._ours), "watchdog")
+        ours = dict.fromkeys(sorted(self._ours), "watchdog")
+        if "processes" in ours and not self._is_root:
+            ours["processes"] = "rlimit"
+        return self.cgroup.mechanisms | ours
+
+    def met_process_limit(self, failed: bool) -> bool:
+        """Since the last call. A cgroup counts its refusals; for an rlimit we can only infer one."""
+        before, self._refused_forks = self._refused_forks, self.cgroup.refused_forks()
+        was_full, self._was_full = self._was_full, False
+        if failed and "processes" in self._ours:
+            return was_full or len(processes.pids()) + 1 >= (self.limits.processes or 0) > 1
+        return self._refused_forks > before
 
     def wake(self) -> None:
         self.due = self.due or time.monotonic() + self._interval
@@ -121,8 +133,9 @@ class Watchdog:
     def _check_processes(self) -> Breach | None:
         """RLIMIT_NPROC does this for everyone but root."""
         counts = {pid: float(usage.threads) for pid, usage in self.usage.items()}
-        over = sum(counts.values()) > (self.limits.processes or 0)
-        return self._heaviest("processes", counts) if over else None
+        room = (self.limits.processes or 0) - sum(counts.values())
+        self._was_full |= room <= 0 and len(counts) > 1
+        return self._heaviest("processes", counts) if room < 0 else None
 
     def _throttle(self) -> Breach | None:
         """Hold the jail to its share by stopping it until it has earned what it used."""

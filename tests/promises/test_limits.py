@@ -63,7 +63,8 @@ def test_memory_counts_the_whole_tree(run):
 def test_processes(run):
     result = run("--processes", "10", code=FORK)
     assert "survived" not in result["stdout"]
-    assert "stopped at 9" in result["stderr"] or limits(result) == ["processes"]
+    assert limits(result) == ["processes"]
+    assert "stopped at 9" in result["stderr"] or result["enforced"]["processes"] == "watchdog"
     assert run("--processes", "64", code=FORK)["stdout"] == "survived\n"
 
 
