@@ -88,8 +88,8 @@ class Log:
         while True:
             if (files := self._files).pid == os.getpid():
                 with files.guard:
-                    fcntl.flock(files.head, fcntl.LOCK_EX)
                     try:
+                        fcntl.flock(files.head, fcntl.LOCK_EX)
                         if self._append(files, bodies):
                             return
                     finally:
@@ -137,8 +137,8 @@ class Log:
         files, now = self._files, int(time.time())
         offset = 256 + zlib.crc32(key.encode(errors="replace")) % _COUNTERS * _COUNTER.size
         with files.guard:
-            fcntl.flock(files.head, fcntl.LOCK_EX)
             try:
+                fcntl.flock(files.head, fcntl.LOCK_EX)
                 stored = os.pread(files.head, _COUNTER.size, offset).ljust(_COUNTER.size, b"\0")
                 began, count = _COUNTER.unpack(stored)
                 began, count = (began, count + 1) if 0 <= now - began < WINDOW else (now, 1)

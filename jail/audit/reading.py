@@ -27,7 +27,8 @@ def _parsed(raw: bytes) -> Record | None:
         return None
     if not isinstance(record, dict) or type(record.get("seq")) is not int:
         return None
-    if isinstance(record.get("version"), int) and record["version"] > log.VERSION:
+    is_newer = isinstance(record.get("version"), int) and record["version"] > log.VERSION
+    if is_newer and record.get("hash") in (None, log.digest_of(raw.rstrip(b"\n") + b"\n").decode()):
         raise JailError(f"the audit log has records of version {record['version']}; upgrade jail")
     return record
 

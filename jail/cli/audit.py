@@ -18,7 +18,9 @@ def _moment(ctx: click.Context, param: click.Parameter, text: str | None) -> str
         return None
     try:
         try:
-            at = datetime.datetime.now() - datetime.timedelta(seconds=values.duration(text) or 0)
+            at = datetime.datetime.now(datetime.UTC) - datetime.timedelta(
+                seconds=values.duration(text) or 0
+            )
         except ValueError:
             at = datetime.datetime.fromisoformat(text)
         return f"{at.astimezone(datetime.UTC):%Y-%m-%dT%H:%M:%S.%fZ}"

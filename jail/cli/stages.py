@@ -82,7 +82,7 @@ def _confirm(changes: list[Change]) -> bool:
         )
     sys.stdout.flush()
     os.write(2, f"jail: apply {len(changes)} changes? [y/N] ".encode())
-    answer = sys.stdin.readline()
+    answer = sys.stdin.readline() if sys.stdin else ""
     if not answer:
         os.write(2, b"\n")
         console.say("there was nobody to ask; pass --yes")

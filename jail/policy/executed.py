@@ -49,6 +49,8 @@ def matches(path: str, also: Iterable[str] = ()) -> bool:
         listed = f"/{path}".endswith(tuple(f"/{name}" for name in FILES))
         return listed or parts[-1] in _PARENTS or any(part in DIRECTORIES for part in parts)
     inside = parts[parts.index(".git") + 1 :]
+    if ".git" in inside:  # A repository inside another's git directory.
+        return True
     if inside[:1] and inside[0] not in _GIT_CONTAINERS:
         return inside[0] in IN_GIT
     return (

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import fcntl
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -55,14 +56,24 @@ class Staging:
             with contextlib.suppress(JailError, OSError):  # It is kept, for `jail diff` to explain.
                 if self._pid != os.getpid():
                     return
-                changes = Comparison(self.stored, locked=True).changes() if self._recorder else []
+                changes = self._changes(self._recorder) if self._recorder else []
                 if self._recorder and changes:
                     self._recorder.write_many("stage", _events(changes), stage=self.id)
                 else:
                     self.stored.remove()
                     self.id = None
         finally:
+            if self._pid == os.getpid():  # Forked workers may hold copies of the descriptor.
+                fcntl.flock(self._lock, fcntl.LOCK_UN)
             os.close(self._lock)
+
+    def _changes(self, recorder: Recorder) -> list[Change]:
+        try:
+            return Comparison(self.stored, locked=True).changes()
+        except StageError as error:
+            workspace = self.stored.facts["workspace"]
+            recorder.write("stage", "high", "unreadable", workspace, stage=self.id, rule=str(error))
+            raise
 
 
 class Stage:
@@ -139,6 +150,7 @@ class Stage:
                 if not confirm(wanted):
                     return Applied([], left + [(change, "not confirmed") for change in wanted])
                 shown, (wanted, left) = set(wanted), sort()  # The host may have moved on meanwhile.
+                left += [(change, applying.CONFLICT) for change in wanted if change not in shown]
                 wanted = [change for change in wanted if change in shown]
             self._recorder().write_many("apply", _events(wanted), stage=self.id)
             results = list(applying.perform(trees, wanted, temporary_name(self._stored)))

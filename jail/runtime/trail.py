@@ -7,7 +7,7 @@ import hashlib
 import os
 import shlex
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jail.audit.recorder import MAX_TEXT, Recorder, redacted
@@ -37,26 +37,38 @@ def recorder(request: Request, state_dir: str, jail_id: str | None) -> Recorder:
     return Recorder(state_dir, who, hooks.say, hooks.on_alert)
 
 
+def _longest_first(variables: Iterable[tuple[str, str]]) -> tuple[tuple[str, str], ...]:
+    """One value may hold another, and would no longer be found once that was replaced."""
+    return tuple(sorted(variables, key=lambda variable: -len(variable[1])))
+
+
 class Trail:
     def __init__(self, request: Request, plan: Plan, jail_id: str) -> None:
         self.recorder = recorder(request, plan.host.state_dir, jail_id)
         profile, self._plan = plan.profile, plan
         self._silent = request.hooks.verifying  # Its many probes are summed up in one record.
         granted = (*profile.env_keep, *dict(profile.env_set))
-        self._variables = tuple((name, plan.env[name]) for name in granted if name in plan.env)
+        self._variables = _longest_first((n, plan.env[n]) for n in granted if n in plan.env)
         can_harm = profile.workspace_mode == "write" or profile.write or profile.has_network
         self._risk = "medium" if can_harm else "low"
         self._listing = self._list() if profile.audit_files else None
 
     def write(self, action: str, risk: str, outcome: str, target: str, **more: Any) -> None:
         if not self._silent:
+            if "rule" in more:  # Reasons quote what was refused.
+                for key in ("rule", "hint"):
+                    if more.get(key):
+                        more[key] = redacted(more[key], self._variables)
             self.recorder.write(action, risk, outcome, redacted(target, self._variables), **more)
 
     def starting(
         self, command_id: str, argv: Sequence[bytes], cwd: str, env: Sequence[tuple[str, str]]
     ) -> str:
         """Returns the command as it was recorded."""
-        line = shlex.join(redacted(os.fsdecode(word), (*self._variables, *env)) for word in argv)
+        variables = _longest_first((*self._variables, *env)) if env else self._variables
+        line = shlex.join(redacted(os.fsdecode(word), variables) for word in argv)
+        if cwd != self._plan.spec.cwd:
+            cwd = redacted(cwd, variables)
         self.write("command", self._risk, "started", line, id=command_id, cwd=cwd)
         return line
 
@@ -87,7 +99,8 @@ class Trail:
         }
         for name, stream in zip(("stdout", "stderr"), output, strict=False):
             if stream and self._plan.profile.audit_output:
-                details[name] = redacted(_ends(stream), (*self._variables, *env))
+                variables = _longest_first((*self._variables, *env)) if env else self._variables
+                details[name] = redacted(_ends(stream), variables)
         try:
             self.write("result", "low", result.status, line[:200], id=result.id, **details)
             for path in tripped:

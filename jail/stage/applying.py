@@ -7,7 +7,6 @@ differences, and carries on.
 import contextlib
 import errno
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 
 from jail.errors import StageError
@@ -18,6 +17,10 @@ from jail.stage.changes import Change, Comparison
 CONFLICT = "the host has changed it since the stage began"
 EXECUTED = "the host would execute it; name it to apply it"
 SPECIAL = "only files, directories and links are applied"
+
+
+class _Overtaken(Exception):
+    """The host changed a file while apply was at work."""
 
 
 def select(changes: list[Change], paths: Sequence[str]) -> list[Change]:
@@ -52,6 +55,8 @@ def perform(
         try:
             with trees.host.parent(change.path) as (directory, name):
                 _one(trees, change, directory, name, temporary)
+        except _Overtaken:
+            yield change, CONFLICT
         except OSError as error:
             kept = error.errno == errno.ENOTEMPTY
             yield change, "it holds files that were left" if kept else os.strerror(error.errno or 0)
@@ -65,6 +70,8 @@ def perform(
 
 def _one(trees: Comparison, change: Change, directory: int, name: str, temporary: str) -> None:
     if change.action == "deleted":
+        if change.kind != "directory" and not trees.is_as_compared(change.path):
+            raise _Overtaken
         (os.rmdir if change.kind == "directory" else os.unlink)(name, dir_fd=directory)
     elif change.kind == "directory" and change.action == "added":
         os.mkdir(name, 0o700, dir_fd=directory)
@@ -86,17 +93,33 @@ def _replace(trees: Comparison, change: Change, directory: int, name: str, tempo
             os.symlink(trees.staged.link(change.path), temporary, dir_fd=directory)
         else:
             fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory)
-            with open(fd, "wb") as copy, trees.staged.open(change.path) as staged:
-                shutil.copyfileobj(staged, copy)
-                copy.flush()
+            with open(fd, "wb"), trees.staged.open(change.path) as staged:
+                _copy(staged.fileno(), fd)
                 os.fchmod(fd, change.mode)
                 os.fsync(fd)
         _keep_owner(directory, temporary, name if before else ".")
+        if not trees.is_as_compared(change.path):
+            raise _Overtaken
         os.rename(temporary, name, src_dir_fd=directory, dst_dir_fd=directory)
     except BaseException:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(temporary, dir_fd=directory)
         raise
+
+
+def _copy(source: int, target: int) -> None:
+    """Holes stay holes: a file that cost the jail nothing must not fill the disk."""
+    size, at = os.fstat(source).st_size, 0
+    while at < size:
+        try:
+            at = os.lseek(source, at, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno != errno.ENXIO:
+                raise
+            break
+        length = min(os.lseek(source, at, os.SEEK_HOLE) - at, 1 << 20)
+        at += os.pwrite(target, os.pread(source, length, at), at)
+    os.ftruncate(target, size)
 
 
 def _keep_owner(directory: int, name: str, model: str) -> None:

@@ -5,6 +5,7 @@ attribute. Only what changed is visited, and no link is followed in either tree.
 """
 
 import contextlib
+import functools
 import io
 import os
 import stat
@@ -18,6 +19,7 @@ from jail.policy import executed
 from jail.stage.store import Stored
 
 MAX_DEPTH = 200
+_MOVED = -1  # In place of a ctime: at or below a directory that the host moved during the run.
 Kind = Literal["file", "directory", "link", "special"]
 _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "link"}
 
@@ -105,6 +107,16 @@ def _mark(found: os.stat_result) -> list[int]:
     return [found.st_mode, 0 if stat.S_ISDIR(found.st_mode) else found.st_ctime_ns]
 
 
+def _version(found: os.stat_result) -> tuple[int, ...]:
+    """Without the ctime, which moves when apply replaces another hard link to the file."""
+    return found.st_ino, found.st_mode, found.st_size, found.st_mtime_ns
+
+
+def _lacking(found: os.stat_result) -> int:
+    """The permissions that reading it needs and it has not."""
+    return {"directory": 0o500, "file": 0o400}.get(kind_of(found), 0) & ~found.st_mode
+
+
 class Comparison:
     """With `locked`, the jail has gone, so files that it made unreadable can be opened up."""
 
@@ -112,6 +124,7 @@ class Comparison:
         self._stage, self._locked = stage, locked
         self.staged, self.host = Tree(os.path.realpath(stage.upper)), Tree(stage.facts["workspace"])
         self._marks: dict[str, list[int]] = {}
+        self._versions: dict[str, tuple[int, ...]] = {}
 
     def changes(self) -> list[Change]:
         """In an order in which they can be applied."""
@@ -128,12 +141,49 @@ class Comparison:
     def _open_up(self, path: str, found: os.stat_result) -> int:
         """Returns the mode that the command gave it, less any set-id bit."""
         modes = self._stage.facts.setdefault("modes", {})
-        needed = {"directory": 0o500, "file": 0o400}.get(kind_of(found), 0)
-        if self._locked and found.st_mode & needed != needed:
-            modes[path] = found.st_mode
-            self._stage.save()
-            self.staged.chmod(path, stat.S_IMODE(found.st_mode) | needed)
+        if self._locked and _lacking(found):
+            self._open_all(modes)
         return int(modes.get(path, found.st_mode)) & 0o1777
+
+    def _open_all(self, modes: dict[str, int]) -> None:
+        """A level at a time, since the true modes are saved first and there may be very many."""
+        level = {"": os.lstat(self._stage.upper)}
+        for _ in range(MAX_DEPTH + 2):
+            if shut := {path: found for path, found in level.items() if _lacking(found)}:
+                modes.update((path, found.st_mode) for path, found in shut.items())
+                self._stage.save()
+            for path, found in shut.items():
+                self.staged.chmod(path, stat.S_IMODE(found.st_mode) | _lacking(found))
+            directories = [path for path, found in level.items() if kind_of(found) == "directory"]
+            below = (os.path.join(d, name) for d in directories for name in self.staged.names(d))
+            level = {path: entry for path in below if (entry := self.staged.stat(path))}
+
+    def _on_host(self, path: str) -> os.stat_result | None:
+        """Also notes what was there. A move or chmod changes only a directory's own ctime."""
+        if old := self.host.stat(path):
+            self._marks[path], self._versions[path] = _mark(old), _version(old)
+            moved = self._stage.facts["began_ns"] < old.st_ctime_ns != old.st_mtime_ns
+            above = self._marks.get(os.path.dirname(path), [])
+            if _MOVED in above or (moved and kind_of(old) == "directory"):
+                self._marks[path][1] = _MOVED
+        return old
+
+    def is_as_compared(self, path: str) -> bool:
+        now = self.host.stat(path)
+        return now is None or _version(now) == self._versions.get(path)
+
+    @functools.cached_property
+    def _executed(self) -> list[str]:
+        """What git's settings lead to, and what the host's own links such as `.envrc` do."""
+        top = self._stage.facts["workspace"]
+        names = executed.FILES + executed.DIRECTORIES
+        real = {os.path.relpath(os.path.realpath(f"{top}/{name}"), top) for name in names}
+        return [*self._stage.facts["executed"], *real.difference(names)]
+
+    def _is_executed(self, path: str, action: str, kind: Kind) -> bool:
+        if kind == "link" and action != "deleted" and ".git" in self.staged.link(path).split("/"):
+            return True  # It would lead people to files that are not flagged there.
+        return kind != "directory" and executed.matches(path, self._executed)
 
     def _directory(self, path: str, *, on_host: bool, opaque: bool) -> Iterator[Change]:
         if path.count("/") >= MAX_DEPTH:
@@ -149,7 +199,7 @@ class Comparison:
             yield from self._entry(prefix + name, on_host, opaque)
 
     def _entry(self, path: str, on_host: bool, opaque: bool) -> Iterator[Change]:
-        new, old = self.staged.stat(path), self.host.stat(path) if on_host else None
+        new, old = self.staged.stat(path), self._on_host(path) if on_host else None
         if new is None:
             return
         is_whiteout = stat.S_ISCHR(new.st_mode) and new.st_rdev == 0
@@ -167,7 +217,7 @@ class Comparison:
             yield from self._directory(path, on_host=same_kind, opaque=opaque)
 
     def _deletion(self, path: str) -> Iterator[Change]:
-        if (old := self.host.stat(path)) and path.count("/") < MAX_DEPTH:
+        if (old := self._on_host(path)) and path.count("/") < MAX_DEPTH:
             for name in self.host.names(path) if kind_of(old) == "directory" else ():
                 yield from self._deletion(f"{path}/{name}")
             yield self._change(path, "deleted", old, old.st_mode & 0o1777, old)
@@ -195,8 +245,6 @@ class Comparison:
         mode: int,
         old: os.stat_result | None,
     ) -> Change:
-        if old:
-            self._marks[path] = _mark(old)
         kind = kind_of(subject)
         return Change(
             path=path,
@@ -204,17 +252,21 @@ class Comparison:
             kind=kind,
             mode=mode,
             old_mode=old.st_mode & 0o1777 if old and action == "changed" else None,
-            executed=kind != "directory" and executed.matches(path, self._stage.facts["executed"]),
-            conflict=self._conflicts(path, subject, old),
+            executed=self._is_executed(path, action, kind),
+            conflict=self._conflicts(path, subject, mode, old),
         )
 
-    def _conflicts(self, path: str, subject: os.stat_result, old: os.stat_result | None) -> bool:
+    def _conflicts(
+        self, path: str, subject: os.stat_result, mode: int, old: os.stat_result | None
+    ) -> bool:
         """`host` records what the host had when the jail closed; times cover the run itself."""
-        recorded = self._stage.facts.get("host")
-        then = (recorded or {}).get(path, [])
+        then = self._stage.facts.get("host", self._marks).get(path, [])
         if old is None:  # Gone: the host's doing, unless it was an apply making way for a new kind.
-            return bool(then) and stat.S_IFMT(then[0]) == stat.S_IFMT(subject.st_mode)
+            same_kind = bool(then) and stat.S_IFMT(then[0]) == stat.S_IFMT(subject.st_mode)
+            return same_kind and kind_of(subject) != "directory"
         if kind_of(old) == "directory":
-            return bool(then) and stat.S_ISDIR(then[0]) and then != _mark(old)
-        moved = recorded is not None and then != _mark(old)
-        return moved or old.st_ctime_ns > int(self._stage.facts["began_ns"])
+            if not (then and stat.S_ISDIR(then[0])):
+                return False
+            half_applied = then[0] & 0o1777 != mode != old.st_mode & 0o1777 == mode | 0o700
+            return _MOVED in then or (then != _mark(old) and not half_applied)
+        return then != _mark(old) or old.st_ctime_ns > int(self._stage.facts["began_ns"])

@@ -2,12 +2,41 @@
 
 import difflib
 import os
+import time
 from collections.abc import Iterator
 
 from jail.stage.changes import Change, Comparison, Tree
 from jail.text import printable
 
 _MAX_BYTES, _MAX_LINES = 1 << 20, 20_000
+_PATIENCE = 1.0
+
+
+class _Matcher(difflib.SequenceMatcher[str]):
+    """difflib can take hours. When time is up, what is left shows as removed and added."""
+
+    def __init__(self, old: list[str], new: list[str]) -> None:
+        super().__init__(None, old, new)
+        self._deadline = time.thread_time() + _PATIENCE
+
+    def find_longest_match(
+        self, alo: int = 0, ahi: int | None = None, blo: int = 0, bhi: int | None = None
+    ) -> difflib.Match:
+        if time.thread_time() > self._deadline:
+            return difflib.Match(alo, blo, 0)
+        return super().find_longest_match(alo, ahi, blo, bhi)
+
+
+def _span(start: int, end: int) -> str:
+    return f"{end}" if end - start == 1 else f"{start + (end > start)},{end - start}"
+
+
+def _hunks(old: list[str], new: list[str]) -> Iterator[str]:
+    for group in _Matcher(old, new).get_grouped_opcodes():
+        yield f"@@ -{_span(group[0][1], group[-1][2])} +{_span(group[0][3], group[-1][4])} @@"
+        for tag, a, a_end, b, b_end in group:
+            yield from (("-", " ")[tag == "equal"] + line for line in old[a:a_end])
+            yield from ("+" + line for line in new[b:b_end] if tag != "equal")
 
 
 def summary(change: Change, trees: Comparison) -> str:
@@ -51,11 +80,9 @@ def unified(change: Change, trees: Comparison) -> Iterator[str]:
         yield from [f"Binary file {name} differs"] * (old != new or len(new) > _MAX_BYTES)
     elif any(len(text) > _MAX_BYTES or text.count(b"\n") > _MAX_LINES for text in (old, new)):
         yield f"File {name} is too large to show"
-    else:
-        before = "/dev/null" if added else f"a/{name}"
-        for line in difflib.unified_diff(
-            _lines(old), _lines(new), before, f"b/{name}", lineterm=""
-        ):
+    elif old != new:
+        yield from ("--- /dev/null" if added else f"--- a/{name}", f"+++ b/{name}")
+        for line in _hunks(_lines(old), _lines(new)):
             yield printable(line.removesuffix("\0"), keep="\t")
             if line.endswith("\0"):
                 yield "\\ No newline at end of file"
