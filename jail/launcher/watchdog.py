@@ -57,7 +57,7 @@ class Watchdog:
         return self.cgroup.mechanisms | ours
 
     def met_process_limit(self, failed: bool) -> bool:
-        """Since the last call. A cgroup counts its refusals; for an rlimit we can only infer one."""
+        """Since the last call. A cgroup counts its refusals; an rlimit's can only be inferred."""
         before, self._refused_forks = self._refused_forks, self.cgroup.refused_forks()
         was_full, self._was_full = self._was_full, False
         if failed and "processes" in self._ours:

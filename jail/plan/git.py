@@ -23,13 +23,14 @@ def add(draft: Draft, mode: str, account: Account) -> list[str]:
     dot_git = f"{draft.workspace}/.git"
     found = draft.host.resolve(dot_git)
     own = [dot_git] if found.is_dir else _add_linked(draft, dot_git, mode, account)
+    directories = [nested for top in own for nested in _with_nested(draft, top)]
     if mode == "stage":  # Nothing reaches the host unreviewed, so these are flagged instead.
-        for path in (path for top in own for path in _executed_from(draft, top)):
+        for path in (path for each in directories for path in _executed_from(draft, each)):
             if within(real := draft.host.resolve(path).path, draft.workspace):
                 draft.executed.append(os.path.relpath(real, draft.workspace))
         return []
     draft.restrict(dot_git, "pin" if found.is_dir else "protect", _WHY, Rank.SAFEGUARD)
-    for directory in (nested for top in own for nested in _with_nested(draft, top)):
+    for directory in directories:
         for path in _executed_from(draft, directory):
             draft.restrict(path, "protect", _WHY, Rank.SAFEGUARD)
     return own if mode == "write" else []
