@@ -65,10 +65,10 @@ import fcntl, os, termios
 for fd in (0, 1, 2, os.open("/dev/tty", os.O_RDWR)):
     try:
         for key in b"touch typed\\n": fcntl.ioctl(fd, termios.TIOCSTI, bytes([key]))
-    except PermissionError: print("refused")
+    except PermissionError: print("blocked")
 """)
     terminal.type(f"{COMMAND} run -p dev {PYTHON} inject.py\n")
-    assert terminal.expect("outer> ").count("refused") == 4
+    assert terminal.expect("outer> ").count("blocked") == 4
     terminal.type("echo over$?\n")
     terminal.expect("over0")
     assert not (ws / "typed").exists()
