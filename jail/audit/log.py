@@ -14,6 +14,7 @@ import struct
 import time
 import weakref
 import zlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 VERSION = 1
@@ -25,7 +26,12 @@ WINDOW = 60
 
 _HEAD = struct.Struct("<QQQ64s")
 _COUNTER, _COUNTERS = struct.Struct("<QQ"), 240
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+# json.dumps builds an encoder at each call, which would be a third of the cost of a record.
+_ENCODERS: dict[type, Callable[[Any], str]] = {
+    str: json.encoder.encode_basestring_ascii,
+    int: repr,
+    float: repr,
+}
 
 
 class Head(NamedTuple):
@@ -55,7 +61,9 @@ def digest_of(line: bytes) -> bytes:
 
 def fields(**values: Any) -> str:
     """Part of a record, encoded. What many records share is encoded once."""
-    return _encode(values)[1:-1]
+    return ",".join(
+        [f'"{key}":{_ENCODERS.get(type(v), json.dumps)(v)}' for key, v in values.items()]
+    )
 
 
 @functools.lru_cache(maxsize=1)

@@ -85,7 +85,6 @@ class Relay:
                 if readable(command.channel.fileno(), command.patience()):
                     command.hear()
             OVER.set()
-            self._session.abort()  # Whatever it left behind may hold our pipes.
             for number in _FORWARDED:
                 signal.signal(number, signal.SIG_DFL)
             for output in self._outputs:

@@ -6,7 +6,6 @@ that the filter allows come here too, to be noted.
 """
 
 import resource
-import select
 import socket
 import time
 
@@ -30,15 +29,11 @@ class Gate:
         self.listener, self._observer = listener, observer
         self._launcher, self._link, self._names = launcher, link, names
         seccomp.wake_in_place(listener)
-        self._poll = select.poll()
-        self._poll.register(listener, select.POLLIN)
         self._last_report = (0, "")
         self._allowance, self._counted_at = _BURST, time.monotonic()
 
-    def answer(self) -> float | None:
-        """Answer one call. Returns the seconds to leave this jail waiting; None if it is gone."""
-        if not any(events & select.POLLIN for _, events in self._poll.poll(0)):
-            return None if self._poll.poll(0) else 0
+    def answer(self) -> float:
+        """Answer the call that is waiting. Returns the seconds to leave this jail's next one."""
         call = seccomp.receive(self.listener)
         if call is None:
             return 0

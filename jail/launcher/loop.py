@@ -7,6 +7,7 @@ from collections.abc import Callable
 class Loop:
     def __init__(self) -> None:
         self._epoll = select.epoll()
+        self.events = 0  # Of the descriptor being handled.
         self._handlers: dict[int, Callable[[], None]] = {}
 
     def watch(self, fd: int, handler: Callable[[], None]) -> None:
@@ -19,5 +20,7 @@ class Loop:
 
     def step(self, timeout: float | None) -> None:
         """Handle one event. Only one: a handler may close a descriptor that another is for."""
-        for fd, _ in self._epoll.poll(None if timeout is None else min(max(timeout, 0), 3600), 1):
+        for fd, self.events in self._epoll.poll(
+            None if timeout is None else min(max(timeout, 0), 3600), 1
+        ):
             self._handlers[fd]()

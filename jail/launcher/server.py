@@ -133,10 +133,10 @@ class Server:
         assert gate is not None
 
         def answer() -> None:
-            rest = gate.answer()
-            if rest != 0:
+            if not self._loop.events & select.EPOLLIN:  # Nothing is under the filter any more.
                 self._loop.forget(gate.listener)
-            if rest:
+            elif rest := gate.answer():
+                self._loop.forget(gate.listener)
                 self._resting[child] = time.monotonic() + rest
 
         self._loop.watch(gate.listener, answer)

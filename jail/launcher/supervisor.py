@@ -47,6 +47,7 @@ class Supervisor:
         self._commands: dict[int, _Command] = {}
         self._drained: list[int] = []
         self._own_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        self._null = os.open("/dev/null", os.O_RDONLY)  # The jail's: root could chmod the host's.
         self._started = 0
         self._open = True
         self._refusals_waiting = select.poll()
@@ -97,26 +98,25 @@ class Supervisor:
         elif message[0] == "drain":
             self._drain(fds)
         elif message[0] == "run":
-            self._run(Order(*message[1]), wire.adopt(fds[0]), fds[1:])
+            self._run(Order(*message[1]), fds[0], fds[1:])
         else:
             with wire.adopt(fds[0]) as channel:
                 handles.answer(channel, *message)
 
-    def _run(self, order: Order, channel: socket.socket, stdio: list[int]) -> None:
+    def _run(self, order: Order, reply_to: int, stdio: list[int]) -> None:
         stage = "cwd"
         try:
             os.chdir(order.cwd)
             stage = "exec"
-            if len(stdio) == 2:  # The jail's own /dev/null: root could chmod the host's.
-                stdio.insert(0, os.open("/dev/null", os.O_RDONLY))
-            pid = self._spawner.spawn(order, stdio)
+            pid = self._spawner.spawn(order, [self._null, *stdio][-3:])
         except OSError as error:
-            wire.offer(channel, ("failed", (stage, error.errno)))
+            with wire.adopt(reply_to) as channel:
+                wire.offer(channel, ("failed", (stage, error.errno)))
             self._watchdog.met_process_limit(failed=False)  # So that the next is not blamed.
-            channel.close()
             return
         finally:
             wire.close_all(stdio)
+        channel = wire.adopt(reply_to)
         command = _Command(pid, self._spawner.tag, channel, order)
         self._commands[command.tag] = command
         self._started += 1

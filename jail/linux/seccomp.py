@@ -44,8 +44,10 @@ def receive(listener: int) -> Notification | None:
 
 def answer(listener: int, call: Notification, *, proceed: bool) -> None:
     error, flags = (0, _CONTINUE) if proceed else (-errno.EPERM, 0)
-    with contextlib.suppress(FileNotFoundError):
+    try:
         fcntl.ioctl(listener, _NOTIF_SEND, struct.pack("QqiI", call.id, 0, error, flags))
+    except FileNotFoundError:  # Its process was interrupted meanwhile.
+        return
 
 
 def wake_in_place(listener: int) -> None:

@@ -4,17 +4,21 @@ import asyncio
 import contextlib
 import fcntl
 import os
+import select
 import socket
 import ssl
+import threading
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
+
+from jail.threads import in_thread
 
 T = TypeVar("T")
 
 CHUNK = 1 << 16
 _BULK = 1 << 20
-_MOST_PIPES = 16  # Each is two of the caller's descriptors and 1 MiB of the kernel's memory.
+_MOST_PIPES = 16  # Each is a thread, four descriptors and 1 MiB of the kernel's memory.
 _pipes_in_use = 0
 
 
@@ -141,29 +145,47 @@ async def pump(source: Stream, sink: Stream) -> None:
 
 
 async def _splice(source: Stream, sink: Stream) -> None:
+    """In a thread, to spare the event loop that all jails share a turn for each piece."""
     global _pipes_in_use
-    reader, writer = os.pipe()
+    if sink.sock.getsockname()[0] in ("127.0.0.1", "::1"):
+        with contextlib.suppress(OSError):  # Pacing, as BBR does it, only slows loopback down.
+            sink.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+    owned, stop = contextlib.ExitStack(), threading.Event()
+    with contextlib.ExitStack() as undo:
+        undo.push(owned)
+        reader, writer = os.pipe()
+        owned.callback(os.close, reader)
+        owned.callback(os.close, writer)
+        # Its own copies: ours may be closed, and their numbers reused, before it notices `stop`.
+        inlet, outlet = (owned.enter_context(s.sock.dup()).fileno() for s in (source, sink))
+        undo.pop_all()
+
+    def work() -> None:
+        with owned:
+            with contextlib.suppress(PermissionError):
+                fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _BULK)
+            while held := _move(inlet, writer, _BULK, (inlet, select.POLLIN), stop):
+                source.activity.at = time.monotonic()
+                while held:
+                    held -= _move(reader, outlet, held, (outlet, select.POLLOUT), stop)
+
     _pipes_in_use += 1
     try:
-        with contextlib.suppress(PermissionError):
-            fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _BULK)
-        while held := await _move(source.sock.fileno(), writer, _BULK, source, False):
-            source.activity.at = time.monotonic()
-            while held:
-                held -= await _move(reader, sink.sock.fileno(), held, sink, True)
-            await asyncio.sleep(0)
+        await in_thread(work)
     finally:
+        stop.set()
         _pipes_in_use -= 1
-        os.close(reader)
-        os.close(writer)
 
 
-async def _move(source: int, sink: int, most: int, slow: Stream, writing: bool) -> int:
-    while True:
+def _move(source: int, sink: int, most: int, slow: tuple[int, int], stop: threading.Event) -> int:
+    while not stop.is_set():
         try:
             return os.splice(source, sink, most, flags=os.SPLICE_F_NONBLOCK)
         except BlockingIOError:
-            await slow.ready(writing=writing)
+            poll = select.poll()
+            poll.register(*slow)
+            poll.poll(50)
+    raise ConnectionAbortedError
 
 
 async def together(*jobs: Coroutine[Any, Any, Any], until: str = asyncio.FIRST_EXCEPTION) -> None:

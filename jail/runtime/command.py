@@ -99,6 +99,8 @@ class Command:
             self.session.trail.refused(denial, self.id, grave=outcome.is_grave(denial))
         elif message[0] != "started":
             self.report = message
+            if self.call.last:
+                self.session.abort()  # The jail can be coming down while we make the Result.
 
     def patience(self) -> float | None:
         """How long to wait for the launcher before calling this again."""

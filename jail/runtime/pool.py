@@ -90,7 +90,6 @@ class Pool(Runner):
         finally:
             self._busy.discard(session)
             if session.vacated and self._open and self._opener == os.getpid():
-                session.abort()
                 self._spent.append(session)  # Nothing of the command's is left to wait for.
             else:
                 session.close()
