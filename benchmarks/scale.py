@@ -59,6 +59,9 @@ def idle_memory(top: Path, count: int = 100) -> None:
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
         return sum(process.memory_full_info().pss for process in family)
 
+    if os.geteuid() != 0:
+        print("\nAn idle jail: not measured, as only root can read a launcher's PSS")
+        return
     with contextlib.ExitStack() as stack:
         stack.enter_context(jail.Jail("dev", top / "small"))
         before = total()

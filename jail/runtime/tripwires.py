@@ -15,7 +15,7 @@ from jail.plan.snapshot import Snapshot
 from jail.policy import executed
 
 _CLOCK_REALTIME_COARSE = 5  # The clock of file timestamps.
-_SEARCH_BUDGET = 256
+_SEARCH_BUDGET = 128
 _MAX_NAMES = 64
 
 

@@ -11,12 +11,13 @@ import jail
 pytestmark = pytest.mark.timeout(3600)
 
 
-def private_memory():
-    family = (psutil.Process(), *psutil.Process().children(recursive=True))
+def resident_memory(with_launchers):
+    """Of the caller, its fork server and an open jail's launcher, but not of a dying one."""
+    family = (psutil.Process(), *psutil.Process().children(recursive=with_launchers))
     total = 0
     for process in family:
         with contextlib.suppress(psutil.Error):
-            total += process.memory_full_info().uss
+            total += process.memory_info().rss
     return total
 
 
@@ -24,9 +25,9 @@ def growth(work, times):
     """Of all our processes together, after the first tenth has warmed them up."""
     for number in range(times):
         if number == times // 10:
-            early = private_memory()
+            early = resident_memory(work is not jail.run)
         assert work(["echo", str(number)]).stdout == b"%d\n" % number
-    return private_memory() - early
+    return resident_memory(work is not jail.run) - early
 
 
 def test_fresh_jails_leave_nothing(count, nothing_left):
