@@ -5,6 +5,7 @@ holds the counters behind the alerts on rates.
 """
 
 import _thread
+import errno
 import fcntl
 import functools
 import hashlib
@@ -15,7 +16,9 @@ import time
 import weakref
 import zlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 VERSION = 1
 CURRENT = "audit.jsonl"
@@ -25,7 +28,11 @@ HASH_SUFFIX = len(',"hash":""}\n') + 64
 WINDOW = 60
 
 _HEAD = struct.Struct("<QQQ64s")
-_COUNTER, _COUNTERS = struct.Struct("<QQ"), 240
+_COUNTER, _COUNTERS, _COUNTERS_AT = (
+    struct.Struct("<QII"),
+    240,
+    256,
+)  # Since when, of what, how many.
 # json.dumps builds an encoder at each call, which would be a third of the cost of a record.
 _ENCODERS: dict[type, Callable[[Any], str]] = {
     str: json.encoder.encode_basestring_ascii,
@@ -75,7 +82,8 @@ class _Files:
     """Opened by each process for itself: a lock on a shared descriptor would exclude nobody."""
 
     def __init__(self, state_dir: str) -> None:
-        self.pid, self.guard, held = os.getpid(), _thread.allocate_lock(), list[int]()
+        self.pid, held = os.getpid(), list[int]()
+        self._guard, self._holder = _thread.allocate_lock(), 0
         weakref.finalize(self, lambda: list(map(os.close, held))).atexit = False
         os.makedirs(state_dir, 0o700, exist_ok=True)
         os.makedirs(folder := directory(state_dir), 0o700, exist_ok=True)
@@ -83,6 +91,18 @@ class _Files:
             held.append(os.open(f"{folder}/{name}", os.O_RDWR | os.O_CREAT | flags, 0o600))
         self.head, self.log = held
         self.inode = os.fstat(self.log).st_ino
+
+    def locked(self, work: Callable[..., T], *arguments: Any) -> T:
+        if self._holder == _thread.get_ident():  # A signal handler or finalizer, in mid record.
+            raise OSError(errno.EDEADLK, os.strerror(errno.EDEADLK))
+        with self._guard:
+            try:
+                self._holder = _thread.get_ident()
+                fcntl.flock(self.head, fcntl.LOCK_EX)
+                return work(self, *arguments)
+            finally:
+                fcntl.flock(self.head, fcntl.LOCK_UN)
+                self._holder = 0
 
 
 class Log:
@@ -93,15 +113,7 @@ class Log:
 
     def append(self, *bodies: str) -> None:
         """Each body is the result of `fields`. Raises OSError unless all are written whole."""
-        while True:
-            if (files := self._files).pid == os.getpid():
-                with files.guard:
-                    try:
-                        fcntl.flock(files.head, fcntl.LOCK_EX)
-                        if self._append(files, bodies):
-                            return
-                    finally:
-                        fcntl.flock(files.head, fcntl.LOCK_UN)
+        while not (self._files.pid == os.getpid() and self._files.locked(self._append, bodies)):
             self._files = _Files(self._state_dir)
 
     def _append(self, files: _Files, bodies: tuple[str, ...]) -> bool:
@@ -128,7 +140,7 @@ class Log:
             data += b'%s,"hash":"%s"}\n' % (line, digest)
         if (written := os.write(files.log, data)) < len(data):
             os.ftruncate(files.log, found.st_size)
-            raise OSError(28, os.strerror(28), self._path)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self._path)
         os.pwrite(files.head, _HEAD.pack(first, last, found.st_size + written, digest), 0)
         return True
 
@@ -142,18 +154,18 @@ class Log:
 
     def count(self, key: str) -> int:
         """Note an event, and return how many of its kind all processes have had in this window."""
-        files, now = self._files, int(time.time())
-        offset = 256 + zlib.crc32(key.encode(errors="replace")) % _COUNTERS * _COUNTER.size
-        with files.guard:
-            try:
-                fcntl.flock(files.head, fcntl.LOCK_EX)
-                stored = os.pread(files.head, _COUNTER.size, offset).ljust(_COUNTER.size, b"\0")
-                began, count = _COUNTER.unpack(stored)
-                began, count = (began, count + 1) if 0 <= now - began < WINDOW else (now, 1)
-                os.pwrite(files.head, _COUNTER.pack(began, count), offset)
-            finally:
-                fcntl.flock(files.head, fcntl.LOCK_UN)
-        return int(count)
+        return self._files.locked(_count, zlib.crc32(key.encode(errors="replace")))
+
+
+def _count(files: _Files, key: int) -> int:
+    """With every counter in use, the one that has counted least gives way."""
+    now, size = int(time.time()), _COUNTERS * _COUNTER.size
+    stored = _COUNTER.iter_unpack(os.pread(files.head, size, _COUNTERS_AT).ljust(size, b"\0"))
+    table = [row if 0 <= now - row[0] < WINDOW else (now, 0, 0) for row in stored]
+    slot = min(range(_COUNTERS), key=lambda slot: (table[slot][1] != key, table[slot][2]))
+    began, _, count = table[slot] if table[slot][1] == key else (now, key, 0)
+    os.pwrite(files.head, _COUNTER.pack(began, key, count + 1), _COUNTERS_AT + slot * _COUNTER.size)
+    return int(count + 1)
 
 
 def _recovered(fd: int, head: Head, size: int) -> tuple[Head, bytes]:

@@ -176,3 +176,25 @@ def test_a_burst_of_requests_alerts(serve):
     server, seen = serve(), []
     sh(f"curl -s '{server.url}/hello?[1-300]'", allow_host=[server.host], on_alert=seen.append)
     assert [alert["target"] for alert in seen] == ["of requests"]
+
+
+def test_a_burst_is_counted_apart_from_any_number_of_other_agents(tmp_path):
+    shared = log.Log(str(tmp_path))
+    assert [shared.count("busy") for _ in range(3)] == [1, 2, 3]
+    assert {shared.count(f"agent-{number}") for number in range(600)} == {1}
+    assert shared.count("busy") == 4
+
+
+def test_a_signal_handler_that_interrupts_a_record_gets_an_error_and_no_hang(monkeypatch, cli):
+    refused, read = [], log.Head.read
+
+    def interrupted(fd):
+        with pytest.raises(jail.SetupError, match="audit log") as error:
+            j.run(["true"])
+        refused.append(error)
+        return read(fd)
+
+    with jail.Jail() as j:
+        monkeypatch.setattr(log.Head, "read", interrupted)
+        assert j.run(["true"]).exit_code == 0
+    assert len(refused) == 2 and cli("audit", "check").returncode == 0
