@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from jail.cli import console, options, run
+from jail.cli import console, execution, options
 from jail.plan import suggest
 from jail.policy import schema
 from jail.policy.profile import Profile
@@ -57,7 +57,9 @@ def learn(command: tuple[str, ...], **given: Any) -> None:
     )
     with open(os.memfd_create("jail-learn"), "rb") as noted, _stdout_to_stderr():
         observed = observed._replace(hooks=request.hooks._replace(observations=noted.fileno()))
-        result = run.execute(observed, call, capture=False, capped=False, asks=request.profile.ask)
+        result = execution.execute(
+            observed, call, capture=False, capped=False, asks=request.profile.ask
+        )
         noted.seek(0)
         found = suggest.Suggestions(planner.current(observed))
         found.learn(suggest.parse(noted.read()), result.denials)

@@ -1,65 +1,30 @@
-"""The top of the command line: finding the subcommand, and turning errors into exit statuses."""
+"""The top of the command line, which turns errors into exit statuses."""
 
-import importlib
 import os
 import signal
 import sys
 
-import click
-
-import jail
-from jail.cli import console
+from jail.cli import console, options
 from jail.errors import JailError, SetupError
 from jail.runtime import forkserver
 
-# Each subcommand is imported only when it is used.
-_MODULES = {
-    "run": "run",
-    "shell": "run",
-    "why": "why",
-    "learn": "learn",
-    "verify": "verify",
-    "profiles": "profiles",
-    "stages": "stages",
-    "diff": "stages",
-    "apply": "stages",
-    "discard": "stages",
-    "audit": "audit",
-    "ps": "ps",
-    "kill": "ps",
-    "doctor": "doctor",
-    "unit": "unit",
-    "mcp": "mcp",
-}
 
+def _dispatch(words: list[str]) -> int:
+    if words[:1] == ["run"] and (given := options.plain_run(words[1:])):
+        from jail.cli import execution
 
-class _Commands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_MODULES)
+        return execution.run(**given)
+    from jail.cli import commands
 
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _MODULES:
-            return None
-        module = importlib.import_module(f"jail.cli.{_MODULES[cmd_name]}")
-        command: click.Command = getattr(module, cmd_name)
-        return command
-
-
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(jail.__version__, message="jail %(version)s")
-def commands() -> None:
-    """Run untrusted commands in a closed-by-default jail."""
+    return commands.dispatch(words)
 
 
 def _status() -> int:
     try:
-        status = commands.main(sys.argv[1:] or ["--help"], "jail", standalone_mode=False)
+        status = _dispatch(sys.argv[1:])
         sys.stdout.flush()
-        return int(status or 0)
-    except click.UsageError as error:
-        path = error.ctx.command_path if error.ctx else "jail"
-        console.say(f"{error.format_message()} See `{path} --help`.")
-    except click.Abort:
+        return status
+    except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except SetupError as error:
         for line in str(error).split("\n"):  # A cause, then its fixes.

@@ -1,10 +1,8 @@
 """The options that every jail-building subcommand takes."""
 
 import os
-from collections.abc import Callable
-from typing import Any, TypeVar
-
-import click
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from jail.policy import loading, options
 from jail.policy.options import Request
@@ -15,59 +13,89 @@ F = TypeVar("F", bound=Callable[..., Any])
 TAKES_A_COMMAND = {"allow_interspersed_args": False}
 
 
-def complete_profile(ctx: click.Context, param: click.Parameter, start: str) -> list[str]:
+class Option(NamedTuple):
+    spellings: str
+    metavar: str | None  # None for a switch.
+    help: str
+    repeats: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.spellings.rpartition("--")[2].replace("-", "_")
+
+
+SHARED = (
+    Option("-p --profile", "NAME|FILE", "What the jail grants."),
+    Option(
+        "-w --workspace",
+        "DIR",
+        "Where the command starts, and relative paths too.  [default: here]",
+    ),
+    Option("--read", "PATH", "Also let it read PATH.", True),
+    Option("--write", "PATH", "Also let it write PATH.", True),
+    Option("--hide", "PATH", "Hide PATH inside a grant.", True),
+    Option("--allow-exec", "PROGRAM", "Add a program to the allowlist.", True),
+    Option("--env", "NAME[=VALUE]", "Set a variable, or pass one of yours.", True),
+    Option("--allow-host", "HOST[:PORT]", "Let it reach this host, through the proxy.", True),
+    Option("--allow-port", "PORT", "Let it reach this port of your loopback.", True),
+    Option("--publish", "PORT", "Offer this port of the jail's on your loopback.", True),
+    Option("--ask", None, "Ask on the terminal about other hosts."),
+    Option("--stage", None, "Keep its changes to the workspace for review."),
+    Option("--timeout", "30s", 'Wall time. "none" lifts any limit.'),
+    Option("--memory", "512M", "Memory of all its processes."),
+    Option("--cpus", "0.5", "Share of the CPUs."),
+    Option("--processes", "64", "Processes and threads."),
+    Option("--max-output", "1M", "Keep only the start and end of more."),
+    Option("--user", "NAME", "Run as this host user (root only)."),
+    Option("--agent-id", "ID", "Who is acting, for the audit log."),
+    Option("--task-id", "ID", "What for, for the audit log."),
+)
+OF_RUN = (
+    *SHARED,
+    Option("--dry-run", None, "Print the whole plan and run nothing."),
+    Option("--json", None, "Capture the output and print one Result."),
+)
+
+
+def complete_profile(ctx: object, param: object, start: str) -> list[str]:
     return [name for name in loading.available() if name.startswith(start)]
 
 
-def _grant(name: str, metavar: str, text: str) -> Callable[[F], F]:
-    kind = click.Path(readable=False) if metavar == "PATH" else str
-    return click.option(name, metavar=metavar, multiple=True, type=kind, help=text)
-
-
-def jail_options(default_profile: str = "reader") -> Callable[[F], F]:
-    decorators: list[Callable[[F], F]] = [
-        click.option(
-            "-p",
-            "--profile",
-            metavar="NAME|FILE",
-            default=default_profile,
-            show_default=True,
-            shell_complete=complete_profile,
-            help="What the jail grants.",
-        ),
-        click.option(
-            "-w",
-            "--workspace",
-            metavar="DIR",
-            type=click.Path(readable=False),
-            help="Where the command starts, and relative paths too.  [default: here]",
-        ),
-        _grant("--read", "PATH", "Also let it read PATH."),
-        _grant("--write", "PATH", "Also let it write PATH."),
-        _grant("--hide", "PATH", "Hide PATH inside a grant."),
-        _grant("--allow-exec", "PROGRAM", "Add a program to the allowlist."),
-        _grant("--env", "NAME[=VALUE]", "Set a variable, or pass one of yours."),
-        _grant("--allow-host", "HOST[:PORT]", "Let it reach this host, through the proxy."),
-        _grant("--allow-port", "PORT", "Let it reach this port of your loopback."),
-        _grant("--publish", "PORT", "Offer this port of the jail's on your loopback."),
-        click.option("--ask", is_flag=True, help="Ask on the terminal about other hosts."),
-        click.option("--stage", is_flag=True, help="Keep its changes to the workspace for review."),
-        click.option("--timeout", metavar="30s", help='Wall time. "none" lifts any limit.'),
-        click.option("--memory", metavar="512M", help="Memory of all its processes."),
-        click.option("--cpus", metavar="0.5", help="Share of the CPUs."),
-        click.option("--processes", metavar="64", help="Processes and threads."),
-        click.option("--max-output", metavar="1M", help="Keep only the start and end of more."),
-        click.option("--user", metavar="NAME", help="Run as this host user (root only)."),
-        click.option("--agent-id", metavar="ID", help="Who is acting, for the audit log."),
-        click.option("--task-id", metavar="ID", help="What for, for the audit log."),
-    ]
+def jail_options(profile: str = "reader", table: Sequence[Option] = SHARED) -> Callable[[F], F]:
+    """Declare the options to click. `profile` is the default one."""
+    import click
 
     def decorate(function: F) -> F:
-        for decorator in reversed(decorators):
-            function = decorator(function)
+        for option in reversed(table):
+            more: dict[str, Any] = {"help": option.help, "multiple": option.repeats}
+            more |= {"metavar": option.metavar} if option.metavar else {"is_flag": True}
+            if option.metavar in ("PATH", "DIR"):
+                more["type"] = click.Path(readable=False)
+            if option.name == "profile":
+                more.update(default=profile, show_default=True, shell_complete=complete_profile)
+            function = click.option(*option.spellings.split(), **more)(function)
         return function
 
     return decorate
+
+
+def plain_run(words: Sequence[str]) -> dict[str, Any] | None:
+    """What click would make of `jail run WORDS`, if they are whole options and then a command.
+
+    Importing click takes longer than building a jail. Help, mistakes and the rarer spellings give
+    None, and are left to it.
+    """
+    known = {word: option for option in OF_RUN for word in option.spellings.split()}
+    given: dict[str, Any] = {
+        o.name: () if o.repeats else None if o.metavar else False for o in OF_RUN
+    }
+    given["profile"], rest = "reader", list(words)
+    while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
+        if not rest or not (option := known.get(word)):
+            return None
+        value = rest.pop(0) if option.metavar else True
+        given[option.name] = (*given[option.name], value) if option.repeats else value
+    return given | {"command": tuple(rest)} if rest else None
 
 
 def keywords(given: dict[str, Any]) -> dict[str, Any]:

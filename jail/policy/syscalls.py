@@ -4,7 +4,6 @@ import functools
 import os
 
 from jail import places
-from jail.policy import values
 
 
 def list_path() -> str:
@@ -34,6 +33,8 @@ TRACING = frozenset({"ptrace", "process_vm_readv", "process_vm_writev", "pidfd_g
 
 
 def _known(value: object) -> str:
+    from jail.policy import values  # Here, or the fork server would load the profile model.
+
     name, known = values.text(value), frozenset().union(*groups().values())
     if name not in known:
         near = values.nearest(name, known)

@@ -1,0 +1,58 @@
+"""The subcommands, as click finds them."""
+
+import importlib
+import signal
+
+import click
+
+import jail
+from jail.cli import console
+
+# Each subcommand is imported only when it is used.
+_MODULES = {
+    "run": "run",
+    "shell": "run",
+    "why": "why",
+    "learn": "learn",
+    "verify": "verify",
+    "profiles": "profiles",
+    "stages": "stages",
+    "diff": "stages",
+    "apply": "stages",
+    "discard": "stages",
+    "audit": "audit",
+    "ps": "ps",
+    "kill": "ps",
+    "doctor": "doctor",
+    "unit": "unit",
+    "mcp": "mcp",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        module = importlib.import_module(f"jail.cli.{_MODULES[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name)
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(jail.__version__, message="jail %(version)s")
+def commands() -> None:
+    """Run untrusted commands in a closed-by-default jail."""
+
+
+def dispatch(words: list[str]) -> int:
+    try:
+        return int(commands.main(words or ["--help"], "jail", standalone_mode=False) or 0)
+    except click.UsageError as error:
+        path = error.ctx.command_path if error.ctx else "jail"
+        console.say(f"{error.format_message()} See `{path} --help`.")
+        return console.FAILED
+    except click.Abort:
+        return 128 + signal.SIGINT
