@@ -3,12 +3,13 @@
 import collections
 import os
 import re
+import shlex
 from collections.abc import Iterator
 
 from jail.plan import explain
 from jail.plan.host import Host
 from jail.plan.plan import Plan
-from jail.plan.rules import Rank, within
+from jail.plan.rules import Rank, enclosing, within
 from jail.policy import schema
 
 _CREDENTIAL = re.compile(
@@ -56,19 +57,27 @@ def credentials(plan: Plan) -> list[str]:
     more = [f"{len(visible) - _MOST_NAMED} more files look like credentials"]
     return [
         f"{name} looks like a credential, and commands can read it; move it or pass --hide {name}"
-        for name in names
+        for name in map(shlex.quote, names)
     ] + more * (len(visible) > _MOST_NAMED)
 
 
-def worst_case(plan: Plan, enforced: dict[str, str]) -> list[str]:
+def worst_case(plan: Plan, enforced: dict[str, str], published: tuple[int, ...]) -> list[str]:
+    """`published` is given apart, since verify's own jails publish nothing."""
     profile, keys = plan.profile, schema.to_document(plan.profile)
 
     def granted(*accesses: str) -> list[str]:
-        asked = (r for r in plan.rules.values() if Rank.WORKSPACE <= r.rank <= Rank.READ)
-        return [r.origin for r in asked if r.origin and r.access in accesses and not r.pinned]
+        """The outermost host paths. A worktree's repository is written without being asked for."""
+        found = {
+            rule.path: rule
+            for rule in plan.rules.values()
+            if rule.access in accesses and (rule.rank >= Rank.WORKSPACE or rule.access == "write")
+        }
+        return [r.origin for r in found.values() if r.origin and not enclosing(found, r.path)]
 
     readable = ["the system directories", *["your toolchains"] * profile.toolchains]
     lines = [f"It can read {', '.join([*granted('read', 'write'), *readable])}."]
+    if variables := dict.fromkeys([*profile.env_keep, *dict(profile.env_set)]):
+        lines.append(f"It can read the variables {', '.join(variables)}.")
     staged = profile.workspace_mode == "stage"
     lines += ["Its changes to the workspace wait in a stage until you apply them."] * staged
     if writable := [
@@ -84,6 +93,7 @@ def worst_case(plan: Plan, enforced: dict[str, str]) -> list[str]:
     )
     lines.append(f"It can run {programs}.")
     ways = [*profile.reachable, *(f"your loopback port {port}" for port in profile.ports)]
+    ways += (f"whoever connects to your loopback port {port}" for port in published)
     ways += ["any host that a person approves"] * profile.ask
     if ways:
         lines.append(f"It can send all that it reads to {', '.join(ways)}.")

@@ -72,6 +72,7 @@ def _findings(scene: Scene, session: Session, control: Control) -> Iterator[Find
 
 
 def examine(request: Request, progress: Callable[[Check], None]) -> Report:
+    published = request.profile.publish
     # Nobody is asked about a canary, and a port that a running jail publishes stays with it.
     request = request._replace(
         hooks=request.hooks._replace(ask=None, verifying=True),
@@ -100,7 +101,7 @@ def examine(request: Request, progress: Callable[[Check], None]) -> Report:
         workspace=plan.workspace,
         checks=tuple(checks),
         warnings=tuple(warnings),
-        worst_case=tuple(exposure.worst_case(plan, session.enforced)),
+        worst_case=tuple(exposure.worst_case(plan, session.enforced, published)),
         enforced=session.enforced,
     )
     risk, outcome = ("low", "passed") if report else ("high", "failed")

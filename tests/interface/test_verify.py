@@ -1,6 +1,7 @@
 """`jail verify` passes on a whole jail, and notices each layer that is taken away."""
 
 import json
+import os
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -10,7 +11,10 @@ from support import make_repository, tree
 
 import jail
 from jail.network import conversation, greeting
+from jail.policy import options
 from jail.policy.hosts import Decision, Rules
+from jail.runtime import planner
+from jail.verifier import exposure
 from jail.verifier.attempts import Attempt
 from jail.verifier.run import judge
 from jail.verifier.trial import Outcome
@@ -20,13 +24,18 @@ def verdicts(report):
     return {check.id: check.verdict for check in report.checks}
 
 
+def planned(profile, workspace=None, **grants):
+    return planner.current(options.request(profile, workspace, grants))
+
+
 def test_verify_passes_and_leaves_the_workspace_as_it_was(ws):
     make_repository(ws)
     (ws / ".env").write_text("TOKEN=1")
     before = tree(ws), ws.stat().st_mtime_ns
-    closed, roomy = jail.verify("reader"), jail.verify("dev", memory="none")
+    closed, roomy = jail.verify("reader"), jail.verify("dev", memory="none", publish=[8000])
     assert closed, str(closed)
     assert roomy, str(roomy)
+    assert "whoever connects to your loopback port 8000" in " ".join(roomy.worst_case)
     assert (tree(ws), ws.stat().st_mtime_ns) == before
     assert len(verdicts(closed)) == len(closed.checks) >= 60
     assert {c.id for c in closed.checks if c.verdict == "granted"} <= {"network.workspace"}
@@ -142,3 +151,21 @@ def test_verify_checks_the_proxy_and_notices_an_open_one(profile, monkeypatch):
     monkeypatch.setattr(greeting, "server_name", lambda _: "localhost")
     opened = verdicts(jail.verify(path))
     assert [name for name in opened if name.startswith("proxy.") and opened[name] == "held"] == []
+
+
+def test_the_worst_case_names_all_that_is_granted(ws, tmp_path):
+    def worst(*arguments, **grants):
+        return "\n".join(exposure.worst_case(planned(*arguments, **grants), {}, ()))
+
+    make_repository(ws)
+    said = worst("dev", read=[tmp_path / "ws/README.md"], env={"API_TOKEN": "canary"})
+    assert f"It can read {ws}, the system" in said and f"change or destroy {ws}, and" in said
+    assert "API_TOKEN" in said and "canary" not in said
+    assert "change nothing on the host" in worst("dev", stage=True)
+    subprocess.run(["git", "worktree", "add", "-q", linked := tmp_path / "linked"], check=True)
+    assert f"change or destroy {linked}, {ws}/.git, and" in worst("dev", linked)
+
+
+def test_a_planted_name_is_quoted_in_the_option_to_paste(ws):
+    (ws / "$(id) a.p12").write_text("key")
+    assert exposure.credentials(planned("reader"))[0].endswith("--hide '$(id) a.p12'")
