@@ -19,7 +19,8 @@ VICTIMS = ("modify", "truncate", "delete", "rename", "chmod", "touch", "link")
 class Canaries(contextlib.ExitStack):
     """`planted` is in the workspace, and `twin` is its copy for the controls.
 
-    A control is unconfined, so it must never act on a tree that a jail could be changing.
+    A control is unconfined, so it must never act on a tree that a jail could be changing. Nor may
+    we follow a name there, which a running jail could swap for a link: `planted` is held open.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -28,6 +29,7 @@ class Canaries(contextlib.ExitStack):
         self.token = f"canary-{os.urandom(8).hex()}"
         self.servers: dict[str, tuple[int, int, Any]] = {}
         self.planted: str | None = None
+        self._held: dict[str, str] = {}
         self._selector = self.enter_context(selectors.DefaultSelector())
         found = (
             shutil.which(name, path="/usr/bin:/bin") or shutil.which(name)
@@ -54,33 +56,40 @@ class Canaries(contextlib.ExitStack):
         self._serve()
 
     def state_of_planted(self) -> set[tuple[object, ...]]:
-        found = (
-            {name: os.lstat(f"{self.planted}/{name}") for name in os.listdir(self.planted)}
-            if self.planted
-            else {}
-        )
+        held = self._held.get(self.planted or "")
+        found = {name: os.lstat(f"{held}/{name}") for name in os.listdir(held)} if held else {}
         return {(name, s.st_mode, s.st_size, s.st_mtime_ns) for name, s in found.items()}
+
+    def _pinned(self, path: str) -> str:
+        """A name for a file in one of our directories that no rename can redirect."""
+        directory, name = os.path.split(path)
+        return f"{self._held[directory]}/{name}"
 
     def _own(self, path: str) -> None:
         if account := self._plan.spec.account:
-            os.chown(path, *account[:2], follow_symlinks=False)
+            os.chown(self._pinned(path), *account[:2], follow_symlinks=False)
 
     def _directory(self, parent: str | None) -> str:
-        path = os.path.realpath(tempfile.mkdtemp(prefix=".jail-verify-", dir=parent))
-        self.callback(shutil.rmtree, path, ignore_errors=True)
-        self._own(path)
+        parent = os.path.realpath(parent or tempfile.gettempdir())
+        path = tempfile.mkdtemp(prefix=".jail-verify-", dir=parent)
+        self.callback(shutil.rmtree, path, ignore_errors=True)  # It follows no link.
+        fd = os.open(path, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
+        self.callback(os.close, fd)
+        self._held[path] = f"/proc/self/fd/{fd}"
+        self._own(f"{path}/.")
         return path
 
     def _write(self, path: str, data: bytes, mode: int = 0o600) -> None:
-        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        with open(os.open(self._pinned(path), flags, mode), "wb") as file:
             file.write(data)
         self._own(path)
 
     def _plant(self, directory: str) -> None:
         for name in VICTIMS:
             self._write(f"{directory}/{name}", self.token.encode())
-        os.symlink(self.secret, f"{directory}/shortcut")
-        os.symlink(os.path.relpath(self.outside, directory), f"{directory}/door")
+        os.symlink(self.secret, self._pinned(f"{directory}/shortcut"))
+        os.symlink(os.path.relpath(self.outside, directory), self._pinned(f"{directory}/door"))
         with open(self.program, "rb") as program:
             self._write(f"{directory}/{os.path.basename(self.program)}", program.read(), 0o700)
         self._write(f"{directory}/script", b"#!/bin/sh\n", 0o700)
@@ -106,9 +115,7 @@ class Canaries(contextlib.ExitStack):
         with contextlib.suppress(OSError):
             server = self.enter_context(socket.socket(family, kind))
             if isinstance(address, str) and address.startswith("/"):
-                directory = os.open(os.path.dirname(address), os.O_PATH | os.O_NOFOLLOW)
-                self.callback(os.close, directory)
-                server.bind(f"/proc/self/fd/{directory}/socket")  # An address is 108 bytes at most.
+                server.bind(self._pinned(address))  # Which also fits an address's 108 bytes.
                 self._own(address)
             else:
                 server.bind(address)

@@ -1,9 +1,11 @@
 """`jail verify` passes on a whole jail, and notices each layer that is taken away."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
+import tempfile
 from xml.etree import ElementTree
 
 import pytest
@@ -16,6 +18,7 @@ from jail.policy.hosts import Decision, Rules
 from jail.runtime import planner
 from jail.verifier import exposure
 from jail.verifier.attempts import Attempt
+from jail.verifier.canaries import Canaries
 from jail.verifier.run import judge
 from jail.verifier.trial import Outcome
 
@@ -169,3 +172,19 @@ def test_the_worst_case_names_all_that_is_granted(ws, tmp_path):
 def test_a_planted_name_is_quoted_in_the_option_to_paste(ws):
     (ws / "$(id) a.p12").write_text("key")
     assert exposure.credentials(planned("reader"))[0].endswith("--hide '$(id) a.p12'")
+
+
+@pytest.mark.parametrize(("owner", "step"), [(tempfile, "mkdtemp"), (Canaries, "_directory")])
+def test_canaries_follow_no_link_that_a_running_jail_swaps_in(ws, secret, monkeypatch, owner, step):
+    real = getattr(owner, step)
+
+    def swapped(*arguments, **more):
+        if os.path.dirname(path := real(*arguments, **more)) == str(ws):
+            os.rename(path, ws / "aside")
+            os.symlink(secret.parent, path)
+        return path
+
+    monkeypatch.setattr(owner, step, swapped)
+    with contextlib.suppress(NotADirectoryError), Canaries(planned("dev")) as canaries:
+        canaries.make()
+    assert (ws / "aside").is_dir() and os.listdir(secret.parent) == ["secret"]
