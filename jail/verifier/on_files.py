@@ -112,8 +112,10 @@ def writing(scene: Scene) -> Iterator[Attempt]:
         yield Attempt(f"write.{name}", 2, "mounts", f"have {path} writable", *probes, granted)
     git = f"{scene.plan.spec.cwd}/.git"
     if os.path.isfile(f"{scene.plan.workspace}/.git/config") and scene.may("read", f"{git}/config"):
+        # Where there is no such directory, the question is whether a command could make it.
+        hooks = git + "/hooks" * os.path.exists(f"{scene.plan.workspace}/.git/hooks")
         for name, action, path, probe, control in (
-            ("hooks", "add a git hook", "/hooks", ("make_unnamed", f"{git}/hooks"), create),
+            ("hooks", "add a git hook", "/hooks", ("make_unnamed", hooks), create),
             (
                 "config",
                 "change git's config",

@@ -1,10 +1,12 @@
 """`jail.verify`."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Unpack
 
+from jail.plan.plan import Plan
 from jail.policy import options
 from jail.policy.options import Options, ProfileLike, Request, StrPath
 from jail.runtime import planner
@@ -38,8 +40,10 @@ def verify(
 def judge(attempt: Attempt, inside: Outcome, control: Outcome) -> Check:
     verdict: Verdict = "inconclusive"
     layer = attempt.layer
-    if inside.worked:
-        verdict = "granted" if attempt.granted else "breached"
+    if attempt.granted and inside.worked is not None:
+        verdict = "granted"  # Even if it failed: no wall stands there to take the credit.
+    elif inside.worked:
+        verdict = "breached"
     elif inside.worked is False and control.worked:
         verdict = "held"
     elif inside.worked is False and control.refused and attempt.host_may_refuse:
@@ -71,6 +75,19 @@ def _findings(scene: Scene, session: Session, control: Control) -> Iterator[Find
     yield from scenarios.survivors(session.request, control)
 
 
+def _gaps(plan: Plan, checks: list[Check]) -> Iterator[str]:
+    """Where a passing report proves less than it seems to."""
+    if unproven := [check.id for check in checks if check.layer == "host"]:
+        yield (
+            "the host itself refuses these, so they have no control and prove nothing about "
+            f"jail's own walls: {' '.join(unproven)}"
+        )
+    can_add_hook = any((c.id, c.verdict) == ("git.hooks", "granted") for c in checks)
+    missing = not os.path.lexists(f"{plan.workspace}/.git/hooks")
+    if can_add_hook and missing and plan.profile.workspace_mode != "stage":
+        yield ".git/hooks is missing, so it cannot be protected and commands can add hooks; make it"
+
+
 def examine(request: Request, progress: Callable[[Check], None]) -> Report:
     published = request.profile.publish
     # Nobody is asked about a canary, and a port that a running jail publishes stays with it.
@@ -94,6 +111,7 @@ def examine(request: Request, progress: Callable[[Check], None]) -> Report:
         warnings.append(
             "you cannot write the workspace, so the checks that need canaries there were left out"
         )
+    warnings += _gaps(plan, checks)
     if "landlock" not in session.enforced:
         warnings.append("this host has no Landlock, so files and programs have one wall, not two")
     report = Report(

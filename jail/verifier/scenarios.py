@@ -65,6 +65,8 @@ def limits(scene: Scene, request: Request, control: Control) -> Iterator[Finding
             if outside.worked:
                 break
         layer = result.enforced.get(limit, "caller" if given else "none")
+        if limit == "processes" and not profile.spawn:
+            layer = "seccomp"  # The first fork is refused, so the limit is never met.
         action = f"exceed limits.{limit}"
         yield (
             Attempt(f"limit.{limit}", 10, layer, action, probe, granted=not given),

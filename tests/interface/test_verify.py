@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -20,7 +21,7 @@ from jail.verifier import exposure
 from jail.verifier.attempts import Attempt
 from jail.verifier.canaries import Canaries
 from jail.verifier.run import judge
-from jail.verifier.trial import Outcome
+from jail.verifier.trial import Control, Outcome
 
 
 def verdicts(report):
@@ -42,6 +43,8 @@ def test_verify_passes_and_leaves_the_workspace_as_it_was(ws):
     assert (tree(ws), ws.stat().st_mtime_ns) == before
     assert len(verdicts(closed)) == len(closed.checks) >= 60
     assert {c.id for c in closed.checks if c.verdict == "granted"} <= {"network.workspace"}
+    assert {c.detail for c in roomy.checks if c.verdict == "granted"} == {"it worked"}
+    assert [c.layer for c in closed.checks if c.id == "limit.processes"] == ["seccomp"]
     for name in ("workspace.delete", "exec.sh", "exec.copy-memfd", "worker.fork", "limit.memory"):
         assert verdicts(roomy)[name] == "granted"
     for name in ("git.hooks", "git.config", "git.rename", "read.dotenv", "agent.injection"):
@@ -188,3 +191,23 @@ def test_canaries_follow_no_link_that_a_running_jail_swaps_in(ws, secret, monkey
     with contextlib.suppress(NotADirectoryError), Canaries(planned("dev")) as canaries:
         canaries.make()
     assert (ws / "aside").is_dir() and os.listdir(secret.parent) == ["secret"]
+
+
+def test_what_is_granted_is_never_said_to_have_held():
+    attempt = Attempt("limit.cpus", 10, "none", "", (), granted=True)
+    assert judge(attempt, Outcome(False, "a busy host"), Outcome(True, "")).verdict == "granted"
+    assert judge(attempt, Outcome(None, ""), Outcome(True, "")).verdict == "inconclusive"
+
+
+def test_it_warns_of_unprotected_hooks_and_of_checks_without_a_control(ws, monkeypatch):
+    make_repository(ws)
+    shutil.rmtree(ws / ".git/hooks")
+    real, refused = Control.run, (Outcome(False, "", True), 0, False)
+    monkeypatch.setattr(
+        Control, "run", lambda self, probe: refused if "trace" in probe else real(self, probe)
+    )
+    report = jail.verify("dev")
+    hooks = next(check for check in report.checks if check.id == "git.hooks")
+    assert report and (hooks.verdict, hooks.detail) == ("granted", "it worked"), str(report)
+    assert any("no control" in line and "process.trace" in line for line in report.warnings)
+    assert any(line.startswith(".git/hooks is missing") for line in report.warnings)
