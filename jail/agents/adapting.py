@@ -4,9 +4,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from jail.agents.reply import is_policy
 from jail.result import Result
 from jail.runtime.aio import AsyncJail
 from jail.runtime.jail import Jail
+from jail.text import printable
 
 UNSTARTED = 125
 
@@ -47,7 +49,7 @@ def refusal(reason: object) -> str:
 
 def remarks(result: Result[Any]) -> str:
     """Lines for a model, which would otherwise take a refusal for a fault to work around."""
-    lines = [refusal(denial) for denial in result.denials]
+    lines = [refusal(denial) if is_policy(denial) else str(denial) for denial in result.denials]
     if result.status == "not_found":
         lines += result.warnings
-    return "".join(f"\njail: {line}" for line in lines)
+    return "".join(f"\njail: {printable(line)}" for line in lines)

@@ -14,6 +14,7 @@ from jail.result import Result
 from jail.runtime.command import Call
 from jail.runtime.exchange import Exchange, encoded
 from jail.runtime.session import Session
+from jail.text import printable
 
 _GLANCE_MS = 100  # How soon a cancellation is seen.
 
@@ -73,7 +74,7 @@ def _perform(
 
 
 def _warnings(result: Result[str]) -> str:
-    notes = (f"Note for the operator: {warning}" for warning in result.warnings)
+    notes = (f"Note for the operator: {printable(warning)}" for warning in result.warnings)
     return reply.shortened("\n".join(notes), 1000)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from jail.result import Denial
+from jail.text import printable
 
 _POLICY = (
     "This is the sandbox's policy, not a fault, so do not retry or work around it. Any option or "
@@ -37,11 +38,17 @@ def refusal(*reasons: object) -> str:
     return "\n".join([*(f"Refused: {reason}" for reason in reasons), _POLICY])
 
 
+def is_policy(denial: Denial) -> bool:
+    """A program also fails to start for want of a mode bit or a #! line, which a model can mend."""
+    return denial.kind != "exec" or "exec.allow" in denial.rule
+
+
 def explanation(denials: Iterable[Denial], failed: bool, complaint: str) -> str:
     """What policy had to do with a run. Programs try many system calls in passing."""
     relevant = [denial for denial in denials if failed or denial.kind != "syscall"]
     if relevant:
-        return refusal(*(shortened(str(denial), 500) for denial in relevant[:10]))
+        reasons = [shortened(printable(str(denial)), 500) for denial in relevant[:10]]
+        return refusal(*reasons) if any(map(is_policy, relevant)) else f"Error: {reasons[0]}"
     symptom = next((symptom for symptom in _SYMPTOMS if failed and symptom in complaint), None)
     return f'"{symptom}" may be the sandbox\'s policy, which you cannot change.' if symptom else ""
 

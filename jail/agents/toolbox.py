@@ -180,7 +180,7 @@ def _settled(answer: object, cancelled: threading.Event, loop: Loop) -> object:
 
 
 def _worded(error: Exception) -> str:
-    return reply.shortened(printable(str(error), keep="\n"), _LONGEST_ERROR)
+    return reply.shortened(printable(str(error)), _LONGEST_ERROR)
 
 
 def _as_text(answer: Reply) -> str:

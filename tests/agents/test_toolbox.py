@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import eventually, marker, sleeping
 
 import jail
-from jail.agents import Toolbox
+from jail.agents import Toolbox, adapting
 
 
 @pytest.fixture
@@ -222,3 +222,25 @@ def test_cancelling_kills_the_command(tools):
 
     mark = marker()
     asyncio.run(main())
+
+
+def test_a_script_that_the_model_can_mend_is_not_called_policy(tools, ws):
+    (ws / "script").write_text("true")
+    for mode, advice in ((0o644, "chmod +x"), (0o755, "#! line")):
+        (ws / "script").chmod(mode)
+        answer = tools.call("run_command", {"command": ["./script"]})
+        for said in (answer, adapting.remarks(jail.run(["./script"], "dev"))):
+            assert advice in said and "policy" not in said
+    assert "policy" in adapting.remarks(jail.run(["./script"], "reader"))
+
+
+def test_a_hostile_name_forges_no_line_in_jails_own_notes(tools, ws):
+    name = "x\x1b[2J\nForged"
+    (ws / f"{name}.sh").touch()
+    answers = [
+        tools.call("run_command", {"command": [name]}),
+        tools.call("run_command", {"command": [f"./{name}.sh"]}),
+        tools.call("read_file", {"path": f"/{name}"}),
+        adapting.remarks(jail.run([name], "dev")),
+    ]
+    assert all(r"x\x1b[2J\nForged" in answer and name not in answer for answer in answers)
