@@ -33,7 +33,7 @@ def _from_options(given: str, profile: Profile) -> dict[str, Any]:
     for key, value in schema.to_document(profile).items():
         if isinstance(value, tuple) and isinstance(base[key], tuple):
             added |= {key: extra} if (extra := [v for v in value if v not in base[key]]) else {}
-        elif value != base.get(key) and key != "env.set":  # Its values may be secret.
+        elif value != base.get(key) and key != "env.set":
             added[key] = value
     return added
 
@@ -51,6 +51,8 @@ def learn(command: tuple[str, ...], **given: Any) -> None:
     name = given["profile"]
     parent = request.profile.sources[-1] if "/" in name or name.endswith(".toml") else name
     document: dict[str, Any] = {"extends": parent} | _from_options(name, request.profile)
+    if kept := [entry for entry in given["env"] if "=" not in entry]:
+        document["env.keep"] = kept
     # With `ask` there is a proxy to see hosts; with nobody to ask, it allows no new one.
     observed = request._replace(
         profile=dataclasses.replace(request.profile, ask=True), observe=True
@@ -66,6 +68,8 @@ def learn(command: tuple[str, ...], **given: Any) -> None:
     for key, value in found.keys.items():
         document[key] = document.get(key, []) + value if isinstance(value, list) else value
     console.show("# The command chose these grants by trying them. Read each before you use it.")
+    for entry in (entry for entry in given["env"] if "=" in entry):
+        console.show(f"# Left out, as its value may be secret: --env {entry.partition('=')[0]}")
     for note in found.notes:
         console.show(f"# Refused, and not suggested: {note}")
     console.show_lines(schema.to_toml(document))

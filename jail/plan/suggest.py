@@ -52,7 +52,9 @@ class Suggestions:
         entries = self._lists.setdefault(key, {})
         if len(entries) >= _MOST:
             self._note(f"more than {_MOST} entries for {key}")
-        elif not any("\ud800" <= c <= "\udfff" for c in entry):  # TOML cannot hold other bytes.
+        elif any("\ud800" <= c <= "\udfff" for c in entry):
+            self._note(f"{entry} is not UTF-8, so a profile cannot name it")
+        else:
             entries[entry] = None
 
     def _note(self, text: str) -> None:

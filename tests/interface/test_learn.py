@@ -1,5 +1,6 @@
 import tomllib
 
+import pytest
 from support import PYTHON
 
 
@@ -64,3 +65,17 @@ def test_syscalls_and_options_are_carried_and_guards_still_hold(cli):
         "memory": "1G"
     }
     assert "PermissionError" in done.stderr
+
+
+@pytest.mark.parametrize("command", ["ln README.md out/new", "mkfifo out/new", "touch -c out"])
+def test_links_pipes_and_times_are_writes_too(cli, ws, command):
+    (ws / "out").mkdir()
+    document, _ = learn(cli, "--allow-exec", command.split()[0], *command.split())
+    assert document["files"] == {"write": ["out"]}
+
+
+def test_nothing_is_left_out_in_silence(cli, secret):
+    (odd := secret.parent / "\udcff").touch()
+    document, done = learn(cli, "--env", "CI", "--env", "TOKEN=canary", "cat", odd)
+    assert document["env"] == {"keep": ["CI"]} and "canary" not in done.stdout
+    assert "--env TOKEN" in done.stdout and "is not UTF-8" in done.stdout
