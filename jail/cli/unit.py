@@ -21,7 +21,7 @@ from jail.policy.profile import Profile
 
 _ACCOUNT_FOR_ROOT = "jail-worker"
 _SECRET_NAME = re.compile(
-    r"(^|_)(TOKEN|SECRET|PASS(WORD|WD|PHRASE)?|(API)?KEY|CREDENTIAL)S?(_|$)", re.IGNORECASE
+    r"(TOKEN|SECRET|PASS(WORD|WD|PHRASE)|APIKEY|CREDENTIAL|(^|_)(PASS|KEY))S?(_|$)", re.IGNORECASE
 )
 
 

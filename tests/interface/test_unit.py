@@ -146,3 +146,8 @@ def test_the_shipped_template_is_what_the_generator_prints(unit):
     assert TEMPLATE.read_text() == units.text(WORKER)
     made = unit("-p", "worker", "-w", "/srv/jail-workers", "--timeout", "none", name="jail-worker@")
     assert units.command_line(("run", *WORKER.options)) in made["ExecStart"][0]
+
+
+@pytest.mark.parametrize(("name", "code"), [("PGPASSWORD", 125), ("AUTHTOKEN", 125), ("BYPASS", 0)])
+def test_a_secrets_name_needs_no_underscore(cli, name, code):
+    assert cli("unit", "--env", f"{name}=x", "--name", "agent", "true").returncode == code
