@@ -111,7 +111,7 @@ class Conversation:
             if not (url := _URL.fullmatch(request.target)):
                 raise ValueError("this is a proxy: send a whole http:// URL, or use CONNECT")
             destination, path = Destination.parse(url[1].decode(), 80), url[2] or b"/"
-            host = _checked_host(request, destination, 80)
+            host = _checked_host(request, destination)
             if reusable and reusable[0] == destination and reusable[1].stream.is_quiet():
                 _, route, server = reusable
             else:
@@ -137,7 +137,7 @@ class Conversation:
             secret for secret in self._setting.secrets if secure and secret.is_for(destination)
         ]
         while request := await _next_request(client):
-            host = _checked_host(request, destination, destination.port)
+            host = _checked_host(request, destination)
             if request.method == b"CONNECT" or not request.target.startswith((b"/", b"*")):
                 raise Refused(
                     destination, "a request in the tunnel names a whole URL", _ANOTHER_NAME
@@ -232,11 +232,11 @@ async def _next_request(client: Peer) -> h11.Request | None:
     return event if isinstance(event, h11.Request) else None
 
 
-def _checked_host(request: h11.Request, destination: Destination, port: int) -> tuple[bytes, bytes]:
+def _checked_host(request: h11.Request, destination: Destination) -> tuple[bytes, bytes]:
     given = dict(request.headers).get(b"host", str(destination).encode())
-    named = Destination.parse(given.decode(), port)
-    if named.host != destination.host:
-        raise Refused(destination, f"the Host header is {named.host}", _ANOTHER_NAME)
+    named = Destination.parse(given.decode(), destination.port)
+    if named != destination:
+        raise Refused(destination, f"the Host header is {named}", _ANOTHER_NAME)
     return b"Host", given
 
 

@@ -96,6 +96,15 @@ def test_another_name_in_the_host_header_is_refused(serve, via):
     assert "Host header" in result.denials[0].rule and server.seen == []
 
 
+@pytest.mark.parametrize("via", VIA)
+def test_a_port_in_the_host_header_must_be_the_same(serve, via):
+    server, other = serve(), serve()
+    script = f"""for host in {other.host} 127.0.0.1; do
+        curl -sf {VIA[via]} -H "Host: $host" {server.url}/hello; done"""
+    result = sh(script, allow_host=[server.host])
+    assert result.stdout == "hello" and result.denials[0].rule.endswith(f"is {other.host}")
+
+
 def test_another_tls_server_name_is_refused(serve):
     server = serve(tls=True)
     fronted = f"curl -sk --connect-to example.com:443:{server.host} https://example.com/hello"
