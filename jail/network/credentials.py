@@ -3,6 +3,7 @@
 import base64
 import binascii
 import os
+import string
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -12,6 +13,9 @@ from jail.policy.loading import read_limited
 from jail.policy.profile import Credential
 
 Headers = list[tuple[bytes, bytes]]
+
+_PRINTABLE = bytes(range(32, 127))
+_TOKEN = f"{string.ascii_letters}{string.digits}-._~+/=".encode()
 
 
 class Secret(NamedTuple):
@@ -34,7 +38,7 @@ def load(credential: Credential) -> Secret:
     value = value.removeprefix(b"\xef\xbb\xbf").strip()
     if not value:
         raise ProfileError(f"network.credentials: {source} is empty or not set")
-    if len(value) > 8192 or not all(32 <= byte < 127 for byte in value):
+    if len(value) > 8192 or value.strip(_PRINTABLE):
         raise ProfileError(f"network.credentials: {source} is not one line that fits in a header")
     return Secret(
         credential.placeholder.encode(), value, tuple(map(Pattern.parse, credential.hosts))
@@ -68,6 +72,8 @@ class Mask:
 
     def __init__(self, spellings: Iterable[bytes]) -> None:
         self._spellings = sorted(spellings, key=len, reverse=True)
+        self._longest = max(map(len, self._spellings), default=0)
+        self._alphabet = _PRINTABLE if b"".join(self._spellings).strip(_TOKEN) else _TOKEN
         self._held = b""
 
     def whole(self, data: bytes) -> bytes:
@@ -76,19 +82,16 @@ class Mask:
         return data
 
     def feed(self, data: bytes) -> bytes:
-        """Holds back only an ending that could begin a secret, so that streams stay prompt."""
+        """Holds back an ending that could begin any secret of this length and alphabet.
+
+        The client sees where the stream is cut. If that depended on the value, it could have a
+        server repeat its guesses, and learn the value a character at a time.
+        """
         data = self.whole(self._held + data)
-        cut = min((_partial(data, spelling) for spelling in self._spellings), default=len(data))
+        cut = max(len(data.rstrip(self._alphabet)), len(data) - self._longest + 1)
         self._held = data[cut:]
         return data[:cut]
 
     def flush(self) -> bytes:
         held, self._held = self._held, b""
         return held
-
-
-def _partial(data: bytes, spelling: bytes) -> int:
-    at = data.find(spelling[:1], max(0, len(data) - len(spelling) + 1))
-    while at >= 0 and not spelling.startswith(data[at:]):
-        at = data.find(spelling[:1], at + 1)
-    return at if at >= 0 else len(data)

@@ -42,13 +42,14 @@ async def exchange(
     mask = Mask(spellings + logins)  # The host's proxy may quote the request, as for TRACE.
     upload = asyncio.ensure_future(_upload(client, server))
     try:
-        await _download(client, server, mask, guarded)
+        protocol = await _download(client, server, mask, guarded)
     finally:
         upload.cancel()  # A server may answer before it has read the body.
         await asyncio.gather(upload, return_exceptions=True)
     if client.http.our_state is h11.SWITCHED_PROTOCOL:
         near, far = client.detach(), server.detach()
-        back = _masked(far, near, mask) if secrets else streams.pump(far, near)
+        masked = _masked_frames if protocol == b"websocket" else _masked
+        back = masked(far, near, mask) if secrets else streams.pump(far, near)
         await streams.together(streams.pump(near, far), back)
 
 
@@ -62,7 +63,8 @@ async def _upload(client: Peer, server: Peer) -> None:
     await server.stream.finish()  # So that it neither waits for the rest nor works for nobody.
 
 
-async def _download(client: Peer, server: Peer, mask: Mask, guarded: bool) -> None:
+async def _download(client: Peer, server: Peer, mask: Mask, guarded: bool) -> bytes | None:
+    """Returns the protocol that the server switched to, if it did."""
     while isinstance(event := await server.receive(), h11.InformationalResponse | h11.Response):
         if event.status_code < 200 and client.http.their_http_version == b"1.0":
             continue
@@ -81,7 +83,7 @@ async def _download(client: Peer, server: Peer, mask: Mask, guarded: bool) -> No
             type(event)(status_code=event.status_code, reason=reason, headers=headers)
         )
         if event.status_code == 101:
-            return
+            return dict(event.headers).get(b"upgrade", b"").lower()
     while isinstance(event, h11.Data):
         if data := mask.feed(bytes(event.data)):  # An empty chunk would end the body.
             await client.send(h11.Data(data))
@@ -89,10 +91,25 @@ async def _download(client: Peer, server: Peer, mask: Mask, guarded: bool) -> No
     if data := mask.flush():
         await client.send(h11.Data(data))
     await client.send(h11.EndOfMessage())
+    return None
 
 
 async def _masked(source: streams.Stream, sink: streams.Stream, mask: Mask) -> None:
     while data := await source.read():
         await sink.write(mask.feed(data))
     await sink.write(mask.flush())
+    await sink.finish()
+
+
+async def _masked_frames(source: streams.Stream, sink: streams.Stream, mask: Mask) -> None:
+    """WebSocket (RFC 6455). Nothing is held past the end of a frame: the client waits for it."""
+    while await source.fill():
+        head = await source.read_exactly(2)
+        length = await source.read_exactly({126: 2, 127: 8}.get(head[1], 0))
+        await sink.write(head + length)
+        left = int.from_bytes(length or head[1:])
+        while left and (data := await source.read(left)):
+            left -= len(data)
+            await sink.write(mask.feed(data))
+        await sink.write(mask.flush())
     await sink.finish()

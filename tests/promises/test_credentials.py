@@ -98,3 +98,44 @@ def test_every_content_encoding_header_counts(serve, holding, monkeypatch, codin
     api = serve(tls=True)
     script = f"curl -s -o /dev/null -w '%{{http_code}}' {BEARER} {api.url}"
     assert sh(script, holding(api)).stdout == status
+
+
+def frame(payload):
+    """A WebSocket message from a server."""
+    size = len(payload)
+    width = 0 if size < 126 else 2 if size < 1 << 16 else 8
+    length = bytes([126 + (width == 8)]) + size.to_bytes(width) if width else bytes([size])
+    return b"\x81" + length + payload
+
+
+@pytest.mark.parametrize(
+    ("head", "wrap"),
+    [
+        ("200 OK\r\nContent-Type: text/event-stream", lambda text: b"data: %s\n\n" % text),
+        ("101 OK\r\nConnection: upgrade\r\nUpgrade: WebSocket", frame),
+    ],
+    ids=["events", "websocket"],
+)
+def test_messages_arrive_at_once_and_starred(serve, holding, monkeypatch, ws, head, wrap):
+    value = VALUE.encode()
+    messages = b"".join(map(wrap, [b"", b"x" * 200 + value, value * 4000, value[:3]]))
+    (ws / "expected").write_bytes(messages.replace(value, b"*" * len(value)))
+
+    def answer(handler):
+        handler.wfile.write(f"HTTP/1.1 {head}\r\n\r\n".encode() + messages)
+        handler.rfile.read()
+
+    monkeypatch.setattr(Handler, "do_GET", answer)
+    api = serve(tls=True)
+    code = f"""
+import os, socket, ssl
+s = socket.create_connection(("127.0.0.1", int(os.environ["http_proxy"].rpartition(":")[2])), 10)
+s.send(b"CONNECT {api.host} HTTP/1.0\\r\\n\\r\\n"); s.recv(999)
+s = ssl.create_default_context().wrap_socket(s, server_hostname="localhost")
+s.send(b"GET / HTTP/1.{int(wrap is frame)}\\r\\n"
+       b"Host: {api.host}\\r\\nUpgrade: websocket\\r\\n\\r\\n")
+answer, expected = s.makefile("rb"), open("expected", "rb").read()
+while answer.readline().strip(): pass
+print(answer.read(len(expected)) == expected)
+"""
+    assert py(code, holding(api)).stdout == "True\n"

@@ -169,6 +169,17 @@ def test_a_secret_is_masked_however_the_stream_is_cut(chunks):
     assert passed == b"".join(chunks).replace(b"secret", b"******")
 
 
+@given(st.text('secrt "\n', max_size=5).map(str.encode))
+def test_what_is_held_back_says_nothing_of_the_secret(guess):
+    assert Mask([b"secret"]).feed(guess) == Mask([b"XXXXXX"]).feed(guess)
+
+
+@given(st.text([chr(code) for code in range(32, 127)], min_size=1).map(str.encode), st.data())
+def test_any_value_is_masked_across_a_cut(value, data):
+    mask, cut = Mask([value]), data.draw(st.integers(0, len(value)))
+    assert mask.feed(value[:cut]) + mask.feed(value[cut:] + b"\n") == b"*" * len(value) + b"\n"
+
+
 @pytest.mark.parametrize("address", ["64:ff9b::198.41.0.5", "2002:c629:5::1"])
 def test_a_denied_address_is_denied_inside_an_ipv6_one(address):
     assert not Rules(["*"], ["198.41.0.5"]).by_address(Destination(address, 80), address).allowed
