@@ -14,7 +14,7 @@ from jail.errors import JailError, StageError
 from jail.plan.plan import Plan
 from jail.policy.options import StrPath
 from jail.stage import store
-from jail.stage.changes import Change, Comparison, temporary_name
+from jail.stage.changes import Change, Comparison
 from jail.stage.store import Stored
 
 
@@ -145,6 +145,7 @@ class Stage:
 
         with self._stored.locked():
             trees = Comparison(self._stored, locked=True)
+            applying.relock(self._stored, trees.host)
             wanted, left = sort()
             if confirm and wanted:
                 if not confirm(wanted):
@@ -153,7 +154,7 @@ class Stage:
                 left += [(change, applying.CONFLICT) for change in wanted if change not in shown]
                 wanted = [change for change in wanted if change in shown]
             self._recorder().write_many("apply", _events(wanted), stage=self.id)
-            results = list(applying.perform(trees, wanted, temporary_name(self._stored)))
+            results = list(applying.perform(self._stored, trees, wanted))
             failed = [(change, why) for change, why in results if why]
             self._recorder().write_many(
                 "apply", (("medium", "failed", c.path) for c, _ in failed), stage=self.id

@@ -1,18 +1,20 @@
 """Bringing staged changes into the workspace.
 
-Each step is one atomic call and the stage is only read. So after a kill the next run finds fewer
-differences, and carries on.
+Each step is one atomic call and the staged files are only read. So after a kill the next run finds
+fewer differences, and carries on.
 """
 
 import contextlib
 import errno
 import os
+import stat
 from collections.abc import Iterator, Sequence
 
 from jail.errors import StageError
 from jail.plan.rules import ancestors, within
 from jail.policy import executed
-from jail.stage.changes import Change, Comparison
+from jail.stage.changes import Change, Comparison, Tree, temporary_name
+from jail.stage.store import Stored
 
 CONFLICT = "the host has changed it since the stage began"
 EXECUTED = "the host would execute it; name it to apply it"
@@ -46,11 +48,38 @@ def objection(change: Change, paths: Sequence[str]) -> str | None:
     return None
 
 
+def _unlock(stage: Stored, host: Tree, changes: list[Change]) -> None:
+    """Make read-only directories writable. Their modes are saved first, in case we are killed."""
+    modes = {}
+    for path in {os.path.dirname(change.path) for change in changes}:
+        with contextlib.suppress(OSError):
+            found = host.stat(path)
+            if found and stat.S_ISDIR(found.st_mode) and not found.st_mode & stat.S_IWUSR:
+                modes[path] = found.st_mode
+    if modes:
+        stage.facts["unlocked"] = modes
+        stage.save()
+    for path, mode in modes.items():
+        with contextlib.suppress(OSError):
+            host.chmod(path, stat.S_IMODE(mode) | stat.S_IWUSR)
+
+
+def relock(stage: Stored, host: Tree) -> None:
+    """Undo `_unlock`, this run's or a killed one's."""
+    if modes := stage.facts.pop("unlocked", None):
+        for path, mode in modes.items():
+            with contextlib.suppress(OSError):
+                if (found := host.stat(path)) and found.st_mode == mode | stat.S_IWUSR:
+                    host.chmod(path, stat.S_IMODE(mode))
+        stage.save()
+
+
 def perform(
-    trees: Comparison, changes: list[Change], temporary: str
+    stage: Stored, trees: Comparison, changes: list[Change]
 ) -> Iterator[tuple[Change, str | None]]:
     """Yields each change with why it failed, or None."""
-    directories = []
+    directories, temporary = [], temporary_name(stage)
+    _unlock(stage, trees.host, changes)
     for change in changes:
         try:
             with trees.host.parent(change.path) as (directory, name):
@@ -63,6 +92,7 @@ def perform(
         else:
             directories += [change] * (change.kind == "directory" and change.action != "deleted")
             yield change, None
+    relock(stage, trees.host)
     for change in reversed(directories):  # Last, as a mode may shut us out.
         with contextlib.suppress(OSError):
             trees.host.chmod(change.path, change.mode)

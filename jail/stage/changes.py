@@ -104,7 +104,9 @@ class Tree:
 
 def _mark(found: os.stat_result) -> list[int]:
     """What must not have moved on the host. A directory's time moves with each name in it."""
-    return [found.st_mode, 0 if stat.S_ISDIR(found.st_mode) else found.st_ctime_ns]
+    if stat.S_ISDIR(found.st_mode):
+        return [found.st_mode, 0]
+    return [found.st_mode, found.st_ctime_ns, found.st_nlink, *_version(found)]
 
 
 def _version(found: os.stat_result) -> tuple[int, ...]:
@@ -269,4 +271,8 @@ class Comparison:
                 return False
             half_applied = then[0] & 0o1777 != mode != old.st_mode & 0o1777 == mode | 0o700
             return _MOVED in then or (then != _mark(old) and not half_applied)
-        return then != _mark(old) or old.st_ctime_ns > int(self._stage.facts["began_ns"])
+        now = _mark(old)
+        relinked = then[2:3] != now[2:3] and then[3:] == now[3:]  # That too moves the ctime.
+        if then[:2] != now[:2] and not relinked:
+            return True
+        return bool(then[1] == _MOVED or then[1] > self._stage.facts["began_ns"])

@@ -125,3 +125,16 @@ def test_apply_with_stdin_closed_asks_nobody(cli):
     staged("touch new")
     done = cli("apply", preexec_fn=lambda: os.close(0))
     assert done.returncode == 1 and "nobody to ask" in done.stderr
+
+
+def test_another_name_for_a_file_is_no_conflict(ws, tmp_path):
+    for name in ("a", "backed-up", "edited"):
+        (ws / name).write_text("old")
+    os.link(ws / "a", ws / "b")
+    stage = staged("for f in a b backed-up edited; do echo jail > $f; done")
+    for name in ("backed-up", "edited"):
+        os.link(ws / name, tmp_path / name)
+    (tmp_path / "edited").write_text("own")
+    assert stage.apply(["a"]).left == []
+    assert [change.path for change, _ in stage.apply().left] == ["edited"]
+    assert (ws / "b").read_text() == "jail\n" and (tmp_path / "backed-up").read_text() == "old"

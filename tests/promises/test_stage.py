@@ -177,6 +177,23 @@ def test_a_killed_apply_loses_nothing_and_can_be_run_again(tmp_path, ws):
     assert deaths > 5 and tree(ws) == tree(direct)
 
 
+@pytest.mark.parametrize("killed", [False, True])
+def test_read_only_directories_are_applied_to_and_stay_read_only(cli, tmp_path, ws, killed):
+    sh("mkdir kept gone; touch kept/f gone/f; chmod 555 kept gone .")
+    script = """echo 1 > kept/f; chmod u+w . gone; rm -r gone
+        mkdir new; touch new/a new/b; chmod 555 new ."""
+    shutil.copytree(ws, direct := tmp_path / "direct")
+    sh(script, workspace=direct)
+    stage = staged(script)
+    unprivileged = ["bwrap", "--unshare-user", "--uid", "1000", "--dev-bind", "/", "/"]
+    assert cli("apply", "--yes", "new/a", under=unprivileged).returncode == 0
+    for step in range(1, 40) if killed else [99]:
+        if jail.stages():
+            subprocess.run([*unprivileged, sys.executable, "-c", DIE_AT, stage.id, str(step)])
+    assert jail.stages() == [] and tree(ws) == tree(direct)
+    assert stat.S_IMODE(ws.stat().st_mode) == 0o555
+
+
 def test_a_host_that_cannot_stage_refuses(ws):
     (ws / "mounted").mkdir()
     under = [
