@@ -99,7 +99,9 @@ class Command:
             self.session.trail.refused(denial, self.id, grave=outcome.is_grave(denial))
         elif message[0] != "started":
             self.report = message
-            if self.call.last:
+            if message[0] == "ended" and message[1]["vacated"]:
+                self.session.init.vacated = True
+            elif self.call.last:
                 self.session.abort()  # The jail can be coming down while we make the Result.
 
     def patience(self) -> float | None:
@@ -136,10 +138,9 @@ class Command:
             ending = outcome.lost(session.plan, self.timeout if details else None)
         else:
             ending = outcome.ended(session.plan, name, self.timeout, details)
-        session.vacated = kind == "ended" and details["vacated"]
         unsaid, session.unsaid = session.unsaid, []
         if self.call.last and (
-            session.staging or (session.tripwires.armed and not session.vacated)
+            session.staging or (session.tripwires.armed and not session.init.vacated)
         ):
             session.close(wait=False)  # Nothing may still be writing while we look.
         tripped = session.tripwires.check(thorough=self.call.last or duration > 0.05)

@@ -89,7 +89,7 @@ class Pool(Runner):
             return exchange.run(session, call._replace(last=True), data, text)
         finally:
             self._busy.discard(session)
-            if session.vacated and self._open and self._opener == os.getpid():
+            if session.init.vacated and self._open and self._opener == os.getpid():
                 self._spent.append(session)  # Nothing of the command's is left to wait for.
             else:
                 session.close()

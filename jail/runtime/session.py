@@ -70,16 +70,25 @@ def _ask_server(
     return reply or ("lost", None), near, fds
 
 
-def _release(control: socket.socket, init: int, opener: int) -> None:
-    """End the jail. The kernel lets init die only after every other process in it."""
-    try:
-        if opener == os.getpid():  # A forked worker only lets go of its copy.
-            with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(init, signal.SIGKILL)
-            control.shutdown(socket.SHUT_WR)
-            readable(init, 10)
-    finally:
-        os.close(init)
+class _Init:
+    """The jail's first process. The kernel lets it die only after every other."""
+
+    def __init__(self, pid: int, pidfd: int, control: socket.socket) -> None:
+        self.pid, self.pidfd, self._control, self._opener = pid, pidfd, control, os.getpid()
+        self.vacated = False  # The jail's last command has ended and left no process behind.
+
+    def kill(self) -> None:
+        with contextlib.suppress(OSError):
+            signal.pidfd_send_signal(self.pidfd, signal.SIGKILL)
+
+    def release(self) -> None:
+        try:
+            if self._opener == os.getpid():  # A forked worker only lets go of its copy.
+                self.kill()
+                self._control.shutdown(socket.SHUT_WR)
+                readable(self.pidfd, 0 if self.vacated else 10)
+        finally:
+            os.close(self.pidfd)
 
 
 class Session:
@@ -104,7 +113,6 @@ class Session:
                 moved if kind == "moved" else "the launcher keeps dying; try `jail doctor`"
             )
         self.tripwires = Tripwires(self.plan)
-        self.vacated = False  # Its last command has ended and left no process behind.
         self.unsaid = list(self.plan.warnings)
 
     def _launch(self, parts: contextlib.ExitStack) -> tuple[str, Any]:
@@ -128,8 +136,9 @@ class Session:
         if kind == "error":
             raise SetupError(details)
         if kind == "ready":
-            self.enforced, self._init = details["enforced"], (details["init"], fds[0])
-            parts.callback(_release, self._control, fds[0], self._opener)
+            self.enforced = details["enforced"]
+            self.init = _Init(details["init"], fds[0], self._control)
+            parts.callback(self.init.release)
             if self.egress:
                 self.egress.proxy.start(fds[1:])
         return kind, details
@@ -167,10 +176,10 @@ class Session:
         return not self.ends_within(0)
 
     def ends_within(self, seconds: float) -> bool:
-        return self.closed or readable(self._init[1], seconds)
+        return self.closed or readable(self.init.pidfd, seconds)
 
     def close(self, *, wait: bool = True) -> None:
-        """Every jailed process is gone on return; with `wait`, the launcher and cgroup too."""
+        """On return every command is gone; with `wait`, bubblewrap, launcher and cgroup too."""
         cleared = None
         if wait and self._opener == os.getpid():
             with contextlib.suppress(OSError):
@@ -183,8 +192,7 @@ class Session:
     def abort(self) -> None:
         """Kill everything in the jail, without waiting."""
         if not self.closed:
-            with contextlib.suppress(OSError):
-                signal.pidfd_send_signal(self._init[1], signal.SIGKILL)
+            self.init.kill()
 
     def mend(self) -> None:
         """Call before each use. Cheap unless the host has replaced a hidden or protected path."""
@@ -194,7 +202,7 @@ class Session:
 
     def _repeat(self, steps: tuple[Step, ...]) -> bool:
         spec = self.plan.spec._replace(steps=steps)
-        (kind, details), channel, _ = _ask_server("mend", spec, *self._init)
+        (kind, details), channel, _ = _ask_server("mend", spec, self.init.pid, self.init.pidfd)
         channel.close()
         if kind == "error":
             raise SetupError(details)
