@@ -28,11 +28,8 @@ HASH_SUFFIX = len(',"hash":""}\n') + 64
 WINDOW = 60
 
 _HEAD = struct.Struct("<QQQ64s")
-_COUNTER, _COUNTERS, _COUNTERS_AT = (
-    struct.Struct("<QII"),
-    240,
-    256,
-)  # Since when, of what, how many.
+_COUNTER = struct.Struct("<QII")  # Since when, of what, how many.
+_COUNTERS, _COUNTERS_AT = 240, 256
 # json.dumps builds an encoder at each call, which would be a third of the cost of a record.
 _ENCODERS: dict[type, Callable[[Any], str]] = {
     str: json.encoder.encode_basestring_ascii,
