@@ -7,6 +7,7 @@ import select
 import signal
 import socket
 import time
+from collections.abc import Callable
 
 from jail.errors import SetupError
 from jail.launcher import diagnosis
@@ -67,11 +68,13 @@ def _wait(fd: int, longest: float, deadline: float) -> bool:
     return bool(poll.poll(min(left, longest) * 1000))
 
 
-def _read(fd: int, until: bytes, deadline: float) -> bytes:
+def _read(fd: int, until: bytes, deadline: float, idle: Callable[[], None] = lambda: None) -> bytes:
     """Read up to `until`, or to the end."""
     data = b""
     while until not in data:
-        if _wait(fd, PATIENCE, deadline):
+        if not _wait(fd, 0.05, deadline):
+            idle()
+        else:
             try:
                 chunk = os.read(fd, 65536)
             except ConnectionResetError:
@@ -93,42 +96,53 @@ class Bubblewrap:
     def __init__(self, spec: Spec, labels: dict[str, str]) -> None:
         flags = optional_flags(spec.bwrap[0])
         named = [word for name, value in labels.items() for word in ("--setenv", name, value)]
-        argv = [*spec.bwrap, *flags, *named, "--info-fd", "3", spec.holder]
+        argv = [*spec.bwrap, *flags, *named, "--info-fd", "3", "--args", "5", spec.holder]
         self._deadline = time.monotonic() + PATIENCE
         self._lifeline, far_line = socket.socketpair()
         self._info, far_info = socket.socketpair()
-        with far_line, far_info:
+        self._brake, far_brake = socket.socketpair()
+        with far_line, far_info, far_brake:
             self._lifeline.send(b"\0")
             # It gets our end of `info` too. Else our death would kill it with SIGPIPE, just when
             # its child is waiting for a go-ahead that would then never come.
             fds = [*[far_line.fileno()] * 3, far_info.fileno(), self._info.fileno()]
-            self.pid, self._server = _spawn(argv, fds, spec.account), os.getpid()
+            self.pid = _spawn(argv, [*fds, far_brake.fileno()], spec.account)
+        self._server = os.getpid()
 
     def descriptors(self) -> list[int]:
         return [self._lifeline.fileno(), self._info.fileno()]
 
+    def proceed(self) -> None:
+        """Call once there is a launcher. Until then bubblewrap waits for the end of `--args`."""
+        self._brake.shutdown(socket.SHUT_WR)
+
     def let_go(self) -> None:
-        self._lifeline.close()
-        self._info.close()
+        for end in (self._lifeline, self._info, self._brake):
+            end.close()
+
+    def _end_if_orphaned(self) -> None:
+        """The server's death kills bubblewrap, but not a child that is waiting for its go-ahead."""
+        if os.getppid() != self._server:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+            os._exit(0)  # Without a word, so that the caller tries again with a new server.
 
     def wait_for_init(self) -> int:
         """The pid of the jail's init, as soon as its user namespace has ids."""
         with self._info:
-            match = re.search(
-                rb'"child-pid": *(\d+)', _read(self._info.fileno(), b"}", self._deadline)
-            )
-        if match is None:
+            info = _read(self._info.fileno(), b"}", self._deadline, self._end_if_orphaned)
+        if not (match := re.search(rb'"child-pid": *(\d+)', info)):
             self.wait_until_ready()
             raise SetupError(diagnosis.explain("it did not name its child"))
         while not diagnosis.read(f"/proc/{int(match[1])}/gid_map"):
-            if os.getppid() != self._server:  # Nobody else is left to end a half-built jail.
-                os.killpg(self.pid, signal.SIGKILL)
+            self._end_if_orphaned()
             if _wait(self._lifeline.fileno(), 0.001, self._deadline):
                 break
         return int(match[1])
 
     def wait_until_ready(self) -> None:
         """The holder's echo shows that set-up is over, and that init is still the same process."""
-        said = _read(self._lifeline.fileno(), b"\0", self._deadline)
+        said = _read(self._lifeline.fileno(), b"\0", self._deadline, self._end_if_orphaned)
         if not said.endswith(b"\0"):
+            self._end_if_orphaned()
             raise SetupError(diagnosis.explain(said.decode(errors="replace").strip()))

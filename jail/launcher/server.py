@@ -85,6 +85,8 @@ class Server:
             except OSError:
                 self._end_jail(bubblewrap.pid)
                 raise
+            else:
+                bubblewrap.proceed()
             finally:
                 bubblewrap.let_go()
         child.bubblewrap = bubblewrap.pid

@@ -1,6 +1,8 @@
 """Promise 11: nothing outlives the run."""
 
+import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,6 +11,10 @@ import time
 import psutil
 import pytest
 from support import JAIL, LANDLOCK_CALLS, eventually, holding, lacking, marker, sh, sleeping
+
+from jail.launcher.bwrap import Bubblewrap
+from jail.policy import options
+from jail.runtime import planner
 
 CALLERS = {
     "cli": [*JAIL, "run", "-p", "dev", "--", "sh", "-c"],
@@ -72,3 +78,43 @@ def test_signals_reach_the_command(number):
         assert process.stdout.readline() == b"ready\n"
         process.send_signal(number)
         assert (process.stdout.read(), process.wait()) == (b"caught\n", 7)
+
+
+# The real one, stuck once where it names its child, which is then still waiting for a go-ahead.
+STUCK = """#!{python}
+import os, sys
+if "--info-fd" in sys.argv and not os.path.exists(once := sys.argv[0] + ".ran"):
+    open(once, "w").close()
+    reader, writer = os.pipe2(os.O_NONBLOCK)
+    os.write(writer, bytes(1 << 21))
+    os.set_blocking(os.dup2(writer, 3), True)
+os.execv("{real}", ["bwrap", *sys.argv[1:]])
+"""
+
+
+def test_killing_the_fork_server_ends_a_half_built_jail(tmp_path, ws):
+    (wrapper := tmp_path / "bin/bwrap").parent.mkdir()
+    wrapper.write_text(STUCK.format(python=sys.executable, real=shutil.which("bwrap")))
+    wrapper.chmod(0o755)
+    env = os.environ | {"PATH": f"{wrapper.parent}:{os.environ['PATH']}"}
+    with subprocess.Popen([*CALLERS["library"], "touch ran"], env=env):
+        halves = eventually(lambda: len(found := holding(str(ws))) == 2 and found)
+        try:
+            next(p for p in halves if p.parent() not in halves).parent().kill()
+            assert eventually(lambda: not any(map(is_running, halves)), 10)
+        finally:
+            for process in filter(is_running, halves):
+                process.kill()
+    assert (ws / "ran").exists()  # In a second jail, from a new server.
+
+
+def test_bubblewrap_builds_nothing_until_a_launcher_could_clear_it_up():
+    bubblewrap = Bubblewrap(planner.current(options.request("reader", None, {})).spec, {})
+    try:
+        time.sleep(0.3)
+        assert psutil.Process(bubblewrap.pid).children() == []
+        bubblewrap.proceed()
+        assert eventually(psutil.Process(bubblewrap.pid).children)
+    finally:
+        bubblewrap.let_go()
+        os.waitpid(bubblewrap.pid, 0)
