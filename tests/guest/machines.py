@@ -18,7 +18,7 @@ GUESTS = {
 }
 PATIENCE = 40 * 60
 # With random addresses, the emulator translates every library again for each new process.
-_KERNEL_OPTIONS = "root=/dev/nvme0n1 rw console=ttyS0 quiet panic=-1 mitigations=off norandmaps"
+_KERNEL_OPTIONS = "rw rootwait console=ttyS0 quiet panic=-1 mitigations=off norandmaps"
 
 
 def image(guest: str) -> Path:
@@ -43,10 +43,13 @@ def _for_everyone(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
 
 
 def _pack(path: Path, script: str) -> None:
-    """The working tree as a disk. Debian has no pyseccomp, so ours goes along."""
+    """Append the working tree to a disk. Debian has no pyseccomp, so ours goes along.
+
+    It gets no disk of its own, because the kernel numbers two in either order.
+    """
     pyseccomp = importlib.util.find_spec("pyseccomp")
     assert pyseccomp and pyseccomp.origin, "run `make install` first"
-    with tarfile.open(path, "w") as archive:
+    with path.open("ab") as disk, tarfile.open(fileobj=disk, mode="w|") as archive:
         for name in ("jail", "profiles", "systemd", "tests", "pyproject.toml"):
             archive.add(TOP / name, name, filter=_for_everyone)
         archive.add(pyseccomp.origin, "pyseccomp.py", filter=_for_everyone)
@@ -60,18 +63,17 @@ def boot(guest: str, script: str) -> int:
     """Run a shell script as root in /opt/jail. The guest has no network and keeps no change."""
     directory = image(guest)
     with tempfile.TemporaryDirectory(prefix="jail-guest.") as scratch:
-        console, status, job = (Path(scratch, name) for name in ("console", "status", "job"))
-        _pack(job, script)
+        console, status, disk = (Path(scratch, name) for name in ("console", "status", "disk"))
+        subprocess.run(["cp", "--sparse=always", directory / "root.img", disk], check=True)
+        _pack(disk, script)
         command = [
             *("qemu-system-x86_64", "-accel", "tcg", "-M", "q35", "-smp", "2", "-m", "2048"),
             *("-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"),
             *("-serial", f"file:{console}", "-serial", "stdio", "-serial", f"file:{status}"),
             *("-kernel", f"{directory}/vmlinuz"),
-            *("-append", _KERNEL_OPTIONS),
-            *("-drive", f"file={directory}/root.img,format=raw,if=none,id=root,snapshot=on"),
+            *("-append", f"root=/dev/nvme0n1 {_KERNEL_OPTIONS}"),
+            *("-drive", f"file={disk},format=raw,if=none,id=root,cache=unsafe"),
             *("-device", "nvme,drive=root,serial=root"),
-            *("-drive", f"file={job},format=raw,if=none,id=job"),
-            *("-device", "nvme,drive=job,serial=job"),
         ]
         try:
             subprocess.run(command, stdin=subprocess.DEVNULL, timeout=PATIENCE, check=True)
