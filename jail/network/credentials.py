@@ -88,7 +88,8 @@ class Mask:
         server repeat its guesses, and learn the value a character at a time.
         """
         data = self.whole(self._held + data)
-        cut = max(len(data.rstrip(self._alphabet)), len(data) - self._longest + 1)
+        earliest = max(0, len(data) - self._longest + 1)
+        cut = earliest + len(data[earliest:].rstrip(self._alphabet))
         self._held = data[cut:]
         return data[:cut]
 
