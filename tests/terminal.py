@@ -37,13 +37,14 @@ class Terminal:
     def resize(self, rows, columns):
         fcntl.ioctl(self.master, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
 
-    def expect(self, pattern):
-        """Returns everything up to and including the next match."""
+    def expect(self, pattern, pause=0):
+        """Returns everything up to and including the next match. `pause` makes a slow terminal."""
         deadline = time.monotonic() + 30
         while not (match := re.search(pattern.encode(), self.seen)):
             assert time.monotonic() < deadline, (pattern, self.seen)
             if select.select([self.master], [], [], 0.1)[0]:
                 self.seen += os.read(self.master, 65536)
+                time.sleep(pause)
         before, self.seen = self.seen[: match.end()], self.seen[match.end() :]
         return before.decode(errors="replace")
 

@@ -43,16 +43,24 @@ class _Output(threading.Thread):
     def run(self) -> None:
         """Ends when the jail does, for then nothing holds the other end."""
         try:
-            while chunk := self._read():
-                start = self.capture.add(chunk)
-                if self._sink is not None:
-                    with SCREEN if self.terminal else contextlib.nullcontext():
-                        stdin.write_all(self._sink, chunk if self._streams_all else start)
+            while self._pass_on():
+                continue
             if self._sink is not None and not self._streams_all:
                 stdin.write_all(self._sink, self.capture.tail)
         except OSError as error:  # Closing our end passes it on to the command, as SIGPIPE.
             self.error = None if isinstance(error, BrokenPipeError) else error
         os.close(self.source)
+
+    def _pass_on(self) -> bool:
+        """Whoever holds the screen knows that all output is either shown or still in the pty."""
+        if self.terminal:
+            readable(self.source, None)
+        with SCREEN if self.terminal else contextlib.nullcontext():
+            if chunk := self._read():
+                start = self.capture.add(chunk)
+                if self._sink is not None:
+                    stdin.write_all(self._sink, chunk if self._streams_all else start)
+        return bool(chunk)
 
     def _read(self) -> bytes:
         try:

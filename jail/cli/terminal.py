@@ -18,7 +18,7 @@ _LFLAG, _OFLAG, _CC = 3, 1, 6
 # Sequences that ask a terminal for a report, which it then types.
 _QUESTION = rb"\x05|\x1bZ|(?:\x1b\[|\x9b)[0-?]*[ -/]*[cnpqtuxy]|\x1b[P_\]]|\x1b[\[0-?]*$"
 TIME_TO_ANSWER = 0.15
-
+_TIME_TO_CATCH_UP = 1.0  # A command that never stops printing holds a question up this long.
 
 # Held to read from, and to write to, the caller's terminal on the command's behalf.
 KEYBOARD, SCREEN = threading.RLock(), threading.RLock()
@@ -28,7 +28,10 @@ _open: list["Terminal"] = []
 
 @contextlib.contextmanager
 def exclusively() -> Iterator[None]:
-    """Have the caller's terminal to ourselves, in its ordinary modes."""
+    """Have the caller's terminal to ourselves, in its ordinary modes, after earlier output."""
+    deadline = time.monotonic() + _TIME_TO_CATCH_UP
+    while any(readable(each.master, 0) for each in _open) and time.monotonic() < deadline:
+        time.sleep(0.005)
     with KEYBOARD, SCREEN, _open[0].released() if _open else contextlib.nullcontext():
         yield
 

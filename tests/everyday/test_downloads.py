@@ -91,6 +91,34 @@ def test_a_person_answers_on_the_outer_terminal(terminal, serve):
     assert no.seen == []
 
 
+def test_earlier_output_shows_before_a_question(terminal, serve, ws):
+    (ws / "hasty.py").write_text("""
+import http.client, os, sys
+for host in sys.argv[1:]:
+    proxy = http.client.HTTPConnection(os.environ["HTTP_PROXY"].removeprefix("http://"))
+    proxy.connect()
+    print("." * 50000, "last words", flush=True)
+    proxy.request("CONNECT", host)
+    proxy.getresponse()
+""")
+    hosts = [serve().host for _ in range(4)]
+    terminal.type(f"{COMMAND} run -p dev --ask {PYTHON} hasty.py {' '.join(hosts)}\n")
+    for host in hosts:
+        assert "last words" in terminal.expect(f"connection to {host}\\? ", pause=0.02)
+        terminal.type("n\n")
+    terminal.expect("outer> ")
+
+
+def test_endless_output_does_not_keep_a_question_away(terminal, serve):
+    server = serve()
+    script = f"yes & curl -sf -o page {server.url}/hello; kill $!"
+    terminal.type(f"{COMMAND} run -p dev --ask --timeout 60s sh -c '{script}'\n")
+    terminal.expect(f"connection to {server.host}\\? ")
+    terminal.type("y\n")
+    terminal.expect("outer> ")
+    assert server.seen
+
+
 def test_chromium_loads_an_allowed_page_and_nothing_else(serve, site, ws):
     need(shutil.which("chromium"), "chromium")
     allowed, other = serve(), serve()
