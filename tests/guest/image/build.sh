@@ -36,5 +36,6 @@ systemctl --quiet --root=root enable job.service
 systemctl --quiet --root=root mask getty.target timers.target e2scrub_reap.service ldconfig.service
 touch root/etc/.updated root/var/.updated
 
-mke2fs -q -t ext4 -d root root.img 2G
+echo 2048 > root/etc/root-mib
+mke2fs -q -t ext4 -d root root.img "$(<root/etc/root-mib)M"
 rm -rf root kernel ./*.deb
