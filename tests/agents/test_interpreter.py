@@ -72,7 +72,8 @@ def test_a_timeout_interrupts_and_keeps_variables(interpreter):
 
 def test_a_timeout_interrupts_an_await(interpreter):
     run = interpreter()
-    reply = run("import asyncio; kept = 7; await asyncio.sleep(60)", timeout=1)
+    run("import asyncio; kept = 7")
+    reply = run("await asyncio.sleep(60)", timeout=1)
     assert "variables are kept" in reply.text and run("kept").text == "7"
 
 

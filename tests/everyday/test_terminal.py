@@ -10,7 +10,7 @@ def test_a_shell_has_job_control_and_follows_resizing(terminal):
     terminal.type(f"{COMMAND} shell\n")
     terminal.expect(r"\(jail\) \$ ")
     terminal.resize(40, 120)
-    terminal.type("sleep 0.2; stty size; echo $TERM\n")
+    terminal.type("while stty size | grep -q 80; do sleep 0.05; done; stty size; echo $TERM\n")
     terminal.expect(r"40 120\s+xterm")
     terminal.type(f"sleep {mark}\n")
     assert eventually(lambda: sleeping(mark))
