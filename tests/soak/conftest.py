@@ -3,6 +3,7 @@
 import contextlib
 import os
 import tempfile
+from pathlib import Path
 
 import psutil
 import pytest
@@ -17,15 +18,24 @@ def count():
     return lambda short, full: full if os.environ.get("SOAK") else short
 
 
+def cgroups():
+    """Another user's jails may run beside the suite, below the same cgroup."""
+    for place in set(delegation.own_cgroups().values()):
+        for path in Path(place).glob("jail-*"):
+            with contextlib.suppress(FileNotFoundError):
+                if path.stat().st_uid == os.getuid():
+                    yield path.name
+
+
 def holdings():
     """Everything of ours that a jail could leave behind."""
-    me, places = psutil.Process(), set(delegation.own_cgroups().values())
+    me = psutil.Process()
     family = me.children(recursive=True)
     with open("/proc/self/mountinfo") as mounts:
         return {
             "processes": sorted(process.name() for process in family),
             "descriptors": [process.num_fds() for process in (me, *family)],
-            "cgroups": {n for place in places for n in os.listdir(place) if n.startswith("jail-")},
+            "cgroups": set(cgroups()),
             "mounts": len(mounts.readlines()),
             "temporary files": os.listdir(tempfile.gettempdir()),
         }
