@@ -143,6 +143,13 @@ class Home:
                 cgroup.add(limit, value, place.version, self._child(place, os.getpid()))
         return cgroup
 
+    def ran_out_of_memory(self, launcher: int) -> bool:
+        if not (place := self.places.get("memory")):
+            return False
+        name = "events" if place.version == 2 else "oom_control"
+        events = delegation.words(f"{self._child(place, launcher)}/memory.{name}")
+        return "oom_kill" in events and events[events.index("oom_kill") + 1] != "0"
+
     def remove(self, launcher: int) -> None:
         for place in set(self.places.values()):
             with contextlib.suppress(OSError):  # If it is busy, the next sweep has it.

@@ -146,10 +146,13 @@ class Server:
     def _clear_up(self, child: _Child) -> None:
         self._children.remove(child)
         self._resting.pop(child, None)
-        os.waitpid(child.pid, 0)
+        killed = os.waitstatus_to_exitcode(os.waitpid(child.pid, 0)[1]) == -signal.SIGKILL
         if child.bubblewrap:
+            starved = killed and self._home.ran_out_of_memory(child.pid)
             self._end_jail(child.bubblewrap)
             self._home.remove(child.pid)
+            if starved:
+                wire.offer(child.control, ("starved", None))
         for fd in (child.pidfd, *([child.gate.listener] if child.gate else [])):
             self._loop.forget(fd)
             os.close(fd)

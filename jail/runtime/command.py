@@ -90,7 +90,7 @@ class Command:
         self._ended = time.monotonic()
         if message is None:
             late = self.timeout is not None and self._ended - self._began >= self.timeout
-            message = ("lost", late)
+            message = ("starved", None) if self.session.starved() else ("lost", late)
         elif message == ("failed", ("exec", errno.ENOMEM)) and self.session.ends_within(1):
             message = ("lost", False)  # That is how fork says that the pid namespace is dying.
         if message[0] == "refused":
@@ -134,6 +134,8 @@ class Command:
         name, duration = os.fsdecode(self.call.argv[0]), self._ended - self._began
         if kind == "failed":
             ending = outcome.unstarted(session.plan, name, self.cwd, self.env, details[1])
+        elif kind == "starved":
+            ending = outcome.starved(session.plan)
         elif kind == "lost":
             ending = outcome.lost(session.plan, self.timeout if details else None)
         else:

@@ -13,6 +13,7 @@ from jail.result import Denial, Status
 
 _OPTIONS = ("timeout", "memory", "cpus", "processes")
 _FORKS = ("clone", "fork", "vfork")
+_JAIL_ENDED = "the jail ended while the command was running"
 
 
 class Ending(NamedTuple):
@@ -75,7 +76,11 @@ def lost(plan: Plan, timeout: float | None) -> Ending:
     """The jail went away under the command. `timeout` is given if that had already passed."""
     if timeout:
         return Ending("timeout", 124, [_limit(plan, "timeout", timeout)], [])
-    return Ending("signaled", 137, [], ["the jail ended while the command was running"])
+    return Ending("signaled", 137, [], [_JAIL_ENDED])
+
+
+def starved(plan: Plan) -> Ending:
+    return Ending("memory", 137, [_limit(plan, "memory")], [_JAIL_ENDED])
 
 
 def unstarted(plan: Plan, name: str, cwd: str, env: Mapping[str, str], code: int) -> Ending:

@@ -178,6 +178,13 @@ class Session:
     def ends_within(self, seconds: float) -> bool:
         return self.closed or readable(self.init.pidfd, seconds)
 
+    def starved(self) -> bool:
+        """Whether the OOM killer took the launcher itself. The fork server's last word says so."""
+        with contextlib.suppress(OSError, ValueError):  # Another thread has closed the jail.
+            if self.ends_within(1) and readable(self._control.fileno(), 10):
+                return bool(self._control.recv(1, socket.MSG_PEEK))
+        return False
+
     def close(self, *, wait: bool = True) -> None:
         """On return every command is gone; with `wait`, bubblewrap, launcher and cgroup too."""
         cleared = None
