@@ -13,8 +13,9 @@ from collections.abc import Iterator, Sequence
 from jail.errors import StageError
 from jail.plan.rules import ancestors, within
 from jail.policy import executed
-from jail.stage.changes import Change, Comparison, Tree, temporary_name
+from jail.stage.changes import Change, Comparison, temporary_name
 from jail.stage.store import Stored
+from jail.stage.tree import Tree
 
 CONFLICT = "the host has changed it since the stage began"
 EXECUTED = "the host would execute it; name it to apply it"
@@ -100,7 +101,7 @@ def perform(
 
 def _one(trees: Comparison, change: Change, directory: int, name: str, temporary: str) -> None:
     if change.action == "deleted":
-        if change.kind != "directory" and not trees.is_as_compared(change.path):
+        if change.kind != "directory" and not trees.baseline.is_as_seen(change.path):
             raise _Overtaken
         (os.rmdir if change.kind == "directory" else os.unlink)(name, dir_fd=directory)
     elif change.kind == "directory" and change.action == "added":
@@ -128,7 +129,7 @@ def _replace(trees: Comparison, change: Change, directory: int, name: str, tempo
                 os.fchmod(fd, change.mode)
                 os.fsync(fd)
         _keep_owner(directory, temporary, name if before else ".")
-        if not trees.is_as_compared(change.path):
+        if not trees.baseline.is_as_seen(change.path):
             raise _Overtaken
         os.rename(temporary, name, src_dir_fd=directory, dst_dir_fd=directory)
     except BaseException:

@@ -5,7 +5,8 @@ import os
 import time
 from collections.abc import Iterator
 
-from jail.stage.changes import Change, Comparison, Tree
+from jail.stage.changes import Change, Comparison
+from jail.stage.tree import Tree
 from jail.text import printable
 
 _MAX_BYTES, _MAX_LINES = 1 << 20, 20_000
