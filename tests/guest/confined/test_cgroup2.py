@@ -2,10 +2,12 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from support import JAIL, eventually, marker, py, sh, sleeping
 
 import jail
@@ -28,6 +30,25 @@ def test_memory_is_held_to_the_byte_and_the_jail_lives_on():
         assert by_cgroup2(result.enforced) and (result.status, result.exit_code) == ("memory", 137)
         assert 32 << 20 < result.peak_memory <= 65 << 20
         assert box.run(["dd", "if=/dev/zero", "of=/dev/null", "bs=20M", "count=1"]).exit_code == 0
+
+
+@pytest.mark.parametrize("cause", ["memory", "signaled"])
+def test_a_launchers_death_is_put_down_to_its_cause(cause):
+    """The launcher shares the jail's cgroup, so the OOM killer can take it too."""
+    mark = marker()
+    with jail.Jail("dev") as box, box.spawn(["sleep", mark]) as process:
+        (sleeper,) = eventually(lambda: sleeping(mark))
+        # A service's ProtectProc hides the launcher's own entry in /proc.
+        launcher, directory = sleeper.ppid(), cgroup(sleeper.pid)
+        assert directory.name.endswith(f"-{launcher}")
+        if cause == "memory":
+            os.kill(launcher, signal.SIGSTOP)  # Or it might still report the command's death.
+            (directory / "memory.max").write_text("0")
+        else:
+            os.kill(launcher, signal.SIGKILL)
+        assert process.wait() == 137
+    assert process.result.status == cause
+    assert [denial.target for denial in process.result.denials] == ["memory"] * (cause == "memory")
 
 
 def test_the_cgroup_refuses_the_fork_too_many():
