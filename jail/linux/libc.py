@@ -19,10 +19,20 @@ _NUMBERS = {
     "landlock_create_ruleset": 444,
     "landlock_add_rule": 445,
     "landlock_restrict_self": 446,
-} | {
-    "x86_64": {"unshare": 272, "setns": 308, "seccomp": 317, "prctl": 157, "tee": 276},
-    "aarch64": {"unshare": 97, "setns": 268, "seccomp": 277, "prctl": 167, "tee": 77},
-}.get(os.uname().machine, {})
+}
+# The older calls, on x86-64 and on arm64.
+_BY_MACHINE = {
+    "unshare": (272, 97),
+    "setns": (308, 268),
+    "seccomp": (317, 277),
+    "prctl": (157, 167),
+    "tee": (276, 77),
+    "inotify_init1": (294, 26),
+    "inotify_add_watch": (254, 27),
+    "inotify_rm_watch": (255, 28),
+}
+if (_column := {"x86_64": 0, "aarch64": 1}.get(os.uname().machine)) is not None:
+    _NUMBERS |= {name: numbers[_column] for name, numbers in _BY_MACHINE.items()}
 
 
 def syscall(call: str | int, *arguments: int | bytes | None, about: str | None = None) -> int:

@@ -20,6 +20,7 @@ class Draft:
         self.warnings: list[str] = []
         self.create: list[str] = []
         self.unprotected: list[str] = []  # To be protected, but not there to mount on.
+        self.absent: list[Rule] = []  # To be hidden, should they appear while the jail is open.
         self.executed: list[str] = []
         self.tainted = [workspace]  # Trees whose content jailed code may have written.
 
@@ -69,6 +70,8 @@ class Draft:
             self.rules.append(Rule(found.path, access, why, rank, found.is_dir, found.path))
         elif access == "protect":
             self.unprotected.append(found.path)
+        elif access in ("hide", "blank") and not found.mode:
+            self.absent.append(Rule(found.path, access, why, rank, False, found.path))
         return bool(found.mode or found.links)
 
     def _is_system(self, path: str) -> bool:

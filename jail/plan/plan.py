@@ -13,13 +13,14 @@ from jail.plan import (
     layout,
     network,
     programs,
+    restrictions,
     secrets,
     system,
     toolchains,
 )
 from jail.plan.draft import Draft
 from jail.plan.host import Account, Host
-from jail.plan.rules import Rules, decide, relocate, settle, within
+from jail.plan.rules import Rule, Rules, decide, relocate, settle, within
 from jail.plan.spec import Limits, Spec, Step, Syscalls
 from jail.policy import syscalls
 from jail.policy.options import Request
@@ -36,6 +37,7 @@ class Plan(NamedTuple):
     network: network.Network
     create: tuple[str, ...]  # Directories to make in the workspace first.
     unprotected: tuple[str, ...]
+    absent: tuple[Rule, ...]  # Hidden paths that do not exist yet, under their host names.
     executed: tuple[str, ...]  # What git's settings lead to in the workspace, if that is staged.
     git_dirs: tuple[str, ...]
     outer_repository: str | None
@@ -56,6 +58,7 @@ def plan(request: Request, host: Host) -> Plan:
 
     system_dirs = system.add_directories(draft)
     grants.add(draft, request, account)
+    restrictions.add(draft, request)
     git_dirs = git.add(draft, profile.workspace_mode, account) if has_workspace else []
     system.add_private(draft)
     system.add_etc(draft, any_program)
@@ -105,6 +108,7 @@ def plan(request: Request, host: Host) -> Plan:
         network=egress,
         create=tuple(draft.create),
         unprotected=tuple(draft.unprotected),
+        absent=tuple(draft.absent),
         executed=tuple(dict.fromkeys(draft.executed)),
         git_dirs=tuple(git_dirs),
         outer_repository=git.enclosing_repository(draft) if has_workspace else None,
