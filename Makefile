@@ -16,8 +16,9 @@ $(VENV)/installed: setup.cfg
 demo: install
 	$(BIN)/python examples/demo.py
 
+# For example: make test PYTEST='--numprocesses=2 tests/promises'
 test: install
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q $(PYTEST)
 
 # For example: make test-guest GUEST='--guest debian13 --mode login -- -k memory'
 test-guest: install
