@@ -2,6 +2,7 @@
 
 import os
 
+from jail.plan import untrusted
 from jail.plan.host import Account, Host, Resolved
 from jail.plan.rules import Rank, Rule, ancestors, within
 
@@ -22,7 +23,8 @@ class Draft:
         self.unprotected: list[str] = []  # To be protected, but not there to mount on.
         self.absent: list[Rule] = []  # To be hidden, should they appear while the jail is open.
         self.executed: list[str] = []
-        self.tainted = [workspace]  # Trees whose content jailed code may have written.
+        self.tainted = [workspace]  # This jail's workspace, and the trees that it can write.
+        self._record = untrusted.Record(host)
 
     def locate(self, given: str) -> str:
         """A profile's path as an absolute one: ~ expands, and the rest start at the workspace."""
@@ -30,8 +32,13 @@ class Draft:
             return self.host.home + given[1:]
         return os.path.join(self.workspace, os.path.expanduser(given))
 
-    def is_tainted(self, path: str) -> bool:
+    def is_workspace_or_writable(self, path: str) -> bool:
+        """Whether `path` lies in this jail's workspace, or in a tree that this jail can write."""
         return any(within(path, tree) for tree in self.tainted)
+
+    def is_tainted(self, path: str) -> bool:
+        """Whether jailed code may have written `path`, in this jail or in any earlier one."""
+        return self.is_workspace_or_writable(path) or self._record.tree_of(path) is not None
 
     def planted_link(self, found: Resolved) -> str | None:
         """A link on the way that jailed code could have made."""
@@ -80,6 +87,6 @@ class Draft:
 
     def hide_barred(self) -> None:
         """Call last. After `chmod 0`, what should be hidden or protected would pass for absent."""
-        for path in sorted(filter(self.is_tainted, self.host.barred)):
+        for path in sorted(filter(self.is_workspace_or_writable, self.host.barred)):
             self.restrict(path, "hide", "its permissions keep jail from checking it", Rank.HIDE)
             self.warnings.append(f"{path} is hidden, as its permissions keep jail from checking it")

@@ -4,7 +4,6 @@ import os
 import stat
 
 from jail.errors import ProfileError
-from jail.plan import secrets
 from jail.plan.draft import Draft
 from jail.plan.host import Account, Host, Resolved
 from jail.plan.rules import Rank, within
@@ -94,7 +93,7 @@ def exposure(draft: Draft, found: Resolved, account: Account, access: str) -> st
         return "it is the whole filesystem"
     if any(within(host.resolve(home).path, path) for home in (host.home, account.home)):
         return "it holds your whole home directory"
-    if any(within(path, host.resolve(state).path) for state in secrets.state_dirs(host)):
+    if any(within(path, host.resolve(state).path) for state in host.state_dirs):
         return "it is jail's own state"
     if within(path, "/proc") or (within(path, "/sys") and access == "write"):
         return "it controls the host's kernel and processes"

@@ -53,6 +53,8 @@ class Host:
         self.home = self.resolve(places.home()).path
         self.config_home = places.config_home()
         self.state_dir = os.path.abspath(places.state_dir())
+        # The one in use, and the default one, which other callers may be using.
+        self.state_dirs = tuple(dict.fromkeys([self.state_dir, f"{self.home}/.local/state/jail"]))
 
     def unchanged(self) -> bool:
         return (
@@ -93,6 +95,10 @@ class Host:
         if path not in self._resolved:
             self._resolved[path] = walk(self._spend(path), self._files.mode, self._readlink)
         return self._resolved[path]
+
+    def exists(self, path: str) -> bool:
+        """Whether anything has this name. Its directories must not be links."""
+        return bool(self._files.mode(path))
 
     def _spend(self, path: str) -> str:
         self._budget -= path.count("/") + 1

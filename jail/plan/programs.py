@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jail.errors import ProfileError
 from jail.plan import elf, grants, system
 from jail.plan.draft import Draft
-from jail.plan.host import Account, Resolved
+from jail.plan.host import Account, Host, Resolved
 from jail.plan.rules import Rank, Rule, within
 
 LOADER = "the dynamic loader of an allowed program"
@@ -34,6 +34,28 @@ def which(draft: Draft, name: str, directories: list[str]) -> Iterator[tuple[str
         found = draft.host.resolve(f"{directory}/{name}")
         if found.is_program and draft.is_trusted(found):
             yield directory, found
+
+
+def host_program(name: str) -> str | None:
+    """The path of a program for jail to run on the host, where no jail could have written it."""
+    draft = outside_a_plan()
+    for directory, _ in which(draft, name, trusted_path(draft)):
+        # Under the name that was asked for, as a multi-call binary goes by it.
+        return f"{draft.host.resolve(directory).path}/{name}"
+    return None
+
+
+def outside_a_plan() -> Draft:
+    """A draft that distrusts the recorded trees, and the current directory as a run would."""
+    host = Host()
+    try:
+        here = os.getcwd()
+    except FileNotFoundError:
+        here = "/"
+    draft = Draft(host, here, None)
+    if within(host.home, here) or within("/usr/bin", here):
+        draft.tainted.clear()  # No jail can have had it as its workspace.
+    return draft
 
 
 def add(draft: Draft, names: tuple[str, ...], account: Account) -> Allowed:

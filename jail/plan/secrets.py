@@ -1,7 +1,6 @@
 """Places that stay hidden inside a grant, unless they are granted by exact path."""
 
 from jail.plan.draft import Draft
-from jail.plan.host import Host
 from jail.plan.rules import Rank
 
 _LOCATIONS = """
@@ -25,15 +24,10 @@ def locations(draft: Draft) -> list[str]:
     return [*map(draft.locate, _LOCATIONS.split()), *(p for p in named if p.startswith("/"))]
 
 
-def state_dirs(host: Host) -> set[str]:
-    """The state directory in use, and the default one, which other callers may be using."""
-    return {host.state_dir, f"{host.home}/.local/state/jail"}
-
-
 def add(draft: Draft) -> None:
     for path in locations(draft):
         draft.restrict(path, "hide", "a well-known secret location", Rank.SAFEGUARD)
-    for path in state_dirs(draft.host):
+    for path in draft.host.state_dirs:
         draft.restrict(path, "hide", "jail's own state", Rank.HIDE)
     for path in (f"{draft.host.config_home}/jail", "/etc/jail"):
         draft.restrict(path, "protect", "jail's own profiles", Rank.SAFEGUARD)

@@ -1,0 +1,107 @@
+"""The record of every tree that a jail was ever able to write.
+
+Each tree has a file in the state directory that is named for a hash of its path, and holds the
+path. An empty file beside it is named for the directory's identity, so it holds after a rename.
+That a file exists is all that a launch asks, once for each ancestor of a path. It never lists them.
+"""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from jail import places
+from jail.errors import SetupError
+from jail.linux.inodes import directory_identity
+from jail.plan.host import Host
+from jail.plan.rules import ancestors, within
+from jail.text import printable
+
+_FOLDER = "untrusted-v1"
+_BY_PATH, _BY_IDENTITY = "path-", "inode-"
+
+
+class Entry(NamedTuple):
+    path: str
+    since: float
+
+
+def _names(tree: str) -> list[str]:
+    names = [_BY_PATH + hashlib.sha256(os.fsencode(tree)).hexdigest()]
+    if identity := directory_identity(tree):
+        names.append(_BY_IDENTITY + identity)
+    return names
+
+
+def _folders(host: Host) -> list[str]:
+    """The records that count, the one in use first."""
+    states = (host.resolve(state) for state in host.state_dirs)
+    return list(dict.fromkeys(f"{state.path}/{_FOLDER}" for state in states))
+
+
+class Record:
+    """It asks through `host`, so a plan goes stale only when an answer that it used changes."""
+
+    def __init__(self, host: Host) -> None:
+        self._host, self._folders = host, _folders(host)
+        self._answers: dict[str, bool] = {}
+
+    def tree_of(self, path: str) -> str | None:
+        """The outermost recorded tree that holds `path`, whose directories must not be links."""
+        return next(filter(self._has, reversed([path, *ancestors(path)])), None)
+
+    def _has(self, tree: str) -> bool:
+        if tree not in self._answers:
+            entries = [f"{folder}/{name}" for name in _names(tree) for folder in self._folders]
+            self._answers[tree] = any(map(self._host.exists, entries))
+            if self._folders[0] in self._host.barred and os.path.isdir(self._folders[0]):
+                folder = printable(self._folders[0])
+                raise SetupError(f"cannot read which trees are untrusted: {folder} is barred")
+        return self._answers[tree]
+
+
+def add(trees: Iterable[str]) -> None:
+    """Call before a jail that can write `trees` starts. Raises OSError if it cannot be noted."""
+    folder = f"{places.state_dir()}/{_FOLDER}"
+    for tree in trees:
+        for name in _names(tree):
+            if not os.path.lexists(f"{folder}/{name}"):
+                _create(folder, name, tree if name.startswith(_BY_PATH) else "")
+
+
+def _create(folder: str, name: str, text: str) -> None:
+    """The entry appears whole or not at all, whoever else is adding it."""
+    os.makedirs(folder, 0o700, exist_ok=True)
+    temporary = f"{folder}/new-{os.urandom(8).hex()}"
+    try:
+        with open(temporary, "xb") as file:
+            file.write(os.fsencode(text))
+        os.rename(temporary, f"{folder}/{name}")
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+        raise
+
+
+def entries(host: Host) -> Iterator[Entry]:
+    """Every recorded tree, under the path that it had then. Slow, so not for a launch."""
+    for folder in filter(os.path.isdir, _folders(host)):
+        for name in os.listdir(folder):
+            if name.startswith(_BY_PATH):
+                with contextlib.suppress(FileNotFoundError), open(f"{folder}/{name}", "rb") as file:
+                    yield Entry(os.fsdecode(file.read()), os.fstat(file.fileno()).st_mtime)
+
+
+def clear(host: Host, top: str) -> list[str]:
+    """Forget `top` and the recorded trees below it. Returns those that were recorded."""
+    below = {entry.path for entry in entries(host) if within(entry.path, top)}
+    cleared = set()
+    for tree in {top, *below}:
+        # A jail may have put a link on the way since, which would lead to another tree's identity.
+        names = _names(tree) if os.path.realpath(tree) == tree else _names(tree)[:1]
+        for path in (f"{folder}/{name}" for name in names for folder in _folders(host)):
+            if os.path.lexists(path):
+                os.unlink(path)
+                cleared.add(tree)
+    return sorted(cleared)
