@@ -24,6 +24,7 @@ _CLONE_THREAD = 0x10000
 _SET_ID = stat.S_ISUID | stat.S_ISGID
 _CREATES = os.O_CREAT | (os.O_TMPFILE & ~os.O_DIRECTORY)
 _TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
+_F_SETLEASE, _F_SETDELEG = 1024, 1040
 _HARMLESS_PERSONALITY = 0x8 | 0x20000 | 0x40000  # PER_LINUX32, UNAME26, ADDR_NO_RANDOMIZE.
 _MODE_ARGUMENT = {"creat": 1, "chmod": 1, "fchmod": 1, "mknod": 1}
 _INT = 0xFFFFFFFF  # The kernel ignores the upper half of an int argument, so the filter must too.
@@ -51,9 +52,9 @@ def other_than(index: int, values: set[int]) -> Iterator[Test]:
         yield from ((index, mask, p) for p in sorted({p ^ 1 << bit for p in prefixes} - prefixes))
 
 
-def _ioctl() -> Iterator[Case]:
-    yield from ((False, ((1, _INT, request),)) for request in (_TIOCSTI, _TIOCLINUX))
-    yield from ((True, (test,)) for test in other_than(1, {_TIOCSTI, _TIOCLINUX}))
+def _any_request_but(*refused: int) -> Iterator[Case]:
+    yield from ((False, ((1, _INT, request),)) for request in refused)
+    yield from ((True, (test,)) for test in other_than(1, set(refused)))
 
 
 def _open(flags: int) -> Iterator[Case]:
@@ -98,7 +99,9 @@ def _guard(name: str, policy: Syscalls) -> Iterator[Case]:
     elif name == "socket":
         yield from _socket()
     elif name == "ioctl":
-        yield from _ioctl()
+        yield from _any_request_but(_TIOCSTI, _TIOCLINUX)
+    elif name == "fcntl":
+        yield from _any_request_but(_F_SETLEASE, _F_SETDELEG)
     elif name == "personality":
         yield from _personality()
     elif name == "seccomp":

@@ -16,6 +16,7 @@ from collections.abc import Callable
 
 TAG_LIMIT = 10  # RLIMIT_LOCKS, which the resource module does not name.
 _LAST_OF_BUBBLEWRAP = 2
+_TIME_TO_STOP, _TIME_TO_KILL = 2.0, 10.0
 
 
 def pids() -> list[int]:
@@ -50,20 +51,40 @@ def send(pid: int, number: int) -> None:
             os.close(fd)
 
 
-def kill(belongs: Callable[[int], bool], patience: float = 10.0) -> bool:
-    """Kill every process whose tag belongs. False if some were still alive when time ran out."""
-    deadline, stopped = time.monotonic() + patience, set[int]()
+class Killing:
+    """Killing every process whose tag belongs. The launcher calls `advance` between other work."""
 
-    def victims() -> set[int]:
-        tags = ((pid, tag(pid)) for pid in pids())
-        return {pid for pid, t in tags if t is not None and belongs(t) and not _is_dead(pid)}
+    def __init__(self, belongs: Callable[[int], bool]) -> None:
+        self._belongs, self._began = belongs, time.monotonic()
+        self._stopped: set[int] = set()
+        self._others: set[int] = set()  # Skipped, so that new pids are read before they can end.
 
-    while (alive := victims()) and time.monotonic() < deadline:
+    @property
+    def overdue(self) -> bool:
+        return time.monotonic() > self._began + _TIME_TO_KILL
+
+    def advance(self) -> bool:
+        """Signal the processes that are left. Returns True once there is certainly none."""
+        alive, certain = set[int](), True
+        for pid in sorted(set(pids()) - self._others, reverse=True):
+            found = tag(pid)
+            if found is None:  # It ended just now, perhaps after a fork that the listing missed.
+                certain = False
+            elif not self._belongs(found):
+                self._others.add(pid)
+            elif not _is_dead(pid):
+                alive.add(pid)
+            elif pid not in self._stopped:  # The same goes for a zombie that is new to us.
+                self._stopped.add(pid)
+                certain = False
         # Stop them all before killing any: each death frees a slot for a fork bomb to refill.
-        running = alive - stopped
-        for pid in running or alive:
-            send(pid, signal.SIGSTOP if running else signal.SIGKILL)
-        stopped |= running
-        if not running:
-            time.sleep(0.001)
-    return not alive
+        # Another command can keep waking them, so that is tried for a while only.
+        running = alive - self._stopped
+        self._stopped |= running
+        if running and time.monotonic() < self._began + _TIME_TO_STOP:
+            for pid in running:
+                send(pid, signal.SIGSTOP)
+        else:
+            for pid in alive:
+                send(pid, signal.SIGKILL)
+        return certain and not alive

@@ -20,6 +20,8 @@ from jail.launcher.observer import Observer
 from jail.linux import privileges
 from jail.plan.spec import Spec
 
+_QUICK_DEATH, _SLOW_DEATH = 0.005, 5.0  # Seconds to wait for a killed jail: on the spot, and in all.
+
 
 class _Child:
     def __init__(self, pid: int, control: socket.socket) -> None:
@@ -30,6 +32,8 @@ class _Child:
         self.link: socket.socket | None = None
         self.observer: Observer | None = None
         self.gate: Gate | None = None
+        self.owner: int | None = None  # A pidfd of the process that opened the jail.
+        self.oom_killed = False
 
 
 class Server:
@@ -39,6 +43,7 @@ class Server:
         self._loop = Loop()
         self._children: set[_Child] = set()
         self._resting: dict[_Child, float] = {}
+        self._dying: dict[_Child, float] = {}  # With the time at which each was killed.
         self._home = cgroups.Home.find()
 
     def serve(self) -> None:
@@ -46,7 +51,9 @@ class Server:
         filter.warm_up(lambda: not select.select([self._requests], [], [], 0)[0])
         self._loop.watch(self._requests.fileno(), self._take_request)
         while self._open or self._children:
-            self._loop.step(0.05 if self._resting else None)
+            self._loop.step(0.002 if self._dying else 0.05 if self._resting else None)
+            for child in list(self._dying):
+                self._clear_up_if_gone(child)
             for child in [c for c, until in self._resting.items() if until <= time.monotonic()]:
                 del self._resting[child]
                 self._watch_gate(child)
@@ -83,7 +90,8 @@ class Server:
             try:
                 child = self._fork(lambda: main.launch(job), control, keep)
             except OSError:
-                self._end_jail(bubblewrap.pid)
+                os.killpg(bubblewrap.pid, signal.SIGKILL)  # It has made no child yet.
+                os.waitpid(bubblewrap.pid, 0)
                 raise
             else:
                 bubblewrap.proceed()
@@ -91,8 +99,17 @@ class Server:
                 bubblewrap.let_go()
         child.bubblewrap = bubblewrap.pid
         child.link = link
+        child.owner = os.dup(owner)
+        self._loop.watch(child.owner, lambda: self._end_orphan(child))
         child.observer = Observer(os.dup(notes)) if spec.syscalls.observe else None
         self._loop.watch(link.fileno(), lambda: self._take_listener(child, filters.launcher.names))
+
+    def _end_orphan(self, child: _Child) -> None:
+        """The launcher watches the owner too, but it may be stuck on a file that does not open."""
+        assert child.owner is not None
+        self._loop.forget(child.owner)
+        if child not in self._dying:
+            os.kill(child.pid, signal.SIGKILL)
 
     def _mend(self, spec: Spec, init: int, control: socket.socket, pidfd: int) -> None:
         self._fork(lambda: main.mend(spec, init, pidfd, control), control, [pidfd])
@@ -115,7 +132,7 @@ class Server:
             os.waitpid(pid, 0)
             raise
         self._children.add(child)
-        self._loop.watch(child.pidfd, lambda: self._clear_up(child))
+        self._loop.watch(child.pidfd, lambda: self._end_jail(child))
         return child
 
     def _take_listener(self, child: _Child, names: dict[int, str]) -> None:
@@ -143,47 +160,59 @@ class Server:
 
         self._loop.watch(gate.listener, answer)
 
-    def _clear_up(self, child: _Child) -> None:
-        self._children.remove(child)
-        self._resting.pop(child, None)
-        killed = os.waitstatus_to_exitcode(os.waitpid(child.pid, 0)[1]) == -signal.SIGKILL
-        if child.bubblewrap:
-            starved = killed and self._home.ran_out_of_memory(child.pid)
-            self._end_jail(child.bubblewrap)
-            self._home.remove(child.pid)
-            if starved:
-                wire.offer(child.control, ("starved", None))
-        for fd in (child.pidfd, *([child.gate.listener] if child.gate else [])):
-            self._loop.forget(fd)
-            os.close(fd)
-        if child.observer:
-            os.close(child.observer.sink)
-        if child.link:
-            self._loop.forget(child.link.fileno())
-            child.link.close()
-        child.control.close()
-        self._home.sweep_if_due()
-
-    def _end_jail(self, group: int) -> None:
-        """Kill bubblewrap's process group, which holds the jail's init, and see it gone.
+    def _end_jail(self, child: _Child) -> None:
+        """The launcher has ended. Kill bubblewrap's process group, which holds the jail's init.
 
         Bubblewrap's own ties miss a death in mid set-up, and a holder that was stopped. The group
         id cannot have been reused: its leader is reaped only from here on.
         """
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(group, signal.SIGKILL)
-        began = time.monotonic()
-        with contextlib.suppress(ChildProcessError):
-            while (waited := time.monotonic() - began) < 5:
-                if not os.waitpid(-group, os.WNOHANG)[0]:
-                    time.sleep(0.0002)
+        self._loop.forget(child.pidfd)
+        if child.link:
+            self._loop.forget(child.link.fileno())
+        killed = os.waitstatus_to_exitcode(os.waitpid(child.pid, 0)[1]) == -signal.SIGKILL
+        if child.bubblewrap:
+            child.oom_killed = killed and self._home.ran_out_of_memory(child.pid)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child.bubblewrap, signal.SIGKILL)
+        self._dying[child] = began = time.monotonic()
+        # Most jails are gone at once. One that has gigabytes to free must not hold up the others.
+        while not self._clear_up_if_gone(child) and time.monotonic() < began + _QUICK_DEATH:
+            time.sleep(0.0002)
+
+    def _clear_up_if_gone(self, child: _Child) -> bool:
+        waited = time.monotonic() - self._dying[child]
+        with contextlib.suppress(ChildProcessError):  # The whole group has been reaped.
+            while child.bubblewrap and waited < _SLOW_DEATH:
+                if not os.waitpid(-child.bubblewrap, os.WNOHANG)[0]:
                     self._reap_orphans(thoroughly=waited > 0.05)
+                    return False
+        self._clear_up(child)
+        return True
+
+    def _clear_up(self, child: _Child) -> None:
+        self._children.remove(child)
+        del self._dying[child]
+        self._resting.pop(child, None)
+        if child.bubblewrap:
+            self._home.remove(child.pid)
+        if child.oom_killed:
+            wire.offer(child.control, ("starved", None))
+        for fd in (child.pidfd, child.owner, child.gate.listener if child.gate else None):
+            if fd is not None:
+                self._loop.forget(fd)
+                os.close(fd)
+        if child.observer:
+            os.close(child.observer.sink)
+        if child.link:
+            child.link.close()
+        child.control.close()
+        self._home.sweep_if_due()
 
     def _reap_orphans(self, *, thoroughly: bool) -> None:
         """Init ends only once the dead launcher's commands are reaped, and they are ours now."""
         ours = {pid for child in self._children for pid in (child.pid, child.bubblewrap)}
         while dead := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            if dead.si_pid in ours:  # Not for here to reap, and it hides any behind it.
+            if dead.si_pid in ours:  # Reaped elsewhere. Until then waitid shows no other child.
                 break
             os.waitpid(dead.si_pid, 0)
         for orphan in psutil.Process().children() if dead and thoroughly else ():

@@ -1,4 +1,8 @@
-"""Starting a command from the confined launcher."""
+"""Starting a command from the confined launcher, which must never wait for a jailed process.
+
+posix_spawn is the quick way, but it suspends the launcher until the child has executed, and any
+process in the jail can stop the child first. So it is used only while the jail is empty.
+"""
 
 import contextlib
 import errno
@@ -11,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple, NoReturn
 
-from jail.launcher import confine, wire
+from jail.launcher import confine, processes, wire
 from jail.launcher.processes import TAG_LIMIT
 from jail.linux import seccomp
 from jail.plan.spec import Spec
@@ -30,6 +34,12 @@ class Order(NamedTuple):
     script: tuple[CodeType, tuple[Any, ...]] | None  # A module to run, and its `main`'s arguments.
 
 
+class Spawned(NamedTuple):
+    pid: int  # In the launcher's namespace.
+    # A pipe that ends when the child has executed, or holds its errno. None if it already has.
+    exec_report: int | None
+
+
 class Spawner:
     """Make one before the launcher leaves the host's /proc."""
 
@@ -43,7 +53,7 @@ class Spawner:
         self._own_score = os.read(self._oom_score, 16)
         self._ignored = [n for n in _RESET_SIGNALS if signal.getsignal(n) == signal.SIG_IGN]
 
-    def _bequeathing(self, start: Callable[[], int]) -> int:
+    def _with_new_tag(self, start: Callable[[], int]) -> int:
         """Give the child a new tag, and put it ahead of the launcher for the OOM killer."""
         self.tag = max(0, self.tag - 1)
         resource.setrlimit(TAG_LIMIT, (self.tag, self.tag))
@@ -53,28 +63,21 @@ class Spawner:
         finally:
             os.write(self._oom_score, self._own_score)
 
-    def spawn(self, order: Order, stdio: Sequence[int]) -> int:
-        """Returns the command's pid, in the launcher's namespace. Raises OSError as execvp does."""
-        if order.script:
-            return self.fork(lambda: _run_script(order), stdio, None)
-        failure = OSError(errno.ENOENT, os.strerror(errno.ENOENT))
-        for path in _candidates(order):
-            try:
-                return self._start(path, order, stdio)
-            except (FileNotFoundError, PermissionError) as error:
-                failure = error
-        raise failure
+    def spawn(self, order: Order, stdio: Sequence[int]) -> Spawned:
+        """Raises OSError as execvp does, unless the result has an `exec_report` to tell of that."""
+        if order.script or self._filter or self._open_files or processes.pids():
+            return self._fork(order, stdio)
+        pid = _search_path(order, lambda path: self._posix_spawn(path, order, stdio))
+        return Spawned(pid, None)
 
-    def _start(self, path: bytes, order: Order, stdio: Sequence[int]) -> int:
-        if self._filter or self._open_files:
-            return self.fork(lambda: os.execve(path, order.argv, order.env), stdio, order.terminal)
+    def _posix_spawn(self, path: bytes, order: Order, stdio: Sequence[int]) -> int:
         actions: list[tuple[int | str, ...]] = []
         if order.terminal is not None:  # A session leader takes the first terminal that it opens.
             actions.append(
                 (os.POSIX_SPAWN_OPEN, 0, os.ttyname(stdio[order.terminal]), os.O_RDWR, 0)
             )
         actions += ((os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(stdio))
-        return self._bequeathing(
+        return self._with_new_tag(
             lambda: os.posix_spawn(
                 path,
                 order.argv,
@@ -85,30 +88,24 @@ class Spawner:
             )
         )
 
-    def fork(self, work: Callable[[], object], stdio: Sequence[int], terminal: int | None) -> int:
-        """The slower way, for what posix_spawn cannot arrange. `work` runs as a command would."""
-        reader, writer = os.pipe()
-        with open(reader, "rb", buffering=0) as report:
-            try:
-                pid = self._bequeathing(
-                    lambda: os.fork() or self._be_child(work, stdio, terminal, writer)
-                )
-            finally:
-                os.close(writer)
-            if code := report.read(16):
-                os.waitpid(pid, 0)
-                raise OSError(int(code), os.strerror(int(code)))
-        return pid
+    def _fork(self, order: Order, stdio: Sequence[int]) -> Spawned:
+        reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        try:
+            pid = self._with_new_tag(lambda: os.fork() or self._be_child(order, stdio, writer))
+        except OSError:
+            os.close(reader)
+            raise
+        finally:
+            os.close(writer)
+        return Spawned(pid, reader)
 
-    def _be_child(
-        self, work: Callable[[], object], stdio: Sequence[int], terminal: int | None, report: int
-    ) -> NoReturn:
+    def _be_child(self, order: Order, stdio: Sequence[int], report: int) -> NoReturn:
         try:
             os.setsid()
             for number, fd in enumerate(stdio):
                 os.dup2(fd, number)
-            if terminal is not None:
-                fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
+            if order.terminal is not None:
+                fcntl.ioctl(order.terminal, termios.TIOCSCTTY, 0)
             for number in self._ignored:
                 signal.signal(number, signal.SIG_DFL)
             if self._open_files:  # Ours would close at exec, but the limit must leave it room.
@@ -116,11 +113,23 @@ class Spawner:
                 confine.lower(resource.RLIMIT_NOFILE, self._open_files)
             if self._filter:
                 seccomp.load(self._filter)
-            work()
+            if order.script:
+                _run_script(order)
+            _search_path(order, lambda path: os.execve(path, order.argv, order.env))
         except OSError as error:
             os.write(report, b"%d" % (error.errno or errno.EINVAL))
         finally:
             os._exit(126)
+
+
+def _search_path(order: Order, start: Callable[[bytes], int]) -> int:
+    failure = OSError(errno.ENOENT, os.strerror(errno.ENOENT))
+    for path in _candidates(order):
+        try:
+            return start(path)
+        except (FileNotFoundError, PermissionError) as error:
+            failure = error
+    raise failure
 
 
 def _candidates(order: Order) -> Iterator[bytes]:

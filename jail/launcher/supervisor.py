@@ -1,6 +1,7 @@
 """The confined launcher's event loop: it starts commands, ends them, and reports on them.
 
 Each request brings its own reply socket, the channel. Closing a command's channel kills it.
+This loop holds every deadline and limit, so no handler may wait for a jailed process.
 """
 
 import contextlib
@@ -14,19 +15,24 @@ from typing import Any
 
 from jail.launcher import handles, processes, wire
 from jail.launcher.loop import Loop
-from jail.launcher.spawner import Order, Spawner
+from jail.launcher.spawner import Order, Spawned, Spawner
 from jail.launcher.watchdog import Breach, Watchdog
 
 _MAX_DRAINED = 64
+_RETRY_SECONDS = 0.001
 
 
 class _Command:
-    def __init__(self, pid: int, tag: int, channel: socket.socket, order: Order) -> None:
-        self.pid, self.tag, self.channel = pid, tag, channel
-        self.pidfd = os.pidfd_open(pid)
+    def __init__(self, child: Spawned, tag: int, channel: socket.socket, order: Order) -> None:
+        self.pid, self.tag, self.channel = child.pid, tag, channel
+        self.pidfd = os.pidfd_open(child.pid)
+        self.exec_report = child.exec_report
+        self.exec_error: int | None = None
+        self.announce = order.announce
         self.deadline = time.monotonic() + order.timeout if order.timeout else None
         self.last = order.last
-        self.reaped = False
+        self.exited = False
+        self.reaped: tuple[int, resource.struct_rusage] | None = None  # With its wait status.
         self.ended_by: str | None = None
         self.refused: dict[str, None] = {}
         self.peak_memory = 0
@@ -45,6 +51,8 @@ class Supervisor:
         self._control, self._server = control, server
         self._spawner, self._watchdog = spawner, watchdog
         self._commands: dict[int, _Command] = {}
+        self._killings: dict[int, processes.Killing] = {}  # By tag.
+        self._retry_at: float | None = None  # When to go on with killing and reaping.
         self._drained: list[int] = []
         self._own_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         self._null = os.open("/dev/null", os.O_RDONLY)  # The jail's: root could chmod the host's.
@@ -60,7 +68,8 @@ class Supervisor:
 
     def serve(self) -> None:
         while self._open:
-            times = [self._watchdog.due, *(c.deadline for c in self._commands.values())]
+            deadlines = (command.deadline for command in self._commands.values())
+            times = [self._watchdog.due, self._retry_at, *deadlines]
             soonest = min(filter(None, times), default=None)
             self._loop.step(None if soonest is None else soonest - time.monotonic())
             if soonest is not None and soonest <= time.monotonic():
@@ -71,6 +80,8 @@ class Supervisor:
 
     def _keep_time(self) -> None:
         now = time.monotonic()
+        if self._retry_at and self._retry_at <= now:
+            self._retry()
         for command in self._commands.values():
             if command.deadline and command.deadline <= now:
                 self._end(command.tag, "timeout")
@@ -84,6 +95,8 @@ class Supervisor:
                 self._punish(breach)
 
     def _punish(self, breach: Breach) -> None:
+        if breach.tag is None and self._killings:  # The tree that is being killed explains it.
+            return
         tag = breach.tag if breach.tag is not None else min(self._commands, default=None)
         if tag is not None:
             self._end(tag, breach.limit)
@@ -108,7 +121,7 @@ class Supervisor:
         try:
             os.chdir(order.cwd)
             stage = "exec"
-            pid = self._spawner.spawn(order, [self._null, *stdio][-3:])
+            child = self._spawner.spawn(order, [self._null, *stdio][-3:])
         except OSError as error:
             with wire.adopt(reply_to) as channel:
                 wire.offer(channel, ("failed", (stage, error.errno)))
@@ -117,14 +130,27 @@ class Supervisor:
         finally:
             wire.close_all(stdio)
         channel = wire.adopt(reply_to)
-        command = _Command(pid, self._spawner.tag, channel, order)
+        command = _Command(child, self._spawner.tag, channel, order)
         self._commands[command.tag] = command
         self._started += 1
-        self._loop.watch(command.pidfd, lambda: self._finish(command))
+        self._loop.watch(command.pidfd, lambda: self._take_exit(command))
         self._loop.watch(channel.fileno(), lambda: self._take_signal(command))
         self._watchdog.wake()
-        if order.announce:
+        if child.exec_report is not None:
+            self._loop.watch(child.exec_report, lambda: self._take_exec_report(command))
+        elif order.announce:
             wire.offer(channel, ("started", None))
+
+    def _take_exec_report(self, command: _Command) -> None:
+        if (fd := command.exec_report) is None:
+            return
+        code, command.exec_report = os.read(fd, 16), None
+        self._loop.forget(fd)
+        os.close(fd)
+        if code:
+            command.exec_error = int(code)
+        elif command.announce:
+            wire.offer(command.channel, ("started", None))
 
     def _take_signal(self, command: _Command) -> None:
         number, _ = wire.receive(command.channel)
@@ -143,10 +169,27 @@ class Supervisor:
         if command and not command.reaped:  # Until then its pid is certainly its own.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(command.pid, signal.SIGSTOP)  # Most of it, in one call.
-        if not processes.kill(lambda other: other == tag or other < self._spawner.tag):
-            self._stop()
-        if command and not command.reaped:
-            signal.pidfd_send_signal(command.pidfd, signal.SIGKILL)  # Even if it changed its tag.
+        if tag not in self._killings:
+            self._killings[tag] = processes.Killing(
+                lambda other: other == tag or other < self._spawner.tag
+            )
+        self._retry_at = time.monotonic()
+
+    def _retry(self) -> None:
+        self._retry_at = None
+        for tag, killing in list(self._killings.items()):
+            if killing.advance():
+                del self._killings[tag]
+                command = self._commands.get(tag)
+                if command and not command.exited:  # It has changed its tag.
+                    with contextlib.suppress(ProcessLookupError):
+                        signal.pidfd_send_signal(command.pidfd, signal.SIGKILL)
+            elif killing.overdue:
+                self._stop()
+            else:
+                self._retry_at = time.monotonic() + _RETRY_SECONDS
+        for command in [command for command in self._commands.values() if command.exited]:
+            self._finish(command)
 
     def _take_refusals(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -157,18 +200,36 @@ class Supervisor:
                     wire.offer(command.channel, ("refused", report[1]))
             self._stop()  # The fork server has died, and nobody would clear up after us.
 
-    def _finish(self, command: _Command) -> None:
-        _, status, rusage = os.wait4(command.pid, 0)
-        command.reaped = True
+    def _take_exit(self, command: _Command) -> None:
+        command.exited = True
+        self._loop.forget(command.pidfd)
+        self._take_exec_report(command)
+        self._finish(command)
+
+    def _reap(self, command: _Command) -> None:
+        pid, status, rusage = os.wait4(command.pid, os.WNOHANG)
+        if not pid:  # Another command traces it, and has not let go yet.
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+            return
+        command.reaped = status, rusage
         killed = os.waitstatus_to_exitcode(status) in (-signal.SIGKILL, 128 + signal.SIGKILL)
         if (killed or len(self._commands) == 1) and self._blame_for_oom(command, killed):
             self._end(command.tag, "memory")
+
+    def _finish(self, command: _Command) -> None:
+        """Report a command that has exited, once any tree that was to be killed with it is gone."""
+        if not command.reaped:
+            self._reap(command)
+        if not command.reaped or command.tag in self._killings:
+            return
         if self._refusals_waiting.poll(0):
             self._take_refusals()
-        wire.offer(command.channel, ("ended", self._report(command, status, rusage)))
+        if command.exec_error is None:
+            wire.offer(command.channel, ("ended", self._report(command, *command.reaped)))
+        else:
+            wire.offer(command.channel, ("failed", ("exec", command.exec_error)))
         del self._commands[command.tag]
-        for fd in (command.pidfd, command.channel.fileno()):
-            self._loop.forget(fd)
+        self._loop.forget(command.channel.fileno())
         os.close(command.pidfd)
         command.channel.close()
 
