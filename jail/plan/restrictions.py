@@ -1,15 +1,18 @@
 """What the profile hides and protects."""
 
+from collections.abc import Iterable, Iterator
+
 from jail.errors import ProfileError
 from jail.plan.draft import Draft
 from jail.plan.rules import Rank, within
 from jail.policy.options import Request
+from jail.policy.patterns import is_pattern
 
 
 def add(draft: Draft, request: Request) -> None:
-    for given in request.profile.protect:
+    for given in _names(draft, request.profile.protect):
         draft.restrict(draft.locate(given), "protect", f"workspace.protect has {given}", Rank.READ)
-    for given in request.profile.hide:
+    for given in _names(draft, request.profile.hide):
         path = draft.host.resolve(draft.locate(given))
         if not path.links and (
             path.path == "/" or within(path.path, "/proc") or path.path == "/dev"
@@ -22,3 +25,18 @@ def add(draft: Draft, request: Request) -> None:
             draft.warnings.append(f"nothing to hide at {draft.locate(given)}")
     for source in request.profile.sources:
         draft.restrict(source, "protect", "the profile in use", Rank.SAFEGUARD)
+    if any(map(is_pattern, request.profile.hide + request.profile.protect)):
+        from jail.plan import matches
+
+        matches.add(draft, request)
+
+
+def _names(draft: Draft, entries: Iterable[str]) -> Iterator[str]:
+    """The plain names, and the patterns that exist as written, such as `pages/[id].tsx`."""
+    for given in entries:
+        if not is_pattern(given):
+            yield given
+            continue
+        found = draft.host.resolve(draft.locate(given))
+        if found.mode and not draft.planted_link(found):
+            yield given

@@ -1,0 +1,150 @@
+"""Rules for what the profile's patterns match. Imported only for a profile that has one."""
+
+import os
+import time
+import weakref
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jail.errors import ProfileError
+from jail.plan import system
+from jail.plan.draft import Draft
+from jail.plan.host import Host
+from jail.plan.rules import Rank, Rule, within
+from jail.plan.search import KEYS, Entry, Search, State, Walk
+from jail.policy import patterns
+from jail.policy.options import Request
+from jail.policy.profile import Profile
+
+_TICK_NS = 11_000_000  # The kernel's clock for file times moves at least this often.
+_MOST_WARNINGS = 10
+
+
+class Searched(NamedTuple):
+    search: Search
+    found: frozenset[str]
+
+
+_by_host: weakref.WeakKeyDictionary[Host, Searched] = weakref.WeakKeyDictionary()
+
+
+def searched(host: Host) -> Searched:
+    """What the plan that was made from `host` looked for, and found."""
+    return _by_host[host]
+
+
+def add(draft: Draft, request: Request) -> None:
+    """Call after the grants and the plain names are in the draft."""
+    entries = list(_entries(draft, request.profile))
+    hidden = {rule.path for rule in draft.rules if rule.access == "hide"}
+    hidden |= {draft.host.resolve(path).path for path in draft.host.state_dirs}
+    search = Search(entries, _roots(draft, entries), hidden)
+    walk = Walk(search, _Noter(draft.host).note)
+    walk.everything()
+    _by_host[draft.host] = Searched(search, frozenset(walk.found))
+    for rule in walk.found.values():
+        if draft.host.resolve(rule.path).links:
+            draft.rules.append(rule)  # On the link itself: a jail may have chosen its target.
+        else:
+            draft.restrict(rule.path, rule.access, rule.why, rule.rank)
+    draft.warnings += list(_open_targets(draft, search, walk))[:_MOST_WARNINGS]
+    draft.warnings += _without_effect(draft, request, entries, walk)
+
+
+def _entries(draft: Draft, profile: Profile) -> Iterator[Entry]:
+    """An entry stays a pattern if it also exists as written: a jail can make a file `*.pem`."""
+    for access, key in KEYS.items():
+        for given in filter(patterns.is_pattern, getattr(profile, access)):
+            try:
+                pattern = patterns.parse(given)
+            except ValueError as error:
+                if draft.host.resolve(draft.locate(given)).mode:
+                    continue
+                raise ProfileError(f"{key}: {given} is not a valid pattern: {error}") from None
+            base = draft.host.resolve(draft.locate(pattern.base))
+            link = draft.planted_link(base)
+            if link and pattern.negated:
+                continue  # Followed, the link would let a jail choose what is left open.
+            if link:
+                raise ProfileError(
+                    f"{key}: {given} leads through the link {link}, which jailed code could have "
+                    f"made; if you mean {base.path}, start the pattern there"
+                )
+            if within(base.path, "/proc") or base.path == "/dev":
+                raise ProfileError(f"{key}: {given} cannot apply: the jail has its own {base.path}")
+            yield Entry(given, access, pattern, base.path)
+
+
+def _roots(draft: Draft, entries: list[Entry]) -> dict[str, bool]:
+    """The grants, and where patterns start outside them, as in a toolchain or in /usr."""
+    granted: dict[str, bool] = {}
+    for rule in sorted(draft.rules, key=lambda rule: rule.rank):
+        if rule.access in ("read", "write") and rule.rank >= Rank.WORKSPACE:
+            granted[rule.path] = rule.access == "write"
+    others = {}
+    for base in sorted({e.base for e in entries if e.access == "hide" and not e.pattern.negated}):
+        if any(within(base, root) for root in (*granted, *others)):
+            continue
+        is_system = any(within(base, top) for top in (*system.DIRECTORIES, "/etc"))
+        is_above = any(within(path, base) for path in (*granted, draft.host.home))
+        if (is_system or not is_above) and os.access(base, os.X_OK):
+            others[base] = False
+    return granted | others
+
+
+class _Noter:
+    """Makes a plan go stale when a directory that was searched changes."""
+
+    def __init__(self, host: Host) -> None:
+        self._host, self._waited = host, False
+
+    def note(self, directory: str, state: State) -> None:
+        # Not `Host.names`, whose budget for following links is too small for a large project.
+        self._host._files.note_content(directory)
+        if not self._waited and time.time_ns() - os.lstat(directory).st_ctime_ns < _TICK_NS:
+            self._waited = True
+            time.sleep(_TICK_NS / 1e9)  # Another change within the tick would leave the same time.
+
+
+def _open_targets(draft: Draft, search: Search, walk: Walk) -> Iterator[str]:
+    """Warn of each matching link whose target the jail can still reach under its own name."""
+    covers: list[Rule] | None = None
+    for rule in walk.found.values():
+        target = draft.host.resolve(rule.path)
+        if not (target.links and target.mode):
+            continue
+        roots = [root for root, write in search.roots.items() if write or rule.access == "hide"]
+        if covers is None:
+            covers = [other for other in draft.rules if other.access in KEYS]
+        enough = (other.path for other in covers if other.access in ("hide", rule.access))
+        is_granted = any(within(target.path, root) for root in roots)
+        if is_granted and not any(within(target.path, path) for path in enough):
+            yield (
+                f"{rule.why}, which matches the link {rule.path} but not its target; "
+                f"to {rule.access} that too, add {target.path}"
+            )
+
+
+def _without_effect(
+    draft: Draft, request: Request, entries: list[Entry], walk: Walk
+) -> Iterator[str]:
+    started = set()
+    for given, access, pattern, base in entries:
+        if not pattern.negated:
+            started.add(access)
+        if given in walk.used or draft.host.resolve(draft.locate(given)).mode:
+            continue
+        if pattern.negated:
+            if access not in started:
+                yield f"{KEYS[access]}: {given} does nothing: ! only excepts from earlier patterns"
+        elif given.startswith("/") and _meant_for_workspace(draft, pattern, base):
+            yield f"{KEYS[access]}: {given} starts at the root; for the workspace, write .{given}"
+        elif access == "hide" and given in request.hide_options:
+            yield f"nothing to hide: {given} matches nothing"
+
+
+def _meant_for_workspace(draft: Draft, pattern: patterns.Pattern, base: str) -> bool:
+    """In a .gitignore file, a leading slash means the top of the project."""
+    if base == "/":
+        return len(pattern.globs) == 1
+    return not draft.host.resolve(base).mode and draft.host.resolve(draft.workspace + base).is_dir

@@ -1,0 +1,222 @@
+"""Searching granted trees for what the patterns of `hide` and `protect` match.
+
+Jailed code may have written these trees, so the search follows no link and is bounded.
+"""
+
+import collections
+import errno
+import os
+import shlex
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+from jail.errors import SetupError
+from jail.plan.rules import Rank, Rule, within
+from jail.policy.patterns import Glob, Pattern
+from jail.text import printable
+
+MAX_ENTRIES = 2_000_000
+MAX_DEPTH = 100
+MAX_MATCHES = 2048  # Each is a mount, and so is each writable directory above it.
+MAX_CPU_SECONDS = 30
+
+KEYS = {"hide": "files.hide", "protect": "workspace.protect"}
+_GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+
+# The patterns that can still match below a directory, in the profile's order. Each pair is a
+# pattern's number, and the position of the glob that the directory's entries are to match.
+State = tuple[tuple[int, int], ...]
+
+
+class Entry(NamedTuple):
+    """A pattern of the profile, placed on this host."""
+
+    given: str
+    access: str  # "hide" or "protect".
+    pattern: Pattern
+    base: str  # Absolute, and without links.
+
+
+class Search:
+    """What to look for, and where. It never changes, so jails can share it."""
+
+    def __init__(self, entries: list[Entry], roots: Mapping[str, bool], hidden: set[str]) -> None:
+        """`roots` says of each tree whether it is writable. `hidden` needs no search."""
+        self.entries, self.roots, self.skipped = entries, roots, hidden | roots.keys()
+        self._hidden = hidden
+        self._globs: list[tuple[Glob | str | None, ...]] = [
+            (*filter(None, entry.base.split("/")), *entry.pattern.globs) for entry in entries
+        ]
+
+    def starts(self) -> Iterator[tuple[str, State]]:
+        """Each root in which something can match. A root is granted by name, and never matches."""
+        for root, writable in self.roots.items():
+            wanted = (n for n, e in enumerate(self.entries) if writable or e.access == "hide")
+            state = self._settled({(number, 0) for number in wanted})
+            for name in filter(None, root.split("/")):
+                state = self.step(state, name, True)[1]
+            if state and root not in self._hidden:
+                yield root, state
+
+    def step(self, state: State, name: str, is_dir: bool) -> tuple[list[int], State]:
+        """The numbers of the patterns that match a directory's entry, and the state inside it."""
+        matched, inside = [], set()
+        for number, position in state:
+            globs = self._globs[number]
+            glob, is_last = globs[position], position == len(globs) - 1
+            if glob is None:
+                # As in git. Otherwise `*.lock` would catch git's own locks, and `*key*` a branch.
+                if is_dir and (name != ".git" or is_last):
+                    inside.add((number, position))
+            elif not (name == glob if isinstance(glob, str) else glob.matches(name)):
+                continue
+            elif is_dir and not is_last:
+                inside.add((number, position + 1))
+            if is_last and (is_dir or not self.entries[number].pattern.directories_only):
+                matched.append(number)
+        return matched, self._settled(inside) if inside else ()
+
+    def _settled(self, pairs: set[tuple[int, int]]) -> State:
+        """Let `**` match no directory, and drop the patterns that cannot make a difference."""
+        for number, position in list(pairs):
+            if self._globs[number][position] is None and position + 1 < len(self._globs[number]):
+                pairs.add((number, position + 1))
+        kept: dict[str, list[tuple[int, int]]] = {access: [] for access in KEYS}
+        for number, position in sorted(pairs):
+            entry = self.entries[number]
+            if entry.pattern.negated and self._takes_all(number, position):
+                kept[entry.access].clear()
+            elif kept[entry.access] or not entry.pattern.negated:
+                kept[entry.access].append((number, position))
+        return (*kept["hide"], *kept["protect"])
+
+    def _takes_all(self, number: int, position: int) -> bool:
+        """Whether only a final `**` is left of the pattern."""
+        only_some = self.entries[number].pattern.directories_only
+        return self._globs[number][position:] == (None,) and not only_some
+
+    def deciding(self, matched: list[int], inside: State) -> Entry | None:
+        """In each list the last match decides, and hiding beats protection."""
+        for access in KEYS:
+            last = [self.entries[n] for n in matched if self.entries[n].access == access][-1:]
+            if last and not last[0].pattern.negated:
+                return last[0]
+            # With no exception after it, `name/**` takes one mount, which holds new files too.
+            for number, position in reversed(self.only(access, inside)):
+                if self.entries[number].pattern.negated:
+                    break
+                if self._takes_all(number, position):
+                    return self.entries[number]
+        return None
+
+    def only(self, access: str, state: State) -> State:
+        return tuple(pair for pair in state if self.entries[pair[0]].access == access)
+
+
+class Walk:
+    """One bounded pass. Raises SetupError rather than leave a match out."""
+
+    def __init__(self, search: Search, entering: Callable[[str, State], None]) -> None:
+        """`entering` hears of each directory before it is listed, so it can miss no change."""
+        self.found: dict[str, Rule] = {}
+        self.used: set[str] = set()  # The patterns that matched something.
+        self._search, self._entering = search, entering
+        self._pending: list[tuple[str, State]] = []
+        self._entries, self._deadline = 0, time.thread_time() + MAX_CPU_SECONDS
+        self._sizes = collections.Counter[str]()
+
+    def everything(self) -> None:
+        self._pending += self._search.starts()
+        self._descend()
+
+    def one(self, directory: str, state: State, name: str, is_dir: bool) -> None:
+        """Look at one entry of a directory, and at all that is below it."""
+        self._visit(directory, state, name, is_dir)
+        self._descend()
+
+    def _descend(self) -> None:
+        while self._pending:
+            directory, state = self._pending.pop()
+            if directory.count("/") > MAX_DEPTH:
+                problem = f"is more than {MAX_DEPTH} directories deep"
+                raise self._too_much(problem, self._branch(directory), state)
+            try:
+                self._list(directory, state)
+            except OSError as error:
+                if error.errno == errno.ENAMETOOLONG:
+                    branch = self._branch(directory)
+                    raise self._too_much("holds too long a path", branch, state) from None
+                if error.errno not in _GONE:
+                    problem = f"cannot be searched ({error.strerror})"
+                    raise self._too_much(problem, directory, state) from None
+
+    def _list(self, directory: str, state: State) -> None:
+        self._entering(directory, state)
+        fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            os.stat(".", dir_fd=fd)  # Fails if the names can be listed but not reached.
+            with os.scandir(fd) as entries:
+                for entry in entries:
+                    self._visit(directory, state, entry.name, entry.is_dir(follow_symlinks=False))
+        finally:
+            os.close(fd)
+
+    def _visit(self, directory: str, state: State, name: str, is_dir: bool) -> None:
+        self._spend(directory, state)
+        matched, inside = self._search.step(state, name, is_dir)
+        if not matched and not inside:
+            return
+        path = f"{directory}/{name}"
+        self.used.update(self._search.entries[number].given for number in matched)
+        if path in self._search.skipped:
+            return
+        if entry := self._search.deciding(matched, inside):
+            self._add(path, is_dir, entry, state)
+            if entry.access == "hide":
+                return
+            inside = self._search.only("hide", inside)
+        if inside:
+            self._pending.append((path, inside))
+
+    def _add(self, path: str, is_dir: bool, entry: Entry, state: State) -> None:
+        why = f"{KEYS[entry.access]} has {entry.given}"
+        # At this rank, `jail why` advises what does lift it: a grant of the exact path.
+        self.found[path] = Rule(path, entry.access, why, Rank.SAFEGUARD, is_dir, path)
+        self.used.add(entry.given)
+        if len(self.found) > MAX_MATCHES:
+            branch = self._largest(collections.Counter(map(os.path.dirname, self.found)))
+            raise self._too_much(f"takes the matches past {MAX_MATCHES}", branch, state)
+
+    def _spend(self, directory: str, state: State) -> None:
+        self._entries += 1
+        self._sizes[directory] += 1
+        if self._entries > MAX_ENTRIES:
+            problem = f"takes the search past {MAX_ENTRIES} entries"
+            raise self._too_much(problem, self._largest(self._sizes), state)
+        if self._entries % 64 == 0 and time.thread_time() > self._deadline:
+            problem = f"takes the search past {MAX_CPU_SECONDS} s of CPU time"
+            raise self._too_much(problem, self._largest(self._sizes), state)
+
+    def _branch(self, path: str) -> str:
+        """The directory at the top of a root that `path` is in."""
+        root = max((root for root in self._search.roots if within(path, root)), key=len)
+        return "/".join(path.split("/")[: root.count("/") + 2])
+
+    def _largest(self, sizes: Mapping[str, int]) -> str:
+        branches = collections.Counter[str]()
+        for directory, size in sizes.items():
+            branches[self._branch(directory)] += size
+        return branches.most_common(1)[0][0]
+
+    def _too_much(self, problem: str, directory: str, state: State) -> SetupError:
+        entry = self._search.entries[state[0][0]]
+        fix = "narrow the pattern"
+        if directory not in self._search.roots:
+            exception = "!" + "".join(f"\\{c}" if c in "\\*?[{" else c for c in directory) + "/**"
+            fix += (
+                f", hide the directory with --hide {shlex.quote(directory)}, or leave it open "
+                f"by adding {shlex.quote(exception)} to {KEYS[entry.access]}"
+            )
+        cause = f"{KEYS[entry.access]}: cannot apply {entry.given} in full: {directory} {problem}"
+        return SetupError(printable(f"{cause}; {fix}"))
