@@ -1,7 +1,7 @@
 """`jail audit`."""
 
 import datetime
-import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,25 +9,34 @@ import click
 
 from jail import places
 from jail.audit.reading import RISKS, Chain, Filter, Reader
-from jail.cli import console
+from jail.cli import console, output
 from jail.policy import values
+
+_ISO_DATE = re.compile(r"\d{4}-|\d{4}W|\d{8}($|[T ]\d)")
 
 
 def _moment(ctx: click.Context, param: click.Parameter, text: str | None) -> str | None:
     if text is None:
         return None
     try:
-        try:
-            at = datetime.datetime.now(datetime.UTC) - datetime.timedelta(
-                seconds=values.duration(text) or 0
-            )
-        except ValueError:
-            at = datetime.datetime.fromisoformat(text)
-        return f"{at.astimezone(datetime.UTC):%Y-%m-%dT%H:%M:%S.%fZ}"
+        at = _time(text.strip()).astimezone(datetime.UTC)
     except (ValueError, OverflowError):
         raise click.BadParameter(
-            "give an age such as 2h, or a time such as 2030-01-31T09:00."
+            f"{values.shown(text)} is neither an age with its unit, such as 30m, 2h or 7d, nor a "
+            "date or time, such as 2030-01-31 or 2030-01-31T09:00."
         ) from None
+    return at.isoformat(timespec="microseconds").replace("+00:00", "Z")
+
+
+def _time(text: str) -> datetime.datetime:
+    """A bare 2026 or 0800 is no number of seconds here, and 1M may well mean a month."""
+    if _ISO_DATE.match(text):
+        return datetime.datetime.fromisoformat(text)
+    if not text[-1:].isalpha() or text.endswith("M"):
+        raise ValueError("ambiguous")
+    if (age := values.duration(text)) is None:
+        raise ValueError("no age")
+    return datetime.datetime.now(datetime.UTC) - datetime.timedelta(seconds=age)
 
 
 def _filters(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -80,12 +89,18 @@ def check() -> int:
 
 @audit.command()
 @_filters
-@click.option("-o", "--output", metavar="FILE.html", required=True, type=click.Path(dir_okay=False))
-def report(output: str, **wanted: str | None) -> None:
+@click.option(
+    "-o",
+    "--output",
+    "file",
+    metavar="FILE.html",
+    required=True,
+    type=click.Path(dir_okay=False, readable=False),
+)
+def report(file: str, **wanted: str | None) -> None:
     """Write one self-contained HTML page."""
     from jail.audit import page
 
     with Reader(places.state_dir()) as reader:
         text = page.render(reader, Filter(**wanted))
-    with open(output, "w", encoding="utf-8", opener=lambda p, f: os.open(p, f, 0o600)) as file:
-        file.write(text)
+    output.write(file, text, 0o600)

@@ -21,6 +21,7 @@ _MODULES = {
     "apply": "stages",
     "discard": "stages",
     "audit": "audit",
+    "untrusted": "untrusted",
     "ps": "ps",
     "kill": "ps",
     "doctor": "doctor",
@@ -43,8 +44,14 @@ class _Commands(click.Group):
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(jail.__version__, message="jail %(version)s")
-def commands() -> None:
+@click.pass_context
+def commands(ctx: click.Context) -> None:
     """Run untrusted commands in a closed-by-default jail."""
+    # These use the state directory without making a plan, which would check it.
+    if _MODULES.get(ctx.invoked_subcommand or "") in ("stages", "audit"):
+        from jail.plan import programs, secrets
+
+        secrets.refuse_planted_state(programs.outside_a_plan())
 
 
 def dispatch(words: list[str]) -> int:

@@ -13,7 +13,10 @@ import jail
 from jail import places
 from jail.cli import console, options
 from jail.errors import ProfileError
+from jail.plan import own_code, untrusted
 from jail.plan import unit as units
+from jail.plan.draft import Draft
+from jail.plan.host import Host
 from jail.plan.rules import within
 from jail.policy.options import Request
 from jail.policy.options import command as checked_command
@@ -60,6 +63,11 @@ def unit(ctx: click.Context, /, name: str, command: tuple[str, ...], **given: An
     console.show_lines(units.text(service))
     if any(within(path, grant) for path in ours for grant in writable):
         console.say("warning: jail is installed where this unit can write; install it elsewhere")
+    draft = Draft(Host(), "/nonexistent", None)
+    for path in (*ours, *own_code.paths(), *request.profile.sources):
+        if tree := draft.earlier_tree(draft.host.resolve(path)):
+            console.say(f"warning: this unit relies on {path}, and {untrusted.reason(tree)}")
+            break
 
 
 def _words(parameters: list[click.Parameter], values: dict[str, Any]) -> Iterator[str]:
@@ -98,7 +106,7 @@ def _profile(given: str, request: Request) -> str:
 def _program() -> tuple[str, ...]:
     if os.path.basename(sys.argv[0]) == "jail":
         return (os.path.abspath(sys.argv[0]),)
-    return sys.executable, "-m", "jail"
+    return sys.executable, "-P", "-m", "jail"  # -P keeps the current directory off the path.
 
 
 def _home(user: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from jail.cli import console, options
+from jail.cli import console, options, output
 from jail.verifier.report import Check
 from jail.verifier.run import examine
 
@@ -20,6 +20,8 @@ from jail.verifier.run import examine
 def verify(as_json: bool, junit: str | None, **given: Any) -> int:
     """Try every forbidden action under this profile. Exits 0 only if each held or is granted."""
     request = options.request(given)
+    if junit:
+        output.check(junit, request.workspace)  # Before the wait.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the canaries are removed.
 
     def progress(check: Check) -> None:
@@ -42,6 +44,5 @@ def verify(as_json: bool, junit: str | None, **given: Any) -> int:
         for warning in report.warnings:
             console.say(f"warning: {warning}")
     if junit:
-        with open(junit, "w", encoding="utf-8") as file:
-            file.write(report.to_junit())
+        output.write(junit, report.to_junit(), workspace=request.workspace)
     return 0 if report else 1

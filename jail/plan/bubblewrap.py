@@ -1,10 +1,11 @@
 """Bubblewrap's command line. vendor-bwrap-notes.md gives the reason for each flag."""
 
 from jail.errors import SetupError
-from jail.plan import programs, system
+from jail.plan import programs, system, untrusted
 from jail.plan.draft import Draft
 from jail.plan.host import Account
 from jail.plan.rules import within
+from jail.text import printable
 
 INSTALL = "install it: `sudo apt-get install bubblewrap`, or your distribution's equivalent"
 _NAMESPACES = ("user", "pid", "net", "ipc", "uts", "cgroup")
@@ -16,6 +17,7 @@ def arguments(draft: Draft, who: Account, system_dirs: list[str]) -> tuple[str, 
     search = draft.host.search_path() or list(system.DEFAULT_PATH)
     found = next(programs.which(draft, "bwrap", search), None)
     if found is None:
+        _refuse_untrusted(draft, search)
         raise SetupError(f"bubblewrap (bwrap) is not on PATH; {INSTALL}")
     words = [found[1].path, *(f"--unshare-{name}" for name in _NAMESPACES), "--die-with-parent"]
     words += ["--uid", str(who.uid), "--gid", str(who.gid), "--hostname", system.HOSTNAME]
@@ -25,6 +27,15 @@ def arguments(draft: Draft, who: Account, system_dirs: list[str]) -> tuple[str, 
     for link, text in top_links(draft).items():
         words += ["--symlink", text, link]
     return tuple(words)
+
+
+def _refuse_untrusted(draft: Draft, search: list[str]) -> None:
+    for directory in search:
+        found = draft.host.resolve(f"{directory}/bwrap")
+        if found.is_program:
+            tree = draft.earlier_tree(found)
+            why = untrusted.reason(tree) if tree else f"jailed code could write it; {INSTALL}"
+            raise SetupError(printable(f"refusing to run {directory}/bwrap: {why}"))
 
 
 def top_links(draft: Draft) -> dict[str, str]:

@@ -25,6 +25,7 @@ class Draft:
         self.executed: list[str] = []
         self.tainted = [workspace]  # This jail's workspace, and the trees that it can write.
         self._record = untrusted.Record(host)
+        self._explained: set[str] = set()
 
     def locate(self, given: str) -> str:
         """A profile's path as an absolute one: ~ expands, and the rest start at the workspace."""
@@ -47,6 +48,23 @@ class Draft:
     def is_trusted(self, found: Resolved) -> bool:
         return not self.is_tainted(found.path) and self.planted_link(found) is None
 
+    def earlier_tree(self, found: Resolved) -> str | None:
+        """The recorded tree that makes `found` untrusted, unless this jail's own trees do too."""
+        names = [*(link for link, _ in found.links), found.path]
+        if any(map(self.is_workspace_or_writable, names)):
+            return None
+        return next(filter(None, map(self._record.tree_of, names)), None)
+
+    def accepts(self, found: Resolved, name: str) -> bool:
+        """As `is_trusted`, but it warns, once for each tree, if an earlier jail is the cause."""
+        if self.is_trusted(found):
+            return True
+        tree = self.earlier_tree(found)
+        if found.mode and tree and tree not in self._explained:
+            self._explained.add(tree)
+            self.warnings.append(f"{name} is not used: {untrusted.reason(tree)}")
+        return False
+
     def grant(self, found: Resolved, access: str, why: str, rank: Rank, code: str = "") -> None:
         """Add a rule, and the links that let the jail reach it under the name it was given."""
         self.rules.append(Rule(found.path, access, why, rank, found.is_dir, found.path, code))
@@ -56,7 +74,8 @@ class Draft:
         """Make `path` readable if it exists and no jailed code had a say in where it leads."""
         found = self.host.resolve(path)
         usable = (found.is_dir or found.is_file) and not within(self.host.home, found.path)
-        if usable and self.is_trusted(found) and all(map(self._may_enter, ancestors(found.path))):
+        usable = usable and self.accepts(found, path)
+        if usable and all(map(self._may_enter, ancestors(found.path))):
             self.grant(found, "read", why, Rank.SYSTEM)
 
     def _may_enter(self, directory: str) -> bool:

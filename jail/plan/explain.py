@@ -6,6 +6,7 @@ import stat
 from typing import NamedTuple
 
 from jail.plan import elf, programs
+from jail.plan.draft import Draft
 from jail.plan.host import Host, walk
 from jail.plan.plan import Plan
 from jail.plan.rules import Rank, Rule, decide, within
@@ -85,6 +86,12 @@ def execution(plan: Plan, name: str, search: str | None = None) -> Verdict:
 
 def unlisted(plan: Plan, name: str, path: str) -> Verdict:
     rule = f"not in the program allowlist (exec.allow) of profile {plan.profile.name}"
+    draft = Draft(Host(), plan.workspace, None)
+    on_path = (draft.host.resolve(f"{entry}/{name}") for entry in draft.host.search_path())
+    skipped = any(found.path == path and draft.earlier_tree(found) for found in on_path)
+    if skipped and "/" not in name:  # A name is never looked up where an earlier jail could write.
+        hint = f"run it by its path, with --allow-exec {shlex.quote(path)}"
+        return Verdict(False, path, rule, hint)
     return Verdict(False, path, rule, f"allow it with --allow-exec {shlex.quote(name)}")
 
 

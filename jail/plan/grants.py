@@ -1,13 +1,17 @@
 """The workspace and the profile's own file rules, with the grants that are never accepted."""
 
 import os
+import shlex
 import stat
 
+from jail import places
 from jail.errors import ProfileError
+from jail.plan import secrets, untrusted
 from jail.plan.draft import Draft
 from jail.plan.host import Account, Host, Resolved
 from jail.plan.rules import Rank, within
 from jail.policy.options import Request
+from jail.policy.profile import Profile
 
 _SOCKET_NAMES = ("docker.sock", "podman.sock", "containerd.sock", "crio.sock")
 _CONTROL_SOCKETS = """
@@ -30,6 +34,8 @@ def find_workspace(host: Host, request: Request) -> Resolved:
 def add(draft: Draft, request: Request, account: Account) -> None:
     profile = request.profile
     draft.tainted += (draft.host.resolve(draft.locate(path)).path for path in profile.write)
+    secrets.refuse_planted_state(draft)
+    _refuse_planted_profiles(draft, profile)
     if profile.workspace_mode != "none":
         found = find_workspace(draft.host, request)
         refuse_planted(draft, found, "the workspace")
@@ -71,10 +77,31 @@ def _granted(draft: Draft, given: str, access: str, account: Account) -> Resolve
 
 def refuse_planted(draft: Draft, found: Resolved, what: str) -> None:
     if link := draft.planted_link(found):
-        raise ProfileError(
+        message = (
             f"{what} leads through the link {link}, which jailed code could have made; "
             f"if you mean {found.path}, name that"
         )
+        if tree := draft.earlier_tree(found):
+            message += f" ({untrusted.reason(tree)})"
+        raise ProfileError(message)
+
+
+def _refuse_planted_profiles(draft: Draft, profile: Profile) -> None:
+    """A file that the user names is their choice. One that jail finds by name must be theirs."""
+    host, record = draft.host, untrusted.Record(draft.host)
+    for source in profile.sources:
+        found = host.resolve(source)
+        if os.path.dirname(source) not in places.profile_dirs():
+            refuse_planted(draft, found, f"the profile {source}")
+        if found.path not in secrets.named_sources(host, profile):
+            continue
+        names = (found.path, *(link for link, _ in found.links))
+        tree = next(filter(None, map(record.tree_of, names)), None)
+        if tree and not untrusted.is_approved(host, found.path):
+            raise ProfileError(
+                f"refusing the profile {source}: an earlier jail could write {tree}; "
+                f"read it, then run `jail untrusted clear {shlex.quote(found.path)}`"
+            )
 
 
 def _device(draft: Draft, given: str) -> Resolved:

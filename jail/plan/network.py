@@ -70,7 +70,7 @@ def _bundle(draft: Draft) -> str:
     """The system's authorities and any that the caller adds: certificates only, never a key."""
     named = [path for name in _TRUST if (path := draft.host.variable(name))]
     found = (draft.host.resolve(os.path.abspath(path)) for path in (*_SYSTEM_BUNDLES, *named))
-    paths = dict.fromkeys(entry.path for entry in found if draft.is_trusted(entry))
+    paths = dict.fromkeys(entry.path for entry in found if draft.accepts(entry, entry.path))
     texts = (draft.host.read(path, 1 << 22) for path in paths)
     blocks = dict.fromkeys(block for text in texts for block in re.findall(_CERTIFICATE, text))
     return "".join(block.decode() + "\n" for block in blocks)

@@ -20,19 +20,20 @@ class Allowed(NamedTuple):
 
 
 def trusted_path(draft: Draft) -> list[str]:
-    """Where a program's name may be looked up: never where jailed code could have put one.
+    """Where a program's name may be looked up: never where jailed code could have put one."""
+    return [entry for entry in _search_path(draft) if draft.is_trusted(draft.host.resolve(entry))]
 
-    Shims are shell scripts that choose a program, so the program behind them is used instead.
-    """
+
+def _search_path(draft: Draft) -> list[str]:
+    """Shims are shell scripts that choose a program, so the program behind them is used instead."""
     entries = dict.fromkeys([*draft.host.search_path(), *system.DEFAULT_PATH])
-    found = ((entry, draft.host.resolve(entry)) for entry in entries)
-    return [e for e, at in found if at.is_dir and draft.is_trusted(at) and not e.endswith("/shims")]
+    return [e for e in entries if draft.host.resolve(e).is_dir and not e.endswith("/shims")]
 
 
 def which(draft: Draft, name: str, directories: list[str]) -> Iterator[tuple[str, Resolved]]:
     for directory in directories:
         found = draft.host.resolve(f"{directory}/{name}")
-        if found.is_program and draft.is_trusted(found):
+        if found.is_program and draft.accepts(found, f"{directory}/{name}"):
             yield directory, found
 
 
@@ -53,20 +54,21 @@ def outside_a_plan() -> Draft:
     except FileNotFoundError:
         here = "/"
     draft = Draft(host, here, None)
-    if within(host.home, here) or within("/usr/bin", here):
+    if within(host.home, here) or within("/usr/bin", here) or here == "/dev":
         draft.tainted.clear()  # No jail can have had it as its workspace.
     return draft
 
 
 def add(draft: Draft, names: tuple[str, ...], account: Account) -> Allowed:
     search, used = trusted_path(draft), set()
+    everywhere = _search_path(draft)  # `which` skips what is untrusted there, and says why.
     programs: list[Resolved] = []
     for name in names:
         if "/" in name:
             matches = [_by_path(draft, name, account)]
         else:
             # A name that is not installed is no error: one profile serves many machines.
-            named = list(which(draft, name, search))
+            named = list(which(draft, name, everywhere))
             used |= {directory for directory, _ in named}
             matches = [found for _, found in named]
         for found in matches:
@@ -94,12 +96,14 @@ def _by_path(draft: Draft, name: str, account: Account) -> Resolved:
 def _add_companions(draft: Draft, program: Resolved, search: list[str]) -> elf.Needs:
     needs = elf.needs(draft.host, program.path)
     if draft.is_tainted(program.path):  # Its header must earn nothing but the system's loader.
+        if needs.library_dirs:
+            draft.accepts(program, f"the library path of {program.path}")
         return elf.Needs(needs.loader)
     prefix, name = os.path.dirname(os.path.dirname(program.path)), os.path.basename(program.path)
     libraries = list(needs.library_dirs)
     if name == "git":
         for helpers in (draft.host.resolve(f"{prefix}/{path}") for path in _GIT_HELPERS):
-            if helpers.is_dir and draft.is_trusted(helpers):
+            if helpers.is_dir and draft.accepts(helpers, helpers.path):
                 draft.grant(helpers, "read", "git's helpers", Rank.PROGRAM, "run")
     elif name.startswith("python3."):
         own = [f"{prefix}/{lib}/{name}" for lib in ("lib", "lib64")]
@@ -127,6 +131,6 @@ def _add_loader(draft: Draft, path: str, search: list[str]) -> bytes:
 def _add_libraries(draft: Draft, directory: str, search: list[str]) -> None:
     found = draft.host.resolve(directory)
     holds_programs = any(within(draft.host.resolve(entry).path, found.path) for entry in search)
-    if found.is_dir and draft.is_trusted(found) and not holds_programs:
+    if found.is_dir and draft.accepts(found, directory) and not holds_programs:
         why = "libraries of an allowed program"
         draft.rules.append(Rule(found.path, "libs", why, Rank.PROGRAM, origin=found.path))

@@ -1,7 +1,15 @@
 """Places that stay hidden inside a grant, unless they are granted by exact path."""
 
+import os
+
+from jail import places
+from jail.errors import ProfileError
+from jail.plan import untrusted
 from jail.plan.draft import Draft
+from jail.plan.host import Host
 from jail.plan.rules import Rank
+from jail.policy import loading
+from jail.policy.profile import Profile
 
 _LOCATIONS = """
 ~/.ssh ~/.gnupg ~/.aws ~/.azure ~/.kube ~/.docker ~/.netrc ~/.npmrc ~/.pypirc ~/.pgpass
@@ -22,6 +30,30 @@ _VARIABLES = ("SSH_AUTH_SOCK", "XAUTHORITY", "CREDENTIALS_DIRECTORY")
 def locations(draft: Draft) -> list[str]:
     named = (draft.host.variable(name) or "" for name in _VARIABLES)
     return [*map(draft.locate, _LOCATIONS.split()), *(p for p in named if p.startswith("/"))]
+
+
+def named_profiles(host: Host) -> list[str]:
+    """The real path of each profile that can be used by name."""
+    return [host.resolve(path).path for path in loading.available().values()]
+
+
+def named_sources(host: Host, profile: Profile) -> list[str]:
+    """The real paths of those of a profile's files that are in the user's or the system's set."""
+    directories = set(places.profile_dirs()) - {places.shipped_profiles()}
+    return [host.resolve(s).path for s in profile.sources if os.path.dirname(s) in directories]
+
+
+def refuse_planted_state(draft: Draft) -> None:
+    """A jail that had another state directory could have forged this one's stages and records."""
+    host = draft.host
+    found = host.resolve(host.state_dir)
+    if link := draft.planted_link(found):
+        raise ProfileError(
+            f"jail's state directory leads through the link {link}, which jailed code could have "
+            f"made; if you mean {found.path}, set STATE_DIRECTORY to that"
+        )
+    if tree := untrusted.Record(host, others_only=True).tree_of(found.path):
+        raise ProfileError(f"refusing the state directory {found.path}: {untrusted.reason(tree)}")
 
 
 def add(draft: Draft) -> None:

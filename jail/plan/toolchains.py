@@ -6,7 +6,7 @@ import re
 from jail.plan import secrets
 from jail.plan.draft import Draft
 from jail.plan.host import Resolved
-from jail.plan.rules import within
+from jail.plan.rules import Rank, within
 
 _WHY = "files.toolchains"
 _TOOLS = """
@@ -31,6 +31,8 @@ def add(draft: Draft, system_dirs: list[str]) -> None:
             continue
         if not draft.is_trusted(directory):
             venvs.append(entry)
+            if not _is_granted(draft, directory.path):
+                draft.accepts(directory, f"{entry}, on PATH,")
         elif entry.endswith("/shims"):
             _offer_parts(draft, os.path.dirname(entry), _MANAGER_PARTS)
         else:
@@ -40,6 +42,10 @@ def add(draft: Draft, system_dirs: list[str]) -> None:
                     _add_tool(draft, f"{entry}/{name}", tool)
     for directory_name in venvs:
         _add_behind_venv(draft, draft.host.resolve(f"{directory_name}/python"))
+
+
+def _is_granted(draft: Draft, path: str) -> bool:
+    return any(rule.rank == Rank.READ and within(path, rule.path) for rule in draft.rules)
 
 
 def _offer_parts(draft: Draft, root: str, parts: str) -> None:
@@ -53,7 +59,7 @@ def _is_shared(draft: Draft, prefix: str) -> bool:
 
 
 def _add_tool(draft: Draft, name: str, tool: Resolved) -> None:
-    if not draft.is_trusted(tool):
+    if not draft.accepts(tool, name):
         return
     draft.offer(name, _WHY)
     for directory in {os.path.dirname(name), os.path.dirname(tool.path)}:
@@ -75,10 +81,11 @@ def _add_behind_venv(draft: Draft, python: Resolved) -> None:
     prefix = os.path.dirname(directory)
     if not (python.is_program and _PYTHON.fullmatch(name) and directory.endswith("/bin")):
         return
-    if (
-        draft.is_tainted(python.path)
-        or not draft.host.resolve(f"{prefix}/lib/{name}/os.py").is_file
-    ):
+    if not draft.host.resolve(f"{prefix}/lib/{name}/os.py").is_file:
+        return
+    if _is_granted(draft, prefix) and draft.is_tainted(python.path):
+        return
+    if not draft.accepts(python._replace(links=()), python.path):
         return
     if any(within(prefix, draft.host.resolve(place).path) for place in secrets.locations(draft)):
         return

@@ -8,6 +8,7 @@ That a file exists is all that a launch asks, once for each ancestor of a path. 
 import contextlib
 import hashlib
 import os
+import shlex
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -16,15 +17,30 @@ from jail.errors import SetupError
 from jail.linux.inodes import directory_identity
 from jail.plan.host import Host
 from jail.plan.rules import ancestors, within
+from jail.policy.loading import MAX_BYTES
 from jail.text import printable
 
 _FOLDER = "untrusted-v1"
-_BY_PATH, _BY_IDENTITY = "path-", "inode-"
+_BY_PATH, _BY_IDENTITY, _APPROVED = "path-", "inode-", "approved-"
+_MAX_PATH = 1 << 16
 
 
 class Entry(NamedTuple):
     path: str
     since: float
+
+
+def reason(tree: str) -> str:
+    """Why something in `tree` is not trusted, and what to do."""
+    return (
+        f"an earlier jail could write {tree}; "
+        f"look it over, then run `jail untrusted clear {shlex.quote(tree)}`"
+    )
+
+
+def outermost(paths: Iterable[str]) -> list[str]:
+    unique = set(paths)
+    return sorted(path for path in unique if unique.isdisjoint(ancestors(path)))
 
 
 def _names(tree: str) -> list[str]:
@@ -43,8 +59,12 @@ def _folders(host: Host) -> list[str]:
 class Record:
     """It asks through `host`, so a plan goes stale only when an answer that it used changes."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, *, others_only: bool = False) -> None:
+        """With `others_only`, it leaves out the record in the state directory that is in use."""
         self._host, self._folders = host, _folders(host)
+        self._in_use = self._folders[0]
+        if others_only:
+            del self._folders[0]
         self._answers: dict[str, bool] = {}
 
     def tree_of(self, path: str) -> str | None:
@@ -55,10 +75,26 @@ class Record:
         if tree not in self._answers:
             entries = [f"{folder}/{name}" for name in _names(tree) for folder in self._folders]
             self._answers[tree] = any(map(self._host.exists, entries))
-            if self._folders[0] in self._host.barred and os.path.isdir(self._folders[0]):
-                folder = printable(self._folders[0])
+            if self._in_use in self._host.barred and os.path.isdir(self._in_use):
+                folder = printable(self._in_use)
                 raise SetupError(f"cannot read which trees are untrusted: {folder} is barred")
         return self._answers[tree]
+
+
+def _approval(host: Host, file: str) -> str:
+    content = os.fsencode(file) + b"\0" + host.read(file, MAX_BYTES)
+    return _APPROVED + hashlib.sha256(content).hexdigest()
+
+
+def is_approved(host: Host, file: str) -> bool:
+    return host.exists(f"{_folders(host)[0]}/{_approval(host, file)}")
+
+
+def approve(host: Host, file: str) -> None:
+    """Trust a profile for as long as its content stays the same, whatever tree it is in."""
+    folder, name = _folders(host)[0], _approval(host, file)
+    if not os.path.lexists(f"{folder}/{name}"):
+        _create(folder, name, "")
 
 
 def add(trees: Iterable[str]) -> None:
@@ -72,7 +108,8 @@ def add(trees: Iterable[str]) -> None:
 
 def _create(folder: str, name: str, text: str) -> None:
     """The entry appears whole or not at all, whoever else is adding it."""
-    os.makedirs(folder, 0o700, exist_ok=True)
+    for directory in (os.path.dirname(folder), folder):
+        os.makedirs(directory, 0o700, exist_ok=True)
     temporary = f"{folder}/new-{os.urandom(8).hex()}"
     try:
         with open(temporary, "xb") as file:
@@ -89,8 +126,16 @@ def entries(host: Host) -> Iterator[Entry]:
     for folder in filter(os.path.isdir, _folders(host)):
         for name in os.listdir(folder):
             if name.startswith(_BY_PATH):
-                with contextlib.suppress(FileNotFoundError), open(f"{folder}/{name}", "rb") as file:
-                    yield Entry(os.fsdecode(file.read()), os.fstat(file.fileno()).st_mtime)
+                with contextlib.suppress(FileNotFoundError):  # It has just been cleared.
+                    yield _entry(f"{folder}/{name}")
+
+
+def _entry(file: str) -> Entry:
+    fd = os.open(file, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        return Entry(os.fsdecode(os.read(fd, _MAX_PATH)), os.fstat(fd).st_mtime)
+    finally:
+        os.close(fd)
 
 
 def clear(host: Host, top: str) -> list[str]:

@@ -1,10 +1,12 @@
 """Finding out what this host can enforce, by trying it. Nothing on the host is changed."""
 
+import contextlib
 import os
 import stat
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jail
@@ -111,9 +113,21 @@ def _mounts_overlay(bwrap: str) -> bool | None:
         return None
 
 
+@contextlib.contextmanager
+def _system_path() -> Iterator[None]:
+    """When ldconfig does not know a library, pyseccomp's import runs gcc and ld from PATH."""
+    given = os.environ.pop("PATH", None)
+    try:
+        yield
+    finally:
+        if given is not None:
+            os.environ["PATH"] = given
+
+
 def _libseccomp() -> str | None:
     try:
-        from jail.linux import bpf
+        with _system_path():
+            from jail.linux import bpf
 
         bpf.compile_filter([("getpid", "notify", ())])
     except Exception:  # pyseccomp raises several kinds, by what is missing or too old.
@@ -123,6 +137,7 @@ def _libseccomp() -> str | None:
 
 
 def _can_listen() -> bool:
-    from jail.launcher import filter
+    with _system_path():
+        from jail.launcher import filter
 
     return filter.can_listen()

@@ -7,7 +7,7 @@ import os
 import sys
 import time
 
-_NEEDED = ("jail", "psutil", "prctl", "_prctl", "pyseccomp")
+_NEEDED = ("psutil", "prctl", "_prctl", "pyseccomp")
 
 
 class _Server:
@@ -60,12 +60,9 @@ def start_by_fork() -> None:
 
 def interpreter(module: str, call: str) -> list[str]:
     """A command line that makes `call` in `module`, free of the caller's import path."""
-    from importlib.util import find_spec
+    from jail.plan import own_code
 
-    roots = []
-    for spec in filter(None, map(find_spec, _NEEDED)):
-        origin = os.path.abspath(spec.origin or "/")
-        roots.append(os.path.dirname(origin.removesuffix("/__init__.py")))
+    roots = own_code.import_roots(_NEEDED)
     options = ["-I", "-S", "-W", "ignore", "-X", f"utf8={sys.flags.utf8_mode}"]
     options += ["-B"] * sys.dont_write_bytecode
     path = list(dict.fromkeys(reversed(roots)))
@@ -75,9 +72,13 @@ def interpreter(module: str, call: str) -> list[str]:
 
 def _start_afresh() -> _Server:
     """It has none of the caller's memory or environment."""
+    from jail.plan import own_code
+
     argv = interpreter("jail.launcher.boot", "run(3)")
-    kept = ("LC_ALL", "LC_CTYPE", "LANG", "LD_LIBRARY_PATH")  # To start, and to spell paths alike.
+    kept = ("LC_ALL", "LC_CTYPE", "LANG")  # To spell paths alike.
     env = {name: os.environ[name] for name in kept if name in os.environ}
+    if libraries := own_code.library_path():
+        env["LD_LIBRARY_PATH"] = libraries
     near, far = _pair()
     try:
         actions = [(os.POSIX_SPAWN_DUP2, far, 3)]

@@ -2,54 +2,84 @@
 
 import contextlib
 import os
+from typing import NamedTuple
 
 from jail import places
 from jail.errors import SetupError
-from jail.plan import untrusted
+from jail.plan import own_code, programs, secrets, untrusted
+from jail.plan.hard_links import HardLinks
 from jail.plan.host import Host
 from jail.plan.plan import Plan, plan
-from jail.plan.rules import ancestors
 from jail.policy.options import Hooks, Request
 from jail.text import printable
 
+
+class _Planned(NamedTuple):
+    plan: Plan
+    writable: list[str]  # With a staged workspace, as `apply` brings the jail's files into it.
+    hard_links: HardLinks
+
+
 _MOST = 32
-_plans: dict[Request, Plan] = {}
+_plans: dict[Request, _Planned] = {}
 
 
-def current(request: Request, *, afresh: bool = False) -> Plan:
+def _planned(request: Request, afresh: bool) -> _Planned:
     request = request._replace(hooks=Hooks())
     known = _plans.get(request)
-    if known and not afresh and known.host.unchanged():
+    if known and not afresh and known.plan.host.unchanged():
         return known
     if len(_plans) >= _MOST:
         _plans.clear()
-    _plans[request] = made = plan(request, Host())
-    return made
+    made = plan(request, Host())
+    by_origin = {rule.origin: rule for rule in made.rules.values() if rule.origin}
+    made = made._replace(warnings=(*made.warnings, *own_code.warnings(made, by_origin)))
+    writable = untrusted.outermost(p for p, rule in by_origin.items() if rule.access == "write")
+    _plans[request] = known = _Planned(made, writable, HardLinks(made, by_origin))
+    return known
+
+
+def _with_hard_links(known: _Planned) -> Plan:
+    if found := known.hard_links.warnings():
+        return known.plan._replace(warnings=(*known.plan.warnings, *found))
+    return known.plan
+
+
+def current(request: Request, *, afresh: bool = False) -> Plan:
+    return _with_hard_links(_planned(request, afresh))
 
 
 def prepared(request: Request, *, afresh: bool = False) -> Plan:
     """The current plan, with its directories in place and its writable trees on record."""
-    with contextlib.suppress(OSError):  # Then the audit log fails too, and says so.
-        if not os.path.isdir(state := places.state_dir()):
-            os.makedirs(state, 0o700)  # Before planning: only what exists can be hidden.
-    made = current(request, afresh=afresh)
-    for directory in made.create:
+    _make_state_dir()  # Before planning: only what exists can be hidden.
+    known = _planned(request, afresh)
+    for directory in known.plan.create:
         os.makedirs(directory, exist_ok=True)
-        if account := made.spec.account:
+        if account := known.plan.spec.account:
             os.chown(directory, *account[:2], follow_symlinks=False)
-    if made.create:
-        made = current(request, afresh=True)
+    if known.plan.create:
+        known = _planned(request, True)
+    _record(known)
+    return _with_hard_links(known)
+
+
+def _make_state_dir() -> None:
+    if not os.path.isdir(state := places.state_dir()):
+        secrets.refuse_planted_state(programs.outside_a_plan())
+        with contextlib.suppress(OSError):  # Then the audit log fails too, and says so.
+            os.makedirs(state, 0o700)
+
+
+def _record(known: _Planned) -> None:
+    host = known.plan.host
     try:
-        untrusted.add(_writable_trees(made))
+        if known.writable:
+            # The plan has accepted these, and the jail has them read-only.
+            for source in secrets.named_sources(host, known.plan.profile):
+                untrusted.approve(host, source)
+        untrusted.add(known.writable)
     except OSError as error:
         raise SetupError(
-            f"cannot record what this jail can write, beside the audit log in {printable(state)}: "
-            f"{error.strerror}"
+            "cannot record what this jail can write, beside the audit log in "
+            f"{printable(host.state_dir)}: {error.strerror}"
         ) from error
-    return made
-
-
-def _writable_trees(made: Plan) -> list[str]:
-    """A staged workspace counts, since `apply` brings what the jail wrote into it."""
-    paths = {rule.origin for rule in made.rules.values() if rule.access == "write" and rule.origin}
-    return [path for path in paths if paths.isdisjoint(ancestors(path))]

@@ -43,3 +43,21 @@ def test_an_interrupt_does_not_leave_the_log_locked(path, monkeypatch):
         writer.append(log.fields(action="test"))
     with open(path.parent / "head") as head:
         flock(head, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+@pytest.mark.parametrize("text", ["2026", "0800", "1M", "none", "202612250800", "20261399"])
+def test_an_ambiguous_time_is_refused(cli, text):
+    done = cli("audit", "show", "--since", text)
+    assert done.returncode == 125 and "such as" in done.stderr
+
+
+def test_a_date_is_read_as_a_date(cli):
+    sh("true")
+    for option, text, lines in [
+        ("--since", "29991225", 0),
+        ("--until", "29991225T0800", 2),
+        ("--since", "0800-01-01", 2),
+        ("--since", "30m", 2),
+    ]:
+        done = cli("audit", "show", option, text)
+        assert (done.returncode, len(done.stdout.splitlines())) == (0, lines), text
