@@ -13,6 +13,7 @@ from jail.plan import untrusted as record
 from jail.plan.host import Host
 from jail.plan.rules import within
 from jail.runtime import running
+from jail.runtime.stages import stages
 
 
 @click.group(invoke_without_command=True)
@@ -67,14 +68,20 @@ def clear(path: str) -> int:
 
 
 def _refuse_while_in_use(top: str) -> None:
-    """Whatever such a jail wrote next would be trusted."""
+    """Whatever a running jail or a waiting stage put there next would be trusted."""
     on_record = record.Record(Host())
     for jail in running.jails():
         for tree in _writable(jail):
             if within(tree, top) and on_record.tree_of(tree):
                 raise JailError(
-                    f"jail {jail.id} can still write {tree}; end it with `jail kill {jail.id}`"
+                    f"jail {jail.id} may still write {tree}; end it with `jail kill {jail.id}`"
                 )
+    for stage in stages():
+        if within(stage.workspace, top):
+            raise JailError(
+                f"stage {stage.id} would bring a jail's files into {stage.workspace}; "
+                f"apply it first, or run `jail discard {stage.id}`"
+            )
 
 
 def _writable(jail: running.Running) -> list[str]:

@@ -4,11 +4,12 @@ That earns a warning, not a read-only mount: the code is usually in the project'
 environment, where the user wants `pip install` to work.
 """
 
+import contextlib
 import os
 import re
 import shlex
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from jail import places
 from jail.plan import programs, untrusted
@@ -70,7 +71,30 @@ def library_path() -> str:
 
 
 def warnings(plan: Plan, by_origin: dict[str, Rule]) -> list[str]:
-    host, record = plan.host, untrusted.Record(plan.host)
+    record = untrusted.Record(plan.host)
+    return [*_of_search_paths(plan, by_origin, record), *_of_installation(plan, by_origin, record)]
+
+
+def _of_search_paths(
+    plan: Plan, by_origin: dict[str, Rule], record: untrusted.Record
+) -> Iterator[str]:
+    """Python loads from these before any code of jail's runs, so all that jail can do is tell."""
+    for variable in ("PYTHONPATH", "LD_LIBRARY_PATH"):
+        value = plan.host.variable(variable)
+        for entry in value.split(":") if value else ():
+            with contextlib.suppress(FileNotFoundError):  # The current directory is gone.
+                path = plan.host.resolve(os.path.abspath(entry)).path
+                rule = decide(by_origin, path)
+                if (rule and rule.access == "write") or record.tree_of(path):
+                    yield (
+                        f"{variable} makes jail load code from {path}, which jailed code can have "
+                        f"written; unset it, and give it to the command with --env {variable}=..."
+                    )
+                    break
+
+
+def _of_installation(plan: Plan, by_origin: dict[str, Rule], record: untrusted.Record) -> list[str]:
+    host = plan.host
     names = set()
     for found in map(host.resolve, paths()):
         if found.mode:

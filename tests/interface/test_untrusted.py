@@ -56,8 +56,26 @@ def test_a_tree_is_not_cleared_while_a_jail_can_write_it(cli, old, granted):
     with jail.Jail("dev", **options) as opened:
         opened.run(["true"], check=True)
         done = cli("untrusted", "clear", old)
-        assert done.returncode == 125 and "can still write" in done.stderr
+        assert done.returncode == 125 and "may still write" in done.stderr
     assert cli("untrusted", "clear", old).returncode == 0 and str(old) not in listed(cli)
+
+
+def test_a_tree_is_not_cleared_while_a_stage_waits(cli, old):
+    sh("touch new", workspace=old, stage=True, check=True)
+    done = cli("untrusted", "clear", old)
+    assert done.returncode == 125
+    follow(cli, done.stderr)
+    assert cli("untrusted", "clear", old).returncode == 0
+
+
+@pytest.mark.parametrize("variable", ["PYTHONPATH", "LD_LIBRARY_PATH"])
+def test_a_search_path_that_a_jail_can_write_is_reported(cli, ws, variable):
+    env = os.environ | {variable: "src"}
+    assert cli("run", "true", env=env).stderr == ""
+    warned = cli("run", "-p", "dev", "true", env=env)
+    assert f"{variable} makes jail load code from {ws}/src" in warned.stderr
+    passed = cli("run", "-p", "dev", "--env", f"{variable}=src", "printenv", variable)
+    assert (passed.stdout, passed.stderr) == ("src\n", "")
 
 
 def test_a_renamed_tree_stays_untrusted_and_a_new_directory_does_not(cli, old, secret, tmp_path):
