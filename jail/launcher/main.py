@@ -113,17 +113,6 @@ def _enforced(spec: Spec, abi: int, loaders_barred: bool) -> dict[str, str]:
     return {layer: how for layer, how in layers.items() if isinstance(how, str)}
 
 
-def mend(spec: Spec, init: int, pidfd: int, control: socket.socket) -> None:
-    """Put `spec.steps` back in a running jail, after the host replaced the files beneath them."""
-    if spec.account:
-        privileges.become(*spec.account)
-    tree.enter_owner(init)
-    trees = tree.gather(spec.steps, None)
-    ns.setns(pidfd, ns.NEWNS)  # Fails if `init` has died, and so might be another process.
-    tree.attach(spec.steps, trees)
-    wire.send(control, ("done", None))
-
-
 def failure(error: BaseException) -> tuple[str, str]:
     """The message that tells the caller why there is no jail."""
     if isinstance(error, tree.Moved):

@@ -15,12 +15,17 @@ import psutil
 
 from jail.launcher import bwrap, cgroups, filter, main, wire
 from jail.launcher.gate import Gate
+from jail.launcher.keeper import Keeper
 from jail.launcher.loop import Loop
 from jail.launcher.observer import Observer
+from jail.launcher.watches import Watches
 from jail.linux import privileges
-from jail.plan.spec import Spec
+from jail.plan.spec import Cover, Spec
 
-_QUICK_DEATH, _SLOW_DEATH = 0.005, 5.0  # Seconds to wait for a killed jail: on the spot, and in all.
+_QUICK_DEATH, _SLOW_DEATH = (
+    0.005,
+    5.0,
+)  # Seconds to wait for a killed jail: on the spot, and in all.
 
 
 class _Child:
@@ -44,6 +49,8 @@ class Server:
         self._children: set[_Child] = set()
         self._resting: dict[_Child, float] = {}
         self._dying: dict[_Child, float] = {}  # With the time at which each was killed.
+        self._watches = Watches(self._loop)
+        self._keepers: list[Keeper] = []
         self._home = cgroups.Home.find()
 
     def serve(self) -> None:
@@ -51,13 +58,23 @@ class Server:
         filter.warm_up(lambda: not select.select([self._requests], [], [], 0)[0])
         self._loop.watch(self._requests.fileno(), self._take_request)
         while self._open or self._children:
-            self._loop.step(0.002 if self._dying else 0.05 if self._resting else None)
+            self._loop.step(self._time_to_wait())
+            for keeper in self._keepers:
+                if keeper.due and keeper.due <= time.monotonic():
+                    keeper.look()
             for child in list(self._dying):
                 self._clear_up_if_gone(child)
             for child in [c for c, until in self._resting.items() if until <= time.monotonic()]:
                 del self._resting[child]
                 self._watch_gate(child)
         self._home.leave()
+
+    def _time_to_wait(self) -> float | None:
+        now = time.monotonic()
+        times = [*self._resting.values(), *(keeper.due for keeper in self._keepers if keeper.due)]
+        if self._dying:
+            times.append(now + 0.002)
+        return min(times) - now if times else None
 
     def _take_request(self) -> None:
         try:
@@ -70,9 +87,14 @@ class Server:
             return
         kind, packed, details = message
         control = wire.adopt(fds[0])
+        if kind == "keep":
+            init, account = details
+            keeper = Keeper(self._loop, self._watches, control, (init, fds[1]), account)
+            keeper.add(map(Cover._make, packed))
+            self._keepers = [k for k in self._keepers if not k.ended or k.remounter] + [keeper]
+            return
         try:
-            start: Callable[..., None] = self._launch if kind == "launch" else self._mend
-            start(Spec.unpacked(packed), details, control, *fds[1:])
+            self._launch(Spec.unpacked(packed), details, control, *fds[1:])
         except Exception as error:  # One jail's failure must not end the others.
             wire.offer(control, main.failure(error))
             control.close()
@@ -110,9 +132,6 @@ class Server:
         self._loop.forget(child.owner)
         if child not in self._dying:
             os.kill(child.pid, signal.SIGKILL)
-
-    def _mend(self, spec: Spec, init: int, control: socket.socket, pidfd: int) -> None:
-        self._fork(lambda: main.mend(spec, init, pidfd, control), control, [pidfd])
 
     def _fork(self, work: Callable[[], None], control: socket.socket, keep: list[int]) -> _Child:
         gc.freeze()  # Or a collection in the child would copy every page that it shares with us.
@@ -211,6 +230,7 @@ class Server:
     def _reap_orphans(self, *, thoroughly: bool) -> None:
         """Init ends only once the dead launcher's commands are reaped, and they are ours now."""
         ours = {pid for child in self._children for pid in (child.pid, child.bubblewrap)}
+        ours |= {keeper.remounter for keeper in self._keepers}
         while dead := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             if dead.si_pid in ours:  # Reaped elsewhere. Until then waitid shows no other child.
                 break

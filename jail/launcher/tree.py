@@ -6,7 +6,7 @@ planted can redirect a mount. Files and directories are made only in a tmpfs of 
 
 import errno
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from jail.errors import SetupError
 from jail.linux import mounts, namespaces
@@ -15,6 +15,8 @@ from jail.plan.spec import Step
 
 _SCRATCH_MODES = {"private": 0o700, "cover": 0o755, "blank": 0o444, "block": 0}
 _STANDARD_DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "pts")
+_PINS = "/dev/.pins"  # No command can enter it.
+_ATTEMPTS = 100
 
 
 class Moved(Exception):
@@ -110,20 +112,64 @@ def attach(steps: Sequence[Step], trees: dict[int, int]) -> None:
     """Call in the jail's mount namespace."""
     for number, step in enumerate(steps):
         if number in trees:
-            target = _open(step.target)
-            try:
-                mounts.move_mount(trees[number], target)
-            except OSError as error:
-                if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EINVAL):
-                    raise Moved(step.target) from None
-                raise
-            os.close(target)
+            mount(step.target, trees[number])
+        elif step.kind in ("protect", "pin"):
+            mount_on_itself(step.target, read_only=step.kind == "protect")
         else:
             _make(step)
     for number, tree in trees.items():
         if steps[number].kind == "cover":
             mounts.mount_setattr(tree, RDONLY, recursive=False)
         os.close(tree)
+
+
+def _on_the_latest(path: str, work: Callable[[int], None]) -> None:
+    """Call `work` on the file at `path`, and again if the host replaces that before it is done."""
+    for _ in range(_ATTEMPTS):
+        target = _open(path)
+        try:
+            return work(target)
+        except OSError as error:
+            if error.errno in (errno.ENOTDIR, errno.EINVAL):  # It is of another kind now.
+                break
+            if error.errno != errno.ENOENT:
+                raise
+        finally:
+            os.close(target)
+    raise Moved(path)
+
+
+def mount(path: str, tree: int) -> None:
+    _on_the_latest(path, lambda target: mounts.move_mount(tree, target))
+
+
+def mount_on_itself(path: str, *, read_only: bool) -> None:
+    def work(target: int) -> None:
+        tree = mounts.open_tree(target)
+        try:
+            if read_only:
+                mounts.mount_setattr(tree, RDONLY)
+            mounts.move_mount(tree, target)
+        finally:
+            os.close(tree)
+
+    _on_the_latest(path, work)
+
+
+def pin_unseen(directory: str) -> None:
+    """Pin a directory of a running jail.
+
+    A mount on it would strand the processes that are already inside: they would miss each cover
+    that is made there later. But the kernel refuses to rename a directory that has a mount on it
+    anywhere in the namespace, so that mount is made on a copy that nobody can reach.
+    """
+
+    def work(target: int) -> None:
+        copy = mounts.open_tree(target)
+        mounts.move_mount(copy, mounts.open_path(f"{_PINS}/stack"))
+        mounts.move_mount(mounts.fsmount("tmpfs"), copy)
+
+    _on_the_latest(directory, work)
 
 
 def _make(step: Step) -> None:
@@ -141,6 +187,8 @@ def _make(step: Step) -> None:
 
 
 def seal() -> None:
+    os.mkdir(_PINS, 0)
+    os.mkdir(f"{_PINS}/stack")
     for path in ("/", "/dev"):
         _restrict(path, RDONLY | NOEXEC, recursive=False)
 

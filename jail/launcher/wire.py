@@ -6,6 +6,7 @@ marshal safe here.
 
 import marshal
 import os
+import select
 import socket
 import struct
 from collections.abc import Iterable, Sequence
@@ -71,6 +72,12 @@ def receive(sock: socket.socket, flags: int = 0) -> tuple[Any, list[int]]:
             overflow.seek(0)
             message = marshal.loads(overflow.read())
     return message, fds
+
+
+def readable(fd: int, timeout: float | None) -> bool:
+    poll = select.poll()
+    poll.register(fd, select.POLLIN)
+    return bool(poll.poll(None if timeout is None else min(max(timeout, 0), 10**6) * 1000))
 
 
 def close_all(fds: Iterable[int]) -> None:

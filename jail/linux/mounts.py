@@ -1,5 +1,6 @@
 """The descriptor-based mount API: see open_tree(2), move_mount(2) and mount_setattr(2)."""
 
+import errno
 import os
 import struct
 
@@ -11,14 +12,26 @@ _AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
 _OPEN_TREE_CLONE = 1
 _MOVE_MOUNT_EMPTY_PATHS = 0x4 | 0x40
 _FSCONFIG_SET_FLAG, _FSCONFIG_SET_STRING, _FSCONFIG_CMD_CREATE = 0, 1, 6
-_RESOLVE_NO_SYMLINKS = 0x4
+_RESOLVE_NO_XDEV, _RESOLVE_NO_SYMLINKS = 0x1, 0x4
 _MS_PRIVATE = 1 << 18
-_OPEN_HOW = struct.pack("QQQ", os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC, 0, _RESOLVE_NO_SYMLINKS)
+_PATH_ONLY = os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC
+_OPEN_HOW = struct.pack("QQQ", _PATH_ONLY, 0, _RESOLVE_NO_SYMLINKS)
+_ON_THIS_MOUNT = struct.pack("QQQ", _PATH_ONLY, 0, _RESOLVE_NO_XDEV)
 
 
 def open_path(path: str, dir_fd: int = _AT_FDCWD) -> int:
     """An O_PATH descriptor for `path` itself. A link in any earlier component gives ELOOP."""
     return syscall("openat2", dir_fd, os.fsencode(path), _OPEN_HOW, len(_OPEN_HOW), about=path)
+
+
+def is_mount_point(name: str, dir_fd: int) -> bool:
+    try:
+        os.close(syscall("openat2", dir_fd, os.fsencode(name), _ON_THIS_MOUNT, len(_ON_THIS_MOUNT)))
+    except OSError as error:
+        if error.errno == errno.EXDEV:
+            return True
+        raise
+    return False
 
 
 def open_tree(fd: int) -> int:

@@ -8,6 +8,7 @@ class Step(NamedTuple):
 
     dir, file, link   made in a tmpfs of ours; `source` is the content or the link's text
     bind              the host path `source`
+    protect, pin      the target mounted on itself, read-only or as it is
     private           a directory of the jail's size-capped tmpfs
     cover             an empty read-only directory
     blank, block      an empty read-only file, and one that cannot be opened
@@ -19,6 +20,20 @@ class Step(NamedTuple):
     target: str
     source: str = ""
     flags: str = ""
+
+
+class Cover(NamedTuple):
+    """A mount inside a grant that the fork server puts back whenever the host replaces the file.
+
+    hide, blank   as a rule of that access
+    protect, pin  as a step of that kind
+    """
+
+    target: str
+    kind: str
+    source: str  # The target's path on the host.
+    grant: str  # The outermost directory above it that the host can change.
+    staged: bool
 
 
 class Limits(NamedTuple):

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import select
 import signal
 import socket
 import weakref
@@ -11,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from jail.errors import SetupError
 from jail.launcher import wire
+from jail.launcher.wire import readable as readable
+from jail.plan import covers
 from jail.plan.plan import Plan
-from jail.plan.spec import Spec, Step
+from jail.plan.spec import Spec
 from jail.policy.options import Request
 from jail.runtime import forkserver, planner
 from jail.runtime.covers import Covers
@@ -48,10 +49,10 @@ def new_id() -> str:
     return os.urandom(6).hex()
 
 
-def readable(fd: int, timeout: float | None) -> bool:
-    poll = select.poll()
-    poll.register(fd, select.POLLIN)
-    return bool(poll.poll(None if timeout is None else min(max(timeout, 0), 10**6) * 1000))
+def _tell_server(message: Any, fds: Sequence[int]) -> None:
+    """If the server has just died, the socket that is among `fds` closes unanswered."""
+    with wire.adopt(forkserver.connect()) as server, contextlib.suppress(ConnectionError):
+        wire.send(server, message, fds)
 
 
 def _ask_server(
@@ -59,8 +60,8 @@ def _ask_server(
 ) -> tuple[Any, socket.socket, list[int]]:
     near, far = wire.pair()
     try:
-        with far, wire.adopt(forkserver.connect()) as server, contextlib.suppress(ConnectionError):
-            wire.send(server, (kind, spec.packed(), details), [far.fileno(), *given])
+        with far:
+            _tell_server((kind, spec.packed(), details), [far.fileno(), *given])
         if not readable(near.fileno(), _PATIENCE):
             raise SetupError(f"the launcher did not answer in {_PATIENCE:.0f} s")
         reply, fds = wire.receive(near)
@@ -113,13 +114,23 @@ class Session:
                 moved if kind == "moved" else "the launcher keeps dying; try `jail doctor`"
             )
         self.tripwires = Tripwires(self.plan)
-        self.unsaid = list(self.plan.warnings)
+        self._unsaid = list(self.plan.warnings)
+
+    @property
+    def unsaid(self) -> list[str]:
+        return self._unsaid + self._covers.warnings()
+
+    @unsaid.setter
+    def unsaid(self, warnings: list[str]) -> None:
+        self._unsaid = warnings
 
     def _launch(self, parts: contextlib.ExitStack) -> tuple[str, Any]:
         """`parts` closes in reverse: first the jail, then its proxy, then its stage."""
         self.trail = Trail(self.request, self.plan, self.id)
-        self._covers = parts.enter_context(contextlib.closing(Covers(self.plan)))
+        self._covers = Covers(self.request, self.plan, self.trail)
+        parts.callback(self._covers.close)
         spec = self._add_proxy(self._add_stage(self.plan.spec, parts), parts)
+        spec = spec._replace(steps=covers.in_place(self.plan, spec.steps, self._covers.by_target))
         labels = {"JAIL_ID": self.id, "JAIL_PROFILE": self.plan.profile.name}
         owner = os.pidfd_open(os.getpid())
         try:
@@ -139,6 +150,11 @@ class Session:
             self.enforced = details["enforced"]
             self.init = _Init(details["init"], fds[0], self._control)
             parts.callback(self.init.release)
+            self._covers.start(
+                lambda kept, far: _tell_server(
+                    ("keep", kept, (self.init.pid, spec.account)), [far, self.init.pidfd]
+                )
+            )
             if self.egress:
                 self.egress.proxy.start(fds[1:])
         return kind, details
@@ -205,15 +221,8 @@ class Session:
         """Call before each use. Cheap unless the host has replaced a hidden or protected path."""
         if self.closed:
             raise SetupError(ENDED)
-        self._covers.restore(self._repeat)
-
-    def _repeat(self, steps: tuple[Step, ...]) -> bool:
-        spec = self.plan.spec._replace(steps=steps)
-        (kind, details), channel, _ = _ask_server("mend", spec, self.init.pid, self.init.pidfd)
-        channel.close()
-        if kind == "error":
-            raise SetupError(details)
-        return bool(kind == "done")
+        with host_failures("reach the jail"):
+            self._covers.catch_up()
 
     def ask(self, kind: str, argument: Any, fds: Sequence[int] = ()) -> socket.socket:
         """Send a request. Returns the channel on which the launcher will answer it."""
