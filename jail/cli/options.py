@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from jail.policy import loading, options
+from jail.policy import layers, options
 from jail.policy.options import Request
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -58,7 +58,7 @@ OF_RUN = (
 
 
 def complete_profile(ctx: object, param: object, start: str) -> list[str]:
-    return [name for name in loading.available() if name.startswith(start)]
+    return [name for name in layers.available() if name.startswith(start)]
 
 
 def jail_options(profile: str = "reader", table: Sequence[Option] = SHARED) -> Callable[[F], F]:

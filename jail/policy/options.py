@@ -1,12 +1,13 @@
 """The options that the command line and the Python API share, laid over a profile."""
 
+import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 from jail.errors import ProfileError
 from jail.policy import schema, values
-from jail.policy.profile import Profile
+from jail.policy.profile import Profile, updated
 
 StrPath = str | os.PathLike[str]
 ProfileLike = StrPath | Profile
@@ -88,25 +89,49 @@ def request(profile: ProfileLike, workspace: StrPath | None, options: Mapping[st
     }
     if base.allow_exec is None:
         changes.pop("allow_exec", None)  # Grants only add, and "any" already has them all.
-    if ask := options.get("ask"):
+    ask = None if _is_switch(options.get("ask")) else _callback(options, "ask")
+    if ask is not None or options.get("ask"):
         changes["ask"] = True
-    if options.get("stage"):
+    if _stage(options.get("stage")):
         if base.workspace_mode == "none":
             raise ProfileError(f"stage: profile {base.name} has no workspace")
         changes["workspace_mode"] = "stage"
     user = options.get("user")
     return Request(
-        schema.updated(base, changes),
+        updated(base, changes),
         _workspace(workspace),
         None if user is None else schema.checked(values.text, user, "user"),
         changes.get("hide", ()),
         Hooks(
-            ask if callable(ask) else None,
+            ask,
             _label(options, "agent_id"),
             _label(options, "task_id"),
-            options.get("on_alert"),
+            _callback(options, "on_alert"),
         ),
     )
+
+
+def _is_switch(value: object) -> bool:
+    """Any other value, such as "no", would pass for true."""
+    return value is None or (isinstance(value, int) and value in (0, 1))
+
+
+def _stage(value: object) -> bool:
+    if not _is_switch(value):
+        raise ProfileError(
+            f"stage: {values.shown(value)} is not True or False. stage=True opens a new stage, and "
+            "does not resume one; to review or apply an existing stage, use jail.Stage(id)"
+        )
+    return bool(value)
+
+
+def _callback(options: Mapping[str, Any], name: str) -> Callable[..., Any] | None:
+    function: Callable[..., Any] | None = options.get(name)
+    if function is not None and not callable(function):
+        raise ProfileError(f"{name}: {values.shown(function)} is not a function")
+    if inspect.iscoroutinefunction(function):  # Nothing would await it, so it would never run.
+        raise ProfileError(f"{name}: jail does not await it, so it cannot be an async function")
+    return function
 
 
 def _label(options: Mapping[str, Any], name: str) -> str | None:

@@ -1,25 +1,33 @@
 """The profile: everything that a jail grants, after `extends` and the options are applied."""
 
+import functools
 import os
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
+from jail.errors import ProfileError
+from jail.policy import layers, schema, values
+from jail.policy.values import Credential as Credential
 
-class Credential(NamedTuple):
-    env: str
-    hosts: tuple[str, ...]
-    file: str | None = None
-
-    @property
-    def placeholder(self) -> str:
-        return f"jail-placeholder-{self.env}-value"
+_CHECKS: dict[str, Callable[[Any], Any]] = {key.field: key.check for key in schema.KEYS.values()}
+_CHECKS |= {
+    "name": values.prose,
+    "sources": values.list_of(values.path),
+    "env_set": values.variable_pairs,
+}
+_MAY_BE_NONE = frozenset(
+    {"mount_at", "allow_exec"}
+    | {key.field for name, key in schema.KEYS.items() if name.startswith("limits.")}
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
     """An immutable, fully resolved profile. Make one with `Profile.load`.
 
-    The defaults grant nothing but a read-only workspace. A limit of None is lifted.
+    The defaults grant nothing but a read-only workspace. A limit of None is lifted. However it
+    is made, each field is checked as in a profile file, and a bad one raises ProfileError.
     """
 
     name: str = "unnamed"
@@ -65,6 +73,16 @@ class Profile:
     audit_files: bool = False
     audit_output: bool = True
 
+    def __post_init__(self) -> None:
+        for field, check in _CHECKS.items():
+            value = getattr(self, field)
+            if value is getattr(Profile, field) or (value is None and field in _MAY_BE_NONE):
+                continue
+            try:
+                object.__setattr__(self, field, check(value))
+            except ValueError as error:
+                raise ProfileError(f"Profile.{field}: {error}") from None
+
     @property
     def reachable(self) -> tuple[str, ...]:
         """The allowed hosts. Naming one for a credential allows it too."""
@@ -77,6 +95,22 @@ class Profile:
     @classmethod
     def load(cls, name_or_path: str | os.PathLike[str]) -> "Profile":
         """Load a profile by name or from a file. Raises ProfileError."""
-        from jail.policy.loading import load
+        return _stacked(layers.read(name_or_path))
 
-        return load(name_or_path)
+
+@functools.lru_cache(maxsize=64)
+def _stacked(files: tuple[layers.Layer, ...]) -> Profile:
+    profile = Profile()
+    for path, changes in files:
+        name = os.path.basename(path).removesuffix(".toml")
+        profile = updated(profile, dict(changes, name=name, sources=(path,)))
+    return profile
+
+
+def updated(profile: Profile, changes: Mapping[str, Any]) -> Profile:
+    """Lay checked values over a profile: lists add to its lists, other values replace."""
+    merged = {}
+    for field, new in changes.items():
+        old = getattr(profile, field)
+        merged[field] = old + new if isinstance(old, tuple) and isinstance(new, tuple) else new
+    return replace(profile, **merged) if merged else profile

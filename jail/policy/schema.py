@@ -2,14 +2,13 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from jail.errors import ProfileError
 from jail.policy import syscalls, values
-from jail.policy.profile import Profile
 
 VERSION = 1
+MAX_ENTRIES = 4096  # Of a list, in one file or option.
 
 
 class Key(NamedTuple):
@@ -25,11 +24,11 @@ KEYS = {
     "description": Key("description", values.prose),
     "require": Key("require", values.list_of(values.one_of("cgroup", "landlock"))),
     "workspace.mode": Key("workspace_mode", values.one_of("read", "write", "stage", "none")),
-    "workspace.protect": Key("protect", _paths),
+    "workspace.protect": Key("protect", values.restrictions),
     "workspace.mount_at": Key("mount_at", values.absolute_path, unset=None),
     "files.read": Key("read", _paths),
     "files.write": Key("write", _paths),
-    "files.hide": Key("hide", _paths),
+    "files.hide": Key("hide", values.restrictions),
     "files.devices": Key("devices", values.list_of(values.absolute_path)),
     "files.toolchains": Key("toolchains", values.flag),
     "exec.allow": Key("allow_exec", values.programs, unset="any"),
@@ -80,27 +79,16 @@ def _known(key: str, origin: str) -> str:
 
 
 def checked(check: Callable[[Any], Any], value: Any, origin: str) -> Any:
+    if isinstance(value, list | tuple | set | frozenset) and len(value) > MAX_ENTRIES:
+        raise ProfileError(f"{origin}: a list holds at most {MAX_ENTRIES} entries")
     try:
         return check(value)
     except ValueError as error:
         raise ProfileError(f"{origin}: {error}") from None
 
 
-def updated(profile: Profile, changes: Mapping[str, Any]) -> Profile:
-    """Lay checked values over a profile: lists add to its lists, other values replace."""
-    merged = {}
-    for field, new in changes.items():
-        old = getattr(profile, field)
-        if field == "env_set":
-            new = tuple((dict(old) | dict(new)).items())
-        elif isinstance(old, tuple) and isinstance(new, tuple):
-            new = tuple(dict.fromkeys(old + new))
-        merged[field] = new
-    return replace(profile, **merged) if merged else profile
-
-
-def to_document(profile: Profile) -> dict[str, Any]:
-    """Each dotted key with its value as a file would spell it."""
+def to_document(profile: object) -> dict[str, Any]:
+    """Each dotted key of a Profile, with its value as a file would spell it."""
     spelled = {
         name: key.unset if (value := getattr(profile, key.field)) is None else key.show(value)
         for name, key in KEYS.items()

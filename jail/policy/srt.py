@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from jail import places
 from jail.errors import ProfileError
-from jail.policy import hosts, loading, schema, srt_files, values
+from jail.policy import hosts, layers, schema, srt_files, values
+from jail.policy.profile import Profile
 
 _TABLES = ("network", "filesystem", "credentials")
 _NO_EFFECT = "jail has no such setting"
@@ -68,7 +69,7 @@ class Imported(NamedTuple):
 
 def translate(path: str, workspace: str) -> Imported:
     """Raises ProfileError rather than leave a restriction out."""
-    data, notes = loading.read_limited(path), list[str]()
+    data, notes = layers.read_limited(path), list[str]()
     try:
         settings = dict(_flatten(_parse(data)))
         notes += _untranslated(settings)
@@ -85,7 +86,7 @@ def translate(path: str, workspace: str) -> Imported:
 
 def _base() -> dict[str, Any]:
     """Copied, since `extends = "dev"` would also bring the grants of a user's own dev profile."""
-    dev = schema.to_document(loading.load(os.path.join(places.shipped_profiles(), "dev.toml")))
+    dev = schema.to_document(Profile.load(os.path.join(places.shipped_profiles(), "dev.toml")))
     taken = ("files.toolchains", "exec.allow", "limits.")
     return {key: value for key, value in dev.items() if key.startswith(taken)}
 

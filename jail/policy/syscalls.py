@@ -33,7 +33,7 @@ TRACING = frozenset({"ptrace", "process_vm_readv", "process_vm_writev", "pidfd_g
 
 
 def _known(value: object) -> str:
-    from jail.policy import values  # Here, or the fork server would load the profile model.
+    from jail.policy import values  # Here, since the fork server needs only the list.
 
     name, known = values.text(value), frozenset().union(*groups().values())
     if name not in known:

@@ -1,11 +1,10 @@
 """Checkers for single profile values. Each returns the clean value or raises ValueError."""
 
+import functools
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
-
-from jail.policy.profile import Credential
+from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
@@ -15,7 +14,27 @@ _BYTES = {"": 1, "b": 1} | {
     for power, letter in enumerate("kmgt", 1)
     for suffix in ("", "b", "i", "ib")
 }
-_SECONDS = {"ms": 0.001, "": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_SECONDS = {
+    unit: seconds
+    for seconds, units in (
+        (0.001, "ms msec msecs millisecond milliseconds"),
+        (1, "s sec secs second seconds"),
+        (60, "m min mins minute minutes"),
+        (3600, "h hr hrs hour hours"),
+        (86400, "d day days"),
+    )
+    for unit in units.split()
+}
+
+
+class Credential(NamedTuple):
+    env: str
+    hosts: tuple[str, ...]
+    file: str | None = None
+
+    @property
+    def placeholder(self) -> str:
+        return f"jail-placeholder-{self.env}-value"
 
 
 def shown(value: object) -> str:
@@ -56,8 +75,21 @@ def size(least: int) -> Callable[[object], int | None]:
 
 
 def duration(value: object) -> float | None:
-    number = _quantity(value, _SECONDS, 'a duration such as "30s"')
+    number = _sum_of_parts(value) if isinstance(value, str) else None
+    if number is None:
+        number = _quantity(value, {"": 1}, 'a duration such as "30s" or "1h30m"')
     return None if number is None else float(_bounded(number, value, 0.001, 10**9, " seconds"))
+
+
+def _sum_of_parts(value: str) -> float | None:
+    """The seconds in `10 minutes` or `1h30m`. Each part needs a unit, smaller than the last."""
+    total, larger, at, spelled = 0.0, float("inf"), 0, value.lower()
+    while part := _QUANTITY.match(spelled, at):
+        unit = _SECONDS.get(part[2], larger)
+        if unit >= larger:
+            return None
+        total, larger, at = total + float(part[1]) * unit, unit, part.end()
+    return total if 0 < at == len(spelled) else None
 
 
 def cpus(value: object) -> float | None:
@@ -119,6 +151,15 @@ def variables(value: object) -> tuple[tuple[str, str], ...]:
     return tuple((variable_name(name), _variable(name, item)) for name, item in value.items())
 
 
+def variable_pairs(value: object) -> tuple[tuple[str, str], ...]:
+    """As a Profile holds them. A mapping will do too."""
+    if isinstance(value, list | tuple):
+        if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in value):
+            raise ValueError("expected pairs of a name and a string")
+        value = {variable_name(name): item for name, item in value}
+    return variables(value)
+
+
 def _variable(name: str, value: object) -> str:
     """Values may be secret, so the message names only the variable."""
     try:
@@ -140,16 +181,32 @@ def list_of(item: Callable[[Any], T]) -> Callable[[object], tuple[T, ...]]:
     def check(value: object) -> tuple[T, ...]:
         if not isinstance(value, list | tuple | set | frozenset):
             raise ValueError(f"{shown(value)} is not a list; write [{shown(value)}]")
-        if len(value) > 4096:
-            raise ValueError("a list holds at most 4096 entries")
         return tuple(dict.fromkeys(map(item, value)))
 
     return check
 
 
+def restrictions(value: object) -> tuple[str, ...]:
+    """Paths and patterns. After a `!` exception, a repeated entry counts again."""
+    entries = list_of(path)(value)
+    if not any(entry.startswith("!") for entry in entries):
+        return entries
+    if not isinstance(value, list | tuple):
+        raise ValueError("a ! exception depends on the order, so give a list")
+    return list_of(path)(value[::-1])[::-1]
+
+
 def programs(value: object) -> tuple[str, ...] | None:
     """None stands for "any"."""
-    return None if value == "any" else list_of(path)(value)
+    if value == "any":
+        return None
+    names = list_of(path)(value)
+    if "any" in names:
+        raise ValueError(
+            'to allow every program, set exec.allow = "any" alone, as the dev profile does; '
+            "for a program called any, give its path"
+        )
+    return names
 
 
 def port(value: object) -> int:
@@ -162,17 +219,24 @@ def port(value: object) -> int:
 
 
 def host(value: object) -> str:
-    from jail.policy.hosts import Pattern
+    return _host(text(value))
 
-    return str(Pattern.parse(text(value)))
+
+@functools.lru_cache(maxsize=4096)
+def _host(spelled: str) -> str:
+    from jail.policy.hosts import Pattern  # Only a profile with hosts pays for `ipaddress`.
+
+    return str(Pattern.parse(spelled))
 
 
 def credential(value: object) -> Credential:
+    if isinstance(value, Credential):
+        value = {key: item for key, item in value._asdict().items() if item is not None}
     if not isinstance(value, Mapping):
         raise ValueError("each credential is a [[network.credentials]] table")
     for key in value.keys() - set(Credential._fields):
         raise ValueError(
-            f"unknown key {shown(key)}; did you mean {nearest(key, Credential._fields)!r}?"
+            f"unknown key {shown(key)}; did you mean {nearest(str(key), Credential._fields)!r}?"
         )
     if not (value.get("env") and value.get("hosts")):
         raise ValueError("a credential needs `env`, the variable for its placeholder, and `hosts`")

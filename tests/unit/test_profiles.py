@@ -1,13 +1,17 @@
+import ast
 import contextlib
 import dataclasses
+import graphlib
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import jail
 from jail import Profile, ProfileError
 from jail.policy import loading, schema, values
+from jail.policy.profile import Credential
 
 
 @pytest.fixture
@@ -56,6 +60,12 @@ def test_a_users_profile_can_extend_the_one_it_shadows(home):
         ("limits = 1", "must be a table"),
         ("version = 2", "version 2"),
         ("version = true", "version True"),
+        ('version = "2"', "version = 1"),
+        ('exec.allow = ["any", "git"]', 'exec.allow = "any"'),
+        ('network.deny = ["any"]', 'write "*"'),
+        ('limits.timeout = "1h30"', "1h30m"),
+        ('limits.timeout = "30m1h"', "1h30m"),
+        ('limits.timeout = "1 month"', "1h30m"),
         ('extends = "p.toml"', "cycle"),
         ('extends = "nosuch"', "nosuch"),
         ('files.read = "x"', "files.read: 'x' is not a list"),
@@ -111,3 +121,101 @@ def test_a_checker_gives_a_hashable_value_or_a_value_error(key, value):
 @given(st.integers(1, 2**49))
 def test_sizes_round_trip(size):
     assert values.size(1)(values.show_size(size)) == size
+
+
+@pytest.mark.parametrize(
+    ("spelling", "seconds"),
+    [("1h30m", 5400), ("10 minutes", 600), ("2hr", 7200), ("1 Day 2 secs", 86402), ("90", 90)],
+)
+def test_durations_as_people_spell_them(load, spelling, seconds):
+    assert load(f'limits.timeout = "{spelling}"').timeout == seconds
+
+
+def test_a_quoted_version_and_a_listed_any_are_understood(load):
+    assert load('version = "1"\nexec.allow = ["any"]').allow_exec is None
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("workspace_mode", "staged"),
+        ("workspace_mode", None),
+        ("hide", "secrets"),
+        ("hide", None),
+        ("read", ("a\0",)),
+        ("require", ("cgroups",)),
+        ("allow_exec", "git"),
+        ("spawn", "no"),
+        ("toolchains", None),
+        ("memory", 0),
+        ("timeout", -1),
+        ("cpus", float("nan")),
+        ("processes", True),
+        ("mount_at", "relative"),
+        ("allow_syscalls", ("clone3",)),
+        ("deny_syscalls", ("ptrase",)),
+        ("deny_hosts", ("https://example.com",)),
+        ("ports", (0,)),
+        ("env_set", ("AB",)),
+        ("env_set", (("A", 1),)),
+        ("credentials", (Credential("TOKEN", ("*",)),)),
+        ("credentials", (Credential("TOKEN", "example.com"),)),
+        ("sources", "file.toml"),
+    ],
+)
+def test_a_profile_cannot_be_made_invalid(field, value):
+    with pytest.raises(ProfileError, match=field):
+        Profile(**{field: value})
+    with pytest.raises(ProfileError, match=field):
+        dataclasses.replace(Profile.load("dev"), **{field: value})
+
+
+@pytest.mark.parametrize("field", [field.name for field in dataclasses.fields(Profile)])
+def test_every_field_is_checked(field):
+    with pytest.raises(ProfileError, match=field):
+        Profile(**{field: object()})
+
+
+def test_a_profile_takes_what_a_file_does_and_stays_hashable():
+    loose = Profile(read=[Path("a")], memory="1G", env_set={"A": "1"}, timeout=None)
+    strict = Profile(read=("a",), memory=1 << 30, env_set=(("A", "1"),), timeout=None)
+    assert {loose} == {strict}
+    sample = Profile.load(Path(__file__).parent.parent / "samples/profile-v1.toml")
+    assert dataclasses.replace(sample) == sample
+
+
+def test_lists_may_add_up_to_more_than_one_file_holds():
+    assert len(Profile(hide=tuple(map(str, range(5000)))).hide) == 5000
+
+
+async def never_awaited(*_):
+    return False
+
+
+@pytest.mark.parametrize(
+    ("keyword", "value", "words"),
+    [
+        ("stage", "0123456789ab", "resume"),
+        ("stage", "false", "True or False"),
+        ("ask", "no", "not a function"),
+        ("ask", never_awaited, "async"),
+        ("on_alert", 3, "not a function"),
+        ("on_alert", never_awaited, "async"),
+        ("hide", {"*.pem", "!a.pem"}, "order"),
+    ],
+)
+def test_a_keyword_of_the_wrong_type_is_refused(keyword, value, words):
+    with pytest.raises(ProfileError, match=f"{keyword}: .*{words}"):
+        jail.run(["true"], "dev", **{keyword: value})
+
+
+def test_the_policy_modules_import_in_one_direction():
+    """Imports inside functions count too."""
+    imports = {}
+    for path in Path(schema.__file__).parent.glob("*.py"):
+        nodes = [n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.ImportFrom)]
+        names = {
+            name for n in nodes for a in n.names for name in (n.module, f"{n.module}.{a.name}")
+        }
+        imports[f"jail.policy.{path.stem}"] = names
+    assert "jail.policy.profile" in graphlib.TopologicalSorter(imports).static_order()
