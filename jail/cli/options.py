@@ -33,7 +33,7 @@ SHARED = (
     ),
     Option("--read", "PATH", "Also let it read PATH.", True),
     Option("--write", "PATH", "Also let it write PATH.", True),
-    Option("--hide", "PATH", "Hide PATH inside a grant.", True),
+    Option("--hide", "PATH", "Hide PATH, or what a pattern such as '*.pem' matches.", True),
     Option("--allow-exec", "PROGRAM", "Add a program to the allowlist.", True),
     Option("--env", "NAME[=VALUE]", "Set a variable, or pass one of yours.", True),
     Option("--allow-host", "HOST[:PORT]", "Let it reach this host, through the proxy.", True),

@@ -81,7 +81,7 @@ def _roots(draft: Draft, entries: list[Entry]) -> dict[str, bool]:
     for rule in sorted(draft.rules, key=lambda rule: rule.rank):
         if rule.access in ("read", "write") and rule.rank >= Rank.WORKSPACE:
             granted[rule.path] = rule.access == "write"
-    others = {}
+    others: dict[str, bool] = {}
     for base in sorted({e.base for e in entries if e.access == "hide" and not e.pattern.negated}):
         if any(within(base, root) for root in (*granted, *others)):
             continue

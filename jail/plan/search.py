@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from jail.errors import SetupError
 from jail.plan.rules import Rank, Rule, within
-from jail.policy.patterns import Glob, Pattern
+from jail.policy.patterns import Glob, Pattern, escaped
 from jail.text import printable
 
 MAX_ENTRIES = 2_000_000
@@ -213,7 +213,7 @@ class Walk:
         entry = self._search.entries[state[0][0]]
         fix = "narrow the pattern"
         if directory not in self._search.roots:
-            exception = "!" + "".join(f"\\{c}" if c in "\\*?[{" else c for c in directory) + "/**"
+            exception = f"!{escaped(directory)}/**"
             fix += (
                 f", hide the directory with --hide {shlex.quote(directory)}, or leave it open "
                 f"by adding {shlex.quote(exception)} to {KEYS[entry.access]}"

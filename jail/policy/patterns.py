@@ -6,6 +6,7 @@ directory with a newline in its name, and take very long on a deep tree with sev
 
 import functools
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 MAX_STARS = 4  # In one name. Each one more multiplies the time that a hostile name can take.
@@ -33,9 +34,24 @@ class Pattern(NamedTuple):
     globs: tuple[Glob | None, ...]  # None stands for `**`.
     directories_only: bool
 
+    def matches(self, names: Sequence[str]) -> bool:
+        """Whether the globs match the path that these names make below the base."""
+        ends = {0}
+        for glob in self.globs:
+            if glob is None:
+                ends = set(range(min(ends, default=len(names) + 1), len(names) + 1))
+            else:
+                ends = {at + 1 for at in ends if at < len(names) and glob.matches(names[at])}
+        return len(names) in ends
+
 
 def is_pattern(entry: str) -> bool:
     return entry.startswith("!") or _WILDCARD.search(entry) is not None
+
+
+def escaped(path: str) -> str:
+    """`path` as part of a pattern that matches only it."""
+    return re.sub(r"[\\*?\[{]", r"\\\g<0>", path)
 
 
 @functools.lru_cache(maxsize=256)

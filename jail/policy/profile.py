@@ -109,7 +109,7 @@ def _stacked(files: tuple[layers.Layer, ...]) -> Profile:
 
 def updated(profile: Profile, changes: Mapping[str, Any]) -> Profile:
     """Lay checked values over a profile: lists add to its lists, other values replace."""
-    merged = {}
+    merged: dict[str, Any] = {}
     for field, new in changes.items():
         old = getattr(profile, field)
         merged[field] = old + new if isinstance(old, tuple) and isinstance(new, tuple) else new

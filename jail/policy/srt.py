@@ -40,9 +40,9 @@ _INEXPRESSIBLE = {
     "network.httpProxyPort": _FILTERED,
     "network.mitmProxy": _FILTERED,
     "network.socksProxyPort": _FILTERED,
-    "mandatoryDenySearchDepth": "jail does not search for files to protect; name them in denyWrite",
 }
 _TRANSLATED = (
+    "mandatoryDenySearchDepth",
     "network.allowedDomains",
     "network.deniedDomains",
     "network.deniedResolvedAddresses",
@@ -74,6 +74,8 @@ def translate(path: str, workspace: str) -> Imported:
         settings = dict(_flatten(_parse(data)))
         notes += _untranslated(settings)
         lists = {name: _list(settings, f"filesystem.{name}") for name in srt_files.LISTS}
+        if "mandatoryDenySearchDepth" in settings:
+            lists["denyWrite"] += tuple(f"**/{name}" for name in srt_files.ALWAYS_PROTECTED)
         files = srt_files.translate(lists, _credential_files(settings, notes), workspace, notes)
         notes += _credential_variables(settings)
         network = _network(settings, notes)
@@ -81,7 +83,7 @@ def translate(path: str, workspace: str) -> Imported:
         raise ProfileError(f"{path}: {error}") from None
     document = {"description": "Imported from sandbox-runtime settings"} | files | _base() | network
     wanted = {key: value for key, value in document.items() if value != []}
-    return Imported(schema.to_toml(wanted), [*notes, *_DIFFERENCES])
+    return Imported(schema.to_toml(wanted), [*dict.fromkeys(notes), *_DIFFERENCES])
 
 
 def _base() -> dict[str, Any]:

@@ -5,20 +5,18 @@ decides both. So each listed path gets the one rule that gives it the access it 
 """
 
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jail.policy import values
+from jail.policy import patterns, srt_globs
 
 LISTS = ("denyRead", "allowRead", "allowWrite", "denyWrite")
 
 # What sandbox-runtime keeps read-only unasked. jail does the same for git's hooks and settings.
-_ALWAYS_PROTECTED = (
+ALWAYS_PROTECTED = (
     *(".bashrc", ".bash_profile", ".zshrc", ".zprofile", ".profile", ".gitconfig", ".gitmodules"),
     *(".ripgreprc", ".mcp.json", ".vscode", ".idea", ".claude/commands", ".claude/agents"),
 )
-_PATTERN = re.compile(r"[*?\[\]]")
 
 
 class Entry(NamedTuple):
@@ -47,18 +45,14 @@ def _home() -> str:
 
 def _entries(key: str, paths: Iterable[str], workspace: str, notes: list[str]) -> Iterator[Entry]:
     for path in paths:
-        given = path.removesuffix("/**").rstrip("/") or "/"
-        if _PATTERN.search(given) and key.startswith("filesystem.allow"):
-            notes.append(f"ignored {path} in {key}: jail takes no patterns; name each path")
-        elif _PATTERN.search(given):
-            raise ValueError(
-                f"cannot express {values.shown(path)} in {key}: jail takes no patterns; "
-                "name each path"
-            )
+        given = srt_globs.trimmed(path)
+        if srt_globs.is_glob(path):
+            if key.startswith("filesystem.allow"):
+                notes.append(f"ignored {path} in {key}: a grant takes no patterns; name each path")
         elif given == "~" or given.startswith("~/"):
             yield _entry(key, given, _home() + given[1:])
-        else:  # There, ~name is an ordinary name.
-            spelled = "./" * given.startswith("~") + given
+        else:  # There, ~name and !name are ordinary names.
+            spelled = f"./{given}" if given.startswith(("~", "!")) else given
             yield _entry(key, spelled, os.path.join(workspace, given))
 
 
@@ -96,8 +90,26 @@ def translate(
         list(_entries(f"filesystem.{name}", lists[name], workspace, notes)) for name in LISTS
     )
     sealed = list(_entries("credentials.files", secrets, workspace, notes))
+    hidden_globs, protected_globs, sealed_globs = (
+        list(srt_globs.denials(key, paths, workspace, notes))
+        for key, paths in (
+            ("filesystem.denyRead", lists["denyRead"]),
+            ("filesystem.denyWrite", lists["denyWrite"]),
+            ("credentials.files", secrets),
+        )
+    )
+    granted = [workspace, *(entry.place for entry in readable + writable)]
+    hidden += _matches(hidden_globs, granted, workspace)
+    protected += _matches(protected_globs, granted, workspace)
+    sealed += _matches(sealed_globs, granted, workspace)
     readable, writable = (list(_honoured(each, sealed, notes)) for each in (readable, writable))
     reopened = {entry.place for entry in readable}
+    excepted = [e for e in _matches(hidden_globs, reopened, workspace) if e.place in reopened]
+    hide_patterns = [
+        *(glob.spelled for glob in hidden_globs),
+        *(f"!{patterns.escaped(entry.given)}" for entry in excepted),
+        *(glob.spelled for glob in sealed_globs),
+    ]
     hidden = [entry for entry in hidden if entry.place not in reopened] + sealed
     policy = _Policy(hidden, readable, writable, protected)
     for entry in hidden:
@@ -109,14 +121,27 @@ def translate(
     mode = policy.access(workspace)
     grants = _grants(policy, workspace, notes)
     notes += _caveats(policy, workspace)
-    unasked = _ALWAYS_PROTECTED if mode == "write" else ()
+    unasked = ALWAYS_PROTECTED if mode == "write" else ()
+    protect = [*(e.given for e in protected), *unasked, *(glob.spelled for glob in protected_globs)]
     return {
         "workspace.mode": mode,
-        "workspace.protect": list(dict.fromkeys([*(e.given for e in protected), *unasked])),
+        "workspace.protect": list(dict.fromkeys(protect)),
         "files.read": grants["read"],
         "files.write": grants["write"],
-        "files.hide": list(dict.fromkeys(entry.given for entry in hidden)),
+        "files.hide": [*dict.fromkeys(entry.given for entry in hidden), *hide_patterns],
     }
+
+
+def _matches(globs: list[srt_globs.Denial], places: Iterable[str], workspace: str) -> list[Entry]:
+    """What the globs match at or above a grant, as plain entries: here the grant would win."""
+    found = {}
+    for place in sorted(places):
+        for glob in globs:
+            for match in glob.matches_at_or_above(place):
+                inside = _within(match, workspace)
+                given = f"./{os.path.relpath(match, workspace)}" if inside else match
+                found[match] = Entry(glob.key, given, match, False)
+    return list(found.values())
 
 
 def _honoured(grants: list[Entry], sealed: list[Entry], notes: list[str]) -> Iterator[Entry]:
@@ -179,7 +204,7 @@ def _caveats(policy: _Policy, workspace: str) -> Iterator[str]:
     if policy.access(workspace) == "write":
         yield (
             "the files that sandbox-runtime always protects, such as .bashrc and .vscode, are "
-            "protected only where they exist at the top of the workspace"
+            "protected only at the top of the workspace, unless you add patterns like **/.bashrc"
         )
     if not all(_is_relative(entry) for entries in policy for entry in entries):
         yield f"paths were compared for the workspace {workspace}; import again for another"

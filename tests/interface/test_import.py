@@ -101,12 +101,40 @@ def test_the_sample_keeps_its_precedence(imported):
             {"allowWrite": ["/tmp", "/dev/null", "~/absent", "*.log", "src"]},
             {"src/a": "write"},
         ),
+        (
+            {"allowWrite": ["."], "denyRead": ["**/.env"], "denyWrite": ["*.pem"]},
+            {"a/.env": "none", ".git/x/.env": "none", "k.pem": "read", "a/k.pem": "write"},
+        ),
+        (
+            {"denyRead": ["src/**.key", "!a", "{a,b}*", "[!x]y", "top**"]},
+            dict.fromkeys(["src/d/a.key", "!a", "{a,b}c", "xy", "zy", "tops/a"], "none")
+            | {"a.key": "read"},
+        ),
+        (
+            {"allowWrite": ["gen1/out", "a.pem", "src"], "denyWrite": ["gen*/**", "*.pem"]},
+            {"gen1/out/a": "read", "a.pem": "read", "src/a": "write"},
+        ),
+        (
+            {"denyRead": ["**/.env*", "s*"], "allowRead": [".env.example", "s1/open"]},
+            {".env.example": "read", ".env.local": "none", "s1/open": "read", "s1/a": "none"},
+        ),
+        (
+            {"allowRead": ["~/d"], "denyRead": ["~/**/*.key"]},
+            {"~/d/e/a.key": "none", "~/d/a": "read"},
+        ),
+        ({"allowWrite": ["."], "denyWrite": ["{top}/w*"]}, {"a": "read"}),
     ],
 )
 def test_file_rules(imported, tmp_path, rules, expected):
     make(expected)
     settings = json.dumps({"filesystem": rules}).replace("{top}", str(tmp_path))
     assert access(imported(settings.encode())[0], expected) == expected
+
+
+def test_a_search_depth_protects_at_any_depth(imported):
+    profile, _ = imported({"filesystem": {"allowWrite": ["."]}, "mandatoryDenySearchDepth": 3})
+    expected = {"a/b/.bashrc": "read", "a/.claude/agents/x": "read", "a/b/c": "write"}
+    assert access(profile, expected) == expected
 
 
 def test_a_link_does_not_lift_the_denial_of_its_target(imported, ws):
@@ -204,8 +232,9 @@ def test_hostile_names_are_escaped(imported):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"filesystem": {"denyRead": ["**/*.pem"]}}', "cannot express '**/*.pem'"),
-        ('{"filesystem": {"denyWrite": ["*.lock"]}}', "cannot express '*.lock'"),
+        ('{"filesystem": {"denyRead": ["a**b"]}}', "cannot express 'a**b'"),
+        ('{"filesystem": {"denyWrite": ["[z-a]"]}}', "cannot express '[z-a]'"),
+        ('{"filesystem": {"denyRead": ["/proc/*/environ"]}}', "its own /dev and /proc"),
         ('{"filesystem": {"denyRead": ["/"]}}', "cannot express /"),
         ('{"filesystem": {"denyRead": ["/proc/cpuinfo"]}}', "cannot express /proc/cpuinfo"),
         ('{"network": {"deniedResolvedAddresses": ["203.0.113.0/24"]}}', "takes no ranges"),
