@@ -9,8 +9,9 @@ from typing import NamedTuple, TypeVar
 
 import h11
 
-from jail.network import forwarding, greeting, socks, streams
+from jail.network import greeting, relay, socks, streams
 from jail.network.credentials import Secret
+from jail.network.forwarding import Exchange
 from jail.network.gatekeeper import Gatekeeper, Refused, Route
 from jail.network.peer import Peer
 from jail.network.streams import Stream, TlsStream
@@ -68,6 +69,11 @@ class Conversation:
         self._cleanup.enter_context(route.stream.sock)
         return route
 
+    def _to_conceal(self, destination: Destination) -> list[Secret]:
+        """Every secret, if the host knows one: a service may share what its hosts were sent."""
+        secrets = self._setting.secrets
+        return secrets if any(secret.is_known_to(destination.host) for secret in secrets) else []
+
     async def _socks(self) -> None:
         async with asyncio.timeout(GREETING_SECONDS):
             destination = await socks.read_request(self._client)
@@ -110,22 +116,21 @@ class Conversation:
                 return
             if not (url := _URL.fullmatch(request.target)):
                 raise ValueError("this is a proxy: send a whole http:// URL, or use CONNECT")
-            destination, path = Destination.parse(url[1].decode(), 80), url[2] or b"/"
+            destination, path = Destination.parse(url[1].decode(), 80), _path(request, url[2])
             host = _checked_host(request, destination)
             if reusable and reusable[0] == destination and reusable[1].stream.is_quiet():
                 _, route, server = reusable
             else:
                 route = await self._open(destination, tunnel=False)
                 server = Peer(route.stream, h11.CLIENT)
-            path, extra = b"/" * path.startswith(b"?") + path, [host]
+            extra = [host]
             if not route.inside:
                 self._setting.requested(destination, _summary(request, path))
             if route.upstream:
-                path, extra = (
-                    b"http://%s%s" % (str(destination).encode(), path),
-                    extra + route.upstream.headers,
-                )
-            await forwarding.exchange(client, server, request, path, extra, [])
+                path = b"http://%s%s" % (str(destination).encode(), path.removeprefix(b"*"))
+                extra += route.upstream.headers
+            conceal = [] if route.inside else self._to_conceal(destination)
+            await Exchange(client, server, request, extra, conceal=conceal).run(path)
             reusable = (destination, route, server) if server.next_exchange() else None
             if not client.next_exchange():
                 return
@@ -136,6 +141,7 @@ class Conversation:
         secrets = [
             secret for secret in self._setting.secrets if secure and secret.is_for(destination)
         ]
+        conceal = self._to_conceal(destination)
         while request := await _next_request(client):
             host = _checked_host(request, destination)
             if request.method == b"CONNECT" or not request.target.startswith((b"/", b"*")):
@@ -143,7 +149,8 @@ class Conversation:
                     destination, "a request in the tunnel names a whole URL", _ANOTHER_NAME
                 )
             self._setting.requested(destination, _summary(request, request.target))
-            await forwarding.exchange(client, server, request, request.target, [host], secrets)
+            exchange = Exchange(client, server, request, [host], inject=secrets, conceal=conceal)
+            await exchange.run(request.target)
             if not (server.next_exchange() and client.next_exchange()):
                 return
             if not (client.has_unread or await _speaks_first(client.stream, far)):
@@ -160,20 +167,37 @@ class Conversation:
         await self._tunnel(destination, route)
 
     async def _tunnel(self, destination: Destination, route: Route) -> None:
-        far = route.stream
-        if route.inside:
-            await streams.join(self._client, far)
-        elif not await _speaks_first(self._client, far):
-            # As with SSH, or a client that only listens. A later TLS hello is still checked.
-            await streams.together(streams.pump(far, self._client), self._pass_on(destination, far))
+        async with relay.reset_on_error(self._client, route.stream):
+            if route.inside:
+                await relay.join(self._client, route.stream)
+            elif any(secret.is_for(destination) for secret in self._setting.secrets):
+                await self._read_tunnel(destination, route.stream)
+            else:
+                await self._pass_tunnel(destination, route.stream)
+
+    async def _read_tunnel(self, destination: Destination, far: Stream) -> None:
+        """To a credential's host, only what the proxy can read: HTTP/1, with or without TLS."""
+        if not await _speaks_first(self._client, far):
+            if far.pending:
+                rule = "it has a credential, and speaks neither TLS nor HTTP"
+                raise Refused(destination, rule, "list only HTTPS ports in the credential's hosts")
         elif await self._peek(greeting.is_tls):
             await self._check_server_name(destination)
-            ours = any(secret.is_for(destination) for secret in self._setting.secrets)
-            await (self._terminate(destination, far) if ours else streams.join(self._client, far))
+            await self._terminate(destination, far)
+        else:
+            await self._answering(Peer(self._client, h11.SERVER), (destination, far))
+
+    async def _pass_tunnel(self, destination: Destination, far: Stream) -> None:
+        if not await _speaks_first(self._client, far):
+            # As with SSH, or a client that only listens. A later TLS hello is still checked.
+            await relay.join(self._client, far, forth=self._pass_on(destination, far))
+        elif await self._peek(greeting.is_tls):
+            await self._check_server_name(destination)
+            await relay.join(self._client, far)
         elif destination.port == 80 or await self._is_http():
             await self._answering(Peer(self._client, h11.SERVER), (destination, far))
         else:
-            await streams.together(streams.pump(far, self._client), self._watch(destination, far))
+            await relay.join(self._client, far, forth=self._watch(destination, far))
 
     async def _is_http(self) -> bool:
         """Another protocol may never end its first line, so this does not wait long."""
@@ -193,12 +217,12 @@ class Conversation:
                     raise Refused(destination, rule, "use an ordinary HTTP client")
                 break
             await far.write(await self._client.read(len(self._client.pending)))
-        await streams.pump(self._client, far)
+        await relay.pump(self._client, far)
 
     async def _pass_on(self, destination: Destination, far: Stream) -> None:
         if await self._client.fill() and await self._peek(greeting.is_tls):
             await self._check_server_name(destination)
-        await streams.pump(self._client, far)
+        await relay.pump(self._client, far)
 
     async def _check_server_name(self, destination: Destination) -> None:
         try:
@@ -229,7 +253,11 @@ async def _next_request(client: Peer) -> h11.Request | None:
         await client.stream.fill()
     async with asyncio.timeout(GREETING_SECONDS):
         event = await client.receive()
-    return event if isinstance(event, h11.Request) else None
+    if not isinstance(event, h11.Request):
+        return None
+    if not event.http_version.startswith(b"1."):  # h11 takes HTTP/2's preface for a request.
+        raise ValueError("only HTTP/1.0 and HTTP/1.1 are spoken here")
+    return event
 
 
 def _checked_host(request: h11.Request, destination: Destination) -> tuple[bytes, bytes]:
@@ -238,6 +266,13 @@ def _checked_host(request: h11.Request, destination: Destination) -> tuple[bytes
     if named != destination:
         raise Refused(destination, f"the Host header is {named}", _ANOTHER_NAME)
     return b"Host", given
+
+
+def _path(request: h11.Request, given: bytes | None) -> bytes:
+    """What follows the host in a whole URL, as its server expects it (RFC 9112, 3.2)."""
+    if not given:
+        return b"*" if request.method == b"OPTIONS" else b"/"
+    return given if given.startswith(b"/") else b"/" + given
 
 
 def _summary(request: h11.Request, path: bytes) -> str:
@@ -254,6 +289,8 @@ async def _speaks_first(near: Stream, far: Stream) -> bool:
 
 async def _let_it_read(stream: Stream) -> None:
     """Closing with its request unread would reset the connection, and lose our answer."""
+    if stream.tcp.will_reset:
+        return
     with contextlib.suppress(OSError):
         await stream.finish()
         async with asyncio.timeout(1):

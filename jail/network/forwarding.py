@@ -2,114 +2,165 @@
 
 import asyncio
 import contextlib
+from collections.abc import Sequence
 
 import h11
 
-from jail.network import credentials, streams
-from jail.network.credentials import Headers, Mask, Secret
+from jail.network import credentials, fields, relay, screening, websocket
+from jail.network.credentials import Secret
+from jail.network.fields import Headers
+from jail.network.mask import Mask
 from jail.network.peer import Peer
-
-_OURS = {b"proxy-authorization", b"proxy-authenticate", b"proxy-connection", b"keep-alive"}
-
-
-def _end_to_end(message: h11.Request | h11.Response | h11.InformationalResponse) -> Headers:
-    dropped = set(_OURS)
-    if any(name == b"transfer-encoding" for name, _ in message.headers):
-        dropped.add(b"content-length")  # With both, two parsers can disagree on where it ends.
-    return [
-        (name, value) for name, value in message.headers.raw_items() if name.lower() not in dropped
-    ]
+from jail.network.screening import Body, Screen
+from jail.network.streams import Stream
 
 
-async def exchange(
-    client: Peer,
-    server: Peer,
-    request: h11.Request,
-    target: bytes,
-    extra: Headers,
-    secrets: list[Secret],
-) -> None:
-    """`extra` replaces the request's headers of the same names."""
-    headers, spellings = credentials.inject(plain := _end_to_end(request), secrets)
-    guarded = headers != plain
-    if guarded:  # An answer that might repeat the secret has to be one that we can read.
-        extra = [*extra, (b"Accept-Encoding", b"identity")]
-        headers = [h for h in headers if h[0].lower() != b"sec-websocket-extensions"]
-    replaced = {name.lower() for name, _ in extra}
-    headers = [*extra, *(header for header in headers if header[0].lower() not in replaced)]
-    await server.send(h11.Request(method=request.method, target=target, headers=headers))
-    logins = [value.split()[-1] for name, value in extra if name == b"Proxy-Authorization"]
-    mask = Mask(spellings + logins)  # The host's proxy may quote the request, as for TRACE.
-    upload = asyncio.ensure_future(_upload(client, server))
-    try:
-        protocol = await _download(client, server, mask, guarded)
-    finally:
-        upload.cancel()  # A server may answer before it has read the body.
-        await asyncio.gather(upload, return_exceptions=True)
-    if client.http.our_state is h11.SWITCHED_PROTOCOL:
-        near, far = client.detach(), server.detach()
-        masked = _masked_frames if protocol == b"websocket" else _masked
-        back = masked(far, near, mask) if secrets else streams.pump(far, near)
-        await streams.together(streams.pump(near, far), back)
+class Exchange:
+    """`extra` replaces the request's headers of the same names.
 
+    The secrets in `inject` go into the request. Those in `conceal` are kept out of the answer.
+    """
 
-async def _upload(client: Peer, server: Peer) -> None:
-    with contextlib.suppress(h11.ProtocolError, OSError):
-        while isinstance(event := await client.receive(), h11.Data):
-            await server.send(h11.Data(event.data))
-        await server.send(h11.EndOfMessage())
-        if client.has_unread or await client.stream.fill():
-            return
-    await server.stream.finish()  # So that it neither waits for the rest nor works for nobody.
+    def __init__(
+        self,
+        client: Peer,
+        server: Peer,
+        request: h11.Request,
+        extra: Headers,
+        *,
+        inject: Sequence[Secret] = (),
+        conceal: Sequence[Secret] = (),
+    ) -> None:
+        self._client, self._server, self._request = client, server, request
+        self._extra, self._inject = extra, inject
+        self._is_old_client = request.http_version < b"1.1"
+        # The host's proxy may quote the request, as for TRACE.
+        logins = [value.split()[-1] for name, value in extra if name == b"Proxy-Authorization"]
+        self._mask = Mask([*(secret.value for secret in conceal), *logins])
+        self._screen = Screen(request, self._mask) if conceal else None
 
+    async def run(self, target: bytes) -> None:
+        method, headers = self._request.method, self._request_headers()
+        await self._server.send(h11.Request(method=method, target=target, headers=headers))
+        upload = asyncio.ensure_future(self._upload())
+        try:
+            answer = await self._pass_interim_answers()
+            if isinstance(answer, h11.Response):
+                await self._pass_answer(answer)
+        finally:
+            upload.cancel()  # A server may answer before it has read the body.
+            await asyncio.gather(upload, return_exceptions=True)
+        if answer.status_code == 101:
+            await self._switch(fields.tokens(answer, b"upgrade"))
 
-async def _download(client: Peer, server: Peer, mask: Mask, guarded: bool) -> bytes | None:
-    """Returns the protocol that the server switched to, if it did."""
-    while isinstance(event := await server.receive(), h11.InformationalResponse | h11.Response):
-        if event.status_code < 200 and client.http.their_http_version == b"1.0":
-            continue
-        codings = {value.lower() for name, value in event.headers if name == b"content-encoding"}
-        if guarded and codings - {b"identity"}:
-            raise ConnectionError(
-                "the answer is compressed, so it cannot be checked for the secret"
+    def _request_headers(self) -> Headers:
+        request = self._request
+        headers, upgrade = fields.end_to_end(request), fields.members(request, b"upgrade")
+        if self._screen:
+            headers = self._screen.request_headers(headers)
+            upgrade = list(filter(screening.is_readable_protocol, upgrade))
+        if self._is_old_client:  # A server must ignore both, but it sees HTTP/1.1 from us.
+            headers, upgrade = fields.without(headers, b"expect"), []
+        options = []
+        if b"h2c" in map(bytes.lower, upgrade):  # The offer is void without its settings.
+            options += [(b"HTTP2-Settings", v) for v in fields.values(request, b"http2-settings")]
+            headers = fields.without(headers, b"http2-settings")
+        if b"trailers" in fields.tokens(request, b"te") and not self._is_old_client:
+            options.append((b"TE", b"trailers"))
+        close = b"close" in fields.tokens(request, b"connection")
+        ours = fields.next_hop(close=close, upgrade=upgrade, options=options)
+        return fields.replaced(credentials.inject(headers, self._inject), self._extra) + ours
+
+    async def _upload(self) -> None:
+        client, server = self._client, self._server
+        with contextlib.suppress(h11.ProtocolError, OSError):
+            while isinstance(event := await client.receive(), h11.Data):
+                await server.send(h11.Data(event.data))
+            await server.send(h11.EndOfMessage(headers=fields.trailers(self._request, event)))
+            if client.has_unread or await client.stream.fill():
+                return
+        await server.stream.finish()  # So that it neither waits for the rest nor works for nobody.
+
+    def _masked(self, headers: Headers) -> Headers:
+        return [(self._mask.whole(name), self._mask.whole(value)) for name, value in headers]
+
+    async def _pass_interim_answers(self) -> h11.Response | h11.InformationalResponse:
+        """Returns the final answer, still unsent, or a 101 that was sent."""
+        while isinstance(answer := await self._server.receive(), h11.InformationalResponse):
+            if self._is_old_client:
+                continue
+            status, headers = answer.status_code, fields.end_to_end(answer)
+            if status == 101:
+                if self._screen:
+                    screening.check_switch(answer)
+                headers += fields.next_hop(close=False, upgrade=fields.members(answer, b"upgrade"))
+            reason, headers = self._mask.whole(answer.reason), self._masked(headers)
+            await self._client.send(
+                h11.InformationalResponse(status_code=status, reason=reason, headers=headers)
             )
-        headers = [(mask.whole(name), mask.whole(value)) for name, value in _end_to_end(event)]
-        is_last = event.http_version == b"1.0" or client.http.their_state is h11.SEND_BODY
-        if is_last and event.status_code >= 200:  # Or the client would try to use it again.
-            headers = [header for header in headers if header[0].lower() != b"connection"]
-            headers.append((b"Connection", b"close"))
-        reason = mask.whole(event.reason)
-        await client.send(
-            type(event)(status_code=event.status_code, reason=reason, headers=headers)
+            if status == 101:
+                return answer
+        if not isinstance(answer, h11.Response):
+            raise ConnectionResetError("the server closed the connection without an answer")
+        return answer
+
+    def _is_last(self, answer: h11.Response) -> bool:
+        """Whether the client must be told not to use the connection again."""
+        is_framed = (
+            self._request.method == b"HEAD"
+            or answer.status_code in (204, 304)
+            or any(name in (b"content-length", b"transfer-encoding") for name, _ in answer.headers)
         )
-        if event.status_code == 101:
-            return dict(event.headers).get(b"upgrade", b"").lower()
-    while isinstance(event, h11.Data):
-        if data := mask.feed(bytes(event.data)):  # An empty chunk would end the body.
-            await client.send(h11.Data(data))
-        event = await server.receive()
-    if data := mask.flush():
-        await client.send(h11.Data(data))
-    await client.send(h11.EndOfMessage())
-    return None
+        return (
+            not is_framed
+            or answer.http_version < b"1.1"
+            or b"close" in fields.tokens(answer, b"connection")
+            or self._client.http.their_state is h11.SEND_BODY
+            or fields.is_framed_twice(self._request)
+        )
+
+    async def _pass_answer(self, answer: h11.Response) -> None:
+        status, headers, body = answer.status_code, fields.end_to_end(answer), Body(self._mask)
+        if self._screen:
+            status, headers, body = self._screen.answer(answer, headers)
+        reason = self._mask.whole(answer.reason) if status == answer.status_code else b""
+        required = fields.members(answer, b"upgrade") if status == 426 else []
+        headers += fields.next_hop(close=self._is_last(answer), upgrade=required)
+        await self._client.send(
+            h11.Response(status_code=status, reason=reason, headers=self._masked(headers))
+        )
+        if self._is_old_client:  # It takes a plain close for the end of the body.
+            with relay.reset_if_cancelled(self._client.stream):
+                async with relay.reset_on_error(self._client.stream):
+                    await self._pass_body(answer, body, chunked=False)
+        else:
+            has_length = any(name.lower() == b"content-length" for name, _ in headers)
+            await self._pass_body(answer, body, chunked=not has_length)
+
+    async def _pass_body(self, answer: h11.Response, body: Body, *, chunked: bool) -> None:
+        while isinstance(event := await self._server.receive(), h11.Data):
+            for data in body.feed(bytes(event.data)):
+                await self._client.send(h11.Data(data))
+                if self._screen:  # One read can unpack to 64 MiB, and other jails share the loop.
+                    await asyncio.sleep(0)
+        await self._client.send(h11.Data(body.flush()))
+        trailers = self._masked(fields.trailers(answer, event)) if chunked else []
+        await self._client.send(h11.EndOfMessage(headers=trailers))
+
+    async def _switch(self, protocols: list[bytes]) -> None:
+        near, far = self._client.detach(), self._server.detach()
+        if not self._screen:
+            back = relay.pump(far, near)
+        elif any(protocol.startswith(b"websocket") for protocol in protocols):
+            back = websocket.pump_masked(far, near, self._mask)
+        else:
+            back = _pump_masked(far, near, self._mask)
+        await relay.join(near, far, back=back)
 
 
-async def _masked(source: streams.Stream, sink: streams.Stream, mask: Mask) -> None:
+async def _pump_masked(source: Stream, sink: Stream, mask: Mask) -> None:
     while data := await source.read():
         await sink.write(mask.feed(data))
-    await sink.write(mask.flush())
-    await sink.finish()
-
-
-async def _masked_frames(source: streams.Stream, sink: streams.Stream, mask: Mask) -> None:
-    """WebSocket (RFC 6455). Nothing is held past the end of a frame: the client waits for it."""
-    while await source.fill():
-        head = await source.read_exactly(2)
-        length = await source.read_exactly({126: 2, 127: 8}.get(head[1], 0))
-        await sink.write(head + length)
-        left = int.from_bytes(length or head[1:])
-        while left and (data := await source.read(left)):
-            left -= len(data)
-            await sink.write(mask.feed(data))
+    if not source.truncated:  # Or the rest may be the start of a secret.
         await sink.write(mask.flush())
-    await sink.finish()
+    await sink.finish_like(source)

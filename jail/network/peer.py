@@ -18,7 +18,10 @@ class Peer:
     async def receive(self) -> Any:
         while (event := self.http.next_event()) is h11.NEED_DATA:
             in_body = self.http.their_state is h11.SEND_BODY
-            self.http.receive_data(await self.stream.read(CHUNK if in_body else _HEAD_STEP))
+            data = await self.stream.read(CHUNK if in_body else _HEAD_STEP)
+            if in_body and not data and self.stream.truncated:  # RFC 9112, 9.8.
+                raise ConnectionResetError("TLS ended inside a body, without its closing alert")
+            self.http.receive_data(data)
         return event
 
     async def send(self, *events: Any) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable
 import h11
 
 from jail.errors import JailError, SetupError
-from jail.network import credentials, streams
+from jail.network import credentials, relay, streams
 from jail.network.conversation import Conversation, Setting
 from jail.network.gatekeeper import Gatekeeper, dial
 from jail.network.streams import Activity, Stream
@@ -35,6 +35,15 @@ def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
     loop = asyncio.SelectorEventLoop()
     threading.Thread(target=loop.run_forever, name="jail-proxy", daemon=True).start()
     return loop
+
+
+async def _forward(
+    client: Stream, port: int, make: Callable[[int], socket.socket] | None = None
+) -> None:
+    async with relay.reset_on_error(client):  # A closed port must not look like an empty answer.
+        far = await dial(_LOOPBACK, port, client.activity, make)
+    with far.sock:
+        await relay.join(client, far)
 
 
 class Proxy:
@@ -141,15 +150,11 @@ class Proxy:
 
     async def _outward(self, port: int, client: Stream) -> None:
         self._record("network", Destination("127.0.0.1", port), "allowed")
-        far = await dial(_LOOPBACK, port, client.activity)
-        with far.sock:
-            await streams.join(client, far)
+        await _forward(client, port)
 
     async def _inward(self, port: int, client: Stream) -> None:
         self._record("publish", Destination("127.0.0.1", port), "allowed")
-        far = await dial(_LOOPBACK, port, client.activity, self._inside)
-        with far.sock:
-            await streams.join(client, far)
+        await _forward(client, port, self._inside)
 
     def close(self) -> None:
         async def stop() -> None:

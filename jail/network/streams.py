@@ -1,25 +1,19 @@
-"""Byte streams over non-blocking sockets, with and without TLS, and joining two of them."""
+"""Byte streams over non-blocking sockets, with and without TLS."""
 
 import asyncio
 import contextlib
-import fcntl
-import os
-import select
+import functools
 import socket
 import ssl
+import struct
 import threading
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from jail.threads import in_thread
-
 T = TypeVar("T")
 
 CHUNK = 1 << 16
-_BULK = 1 << 20
-_MOST_PIPES = 16  # Each is a thread, four descriptors and 1 MiB of the kernel's memory.
-_pipes_in_use = 0
 
 
 class Activity:
@@ -34,6 +28,30 @@ class Stream:
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.sock, self.activity, self.pending = sock, activity, b""
+        self.tcp = self  # The stream below any TLS, which keeps the state of the connection.
+        self.truncated = False  # It ended without TLS's closing alert, so anyone may have cut it.
+        self.finished = self.will_reset = self.write_failed = False
+        self._was_reset, self._calling = False, threading.Lock()
+
+    def call(self, operation: Callable[[], T], *, writing: bool = False) -> T:
+        """Run one non-blocking read or write of the socket, from any thread.
+
+        The kernel reports a reset once, to whichever call comes first. After that a read looks
+        like a clean end, so this remembers the reset for it.
+        """
+        with self._calling:
+            try:
+                result = operation()
+            except BlockingIOError:
+                raise
+            except OSError as error:
+                self.write_failed |= writing
+                # EPIPE means that the peer had ended its data properly before it went away.
+                self._was_reset |= not isinstance(error, BrokenPipeError)
+                raise
+            if self._was_reset and not writing and not result:
+                raise ConnectionResetError("the connection was reset")
+            return result
 
     async def fill(self) -> bool:
         """Wait until `pending` holds something; False at the end. Cancelling it loses nothing."""
@@ -60,15 +78,32 @@ class Stream:
         await asyncio.sleep(0)  # A socket that is always ready must not starve the others.
         while True:  # Not `sock_recv`, which can drop what it read when it is cancelled.
             with contextlib.suppress(BlockingIOError):
-                return self.sock.recv(CHUNK)
+                return self.call(lambda: self.sock.recv(CHUNK))
             await self.ready()
 
     async def write(self, data: bytes) -> None:
-        await asyncio.get_running_loop().sock_sendall(self.sock, data)
+        rest = memoryview(data)
+        while rest:
+            try:
+                rest = rest[self.call(functools.partial(self.sock.send, rest), writing=True) :]
+                self.activity.at = time.monotonic()
+            except BlockingIOError:
+                await self.ready(writing=True)
 
     async def finish(self) -> None:
+        """Tell the peer that it has all of the data."""
+        self.finished = True
         with contextlib.suppress(OSError):
             self.sock.shutdown(socket.SHUT_WR)
+
+    async def finish_like(self, source: "Stream") -> None:
+        """Pass on the end of `source`, with TLS's closing alert only if that had one."""
+        await (self.tcp if source.truncated else self).finish()
+
+    def reset_on_close(self) -> None:
+        self.tcp.will_reset = True
+        with contextlib.suppress(OSError):
+            self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
     def is_quiet(self) -> bool:
         """Whether the socket is open with nothing to read."""
@@ -92,14 +127,14 @@ class TlsStream(Stream):
 
     def __init__(self, plain: Stream, context: ssl.SSLContext, server_name: str | None) -> None:
         super().__init__(plain.sock, plain.activity)
-        self._plain, self._in, self._out = plain, ssl.MemoryBIO(), ssl.MemoryBIO()
+        self.tcp, self._in, self._out = plain, ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._in, self._out, server_name is None, server_name)
         self._sending = asyncio.Lock()
 
     async def _flush(self) -> None:
         if self._out.pending:
             async with self._sending:
-                await self._plain.write(self._out.read())
+                await self.tcp.write(self._out.read())
 
     async def _until_done(self, step: Callable[[], T]) -> T:
         while True:
@@ -107,10 +142,10 @@ class TlsStream(Stream):
                 return step()
             except ssl.SSLWantReadError:
                 await self._flush()
-                if data := await self._plain.read():
-                    self._in.write(data)
-                else:
-                    self._in.write_eof()
+                if not (data := await self.tcp.read()):
+                    # Not left to OpenSSL, which some Pythons tell to take this for a clean end.
+                    raise ssl.SSLEOFError("the connection ended inside TLS") from None
+                self._in.write(data)
 
     async def handshake(self) -> None:
         await self._until_done(self._tls.do_handshake)
@@ -119,7 +154,10 @@ class TlsStream(Stream):
     async def _receive(self) -> bytes:
         try:
             return await self._until_done(lambda: self._tls.read(CHUNK))
-        except (ssl.SSLZeroReturnError, ssl.SSLEOFError):
+        except ssl.SSLZeroReturnError:
+            return b""
+        except ssl.SSLEOFError:
+            self.truncated = True
             return b""
 
     async def write(self, data: bytes) -> None:
@@ -127,65 +165,10 @@ class TlsStream(Stream):
         await self._flush()
 
     async def finish(self) -> None:
+        self.finished = True
         with contextlib.suppress(ssl.SSLError):
             self._tls.unwrap()
         await self._flush()
-
-
-async def pump(source: Stream, sink: Stream) -> None:
-    """Copy to the end. A bulk transfer between plain sockets moves into the kernel."""
-    moved, plain = 0, type(source) is type(sink) is Stream
-    while data := await source.read():
-        await sink.write(data)
-        moved += len(data)
-        if plain and moved > _BULK and not source.pending and _pipes_in_use < _MOST_PIPES:
-            await _splice(source, sink)
-            break
-    await sink.finish()
-
-
-async def _splice(source: Stream, sink: Stream) -> None:
-    """In a thread, to spare the event loop that all jails share a turn for each piece."""
-    global _pipes_in_use
-    if sink.sock.getsockname()[0] in ("127.0.0.1", "::1"):
-        with contextlib.suppress(OSError):  # Pacing, as BBR does it, only slows loopback down.
-            sink.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
-    owned, stop = contextlib.ExitStack(), threading.Event()
-    with contextlib.ExitStack() as undo:
-        undo.push(owned)
-        reader, writer = os.pipe()
-        owned.callback(os.close, reader)
-        owned.callback(os.close, writer)
-        # Its own copies: ours may be closed, and their numbers reused, before it notices `stop`.
-        inlet, outlet = (owned.enter_context(s.sock.dup()).fileno() for s in (source, sink))
-        undo.pop_all()
-
-    def work() -> None:
-        with owned:
-            with contextlib.suppress(PermissionError):
-                fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _BULK)
-            while held := _move(inlet, writer, _BULK, (inlet, select.POLLIN), stop):
-                source.activity.at = time.monotonic()
-                while held:
-                    held -= _move(reader, outlet, held, (outlet, select.POLLOUT), stop)
-
-    _pipes_in_use += 1
-    try:
-        await in_thread(work)
-    finally:
-        stop.set()
-        _pipes_in_use -= 1
-
-
-def _move(source: int, sink: int, most: int, slow: tuple[int, int], stop: threading.Event) -> int:
-    while not stop.is_set():
-        try:
-            return os.splice(source, sink, most, flags=os.SPLICE_F_NONBLOCK)
-        except BlockingIOError:
-            poll = select.poll()
-            poll.register(*slow)
-            poll.poll(50)
-    raise ConnectionAbortedError
 
 
 async def together(*jobs: Coroutine[Any, Any, Any], until: str = asyncio.FIRST_EXCEPTION) -> None:
@@ -199,10 +182,6 @@ async def together(*jobs: Coroutine[Any, Any, Any], until: str = asyncio.FIRST_E
         await asyncio.gather(*tasks, return_exceptions=True)
     for task in done:
         task.result()
-
-
-async def join(one: Stream, other: Stream) -> None:
-    await together(pump(one, other), pump(other, one))
 
 
 async def connect(sock: socket.socket, address: str, port: int, activity: Activity) -> Stream:

@@ -12,6 +12,7 @@ import urllib.request
 
 import pytest
 from support import PYTHON, eventually, py, sh
+from wire import Wire, head, rest
 
 import jail
 from jail.network import conversation, gatekeeper, proxy
@@ -242,64 +243,10 @@ def test_no_proxy_starts_without_network():
     assert said.endswith("False\n") and "proxy" not in said.lower()
 
 
-class Wire:
-    """A proxy with no jail around it. The test plays both the client and the server."""
-
-    def __init__(self, stack, listener, **more):
-        listener.settimeout(5)
-        self.stack, self.listener, self.denials = stack, listener, []
-        self.host = b"127.0.0.1:%d" % listener.getsockname()[1]
-        door = socket.create_server(("127.0.0.1", 0))
-        self.address = door.getsockname()
-        running = proxy.Proxy(
-            jail.Profile(allow_hosts=(self.host.decode(),)),
-            bundle="",
-            direct=False,
-            ask=more.get("ask"),
-            inside=None,
-            own_port=self.address[1],
-            refuse=self.denials.append,
-            record=lambda *_: None,
-        )
-        stack.callback(running.close)
-        running.start([door.detach()])
-
-    def dial(self):
-        return self.stack.enter_context(socket.create_connection(self.address, 5))
-
-    def accept(self):
-        server = self.stack.enter_context(self.listener.accept()[0])
-        server.settimeout(5)
-        return server
-
-    def tunnel(self):
-        (client := self.dial()).sendall(b"CONNECT %s HTTP/1.0\r\n\r\n" % self.host)
-        assert b" 200 " in head(client)
-        return client, self.accept()
-
-    def request(self, line=b"GET http://%s/ HTTP/1.1", more=b""):
-        (client := self.dial()).sendall(
-            b"%s\r\nHost: %s\r\n%s\r\n" % (line % self.host, self.host, more)
-        )
-        return client, self.accept()
-
-
 @pytest.fixture
 def wire(listener):
     with contextlib.ExitStack() as stack:
         yield functools.partial(Wire, stack, listener)
-
-
-def head(sock):
-    data = b""
-    while not data.endswith(b"\r\n\r\n") and (byte := sock.recv(1)):
-        data += byte
-    return data
-
-
-def rest(sock):
-    with sock.makefile("rb") as file:
-        return file.read()
 
 
 @pytest.mark.parametrize(

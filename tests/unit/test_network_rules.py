@@ -1,15 +1,18 @@
 """The decisions and parsers of the proxy. No socket is opened."""
 
 import asyncio
+import base64
 import contextlib
 import ipaddress
+import json
+import urllib.parse
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from jail.network import greeting, socks
-from jail.network.credentials import Mask
+from jail.network.mask import Mask
 from jail.network.streams import Activity, Stream
 from jail.policy.hosts import Destination, Pattern, Rules, normalise
 from jail.verifier.egress import _hello
@@ -183,3 +186,35 @@ def test_any_value_is_masked_across_a_cut(value, data):
 @pytest.mark.parametrize("address", ["64:ff9b::198.41.0.5", "2002:c629:5::1"])
 def test_a_denied_address_is_denied_inside_an_ipv6_one(address):
     assert not Rules(["*"], ["198.41.0.5"]).by_address(Destination(address, 80), address).allowed
+
+
+secrets = st.text([chr(code) for code in range(32, 127)], min_size=8, max_size=40).map(str.encode)
+
+
+def masked_in_two(value, text, cut):
+    mask = Mask([value])
+    return mask.feed(text[:cut]) + mask.feed(text[cut:]) + mask.flush()
+
+
+@given(secrets, st.binary(max_size=7), st.binary(max_size=4), st.integers(0, 70), st.booleans())
+def test_no_bit_of_a_secret_is_left_in_base64(value, before, after, cut, url_safe):
+    encode = base64.urlsafe_b64encode if url_safe else base64.b64encode
+    passed = masked_in_two(value, encode(before + value + after), cut)
+    first, last = 8 * len(before) // 6, (8 * len(before + value) - 1) // 6
+    assert set(passed[first : last + 1]) == {ord("*")}
+
+
+@given(secrets, st.integers(0, 120))
+def test_an_escaped_secret_is_masked(value, cut):
+    for text in (urllib.parse.quote_plus(value), json.dumps(value.decode())[1:-1], value.hex()):
+        assert masked_in_two(value, text.encode(), cut) == b"*" * len(text)
+
+
+@given(st.integers(1, 7), st.integers(0, 80))
+def test_what_is_held_back_says_nothing_of_an_encoded_secret(known, padding):
+    guess = b"a" * padding + base64.b64encode(b"se/ret+1")[:known]
+    assert Mask([b"se/ret+1"]).feed(guess) == Mask([b"XXXXXXXX"]).feed(guess)
+
+
+def test_secrets_that_overlap_are_both_masked():
+    assert Mask([b"abcdefgh", b"efghijkl"]).whole(b"abcdefghijkl") == b"*" * 12
