@@ -11,7 +11,7 @@ from jail.cli import console
 from jail.errors import StageError
 from jail.runtime import stages as staged
 from jail.runtime.stages import Stage
-from jail.stage import applying
+from jail.stage import reasons
 from jail.stage.changes import Change
 
 _workspace = click.option(
@@ -75,6 +75,11 @@ def diff(stage_id: str | None, workspace: str, stat: bool, as_json: bool) -> Non
         console.show(line)
 
 
+def _say_what_was_set_aside(stage: Stage) -> None:
+    for path in stage._stored.set_aside:
+        console.say(f"kept {path}: the host changed that file while an apply was unfinished")
+
+
 def _confirm(changes: list[Change]) -> bool:
     for change in changes:
         console.show(
@@ -97,16 +102,17 @@ def apply(words: tuple[str, ...], workspace: str, yes: bool) -> int:
     """Bring a stage's changes, or those at PATH, into the workspace.
 
     Files that the host would execute are left out unless named. Exits 1 if a change was declined,
-    conflicted or failed.
+    conflicted, was held back or failed.
     """
     has_id = bool(words and re.fullmatch(r"[0-9a-f]{12}", words[0]))
     stage = _find(words[0] if has_id else None, workspace)
     done = stage.apply(words[has_id:], confirm=None if yes else _confirm)
+    _say_what_was_set_aside(stage)
     for change, why in done.left:
-        if why != "not confirmed":
+        if not isinstance(why, reasons.Declined):
             console.say(f"left out {change.path}: {why}")
     console.show(f"applied {len(done.applied)} changes from stage {stage.id}")
-    return int(any(why not in (applying.EXECUTED, applying.SPECIAL) for _, why in done.left))
+    return int(any(not isinstance(why, reasons.ByRule) for _, why in done.left))
 
 
 @click.command()
@@ -116,4 +122,5 @@ def discard(stage_id: str | None, workspace: str) -> None:
     """Throw a stage away."""
     stage = _find(stage_id, workspace)
     stage.discard()
+    _say_what_was_set_aside(stage)
     console.show(f"discarded stage {stage.id}")

@@ -27,6 +27,8 @@ _BY_MACHINE = {
     "seccomp": (317, 277),
     "prctl": (157, 167),
     "tee": (276, 77),
+    "renameat2": (316, 276),
+    "fstatfs": (138, 44),
     "inotify_init1": (294, 26),
     "inotify_add_watch": (254, 27),
     "inotify_rm_watch": (255, 28),

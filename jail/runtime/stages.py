@@ -14,8 +14,11 @@ from jail.errors import JailError, StageError
 from jail.plan.plan import Plan
 from jail.policy.options import StrPath
 from jail.stage import store
+from jail.stage.census import Census
 from jail.stage.changes import Change, Comparison
 from jail.stage.store import Stored
+
+_FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE
 
 
 @dataclass(frozen=True)
@@ -34,14 +37,23 @@ class Staging:
     """The stage of an open jail, which holds its lock."""
 
     def __init__(self, plan: Plan, stage_id: str, recorder: Recorder | None) -> None:
+        began = time.time_ns()
+        self._census = Census(plan.workspace, began)
         facts = {
+            "began_ns": began,
+            "directories": self._census.take_first(),
             "workspace": plan.workspace,
             "executed": plan.executed,
             "who": recorder and recorder.who,
         }
         owner = plan.spec.account and plan.spec.account[:2]
         os.makedirs(plan.host.state_dir, 0o700, exist_ok=True)
-        self.stored, self._lock = Stored.create(plan.host.state_dir, stage_id, facts, owner)
+        try:
+            self.stored, self._lock = Stored.create(plan.host.state_dir, stage_id, facts, owner)
+        except BaseException:
+            self._census.close()
+            raise
+        self._census.go_on(self.stored)
         self._recorder, self._pid = recorder, os.getpid()
         self.id: str | None = stage_id
 
@@ -49,6 +61,11 @@ class Staging:
         """For a jail that was built ahead: what the host did until now is no conflict."""
         self.stored.facts["began_ns"] = time.time_ns()
         self.stored.save()
+        self._census.reopen_indexes(self.stored.facts["began_ns"])
+        # Files get their times from a clock that lags by up to a tick. Until it has caught up,
+        # an edit by the host would seem to be older than the stage.
+        while 0 <= self.stored.facts["began_ns"] - time.clock_gettime_ns(_FILE_CLOCK) < 10**8:
+            time.sleep(0.0005)
 
     def finish(self) -> None:
         """Call when the jail has gone. Without a recorder, or any change, nothing is kept."""
@@ -56,6 +73,7 @@ class Staging:
             with contextlib.suppress(JailError, OSError):  # It is kept, for `jail diff` to explain.
                 if self._pid != os.getpid():
                     return
+                self._census.finish(self.stored)
                 changes = self._changes(self._recorder) if self._recorder else []
                 if self._recorder and changes:
                     self._recorder.write_many("stage", _events(changes), stage=self.id)
@@ -63,6 +81,7 @@ class Staging:
                     self.stored.remove()
                     self.id = None
         finally:
+            self._census.close()
             if self._pid == os.getpid():  # Forked workers may hold copies of the descriptor.
                 fcntl.flock(self._lock, fcntl.LOCK_UN)
             os.close(self._lock)
@@ -111,9 +130,10 @@ class Stage:
         with self._reading() as trees:
             changes = trees.changes()
             yield from (patch.summary(change, trees) for change in changes)
+            shown: dict[int, str] = {}
             for change in changes if contents else ():
-                lines = list(patch.unified(change, trees))
-                yield from [""] * bool(lines) + lines
+                if lines := list(patch.unified(change, trees, shown)):
+                    yield from ("", *lines)
 
     def diff(self, *, contents: bool = True) -> str:
         """A list of the changes, then a unified diff of the text files. Safe for a terminal."""
@@ -129,7 +149,8 @@ class Stage:
 
         `confirm` is shown what would be applied, and can call it off.
         """
-        from jail.stage import applying
+        from jail.stage import applying, reasons
+        from jail.stage.choice import Choice
 
         if isinstance(paths, str):
             raise TypeError("paths is a list")
@@ -137,37 +158,42 @@ class Stage:
             os.path.relpath(os.path.join(self.workspace, path), self.workspace) for path in paths
         ]
 
-        def sort() -> tuple[list[Change], list[tuple[Change, str]]]:
-            judged = [
-                (c, applying.objection(c, names)) for c in applying.select(trees.changes(), names)
-            ]
-            return [c for c, why in judged if not why], [(c, why) for c, why in judged if why]
-
-        with self._stored.locked():
+        with self._changing("apply"):
             trees = Comparison(self._stored, locked=True)
-            applying.relock(self._stored, trees.host)
-            wanted, left = sort()
-            if confirm and wanted:
-                if not confirm(wanted):
-                    return Applied([], left + [(change, "not confirmed") for change in wanted])
-                shown, (wanted, left) = set(wanted), sort()  # The host may have moved on meanwhile.
-                left += [(change, applying.CONFLICT) for change in wanted if change not in shown]
-                wanted = [change for change in wanted if change in shown]
-            self._recorder().write_many("apply", _events(wanted), stage=self.id)
-            results = list(applying.perform(self._stored, trees, wanted))
-            failed = [(change, why) for change, why in results if why]
-            self._recorder().write_many(
-                "apply", (("medium", "failed", c.path) for c, _ in failed), stage=self.id
-            )
-            whole = not names and all(why == applying.SPECIAL for _, why in left + failed)
-            if whole or (names and not trees.changes()):
+            choice = Choice(trees, names)
+            if confirm and choice.wanted:
+                shown = choice.wanted
+                if not confirm(shown):
+                    declined = [(change, reasons.NOT_CONFIRMED) for change in shown]
+                    return Applied([], [*choice.left, *declined])
+                trees = Comparison(self._stored, locked=True)  # The host may have moved on.
+                choice = Choice(trees, names, confirmed=set(shown))
+            tried = choice.wanted
+            self._recorder().write_many("apply", _events(tried), stage=self.id)
+            applying.perform(self._stored, trees, choice)
+            applied = set(choice.wanted)
+            failed = (("medium", "failed", c.path) for c in tried if c not in applied)
+            self._recorder().write_many("apply", failed, stage=self.id)
+            if choice.is_everything:
                 self._stored.remove()
-        return Applied([change for change, why in results if not why], left + failed)
+        return Applied(choice.wanted, choice.left)
 
     def discard(self) -> None:
-        with self._stored.locked():
+        """Throw the stage away. An `apply` that was killed half way is taken back first."""
+        with self._changing("discard"):
             self._stored.remove()  # First, since a full disk is one reason to discard.
         self._recorder().write("discard", "low", "discarded", self.workspace, stage=self.id)
+
+    @contextlib.contextmanager
+    def _changing(self, doing: str) -> Iterator[None]:
+        from jail.stage import transaction
+
+        try:
+            with self._stored.locked():
+                transaction.settle(self._stored)
+                yield
+        except OSError as error:
+            raise self._stored.failure(doing, error) from error
 
     def _recorder(self) -> Recorder:
         who = self._stored.facts["who"] or dict.fromkeys(("agent_id", "task_id", "profile_digest"))

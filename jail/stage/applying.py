@@ -1,159 +1,218 @@
-"""Bringing staged changes into the workspace.
-
-Each step is one atomic call and the staged files are only read. So after a kill the next run finds
-fewer differences, and carries on.
-"""
+"""Bringing the chosen changes into the workspace as one transaction. The stage is only read."""
 
 import contextlib
-import errno
 import os
-import stat
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterator
 
-from jail.errors import StageError
-from jail.plan.rules import ancestors, within
-from jail.policy import executed
-from jail.stage.changes import Change, Comparison, temporary_name
+from jail.plan.rules import ancestors
+from jail.stage import content, reasons, transaction
+from jail.stage.changes import Change, Comparison, temporary_prefix
+from jail.stage.choice import Choice
+from jail.stage.git_state import Role
 from jail.stage.store import Stored
-from jail.stage.tree import Tree
+from jail.stage.transaction import Overtaken, Step, Transaction
+from jail.stage.tree import kind_of, version_of
 
-CONFLICT = "the host has changed it since the stage began"
-EXECUTED = "the host would execute it; name it to apply it"
-SPECIAL = "only files, directories and links are applied"
+_LOCK_PATIENCE = 1.0
+_MAX_COPIED_LINK = 64 << 10  # A larger file with several names keeps them as hard links.
 
-
-class _Overtaken(Exception):
-    """The host changed a file while apply was at work."""
+_Failures = list[tuple[Change, str]]
 
 
-def select(changes: list[Change], paths: Sequence[str]) -> list[Change]:
-    """The changes at or below `paths`, with those that make way for them."""
-    if not paths or "." in paths:
-        return changes
-    for path in paths:
-        if not any(within(change.path, path) for change in changes):
-            raise StageError(f"the stage has no change at {path}")
-    new_directories = {c.path for c in changes if (c.action, c.kind) == ("added", "directory")}
-    needed = {above for path in paths for above in ancestors(path)} & new_directories
-    return [c for c in changes if c.path in needed or any(within(c.path, path) for path in paths)]
-
-
-def objection(change: Change, paths: Sequence[str]) -> str | None:
-    if change.conflict:
-        return CONFLICT
-    if change.kind == "special" and change.action != "deleted":
-        return SPECIAL
-    named = (p for p in paths if p == change.path or executed.is_hook_directory(p))
-    if change.executed and not any(within(change.path, path) for path in named):
-        return EXECUTED
-    return None
-
-
-def _unlock(stage: Stored, host: Tree, changes: list[Change]) -> None:
-    """Make read-only directories writable. Their modes are saved first, in case we are killed."""
-    modes = {}
-    for path in {os.path.dirname(change.path) for change in changes}:
-        with contextlib.suppress(OSError):
-            found = host.stat(path)
-            if found and stat.S_ISDIR(found.st_mode) and not found.st_mode & stat.S_IWUSR:
-                modes[path] = found.st_mode
-    if modes:
-        stage.facts["unlocked"] = modes
-        stage.save()
-    for path, mode in modes.items():
-        with contextlib.suppress(OSError):
-            host.chmod(path, stat.S_IMODE(mode) | stat.S_IWUSR)
-
-
-def relock(stage: Stored, host: Tree) -> None:
-    """Undo `_unlock`, this run's or a killed one's."""
-    if modes := stage.facts.pop("unlocked", None):
-        for path, mode in modes.items():
-            with contextlib.suppress(OSError):
-                if (found := host.stat(path)) and found.st_mode == mode | stat.S_IWUSR:
-                    host.chmod(path, stat.S_IMODE(mode))
-        stage.save()
-
-
-def perform(
-    stage: Stored, trees: Comparison, changes: list[Change]
-) -> Iterator[tuple[Change, str | None]]:
-    """Yields each change with why it failed, or None."""
-    directories, temporary = [], temporary_name(stage)
-    _unlock(stage, trees.host, changes)
-    for change in changes:
-        try:
-            with trees.host.parent(change.path) as (directory, name):
-                _one(trees, change, directory, name, temporary)
-        except _Overtaken:
-            yield change, CONFLICT
-        except OSError as error:
-            kept = error.errno == errno.ENOTEMPTY
-            yield change, "it holds files that were left" if kept else os.strerror(error.errno or 0)
-        else:
-            directories += [change] * (change.kind == "directory" and change.action != "deleted")
-            yield change, None
-    relock(stage, trees.host)
-    for change in reversed(directories):  # Last, as a mode may shut us out.
-        with contextlib.suppress(OSError):
-            trees.host.chmod(change.path, change.mode)
-
-
-def _one(trees: Comparison, change: Change, directory: int, name: str, temporary: str) -> None:
-    if change.action == "deleted":
-        if change.kind != "directory" and not trees.baseline.is_as_seen(change.path):
-            raise _Overtaken
-        (os.rmdir if change.kind == "directory" else os.unlink)(name, dir_fd=directory)
-    elif change.kind == "directory" and change.action == "added":
-        os.mkdir(name, 0o700, dir_fd=directory)
-        _keep_owner(directory, name, ".")
-    elif change.kind == "directory":
-        trees.host.chmod(change.path, change.mode | 0o700)
-    else:
-        _replace(trees, change, directory, name, temporary)
-
-
-def _replace(trees: Comparison, change: Change, directory: int, name: str, temporary: str) -> None:
-    before = trees.host.stat(change.path)
-    if before and change.action == "added":  # What it was to replace has been left in place.
-        raise OSError(errno.EEXIST, "")
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(temporary, dir_fd=directory)
+def perform(stage: Stored, trees: Comparison, choice: Choice) -> None:
+    """What fails is left out of `choice`, with all that depends on it."""
+    if not choice.wanted:
+        return
     try:
-        if change.kind == "link":
-            os.symlink(trees.staged.link(change.path), temporary, dir_fd=directory)
-        else:
-            fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory)
-            with open(fd, "wb"), trees.staged.open(change.path) as staged:
-                _copy(staged.fileno(), fd)
+        _Applier(stage, trees, choice).run()
+    finally:
+        transaction.settle(stage)
+    for change in reversed(choice.wanted):  # Last, as a mode may shut us out.
+        if change.kind == "directory" and change.action != "deleted":
+            try:
+                trees.host.chmod(change.path, change.mode)
+            except OSError as error:
+                choice.leave([(change, _describe(error))])
+
+
+def _describe(error: OSError) -> str:
+    return os.strerror(error.errno) if error.errno else str(error)
+
+
+class _Applier:
+    def __init__(self, stage: Stored, trees: Comparison, choice: Choice) -> None:
+        self._stage, self._trees, self._choice = stage, trees, choice
+        self._transaction = Transaction(stage)
+        changes = [c for c in choice.wanted if (c.kind, c.action) != ("directory", "changed")]
+        self._added = {change.path for change in changes if change.action == "added"}
+        self._coming_or_going = {change.path for change in changes if change.action != "changed"}
+        self._written: dict[int, str] = {}  # Temporary names, by staged inode.
+        prefix = f"{temporary_prefix(stage)}-{os.urandom(4).hex()}"  # No jail can know it.
+        self._steps: dict[Change, Step] = {}
+        for number, change in enumerate(sorted(changes, key=self._rank)):
+            temporary = os.path.join(self._lasting_directory(change.path), f"{prefix}-{number}")
+            self._steps[change] = Step(change.path, temporary, None, None)
+
+    def _lasting_directory(self, path: str) -> str:
+        return next((above for above in ancestors(path) if above not in self._coming_or_going), "")
+
+    def _role(self, change: Change) -> Role | None:
+        where = self._trees.git.locate(change.path)
+        return where.role if where else None
+
+    def _rank(self, change: Change) -> int:
+        """The order in which git never meets a ref without its objects."""
+        role = self._role(change)
+        if change.action != "deleted":
+            if change.kind == "directory":
+                return 1
+            return {Role.OBJECT: 2, Role.STATE: 4}.get(role or Role.OTHER, 3)
+        if any(path in self._added for path in (change.path, *ancestors(change.path))):
+            return 0  # It makes way for another kind of file.
+        if change.kind == "directory":
+            return 7
+        return 6 if role is Role.OBJECT else 5
+
+    def run(self) -> None:
+        directories = {os.path.dirname(change.path) for change in self._steps}
+        directories.update(c.path for c in self._steps if c.action == "deleted")
+        transaction.unlock_directories(self._stage, directories)
+        self._transaction.record(list(self._steps.values()), [])
+        self._choice.leave(list(self._prepare_all()))
+        locks = self._choice.repositories.locks(self._choice.wanted)
+        self._transaction.record(list(self._steps.values()), [f"{path}.lock" for path in locks])
+        self._choice.leave(list(self._lock_all(locks)))
+        # Checked first, so that only a change in the very same instant has to be taken back.
+        self._choice.leave([(c, why) for c in self._wanted() if (why := self._obstacle(c))])
+        while failures := self._swap_all():
+            self._choice.leave(failures)
+        self._transaction.commit()
+
+    def _wanted(self) -> list[Change]:
+        wanted = set(self._choice.wanted)
+        return [change for change in self._steps if change in wanted]
+
+    def _prepare_all(self) -> Iterator[tuple[Change, str]]:
+        for change, step in self._steps.items():
+            seen = self._trees.baseline.seen(change.path)
+            old = version_of(seen) if seen and change.action != "added" else None
+            if change.action == "deleted":
+                self._steps[change] = step._replace(old=old)
+                continue
+            try:
+                self._prepare(change, step.temporary)
+            except OSError as error:
+                with contextlib.suppress(OSError):  # The next file may fit.
+                    self._transaction.clean(step, committed=False)
+                yield change, _describe(error)
+            else:
+                new = self._trees.host.version(step.temporary)
+                lasting = self._role(change) is Role.OBJECT and self._has_repository(change)
+                self._steps[change] = step._replace(old=old, new=new, lasting=lasting)
+
+    def _has_repository(self, change: Change) -> bool:
+        where = self._trees.git.locate(change.path)
+        return where is not None and where.directory not in self._added
+
+    def _prepare(self, change: Change, temporary: str) -> None:
+        host = self._trees.host
+        with host.parent(temporary) as (directory, name):
+            if change.kind == "directory":
+                os.mkdir(name, change.mode | 0o700, dir_fd=directory)
+            elif change.kind == "link":
+                os.symlink(self._trees.staged.link(change.path), name, dir_fd=directory)
+            else:
+                self._write(change, temporary, directory, name)
+            if os.geteuid() == 0:
+                replaced = host.stat(change.path) if change.action == "changed" else None
+                model = replaced or os.fstat(directory)
+                os.chown(name, model.st_uid, model.st_gid, dir_fd=directory, follow_symlinks=False)
+
+    def _write(self, change: Change, temporary: str, directory: int, name: str) -> None:
+        with self._trees.staged.open(change.path) as staged:
+            found = os.fstat(staged.fileno())
+            # A second name for a file that the host executes would be a way to edit it unseen.
+            shared = found.st_blocks * 512 > _MAX_COPIED_LINK and not change.executed
+            if shared and found.st_ino in self._written:
+                with self._trees.host.parent(self._written[found.st_ino]) as (source, first):
+                    os.link(
+                        first, name, src_dir_fd=source, dst_dir_fd=directory, follow_symlinks=False
+                    )
+                return
+            fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory)
+            with open(fd, "wb"):
+                content.copy(staged.fileno(), fd)
                 os.fchmod(fd, change.mode)
                 os.fsync(fd)
-        _keep_owner(directory, temporary, name if before else ".")
-        if not trees.baseline.is_as_seen(change.path):
-            raise _Overtaken
-        os.rename(temporary, name, src_dir_fd=directory, dst_dir_fd=directory)
-    except BaseException:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(temporary, dir_fd=directory)
-        raise
+            if shared:
+                self._written[found.st_ino] = temporary
 
+    def _lock_all(self, locks: dict[str, list[Change]]) -> Iterator[tuple[Change, str]]:
+        deadline = time.monotonic() + _LOCK_PATIENCE
+        for path, changes in sorted(locks.items()):
+            if why := self._lock(path, deadline):
+                yield from ((change, why) for change in changes)
 
-def _copy(source: int, target: int) -> None:
-    """Holes stay holes: a file that cost the jail nothing must not fill the disk."""
-    size, at = os.fstat(source).st_size, 0
-    while at < size:
+    def _lock(self, path: str, deadline: float) -> str | None:
+        if os.path.dirname(path) in self._coming_or_going:
+            return None
         try:
-            at = os.lseek(source, at, os.SEEK_DATA)
+            if not self._transaction.lock(f"{path}.lock", deadline):
+                return f"git holds {path}.lock; apply again when it has finished"
         except OSError as error:
-            if error.errno != errno.ENXIO:
-                raise
-            break
-        length = min(os.lseek(source, at, os.SEEK_HOLE) - at, 1 << 20)
-        at += os.pwrite(target, os.pread(source, length, at), at)
-    os.ftruncate(target, size)
+            return _describe(error)
+        baseline = self._trees.baseline
+        if baseline.has_looked_at(path) and not baseline.is_as_seen(path):
+            return f"git changed {path} just now; apply again"
+        return None
 
+    def _obstacle(self, change: Change) -> str | None:
+        if change.action == "added":
+            return None
+        try:
+            if not self._trees.baseline.is_as_seen(change.path):
+                return reasons.CONFLICT
+            if change.kind == "file" and self._transaction.is_in_use(change.path):
+                return reasons.BEING_WRITTEN
+        except OSError as error:
+            return _describe(error)
+        return None
 
-def _keep_owner(directory: int, name: str, model: str) -> None:
-    if os.geteuid() == 0:
-        found = os.lstat(model, dir_fd=directory)
-        os.chown(name, found.st_uid, found.st_gid, dir_fd=directory, follow_symlinks=False)
+    def _swap_all(self) -> _Failures:
+        """If any step fails, all are taken back."""
+        done: list[Step] = []
+        failures: _Failures = []
+        for change in self._wanted():
+            if failures and self._role(change) in (Role.STATE, Role.OBJECT):
+                continue  # No git on the host may see a ref that is about to be taken back.
+            if why := self._swap(change):
+                failures.append((change, why))
+            else:
+                done.append(self._steps[change])
+        if failures:
+            for step in reversed(done):
+                self._transaction.undo(step)
+        return failures
+
+    def _swap(self, change: Change) -> str | None:
+        step = self._steps[change]
+        if self._is_there(change, step):
+            return None
+        if change.action != "added" and not self._trees.baseline.is_as_seen(change.path):
+            return reasons.CONFLICT
+        try:
+            if change.kind == "directory" and step.old and self._transaction.is_in_use(step.path):
+                return reasons.NOT_EMPTY
+            self._transaction.do(step)
+        except (Overtaken, OSError) as error:
+            self._transaction.undo(step)
+            return _describe(error) if isinstance(error, OSError) else reasons.CONFLICT
+        return None
+
+    def _is_there(self, change: Change, step: Step) -> bool:
+        """From an earlier round, or from the host: an object is the same, and directories merge."""
+        if step.old or not (step.lasting or change.kind == "directory"):
+            return False
+        found = self._trees.host.stat(change.path)
+        return found is not None and kind_of(found) == change.kind

@@ -4,26 +4,31 @@ import os
 import stat
 from typing import NamedTuple
 
+from jail.plan.rules import ancestors
+from jail.stage import census, store
 from jail.stage.store import Stored
-from jail.stage.tree import Tree
+from jail.stage.tree import Tree, version_of
 
-_MOVED = -1  # In place of a ctime: at or below a directory that the host moved during the run.
+# In place of a ctime, for what the host did while the jail was open.
+_MOVED = -1  # At or below a directory that it may have moved there.
+_REPLACED = -2  # At or below a directory that is known not to be the one that the jail began with.
+_CHMOD = -3  # A directory whose mode it may have changed.
 
 
 class _Mark(NamedTuple):
-    """Stored as an array, in this order. A directory's later fields move with each name in it."""
+    """Stored as an array, in this order. A directory has no links, size or mtime here."""
 
     mode: int
     ctime: int = 0
     links: int = 0
-    inode: int = 0
+    inode: int = 0  # Format 1 has none for a directory.
     size: int = 0
     mtime: int = 0
 
     @classmethod
     def of(cls, it: os.stat_result) -> "_Mark":
         if stat.S_ISDIR(it.st_mode):
-            return cls(it.st_mode)
+            return cls(it.st_mode, inode=it.st_ino)
         return cls(it.st_mode, it.st_ctime_ns, it.st_nlink, it.st_ino, it.st_size, it.st_mtime_ns)
 
     @property
@@ -37,45 +42,134 @@ class Baseline:
 
     def __init__(self, stage: Stored, host: Tree) -> None:
         self._stage, self._host = stage, host
-        self._began: int = stage.facts["began_ns"]
+        self.began: int = stage.facts["began_ns"]
         self._seen: dict[str, _Mark] = {}
+        self._found: dict[str, os.stat_result | None] = {}
+        self._census: dict[str, list[int]] | None = stage.facts.get("directories")
+
+    def start(self) -> None:
+        """Begin a look, at the workspace itself."""
+        self._seen, self._found = {}, {}
+        if self._census is not None and "host" not in self._stage.facts:
+            self._census = (self._stage.read(census.FILE) or {}) | self._census
+        self.look_at("")
 
     def look_at(self, path: str) -> os.stat_result | None:
         """Note what the host has there now. Look at a directory before what it holds."""
-        if found := self._host.stat(path):
+        found = self._found[path] = self._host.stat(path)
+        if found:
             mark, above = _Mark.of(found), self._seen.get(os.path.dirname(path))
-            # A move or chmod changes only the directory's own ctime.
-            touched = self._began < found.st_ctime_ns != found.st_mtime_ns
-            moved = (touched and stat.S_ISDIR(mark.mode)) or (above and above.ctime == _MOVED)
-            self._seen[path] = mark._replace(ctime=_MOVED) if moved else mark
+            if above and above.ctime == _REPLACED:
+                mark = mark._replace(ctime=_REPLACED)
+            elif above and above.ctime == _MOVED:
+                mark = mark._replace(ctime=_MOVED)
+            elif stat.S_ISDIR(mark.mode):
+                mark = mark._replace(ctime=self._fate(path, found))
+            self._seen[path] = mark
         return found
 
+    def _fate(self, path: str, found: os.stat_result) -> int:
+        """What the host did to a directory since the stage began, or 0."""
+        known = (self._census or {}).get(path)
+        if known and known[0] != found.st_ino and not self._is_remade_by_git(path):
+            return _REPLACED
+        if not path or found.st_ctime_ns <= self.began:
+            return 0
+        if known and known[1] != found.st_mode:
+            return _CHMOD
+        # A move or chmod sets only the ctime. A later change to the names in it hides that.
+        plainly_touched = found.st_ctime_ns != found.st_mtime_ns
+        if self._census is None:  # Format 1.
+            return _MOVED if plainly_touched else 0
+        parent = self._found.get(os.path.dirname(path))
+        could_have_moved = parent is None or parent.st_ctime_ns > self.began
+        if could_have_moved and (plainly_touched or not known):
+            return _MOVED
+        return 0 if known else _CHMOD
+
     def keep(self) -> None:
-        """Store the first full look after the jail closed."""
+        """Store the first full look after the jail closed. On a full disk, a later one will do."""
         if "host" not in self._stage.facts:
             self._stage.facts["host"] = self._seen
-            self._stage.save()
+            try:
+                self._stage.save()
+            except OSError as error:
+                if error.errno not in store.DISK_FULL:
+                    raise
+
+    def seen(self, path: str) -> os.stat_result | None:
+        """What the host had there at this look."""
+        return self._found.get(path)
+
+    def has_looked_at(self, path: str) -> bool:
+        return path in self._found
 
     def is_as_seen(self, path: str) -> bool:
-        now, seen = self._host.stat(path), self._seen.get(path)
-        return now is None or (seen is not None and _Mark.of(now).version == seen.version)
+        """Whether the host still has what it had at this look."""
+        now, seen = self._host.stat(path), self._found.get(path)
+        if now is None or seen is None:
+            return now is seen
+        if version_of(now) != version_of(seen):
+            return False
+        if stat.S_ISDIR(now.st_mode) or seen.st_nlink > 1:  # apply itself moves their ctimes.
+            return True
+        return now.st_ctime_ns in (seen.st_ctime_ns, self._restored(now.st_ino))
 
-    def conflicts(
-        self, path: str, subject: os.stat_result, mode: int, found: os.stat_result | None
-    ) -> bool:
-        """`subject` and `mode` are the staged change's; `found` is what the host has now."""
+    def _restored(self, inode: int) -> int | None:
+        """The ctime that a file got when an apply was taken back."""
+        restored: dict[str, int] = self._stage.facts.get("restored", {})
+        return restored.get(str(inode))
+
+    def _kept(self, path: str) -> _Mark | None:
         kept = self._stage.facts.get("host", self._seen).get(path)
-        if kept is None:  # The host has made it since. Two new directories can merge.
+        return _Mark(*kept) if kept else None
+
+    def is_in_replaced_directory(self, path: str) -> bool:
+        """Also true of that directory itself."""
+        for above in (path, *ancestors(path), ""):
+            then, now = self._kept(above), self._seen.get(above)
+            if then and then.ctime == _REPLACED:
+                return True
+            if not (then and now and stat.S_ISDIR(then.mode) and stat.S_ISDIR(now.mode)):
+                continue
+            if then.inode not in (0, now.inode) and not self._is_remade_by_git(above):
+                return True
+        return "" not in self._seen
+
+    @staticmethod
+    def _is_remade_by_git(path: str) -> bool:
+        """git removes these when they are empty, and makes them again when it needs them."""
+        return any(f".git/{name}/" in path for name in ("objects", "refs", "logs"))
+
+    def has_changed(self, path: str) -> bool:
+        """For a file that the jail need not have touched."""
+        found = self._found[path] if path in self._found else self.look_at(path)
+        then = self._kept(path)
+        if then is None or found is None:
+            return found is not None and found.st_ctime_ns > self.began
+        return self._file_differs(then, _Mark.of(found))
+
+    def conflicts(self, path: str, subject: os.stat_result, found: os.stat_result | None) -> bool:
+        """`subject` is the staged change's file; `found` is what the host has now."""
+        if self.is_in_replaced_directory(path):
+            return True
+        then = self._kept(path)
+        if then is None:  # The host has made it since. Two new directories can merge.
             return found is not None and not stat.S_ISDIR(found.st_mode)
-        then = _Mark(*kept)
         if found is None:  # The host's doing, unless an apply was making way for a new kind.
             same_kind = stat.S_IFMT(then.mode) == stat.S_IFMT(subject.st_mode)
             return same_kind and not stat.S_ISDIR(then.mode)
-        now = _Mark.of(found)
-        if stat.S_ISDIR(now.mode):
-            half_applied = then.mode & 0o1777 != mode != now.mode & 0o1777 == mode | 0o700
-            changed = then.ctime == _MOVED or (then.mode != now.mode and not half_applied)
-            return changed and stat.S_ISDIR(then.mode)
-        untouched = (then.mode, then.ctime) == (now.mode, now.ctime)
-        relinked = then.links != now.links and then.version == now.version
-        return not (untouched or relinked) or then.ctime == _MOVED or then.ctime > self._began
+        if not stat.S_ISDIR(found.st_mode):
+            return self._file_differs(then, _Mark.of(found))
+        if not stat.S_ISDIR(then.mode):
+            return False
+        if subject is found:  # A deletion, which the kernel refuses while anything is in it.
+            return then.ctime == _MOVED or then.mode != found.st_mode
+        half_applied = found.st_mode & 0o1777 == subject.st_mode & 0o1777 | 0o700
+        return then.ctime < 0 or (then.mode != found.st_mode and not half_applied)
+
+    def _file_differs(self, then: _Mark, now: _Mark) -> bool:
+        if then.version != now.version or not 0 <= then.ctime <= self.began:
+            return True
+        relinked = then.links != now.links
+        return not relinked and now.ctime not in (then.ctime, self._restored(now.inode))

@@ -9,34 +9,21 @@ import functools
 import os
 import stat
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Literal
 
 from jail.errors import StageError
 from jail.policy import executed
+from jail.stage import content
 from jail.stage.baseline import Baseline
+from jail.stage.change import Change as Change
+from jail.stage.git_state import GitState
 from jail.stage.store import Stored
 from jail.stage.tree import Kind, Tree, kind_of
 
 MAX_DEPTH = 200
 
 
-@dataclass(frozen=True, kw_only=True)
-class Change:
-    """One staged change. A path whose kind changed is a deletion and then an addition."""
-
-    path: str
-    action: Literal["added", "changed", "deleted"]
-    kind: Kind
-    mode: int
-    old_mode: int | None = None
-    executed: bool = False
-    """The host would run it, or what it says, without being asked."""
-    conflict: bool = False
-    """The host has changed this path since the stage began."""
-
-
-def temporary_name(stage: Stored) -> str:
+def temporary_prefix(stage: Stored) -> str:
     return f".jail-apply-{stage.id}"
 
 
@@ -52,16 +39,19 @@ class Comparison:
         self._stage, self._locked = stage, locked
         self.staged, self.host = Tree(os.path.realpath(stage.upper)), Tree(stage.facts["workspace"])
         self.baseline = Baseline(stage, self.host)
+        self.git = GitState(stage, self.staged, self.host, self.baseline)
+        self.digests = content.Digests()
 
     def changes(self) -> list[Change]:
         """In an order in which they can be applied."""
         try:
             self._open_up("", os.lstat(self._stage.upper))
-            found = list(self._directory("", on_host=True, opaque=False))
+            self.baseline.start()
+            found = self.git.review(list(self._directory("", on_host=True, opaque=False)))
+            if self._locked:
+                self.baseline.keep()
         except OSError as error:
-            raise StageError(f"cannot read stage {self._stage.id}: {error}") from None
-        if self._locked:
-            self.baseline.keep()
+            raise self._stage.failure("read", error) from None
         return found
 
     def _open_up(self, path: str, found: os.stat_result) -> int:
@@ -105,10 +95,14 @@ class Comparison:
         opaque = opaque or (bool(path) and self.staged.is_opaque(path))
         names, prefix = self.staged.names(path), path and f"{path}/"
         if on_host and opaque:
-            for name in sorted(set(self.host.names(path)) - {*names, temporary_name(self._stage)}):
+            for name in sorted(self._host_names(path).difference(names)):
                 yield from self._deletion(prefix + name)
         for name in names:
             yield from self._entry(prefix + name, on_host, opaque)
+
+    def _host_names(self, path: str) -> set[str]:
+        ours = temporary_prefix(self._stage)
+        return {name for name in self.host.names(path) if not name.startswith(ours)}
 
     def _entry(self, path: str, on_host: bool, opaque: bool) -> Iterator[Change]:
         new, old = self.staged.stat(path), self.baseline.look_at(path) if on_host else None
@@ -130,9 +124,15 @@ class Comparison:
 
     def _deletion(self, path: str) -> Iterator[Change]:
         if (old := self.baseline.look_at(path)) and path.count("/") < MAX_DEPTH:
-            for name in self.host.names(path) if kind_of(old) == "directory" else ():
+            for name in sorted(self._host_names(path)) if kind_of(old) == "directory" else ():
                 yield from self._deletion(f"{path}/{name}")
             yield self._change(path, "deleted", old, old.st_mode & 0o1777, old)
+
+    def same_content(self, path: str) -> bool:
+        new, old = self.staged.stat(path), self.host.stat(path)
+        if new is None or old is None or kind_of(new) != kind_of(old):
+            return False
+        return self._same_content(path, new, old)
 
     def _same_content(self, path: str, new: os.stat_result, old: os.stat_result) -> bool:
         if kind_of(new) != "file":
@@ -144,9 +144,7 @@ class Comparison:
             self.staged.open(path) as a,
             self.host.open(path) as b,
         ):
-            while (chunk := a.read(1 << 20)) == b.read(1 << 20):
-                if not chunk:
-                    return True
+            return self.digests.same(a.fileno(), b.fileno())
         return False
 
     def _change(
@@ -165,5 +163,5 @@ class Comparison:
             mode=mode,
             old_mode=old.st_mode & 0o1777 if old and action == "changed" else None,
             executed=self._is_executed(path, action, kind),
-            conflict=self.baseline.conflicts(path, subject, mode, old),
+            conflict=self.baseline.conflicts(path, subject, old),
         )

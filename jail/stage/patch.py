@@ -11,6 +11,7 @@ from jail.text import printable
 
 _MAX_BYTES, _MAX_LINES = 1 << 20, 20_000
 _PATIENCE = 1.0
+_SNIFF = 8192
 
 
 class _Matcher(difflib.SequenceMatcher[str]):
@@ -57,7 +58,10 @@ def summary(change: Change, trees: Comparison) -> str:
 
 def _content(tree: Tree, path: str) -> bytes:
     with tree.open(path) as file:
-        return file.read(_MAX_BYTES + 1)
+        start = file.read(_SNIFF)
+        if b"\0" in start:  # Binary, and perhaps one long hole.
+            return start
+        return start + file.read(_MAX_BYTES + 1 - len(start))
 
 
 def _lines(content: bytes) -> list[str]:
@@ -65,10 +69,17 @@ def _lines(content: bytes) -> list[str]:
     return lines + [f"{unfinished}\0"] * bool(unfinished)  # Text has no NUL, so it can be the mark.
 
 
-def unified(change: Change, trees: Comparison) -> Iterator[str]:
+def unified(change: Change, trees: Comparison, shown: dict[int, str]) -> Iterator[str]:
+    """`shown` collects names by inode, so that a large file with many names is shown once."""
     if change.kind != "file" or change.action == "deleted":
         return
     name, added = printable(change.path), change.action == "added"
+    found = trees.staged.stat(change.path)
+    if found and found.st_size > _SNIFF:
+        first = shown.setdefault(found.st_ino, name)
+        if first != name:
+            yield f"File {name} is a hard link to {first}"
+            return
     try:
         old, new = (
             b"" if added else _content(trees.host, change.path),
@@ -78,7 +89,8 @@ def unified(change: Change, trees: Comparison) -> Iterator[str]:
         yield f"Cannot show {name}: {error.strerror}"
         return
     if b"\0" in old or b"\0" in new:
-        yield from [f"Binary file {name} differs"] * (old != new or len(new) > _MAX_BYTES)
+        if old != new or not trees.same_content(change.path):
+            yield f"Binary file {name} differs"
     elif any(len(text) > _MAX_BYTES or text.count(b"\n") > _MAX_LINES for text in (old, new)):
         yield f"File {name} is too large to show"
     elif old != new:

@@ -1,6 +1,7 @@
 """A stage on disk: `stage.json`, and overlayfs's `upper` and `work` directories."""
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
@@ -12,7 +13,9 @@ from typing import Any
 
 from jail.errors import StageError
 
-VERSION = 1
+VERSION = 2
+_READABLE = (1, 2)
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _ID = re.compile(r"[0-9a-f]{12}")
 _DISCARDED = ".discarded"
 # What overlayfs leaves in a stage that nothing was written to, deepest first.
@@ -32,6 +35,7 @@ class Stored:
         self.directory = f"{state_dir}/stages/{stage_id}"
         self.upper = f"{self.directory}/upper"
         self.facts = facts or self._load()
+        self.set_aside: list[str] = []  # Files of the host's that could not be put back.
 
     def _load(self) -> dict[str, Any]:
         try:
@@ -43,10 +47,8 @@ class Stored:
             raise StageError(f"there is no stage {self.id}; see `jail stages`") from None
         except ValueError as error:
             raise StageError(f"{self.directory}/stage.json is damaged: {error}") from None
-        if not isinstance(facts, dict) or facts.get("version") != VERSION:
-            raise StageError(
-                f"stage {self.id} is not in format {VERSION}, which this release reads"
-            )
+        if not isinstance(facts, dict) or facts.get("version") not in _READABLE:
+            raise StageError(f"stage {self.id} is not in format 1 or 2, which this release reads")
         return facts
 
     @classmethod
@@ -75,9 +77,40 @@ class Stored:
         return stage, lock
 
     def save(self) -> None:
-        with open(f"{self.directory}/stage.json.new", "w") as file:
-            json.dump(self.facts, file)
-        os.replace(file.name, f"{self.directory}/stage.json")
+        self.write("stage.json", self.facts)
+
+    def write(self, name: str, value: object, *, sync: bool = False) -> None:
+        """Replace one of the stage's JSON files, whole or not at all."""
+        new = f"{self.directory}/{name}.new"
+        try:
+            with open(new, "w") as file:
+                file.write(json.dumps(value))
+                if sync:
+                    file.flush()
+                    os.fsync(file.fileno())
+            os.replace(new, f"{self.directory}/{name}")
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                os.unlink(new)
+            raise OSError(error.errno, error.strerror, f"{self.directory}/{name}") from None
+
+    def read(self, name: str) -> Any:
+        """What `write` stored, or None."""
+        try:
+            with open(f"{self.directory}/{name}", "rb") as file:
+                return json.load(file)
+        except FileNotFoundError:
+            return None
+        except ValueError as error:
+            raise StageError(f"{self.directory}/{name} is damaged: {error}") from None
+
+    def failure(self, doing: str, error: OSError) -> StageError:
+        message = f"cannot {doing} stage {self.id}: {error.strerror or error}"
+        if error.filename:
+            message += f" ({error.filename})"
+        if error.errno in DISK_FULL and str(error.filename).startswith(self.directory):
+            message += "; free space on the state directory's disk, or discard another stage"
+        return StageError(message)
 
     def lock(self) -> int:
         try:

@@ -1,6 +1,7 @@
 """A directory tree that may be hostile: the workspace, or what a command staged."""
 
 import contextlib
+import errno
 import io
 import os
 import stat
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from jail.linux.mounts import open_path
+from jail.stage import content
 
 Kind = Literal["file", "directory", "link", "special"]
 _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "link"}
@@ -15,6 +17,13 @@ _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat
 
 def kind_of(found: os.stat_result) -> Kind:
     return _KINDS.get(stat.S_IFMT(found.st_mode), "special")
+
+
+def version_of(found: os.stat_result) -> list[int]:
+    """What an edit changes and a rename does not. No device number, which a reboot may change."""
+    if stat.S_ISDIR(found.st_mode):
+        return [stat.S_IFDIR, found.st_ino]
+    return [found.st_mode, found.st_ino, found.st_size, found.st_mtime_ns]
 
 
 class Tree:
@@ -47,13 +56,37 @@ class Tree:
                 return os.lstat(name, dir_fd=directory)
         except (FileNotFoundError, NotADirectoryError):
             return None
+        except OSError as error:
+            if error.errno == errno.ELOOP:  # A link stands where a directory was.
+                return None
+            raise
+
+    def version(self, path: str) -> list[int] | None:
+        found = self.stat(path)
+        return version_of(found) if found else None
+
+    def read(self, path: str, limit: int) -> bytes | None:
+        """A whole regular file. None if there is none, or it is unreadable, sparse or too long."""
+        with contextlib.suppress(OSError):
+            if (found := self.stat(path)) and kind_of(found) == "file":
+                with self.open(path) as file:
+                    return content.whole(file.fileno(), limit)
+        return None
+
+    def was_copied_up(self, path: str) -> bool:
+        """Whether overlayfs made this staged file from one of the workspace's, under any name."""
+        with self._descriptor(path, os.O_RDONLY) as fd:
+            return "user.overlay.origin" in os.listxattr(fd)
+
+    def directory(self, path: str) -> contextlib.AbstractContextManager[int]:
+        return self._descriptor(path, os.O_DIRECTORY)
 
     def names(self, path: str) -> list[str]:
-        with self._descriptor(path, os.O_DIRECTORY) as fd:
+        with self.directory(path) as fd:
             return sorted(os.listdir(fd))
 
     def is_opaque(self, path: str) -> bool:
-        with self._descriptor(path, os.O_DIRECTORY) as fd:
+        with self.directory(path) as fd:
             name = "user.overlay.opaque"
             return name in os.listxattr(fd) and os.getxattr(fd, name) == b"y"
 

@@ -1,0 +1,117 @@
+"""Which changes `apply` brings in. Leaving one out holds back all that depend on it."""
+
+import collections
+import functools
+import os
+from collections.abc import Iterable, Iterator, Sequence
+
+from jail.errors import StageError
+from jail.plan.rules import ancestors, within
+from jail.policy import executed
+from jail.stage import reasons
+from jail.stage.changes import Change, Comparison
+from jail.stage.moves import Moves
+from jail.stage.repositories import Repositories
+
+
+def _select(changes: list[Change], paths: Sequence[str]) -> list[Change]:
+    """The changes at or below `paths`, with those that make way for them."""
+    if not paths or "." in paths:
+        return changes
+    for path in paths:
+        if not any(within(change.path, path) for change in changes):
+            raise StageError(f"the stage has no change at {path}")
+    new_directories = {c.path for c in changes if (c.action, c.kind) == ("added", "directory")}
+    needed = {above for path in paths for above in ancestors(path)} & new_directories
+    return [c for c in changes if c.path in needed or any(within(c.path, path) for path in paths)]
+
+
+def _objection(change: Change, paths: Sequence[str]) -> str | None:
+    if change.conflict:
+        return reasons.CONFLICT
+    if change.kind == "special" and change.action != "deleted":
+        return reasons.SPECIAL
+    named = (p for p in paths if p == change.path or executed.is_hook_directory(p))
+    if change.executed and not any(within(change.path, path) for path in named):
+        return reasons.EXECUTED
+    return None
+
+
+class Choice:
+    """`confirmed` are the changes that the user agreed to, if they were asked."""
+
+    def __init__(
+        self, trees: Comparison, paths: Sequence[str], confirmed: set[Change] | None = None
+    ) -> None:
+        self._trees, self._paths, self._all = trees, paths, trees.changes()
+        self._left: dict[Change, str] = {}
+        self._deletions = {c.path: c for c in self._all if c.action == "deleted"}
+        self._additions = {c.path: c for c in self._all if c.action == "added"}
+        self._inside: dict[str, list[Change]] = collections.defaultdict(list)
+        for change in self._additions.values():
+            self._inside[os.path.dirname(change.path)].append(change)
+        self.repositories = Repositories(trees, self._all, trees.baseline.began)
+        selected = set(_select(self._all, paths))
+        refused: list[tuple[Change, str]] = []
+        for change in self._all:
+            if change not in selected:
+                refused.append((change, reasons.UNSELECTED))
+            elif why := _objection(change, paths):
+                refused.append((change, why))
+            elif confirmed is not None and change not in confirmed:
+                refused.append((change, reasons.CONFLICT))
+        self.leave([*refused, *self.repositories.objections()])
+
+    @property
+    def wanted(self) -> list[Change]:
+        return [change for change in self._all if change not in self._left]
+
+    @property
+    def left(self) -> list[tuple[Change, str]]:
+        """Of the selected changes, those that are left out, with why."""
+        pairs = ((change, self._left[change]) for change in self._all if change in self._left)
+        return [(c, why) for c, why in pairs if not isinstance(why, reasons.Unselected)]
+
+    @property
+    def is_everything(self) -> bool:
+        """Whether the stage has nothing more to give once `wanted` is in."""
+        return all(isinstance(why, reasons.Unsupported) for why in self._left.values())
+
+    def leave(self, changes: Iterable[tuple[Change, str]]) -> None:
+        """Call while the workspace is as it was, since the host's files are read."""
+        waiting = collections.deque(self._note(changes))
+        while waiting and len(self._left) < len(self._all):
+            change = waiting.popleft()
+            waiting += self._note(self._held_by_place(change))
+            waiting += self._note(self.repositories.held_by(change, self._left[change]))
+            if change.action != "deleted" and change.kind != "directory":
+                waiting += self._note(self._moves.held_by(change))
+
+    def _note(self, changes: Iterable[tuple[Change, str]]) -> list[Change]:
+        """Returns those that were not yet left out."""
+        new = []
+        for change, why in changes:
+            if change not in self._left:
+                self._left[change] = why
+                new.append(change)
+        return new
+
+    def _held_by_place(self, left: Change) -> Iterator[tuple[Change, str]]:
+        if left.action == "deleted":
+            if parent := self._deletions.get(os.path.dirname(left.path)):
+                yield parent, reasons.NOT_EMPTY
+            if successor := self._additions.get(left.path):
+                yield successor, "what it replaces was left in place"
+        elif left.action == "added":
+            for change in self._inside.get(left.path, ()):
+                yield change, f"its directory {left.path} was left out"
+
+    @functools.cached_property
+    def _moves(self) -> Moves:
+        """Only an apply that leaves something out pays for reading contents."""
+        return Moves(self._trees, self.wanted, self._is_named)
+
+    def _is_named(self, change: Change) -> bool:
+        """By its own path, or by that of a directory which is deleted with it."""
+        gone = (above for above in ancestors(change.path) if above in self._deletions)
+        return any(path in self._paths for path in (change.path, *gone))

@@ -1,0 +1,26 @@
+"""Why `apply` left a change out. Callers get strings; our own code looks only at their types."""
+
+
+class ByRule(str):
+    """Such a change is never brought in unasked, so leaving it is no failure."""
+
+
+class Unsupported(ByRule):
+    """It can never be applied, so it does not keep its stage alive."""
+
+
+class Declined(str):
+    """The user said no."""
+
+
+class Unselected(str):
+    """The user named other paths. It is not reported."""
+
+
+CONFLICT = "the host has changed it since the stage began"
+BEING_WRITTEN = "a program on the host has it open for writing; apply again when that has ended"
+NOT_EMPTY = "it holds files that were left"
+EXECUTED = ByRule("the host would execute it; name it to apply it")
+SPECIAL = Unsupported("only files, directories and links are applied")
+NOT_CONFIRMED = Declined("not confirmed")
+UNSELECTED = Unselected("not selected")
