@@ -10,7 +10,7 @@ from jail.errors import ProfileError
 from jail.plan import system
 from jail.plan.draft import Draft
 from jail.plan.host import Host
-from jail.plan.rules import Rank, Rule, within
+from jail.plan.rules import Rank, ancestors, within
 from jail.plan.search import KEYS, Entry, Search, State, Walk
 from jail.policy import patterns
 from jail.policy.options import Request
@@ -108,17 +108,16 @@ class _Noter:
 
 def _open_targets(draft: Draft, search: Search, walk: Walk) -> Iterator[str]:
     """Warn of each matching link whose target the jail can still reach under its own name."""
-    covers: list[Rule] | None = None
+    hidden = {rule.path for rule in draft.rules if rule.access == "hide"}
+    protected = hidden | {rule.path for rule in draft.rules if rule.access == "protect"}
     for rule in walk.found.values():
         target = draft.host.resolve(rule.path)
         if not (target.links and target.mode):
             continue
-        roots = [root for root, write in search.roots.items() if write or rule.access == "hide"]
-        if covers is None:
-            covers = [other for other in draft.rules if other.access in KEYS]
-        enough = (other.path for other in covers if other.access in ("hide", rule.access))
-        is_granted = any(within(target.path, root) for root in roots)
-        if is_granted and not any(within(target.path, path) for path in enough):
+        roots = {root for root, write in search.roots.items() if write or rule.access == "hide"}
+        covered = hidden if rule.access == "hide" else protected
+        above = {target.path, *ancestors(target.path)}
+        if above & roots and not above & covered:
             yield (
                 f"{rule.why}, which matches the link {rule.path} but not its target; "
                 f"to {rule.access} that too, add {target.path}"

@@ -5,6 +5,7 @@ Jailed code may have written these trees, so the search follows no link and is b
 
 import collections
 import errno
+import functools
 import os
 import shlex
 import time
@@ -48,18 +49,21 @@ class Search:
         self._globs: list[tuple[Glob | str | None, ...]] = [
             (*filter(None, entry.base.split("/")), *entry.pattern.globs) for entry in entries
         ]
+        # Nearly every directory of a tree has the same state.
+        self._settled = functools.lru_cache(maxsize=256)(self._settle)
+        self.deciding = functools.lru_cache(maxsize=256)(self._decide)
 
     def starts(self) -> Iterator[tuple[str, State]]:
         """Each root in which something can match. A root is granted by name, and never matches."""
         for root, writable in self.roots.items():
             wanted = (n for n, e in enumerate(self.entries) if writable or e.access == "hide")
-            state = self._settled({(number, 0) for number in wanted})
+            state = self._settled(frozenset((number, 0) for number in wanted))
             for name in filter(None, root.split("/")):
                 state = self.step(state, name, True)[1]
             if state and root not in self._hidden:
                 yield root, state
 
-    def step(self, state: State, name: str, is_dir: bool) -> tuple[list[int], State]:
+    def step(self, state: State, name: str, is_dir: bool) -> tuple[tuple[int, ...], State]:
         """The numbers of the patterns that match a directory's entry, and the state inside it."""
         matched, inside = [], set()
         for number, position in state:
@@ -75,11 +79,12 @@ class Search:
                 inside.add((number, position + 1))
             if is_last and (is_dir or not self.entries[number].pattern.directories_only):
                 matched.append(number)
-        return matched, self._settled(inside) if inside else ()
+        return tuple(matched), self._settled(frozenset(inside)) if inside else ()
 
-    def _settled(self, pairs: set[tuple[int, int]]) -> State:
+    def _settle(self, reached: frozenset[tuple[int, int]]) -> State:
         """Let `**` match no directory, and drop the patterns that cannot make a difference."""
-        for number, position in list(pairs):
+        pairs = set(reached)
+        for number, position in reached:
             if self._globs[number][position] is None and position + 1 < len(self._globs[number]):
                 pairs.add((number, position + 1))
         kept: dict[str, list[tuple[int, int]]] = {access: [] for access in KEYS}
@@ -96,7 +101,7 @@ class Search:
         only_some = self.entries[number].pattern.directories_only
         return self._globs[number][position:] == (None,) and not only_some
 
-    def deciding(self, matched: list[int], inside: State) -> Entry | None:
+    def _decide(self, matched: tuple[int, ...], inside: State) -> Entry | None:
         """In each list the last match decides, and hiding beats protection."""
         for access in KEYS:
             last = [self.entries[n] for n in matched if self.entries[n].access == access][-1:]

@@ -1,5 +1,6 @@
 import os
 import struct
+import subprocess
 
 import pytest
 from hypothesis import given
@@ -11,6 +12,8 @@ from jail.linux import landlock
 from jail.plan import elf, layout
 from jail.plan.host import Host
 from jail.plan.rules import Rank, Rule, decide, settle, within
+from jail.policy import options
+from jail.runtime import planner
 from jail.runtime.capture import Capture
 
 RANKS = {"write": Rank.WRITE, "read": Rank.READ, "hide": Rank.HIDE}
@@ -107,3 +110,23 @@ def test_each_known_obstacle_has_its_fix(tmp_path, path, content, fix):
     (tmp_path / path).write_text(content)
     (cause,) = diagnosis.causes(str(tmp_path))
     assert fix in cause
+
+
+globs = st.lists(st.sampled_from(["a", "b*", "?", "*", "**", "[!a]"]), min_size=1, max_size=3)
+lines = st.tuples(st.sampled_from(["", "", "!"]), globs, st.sampled_from(["", "", "/"]))
+
+
+@given(st.lists(lines.map(lambda parts: parts[0] + "/".join(parts[1]) + parts[2]), max_size=3))
+def test_patterns_hide_the_files_that_git_would_ignore(ws, tmp_path, patterns):
+    patterns = [pattern for pattern in patterns if set(pattern) & set("!*?[")]
+    files = ["c", "a/a/a", "a/a/bb", "a/b", "b/a", "b/b/c/a", "bb/c"]
+    git = ["git", f"--git-dir={tmp_path}/git", "--work-tree=."]
+    if not (ws / "c").exists():
+        subprocess.run([*git, "init", "-q"], check=True)
+        for name in files:
+            (ws / name).parent.mkdir(parents=True, exist_ok=True)
+            (ws / name).touch()
+    listing = [*git, "ls-files", "--others", *(f"--exclude={pattern}" for pattern in patterns)]
+    kept = subprocess.check_output(listing, text=True).split()
+    rules = planner.current(options.request("reader", ws, {"hide": patterns})).rules
+    assert {n for n in files if decide(rules, f"{ws}/{n}").visible} == set(kept) & set(files)
