@@ -126,3 +126,17 @@ def test_a_repository_is_sound_at_every_instant_of_apply(ws, monkeypatch):
         stage.apply()
     assert ".git/index.lock" in seen[0] and state() == (["first"], "")
     assert stage.apply().left == [] and state() == (["jail", "first"], "")
+
+
+@pytest.mark.parametrize("conflict", [False, True])
+def test_a_submodule_and_its_parent_arrive_together(tmp_path, conflict):
+    (origin := tmp_path / "origin").mkdir()
+    (origin / "tracked").write_text("old\n")
+    make_repository(origin)
+    on_host(f"git -c protocol.file.allow=always submodule -q add {origin} in; git commit -qm in")
+    work = "git commit -q --allow-empty -m host" if conflict else "git status"
+    staged(f"(cd in; {COMMIT}); git commit -qam jail", during=f"cd in; {work}").apply()
+    if conflict:
+        assert state()[0] == ["in", "first"] and state("in") == (["host", "first"], "")
+    else:
+        assert state() == (["jail", "in", "first"], "") and state("in") == (["jail", "first"], "")
