@@ -3,8 +3,7 @@
 import os
 import re
 
-from jail.plan import git_config
-from jail.plan.draft import Draft
+from jail.plan import git_config, programs
 from jail.plan.git_config import Setting
 from jail.plan.host import Host
 
@@ -98,13 +97,13 @@ def executing_settings(config_file: str) -> dict[str, tuple[str, ...]]:
     digest, so that a change to it still changes the answer. Values can hold secrets.
     """
     config_file = os.path.abspath(config_file)
-    host = Host()
-    reader = git_config.Reader(Draft(host, os.path.dirname(config_file), None))
+    draft = programs.outside_a_plan()
+    reader = git_config.Reader(draft)
     found: dict[str, list[str]] = {}
     for setting in filter(executes, reader.settings([config_file])):
         found.setdefault(setting.key, []).append(setting.value)
     for file in reader.unread:
-        found.setdefault(UNREAD, []).append(f"{file} {_digest(host, file)}")
+        found.setdefault(UNREAD, []).append(f"{file} {_digest(draft.host, file)}")
     return {key: tuple(values) for key, values in found.items()}
 
 

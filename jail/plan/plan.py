@@ -9,6 +9,8 @@ from jail.errors import ProfileError
 from jail.plan import (
     bubblewrap,
     git,
+    git_commits,
+    git_hidden,
     grants,
     layout,
     network,
@@ -19,6 +21,8 @@ from jail.plan import (
     toolchains,
 )
 from jail.plan.draft import Draft
+from jail.plan.git_repositories import Repository
+from jail.plan.git_scopes import Reach
 from jail.plan.host import Account, Host
 from jail.plan.rules import Rule, Rules, decide, relocate, settle, within
 from jail.plan.spec import Limits, Spec, Step, Syscalls
@@ -42,6 +46,10 @@ class Plan(NamedTuple):
     git_dirs: tuple[str, ...]
     outer_repository: str | None
     warnings: tuple[str, ...]
+    repositories: tuple[Repository, ...] = ()  # Those whose settings were gone through.
+    gitlinks: tuple[str, ...] = ()  # Where their indexes expect more, present or not.
+    hidden_in_git: tuple[git_hidden.Hidden, ...] = ()
+    git_caveats: git_commits.Caveats = git_commits.Caveats()
 
 
 def plan(request: Request, host: Host) -> Plan:
@@ -59,15 +67,15 @@ def plan(request: Request, host: Host) -> Plan:
     system_dirs = system.add_directories(draft)
     grants.add(draft, request, account)
     restrictions.add(draft, request)
-    git_dirs = git.add(draft, profile.workspace_mode, account) if has_workspace else []
+    found = git.add(draft, profile.workspace_mode, account)
     system.add_private(draft)
     system.add_etc(draft, any_program)
     system.add_identity(draft, who)
     secrets.add(draft)
     if profile.toolchains:
         toolchains.add(draft, system_dirs)
-    if any_program or "git" in map(os.path.basename, profile.allow_exec or ()):
-        git.add_identity(draft)
+    if has_git := _allows(profile, "git"):
+        git_commits.add_time_zone(draft)
     allowed = programs.add(draft, profile.allow_exec or (), account)
     egress = network.add(draft, profile)
     draft.hide_barred()
@@ -76,12 +84,20 @@ def plan(request: Request, host: Host) -> Plan:
     rules = settle(
         relocate(draft.rules, draft.workspace, cwd if has_workspace else draft.workspace)
     )
+    hidden, caveats = tuple[git_hidden.Hidden, ...](), git_commits.Caveats()
+    if has_git:
+        # Under --user the launcher cannot reach a copy in the state directory.
+        hidden = tuple(git_hidden.find(draft, found, rules, can_copy=request.user is None))
+        granted = _granted_variables(draft, profile)
+        mounted_at = cwd if has_workspace else draft.workspace
+        reach = Reach(rules, draft.workspace, mounted_at, granted, has_shell=any_program)
+        caveats = git_commits.add(draft, found, reach, hidden)
     steps = layout.steps(rules, dict(_made(draft, rules)), set(system_dirs), any_program)
     spec = Spec(
         bwrap=bubblewrap.arguments(draft, who, system_dirs),
         holder=bubblewrap.holder(draft, system_dirs),
         account=None if request.user is None else (account.uid, account.gid, account.groups),
-        steps=(*steps, *system.proc_masks(host, account)),
+        steps=(*git_hidden.adjusted(steps, hidden, rules), *system.proc_masks(host, account)),
         landlock=tuple(layout.landlock(rules, steps, any_program).items()),
         loaders=allowed.loaders,
         syscalls=Syscalls(
@@ -110,10 +126,18 @@ def plan(request: Request, host: Host) -> Plan:
         unprotected=tuple(draft.unprotected),
         absent=tuple(draft.absent),
         executed=tuple(dict.fromkeys(draft.executed)),
-        git_dirs=tuple(git_dirs),
+        git_dirs=tuple(found.git_dirs),
         outer_repository=git.enclosing_repository(draft) if has_workspace else None,
         warnings=tuple(draft.warnings),
+        repositories=tuple(found.repositories),
+        gitlinks=tuple(found.gitlinks),
+        hidden_in_git=hidden,
+        git_caveats=caveats if found.can_write else git_commits.Caveats(),
     )
+
+
+def _allows(profile: Profile, program: str) -> bool:
+    return profile.allow_exec is None or program in map(os.path.basename, profile.allow_exec)
 
 
 def _mount_point(profile: Profile, workspace: str, system_dirs: list[str]) -> str:
@@ -167,6 +191,10 @@ def _environment(draft: Draft, profile: Profile, who: Account, path: list[str]) 
         "LANG": "C.UTF-8",
         "TMPDIR": "/tmp",
     }
+    env |= draft.variables | _granted_variables(draft, profile)
+    return env | {c.env: c.placeholder for c in profile.credentials}
+
+
+def _granted_variables(draft: Draft, profile: Profile) -> dict[str, str]:
     kept = {name: draft.host.variable(name) for name in profile.env_keep}
-    env |= draft.variables | {name: value for name, value in kept.items() if value is not None}
-    return env | dict(profile.env_set) | {c.env: c.placeholder for c in profile.credentials}
+    return {n: value for n, value in kept.items() if value is not None} | dict(profile.env_set)

@@ -37,12 +37,23 @@ def is_hook_directory(path: str) -> bool:
     return path.endswith((".git/hooks", *DIRECTORIES))
 
 
+def is_sample_hook(path: str) -> bool:
+    """`git init` makes these, and git never runs them."""
+    directory, _, name = path.rpartition("/")
+    return name.endswith(".sample") and directory.rpartition("/")[2] == "hooks"
+
+
 def matches(path: str, also: Iterable[str] = ()) -> bool:
     """For a relative path that is not a directory, at any depth. `also` are more trees to flag.
 
     A file or link in place of a parent counts, since it can redirect all that lies below.
     """
-    if any(f"{path}/".startswith(f"{t}/") or t.startswith(f"{path}/") for t in also):
+    trees = [f"{tree}/" for tree in also]
+    if any(tree.startswith(f"{path}/") for tree in trees):
+        return True
+    if is_sample_hook(path):
+        return False
+    if path.startswith(tuple(trees)):
         return True
     parts = path.casefold().split("/")
     if ".git" not in parts:

@@ -146,6 +146,8 @@ class Command:
         ):
             session.close(wait=False)  # Nothing may still be writing while we look.
         tripped = session.tripwires.check(thorough=self.call.last or duration > 0.05)
+        upper = session.staging.stored.upper if session.staging else None
+        about_git = session.tripwires.commits.check(self.call.argv, ending.exit_code, upper)
         result = Result(
             status=ending.status,
             exit_code=ending.exit_code,
@@ -159,6 +161,7 @@ class Command:
             + (session.egress.refused_since(self._mark) if session.egress else []),
             warnings=unsaid
             + ending.warnings
+            + about_git
             + [f"the command changed {path}: {executed.WARNING}" for path in tripped],
             enforced=session.enforced | ({"timeout": "launcher"} if self.timeout else {}),
             id=self.id,

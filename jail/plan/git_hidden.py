@@ -1,0 +1,86 @@
+"""Hidden paths that git tracks, which a commit must not record as emptied or deleted."""
+
+import os
+import stat
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jail.plan import git_index, git_state
+from jail.plan.draft import Draft
+from jail.plan.git import Found
+from jail.plan.git_index import Entry
+from jail.plan.git_repositories import Repository
+from jail.plan.rules import Rule, Rules, ancestors, decide, enclosing, within
+from jail.plan.spec import Step
+
+_MAX_COPY = 1 << 20
+
+
+class Hidden(NamedTuple):
+    repository: Repository
+    rule: Rule
+    name: str  # From the top of the work tree.
+    entries: tuple[Entry, ...]  # Those at or below it that git compares with the disk.
+    copy: str | None  # A file that holds what the index has for it, if it has no other content.
+
+    @property
+    def path(self) -> str:
+        return f"{self.repository.work_tree}/{self.name}"
+
+
+def find(draft: Draft, found: Found, rules: Rules, *, can_copy: bool) -> Iterator[Hidden]:
+    """Every hidden path in a work tree, tracked or not."""
+    hidden = {
+        rule.origin: rule
+        for rule in rules.values()
+        if rule.origin and not rule.visible and _is_inside_a_grant(rules, rule)
+    }
+    for repository in found.repositories:
+        top, index = repository.work_tree, found.indexes.get(repository.git_dir)
+        if top is None or index is None:
+            continue
+        names = {path[len(top) + 1 :]: rule for path, rule in hidden.items() if within(path, top)}
+        for name, all_entries in index.at_or_below(names.keys() - {""}).items():
+            entries = tuple(entry for entry in all_entries if not entry.is_skipped)
+            each = Hidden(repository, names[name], name, entries, None)
+            if can_copy and entries and each.rule.access == "blank":
+                each = each._replace(copy=_copy(draft, each))
+            yield each
+
+
+def _is_inside_a_grant(rules: Rules, rule: Rule) -> bool:
+    outer = enclosing(rules, rule.path)
+    return outer is not None and outer.from_host
+
+
+def _copy(draft: Draft, hidden: Hidden) -> str | None:
+    """The jail can read that content from git anyway. A copy keeps later edits from it."""
+    entry, content = hidden.entries[0], draft.host.read(hidden.path, _MAX_COPY)
+    if git_index.blob_id(content, hidden.repository.hash_name) != entry.object_id:
+        return None
+    mode = 0o555 if entry.mode & stat.S_IXUSR else 0o444
+    return git_state.stored_copy(draft.host, entry.object_id, content, mode)
+
+
+def adjusted(steps: tuple[Step, ...], hidden: tuple[Hidden, ...], rules: Rules) -> tuple[Step, ...]:
+    copies = {each.rule.path: each.copy for each in hidden if each.copy}
+    shown = [
+        Step("bind", step.target, copies[step.target]) if step.target in copies else step
+        for step in steps
+    ]
+    obstacles = (step for each in hidden if each.rule.is_dir for step in _obstacle(each, rules))
+    return (*shown, *obstacles)
+
+
+def _obstacle(hidden: Hidden, rules: Rules) -> Iterator[Step]:
+    """Git takes the files of an empty directory for deleted, but stops at one that it cannot open."""
+    top = hidden.rule.path
+    for entry in hidden.entries:
+        path = top + entry.name.removeprefix(hidden.name)
+        is_plain = path == os.path.normpath(path) and max(map(len, os.fsencode(path).split(b"/"))) < 256
+        is_file = stat.S_ISREG(entry.mode) and path != top and len(os.fsencode(path)) < 2048
+        if is_plain and is_file and decide(rules, path) is hidden.rule:
+            between = [directory for directory in ancestors(path) if len(directory) > len(top)]
+            yield from (Step("dir", directory) for directory in reversed(between))
+            yield from (Step("file", path), Step("block", path))
+            return

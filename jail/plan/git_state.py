@@ -1,0 +1,67 @@
+"""What jail remembers about repositories, in its state directory, which no jail can reach.
+
+Planning writes here as soon as it has checked a fact. Any later, a second launch could find the
+workspace on record as once writable, and the fact not yet there.
+"""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterable
+
+from jail.plan.host import Host
+
+_MAX_REMEMBERED = 64
+
+
+def _file(host: Host, kind: str, *key: str) -> str:
+    digest = hashlib.sha256(os.fsencode("\0".join(key))).hexdigest()
+    return f"{host.resolve(host.state_dir).path}/git-v1/{kind}-{digest}"
+
+
+def _write(path: str, content: bytes, mode: int = 0o600) -> bool:
+    """False if it cannot be stored. Every caller then does with less access, never with more."""
+    temporary = f"{path}.{os.urandom(8).hex()}"
+    try:
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(os.path.dirname(path), 0o700)
+        with open(temporary, "xb") as file:
+            os.fchmod(file.fileno(), mode)
+            file.write(content)
+        os.rename(temporary, path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+        return False
+    return True
+
+
+def knows_pointer(host: Host, dot_git: str, git_dir: str) -> bool:
+    return host.exists(_file(host, "pointer", dot_git, git_dir))
+
+
+def remember_pointer(host: Host, dot_git: str, git_dir: str) -> None:
+    """Note that the user, and no jail, tied this `.git` file to this git directory."""
+    if not os.path.exists(path := _file(host, "pointer", dot_git, git_dir)):
+        _write(path, b"")
+
+
+def repositories(host: Host, workspace: str) -> list[str]:
+    """The directories in which an earlier run left a repository, newest first."""
+    listed = os.fsdecode(host.read(_file(host, "repositories", workspace), 1 << 19))
+    return [path for path in listed.split("\0") if path]
+
+
+def remember_repositories(workspace: str, directories: Iterable[str]) -> None:
+    host = Host()
+    known = dict.fromkeys([*directories, *filter(os.path.isdir, repositories(host, workspace))])
+    listed = "\0".join(list(known)[:_MAX_REMEMBERED])
+    _write(_file(host, "repositories", workspace), os.fsencode(listed))
+
+
+def stored_copy(host: Host, object_id: str, content: bytes, mode: int) -> str | None:
+    """A file that holds `content`, which the launcher can mount."""
+    path = _file(host, "blob", object_id, oct(mode))
+    if not os.path.exists(path):
+        _write(path, content, mode)
+    return path if host.read(path, len(content) + 1) == content else None
