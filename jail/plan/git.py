@@ -54,7 +54,9 @@ def add(draft: Draft, mode: str, account: Account) -> Found:
         trees = [tree for tree in trees if not within(tree, draft.workspace)]
     common_dirs = dict.fromkeys(repository.common_dir for repository in search.repositories)
     git_dirs = [path for path in common_dirs if any(within(path, tree) for tree in trees)]
-    return Found(reader, search.repositories, search.indexes, git_dirs, search.gitlinks, can_write=True)
+    return Found(
+        reader, search.repositories, search.indexes, git_dirs, search.gitlinks, can_write=True
+    )
 
 
 def _warn_of_gaps(draft: Draft, reader: Reader, left_out: list[str]) -> None:
@@ -84,7 +86,9 @@ def _grant_linked(draft: Draft, reader: Reader, mode: str, account: Account) -> 
         return
     access = "write" if mode == "write" else "read"
     is_granted = any(
-        rule.access in ("write", access) and rule.rank > Rank.SYSTEM and within(named.path, rule.path)
+        rule.access in ("write", access)
+        and rule.rank > Rank.SYSTEM
+        and within(named.path, rule.path)
         for rule in draft.rules
     )
     if is_granted:

@@ -189,7 +189,9 @@ class _Passing:
         """Unless a filter is required, git stores the unfiltered file when it fails to run."""
         settings = {**self._outer, **self._local}
         keys = {key for key, setting in settings.items() if setting.value}
-        cleaning = (k for k in keys if git_settings.generic(k) in ("filter.*.clean", "filter.*.process"))
+        cleaning = (
+            k for k in keys if git_settings.generic(k) in ("filter.*.clean", "filter.*.process")
+        )
         for driver in sorted({key.rpartition(".")[0] for key in cleaning}):
             self.passed.append((f"{driver}.required", "true"))
             if keys.isdisjoint((f"{driver}.smudge", f"{driver}.process")):

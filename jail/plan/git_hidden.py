@@ -73,14 +73,20 @@ def adjusted(steps: tuple[Step, ...], hidden: tuple[Hidden, ...], rules: Rules) 
 
 
 def _obstacle(hidden: Hidden, rules: Rules) -> Iterator[Step]:
-    """Git takes the files of an empty directory for deleted, but stops at one that it cannot open."""
+    """Git takes the files of an empty directory for deleted, but stops at an unreadable one."""
     top = hidden.rule.path
     for entry in hidden.entries:
         path = top + entry.name.removeprefix(hidden.name)
-        is_plain = path == os.path.normpath(path) and max(map(len, os.fsencode(path).split(b"/"))) < 256
-        is_file = stat.S_ISREG(entry.mode) and path != top and len(os.fsencode(path)) < 2048
-        if is_plain and is_file and decide(rules, path) is hidden.rule:
+        is_file = stat.S_ISREG(entry.mode) and path != top
+        if is_file and _can_be_made(path) and decide(rules, path) is hidden.rule:
             between = [directory for directory in ancestors(path) if len(directory) > len(top)]
             yield from (Step("dir", directory) for directory in reversed(between))
             yield from (Step("file", path), Step("block", path))
             return
+
+
+def _can_be_made(path: str) -> bool:
+    """A jail can write any name into the index, also one with `..`."""
+    encoded = os.fsencode(path)
+    fits = len(encoded) < 2048 and all(len(part) < 256 for part in encoded.split(b"/"))
+    return fits and path == os.path.normpath(path)

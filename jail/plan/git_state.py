@@ -62,6 +62,6 @@ def remember_repositories(workspace: str, directories: Iterable[str]) -> None:
 def stored_copy(host: Host, object_id: str, content: bytes, mode: int) -> str | None:
     """A file that holds `content`, which the launcher can mount."""
     path = _file(host, "blob", object_id, oct(mode))
-    if not os.path.exists(path):
-        _write(path, content, mode)
-    return path if host.read(path, len(content) + 1) == content else None
+    if Host().read(path, len(content) + 1) != content and not _write(path, content, mode):
+        return None
+    return path if host.exists(path) else None  # Asked so that its removal makes the plan stale.

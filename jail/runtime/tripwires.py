@@ -104,7 +104,9 @@ class Tripwires:
             if now != before:
                 index = Index(Host(), repository.git_dir, repository.hash_name)
                 names = itertools.islice(index.gitlinks(), _MAX_GITLINKS)
-                self._gitlinks.update(os.path.normpath(f"{repository.work_tree}/{n}") for n in names)
+                self._gitlinks.update(
+                    os.path.normpath(f"{repository.work_tree}/{n}") for n in names
+                )
         for path in sorted(self._gitlinks - known):
             if os.path.lexists(f"{path}/.git") and self._is_writable(f"{path}/.git"):
                 yield f"{path}/.git"
