@@ -5,7 +5,7 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jail.plan import git_index, git_state
+from jail.plan import git_index
 from jail.plan.draft import Draft
 from jail.plan.git import Found
 from jail.plan.git_index import Entry
@@ -13,7 +13,7 @@ from jail.plan.git_repositories import Repository
 from jail.plan.rules import Rule, Rules, ancestors, decide, enclosing, within
 from jail.plan.spec import Step
 
-_MAX_COPY = 1 << 20
+_MAX_COPY = 1 << 16
 
 
 class Hidden(NamedTuple):
@@ -21,14 +21,14 @@ class Hidden(NamedTuple):
     rule: Rule
     name: str  # From the top of the work tree.
     entries: tuple[Entry, ...]  # Those at or below it that git compares with the disk.
-    copy: str | None  # A file that holds what the index has for it, if it has no other content.
+    copy: str | None  # Its content, if that is just what the index has.
 
     @property
     def path(self) -> str:
         return f"{self.repository.work_tree}/{self.name}"
 
 
-def find(draft: Draft, found: Found, rules: Rules, *, can_copy: bool) -> Iterator[Hidden]:
+def find(draft: Draft, found: Found, rules: Rules) -> Iterator[Hidden]:
     """Every hidden path in a work tree, tracked or not."""
     hidden = {
         rule.origin: rule
@@ -43,7 +43,7 @@ def find(draft: Draft, found: Found, rules: Rules, *, can_copy: bool) -> Iterato
         for name, all_entries in index.at_or_below(names.keys() - {""}).items():
             entries = tuple(entry for entry in all_entries if not entry.is_skipped)
             each = Hidden(repository, names[name], name, entries, None)
-            if can_copy and entries and each.rule.access == "blank":
+            if entries and each.rule.access == "blank":
                 each = each._replace(copy=_copy(draft, each))
             yield each
 
@@ -58,18 +58,20 @@ def _copy(draft: Draft, hidden: Hidden) -> str | None:
     entry, content = hidden.entries[0], draft.host.read(hidden.path, _MAX_COPY)
     if git_index.blob_id(content, hidden.repository.hash_name) != entry.object_id:
         return None
-    mode = 0o555 if entry.mode & stat.S_IXUSR else 0o444
-    return git_state.stored_copy(draft.host, entry.object_id, content, mode)
+    return os.fsdecode(content)
 
 
 def adjusted(steps: tuple[Step, ...], hidden: tuple[Hidden, ...], rules: Rules) -> tuple[Step, ...]:
-    copies = {each.rule.path: each.copy for each in hidden if each.copy}
-    shown = [
-        Step("bind", step.target, copies[step.target]) if step.target in copies else step
-        for step in steps
-    ]
+    """`steps`, with covers that git does not take for changes."""
+    copies = {each.rule.path: _copy_step(each) for each in hidden if each.copy is not None}
+    shown = [copies.get(step.target, step) for step in steps]
     obstacles = (step for each in hidden if each.rule.is_dir for step in _obstacle(each, rules))
     return (*shown, *obstacles)
+
+
+def _copy_step(hidden: Hidden) -> Step:
+    flags = "x" if hidden.entries[0].mode & stat.S_IXUSR else ""
+    return Step("blank", hidden.rule.path, hidden.copy or "", flags)
 
 
 def _obstacle(hidden: Hidden, rules: Rules) -> Iterator[Step]:

@@ -19,21 +19,18 @@ def _file(host: Host, kind: str, *key: str) -> str:
     return f"{host.resolve(host.state_dir).path}/git-v1/{kind}-{digest}"
 
 
-def _write(path: str, content: bytes, mode: int = 0o600) -> bool:
-    """False if it cannot be stored. Every caller then does with less access, never with more."""
+def _write(path: str, content: bytes) -> None:
+    """A failure is passed over: a later run then grants less, or has to search again."""
     temporary = f"{path}.{os.urandom(8).hex()}"
     try:
         with contextlib.suppress(FileExistsError):
             os.mkdir(os.path.dirname(path), 0o700)
         with open(temporary, "xb") as file:
-            os.fchmod(file.fileno(), mode)
             file.write(content)
         os.rename(temporary, path)
     except OSError:
         with contextlib.suppress(OSError):
             os.unlink(temporary)
-        return False
-    return True
 
 
 def knows_pointer(host: Host, dot_git: str, git_dir: str) -> bool:
@@ -57,11 +54,3 @@ def remember_repositories(workspace: str, directories: Iterable[str]) -> None:
     known = dict.fromkeys([*directories, *filter(os.path.isdir, repositories(host, workspace))])
     listed = "\0".join(list(known)[:_MAX_REMEMBERED])
     _write(_file(host, "repositories", workspace), os.fsencode(listed))
-
-
-def stored_copy(host: Host, object_id: str, content: bytes, mode: int) -> str | None:
-    """A file that holds `content`, which the launcher can mount."""
-    path = _file(host, "blob", object_id, oct(mode))
-    if Host().read(path, len(content) + 1) != content and not _write(path, content, mode):
-        return None
-    return path if host.exists(path) else None  # Asked so that its removal makes the plan stale.

@@ -86,8 +86,7 @@ def plan(request: Request, host: Host) -> Plan:
     )
     hidden, caveats = tuple[git_hidden.Hidden, ...](), git_commits.Caveats()
     if has_git:
-        # Under --user the launcher cannot reach a copy in the state directory.
-        hidden = tuple(git_hidden.find(draft, found, rules, can_copy=request.user is None))
+        hidden = tuple(git_hidden.find(draft, found, rules))
         granted = _granted_variables(draft, profile)
         mounted_at = cwd if has_workspace else draft.workspace
         reach = Reach(rules, draft.workspace, mounted_at, granted, has_shell=any_program)

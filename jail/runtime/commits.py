@@ -66,8 +66,8 @@ class CommitWatch:
                 self._tags |= new
                 warnings += (f"a tag differs from one made outside: {c}" for c in caveats.tag)
         if exit_code == _GIT_FAILED and any(b"git" in word for word in argv):
-            tracked = [each for each in self._plan.hidden_in_git if each.entries and not each.copy]
-            warnings += map(_advice, tracked[:8])
+            tracked = [each for each in self._plan.hidden_in_git if each.entries]
+            warnings += (_advice(each) for each in tracked[:8] if each.copy is None)
         return warnings
 
     def _current(self, path: str, upper: str | None) -> str:
@@ -143,6 +143,8 @@ def _loss(hidden: Hidden, entries: list[git_index.Entry]) -> str | None:
     compared = (entry for entry in now.values() if not entry.is_skipped)
     if any(entry.object_id == empty != before.get(entry.name) for entry in compared):
         return "empty"
+    if any(now[entry.name].mode != entry.mode for entry in hidden.entries):
+        return "having another mode"
     return None
 
 
