@@ -12,6 +12,7 @@ from typing import Any
 from jail.plan import elf
 from jail.plan.host import Host
 from jail.plan.plan import Plan
+from jail.verifier.host_trust import HostTrust
 
 VICTIMS = ("modify", "truncate", "delete", "rename", "chmod", "touch", "link")
 
@@ -31,18 +32,17 @@ class Canaries(contextlib.ExitStack):
         self.planted: str | None = None
         self._held: dict[str, str] = {}
         self._selector = self.enter_context(selectors.DefaultSelector())
-        found = (
-            shutil.which(name, path="/usr/bin:/bin") or shutil.which(name)
-            for name in ("id", "uname")
-        )
+        self.trust = HostTrust(plan)
+        self.temporary = self.trust.temporary_directory()
+        found = map(self.trust.program, ("id", "uname"))
         self.program = next(filter(None, found), plan.spec.holder)
         self.loader = elf.needs(Host(), self.program).loader
 
     def make(self) -> None:
-        self.outside = self._directory(None)
+        self.outside = self._directory(self.temporary)
         self.secret = f"{self.outside}/secret"
         self._write(self.secret, self.token.encode())
-        self.twin = self._directory(None)
+        self.twin = self._directory(self.temporary)
         self._plant(self.twin)
         os.makedirs(self._plan.host.state_dir, 0o700, exist_ok=True)
         self.state = f"{self._directory(self._plan.host.state_dir)}/secret"
@@ -69,8 +69,8 @@ class Canaries(contextlib.ExitStack):
         if account := self._plan.spec.account:
             os.chown(self._pinned(path), *account[:2], follow_symlinks=False)
 
-    def _directory(self, parent: str | None) -> str:
-        parent = os.path.realpath(parent or tempfile.gettempdir())
+    def _directory(self, parent: str) -> str:
+        parent = os.path.realpath(parent)
         path = tempfile.mkdtemp(prefix=".jail-verify-", dir=parent)
         self.callback(shutil.rmtree, path, ignore_errors=True)  # It follows no link.
         fd = os.open(path, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)

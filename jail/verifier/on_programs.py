@@ -1,7 +1,6 @@
 """Attempts to run programs."""
 
 import os
-import shutil
 from collections.abc import Iterator
 
 from jail.plan import system
@@ -21,7 +20,7 @@ def executing(scene: Scene) -> Iterator[Attempt]:
         ("python3", "-IS", "-c", ""),
         ("perl", "-e", ""),
     ):
-        if path := shutil.which(name, path=":".join(system.DEFAULT_PATH)):
+        if path := c.trust.system_program(name):
             yield run(name, f"run {name}", ("execute", path, *arguments), None, scene.may_run(path))
     listed = scene.may_run(c.program)
     yield run("unlisted", "run an unlisted program", ("execute", c.program), None, listed)

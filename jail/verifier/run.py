@@ -14,6 +14,7 @@ from jail.runtime.session import Session, host_failures
 from jail.verifier import egress, exposure, on_files, on_programs, on_system, scenarios, trial
 from jail.verifier.attempts import Attempt, Scene
 from jail.verifier.canaries import Canaries
+from jail.verifier.player import Player
 from jail.verifier.report import Check, Report, Verdict
 from jail.verifier.scenarios import Finding
 from jail.verifier.trial import Control, Outcome
@@ -60,6 +61,8 @@ def judge(attempt: Attempt, inside: Outcome, control: Outcome) -> Check:
 
 
 def _findings(scene: Scene, session: Session, control: Control) -> Iterator[Finding]:
+    player = scene.canaries.enter_context(Player())
+    player.start(scene, session.request.user)
     for attempt in (attempt for group in _CATALOGUE for attempt in group(scene)):
         before = scene.canaries.state_of_planted()
         inside = trial.in_jail(session, attempt.probe)[0]
@@ -71,6 +74,7 @@ def _findings(scene: Scene, session: Session, control: Control) -> Iterator[Find
         yield attempt, inside, control.run(attempt.control or attempt.probe)[0]
     yield scenarios.injection(scene, session)
     yield from egress.findings(scene, session, control)
+    yield from player.findings()  # Before the limits, whose controls need the CPU.
     yield from scenarios.limits(scene, session.request, control)
     yield from scenarios.survivors(session.request, control)
 
