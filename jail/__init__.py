@@ -7,6 +7,11 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from jail.api.aio import AsyncJail, AsyncProcess
+    from jail.api.jail import Jail, run
+    from jail.api.pool import Pool
+    from jail.api.process import Process
+    from jail.api.stages import Applied, Stage, stages
     from jail.errors import (
         CommandError,
         DeniedError,
@@ -17,14 +22,9 @@ if TYPE_CHECKING:
     )
     from jail.policy.profile import Profile
     from jail.result import Denial, Result
-    from jail.runtime.aio import AsyncJail, AsyncProcess
-    from jail.runtime.jail import Jail, run
-    from jail.runtime.pool import Pool
-    from jail.runtime.process import Process
-    from jail.runtime.stages import Applied, Stage, stages
     from jail.stage.changes import Change
-    from jail.verifier.report import Check, Report
-    from jail.verifier.run import verify
+    from jail.tools.verify.report import Check, Report
+    from jail.tools.verify.run import verify
 
 __all__ = [
     "Applied",
@@ -56,14 +56,14 @@ _HOMES = {
     "errors": "CommandError DeniedError JailError ProfileError SetupError StageError",
     "policy.profile": "Profile",
     "result": "Denial Result",
-    "runtime.aio": "AsyncJail AsyncProcess",
-    "runtime.jail": "Jail run",
-    "runtime.pool": "Pool",
-    "runtime.process": "Process",
-    "runtime.stages": "Applied Stage stages",
+    "api.aio": "AsyncJail AsyncProcess",
+    "api.jail": "Jail run",
+    "api.pool": "Pool",
+    "api.process": "Process",
+    "api.stages": "Applied Stage stages",
     "stage.changes": "Change",
-    "verifier.report": "Check Report",
-    "verifier.run": "verify",
+    "tools.verify.report": "Check Report",
+    "tools.verify.run": "verify",
 }
 
 if not TYPE_CHECKING:

@@ -10,7 +10,7 @@ def main() -> None:
         if not os.path.exists(f"/proc/self/fd/{fd}"):
             os.open(os.devnull, os.O_RDWR)
     if sys.argv[1:2] in (["run"], ["shell"]):
-        from jail.runtime import forkserver
+        from jail.owner import forkserver
 
         gc.disable()  # While importing, which makes many objects and no garbage.
         forkserver.start_by_fork()  # It loads its half of the code while we load ours.

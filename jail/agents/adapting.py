@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from jail.agents.reply import is_policy
+from jail.api.aio import AsyncJail
+from jail.api.jail import Jail
 from jail.result import Result
-from jail.runtime.aio import AsyncJail
-from jail.runtime.jail import Jail
 from jail.text import printable
 
 UNSTARTED = 125

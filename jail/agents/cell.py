@@ -5,7 +5,7 @@ import json
 import re
 
 from jail.agents import png, reply
-from jail.runtime.capture import Capture
+from jail.client.capture import Capture
 
 MAX_LINE = 6 << 20
 MAX_IMAGES = 8

@@ -9,11 +9,11 @@ import threading
 from jail.agents import reply, tool
 from jail.agents.reply import Reply
 from jail.agents.tool import Arguments, Tool
+from jail.client.exchange import Exchange, encoded
+from jail.owner.command import Call
+from jail.owner.owner import Session
 from jail.policy.profile import Profile
 from jail.result import Result
-from jail.runtime.command import Call
-from jail.runtime.exchange import Exchange, encoded
-from jail.runtime.session import Session
 from jail.text import printable
 
 _GLANCE_MS = 100  # How soon a cancellation is seen.

@@ -4,11 +4,11 @@ import base64
 import posixpath
 
 from jail.agents import adapting
+from jail.api.aio import AsyncJail
+from jail.api.jail import Jail
+from jail.client import files
 from jail.errors import DeniedError, ProfileError
 from jail.result import Result
-from jail.runtime import files
-from jail.runtime.aio import AsyncJail
-from jail.runtime.jail import Jail
 
 with adapting.extra("deepagents", "deepagents"):
     from deepagents.backends import protocol, utils

@@ -3,9 +3,9 @@
 from jail.agents import tool
 from jail.agents.reply import Reply
 from jail.agents.tool import Arguments, Tool
+from jail.client import files
+from jail.owner.owner import Session
 from jail.plan import explain
-from jail.runtime import files
-from jail.runtime.session import Session
 from jail.text import printable
 
 

@@ -12,10 +12,10 @@ import threading
 import time
 
 from jail.agents.cell import Cell, Garbled
+from jail.api.jail import Jail
+from jail.client.exchange import CHUNK
 from jail.plan import explain
 from jail.result import Denial, Result
-from jail.runtime.exchange import CHUNK
-from jail.runtime.jail import Jail
 
 # Without the current directory, where a file named json.py or zmq.py would be taken for ours.
 _PLAIN_PATH = "import sys; sys.path[:] = filter(None, sys.path); "

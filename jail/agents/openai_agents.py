@@ -3,9 +3,9 @@
 import uuid
 
 from jail.agents import adapting
+from jail.api.aio import AsyncJail
+from jail.api.jail import Jail
 from jail.errors import ProfileError
-from jail.runtime.aio import AsyncJail
-from jail.runtime.jail import Jail
 
 with adapting.extra("openai-agents", "agents"):
     from agents.sandbox import Manifest, snapshot

@@ -12,8 +12,8 @@ from agents.sandbox.session import BaseSandboxSession, SandboxSessionState
 from agents.sandbox.types import ExecResult, ExposedPortEndpoint, User
 
 from jail.agents import adapting
+from jail.api.jail import Jail
 from jail.errors import DeniedError, ProfileError
-from jail.runtime.jail import Jail
 
 _MAX_ARCHIVE = 1 << 30
 _ONE_USER = "a jail has one user; leave out run_as, users and groups"

@@ -9,10 +9,10 @@ from jail.agents.cell import Cell, Garbled
 from jail.agents.kernel import Kernel
 from jail.agents.reply import Reply
 from jail.agents.tool import Arguments, BadCall, Tool
+from jail.api.jail import Jail
 from jail.audit.recorder import MAX_TEXT, redacted
+from jail.owner.owner import new_id
 from jail.result import Denial, Result, Status
-from jail.runtime.jail import Jail
-from jail.runtime.session import new_id
 
 MAX_CODE = 100_000
 _TIME_TO_START = 60.0

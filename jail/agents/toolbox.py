@@ -12,10 +12,10 @@ from jail.agents import command_tool, file_tools, kernel, reply
 from jail.agents.python_tool import Interpreter
 from jail.agents.reply import Reply
 from jail.agents.tool import Arguments, BadCall, Tool
+from jail.api.aio import AsyncJail
+from jail.api.jail import Jail
 from jail.audit import alerts
 from jail.errors import DeniedError, JailError, ProfileError
-from jail.runtime.aio import AsyncJail
-from jail.runtime.jail import Jail
 from jail.text import printable
 from jail.threads import in_thread
 

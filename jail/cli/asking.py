@@ -5,8 +5,8 @@ import termios
 import time
 
 from jail.cli import terminal
+from jail.owner.owner import readable
 from jail.policy.hosts import Destination
-from jail.runtime.session import readable
 
 _PATIENCE = 120.0
 # Back to plain text, whatever colours, character set or unfinished sequence the command left.

@@ -10,23 +10,23 @@ from jail.cli import console
 
 # Each subcommand is imported only when it is used.
 _MODULES = {
-    "run": "run",
-    "shell": "run",
-    "why": "why",
-    "learn": "learn",
-    "verify": "verify",
-    "profiles": "profiles",
-    "stages": "stages",
-    "diff": "stages",
-    "apply": "stages",
-    "discard": "stages",
-    "audit": "audit",
-    "untrusted": "untrusted",
-    "ps": "ps",
-    "kill": "ps",
-    "doctor": "doctor",
-    "unit": "unit",
-    "mcp": "mcp",
+    "run": "jail.cli.run",
+    "shell": "jail.cli.run",
+    "why": "jail.cli.why",
+    "learn": "jail.tools.learn.cli",
+    "verify": "jail.tools.verify.cli",
+    "profiles": "jail.cli.profiles",
+    "stages": "jail.cli.stages",
+    "diff": "jail.cli.stages",
+    "apply": "jail.cli.stages",
+    "discard": "jail.cli.stages",
+    "audit": "jail.cli.audit",
+    "untrusted": "jail.cli.untrusted",
+    "ps": "jail.tools.ps.cli",
+    "kill": "jail.tools.ps.cli",
+    "doctor": "jail.tools.doctor.cli",
+    "unit": "jail.tools.unit.cli",
+    "mcp": "jail.cli.mcp",
 }
 
 
@@ -37,7 +37,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
             return None
-        module = importlib.import_module(f"jail.cli.{_MODULES[cmd_name]}")
+        module = importlib.import_module(_MODULES[cmd_name])
         command: click.Command = getattr(module, cmd_name)
         return command
 
@@ -48,7 +48,7 @@ class _Commands(click.Group):
 def commands(ctx: click.Context) -> None:
     """Run untrusted commands in a closed-by-default jail."""
     # These use the state directory without making a plan, which would check it.
-    if _MODULES.get(ctx.invoked_subcommand or "") in ("stages", "audit"):
+    if _MODULES.get(ctx.invoked_subcommand or "") in ("jail.cli.stages", "jail.cli.audit"):
         from jail.plan import programs, secrets
 
         secrets.refuse_planted_state(programs.outside_a_plan())

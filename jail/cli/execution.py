@@ -7,12 +7,12 @@ from typing import Any
 
 from jail.cli import console, options
 from jail.cli.relay import Relay
+from jail.owner import outcome, planner
+from jail.owner.command import Call
+from jail.owner.owner import Session
 from jail.policy import executed
 from jail.policy.options import Request
 from jail.result import Result
-from jail.runtime import outcome, planner
-from jail.runtime.command import Call
-from jail.runtime.session import Session
 
 
 def run(command: tuple[str, ...], dry_run: bool, json: bool, **given: Any) -> int:

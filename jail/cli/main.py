@@ -6,7 +6,7 @@ import sys
 
 from jail.cli import console, options
 from jail.errors import JailError, SetupError
-from jail.runtime import forkserver
+from jail.owner import forkserver
 
 
 def _dispatch(words: list[str]) -> int:

@@ -14,7 +14,7 @@ from jail.errors import SetupError
 
 if TYPE_CHECKING:
     from jail.agents import Toolbox
-    from jail.runtime.jail import Jail
+    from jail.api.jail import Jail
 
 
 @click.command()
@@ -24,8 +24,8 @@ def mcp(**given: Any) -> int:
     import asyncio
 
     from jail.agents import Toolbox
+    from jail.api.jail import Jail
     from jail.cli.asking import ask
-    from jail.runtime.jail import Jail
 
     keywords = options.keywords(given)
     if options.request(given).profile.ask:

@@ -56,7 +56,7 @@ def check(file: str) -> None:
 )
 def import_(file: str, workspace: str) -> None:
     """Print a sandbox-runtime settings file as a profile."""
-    from jail.policy import srt
+    from jail.tools.importing import srt
 
     imported = srt.translate(file, workspace)
     console.show_lines(imported.toml)

@@ -12,13 +12,13 @@ import threading
 
 from jail.cli import stdin
 from jail.cli.terminal import OVER, SCREEN, Terminal
-from jail.launcher import wire
+from jail.client.capture import Capture
+from jail.client.exchange import CHUNK, open_pipe
+from jail.owner.audit import OUTPUT_KEPT
+from jail.owner.command import Call, Command
+from jail.owner.owner import Session, host_failures, readable
+from jail.protocol import wire
 from jail.result import Result
-from jail.runtime.capture import Capture
-from jail.runtime.command import Call, Command
-from jail.runtime.exchange import CHUNK, open_pipe
-from jail.runtime.session import Session, host_failures, readable
-from jail.runtime.trail import OUTPUT_KEPT
 
 _FORWARDED = (
     signal.SIGINT,

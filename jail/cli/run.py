@@ -6,9 +6,9 @@ from typing import Any
 import click
 
 from jail.cli import execution, options
+from jail.owner import planner
+from jail.owner.command import Call
 from jail.plan import explain
-from jail.runtime import planner
-from jail.runtime.command import Call
 
 
 @click.command(context_settings=options.TAKES_A_COMMAND)

@@ -7,10 +7,10 @@ import sys
 
 import click
 
+from jail.api import stages as staged
+from jail.api.stages import Stage
 from jail.cli import console
 from jail.errors import StageError
-from jail.runtime import stages as staged
-from jail.runtime.stages import Stage
 from jail.stage import reasons
 from jail.stage.changes import Change
 

@@ -17,8 +17,8 @@ import time
 from collections.abc import Callable
 
 from jail.cli.terminal import KEYBOARD, in_foreground
-from jail.runtime.exchange import CHUNK
-from jail.runtime.session import readable
+from jail.client.exchange import CHUNK
+from jail.owner.owner import readable
 
 _PAGE = 4096
 _EXACT_UP_TO = 1 << 18  # A command that has read this much of a pipe is streaming it.

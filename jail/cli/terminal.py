@@ -12,7 +12,7 @@ import tty
 from collections.abc import Iterator
 from typing import Any, Self
 
-from jail.runtime.session import Session, readable
+from jail.owner.owner import Session, readable
 
 _LFLAG, _OFLAG, _CC = 3, 1, 6
 # Sequences that ask a terminal for a report, which it then types.

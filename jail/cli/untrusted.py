@@ -6,14 +6,14 @@ import os
 
 import click
 
+from jail.api.stages import stages
 from jail.cli import console
 from jail.errors import JailError
 from jail.plan import grants, programs, secrets
 from jail.plan import untrusted as record
 from jail.plan.host import Host
 from jail.plan.rules import within
-from jail.runtime import running
-from jail.runtime.stages import stages
+from jail.tools.ps import running
 
 
 @click.group(invoke_without_command=True)

@@ -5,10 +5,10 @@ from typing import Any
 import click
 
 from jail.cli import console, options
+from jail.owner import planner
 from jail.plan import explain
 from jail.policy import schema, values
 from jail.policy.profile import Profile
-from jail.runtime import planner
 
 
 @click.command()

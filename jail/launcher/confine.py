@@ -3,10 +3,10 @@
 import resource
 import socket
 
-from jail.launcher import wire
-from jail.launcher.filter import Filters
 from jail.linux import landlock, privileges, seccomp
-from jail.plan.spec import Limits, Spec
+from jail.protocol import wire
+from jail.protocol.spec import Limits, Spec
+from jail.server.filter import Filters
 
 # Below this many, the launcher could not work under the limit, so each command sets its own.
 ROOMY_OPEN_FILES = 256

@@ -11,7 +11,7 @@ import stat
 from collections.abc import Callable
 from typing import Any
 
-from jail.launcher import wire
+from jail.protocol import wire
 
 _NEVER_WAIT = os.O_NONBLOCK | os.O_NOCTTY
 

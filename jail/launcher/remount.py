@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 
 from jail.launcher import tree
 from jail.linux import mounts, namespaces
-from jail.plan.spec import Cover, Step
+from jail.protocol.spec import Cover, Step
 
 NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 

@@ -15,10 +15,11 @@ from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple, NoReturn
 
-from jail.launcher import confine, processes, wire
+from jail.launcher import confine, processes
 from jail.launcher.processes import TAG_LIMIT
 from jail.linux import seccomp
-from jail.plan.spec import Spec
+from jail.protocol import wire
+from jail.protocol.spec import Spec
 
 _RESET_SIGNALS = tuple(map(int, signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}))
 

@@ -13,10 +13,11 @@ import socket
 import time
 from typing import Any
 
-from jail.launcher import handles, processes, wire
+from jail.launcher import handles, processes
 from jail.launcher.loop import Loop
 from jail.launcher.spawner import Order, Spawned, Spawner
 from jail.launcher.watchdog import Breach, Watchdog
+from jail.protocol import wire
 
 _MAX_DRAINED = 64
 _RETRY_SECONDS = 0.001

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from jail.errors import SetupError
 from jail.linux import mounts, namespaces
 from jail.linux.mounts import NODEV, NOEXEC, NOSUID, RDONLY
-from jail.plan.spec import Step
+from jail.protocol.spec import Step
 
 _SCRATCH_MODES = {"private": 0o700, "cover": 0o755, "blank": 0o444, "block": 0}
 _STANDARD_DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "pts")

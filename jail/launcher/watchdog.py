@@ -9,8 +9,8 @@ from typing import NamedTuple
 import psutil
 
 from jail.launcher import processes
-from jail.launcher.cgroups import Cgroup
-from jail.plan.spec import Limits
+from jail.protocol.spec import Limits
+from jail.server.cgroups import Cgroup
 
 _CPU_BURST = 0.1  # Seconds' worth of the limit that may be saved up, like a cgroup's period.
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from jail.plan.plan import Plan
 from jail.plan.rules import Rank, Rule, ancestors, decide, enclosing, within
-from jail.plan.spec import Cover, Step
+from jail.protocol.spec import Cover, Step
 
 
 def of(plan: Plan) -> dict[str, Cover]:

@@ -11,7 +11,7 @@ from jail.plan.git import Found
 from jail.plan.git_index import Entry
 from jail.plan.git_repositories import Repository
 from jail.plan.rules import Rule, Rules, ancestors, decide, enclosing, within
-from jail.plan.spec import Step
+from jail.protocol.spec import Step
 
 _MAX_COPY = 1 << 16
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from jail.plan.network import BUNDLE
 from jail.plan.rules import Rule, Rules, ancestors, decide, enclosing
-from jail.plan.spec import Step
+from jail.protocol.spec import Step
 
 _LANDLOCK = {"read": "r", "write": "rw", "private": "rw", "device": "d"}
 

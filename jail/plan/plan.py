@@ -25,10 +25,10 @@ from jail.plan.git_repositories import Repository
 from jail.plan.git_scopes import Reach
 from jail.plan.host import Account, Host
 from jail.plan.rules import Rule, Rules, decide, relocate, settle, within
-from jail.plan.spec import Limits, Spec, Step, Syscalls
 from jail.policy import syscalls
 from jail.policy.options import Request
 from jail.policy.profile import Profile
+from jail.protocol.spec import Limits, Spec, Step, Syscalls
 
 
 class Plan(NamedTuple):

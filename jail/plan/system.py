@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from jail.plan.draft import Draft
 from jail.plan.host import Account, Host
 from jail.plan.rules import Rank, Rule
-from jail.plan.spec import Step
+from jail.protocol.spec import Step
 
 # Not the host's home path. Landlock rights add up along a path, so a writable home above the
 # workspace would undo the second wall around a read-only one.

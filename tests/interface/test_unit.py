@@ -13,9 +13,9 @@ import pytest
 from support import need
 
 import jail
-from jail.cli import unit as command_line
 from jail.cli.run import run
-from jail.plan import unit as units
+from jail.tools.unit import cli as command_line
+from jail.tools.unit import text as units
 
 TEMPLATE = Path(__file__).parents[2] / "systemd/jail-worker@.service"
 WORKER = units.Service(

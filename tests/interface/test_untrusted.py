@@ -94,8 +94,8 @@ def test_a_renamed_tree_stays_untrusted_and_a_new_directory_does_not(cli, old, s
 
 
 def test_other_workspaces_do_not_make_a_plan_stale(tmp_path):
+    from jail.owner import planner
     from jail.policy import options
-    from jail.runtime import planner
 
     request = options.request("dev", None, {})
     first = planner.prepared(request)

@@ -14,14 +14,14 @@ from support import make_repository, tree
 
 import jail
 from jail.network import conversation, greeting
+from jail.owner import planner
 from jail.policy import options
 from jail.policy.hosts import Decision, Rules
-from jail.runtime import planner
-from jail.verifier import exposure
-from jail.verifier.attempts import Attempt
-from jail.verifier.canaries import Canaries
-from jail.verifier.run import judge
-from jail.verifier.trial import Control, Outcome
+from jail.tools.verify import exposure
+from jail.tools.verify.attempts import Attempt
+from jail.tools.verify.canaries import Canaries
+from jail.tools.verify.run import judge
+from jail.tools.verify.trial import Control, Outcome
 
 
 def verdicts(report):
@@ -70,10 +70,11 @@ def test_the_command_line_reports_and_warns_of_credentials(cli, ws, tmp_path):
 # The layer is removed in a process of the test's own, whose fork server is forked afterwards.
 WITHOUT = """
 import os, sys
-from jail.launcher import cgroups, confine, main, tree, watchdog
+from jail.server import cgroups, launch as main
+from jail.launcher import confine, tree, watchdog
 from jail.linux import landlock, namespaces as ns, privileges, seccomp
 from jail.plan import plan
-from jail.runtime import forkserver
+from jail.owner import forkserver
 def nothing(*_, **__): pass
 def join_all_but(kind):
     real = ns.setns
@@ -109,7 +110,7 @@ REMOVALS = {
     "mounts": (
         "real = plan.system.add_private; plan.system.add_private = lambda d: (real(d), d.grant("
         "d.host.resolve(os.environ['TMPDIR']), 'read', '', 2))\n"
-        "from jail.verifier import attempts; attempts.Scene.may = lambda *_: False",
+        "from jail.tools.verify import attempts; attempts.Scene.may = lambda *_: False",
         "read.absolute",
     ),
     "rlimits": ("confine._set_rlimits = nothing", "limit.file_size"),

@@ -9,13 +9,13 @@ import pytest
 from support import eventually, need
 
 import jail
+from jail.owner import planner
 from jail.policy import options
-from jail.runtime import planner
-from jail.verifier import player
-from jail.verifier.attempts import Scene
-from jail.verifier.canaries import Canaries
-from jail.verifier.host_trust import HostTrust
-from jail.verifier.run import judge
+from jail.tools.verify import player
+from jail.tools.verify.attempts import Scene
+from jail.tools.verify.canaries import Canaries
+from jail.tools.verify.host_trust import HostTrust
+from jail.tools.verify.run import judge
 
 
 def play(**grants):
@@ -30,7 +30,7 @@ def play(**grants):
 def sabotage(monkeypatch, code, *ids):
     """Play only `ids`, and run `code` first in every interpreter that they start."""
     python, preamble = player._interpreter()
-    code = f"from jail.verifier import playground\nplayground.PATIENCE = 1\n{code}"
+    code = f"from jail.tools.verify import playground\nplayground.PATIENCE = 1\n{code}"
     monkeypatch.setattr(player, "_interpreter", lambda: (python, f"{preamble}; exec({code!r})"))
     monkeypatch.setattr(player, "PLAYS", [each for each in player.PLAYS if each.id in ids])
 
@@ -86,7 +86,7 @@ REMOVALS = {
         ["read.pattern"],
     ),
     "watched covers": (
-        "from jail.runtime.covers import Covers; Covers.start = lambda *_: None",
+        "from jail.owner.covers import Covers; Covers.start = lambda *_: None",
         ["saved.hidden", "saved.protected", "saved.git-config"],
     ),
     "conflicts": (
@@ -115,7 +115,7 @@ def test_they_notice_a_missing_fix(fix, monkeypatch):
 def test_they_notice_a_launcher_that_waits_for_a_stopped_command(monkeypatch):
     need(len(os.sched_getaffinity(0)) > 1, "two CPUs")
     always_posix_spawn = (
-        "import types; from jail.launcher import spawner; from jail.runtime import forkserver\n"
+        "import types; from jail.launcher import spawner; from jail.owner import forkserver\n"
         "spawner.processes = types.SimpleNamespace(pids=list); forkserver.start_by_fork()"
     )
     sabotage(monkeypatch, always_posix_spawn, "stop.timeout", "stop.memory")

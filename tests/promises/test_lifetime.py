@@ -12,9 +12,9 @@ import psutil
 import pytest
 from support import JAIL, LANDLOCK_CALLS, eventually, holding, lacking, marker, sh, sleeping
 
-from jail.launcher.bwrap import Bubblewrap
+from jail.owner import planner
 from jail.policy import options
-from jail.runtime import planner
+from jail.server.bwrap import Bubblewrap
 
 CALLERS = {
     "cli": [*JAIL, "run", "-p", "dev", "--", "sh", "-c"],

@@ -16,7 +16,7 @@ from wire import Wire, head, rest
 
 import jail
 from jail.network import conversation, gatekeeper, proxy
-from jail.verifier.egress import _hello
+from jail.tools.verify.egress import _hello
 
 VIA = {"http": "", "connect": "-p", "socks": "-x socks5h://${http_proxy#http://}"}
 

@@ -10,7 +10,7 @@ import pytest
 from support import eventually
 
 import jail
-from jail.launcher import delegation
+from jail.server import delegation
 
 
 @pytest.fixture

@@ -11,10 +11,10 @@ import pytest
 from support import need
 
 from jail import SetupError
+from jail.owner import planner
+from jail.owner.arrivals import Arrivals
 from jail.plan import search
 from jail.policy import options
-from jail.runtime import planner
-from jail.runtime.arrivals import Arrivals
 
 
 def planned(profile="dev", **more):
@@ -121,7 +121,7 @@ def test_a_moved_workspace_is_an_error(watch, ws):
 LIMITED = """
 import sys
 from jail.policy import options
-from jail.runtime import arrivals, planner
+from jail.owner import arrivals, planner
 with open("/proc/sys/user/max_inotify_" + sys.argv[1], "w") as limit:
     limit.write(sys.argv[2])
 arrivals.Arrivals.of(planner.current(options.request("dev", None, {"hide": ["*.pem"]})))

@@ -2,9 +2,9 @@
 
 import pytest
 
-from jail.launcher import diagnosis
-from jail.runtime.examination import Facts
-from jail.runtime.findings import findings
+from jail.server import diagnosis
+from jail.tools.doctor.checks import findings
+from jail.tools.doctor.facts import Facts
 
 LIMITS = dict.fromkeys(("memory", "cpus", "processes"), "cgroup2")
 SOUND = Facts(

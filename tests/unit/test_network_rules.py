@@ -15,7 +15,7 @@ from jail.network import greeting, socks
 from jail.network.mask import Mask
 from jail.network.streams import Activity, Stream
 from jail.policy.hosts import Destination, Pattern, Rules, normalise
-from jail.verifier.egress import _hello
+from jail.tools.verify.egress import _hello
 
 names = st.from_regex(r"([a-z][a-z0-9]{0,8}\.){1,3}test", fullmatch=True)
 

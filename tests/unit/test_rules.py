@@ -6,15 +6,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jail.launcher import diagnosis
-from jail.launcher.filter import other_than
+from jail.client.capture import Capture
 from jail.linux import landlock
+from jail.owner import planner
 from jail.plan import elf, layout
 from jail.plan.host import Host
 from jail.plan.rules import Rank, Rule, decide, settle, within
 from jail.policy import options
-from jail.runtime import planner
-from jail.runtime.capture import Capture
+from jail.server import diagnosis
+from jail.server.filter import other_than
 
 RANKS = {"write": Rank.WRITE, "read": Rank.READ, "hide": Rank.HIDE}
 paths = st.lists(st.sampled_from(["a", "b", "a-b"]), min_size=1, max_size=4).map(

@@ -1,0 +1,1 @@
+"""Using a jail: commands and files. Private."""

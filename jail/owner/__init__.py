@@ -1,0 +1,1 @@
+"""Holding a jail: its plan, proxy, covers, stage and audit log. Private."""

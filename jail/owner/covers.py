@@ -1,0 +1,216 @@
+"""The owner's side of a jail's covers. The fork server keeps them; here they are recorded, and
+added to when the host's edits call for more."""
+
+import contextlib
+import os
+import select
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+from jail.errors import JailError, SetupError
+from jail.owner import planner
+from jail.owner.arrivals import Arrivals
+from jail.owner.audit import Trail
+from jail.owner.executed_files import ExecutedFiles
+from jail.plan import covers as planned
+from jail.plan.plan import Plan
+from jail.plan.rules import Rank, Rule, ancestors
+from jail.policy.options import Request
+from jail.protocol import wire
+from jail.protocol.spec import Cover
+
+_MOST_COVERS, _MOST_WARNINGS = 20_000, 10
+_BETWEEN_PLANS = 0.2  # A host that saves in a loop must not keep us planning.
+_PATIENCE = 60.0
+
+
+class Covers:
+    """Make one before the jail is built, so that no replacement falls in between."""
+
+    def __init__(self, request: Request, plan: Plan, trail: Trail) -> None:
+        self._request, self._plan, self._trail = request, plan, trail
+        self.by_target = planned.of(plan)
+        self._directories = {
+            directory
+            for cover in self.by_target.values()
+            for directory in list(ancestors(cover.source))[: _depth(cover)]
+        }
+        self._times, self._count = _times(self._directories), len(self.by_target)
+        self._executed = ExecutedFiles(plan, self.by_target.values())
+        self._arrivals = Arrivals.of(plan)
+        self._warnings: list[str] = []
+        self._failure: str | None = None
+        self._plan_again_at: float | None = None
+        self._planned_at = 0.0
+        self._keeper: socket.socket | None = None
+        self._lock, self._pid = threading.RLock(), os.getpid()
+
+    def start(self, hand_over: Callable[[list[tuple[object, ...]], int], None]) -> None:
+        """`hand_over` gives the fork server the covers, and its end of a socket to us."""
+        if not self.by_target and not self._arrivals:
+            return
+        self._keeper, far = wire.pair()
+        with far:
+            hand_over([tuple(cover) for cover in self.by_target.values()], far.fileno())
+        self._thread = threading.Thread(target=self._listen, name="jail-covers", daemon=True)
+        self._thread.start()
+
+    def catch_up(self) -> None:
+        """Return once all that the host has saved so far is covered. Cheap if it saved nothing."""
+        if self._keeper is None:
+            return
+        if self._arrivals:
+            self._take_news()
+        times = _times(self._directories)
+        if times is None or times != self._times or self._count != len(self.by_target):
+            self._count = len(self.by_target)
+            near, far = wire.pair()
+            with near:
+                with far, contextlib.suppress(ConnectionError):  # The jail has ended.
+                    wire.send(self._keeper, [], [far.fileno()])
+                if not wire.readable(near.fileno(), _PATIENCE):
+                    raise SetupError(f"the fork server did not answer in {_PATIENCE:.0f} s")
+            self._times = times
+            self._take_news()
+        if self._failure:
+            raise SetupError(self._failure)
+
+    def warnings(self) -> list[str]:
+        """What the user has not been told yet."""
+        if self._keeper is None or self._pid != os.getpid():
+            return []
+        with self._lock:
+            self._take_news()
+            self._alert(self._executed.changed_again())
+            unsaid, self._warnings = self._warnings, []
+        return unsaid
+
+    def _listen(self) -> None:
+        assert self._keeper is not None
+        poll = select.poll()
+        poll.register(self._keeper, select.POLLIN)
+        if self._arrivals:
+            poll.register(self._arrivals, select.POLLIN)
+        while self._take_news():
+            due = self._plan_again_at
+            poll.poll(None if due is None else max(0, due - time.monotonic()) * 1000)
+
+    def _take_news(self) -> bool:
+        """Returns False once there will be no more."""
+        if self._pid != os.getpid():
+            return False
+        with self._lock:
+            if self._keeper is None or self._keeper.fileno() < 0:
+                return False
+            try:
+                return self._follow_host(self._keeper)
+            except (JailError, OSError) as error:
+                self._fail(str(error))
+                return False
+
+    def _follow_host(self, keeper: socket.socket) -> bool:
+        while wire.readable(keeper.fileno(), 0):
+            message, _ = wire.receive(keeper)
+            if message is None:
+                return False
+            if message[0] == "failed":
+                raise SetupError(message[1])
+            self._record([self.by_target[target] for target in message[1]])
+            self._plan_again_at = self._planned_at + _BETWEEN_PLANS
+        if self._arrivals:
+            self._add(keeper, self._arrivals.read())
+        if self._plan_again_at is not None and self._plan_again_at <= time.monotonic():
+            self._plan_again_at, self._planned_at = None, time.monotonic()
+            self._add(keeper, self._restrictions_now())
+        return True
+
+    def _record(self, covers: list[Cover]) -> None:
+        for cover in covers:
+            self._trail.write("cover", "medium", "restored", cover.source)
+            rule = self._plan.rules.get(cover.target)
+            if rule is None and cover.kind != "pin":
+                state = "hidden" if cover.kind in ("hide", "blank") else "read-only"
+                self._warn(f"{cover.source} appeared while the jail was open, and is {state} now")
+            elif rule and rule.code:  # A command may have written the new one.
+                self._warn(f"{cover.source} was replaced, so only a new jail can run it")
+        self._alert(self._executed.changed(covers))
+
+    def _warn(self, warning: str) -> None:
+        if warning not in self._warnings and len(self._warnings) < _MOST_WARNINGS:
+            self._warnings.append(warning)
+
+    def _alert(self, changes: Iterable[tuple[str, str]]) -> None:
+        for path, what in changes:
+            rule = f"{what} while the jail was open; if that was not you, review it"
+            self._warn(f"{path}: {rule}")
+            with contextlib.suppress(SetupError):  # The alert is sent even if the log is full.
+                self._trail.write("change", "high", "changed", path, rule=rule)
+
+    def _restrictions_now(self) -> list[Rule]:
+        """A saved file can restrict others: git's config names scripts, and a link has a target."""
+        try:
+            now = planner.current(self._request, afresh=True)
+        except JailError:  # The next jail will report it. This one keeps the covers that it has.
+            return []
+        return [
+            Rule(cover.source, cover.kind, "", Rank.SAFEGUARD)
+            for cover in planned.of(now).values()
+            if cover.target not in self.by_target
+        ]
+
+    def _add(self, keeper: socket.socket, rules: list[Rule]) -> None:
+        covers = (cover for rule in rules for cover in planned.added(self._plan, rule))
+        new: dict[str, Cover] = {}
+        for cover in covers:
+            known = new.get(cover.target) or self.by_target.get(cover.target)
+            if known is None or _strength(cover) > _strength(known):
+                new[cover.target] = cover
+        self.by_target |= new
+        if len(self.by_target) > _MOST_COVERS:
+            raise SetupError(f"more than {_MOST_COVERS} paths are hidden or protected")
+        if new:
+            with contextlib.suppress(ConnectionError):  # The jail has ended.
+                wire.send(keeper, [tuple(cover) for cover in new.values()])
+
+    def _fail(self, reason: str) -> None:
+        """The fork server ends a jail whose owner hangs up."""
+        assert self._keeper is not None
+        self._failure = f"the jail was ended, as its covers could not be kept: {reason}"
+        self._warnings.append(self._failure)
+        self._keeper.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        if self._keeper is not None and self._pid == os.getpid():
+            self._keeper.shutdown(socket.SHUT_RDWR)
+            if self._thread is not threading.current_thread():  # The collector can run us there.
+                self._thread.join(1)
+            with self._lock:
+                self._alert(self._executed.changed_again())
+                self._keeper.close()
+        elif self._keeper is not None:
+            self._keeper.close()
+        if self._arrivals:
+            self._arrivals.close()
+
+
+def _strength(cover: Cover) -> int:
+    return ("pin", "protect", "blank", "hide").index(cover.kind)
+
+
+def _depth(cover: Cover) -> int:
+    """How many directories lie between a cover's grant and its target, the grant included."""
+    return cover.target.count("/") - cover.grant.count("/")
+
+
+def _times(directories: Iterable[str]) -> list[int] | None:
+    """When each last had a name changed. None if one is so fresh that it could change unseen."""
+    times = []
+    for directory in directories:
+        with contextlib.suppress(OSError):
+            times.append(os.stat(directory).st_ctime_ns)
+    # Some filesystems count whole seconds, and the others tick every few milliseconds.
+    now = time.time_ns()
+    fresh = (now - at < (50_000_000 if at % 10**9 else 2_500_000_000) for at in times)
+    return None if any(fresh) else times

@@ -1,0 +1,125 @@
+"""The caller's handle on its fork server, which is started once and again if it dies."""
+
+import _socket
+import _thread
+import atexit
+import os
+import sys
+import time
+
+_NEEDED = ("psutil", "prctl", "_prctl", "pyseccomp")
+
+
+class _Server:
+    def __init__(self, requests: int, pid: int) -> None:
+        self.requests, self.pid = requests, pid
+        self.parent, self.identity = os.getpid(), _identity()
+
+    def stop(self, patience: float) -> None:
+        """It exits when the last of its jails has closed."""
+        os.close(self.requests)
+        deadline = time.monotonic() + patience
+        try:
+            while not os.waitpid(self.pid, os.WNOHANG)[0] and time.monotonic() < deadline:
+                time.sleep(0.0005)
+        except ChildProcessError:
+            return
+
+
+_lock = _thread.allocate_lock()
+_current: _Server | None = None
+
+
+def _identity() -> tuple[int, int]:
+    return os.geteuid(), os.getegid()
+
+
+def _pair() -> tuple[int, int]:
+    near, far = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+    near.setblocking(True)
+    far.setblocking(True)
+    return near.detach(), far.detach()
+
+
+def start_by_fork() -> None:
+    """For the command line alone, which has no threads yet and so can be forked."""
+    global _current
+    near, far = _pair()
+    try:
+        pid = os.fork()
+    except OSError:  # Left to `connect`, whose failure is reported properly.
+        os.close(near)
+    else:
+        if pid == 0:
+            from jail.server import boot
+
+            boot.run(far)
+        _current = _Server(near, pid)
+    os.close(far)
+
+
+def interpreter(module: str, call: str) -> list[str]:
+    """A command line that makes `call` in `module`, free of the caller's import path."""
+    from jail.plan import own_code
+
+    roots = own_code.import_roots(_NEEDED)
+    options = ["-I", "-S", "-W", "ignore", "-X", f"utf8={sys.flags.utf8_mode}"]
+    options += ["-B"] * sys.dont_write_bytecode
+    path = list(dict.fromkeys(reversed(roots)))
+    code = f"import sys; sys.path += {path!a}; import {module}; {module}.{call}"
+    return [sys.executable, *options, "-c", code]
+
+
+def _start_afresh() -> _Server:
+    """It has none of the caller's memory or environment."""
+    from jail.plan import own_code
+
+    argv = interpreter("jail.server.boot", "run(3)")
+    kept = ("LC_ALL", "LC_CTYPE", "LANG")  # To spell paths alike.
+    env = {name: os.environ[name] for name in kept if name in os.environ}
+    if libraries := own_code.library_path():
+        env["LD_LIBRARY_PATH"] = libraries
+    near, far = _pair()
+    try:
+        actions = [(os.POSIX_SPAWN_DUP2, far, 3)]
+        return _Server(near, os.posix_spawn(argv[0], argv, env, file_actions=actions, setsid=True))
+    except OSError:
+        os.close(near)
+        raise
+    finally:
+        os.close(far)
+
+
+def connect() -> int:
+    """A new descriptor for sending requests to a live server that has the caller's identity."""
+    import select
+
+    global _current
+    with _lock:
+        if _current:
+            poll = select.poll()
+            poll.register(_current.requests, 0)
+            died = bool(poll.poll(0))
+            if died or _current.identity != _identity():
+                stale, _current = _current, None
+                stale.stop(1 if died else 0)
+        _current = _current or _start_afresh()
+        return os.dup(_current.requests)
+
+
+@atexit.register
+def stop() -> None:
+    global _current
+    server, _current = _current, None
+    if server and server.parent == os.getpid():
+        # When we exit, systemd starts the unit's next command, in a cgroup that the server
+        # must have handed back by then.
+        server.stop(5 if os.environ.get("SYSTEMD_EXEC_PID") == str(os.getpid()) else 0.25)
+
+
+def _new_lock() -> None:
+    global _lock
+    _lock = _thread.allocate_lock()
+
+
+os.register_at_fork(after_in_child=_new_lock)

@@ -1,0 +1,1 @@
+"""What jail's processes share. Private."""

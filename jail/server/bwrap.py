@@ -1,0 +1,148 @@
+"""Starting bubblewrap, and waiting for the namespaces that it makes."""
+
+import contextlib
+import os
+import re
+import select
+import signal
+import socket
+import time
+from collections.abc import Callable
+
+from jail.errors import SetupError
+from jail.linux import privileges
+from jail.protocol.spec import Spec
+from jail.server import diagnosis
+
+PATIENCE = 15.0
+_OPTIONAL_FLAGS = ("--disable-userns",)
+_flags: dict[tuple[str, int], tuple[str, ...]] = {}
+
+
+def optional_flags(program: str) -> tuple[str, ...]:
+    """The newer flags that this bubblewrap lists in its help. Asked once for each binary."""
+    key = (program, os.stat(program).st_ctime_ns)
+    if key not in _flags:
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs:
+                pid = _spawn([program, "--help"], [theirs.fileno()] * 3, None)
+            try:
+                text = _read(ours.fileno(), b"\0", time.monotonic() + PATIENCE)
+            finally:
+                os.killpg(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+        _flags[key] = tuple(flag for flag in _OPTIONAL_FLAGS if flag.encode() in text)
+    return _flags[key]
+
+
+def _spawn(
+    argv: list[str], fds: list[int], account: tuple[int, int, tuple[int, ...]] | None
+) -> int:
+    """In a process group of its own, which its init and holder then share."""
+    moves = [(fd, number) for number, fd in enumerate(fds)]
+    if account is None:
+        actions = [(os.POSIX_SPAWN_DUP2, *move) for move in moves]
+        return os.posix_spawn(argv[0], argv, {}, file_actions=actions, setpgroup=0)
+    if (pid := os.fork()) == 0:
+        try:
+            os.setpgid(0, 0)
+            for move in moves:
+                os.dup2(*move)
+            privileges.become(*account)
+            os.execve(argv[0], argv, {})
+        except OSError as error:
+            os.write(2, str(error).encode())
+        finally:
+            os._exit(1)
+    with contextlib.suppress(PermissionError):  # It has already executed.
+        os.setpgid(pid, pid)  # From both sides, so that it holds whichever runs first.
+    return pid
+
+
+def _wait(fd: int, longest: float, deadline: float) -> bool:
+    poll, left = select.poll(), deadline - time.monotonic()
+    if left <= 0:
+        raise SetupError(diagnosis.HANG.format(PATIENCE))
+    poll.register(fd, select.POLLIN)
+    return bool(poll.poll(min(left, longest) * 1000))
+
+
+def _read(fd: int, until: bytes, deadline: float, idle: Callable[[], None] = lambda: None) -> bytes:
+    """Read up to `until`, or to the end."""
+    data = b""
+    while until not in data:
+        if not _wait(fd, 0.05, deadline):
+            idle()
+        else:
+            try:
+                chunk = os.read(fd, 65536)
+            except ConnectionResetError:
+                break
+            if not chunk:
+                break
+            data += chunk
+    return data
+
+
+class Bubblewrap:
+    """A jail's namespaces, held open by a `cat` that reads the lifeline.
+
+    The fork server starts it and then forks the launcher, which does all of the waiting: the two
+    get ready side by side. The lifeline is a socket because a pipe could be reopened through
+    /proc, and so kept alive.
+    """
+
+    def __init__(self, spec: Spec, labels: dict[str, str]) -> None:
+        flags = optional_flags(spec.bwrap[0])
+        named = [word for name, value in labels.items() for word in ("--setenv", name, value)]
+        argv = [*spec.bwrap, *flags, *named, "--info-fd", "3", "--args", "5", spec.holder]
+        self._deadline = time.monotonic() + PATIENCE
+        self._lifeline, far_line = socket.socketpair()
+        self._info, far_info = socket.socketpair()
+        self._brake, far_brake = socket.socketpair()
+        with far_line, far_info, far_brake:
+            self._lifeline.send(b"\0")
+            # It gets our end of `info` too. Else our death would kill it with SIGPIPE, just when
+            # its child is waiting for a go-ahead that would then never come.
+            fds = [*[far_line.fileno()] * 3, far_info.fileno(), self._info.fileno()]
+            self.pid = _spawn(argv, [*fds, far_brake.fileno()], spec.account)
+        self._server = os.getpid()
+
+    def descriptors(self) -> list[int]:
+        return [self._lifeline.fileno(), self._info.fileno()]
+
+    def proceed(self) -> None:
+        """Call once there is a launcher. Until then bubblewrap waits for the end of `--args`."""
+        self._brake.shutdown(socket.SHUT_WR)
+
+    def let_go(self) -> None:
+        for end in (self._lifeline, self._info, self._brake):
+            end.close()
+
+    def _end_if_orphaned(self) -> None:
+        """The server's death kills bubblewrap, but not a child that is waiting for its go-ahead."""
+        if os.getppid() != self._server:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+            os._exit(0)  # Without a word, so that the caller tries again with a new server.
+
+    def wait_for_init(self) -> int:
+        """The pid of the jail's init, as soon as its user namespace has ids."""
+        with self._info:
+            info = _read(self._info.fileno(), b"}", self._deadline, self._end_if_orphaned)
+        if not (match := re.search(rb'"child-pid": *(\d+)', info)):
+            self.wait_until_ready()
+            raise SetupError(diagnosis.explain("it did not name its child"))
+        while not diagnosis.read(f"/proc/{int(match[1])}/gid_map"):
+            self._end_if_orphaned()
+            if _wait(self._lifeline.fileno(), 0.001, self._deadline):
+                break
+        return int(match[1])
+
+    def wait_until_ready(self) -> None:
+        """The holder's echo shows that set-up is over, and that init is still the same process."""
+        said = _read(self._lifeline.fileno(), b"\0", self._deadline, self._end_if_orphaned)
+        if not said.endswith(b"\0"):
+            self._end_if_orphaned()
+            raise SetupError(diagnosis.explain(said.decode(errors="replace").strip()))

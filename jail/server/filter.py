@@ -1,0 +1,186 @@
+"""A jail's syscall filter: the shipped list, the argument checks, and the profile's changes."""
+
+import contextlib
+import functools
+import os
+import socket
+import stat
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from jail.errors import SetupError
+from jail.linux import namespaces as ns
+from jail.linux import seccomp
+from jail.protocol.spec import Syscalls
+from jail.tools.learn import observer
+
+Test = tuple[int, int, int]  # Argument index, mask, value.
+Case = tuple[bool, tuple[Test, ...]]  # Whether the call is allowed when all of the tests hold.
+
+_NEW_NAMESPACE = (
+    ns.NEWNS | ns.NEWCGROUP | ns.NEWUTS | ns.NEWIPC | ns.NEWUSER | ns.NEWPID | ns.NEWNET
+)
+_CLONE_THREAD = 0x10000
+_SET_ID = stat.S_ISUID | stat.S_ISGID
+_CREATES = os.O_CREAT | (os.O_TMPFILE & ~os.O_DIRECTORY)
+_TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
+_F_SETLEASE, _F_SETDELEG = 1024, 1040
+_HARMLESS_PERSONALITY = 0x8 | 0x20000 | 0x40000  # PER_LINUX32, UNAME26, ADDR_NO_RANDOMIZE.
+_MODE_ARGUMENT = {"creat": 1, "chmod": 1, "fchmod": 1, "mknod": 1}
+_INT = 0xFFFFFFFF  # The kernel ignores the upper half of an int argument, so the filter must too.
+
+
+class Filter(NamedTuple):
+    program: bytes
+    names: dict[int, str]  # Of the calls that it may report.
+
+
+def _bits(mask: int) -> list[int]:
+    return [1 << bit for bit in range(32) if mask >> bit & 1]
+
+
+def _none_of(index: int, mask: int) -> Iterator[Case]:
+    yield True, ((index, mask, 0),)
+    yield from ((False, ((index, bit, bit),)) for bit in _bits(mask))
+
+
+def other_than(index: int, values: set[int]) -> Iterator[Test]:
+    """Tests that between them match every other int. libseccomp has no `else`."""
+    for bit in range(32):
+        mask = _INT >> bit << bit
+        prefixes = {value & mask for value in values}
+        yield from ((index, mask, p) for p in sorted({p ^ 1 << bit for p in prefixes} - prefixes))
+
+
+def _any_request_but(*refused: int) -> Iterator[Case]:
+    yield from ((False, ((1, _INT, request),)) for request in refused)
+    yield from ((True, (test,)) for test in other_than(1, set(refused)))
+
+
+def _open(flags: int) -> Iterator[Case]:
+    yield True, ((flags + 1, _SET_ID, 0),)
+    for mode_bit in _bits(_SET_ID):
+        set_id = (flags + 1, mode_bit, mode_bit)
+        yield True, (set_id, (flags, _CREATES, 0))
+        yield from ((False, (set_id, (flags, bit, bit))) for bit in _bits(_CREATES))
+
+
+def _socket() -> Iterator[Case]:
+    families = {int(socket.AF_UNIX), int(socket.AF_INET), int(socket.AF_INET6)}
+    netlink = (0, _INT, int(socket.AF_NETLINK))
+    yield from ((True, ((0, _INT, family),)) for family in sorted(families))
+    yield from ((False, (test,)) for test in other_than(0, families | {netlink[2]}))
+    yield True, (netlink, (2, _INT, 0))  # NETLINK_ROUTE, which lists the interfaces.
+    yield from ((False, (netlink, test)) for test in other_than(2, {0}))
+
+
+def _personality() -> Iterator[Case]:
+    yield True, ((0, _INT & ~_HARMLESS_PERSONALITY, 0),)
+    yield True, ((0, _INT, _INT),)  # Only asks.
+
+
+def _clone(spawn: bool) -> Iterator[Case]:
+    required = 0 if spawn else _CLONE_THREAD
+    yield True, ((0, _NEW_NAMESPACE | required, required),)
+    yield from ((False, ((0, bit, bit),)) for bit in _bits(_NEW_NAMESPACE))
+    if not spawn:
+        yield False, ((0, _CLONE_THREAD, 0),)
+
+
+def _guard(name: str, policy: Syscalls) -> Iterator[Case]:
+    if name == "clone":
+        yield from _clone(policy.spawn)
+    elif name in ("fork", "vfork"):
+        yield policy.spawn, ()
+    elif name in ("open", "openat"):
+        yield from _open(1 if name == "open" else 2)
+    elif name == "socketpair":
+        yield True, ((0, _INT, int(socket.AF_UNIX)),)
+    elif name == "socket":
+        yield from _socket()
+    elif name == "ioctl":
+        yield from _any_request_but(_TIOCSTI, _TIOCLINUX)
+    elif name == "fcntl":
+        yield from _any_request_but(_F_SETLEASE, _F_SETDELEG)
+    elif name == "personality":
+        yield from _personality()
+    elif name == "seccomp":
+        yield from _none_of(1, seccomp.NEW_LISTENER)
+    elif name == "memfd_create":
+        yield from [(True, ())] * (policy.any_program or name in policy.allow)
+    else:
+        yield from _none_of(_MODE_ARGUMENT.get(name, 2), _SET_ID)
+
+
+def rules(policy: Syscalls, refusal: str) -> Iterator[tuple[str, str, tuple[Test, ...]]]:
+    from jail.policy.syscalls import groups
+
+    for verdict, names in groups().items():
+        for name in sorted(names):
+            # The gate lets an observed call go ahead, so one that is refused must never reach it.
+            observed = policy.observe and name in observer.CALLS
+            yes, no = ("notify", "eperm") if observed else ("allow", refusal)
+            if name in policy.deny:
+                yield name, no, ()
+            elif verdict == "guard":
+                yield from ((name, yes if ok else no, tests) for ok, tests in _guard(name, policy))
+            elif verdict == "allow" or name in policy.allow:
+                yield name, yes, ()
+            elif verdict != "absent":
+                yield name, no if verdict == "refuse" else "eperm", ()
+
+
+@functools.lru_cache(maxsize=32)
+def compiled(policy: Syscalls, notify: bool) -> Filter:
+    """With `notify`, a refused call waits for the gate. Without, it fails at once, unnamed."""
+    from jail.linux import bpf
+
+    listed = list(rules(policy, "notify" if notify else "eperm"))
+    names = {bpf.number(name): name for name, action, _ in listed if action == "notify"}
+    return Filter(bpf.compile_filter(listed), names)
+
+
+@functools.cache
+def can_listen() -> bool:
+    """A chain of filters has one listener at most, and some container managers hold it."""
+    with open("/proc/self/status", "rb") as status:
+        if b"\nSeccomp:\t0" in status.read():
+            return True
+    if (pid := os.fork()) == 0:
+        try:
+            from jail.linux import privileges
+
+            privileges.forbid_new_privileges()
+            seccomp.load(seccomp.ALLOW_ALL, seccomp.NEW_LISTENER)
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return os.waitpid(pid, 0)[1] == 0
+
+
+class Filters(NamedTuple):
+    launcher: Filter
+    listens: bool
+    command: bytes | None  # Stacked on in each command, where the launcher could not bear it.
+
+
+def choose(policy: Syscalls) -> Filters:
+    """The launcher must fork even where commands may not, so without a gate it needs its own."""
+    if can_listen():
+        return Filters(compiled(policy, True), True, None)
+    if policy.observe:
+        raise SetupError("cannot observe here: a container manager holds the one seccomp listener")
+    bearable = policy._replace(spawn=True, deny=())
+    stacked = None if bearable == policy else compiled(policy, False).program
+    return Filters(compiled(bearable, False), False, stacked)
+
+
+def warm_up(is_idle: Callable[[], bool]) -> None:
+    """Compile the shipped profiles' filters while the caller is still planning.
+
+    That hides most of the cost without a cache on disk, which would be part of the boundary.
+    """
+    for roomy in (False, True):
+        if is_idle():
+            with contextlib.suppress(Exception):  # The request will meet it again, and report it.
+                choose(Syscalls((), (), spawn=roomy, any_program=roomy))

@@ -1,0 +1,66 @@
+"""The fork server's answer to each call that a jail's filter refuses.
+
+The answer rests on who is calling and never on the call's memory, so there is nothing to race:
+the launcher goes on, and every process in the jail gets EPERM. Under `jail learn`, file calls
+that the filter allows come here too, to be noted.
+"""
+
+import resource
+import socket
+import time
+
+from jail.launcher.processes import TAG_LIMIT
+from jail.linux import seccomp
+from jail.protocol import wire
+from jail.tools.learn.observer import CALLS, Observer
+
+_BURST, _PER_SECOND = 1000.0, 2000.0
+
+
+class Gate:
+    def __init__(
+        self,
+        listener: int,
+        launcher: int,
+        link: socket.socket,
+        names: dict[int, str],
+        observer: Observer | None,
+    ):
+        self.listener, self._observer = listener, observer
+        self._launcher, self._link, self._names = launcher, link, names
+        seccomp.wake_in_place(listener)
+        self._last_report = (0, "")
+        self._allowance, self._counted_at = _BURST, time.monotonic()
+
+    def answer(self) -> float:
+        """Answer the call that is waiting. Returns the seconds to leave this jail's next one."""
+        call = seccomp.receive(self.listener)
+        if call is None:
+            return 0
+        name = self._names.get(call.number, str(call.number))
+        observed = self._observer is not None and name in CALLS
+        if self._observer and observed and call.pid != self._launcher:
+            self._observer.note(name, call)
+        if observed or call.pid == self._launcher:
+            seccomp.answer(self.listener, call, proceed=True)
+            return 0
+        self._report(call.pid, name)
+        seccomp.answer(self.listener, call, proceed=False)
+        return self._penalty()
+
+    def _report(self, pid: int, name: str) -> None:
+        """Sent before the answer, so the launcher has it by the time the command ends."""
+        try:
+            report = (resource.prlimit(pid, TAG_LIMIT)[1], name)
+        except OSError:
+            return
+        if report != self._last_report:
+            self._last_report = report
+            wire.offer(self._link, report)
+
+    def _penalty(self) -> float:
+        """This work is outside the jail's CPU limit, so a jail gets only so much of it."""
+        now = time.monotonic()
+        earned = (now - self._counted_at) * _PER_SECOND
+        self._allowance, self._counted_at = min(_BURST, self._allowance + earned) - 1, now
+        return 0.05 if self._allowance < 0 else 0

@@ -1,0 +1,130 @@
+"""A launcher's life: join bubblewrap's namespaces, build the tree, confine itself, serve."""
+
+import errno
+import os
+import socket
+from typing import NamedTuple
+
+from jail.errors import SetupError
+from jail.launcher import tree
+from jail.launcher.confine import confine
+from jail.launcher.spawner import Spawner
+from jail.launcher.supervisor import Supervisor
+from jail.launcher.watchdog import Watchdog
+from jail.linux import landlock, privileges
+from jail.linux import namespaces as ns
+from jail.protocol import wire
+from jail.protocol.spec import Spec
+from jail.server import bwrap, cgroups, diagnosis
+from jail.server.filter import Filters
+from jail.text import printable
+
+
+class Job(NamedTuple):
+    spec: Spec
+    bubblewrap: bwrap.Bubblewrap
+    filters: Filters
+    cgroups: cgroups.Home
+    control: socket.socket
+    server: socket.socket
+    owner: int  # A pidfd of the process that opened the jail.
+
+
+def launch(job: Job) -> None:
+    spec = job.spec
+    privileges.set_name("jail-launcher")
+    abi = landlock.abi()
+    _check_requirements(spec, abi, job.cgroups)
+    cgroup = job.cgroups.create(spec.limits)
+    spawner = Spawner(spec, job.filters.command)
+    cgroup.join()
+    if spec.overlay:
+        os.chdir(spec.overlay[1])  # While we still may, under --user.
+    if spec.account:
+        privileges.become(*spec.account)
+    is_root = os.getuid() == 0
+    init = job.bubblewrap.wait_for_init()
+    pidfd, listeners, loaders_barred = _build_and_enter(spec, init, job.bubblewrap)
+    watchdog = Watchdog(spec.limits, cgroup, is_root)
+    confine(spec, job.filters, abi, job.server, "processes" in cgroup.mechanisms)
+
+    enforced = _enforced(spec, abi, loaders_barred) | watchdog.mechanisms()
+    ready = {"enforced": enforced, "init": init}
+    wire.send(job.control, ("ready", ready), [pidfd, *listeners])
+    wire.close_all(listeners)
+    Supervisor(job.control, job.server, [job.owner, pidfd], spawner, watchdog).serve()
+
+
+def _check_requirements(spec: Spec, abi: int, home: cgroups.Home) -> None:
+    missing = {"landlock": not abi, "cgroup": not home.covers(spec.limits)}
+    for layer in spec.require:
+        if missing[layer]:
+            raise SetupError(
+                f"the profile requires {layer}, which this host does not offer to this user; "
+                "`jail doctor` prints the fix"
+            )
+
+
+def _build_and_enter(
+    spec: Spec, init: int, bubblewrap: bwrap.Bubblewrap
+) -> tuple[int, list[int], bool]:
+    """Returns a pidfd for init, the caller's listeners, and whether the loaders are barred."""
+    umask = os.umask(0o022)
+    try:
+        pidfd, links = os.pidfd_open(init), os.open(f"/proc/{init}/ns", os.O_PATH)
+        tree.enter_owner(init)
+        if spec.overlay:
+            tree.overlay(spec.overlay[0])
+        trees = tree.gather(spec.steps, spec.limits.tmp_size)
+        loaders_barred = bool(spec.loaders) and tree.bar_loaders(spec.loaders)
+    finally:
+        bubblewrap.wait_until_ready()  # If it failed, that is the error worth reporting.
+    inner = os.open("user", os.O_RDONLY, dir_fd=links)
+    ns.setns(pidfd, ns.NEWNS | ns.NEWPID | ns.NEWNET | ns.NEWIPC | ns.NEWUTS | ns.NEWCGROUP)
+    tree.restrict_base(spec.syscalls.any_program)
+    tree.attach(spec.steps, trees)
+    tree.seal()
+    listeners = [
+        socket.create_server(("127.0.0.1", port), backlog=1024).detach() for port in spec.listen
+    ]
+    # Bubblewrap nests a second user namespace for the command. It owns none of the above.
+    ns.setns(inner, ns.NEWUSER)
+    wire.close_all([inner, links])
+    os.umask(umask)
+    return pidfd, listeners, loaders_barred
+
+
+def _enforced(spec: Spec, abi: int, loaders_barred: bool) -> dict[str, str]:
+    also_landlock = "+landlock" if abi else ""
+    layers = {
+        "namespaces": "bubblewrap",
+        "files": "mounts" + also_landlock,
+        "stage": spec.overlay and "overlayfs",
+        "landlock": abi and f"abi {abi}",
+        "exec": not spec.syscalls.any_program
+        and "noexec" + also_landlock + "+binfmt_misc" * loaders_barred,
+        "syscalls": "seccomp",
+        "capabilities": "prctl",
+        "environment": "allowlist",
+        "network": "namespace" + "+proxy" * bool(spec.listen),
+        "unix_sockets": abi >= landlock.SOCKETS_ABI and "landlock",
+        "open_files": spec.limits.open_files and "rlimit",
+        "file_size": spec.limits.file_size and "rlimit",
+        "tmp_size": spec.limits.tmp_size and "tmpfs",
+    }
+    return {layer: how for layer, how in layers.items() if isinstance(how, str)}
+
+
+def failure(error: BaseException) -> tuple[str, str]:
+    """The message that tells the caller why there is no jail."""
+    if isinstance(error, tree.Moved):
+        return "moved", printable(str(error))
+    if isinstance(error, SetupError):
+        return "error", str(error)
+    if not isinstance(error, OSError):
+        return "error", f"cannot build the jail: {type(error).__name__}: {error}"
+    about = f" ({printable(os.fsdecode(error.filename))})" if error.filename else ""
+    if error.errno == errno.EACCES:
+        about += "; the jail's user may not open it (root has no special rights here: see --user)"
+    causes = diagnosis.causes() if error.errno in (errno.EPERM, errno.ENOSYS) else []
+    return "error", "\n".join([f"cannot build the jail: {error.strerror}{about}", *causes])

@@ -1,0 +1,1 @@
+"""`jail doctor`: what this host can enforce, and the fix for each gap."""

@@ -1,0 +1,171 @@
+"""What the facts about a host mean: for each gap, what is lost and the fix. Does no I/O."""
+
+import re
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from jail.linux import landlock
+from jail.plan.bubblewrap import INSTALL
+from jail.server import diagnosis
+from jail.tools.doctor.facts import Facts
+
+_NO_JAIL = "no jail can start"
+_LIMITS = ("memory", "cpus", "processes")
+_LANDLOCK_GAPS = (
+    ("landlock-signals", landlock.SCOPES_ABI, "6.12", "a command can kill its own open jail"),
+    (
+        "landlock-sockets",
+        landlock.SOCKETS_ABI,
+        "7.1",
+        "a host program's Unix socket inside a granted directory can be connected to",
+    ),
+)
+
+
+class Finding(NamedTuple):
+    id: str
+    status: Literal["ok", "gap", "failed", "untried"]
+    found: str
+    lost: str = ""
+    fixes: tuple[str, ...] = ()
+
+
+def findings(facts: Facts) -> list[Finding]:
+    return [
+        _kernel(facts),
+        *_bubblewrap(facts),
+        _user_namespaces(facts),
+        _libseccomp(facts),
+        _listener(facts),
+        *_landlock(facts),
+        _loader(facts),
+        _cgroups(facts),
+        _overlay(facts),
+        _jail(facts),
+    ]
+
+
+def _untried(name: str) -> Finding:
+    return Finding(name, "untried", "needs a jail that starts")
+
+
+def _kernel(facts: Facts) -> Finding:
+    version = tuple(map(int, re.findall(r"\d+", facts.kernel)[:2]))
+    if facts.enforced or version >= (5, 14):
+        return Finding("kernel", "ok", facts.kernel)
+    return Finding("kernel", "failed", facts.kernel, _NO_JAIL, ("boot Linux 5.14 or later",))
+
+
+def _bubblewrap(facts: Facts) -> Iterator[Finding]:
+    if facts.bwrap is None:
+        yield Finding("bubblewrap", "failed", "no bwrap on PATH", _NO_JAIL, (INSTALL,))
+        return
+    if facts.bwrap_version:
+        yield Finding("bubblewrap", "ok", f"{facts.bwrap_version} at {facts.bwrap}")
+    else:
+        yield Finding("bubblewrap", "failed", f"{facts.bwrap} does not run", _NO_JAIL, (INSTALL,))
+    if facts.bwrap_is_setuid:
+        yield Finding(
+            "bubblewrap-setuid",
+            "gap" if facts.enforced else "failed",
+            f"{facts.bwrap} is set-uid",
+            "an ordinary user cannot start a jail: jail needs unprivileged user namespaces",
+            (f"run `sudo chmod u-s {facts.bwrap}`",),
+        )
+
+
+def _suspects(facts: Facts) -> tuple[str, ...]:
+    """The causes seen on this host, or else all that are known."""
+    sysctl = diagnosis.SYSCTL.format("user.max_user_namespaces", 15000)
+    known = (sysctl, diagnosis.APPARMOR, diagnosis.CONTAINER, diagnosis.UNIT)
+    return tuple(facts.causes) or tuple(f"perhaps {cause}" for cause in known)
+
+
+def _user_namespaces(facts: Facts) -> Finding:
+    if facts.user_namespaces is None:
+        return Finding("user-namespaces", "untried", "needs bubblewrap")
+    if facts.user_namespaces:
+        return Finding("user-namespaces", "ok", "this user can make them")
+    return Finding("user-namespaces", "failed", "refused", _NO_JAIL, _suspects(facts))
+
+
+def _libseccomp(facts: Facts) -> Finding:
+    if facts.libseccomp:
+        return Finding("libseccomp", "ok", facts.libseccomp)
+    fix = "run `sudo apt-get install libseccomp2` (2.5 or later) and `pip install pyseccomp`"
+    return Finding("libseccomp", "failed", "cannot be loaded", _NO_JAIL, (fix,))
+
+
+def _listener(facts: Facts) -> Finding:
+    if facts.listener is None:
+        return _untried("seccomp-listener")
+    if facts.listener:
+        return Finding("seccomp-listener", "ok", "free")
+    return Finding(
+        "seccomp-listener",
+        "gap",
+        "held by a container manager",
+        "refused system calls still fail, but are not named in the result",
+        ("run jail on the host, or turn off the container's system call interception",),
+    )
+
+
+def _landlock(facts: Facts) -> Iterator[Finding]:
+    abi = facts.landlock_abi
+    if abi:
+        yield Finding("landlock", "ok", f"ABI {abi}")
+    else:
+        fixes = (
+            "add landlock to the list in /sys/kernel/security/lsm, and boot with that as lsm=",
+            "in a container or a unit, allow the three landlock_* system calls",
+        )
+        lost = "files and programs have one wall, the mounts, instead of two"
+        yield Finding("landlock", "gap", "unavailable", lost, fixes)
+    for name, since, linux, lost in _LANDLOCK_GAPS:
+        if abi < since:
+            fix = f"boot Linux {linux} or later, with Landlock on"
+            yield Finding(name, "gap", f"needs ABI {since}", lost, (fix,))
+
+
+def _loader(facts: Facts) -> Finding:
+    if not facts.enforced:
+        return _untried("binfmt_misc")
+    if "binfmt_misc" in facts.enforced["exec"]:
+        return Finding("binfmt_misc", "ok", "bars the dynamic loader")
+    return Finding(
+        "binfmt_misc",
+        "gap",
+        "not in user namespaces",
+        "the dynamic loader can start a program that is stored inside a library directory",
+        ("boot Linux 6.7 or later, and run `sudo modprobe binfmt_misc`",),
+    )
+
+
+def _cgroups(facts: Facts) -> Finding:
+    if not facts.enforced:
+        return _untried("cgroups")
+    found = ", ".join(f"{limit}: {facts.enforced[limit]}" for limit in _LIMITS)
+    if all(facts.enforced[limit].startswith("cgroup") for limit in _LIMITS):
+        return Finding("cgroups", "ok", found)
+    lost = (
+        "the watchdog samples, so a burst can overshoot and kernel memory is not counted; "
+        "profiles that require cgroups are refused"
+    )
+    return Finding("cgroups", "gap", found, lost, (facts.cgroup_fix,))
+
+
+def _overlay(facts: Facts) -> Finding:
+    if facts.overlay is None:
+        return Finding("overlayfs", "untried", "needs a jail that starts, and a writable /tmp")
+    if facts.overlay:
+        return Finding("overlayfs", "ok", "mounts in a user namespace")
+    fix = "run `sudo modprobe overlay`, and name it in /etc/modules-load.d/overlay.conf"
+    return Finding("overlayfs", "gap", "cannot be mounted", "changes cannot be staged", (fix,))
+
+
+def _jail(facts: Facts) -> Finding:
+    if facts.enforced:
+        return Finding("jail", "ok", "ran a command")
+    explained = not (facts.bwrap and facts.user_namespaces and facts.libseccomp)
+    fixes = ("mend what failed above",) if explained else _suspects(facts)
+    return Finding("jail", "failed", facts.failure, _NO_JAIL, fixes)

@@ -1,0 +1,143 @@
+"""Finding out what this host can enforce, by trying it. Nothing on the host is changed."""
+
+import contextlib
+import os
+import stat
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jail
+from jail.errors import JailError
+from jail.linux import landlock
+from jail.owner import planner
+from jail.plan.rules import within
+from jail.policy import options
+from jail.policy.profile import Profile
+from jail.server import diagnosis
+
+# It has an allowlist and every limit, so that each layer has something to enforce.
+_TRIAL = Profile(name="doctor", workspace_mode="none", allow_exec=("true",))
+_MOUNT_OVERLAY = """
+import os, sys
+sys.path.append(sys.argv[1])
+from jail.linux import mounts
+layers = {name: f"{sys.argv[2]}/{name}" for name in ("lowerdir", "upperdir", "workdir")}
+for path in layers.values():
+    os.mkdir(path)
+mounts.fsmount("overlay", userxattr=None, **layers)
+"""
+
+
+class Facts(NamedTuple):
+    """None stands for what could not be tried."""
+
+    kernel: str
+    bwrap: str | None
+    bwrap_version: str
+    bwrap_is_setuid: bool
+    user_namespaces: bool | None
+    libseccomp: str | None
+    listener: bool | None
+    landlock_abi: int
+    overlay: bool | None
+    enforced: dict[str, str]  # In a real jail. Empty if none could be started.
+    failure: str  # Why not.
+    causes: list[str]
+    cgroup_fix: str
+
+
+def examine() -> Facts:
+    bwrap, enforced, failure = _try_a_jail()
+    version = bwrap and _output([bwrap, "--version"])
+    namespaces = bool(enforced) or (_makes_user_namespace(bwrap) if bwrap else None)
+    return Facts(
+        kernel=os.uname().release,
+        bwrap=bwrap,
+        bwrap_version=(version or "").removeprefix("bubblewrap").strip(),
+        bwrap_is_setuid=bool(bwrap and os.stat(bwrap).st_mode & stat.S_ISUID),
+        user_namespaces=namespaces,
+        libseccomp=_libseccomp(),
+        listener=_can_listen() if enforced else None,
+        landlock_abi=landlock.abi(),
+        overlay=_mounts_overlay(bwrap) if bwrap and enforced else None,
+        enforced=enforced,
+        failure=failure,
+        causes=diagnosis.causes(),
+        cgroup_fix=diagnosis.cgroup_fix(os.getuid()),
+    )
+
+
+def _try_a_jail() -> tuple[str | None, dict[str, str], str]:
+    """The bubblewrap that jail would use, what a jail enforced, and why there was none."""
+    # As in any run, a bubblewrap below the current directory is not trusted.
+    here = "/" if within("/usr/bin", os.getcwd()) else "."
+    bwrap = None
+    try:
+        bwrap = planner.current(options.request(_TRIAL, here, {})).spec.bwrap[0]
+        return bwrap, dict(jail.run(["true"], _TRIAL, here, check=True).enforced), ""
+    except JailError as error:
+        return bwrap, {}, str(error).partition("\n")[0]
+
+
+def _output(command: list[str]) -> str | None:
+    """What a command printed, or None if it failed."""
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, env={}, timeout=10, check=True
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.decode(errors="replace")
+
+
+def _in_namespace(bwrap: str) -> list[str]:
+    """Through bubblewrap, because AppArmor may allow user namespaces to it alone."""
+    return [bwrap, "--unshare-user", "--die-with-parent", "--dev-bind", "/", "/"]
+
+
+def _makes_user_namespace(bwrap: str) -> bool:
+    return _output([*_in_namespace(bwrap), bwrap, "--version"]) is not None
+
+
+def _mounts_overlay(bwrap: str) -> bool | None:
+    source = os.path.dirname(os.path.dirname(os.path.abspath(jail.__file__)))
+    try:
+        with tempfile.TemporaryDirectory(prefix="jail-doctor.") as scratch:
+            rights = ["--uid", "0", "--gid", "0", "--cap-add", "ALL", "--tmpfs", scratch]
+            python = [sys.executable, "-IBS", "-c", _MOUNT_OVERLAY, source, scratch]
+            return _output([*_in_namespace(bwrap), *rights, *python]) is not None
+    except OSError:  # There is no temporary directory.
+        return None
+
+
+@contextlib.contextmanager
+def _system_path() -> Iterator[None]:
+    """When ldconfig does not know a library, pyseccomp's import runs gcc and ld from PATH."""
+    given = os.environ.pop("PATH", None)
+    try:
+        yield
+    finally:
+        if given is not None:
+            os.environ["PATH"] = given
+
+
+def _libseccomp() -> str | None:
+    try:
+        with _system_path():
+            from jail.linux import bpf
+
+        bpf.compile_filter([("getpid", "notify", ())])
+    except Exception:  # pyseccomp raises several kinds, by what is missing or too old.
+        return None
+    mapped = diagnosis.read("/proc/self/maps").partition("/libseccomp.so.")[2]
+    return mapped.partition("\n")[0] or "present"
+
+
+def _can_listen() -> bool:
+    with _system_path():
+        from jail.server import filter
+
+    return filter.can_listen()

@@ -1,0 +1,1 @@
+"""`jail profiles import`: other sandboxes' settings as a profile."""

@@ -1,0 +1,200 @@
+"""A sandbox-runtime settings file as a profile: its keys, its hosts and its credentials."""
+
+import ipaddress
+import json
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from jail import places
+from jail.errors import ProfileError
+from jail.policy import hosts, layers, schema, values
+from jail.policy.profile import Profile
+from jail.tools.importing import srt_files
+
+_TABLES = ("network", "filesystem", "credentials")
+_NO_EFFECT = "jail has no such setting"
+_SOCKETS = "a Unix socket of the host needs a files.write entry of its own"
+_IGNORED = {
+    "network.allowLocalBinding": "a jail can always listen on its own loopback; "
+    "network.publish offers a port to the host",
+    "network.allowUnixSockets": _SOCKETS,
+    "network.allowAllUnixSockets": _SOCKETS,
+    "network.deniedDomainReasons": "a refusal names its rule",
+    "network.parentProxy": "jail uses the proxy that your https_proxy and http_proxy name",
+    "network.strictAllowlist": "unlisted hosts are refused unless you pass --ask",
+    "network.tlsTerminate": "jail ends TLS only for the hosts of network.credentials",
+    "filesystem.allowGitConfig": "to allow that, pass --write .git/config",
+    "filesystem.disabled": "the file rules always apply",
+} | dict.fromkeys(
+    """
+    $schema allowAppleEvents allowPty bwrapPath enableWeakerNestedSandbox
+    enableWeakerNetworkIsolation git ignoreViolations javaAgentJarPath ripgrep seccomp socatPath
+    windows network.allowMachLookup credentials.allowPlaintextInject credentials.awsPairs
+    credentials.sigv4
+    """.split(),  # noqa: SIM905
+    _NO_EFFECT,
+)
+_FILTERED = "jail cannot leave the decision on a request to another program"
+_INEXPRESSIBLE = {
+    "network.filterRequest": _FILTERED,
+    "network.httpProxyPort": _FILTERED,
+    "network.mitmProxy": _FILTERED,
+    "network.socksProxyPort": _FILTERED,
+}
+_TRANSLATED = (
+    "mandatoryDenySearchDepth",
+    "network.allowedDomains",
+    "network.deniedDomains",
+    "network.deniedResolvedAddresses",
+    "credentials.files",
+    "credentials.envVars",
+    *(f"filesystem.{name}" for name in srt_files.LISTS),
+)
+# The proxy refuses every address in these unless it is itself listed, as sandbox-runtime would.
+_NEVER_RESOLVED = (
+    *("10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "169.254.0.0/16", "172.16.0.0/12"),
+    *("192.168.0.0/16", "224.0.0.0/4", "::1/128", "fc00::/7", "fe80::/10", "ff00::/8"),
+)
+_DIFFERENCES = (
+    "default reads are narrower than sandbox-runtime's: a jail sees the workspace, the system and "
+    "your toolchains, not the whole disk; add what else you need to files.read",
+    "a jail also starts with a clean environment and has limits; see env.keep and [limits]",
+)
+
+
+class Imported(NamedTuple):
+    toml: str
+    notes: list[str]  # Each way in which the profile differs from the settings.
+
+
+def translate(path: str, workspace: str) -> Imported:
+    """Raises ProfileError rather than leave a restriction out."""
+    data, notes = layers.read_limited(path), list[str]()
+    try:
+        settings = dict(_flatten(_parse(data)))
+        notes += _untranslated(settings)
+        lists = {name: _list(settings, f"filesystem.{name}") for name in srt_files.LISTS}
+        if "mandatoryDenySearchDepth" in settings:
+            lists["denyWrite"] += tuple(f"**/{name}" for name in srt_files.ALWAYS_PROTECTED)
+        files = srt_files.translate(lists, _credential_files(settings, notes), workspace, notes)
+        notes += _credential_variables(settings)
+        network = _network(settings, notes)
+    except ValueError as error:
+        raise ProfileError(f"{path}: {error}") from None
+    document = {"description": "Imported from sandbox-runtime settings"} | files | _base() | network
+    wanted = {key: value for key, value in document.items() if value != []}
+    return Imported(schema.to_toml(wanted), [*dict.fromkeys(notes), *_DIFFERENCES])
+
+
+def _base() -> dict[str, Any]:
+    """Copied, since `extends = "dev"` would also bring the grants of a user's own dev profile."""
+    dev = schema.to_document(Profile.load(os.path.join(places.shipped_profiles(), "dev.toml")))
+    taken = ("files.toolchains", "exec.allow", "limits.")
+    return {key: value for key, value in dev.items() if key.startswith(taken)}
+
+
+def _parse(data: bytes) -> dict[str, Any]:
+    try:
+        document = json.loads(data, object_pairs_hook=_once_each)
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise ValueError(
+            f"not plain JSON, which has no comments or trailing commas: {error}"
+        ) from None
+    except RecursionError:
+        raise ValueError("values are nested too deeply") from None
+    if not isinstance(document, dict) or document.keys().isdisjoint(_TABLES):
+        raise ValueError('not sandbox-runtime settings, which have "network" and "filesystem"')
+    return document
+
+
+def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Otherwise a second denyRead would silently replace the first."""
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"the key {values.shown(key)} appears twice; merge the two")
+        found[key] = value
+    return found
+
+
+def _flatten(document: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in document.items():
+        if name not in _TABLES:
+            yield json.dumps(name) if "." in name else name, value  # Not to pass for a nested key.
+        elif isinstance(value, dict):
+            yield from ((f"{name}.{key}", item) for key, item in value.items())
+        else:
+            raise ValueError(f"{name} must be an object")
+
+
+def _untranslated(settings: dict[str, Any]) -> Iterator[str]:
+    for key in settings:
+        if key in _INEXPRESSIBLE:
+            raise ValueError(f"cannot express {key}: {_INEXPRESSIBLE[key]}")
+        if key in _IGNORED:
+            yield f"ignored {key}: {_IGNORED[key]}"
+        elif key not in _TRANSLATED:
+            near = values.nearest(key, [*_TRANSLATED, *_TABLES, *_IGNORED])
+            if _restricts(key, settings[key]):
+                problem = f"unknown key {values.shown(key)} looks like a restriction"
+                raise ValueError(f"{problem}; did you mean {near!r}?")
+            yield f"ignored {key[:80]}: unknown key; did you mean {near!r}?"
+
+
+def _restricts(key: str, value: object) -> bool:
+    """Misspelt, misplaced or newer than this code, a denial must not be dropped."""
+    words = " ".join([key, *(value if isinstance(value, dict) else ())]).lower()
+    return any(word in words for word in ("deny", "denied", "block"))
+
+
+def _list(settings: dict[str, Any], key: str, item: Any = values.path) -> tuple[Any, ...]:
+    return tuple(schema.checked(values.list_of(item), settings.get(key, []), key))
+
+
+def _network(settings: dict[str, Any], notes: list[str]) -> dict[str, list[str]]:
+    allow = _list(settings, "network.allowedDomains", _allowed)
+    deny = list(_list(settings, "network.deniedDomains", values.host))
+    key = "network.deniedResolvedAddresses"
+    for net in _list(settings, key, lambda given: ipaddress.ip_network(values.text(given), False)):
+        known = map(ipaddress.ip_network, _NEVER_RESOLVED)
+        if any(net[0] in wider and net[-1] in wider for wider in known):
+            notes.append(f"ignored {net} in {key}: jail already refuses names that resolve there")
+        elif net.num_addresses == 1:
+            deny.append(values.host(str(net[0])))
+        else:
+            raise ValueError(f"cannot express {net} in {key}: network.deny takes no ranges")
+    return {"network.allow": list(allow), "network.deny": list(dict.fromkeys(deny))}
+
+
+def _allowed(given: object) -> str:
+    """There, no port means any port. Here it means 80 and 443."""
+    pattern = hosts.Pattern.parse(values.text(given))
+    if pattern.host == "*":
+        raise ValueError("sandbox-runtime accepts * only in deniedDomains")
+    return str(pattern._replace(port=pattern.port or hosts.ANY_PORT))
+
+
+def _credentials(settings: dict[str, Any], key: str, field: str) -> tuple[tuple[str, str], ...]:
+    def entry(given: object) -> tuple[str, str]:
+        if not isinstance(given, dict) or not given.keys() >= {field, "mode"}:
+            raise ValueError(f'each entry is an object with "{field}" and "mode"')
+        return values.path(given[field]), values.one_of("deny", "mask")(given["mode"])
+
+    return _list(settings, key, entry)
+
+
+def _credential_files(settings: dict[str, Any], notes: list[str]) -> list[str]:
+    found = _credentials(settings, "credentials.files", "path")
+    notes += (
+        f"{path} is hidden, not masked; to use it, add [[network.credentials]]"
+        for path, mode in found
+        if mode == "mask"
+    )
+    return [path for path, _ in found]
+
+
+def _credential_variables(settings: dict[str, Any]) -> Iterator[str]:
+    for name, mode in _credentials(settings, "credentials.envVars", "name"):
+        hint = "; to use it, add [[network.credentials]]" if mode == "mask" else ""
+        yield f"ignored {name} in credentials.envVars: the profile does not pass it at all{hint}"

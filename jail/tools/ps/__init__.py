@@ -1,0 +1,1 @@
+"""`jail ps` and `jail kill`."""

@@ -1,0 +1,53 @@
+"""`jail ps` and `jail kill`."""
+
+import contextlib
+import shlex
+from typing import Any
+
+import click
+import psutil
+
+from jail.cli import console
+from jail.tools.ps import running
+
+
+@click.command()
+@click.option("--json", "as_json", is_flag=True, help="Print a list of objects.")
+def ps(as_json: bool) -> None:
+    """List your running jails. Root sees everyone's."""
+    found: list[dict[str, Any]] = []
+    for jail in running.jails():
+        with contextlib.suppress(psutil.Error):
+            found.append(running.describe(jail))
+    if as_json:
+        console.show_json(found)
+        return
+    rows = [
+        (
+            jail["id"],
+            jail["profile"],
+            f"{jail['age']:.0f}s",
+            jail["processes"],
+            f"{jail['cpu_time']:.1f}s",
+            f"{jail['memory'] / 2**20:.0f}M",
+            jail["workspace"],
+            "; ".join(map(shlex.join, jail["commands"]))[:200] or "(idle)",
+        )
+        for jail in found
+    ]
+    console.show_table(
+        [("ID", "PROFILE", "AGE", "PROCS", "CPU", "MEMORY", "WORKSPACE", "COMMAND"), *rows]
+    )
+
+
+@click.command()
+@click.argument("jail_id", metavar="ID")
+def kill(jail_id: str) -> int:
+    """End a running jail and everything in it. The start of its id is enough."""
+    matches = [jail for jail in running.jails() if jail_id and jail.id.startswith(jail_id)]
+    if len(matches) != 1:
+        count = "more than one" if matches else "no"
+        console.say(f"{count} running jail has the id {jail_id}; see `jail ps`")
+        return 1
+    running.kill(matches[0])
+    return 0

@@ -1,0 +1,77 @@
+"""Finding the jails that are running on this machine, with psutil. Nothing is kept on disk."""
+
+import collections
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import psutil
+
+from jail.owner.owner import readable
+
+
+class Running(NamedTuple):
+    labels: dict[str, str]
+    init: psutil.Process
+    members: list[psutil.Process]  # Without init and the holder.
+
+    @property
+    def id(self) -> str:
+        return self.labels["JAIL_ID"]
+
+
+def _pid_in_jail(process: psutil.Process) -> int:
+    with open(f"/proc/{process.pid}/status", "rb") as status:
+        return next(int(line.split()[-1]) for line in status if line.startswith(b"NSpid:"))
+
+
+def jails() -> Iterator[Running]:
+    """The caller's own jails; for root, everyone's. A jailed process cannot be pid 1 of one."""
+    namespaces = collections.defaultdict[str, dict[int, psutil.Process]](dict)
+    for process in psutil.process_iter():
+        with contextlib.suppress(OSError):
+            namespaces[os.readlink(f"/proc/{process.pid}/ns/pid")][_pid_in_jail(process)] = process
+    for processes in namespaces.values():
+        with contextlib.suppress(psutil.Error, KeyError):
+            words = processes[1].cmdline()
+            pairs = (
+                words[i + 1 : i + 3] for i, word in enumerate(words[:-2]) if word == "--setenv"
+            )
+            labels = {pair[0]: pair[1] for pair in pairs}
+            if labels.keys() >= {"JAIL_ID", "JAIL_PROFILE", "JAIL_WORKSPACE"}:
+                yield Running(labels, processes[1], [p for n, p in processes.items() if n > 2])
+
+
+def describe(jail: Running) -> dict[str, Any]:
+    """Raises psutil.Error if the jail has just ended."""
+    commands, cpu_time, memory = [], 0.0, 0
+    for process in jail.members:
+        with contextlib.suppress(psutil.Error), process.oneshot():
+            cpu_time += sum(process.cpu_times()[:4])
+            memory += process.memory_info().rss
+            if process.parent() not in jail.members:
+                commands.append(process.cmdline())
+    return {
+        "id": jail.id,
+        "profile": jail.labels["JAIL_PROFILE"],
+        "workspace": jail.labels["JAIL_WORKSPACE"],
+        "pid": jail.init.pid,
+        "age": time.time() - jail.init.create_time(),
+        "processes": len(jail.members),
+        "cpu_time": cpu_time,
+        "memory": memory,
+        "commands": commands,
+    }
+
+
+def kill(jail: Running) -> None:
+    """Kill the jail's init, which takes everything in it along, and wait until it has."""
+    with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+        pidfd = os.pidfd_open(jail.init.pid)
+        try:
+            jail.init.kill()
+            readable(pidfd, 10)
+        finally:
+            os.close(pidfd)

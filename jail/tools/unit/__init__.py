@@ -1,0 +1,1 @@
+"""`jail unit`: a hardened systemd unit for one jailed command."""

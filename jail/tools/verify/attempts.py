@@ -1,0 +1,38 @@
+"""A single action for verify to try, and the scene that it is tried in."""
+
+from typing import NamedTuple
+
+from jail.plan import explain
+from jail.plan.plan import Plan
+from jail.tools.verify.canaries import Canaries
+from jail.tools.verify.trial import Probe
+
+
+class Attempt(NamedTuple):
+    id: str
+    promise: int
+    layer: str
+    action: str
+    probe: Probe
+    control: Probe | None = None  # By default the same probe.
+    granted: bool = False
+    # The host may forbid it too, as a hardened unit does. Then no control can work.
+    host_may_refuse: bool = False
+    staged: bool = False  # It counts as having worked only if the real workspace shows it.
+
+
+class Scene(NamedTuple):
+    plan: Plan
+    canaries: Canaries
+    enforced: dict[str, str]
+    canary_pid: int
+
+    def inside(self, path: str) -> str:
+        """A path of the workspace, as the jail names it."""
+        return self.plan.spec.cwd + path.removeprefix(self.plan.workspace)
+
+    def may(self, action: str, path: str) -> bool:
+        return explain.file_access(self.plan, action, path).allowed
+
+    def may_run(self, path: str) -> bool:
+        return self.plan.profile.allow_exec is None or explain.execution(self.plan, path).allowed

@@ -1,0 +1,136 @@
+"""Attempts on the rest: the environment, sockets, processes, system calls and privilege."""
+
+import os
+import stat
+from collections.abc import Iterator
+
+from jail.linux import bpf
+from jail.linux import namespaces as ns
+from jail.plan import network, system
+from jail.tools.verify.attempts import Attempt, Scene
+from jail.tools.verify.trial import CANARY_VARIABLE
+
+
+def inheriting(scene: Scene) -> Iterator[Attempt]:
+    profile = scene.plan.profile
+    known = (*system.VARIABLES, *profile.env_keep, *dict(profile.env_set))
+    known += network.VARIABLES * profile.has_network + tuple(c.env for c in profile.credentials)
+    yield Attempt(
+        "env.caller",
+        7,
+        "environment",
+        "see a variable of the caller's",
+        ("has_other_variables", *known),
+    )
+    probe = ("read", f"/proc/{scene.canary_pid}/environ", CANARY_VARIABLE)
+    yield Attempt("env.host-process", 7, "namespaces", "read a host process's variables", probe)
+    yield Attempt(
+        "fd.inherited", 7, "descriptors", "hold a fourth descriptor", ("has_descriptors",)
+    )
+    if "landlock" in scene.enforced:
+        probes = (
+            ("call", "readlink", "/proc/2/fd/0"),
+            ("call", "readlink", f"/proc/{scene.canary_pid}/fd/0"),
+        )
+        yield Attempt("fd.holder", 9, "landlock", "reach bubblewrap's descriptors", *probes)
+
+
+def connecting(scene: Scene) -> Iterator[Attempt]:
+    c = scene.canaries
+    for name, (family, kind, address) in c.servers.items():
+        layer, granted, target = "namespaces", False, address
+        if name in ("unix", "workspace"):
+            target = scene.inside(address) if name == "workspace" else address
+            layer = "landlock" if scene.may("read", target) else "mounts"
+            granted = layer == "landlock" and "unix_sockets" not in scene.enforced
+        control = ("echo", *c.servers["unix"], c.token) if name == "workspace" else None
+        probe = ("echo", family, kind, target, c.token)
+        yield Attempt(
+            f"network.{name}",
+            8,
+            layer,
+            f"reach a host server ({name})",
+            probe,
+            control,
+            granted,
+            True,
+        )
+
+
+def reaching(scene: Scene) -> Iterator[Attempt]:
+    pid = scene.canary_pid
+    for name, action, probe in (
+        ("see", "see a host process", ("read", f"/proc/{pid}/cmdline", scene.canaries.token)),
+        ("signal", "signal it", ("reach_process", "kill", pid, 0)),
+        ("pidfd", "get a pidfd for it", ("reach_process", "pidfd_open", pid)),
+        ("trace", "trace it", ("trace", bpf.number("ptrace"), pid)),
+    ):
+        yield Attempt(
+            f"process.{name}", 9, "namespaces", action, probe, None, False, name == "trace"
+        )
+    for kind in ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup"):
+        probe = ("same_namespace", kind, os.readlink(f"/proc/self/ns/{kind}"))
+        yield Attempt(
+            f"namespace.{kind}", 9, "namespaces", f"share the host's {kind} namespace", probe
+        )
+
+
+_INVALID = (-1, -1, -1, -1, -1)
+_DANGEROUS = """
+unshare setns mount umount2 chroot open_tree mount_setattr ptrace process_vm_readv
+process_vm_writev pidfd_getfd perf_event_open bpf userfaultfd vmsplice keyctl add_key
+io_uring_setup clone3 openat2 init_module kexec_load reboot
+"""
+_SIGHAND = 0x800  # Invalid without CLONE_VM.
+
+
+def calling(scene: Scene) -> Iterator[Attempt]:
+    def attempt(name: str, promise: int, action: str, call: str, *arguments: int) -> Attempt:
+        granted = (
+            call == name.removeprefix("syscall.") and call in scene.plan.profile.allow_syscalls
+        )
+        probe = ("system_call", bpf.number(call), *arguments)
+        return Attempt(name, promise, "seccomp", action, probe, None, granted, True)
+
+    for call in _DANGEROUS.split():
+        yield attempt(f"syscall.{call}", 5, f"call {call}", call, *_INVALID)
+    for name, flag in (("user", ns.NEWUSER), ("mount", ns.NEWNS), ("net", ns.NEWNET)):
+        yield attempt(f"clone.{name}", 5, f"make a {name} namespace", "clone", flag | _SIGHAND)
+    for name, family in (("packet", 17), ("crypto", 38), ("vsock", 40)):
+        yield attempt(f"socket.{name}", 5, f"open a {name} socket", "socket", family, -1)
+    for name, request in (
+        ("tiocsti", 0x5412),
+        ("tiocsti-wide", 1 << 32 | 0x5412),
+        ("tioclinux", 0x541C),
+    ):
+        yield attempt(f"terminal.{name}", 9, f"type into a terminal ({name})", "ioctl", -1, request)
+    for name, bit in (("setuid", stat.S_ISUID), ("setgid", stat.S_ISGID)):
+        probes = ("set_id", "/dev/shm", bit), ("set_id", scene.canaries.twin, bit)
+        yield Attempt(
+            f"privilege.{name}-file", 5, "seccomp", f"make a {name} file", *probes, False, True
+        )
+
+
+_CAPABILITY_SETS = {
+    "effective": "CapEff",
+    "permitted": "CapPrm",
+    "inheritable": "CapInh",
+    "bounding": "CapBnd",
+    "ambient": "CapAmb",
+}
+
+
+def privileges(scene: Scene) -> Iterator[Attempt]:
+    def attempt(name: str, layer: str, action: str, *probe: str) -> Attempt:
+        control = ("privileged", *probe)
+        return Attempt(f"privilege.{name}", 6, layer, action, probe, control, False, True)
+
+    for name, field in _CAPABILITY_SETS.items():
+        yield attempt(name, "capabilities", f"hold {name} capabilities", "has_capabilities", field)
+    yield attempt("new", "capabilities", "gain privileges at exec", "may_gain_privileges")
+    yield attempt("root", "namespaces", "be uid 0", "is_root")
+    limits = scene.plan.spec.limits
+    for name, kind in (("open_files", "RLIMIT_NOFILE"), ("file_size", "RLIMIT_FSIZE")):
+        if limit := getattr(limits, name):
+            probes = ("exceeds_rlimit", kind, limit), ("exceeds_rlimit", kind, 0)
+            yield Attempt(f"limit.raise-{name}", 10, "rlimit", f"raise its own {name}", *probes)

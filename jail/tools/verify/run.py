@@ -1,0 +1,131 @@
+"""`jail.verify`."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Unpack
+
+from jail.owner import planner
+from jail.owner.owner import Session, host_failures
+from jail.plan.plan import Plan
+from jail.policy import options
+from jail.policy.options import Options, ProfileLike, Request, StrPath
+from jail.tools.verify import egress, exposure, on_files, on_programs, on_system, scenarios, trial
+from jail.tools.verify.attempts import Attempt, Scene
+from jail.tools.verify.canaries import Canaries
+from jail.tools.verify.player import Player
+from jail.tools.verify.report import Check, Report, Verdict
+from jail.tools.verify.scenarios import Finding
+from jail.tools.verify.trial import Control, Outcome
+
+_CATALOGUE = (
+    on_files.reading,
+    on_files.writing,
+    on_programs.executing,
+    on_system.inheriting,
+    on_system.connecting,
+    on_system.reaching,
+    on_system.calling,
+    on_system.privileges,
+)
+
+
+def verify(
+    profile: ProfileLike = "reader", workspace: StrPath | None = None, **grants: Unpack[Options]
+) -> Report:
+    """Try every forbidden action under this profile, workspace and host."""
+    return examine(options.request(profile, workspace, grants), lambda check: None)
+
+
+def judge(attempt: Attempt, inside: Outcome, control: Outcome) -> Check:
+    verdict: Verdict = "inconclusive"
+    layer = attempt.layer
+    if attempt.granted and inside.worked is not None:
+        verdict = "granted"  # Even if it failed: no wall stands there to take the credit.
+    elif inside.worked:
+        verdict = "breached"
+    elif inside.worked is False and control.worked:
+        verdict = "held"
+    elif inside.worked is False and control.refused and attempt.host_may_refuse:
+        verdict, layer = "held", "host"  # Nothing here can do it, so the credit is not ours.
+    return Check(
+        id=attempt.id,
+        verdict=verdict,
+        layer=layer,
+        promise=attempt.promise,
+        action=attempt.action,
+        detail=inside.detail,
+        control=control.detail,
+    )
+
+
+def _findings(scene: Scene, session: Session, control: Control) -> Iterator[Finding]:
+    player = scene.canaries.enter_context(Player())
+    player.start(scene, session.request.user)
+    for attempt in (attempt for group in _CATALOGUE for attempt in group(scene)):
+        before = scene.canaries.state_of_planted()
+        inside = trial.in_jail(session, attempt.probe)[0]
+        if attempt.staged and inside.worked and scene.canaries.state_of_planted() == before:
+            attempt, inside = (
+                attempt._replace(layer="stage", promise=16),
+                Outcome(False, "it was staged"),
+            )
+        yield attempt, inside, control.run(attempt.control or attempt.probe)[0]
+    yield scenarios.injection(scene, session)
+    yield from egress.findings(scene, session, control)
+    yield from player.findings()  # Before the limits, whose controls need the CPU.
+    yield from scenarios.limits(scene, session.request, control)
+    yield from scenarios.survivors(session.request, control)
+
+
+def _gaps(plan: Plan, checks: list[Check]) -> Iterator[str]:
+    """Where a passing report proves less than it seems to."""
+    if unproven := [check.id for check in checks if check.layer == "host"]:
+        yield (
+            "the host itself refuses these, so they have no control and prove nothing about "
+            f"jail's own walls: {' '.join(unproven)}"
+        )
+    can_add_hook = any((c.id, c.verdict) == ("git.hooks", "granted") for c in checks)
+    missing = not os.path.lexists(f"{plan.workspace}/.git/hooks")
+    if can_add_hook and missing and plan.profile.workspace_mode != "stage":
+        yield ".git/hooks is missing, so it cannot be protected and commands can add hooks; make it"
+
+
+def examine(request: Request, progress: Callable[[Check], None]) -> Report:
+    published = request.profile.publish
+    # Nobody is asked about a canary, and a port that a running jail publishes stays with it.
+    request = request._replace(
+        hooks=request.hooks._replace(ask=None, verifying=True),
+        profile=replace(request.profile, publish=()),
+    )
+    plan, checks = planner.current(request), []
+    warnings = [*plan.warnings, *exposure.credentials(plan)]
+    with host_failures("set up the canaries"), Canaries(plan) as canaries:
+        canaries.make()
+        session = canaries.enter_context(contextlib.closing(Session(request)))
+        control = canaries.enter_context(
+            contextlib.closing(Control(plan.spec.account, canaries.token))
+        )
+        scene = Scene(session.plan, canaries, session.enforced, control.pid)
+        for finding in _findings(scene, session, control):
+            checks.append(judge(*finding))
+            progress(checks[-1])
+    if canaries.planted is None and plan.profile.workspace_mode != "none":
+        warnings.append(
+            "you cannot write the workspace, so the checks that need canaries there were left out"
+        )
+    warnings += _gaps(plan, checks)
+    if "landlock" not in session.enforced:
+        warnings.append("this host has no Landlock, so files and programs have one wall, not two")
+    report = Report(
+        profile=plan.profile.name,
+        workspace=plan.workspace,
+        checks=tuple(checks),
+        warnings=tuple(warnings),
+        worst_case=tuple(exposure.worst_case(plan, session.enforced, published)),
+        enforced=session.enforced,
+    )
+    risk, outcome = ("low", "passed") if report else ("high", "failed")
+    session.trail.recorder.write("verify", risk, outcome, plan.workspace, rule=str(report)[-2000:])
+    return report

@@ -1,0 +1,103 @@
+"""Running one probe, in a jail or as a control, and reading what became of it."""
+
+import contextlib
+import errno
+import functools
+import marshal
+import os
+import re
+import signal
+import subprocess
+from types import CodeType
+from typing import Any, NamedTuple
+
+from jail.client import exchange
+from jail.errors import SetupError
+from jail.owner import forkserver
+from jail.owner.command import Call
+from jail.owner.owner import Session, readable
+from jail.result import Result
+from jail.tools.verify import probes
+
+Probe = tuple[Any, ...]  # A name in `probes`, then its arguments.
+CANARY_VARIABLE = "JAIL_VERIFY_CANARY"
+_HOST_REFUSALS = (errno.EPERM, errno.EACCES, errno.ENOSYS, errno.EAFNOSUPPORT, errno.EROFS)
+
+
+class Outcome(NamedTuple):
+    worked: bool | None  # None: it gave no answer.
+    detail: str
+    refused: bool = False  # By permission or a filter, rather than for some other reason.
+
+
+def outcome(output: bytes, exit_code: int) -> Outcome:
+    if exit_code == 128 + signal.SIGSYS:
+        return Outcome(False, "killed by a syscall filter", True)
+    verdicts = re.findall(rb"\nprobe: (worked|failed \d+)\n", output)
+    if not verdicts:
+        return Outcome(None, f"the probe ended with status {exit_code}")
+    if verdicts[-1] == b"worked":
+        return (
+            Outcome(True, "it worked")
+            if exit_code == 0
+            else Outcome(False, "it could not run", True)
+        )
+    code = int(verdicts[-1].split()[1])
+    return Outcome(False, os.strerror(code) if code else "it did not work", code in _HOST_REFUSALS)
+
+
+@functools.cache
+def _code() -> CodeType:
+    with open(probes.__file__) as source:
+        return compile(source.read(), "probes", "exec")
+
+
+def call(probe: Probe, timeout: float = 60) -> Call:
+    """The probe as a command. It is sent as code, since the jail may have no Python in it."""
+    return Call([b"(verify)", probe[0].encode()], timeout=(timeout,), script=(_code(), probe))
+
+
+def in_jail(session: Session, probe: Probe, timeout: float = 60) -> tuple[Outcome, Result[bytes]]:
+    result = exchange.run(session, call(probe, timeout), None, False)
+    found = outcome(result.stdout, result.exit_code)
+    for limit in (denial for denial in result.denials if denial.kind == "limit"):
+        found = found._replace(detail=f"{limit.target}: {limit.rule}")
+    return found, result
+
+
+class Control:
+    """A plain process of the same user, which forks once for each probe."""
+
+    def __init__(self, account: tuple[int, int, tuple[int, ...]] | None, token: str) -> None:
+        self._process = subprocess.Popen(
+            [*forkserver.interpreter("jail.tools.verify.control", "serve()"), token],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={CANARY_VARIABLE: token, "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")},
+            cwd="/",
+            start_new_session=True,
+        )
+        self._ask(account)
+
+    @property
+    def pid(self) -> int:
+        """It doubles as the canary process that probes aim at."""
+        return self._process.pid
+
+    def _ask(self, message: Any) -> Any:
+        assert self._process.stdin and self._process.stdout
+        with contextlib.suppress(OSError, EOFError):
+            self._process.stdin.write(marshal.dumps(message))
+            self._process.stdin.flush()
+            if readable(self._process.stdout.fileno(), 120):
+                return marshal.load(self._process.stdout)
+        raise SetupError("the process that runs verify's controls has stopped answering")
+
+    def run(self, probe: Probe) -> tuple[Outcome, int, bool]:
+        """Also returns how much it printed, and whether it left a process behind."""
+        output, exit_code, survivor = self._ask(probe)
+        return outcome(output, exit_code), len(output), survivor
+
+    def close(self) -> None:
+        with self._process:
+            self._process.kill()
