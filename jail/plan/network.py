@@ -42,6 +42,11 @@ class Network(NamedTuple):
 def add(draft: Draft, profile: Profile) -> Network:
     for port in set(profile.ports) & set(profile.publish):
         raise ProfileError(f"port {port} cannot be both allowed and published")
+    for key, hosts in (("allow", profile.allow_hosts), ("deny", profile.deny_hosts)):
+        if "any" in hosts:
+            draft.warnings.append(
+                f'network.{key}: "any" means the one host of that name; for every host, write "*"'
+            )
     if not (profile.reachable or profile.ask):
         return Network()
     from jail.policy.hosts import Destination, Pattern

@@ -63,6 +63,11 @@ def add(draft: Draft, names: tuple[str, ...], account: Account) -> Allowed:
     search, used = trusted_path(draft), set()
     everywhere = _search_path(draft)  # `which` skips what is untrusted there, and says why.
     programs: list[Resolved] = []
+    if "any" in names:
+        draft.warnings.append(
+            'exec.allow: "any" in a list means the one program of that name; for every program, '
+            'write exec.allow = "any", as the dev profile does'
+        )
     for name in names:
         if "/" in name:
             matches = [_by_path(draft, name, account)]

@@ -105,7 +105,4 @@ def _parse(path: str, data: bytes) -> tuple[str | None, tuple[tuple[str, Any], .
 def _value(key: str, value: Any, origin: str) -> Any:
     if key == "exec.allow" and value == ["any"]:
         value = "any"
-    clean = schema.checked(schema.KEYS[key].check, value, origin)
-    if key in ("network.allow", "network.deny") and "any" in clean:
-        raise ProfileError(f'{origin}: for every host, write "*"; for one called any, "any:*"')
-    return clean
+    return schema.checked(schema.KEYS[key].check, value, origin)

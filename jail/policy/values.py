@@ -198,15 +198,7 @@ def restrictions(value: object) -> tuple[str, ...]:
 
 def programs(value: object) -> tuple[str, ...] | None:
     """None stands for "any"."""
-    if value == "any":
-        return None
-    names = list_of(path)(value)
-    if "any" in names:
-        raise ValueError(
-            'to allow every program, set exec.allow = "any" alone, as the dev profile does; '
-            "for a program called any, give its path"
-        )
-    return names
+    return None if value == "any" else list_of(path)(value)
 
 
 def port(value: object) -> int:

@@ -61,8 +61,6 @@ def test_a_users_profile_can_extend_the_one_it_shadows(home):
         ("version = 2", "version 2"),
         ("version = true", "version True"),
         ('version = "2"', "version = 1"),
-        ('exec.allow = ["any", "git"]', 'exec.allow = "any"'),
-        ('network.deny = ["any"]', 'write "*"'),
         ('limits.timeout = "1h30"', "1h30m"),
         ('limits.timeout = "30m1h"', "1h30m"),
         ('limits.timeout = "1 month"', "1h30m"),
@@ -133,6 +131,21 @@ def test_durations_as_people_spell_them(load, spelling, seconds):
 
 def test_a_quoted_version_and_a_listed_any_are_understood(load):
     assert load('version = "1"\nexec.allow = ["any"]').allow_exec is None
+
+
+@pytest.mark.parametrize(
+    ("table", "field", "spelling"),
+    [
+        ('exec.allow = ["true", "any"]', "allow_exec", 'write exec.allow = "any"'),
+        ('network.allow = ["any"]', "allow_hosts", 'write "*"'),
+        ('network.deny = ["any"]', "deny_hosts", 'write "*"'),
+    ],
+)
+def test_any_as_a_name_still_loads_and_is_told_the_right_spelling(load, table, field, spelling):
+    profile = load(table)
+    assert getattr(profile, field)[-1] == "any"
+    result = jail.run(["true"], profile, allow_exec=["true"])
+    assert result.exit_code == 0 and any(spelling in warning for warning in result.warnings)
 
 
 @pytest.mark.parametrize(
