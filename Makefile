@@ -40,6 +40,7 @@ bench: install
 soak: install
 	SOAK=1 $(BIN)/pytest -q --durations=8 tests/soak
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/covers.py
 
 clean:
 	rm -rf $(VENV) build dist .guest *.egg-info .*_cache
