@@ -63,7 +63,7 @@ class Wire:
         """A request through TLS that the proxy ends."""
         client, server = self.tunnel()
         serving = self.authority.context_for("127.0.0.1")
-        trust = ssl.create_default_context(cadata=self.proxy.bundle)
+        trust = ssl.create_default_context(cadata=self.authority.certificate + self.proxy.authority)
         trust.options &= ~ssl.OP_IGNORE_UNEXPECTED_EOF
         with concurrent.futures.ThreadPoolExecutor() as pool:
             accepted = pool.submit(serving.wrap_socket, server, server_side=True)

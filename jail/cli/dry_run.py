@@ -6,9 +6,38 @@ from collections.abc import Sequence
 from typing import Any
 
 from jail.cli import console
+from jail.linux.landlock_rights import Right
 from jail.plan import explain
 from jail.plan.plan import Plan
 from jail.policy import schema
+from jail.protocol.spec import Allow, Step, StepKind
+
+_NOT_JAIL_MOUNTS = (
+    StepKind.DIRECTORY,
+    StepKind.FILE,
+    StepKind.LINK,
+    StepKind.TRUST_BUNDLE,
+    StepKind.OVERLAY,
+)
+_LETTERS: dict[Allow | Right, str] = {
+    Allow.WRITE: "w",
+    Allow.EXECUTE: "x",
+    Allow.DEVICES: "d",
+    Right.LIST: "l",
+    Right.READ: "r",
+    Right.WRITE: "w",
+    Right.DEVICE: "d",
+    Right.EXECUTE: "x",
+    Right.CONNECT: "s",
+}
+
+
+def _letters(flags: Allow | Right) -> str:
+    return "".join(_LETTERS[flag] for flag in flags)
+
+
+def _mount(step: Step) -> str:
+    return " ".join(filter(None, [step.kind, step.source, _letters(step.flags)]))
 
 
 def _document(plan: Plan, command: Sequence[str]) -> dict[str, Any]:
@@ -29,12 +58,11 @@ def _document(plan: Plan, command: Sequence[str]) -> dict[str, Any]:
             for r in plan.rules.values()
         },
         "mounts": {
-            step.target: " ".join(filter(None, [step.kind, step.source, step.flags]))
-            for step in spec.steps
-            if step.kind not in ("dir", "file", "link")
+            step.target: _mount(step) for step in spec.steps if step.kind not in _NOT_JAIL_MOUNTS
         },
-        "generated": [step.target for step in spec.steps if step.kind == "file" and step.source],
-        "landlock": dict(spec.landlock),
+        "overlay_layers": list(spec.overlay.layers) if spec.overlay else [],
+        "generated": [step.target for step in spec.steps if step.is_generated_file],
+        "landlock": {rule.path: _letters(rule.rights) for rule in spec.landlock},
         "syscalls": {"filter": "seccomp allowlist"} | spec.syscalls._asdict(),
         "limits": {key[7:]: value for key, value in keys.items() if key.startswith("limits.")},
         "require": list(spec.require),

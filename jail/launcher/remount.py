@@ -9,12 +9,20 @@ import errno
 import os
 import stat
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from jail.launcher import tree
 from jail.linux import mounts, namespaces
-from jail.protocol.spec import Cover, Step
+from jail.protocol.spec import Cover, CoverKind, Step, StepKind
 
 NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+
+
+class _Spares(NamedTuple):
+    """Detached mounts that can hide a path, whichever kind of file is there by then."""
+
+    for_a_directory: int
+    for_a_file: int
 
 
 @contextlib.contextmanager
@@ -35,15 +43,17 @@ def exposed(root: int, cover: Cover) -> os.stat_result | None:
     try:
         with opened(root, f"{directory}/.") as parent, opened(parent, name) as fd:
             found = os.fstat(fd)
-            if cover.kind == "blank" and stat.S_ISDIR(found.st_mode):  # A virtual environment.
+            if cover.kind == CoverKind.BLANK and stat.S_ISDIR(
+                found.st_mode
+            ):  # A virtual environment.
                 return None
             if not mounts.is_mount_point(name, parent):
                 return found
             # A mount moves with its file, so the host may have renamed another kind to this name.
-            if cover.kind in ("hide", "blank"):
+            if cover.kind.hides:
                 return found if found.st_dev == os.fstat(parent).st_dev else None
             is_writable = not os.statvfs(fd).f_flag & os.ST_RDONLY
-            return found if is_writable and cover.kind != "pin" else None
+            return found if is_writable and cover.kind != CoverKind.PIN else None
     except OSError as error:
         if error.errno in NOTHING_THERE:
             return None
@@ -68,22 +78,22 @@ def remount(covers: Sequence[Cover], init: int, pidfd: int) -> list[str]:
     return done
 
 
-def _prepare(cover: Cover) -> dict[int, int]:
-    """Detached mounts for `cover`: under 0 for a directory, and under 1 for any other file."""
-    if cover.kind not in ("hide", "blank"):
-        return {}
-    for_a_file = "blank" if cover.kind == "blank" else "block"
-    spares = tree.gather([Step("cover", cover.target), Step(for_a_file, cover.target)], None)
-    for spare in spares.values():
+def _prepare(cover: Cover) -> _Spares | None:
+    if not cover.kind.hides:
+        return None
+    for_a_file = StepKind.BLANK if cover.kind == CoverKind.BLANK else StepKind.BLOCK
+    steps = [Step(StepKind.EMPTY_DIRECTORY, cover.target), Step(for_a_file, cover.target)]
+    trees = tree.gather(steps, None)
+    for spare in trees.values():
         mounts.mount_setattr(spare, mounts.RDONLY)
-    return spares
+    return _Spares(trees[0], trees[1])
 
 
-def _mount(cover: Cover, found: os.stat_result, spares: dict[int, int]) -> None:
+def _mount(cover: Cover, found: os.stat_result, spares: _Spares | None) -> None:
     is_directory = stat.S_ISDIR(found.st_mode)
     if spares:
-        tree.mount(cover.target, spares[0 if is_directory else 1])
-    elif cover.kind == "pin" and is_directory:
+        tree.mount(cover.target, spares.for_a_directory if is_directory else spares.for_a_file)
+    elif cover.kind == CoverKind.PIN and is_directory:
         tree.pin_unseen(cover.target)
     else:
-        tree.mount_on_itself(cover.target, read_only=cover.kind != "pin")
+        tree.mount_on_itself(cover.target, read_only=cover.kind != CoverKind.PIN)

@@ -4,16 +4,25 @@ No path here is followed through a link, on the host or in the jail, so nothing 
 planted can redirect a mount. Files and directories are made only in a tmpfs of our own.
 """
 
+import contextlib
 import errno
 import os
+import stat
 from collections.abc import Callable, Sequence
 
 from jail.errors import SetupError
 from jail.linux import mounts, namespaces
 from jail.linux.mounts import NODEV, NOEXEC, NOSUID, RDONLY
-from jail.protocol.spec import Step
+from jail.protocol.spec import Allow, Spec, Step, StepKind, Supplied
 
-_SCRATCH_MODES = {"private": 0o700, "cover": 0o755, "blank": 0o444, "block": 0}
+# The steps whose mounts come from the jail's scratch tmpfs, with the mode of each.
+_SCRATCH_MODES = {
+    StepKind.PRIVATE: stat.S_IFDIR | 0o700,
+    StepKind.EMPTY_DIRECTORY: stat.S_IFDIR | 0o755,
+    StepKind.BLANK: stat.S_IFREG | 0o444,
+    StepKind.BLOCK: stat.S_IFREG,
+}
+_UNLESS_ALLOWED = {Allow.WRITE: RDONLY, Allow.EXECUTE: NOEXEC, Allow.DEVICES: NODEV}
 _STANDARD_DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "pts")
 _PINS = "/dev/.pins"  # No command can enter it.
 _ATTEMPTS = 100
@@ -32,12 +41,15 @@ def _open(path: str) -> int:
         raise
 
 
-def _attributes(flags: str) -> int:
-    wanted = (("w", RDONLY), ("x", NOEXEC), ("d", NODEV))
-    return NOSUID | sum(attribute for flag, attribute in wanted if flag not in flags)
+def _attributes(flags: Allow) -> int:
+    attributes = NOSUID
+    for flag, attribute in _UNLESS_ALLOWED.items():
+        if flag not in flags:
+            attributes |= attribute
+    return attributes
 
 
-def _copy(fd: int, flags: str, path: str) -> int:
+def _copy(fd: int, flags: Allow, path: str) -> int:
     try:
         tree = mounts.open_tree(fd)
     except FileNotFoundError:
@@ -47,10 +59,27 @@ def _copy(fd: int, flags: str, path: str) -> int:
     return tree
 
 
-def overlay(workspace: str) -> None:
-    """Lay the stage, which is the current directory, over the workspace. Call before `gather`."""
-    lower = _open(workspace)
-    layers = {"lowerdir": f"/proc/self/fd/{lower}", "upperdir": "upper", "workdir": "work"}
+def enter_upper_directory(spec: Spec, supplied: Supplied) -> None:
+    """Call before taking the identity of --user, who cannot reach it by its path."""
+    if spec.overlay is None:
+        return
+    if supplied.upper_directory is None:
+        raise SetupError("cannot stage: no directory was supplied to take the changes")
+    os.chdir(supplied.upper_directory)
+
+
+def _lay_overlay(step: Step) -> None:
+    merged, target = _merge(step.layers), _open(step.target)
+    mounts.move_mount(merged, target)
+    os.close(merged)
+    os.close(target)
+
+
+def _merge(lower_directories: Sequence[str]) -> int:
+    """A detached overlay, whose changes go to the directory of `enter_upper_directory`."""
+    lowers = [_open(directory) for directory in lower_directories]
+    by_descriptor = ":".join(f"/proc/self/fd/{fd}" for fd in lowers)
+    layers = {"lowerdir": by_descriptor, "upperdir": "upper", "workdir": "work"}
     try:
         # Without `volatile`, closing the jail would sync the whole filesystem.
         merged = mounts.fsmount("overlay", userxattr=None, volatile=None, **layers)
@@ -66,17 +95,20 @@ def overlay(workspace: str) -> None:
         raise SetupError(
             "cannot stage: the state directory's filesystem has no user xattrs"
         ) from None
-    mounts.move_mount(merged, lower)
-    os.close(merged)
-    os.close(lower)
+    for fd in lowers:
+        os.close(fd)
+    return merged
 
 
 def gather(steps: Sequence[Step], tmp_size: int | None) -> dict[int, int]:
     """Detached mounts by step number. Call in a throwaway copy of the host's mount namespace."""
+    for step in steps:
+        if step.kind == StepKind.OVERLAY:
+            _lay_overlay(step)
     trees = {
         number: _copy(_open(step.source), step.flags, step.source)
         for number, step in enumerate(steps)
-        if step.kind == "bind"
+        if step.kind == StepKind.BIND
     }
     # One tmpfs behind /tmp, /dev/shm and home, so that one size bounds them together.
     inodes = max(4096, (tmp_size or 0) // 2048) + len(steps)
@@ -86,9 +118,12 @@ def gather(steps: Sequence[Step], tmp_size: int | None) -> dict[int, int]:
     mounts.move_mount(scratch, anywhere)  # Older kernels cannot copy from a detached mount.
     for number, step in enumerate(steps):
         if (mode := _SCRATCH_MODES.get(step.kind)) is not None:
-            make = os.mkdir if step.kind in ("private", "cover") else os.mknod
-            make(str(number), mode, dir_fd=scratch)
-            flags = "w" if step.kind == "cover" else step.flags  # Sealed once it is filled.
+            if stat.S_ISDIR(mode):
+                os.mkdir(str(number), stat.S_IMODE(mode), dir_fd=scratch)
+            else:
+                os.mknod(str(number), mode, dir_fd=scratch)
+            # `attach` makes an empty directory read-only, after the mount points inside it.
+            flags = Allow.WRITE if step.kind == StepKind.EMPTY_DIRECTORY else step.flags
             trees[number] = _copy(mounts.open_path(str(number), scratch), flags, step.target)
     os.close(scratch)
     os.close(anywhere)
@@ -108,17 +143,18 @@ def restrict_base(any_program: bool) -> None:
         _restrict(path, RDONLY | NOEXEC)
 
 
-def attach(steps: Sequence[Step], trees: dict[int, int]) -> None:
+def attach(steps: Sequence[Step], trees: dict[int, int], supplied: Supplied) -> None:
     """Call in the jail's mount namespace."""
     for number, step in enumerate(steps):
         if number in trees:
             mount(step.target, trees[number])
-        elif step.kind in ("protect", "pin"):
-            mount_on_itself(step.target, read_only=step.kind == "protect")
-        else:
-            _make(step)
+        elif step.kind in (StepKind.PROTECT, StepKind.PIN):
+            mount_on_itself(step.target, read_only=step.kind == StepKind.PROTECT)
+        elif step.kind != StepKind.OVERLAY:  # `gather` has laid that.
+            with contextlib.suppress(FileExistsError):  # Bubblewrap made it, as with /dev/shm.
+                _make(step, supplied)
     for number, tree in trees.items():
-        if steps[number].kind == "cover":
+        if steps[number].kind == StepKind.EMPTY_DIRECTORY:
             mounts.mount_setattr(tree, RDONLY, recursive=False)
         os.close(tree)
 
@@ -172,18 +208,21 @@ def pin_unseen(directory: str) -> None:
     _on_the_latest(directory, work)
 
 
-def _make(step: Step) -> None:
-    try:
-        if step.kind == "dir":
-            os.mkdir(step.target, 0o755)
-        elif step.kind == "link":
-            os.symlink(step.source, step.target)
-        else:
-            fd = os.open(step.target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
-            os.write(fd, os.fsencode(step.source))
-            os.close(fd)
-    except FileExistsError:  # Bubblewrap made it: /dev/shm, or a parent of /nix/store.
-        return
+def _make(step: Step, supplied: Supplied) -> None:
+    if step.kind == StepKind.DIRECTORY:
+        os.mkdir(step.target, 0o755)
+    elif step.kind == StepKind.LINK:
+        os.symlink(step.source, step.target)
+    elif step.kind == StepKind.TRUST_BUNDLE:
+        _write(step.target, step.source + supplied.authority)
+    else:
+        _write(step.target, step.source)
+
+
+def _write(path: str, content: str) -> None:
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+    os.write(fd, os.fsencode(content))
+    os.close(fd)
 
 
 def seal() -> None:

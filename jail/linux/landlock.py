@@ -5,6 +5,7 @@ import stat
 import struct
 from collections.abc import Iterable
 
+from jail.linux.landlock_rights import PathRule, Right
 from jail.linux.libc import syscall
 from jail.linux.mounts import open_path
 
@@ -19,12 +20,12 @@ _SCOPE_ABSTRACT_SOCKETS_AND_SIGNALS = 3
 SCOPES_ABI, SOCKETS_ABI = 6, 9
 
 _RIGHTS = {
-    "l": _READ_DIR,
-    "r": _READ_FILE | _READ_DIR,
-    "w": (_FIRST_ABI | _REFER | _TRUNCATE) & ~(_EXECUTE | _MAKE_CHAR | _MAKE_BLOCK),
-    "x": _EXECUTE,
-    "d": _READ_FILE | _READ_DIR | _WRITE_FILE | _TRUNCATE | _IOCTL_DEV,
-    "s": _RESOLVE_UNIX,
+    Right.LIST: _READ_DIR,
+    Right.READ: _READ_FILE | _READ_DIR,
+    Right.WRITE: (_FIRST_ABI | _REFER | _TRUNCATE) & ~(_EXECUTE | _MAKE_CHAR | _MAKE_BLOCK),
+    Right.EXECUTE: _EXECUTE,
+    Right.DEVICE: _READ_FILE | _READ_DIR | _WRITE_FILE | _TRUNCATE | _IOCTL_DEV,
+    Right.CONNECT: _RESOLVE_UNIX,
 }
 
 
@@ -41,16 +42,16 @@ def handled(version: int) -> int:
     return _FIRST_ABI | sum(right for since, right in _ADDED_IN.items() if version >= since)
 
 
-def restrict_self(version: int, rules: Iterable[tuple[str, str]]) -> None:
-    """Keep only these rights beneath these paths: list, read, write, execute, device, socket."""
+def restrict_self(version: int, rules: Iterable[PathRule]) -> None:
+    """Keep only these rights beneath these paths."""
     known = handled(version)
     scopes = _SCOPE_ABSTRACT_SOCKETS_AND_SIGNALS if version >= SCOPES_ABI else 0
     attr = struct.pack("QQQ", known, 0, scopes)
     ruleset = syscall("landlock_create_ruleset", attr, len(attr), 0)
-    for path, letters in rules:
+    for path, groups in rules:
         rights = 0
-        for letter in letters:
-            rights |= _RIGHTS[letter] & known
+        for group in groups:
+            rights |= _RIGHTS[group] & known
         fd = open_path(path)
         if not stat.S_ISDIR(os.fstat(fd).st_mode):
             rights &= _FILE_RIGHTS

@@ -70,7 +70,8 @@ class Proxy:
         self._pid, self._sockets = os.getpid(), list[socket.socket]()
         self._tasks: set[asyncio.Task[None]] = set()
         self._room = asyncio.Semaphore(MAX_CONNECTIONS)
-        self.bundle, answer_as, trust = bundle, None, None
+        self.authority = ""  # The certificate that the jail must trust, if the proxy signs any.
+        answer_as, trust = None, None
         secrets = [credentials.load(credential) for credential in profile.credentials]
         if secrets:
             try:
@@ -80,7 +81,7 @@ class Proxy:
                     "credentials need the extra: install agent-jail[credentials]"
                 ) from None
             authority, trust = Authority(), ssl.create_default_context(cadata=bundle or None)
-            self.bundle, answer_as = bundle + authority.certificate, authority.context_for
+            self.authority, answer_as = authority.certificate, authority.context_for
         rules = Rules(profile.reachable, profile.deny_hosts)
         upstreams = None if direct or own_port is None else Upstreams()
         gatekeeper = Gatekeeper(rules, upstreams, ask, inside, own_port, record)

@@ -10,7 +10,6 @@ from jail.errors import SetupError
 from jail.linux import inotify
 from jail.plan.plan import Plan
 from jail.plan.rules import Rule
-from jail.policy.patterns import is_pattern
 from jail.text import printable
 
 if TYPE_CHECKING:
@@ -29,11 +28,9 @@ class Arrivals:
     @classmethod
     def of(cls, plan: Plan) -> "Arrivals | None":
         """None if the plan has no pattern to watch for. Raises SetupError."""
-        if not any(map(is_pattern, plan.profile.hide + plan.profile.protect)):
+        if plan.searched is None:
             return None
-        from jail.plan import matches  # Only a profile with patterns pays for these modules.
-
-        search, planned = matches.searched(plan.host)
+        search, planned = plan.searched
         return cls(search, planned) if any(search.starts()) else None
 
     def __init__(self, search: "Search", planned: frozenset[str]) -> None:

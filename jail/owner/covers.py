@@ -16,10 +16,10 @@ from jail.owner.audit import Trail
 from jail.owner.executed_files import ExecutedFiles
 from jail.plan import covers as planned
 from jail.plan.plan import Plan
-from jail.plan.rules import Rank, Rule, ancestors
+from jail.plan.rules import Access, Rank, Rule, ancestors
 from jail.policy.options import Request
 from jail.protocol import wire
-from jail.protocol.spec import Cover
+from jail.protocol.spec import Cover, CoverKind
 
 _MOST_COVERS, _MOST_WARNINGS = 20_000, 10
 _BETWEEN_PLANS = 0.2  # A host that saves in a loop must not keep us planning.
@@ -53,7 +53,7 @@ class Covers:
             return
         self._keeper, far = wire.pair()
         with far:
-            hand_over([tuple(cover) for cover in self.by_target.values()], far.fileno())
+            hand_over([cover.packed() for cover in self.by_target.values()], far.fileno())
         self._thread = threading.Thread(target=self._listen, name="jail-covers", daemon=True)
         self._thread.start()
 
@@ -130,8 +130,8 @@ class Covers:
         for cover in covers:
             self._trail.write("cover", "medium", "restored", cover.source)
             rule = self._plan.rules.get(cover.target)
-            if rule is None and cover.kind != "pin":
-                state = "hidden" if cover.kind in ("hide", "blank") else "read-only"
+            if rule is None and cover.kind != CoverKind.PIN:
+                state = "hidden" if cover.kind.hides else "read-only"
                 self._warn(f"{cover.source} appeared while the jail was open, and is {state} now")
             elif rule and rule.code:  # A command may have written the new one.
                 self._warn(f"{cover.source} was replaced, so only a new jail can run it")
@@ -155,7 +155,7 @@ class Covers:
         except JailError:  # The next jail will report it. This one keeps the covers that it has.
             return []
         return [
-            Rule(cover.source, cover.kind, "", Rank.SAFEGUARD)
+            Rule(cover.source, Access(cover.kind), "", Rank.SAFEGUARD)
             for cover in planned.of(now).values()
             if cover.target not in self.by_target
         ]
@@ -172,7 +172,7 @@ class Covers:
             raise SetupError(f"more than {_MOST_COVERS} paths are hidden or protected")
         if new:
             with contextlib.suppress(ConnectionError):  # The jail has ended.
-                wire.send(keeper, [tuple(cover) for cover in new.values()])
+                wire.send(keeper, [cover.packed() for cover in new.values()])
 
     def _fail(self, reason: str) -> None:
         """The fork server ends a jail whose owner hangs up."""
@@ -196,7 +196,7 @@ class Covers:
 
 
 def _strength(cover: Cover) -> int:
-    return ("pin", "protect", "blank", "hide").index(cover.kind)
+    return list(CoverKind).index(cover.kind)
 
 
 def _depth(cover: Cover) -> int:

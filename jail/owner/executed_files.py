@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from jail.plan.plan import Plan
 from jail.plan.rules import Rank
-from jail.protocol.spec import Cover
+from jail.protocol.spec import Cover, CoverKind
 
 _GIT_CONFIGS = ("config", "config.worktree")
 _MOST_BYTES = 1 << 20
@@ -21,7 +21,7 @@ class ExecutedFiles:
         self._paths = {
             cover.source
             for cover in covers
-            if cover.kind == "protect"
+            if cover.kind == CoverKind.PROTECT
             and (rule := plan.rules.get(cover.target))
             and rule.rank == Rank.SAFEGUARD
         }

@@ -8,11 +8,9 @@ from collections.abc import Callable
 
 from jail.network.proxy import Proxy
 from jail.owner.audit import Trail
-from jail.plan import network
 from jail.plan.plan import Plan
 from jail.policy.hosts import Destination
 from jail.policy.options import Hooks
-from jail.protocol.spec import Spec
 from jail.result import Denial
 
 
@@ -32,14 +30,6 @@ class Egress:
             refuse=self._refuse,
             record=self._record,
         )
-
-    def trusting(self, spec: Spec) -> Spec:
-        """`spec`, with this jail's own authority among those that it trusts."""
-        steps = (
-            s._replace(source=self.proxy.bundle) if s.target == network.BUNDLE else s
-            for s in spec.steps
-        )
-        return spec._replace(steps=tuple(steps))
 
     def _refuse(self, denial: Denial) -> None:
         self._refusals.append((next(self._count), denial))

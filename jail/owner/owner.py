@@ -13,11 +13,10 @@ from jail.owner import forkserver, planner
 from jail.owner.audit import Trail
 from jail.owner.covers import Covers
 from jail.owner.workspace_watch import Tripwires
-from jail.plan import covers
 from jail.plan.plan import Plan
 from jail.policy.options import Request
 from jail.protocol import wire
-from jail.protocol.spec import Spec
+from jail.protocol.spec import Spec, Supplied
 from jail.protocol.wire import readable as readable
 from jail.text import printable
 
@@ -129,15 +128,14 @@ class Session:
         self.trail = Trail(self.request, self.plan, self.id)
         self._covers = Covers(self.request, self.plan, self.trail)
         parts.callback(self._covers.close)
-        spec = self._add_proxy(self._add_stage(self.plan.spec, parts), parts)
-        spec = spec._replace(steps=covers.in_place(self.plan, spec.steps, self._covers.by_target))
+        spec, supplied = self.plan.spec, Supplied(self._add_stage(parts), self._add_proxy(parts))
         labels = {"JAIL_ID": self.id, "JAIL_PROFILE": self.plan.profile.name}
         owner = os.pidfd_open(os.getpid())
         try:
             (kind, details), self._control, fds = _ask_server(
                 "launch",
                 spec,
-                labels | {"JAIL_WORKSPACE": self.plan.workspace},
+                (labels | {"JAIL_WORKSPACE": self.plan.workspace}, tuple(supplied)),
                 owner,
                 *filter(None, [self.request.hooks.observations]),
             )
@@ -159,21 +157,23 @@ class Session:
                 self.egress.proxy.start(fds[1:])
         return kind, details
 
-    def _add_stage(self, spec: Spec, parts: contextlib.ExitStack) -> Spec:
+    def _add_stage(self, parts: contextlib.ExitStack) -> str | None:
+        """Returns the stage's directory."""
         self.staging = None
-        if spec.overlay is None:
-            return spec
+        if not self.plan.is_staged:
+            return None
         from jail.api.stages import Staging
 
         recorder = None if self.request.hooks.verifying else self.trail.recorder
         self.staging = Staging(self.plan, self.id, recorder)
         parts.callback(self.staging.finish)
-        return spec._replace(overlay=(spec.overlay[0], self.staging.stored.directory))
+        return self.staging.stored.directory
 
-    def _add_proxy(self, spec: Spec, parts: contextlib.ExitStack) -> Spec:
+    def _add_proxy(self, parts: contextlib.ExitStack) -> str:
+        """Returns the certificate of the proxy's authority, if it has one."""
         self.egress = None
         if not self.plan.profile.has_network:
-            return spec
+            return ""
         from jail.owner.network import Egress
 
         session = weakref.proxy(self)  # The proxy's thread must not keep a dropped jail open.
@@ -181,7 +181,7 @@ class Session:
             self.plan, self.request.hooks, self.trail, lambda *r: session.obtain(*r)
         )
         parts.callback(self.egress.proxy.close)
-        return self.egress.trusting(spec)
+        return self.egress.proxy.authority
 
     @property
     def closed(self) -> bool:

@@ -10,6 +10,7 @@ from jail.plan import own_code, programs, secrets, untrusted
 from jail.plan.hard_links import HardLinks
 from jail.plan.host import Host
 from jail.plan.plan import Plan, plan
+from jail.plan.rules import Access
 from jail.policy.options import Hooks, Request
 from jail.text import printable
 
@@ -34,7 +35,9 @@ def _planned(request: Request, afresh: bool) -> _Planned:
     made = plan(request, Host())
     by_origin = {rule.origin: rule for rule in made.rules.values() if rule.origin}
     made = made._replace(warnings=(*made.warnings, *own_code.warnings(made, by_origin)))
-    writable = untrusted.outermost(p for p, rule in by_origin.items() if rule.access == "write")
+    writable = untrusted.outermost(
+        p for p, rule in by_origin.items() if rule.access == Access.WRITE
+    )
     _plans[request] = known = _Planned(made, writable, HardLinks(made, by_origin))
     return known
 

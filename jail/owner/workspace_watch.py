@@ -15,7 +15,7 @@ from jail.plan import git_state
 from jail.plan.git_index import Index
 from jail.plan.host import Host
 from jail.plan.plan import Plan
-from jail.plan.rules import decide, within
+from jail.plan.rules import Access, decide, within
 from jail.plan.snapshot import Snapshot
 from jail.policy import executed
 
@@ -71,11 +71,11 @@ class Tripwires:
 
     def _is_writable(self, path: str) -> bool:
         if within(path, self._plan.workspace) and self._plan.profile.workspace_mode != "none":
-            if self._plan.spec.overlay:
+            if self._plan.is_staged:
                 return False
             path = self._plan.spec.cwd + path.removeprefix(self._plan.workspace)
         rule = decide(self._plan.rules, path)
-        return rule is not None and rule.access == "write"
+        return rule is not None and rule.access == Access.WRITE
 
     def check(self, *, thorough: bool) -> list[str]:
         """The paths that are new or changed since the last check."""

@@ -3,9 +3,10 @@
 import os
 from collections.abc import Iterator
 
+from jail.plan import layout
 from jail.plan.plan import Plan
-from jail.plan.rules import Rank, Rule, ancestors, decide, enclosing, within
-from jail.protocol.spec import Cover, Step
+from jail.plan.rules import Access, Rank, Rule, ancestors, decide, enclosing, within
+from jail.protocol.spec import Cover, CoverKind
 
 
 def of(plan: Plan) -> dict[str, Cover]:
@@ -13,7 +14,7 @@ def of(plan: Plan) -> dict[str, Cover]:
     covers = [cover for rule in plan.rules.values() if (cover := _existing(plan, rule))]
     # Not what jail protects unasked, or `git init` could not write the config that it has made.
     named = {os.path.normpath(os.path.join(plan.workspace, path)) for path in plan.profile.protect}
-    protected = [Rule(path, "protect", "", Rank.READ) for path in named & {*plan.unprotected}]
+    protected = [Rule(path, Access.PROTECT, "", Rank.READ) for path in named & {*plan.unprotected}]
     covers += (cover for rule in (*protected, *plan.absent) for cover in _arriving(plan, rule))
     return {cover.target: cover for cover in covers}
 
@@ -23,30 +24,16 @@ def added(plan: Plan, rule: Rule) -> list[Cover]:
     covers = list(_arriving(plan, rule))
     for directory in [above for cover in covers for above in ancestors(cover.target)]:
         outer = decide(plan.rules, directory)
-        if outer and outer.access == "write" and outer.path != directory:
-            covers.append(_cover(plan, directory, "pin", outer))
+        if outer and outer.access == Access.WRITE and outer.path != directory:
+            covers.append(_cover(plan, directory, CoverKind.PIN, outer))
     return covers
 
 
-def in_place(plan: Plan, steps: tuple[Step, ...], covers: dict[str, Cover]) -> tuple[Step, ...]:
-    """`steps`, with each protected or pinned path mounted on itself instead of from the host."""
-    kinds = {target: c.kind for target, c in covers.items() if c.kind in ("protect", "pin")}
-    for rule in plan.rules.values():
-        if rule.code:  # An allowed program, which the grant around it would make noexec.
-            kinds.pop(rule.path, None)
-    return tuple(
-        Step(kinds[step.target], step.target)
-        if step.kind == "bind" and step.target in kinds
-        else step
-        for step in steps
-    )
-
-
 def _is_staged(plan: Plan, target: str) -> bool:
-    return plan.spec.overlay is not None and within(target, plan.spec.cwd)
+    return plan.is_staged and within(target, plan.spec.cwd)
 
 
-def _cover(plan: Plan, target: str, kind: str, outer: Rule) -> Cover:
+def _cover(plan: Plan, target: str, kind: CoverKind, outer: Rule) -> Cover:
     grant = outer
     while (above := enclosing(plan.rules, grant.path)) and above.from_host:
         grant = above
@@ -54,18 +41,10 @@ def _cover(plan: Plan, target: str, kind: str, outer: Rule) -> Cover:
 
 
 def _existing(plan: Plan, rule: Rule) -> Cover | None:
-    outer = enclosing(plan.rules, rule.path)
-    if outer is None or not outer.from_host:
-        return None
     if _is_staged(plan, rule.path):  # It is mounted on the overlay, where the host cannot rename.
         return None
-    if not rule.visible:
-        return _cover(plan, rule.path, rule.access, outer)
-    if outer.access != "write" or rule.origin != outer.host_path(rule.path):
-        return None
-    if rule.access == "read":
-        return _cover(plan, rule.path, "protect", outer)
-    return _cover(plan, rule.path, "pin", outer) if rule.pinned else None
+    kind, outer = layout.cover_kind(rule, plan.rules), enclosing(plan.rules, rule.path)
+    return _cover(plan, rule.path, kind, outer) if kind and outer else None
 
 
 def _arriving(plan: Plan, rule: Rule) -> Iterator[Cover]:
@@ -75,5 +54,5 @@ def _arriving(plan: Plan, rule: Rule) -> Iterator[Cover]:
     for target in targets:
         outer = decide(plan.rules, target)
         granted = outer and outer.from_host and outer.host_path(target) == rule.path
-        if outer and granted and (outer.access == "write" or not rule.visible):
-            yield _cover(plan, target, rule.access, outer)
+        if outer and granted and (outer.access == Access.WRITE or not rule.visible):
+            yield _cover(plan, target, CoverKind(rule.access), outer)

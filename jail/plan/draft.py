@@ -1,10 +1,14 @@
 """The rules of a plan while they are being collected."""
 
 import os
+from typing import TYPE_CHECKING
 
 from jail.plan import untrusted
 from jail.plan.host import Account, Host, Resolved
-from jail.plan.rules import Rank, Rule, ancestors, within
+from jail.plan.rules import Access, Code, Rank, Rule, ancestors, within
+
+if TYPE_CHECKING:
+    from jail.plan.search import Searched
 
 
 class Draft:
@@ -23,6 +27,7 @@ class Draft:
         self.unprotected: list[str] = []  # To be protected, but not there to mount on.
         self.absent: list[Rule] = []  # To be hidden, should they appear while the jail is open.
         self.executed: list[str] = []
+        self.searched: Searched | None = None
         self.tainted = [workspace]  # This jail's workspace, and the trees that it can write.
         self._record = untrusted.Record(host)
         self._explained: set[str] = set()
@@ -65,7 +70,9 @@ class Draft:
             self.warnings.append(f"{name} is not used: {untrusted.reason(tree)}")
         return False
 
-    def grant(self, found: Resolved, access: str, why: str, rank: Rank, code: str = "") -> None:
+    def grant(
+        self, found: Resolved, access: Access, why: str, rank: Rank, code: Code = Code.NONE
+    ) -> None:
         """Add a rule, and the links that let the jail reach it under the name it was given."""
         self.rules.append(Rule(found.path, access, why, rank, found.is_dir, found.path, code))
         self.links.update(found.links)
@@ -76,7 +83,7 @@ class Draft:
         usable = (found.is_dir or found.is_file) and not within(self.host.home, found.path)
         usable = usable and self.accepts(found, path)
         if usable and all(map(self._may_enter, ancestors(found.path))):
-            self.grant(found, "read", why, Rank.SYSTEM)
+            self.grant(found, Access.READ, why, Rank.SYSTEM)
 
     def _may_enter(self, directory: str) -> bool:
         """Under --user, root's own toolchains are often out of that user's reach."""
@@ -86,17 +93,17 @@ class Draft:
         shift = 6 if found.st_uid == user.uid else 3 if found.st_gid in user.groups else 0
         return bool(found.st_mode >> shift & 1)
 
-    def restrict(self, path: str, access: str, why: str, rank: Rank) -> bool:
+    def restrict(self, path: str, access: Access, why: str, rank: Rank) -> bool:
         """Hide, protect or pin `path` under each of its names. False if nothing is there."""
         found = self.host.resolve(path)
-        self.rules += (Rule(link, "pin", why, rank, False, link) for link, _ in found.links)
+        self.rules += (Rule(link, Access.PIN, why, rank, False, link) for link, _ in found.links)
         if self.planted_link(found) and self._is_system(found.path):
             return True  # Or a planted `.env` could blank the C library.
         if found.mode and found.path != "/":
             self.rules.append(Rule(found.path, access, why, rank, found.is_dir, found.path))
-        elif access == "protect":
+        elif access == Access.PROTECT:
             self.unprotected.append(found.path)
-        elif access in ("hide", "blank") and not found.mode:
+        elif access in (Access.HIDE, Access.BLANK) and not found.mode:
             self.absent.append(Rule(found.path, access, why, rank, False, found.path))
         return bool(found.mode or found.links)
 
@@ -107,5 +114,7 @@ class Draft:
     def hide_barred(self) -> None:
         """Call last. After `chmod 0`, what should be hidden or protected would pass for absent."""
         for path in sorted(filter(self.is_workspace_or_writable, self.host.barred)):
-            self.restrict(path, "hide", "its permissions keep jail from checking it", Rank.HIDE)
+            self.restrict(
+                path, Access.HIDE, "its permissions keep jail from checking it", Rank.HIDE
+            )
             self.warnings.append(f"{path} is hidden, as its permissions keep jail from checking it")

@@ -9,7 +9,8 @@ from jail.plan import elf, programs
 from jail.plan.draft import Draft
 from jail.plan.host import Host, walk
 from jail.plan.plan import Plan
-from jail.plan.rules import Rank, Rule, decide, within
+from jail.plan.rules import Access, Code, Rank, Rule, decide, within
+from jail.protocol.spec import StepKind
 
 
 class Verdict(NamedTuple):
@@ -22,8 +23,9 @@ class Verdict(NamedTuple):
 def locate(plan: Plan, given: str) -> tuple[str, int]:
     """Follow a path as a command in the jail would. Returns where it ends and the mode there."""
     host = Host()  # The plan's own would answer from memory, and grow with each question.
-    links = {step.target: step.source for step in plan.spec.steps if step.kind == "link"}
-    files = {step.target for step in plan.spec.steps if step.kind == "file"}
+    links = {step.target: step.source for step in plan.spec.steps if step.kind == StepKind.LINK}
+    made_files = (StepKind.FILE, StepKind.TRUST_BUNDLE)
+    files = {step.target for step in plan.spec.steps if step.kind in made_files}
     words = plan.spec.bwrap
     links |= {words[i + 2]: words[i + 1] for i, word in enumerate(words) if word == "--symlink"}
 
@@ -49,13 +51,15 @@ def file_access(plan: Plan, action: str, given: str) -> Verdict:
     path, _ = locate(plan, given)
     rule = decide(plan.rules, path)
     grant = f"grant it with --{action} {shlex.quote(path)}"
-    if any(step.target == path and step.kind == "file" and step.source for step in plan.spec.steps):
+    if any(step.target == path and step.is_generated_file for step in plan.spec.steps):
         return Verdict(action == "read", path, "a read-only stand-in that jail generates")
-    if rule is None or (rule.access == "private" and os.path.lexists(path) and path != rule.path):
+    if rule is None or (
+        rule.access == Access.PRIVATE and os.path.lexists(path) and path != rule.path
+    ):
         return Verdict(False, path, "nothing grants it, so the jail does not have it", grant)
     if not rule.visible:
         return Verdict(False, path, f"hidden: {rule.why}", _lift(rule, path, grant))
-    if action == "write" and rule.access == "read":
+    if action == "write" and rule.access == Access.READ:
         return Verdict(False, path, f"read-only: {rule.why}", _lift(rule, path, grant))
     return Verdict(True, path, rule.why)
 
@@ -98,7 +102,9 @@ def unlisted(plan: Plan, name: str, path: str) -> Verdict:
 def _runs(plan: Plan, name: str, path: str, depth: int = 0) -> Verdict:
     rule = decide(plan.rules, path)
     assert rule is not None, "a regular file is found only below a rule"
-    if plan.profile.allow_exec is not None and (rule.code != "run" or rule.why == programs.LOADER):
+    if plan.profile.allow_exec is not None and (
+        rule.code != Code.RUN or rule.why == programs.LOADER
+    ):
         return unlisted(plan, name, path)
     if not os.access(rule.host_path(path), os.X_OK):
         return Verdict(False, path, "not executable", "set its mode with chmod +x")

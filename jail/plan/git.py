@@ -11,7 +11,7 @@ from jail.plan.git_index import Index
 from jail.plan.git_protection import Protection
 from jail.plan.git_repositories import Repository, Search, git_dir_of, pointer
 from jail.plan.host import Account, Resolved
-from jail.plan.rules import Rank, ancestors, within
+from jail.plan.rules import Access, Rank, ancestors, within
 
 
 class Found(NamedTuple):
@@ -29,7 +29,7 @@ def add(draft: Draft, mode: str, account: Account) -> Found:
     reader = Reader(draft)
     if mode != "none":
         _grant_linked(draft, reader, mode, account)
-    writable = (rule.path for rule in draft.rules if rule.access == "write" and rule.is_dir)
+    writable = (rule.path for rule in draft.rules if rule.access == Access.WRITE and rule.is_dir)
     trees = list(dict.fromkeys(writable))
     if not trees:
         return Found(reader, [], {}, [], [], can_write=False)
@@ -84,9 +84,9 @@ def _grant_linked(draft: Draft, reader: Reader, mode: str, account: Account) -> 
     named = git_dir_of(draft, draft.workspace)
     if named is None or draft.host.resolve(dot_git).is_dir:
         return
-    access = "write" if mode == "write" else "read"
+    access = Access.WRITE if mode == "write" else Access.READ
     is_granted = any(
-        rule.access in ("write", access)
+        rule.access in (Access.WRITE, access)
         and rule.rank > Rank.SYSTEM
         and within(named.path, rule.path)
         for rule in draft.rules
@@ -107,7 +107,7 @@ def _grant_linked(draft: Draft, reader: Reader, mode: str, account: Account) -> 
     else:
         git_state.remember_pointer(draft.host, dot_git, named.path)
         draft.grant(common, access, "the repository of this worktree", Rank.SYSTEM)
-        if access == "write":
+        if access == Access.WRITE:
             draft.tainted.append(common.path)
 
 

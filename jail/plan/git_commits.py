@@ -14,7 +14,7 @@ from jail.plan.git import Found
 from jail.plan.git_config import Reader, Setting
 from jail.plan.git_hidden import Hidden
 from jail.plan.git_scopes import Reach
-from jail.plan.rules import within
+from jail.plan.rules import Access, within
 
 # `*` stands for any subsection. None of these runs a program or holds a secret.
 _PLAIN = """
@@ -91,7 +91,9 @@ def add(draft: Draft, found: Found, reach: Reach, hidden: Iterable[Hidden]) -> C
     passing.add_files()
     passing.add_hooks()
     passing.require_filters()
-    passing.keep_indexed([each for each in hidden if each.entries and each.rule.access == "blank"])
+    passing.keep_indexed(
+        [each for each in hidden if each.entries and each.rule.access == Access.BLANK]
+    )
     signing = git_signing.decide(draft, found.reader, reach, scopes)
     draft.files["/etc/gitconfig"] = _text([*passing.passed, *signing.settings])
     if git_config.system_file(found.reader.program) != "/etc/gitconfig":

@@ -10,8 +10,8 @@ from jail.plan.draft import Draft
 from jail.plan.git import Found
 from jail.plan.git_index import Entry
 from jail.plan.git_repositories import Repository
-from jail.plan.rules import Rule, Rules, ancestors, decide, enclosing, within
-from jail.protocol.spec import Step
+from jail.plan.rules import Access, Rule, Rules, ancestors, decide, enclosing, within
+from jail.protocol.spec import Allow, Step, StepKind
 
 _MAX_COPY = 1 << 16
 
@@ -43,7 +43,7 @@ def find(draft: Draft, found: Found, rules: Rules) -> Iterator[Hidden]:
         for name, all_entries in index.at_or_below(names.keys() - {""}).items():
             entries = tuple(entry for entry in all_entries if not entry.is_skipped)
             each = Hidden(repository, names[name], name, entries, None)
-            if entries and each.rule.access == "blank":
+            if entries and each.rule.access == Access.BLANK:
                 each = each._replace(copy=_copy(draft, each))
             yield each
 
@@ -70,8 +70,8 @@ def adjusted(steps: tuple[Step, ...], hidden: tuple[Hidden, ...], rules: Rules) 
 
 
 def _copy_step(hidden: Hidden) -> Step:
-    flags = "x" if hidden.entries[0].mode & stat.S_IXUSR else ""
-    return Step("blank", hidden.rule.path, hidden.copy or "", flags)
+    flags = Allow.EXECUTE if hidden.entries[0].mode & stat.S_IXUSR else Allow.NOTHING
+    return Step(StepKind.BLANK, hidden.rule.path, hidden.copy or "", flags)
 
 
 def _obstacle(hidden: Hidden, rules: Rules) -> Iterator[Step]:
@@ -82,8 +82,8 @@ def _obstacle(hidden: Hidden, rules: Rules) -> Iterator[Step]:
         is_file = stat.S_ISREG(entry.mode) and path != top
         if is_file and _can_be_made(path) and decide(rules, path) is hidden.rule:
             between = [directory for directory in ancestors(path) if len(directory) > len(top)]
-            yield from (Step("dir", directory) for directory in reversed(between))
-            yield from (Step("file", path), Step("block", path))
+            yield from (Step(StepKind.DIRECTORY, directory) for directory in reversed(between))
+            yield from (Step(StepKind.FILE, path), Step(StepKind.BLOCK, path))
             return
 
 

@@ -7,7 +7,7 @@ from jail.plan import git_config, git_scripts, git_settings
 from jail.plan.draft import Draft
 from jail.plan.git_config import Reader, Setting
 from jail.plan.git_repositories import PROTECTED, Repository
-from jail.plan.rules import Rank, within
+from jail.plan.rules import Access, Rank, within
 
 WHY = "the host's git runs what it says"
 _HOOKS = """
@@ -54,7 +54,7 @@ class Protection:
             if found.path in staged:
                 return
         if any(map(self._is_writable, names)):
-            draft.restrict(path, "protect", why, Rank.SAFEGUARD)
+            draft.restrict(path, Access.PROTECT, why, Rank.SAFEGUARD)
 
     def add_outer(self, files: list[str], repositories: list[Repository]) -> None:
         """The system and global settings, which apply in every repository."""
@@ -90,7 +90,7 @@ class Protection:
             dot_git = os.path.join(os.path.dirname(dot_git), named)
         is_staged = self._is_staged and within(dot_git, draft.workspace)
         if not is_staged:  # This pins each link on the way, too.
-            draft.restrict(dot_git, "pin", WHY, Rank.SAFEGUARD)
+            draft.restrict(dot_git, Access.PIN, WHY, Rank.SAFEGUARD)
 
     def _add_settings(self, settings: Iterable[Setting], repository: Repository) -> None:
         for setting in settings:

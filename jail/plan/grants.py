@@ -9,7 +9,7 @@ from jail.errors import ProfileError
 from jail.plan import secrets, untrusted
 from jail.plan.draft import Draft
 from jail.plan.host import Account, Host, Resolved
-from jail.plan.rules import Rank, within
+from jail.plan.rules import Access, Rank, within
 from jail.policy.options import Request
 from jail.policy.profile import Profile
 
@@ -39,7 +39,7 @@ def add(draft: Draft, request: Request, account: Account) -> None:
     if profile.workspace_mode != "none":
         found = find_workspace(draft.host, request)
         refuse_planted(draft, found, "the workspace")
-        access = "read" if profile.workspace_mode == "read" else "write"
+        access = _workspace_access(profile.workspace_mode)
         if problem := exposure(draft, found, account, access):
             hint = "run from a project directory, or name one with --workspace"
             raise ProfileError(f"refusing the workspace {found.path}: {problem}; {hint}")
@@ -50,22 +50,31 @@ def add(draft: Draft, request: Request, account: Account) -> None:
                 "cannot stage a workspace that holds jail's state; set XDG_STATE_HOME"
             )
         draft.grant(found, access, f'workspace.mode = "{profile.workspace_mode}"', Rank.WORKSPACE)
-    for access, rank in (("read", Rank.READ), ("write", Rank.WRITE)):
-        for given in getattr(profile, access):
+    lists = (profile.read, Access.READ, Rank.READ), (profile.write, Access.WRITE, Rank.WRITE)
+    for paths, access, rank in lists:
+        for given in paths:
             found = _granted(draft, given, access, account)
             if profile.workspace_mode == "stage" and found.path in draft.create:
                 draft.create.remove(found.path)  # The command can make it, in the stage.
                 continue
             draft.grant(found, access, f"files.{access} has {given}", rank)
     for given in profile.devices:
-        draft.grant(_device(draft, given), "device", f"files.devices has {given}", Rank.WRITE)
+        draft.grant(_device(draft, given), Access.DEVICE, f"files.devices has {given}", Rank.WRITE)
 
 
-def _granted(draft: Draft, given: str, access: str, account: Account) -> Resolved:
+def _workspace_access(mode: str) -> Access:
+    if mode == "read":
+        return Access.READ
+    if mode in ("write", "stage"):
+        return Access.WRITE
+    raise ProfileError(f"workspace.mode: {mode!r} is not a mode")
+
+
+def _granted(draft: Draft, given: str, access: Access, account: Account) -> Resolved:
     found = draft.host.resolve(draft.locate(given))
     refuse_planted(draft, found, f"files.{access}: {given}")
     if not found.mode:
-        new_directory = access == "write" and given.endswith("/")
+        new_directory = access == Access.WRITE and given.endswith("/")
         if not (new_directory and os.path.dirname(found.path) == draft.workspace):
             raise ProfileError(f"files.{access}: {found.path} does not exist")
         draft.create.append(found.path)
@@ -113,7 +122,7 @@ def _device(draft: Draft, given: str) -> Resolved:
     return found
 
 
-def exposure(draft: Draft, found: Resolved, account: Account, access: str) -> str | None:
+def exposure(draft: Draft, found: Resolved, account: Account, access: Access) -> str | None:
     """Why `found` can never be granted, if that is so."""
     host, path = draft.host, found.path
     if path == "/":
@@ -122,7 +131,7 @@ def exposure(draft: Draft, found: Resolved, account: Account, access: str) -> st
         return "it holds your whole home directory"
     if any(within(path, host.resolve(state).path) for state in host.state_dirs):
         return "it is jail's own state"
-    if within(path, "/proc") or (within(path, "/sys") and access == "write"):
+    if within(path, "/proc") or (within(path, "/sys") and access == Access.WRITE):
         return "it controls the host's kernel and processes"
     if within(path, "/dev") and not path.startswith("/dev/shm/"):
         return "devices are granted with files.devices"

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 
 from jail.plan import untrusted
 from jail.plan.plan import Plan
-from jail.plan.rules import Rank, Rule, decide, enclosing, within
+from jail.plan.rules import Access, Rank, Rule, decide, enclosing, within
 
 MAX_EXAMINED = 1_000  # Entries whose count of names is read at each launch.
 MAX_SEARCHED = 20_000  # Entries searched for a second name, only when some file has one.
@@ -51,20 +51,20 @@ class HardLinks:
                 self._searched.append(wider)
 
     def _is_granted(self, rule: Rule) -> bool:
-        offered = rule.rank == Rank.SYSTEM and rule.access != "write"
-        return rule.access in ("read", "write") and not offered
+        offered = rule.rank == Rank.SYSTEM and rule.access != Access.WRITE
+        return rule.access in (Access.READ, Access.WRITE) and not offered
 
     def _is_part(self, path: str) -> bool:
         """Whether the rule only pins a directory of the writable tree around it."""
         rule, outer = self._rules[path], enclosing(self._rules, path)
-        return rule.pinned and outer is not None and outer.access == "write"
+        return rule.pinned and outer is not None and outer.access == Access.WRITE
 
     def _is_guarded(self, path: str, can_write: bool) -> bool:
         """Hidden or read-only, in a place where some jail could have linked to it."""
         rule, outer = self._rules[path], enclosing(self._rules, path)
         if path in self._states or path == self._plan.workspace:
             return False
-        protected = rule.access == "read" and rule.rank not in (Rank.SYSTEM, Rank.PROGRAM)
+        protected = rule.access == Access.READ and rule.rank not in (Rank.SYSTEM, Rank.PROGRAM)
         if rule.visible and not (protected and can_write):
             return False
         in_a_grant = outer is not None and self._is_granted(outer)
@@ -76,8 +76,8 @@ class HardLinks:
             return _OUTSIDE
         if not rule.visible:
             return _HIDDEN
-        staged = self._plan.spec.overlay and within(path, self._plan.workspace)
-        return _WRITABLE if rule.access == "write" and not staged else _READ_ONLY
+        staged = self._plan.is_staged and within(path, self._plan.workspace)
+        return _WRITABLE if rule.access == Access.WRITE and not staged else _READ_ONLY
 
     def warnings(self) -> list[str]:
         found = itertools.chain(self._of_guarded_files(), self._of_trees())

@@ -2,11 +2,18 @@
 
 from collections.abc import Iterator, Mapping
 
-from jail.plan.network import BUNDLE
-from jail.plan.rules import Rule, Rules, ancestors, decide, enclosing
-from jail.protocol.spec import Step
+from jail.linux.landlock_rights import PathRule, Right
+from jail.plan.rules import Access, Code, Rule, Rules, ancestors, decide, enclosing, within
+from jail.protocol.spec import Allow, CoverKind, Step, StepKind
 
-_LANDLOCK = {"read": "r", "write": "rw", "private": "rw", "device": "d"}
+_ALLOWED = {Access.READ: Allow.NOTHING, Access.WRITE: Allow.WRITE, Access.PRIVATE: Allow.WRITE}
+_RIGHTS = {
+    Access.READ: Right.READ,
+    Access.WRITE: Right.READ | Right.WRITE,
+    Access.PRIVATE: Right.READ | Right.WRITE,
+    Access.DEVICE: Right.DEVICE,
+}
+_ON_ITSELF = {CoverKind.PROTECT: StepKind.PROTECT, CoverKind.PIN: StepKind.PIN}
 
 
 def steps(
@@ -33,11 +40,11 @@ def steps(
         step = everything[path]
         if _is_ours(rules, path):
             missing = [p for p in ancestors(path) if p not in done and _is_ours(rules, p)]
-            ordered += (Step("dir", directory) for directory in reversed(missing))
+            ordered += (Step(StepKind.DIRECTORY, directory) for directory in reversed(missing))
             done.update(missing)
             if path not in entries:
                 is_dir = path not in rules or rules[path].is_dir
-                ordered.append(Step("dir" if is_dir else "file", path))
+                ordered.append(Step(StepKind.DIRECTORY if is_dir else StepKind.FILE, path))
         ordered.append(step)
         done.add(path)
     return tuple(ordered)
@@ -51,24 +58,34 @@ def _is_ours(rules: Rules, path: str) -> bool:
 
 def _mount(rule: Rule, rules: Rules, mounted: set[str], any_program: bool) -> Step | None:
     outer = enclosing(rules, rule.path)
-    runs = "x" if any_program or rule.code else ""
-    if rule.access == "private":
-        return Step("private", rule.path, flags="w" + runs)
+    if rule.access == Access.PRIVATE:
+        return Step(StepKind.PRIVATE, rule.path, flags=_flags(rule, any_program))
     if not rule.visible:
         if outer is None or not outer.from_host:
             return None
-        return Step(
-            "cover" if rule.is_dir else "blank" if rule.access == "blank" else "block", rule.path
-        )
+        return Step(_hiding_kind(rule), rule.path)
     if rule.origin is None:
         return None
-    if rule.path in mounted and rule.access == "read" and not rule.code:
+    if rule.path in mounted and rule.access == Access.READ and not rule.code:
         return None
     same = outer and outer.from_host and (outer.access, outer.code) == (rule.access, rule.code)
     if outer and same and outer.host_path(rule.path) == rule.origin and not rule.pinned:
         return None
-    flags = {"read": runs, "write": "w" + runs, "device": "d"}[rule.access]
-    return Step("bind", rule.path, rule.origin, flags)
+    return Step(StepKind.BIND, rule.path, rule.origin, _flags(rule, any_program))
+
+
+def _hiding_kind(rule: Rule) -> StepKind:
+    if rule.is_dir:
+        return StepKind.EMPTY_DIRECTORY
+    return StepKind.BLANK if rule.access == Access.BLANK else StepKind.BLOCK
+
+
+def _flags(rule: Rule, any_program: bool) -> Allow:
+    if rule.access == Access.DEVICE:
+        return Allow.DEVICES
+    if any_program or rule.code:
+        return _ALLOWED[rule.access] | Allow.EXECUTE
+    return _ALLOWED[rule.access]
 
 
 def _covers_above(rules: Rules, path: str) -> Iterator[Step]:
@@ -78,24 +95,62 @@ def _covers_above(rules: Rules, path: str) -> Iterator[Step]:
     """
     for directory in ancestors(path):
         outer = enclosing(rules, directory)
-        below_private = outer is not None and outer.access == "private"
+        below_private = outer is not None and outer.access == Access.PRIVATE
         if outer and below_private and directory.rpartition("/")[0] == outer.path:
             rule = decide(rules, directory)
             if rule is outer or (rule and not rule.visible):
-                yield Step("cover", directory)
+                yield Step(StepKind.EMPTY_DIRECTORY, directory)
 
 
-def landlock(rules: Rules, ordered: tuple[Step, ...], any_program: bool) -> dict[str, str]:
+def cover_kind(rule: Rule, rules: Rules) -> CoverKind | None:
+    """How a settled rule restricts the host directory around it, if it does."""
+    outer = enclosing(rules, rule.path)
+    if outer is None or not outer.from_host:
+        return None
+    if not rule.visible:
+        return CoverKind(rule.access)
+    if outer.access != Access.WRITE or rule.origin != outer.host_path(rule.path):
+        return None
+    if rule.access == Access.READ:
+        return CoverKind.PROTECT
+    return CoverKind.PIN if rule.pinned else None
+
+
+def in_place(ordered: tuple[Step, ...], rules: Rules, staged: str | None) -> Iterator[Step]:
+    """The steps, with each protected or pinned path mounted on itself instead of from the host.
+
+    The launcher then covers whichever file has the name by then, even if the host has just saved
+    a new one. That cannot happen below `staged`, which is an overlay.
+    """
+    for step in ordered:
+        kind = None
+        if step.kind == StepKind.BIND and not (staged and within(step.target, staged)):
+            rule = rules[step.target]
+            # An allowed program keeps its own mount, as the grant around it is noexec.
+            kind = None if rule.code else cover_kind(rule, rules)
+        yield Step(_ON_ITSELF[kind], step.target) if kind else step
+
+
+def landlock(rules: Rules, ordered: tuple[Step, ...], any_program: bool) -> tuple[PathRule, ...]:
     """The same grants once more, as Landlock rights by path."""
-    present = {step.target for step in ordered if step.kind in ("bind", "private", "file")}
-    rights = {"/": "l", "/dev": "d", "/proc": "r", "/etc": "r"}
-    rights |= {step.target: "r" for step in ordered if step.target == BUNDLE}
+    kinds = (StepKind.BIND, StepKind.PRIVATE, StepKind.FILE)
+    present = {step.target for step in ordered if step.kind in kinds}
+    rights = {"/": Right.LIST, "/dev": Right.DEVICE, "/proc": Right.READ, "/etc": Right.READ}
+    rights |= {step.target: Right.READ for step in ordered if step.kind == StepKind.TRUST_BUNDLE}
     for rule in rules.values():
         if rule.visible and (rule.from_host or rule.path in present):
-            wanted = _LANDLOCK[rule.access] + "x" * (any_program or rule.code == "run")
-            if rule.access == "write" and not rule.is_dir and not rule.pinned:
-                wanted += "s"  # A socket is reachable only when granted by its own name.
-            held = "".join(rights.get(path, "") for path in (rule.path, *ancestors(rule.path)))
-            if not set(wanted) <= set(held):
+            wanted, inherited = _rights(rule, any_program), Right.NONE
+            for path in rights.keys() & {rule.path, *ancestors(rule.path)}:
+                inherited |= rights[path]
+            if wanted not in inherited:
                 rights[rule.path] = wanted
+    return tuple(PathRule(path, granted) for path, granted in rights.items())
+
+
+def _rights(rule: Rule, any_program: bool) -> Right:
+    rights = _RIGHTS[rule.access]
+    if any_program or rule.code == Code.RUN:
+        rights |= Right.EXECUTE
+    if rule.access == Access.WRITE and not rule.is_dir and not rule.pinned:
+        rights |= Right.CONNECT  # A socket is reachable only when granted by its own name.
     return rights

@@ -2,16 +2,14 @@
 
 import os
 import time
-import weakref
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from jail.errors import ProfileError
 from jail.plan import system
 from jail.plan.draft import Draft
 from jail.plan.host import Host
-from jail.plan.rules import Rank, ancestors, within
-from jail.plan.search import KEYS, Entry, Search, State, Walk
+from jail.plan.rules import Access, Rank, ancestors, within
+from jail.plan.search import KEYS, Entry, Search, Searched, State, Walk
 from jail.policy import patterns
 from jail.policy.options import Request
 from jail.policy.profile import Profile
@@ -20,28 +18,15 @@ _TICK_NS = 11_000_000  # The kernel's clock for file times moves at least this o
 _MOST_WARNINGS = 10
 
 
-class Searched(NamedTuple):
-    search: Search
-    found: frozenset[str]
-
-
-_by_host: weakref.WeakKeyDictionary[Host, Searched] = weakref.WeakKeyDictionary()
-
-
-def searched(host: Host) -> Searched:
-    """What the plan that was made from `host` looked for, and found."""
-    return _by_host[host]
-
-
 def add(draft: Draft, request: Request) -> None:
     """Call after the grants and the plain names are in the draft."""
     entries = list(_entries(draft, request.profile))
-    hidden = {rule.path for rule in draft.rules if rule.access == "hide"}
+    hidden = {rule.path for rule in draft.rules if rule.access == Access.HIDE}
     hidden |= {draft.host.resolve(path).path for path in draft.host.state_dirs}
     search = Search(entries, _roots(draft, entries), hidden)
     walk = Walk(search, _Noter(draft.host).note)
     walk.everything()
-    _by_host[draft.host] = Searched(search, frozenset(walk.found))
+    draft.searched = Searched(search, frozenset(walk.found))
     for rule in walk.found.values():
         if draft.host.resolve(rule.path).links:
             draft.rules.append(rule)  # On the link itself: a jail may have chosen its target.
@@ -54,7 +39,9 @@ def add(draft: Draft, request: Request) -> None:
 def _entries(draft: Draft, profile: Profile) -> Iterator[Entry]:
     """An entry stays a pattern if it also exists as written: a jail can make a file `*.pem`."""
     for access, key in KEYS.items():
-        for given in filter(patterns.is_pattern, getattr(profile, access)):
+        for given in filter(
+            patterns.is_pattern, profile.hide if access == Access.HIDE else profile.protect
+        ):
             try:
                 pattern = patterns.parse(given)
             except ValueError as error:
@@ -79,10 +66,12 @@ def _roots(draft: Draft, entries: list[Entry]) -> dict[str, bool]:
     """The grants, and where patterns start outside them, as in a toolchain or in /usr."""
     granted: dict[str, bool] = {}
     for rule in sorted(draft.rules, key=lambda rule: rule.rank):
-        if rule.access in ("read", "write") and rule.rank >= Rank.WORKSPACE:
-            granted[rule.path] = rule.access == "write"
+        if rule.access in (Access.READ, Access.WRITE) and rule.rank >= Rank.WORKSPACE:
+            granted[rule.path] = rule.access == Access.WRITE
     others: dict[str, bool] = {}
-    for base in sorted({e.base for e in entries if e.access == "hide" and not e.pattern.negated}):
+    for base in sorted(
+        {e.base for e in entries if e.access == Access.HIDE and not e.pattern.negated}
+    ):
         if any(within(base, root) for root in (*granted, *others)):
             continue
         is_system = any(within(base, top) for top in (*system.DIRECTORIES, "/etc"))
@@ -108,14 +97,16 @@ class _Noter:
 
 def _open_targets(draft: Draft, search: Search, walk: Walk) -> Iterator[str]:
     """Warn of each matching link whose target the jail can still reach under its own name."""
-    hidden = {rule.path for rule in draft.rules if rule.access == "hide"}
-    protected = hidden | {rule.path for rule in draft.rules if rule.access == "protect"}
+    hidden = {rule.path for rule in draft.rules if rule.access == Access.HIDE}
+    protected = hidden | {rule.path for rule in draft.rules if rule.access == Access.PROTECT}
     for rule in walk.found.values():
         target = draft.host.resolve(rule.path)
         if not (target.links and target.mode):
             continue
-        roots = {root for root, write in search.roots.items() if write or rule.access == "hide"}
-        covered = hidden if rule.access == "hide" else protected
+        roots = {
+            root for root, write in search.roots.items() if write or rule.access == Access.HIDE
+        }
+        covered = hidden if rule.access == Access.HIDE else protected
         above = {target.path, *ancestors(target.path)}
         if above & roots and not above & covered:
             yield (
@@ -138,7 +129,7 @@ def _without_effect(
                 yield f"{KEYS[access]}: {given} does nothing: ! only excepts from earlier patterns"
         elif given.startswith("/") and _meant_for_workspace(draft, pattern, base):
             yield f"{KEYS[access]}: {given} starts at the root; for the workspace, write .{given}"
-        elif access == "hide" and given in request.hide_options:
+        elif access == Access.HIDE and given in request.hide_options:
             yield f"nothing to hide: {given} matches nothing"
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jail.errors import ProfileError
 from jail.plan import grants
 from jail.plan.draft import Draft
-from jail.plan.rules import Rank
+from jail.plan.rules import Access, Rank
 from jail.policy.profile import Credential, Profile
 
 BUNDLE = "/run/jail/ca.pem"
@@ -64,7 +64,7 @@ def add(draft: Draft, profile: Profile) -> Network:
         if credential.file:
             found = draft.host.resolve(draft.locate(credential.file))
             grants.refuse_planted(draft, found, f"network.credentials: {credential.file}")
-            draft.restrict(draft.locate(credential.file), "hide", "a credential", Rank.HIDE)
+            draft.restrict(draft.locate(credential.file), Access.HIDE, "a credential", Rank.HIDE)
             credential = credential._replace(file=found.path)
         located.append(credential)
     draft.files[BUNDLE] = bundle = _bundle(draft)

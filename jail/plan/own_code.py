@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from jail import places
 from jail.plan import programs, untrusted
 from jail.plan.plan import Plan
-from jail.plan.rules import Rule, decide, within
+from jail.plan.rules import Access, Rule, decide, within
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
@@ -85,7 +85,7 @@ def _of_search_paths(
             with contextlib.suppress(FileNotFoundError):  # The current directory is gone.
                 path = plan.host.resolve(os.path.abspath(entry)).path
                 rule = decide(by_origin, path)
-                if (rule and rule.access == "write") or record.tree_of(path):
+                if (rule and rule.access == Access.WRITE) or record.tree_of(path):
                     yield (
                         f"{variable} makes jail load code from {path}, which jailed code can have "
                         f"written; unset it, and give it to the command with --env {variable}=..."
@@ -102,7 +102,7 @@ def _of_installation(plan: Plan, by_origin: dict[str, Rule], record: untrusted.R
     writable, earlier = list[str](), dict[str, str]()
     for name in sorted(names):
         rule = decide(by_origin, name)
-        if rule and rule.access == "write":
+        if rule and rule.access == Access.WRITE:
             writable.append(name)
         elif within(name, plan.workspace) and plan.profile.workspace_mode in ("write", "stage"):
             continue  # The user has protected it, as the warning asks.

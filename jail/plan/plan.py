@@ -3,7 +3,7 @@
 import os
 import stat
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from jail.errors import ProfileError
 from jail.plan import (
@@ -28,7 +28,10 @@ from jail.plan.rules import Rule, Rules, decide, relocate, settle, within
 from jail.policy import syscalls
 from jail.policy.options import Request
 from jail.policy.profile import Profile
-from jail.protocol.spec import Limits, Spec, Step, Syscalls
+from jail.protocol.spec import Limits, Spec, Step, StepKind, Syscalls
+
+if TYPE_CHECKING:
+    from jail.plan.search import Searched
 
 
 class Plan(NamedTuple):
@@ -50,6 +53,11 @@ class Plan(NamedTuple):
     gitlinks: tuple[str, ...] = ()  # Where their indexes expect more, present or not.
     hidden_in_git: tuple[git_hidden.Hidden, ...] = ()
     git_caveats: git_commits.Caveats = git_commits.Caveats()
+    searched: "Searched | None" = None  # What the profile's patterns looked for, if it has any.
+
+    @property
+    def is_staged(self) -> bool:
+        return self.profile.workspace_mode == "stage"
 
 
 def plan(request: Request, host: Host) -> Plan:
@@ -92,12 +100,18 @@ def plan(request: Request, host: Host) -> Plan:
         reach = Reach(rules, draft.workspace, mounted_at, granted, has_shell=any_program)
         caveats = git_commits.add(draft, found, reach, hidden)
     steps = layout.steps(rules, dict(_made(draft, rules)), set(system_dirs), any_program)
+    landlock = layout.landlock(rules, steps, any_program)
+    is_staged = profile.workspace_mode == "stage"
+    steps = tuple(layout.in_place(steps, rules, cwd if is_staged else None))
+    steps = git_hidden.adjusted(steps, hidden, rules)
+    if is_staged:
+        steps = (Step(StepKind.OVERLAY, draft.workspace, layers=(draft.workspace,)), *steps)
     spec = Spec(
         bwrap=bubblewrap.arguments(draft, who, system_dirs),
         holder=bubblewrap.holder(draft, system_dirs),
         account=None if request.user is None else (account.uid, account.gid, account.groups),
-        steps=(*git_hidden.adjusted(steps, hidden, rules), *system.proc_masks(host, account)),
-        landlock=tuple(layout.landlock(rules, steps, any_program).items()),
+        steps=(*steps, *system.proc_masks(host, account)),
+        landlock=landlock,
         loaders=allowed.loaders,
         syscalls=Syscalls(
             profile.allow_syscalls,
@@ -110,7 +124,6 @@ def plan(request: Request, host: Host) -> Plan:
         require=profile.require
         + ("landlock",) * bool(syscalls.TRACING & {*profile.allow_syscalls}),
         cwd=cwd,
-        overlay=(draft.workspace, "") if profile.workspace_mode == "stage" else None,
         listen=(*profile.ports, *filter(None, [egress.proxy_port])),
     )
     return Plan(
@@ -131,6 +144,7 @@ def plan(request: Request, host: Host) -> Plan:
         repositories=tuple(found.repositories),
         gitlinks=tuple(found.gitlinks),
         hidden_in_git=hidden,
+        searched=draft.searched,
         git_caveats=caveats if found.can_write else git_commits.Caveats(),
     )
 
@@ -154,8 +168,10 @@ def _made(draft: Draft, rules: Rules) -> Iterator[tuple[str, Step]]:
     for path in reachable:
         if within(path, draft.host.home) and draft.host.home != system.HOME:
             links.setdefault(system.HOME + path.removeprefix(draft.host.home.rstrip("/")), path)
-    yield from ((path, Step("link", path, text)) for path, text in links.items())
-    yield from ((path, Step("file", path, text)) for path, text in draft.files.items())
+    yield from ((path, Step(StepKind.LINK, path, text)) for path, text in links.items())
+    for path, text in draft.files.items():
+        kind = StepKind.TRUST_BUNDLE if path == network.BUNDLE else StepKind.FILE
+        yield path, Step(kind, path, text)
 
 
 def _limits(profile: Profile) -> Limits:

@@ -8,7 +8,7 @@ from jail.errors import ProfileError
 from jail.plan import elf, grants, system
 from jail.plan.draft import Draft
 from jail.plan.host import Account, Host, Resolved
-from jail.plan.rules import Rank, Rule, within
+from jail.plan.rules import Access, Code, Rank, Rule, within
 
 LOADER = "the dynamic loader of an allowed program"
 _GIT_HELPERS = ("lib/git-core", "libexec/git-core")
@@ -77,7 +77,7 @@ def add(draft: Draft, names: tuple[str, ...], account: Account) -> Allowed:
             used |= {directory for directory, _ in named}
             matches = [found for _, found in named]
         for found in matches:
-            draft.grant(found, "read", f"exec.allow has {name}", Rank.PROGRAM, "run")
+            draft.grant(found, Access.READ, f"exec.allow has {name}", Rank.PROGRAM, Code.RUN)
         programs += matches
     needs = [
         _add_companions(draft, found, search) for found in {p.path: p for p in programs}.values()
@@ -93,7 +93,7 @@ def _by_path(draft: Draft, name: str, account: Account) -> Resolved:
     grants.refuse_planted(draft, found, f"exec.allow: {name}")
     if not (found.is_file or found.is_dir):
         raise ProfileError(f"exec.allow: {found.path} does not exist")
-    if problem := grants.exposure(draft, found, account, "read"):
+    if problem := grants.exposure(draft, found, account, Access.READ):
         raise ProfileError(f"refusing to allow {found.path}: {problem}")
     return found
 
@@ -109,7 +109,7 @@ def _add_companions(draft: Draft, program: Resolved, search: list[str]) -> elf.N
     if name == "git":
         for helpers in (draft.host.resolve(f"{prefix}/{path}") for path in _GIT_HELPERS):
             if helpers.is_dir and draft.accepts(helpers, helpers.path):
-                draft.grant(helpers, "read", "git's helpers", Rank.PROGRAM, "run")
+                draft.grant(helpers, Access.READ, "git's helpers", Rank.PROGRAM, Code.RUN)
     elif name.startswith("python3."):
         own = [f"{prefix}/{lib}/{name}" for lib in ("lib", "lib64")]
         for directory in (*own, *libraries):  # Away from /usr, it is useless without these.
@@ -127,7 +127,7 @@ def _add_loader(draft: Draft, path: str, search: list[str]) -> bytes:
     mounted = any(r.rank == Rank.SYSTEM and within(found.path, r.path) for r in draft.rules)
     if not (is_loader and mounted and draft.is_trusted(found)):
         return b""
-    draft.grant(found, "read", LOADER, Rank.PROGRAM, "run")
+    draft.grant(found, Access.READ, LOADER, Rank.PROGRAM, Code.RUN)
     for directory in (os.path.dirname(found.path), "/usr/local/lib"):
         _add_libraries(draft, directory, search)
     return draft.host.read(found.path, 128)
@@ -138,4 +138,4 @@ def _add_libraries(draft: Draft, directory: str, search: list[str]) -> None:
     holds_programs = any(within(draft.host.resolve(entry).path, found.path) for entry in search)
     if found.is_dir and draft.accepts(found, directory) and not holds_programs:
         why = "libraries of an allowed program"
-        draft.rules.append(Rule(found.path, "libs", why, Rank.PROGRAM, origin=found.path))
+        draft.rules.append(Rule(found.path, Access.LIBRARIES, why, Rank.PROGRAM, origin=found.path))

@@ -17,29 +17,44 @@ class Rank(enum.IntEnum):
     HIDE = 6
 
 
+class Access(enum.StrEnum):
+    """The values are the words that --dry-run shows."""
+
+    READ = "read"
+    WRITE = "write"
+    DEVICE = "device"
+    PRIVATE = "private"  # The jail's own scratch space.
+    HIDE = "hide"
+    BLANK = "blank"  # Hidden, but a file stays readable, and is empty.
+    # These depend on the rule around them and never widen it. `settle` replaces them.
+    PROTECT = "protect"  # Read-only where it would be writable.
+    PIN = "pin"  # Cannot be renamed or removed where it could be.
+    LIBRARIES = "libs"  # Can be mapped as code where it is read-only.
+
+
+class Code(enum.StrEnum):
+    """How a file may be used as code under a program allowlist."""
+
+    NONE = ""
+    MAP = "map"  # Only loaded as a library.
+    RUN = "run"
+
+
 class Rule(NamedTuple):
-    """What the jail has at `path` and below.
-
-    The plain accesses are read, write, device, private and hide (blank is a hide that leaves a
-    file readable, and empty). Three more depend on the rule around them and never widen it:
-
-    protect   read-only where it would be writable
-    pin       cannot be renamed or removed where it could be
-    libs      can be mapped as code where it is read-only
-    """
+    """What the jail has at `path` and below."""
 
     path: str
-    access: str
+    access: Access
     why: str
     rank: Rank
     is_dir: bool = True
     origin: str | None = None  # The host path. None for what the jail makes itself.
-    code: str = ""  # Under an allowlist: "run" may be executed, "map" only loaded as a library.
+    code: Code = Code.NONE
     pinned: bool = False
 
     @property
     def visible(self) -> bool:
-        return self.access not in ("hide", "blank")
+        return self.access not in (Access.HIDE, Access.BLANK)
 
     @property
     def from_host(self) -> bool:
@@ -89,13 +104,13 @@ def _against(rule: Rule, outer: Rule | None) -> Rule | None:
     around = outer.access if outer and outer.from_host else None
     if rule.rank == Rank.SYSTEM and rule.origin and outer and not outer.visible:
         return None  # What jail offers unasked never reaches into what is hidden.
-    if rule.access == "protect":
-        return rule._replace(access="read") if around == "write" else None
-    if rule.access == "pin":
-        return _pin(outer, rule.path, rule.is_dir) if outer and around == "write" else None
-    if rule.access == "libs":
-        usable = outer and around == "read" and not outer.code
-        return rule._replace(access="read", code="map") if usable else None
+    if rule.access == Access.PROTECT:
+        return rule._replace(access=Access.READ) if around == Access.WRITE else None
+    if rule.access == Access.PIN:
+        return _pin(outer, rule.path, rule.is_dir) if outer and around == Access.WRITE else None
+    if rule.access == Access.LIBRARIES:
+        usable = outer and around == Access.READ and not outer.code
+        return rule._replace(access=Access.READ, code=Code.MAP) if usable else None
     return rule
 
 
@@ -105,11 +120,11 @@ def _pin(outer: Rule, path: str, is_dir: bool) -> Rule:
 
 def _pins_above(rule: Rule, rules: Rules) -> Iterator[tuple[str, Rule]]:
     """Renaming a parent would carry a hidden or protected path away from next run's rule."""
-    if rule.access == "write" and not rule.pinned:
+    if rule.access == Access.WRITE and not rule.pinned:
         return
     for directory in ancestors(rule.path):
         outer = decide(rules, directory)
-        if outer and outer.access == "write" and enclosing(rules, directory):
+        if outer and outer.access == Access.WRITE and enclosing(rules, directory):
             yield directory, _pin(outer, directory, True)
 
 
@@ -119,5 +134,5 @@ def relocate(rules: Iterable[Rule], workspace: str, mount_at: str) -> Iterator[R
         moves = rule.origin is not None and within(rule.path, workspace) and mount_at != workspace
         if moves:
             yield rule._replace(path=mount_at + rule.path[len(workspace) :])
-        if not moves or rule.access in ("hide", "blank", "protect", "pin"):
+        if not moves or rule.access in (Access.HIDE, Access.BLANK, Access.PROTECT, Access.PIN):
             yield rule

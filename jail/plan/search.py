@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from jail.errors import SetupError
-from jail.plan.rules import Rank, Rule, within
+from jail.plan.rules import Access, Rank, Rule, within
 from jail.policy.patterns import Glob, Pattern, escaped
 from jail.text import printable
 
@@ -22,7 +22,7 @@ MAX_DEPTH = 100
 MAX_MATCHES = 2048  # Each is a mount, and so is each writable directory above it.
 MAX_CPU_SECONDS = 30
 
-KEYS = {"hide": "files.hide", "protect": "workspace.protect"}
+KEYS = {Access.HIDE: "files.hide", Access.PROTECT: "workspace.protect"}
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 
 # The patterns that can still match below a directory, in the profile's order. Each pair is a
@@ -34,7 +34,7 @@ class Entry(NamedTuple):
     """A pattern of the profile, placed on this host."""
 
     given: str
-    access: str  # "hide" or "protect".
+    access: Access  # HIDE or PROTECT.
     pattern: Pattern
     base: str  # Absolute, and without links.
 
@@ -56,7 +56,7 @@ class Search:
     def starts(self) -> Iterator[tuple[str, State]]:
         """Each root in which something can match. A root is granted by name, and never matches."""
         for root, writable in self.roots.items():
-            wanted = (n for n, e in enumerate(self.entries) if writable or e.access == "hide")
+            wanted = (n for n, e in enumerate(self.entries) if writable or e.access == Access.HIDE)
             state = self._settled(frozenset((number, 0) for number in wanted))
             for name in filter(None, root.split("/")):
                 state = self.step(state, name, True)[1]
@@ -87,14 +87,14 @@ class Search:
         for number, position in reached:
             if self._globs[number][position] is None and position + 1 < len(self._globs[number]):
                 pairs.add((number, position + 1))
-        kept: dict[str, list[tuple[int, int]]] = {access: [] for access in KEYS}
+        kept: dict[Access, list[tuple[int, int]]] = {access: [] for access in KEYS}
         for number, position in sorted(pairs):
             entry = self.entries[number]
             if entry.pattern.negated and self._takes_all(number, position):
                 kept[entry.access].clear()
             elif kept[entry.access] or not entry.pattern.negated:
                 kept[entry.access].append((number, position))
-        return (*kept["hide"], *kept["protect"])
+        return (*kept[Access.HIDE], *kept[Access.PROTECT])
 
     def _takes_all(self, number: int, position: int) -> bool:
         """Whether only a final `**` is left of the pattern."""
@@ -115,8 +115,15 @@ class Search:
                     return self.entries[number]
         return None
 
-    def only(self, access: str, state: State) -> State:
+    def only(self, access: Access, state: State) -> State:
         return tuple(pair for pair in state if self.entries[pair[0]].access == access)
+
+
+class Searched(NamedTuple):
+    """What a plan looked for, and the paths that it found."""
+
+    search: Search
+    found: frozenset[str]
 
 
 class Walk:
@@ -178,9 +185,9 @@ class Walk:
             return
         if entry := self._search.deciding(matched, inside):
             self._add(path, is_dir, entry, state)
-            if entry.access == "hide":
+            if entry.access == Access.HIDE:
                 return
-            inside = self._search.only("hide", inside)
+            inside = self._search.only(Access.HIDE, inside)
         if inside:
             self._pending.append((path, inside))
 

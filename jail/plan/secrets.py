@@ -7,7 +7,7 @@ from jail.errors import ProfileError
 from jail.plan import untrusted
 from jail.plan.draft import Draft
 from jail.plan.host import Host
-from jail.plan.rules import Rank
+from jail.plan.rules import Access, Rank
 from jail.policy import loading
 from jail.policy.profile import Profile
 
@@ -58,12 +58,12 @@ def refuse_planted_state(draft: Draft) -> None:
 
 def add(draft: Draft) -> None:
     for path in locations(draft):
-        draft.restrict(path, "hide", "a well-known secret location", Rank.SAFEGUARD)
+        draft.restrict(path, Access.HIDE, "a well-known secret location", Rank.SAFEGUARD)
     for path in draft.host.state_dirs:
-        draft.restrict(path, "hide", "jail's own state", Rank.HIDE)
+        draft.restrict(path, Access.HIDE, "jail's own state", Rank.HIDE)
     for path in (f"{draft.host.config_home}/jail", "/etc/jail"):
-        draft.restrict(path, "protect", "jail's own profiles", Rank.SAFEGUARD)
+        draft.restrict(path, Access.PROTECT, "jail's own profiles", Rank.SAFEGUARD)
     # Blank rather than unreadable: `grep -r` and dotenv loaders fail on a file they cannot open.
     # A directory called .env is a virtual environment.
     if not draft.host.resolve(dotenv := f"{draft.workspace}/.env").is_dir:
-        draft.restrict(dotenv, "blank", "the workspace's .env file", Rank.SAFEGUARD)
+        draft.restrict(dotenv, Access.BLANK, "the workspace's .env file", Rank.SAFEGUARD)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from jail.plan.draft import Draft
 from jail.plan.host import Account, Host
-from jail.plan.rules import Rank, Rule
-from jail.protocol.spec import Step
+from jail.plan.rules import Access, Rank, Rule
+from jail.protocol.spec import Step, StepKind
 
 # Not the host's home path. Landlock rights add up along a path, so a writable home above the
 # workspace would undo the second wall around a read-only one.
@@ -47,7 +47,7 @@ def add_directories(draft: Draft) -> list[str]:
     """Grant the system directories and return their real paths, which bubblewrap mounts."""
     found = [entry for path in DIRECTORIES if (entry := draft.host.resolve(path)).is_dir]
     for entry in found:
-        draft.grant(entry, "read", "system directory", Rank.SYSTEM)
+        draft.grant(entry, Access.READ, "system directory", Rank.SYSTEM)
     paths = {entry.path for entry in found}
     return sorted(p for p in paths if not any(p.startswith(other + "/") for other in paths))
 
@@ -63,17 +63,17 @@ def add_etc(draft: Draft, any_program: bool) -> None:
 
 def add_private(draft: Draft) -> None:
     for path in ("/tmp", "/var/tmp", "/dev/shm", HOME):
-        draft.rules.append(Rule(path, "private", "private to the jail", Rank.SYSTEM))
-    draft.rules.append(Rule("/proc", "read", "the jail's own processes", Rank.SYSTEM))
+        draft.rules.append(Rule(path, Access.PRIVATE, "private to the jail", Rank.SYSTEM))
+    draft.rules.append(Rule("/proc", Access.READ, "the jail's own processes", Rank.SYSTEM))
     for name in _DEVICES.split():
-        draft.rules.append(Rule(f"/dev/{name}", "device", "standard device", Rank.SYSTEM))
+        draft.rules.append(Rule(f"/dev/{name}", Access.DEVICE, "standard device", Rank.SYSTEM))
 
 
 def proc_masks(host: Host, account: Account) -> Iterator[Step]:
     """Files of /proc that speak of the host. Most are guarded only by being root's."""
     for name in _HOST_PROC + _HOST_PROC_FOR_ROOT * (account.uid == 0):
         if host.resolve(f"/proc/{name}").is_file:
-            yield Step("blank", f"/proc/{name}")
+            yield Step(StepKind.BLANK, f"/proc/{name}")
 
 
 def identity(account: Account) -> Account:

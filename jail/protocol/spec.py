@@ -1,39 +1,87 @@
-"""The part of a plan that the launcher carries out. Plain data, so that marshal can send it."""
+"""The part of a plan that the launcher carries out. `packed` makes it fit for marshal."""
 
+import enum
 from typing import Any, NamedTuple
+
+from jail.linux.landlock_rights import PathRule, Right
+
+
+class StepKind(enum.StrEnum):
+    """What a step puts at its target. The values are the words that --dry-run shows."""
+
+    # Made in one of the jail's own tmpfs mounts:
+    DIRECTORY = "dir"
+    FILE = "file"  # `source` is its content.
+    LINK = "link"  # `source` is its text.
+    TRUST_BUNDLE = "trust"  # A file of the certificates in `source`, then `Supplied.authority`.
+    # Mounted:
+    BIND = "bind"  # The host path `source`.
+    PROTECT = "protect"  # The target itself, read-only.
+    PIN = "pin"  # The target itself, so that it cannot be renamed or removed.
+    PRIVATE = "private"  # A directory of the jail's size-capped tmpfs.
+    EMPTY_DIRECTORY = "cover"  # Read-only.
+    BLANK = "blank"  # An empty read-only file.
+    BLOCK = "block"  # A file that cannot be opened.
+    # `layers` merged under `Supplied.upper_directory`, which takes every change. Its target is a
+    # host path, in the launcher's own view of the host: each BIND from there gets the merged tree.
+    OVERLAY = "overlay"
+
+
+class Allow(enum.Flag):
+    """What a mount allows besides reading."""
+
+    NOTHING = 0
+    WRITE = enum.auto()
+    EXECUTE = enum.auto()
+    DEVICES = enum.auto()
 
 
 class Step(NamedTuple):
-    """One step in building the jail's file tree.
+    """One step in building the jail's file tree."""
 
-    dir, file, link   made in a tmpfs of ours; `source` is the content or the link's text
-    bind              the host path `source`
-    protect, pin      the target mounted on itself, read-only or as it is
-    private           a directory of the jail's size-capped tmpfs
-    cover             an empty read-only directory
-    blank, block      an empty read-only file, and one that cannot be opened
-
-    Flags: w writable, x executable, d devices work.
-    """
-
-    kind: str
+    kind: StepKind
     target: str
     source: str = ""
-    flags: str = ""
+    flags: Allow = Allow.NOTHING
+    layers: tuple[str, ...] = ()  # An overlay's lower directories on the host, topmost first.
+
+    @property
+    def is_generated_file(self) -> bool:
+        """Whether jail writes its content. A FILE without any is only there to be mounted on."""
+        if self.kind == StepKind.FILE:
+            return bool(self.source)
+        return self.kind == StepKind.TRUST_BUNDLE
+
+
+class CoverKind(enum.StrEnum):
+    """From the weakest to the strongest. Each has the value of the `Access` that it enforces."""
+
+    PIN = "pin"
+    PROTECT = "protect"
+    BLANK = "blank"
+    HIDE = "hide"
+
+    @property
+    def hides(self) -> bool:
+        return self in (CoverKind.BLANK, CoverKind.HIDE)
 
 
 class Cover(NamedTuple):
-    """A mount inside a grant that the fork server puts back whenever the host replaces the file.
-
-    hide, blank   as a rule of that access
-    protect, pin  as a step of that kind
-    """
+    """A mount inside a grant that the fork server puts back whenever the host replaces the file."""
 
     target: str
-    kind: str
+    kind: CoverKind
     source: str  # The target's path on the host.
     grant: str  # The outermost directory above it that the host can change.
     staged: bool
+
+    def packed(self) -> tuple[Any, ...]:
+        return self.target, self.kind.value, self.source, self.grant, self.staged
+
+    @classmethod
+    def unpacked(cls, plain: tuple[Any, ...]) -> "Cover":
+        target, kind, source, grant, staged = plain
+        return cls(target, CoverKind(kind), source, grant, staged)
 
 
 class Limits(NamedTuple):
@@ -58,18 +106,26 @@ class Spec(NamedTuple):
     holder: str
     account: tuple[int, int, tuple[int, ...]] | None  # The host identity to take, for --user.
     steps: tuple[Step, ...]
-    landlock: tuple[tuple[str, str], ...]
+    landlock: tuple[PathRule, ...]
     loaders: tuple[bytes, ...]  # The first bytes of each dynamic loader, under an allowlist.
     syscalls: Syscalls
     limits: Limits
     require: tuple[str, ...]
     cwd: str
-    overlay: tuple[str, str] | None  # The workspace, and the stage that takes its changes.
     listen: tuple[int, ...]  # Ports of the jail's loopback on which the caller will answer.
+
+    @property
+    def overlay(self) -> Step | None:
+        """A jail has one upper directory, and so at most one overlay."""
+        return next((step for step in self.steps if step.kind == StepKind.OVERLAY), None)
 
     def packed(self) -> tuple[Any, ...]:
         plain: dict[str, Any] = self._asdict()
-        plain["steps"] = tuple(map(tuple, self.steps))
+        plain["steps"] = tuple(
+            (kind.value, target, source, flags.value, layers)
+            for kind, target, source, flags, layers in self.steps
+        )
+        plain["landlock"] = tuple((path, rights.value) for path, rights in self.landlock)
         plain["syscalls"], plain["limits"] = tuple(self.syscalls), tuple(self.limits)
         return tuple(plain.values())
 
@@ -77,7 +133,18 @@ class Spec(NamedTuple):
     def unpacked(cls, plain: tuple[Any, ...]) -> "Spec":
         spec = cls(*plain)
         return spec._replace(
-            steps=tuple(map(Step._make, spec.steps)),
+            steps=tuple(
+                Step(StepKind(kind), target, source, Allow(flags), layers)
+                for kind, target, source, flags, layers in spec.steps
+            ),
+            landlock=tuple(PathRule(path, Right(rights)) for path, rights in spec.landlock),
             syscalls=Syscalls(*spec.syscalls),
             limits=Limits(*spec.limits),
         )
+
+
+class Supplied(NamedTuple):
+    """What exists only once a jail is being opened. Jails can share a spec, but never these."""
+
+    upper_directory: str | None = None  # Holds the overlay's `upper` and `work` directories.
+    authority: str = ""  # The certificate with which this jail's proxy signs, as PEM.

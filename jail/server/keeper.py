@@ -16,7 +16,7 @@ from jail.launcher.loop import Loop
 from jail.linux import mounts, privileges
 from jail.plan.rules import ancestors, within
 from jail.protocol import wire
-from jail.protocol.spec import Cover
+from jail.protocol.spec import Cover, CoverKind
 from jail.server.watches import Watches
 from jail.text import printable
 
@@ -69,7 +69,7 @@ class Keeper:
         if covers is None:
             self._end()
             return
-        self.add(map(Cover._make, covers))
+        self.add(map(Cover.unpacked, covers))
         if fds:  # The owner is about to start a command, and an event may still be on its way.
             self._waiting += fds
             self._suspect.update(self._covers)
@@ -147,7 +147,7 @@ class Keeper:
             found = remount.exposed(root, cover)
         except PermissionError:  # A command's chmod cannot keep the remounter out.
             return True
-        if found and cover.kind == "pin" and stat.S_ISDIR(found.st_mode):
+        if found and cover.kind == CoverKind.PIN and stat.S_ISDIR(found.st_mode):
             is_new = (found.st_dev, found.st_ino) not in self._pinned
             self._pinned.add((found.st_dev, found.st_ino))
             return is_new

@@ -14,7 +14,7 @@ from jail.launcher.watchdog import Watchdog
 from jail.linux import landlock, privileges
 from jail.linux import namespaces as ns
 from jail.protocol import wire
-from jail.protocol.spec import Spec
+from jail.protocol.spec import Spec, Supplied
 from jail.server import bwrap, cgroups, diagnosis
 from jail.server.filter import Filters
 from jail.text import printable
@@ -22,6 +22,7 @@ from jail.text import printable
 
 class Job(NamedTuple):
     spec: Spec
+    supplied: Supplied
     bubblewrap: bwrap.Bubblewrap
     filters: Filters
     cgroups: cgroups.Home
@@ -38,13 +39,12 @@ def launch(job: Job) -> None:
     cgroup = job.cgroups.create(spec.limits)
     spawner = Spawner(spec, job.filters.command)
     cgroup.join()
-    if spec.overlay:
-        os.chdir(spec.overlay[1])  # While we still may, under --user.
+    tree.enter_upper_directory(spec, job.supplied)
     if spec.account:
         privileges.become(*spec.account)
     is_root = os.getuid() == 0
     init = job.bubblewrap.wait_for_init()
-    pidfd, listeners, loaders_barred = _build_and_enter(spec, init, job.bubblewrap)
+    pidfd, listeners, loaders_barred = _build_and_enter(spec, job.supplied, init, job.bubblewrap)
     watchdog = Watchdog(spec.limits, cgroup, is_root)
     confine(spec, job.filters, abi, job.server, "processes" in cgroup.mechanisms)
 
@@ -66,15 +66,13 @@ def _check_requirements(spec: Spec, abi: int, home: cgroups.Home) -> None:
 
 
 def _build_and_enter(
-    spec: Spec, init: int, bubblewrap: bwrap.Bubblewrap
+    spec: Spec, supplied: Supplied, init: int, bubblewrap: bwrap.Bubblewrap
 ) -> tuple[int, list[int], bool]:
     """Returns a pidfd for init, the caller's listeners, and whether the loaders are barred."""
     umask = os.umask(0o022)
     try:
         pidfd, links = os.pidfd_open(init), os.open(f"/proc/{init}/ns", os.O_PATH)
         tree.enter_owner(init)
-        if spec.overlay:
-            tree.overlay(spec.overlay[0])
         trees = tree.gather(spec.steps, spec.limits.tmp_size)
         loaders_barred = bool(spec.loaders) and tree.bar_loaders(spec.loaders)
     finally:
@@ -82,7 +80,7 @@ def _build_and_enter(
     inner = os.open("user", os.O_RDONLY, dir_fd=links)
     ns.setns(pidfd, ns.NEWNS | ns.NEWPID | ns.NEWNET | ns.NEWIPC | ns.NEWUTS | ns.NEWCGROUP)
     tree.restrict_base(spec.syscalls.any_program)
-    tree.attach(spec.steps, trees)
+    tree.attach(spec.steps, trees, supplied)
     tree.seal()
     listeners = [
         socket.create_server(("127.0.0.1", port), backlog=1024).detach() for port in spec.listen

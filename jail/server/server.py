@@ -16,7 +16,7 @@ import psutil
 from jail.launcher.loop import Loop
 from jail.linux import privileges
 from jail.protocol import wire
-from jail.protocol.spec import Cover, Spec
+from jail.protocol.spec import Cover, Spec, Supplied
 from jail.server import bwrap, cgroups, filter
 from jail.server import launch as main
 from jail.server.gate import Gate
@@ -92,24 +92,31 @@ class Server:
         if kind == "keep":
             init, account = details
             keeper = Keeper(self._loop, self._watches, control, (init, fds[1]), account)
-            keeper.add(map(Cover._make, packed))
+            keeper.add(map(Cover.unpacked, packed))
             self._keepers = [k for k in self._keepers if not k.ended or k.remounter] + [keeper]
             return
         try:
-            self._launch(Spec.unpacked(packed), details, control, *fds[1:])
+            labels, supplied = details
+            self._launch(Spec.unpacked(packed), Supplied(*supplied), labels, control, *fds[1:])
         except Exception as error:  # One jail's failure must not end the others.
             wire.offer(control, main.failure(error))
             control.close()
         wire.close_all(fds[1:])
 
     def _launch(
-        self, spec: Spec, labels: Any, control: socket.socket, owner: int, notes: int = -1
+        self,
+        spec: Spec,
+        supplied: Supplied,
+        labels: Any,
+        control: socket.socket,
+        owner: int,
+        notes: int = -1,
     ) -> None:
         filters = filter.choose(spec.syscalls)
         link, far = wire.pair()
         with far:
             bubblewrap = bwrap.Bubblewrap(spec, labels)
-            job = main.Job(spec, bubblewrap, filters, self._home, control, far, owner)
+            job = main.Job(spec, supplied, bubblewrap, filters, self._home, control, far, owner)
             keep = [far.fileno(), owner, *bubblewrap.descriptors()]
             try:
                 child = self._fork(lambda: main.launch(job), control, keep)

@@ -91,11 +91,11 @@ REMOVALS = {
         "terminal.tiocsti",
     ),
     "read-only": (
-        "real = tree._attributes; tree._attributes = lambda f: real(f + 'w')",
+        "real = tree._attributes; tree._attributes = lambda f: real(f | f.WRITE)",
         "workspace.chmod",
     ),
     "noexec": (
-        "real = tree._attributes; tree._attributes = lambda f: real(f + 'x')",
+        "real = tree._attributes; tree._attributes = lambda f: real(f | f.EXECUTE)",
         "exec.noexec",
     ),
     "capabilities": ("privileges.drop_capabilities = nothing", "privilege.effective"),
@@ -109,7 +109,7 @@ REMOVALS = {
     "ipc": ("join_all_but(ns.NEWIPC)", "namespace.ipc"),
     "mounts": (
         "real = plan.system.add_private; plan.system.add_private = lambda d: (real(d), d.grant("
-        "d.host.resolve(os.environ['TMPDIR']), 'read', '', 2))\n"
+        "d.host.resolve(os.environ['TMPDIR']), plan.grants.Access.READ, '', 2))\n"
         "from jail.tools.verify import attempts; attempts.Scene.may = lambda *_: False",
         "read.absolute",
     ),

@@ -11,12 +11,13 @@ from jail.linux import landlock
 from jail.owner import planner
 from jail.plan import elf, layout
 from jail.plan.host import Host
-from jail.plan.rules import Rank, Rule, decide, settle, within
+from jail.plan.rules import Access, Rank, Rule, decide, settle, within
 from jail.policy import options
+from jail.protocol.spec import Allow, StepKind
 from jail.server import diagnosis
 from jail.server.filter import other_than
 
-RANKS = {"write": Rank.WRITE, "read": Rank.READ, "hide": Rank.HIDE}
+RANKS = {Access.WRITE: Rank.WRITE, Access.READ: Rank.READ, Access.HIDE: Rank.HIDE}
 paths = st.lists(st.sampled_from(["a", "b", "a-b"]), min_size=1, max_size=4).map(
     lambda names: "/" + "/".join(names)
 )
@@ -46,7 +47,9 @@ def test_the_mounts_give_what_the_rules_say_and_make_nothing_on_the_host(rules, 
         else:
             top = {p: s for p, s in top.items() if not within(p, step.target)} | {step.target: step}
     rule, step = decide(settled, path), mount_over(path)
-    got = "hide" if not step or step.kind != "bind" else "write" if "w" in step.flags else "read"
+    got = Access.HIDE
+    if step and step.kind == StepKind.BIND:
+        got = Access.WRITE if Allow.WRITE in step.flags else Access.READ
     assert got == (rule.access if rule else "hide")
 
 

@@ -8,7 +8,7 @@ from jail.plan import elf, explain, grants, programs, secrets, system
 from jail.plan.draft import Draft
 from jail.plan.host import Host, Resolved
 from jail.plan.plan import Plan
-from jail.plan.rules import Rank, decide, within
+from jail.plan.rules import Access, Rank, decide, within
 from jail.policy import syscalls
 from jail.policy.hosts import Destination, address_of, classify
 from jail.result import Denial
@@ -77,7 +77,7 @@ class Suggestions:
         changes = attempt.action in ("write", "make", "remove")
         if (
             rule
-            and rule.access == "private"
+            and rule.access == Access.PRIVATE
             and (attempt.present or (changes and attempt.parent_present))
         ):
             return
@@ -93,32 +93,32 @@ class Suggestions:
             self._program(draft, inside, found)
         elif not changes:
             if found.mode and (not attempt.present or (rule and not rule.visible)):
-                self._file(draft, "read", found)
+                self._file(draft, Access.READ, found)
         elif attempt.action == "write" and found.mode:
-            self._file(draft, "write", found)
+            self._file(draft, Access.WRITE, found)
         elif attempt.action != "make" or not found.mode:
             self._directory(draft, draft.host.resolve(os.path.dirname(found.path)))
 
     def _directory(self, draft: Draft, found: Resolved) -> None:
         if found.is_dir:
-            self._file(draft, "write", found)
+            self._file(draft, Access.WRITE, found)
 
-    def _obstacle(self, draft: Draft, access: str, found: Resolved) -> str | None:
+    def _obstacle(self, draft: Draft, access: Access, found: Resolved) -> str | None:
         rule = decide(self._plan.rules, explain.locate(self._plan, found.path)[0])
-        protected = rule and access == "write" and rule.rank == Rank.SAFEGUARD
+        protected = rule and access == Access.WRITE and rule.rank == Rank.SAFEGUARD
         if rule and (protected or not rule.visible):
             return rule.why
-        if access == "write" and rule and rule.rank == Rank.SYSTEM and rule.from_host:
+        if access == Access.WRITE and rule and rule.rank == Rank.SYSTEM and rule.from_host:
             return rule.why
         return grants.exposure(draft, found, draft.host.account(None), access)
 
-    def _file(self, draft: Draft, access: str, found: Resolved) -> None:
+    def _file(self, draft: Draft, access: Access, found: Resolved) -> None:
         if explain.file_access(self._plan, access, found.path).allowed and found.path != "/tmp":
             return
         if obstacle := self._obstacle(draft, access, found):
             self._note(f"{access} {found.path}: {obstacle}")
         elif found.path == self._plan.workspace:
-            self._values["workspace.mode"] = access
+            self._values["workspace.mode"] = access.value
         elif found.path != "/tmp":
             self._add(f"files.{access}", found.path)
 
@@ -128,7 +128,7 @@ class Suggestions:
         name = os.path.basename(path)
         on_path = programs.which(draft, name, programs.trusted_path(draft))
         if self._plan.profile.allow_exec is None:
-            self._file(draft, "read", found)
+            self._file(draft, Access.READ, found)
         elif obstacle := self._obstacle(draft, "read", found):
             self._note(f"exec {found.path}: {obstacle}")
         else:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from jail.plan import explain
 from jail.plan.host import Host
 from jail.plan.plan import Plan
-from jail.plan.rules import Rank, enclosing, within
+from jail.plan.rules import Access, Rank, enclosing, within
 from jail.policy import schema
 
 _CREDENTIAL = re.compile(
@@ -65,23 +65,26 @@ def worst_case(plan: Plan, enforced: dict[str, str], published: tuple[int, ...])
     """`published` is given apart, since verify's own jails publish nothing."""
     profile, keys = plan.profile, schema.to_document(plan.profile)
 
-    def granted(*accesses: str) -> list[str]:
+    def granted(*accesses: Access) -> list[str]:
         """The outermost host paths. A worktree's repository is written without being asked for."""
         found = {
             rule.path: rule
             for rule in plan.rules.values()
-            if rule.access in accesses and (rule.rank >= Rank.WORKSPACE or rule.access == "write")
+            if rule.access in accesses
+            and (rule.rank >= Rank.WORKSPACE or rule.access == Access.WRITE)
         }
         return [r.origin for r in found.values() if r.origin and not enclosing(found, r.path)]
 
     readable = ["the system directories", *["your toolchains"] * profile.toolchains]
-    lines = [f"It can read {', '.join([*granted('read', 'write'), *readable])}."]
+    lines = [f"It can read {', '.join([*granted(Access.READ, Access.WRITE), *readable])}."]
     if variables := dict.fromkeys([*profile.env_keep, *dict(profile.env_set)]):
         lines.append(f"It can read the variables {', '.join(variables)}.")
     staged = profile.workspace_mode == "stage"
     lines += ["Its changes to the workspace wait in a stage until you apply them."] * staged
     if writable := [
-        p for p in granted("write", "device") if not (staged and within(p, plan.workspace))
+        p
+        for p in granted(Access.WRITE, Access.DEVICE)
+        if not (staged and within(p, plan.workspace))
     ]:
         lines.append(
             f"It can change or destroy {', '.join(writable)}, and so what you later run from there."

@@ -6,6 +6,7 @@ import tempfile
 from jail.errors import SetupError
 from jail.plan import programs, system
 from jail.plan.plan import Plan
+from jail.plan.rules import Access
 
 
 class HostTrust:
@@ -15,7 +16,7 @@ class HostTrust:
         self._draft = programs.outside_a_plan()
         if plan.profile.workspace_mode != "none":
             self._draft.tainted.append(plan.workspace)
-        writable = (rule for rule in plan.rules.values() if rule.access == "write")
+        writable = (rule for rule in plan.rules.values() if rule.access == Access.WRITE)
         self._draft.tainted += (rule.origin for rule in writable if rule.origin)
 
     def program(self, name: str) -> str | None:
