@@ -6,7 +6,8 @@ import click
 
 from jail.cli import console, options
 from jail.errors import ProfileError
-from jail.policy import loading, schema
+from jail.policy import layers, schema
+from jail.policy.profile import Profile
 
 
 @click.group(no_args_is_help=False)
@@ -18,9 +19,9 @@ def profiles() -> None:
 def list_() -> None:
     """List the profiles that can be used by name."""
     rows = []
-    for name in sorted(loading.available()):
+    for name in sorted(layers.available()):
         try:
-            rows.append((name, loading.load(name).description))
+            rows.append((name, Profile.load(name).description))
         except ProfileError as error:
             rows.append((name, f"broken: {error}"))
     console.show_table(rows)
@@ -30,7 +31,7 @@ def list_() -> None:
 @click.argument("name", shell_complete=options.complete_profile)
 def show(name: str) -> None:
     """Print a profile with everything that it extends folded in."""
-    profile = loading.load(name)
+    profile = Profile.load(name)
     for source in reversed(profile.sources):
         console.show(f"# from {source}")
     console.show_lines(schema.to_toml(schema.to_document(profile)))
@@ -40,7 +41,7 @@ def show(name: str) -> None:
 @click.argument("file", type=click.Path(readable=False))
 def check(file: str) -> None:
     """Check a profile file and those that it extends."""
-    loading.load(os.path.abspath(file) if os.path.isfile(file) else file)
+    Profile.load(os.path.abspath(file) if os.path.isfile(file) else file)
     console.show(f"{file}: ok")
 
 

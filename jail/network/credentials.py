@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jail.errors import ProfileError
 from jail.network.fields import Headers
 from jail.policy.hosts import Destination, Pattern
-from jail.policy.loading import read_limited
+from jail.policy.layers import read_limited
 from jail.policy.profile import Credential
 
 _PRINTABLE = bytes(range(32, 127))

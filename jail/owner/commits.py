@@ -6,8 +6,8 @@ import shlex
 import threading
 from collections.abc import Iterator, Sequence
 
-from jail.plan import git_index
-from jail.plan.git_hidden import Hidden
+from jail.plan.git import index as git_index
+from jail.plan.git.hidden import Hidden
 from jail.plan.host import Host
 from jail.plan.plan import Plan
 from jail.plan.rules import within

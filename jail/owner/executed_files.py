@@ -59,7 +59,7 @@ class ExecutedFiles:
         """Git reads a copy, which no command can change between two looks."""
         import tempfile
 
-        from jail.plan.git_settings import executing_settings
+        from jail.plan.git.settings import executing_settings
 
         with tempfile.NamedTemporaryFile(dir=self._state_dir, prefix="git-config.") as copy:
             copy.write(config)

@@ -11,8 +11,8 @@ import time
 from collections.abc import Iterator
 
 from jail.owner.commits import CommitWatch
-from jail.plan import git_state
-from jail.plan.git_index import Index
+from jail.plan.git import state as git_state
+from jail.plan.git.index import Index
 from jail.plan.host import Host
 from jail.plan.plan import Plan
 from jail.plan.rules import Access, decide, within

@@ -8,9 +8,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from jail.errors import ProfileError
 from jail.plan import (
     bubblewrap,
-    git,
-    git_commits,
-    git_hidden,
     grants,
     layout,
     network,
@@ -21,8 +18,11 @@ from jail.plan import (
     toolchains,
 )
 from jail.plan.draft import Draft
-from jail.plan.git_repositories import Repository
-from jail.plan.git_scopes import Reach
+from jail.plan.git import commits as git_commits
+from jail.plan.git import hidden as git_hidden
+from jail.plan.git import planning as git
+from jail.plan.git.repositories import Repository
+from jail.plan.git.scopes import Reach
 from jail.plan.host import Account, Host
 from jail.plan.rules import Rule, Rules, decide, relocate, settle, within
 from jail.policy import syscalls

@@ -17,7 +17,7 @@ from jail.errors import SetupError
 from jail.linux.inodes import directory_identity
 from jail.plan.host import Host
 from jail.plan.rules import ancestors, within
-from jail.policy.loading import MAX_BYTES
+from jail.policy.layers import MAX_BYTES
 from jail.text import printable
 
 _FOLDER = "untrusted-v1"

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from jail.plan.git_settings import UNREAD, executing_settings
+from jail.plan.git.settings import UNREAD, executing_settings
 
 
 def answer(ws, text):

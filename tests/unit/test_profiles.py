@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import jail
 from jail import Profile, ProfileError
-from jail.policy import loading, schema, values
-from jail.policy.profile import Credential
+from jail.policy import layers, schema, values
+from jail.policy.profile import Credential, Profile
 
 
 @pytest.fixture
@@ -85,7 +85,7 @@ def test_a_broken_profile_names_the_file_and_the_cause(load, content, words):
 
 
 def test_every_shipped_profile_survives_being_shown(load):
-    for name in loading.available():
+    for name in layers.available():
         shown = schema.to_toml(schema.to_document(Profile.load(name)))
         assert grants(load(shown)) == grants(Profile.load(name))
 

@@ -129,7 +129,7 @@ class Suggestions:
         on_path = programs.which(draft, name, programs.trusted_path(draft))
         if self._plan.profile.allow_exec is None:
             self._file(draft, Access.READ, found)
-        elif obstacle := self._obstacle(draft, "read", found):
+        elif obstacle := self._obstacle(draft, Access.READ, found):
             self._note(f"exec {found.path}: {obstacle}")
         else:
             by_name = any(other.path == found.path for _, other in on_path)

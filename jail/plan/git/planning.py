@@ -4,12 +4,14 @@ import os
 import shlex
 from typing import NamedTuple
 
-from jail.plan import git_config, git_state, grants, untrusted
+from jail.plan import grants, untrusted
 from jail.plan.draft import Draft
-from jail.plan.git_config import Reader
-from jail.plan.git_index import Index
-from jail.plan.git_protection import Protection
-from jail.plan.git_repositories import Repository, Search, git_dir_of, pointer
+from jail.plan.git import config as git_config
+from jail.plan.git import state as git_state
+from jail.plan.git.config import Reader
+from jail.plan.git.index import Index
+from jail.plan.git.protection import Protection
+from jail.plan.git.repositories import Repository, Search, git_dir_of, pointer
 from jail.plan.host import Account, Resolved
 from jail.plan.rules import Access, Rank, ancestors, within
 

@@ -5,10 +5,10 @@ import shlex
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from jail.plan import git_config
 from jail.plan.draft import Draft
-from jail.plan.git_config import Reader, Setting
-from jail.plan.git_scopes import Reach, Scopes
+from jail.plan.git import config as git_config
+from jail.plan.git.config import Reader, Setting
+from jail.plan.git.scopes import Reach, Scopes
 
 _FOR_COMMITS, _FOR_TAGS = ("commit.gpgsign",), ("tag.gpgsign", "tag.forcesignannotated")
 _PUBLIC_KEY_TYPES = ("ssh-", "ecdsa-", "sk-")

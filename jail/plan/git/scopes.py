@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from jail.plan import git_config
 from jail.plan.draft import Draft
-from jail.plan.git import Found
-from jail.plan.git_config import Reader, Setting
-from jail.plan.git_repositories import git_dir_of, pointer
+from jail.plan.git import config as git_config
+from jail.plan.git.config import Reader, Setting
+from jail.plan.git.planning import Found
+from jail.plan.git.repositories import git_dir_of, pointer
 from jail.plan.rules import Rules, decide, within
 
 

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Iterable
 
-from jail.plan import git_config, git_scripts, git_settings
 from jail.plan.draft import Draft
-from jail.plan.git_config import Reader, Setting
-from jail.plan.git_repositories import PROTECTED, Repository
+from jail.plan.git import config as git_config
+from jail.plan.git import scripts as git_scripts
+from jail.plan.git import settings as git_settings
+from jail.plan.git.config import Reader, Setting
+from jail.plan.git.repositories import PROTECTED, Repository
 from jail.plan.rules import Access, Rank, within
 
 WHY = "the host's git runs what it says"

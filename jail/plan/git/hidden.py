@@ -5,11 +5,11 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jail.plan import git_index
 from jail.plan.draft import Draft
-from jail.plan.git import Found
-from jail.plan.git_index import Entry
-from jail.plan.git_repositories import Repository
+from jail.plan.git import index as git_index
+from jail.plan.git.index import Entry
+from jail.plan.git.planning import Found
+from jail.plan.git.repositories import Repository
 from jail.plan.rules import Access, Rule, Rules, ancestors, decide, enclosing, within
 from jail.protocol.spec import Allow, Step, StepKind
 

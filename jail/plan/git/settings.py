@@ -3,8 +3,9 @@
 import os
 import re
 
-from jail.plan import git_config, programs
-from jail.plan.git_config import Setting
+from jail.plan import programs
+from jail.plan.git import config as git_config
+from jail.plan.git.config import Setting
 from jail.plan.host import Host
 
 UNREAD = "(not parsed)"

@@ -6,10 +6,11 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from jail.plan import git_index, git_state
 from jail.plan.draft import Draft
-from jail.plan.git_config import Reader
-from jail.plan.git_index import Index
+from jail.plan.git import index as git_index
+from jail.plan.git import state as git_state
+from jail.plan.git.config import Reader
+from jail.plan.git.index import Index
 from jail.plan.host import Resolved
 from jail.plan.rules import ancestors, within
 

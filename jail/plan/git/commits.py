@@ -8,12 +8,15 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from jail.plan import git_config, git_scopes, git_settings, git_signing
 from jail.plan.draft import Draft
-from jail.plan.git import Found
-from jail.plan.git_config import Reader, Setting
-from jail.plan.git_hidden import Hidden
-from jail.plan.git_scopes import Reach
+from jail.plan.git import config as git_config
+from jail.plan.git import scopes as git_scopes
+from jail.plan.git import settings as git_settings
+from jail.plan.git import signing as git_signing
+from jail.plan.git.config import Reader, Setting
+from jail.plan.git.hidden import Hidden
+from jail.plan.git.planning import Found
+from jail.plan.git.scopes import Reach
 from jail.plan.rules import Access, within
 
 # `*` stands for any subsection. None of these runs a program or holds a secret.
