@@ -89,7 +89,7 @@ class Draft:
         """Under --user, root's own toolchains are often out of that user's reach."""
         if (user := self._other_user) is None:
             return True
-        found = os.stat(directory)
+        found = self.host.machine.lstat(directory)
         shift = 6 if found.st_uid == user.uid else 3 if found.st_gid in user.groups else 0
         return bool(found.st_mode >> shift & 1)
 

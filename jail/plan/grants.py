@@ -4,7 +4,6 @@ import os
 import shlex
 import stat
 
-from jail import places
 from jail.errors import ProfileError
 from jail.plan import secrets, untrusted
 from jail.plan.draft import Draft
@@ -100,7 +99,7 @@ def _refuse_planted_profiles(draft: Draft, profile: Profile) -> None:
     host, record = draft.host, untrusted.Record(draft.host)
     for source in profile.sources:
         found = host.resolve(source)
-        if os.path.dirname(source) not in places.profile_dirs():
+        if os.path.dirname(source) not in host.machine.profile_dirs():
             refuse_planted(draft, found, f"the profile {source}")
         if found.path not in secrets.named_sources(host, profile):
             continue

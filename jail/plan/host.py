@@ -1,13 +1,15 @@
 """Facts about the host. Every question is recorded, so a plan knows when it has gone stale."""
 
+import contextlib
+import itertools
 import os
-import pwd
 import stat
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jail import places
 from jail.errors import ProfileError
+from jail.plan.machine import Account as Account
+from jail.plan.machine import Machine
 from jail.plan.snapshot import Snapshot
 
 _MAX_LINKS = 40
@@ -34,37 +36,29 @@ class Resolved(NamedTuple):
         return self.is_file and bool(self.mode & 0o111)
 
 
-class Account(NamedTuple):
-    name: str
-    uid: int
-    gid: int
-    groups: tuple[int, ...]
-    home: str
-
-
 class Host:
     """A read-only view of this machine, as the caller sees it."""
 
-    def __init__(self) -> None:
-        self._files, self._budget = Snapshot(), _MAX_COMPONENTS
+    def __init__(self, machine: Machine | None = None) -> None:
+        self.machine = machine or Machine()  # What is asked of it directly is not recorded.
+        self._files, self._budget = Snapshot(self.machine.lstat), _MAX_COMPONENTS
         self._resolved = {"/": Resolved("/", stat.S_IFDIR, ())}
-        self._variables = {name: os.environ.get(name) for name in _PLACE_VARIABLES}
-        self.uid = os.getuid()
-        self.home = self.resolve(places.home()).path
-        self.config_home = places.config_home()
-        self.state_dir = os.path.abspath(places.state_dir())
+        self._variables = {name: self.machine.variable(name) for name in _PLACE_VARIABLES}
+        self.uid = self.machine.uid()
+        home, self.config_home, self.state_dir = self.machine.places()
+        self.home = self.resolve(home).path
         # The one in use, and the default one, which other callers may be using.
         self.state_dirs = tuple(dict.fromkeys([self.state_dir, f"{self.home}/.local/state/jail"]))
 
     def unchanged(self) -> bool:
         return (
-            self.uid == os.getuid()
-            and all(os.environ.get(name) == value for name, value in self._variables.items())
+            self.uid == self.machine.uid()
+            and all(self.machine.variable(name) == value for name, value in self._variables.items())
             and not self._files.changed()
         )
 
     def variable(self, name: str) -> str | None:
-        return self._variables.setdefault(name, os.environ.get(name))
+        return self._variables.setdefault(name, self.machine.variable(name))
 
     def search_path(self) -> list[str]:
         """The absolute directories of the caller's PATH."""
@@ -72,23 +66,14 @@ class Host:
         return [os.path.normpath(entry) for entry in entries if entry.startswith("/")]
 
     def account(self, user: str | None) -> Account:
-        if user is not None:
-            return self._named_account(user)
-        try:
-            name = pwd.getpwuid(self.uid).pw_name
-        except KeyError:
-            name = "jail"
-        return Account(name, self.uid, os.getgid(), (), places.account_home(self.uid))
-
-    def _named_account(self, user: str) -> Account:
+        if user is None:
+            return self.machine.own_account()
         if self.uid != 0:
             raise ProfileError("--user needs root")
-        try:
-            entry = pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
-        except (KeyError, OverflowError):
-            raise ProfileError(f"--user: there is no user {user!r}") from None
-        groups = tuple(os.getgrouplist(entry.pw_name, entry.pw_gid))
-        return Account(entry.pw_name, entry.pw_uid, entry.pw_gid, groups, entry.pw_dir)
+        account = self.machine.account(user)
+        if account is None:
+            raise ProfileError(f"--user: there is no user {user!r}")
+        return account
 
     def resolve(self, path: str) -> Resolved:
         """Follow an absolute path as the kernel would, noting each link."""
@@ -100,6 +85,10 @@ class Host:
         """Whether anything has this name. Its directories must not be links."""
         return bool(self._files.mode(path))
 
+    def depend_on_names(self, directory: str) -> None:
+        """Make the plan stale once a name in `directory`, a path without links, comes or goes."""
+        self._files.note_content(directory)
+
     def _spend(self, path: str) -> str:
         self._budget -= path.count("/") + 1
         if self._budget < 0:
@@ -108,7 +97,7 @@ class Host:
 
     def _readlink(self, path: str) -> str:
         try:
-            return self._spend(os.readlink(path))
+            return self._spend(self.machine.readlink(path))
         except OSError:  # Replaced since the lstat: let it resolve to nothing, as a loop does.
             return path
 
@@ -124,11 +113,7 @@ class Host:
             return b""
         self._files.note_content(found.path)
         try:
-            fd = os.open(found.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW | os.O_NOCTTY)
-            try:
-                return os.pread(fd, limit, offset)
-            finally:
-                os.close(fd)
+            return self.machine.read(found.path, limit, offset)
         except PermissionError:
             self.barred.add(found.path)
             return b""
@@ -141,8 +126,10 @@ class Host:
             return []
         self._files.note_content(found.path)
         try:
-            with os.scandir(found.path) as entries:
-                return sorted(entry.name for entry, _ in zip(entries, range(limit), strict=False))
+            with contextlib.closing(self.machine.entries(found.path)) as entries:
+                # At least one is read, to learn whether the directory is barred.
+                names = [name for name, _ in itertools.islice(entries, max(limit, 1))]
+            return sorted(names[:limit])
         except PermissionError:
             self.barred.add(found.path)
             return []

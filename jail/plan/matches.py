@@ -24,7 +24,7 @@ def add(draft: Draft, request: Request) -> None:
     hidden = {rule.path for rule in draft.rules if rule.access == Access.HIDE}
     hidden |= {draft.host.resolve(path).path for path in draft.host.state_dirs}
     search = Search(entries, _roots(draft, entries), hidden)
-    walk = Walk(search, _Noter(draft.host).note)
+    walk = Walk(search, _Dependencies(draft.host).add, draft.host.machine)
     walk.everything()
     draft.searched = Searched(search, frozenset(walk.found))
     for rule in walk.found.values():
@@ -76,21 +76,23 @@ def _roots(draft: Draft, entries: list[Entry]) -> dict[str, bool]:
             continue
         is_system = any(within(base, top) for top in (*system.DIRECTORIES, "/etc"))
         is_above = any(within(path, base) for path in (*granted, draft.host.home))
-        if (is_system or not is_above) and os.access(base, os.X_OK):
+        if (is_system or not is_above) and draft.host.machine.access(base, os.X_OK):
             others[base] = False
     return granted | others
 
 
-class _Noter:
+class _Dependencies:
     """Makes a plan go stale when a directory that was searched changes."""
 
     def __init__(self, host: Host) -> None:
         self._host, self._waited = host, False
 
-    def note(self, directory: str, state: State) -> None:
+    def add(self, directory: str, state: State) -> None:
         # Not `Host.names`, whose budget for following links is too small for a large project.
-        self._host._files.note_content(directory)
-        if not self._waited and time.time_ns() - os.lstat(directory).st_ctime_ns < _TICK_NS:
+        self._host.depend_on_names(directory)
+        if self._waited:
+            return
+        if time.time_ns() - self._host.machine.lstat(directory).st_ctime_ns < _TICK_NS:
             self._waited = True
             time.sleep(_TICK_NS / 1e9)  # Another change within the tick would leave the same time.
 

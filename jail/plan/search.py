@@ -4,6 +4,7 @@ Jailed code may have written these trees, so the search follows no link and is b
 """
 
 import collections
+import contextlib
 import errno
 import functools
 import os
@@ -13,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from jail.errors import SetupError
+from jail.plan.machine import Machine
 from jail.plan.rules import Access, Rank, Rule, within
 from jail.policy.patterns import Glob, Pattern, escaped
 from jail.text import printable
@@ -129,8 +131,11 @@ class Searched(NamedTuple):
 class Walk:
     """One bounded pass. Raises SetupError rather than leave a match out."""
 
-    def __init__(self, search: Search, entering: Callable[[str, State], None]) -> None:
-        """`entering` hears of each directory before it is listed, so it can miss no change."""
+    def __init__(
+        self, search: Search, entering: Callable[[str, State], None], machine: Machine | None = None
+    ) -> None:
+        """`entering` is called before each directory is listed, so it can miss no change."""
+        self._machine = machine or Machine()
         self.found: dict[str, Rule] = {}
         self.used: set[str] = set()  # The patterns that matched something.
         self._search, self._entering = search, entering
@@ -165,14 +170,9 @@ class Walk:
 
     def _list(self, directory: str, state: State) -> None:
         self._entering(directory, state)
-        fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        try:
-            os.stat(".", dir_fd=fd)  # Fails if the names can be listed but not reached.
-            with os.scandir(fd) as entries:
-                for entry in entries:
-                    self._visit(directory, state, entry.name, entry.is_dir(follow_symlinks=False))
-        finally:
-            os.close(fd)
+        with contextlib.closing(self._machine.entries(directory, enter=True)) as entries:
+            for name, is_dir in entries:
+                self._visit(directory, state, name, is_dir)
 
     def _visit(self, directory: str, state: State, name: str, is_dir: bool) -> None:
         self._spend(directory, state)

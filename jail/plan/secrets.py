@@ -39,7 +39,7 @@ def named_profiles(host: Host) -> list[str]:
 
 def named_sources(host: Host, profile: Profile) -> list[str]:
     """The real paths of those of a profile's files that are in the user's or the system's set."""
-    directories = set(places.profile_dirs()) - {places.shipped_profiles()}
+    directories = set(host.machine.profile_dirs()) - {places.shipped_profiles()}
     return [host.resolve(s).path for s in profile.sources if os.path.dirname(s) in directories]
 
 

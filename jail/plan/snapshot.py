@@ -3,19 +3,13 @@
 import os
 import stat
 import time
+from collections.abc import Callable
 
 Mark = tuple[int, ...] | None
 
 # Timestamps can be coarse, so a directory changed just now can change again unseen.
 _SETTLED_NS = 50_000_000
 _SETTLED_WHOLE_SECONDS_NS = 2_500_000_000
-
-
-def _mark(path: str, content: bool) -> Mark:
-    try:
-        return _mark_of(os.lstat(path), content)
-    except OSError:
-        return None
 
 
 def _mark_of(found: os.stat_result, content: bool) -> Mark:
@@ -35,23 +29,30 @@ def _settled(mark: Mark) -> bool:
 class Snapshot:
     """Names in a directory are looked at again only when that directory's own time has moved."""
 
-    def __init__(self) -> None:
+    def __init__(self, lstat: Callable[[str], os.stat_result] | None = None) -> None:
+        self._lstat = lstat or os.lstat
         self.barred: set[str] = set()  # Paths whose permissions kept us from looking.
         self._modes: dict[str, int] = {}
         self._names: dict[str, dict[str, Mark]] = {}
         self._directories: dict[str, Mark] = {}
         self._contents: dict[str, Mark] = {}
 
+    def _mark(self, path: str, content: bool) -> Mark:
+        try:
+            return _mark_of(self._lstat(path), content)
+        except OSError:
+            return None
+
     def mode(self, path: str) -> int:
         """Remember which file `path` names, and return its mode, or 0 if there is none."""
         if path not in self._modes:
             directory, mark, self._modes[path] = os.path.dirname(path), None, 0
             try:
-                found = os.lstat(path)
+                found = self._lstat(path)
                 mark, self._modes[path] = _mark_of(found, False), found.st_mode
             except PermissionError:
                 self.barred.add(directory)
-                self._contents[directory] = _mark(directory, True)
+                self._contents[directory] = self._mark(directory, True)
             except OSError:
                 pass
             self._names.setdefault(directory, {})[path] = mark
@@ -59,16 +60,16 @@ class Snapshot:
 
     def note_content(self, path: str) -> None:
         if self.mode(path) and path not in self._contents:
-            self._contents[path] = _mark(path, True)
+            self._contents[path] = self._mark(path, True)
 
     def changed(self) -> list[str]:
-        found = [path for path, mark in self._contents.items() if _mark(path, True) != mark]
+        found = [path for path, mark in self._contents.items() if self._mark(path, True) != mark]
         for directory, names in self._names.items():
-            now = _mark(directory + "/.", True)
+            now = self._mark(directory + "/.", True)
             if self._directories.get(directory, ()) == now:
                 continue
             settled = _settled(now)
-            differing = [path for path, mark in names.items() if _mark(path, False) != mark]
+            differing = [path for path, mark in names.items() if self._mark(path, False) != mark]
             if settled and not differing:
                 self._directories[directory] = now
             found += differing

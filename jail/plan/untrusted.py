@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from jail import places
 from jail.errors import SetupError
-from jail.linux.inodes import directory_identity
 from jail.plan.host import Host
+from jail.plan.machine import Machine
 from jail.plan.rules import ancestors, within
 from jail.policy.layers import MAX_BYTES
 from jail.text import printable
@@ -43,9 +43,9 @@ def outermost(paths: Iterable[str]) -> list[str]:
     return sorted(path for path in unique if unique.isdisjoint(ancestors(path)))
 
 
-def _names(tree: str) -> list[str]:
+def _names(machine: Machine, tree: str) -> list[str]:
     names = [_BY_PATH + hashlib.sha256(os.fsencode(tree)).hexdigest()]
-    if identity := directory_identity(tree):
+    if identity := machine.directory_identity(tree):
         names.append(_BY_IDENTITY + identity)
     return names
 
@@ -73,7 +73,8 @@ class Record:
 
     def _has(self, tree: str) -> bool:
         if tree not in self._answers:
-            entries = [f"{folder}/{name}" for name in _names(tree) for folder in self._folders]
+            names = _names(self._host.machine, tree)
+            entries = [f"{folder}/{name}" for name in names for folder in self._folders]
             self._answers[tree] = any(map(self._host.exists, entries))
             if self._in_use in self._host.barred and os.path.isdir(self._in_use):
                 folder = printable(self._in_use)
@@ -101,7 +102,7 @@ def add(trees: Iterable[str]) -> None:
     """Call before a jail that can write `trees` starts. Raises OSError if it cannot be noted."""
     folder = f"{places.state_dir()}/{_FOLDER}"
     for tree in trees:
-        for name in _names(tree):
+        for name in _names(Machine(), tree):
             if not os.path.lexists(f"{folder}/{name}"):
                 _create(folder, name, tree if name.startswith(_BY_PATH) else "")
 
@@ -143,8 +144,10 @@ def clear(host: Host, top: str) -> list[str]:
     below = {entry.path for entry in entries(host) if within(entry.path, top)}
     cleared = set()
     for tree in {top, *below}:
+        names = _names(host.machine, tree)
         # A jail may have put a link on the way since, which would lead to another tree's identity.
-        names = _names(tree) if os.path.realpath(tree) == tree else _names(tree)[:1]
+        if os.path.realpath(tree) != tree:
+            del names[1:]
         for path in (f"{folder}/{name}" for name in names for folder in _folders(host)):
             if os.path.lexists(path):
                 os.unlink(path)

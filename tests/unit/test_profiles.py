@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import jail
 from jail import Profile, ProfileError
 from jail.policy import layers, schema, values
-from jail.policy.profile import Credential, Profile
+from jail.policy.profile import Credential
 
 
 @pytest.fixture

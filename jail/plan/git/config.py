@@ -15,6 +15,7 @@ from typing import NamedTuple
 from jail.plan import programs
 from jail.plan.draft import Draft
 from jail.plan.host import Host
+from jail.plan.machine import Answer
 
 MAX_SIZE = 1 << 20
 _MAX_TOTAL_SIZE = 2 << 20
@@ -45,11 +46,6 @@ class Setting(NamedTuple):
     @property
     def is_conditional_include(self) -> bool:
         return self.key.startswith("includeif.") and self.key.endswith(".path")
-
-
-class Answer(NamedTuple):
-    succeeded: bool
-    output: bytes
 
 
 def is_true(value: str) -> bool:
@@ -124,23 +120,10 @@ class Reader:
         git = self.program
         if git is None or self._seconds_left <= 0:
             return None
-        import subprocess
-
         began = time.monotonic()
-        try:
-            done = subprocess.run(
-                [git, *arguments],
-                cwd="/",
-                env=env,
-                input=stdin,
-                capture_output=True,
-                timeout=self._seconds_left,
-            )
-        except subprocess.TimeoutExpired:
-            return None
-        finally:
-            self._seconds_left -= time.monotonic() - began
-        return Answer(done.returncode == 0, done.stdout)
+        answer = self._draft.host.machine.run([git, *arguments], env, stdin, self._seconds_left)
+        self._seconds_left -= time.monotonic() - began
+        return answer
 
     def load(self, files: Iterable[str]) -> None:
         """Parse `files` and all that they include, with one process for each level of includes."""

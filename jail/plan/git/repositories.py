@@ -1,6 +1,7 @@
 """Finding the repositories whose settings can lead into a tree that the jail writes."""
 
 import collections
+import contextlib
 import itertools
 import os
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,7 @@ from jail.plan.git import state as git_state
 from jail.plan.git.config import Reader
 from jail.plan.git.index import Index
 from jail.plan.host import Resolved
+from jail.plan.machine import Machine
 from jail.plan.rules import ancestors, within
 
 PROTECTED = ("config", "config.worktree", "hooks", "commondir", "gitdir")
@@ -185,24 +187,23 @@ class Search:
 
     def _listed(self) -> Iterator[str]:
         """Those of the directories nearest the top of the writable trees that look like one."""
-        pending = collections.deque(self._trees)
+        machine, pending = self._draft.host.machine, collections.deque(self._trees)
         for _ in range(_SEARCHED_DIRECTORIES):
             if not pending:
                 return
             directory = pending.popleft()
-            if not os.access(directory, os.R_OK | os.X_OK):
+            if not machine.access(directory, os.R_OK | os.X_OK):
                 continue  # Or another user's data directory would be hidden as barred.
             self._draft.host.names(directory, 0)  # So that a new entry makes the plan stale.
-            if any(os.path.lexists(f"{directory}/{name}") for name in (".git", "HEAD")):
+            if any(machine.lexists(f"{directory}/{name}") for name in (".git", "HEAD")):
                 yield directory
-            pending += _subdirectories(directory)
+            pending += _subdirectories(machine, directory)
 
 
-def _subdirectories(directory: str) -> list[str]:
+def _subdirectories(machine: Machine, directory: str) -> list[str]:
     try:
-        with os.scandir(directory) as entries:
-            first = itertools.islice(entries, _SEARCHED_NAMES)
-            below = [entry for entry in first if entry.is_dir(follow_symlinks=False)]
+        with contextlib.closing(machine.entries(directory)) as entries:
+            names = [name for name, is_dir in itertools.islice(entries, _SEARCHED_NAMES) if is_dir]
     except OSError:
         return []
-    return sorted(entry.path for entry in below if entry.name not in _NOT_SEARCHED)
+    return sorted(f"{directory}/{name}" for name in names if name not in _NOT_SEARCHED)

@@ -19,18 +19,10 @@ def _file(host: Host, kind: str, *key: str) -> str:
     return f"{host.resolve(host.state_dir).path}/git-v1/{kind}-{digest}"
 
 
-def _write(path: str, content: bytes) -> None:
+def _write(host: Host, path: str, content: bytes) -> None:
     """A failure is passed over: a later run then grants less, or has to search again."""
-    temporary = f"{path}.{os.urandom(8).hex()}"
-    try:
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(os.path.dirname(path), 0o700)
-        with open(temporary, "xb") as file:
-            file.write(content)
-        os.rename(temporary, path)
-    except OSError:
-        with contextlib.suppress(OSError):
-            os.unlink(temporary)
+    with contextlib.suppress(OSError):
+        host.machine.write_state(path, content)
 
 
 def knows_pointer(host: Host, dot_git: str, git_dir: str) -> bool:
@@ -39,8 +31,8 @@ def knows_pointer(host: Host, dot_git: str, git_dir: str) -> bool:
 
 def remember_pointer(host: Host, dot_git: str, git_dir: str) -> None:
     """Note that the user, and no jail, tied this `.git` file to this git directory."""
-    if not os.path.exists(path := _file(host, "pointer", dot_git, git_dir)):
-        _write(path, b"")
+    if not host.machine.lexists(path := _file(host, "pointer", dot_git, git_dir)):
+        _write(host, path, b"")
 
 
 def repositories(host: Host, workspace: str) -> list[str]:
@@ -53,4 +45,4 @@ def remember_repositories(workspace: str, directories: Iterable[str]) -> None:
     host = Host()
     known = dict.fromkeys([*directories, *filter(os.path.isdir, repositories(host, workspace))])
     listed = "\0".join(list(known)[:_MAX_REMEMBERED])
-    _write(_file(host, "repositories", workspace), os.fsencode(listed))
+    _write(host, _file(host, "repositories", workspace), os.fsencode(listed))
