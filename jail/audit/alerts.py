@@ -1,4 +1,4 @@
-"""Telling someone at once."""
+"""Sending an alert to the logger, the journal and the `on_alert` callback."""
 
 import contextlib
 import os
@@ -15,7 +15,8 @@ JOURNAL = "/run/systemd/journal/socket"
 def message(alert: Alert) -> str:
     who = f" (agent {alert['agent_id']})" if alert.get("agent_id") else ""
     why = "; ".join(str(alert[key]) for key in ("rule", "hint") if alert.get(key))
-    return printable(f"alert{who}: {alert['outcome']} {alert['target']}" + f": {why}" * bool(why))
+    what = f"alert{who}: {alert['outcome']} {alert['target']}"
+    return printable(f"{what}: {why}" if why else what)
 
 
 def to_logger(text: str) -> None:

@@ -28,7 +28,7 @@ HASH_SUFFIX = len(',"hash":""}\n') + 64
 WINDOW = 60
 
 _HEAD = struct.Struct("<QQQ64s")
-_COUNTER = struct.Struct("<QII")  # Since when, of what, how many.
+_COUNTER = struct.Struct("<QII")  # The window's start, the key's CRC, the count.
 _COUNTERS, _COUNTERS_AT = 240, 256
 # json.dumps builds an encoder at each call, which would be a third of the cost of a record.
 _ENCODERS: dict[type, Callable[[Any], str]] = {
@@ -166,14 +166,15 @@ def _count(files: _Files, key: int) -> int:
 
 
 def _recovered(fd: int, head: Head, size: int) -> tuple[Head, bytes]:
-    """After a writer died, or someone cut the file. Also returns what will close a torn line."""
+    """The chain's real end after a writer died or the file was cut, and a torn line's newline."""
     tail = os.pread(fd, 2 * MAX_RECORD, max(0, size - 2 * MAX_RECORD))
     for line in reversed(tail.split(b"\n")):
         if line[-66:-2] == digest_of(line + b"\n"):
             if (last := json.loads(line)["seq"]) > head.last:
                 head = head._replace(last=last, digest=line[-66:-2])
             break
-    return head, b"\n" * (tail[-1:] not in (b"", b"\n"))
+    is_torn = tail and not tail.endswith(b"\n")
+    return head, b"\n" if is_torn else b""
 
 
 @functools.lru_cache(maxsize=2)

@@ -81,8 +81,17 @@ def _row(record: Record) -> str:
     return f'<tr data-risk="{_text(record.get("risk"))}">{columns}<td>{target}</td></tr>'
 
 
-def _kept(record: Record) -> Record:
+def _shortened(record: Record) -> Record:
     return {key: value[:2000] if isinstance(value, str) else value for key, value in record.items()}
+
+
+def _lanes_of(record: Record) -> Iterator[str]:
+    if record.get("action") == "command":
+        yield "command"
+    if record.get("action") == "network":
+        yield "request"
+    if record.get("risk") == "high":
+        yield "alert"
 
 
 def render(reader: Reader, wanted: Filter) -> str:
@@ -92,28 +101,33 @@ def render(reader: Reader, wanted: Filter) -> str:
     for line in reader.lines():
         chain.feed(line)
         if (record := line.record) and wanted.accepts(record):
-            action, is_alert = record.get("action"), record.get("risk") == "high"
-            lanes = ["command"] * (action == "command") + ["request"] * (action == "network")
-            for lane in lanes + ["alert"] * is_alert:
+            is_alert = record.get("risk") == "high"
+            for lane in _lanes_of(record):
                 timeline.add(lane, record)
                 totals[lane] += 1
             totals["records"] += 1
-            totals["refusals"] += record.get("outcome") == "refused"
+            if record.get("outcome") == "refused":
+                totals["refusals"] += 1
             (alerts if is_alert else latest).append(
-                _kept(record) if len(line.raw) > 4096 else record
+                _shortened(record) if len(line.raw) > 4096 else record
             )
     chain.finish()
     rows = sorted([*latest, *alerts], key=lambda record: record["seq"], reverse=True)
     with open(os.path.join(os.path.dirname(__file__), "page.html"), encoding="utf-8") as file:
         template = file.read()
     script = template.partition("<script>")[2].partition("</script>")[0]
+    left_out = ""
+    if len(rows) < totals["records"]:
+        left_out = (
+            f"Of {totals['records']:,} records, these are the latest; narrow the report with "
+            "--since, --agent-id or --task-id."
+        )
     return string.Template(template).substitute(
         {name: f"{totals[name]:,}" for name in (*_LANES, "records", "refusals")},
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         chain_class="broken" if chain.problems else "intact",
         chain=_text("; ".join(chain.problems[:5]) or "The hash chain is intact."),
         timeline="".join(timeline.svg()),
-        left_out=f"Of {totals['records']:,} records, these are the latest; narrow the report with "
-        "--since, --agent-id or --task-id." * (len(rows) < totals["records"]),
+        left_out=left_out,
         rows="\n".join(map(_row, rows)),
     )

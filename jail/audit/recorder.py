@@ -96,7 +96,7 @@ class Recorder:
             self.write("rate", "high", "burst", f"of {what}", rule=f"{count} within {log.WINDOW} s")
 
     def _alert(self, alert: alerts.Alert) -> None:
-        """The log has every event. People get each once a minute, and only so many."""
+        """Send each alert once a minute, and only so many in all. The log has every event."""
         if (window := int(time.monotonic() // log.WINDOW)) != self._window:
             self._window, self._alerted = window, set()
         key = (alert["action"], alert["target"])

@@ -34,7 +34,7 @@ def why(action: str, target: str, **given: Any) -> int:
 
 def _connection(profile: Profile, target: str) -> explain.Verdict:
     """The proxy's own two decisions. As there, a name is looked up only if it is allowed."""
-    from jail.network.gatekeeper import Refused, resolve, screen
+    from jail.network.connector import Refused, allowed_addresses, resolve
     from jail.policy.hosts import Destination, Rules
 
     scheme, _, rest = target.rpartition("://")
@@ -46,7 +46,7 @@ def _connection(profile: Profile, target: str) -> explain.Verdict:
     decision = rules.by_name(wanted)
     try:
         if decision.allowed:
-            screen(rules, wanted, resolve(wanted))
+            allowed_addresses(rules, wanted, resolve(wanted))
     except Refused as refusal:
         return explain.Verdict(False, str(wanted), refusal.denial.rule, refusal.denial.hint)
     except OSError:

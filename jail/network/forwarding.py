@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import h11
 
-from jail.network import credentials, fields, relay, screening, websocket
+from jail.network import credentials, fields, relay, response_filter, websocket
 from jail.network.credentials import Secret
 from jail.network.fields import Headers
 from jail.network.mask import Mask
 from jail.network.peer import Peer
-from jail.network.screening import Body, Screen
+from jail.network.response_filter import Body, ResponseFilter
 from jail.network.streams import Stream
 
 
@@ -37,7 +37,7 @@ class Exchange:
         # The host's proxy may quote the request, as for TRACE.
         logins = [value.split()[-1] for name, value in extra if name == b"Proxy-Authorization"]
         self._mask = Mask([*(secret.value for secret in conceal), *logins])
-        self._screen = Screen(request, self._mask) if conceal else None
+        self._filter = ResponseFilter(request, self._mask) if conceal else None
 
     async def run(self, target: bytes) -> None:
         method, headers = self._request.method, self._request_headers()
@@ -51,15 +51,15 @@ class Exchange:
             upload.cancel()  # A server may answer before it has read the body.
             await asyncio.gather(upload, return_exceptions=True)
         if answer.status_code == 101:
-            await self._switch(fields.tokens(answer, b"upgrade"))
+            await self._relay_upgraded(fields.tokens(answer, b"upgrade"))
 
     def _request_headers(self) -> Headers:
         request = self._request
         headers, upgrade = fields.end_to_end(request), fields.members(request, b"upgrade")
-        if self._screen:
-            headers = self._screen.request_headers(headers)
-            upgrade = list(filter(screening.is_readable_protocol, upgrade))
-        if self._is_old_client:  # A server must ignore both, but it sees HTTP/1.1 from us.
+        if self._filter:
+            headers = self._filter.request_headers(headers)
+            upgrade = list(filter(response_filter.is_readable_protocol, upgrade))
+        if self._is_old_client:  # HTTP/1.0 has neither, but the server sees HTTP/1.1 from us.
             headers, upgrade = fields.without(headers, b"expect"), []
         options = []
         if b"h2c" in map(bytes.lower, upgrade):  # The offer is void without its settings.
@@ -79,7 +79,7 @@ class Exchange:
             await server.send(h11.EndOfMessage(headers=fields.trailers(self._request, event)))
             if client.has_unread or await client.stream.fill():
                 return
-        await server.stream.finish()  # So that it neither waits for the rest nor works for nobody.
+        await server.stream.finish()  # The client has gone, so tell the server to stop.
 
     def _masked(self, headers: Headers) -> Headers:
         return [(self._mask.whole(name), self._mask.whole(value)) for name, value in headers]
@@ -91,8 +91,8 @@ class Exchange:
                 continue
             status, headers = answer.status_code, fields.end_to_end(answer)
             if status == 101:
-                if self._screen:
-                    screening.check_switch(answer)
+                if self._filter:
+                    response_filter.check_switch(answer)
                 headers += fields.next_hop(close=False, upgrade=fields.members(answer, b"upgrade"))
             reason, headers = self._mask.whole(answer.reason), self._masked(headers)
             await self._client.send(
@@ -121,8 +121,8 @@ class Exchange:
 
     async def _pass_answer(self, answer: h11.Response) -> None:
         status, headers, body = answer.status_code, fields.end_to_end(answer), Body(self._mask)
-        if self._screen:
-            status, headers, body = self._screen.answer(answer, headers)
+        if self._filter:
+            status, headers, body = self._filter.answer(answer, headers)
         reason = self._mask.whole(answer.reason) if status == answer.status_code else b""
         required = fields.members(answer, b"upgrade") if status == 426 else []
         headers += fields.next_hop(close=self._is_last(answer), upgrade=required)
@@ -141,26 +141,26 @@ class Exchange:
         while isinstance(event := await self._server.receive(), h11.Data):
             for data in body.feed(bytes(event.data)):
                 await self._client.send(h11.Data(data))
-                if self._screen:  # One read can unpack to 64 MiB, and other jails share the loop.
+                if self._filter:  # One read can unpack to 64 MiB, and other jails share the loop.
                     await asyncio.sleep(0)
         await self._client.send(h11.Data(body.flush()))
         trailers = self._masked(fields.trailers(answer, event)) if chunked else []
         await self._client.send(h11.EndOfMessage(headers=trailers))
 
-    async def _switch(self, protocols: list[bytes]) -> None:
+    async def _relay_upgraded(self, protocols: list[bytes]) -> None:
         near, far = self._client.detach(), self._server.detach()
-        if not self._screen:
-            back = relay.pump(far, near)
+        if not self._filter:
+            inbound = relay.pump(far, near)
         elif any(protocol.startswith(b"websocket") for protocol in protocols):
-            back = websocket.pump_masked(far, near, self._mask)
+            inbound = websocket.pump_masked(far, near, self._mask)
         else:
-            back = _pump_masked(far, near, self._mask)
-        await relay.join(near, far, back=back)
+            inbound = _pump_masked(far, near, self._mask)
+        await relay.join(near, far, inbound=inbound)
 
 
 async def _pump_masked(source: Stream, sink: Stream, mask: Mask) -> None:
     while data := await source.read():
         await sink.write(mask.feed(data))
-    if not source.truncated:  # Or the rest may be the start of a secret.
+    if not source.truncated:  # If it was cut, the held bytes may be the start of a secret.
         await sink.write(mask.flush())
     await sink.finish_like(source)

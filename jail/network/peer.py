@@ -1,4 +1,4 @@
-"""One end of an HTTP/1.1 conversation: h11 on a stream."""
+"""One end of an HTTP/1.1 connection: h11 on a stream."""
 
 import contextlib
 from typing import Any

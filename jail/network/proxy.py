@@ -14,8 +14,8 @@ import h11
 
 from jail.errors import JailError, SetupError
 from jail.network import credentials, relay, streams
-from jail.network.conversation import Conversation, Setting
-from jail.network.gatekeeper import Gatekeeper, dial
+from jail.network.client_connection import ClientConnection, ProxyConfig
+from jail.network.connector import Connector, dial
 from jail.network.streams import Activity, Stream
 from jail.network.upstream import Upstreams
 from jail.policy.hosts import Destination, Rules
@@ -71,7 +71,7 @@ class Proxy:
         self._tasks: set[asyncio.Task[None]] = set()
         self._room = asyncio.Semaphore(MAX_CONNECTIONS)
         self.authority = ""  # The certificate that the jail must trust, if the proxy signs any.
-        answer_as, trust = None, None
+        server_context, trust = None, None
         secrets = [credentials.load(credential) for credential in profile.credentials]
         if secrets:
             try:
@@ -81,20 +81,23 @@ class Proxy:
                     "credentials need the extra: install agent-jail[credentials]"
                 ) from None
             authority, trust = Authority(), ssl.create_default_context(cadata=bundle or None)
-            self.authority, answer_as = authority.certificate, authority.context_for
+            self.authority, server_context = authority.certificate, authority.context_for
         rules = Rules(profile.reachable, profile.deny_hosts)
         upstreams = None if direct or own_port is None else Upstreams()
-        gatekeeper = Gatekeeper(rules, upstreams, ask, inside, own_port, record)
+        connector = Connector(rules, upstreams, ask, inside, own_port, record)
         requested = functools.partial(record, "request")
-        self._setting = Setting(gatekeeper, secrets, answer_as, trust, refuse, requested)
+        self._config = ProxyConfig(connector, secrets, server_context, trust, refuse, requested)
         with _start_lock:
             self._loop = _loop_of(self._pid)
 
     def start(self, listeners: list[int]) -> None:
         """Takes over the jail's listening sockets: one for each allowed port, then the proxy's."""
         self._sockets = [socket.socket(fileno=fd) for fd in listeners]
-        handlers: list[Handler] = [functools.partial(self._outward, p) for p in self._profile.ports]
-        handlers += [self._converse] * (self._own_port is not None)
+        handlers: list[Handler] = [
+            functools.partial(self._forward_to_host, p) for p in self._profile.ports
+        ]
+        if self._own_port is not None:
+            handlers.append(self._serve_proxy_client)
         for port in self._profile.publish:
             try:
                 self._sockets.append(socket.create_server(("127.0.0.1", port)))
@@ -102,12 +105,12 @@ class Proxy:
                 raise SetupError(
                     f"cannot publish port {port}: {os.strerror(error.errno or 0)}"
                 ) from None
-            handlers.append(functools.partial(self._inward, port))
+            handlers.append(functools.partial(self._forward_to_jail, port))
         for listener, handler in zip(self._sockets, handlers, strict=True):
             listener.setblocking(False)
-            self._loop.call_soon_threadsafe(self._begin, self._accept, listener, handler)
+            self._loop.call_soon_threadsafe(self._start_task, self._accept, listener, handler)
 
-    def _begin(
+    def _start_task(
         self, work: Callable[..., Awaitable[None]], *arguments: object
     ) -> asyncio.Task[None]:
         task = asyncio.ensure_future(work(*arguments))
@@ -126,7 +129,7 @@ class Proxy:
                 self._room.release()
                 await asyncio.sleep(0.05)
             else:
-                task = self._begin(self._serve, sock, handler)
+                task = self._start_task(self._serve, sock, handler)
                 task.add_done_callback(functools.partial(self._finished, sock))
 
     def _finished(self, sock: socket.socket, _: object) -> None:
@@ -145,15 +148,15 @@ class Proxy:
         with contextlib.suppress(OSError, ValueError, h11.ProtocolError, JailError):
             await streams.together(work(), until_idle(), until=asyncio.FIRST_COMPLETED)
 
-    async def _converse(self, client: Stream) -> None:
+    async def _serve_proxy_client(self, client: Stream) -> None:
         with contextlib.ExitStack() as cleanup:
-            await Conversation(self._setting, client, cleanup).run()
+            await ClientConnection(self._config, client, cleanup).run()
 
-    async def _outward(self, port: int, client: Stream) -> None:
+    async def _forward_to_host(self, port: int, client: Stream) -> None:
         self._record("network", Destination("127.0.0.1", port), "allowed")
         await _forward(client, port)
 
-    async def _inward(self, port: int, client: Stream) -> None:
+    async def _forward_to_jail(self, port: int, client: Stream) -> None:
         self._record("publish", Destination("127.0.0.1", port), "allowed")
         await _forward(client, port, self._inside)
 
@@ -168,6 +171,6 @@ class Proxy:
 
         if self._pid == os.getpid():
             stopped = asyncio.run_coroutine_threadsafe(stop(), self._loop)
-            if threading.current_thread().name != "jail-proxy":  # The collector can run us there.
+            if threading.current_thread().name != "jail-proxy":  # A finalizer may run on the loop.
                 with contextlib.suppress(TimeoutError):
                     stopped.result(5)

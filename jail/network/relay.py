@@ -28,17 +28,17 @@ _pipes_in_use = 0
 
 
 async def join(
-    near: Stream, far: Stream, *, forth: Copy | None = None, back: Copy | None = None
+    near: Stream, far: Stream, *, outbound: Copy | None = None, inbound: Copy | None = None
 ) -> None:
-    """Copy both ways until both have ended. `forth` and `back` replace the plain copies."""
-    forth_ended, back_ended = asyncio.Event(), asyncio.Event()
-    forth, back = forth or pump(near, far), back or pump(far, near)
+    """Copy both ways until both have ended. `outbound` and `inbound` replace the plain copies."""
+    outbound_ended, inbound_ended = asyncio.Event(), asyncio.Event()
+    outbound, inbound = outbound or pump(near, far), inbound or pump(far, near)
     # Closed by hand, since Python warns of a copy that is cancelled before it has begun.
-    with contextlib.closing(forth), contextlib.closing(back), reset_if_cancelled(near, far):
+    with contextlib.closing(outbound), contextlib.closing(inbound), reset_if_cancelled(near, far):
         async with reset_on_error(near, far):
             await together(
-                _one_way(forth, near, far, forth_ended, back_ended),
-                _one_way(back, far, near, back_ended, forth_ended),
+                _one_way(outbound, near, far, outbound_ended, inbound_ended),
+                _one_way(inbound, far, near, inbound_ended, outbound_ended),
             )
 
 
@@ -120,7 +120,7 @@ async def pump(source: Stream, sink: Stream) -> None:
 
 
 async def _splice(source: Stream, sink: Stream) -> None:
-    """In a thread, to spare the event loop that all jails share a turn for each piece."""
+    """Copy with splice(2) in a thread, so that bulk data does not occupy the shared loop."""
     global _pipes_in_use
     if sink.sock.getsockname()[0] in ("127.0.0.1", "::1"):
         with contextlib.suppress(OSError):  # Pacing, as BBR does it, only slows loopback down.
@@ -131,7 +131,7 @@ async def _splice(source: Stream, sink: Stream) -> None:
         reader, writer = os.pipe()
         owned.callback(os.close, reader)
         owned.callback(os.close, writer)
-        # Its own copies: ours may be closed, and their numbers reused, before it notices `stop`.
+        # The thread gets duplicates: the loop may close the originals before it sees `stop`.
         inlet, outlet = (owned.enter_context(s.sock.dup()).fileno() for s in (source, sink))
         undo.pop_all()
 

@@ -31,7 +31,7 @@ class Stream:
         self.tcp = self  # The stream below any TLS, which keeps the state of the connection.
         self.truncated = False  # It ended without TLS's closing alert, so anyone may have cut it.
         self.finished = self.will_reset = self.write_failed = False
-        self._was_reset, self._calling = False, threading.Lock()
+        self._was_reset, self._io_lock = False, threading.Lock()
 
     def call(self, operation: Callable[[], T], *, writing: bool = False) -> T:
         """Run one non-blocking read or write of the socket, from any thread.
@@ -39,15 +39,17 @@ class Stream:
         The kernel reports a reset once, to whichever call comes first. After that a read looks
         like a clean end, so this remembers the reset for it.
         """
-        with self._calling:
+        with self._io_lock:
             try:
                 result = operation()
             except BlockingIOError:
                 raise
             except OSError as error:
-                self.write_failed |= writing
+                if writing:
+                    self.write_failed = True
                 # EPIPE means that the peer had ended its data properly before it went away.
-                self._was_reset |= not isinstance(error, BrokenPipeError)
+                if not isinstance(error, BrokenPipeError):
+                    self._was_reset = True
                 raise
             if self._was_reset and not writing and not result:
                 raise ConnectionResetError("the connection was reset")
@@ -105,7 +107,7 @@ class Stream:
         with contextlib.suppress(OSError):
             self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
-    def is_quiet(self) -> bool:
+    def is_open_and_idle(self) -> bool:
         """Whether the socket is open with nothing to read."""
         try:
             self.sock.recv(1, socket.MSG_PEEK)

@@ -29,7 +29,7 @@ def _parse(*names: str) -> Upstream | None:
         port = url.port or 80
     except ValueError:
         raise SetupError(f"${name} is not a URL") from None
-    if url.scheme != "http" or not url.hostname:  # Going around it is not ours to choose.
+    if url.scheme != "http" or not url.hostname:  # Ignoring it would bypass the host's proxy.
         raise SetupError(f"${name} is not an http:// proxy, the only kind that jail can chain to")
     login = urllib.parse.unquote_to_bytes(f"{url.username}:{url.password or ''}")
     header = (b"Proxy-Authorization", b"Basic " + base64.b64encode(login))

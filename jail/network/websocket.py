@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 
 from jail.network.mask import Mask
-from jail.network.screening import Unreadable
+from jail.network.response_filter import Unreadable
 from jail.network.streams import Stream
 
 _FINAL, _RESERVED, _CONTROL, _OPCODE, _CONTINUATION = 0x80, 0x70, 0x08, 0x0F, 0

@@ -13,7 +13,7 @@ import pytest
 from support import make_repository, tree
 
 import jail
-from jail.network import conversation, greeting
+from jail.network import client_connection, sniffing
 from jail.owner import planner
 from jail.policy import options
 from jail.policy.hosts import Decision, Rules
@@ -154,8 +154,8 @@ def test_verify_checks_the_proxy_and_notices_an_open_one(profile, monkeypatch):
     assert report and verdicts(report)["credential.TOKEN"] == "held", str(report)
     for name in ("by_name", "by_address"):
         monkeypatch.setattr(Rules, name, lambda *_: Decision(True, ""))
-    monkeypatch.setattr(conversation, "_checked_host", lambda *_: (b"Host", b"localhost"))
-    monkeypatch.setattr(greeting, "server_name", lambda _: "localhost")
+    monkeypatch.setattr(client_connection, "_checked_host", lambda *_: (b"Host", b"localhost"))
+    monkeypatch.setattr(sniffing, "server_name", lambda _: "localhost")
     opened = verdicts(jail.verify(path))
     assert [name for name in opened if name.startswith("proxy.") and opened[name] == "held"] == []
 

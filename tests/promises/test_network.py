@@ -15,7 +15,7 @@ from support import PYTHON, eventually, py, sh
 from wire import Wire, head, rest
 
 import jail
-from jail.network import conversation, gatekeeper, proxy
+from jail.network import client_connection, connector, proxy
 from jail.tools.verify.egress import _hello
 
 VIA = {"http": "", "connect": "-p", "socks": "-x socks5h://${http_proxy#http://}"}
@@ -36,7 +36,7 @@ def lookups(monkeypatch):
         asked.append(host)
         return real("127.0.0.1", *rest, **more)
 
-    monkeypatch.setattr(gatekeeper.socket, "getaddrinfo", resolve)
+    monkeypatch.setattr(connector.socket, "getaddrinfo", resolve)
     return asked
 
 
@@ -217,7 +217,7 @@ def test_why_agrees_with_the_proxy(cli, serve):
 def test_a_client_cannot_exhaust_the_proxy(serve, monkeypatch):
     monkeypatch.setattr(proxy, "MAX_CONNECTIONS", 4)
     monkeypatch.setattr(proxy, "IDLE_SECONDS", 3)
-    monkeypatch.setattr(conversation, "GREETING_SECONDS", 2)
+    monkeypatch.setattr(client_connection, "HANDSHAKE_SECONDS", 2)
     server = serve()
     code = (
         RAW

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jail.network import greeting, socks
+from jail.network import sniffing, socks
 from jail.network.mask import Mask
 from jail.network.streams import Activity, Stream
 from jail.policy.hosts import Destination, Pattern, Rules, normalise
@@ -131,9 +131,9 @@ def test_the_server_name_is_found_however_the_hello_is_cut(name, size, data):
     message = _hello(name)[5:]
     pieces = (message[at : at + size] for at in range(0, len(message), size))
     records = b"".join(b"\x16\x03\x01" + len(piece).to_bytes(2) + piece for piece in pieces)
-    assert greeting.is_tls(records) and greeting.server_name(records) == name
-    with pytest.raises(greeting.Incomplete):
-        greeting.server_name(records[: data.draw(st.integers(0, len(records) - 1))])
+    assert sniffing.is_tls(records) and sniffing.server_name(records) == name
+    with pytest.raises(sniffing.Incomplete):
+        sniffing.server_name(records[: data.draw(st.integers(0, len(records) - 1))])
 
 
 @given(st.lists(st.tuples(st.integers(0, 250), st.integers(0, 255)), max_size=6))
@@ -141,8 +141,8 @@ def test_a_damaged_hello_is_a_name_or_a_refusal(damage):
     hello = bytearray(_hello("example.com"))
     for at, byte in damage:
         hello[at] = byte
-    with contextlib.suppress(ValueError, greeting.Incomplete):
-        assert isinstance(greeting.server_name(bytes(hello)), str | None)
+    with contextlib.suppress(ValueError, sniffing.Incomplete):
+        assert isinstance(sniffing.server_name(bytes(hello)), str | None)
 
 
 class Scripted(Stream):

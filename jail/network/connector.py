@@ -26,7 +26,9 @@ class Refused(Exception):
 
 class Route(NamedTuple):
     stream: Stream
-    upstream: Upstream | None = None  # Set if `stream` leads to it, and wants whole URLs.
+    upstream: Upstream | None = (
+        None  # Set if `stream` leads to the host's proxy.
+    )
     inside: bool = False  # It leads back to the jail's own loopback.
 
 
@@ -39,12 +41,13 @@ def resolve(destination: Destination) -> list[str]:
     return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
 
-def screen(rules: Rules, destination: Destination, addresses: list[str]) -> list[str]:
+def allowed_addresses(rules: Rules, destination: Destination, addresses: list[str]) -> list[str]:
     """The addresses that may be used. Raises Refused if the name has only others."""
     decisions = {address: rules.by_address(destination, address) for address in addresses}
     usable = [address for address, decision in decisions.items() if decision.allowed]
     if addresses and not usable:
-        raise Refused(destination, *decisions[addresses[0]][1:3])
+        first = decisions[addresses[0]]
+        raise Refused(destination, first.rule, first.hint)
     return usable
 
 
@@ -70,7 +73,7 @@ async def dial(
     raise failure
 
 
-class Gatekeeper:
+class Connector:
     def __init__(
         self,
         rules: Rules,
@@ -89,26 +92,28 @@ class Gatekeeper:
         """Raises Refused, or OSError if an allowed destination cannot be reached."""
         decision = self._rules.by_name(destination)
         if not decision.allowed and destination.is_loopback and destination.port != self._own_port:
-            with contextlib.suppress(OSError):  # A client that sends even its own servers to us.
+            with contextlib.suppress(OSError):  # Some clients proxy even the jail's own servers.
                 stream = await dial(resolve(destination), destination.port, activity, self._inside)
                 return Route(stream, inside=True)
         if decision.askable and self._ask:
-            decision = await self._consult(destination, self._ask)
+            decision = await self._ask_once(destination, self._ask)
         if not decision.allowed:
             raise Refused(destination, decision.rule, decision.hint)
-        upstream = self._upstreams and self._upstreams.choose(destination, tunnel=tunnel)
+        upstream = self._upstreams.choose(destination, tunnel=tunnel) if self._upstreams else None
         try:
             addresses = await in_thread(lambda: resolve(destination))
         except OSError:
             if not upstream:  # Behind a proxy, often only the proxy can resolve.
                 raise
             addresses = []
-        addresses = screen(self._rules, destination, addresses)
+        addresses = allowed_addresses(self._rules, destination, addresses)
         self._record("network", destination, "allowed")
         if not upstream:
             return Route(await dial(addresses, destination.port, activity))
-        way = await in_thread(lambda: resolve(Destination(upstream.host, upstream.port)))
-        stream = await dial(way, upstream.port, activity)
+        proxy_addresses = await in_thread(
+            lambda: resolve(Destination(upstream.host, upstream.port))
+        )
+        stream = await dial(proxy_addresses, upstream.port, activity)
         if not tunnel:
             return Route(stream, upstream)
         try:
@@ -118,7 +123,9 @@ class Gatekeeper:
             raise
         return Route(stream)
 
-    async def _consult(self, destination: Destination, ask: Callable[[str, int], bool]) -> Decision:
+    async def _ask_once(
+        self, destination: Destination, ask: Callable[[str, int], bool]
+    ) -> Decision:
         """One question at a time, once for each destination, and only so many in all."""
         async with self._asking:
             if destination not in self._asked and len(self._asked) < _MOST_QUESTIONS:

@@ -110,7 +110,7 @@ def check_switch(answer: h11.InformationalResponse) -> None:
         raise Unreadable("uses a WebSocket extension")
 
 
-class Screen:
+class ResponseFilter:
     """One request, and its answer.
 
     A byte range could cut a secret into pieces that the mask does not know. So the server is

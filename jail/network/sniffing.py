@@ -29,7 +29,7 @@ def is_http(start: bytes) -> bool:
     raise Incomplete
 
 
-def abridged(start: bytes) -> bytes:
+def shortened(start: bytes) -> bytes:
     """As much of an incomplete first line as `is_http` needs in order to go on."""
     text = start.lstrip()
     return text if len(text) < 32 else text[:16] + b"?" + text[-8:]
@@ -50,7 +50,7 @@ def _vector(data: bytes, width: int) -> tuple[bytes, bytes]:
     return data[width:end], data[end:]
 
 
-def _typed(data: bytes, width: int) -> Iterator[tuple[bytes, bytes]]:
+def _tagged_fields(data: bytes, width: int) -> Iterator[tuple[bytes, bytes]]:
     while data:
         kind, (body, data) = data[:width], _vector(data[width:], 2)
         yield kind, body
@@ -77,9 +77,9 @@ def server_name(records: bytes) -> str | None:
     rest = _hello(records)[34:]  # Past the version and the random bytes.
     for width in (1, 2, 1):  # Session id, cipher suites, compression methods.
         _, rest = _vector(rest, width)
-    extensions = _typed(_vector(rest, 2)[0] if rest else b"", 2)
+    extensions = _tagged_fields(_vector(rest, 2)[0] if rest else b"", 2)
     lists = [_vector(body, 2)[0] for kind, body in extensions if kind == _SERVER_NAME]
-    names = [name for listed in lists for _, name in _typed(listed, 1)]
+    names = [name for listed in lists for _, name in _tagged_fields(listed, 1)]
     if len(names) > 1:
         raise ValueError("the TLS hello names several servers")
     return names[0].decode("ascii") if names else None

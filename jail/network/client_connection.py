@@ -9,10 +9,10 @@ from typing import NamedTuple, TypeVar
 
 import h11
 
-from jail.network import greeting, relay, socks, streams
+from jail.network import relay, sniffing, socks, streams
+from jail.network.connector import Connector, Refused, Route
 from jail.network.credentials import Secret
 from jail.network.forwarding import Exchange
-from jail.network.gatekeeper import Gatekeeper, Refused, Route
 from jail.network.peer import Peer
 from jail.network.streams import Stream, TlsStream
 from jail.policy.hosts import Destination, address_of, normalise
@@ -21,40 +21,43 @@ from jail.text import printable
 
 T = TypeVar("T")
 
-GREETING_SECONDS = 30.0
+HANDSHAKE_SECONDS = 30.0
 _FIRST_LINE_SECONDS = 0.5
 _URL = re.compile(rb"http://([^/?#@]+)([/?].*)?", re.I)
 _ANOTHER_NAME = "connect to the name that you mean; that one must be allowed itself"
 
 
-class Setting(NamedTuple):
-    gatekeeper: Gatekeeper
+class ProxyConfig(NamedTuple):
+    connector: Connector
     secrets: list[Secret]
-    answer_as: Callable[[str], ssl.SSLContext] | None
+    server_context: Callable[[str], ssl.SSLContext] | None
     trust: ssl.SSLContext | None
     refuse: Callable[[Denial], None]
     requested: Callable[[Destination, str], None]
 
 
-class Conversation:
-    def __init__(self, setting: Setting, client: Stream, cleanup: contextlib.ExitStack) -> None:
-        self._setting, self._client, self._cleanup = setting, client, cleanup
+class ClientConnection:
+    def __init__(self, config: ProxyConfig, client: Stream, cleanup: contextlib.ExitStack) -> None:
+        self._config, self._client, self._cleanup = config, client, cleanup
 
     async def run(self) -> None:
         try:
-            async with asyncio.timeout(GREETING_SECONDS):
+            async with asyncio.timeout(HANDSHAKE_SECONDS):
                 is_socks = await self._peek(lambda start: start.startswith(socks.VERSION))
-            await (self._socks() if is_socks else self._answering(Peer(self._client, h11.SERVER)))
+            if is_socks:
+                await self._serve_socks()
+            else:
+                await self._serve_http(Peer(self._client, h11.SERVER))
         except Refused as refusal:
-            self._setting.refuse(refusal.denial)
+            self._config.refuse(refusal.denial)
 
     async def _peek(self, decide: Callable[[bytes], T]) -> T:
         """Read until `decide` has enough, and leave it all to be read again."""
         seen = b""
         try:
-            while len(seen) <= greeting.MAX_HELLO and (more := await self._client.read()):
+            while len(seen) <= sniffing.MAX_HELLO and (more := await self._client.read()):
                 seen += more
-                with contextlib.suppress(greeting.Incomplete):
+                with contextlib.suppress(sniffing.Incomplete):
                     return decide(seen)
                 await asyncio.sleep(0.005)  # A trickle of single bytes must not keep us parsing.
         finally:
@@ -62,25 +65,23 @@ class Conversation:
         raise ConnectionResetError("the client said too little")
 
     async def _open(self, destination: Destination, *, tunnel: bool) -> Route:
-        route = await self._setting.gatekeeper.open(
-            destination, self._client.activity, tunnel=tunnel
-        )
+        route = await self._config.connector.open(destination, self._client.activity, tunnel=tunnel)
         self._cleanup.close()  # The route of an earlier request.
         self._cleanup.enter_context(route.stream.sock)
         return route
 
-    def _to_conceal(self, destination: Destination) -> list[Secret]:
-        """Every secret, if the host knows one: a service may share what its hosts were sent."""
-        secrets = self._setting.secrets
+    def _secrets_to_mask(self, destination: Destination) -> list[Secret]:
+        """All secrets if this is any credential's host: a service's hosts may share data."""
+        secrets = self._config.secrets
         return secrets if any(secret.is_known_to(destination.host) for secret in secrets) else []
 
-    async def _socks(self) -> None:
-        async with asyncio.timeout(GREETING_SECONDS):
+    async def _serve_socks(self) -> None:
+        async with asyncio.timeout(HANDSHAKE_SECONDS):
             destination = await socks.read_request(self._client)
         try:
             route = await self._open(destination, tunnel=True)
         except Refused as refusal:
-            self._setting.refuse(refusal.denial)
+            self._config.refuse(refusal.denial)
             await self._client.write(socks.reply(socks.NOT_ALLOWED))
         except OSError:
             await self._client.write(socks.reply(socks.UNREACHABLE))
@@ -88,14 +89,17 @@ class Conversation:
             await self._client.write(socks.reply(socks.SUCCEEDED))
             await self._tunnel(destination, route)
 
-    async def _answering(
-        self, client: Peer, bound: tuple[Destination, Stream] | None = None
+    async def _serve_http(
+        self, client: Peer, tunnel: tuple[Destination, Stream] | None = None
     ) -> None:
         """Serve HTTP, and answer each failure in HTTP."""
         try:
-            await (self._bound_requests(client, *bound) if bound else self._requests(client))
+            if tunnel:
+                await self._tunnelled_requests(client, *tunnel)
+            else:
+                await self._proxy_requests(client)
         except Refused as refusal:
-            self._setting.refuse(refusal.denial)
+            self._config.refuse(refusal.denial)
             await client.fail(403, "Forbidden", printable(str(refusal.denial)))
         except (h11.ProtocolError, ValueError, OSError) as error:
             if client.http.their_state is h11.ERROR and isinstance(error, h11.ProtocolError):
@@ -106,9 +110,9 @@ class Conversation:
                 await client.fail(400, "Bad Request", printable(str(error)))
             else:  # h11 quotes what it could not parse, and that could hold a secret.
                 await client.fail(502, "Bad Gateway", "the server's answer was malformed")
-        await _let_it_read(client.stream)
+        await _lingering_close(client.stream)
 
-    async def _requests(self, client: Peer) -> None:
+    async def _proxy_requests(self, client: Peer) -> None:
         reusable: tuple[Destination, Route, Peer] | None = None
         while request := await _next_request(client):
             if request.method == b"CONNECT":
@@ -118,37 +122,39 @@ class Conversation:
                 raise ValueError("this is a proxy: send a whole http:// URL, or use CONNECT")
             destination, path = Destination.parse(url[1].decode(), 80), _path(request, url[2])
             host = _checked_host(request, destination)
-            if reusable and reusable[0] == destination and reusable[1].stream.is_quiet():
+            if reusable and reusable[0] == destination and reusable[1].stream.is_open_and_idle():
                 _, route, server = reusable
             else:
                 route = await self._open(destination, tunnel=False)
                 server = Peer(route.stream, h11.CLIENT)
             extra = [host]
             if not route.inside:
-                self._setting.requested(destination, _summary(request, path))
+                self._config.requested(destination, _summary(request, path))
             if route.upstream:
                 path = b"http://%s%s" % (str(destination).encode(), path.removeprefix(b"*"))
                 extra += route.upstream.headers
-            conceal = [] if route.inside else self._to_conceal(destination)
+            conceal = [] if route.inside else self._secrets_to_mask(destination)
             await Exchange(client, server, request, extra, conceal=conceal).run(path)
             reusable = (destination, route, server) if server.next_exchange() else None
             if not client.next_exchange():
                 return
 
-    async def _bound_requests(self, client: Peer, destination: Destination, far: Stream) -> None:
-        """Requests inside a tunnel. Only through TLS that we ended do they get credentials."""
+    async def _tunnelled_requests(
+        self, client: Peer, destination: Destination, far: Stream
+    ) -> None:
+        """Serve requests in a tunnel. They get credentials only if the proxy terminated TLS."""
         server, secure = Peer(far, h11.CLIENT), isinstance(far, TlsStream)
         secrets = [
-            secret for secret in self._setting.secrets if secure and secret.is_for(destination)
+            secret for secret in self._config.secrets if secure and secret.is_for(destination)
         ]
-        conceal = self._to_conceal(destination)
+        conceal = self._secrets_to_mask(destination)
         while request := await _next_request(client):
             host = _checked_host(request, destination)
             if request.method == b"CONNECT" or not request.target.startswith((b"/", b"*")):
                 raise Refused(
                     destination, "a request in the tunnel names a whole URL", _ANOTHER_NAME
                 )
-            self._setting.requested(destination, _summary(request, request.target))
+            self._config.requested(destination, _summary(request, request.target))
             exchange = Exchange(client, server, request, [host], inject=secrets, conceal=conceal)
             await exchange.run(request.target)
             if not (server.next_exchange() and client.next_exchange()):
@@ -170,88 +176,88 @@ class Conversation:
         async with relay.reset_on_error(self._client, route.stream):
             if route.inside:
                 await relay.join(self._client, route.stream)
-            elif any(secret.is_for(destination) for secret in self._setting.secrets):
-                await self._read_tunnel(destination, route.stream)
+            elif any(secret.is_for(destination) for secret in self._config.secrets):
+                await self._intercept_tunnel(destination, route.stream)
             else:
-                await self._pass_tunnel(destination, route.stream)
+                await self._relay_tunnel(destination, route.stream)
 
-    async def _read_tunnel(self, destination: Destination, far: Stream) -> None:
-        """To a credential's host, only what the proxy can read: HTTP/1, with or without TLS."""
+    async def _intercept_tunnel(self, destination: Destination, far: Stream) -> None:
+        """For a credential's host, pass only what the proxy can read: HTTP/1, plain or in TLS."""
         if not await _speaks_first(self._client, far):
             if far.pending:
                 rule = "it has a credential, and speaks neither TLS nor HTTP"
                 raise Refused(destination, rule, "list only HTTPS ports in the credential's hosts")
-        elif await self._peek(greeting.is_tls):
+        elif await self._peek(sniffing.is_tls):
             await self._check_server_name(destination)
-            await self._terminate(destination, far)
+            await self._terminate_tls(destination, far)
         else:
-            await self._answering(Peer(self._client, h11.SERVER), (destination, far))
+            await self._serve_http(Peer(self._client, h11.SERVER), (destination, far))
 
-    async def _pass_tunnel(self, destination: Destination, far: Stream) -> None:
+    async def _relay_tunnel(self, destination: Destination, far: Stream) -> None:
         if not await _speaks_first(self._client, far):
-            # As with SSH, or a client that only listens. A later TLS hello is still checked.
-            await relay.join(self._client, far, forth=self._pass_on(destination, far))
-        elif await self._peek(greeting.is_tls):
+            # The server spoke first, as in SSH. A TLS hello that follows is still checked.
+            await relay.join(self._client, far, outbound=self._relay_checking_tls(destination, far))
+        elif await self._peek(sniffing.is_tls):
             await self._check_server_name(destination)
             await relay.join(self._client, far)
         elif destination.port == 80 or await self._is_http():
-            await self._answering(Peer(self._client, h11.SERVER), (destination, far))
+            await self._serve_http(Peer(self._client, h11.SERVER), (destination, far))
         else:
-            await relay.join(self._client, far, forth=self._watch(destination, far))
+            await relay.join(self._client, far, outbound=self._relay_unless_http(destination, far))
 
     async def _is_http(self) -> bool:
         """Another protocol may never end its first line, so this does not wait long."""
         with contextlib.suppress(TimeoutError, ConnectionResetError):
             async with asyncio.timeout(_FIRST_LINE_SECONDS):
-                return await self._peek(greeting.is_http)
+                return await self._peek(sniffing.is_http)
         return False
 
-    async def _watch(self, destination: Destination, far: Stream) -> None:
+    async def _relay_unless_http(self, destination: Destination, far: Stream) -> None:
         """Pass on what did not look like HTTP, unless its first line turns out to be."""
         seen = b""
         while await self._client.fill():
-            seen = greeting.abridged(seen) + self._client.pending
-            with contextlib.suppress(greeting.Incomplete):
-                if greeting.is_http(seen):
+            seen = sniffing.shortened(seen) + self._client.pending
+            with contextlib.suppress(sniffing.Incomplete):
+                if sniffing.is_http(seen):
                     rule = "an HTTP request line was too slow or too long to be checked"
                     raise Refused(destination, rule, "use an ordinary HTTP client")
                 break
             await far.write(await self._client.read(len(self._client.pending)))
         await relay.pump(self._client, far)
 
-    async def _pass_on(self, destination: Destination, far: Stream) -> None:
-        if await self._client.fill() and await self._peek(greeting.is_tls):
+    async def _relay_checking_tls(self, destination: Destination, far: Stream) -> None:
+        if await self._client.fill() and await self._peek(sniffing.is_tls):
             await self._check_server_name(destination)
         await relay.pump(self._client, far)
 
     async def _check_server_name(self, destination: Destination) -> None:
         try:
-            async with asyncio.timeout(GREETING_SECONDS):
-                given = await self._peek(greeting.server_name)
+            async with asyncio.timeout(HANDSHAKE_SECONDS):
+                given = await self._peek(sniffing.server_name)
             name = given and normalise(given)
         except ValueError as error:
             raise Refused(destination, str(error), "use an ordinary TLS client") from None
         if name != destination.host and not (name is None and address_of(destination.host)):
             raise Refused(destination, f"the TLS server name is {name or 'missing'}", _ANOTHER_NAME)
 
-    async def _terminate(self, destination: Destination, far: Stream) -> None:
-        assert self._setting.answer_as and self._setting.trust
-        near = TlsStream(self._client, self._setting.answer_as(destination.host), None)
-        verified = TlsStream(far, self._setting.trust, destination.host)
-        async with asyncio.timeout(GREETING_SECONDS):
+    async def _terminate_tls(self, destination: Destination, far: Stream) -> None:
+        assert self._config.server_context and self._config.trust
+        near = TlsStream(self._client, self._config.server_context(destination.host), None)
+        verified = TlsStream(far, self._config.trust, destination.host)
+        async with asyncio.timeout(HANDSHAKE_SECONDS):
             try:
                 await verified.handshake()
             except ssl.SSLCertVerificationError as error:
                 rule = f"its certificate is not trusted ({error.verify_message})"
                 raise Refused(destination, rule, "name its CA in SSL_CERT_FILE") from None
             await near.handshake()
-        await self._answering(Peer(near, h11.SERVER), (destination, verified))
+        await self._serve_http(Peer(near, h11.SERVER), (destination, verified))
 
 
 async def _next_request(client: Peer) -> h11.Request | None:
-    if not client.has_unread:  # Between requests it may idle.
+    if not client.has_unread:  # The client may idle between requests, so no timeout yet.
         await client.stream.fill()
-    async with asyncio.timeout(GREETING_SECONDS):
+    async with asyncio.timeout(HANDSHAKE_SECONDS):
         event = await client.receive()
     if not isinstance(event, h11.Request):
         return None
@@ -276,7 +282,7 @@ def _path(request: h11.Request, given: bytes | None) -> bytes:
 
 
 def _summary(request: h11.Request, path: bytes) -> str:
-    """Without the query, where tokens often travel."""
+    """The method and path for the audit log, without the query, which often holds tokens."""
     return f"{request.method[:20].decode()} {path.partition(b'?')[0][:200].decode()}"
 
 
@@ -287,8 +293,8 @@ async def _speaks_first(near: Stream, far: Stream) -> bool:
     return bool(near.pending)
 
 
-async def _let_it_read(stream: Stream) -> None:
-    """Closing with its request unread would reset the connection, and lose our answer."""
+async def _lingering_close(stream: Stream) -> None:
+    """Drain the request first: closing with data unread sends a reset, which loses our answer."""
     if stream.tcp.will_reset:
         return
     with contextlib.suppress(OSError):
