@@ -1,9 +1,10 @@
 """Sending an alert to the logger, the journal and the `on_alert` callback."""
 
+import _thread
 import contextlib
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jail.text import printable
@@ -39,10 +40,21 @@ def to_journal(alert: Alert) -> None:
 def send(
     alert: Alert, say: Callable[[str], None] | None, callback: Callable[[Alert], object] | None
 ) -> None:
-    (say or to_logger)(message(alert))
     to_journal(alert)
-    try:
-        if callback:
+    with _logging_failure("printing an alert"):
+        (say or to_logger)(message(alert))
+    if callback:
+        with _logging_failure("the on_alert callback"):
             callback(alert)
-    except Exception as error:  # It must not take down the command, or the proxy's thread.
-        to_logger(printable(f"the on_alert callback failed: {error!r}"))
+
+
+@contextlib.contextmanager
+def _logging_failure(what: str) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        to_logger(printable(f"{what} failed: {error!r}"))
+        # In the main thread, KeyboardInterrupt and SystemExit may come from a signal's handler.
+        in_main_thread = _thread.get_native_id() == os.getpid()
+        if in_main_thread and isinstance(error, KeyboardInterrupt | SystemExit):
+            raise

@@ -9,6 +9,7 @@ import errno
 import fcntl
 import functools
 import hashlib
+import io
 import json
 import os
 import struct
@@ -17,6 +18,8 @@ import weakref
 import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
+
+from jail.audit import lock
 
 T = TypeVar("T")
 
@@ -79,27 +82,59 @@ class _Files:
     """Opened by each process for itself: a lock on a shared descriptor would exclude nobody."""
 
     def __init__(self, state_dir: str) -> None:
-        self.pid, held = os.getpid(), list[int]()
-        self._guard, self._holder = _thread.allocate_lock(), 0
-        weakref.finalize(self, lambda: list(map(os.close, held))).atexit = False
+        self.pid, self._gave_up_at = os.getpid(), 0.0
+        # Threads share the descriptor, so they take turns here. An RLock knows its owner.
+        self._turn: Any = _thread.RLock()  # type: ignore[attr-defined, unused-ignore]
         os.makedirs(state_dir, 0o700, exist_ok=True)
         os.makedirs(folder := directory(state_dir), 0o700, exist_ok=True)
-        for name, flags in (("head", 0), (CURRENT, os.O_APPEND)):
-            held.append(os.open(f"{folder}/{name}", os.O_RDWR | os.O_CREAT | flags, 0o600))
-        self.head, self.log = held
+        # No Python code runs between the open and FileIO owning it, so an interrupt leaks nothing.
+        opener = functools.partial(os.open, mode=0o600)
+        files = list[io.FileIO]()
+        weakref.finalize(self, _close_all, files).atexit = False
+        for name in ("head", CURRENT):
+            files.append(io.FileIO(f"{folder}/{name}", "a+", opener=opener))
+        fcntl.fcntl(files[0], fcntl.F_SETFL, 0)  # `head` is written in place, so no O_APPEND.
+        self.head, self.log = (file.fileno() for file in files)
         self.inode = os.fstat(self.log).st_ino
 
     def locked(self, work: Callable[..., T], *arguments: Any) -> T:
-        if self._holder == _thread.get_ident():  # A signal handler or finalizer, in mid record.
+        if self._turn._is_owned():  # A signal handler or finalizer has interrupted a record.
             raise OSError(errno.EDEADLK, os.strerror(errno.EDEADLK))
-        with self._guard:
+        try:
             try:
-                self._holder = _thread.get_ident()
-                fcntl.flock(self.head, fcntl.LOCK_EX)
+                self._acquire()
                 return work(self, *arguments)
             finally:
+                self._release()
+        finally:
+            self._release()  # Again, in case KeyboardInterrupt cut the first one short.
+
+    def _acquire(self) -> None:
+        began = time.monotonic()
+        self._turn.acquire()
+        if lock.try_acquire(self.head, fcntl.LOCK_EX):
+            return
+        if began < self._gave_up_at:  # The thread ahead of us has done the waiting.
+            raise lock.timeout(self.head)
+        try:
+            lock.acquire(self.head, fcntl.LOCK_EX)
+        except lock.LockTimeout:
+            self._gave_up_at = time.monotonic()
+            raise
+
+    def _release(self) -> None:
+        if self._turn._is_owned():
+            try:
                 fcntl.flock(self.head, fcntl.LOCK_UN)
-                self._holder = 0
+            except OSError:  # Our other threads must still get their turn, and their own error.
+                self._turn.release()
+                raise
+            self._turn.release()
+
+
+def _close_all(files: list[io.FileIO]) -> None:
+    for file in files:
+        file.close()
 
 
 class Log:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from jail.audit import log
+from jail.audit import lock, log
 from jail.errors import JailError
 
 Record = dict[str, Any]
@@ -40,10 +40,13 @@ class Reader(contextlib.ExitStack):
         super().__init__()
         folder = log.directory(state_dir)
         self.head: log.Head | None = None
-        with contextlib.ExitStack() as lock:
+        with contextlib.ExitStack() as locked:
             with contextlib.suppress(FileNotFoundError):
-                head = lock.enter_context(open(f"{folder}/head", "rb"))
-                fcntl.flock(head, fcntl.LOCK_SH)
+                head = locked.enter_context(open(f"{folder}/head", "rb"))
+                try:
+                    lock.acquire(head.fileno(), fcntl.LOCK_SH)
+                except lock.LockTimeout as error:
+                    raise JailError(f"cannot read the audit log: {error.strerror}") from None
                 self.head = log.Head.read(head.fileno())
             names = [*log.rotated(folder), log.CURRENT] if os.path.isdir(folder) else []
             paths = filter(os.path.exists, (f"{folder}/{name}" for name in names))

@@ -1,11 +1,12 @@
 """What goes into a record, and which records raise an alert."""
 
+import errno
 import json
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from jail.audit import alerts, log
+from jail.audit import alerts, lock, log
 from jail.errors import SetupError
 from jail.text import printable
 
@@ -14,6 +15,11 @@ MAX_TEXT = 4096
 BURSTS = {"refusals": 10, "requests": 300}
 _ALERTS_A_WINDOW = 30
 _SHORTEST_SECRET = 4
+_FREE_SPACE = "free space there, or move it with XDG_STATE_HOME (StateDirectory= in a unit)"
+_FIXES: dict[int | None, str] = {
+    errno.EDEADLK: "do not use a jail from a signal handler or a finalizer",
+    errno.EMFILE: "raise the caller's `ulimit -n` (LimitNOFILE= in a unit)",
+}
 
 
 def clipped(text: str) -> str:
@@ -55,10 +61,10 @@ class Recorder:
             log.shared(self._state_dir).append(*bodies)
         except OSError as error:
             place = printable(log.directory(self._state_dir))
-            fix = "free space there, or move it with XDG_STATE_HOME (StateDirectory= in a unit)"
-            raise SetupError(
-                f"cannot write the audit log in {place}: {error.strerror}; {fix}"
-            ) from error
+            why = error.strerror
+            if not isinstance(error, lock.LockTimeout):
+                why = f"{why}; {_FIXES.get(error.errno, _FREE_SPACE)}"
+            raise SetupError(f"cannot write the audit log in {place}: {why}") from error
 
     def write(self, action: str, risk: str, outcome: str, target: str, **more: Any) -> None:
         """Raises SetupError if the record cannot be written."""

@@ -34,7 +34,7 @@ def test_an_edited_version_is_named_as_an_edit(cli, path):
 def test_an_interrupt_does_not_leave_the_log_locked(path, monkeypatch):
     def interrupted(fd, operation):
         flock(fd, operation)
-        if operation == fcntl.LOCK_EX:
+        if operation & fcntl.LOCK_EX:
             raise KeyboardInterrupt
 
     flock, writer = fcntl.flock, log.Log(str(path.parent.parent))
