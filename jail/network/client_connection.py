@@ -10,13 +10,13 @@ from typing import NamedTuple, TypeVar
 import h11
 
 from jail.network import relay, sniffing, socks, streams
+from jail.network.callbacks import Callbacks
 from jail.network.connector import Connector, Refused, Route
 from jail.network.credentials import Secret
 from jail.network.forwarding import Exchange
 from jail.network.peer import Peer
 from jail.network.streams import Stream, TlsStream
 from jail.policy.hosts import Destination, address_of, normalise
-from jail.result import Denial
 from jail.text import printable
 
 T = TypeVar("T")
@@ -32,8 +32,7 @@ class ProxyConfig(NamedTuple):
     secrets: list[Secret]
     server_context: Callable[[str], ssl.SSLContext] | None
     trust: ssl.SSLContext | None
-    refuse: Callable[[Denial], None]
-    requested: Callable[[Destination, str], None]
+    callbacks: Callbacks
 
 
 class ClientConnection:
@@ -49,7 +48,7 @@ class ClientConnection:
             else:
                 await self._serve_http(Peer(self._client, h11.SERVER))
         except Refused as refusal:
-            self._config.refuse(refusal.denial)
+            await self._config.callbacks.refuse(refusal.denial)
 
     async def _peek(self, decide: Callable[[bytes], T]) -> T:
         """Read until `decide` has enough, and leave it all to be read again."""
@@ -75,13 +74,18 @@ class ClientConnection:
         secrets = self._config.secrets
         return secrets if any(secret.is_known_to(destination.host) for secret in secrets) else []
 
+    async def _record_request(self, to: Destination, request: h11.Request, path: bytes) -> None:
+        """Leaves out the query, which often holds tokens."""
+        summary = f"{request.method[:20].decode()} {path.partition(b'?')[0][:200].decode()}"
+        await self._config.callbacks.record("request", to, summary)
+
     async def _serve_socks(self) -> None:
         async with asyncio.timeout(HANDSHAKE_SECONDS):
             destination = await socks.read_request(self._client)
         try:
             route = await self._open(destination, tunnel=True)
         except Refused as refusal:
-            self._config.refuse(refusal.denial)
+            await self._config.callbacks.refuse(refusal.denial)
             await self._client.write(socks.reply(socks.NOT_ALLOWED))
         except OSError:
             await self._client.write(socks.reply(socks.UNREACHABLE))
@@ -99,7 +103,7 @@ class ClientConnection:
             else:
                 await self._proxy_requests(client)
         except Refused as refusal:
-            self._config.refuse(refusal.denial)
+            await self._config.callbacks.refuse(refusal.denial)
             await client.fail(403, "Forbidden", printable(str(refusal.denial)))
         except (h11.ProtocolError, ValueError, OSError) as error:
             if client.http.their_state is h11.ERROR and isinstance(error, h11.ProtocolError):
@@ -129,7 +133,7 @@ class ClientConnection:
                 server = Peer(route.stream, h11.CLIENT)
             extra = [host]
             if not route.inside:
-                self._config.requested(destination, _summary(request, path))
+                await self._record_request(destination, request, path)
             if route.upstream:
                 path = b"http://%s%s" % (str(destination).encode(), path.removeprefix(b"*"))
                 extra += route.upstream.headers
@@ -154,7 +158,7 @@ class ClientConnection:
                 raise Refused(
                     destination, "a request in the tunnel names a whole URL", _ANOTHER_NAME
                 )
-            self._config.requested(destination, _summary(request, request.target))
+            await self._record_request(destination, request, request.target)
             exchange = Exchange(client, server, request, [host], inject=secrets, conceal=conceal)
             await exchange.run(request.target)
             if not (server.next_exchange() and client.next_exchange()):
@@ -279,11 +283,6 @@ def _path(request: h11.Request, given: bytes | None) -> bytes:
     if not given:
         return b"*" if request.method == b"OPTIONS" else b"/"
     return given if given.startswith(b"/") else b"/" + given
-
-
-def _summary(request: h11.Request, path: bytes) -> str:
-    """The method and path for the audit log, without the query, which often holds tokens."""
-    return f"{request.method[:20].decode()} {path.partition(b'?')[0][:200].decode()}"
 
 
 async def _speaks_first(near: Stream, far: Stream) -> bool:

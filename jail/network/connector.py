@@ -9,6 +9,7 @@ from typing import NamedTuple
 import h11
 
 from jail.network import streams
+from jail.network.callbacks import Callbacks
 from jail.network.peer import Peer
 from jail.network.streams import Activity, Stream
 from jail.network.upstream import Upstream, Upstreams
@@ -26,9 +27,7 @@ class Refused(Exception):
 
 class Route(NamedTuple):
     stream: Stream
-    upstream: Upstream | None = (
-        None  # Set if `stream` leads to the host's proxy.
-    )
+    upstream: Upstream | None = None  # Set if `stream` leads to the host's proxy.
     inside: bool = False  # It leads back to the jail's own loopback.
 
 
@@ -78,13 +77,12 @@ class Connector:
         self,
         rules: Rules,
         upstreams: Upstreams | None,
-        ask: Callable[[str, int], bool] | None,
+        callbacks: Callbacks,
         inside: Callable[[int], socket.socket],
         own_port: int | None,
-        record: Callable[[str, Destination, str], None],
     ) -> None:
-        self._rules, self._upstreams, self._ask = rules, upstreams, ask
-        self._inside, self._own_port, self._record = inside, own_port, record
+        self._rules, self._upstreams, self._callbacks = rules, upstreams, callbacks
+        self._inside, self._own_port = inside, own_port
         self._asked: set[Destination] = set()
         self._asking = asyncio.Lock()
 
@@ -95,8 +93,8 @@ class Connector:
             with contextlib.suppress(OSError):  # Some clients proxy even the jail's own servers.
                 stream = await dial(resolve(destination), destination.port, activity, self._inside)
                 return Route(stream, inside=True)
-        if decision.askable and self._ask:
-            decision = await self._ask_once(destination, self._ask)
+        if decision.askable and self._callbacks.can_ask:
+            decision = await self._ask_once(destination)
         if not decision.allowed:
             raise Refused(destination, decision.rule, decision.hint)
         upstream = self._upstreams.choose(destination, tunnel=tunnel) if self._upstreams else None
@@ -107,7 +105,7 @@ class Connector:
                 raise
             addresses = []
         addresses = allowed_addresses(self._rules, destination, addresses)
-        self._record("network", destination, "allowed")
+        await self._callbacks.record("network", destination, "allowed")
         if not upstream:
             return Route(await dial(addresses, destination.port, activity))
         proxy_addresses = await in_thread(
@@ -123,18 +121,14 @@ class Connector:
             raise
         return Route(stream)
 
-    async def _ask_once(
-        self, destination: Destination, ask: Callable[[str, int], bool]
-    ) -> Decision:
+    async def _ask_once(self, destination: Destination) -> Decision:
         """One question at a time, once for each destination, and only so many in all."""
         async with self._asking:
             if destination not in self._asked and len(self._asked) < _MOST_QUESTIONS:
                 self._asked.add(destination)
-                try:
-                    approved = await in_thread(lambda: ask(*destination)) is True
-                except Exception:  # The caller's own code. Its failure is a no.
-                    approved = False
-                self._record("approval", destination, "approved" if approved else "declined")
+                approved = await self._callbacks.ask(destination)
+                outcome = "approved" if approved else "declined"
+                await self._callbacks.record("approval", destination, outcome)
                 if approved:
                     self._rules.allow.append(Pattern(*destination))
         return self._rules.by_name(destination)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import functools
 import os
 import socket
@@ -13,7 +14,8 @@ from collections.abc import Awaitable, Callable
 import h11
 
 from jail.errors import JailError, SetupError
-from jail.network import credentials, relay, streams
+from jail.network import capacity, credentials, relay, streams
+from jail.network.callbacks import Callbacks
 from jail.network.client_connection import ClientConnection, ProxyConfig
 from jail.network.connector import Connector, dial
 from jail.network.streams import Activity, Stream
@@ -24,6 +26,7 @@ from jail.result import Denial
 
 MAX_CONNECTIONS = 128
 IDLE_SECONDS = 900.0
+_RETRY_SECONDS, _REPORT_SECONDS = 0.02, 1.0
 _LOOPBACK = ["127.0.0.1", "::1"]
 _start_lock = threading.Lock()
 
@@ -37,13 +40,10 @@ def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
     return loop
 
 
-async def _forward(
-    client: Stream, port: int, make: Callable[[int], socket.socket] | None = None
-) -> None:
-    async with relay.reset_on_error(client):  # A closed port must not look like an empty answer.
-        far = await dial(_LOOPBACK, port, client.activity, make)
-    with far.sock:
-        await relay.join(client, far)
+def _trusting_only(bundle: str) -> ssl.SSLContext:
+    if not bundle:  # create_default_context would load OpenSSL's own store, which nobody checked.
+        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    return ssl.create_default_context(cadata=bundle)
 
 
 class Proxy:
@@ -61,15 +61,11 @@ class Proxy:
         refuse: Callable[[Denial], None],
         record: Callable[[str, Destination, str], None],
     ) -> None:
-        self._profile, self._inside, self._record, self._own_port = (
-            profile,
-            inside,
-            record,
-            own_port,
-        )
+        self._profile, self._inside, self._own_port = profile, inside, own_port
+        self._callbacks = Callbacks(ask, refuse, record)
         self._pid, self._sockets = os.getpid(), list[socket.socket]()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._room = asyncio.Semaphore(MAX_CONNECTIONS)
+        self._capacity, self._next_report = capacity.Capacity(MAX_CONNECTIONS), 0.0
         self.authority = ""  # The certificate that the jail must trust, if the proxy signs any.
         server_context, trust = None, None
         secrets = [credentials.load(credential) for credential in profile.credentials]
@@ -80,13 +76,12 @@ class Proxy:
                 raise SetupError(
                     "credentials need the extra: install agent-jail[credentials]"
                 ) from None
-            authority, trust = Authority(), ssl.create_default_context(cadata=bundle or None)
+            authority, trust = Authority(), _trusting_only(bundle)
             self.authority, server_context = authority.certificate, authority.context_for
         rules = Rules(profile.reachable, profile.deny_hosts)
         upstreams = None if direct or own_port is None else Upstreams()
-        connector = Connector(rules, upstreams, ask, inside, own_port, record)
-        requested = functools.partial(record, "request")
-        self._config = ProxyConfig(connector, secrets, server_context, trust, refuse, requested)
+        connector = Connector(rules, upstreams, self._callbacks, inside, own_port)
+        self._config = ProxyConfig(connector, secrets, server_context, trust, self._callbacks)
         with _start_lock:
             self._loop = _loop_of(self._pid)
 
@@ -94,7 +89,7 @@ class Proxy:
         """Takes over the jail's listening sockets: one for each allowed port, then the proxy's."""
         self._sockets = [socket.socket(fileno=fd) for fd in listeners]
         handlers: list[Handler] = [
-            functools.partial(self._forward_to_host, p) for p in self._profile.ports
+            functools.partial(self._forward, "network", None, p) for p in self._profile.ports
         ]
         if self._own_port is not None:
             handlers.append(self._serve_proxy_client)
@@ -105,7 +100,7 @@ class Proxy:
                 raise SetupError(
                     f"cannot publish port {port}: {os.strerror(error.errno or 0)}"
                 ) from None
-            handlers.append(functools.partial(self._forward_to_jail, port))
+            handlers.append(functools.partial(self._forward, "publish", self._inside, port))
         for listener, handler in zip(self._sockets, handlers, strict=True):
             listener.setblocking(False)
             self._loop.call_soon_threadsafe(self._start_task, self._accept, listener, handler)
@@ -122,19 +117,33 @@ class Proxy:
         waiting = Stream(listener, Activity())
         while True:
             await waiting.ready()
-            await self._room.acquire()  # Past the cap, clients wait in the kernel's queue.
+            if denial := self._capacity.cap_reached():
+                await self._wait_at_cap(denial)
+                continue
             try:
                 sock, _ = listener.accept()
-            except OSError:
-                self._room.release()
-                await asyncio.sleep(0.05)
+            except OSError as error:
+                if error.errno == errno.EMFILE:
+                    await self._wait_at_cap(
+                        capacity.out_of_descriptors("the caller has no descriptor left")
+                    )
+                else:
+                    await asyncio.sleep(_RETRY_SECONDS)
             else:
+                self._capacity.opened()
                 task = self._start_task(self._serve, sock, handler)
                 task.add_done_callback(functools.partial(self._finished, sock))
 
+    async def _wait_at_cap(self, denial: Denial) -> None:
+        """Clients wait in the kernel's queue. The report repeats, for commands that start later."""
+        if time.monotonic() >= self._next_report:
+            self._next_report = time.monotonic() + _REPORT_SECONDS
+            await self._callbacks.refuse(denial)
+        await asyncio.sleep(_RETRY_SECONDS)
+
     def _finished(self, sock: socket.socket, _: object) -> None:
+        self._capacity.closed()
         sock.close()
-        self._room.release()
 
     async def _serve(self, sock: socket.socket, handler: Handler) -> None:
         async def until_idle() -> None:
@@ -152,13 +161,15 @@ class Proxy:
         with contextlib.ExitStack() as cleanup:
             await ClientConnection(self._config, client, cleanup).run()
 
-    async def _forward_to_host(self, port: int, client: Stream) -> None:
-        self._record("network", Destination("127.0.0.1", port), "allowed")
-        await _forward(client, port)
-
-    async def _forward_to_jail(self, port: int, client: Stream) -> None:
-        self._record("publish", Destination("127.0.0.1", port), "allowed")
-        await _forward(client, port, self._inside)
+    async def _forward(
+        self, action: str, make: Callable[[int], socket.socket] | None, port: int, client: Stream
+    ) -> None:
+        """Join `client` to a loopback port: the host's, or the jail's if `make` is given."""
+        async with relay.reset_on_error(client):  # A failure must not look like an empty answer.
+            await self._callbacks.record(action, Destination("127.0.0.1", port), "allowed")
+            far = await dial(_LOOPBACK, port, client.activity, make)
+        with far.sock:
+            await relay.join(client, far)
 
     def close(self) -> None:
         async def stop() -> None:
@@ -168,9 +179,12 @@ class Proxy:
                 await asyncio.wait(self._tasks)
             for sock in self._sockets:
                 sock.close()
+            await self._callbacks.flush()
 
         if self._pid == os.getpid():
             stopped = asyncio.run_coroutine_threadsafe(stop(), self._loop)
-            if threading.current_thread().name != "jail-proxy":  # A finalizer may run on the loop.
+            # A finalizer on the loop, or an `on_alert` that closes its jail, would wait for itself.
+            on_loop = threading.current_thread().name == "jail-proxy"
+            if not (on_loop or self._callbacks.is_writing_in_this_thread()):
                 with contextlib.suppress(TimeoutError):
                     stopped.result(5)

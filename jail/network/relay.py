@@ -16,6 +16,7 @@ from typing import Any
 
 import h11
 
+from jail.network import capacity
 from jail.network.streams import Stream, together
 from jail.threads import in_thread
 
@@ -113,10 +114,15 @@ async def pump(source: Stream, sink: Stream) -> None:
     while data := await source.read():
         await sink.write(data)
         moved += len(data)
-        if plain and moved > _BULK and not source.pending and _pipes_in_use < _MOST_PIPES:
+        if plain and moved > _BULK and not source.pending and _may_splice():
             await _splice(source, sink)
             break
     await sink.finish_like(source)
+
+
+def _may_splice() -> bool:
+    """Bulk transfers get at most a sixteenth of the process's descriptors."""
+    return _pipes_in_use < min(_MOST_PIPES, capacity.descriptor_limit() // 64)
 
 
 async def _splice(source: Stream, sink: Stream) -> None:

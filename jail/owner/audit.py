@@ -91,7 +91,8 @@ class Trail:
         tripped: list[str],
     ) -> None:
         for denial in result.denials:
-            if denial.kind in ("exec", "limit"):  # The others were recorded as they happened.
+            # The other kinds, and the proxy's cap, were recorded as they happened.
+            if denial.kind == "exec" or (denial.kind == "limit" and denial.target != "connections"):
                 self.refused(denial, result.id)
         details: dict[str, Any] = {
             "exit_code": result.exit_code,
