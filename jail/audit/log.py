@@ -177,6 +177,8 @@ class Log:
         return True
 
     def _rotate(self, files: _Files, head: Head) -> None:
+        # A stale `head` is noticed by its size, which the new file must not match by chance.
+        head = head._replace(size=0)
         os.pwrite(files.head, _HEAD.pack(*head), 0)
         os.rename(self._path, f"{self._folder}/audit-{head.last:012}.jsonl")
         for name in rotated(self._folder)[: 1 - SEGMENTS]:
