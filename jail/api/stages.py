@@ -41,7 +41,7 @@ class Staging:
         self._census = Census(plan.workspace, began)
         facts = {
             "began_ns": began,
-            "directories": self._census.take_first(),
+            "directories": self._census.take_at_launch(),
             "workspace": plan.workspace,
             "executed": plan.executed,
             "who": recorder and recorder.who,
@@ -53,7 +53,7 @@ class Staging:
         except BaseException:
             self._census.close()
             raise
-        self._census.go_on(self.stored)
+        self._census.continue_in_background(self.stored)
         self._recorder, self._pid = recorder, os.getpid()
         self.id: str | None = stage_id
 

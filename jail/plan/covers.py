@@ -12,16 +12,19 @@ from jail.protocol.spec import Cover, CoverKind
 def of(plan: Plan) -> dict[str, Cover]:
     """What must be kept in place while the host edits, by target. That includes future files."""
     covers = [cover for rule in plan.rules.values() if (cover := _existing(plan, rule))]
-    # Not what jail protects unasked, or `git init` could not write the config that it has made.
+    # Of the missing paths, only those that the profile names are protected when they appear.
+    # Otherwise `git init` could not write the config that it has just made.
     named = {os.path.normpath(os.path.join(plan.workspace, path)) for path in plan.profile.protect}
     protected = [Rule(path, Access.PROTECT, "", Rank.READ) for path in named & {*plan.unprotected}]
-    covers += (cover for rule in (*protected, *plan.absent) for cover in _arriving(plan, rule))
+    covers += (
+        cover for rule in (*protected, *plan.absent) for cover in _for_future_file(plan, rule)
+    )
     return {cover.target: cover for cover in covers}
 
 
 def added(plan: Plan, rule: Rule) -> list[Cover]:
     """The covers for a restriction, named by its host path, that came up after `plan` was made."""
-    covers = list(_arriving(plan, rule))
+    covers = list(_for_future_file(plan, rule))
     for directory in [above for cover in covers for above in ancestors(cover.target)]:
         outer = decide(plan.rules, directory)
         if outer and outer.access == Access.WRITE and outer.path != directory:
@@ -47,7 +50,7 @@ def _existing(plan: Plan, rule: Rule) -> Cover | None:
     return _cover(plan, rule.path, kind, outer) if kind and outer else None
 
 
-def _arriving(plan: Plan, rule: Rule) -> Iterator[Cover]:
+def _for_future_file(plan: Plan, rule: Rule) -> Iterator[Cover]:
     targets = {rule.path}
     if within(rule.path, plan.workspace):
         targets.add(plan.spec.cwd + rule.path.removeprefix(plan.workspace))

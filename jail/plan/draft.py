@@ -1,6 +1,7 @@
 """The rules of a plan while they are being collected."""
 
 import os
+import stat
 from typing import TYPE_CHECKING
 
 from jail.plan import untrusted
@@ -26,11 +27,12 @@ class Draft:
         self.create: list[str] = []
         self.unprotected: list[str] = []  # To be protected, but not there to mount on.
         self.absent: list[Rule] = []  # To be hidden, should they appear while the jail is open.
-        self.executed: list[str] = []
+        self.executed: list[str] = []  # Staged paths that the host's git would run.
+        self.loaders: set[str] = set()  # Executable only for the sake of allowed programs.
         self.searched: Searched | None = None
         self.tainted = [workspace]  # This jail's workspace, and the trees that it can write.
         self._record = untrusted.Record(host)
-        self._explained: set[str] = set()
+        self._explained: set[str] = set()  # The trees that `accepts` has warned of.
 
     def locate(self, given: str) -> str:
         """A profile's path as an absolute one: ~ expands, and the rest start at the workspace."""
@@ -90,15 +92,18 @@ class Draft:
         if (user := self._other_user) is None:
             return True
         found = self.host.machine.lstat(directory)
-        shift = 6 if found.st_uid == user.uid else 3 if found.st_gid in user.groups else 0
-        return bool(found.st_mode >> shift & 1)
+        if found.st_uid == user.uid:
+            return bool(found.st_mode & stat.S_IXUSR)
+        if found.st_gid in user.groups:
+            return bool(found.st_mode & stat.S_IXGRP)
+        return bool(found.st_mode & stat.S_IXOTH)
 
     def restrict(self, path: str, access: Access, why: str, rank: Rank) -> bool:
         """Hide, protect or pin `path` under each of its names. False if nothing is there."""
         found = self.host.resolve(path)
         self.rules += (Rule(link, Access.PIN, why, rank, False, link) for link, _ in found.links)
         if self.planted_link(found) and self._is_system(found.path):
-            return True  # Or a planted `.env` could blank the C library.
+            return True  # Otherwise a link planted at `.env` could blank the C library.
         if found.mode and found.path != "/":
             self.rules.append(Rule(found.path, access, why, rank, found.is_dir, found.path))
         elif access == Access.PROTECT:

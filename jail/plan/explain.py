@@ -5,7 +5,7 @@ import shlex
 import stat
 from typing import NamedTuple
 
-from jail.plan import elf, programs
+from jail.plan import elf
 from jail.plan.draft import Draft
 from jail.plan.host import Host, walk
 from jail.plan.plan import Plan
@@ -36,7 +36,9 @@ def locate(plan: Plan, given: str) -> tuple[str, int]:
     def mode_of(path: str) -> int:
         if real := on_host(path):
             return os.lstat(real).st_mode if os.path.lexists(real) else 0
-        return stat.S_IFLNK if path in links else stat.S_IFREG if path in files else stat.S_IFDIR
+        if path in links:
+            return stat.S_IFLNK
+        return stat.S_IFREG if path in files else stat.S_IFDIR
 
     if given == "~" or given.startswith("~/"):
         given = host.home + given[1:]
@@ -58,14 +60,15 @@ def file_access(plan: Plan, action: str, given: str) -> Verdict:
     ):
         return Verdict(False, path, "nothing grants it, so the jail does not have it", grant)
     if not rule.visible:
-        return Verdict(False, path, f"hidden: {rule.why}", _lift(rule, path, grant))
+        return Verdict(False, path, f"hidden: {rule.why}", _lift(plan, rule, path, grant))
     if action == "write" and rule.access == Access.READ:
-        return Verdict(False, path, f"read-only: {rule.why}", _lift(rule, path, grant))
+        return Verdict(False, path, f"read-only: {rule.why}", _lift(plan, rule, path, grant))
     return Verdict(True, path, rule.why)
 
 
-def _lift(rule: Rule, path: str, grant: str) -> str:
-    if rule.why == "jail's own state" or within(path, "/proc"):
+def _lift(plan: Plan, rule: Rule, path: str, grant: str) -> str:
+    states = [plan.host.resolve(directory).path for directory in plan.host.state_dirs]
+    if rule.origin in states or within(path, "/proc"):
         return "it cannot be granted"
     return "remove that rule" if rule.path == path and rule.rank > Rank.WRITE else grant
 
@@ -103,7 +106,7 @@ def _runs(plan: Plan, name: str, path: str, depth: int = 0) -> Verdict:
     rule = decide(plan.rules, path)
     assert rule is not None, "a regular file is found only below a rule"
     if plan.profile.allow_exec is not None and (
-        rule.code != Code.RUN or rule.why == programs.LOADER
+        rule.code != Code.RUN or rule.origin in plan.loaders
     ):
         return unlisted(plan, name, path)
     if not os.access(rule.host_path(path), os.X_OK):

@@ -31,15 +31,19 @@ def steps(
     entries = {
         path: step
         for path, step in made.items()
-        if path not in mounts and _is_ours(rules, path) and made.keys().isdisjoint(ancestors(path))
+        if path not in mounts
+        and _is_in_own_tmpfs(rules, path)
+        and made.keys().isdisjoint(ancestors(path))
     }
-    covers = {step.target: step for path in mounts for step in _covers_above(rules, path)}
-    everything = covers | mounts | entries
+    holders = {
+        step.target: step for path in mounts for step in _empty_directories_above(rules, path)
+    }
+    everything = holders | mounts | entries
     done, ordered = {"/dev"}, list[Step]()
     for path in sorted(everything, key=lambda path: path.split("/")):
         step = everything[path]
-        if _is_ours(rules, path):
-            missing = [p for p in ancestors(path) if p not in done and _is_ours(rules, p)]
+        if _is_in_own_tmpfs(rules, path):
+            missing = [p for p in ancestors(path) if p not in done and _is_in_own_tmpfs(rules, p)]
             ordered += (Step(StepKind.DIRECTORY, directory) for directory in reversed(missing))
             done.update(missing)
             if path not in entries:
@@ -50,7 +54,7 @@ def steps(
     return tuple(ordered)
 
 
-def _is_ours(rules: Rules, path: str) -> bool:
+def _is_in_own_tmpfs(rules: Rules, path: str) -> bool:
     """Whether `path` lies in a tmpfs of the jail's, where making it touches nothing on the host."""
     outer = enclosing(rules, path)
     return outer is None or not outer.from_host
@@ -88,7 +92,7 @@ def _flags(rule: Rule, any_program: bool) -> Allow:
     return _ALLOWED[rule.access]
 
 
-def _covers_above(rules: Rules, path: str) -> Iterator[Step]:
+def _empty_directories_above(rules: Rules, path: str) -> Iterator[Step]:
     """Directories that exist only to hold a mount are read-only even in /tmp.
 
     A write beside the workspace then fails, instead of vanishing with the jail.

@@ -53,6 +53,7 @@ class Plan(NamedTuple):
     gitlinks: tuple[str, ...] = ()  # Where their indexes expect more, present or not.
     hidden_in_git: tuple[git_hidden.Hidden, ...] = ()
     git_caveats: git_commits.Caveats = git_commits.Caveats()
+    loaders: frozenset[str] = frozenset()  # Executable, but not to be run as programs.
     searched: "Searched | None" = None  # What the profile's patterns looked for, if it has any.
 
     @property
@@ -70,7 +71,8 @@ def plan(request: Request, host: Host) -> Plan:
         host, grants.find_workspace(host, request).path, account if request.user else None
     )
     if not has_workspace and within(host.home, draft.workspace):
-        draft.tainted.clear()  # Only the start of relative paths, and no jail can have had it.
+        # It only anchors relative paths, and no jail is ever given a whole home directory.
+        draft.tainted.clear()
 
     system_dirs = system.add_directories(draft)
     grants.add(draft, request, account)
@@ -99,7 +101,7 @@ def plan(request: Request, host: Host) -> Plan:
         mounted_at = cwd if has_workspace else draft.workspace
         reach = Reach(rules, draft.workspace, mounted_at, granted, has_shell=any_program)
         caveats = git_commits.add(draft, found, reach, hidden)
-    steps = layout.steps(rules, dict(_made(draft, rules)), set(system_dirs), any_program)
+    steps = layout.steps(rules, dict(_own_files(draft, rules)), set(system_dirs), any_program)
     landlock = layout.landlock(rules, steps, any_program)
     is_staged = profile.workspace_mode == "stage"
     steps = tuple(layout.in_place(steps, rules, cwd if is_staged else None))
@@ -121,8 +123,7 @@ def plan(request: Request, host: Host) -> Plan:
             request.observe,
         ),
         limits=_limits(profile),
-        require=profile.require
-        + ("landlock",) * bool(syscalls.TRACING & {*profile.allow_syscalls}),
+        require=_required_layers(profile),
         cwd=cwd,
         listen=(*profile.ports, *filter(None, [egress.proxy_port])),
     )
@@ -132,7 +133,7 @@ def plan(request: Request, host: Host) -> Plan:
         workspace=draft.workspace,
         rules=rules,
         spec=spec,
-        env=_environment(draft, profile, who, _path(draft, rules, allowed, any_program)),
+        env=_environment(draft, profile, who, _search_path(draft, rules, allowed, any_program)),
         network=egress,
         create=tuple(draft.create),
         unprotected=tuple(draft.unprotected),
@@ -144,9 +145,16 @@ def plan(request: Request, host: Host) -> Plan:
         repositories=tuple(found.repositories),
         gitlinks=tuple(found.gitlinks),
         hidden_in_git=hidden,
+        loaders=frozenset(draft.loaders),
         searched=draft.searched,
         git_caveats=caveats if found.can_write else git_commits.Caveats(),
     )
+
+
+def _required_layers(profile: Profile) -> tuple[str, ...]:
+    if syscalls.TRACING.intersection(profile.allow_syscalls):
+        return (*profile.require, "landlock")
+    return profile.require
 
 
 def _allows(profile: Profile, program: str) -> bool:
@@ -161,7 +169,7 @@ def _mount_point(profile: Profile, workspace: str, system_dirs: list[str]) -> st
     return target or workspace
 
 
-def _made(draft: Draft, rules: Rules) -> Iterator[tuple[str, Step]]:
+def _own_files(draft: Draft, rules: Rules) -> Iterator[tuple[str, Step]]:
     """The jail's own files and links. Links from its home let `~/path` reach a grant."""
     links = {k: v for k, v in draft.links.items() if k not in bubblewrap.top_links(draft)}
     reachable = [*links, *(rule.path for rule in rules.values() if rule.from_host)]
@@ -176,13 +184,15 @@ def _made(draft: Draft, rules: Rules) -> Iterator[tuple[str, Step]]:
 
 def _limits(profile: Profile) -> Limits:
     tmp_size = profile.tmp_size
-    if profile.memory:  # /tmp is memory too. Full, it must still leave room to run `rm`.
+    if profile.memory:  # /tmp counts as memory, and when it is full `rm` must still run.
         tmp_size = min(tmp_size or profile.memory, profile.memory * 3 // 4)
     limits = (profile.memory, profile.cpus, profile.processes, profile.open_files)
     return Limits(*limits, profile.file_size, tmp_size)
 
 
-def _path(draft: Draft, rules: Rules, allowed: programs.Allowed, any_program: bool) -> list[str]:
+def _search_path(
+    draft: Draft, rules: Rules, allowed: programs.Allowed, any_program: bool
+) -> list[str]:
     """The caller's PATH, less what the jail cannot see or, under an allowlist, must not trust."""
     if not any_program:
         system_first = [e for e in system.DEFAULT_PATH if stat.S_ISDIR(draft.host.resolve(e).mode)]

@@ -10,7 +10,6 @@ from jail.plan.draft import Draft
 from jail.plan.host import Account, Host, Resolved
 from jail.plan.rules import Access, Code, Rank, Rule, within
 
-LOADER = "the dynamic loader of an allowed program"
 _GIT_HELPERS = ("lib/git-core", "libexec/git-core")
 
 
@@ -100,7 +99,7 @@ def _by_path(draft: Draft, name: str, account: Account) -> Resolved:
 
 def _add_companions(draft: Draft, program: Resolved, search: list[str]) -> elf.Needs:
     needs = elf.needs(draft.host, program.path)
-    if draft.is_tainted(program.path):  # Its header must earn nothing but the system's loader.
+    if draft.is_tainted(program.path):  # A jail may have forged its header: trust only the loader.
         if needs.library_dirs:
             draft.accepts(program, f"the library path of {program.path}")
         return elf.Needs(needs.loader)
@@ -127,7 +126,10 @@ def _add_loader(draft: Draft, path: str, search: list[str]) -> bytes:
     mounted = any(r.rank == Rank.SYSTEM and within(found.path, r.path) for r in draft.rules)
     if not (is_loader and mounted and draft.is_trusted(found)):
         return b""
-    draft.grant(found, Access.READ, LOADER, Rank.PROGRAM, Code.RUN)
+    draft.grant(
+        found, Access.READ, "the dynamic loader of an allowed program", Rank.PROGRAM, Code.RUN
+    )
+    draft.loaders.add(found.path)
     for directory in (os.path.dirname(found.path), "/usr/local/lib"):
         _add_libraries(draft, directory, search)
     return draft.host.read(found.path, 128)

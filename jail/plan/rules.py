@@ -93,14 +93,15 @@ def settle(candidates: Iterable[Rule]) -> dict[str, Rule]:
     """One plain rule for each path, parents first, whatever order they were given in."""
     rules: dict[str, Rule] = {}
     for rule in sorted(candidates, key=lambda r: (r.path.split("/"), r.rank, r.access, r.why)):
-        if plain := _against(rule, decide(rules, rule.path)):
+        if plain := _resolved_within(rule, decide(rules, rule.path)):
             rules[rule.path] = plain
     for rule in list(rules.values()):
         rules.update(_pins_above(rule, rules))
     return dict(sorted(rules.items(), key=lambda item: item[0].split("/")))
 
 
-def _against(rule: Rule, outer: Rule | None) -> Rule | None:
+def _resolved_within(rule: Rule, outer: Rule | None) -> Rule | None:
+    """What `rule` amounts to inside `outer`. None if it changes nothing there."""
     around = outer.access if outer and outer.from_host else None
     if rule.rank == Rank.SYSTEM and rule.origin and outer and not outer.visible:
         return None  # What jail offers unasked never reaches into what is hidden.
@@ -119,7 +120,10 @@ def _pin(outer: Rule, path: str, is_dir: bool) -> Rule:
 
 
 def _pins_above(rule: Rule, rules: Rules) -> Iterator[tuple[str, Rule]]:
-    """Renaming a parent would carry a hidden or protected path away from next run's rule."""
+    """Pin the writable directories above a restricted path.
+
+    Otherwise a command could rename one, and the next run would not find the path to restrict.
+    """
     if rule.access == Access.WRITE and not rule.pinned:
         return
     for directory in ancestors(rule.path):

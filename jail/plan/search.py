@@ -157,16 +157,16 @@ class Walk:
             directory, state = self._pending.pop()
             if directory.count("/") > MAX_DEPTH:
                 problem = f"is more than {MAX_DEPTH} directories deep"
-                raise self._too_much(problem, self._branch(directory), state)
+                raise self._cannot_finish(problem, self._branch(directory), state)
             try:
                 self._list(directory, state)
             except OSError as error:
                 if error.errno == errno.ENAMETOOLONG:
                     branch = self._branch(directory)
-                    raise self._too_much("holds too long a path", branch, state) from None
+                    raise self._cannot_finish("holds too long a path", branch, state) from None
                 if error.errno not in _GONE:
                     problem = f"cannot be searched ({error.strerror})"
-                    raise self._too_much(problem, directory, state) from None
+                    raise self._cannot_finish(problem, directory, state) from None
 
     def _list(self, directory: str, state: State) -> None:
         self._entering(directory, state)
@@ -198,17 +198,17 @@ class Walk:
         self.used.add(entry.given)
         if len(self.found) > MAX_MATCHES:
             branch = self._largest(collections.Counter(map(os.path.dirname, self.found)))
-            raise self._too_much(f"takes the matches past {MAX_MATCHES}", branch, state)
+            raise self._cannot_finish(f"takes the matches past {MAX_MATCHES}", branch, state)
 
     def _spend(self, directory: str, state: State) -> None:
         self._entries += 1
         self._sizes[directory] += 1
         if self._entries > MAX_ENTRIES:
             problem = f"takes the search past {MAX_ENTRIES} entries"
-            raise self._too_much(problem, self._largest(self._sizes), state)
+            raise self._cannot_finish(problem, self._largest(self._sizes), state)
         if self._entries % 64 == 0 and time.thread_time() > self._deadline:
             problem = f"takes the search past {MAX_CPU_SECONDS} s of CPU time"
-            raise self._too_much(problem, self._largest(self._sizes), state)
+            raise self._cannot_finish(problem, self._largest(self._sizes), state)
 
     def _branch(self, path: str) -> str:
         """The directory at the top of a root that `path` is in."""
@@ -221,7 +221,7 @@ class Walk:
             branches[self._branch(directory)] += size
         return branches.most_common(1)[0][0]
 
-    def _too_much(self, problem: str, directory: str, state: State) -> SetupError:
+    def _cannot_finish(self, problem: str, directory: str, state: State) -> SetupError:
         entry = self._search.entries[state[0][0]]
         fix = "narrow the pattern"
         if directory not in self._search.roots:

@@ -5,7 +5,7 @@ import stat
 import time
 from collections.abc import Callable
 
-Mark = tuple[int, ...] | None
+Mark = tuple[int, ...] | None  # Type, device, inode, ctime and size. None if nothing is there.
 
 # Timestamps can be coarse, so a directory changed just now can change again unseen.
 _SETTLED_NS = 50_000_000

@@ -11,15 +11,8 @@ from jail.protocol.spec import Step, StepKind
 # workspace would undo the second wall around a read-only one.
 HOME = "/home/jail"
 HOSTNAME = "jail"
-VARIABLES = (
-    "PATH",
-    "HOME",
-    "USER",
-    "LOGNAME",
-    "LANG",
-    "TMPDIR",
-    "RUSTUP_HOME",
-)  # All that jail sets.
+# All that jail sets itself.
+VARIABLES = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "TMPDIR", "RUSTUP_HOME")
 DEFAULT_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
 DIRECTORIES = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store", "/gnu/store")
 
@@ -70,8 +63,11 @@ def add_private(draft: Draft) -> None:
 
 
 def proc_masks(host: Host, account: Account) -> Iterator[Step]:
-    """Files of /proc that speak of the host. Most are guarded only by being root's."""
-    for name in _HOST_PROC + _HOST_PROC_FOR_ROOT * (account.uid == 0):
+    """Blank the files of /proc that describe the host. Most can be read only by root."""
+    names = list(_HOST_PROC)
+    if account.uid == 0:
+        names += _HOST_PROC_FOR_ROOT
+    for name in names:
         if host.resolve(f"/proc/{name}").is_file:
             yield Step(StepKind.BLANK, f"/proc/{name}")
 
@@ -84,11 +80,14 @@ def identity(account: Account) -> Account:
 
 
 def add_identity(draft: Draft, who: Account) -> None:
-    nobody = who.uid != 65534
+    passwd = f"{who.name}:x:{who.uid}:{who.gid}::{HOME}:/bin/sh\n"
+    group = f"{who.name}:x:{who.gid}:\n"
+    if who.uid != 65534:
+        passwd += "nobody:x:65534:65534::/nonexistent:/bin/false\n"
+        group += "nogroup:x:65534:\n"
     draft.files |= {
-        "/etc/passwd": f"{who.name}:x:{who.uid}:{who.gid}::{HOME}:/bin/sh\n"
-        + "nobody:x:65534:65534::/nonexistent:/bin/false\n" * nobody,
-        "/etc/group": f"{who.name}:x:{who.gid}:\n" + "nogroup:x:65534:\n" * nobody,
+        "/etc/passwd": passwd,
+        "/etc/group": group,
         "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n",
         "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
         "/etc/resolv.conf": "",

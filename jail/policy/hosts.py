@@ -53,7 +53,9 @@ def _split(text: str) -> tuple[str, int | None]:
         return text, None
     if match[2] not in (None, "*") and not 0 < int(match[2]) < 65536:
         raise ValueError(f"{match[2]} is not a port")
-    return match[1], None if match[2] is None else ANY_PORT if match[2] == "*" else int(match[2])
+    if match[2] is None:
+        return match[1], None
+    return match[1], ANY_PORT if match[2] == "*" else int(match[2])
 
 
 class Destination(NamedTuple):
@@ -94,7 +96,7 @@ class Pattern(NamedTuple):
         return cls(host if host == "*" else normalise(host), port)
 
     def matches(self, destination: Destination, *, denying: bool = False) -> bool:
-        """With no port, an allowance is for the web's two and a denial is for all."""
+        """With no port, an allowance is for ports 80 and 443, and a denial for all."""
         if self.port is None:
             port = denying or destination.port in _WEB_PORTS
         else:
@@ -135,7 +137,7 @@ class Decision(NamedTuple):
     allowed: bool
     rule: str
     hint: str = ""
-    askable: bool = False  # No rule spoke, so a person may.
+    askable: bool = False  # No rule matched, so the user may be asked.
 
 
 class Rules:
@@ -145,7 +147,9 @@ class Rules:
 
     def _denial(self, destination: Destination) -> Decision | None:
         found = next((p for p in self.deny if p.matches(destination, denying=True)), None)
-        return found and Decision(False, f"network.deny has {found}", "remove it from that list")
+        if found is None:
+            return None
+        return Decision(False, f"network.deny has {found}", "remove it from that list")
 
     def by_name(self, destination: Destination) -> Decision:
         """The first decision. Only a name that passes it is ever looked up."""
@@ -164,7 +168,9 @@ class Rules:
         if denial := self._denial(literal) or self._denial(carried):
             return denial
         kind = classify(address)
-        names = [literal, *[destination] * (destination.host == "localhost" and kind == "loopback")]
+        names = [literal]
+        if destination.host == "localhost" and kind == "loopback":
+            names.append(destination)
         listed = any(p.host == n.host and p.matches(n) for p in self.allow for n in names)
         if kind is None or listed:
             return Decision(True, "its address is public, or listed")

@@ -1,6 +1,7 @@
 """Bringing the chosen changes into the workspace as one transaction. The stage is only read."""
 
 import contextlib
+import enum
 import os
 import time
 from collections.abc import Iterator
@@ -40,6 +41,19 @@ def _describe(error: OSError) -> str:
     return os.strerror(error.errno) if error.errno else str(error)
 
 
+class _Phase(enum.IntEnum):
+    """The order of changes in which git never meets a ref without its objects."""
+
+    MAKING_WAY = enum.auto()  # Deletions of what another kind of file replaces.
+    NEW_DIRECTORIES = enum.auto()
+    GIT_OBJECTS = enum.auto()
+    FILES = enum.auto()
+    GIT_STATE = enum.auto()
+    DELETED_FILES = enum.auto()
+    PRUNED_OBJECTS = enum.auto()
+    DELETED_DIRECTORIES = enum.auto()
+
+
 class _Applier:
     def __init__(self, stage: Stored, trees: Comparison, choice: Choice) -> None:
         self._stage, self._trees, self._choice = stage, trees, choice
@@ -50,7 +64,7 @@ class _Applier:
         self._written: dict[int, str] = {}  # Temporary names, by staged inode.
         prefix = f"{temporary_prefix(stage)}-{os.urandom(4).hex()}"  # No jail can know it.
         self._steps: dict[Change, Step] = {}
-        for number, change in enumerate(sorted(changes, key=self._rank)):
+        for number, change in enumerate(sorted(changes, key=self._phase)):
             temporary = os.path.join(self._lasting_directory(change.path), f"{prefix}-{number}")
             self._steps[change] = Step(change.path, temporary, None, None)
 
@@ -61,18 +75,19 @@ class _Applier:
         where = self._trees.git.locate(change.path)
         return where.role if where else None
 
-    def _rank(self, change: Change) -> int:
-        """The order in which git never meets a ref without its objects."""
+    def _phase(self, change: Change) -> _Phase:
         role = self._role(change)
         if change.action != "deleted":
             if change.kind == "directory":
-                return 1
-            return {Role.OBJECT: 2, Role.STATE: 4}.get(role or Role.OTHER, 3)
+                return _Phase.NEW_DIRECTORIES
+            if role is Role.OBJECT:
+                return _Phase.GIT_OBJECTS
+            return _Phase.GIT_STATE if role is Role.STATE else _Phase.FILES
         if any(path in self._added for path in (change.path, *ancestors(change.path))):
-            return 0  # It makes way for another kind of file.
+            return _Phase.MAKING_WAY
         if change.kind == "directory":
-            return 7
-        return 6 if role is Role.OBJECT else 5
+            return _Phase.DELETED_DIRECTORIES
+        return _Phase.PRUNED_OBJECTS if role is Role.OBJECT else _Phase.DELETED_FILES
 
     def run(self) -> None:
         directories = {os.path.dirname(change.path) for change in self._steps}
@@ -103,7 +118,7 @@ class _Applier:
             try:
                 self._prepare(change, step.temporary)
             except OSError as error:
-                with contextlib.suppress(OSError):  # The next file may fit.
+                with contextlib.suppress(OSError):  # Free its space: the next file may fit.
                     self._transaction.clean(step, committed=False)
                 yield change, _describe(error)
             else:
@@ -197,7 +212,7 @@ class _Applier:
 
     def _swap(self, change: Change) -> str | None:
         step = self._steps[change]
-        if self._is_there(change, step):
+        if self._is_already_there(change, step):
             return None
         if change.action != "added" and not self._trees.baseline.is_as_seen(change.path):
             return reasons.CONFLICT
@@ -210,8 +225,11 @@ class _Applier:
             return _describe(error) if isinstance(error, OSError) else reasons.CONFLICT
         return None
 
-    def _is_there(self, change: Change, step: Step) -> bool:
-        """From an earlier round, or from the host: an object is the same, and directories merge."""
+    def _is_already_there(self, change: Change, step: Step) -> bool:
+        """Whether an earlier round or the host has made this git object or directory.
+
+        Either will do: objects of one name are the same, and directories merge.
+        """
         if step.old or not (step.lasting or change.kind == "directory"):
             return False
         found = self._trees.host.stat(change.path)

@@ -26,10 +26,17 @@ class _Mark(NamedTuple):
     mtime: int = 0
 
     @classmethod
-    def of(cls, it: os.stat_result) -> "_Mark":
-        if stat.S_ISDIR(it.st_mode):
-            return cls(it.st_mode, inode=it.st_ino)
-        return cls(it.st_mode, it.st_ctime_ns, it.st_nlink, it.st_ino, it.st_size, it.st_mtime_ns)
+    def of(cls, found: os.stat_result) -> "_Mark":
+        if stat.S_ISDIR(found.st_mode):
+            return cls(found.st_mode, inode=found.st_ino)
+        return cls(
+            found.st_mode,
+            found.st_ctime_ns,
+            found.st_nlink,
+            found.st_ino,
+            found.st_size,
+            found.st_mtime_ns,
+        )
 
     @property
     def version(self) -> tuple[int, ...]:
@@ -38,7 +45,12 @@ class _Mark(NamedTuple):
 
 
 class Baseline:
-    """The marks kept when the jail closed show later changes; ctimes cover the run itself."""
+    """Finds the host's changes in two ways.
+
+    A change while the jail was open left a ctime later than the stage's beginning. A later one
+    differs from the marks that were stored when the jail closed. A "look" is one pass over the
+    host's side of the staged paths.
+    """
 
     def __init__(self, stage: Stored, host: Tree) -> None:
         self._stage, self._host = stage, host
@@ -64,12 +76,12 @@ class Baseline:
             elif above and above.ctime == _MOVED:
                 mark = mark._replace(ctime=_MOVED)
             elif stat.S_ISDIR(mark.mode):
-                mark = mark._replace(ctime=self._fate(path, found))
+                mark = mark._replace(ctime=self._directory_change(path, found))
             self._seen[path] = mark
         return found
 
-    def _fate(self, path: str, found: os.stat_result) -> int:
-        """What the host did to a directory since the stage began, or 0."""
+    def _directory_change(self, path: str, found: os.stat_result) -> int:
+        """_MOVED, _REPLACED or _CHMOD if the host did that since the stage began, else 0."""
         known = (self._census or {}).get(path)
         if known and known[0] != found.st_ino and not self._is_remade_by_git(path):
             return _REPLACED
@@ -88,7 +100,7 @@ class Baseline:
         return 0 if known else _CHMOD
 
     def keep(self) -> None:
-        """Store the first full look after the jail closed. On a full disk, a later one will do."""
+        """Store the first full look after the jail closed. If the disk is full, a later one."""
         if "host" not in self._stage.facts:
             self._stage.facts["host"] = self._seen
             try:
@@ -125,7 +137,7 @@ class Baseline:
         return _Mark(*kept) if kept else None
 
     def is_in_replaced_directory(self, path: str) -> bool:
-        """Also true of that directory itself."""
+        """Whether the host has replaced `path`, or a directory above it, with another one."""
         for above in (path, *ancestors(path), ""):
             then, now = self._kept(above), self._seen.get(above)
             if then and then.ctime == _REPLACED:
@@ -142,7 +154,7 @@ class Baseline:
         return any(f".git/{name}/" in path for name in ("objects", "refs", "logs"))
 
     def has_changed(self, path: str) -> bool:
-        """For a file that the jail need not have touched."""
+        """Whether the host has changed this file, which need not be a staged one."""
         found = self._found[path] if path in self._found else self.look_at(path)
         then = self._kept(path)
         if then is None or found is None:

@@ -1,8 +1,8 @@
 """Which directories the workspace had when its jail opened, so that a swap can be told later.
 
-Times cannot tell it. A directory that was swapped in and then got a new file looks just like one
-where the user saved a file in it and another beside it. So their inodes are noted: a few at the
-launch, and the rest in the background if the jail stays open.
+Timestamps cannot show a swap: a directory that was moved in and then got a new file has the same
+times as one in which the user only saved a file. So each directory's inode is noted, a few at the
+launch and the rest in the background if the jail stays open.
 """
 
 import collections
@@ -35,22 +35,23 @@ class Census:
         top = os.lstat(workspace)
         self._device, self._found[""] = top.st_dev, (top.st_ino, top.st_mode)
 
-    def take_first(self) -> dict[str, tuple[int, int]]:
+    def take_at_launch(self) -> dict[str, tuple[int, int]]:
         self._hold_index(".git/index")
         self._take(_AT_LAUNCH)
         return dict(self._found)
 
-    def go_on(self, stage: Stored) -> None:
+    def continue_in_background(self, stage: Stored) -> None:
         if not self._waiting:
             return
         thread = threading.Thread(target=self._take_rest, args=[stage], name="jail-census")
         thread.daemon = True
-        with contextlib.suppress(RuntimeError):  # Without it, doubtful cases are conflicts.
+        with contextlib.suppress(RuntimeError):  # No thread: doubtful cases become conflicts.
             thread.start()
             self._thread = thread
 
     def _take_rest(self, stage: Stored) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # They are the caller's.
+        # Signals must go to the caller's own threads.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         if not self._stop.wait(_DELAY):
             self._take(_IN_BACKGROUND)
             with contextlib.suppress(OSError):
@@ -104,7 +105,7 @@ class Census:
                 os.close(fd)
 
     def reopen_indexes(self, began_ns: int) -> None:
-        """For a stage whose clock was restarted."""
+        """Hold the indexes as they are now, for a stage that begins anew at `began_ns`."""
         self._began = began_ns
         for path in list(self._indexes):
             os.close(self._indexes.pop(path))
@@ -127,7 +128,7 @@ class Census:
 
     def _join(self) -> None:
         thread, self._thread = self._thread, None
-        if thread and thread.is_alive():  # Not so in a forked worker.
+        if thread and thread.is_alive():  # A forked worker has no such thread.
             self._stop.set()
             if thread is not threading.current_thread():  # A finalizer can run in any thread.
                 thread.join()

@@ -93,7 +93,7 @@ class Comparison:
                 f"stage {self._stage.id} is over {MAX_DEPTH} directories deep; discard it"
             )
         opaque = opaque or (bool(path) and self.staged.is_opaque(path))
-        names, prefix = self.staged.names(path), path and f"{path}/"
+        names, prefix = self.staged.names(path), f"{path}/" if path else ""
         if on_host and opaque:
             for name in sorted(self._host_names(path).difference(names)):
                 yield from self._deletion(prefix + name)

@@ -74,20 +74,23 @@ class Choice:
 
     @property
     def is_everything(self) -> bool:
-        """Whether the stage has nothing more to give once `wanted` is in."""
+        """Whether nothing that could be applied is left once `wanted` has been."""
         return all(isinstance(why, reasons.Unsupported) for why in self._left.values())
 
     def leave(self, changes: Iterable[tuple[Change, str]]) -> None:
-        """Call while the workspace is as it was, since the host's files are read."""
-        waiting = collections.deque(self._note(changes))
+        """Leave these out, and all that depend on them.
+
+        Call while no change is applied, since it reads the host's files.
+        """
+        waiting = collections.deque(self._mark_left_out(changes))
         while waiting and len(self._left) < len(self._all):
             change = waiting.popleft()
-            waiting += self._note(self._held_by_place(change))
-            waiting += self._note(self.repositories.held_by(change, self._left[change]))
+            waiting += self._mark_left_out(self._held_back_by_path(change))
+            waiting += self._mark_left_out(self.repositories.held_by(change, self._left[change]))
             if change.action != "deleted" and change.kind != "directory":
-                waiting += self._note(self._moves.held_by(change))
+                waiting += self._mark_left_out(self._moves.held_by(change))
 
-    def _note(self, changes: Iterable[tuple[Change, str]]) -> list[Change]:
+    def _mark_left_out(self, changes: Iterable[tuple[Change, str]]) -> list[Change]:
         """Returns those that were not yet left out."""
         new = []
         for change, why in changes:
@@ -96,7 +99,7 @@ class Choice:
                 new.append(change)
         return new
 
-    def _held_by_place(self, left: Change) -> Iterator[tuple[Change, str]]:
+    def _held_back_by_path(self, left: Change) -> Iterator[tuple[Change, str]]:
         if left.action == "deleted":
             if parent := self._deletions.get(os.path.dirname(left.path)):
                 yield parent, reasons.NOT_EMPTY
@@ -112,6 +115,6 @@ class Choice:
         return Moves(self._trees, self.wanted, self._is_named)
 
     def _is_named(self, change: Change) -> bool:
-        """By its own path, or by that of a directory which is deleted with it."""
+        """Whether the user named its path, or a directory that is deleted with it."""
         gone = (above for above in ancestors(change.path) if above in self._deletions)
         return any(path in self._paths for path in (change.path, *gone))

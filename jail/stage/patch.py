@@ -30,15 +30,23 @@ class _Matcher(difflib.SequenceMatcher[str]):
 
 
 def _span(start: int, end: int) -> str:
-    return f"{end}" if end - start == 1 else f"{start + (end > start)},{end - start}"
+    """A hunk's range. Lines count from 1, and an empty range names the line before it."""
+    if end == start:
+        return f"{start},0"
+    if end == start + 1:
+        return f"{end}"
+    return f"{start + 1},{end - start}"
 
 
 def _hunks(old: list[str], new: list[str]) -> Iterator[str]:
     for group in _Matcher(old, new).get_grouped_opcodes():
         yield f"@@ -{_span(group[0][1], group[-1][2])} +{_span(group[0][3], group[-1][4])} @@"
         for tag, a, a_end, b, b_end in group:
-            yield from (("-", " ")[tag == "equal"] + line for line in old[a:a_end])
-            yield from ("+" + line for line in new[b:b_end] if tag != "equal")
+            if tag == "equal":
+                yield from (" " + line for line in old[a:a_end])
+            else:
+                yield from ("-" + line for line in old[a:a_end])
+                yield from ("+" + line for line in new[b:b_end])
 
 
 def summary(change: Change, trees: Comparison) -> str:
@@ -49,11 +57,18 @@ def summary(change: Change, trees: Comparison) -> str:
         notes.append(f"mode {change.mode:o}")
     if change.kind == "link" and change.action != "deleted":
         notes.append(f"link to {trees.staged.link(change.path)}")
-    notes += ["special file"] * (change.kind == "special")
-    notes += ["THE HOST WOULD EXECUTE THIS"] * change.executed
-    notes += ["CONFLICT: changed on the host"] * change.conflict
-    name = change.path + "/" * (change.kind == "directory")
-    return printable(f"{change.action:<8}{name}" + f"  ({'; '.join(notes)})" * bool(notes))
+    if change.kind == "special":
+        notes.append("special file")
+    if change.executed:
+        notes.append("THE HOST WOULD EXECUTE THIS")
+    if change.conflict:
+        notes.append("CONFLICT: changed on the host")
+    line = f"{change.action:<8}{change.path}"
+    if change.kind == "directory":
+        line += "/"
+    if notes:
+        line += f"  ({'; '.join(notes)})"
+    return printable(line)
 
 
 def _content(tree: Tree, path: str) -> bytes:
@@ -66,7 +81,9 @@ def _content(tree: Tree, path: str) -> bytes:
 
 def _lines(content: bytes) -> list[str]:
     *lines, unfinished = os.fsdecode(content).split("\n")
-    return lines + [f"{unfinished}\0"] * bool(unfinished)  # Text has no NUL, so it can be the mark.
+    if unfinished:
+        lines.append(f"{unfinished}\0")  # Text has no NUL, so one can mark the missing newline.
+    return lines
 
 
 def unified(change: Change, trees: Comparison, shown: dict[int, str]) -> Iterator[str]:
