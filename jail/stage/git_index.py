@@ -8,14 +8,14 @@ import contextlib
 import os
 import struct
 
+from jail.plan.git.index import HEADER_SIZE, ID_AT, MODE_AT, raw_entry
 from jail.stage import content
 from jail.stage.tree import Tree, kind_of
 
 Entries = dict[str, bytes]  # By path: the mode, object name and flags of each merge stage.
 
-_MAX_BYTES, _MAX_PATH = 256 << 20, 4096
+_MAX_BYTES = 256 << 20
 _HASH_SIZES = (20, 32)
-_EXTENDED, _NAME_LENGTH = 0x4000, 0xFFF
 
 
 def at(tree: Tree, path: str) -> Entries | None:
@@ -49,32 +49,19 @@ def _parse(data: bytes, hash_size: int) -> Entries:
     if version not in (2, 3, 4):
         raise ValueError("unknown version")
     entries: Entries = {}
-    start, name = 12, b""
+    start, name = HEADER_SIZE, b""
     for _ in range(count):
-        (flags,) = struct.unpack_from(">H", data, start + 40 + hash_size)
-        name_at = start + 42 + hash_size + (2 if flags & _EXTENDED else 0)
-        value = data[start + 24 : start + 28] + data[start + 40 : name_at]
-        if version == 4:
-            name, start = _compressed_name(data, name_at, name)
-        else:
-            end = data.index(b"\0", name_at)
-            name, start = data[name_at:end], end + 8 - (end - start) % 8
-        if len(name) > _MAX_PATH or min(len(name), _NAME_LENGTH) != flags & _NAME_LENGTH:
+        raw = raw_entry(data, start, hash_size, name, is_compressed=version == 4)
+        if raw is None:
             raise ValueError("not an entry")
+        name, flags_end, following = raw
+        value = data[start + MODE_AT : start + MODE_AT + 4] + data[start + ID_AT : flags_end]
+        start = following
         path = os.fsdecode(name)
+        # A path has at most four merge stages, however often a hostile index repeats it.
         entries[path] = entries.get(path, b"")[-3 * len(value) :] + value
     _check_extensions(data, start, len(data) - hash_size)
     return entries
-
-
-def _compressed_name(data: bytes, start: int, previous: bytes) -> tuple[bytes, int]:
-    """A count of bytes to drop from the previous name, then what to put in their place."""
-    dropped = data[start] & 0x7F
-    while data[start] & 0x80 and dropped <= len(previous):
-        start += 1
-        dropped = (dropped + 1) << 7 | data[start] & 0x7F
-    end = data.index(b"\0", start + 1)
-    return previous[: len(previous) - dropped] + data[start + 1 : end], end + 1
 
 
 def _check_extensions(data: bytes, start: int, end: int) -> None:

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from jail.plan.host import Host
 
 MAX_SIZE = 64 << 20
-_HEADER_SIZE = 12
-_MODE_AT, _ID_AT = 24, 40
+HEADER_SIZE = 12
+MODE_AT, ID_AT = 24, 40
 _GITLINK = 0o160000
 _ASSUME_UNCHANGED, _EXTENDED, _NAME_LENGTH, _SKIP_WORKTREE = 0x8000, 0x4000, 0xFFF, 0x4000
 _MAX_NAME = 4096
@@ -45,7 +45,7 @@ class Index:
     def gitlinks(self) -> Iterator[str]:
         """The paths of submodules and embedded repositories, which `git status` enters."""
         for file in self._files:
-            entries = file.candidates([_GITLINK.to_bytes(4)], [_MODE_AT], in_names=False)
+            entries = file.candidates([_GITLINK.to_bytes(4)], [MODE_AT], in_names=False)
             yield from (entry.name for entry in entries if entry.mode == _GITLINK)
 
     def at_or_below(self, paths: Collection[str]) -> dict[str, list[Entry]]:
@@ -69,7 +69,7 @@ def _read(host: Host, path: str, limit: int) -> bytes:
 class _File:
     def __init__(self, data: bytes, id_size: int) -> None:
         self.data, self._id_size = data, id_size
-        self._flags_at = _ID_AT + id_size
+        self._flags_at = ID_AT + id_size
         self.name_offsets = [self._flags_at + 2, self._flags_at + 4]
         self._is_compressed = data[4:8] == b"\0\0\0\4"  # Names then depend on the ones before.
 
@@ -91,7 +91,7 @@ class _File:
         if len(matches) >= _MAX_MATCHES or (self._is_compressed and matches):
             return self._walk()
         starts = (at - offset for at in matches for offset in offsets)
-        aligned = (at for at in starts if at >= _HEADER_SIZE and (at - _HEADER_SIZE) % 8 == 0)
+        aligned = (at for at in starts if at >= HEADER_SIZE and (at - HEADER_SIZE) % 8 == 0)
         return (read[0] for at in aligned if (read := self._entry(at, b"")))
 
     def _matches(self, needle: bytes) -> Iterator[int]:
@@ -102,8 +102,8 @@ class _File:
             yield at
 
     def _walk(self) -> Iterator[Entry]:
-        at, name = _HEADER_SIZE, b""
-        for _ in range(int.from_bytes(self.data[8:_HEADER_SIZE])):
+        at, name = HEADER_SIZE, b""
+        for _ in range(int.from_bytes(self.data[8:HEADER_SIZE])):
             if (read := self._entry(at, name)) is None:
                 return
             entry, name, at = read
@@ -111,32 +111,52 @@ class _File:
 
     def _entry(self, start: int, previous: bytes) -> tuple[Entry, bytes, int] | None:
         """The entry at `start`, its name as bytes, and where the next one starts."""
-        data, at = self.data, start + self._flags_at
-        if at + 4 > len(data):
+        raw = raw_entry(self.data, start, self._id_size, previous, self._is_compressed)
+        if raw is None:
             return None
-        flags, more_flags = struct.unpack_from("!HH", data, at)
-        at += 4 if flags & _EXTENDED else 2
-        prefix = b""
-        if self._is_compressed:
-            dropped, at = self._number(at)
-            prefix = previous[: max(len(previous) - dropped, 0)]
-        end = data.find(b"\0", at, at + _MAX_NAME - len(prefix))
-        if end < 0 or min(len(name := prefix + data[at:end]), _NAME_LENGTH) != flags & _NAME_LENGTH:
-            return None
-        mode = int.from_bytes(data[start + _MODE_AT : start + _MODE_AT + 4])
+        data, (name, _, following) = self.data, raw
+        mode = int.from_bytes(data[start + MODE_AT : start + MODE_AT + 4])
         if mode > 0xFFFF or not stat.S_IFMT(mode):
             return None
+        flags, more_flags = struct.unpack_from("!HH", data, start + self._flags_at)
         skipped = flags & _ASSUME_UNCHANGED or (flags & _EXTENDED and more_flags & _SKIP_WORKTREE)
-        object_id = data[start + _ID_AT : start + self._flags_at].hex()
-        following = end + 1 if self._is_compressed else start + ((end - start + 8) & ~7)
+        object_id = data[start + ID_AT : start + self._flags_at].hex()
         return Entry(os.fsdecode(name), mode, object_id, bool(skipped)), name, following
 
-    def _number(self, at: int) -> tuple[int, int]:
-        """A number of variable width, and where it ends. No name is long enough to need three."""
-        first = int.from_bytes(self.data[at : at + 1])
-        if first < 0x80:
-            return first, at + 1
-        return ((first & 0x7F) + 1 << 7) + int.from_bytes(self.data[at + 1 : at + 2]), at + 2
+
+def raw_entry(
+    data: bytes, start: int, id_size: int, previous: bytes, is_compressed: bool
+) -> tuple[bytes, int, int] | None:
+    """The name of the entry at `start`, where its flags end, and where the next entry starts.
+
+    None if no entry can start there. In a compressed index (version 4), a name is a count of bytes
+    to drop from the `previous` one, then what to put in their place.
+    """
+    flags_at = start + ID_AT + id_size
+    if flags_at + 4 > len(data):
+        return None
+    flags = int.from_bytes(data[flags_at : flags_at + 2])
+    flags_end = flags_at + (4 if flags & _EXTENDED else 2)
+    prefix, name_at = b"", flags_end
+    if is_compressed:
+        dropped, name_at = _number(data, flags_end)
+        prefix = previous[: max(len(previous) - dropped, 0)]
+    end = data.find(b"\0", name_at, name_at + _MAX_NAME - len(prefix))
+    if end < 0:
+        return None
+    name = prefix + data[name_at:end]
+    if min(len(name), _NAME_LENGTH) != flags & _NAME_LENGTH:
+        return None
+    following = end + 1 if is_compressed else start + ((end - start + 8) & ~7)
+    return name, flags_end, following
+
+
+def _number(data: bytes, at: int) -> tuple[int, int]:
+    """A number of variable width, and where it ends. No name is long enough to need three bytes."""
+    first = int.from_bytes(data[at : at + 1])
+    if first < 0x80:
+        return first, at + 1
+    return ((first & 0x7F) + 1 << 7) + int.from_bytes(data[at + 1 : at + 2]), at + 2
 
 
 def blob_id(content: bytes, hash_name: str) -> str:
