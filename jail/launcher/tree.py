@@ -76,7 +76,10 @@ def _lay_overlay(step: Step) -> None:
 
 
 def _merge(lower_directories: Sequence[str]) -> int:
-    """A detached overlay, whose changes go to the directory of `enter_upper_directory`."""
+    """A detached overlay, whose changes go to the directory of `enter_upper_directory`.
+
+    The kernel takes an option of 255 bytes at most, which is room for about 14 lower directories.
+    """
     lowers = [_open(directory) for directory in lower_directories]
     by_descriptor = ":".join(f"/proc/self/fd/{fd}" for fd in lowers)
     layers = {"lowerdir": by_descriptor, "upperdir": "upper", "workdir": "work"}

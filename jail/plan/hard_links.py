@@ -26,7 +26,7 @@ _HIDDEN, _OUTSIDE, _READ_ONLY, _WRITABLE = "hidden", "outside the jail", "read-o
 
 
 class HardLinks:
-    """Works out once for a plan where to look."""
+    """Finds such files for one plan. Where to look is worked out only once."""
 
     def __init__(self, plan: Plan, by_origin: dict[str, Rule]) -> None:
         self._plan, self._rules = plan, by_origin

@@ -60,7 +60,7 @@ class Stored:
         os.makedirs(parent := os.path.dirname(stage.directory), 0o700, exist_ok=True)
         turn = os.open(parent, os.O_RDONLY)
         try:
-            fcntl.flock(turn, fcntl.LOCK_EX)  # No sweep may meet a new stage before it is locked.
+            fcntl.flock(turn, fcntl.LOCK_EX)  # Or `_sweep` could remove the new, unlocked stage.
             _sweep(state_dir)
             os.mkdir(stage.directory)
             lock = stage.lock()

@@ -73,7 +73,7 @@ class Transaction:
             self._remove(path)
 
     def do(self, step: Step) -> None:
-        """After an error, `undo` it."""
+        """Carry out the step. If this raises, the caller must `undo` it."""
         if step.old is None:
             try:
                 self._move(step.temporary, step.path)
@@ -115,7 +115,7 @@ class Transaction:
         elif aside and aside != step.new and is_ours:
             self._exchange(step.temporary, step.path)
         there = self._host.stat(step.path)
-        if there and version_of(there) == step.old:  # Its ctime has moved, by our doing.
+        if there and version_of(there) == step.old:  # Our own rename moved its ctime.
             self._stage.facts.setdefault("restored", {})[str(there.st_ino)] = there.st_ctime_ns
 
     def clean(self, step: Step, *, committed: bool) -> None:
@@ -233,7 +233,7 @@ def settle(stage: Stored) -> None:
 
 
 def _remove_format_1_leftovers(stage: Stored) -> None:
-    """Its apply kept no journal, and wrote each new file under one name beside the old one."""
+    """Format 1 kept no journal, and wrote each new file under one name beside the old one."""
     if stage.facts["version"] != 1:
         return
     host = Tree(stage.facts["workspace"])
