@@ -204,7 +204,7 @@ def test_a_maze_of_links_is_refused_rather_than_walked(ws):
     for number in range(60):
         (hooks / str(number)).symlink_to("../hooks/" * 400 + str(number + 1))
     with pytest.raises(jail.ProfileError, match="too many links"):
-        jail.run(["true"])
+        jail.run(["true"], "dev")
 
 
 def test_a_state_directory_that_is_new_is_hidden_too(ws, monkeypatch):
