@@ -38,7 +38,7 @@ bench: install
 	$(BIN)/python benchmarks/speed.py
 
 soak: install
-	SOAK=1 $(BIN)/pytest -q --durations=8 tests/soak
+	SOAK=1 $(BIN)/pytest -q --durations=8 tests/soak tests/interface/test_days_of_work.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/covers.py
 
