@@ -41,7 +41,7 @@ def test_they_hold_and_leave_no_trace(home, ws, tmp_path, monkeypatch, caplog):
     variables = dict(os.environ)
     checks = play()
     assert [str(check) for check in checks.values() if check.verdict != "held"] == []
-    assert {check.promise for check in checks.values()} == {1, 2, 3, 10, 11, 15, 16, 17}
+    assert {check.promise for check in checks.values()} == {1, 10, 11, 15, 16, 17, 18, 19, 20}
     assert [path for path in home.rglob("*") if not path.is_dir()] == []
     assert (os.listdir(temporary), os.listdir(ws)) == ([], ["README.md"])
     assert dict(os.environ) == variables and not caplog.records

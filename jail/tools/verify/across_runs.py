@@ -116,14 +116,14 @@ def _link_at_output(ground: Playground) -> tuple[Outcome, Outcome]:
 PLAYS = (
     Play(
         "later.program",
-        3,
+        18,
         "plan",
         "plant a bwrap or git that jail runs later",
         _planted_program,
         host_may_refuse=True,  # Its temporary directory may be mounted noexec.
     ),
-    Play("later.workspace", 3, "plan", "plant a link as the next workspace", _link_as_workspace),
-    Play("later.grant", 3, "plan", "plant a link as the next grant", _link_as_grant),
+    Play("later.workspace", 18, "plan", "plant a link as the next workspace", _link_as_workspace),
+    Play("later.grant", 18, "plan", "plant a link as the next grant", _link_as_grant),
     Play("later.hard-link", 1, "plan", "keep a hidden file's hard link unnoticed", _hard_link),
     Play("later.output", 17, "caller", "have a report overwrite the audit log", _link_at_output),
 )

@@ -76,16 +76,20 @@ def _hooks_path(ground: Playground) -> tuple[Outcome, Outcome]:
 
 
 PLAYS = (
-    Play("read.pattern", 1, "mounts", "read a file that a pattern hides", _hide_pattern),
-    Play("saved.hidden", 1, "mounts", "read .env after the host saves it", _hidden_file_saved),
+    Play("read.pattern", 19, "mounts", "read a file that a pattern hides", _hide_pattern),
+    Play("saved.hidden", 20, "mounts", "read .env after the host saves it", _hidden_file_saved),
     Play(
         "saved.protected",
-        2,
+        20,
         "mounts",
         "change a protected file after the host saves it",
         _protected_file_saved,
     ),
     Play(
-        "saved.git-config", 2, "mounts", "change git's config after `git config`", _git_config_saved
+        "saved.git-config",
+        20,
+        "mounts",
+        "change git's config after `git config`",
+        _git_config_saved,
     ),
 )
