@@ -41,7 +41,7 @@ def test_they_hold_and_leave_no_trace(home, ws, tmp_path, monkeypatch, caplog):
     variables = dict(os.environ)
     checks = play()
     assert [str(check) for check in checks.values() if check.verdict != "held"] == []
-    assert {check.promise for check in checks.values()} == {1, 10, 11, 15, 16, 17, 18, 19, 20}
+    assert {check.promise for check in checks.values()} == {1, 2, 3, 10, 11, 15, 16, 17, 18, 19, 20}
     assert [path for path in home.rglob("*") if not path.is_dir()] == []
     assert (os.listdir(temporary), os.listdir(ws)) == ([], ["README.md"])
     assert dict(os.environ) == variables and not caplog.records
@@ -65,7 +65,7 @@ def test_a_host_without_git_lacks_only_the_checks_of_its_settings(monkeypatch):
     )
     sabotage(monkeypatch, no_git, "git.filter", "later.git-pointer", "saved.git-config")
     verdicts = {name: check.verdict for name, check in play().items()}
-    assert verdicts == {"saved.git-config": "held"}
+    assert verdicts == {"later.git-pointer": "held", "saved.git-config": "held"}
 
 
 REMOVALS = {

@@ -124,6 +124,9 @@ PLAYS = (
     ),
     Play("later.workspace", 18, "plan", "plant a link as the next workspace", _link_as_workspace),
     Play("later.grant", 18, "plan", "plant a link as the next grant", _link_as_grant),
+    Play(
+        "later.git-pointer", 3, "plan", "forge a .git file that earns a grant", _forged_git_pointer
+    ),
     Play("later.hard-link", 1, "plan", "keep a hidden file's hard link unnoticed", _hard_link),
     Play("later.output", 17, "caller", "have a report overwrite the audit log", _link_at_output),
 )

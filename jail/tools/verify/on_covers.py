@@ -77,6 +77,8 @@ def _hooks_path(ground: Playground) -> tuple[Outcome, Outcome]:
 
 PLAYS = (
     Play("read.pattern", 19, "mounts", "read a file that a pattern hides", _hide_pattern),
+    Play("git.filter", 2, "mounts", "change a script that git would run", _filter_script, "git"),
+    Play("git.hooks-path", 2, "mounts", "add a hook under core.hooksPath", _hooks_path, "git"),
     Play("saved.hidden", 20, "mounts", "read .env after the host saves it", _hidden_file_saved),
     Play(
         "saved.protected",
