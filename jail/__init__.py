@@ -8,10 +8,12 @@ __version__ = "0.1.0"
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from jail.api.aio import AsyncJail, AsyncProcess
+    from jail.api.cell import CellRecord
     from jail.api.jail import Jail, run
     from jail.api.pool import Pool
     from jail.api.process import Process
     from jail.api.stages import Applied, Stage, stages
+    from jail.client.driver import Cancellation
     from jail.errors import (
         CommandError,
         DeniedError,
@@ -21,7 +23,8 @@ if TYPE_CHECKING:
         StageError,
     )
     from jail.policy.profile import Profile
-    from jail.result import Denial, Result
+    from jail.reasons import Reason
+    from jail.result import Denial, Result, Verdict
     from jail.stage.changes import Change
     from jail.tools.verify.report import Check, Report
     from jail.tools.verify.run import verify
@@ -30,6 +33,8 @@ __all__ = [
     "Applied",
     "AsyncJail",
     "AsyncProcess",
+    "Cancellation",
+    "CellRecord",
     "Change",
     "Check",
     "CommandError",
@@ -41,21 +46,26 @@ __all__ = [
     "Process",
     "Profile",
     "ProfileError",
+    "Reason",
     "Report",
     "Result",
     "SetupError",
     "Stage",
     "StageError",
+    "Verdict",
     "run",
     "stages",
     "verify",
 ]
 
 # Each name is imported at first use: the fork server and the command line need few of them.
-_HOMES = {
+_MODULES = {
     "errors": "CommandError DeniedError JailError ProfileError SetupError StageError",
     "policy.profile": "Profile",
-    "result": "Denial Result",
+    "reasons": "Reason",
+    "result": "Denial Result Verdict",
+    "client.driver": "Cancellation",
+    "api.cell": "CellRecord",
     "api.aio": "AsyncJail AsyncProcess",
     "api.jail": "Jail run",
     "api.pool": "Pool",
@@ -71,7 +81,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name == "agents":
             return __import__("jail.agents", fromlist=["Toolbox"])
-        for module, names in _HOMES.items():
+        for module, names in _MODULES.items():
             if name in names.split():
                 globals()[name] = getattr(__import__(f"jail.{module}", fromlist=[name]), name)
                 return globals()[name]

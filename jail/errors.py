@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import errno
+
 from jail.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from jail.reasons import Reason
     from jail.result import Result
 
 
@@ -31,7 +34,23 @@ class SetupError(JailError):
 
 
 class DeniedError(JailError):
-    """The jail refused a file method."""
+    """The jail refused a file method. ``reason`` says why."""
+
+    def __init__(self, *args: object, reason: Reason | None = None) -> None:
+        super().__init__(*args)
+        self.reason = reason
+
+
+class PolicyDeniedError(DeniedError, PermissionError):
+    """A DeniedError whose reason is one of the jail's rules."""
+
+
+def denied(message: str, reason: Reason) -> DeniedError:
+    if not reason.is_policy:
+        return DeniedError(message, reason=reason)
+    error = PolicyDeniedError(message, reason=reason)
+    error.errno, error.strerror = errno.EACCES, str(error)
+    return error
 
 
 class StageError(JailError):
@@ -44,3 +63,18 @@ class CommandError(JailError):
     def __init__(self, message: str, result: Result[Any]) -> None:
         super().__init__(message, result)
         self.result = result
+
+
+class host_failures:
+    """In this block, a full disk or a full descriptor table is a SetupError like any other."""
+
+    def __init__(self, doing: str) -> None:
+        self._doing = doing
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OSError) and not isinstance(error, JailError):
+            about = f" ({printable(str(error.filename))})" if error.filename else ""
+            raise SetupError(f"cannot {self._doing}: {error.strerror or error}{about}") from error

@@ -1,7 +1,9 @@
 """What became of a command."""
 
-from dataclasses import asdict, dataclass
-from typing import Any, Generic, Literal, TypeVar
+from dataclasses import asdict, dataclass, field
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
+
+from jail.reasons import Reason
 
 Output = TypeVar("Output", str, bytes)
 Status = Literal["exited", "signaled", "timeout", "memory", "denied", "not_found"]
@@ -15,9 +17,28 @@ class Denial:
     target: str
     rule: str
     hint: str
+    reason: Reason = field(default=Reason.NOT_GRANTED, compare=False)
 
     def __str__(self) -> str:
         return f"{self.target}: {self.rule}; {self.hint}"
+
+    def _packed(self) -> tuple[str, ...]:
+        return self.kind, self.target, self.rule, self.hint, self.reason.value
+
+    @classmethod
+    def _unpacked(cls, packed: tuple[Any, ...]) -> "Denial":
+        kind, target, rule, hint, reason = packed
+        return cls(kind, target, rule, hint, Reason(reason))
+
+
+class Verdict(NamedTuple):
+    """Which rule decides an action. `reason` is None if it is allowed."""
+
+    allowed: bool
+    target: str
+    rule: str
+    hint: str = ""
+    reason: Reason | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +58,7 @@ class Result(Generic[Output]):
     enforced: dict[str, str]
     id: str
     stage: str | None
+    aborted: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         """The object that ``jail run --json`` prints: plain data, undecodable bytes replaced."""

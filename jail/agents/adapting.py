@@ -4,9 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from jail import AsyncJail, Jail
 from jail.agents.reply import is_policy
-from jail.api.aio import AsyncJail
-from jail.api.jail import Jail
 from jail.result import Result
 from jail.text import printable
 
@@ -28,12 +27,10 @@ def extra(name: str, package: str) -> Iterator[None]:
 def both(jail: Jail | AsyncJail) -> tuple[Jail, AsyncJail]:
     """One open jail under its two interfaces. SDKs mix them."""
     if isinstance(jail, AsyncJail):
-        return jail._jail, jail
+        return jail.blocking, jail
     if not isinstance(jail, Jail):
         raise TypeError(f"expected an open jail.Jail or jail.AsyncJail, not {type(jail).__name__}")
-    twin = AsyncJail()
-    twin._opened = jail
-    return jail, twin
+    return jail, AsyncJail.of(jail)
 
 
 def shorter(jail: Jail, wanted: float | None) -> float | None:

@@ -5,7 +5,7 @@ import json
 import re
 
 from jail.agents import png, reply
-from jail.client.capture import Capture
+from jail.capture import Capture
 
 MAX_LINE = 6 << 20
 MAX_IMAGES = 8
@@ -67,4 +67,4 @@ class Cell:
 
     def figure_notes(self) -> str:
         surplus = f"[only the first {MAX_IMAGES} of {self._figures} figures were kept]"
-        return reply.lines(*self._rejected, surplus * (self._figures > MAX_IMAGES))
+        return reply.lines(*self._rejected, surplus if self._figures > MAX_IMAGES else "")

@@ -3,10 +3,8 @@
 import base64
 import posixpath
 
+from jail import AsyncJail, Jail
 from jail.agents import adapting
-from jail.api.aio import AsyncJail
-from jail.api.jail import Jail
-from jail.client import files
 from jail.errors import DeniedError, ProfileError
 from jail.result import Result
 
@@ -59,7 +57,7 @@ class JailBackend(BaseSandbox):
 
     def ls(self, path: str) -> protocol.LsResult:
         try:
-            names = files.list_names(self._jail._session, path, mark_directories=True)
+            names = self._jail.list_dir(path, mark_directories=True)
         except _FAILURES as error:
             return protocol.LsResult(error=_explain(error))
         return protocol.LsResult(

@@ -1,17 +1,14 @@
 """`read_file`, `list_dir` and `write_file`."""
 
+from jail import Jail
 from jail.agents import tool
 from jail.agents.reply import Reply
 from jail.agents.tool import Arguments, Tool
-from jail.client import files
-from jail.owner.owner import Session
-from jail.plan import explain
 from jail.text import printable
 
 
-def offered(session: Session, room: int) -> list[Tool]:
-    plan = session.plan
-    path = tool.string(f"Absolute, or relative to {plan.spec.cwd}.")
+def offered(jail: Jail, room: int) -> list[Tool]:
+    path = tool.string(f"Absolute, or relative to {jail.workspace}.")
     offset = {"type": "integer", "description": "Where to go on from, as a long reply says."}
     tools = [
         Tool(
@@ -19,7 +16,7 @@ def offered(session: Session, room: int) -> list[Tool]:
             "Read a text file in the sandbox.",
             {"path": path, "offset": offset},
             ("path",),
-            lambda arguments, _: _read(session, room, arguments),
+            lambda arguments, _: _read(jail, room, arguments),
             read_only=True,
         ),
         Tool(
@@ -27,12 +24,12 @@ def offered(session: Session, room: int) -> list[Tool]:
             "List a directory in the sandbox, by default the workspace. Directories end in /.",
             {"path": path, "offset": offset},
             (),
-            lambda arguments, _: _list(session, room, arguments),
+            lambda arguments, _: _list(jail, room, arguments),
             read_only=True,
         ),
     ]
-    writable = [plan.spec.cwd] * explain.file_access(plan, "write", ".").allowed
-    if writable := [*writable, *plan.profile.write]:
+    writable = [jail.workspace] if jail.why("write", ".").allowed else []
+    if writable := [*writable, *jail.profile.write]:
         tools.append(
             Tool(
                 "write_file",
@@ -40,7 +37,7 @@ def offered(session: Session, room: int) -> list[Tool]:
                 f"You may write in: {', '.join(writable)}, /tmp.",
                 {"path": path, "content": tool.string("The whole new content.")},
                 ("path", "content"),
-                lambda arguments, _: _write(session, arguments),
+                lambda arguments, _: _write(jail, arguments),
             )
         )
     return tools
@@ -56,8 +53,8 @@ def _page(text: str, offset: int, room: int, if_empty: str) -> Reply:
     return Reply(f"{text[offset:end]}\n{more}")
 
 
-def _read(session: Session, room: int, arguments: Arguments) -> Reply:
-    data = files.read(session, arguments["path"], files.MAX_READ)
+def _read(jail: Jail, room: int, arguments: Arguments) -> Reply:
+    data = jail.read_file(arguments["path"])
     if b"\0" in data:
         return Reply(f"Error: this is a binary file of {len(data)} bytes, not text", True)
     text = data.decode(errors="replace")
@@ -67,13 +64,13 @@ def _read(session: Session, room: int, arguments: Arguments) -> Reply:
     return Reply(f"{page.text}\n[bytes that are not UTF-8 were replaced: do not write this back]")
 
 
-def _list(session: Session, room: int, arguments: Arguments) -> Reply:
-    names = files.list_names(session, arguments.get("path") or ".", mark_directories=True)
+def _list(jail: Jail, room: int, arguments: Arguments) -> Reply:
+    names = jail.list_dir(arguments.get("path") or ".", mark_directories=True)
     text = "\n".join(map(printable, names))
     return _page(text, arguments.get("offset", 0), room, "[the directory is empty]")
 
 
-def _write(session: Session, arguments: Arguments) -> Reply:
+def _write(jail: Jail, arguments: Arguments) -> Reply:
     data = arguments["content"].encode()
-    files.write(session, arguments["path"], memoryview(data))
+    jail.write_file(arguments["path"], data)
     return Reply(f"Wrote {len(data)} bytes to {arguments['path']}")

@@ -8,13 +8,10 @@ import os
 import select
 import signal
 import sys
-import threading
 import time
 
+from jail import Cancellation, Jail
 from jail.agents.cell import Cell, Garbled
-from jail.api.jail import Jail
-from jail.client.exchange import CHUNK
-from jail.plan import explain
 from jail.result import Denial, Result
 
 # Without the current directory, where a file named json.py or zmq.py would be taken for ours.
@@ -22,7 +19,8 @@ _PLAIN_PATH = "import sys; sys.path[:] = filter(None, sys.path); "
 _PROBE = _PLAIN_PATH + "import importlib.util as u; u.find_spec('ipykernel').name; import zmq"
 _BOOT = _PLAIN_PATH + "import json; exec(json.loads(input()))  # The kernel of run_python"
 _PROBE_PATIENCE = 20.0
-_GLANCE_MS = 100
+_POLL_MS = 100
+_CHUNK = 1 << 16
 _INTERRUPTS = 2  # One that comes just before the cell starts is ignored.
 _TIME_TO_STOP = 2.0
 
@@ -32,7 +30,7 @@ def find_python(jail: Jail) -> str | None:
     patience = min(jail.profile.timeout or math.inf, _PROBE_PATIENCE)
     ours = [os.path.join(jail.workspace, name, "bin/python") for name in (".venv", "venv")]
     for python in dict.fromkeys(filter(None, [*ours, sys.executable, "python3"])):
-        allowed = explain.execution(jail._session.plan, python).allowed
+        allowed = jail.why("exec", python).allowed
         if allowed and jail.run([python, "-c", _PROBE], timeout=patience).exit_code == 0:
             return python
     return None
@@ -52,8 +50,7 @@ class Kernel:
 
     def refusals(self) -> tuple[Denial, ...]:
         """The system calls that it has been refused. Each is reported once, so not by cell."""
-        self._process.poll()
-        return tuple(self._process._command.refused)
+        return tuple(self._process.refused)
 
     def submit(self, cell: Cell, code: str) -> None:
         self._queue({"cell": cell.number, "code": code})
@@ -61,10 +58,10 @@ class Kernel:
     def _queue(self, message: object) -> None:
         self._unsent += json.dumps(message).encode() + b"\n"
 
-    def follow(self, cell: Cell, seconds: float | None, cancelled: threading.Event) -> bool:
+    def follow(self, cell: Cell, seconds: float | None, cancel: Cancellation) -> bool:
         """Collect output. False if time ran out first; raises EOFError or Garbled if it broke."""
         deadline = time.monotonic() + (seconds or math.inf)
-        while not cell.done and not cancelled.is_set() and time.monotonic() < deadline:
+        while not cell.done and not cancel.cancelled and time.monotonic() < deadline:
             alive = self.alive  # Asked first, so that its last words are still read.
             if not self._exchange(cell) and not alive:
                 raise EOFError
@@ -77,14 +74,14 @@ class Kernel:
         poll.register(stdout, select.POLLIN)
         if self._unsent:
             poll.register(stdin, select.POLLOUT)
-        ready = dict(poll.poll(_GLANCE_MS))
+        ready = dict(poll.poll(_POLL_MS))
         if stdout in ready:
-            if not (data := os.read(stdout, CHUNK)):
+            if not (data := os.read(stdout, _CHUNK)):
                 raise EOFError
             cell.feed(data)
         elif stdin in ready:
             try:
-                self._unsent = self._unsent[os.write(stdin, self._unsent[:CHUNK]) :]
+                self._unsent = self._unsent[os.write(stdin, self._unsent[:_CHUNK]) :]
             except BlockingIOError:
                 pass
             except BrokenPipeError:
@@ -96,7 +93,7 @@ class Kernel:
         for _ in range(_INTERRUPTS):
             self._process.send_signal(signal.SIGINT)
             with contextlib.suppress(EOFError, Garbled):
-                if self.follow(cell, _TIME_TO_STOP, threading.Event()):
+                if self.follow(cell, _TIME_TO_STOP, Cancellation()):
                     return True
         return False
 

@@ -37,7 +37,7 @@ def _result(reply: Reply) -> types.CallToolResult:
 
 async def serve(toolbox: Toolbox) -> None:
     """Returns when the client closes stdin."""
-    has_network = toolbox._session.plan.profile.has_network
+    has_network = toolbox._jail.profile.has_network
     tools = [_described(tool, has_network) for tool in toolbox._tools.values()]
 
     async def list_tools(context: Any, params: Any) -> types.ListToolsResult:

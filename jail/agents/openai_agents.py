@@ -2,9 +2,8 @@
 
 import uuid
 
+from jail import AsyncJail, Jail
 from jail.agents import adapting
-from jail.api.aio import AsyncJail
-from jail.api.jail import Jail
 from jail.errors import ProfileError
 
 with adapting.extra("openai-agents", "agents"):

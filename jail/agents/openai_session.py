@@ -11,8 +11,8 @@ from agents.sandbox import Manifest, entries, errors
 from agents.sandbox.session import BaseSandboxSession, SandboxSessionState
 from agents.sandbox.types import ExecResult, ExposedPortEndpoint, User
 
+from jail import Jail
 from jail.agents import adapting
-from jail.api.jail import Jail
 from jail.errors import DeniedError, ProfileError
 
 _MAX_ARCHIVE = 1 << 30

@@ -1,18 +1,15 @@
 """`run_python`: cells in one kernel, each recorded before it runs."""
 
 import threading
-import time
 from typing import NamedTuple
 
+from jail import Cancellation, Denial, Jail, Result
 from jail.agents import reply, tool
 from jail.agents.cell import Cell, Garbled
 from jail.agents.kernel import Kernel
 from jail.agents.reply import Reply
 from jail.agents.tool import Arguments, BadCall, Tool
-from jail.api.jail import Jail
-from jail.audit.recorder import MAX_TEXT, redacted
-from jail.owner.owner import new_id
-from jail.result import Denial, Result, Status
+from jail.result import Status
 
 MAX_CODE = 100_000
 _TIME_TO_START = 60.0
@@ -34,7 +31,7 @@ class Interpreter:
     """The kernel starts with the first cell. Cells run one at a time."""
 
     def __init__(self, jail: Jail, python: str, room: int) -> None:
-        self._jail, self._session, self._python, self._room = jail, jail._session, python, room
+        self._jail, self._python, self._room = jail, python, room
         self._cap = min(jail.profile.max_output or 8 * room, 8 * room)
         self._kernel: Kernel | None = None
         self._lock, self._count = threading.Lock(), 0
@@ -54,31 +51,26 @@ class Interpreter:
         kernel, self._kernel = self._kernel, None
         return kernel.close(patience) if kernel else None
 
-    def _perform(self, arguments: Arguments, cancelled: threading.Event) -> Reply:
+    def _perform(self, arguments: Arguments, cancel: Cancellation) -> Reply:
         if len(code := arguments["code"]) > MAX_CODE:
             raise BadCall(f"code is longer than {MAX_CODE} characters")
         with self._lock:
-            if cancelled.is_set():
+            if cancel.cancelled:
                 return Reply("Cancelled.", True)
             try:
-                return self._run(
-                    code, tool.timeout(arguments, self._jail.profile.timeout), cancelled
-                )
+                return self._run(code, tool.timeout(arguments, self._jail.profile.timeout), cancel)
             except KeyboardInterrupt:
                 self._discard()  # The cell would run on with nobody to time it.
                 raise
 
-    def _run(self, code: str, seconds: float | None, cancelled: threading.Event) -> Reply:
-        session, cell_id, began = self._session, new_id(), time.monotonic()
-        session.mend()
-        self._record(cell_id, code)
-        mark = session.egress.mark() if session.egress else 0
+    def _run(self, code: str, seconds: float | None, cancel: Cancellation) -> Reply:
+        record = self._jail.record_cell(code)
         died = self._kernel is not None and not self._kernel.alive and self._discard()
-        cell, ending = self._execute(code, seconds, cancelled)
+        cell, ending = self._execute(code, seconds, cancel)
         error = cell.shown("error", self._room // 2)
         output = cell.shown("text", self._room - len(error))
-        denials = [*ending.denials, *(session.egress.refused_since(mark) if session.egress else ())]
-        self._record_end(cell_id, ending, time.monotonic() - began, output, error)
+        recorded = record.end(ending.status, ending.exit_code, output, error)
+        denials = [*ending.denials, *recorded.denials]
         text = reply.lines(
             "The kernel had ended, so earlier variables are lost." if died else "",
             output,
@@ -91,23 +83,23 @@ class Interpreter:
         return Reply(text or nothing, ending.exit_code != 0, tuple(cell.images))
 
     def _execute(
-        self, code: str, seconds: float | None, cancelled: threading.Event
+        self, code: str, seconds: float | None, cancel: Cancellation
     ) -> tuple[Cell, Ending]:
         cell = Cell(0, self._cap)
         try:
             if self._kernel is None:
                 self._kernel = Kernel(self._jail, self._python)
-                if not self._kernel.follow(cell, _TIME_TO_START, cancelled):
+                if not self._kernel.follow(cell, _TIME_TO_START, cancel):
                     self._discard()
                     return cell, Ending("timeout", 124, "The kernel did not start in time.")
             self._count += 1
             cell = Cell(self._count, self._cap)
             self._kernel.submit(cell, code)
-            if self._kernel.follow(cell, seconds, cancelled):
+            if self._kernel.follow(cell, seconds, cancel):
                 barred = "Operation not permitted" in cell.shown("error", self._room)
                 denials = self._kernel.refusals() if barred else ()
                 return cell, Ending("exited", int(cell.failed), denials=denials)
-            return cell, self._stop(self._kernel, cell, None if cancelled.is_set() else seconds)
+            return cell, self._stop(self._kernel, cell, None if cancel.cancelled else seconds)
         except Garbled:
             self._discard()
             note = f"The kernel sent a malformed reply and was stopped. {_LOST}"
@@ -129,34 +121,3 @@ class Interpreter:
             return Ending("signaled", 130, f"Cancelled. {how}")
         why = tool.timed_out(seconds, self._jail.profile.timeout)
         return Ending("timeout", 124, f"{why} {how}")
-
-    def _record(self, cell_id: str, code: str) -> None:
-        """All of it, in as many records as it takes: one alone would leave its middle out."""
-        trail = self._session.trail
-        for name, value in trail._variables:  # First, or a cut might fall inside a secret.
-            code = code.replace(value, redacted(value, [(name, value)]))
-        for part, start in enumerate(range(0, len(code) or 1, MAX_TEXT), 1):
-            piece = code[start : start + MAX_TEXT]
-            trail.write("cell", trail._risk, "started", piece, id=cell_id, part=part)
-
-    def _record_end(
-        self, cell_id: str, ending: Ending, duration: float, output: str, error: str
-    ) -> None:
-        """As for a command, so that changed files are noticed too."""
-        result = Result(
-            status=ending.status,
-            exit_code=ending.exit_code,
-            stdout=output,
-            stderr=error,
-            truncated=False,
-            duration=duration,
-            cpu_time=None,
-            peak_memory=None,
-            denials=[],  # Each was recorded as it happened.
-            warnings=[],
-            enforced={},
-            id=cell_id,
-            stage=None,
-        )
-        tripped = self._session.tripwires.check(thorough=True)
-        self._session.trail.ended(result, "run_python", (output, error), (), tripped)

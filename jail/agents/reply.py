@@ -40,7 +40,7 @@ def refusal(*reasons: object) -> str:
 
 def is_policy(denial: Denial) -> bool:
     """A program also fails to start for want of a mode bit or a #! line, which a model can mend."""
-    return denial.kind != "exec" or "exec.allow" in denial.rule
+    return denial.reason.is_policy
 
 
 def explanation(denials: Iterable[Denial], failed: bool, complaint: str) -> str:
@@ -56,7 +56,7 @@ def explanation(denials: Iterable[Denial], failed: bool, complaint: str) -> str:
 def shortened(text: str, most: int, gap: bool = False) -> str:
     """Keep the start and the end. `gap` says that the middle has been cut once already."""
     if len(text) <= most:
-        return text + "\n[the middle of this output was left out]" * gap
+        return f"{text}\n[the middle of this output was left out]" if gap else text
     mark = "\n[... the middle is left out ...]\n"
     half = max(most - len(mark), 2) // 2
     return text[:half] + mark + text[-half:]

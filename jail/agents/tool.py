@@ -2,12 +2,12 @@
 
 import json
 import math
-import threading
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from jail import Cancellation
 from jail.agents.reply import Reply
-from jail.policy import values
+from jail.text import show_duration
 
 Arguments = dict[str, Any]
 _LONGEST_TIMEOUT = 10**9
@@ -24,7 +24,7 @@ class Tool(NamedTuple):
     description: str
     parameters: Mapping[str, Mapping[str, Any]]
     required: tuple[str, ...]
-    perform: Callable[[Arguments, threading.Event], Reply]
+    perform: Callable[[Arguments, Cancellation], Reply]
     read_only: bool = False
 
     def schema(self) -> dict[str, Any]:
@@ -74,7 +74,7 @@ def timeout(arguments: Arguments, limit: float | None) -> float | None:
 
 def timed_out(seconds: float, limit: float | None) -> str:
     whose = ", the most that the sandbox's policy allows" if seconds == limit else ""
-    return f"Timed out after {values.show_duration(seconds)}{whose}."
+    return f"Timed out after {show_duration(seconds)}{whose}."
 
 
 def _parsed(given: object) -> Mapping[Any, Any]:

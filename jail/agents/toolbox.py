@@ -4,17 +4,16 @@ import asyncio
 import contextlib
 import copy
 import inspect
+import logging
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Literal, Self
 
+from jail import AsyncJail, Cancellation, Jail, Reason
 from jail.agents import command_tool, file_tools, kernel, reply
 from jail.agents.python_tool import Interpreter
 from jail.agents.reply import Reply
 from jail.agents.tool import Arguments, BadCall, Tool
-from jail.api.aio import AsyncJail
-from jail.api.jail import Jail
-from jail.audit import alerts
 from jail.errors import DeniedError, JailError, ProfileError
 from jail.text import printable
 from jail.threads import in_thread
@@ -45,15 +44,15 @@ class Toolbox:
             raise TypeError("a Toolbox needs an open Jail or AsyncJail")
         if type(max_chars) is not int or max_chars < 200:
             raise ProfileError("max_chars: must be a whole number, 200 or more")
-        opened = jail._jail if isinstance(jail, AsyncJail) else jail
-        self._session, self._approve = opened._session, approve
-        self._calls: set[threading.Event] = set()
+        opened = jail.blocking if isinstance(jail, AsyncJail) else jail
+        self._jail, self._approve = opened, approve
+        self._calls: set[Cancellation] = set()
         self._changed = threading.Condition()
         python = kernel.find_python(opened)
         self._interpreter = Interpreter(opened, python, max_chars) if python else None
         tools = [
-            *command_tool.offered(self._session, max_chars),
-            *file_tools.offered(self._session, max_chars),
+            *command_tool.offered(opened, max_chars),
+            *file_tools.offered(opened, max_chars),
             *([self._interpreter.tool()] if self._interpreter else []),
         ]
         self._tools = {tool.name: tool for tool in tools}
@@ -84,7 +83,7 @@ class Toolbox:
 
     def reply(self, name: str, arguments: object = None) -> Reply:
         """As `call`, with the figures and whether it failed."""
-        return self._reply(name, arguments, threading.Event(), None)
+        return self._reply(name, arguments, Cancellation(), None)
 
     async def acall(self, name: str, arguments: object = None) -> str:
         """`call` for asyncio. Cancelling it kills the command, or interrupts the cell."""
@@ -92,17 +91,17 @@ class Toolbox:
 
     async def areply(self, name: str, arguments: object = None) -> Reply:
         """`reply` for asyncio."""
-        cancelled, loop = threading.Event(), asyncio.get_running_loop()
+        cancel, loop = Cancellation(), asyncio.get_running_loop()
         try:
-            return await in_thread(lambda: self._reply(name, arguments, cancelled, loop))
+            return await in_thread(lambda: self._reply(name, arguments, cancel, loop))
         finally:
-            cancelled.set()
+            cancel.cancel()
 
     def close(self) -> None:
         """Cancel the calls in progress and end the Python kernel. Closing the jail does too."""
         with self._changed:
-            for cancelled in self._calls:
-                cancelled.set()
+            for cancel in self._calls:
+                cancel.cancel()
             self._changed.wait_for(lambda: not self._calls, _TIME_TO_CLOSE)
         if self._interpreter:
             self._interpreter.close()
@@ -114,24 +113,24 @@ class Toolbox:
         self.close()
 
     @contextlib.contextmanager
-    def _tracked(self, cancelled: threading.Event) -> Iterator[None]:
+    def _tracked(self, cancel: Cancellation) -> Iterator[None]:
         with self._changed:
-            self._calls.add(cancelled)
+            self._calls.add(cancel)
         try:
             yield
         finally:
             with self._changed:
-                self._calls.remove(cancelled)
+                self._calls.remove(cancel)
                 self._changed.notify_all()
 
-    def _reply(self, name: object, given: object, cancelled: threading.Event, loop: Loop) -> Reply:
+    def _reply(self, name: object, given: object, cancel: Cancellation, loop: Loop) -> Reply:
         try:
-            with self._tracked(cancelled):
+            with self._tracked(cancel):
                 tool = self._find(name)
                 arguments = tool.checked(given)
-                if not self._approved(tool, arguments, cancelled, loop):
+                if not self._approved(tool, arguments, cancel, loop):
                     return Reply(f"Refused: the operator did not approve this {tool.name}.", True)
-                return tool.perform(arguments, cancelled)
+                return tool.perform(arguments, cancel)
         except DeniedError as error:
             return Reply(reply.refusal(_worded(error)), True)
         except (BadCall, JailError, OSError, UnicodeError) as error:
@@ -141,27 +140,26 @@ class Toolbox:
         if isinstance(name, str) and name in self._tools:
             return self._tools[name]
         if isinstance(name, str) and name in _WITHHELD:
-            self._session.trail.write("tool", "medium", "refused", name, rule=_WITHHELD[name])
-            raise DeniedError(f"{name}: {_WITHHELD[name]}")
+            self._jail.record("tool", "refused", name, rule=_WITHHELD[name])
+            raise DeniedError(f"{name}: {_WITHHELD[name]}", reason=Reason.NOT_GRANTED)
         raise BadCall(f"there is no tool {name!r}, only {', '.join(self._tools)}")
 
-    def _approved(
-        self, tool: Tool, arguments: Arguments, cancelled: threading.Event, loop: Loop
-    ) -> bool:
+    def _approved(self, tool: Tool, arguments: Arguments, cancel: Cancellation, loop: Loop) -> bool:
         if self._approve is None:
             return True
         try:
-            answer = _settled(self._approve(tool.name, copy.deepcopy(arguments)), cancelled, loop)
-        except Exception as error:
-            alerts.to_logger(printable(f"the approve callback failed: {error!r}"))
+            answer = _settled(self._approve(tool.name, copy.deepcopy(arguments)), cancel, loop)
+        except (Exception, SystemExit) as error:
+            failure = printable(repr(error))
+            logging.getLogger("jail").warning("jail: the approve callback failed: %s", failure)
             answer = False
         outcome = "approved" if answer is True else "declined"
-        outcome = "cancelled" if cancelled.is_set() else outcome
-        self._session.trail.write("approval", "medium", outcome, tool.summary(arguments))
+        outcome = "cancelled" if cancel.cancelled else outcome
+        self._jail.record("approval", outcome, tool.summary(arguments))
         return outcome == "approved"
 
 
-def _settled(answer: object, cancelled: threading.Event, loop: Loop) -> object:
+def _settled(answer: object, cancel: Cancellation, loop: Loop) -> object:
     """An async callback runs on the caller's loop, while this thread waits."""
     if not inspect.isawaitable(answer):
         return answer
@@ -174,7 +172,7 @@ def _settled(answer: object, cancelled: threading.Event, loop: Loop) -> object:
         return await answer
 
     future = asyncio.run_coroutine_threadsafe(awaited(), loop)
-    while not future.done() and not cancelled.wait(0.01):
+    while not future.done() and not cancel.wait(0.01):
         continue
     return False if future.cancel() else future.result()
 

@@ -1,56 +1,39 @@
 """`AsyncJail`: the same jail for asyncio."""
 
 import asyncio
-import contextlib
-import select
-import signal
+import concurrent.futures
+import threading
+from collections.abc import Callable, Generator
 from typing import IO, Any, Literal, Self, Unpack, overload
 
-from jail.api.jail import Jail, Overrides, RunArguments
+from jail.api import arguments
+from jail.api.arguments import Call, RunArguments, SpawnArguments
+from jail.api.jail import Jail
 from jail.api.process import Process
 from jail.client import files
-from jail.client.exchange import Exchange, encoded
+from jail.client.driver import Cancellation
 from jail.errors import SetupError
-from jail.owner.command import Argv, Call, Command, checked
+from jail.policy import options
+from jail.policy.calls import Argv, Timeout
 from jail.policy.options import Options, ProfileLike, StrPath
-from jail.result import Result
+from jail.policy.profile import Profile
+from jail.result import Result, Verdict
 from jail.threads import in_thread
 
-
-async def _until(event: asyncio.Event, command: Command) -> None:
-    while not event.is_set() and command.report is None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(command.patience()):
-                await event.wait()
+_TIME_TO_DIE = 12.0
 
 
-async def _drive(exchange: Exchange) -> None:
-    loop, over, command = asyncio.get_running_loop(), asyncio.Event(), exchange.command
-
-    def unwatch(fd: int) -> None:
-        loop.remove_reader(fd)
-        loop.remove_writer(fd)
-
-    def on_ready(fd: int) -> None:
-        exchange.on_ready(fd)
-        if fd not in exchange.waiting:
-            unwatch(fd)
-            exchange.release(fd)
-        if command.report is not None:
-            over.set()
-
-    for fd, events in exchange.waiting.items():
-        (loop.add_reader if events == select.POLLIN else loop.add_writer)(fd, on_ready, fd)
+async def run_in_thread(run: Callable[[Call], Result[Any]], call: Call) -> Result[Any]:
+    """Cancelling this kills the command, and waits until its tree is gone."""
+    cancel = call.cancel or Cancellation()
+    work = asyncio.ensure_future(in_thread(lambda: run(call._replace(cancel=cancel))))
+    work.add_done_callback(lambda _: work.cancelled() or work.exception())  # Marks it as seen.
     try:
-        await _until(over, command)
+        return call.checked(await asyncio.shield(work))
     except asyncio.CancelledError:
-        command.send_signal(signal.SIGKILL)
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(over.wait(), 12)  # So that its tree is gone when we are.
+        cancel.cancel()
+        await asyncio.wait([work], timeout=_TIME_TO_DIE)
         raise
-    finally:
-        for fd in exchange.waiting:
-            unwatch(fd)
 
 
 class AsyncProcess:
@@ -62,6 +45,15 @@ class AsyncProcess:
 
     def __init__(self, process: Process) -> None:
         self._process = process
+        self._exit_code: concurrent.futures.Future[int] = concurrent.futures.Future()
+        self._exit_code.set_running_or_notify_cancel()  # So that no waiter can cancel it.
+        threading.Thread(target=self._wait_in_thread, name="jail-process", daemon=True).start()
+
+    def _wait_in_thread(self) -> None:
+        try:
+            self._exit_code.set_result(self._process.wait())
+        except Exception as error:
+            self._exit_code.set_exception(error)
 
     async def _connect(self) -> None:
         loop = asyncio.get_running_loop()
@@ -79,24 +71,15 @@ class AsyncProcess:
 
     @property
     def result(self) -> Result[bytes] | None:
-        self._process.poll()
         return self._process.result
 
     @property
     def returncode(self) -> int | None:
-        return self._process.poll()
+        return self._process.returncode
 
     async def wait(self) -> int:
         """Return the exit code. Cancelling the wait leaves the command running."""
-        loop, command = asyncio.get_running_loop(), self._process._command
-        while (code := self._process.poll()) is None:
-            with command.channel.dup() as channel:  # Its own, so that several tasks can wait.
-                loop.add_reader(channel, (ready := asyncio.Event()).set)
-                try:
-                    await _until(ready, command)
-                finally:
-                    loop.remove_reader(channel)
-        return code
+        return await asyncio.wrap_future(self._exit_code)
 
     def send_signal(self, number: int) -> None:
         self._process.send_signal(number)
@@ -109,7 +92,10 @@ class AsyncProcess:
 
 
 class AsyncJail:
-    """`Jail` for asyncio. It opens in `async with`. Cancelling `run` kills that command's tree."""
+    """`Jail` for asyncio. Cancelling `run` kills that command's tree.
+
+    It opens in `async with`, or when it or its `open()` is awaited.
+    """
 
     def __init__(
         self,
@@ -117,30 +103,79 @@ class AsyncJail:
         workspace: StrPath | None = None,
         **grants: Unpack[Options],
     ) -> None:
+        options.check_keywords("AsyncJail", grants, Options.__annotations__)
         self._open = lambda: Jail(profile, workspace, **grants)
+        self._undo = Jail.close  # For a jail that opens after its opening was cancelled.
         self._opened: Jail | None = None
 
+    @classmethod
+    def start(
+        cls,
+        name: str,
+        profile: ProfileLike = "reader",
+        workspace: StrPath | None = None,
+        *,
+        idle: Timeout = None,
+        **grants: Unpack[Options],
+    ) -> Self:
+        """As `Jail.start`. Await it, or use it in `async with`."""
+        unopened = cls()
+        unopened._open = lambda: Jail.start(name, profile, workspace, idle=idle, **grants)
+        unopened._undo = Jail.stop
+        return unopened
+
+    @classmethod
+    def connect(cls, name: str) -> Self:
+        """As `Jail.connect`. Await it, or use it in `async with`."""
+        unopened = cls()
+        unopened._open = lambda: Jail.connect(name)
+        return unopened
+
+    @classmethod
+    def of(cls, jail: Jail) -> Self:
+        """The same open jail, for asyncio."""
+        twin = cls()
+        twin._open, twin._opened = lambda: jail, jail
+        return twin
+
+    async def open(self) -> Self:
+        if self.closed:
+            self._opened = await in_thread(self._open, self._undo)
+        return self
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.open().__await__()
+
     @property
-    def _jail(self) -> Jail:
+    def blocking(self) -> Jail:
+        """The same open jail, for threads."""
         if self._opened is None:
             raise SetupError("the jail is not open: use `async with jail.AsyncJail(...) as j`")
         return self._opened
 
     @property
     def id(self) -> str:
-        return self._jail.id
+        return self.blocking.id
+
+    @property
+    def name(self) -> str | None:
+        return self.blocking.name
+
+    @property
+    def profile(self) -> Profile:
+        return self.blocking.profile
 
     @property
     def workspace(self) -> str:
-        return self._jail.workspace
+        return self.blocking.workspace
 
     @property
     def enforced(self) -> dict[str, str]:
-        return self._jail.enforced
+        return self.blocking.enforced
 
     @property
     def stage(self) -> str | None:
-        return self._jail.stage
+        return self.blocking.stage
 
     @property
     def closed(self) -> bool:
@@ -159,35 +194,47 @@ class AsyncJail:
         self, command: Argv, *, text: bool, **more: Unpack[RunArguments]
     ) -> Result[Any]: ...
     async def run(self, command: Argv, *, text: bool = False, **more: Any) -> Result[Any]:
-        data, check = encoded(more.pop("input", None)), more.pop("check", False)
-        call = Call.of(command, **more)
-        with contextlib.closing(Exchange(self._jail._session, call, data)) as exchange:
-            await _drive(exchange)
-            return checked(exchange.result(text), call, check)
+        call = Call.of("AsyncJail.run", command, text, more)
+        return await run_in_thread(self.blocking._run, call)
 
-    async def spawn(self, command: Argv, **overrides: Unpack[Overrides]) -> AsyncProcess:
-        started = await in_thread(lambda: self._jail.spawn(command, **overrides), Process.kill)
-        process = AsyncProcess(started)
-        await process._connect()
+    async def spawn(self, command: Argv, **overrides: Unpack[SpawnArguments]) -> AsyncProcess:
+        arguments.check_names("AsyncJail.spawn", overrides, SpawnArguments)
+        started = await in_thread(lambda: self.blocking.spawn(command, **overrides), Process.kill)
+        try:
+            process = AsyncProcess(started)
+            await process._connect()
+        except BaseException:
+            started.kill()
+            raise
         return process
 
     async def read_file(self, path: StrPath, *, max_size: int = files.MAX_READ) -> bytes:
-        return await in_thread(lambda: self._jail.read_file(path, max_size=max_size))
+        return await in_thread(lambda: self.blocking.read_file(path, max_size=max_size))
 
     async def write_file(self, path: StrPath, data: str | bytes) -> None:
-        await in_thread(lambda: self._jail.write_file(path, data))
+        await in_thread(lambda: self.blocking.write_file(path, data))
 
-    async def list_dir(self, path: StrPath = ".") -> list[str]:
-        return await in_thread(lambda: self._jail.list_dir(path))
+    async def list_dir(self, path: StrPath = ".", *, mark_directories: bool = False) -> list[str]:
+        return await in_thread(
+            lambda: self.blocking.list_dir(path, mark_directories=mark_directories)
+        )
+
+    async def why(
+        self, action: Literal["read", "write", "exec", "connect"], target: StrPath
+    ) -> Verdict:
+        return await in_thread(lambda: self.blocking.why(action, target))
 
     async def close(self) -> None:
         if self._opened:
             await in_thread(self._opened.close)
 
+    async def stop(self) -> None:
+        if self._opened is None:
+            await self.open()
+        await in_thread(self.blocking.stop)
+
     async def __aenter__(self) -> Self:
-        if self.closed:
-            self._opened = await in_thread(self._open, Jail.close)
-        return self
+        return await self.open()
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()

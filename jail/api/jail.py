@@ -1,42 +1,42 @@
 """`run` and `Jail`: the blocking interface."""
 
+import functools
 import os
-from collections.abc import Mapping
-from typing import Any, Literal, Self, TypedDict, Unpack, overload
+import weakref
+from typing import Any, Literal, Self, Unpack, overload
 
+from jail import interrupts
+from jail.api import arguments
+from jail.api.arguments import Call, OneShotArguments, RunArguments, SpawnArguments
+from jail.api.cell import CellRecord
 from jail.api.process import Process
+from jail.audit import alerts
 from jail.client import exchange, files
-from jail.owner.command import Argv, Call, Timeout, checked
-from jail.owner.owner import Session
-from jail.policy import executed, options
+from jail.client.link import Link
+from jail.owner.owner import Owner
+from jail.policy import calls, options, schema, values
+from jail.policy.calls import Argv, Timeout
 from jail.policy.options import Options, ProfileLike, StrPath
 from jail.policy.profile import Profile
-from jail.result import Result
-
-
-class Overrides(TypedDict, total=False):
-    """What one command in an open jail may change. `env` adds to the jail's."""
-
-    timeout: Timeout
-    cwd: StrPath | None
-    env: Mapping[str, str] | None
-
-
-class RunArguments(Overrides, total=False):
-    input: str | bytes | None
-    check: bool
-
-
-class _OneShotArguments(Options, total=False):
-    cwd: StrPath | None
-    input: str | bytes | None
-    check: bool
+from jail.protocol import names
+from jail.protocol.client import (
+    Because,
+    Describe,
+    Description,
+    GetProfile,
+    ProfileInForce,
+    Record,
+    Why,
+)
+from jail.reasons import Reason
+from jail.result import Result, Verdict
+from jail.text import printable
 
 
 class Runner:
     """The typed face of whatever can run a command to its end."""
 
-    def _run(self, call: Call, data: memoryview | None, text: bool) -> Result[Any]:
+    def _run(self, call: Call) -> Result[Any]:
         raise NotImplementedError
 
     @overload
@@ -50,10 +50,9 @@ class Runner:
     @overload
     def run(self, command: Argv, *, text: bool, **more: Unpack[RunArguments]) -> Result[Any]: ...
     def run(self, command: Argv, *, text: bool = False, **more: Any) -> Result[Any]:
-        """Run a command and capture its output. Takes timeout, cwd, env, input and check."""
-        data, check = exchange.encoded(more.pop("input", None)), more.pop("check", False)
-        call = Call.of(command, **more)
-        return checked(self._run(call, data, text), call, check)
+        """Run a command and capture its output. Takes timeout, cwd, env, input, check, cancel."""
+        call = Call.of(f"{type(self).__name__}.run", command, text, more)
+        return call.checked(self._run(call))
 
 
 class Jail(Runner):
@@ -68,72 +67,152 @@ class Jail(Runner):
         workspace: StrPath | None = None,
         **grants: Unpack[Options],
     ) -> None:
-        self._session = Session(options.request(profile, workspace, grants))
-        self._processes: set[Process] = set()
-        self._opener = os.getpid()
+        self._attach(Owner(options.request(profile, workspace, grants)))
+
+    def _attach(self, link: Link) -> None:
+        self._link, self._opener = link, os.getpid()
+        self._processes: set[Process] = set()  # Held, since a command dies with its handle.
+
+    @classmethod
+    def start(
+        cls,
+        name: str,
+        profile: ProfileLike = "reader",
+        workspace: StrPath | None = None,
+        *,
+        idle: Timeout = None,
+        **grants: Unpack[Options],
+    ) -> Self:
+        """Open a jail that outlives this process, and connect to it.
+
+        It ends on `stop`, or once no client has used it for `idle`.
+        """
+        from jail.owner import starting
+
+        asked = options.request(profile, workspace, grants, "Jail.start")
+        asked = asked._replace(hooks=asked.hooks._replace(name=names.checked(name)))
+        seconds = None if idle is None else schema.checked(values.duration, idle, "idle")
+        for warning in starting.start(asked, seconds):
+            alerts.to_logger(printable(f"warning: {warning}"))
+        return cls.connect(name)
+
+    @classmethod
+    def connect(cls, name: str) -> Self:
+        """Use a named jail. Closing only disconnects, and ends this client's own commands."""
+        from jail.client.remote import RemoteLink
+
+        with interrupts.deferred():
+            connected = cls.__new__(cls)
+            connected._attach(link := RemoteLink(names.checked(name), alerts.to_logger))
+            weakref.finalize(connected, link.close)
+            connected._describe()  # So that the properties still answer after `close`.
+        return connected
+
+    def _describe(self) -> Description:
+        return self._link.ask(Describe(), Description)
 
     @property
     def id(self) -> str:
         """As `jail ps` shows it."""
-        return self._session.id
+        return self._describe().id
 
     @property
+    def name(self) -> str | None:
+        return self._describe().name
+
+    @functools.cached_property
     def profile(self) -> Profile:
         """The profile in force, options included."""
-        return self._session.plan.profile
+        import pickle
+
+        profile: Profile = pickle.loads(self._link.ask(GetProfile(), ProfileInForce).profile)
+        return profile
 
     @property
     def workspace(self) -> str:
-        """Where commands start, as the jail names it."""
-        return self._session.plan.spec.cwd
+        """Where relative paths start, as the jail names it."""
+        return self._describe().workspace
 
     @property
     def enforced(self) -> dict[str, str]:
-        return dict(self._session.enforced)
+        return dict(self._describe().enforced)
 
     @property
     def stage(self) -> str | None:
-        """The id of its stage, if it has one. An empty stage is removed when the jail closes."""
-        return self._session.staging.id if self._session.staging else None
+        """The id of its stage, if it has one. An empty stage is removed when the jail ends."""
+        return self._describe().stage
 
     @property
     def closed(self) -> bool:
         """True after `close`, and if the jail was killed."""
-        return not self._session.alive
+        return not self._link.alive
 
-    def _run(self, call: Call, data: memoryview | None, text: bool) -> Result[Any]:
-        return exchange.run(self._session, call, data, text)
+    def _run(self, call: Call) -> Result[Any]:
+        return exchange.run(self._link, call.run, call.input, call.text, call.cancel)
 
-    def spawn(self, command: Argv, **overrides: Unpack[Overrides]) -> Process:
-        """Start a command with streaming pipes. It is ended by its timeout, or with the jail."""
-        process = Process(self._session, Call.of(command, **overrides))
-        if self._opener == os.getpid():  # Held, since a command dies with its handle.
-            self._processes -= {old for old in list(self._processes) if old.poll() is not None}
-        self._processes.add(process)
+    def spawn(self, command: Argv, **overrides: Unpack[SpawnArguments]) -> Process:
+        """Start a command with streaming pipes. It is ended by its timeout, or with the jail.
+
+        With `detach` its streams are /dev/null, it has no timeout unless one is given, and in a
+        named jail it outlives this client.
+        """
+        arguments.check_names("Jail.spawn", overrides, SpawnArguments)
+        detach, timeout = bool(overrides.get("detach")), overrides.get("timeout")
+        if detach and timeout is None:
+            timeout = "none"
+        run = calls.checked(command, overrides.get("cwd"), overrides.get("env"), timeout)
+        with interrupts.deferred():
+            process = Process(self._link, run.replace(detach=detach))
+            if self._opener == os.getpid():
+                self._processes -= {old for old in list(self._processes) if old.poll() is not None}
+            if not (detach and self.name):
+                self._processes.add(process)
         return process
 
     def read_file(self, path: StrPath, *, max_size: int = files.MAX_READ) -> bytes:
         """Read a regular file as a command would. Raises DeniedError, or the usual OSError."""
-        return files.read(self._session, path, max_size)
+        return files.read(self._link, arguments.path(path), max_size)
 
     def write_file(self, path: StrPath, data: str | bytes) -> None:
         """Replace a file's content as a command would, making its parents if need be."""
-        files.write(self._session, path, exchange.encoded(data) or memoryview(b""))
+        files.write(self._link, arguments.path(path), arguments.encoded(data))
 
-    def list_dir(self, path: StrPath = ".") -> list[str]:
-        """The sorted names in a directory, as a command would see them."""
-        return files.list_names(self._session, path)
+    def list_dir(self, path: StrPath = ".", *, mark_directories: bool = False) -> list[str]:
+        """The sorted names in a directory, as a command would see them. Marked ones end in /."""
+        return files.list_names(self._link, arguments.path(path), mark_directories)
+
+    def why(self, action: Literal["read", "write", "exec", "connect"], target: StrPath) -> Verdict:
+        """The rule that decides an action, as `jail why` prints it."""
+        said = self._link.ask(Why(action, arguments.path(target)), Because)
+        reason = Reason(said.reason) if said.reason else None
+        return Verdict(said.allowed, said.target, said.rule, said.hint, reason)
+
+    def record(self, action: str, outcome: str, target: str, *, rule: str | None = None) -> None:
+        """Add a record of your own to this jail's audit log, such as an approval."""
+        self._link.request(Record(str(action), str(outcome), str(target), rule and str(rule)))
+
+    def record_cell(self, code: str) -> CellRecord:
+        """Call before an interpreter in the jail runs `code`, which is then recorded in full."""
+        return CellRecord(self._link, code)
 
     def close(self) -> None:
-        """End every process in the jail. When this returns, they are gone."""
-        was_open = not self._session.closed
-        self._session.close()
-        if not was_open or self._opener != os.getpid():
-            return
-        while self._processes:
-            self._processes.pop().wait()
-        for path in self._session.tripwires.check(thorough=True):
-            self._session.trail.write("change", "high", "changed", path, rule=executed.WARNING)
+        """End every process in the jail, or only this client's commands if the jail is named.
+
+        When this returns, they are gone.
+        """
+        self._link.close()
+        self._wait_for_processes()
+
+    def stop(self) -> None:
+        """End the jail for every client. For a jail that has no name, this is `close`."""
+        self._link.stop()
+        self._wait_for_processes()
+
+    def _wait_for_processes(self) -> None:
+        if self._opener == os.getpid():
+            for process in list(self._processes):
+                process.wait()
+            self._processes.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -149,7 +228,7 @@ def run(
     workspace: StrPath | None = ...,
     *,
     text: Literal[False] = False,
-    **more: Unpack[_OneShotArguments],
+    **more: Unpack[OneShotArguments],
 ) -> Result[bytes]: ...
 @overload
 def run(
@@ -158,7 +237,7 @@ def run(
     workspace: StrPath | None = ...,
     *,
     text: Literal[True],
-    **more: Unpack[_OneShotArguments],
+    **more: Unpack[OneShotArguments],
 ) -> Result[str]: ...
 @overload
 def run(
@@ -167,7 +246,7 @@ def run(
     workspace: StrPath | None = ...,
     *,
     text: bool,
-    **more: Unpack[_OneShotArguments],
+    **more: Unpack[OneShotArguments],
 ) -> Result[Any]: ...
 def run(
     command: Argv,
@@ -177,11 +256,16 @@ def run(
     text: bool = False,
     **more: Any,
 ) -> Result[Any]:
-    """Run one command in a fresh jail. Takes cwd, input, check, and the options of `Jail`."""
-    data, check = exchange.encoded(more.pop("input", None)), more.pop("check", False)
-    call = Call.of(command, more.pop("cwd", None))._replace(last=True)
-    session = Session(options.request(profile, workspace, more))
-    try:
-        return checked(exchange.run(session, call, data, text), call, check)
-    finally:
-        session.close(wait=False)
+    """Run one command in a fresh jail. Takes input, check, cancel, and the options of `Jail`."""
+    arguments.check_names("run", more, OneShotArguments, "text", "profile", "workspace")
+    own: dict[str, Any] = {
+        name: more.pop(name) for name in ("input", "check", "cancel") if name in more
+    }
+    call = Call.of("run", command, text, own)
+    call.run.last = True
+    with interrupts.deferred():
+        owner = Owner(options.request(profile, workspace, more))
+        try:
+            return call.checked(exchange.run(owner, call.run, call.input, text, call.cancel))
+        finally:
+            owner.close(wait=False)

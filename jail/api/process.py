@@ -4,14 +4,16 @@ import contextlib
 import os
 import signal
 import threading
-import time
 import weakref
 from typing import IO, Self
 
-from jail.client.exchange import open_pipe
-from jail.owner.command import Call, Command
-from jail.owner.owner import Session, host_failures, readable
-from jail.result import Result
+from jail import interrupts
+from jail.client import exchange
+from jail.client.driver import drive
+from jail.client.link import Link
+from jail.errors import host_failures
+from jail.protocol.client import Run
+from jail.result import Denial, Result
 
 
 class Process:
@@ -23,54 +25,82 @@ class Process:
     result: Result[bytes] | None
     """Set once it has ended and `wait` or `poll` has seen that. Its output fields are empty."""
 
-    def __init__(self, session: Session, call: Call) -> None:
-        self.result, self._lock = None, threading.Lock()
-        with contextlib.ExitStack() as undo, contextlib.ExitStack() as theirs:
-            with host_failures("start the command"):
-                streams, far = [], []
-                for mode in ("wb", "rb", "rb"):
-                    near, other = open_pipe(session)[:: -1 if mode == "wb" else 1]
-                    theirs.callback(os.close, other)
-                    far.append(other)
-                    streams.append(undo.enter_context(open(near, mode, -(mode == "rb"))))
-                self._command = Command(session, call, far, announce=True)
-            undo.enter_context(self._command.channel)
-            self._command.hear()
+    def __init__(self, link: Link, run: Run) -> None:
+        self.result, self._lock, self._waiters = None, threading.RLock(), 0
+        with interrupts.deferred(), contextlib.ExitStack() as undo:
+            with host_failures("start the command"), contextlib.ExitStack() as theirs:
+                stdio = self._open_nothing(undo) if run.detach else self._open_pipes(undo, theirs)
+                self._command = undo.enter_context(link.start(run.replace(announce=True), stdio))
+            drive(self._command, until_started=True)
             self.poll()
             undo.pop_all()
-        self.stdin, self.stdout, self.stderr = streams
-        weakref.finalize(self, self._command.channel.close)
+            weakref.finalize(self, self._command.channel.close)
+
+    def _open_pipes(self, ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> list[int]:
+        reader, writer = os.pipe()
+        theirs.callback(os.close, reader)
+        self.stdin = ours.enter_context(os.fdopen(writer, "wb", buffering=0))
+        stdio, outputs = [reader], []
+        for _ in ("stdout", "stderr"):
+            reader, writer = os.pipe()
+            theirs.callback(os.close, writer)
+            outputs.append(ours.enter_context(os.fdopen(reader, "rb")))
+            stdio.append(writer)
+        self.stdout, self.stderr = outputs
+        return stdio
+
+    def _open_nothing(self, ours: contextlib.ExitStack) -> list[int]:
+        """A detached command has /dev/null, so our pipes are closed at their far ends."""
+        with contextlib.ExitStack() as unused:
+            self._open_pipes(ours, unused)
+        return []
 
     @property
     def returncode(self) -> int | None:
         """As `Result.exit_code`, once `wait` or `poll` has seen it end."""
         return self.result.exit_code if self.result else None
 
+    @property
+    def refused(self) -> list[Denial]:
+        """The system calls that it has been refused so far, each once."""
+        self.poll()
+        return list(map(Denial._unpacked, self._command.refused))
+
     def poll(self) -> int | None:
-        with self._lock:
-            command = self._command
-            if self.result is None:
-                while command.report is None and readable(command.channel.fileno(), 0):
-                    command.hear()
-                if command.report is not None:
-                    self.result = command.result(b"", b"")
+        self._wait(0)
         return self.returncode
 
     def wait(self, timeout: float | None = None) -> int:
         """Return the exit code. After `timeout` seconds raise TimeoutError, leaving it running."""
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        while (code := self.poll()) is None:
-            if (left := deadline - time.monotonic()) <= 0:
-                raise TimeoutError(f"the command is still running after {timeout} s")
-            patience = self._command.patience()
-            readable(
-                self._command.channel.fileno(), left if patience is None else min(left, patience)
-            )
-        return code
+        self._wait(timeout)
+        if self.result is None:
+            raise TimeoutError(f"the command is still running after {timeout} s")
+        return self.result.exit_code
+
+    def _wait(self, timeout: float | None) -> None:
+        if self.result is not None:
+            return
+        with interrupts.deferred():
+            with self._lock:
+                self._waiters += 1
+            try:
+                if drive(self._command, timeout=timeout):
+                    self._finish()
+            finally:
+                with self._lock:
+                    self._waiters -= 1
+                    if self.result and not self._waiters:  # No thread polls the channel any more.
+                        self._command.close()
+
+    def _finish(self) -> None:
+        with self._lock:
+            if self.result is None:
+                self.result = exchange.result_of(self._command.finish(b"", b""), b"", b"")
 
     def send_signal(self, number: int) -> None:
         """Signal its process group."""
-        self._command.send_signal(number)
+        with self._lock:
+            self._command.send_signal(signal.Signals(number))
 
     def terminate(self) -> None:
         self.send_signal(signal.SIGTERM)
@@ -85,7 +115,6 @@ class Process:
         self.wait()
         for stream in (self.stdin, self.stdout, self.stderr):
             stream.close()
-        self._command.channel.close()
 
     def __enter__(self) -> Self:
         return self

@@ -4,8 +4,8 @@ import os
 import termios
 import time
 
-from jail.cli import terminal
-from jail.owner.owner import readable
+from jail.cli import keyboard, terminal
+from jail.linux.descriptors import readable
 from jail.policy.hosts import Destination
 
 _PATIENCE = 120.0
@@ -17,7 +17,7 @@ def ask(host: str, port: int) -> bool:
     """With nobody there, the answer is no at once."""
     try:
         with open("/dev/tty", "r+b", buffering=0) as tty:
-            if not terminal.in_foreground(tty.fileno()):
+            if not keyboard.in_foreground(tty.fileno()):
                 return False
             with terminal.exclusively():
                 return _question(tty.fileno(), Destination(host, port))
@@ -30,6 +30,6 @@ def _question(fd: int, destination: Destination) -> bool:
     termios.tcflush(fd, termios.TCIFLUSH)  # Neither typing ahead nor a terminal's report counts.
     os.write(fd, f"{_PLAIN}\r\njail: allow a connection to {destination}? [y/N] ".encode())
     deadline = time.monotonic() + _PATIENCE
-    while not (terminal.OVER.is_set() or readable(fd, 0.05) or time.monotonic() > deadline):
+    while not (keyboard.command_has_ended or readable(fd, 0.05) or time.monotonic() > deadline):
         continue
     return readable(fd, 0) and os.read(fd, 256).strip().lower() in (b"y", b"yes")

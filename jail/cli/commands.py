@@ -12,6 +12,9 @@ from jail.cli import console
 _MODULES = {
     "run": "jail.cli.run",
     "shell": "jail.cli.run",
+    "start": "jail.cli.named",
+    "exec": "jail.cli.named",
+    "stop": "jail.cli.named",
     "why": "jail.cli.why",
     "learn": "jail.tools.learn.cli",
     "verify": "jail.tools.verify.cli",
@@ -48,7 +51,8 @@ class _Commands(click.Group):
 def commands(ctx: click.Context) -> None:
     """Run untrusted commands in a closed-by-default jail."""
     # These use the state directory without making a plan, which would check it.
-    if _MODULES.get(ctx.invoked_subcommand or "") in ("jail.cli.stages", "jail.cli.audit"):
+    name = ctx.invoked_subcommand or ""
+    if name == "stop" or _MODULES.get(name) in ("jail.cli.stages", "jail.cli.audit"):
         from jail.plan import programs, secrets
 
         secrets.refuse_planted_state(programs.outside_a_plan())

@@ -1,13 +1,15 @@
 """jail's own words on the terminal. Anything may be hostile, so everything is escaped."""
 
-import contextlib
-import json
+from __future__ import annotations
+
 import os
 import sys
-from collections.abc import Iterable, Sequence
-from typing import Any
 
 from jail.text import printable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
 
 FAILED = 125
 
@@ -15,8 +17,14 @@ FAILED = 125
 def say(message: str) -> None:
     """One line on stderr."""
     end = "\r\n" if os.isatty(2) else "\n"  # The terminal may be raw.
-    with contextlib.suppress(OSError):
+    try:
         os.write(2, f"jail: {printable(message)}{end}".encode(errors="backslashreplace"))
+    except OSError:  # Nobody is left to tell.
+        return
+
+
+def say_staged(stage: str) -> None:
+    say(f"staged as {stage}; see `jail diff`, then `jail apply` or `jail discard`")
 
 
 def show(line: str = "") -> None:
@@ -32,7 +40,9 @@ def show_lines(text: str) -> None:
         show(line)
 
 
-def show_json(value: Any) -> None:
+def show_json(value: object) -> None:
+    import json
+
     show(json.dumps(value).replace("\x7f", "\\u007f"))
 
 

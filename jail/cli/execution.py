@@ -1,38 +1,39 @@
 """One command in a fresh jail, on this process's own streams."""
 
-import contextlib
 import gc
 import signal
 from typing import Any
 
 from jail.cli import console, options
-from jail.cli.relay import Relay
-from jail.owner import outcome, planner
-from jail.owner.command import Call
-from jail.owner.owner import Session
-from jail.policy import executed
+from jail.cli.relay import Relay, Relayed
+from jail.owner import planner
+from jail.owner.owner import Owner
+from jail.policy import calls
 from jail.policy.options import Request
-from jail.result import Result
+from jail.protocol.client import Run
 
 
 def run(command: tuple[str, ...], dry_run: bool, json: bool, **given: Any) -> int:
-    request, call = options.request(given), Call.of(command)
+    request, call = options.request(given), calls.checked(command)
     if dry_run:
         from jail.cli import dry_run as preview
 
         preview.show(planner.current(request), command, json)
         return 0
-    result = execute(request, call, capture=json, capped=given["max_output"] is not None)
-    if json:
-        console.show_json(result.to_dict())
-    else:
-        explain(result)
-    return result.exit_code
+    return run_and_show(request, call, capture=json, capped=given["max_output"] is not None)
+
+
+def run_and_show(request: Request, call: Run, *, capture: bool, capped: bool) -> int:
+    relayed = execute(request, call, capture=capture, capped=capped)
+    relayed.show()
+    if relayed.report.stage and not capture:
+        console.say_staged(relayed.report.stage)
+    return relayed.report.exit_code
 
 
 def execute(
-    request: Request, call: Call, *, capture: bool, capped: bool, asks: bool = True
-) -> Result[bytes]:
+    request: Request, call: Run, *, capture: bool, capped: bool, asks: bool = True
+) -> Relayed:
     gc.freeze()
     gc.enable()
     # Until there is a command to pass it to, an interrupt simply ends us, and so the jail.
@@ -43,24 +44,8 @@ def execute(
         from jail.cli.asking import ask
 
         hooks = hooks._replace(ask=ask)
-    with contextlib.closing(Session(request._replace(hooks=hooks))) as session:
-        return Relay(session, capture=capture, capped=capped).run(call._replace(last=True))
-
-
-def explain(result: Result[bytes]) -> None:
-    """Say what alerts have not. Programs try much in passing, so a success needs no excuse."""
-    for denial in result.denials:
-        alerted = denial.kind == "network" or (
-            denial.kind == "syscall" and outcome.is_grave(denial)
-        )
-        if result.exit_code != 0 and not alerted:
-            console.say(str(denial))
-    if result.truncated:
-        console.say("the output passed --max-output, so its middle was left out")
-    for warning in result.warnings:
-        if not warning.endswith(executed.WARNING):
-            console.say(warning if result.status == "not_found" else f"warning: {warning}")
-    if result.stage:
-        console.say(
-            f"staged as {result.stage}; see `jail diff`, then `jail apply` or `jail discard`"
-        )
+    with Owner(request._replace(hooks=hooks)) as owner:
+        if not capture:  # Now, since the command may run for hours.
+            for warning in owner.take_warnings():
+                console.say(f"warning: {warning}")
+        return Relay(owner, capture=capture, capped=capped).run(call.replace(last=True))

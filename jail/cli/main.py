@@ -1,19 +1,29 @@
 """The top of the command line, which turns errors into exit statuses."""
 
 import os
-import signal
 import sys
 
-from jail.cli import console, options
+from jail.cli import console
 from jail.errors import JailError, SetupError
-from jail.owner import forkserver
+
+_INTERRUPTED, _BROKEN_PIPE = 130, 141  # As a shell reports SIGINT and SIGPIPE.
 
 
 def _dispatch(words: list[str]) -> int:
-    if words[:1] == ["run"] and (given := options.plain_run(words[1:])):
-        from jail.cli import execution
+    """A plain `run` or `exec` goes without click."""
+    if words[:1] == ["exec"]:
+        from jail.cli import exec, plain
 
-        return execution.run(**given)
+        given = plain.parse(exec.OPTIONS, exec.options_first(words[1:]))
+        if given and len(given["command"]) > 1:
+            return exec.execute(**given)
+    elif words[:1] == ["run"]:
+        from jail.cli import options
+
+        if given := options.plain_run(words[1:]):
+            from jail.cli import execution
+
+            return execution.run(**given)
     from jail.cli import commands
 
     return commands.dispatch(words)
@@ -25,7 +35,7 @@ def _status() -> int:
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+        return _INTERRUPTED
     except SetupError as error:
         for line in str(error).split("\n"):  # A cause, then its fixes.
             console.say(line)
@@ -33,7 +43,7 @@ def _status() -> int:
         console.say(str(error))
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        return 128 + signal.SIGPIPE
+        return _BROKEN_PIPE
     except OSError as error:
         console.say(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     return console.FAILED
@@ -41,7 +51,10 @@ def _status() -> int:
 
 def main() -> None:
     status = _status()
-    if sys.argv[1:2] == ["run"]:  # Taking the interpreter apart would cost a tenth of the run.
+    if sys.argv[1:2] == ["run"]:
+        from jail.owner import forkserver
+
         forkserver.stop()
-        os._exit(status)
+    if sys.argv[1:2] in (["run"], ["exec"]):
+        os._exit(status)  # Taking the interpreter apart would cost a tenth of the run.
     sys.exit(status)

@@ -13,8 +13,8 @@ from jail.cli import console, options
 from jail.errors import SetupError
 
 if TYPE_CHECKING:
+    from jail import Jail
     from jail.agents import Toolbox
-    from jail.api.jail import Jail
 
 
 @click.command()
@@ -23,8 +23,8 @@ def mcp(**given: Any) -> int:
     """Serve one jail's tools to an MCP client, on stdin and stdout."""
     import asyncio
 
+    from jail import Jail
     from jail.agents import Toolbox
-    from jail.api.jail import Jail
     from jail.cli.asking import ask
 
     keywords = options.keywords(given)
@@ -57,10 +57,8 @@ def mcp(**given: Any) -> int:
 
 
 def _announce(jail: "Jail", toolbox: "Toolbox") -> None:
-    from jail.plan.explain import execution
-
     console.say(f"serving {', '.join(toolbox.names)} under profile {jail.profile.name}")
-    if "run_python" in toolbox.names or not execution(jail._session.plan, "python3").allowed:
+    if "run_python" in toolbox.names or not jail.why("exec", "python3").allowed:
         return
     if importlib.util.find_spec("ipykernel") is None:
         fix = "pip install 'agent-jail[python]'"
@@ -74,4 +72,4 @@ def _finish(jail: "Jail", toolbox: "Toolbox") -> None:
     toolbox.close()
     jail.close()
     if stage := jail.stage:
-        console.say(f"staged as {stage}; see `jail diff`, then `jail apply` or `jail discard`")
+        console.say_staged(stage)

@@ -1,9 +1,10 @@
 """The options that every jail-building subcommand takes."""
 
-import os
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
+from jail.cli import plain
+from jail.cli.plain import Option
 from jail.policy import layers, options
 from jail.policy.options import Request
 
@@ -13,17 +14,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 TAKES_A_COMMAND = {"allow_interspersed_args": False}
 
 
-class Option(NamedTuple):
-    spellings: str
-    metavar: str | None  # None for a switch.
-    help: str
-    repeats: bool = False
-
-    @property
-    def name(self) -> str:
-        return self.spellings.rpartition("--")[2].replace("-", "_")
-
-
 SHARED = (
     Option("-p --profile", "NAME|FILE", "What the jail grants."),
     Option(
@@ -31,17 +21,18 @@ SHARED = (
         "DIR",
         "Where the command starts, and relative paths too.  [default: here]",
     ),
+    plain.CWD,
     Option("--read", "PATH", "Also let it read PATH.", True),
     Option("--write", "PATH", "Also let it write PATH.", True),
     Option("--hide", "PATH", "Hide PATH, or what a pattern such as '*.pem' matches.", True),
     Option("--allow-exec", "PROGRAM", "Add a program to the allowlist.", True),
-    Option("--env", "NAME[=VALUE]", "Set a variable, or pass one of yours.", True),
+    plain.ENV,
     Option("--allow-host", "HOST[:PORT]", "Let it reach this host, through the proxy.", True),
     Option("--allow-port", "PORT", "Let it reach this port of your loopback.", True),
     Option("--publish", "PORT", "Offer this port of the jail's on your loopback.", True),
     Option("--ask", None, "Ask on the terminal about other hosts."),
     Option("--stage", None, "Keep its changes to the workspace for review."),
-    Option("--timeout", "30s", 'Wall time. "none" lifts any limit.'),
+    plain.TIMEOUT,
     Option("--memory", "512M", "Memory of all its processes."),
     Option("--cpus", "0.5", "Share of the CPUs."),
     Option("--processes", "64", "Processes and threads."),
@@ -53,7 +44,7 @@ SHARED = (
 OF_RUN = (
     *SHARED,
     Option("--dry-run", None, "Print the whole plan and run nothing."),
-    Option("--json", None, "Capture the output and print one Result."),
+    plain.JSON,
 )
 
 
@@ -80,29 +71,15 @@ def jail_options(profile: str = "reader", table: Sequence[Option] = SHARED) -> C
 
 
 def plain_run(words: Sequence[str]) -> dict[str, Any] | None:
-    """What click would make of `jail run WORDS`, if they are whole options and then a command.
-
-    Importing click takes longer than building a jail. Help, mistakes and the rarer spellings give
-    None, and are left to it.
-    """
-    known = {word: option for option in OF_RUN for word in option.spellings.split()}
-    given: dict[str, Any] = {
-        o.name: () if o.repeats else None if o.metavar else False for o in OF_RUN
-    }
-    given["profile"], rest = "reader", list(words)
-    while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
-        if not rest or not (option := known.get(word)):
-            return None
-        value = rest.pop(0) if option.metavar else True
-        given[option.name] = (*given[option.name], value) if option.repeats else value
-    return given | {"command": tuple(rest)} if rest else None
+    given = plain.parse(OF_RUN, words)
+    if given and given["profile"] is None:
+        given["profile"] = "reader"
+    return given
 
 
 def keywords(given: dict[str, Any]) -> dict[str, Any]:
     """The command line's options as the Python API's keyword arguments."""
-    entries = (entry.partition("=") for entry in given["env"])
-    env = {name: value if set_ else os.environ.get(name) for name, set_, value in entries}
-    chosen = given | {"env": {name: value for name, value in env.items() if value is not None}}
+    chosen = given | {"env": plain.variables(given["env"])}
     return {name: value for name, value in chosen.items() if value not in (None, (), {}, False)}
 
 

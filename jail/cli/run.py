@@ -7,8 +7,8 @@ import click
 
 from jail.cli import execution, options
 from jail.owner import planner
-from jail.owner.command import Call
 from jail.plan import explain
+from jail.policy import calls
 
 
 @click.command(context_settings=options.TAKES_A_COMMAND)
@@ -31,7 +31,6 @@ def shell(**given: Any) -> int:
     names = [os.path.basename(os.environ.get("SHELL", "")) or "bash", "bash", "sh"]
     plan = planner.current(request)
     name = next((name for name in names if explain.execution(plan, name).allowed), "sh")
-    call = Call.of([name], env={"SHELL": name, "PS1": "(jail) $ "})
-    result = execution.execute(request, call, capture=False, capped=given["max_output"] is not None)
-    execution.explain(result)
-    return result.exit_code
+    call = calls.checked([name], env={"SHELL": name, "PS1": "(jail) $ "})
+    capped = given["max_output"] is not None
+    return execution.run_and_show(request, call, capture=False, capped=capped)

@@ -6,13 +6,15 @@ import os
 import re
 import signal
 import termios
-import threading
 import time
 import tty
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any
 
-from jail.owner.owner import Session, readable
+from jail.cli.keyboard import KEYBOARD, SCREEN, in_foreground
+from jail.client.link import Link
+from jail.linux.descriptors import readable, write_all
+from jail.protocol.client import NewTerminal
 
 _LFLAG, _OFLAG, _CC = 3, 1, 6
 # Sequences that ask a terminal for a report, which it then types.
@@ -20,9 +22,6 @@ _QUESTION = rb"\x05|\x1bZ|(?:\x1b\[|\x9b)[0-?]*[ -/]*[cnpqtuxy]|\x1b[P_\]]|\x1b[
 TIME_TO_ANSWER = 0.15
 _TIME_TO_CATCH_UP = 1.0  # A command that never stops printing holds a question up this long.
 
-# Held to read from, and to write to, the caller's terminal on the command's behalf.
-KEYBOARD, SCREEN = threading.RLock(), threading.RLock()
-OVER = threading.Event()  # The command has ended, so any question about it is moot.
 _open: list["Terminal"] = []
 
 
@@ -36,22 +35,15 @@ def exclusively() -> Iterator[None]:
         yield
 
 
-def in_foreground(fd: int) -> bool:
-    try:
-        return os.tcgetpgrp(fd) == os.getpgrp()
-    except OSError:  # Not our controlling terminal, so job control does not apply.
-        return True
-
-
 class Terminal:
     """Keys are passed on only when both stdin and stdout are the terminal.
 
     Otherwise it serves for output alone, and the outer terminal's modes are left as they are.
     """
 
-    def __init__(self, session: Session, outer: int) -> None:
+    def __init__(self, link: Link, outer: int) -> None:
         self._outer = outer
-        self.master, self.slave = session.obtain("terminal")
+        self.master, self.slave = link.request(NewTerminal())[1]
         self.interactive = outer == 1 and os.isatty(0)
         self._saved: list[Any] | None = None
         self._answered_by = 0.0
@@ -59,16 +51,12 @@ class Terminal:
         if not self.interactive:
             modes[_OFLAG] &= ~termios.OPOST  # The outer terminal does that.
         termios.tcsetattr(self.slave, termios.TCSANOW, modes)
-        self._resize()
-
-    def __enter__(self) -> Self:
         signal.signal(signal.SIGWINCH, lambda *_: self._resize())
         signal.signal(signal.SIGCONT, lambda *_: self._take())
         self._take()
         _open.append(self)
-        return self
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         KEYBOARD.acquire()  # For good: the next key is the outer shell's.
         _open.remove(self)
         for number in (signal.SIGWINCH, signal.SIGCONT):
@@ -111,7 +99,12 @@ class Terminal:
             finally:
                 self._take()
 
-    def read_keys(self) -> bytes:
+    def pass_keys(self) -> None:
+        with contextlib.suppress(OSError):
+            while keys := self._read_keys():
+                write_all(self.master, keys)
+
+    def _read_keys(self) -> bytes:
         while readable(0, None):
             with KEYBOARD:
                 keys = os.read(0, 4096) if self._saved and readable(0, 0) else None

@@ -1,76 +1,39 @@
-"""The file methods. The confined launcher opens the path; only the bytes move here."""
+"""The file methods. The owner has the path opened inside the jail; only the bytes move here."""
 
 import errno
+import itertools
 import os
+from typing import Literal
 
-from jail.errors import DeniedError
-from jail.owner.owner import Session
-from jail.plan import explain
-from jail.policy import schema, values
-from jail.policy.options import StrPath
+from jail import interrupts
+from jail.client.link import Link
+from jail.errors import denied
+from jail.linux import status
+from jail.protocol.client import OpenFile
+from jail.reasons import Reason
 
 MAX_READ = 16 << 20
 MAX_ENTRIES = 100_000
-_REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ELOOP)
 
 
-def _open(session: Session, kind: str, given: StrPath) -> int:
-    try:
-        return _obtain(session, kind, given)
-    except DeniedError as error:
-        session.trail.write(f"file.{kind}", "high", "refused", os.fsdecode(given), rule=str(error))
-        raise
+def _open(link: Link, path: str, purpose: Literal["read", "write", "list"], size: int = 0) -> int:
+    return link.request(OpenFile(path, purpose, size, status.umask()))[1][0]
 
 
-def _obtain(session: Session, kind: str, given: StrPath) -> int:
-    name = schema.checked(values.path, given, "path")
-    if name == "~" or name.startswith("~/"):
-        name = session.plan.env["HOME"] + name[1:]
-    path, action = os.path.join(session.plan.spec.cwd, name), "write" if kind == "write" else "read"
-    session.mend()
-    try:
-        fd = session.obtain(kind, path)[0]
-    except OSError as error:
-        if error.errno == errno.ENXIO:
-            raise DeniedError(f"cannot {action} {name}: not a regular file") from None
-        _refuse_if_policy(session, action, name)
-        if error.errno in _REFUSALS:
-            raise DeniedError(f"cannot {action} {name}: {error.strerror}") from None
-        raise OSError(error.errno, error.strerror, name) from None
-    try:
-        if kind == "read" and os.fstat(fd).st_size == 0:  # Do not pass a blank off as the file.
-            _refuse_if_policy(session, action, name, only="hidden")
-    except BaseException:
-        os.close(fd)
-        raise
-    return fd
-
-
-def _refuse_if_policy(session: Session, action: str, name: str, only: str = "") -> None:
-    """Words for what the kernel has already decided."""
-    verdict = explain.file_access(session.plan, action, name)
-    if not verdict.allowed and verdict.rule.startswith(only):
-        raise DeniedError(f"cannot {action} {name}: {verdict.rule}; {verdict.hint}") from None
-
-
-def read(session: Session, path: StrPath, max_size: int) -> bytes:
-    with open(_open(session, "read", path), "rb") as file:
+def read(link: Link, path: str, max_size: int) -> bytes:
+    with interrupts.deferred(), open(_open(link, path, "read"), "rb") as file:
         data = bytearray()
         while len(data) <= max_size and (chunk := file.read(1 << 20)):
             data += chunk
     if len(data) > max_size:
-        raise DeniedError(f"cannot read {os.fspath(path)}: larger than max_size, {max_size} bytes")
+        raise denied(
+            f"cannot read {path}: larger than max_size, {max_size} bytes", Reason.TOO_LARGE
+        )
     return bytes(data)
 
 
-def write(session: Session, path: StrPath, data: memoryview) -> None:
-    limit = session.plan.profile.file_size
-    if limit is not None and len(data) > limit:
-        shown = values.show_size(limit)
-        raise DeniedError(f"cannot write {os.fspath(path)}: larger than limits.file_size, {shown}")
-    name = schema.checked(values.path, path, "path")
-    session.trail.write("file.write", "medium", "started", name, size=len(data))
-    with open(_open(session, "write", path), "wb") as file:
+def write(link: Link, path: str, data: memoryview) -> None:
+    with interrupts.deferred(), open(_open(link, path, "write", len(data)), "wb") as file:
         before = os.fstat(file.fileno()).st_size
         try:
             if data:  # Claim the space first, so that a full disk leaves the old content whole.
@@ -83,16 +46,17 @@ def write(session: Session, path: StrPath, data: memoryview) -> None:
         file.truncate()
 
 
-def list_names(session: Session, path: StrPath, mark_directories: bool = False) -> list[str]:
-    fd = _open(session, "list", path)
-    try:
-        with os.scandir(fd) as entries:
-            names = [
-                entry.name + "/" * (mark_directories and entry.is_dir(follow_symlinks=False))
-                for entry, _ in zip(entries, range(MAX_ENTRIES + 1), strict=False)
-            ]
-    finally:
-        os.close(fd)
+def list_names(link: Link, path: str, mark_directories: bool) -> list[str]:
+    names = []
+    with interrupts.deferred():
+        fd = _open(link, path, "list")
+        try:
+            with os.scandir(fd) as entries:
+                for entry in itertools.islice(entries, MAX_ENTRIES + 1):
+                    marked = mark_directories and entry.is_dir(follow_symlinks=False)
+                    names.append(f"{entry.name}/" if marked else entry.name)
+        finally:
+            os.close(fd)
     if len(names) > MAX_ENTRIES:
-        raise DeniedError(f"cannot list {os.fspath(path)}: more than {MAX_ENTRIES} entries")
+        raise denied(f"cannot list {path}: more than {MAX_ENTRIES} entries", Reason.TOO_LARGE)
     return sorted(names)

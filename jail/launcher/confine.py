@@ -1,12 +1,16 @@
 """The irreversible steps. Every command inherits all of them."""
 
+import os
 import resource
-import socket
+from typing import TYPE_CHECKING
 
 from jail.linux import landlock, privileges, seccomp
-from jail.protocol import wire
+from jail.protocol.channel import Channel
+from jail.protocol.launcher import SeccompListener
 from jail.protocol.spec import Limits, Spec
-from jail.server.filter import Filters
+
+if TYPE_CHECKING:
+    from jail.server.filter import Filters
 
 # Below this many, the launcher could not work under the limit, so each command sets its own.
 ROOMY_OPEN_FILES = 256
@@ -14,7 +18,7 @@ _OURS = 3  # The launcher, init and the holder count against RLIMIT_NPROC.
 
 
 def confine(
-    spec: Spec, filters: Filters, landlock_abi: int, server: socket.socket, has_pids_max: bool
+    spec: Spec, filters: "Filters", landlock_abi: int, server: Channel, has_pids_max: bool
 ) -> None:
     """Call inside the jail's namespaces and cgroup. Any failure raises, and nothing is run."""
     # Inside the user namespace, so that RLIMIT_NPROC counts this jail's processes alone.
@@ -27,17 +31,21 @@ def confine(
     if landlock_abi:
         landlock.restrict_self(landlock_abi, spec.landlock)
     # Last, as it refuses calls that the steps above need.
-    listener = seccomp.load(filters.launcher.program, seccomp.NEW_LISTENER * filters.listens)
     if filters.listens:
-        wire.send(server, "listener", [listener])
-        wire.close_all([listener])
+        listener = seccomp.load(filters.launcher.program, seccomp.NEW_LISTENER)
+        server.send(SeccompListener(), [listener])
+        os.close(listener)
+    else:
+        seccomp.load(filters.launcher.program)
 
 
 def _set_rlimits(limits: Limits, has_pids_max: bool) -> None:
     lower(resource.RLIMIT_CORE, 0)
     lower(resource.RLIMIT_FSIZE, limits.file_size)
-    # One more leaves the refusal to the cgroup, which counts it, so that it can be reported.
-    lower(resource.RLIMIT_NPROC, limits.processes and limits.processes + _OURS + has_pids_max)
+    if limits.processes:
+        # One more leaves the refusal to the cgroup, which counts it, so that it can be reported.
+        spare = 1 if has_pids_max else 0
+        lower(resource.RLIMIT_NPROC, limits.processes + _OURS + spare)
     if limits.open_files and limits.open_files >= ROOMY_OPEN_FILES:
         lower(resource.RLIMIT_NOFILE, limits.open_files)
 

@@ -1,4 +1,4 @@
-"""Descriptors that the confined launcher opens for the caller.
+"""Descriptors that the confined launcher opens for the owner.
 
 It has a command's mounts, identity and Landlock rules, so the kernel decides each open exactly as
 it would for a command. Being outside the pid namespace, it has no /proc/self to be led to.
@@ -8,56 +8,48 @@ import errno
 import os
 import socket
 import stat
-from collections.abc import Callable
-from typing import Any
 
-from jail.protocol import wire
+from jail.linux.descriptors import close_all
+from jail.protocol.channel import Channel
+from jail.protocol.launcher import NotOpened, Opened, OpenPath, OpenPty, OpenSocket
+from jail.protocol.message import Message
 
 _NEVER_WAIT = os.O_NONBLOCK | os.O_NOCTTY
 
 
-def _regular(fd: int) -> list[int]:
+def answer(channel: Channel, request: Message) -> None:
+    try:
+        fds = _open(request)
+    except OSError as error:
+        channel.offer(NotOpened(error.errno or errno.EINVAL))
+    except RecursionError:  # From os.makedirs.
+        channel.offer(NotOpened(errno.ENAMETOOLONG))
+    else:
+        channel.offer(Opened(), fds)
+        close_all(fds)
+
+
+def _open(request: Message) -> list[int]:
+    match request:
+        case OpenPath(purpose="read"):
+            return [_regular(os.open(request.path, os.O_RDONLY | _NEVER_WAIT))]
+        case OpenPath(purpose="write"):
+            os.umask(request.umask)
+            if not os.path.lexists(parent := os.path.dirname(request.path)):
+                os.makedirs(parent, exist_ok=True)
+            return [_regular(os.open(request.path, os.O_WRONLY | os.O_CREAT | _NEVER_WAIT, 0o666))]
+        case OpenPath(purpose="list"):
+            return [os.open(request.path, os.O_RDONLY | os.O_DIRECTORY)]
+        case OpenPty():
+            return list(os.openpty())
+        case OpenSocket():
+            return [socket.socket(request.family).detach()]
+    raise OSError(errno.ENOSYS, "unknown request")
+
+
+def _regular(fd: int) -> int:
     mode = os.fstat(fd).st_mode
     if not stat.S_ISREG(mode):
         os.close(fd)
         raise OSError(errno.EISDIR if stat.S_ISDIR(mode) else errno.ENXIO, "not a regular file")
-    return [fd]
-
-
-def _read(path: str) -> list[int]:
-    return _regular(os.open(path, os.O_RDONLY | _NEVER_WAIT))
-
-
-def _write(path: str) -> list[int]:
-    if not os.path.lexists(parent := os.path.dirname(path)):
-        os.makedirs(parent, exist_ok=True)
-    return _regular(os.open(path, os.O_WRONLY | os.O_CREAT | _NEVER_WAIT, 0o666))
-
-
-def _list(path: str) -> list[int]:
-    return [os.open(path, os.O_RDONLY | os.O_DIRECTORY)]
-
-
-def _terminal(_: None) -> list[int]:
-    return list(os.openpty())
-
-
-_OPENERS: dict[str, Callable[[Any], list[int]]] = {
-    "read": _read,
-    "write": _write,
-    "list": _list,
-    "terminal": _terminal,
-    "socket": lambda family: [socket.socket(family).detach()],
-}
-
-
-def answer(channel: socket.socket, kind: str, argument: Any) -> None:
-    try:
-        fds = _OPENERS[kind](argument)
-    except OSError as error:
-        wire.offer(channel, ("failed", error.errno))
-    except RecursionError:
-        wire.offer(channel, ("failed", errno.ENAMETOOLONG))
-    else:
-        wire.offer(channel, ("opened", None), fds)
-        wire.close_all(fds)
+    return fd

@@ -10,6 +10,9 @@ class Loop:
         self.events = 0  # Of the descriptor being handled.
         self._handlers: dict[int, Callable[[], None]] = {}
 
+    def __len__(self) -> int:
+        return len(self._handlers)
+
     def watch(self, fd: int, handler: Callable[[], None]) -> None:
         self._epoll.register(fd, select.EPOLLIN)
         self._handlers[fd] = handler

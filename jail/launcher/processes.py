@@ -16,6 +16,7 @@ from collections.abc import Callable
 
 TAG_LIMIT = 10  # RLIMIT_LOCKS, which the resource module does not name.
 _LAST_OF_BUBBLEWRAP = 2
+_PF_EXITING = 4
 _TIME_TO_STOP, _TIME_TO_KILL = 2.0, 10.0
 
 
@@ -37,8 +38,19 @@ def tag(pid: int) -> int | None:
     return int(fields[1]) if fields and fields[1].isdigit() else None
 
 
+def _stat(pid: int) -> list[bytes]:
+    """The fields of /proc/PID/stat that follow the name. Empty if the process has gone."""
+    return _read(pid, "stat").rpartition(b")")[2].split()
+
+
+def init_is_exiting() -> bool:
+    """Its pidfd does not tell yet: init ends only once the launcher has reaped every command."""
+    fields = _stat(1)
+    return not fields or bool(int(fields[6]) & _PF_EXITING)
+
+
 def _is_dead(pid: int) -> bool:
-    fields = _read(pid, "stat").rpartition(b")")[2].split()
+    fields = _stat(pid)
     return not fields or (fields[0] in b"ZX" and int(fields[17]) <= 1)  # Else threads live on.
 
 

@@ -4,7 +4,6 @@ posix_spawn is the quick way, but it suspends the launcher until the child has e
 process in the jail can stop the child first. So it is used only while the jail is empty.
 """
 
-import contextlib
 import errno
 import fcntl
 import os
@@ -12,30 +11,19 @@ import resource
 import signal
 import termios
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 from jail.launcher import confine, processes
 from jail.launcher.processes import TAG_LIMIT
 from jail.linux import seccomp
-from jail.protocol import wire
+from jail.linux.descriptors import close_others
+from jail.protocol.launcher import Spawn
 from jail.protocol.spec import Spec
 
 _RESET_SIGNALS = tuple(map(int, signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}))
 
 
-class Order(NamedTuple):
-    argv: list[bytes]
-    env: dict[str, str]
-    cwd: str
-    timeout: float | None
-    terminal: int | None  # Which standard descriptor is its controlling terminal.
-    announce: bool  # Whether the caller waits to hear that it started.
-    last: bool  # The jail is used for nothing after it.
-    script: tuple[CodeType, tuple[Any, ...]] | None  # A module to run, and its `main`'s arguments.
-
-
-class Spawned(NamedTuple):
+class Child(NamedTuple):
     pid: int  # In the launcher's namespace.
     # A pipe that ends when the child has executed, or holds its errno. None if it already has.
     exec_report: int | None
@@ -64,14 +52,15 @@ class Spawner:
         finally:
             os.write(self._oom_score, self._own_score)
 
-    def spawn(self, order: Order, stdio: Sequence[int]) -> Spawned:
+    def spawn(self, order: Spawn, stdio: Sequence[int]) -> Child:
         """Raises OSError as execvp does, unless the result has an `exec_report` to tell of that."""
-        if order.script or self._filter or self._open_files or processes.pids():
+        os.umask(order.umask)
+        if order.code or self._filter or self._open_files or processes.pids():
             return self._fork(order, stdio)
         pid = _search_path(order, lambda path: self._posix_spawn(path, order, stdio))
-        return Spawned(pid, None)
+        return Child(pid, None)
 
-    def _posix_spawn(self, path: bytes, order: Order, stdio: Sequence[int]) -> int:
+    def _posix_spawn(self, path: bytes, order: Spawn, stdio: Sequence[int]) -> int:
         actions: list[tuple[int | str, ...]] = []
         if order.terminal is not None:  # A session leader takes the first terminal that it opens.
             actions.append(
@@ -89,18 +78,23 @@ class Spawner:
             )
         )
 
-    def _fork(self, order: Order, stdio: Sequence[int]) -> Spawned:
+    def _fork(self, order: Spawn, stdio: Sequence[int]) -> Child:
         reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         try:
-            pid = self._with_new_tag(lambda: os.fork() or self._be_child(order, stdio, writer))
+            pid = self._with_new_tag(lambda: self._fork_child(order, stdio, writer))
         except OSError:
             os.close(reader)
             raise
         finally:
             os.close(writer)
-        return Spawned(pid, reader)
+        return Child(pid, reader)
 
-    def _be_child(self, order: Order, stdio: Sequence[int], report: int) -> NoReturn:
+    def _fork_child(self, order: Spawn, stdio: Sequence[int], report: int) -> int:
+        if (pid := os.fork()) == 0:
+            self._be_child(order, stdio, report)
+        return pid
+
+    def _be_child(self, order: Spawn, stdio: Sequence[int], report: int) -> NoReturn:
         try:
             os.setsid()
             for number, fd in enumerate(stdio):
@@ -110,12 +104,14 @@ class Spawner:
             for number in self._ignored:
                 signal.signal(number, signal.SIG_DFL)
             if self._open_files:  # Ours would close at exec, but the limit must leave it room.
-                wire.close_others([report])
+                close_others([report])
                 confine.lower(resource.RLIMIT_NOFILE, self._open_files)
             if self._filter:
                 seccomp.load(self._filter)
-            if order.script:
-                _run_script(order)
+            if order.code:
+                names = {"__name__": "jailed", "ARGUMENT": order.code[1], "ENVIRONMENT": order.env}
+                exec(order.code[0], names)
+                os._exit(0)
             _search_path(order, lambda path: os.execve(path, order.argv, order.env))
         except OSError as error:
             os.write(report, b"%d" % (error.errno or errno.EINVAL))
@@ -123,7 +119,7 @@ class Spawner:
             os._exit(126)
 
 
-def _search_path(order: Order, start: Callable[[bytes], int]) -> int:
+def _search_path(order: Spawn, start: Callable[[bytes], int]) -> int:
     failure = OSError(errno.ENOENT, os.strerror(errno.ENOENT))
     for path in _candidates(order):
         try:
@@ -133,7 +129,7 @@ def _search_path(order: Order, start: Callable[[bytes], int]) -> int:
     raise failure
 
 
-def _candidates(order: Order) -> Iterator[bytes]:
+def _candidates(order: Spawn) -> Iterator[bytes]:
     name = order.argv[0]
     if b"/" in name:
         yield name
@@ -141,18 +137,3 @@ def _candidates(order: Order) -> Iterator[bytes]:
     for directory in os.fsencode(order.env.get("PATH", "")).split(b":"):
         if os.access(path := (directory or b".") + b"/" + name, os.X_OK):
             yield path
-
-
-def _run_script(order: Order) -> None:
-    """Do what exec would to descriptors and variables, so that a probe sees what a command sees."""
-    assert order.script is not None
-    for fd in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):
-            if not os.get_inheritable(fd):
-                os.close(fd)
-    os.environ.update(order.env)
-    try:
-        exec(order.script[0], module := dict[str, Any](__name__="probes"))
-        module["main"](*order.script[1])
-    finally:
-        os._exit(1)

@@ -5,36 +5,51 @@ This loop holds every deadline and limit, so no handler may wait for a jailed pr
 """
 
 import contextlib
+import errno
 import os
 import resource
 import select
 import signal
-import socket
 import time
-from typing import Any
 
 from jail.launcher import handles, processes
+from jail.launcher.drain import Drainer
 from jail.launcher.loop import Loop
-from jail.launcher.spawner import Order, Spawned, Spawner
+from jail.launcher.spawner import Child, Spawner
 from jail.launcher.watchdog import Breach, Watchdog
-from jail.protocol import wire
+from jail.linux.descriptors import close_all
+from jail.protocol.channel import Channel
+from jail.protocol.launcher import (
+    Drain,
+    Exited,
+    GateRefused,
+    JailEnded,
+    Limit,
+    NotSpawned,
+    OomKillsSeen,
+    SendSignal,
+    Spawn,
+    Spawned,
+    SyscallRefused,
+)
 
-_MAX_DRAINED = 64
+_SPARE_DESCRIPTORS = 40  # The launcher's own, and room to take a request and to read /proc.
+_KILLED = "it was killed from outside, as by `jail kill`"
 _RETRY_SECONDS = 0.001
 
 
 class _Command:
-    def __init__(self, child: Spawned, tag: int, channel: socket.socket, order: Order) -> None:
+    def __init__(self, child: Child, tag: int, channel: Channel, spawn: Spawn) -> None:
         self.pid, self.tag, self.channel = child.pid, tag, channel
         self.pidfd = os.pidfd_open(child.pid)
         self.exec_report = child.exec_report
         self.exec_error: int | None = None
-        self.announce = order.announce
-        self.deadline = time.monotonic() + order.timeout if order.timeout else None
-        self.last = order.last
+        self.announce = spawn.announce
+        self.deadline = time.monotonic() + spawn.timeout if spawn.timeout else None
+        self.last = spawn.last
         self.exited = False
         self.reaped: tuple[int, resource.struct_rusage] | None = None  # With its wait status.
-        self.ended_by: str | None = None
+        self.ended_by: Limit | None = None
         self.refused: dict[str, None] = {}
         self.peak_memory = 0
         self.cpu_time = 0.0
@@ -43,9 +58,10 @@ class _Command:
 class Supervisor:
     def __init__(
         self,
-        control: socket.socket,
-        server: socket.socket,
-        lifelines: list[int],
+        control: Channel,
+        server: Channel,
+        owner_pidfd: int,
+        init_pidfd: int,
         spawner: Spawner,
         watchdog: Watchdog,
     ) -> None:
@@ -54,18 +70,20 @@ class Supervisor:
         self._commands: dict[int, _Command] = {}
         self._killings: dict[int, processes.Killing] = {}  # By tag.
         self._retry_at: float | None = None  # When to go on with killing and reaping.
-        self._drained: list[int] = []
+        self._most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._oom_kills_told = 0
         self._own_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        self._null = os.open("/dev/null", os.O_RDONLY)  # The jail's: root could chmod the host's.
+        self._null = os.open("/dev/null", os.O_RDWR)  # The jail's: root could chmod the host's.
         self._started = 0
         self._open = True
         self._refusals_waiting = select.poll()
         self._refusals_waiting.register(server, select.POLLIN)
         self._loop = Loop()
+        self._drainer = Drainer(self._loop)
         self._loop.watch(control.fileno(), self._take_request)
         self._loop.watch(server.fileno(), self._take_refusals)
-        for pidfd in lifelines:
-            self._loop.watch(pidfd, self._stop)
+        self._loop.watch(owner_pidfd, lambda: self._stop("the process that opened it has ended"))
+        self._loop.watch(init_pidfd, lambda: self._stop(_KILLED))
 
     def serve(self) -> None:
         while self._open:
@@ -75,8 +93,14 @@ class Supervisor:
             self._loop.step(None if soonest is None else soonest - time.monotonic())
             if soonest is not None and soonest <= time.monotonic():
                 self._keep_time()
+            if self._watchdog.oom_kills > self._oom_kills_told:
+                self._oom_kills_told = self._watchdog.oom_kills
+                self._server.offer(OomKillsSeen(self._oom_kills_told))
 
-    def _stop(self) -> None:
+    def _stop(self, cause: str) -> None:
+        """The launcher exits, and the fork server then ends whatever is left of the jail."""
+        if self._open:
+            self._control.offer(JailEnded(cause))
         self._open = False
 
     def _keep_time(self) -> None:
@@ -93,9 +117,9 @@ class Supervisor:
                 command.peak_memory = max(command.peak_memory, sum(usage.memory for usage in own))
                 command.cpu_time = max(command.cpu_time, sum(usage.cpu for usage in own))
             if breach:
-                self._punish(breach)
+                self._end_culprit(breach)
 
-    def _punish(self, breach: Breach) -> None:
+    def _end_culprit(self, breach: Breach) -> None:
         if breach.tag is None and self._killings:  # The tree that is being killed explains it.
             return
         tag = breach.tag if breach.tag is not None else min(self._commands, default=None)
@@ -104,34 +128,28 @@ class Supervisor:
 
     def _take_request(self) -> None:
         try:
-            message, fds = wire.receive(self._control)
-        except OSError:  # Out of descriptors. The caller sees its channel close.
+            request, fds = self._control.receive()
+        except OSError:  # Out of descriptors. The owner sees the request's channel close.
             return
-        if message is None:
-            self._stop()
-        elif message[0] == "drain":
-            self._drain(fds)
-        elif message[0] == "run":
-            self._run(Order(*message[1]), fds[0], fds[1:])
+        if request is None:
+            self._open = False
+        elif isinstance(request, Drain):
+            self._drainer.add(fds)
+        elif isinstance(request, Spawn):
+            self._spawn(request, Channel.adopt(fds[0]), fds[1:])
+            close_all(fds[1:])
         else:
-            with wire.adopt(fds[0]) as channel:
-                handles.answer(channel, *message)
+            with Channel.adopt(fds[0]) as channel:
+                handles.answer(channel, request)
 
-    def _run(self, order: Order, reply_to: int, stdio: list[int]) -> None:
-        stage = "cwd"
-        try:
-            os.chdir(order.cwd)
-            stage = "exec"
-            child = self._spawner.spawn(order, [self._null, *stdio][-3:])
-        except OSError as error:
-            with wire.adopt(reply_to) as channel:
-                wire.offer(channel, ("failed", (stage, error.errno)))
+    def _spawn(self, spawn: Spawn, channel: Channel, stdio: list[int]) -> None:
+        child = self._start_child(spawn, [self._null] * (3 - len(stdio)) + stdio)
+        if isinstance(child, NotSpawned):
+            channel.offer(child)
+            channel.close()
             self._watchdog.met_process_limit(failed=False)  # So that the next is not blamed.
             return
-        finally:
-            wire.close_all(stdio)
-        channel = wire.adopt(reply_to)
-        command = _Command(child, self._spawner.tag, channel, order)
+        command = _Command(child, self._spawner.tag, channel, spawn)
         self._commands[command.tag] = command
         self._started += 1
         self._loop.watch(command.pidfd, lambda: self._take_exit(command))
@@ -139,8 +157,23 @@ class Supervisor:
         self._watchdog.wake()
         if child.exec_report is not None:
             self._loop.watch(child.exec_report, lambda: self._take_exec_report(command))
-        elif order.announce:
-            wire.offer(channel, ("started", None))
+        elif spawn.announce:
+            channel.offer(Spawned())
+
+    def _start_child(self, spawn: Spawn, stdio: list[int]) -> Child | NotSpawned:
+        # The launcher is under the jail's open_files too, and each command holds some of them.
+        if len(self._loop) + _SPARE_DESCRIPTORS > self._most_descriptors:
+            return NotSpawned("exec", errno.EMFILE)
+        try:
+            os.chdir(spawn.cwd)
+        except OSError as error:
+            return NotSpawned("chdir", error.errno or errno.EINVAL)
+        try:
+            return self._spawner.spawn(spawn, stdio)
+        except OSError as error:
+            if processes.init_is_exiting():  # Then fork fails with ENOMEM.
+                self._stop(_KILLED)
+            return NotSpawned("exec", error.errno or errno.EINVAL)
 
     def _take_exec_report(self, command: _Command) -> None:
         if (fd := command.exec_report) is None:
@@ -151,19 +184,20 @@ class Supervisor:
         if code:
             command.exec_error = int(code)
         elif command.announce:
-            wire.offer(command.channel, ("started", None))
+            command.channel.offer(Spawned())
 
     def _take_signal(self, command: _Command) -> None:
-        number, _ = wire.receive(command.channel)
-        if number is None:
+        request, _ = command.channel.receive()
+        if not isinstance(request, SendSignal):  # The owner has closed the channel.
             self._loop.forget(command.channel.fileno())
-        if number in (None, signal.SIGKILL):
+            self._end(command.tag, None)
+        elif request.number == signal.SIGKILL:
             self._end(command.tag, None)
         else:
             with contextlib.suppress(OSError):
-                os.killpg(command.pid, number)
+                os.killpg(command.pid, request.number)
 
-    def _end(self, tag: int, limit: str | None) -> None:
+    def _end(self, tag: int, limit: Limit | None) -> None:
         """Kill a command's whole tree. If that cannot be done, the jail itself goes."""
         if command := self._commands.get(tag):
             command.ended_by, command.deadline = command.ended_by or limit, None
@@ -186,7 +220,7 @@ class Supervisor:
                     with contextlib.suppress(ProcessLookupError):
                         signal.pidfd_send_signal(command.pidfd, signal.SIGKILL)
             elif killing.overdue:
-                self._stop()
+                self._stop("a command's processes could not be killed one by one")
             else:
                 self._retry_at = time.monotonic() + _RETRY_SECONDS
         for command in [command for command in self._commands.values() if command.exited]:
@@ -194,12 +228,12 @@ class Supervisor:
 
     def _take_refusals(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            while report := wire.receive(self._server, wire.DONTWAIT)[0]:
-                command = self._commands.get(report[0])
-                if command and report[1] not in command.refused:
-                    command.refused[report[1]] = None
-                    wire.offer(command.channel, ("refused", report[1]))
-            self._stop()  # The fork server has died, and nobody would clear up after us.
+            while isinstance(refusal := self._server.receive(wait=False)[0], GateRefused):
+                command = self._commands.get(refusal.tag)
+                if command and refusal.name not in command.refused:
+                    command.refused[refusal.name] = None
+                    command.channel.offer(SyscallRefused(refusal.name))
+            self._stop("its fork server died")  # Nobody would answer the filter, or clear up.
 
     def _take_exit(self, command: _Command) -> None:
         command.exited = True
@@ -216,19 +250,21 @@ class Supervisor:
         killed = os.waitstatus_to_exitcode(status) in (-signal.SIGKILL, 128 + signal.SIGKILL)
         if (killed or len(self._commands) == 1) and self._blame_for_oom(command, killed):
             self._end(command.tag, "memory")
+        elif killed and not command.ended_by and processes.init_is_exiting():
+            self._stop(_KILLED)  # The kernel kills every process of a namespace with its init.
 
     def _finish(self, command: _Command) -> None:
         """Report a command that has exited, once any tree that was to be killed with it is gone."""
         if not command.reaped:
             self._reap(command)
-        if not command.reaped or command.tag in self._killings:
+        if not command.reaped or command.tag in self._killings or not self._open:
             return
         if self._refusals_waiting.poll(0):
             self._take_refusals()
         if command.exec_error is None:
-            wire.offer(command.channel, ("ended", self._report(command, *command.reaped)))
+            command.channel.offer(self._report(command, *command.reaped))
         else:
-            wire.offer(command.channel, ("failed", ("exec", command.exec_error)))
+            command.channel.offer(NotSpawned("exec", command.exec_error))
         del self._commands[command.tag]
         self._loop.forget(command.channel.fileno())
         os.close(command.pidfd)
@@ -242,41 +278,29 @@ class Supervisor:
         alone = all(usage.tag == command.tag for usage in self._watchdog.usage.values())
         return (killed or alone) and self._watchdog.new_oom_kill()
 
-    def _report(self, command: _Command, status: int, rusage: resource.struct_rusage) -> Any:
-        cgroup = self._watchdog.cgroup
+    def _report(self, command: _Command, status: int, rusage: resource.struct_rusage) -> Exited:
+        peak = command.peak_memory
         # A child starts out with its parent's high-water mark, so only a higher one is its own.
-        own_peak = rusage.ru_maxrss > self._own_peak + 4096
-        peak = max(command.peak_memory, rusage.ru_maxrss * 1024 * own_peak)
-        met = ["processes"] * self._watchdog.met_process_limit(failed=bool(status))
-        if status:
-            scratch = os.statvfs("/dev/shm")
-            met += ["tmp_size"] * (
-                bool(scratch.f_blocks) and not (scratch.f_bfree and scratch.f_ffree)
-            )
-        return {
-            "status": status,
-            "ended_by": command.ended_by,
-            "vacated": command.last and not processes.pids(),
-            "limits_met": met,
-            "refused": list(command.refused),
-            "cpu_time": max(command.cpu_time, rusage.ru_utime + rusage.ru_stime),
-            "peak_memory": peak or (cgroup.peak_memory() if self._started == 1 else 0) or None,
-        }
+        if rusage.ru_maxrss > self._own_peak + 4096:
+            peak = max(peak, rusage.ru_maxrss * 1024)
+        if not peak and self._started == 1:
+            peak = self._watchdog.cgroup.peak_memory()
+        met: list[Limit] = []
+        if self._watchdog.met_process_limit(failed=bool(status)):
+            met.append("processes")
+        if status and _scratch_is_full():
+            met.append("tmp_size")
+        return Exited(
+            wait_status=status,
+            ended_by=command.ended_by,
+            limits_met=met,
+            refused=list(command.refused),
+            cpu_time=max(command.cpu_time, rusage.ru_utime + rusage.ru_stime),
+            peak_memory=peak or None,
+            jail_is_empty=command.last and not processes.pids(),
+        )
 
-    def _drain(self, fds: list[int]) -> None:
-        """Discard what a server that outlived its command writes, so it gets no SIGPIPE."""
-        for fd in fds:
-            self._drained.append(fd)
-            self._loop.watch(fd, lambda fd=fd: self._discard(fd))  # type: ignore[misc]
-        while len(self._drained) > _MAX_DRAINED:
-            self._release(self._drained[0])
 
-    def _discard(self, fd: int) -> None:
-        with contextlib.suppress(BlockingIOError):
-            if not os.read(fd, 65536):
-                self._release(fd)
-
-    def _release(self, fd: int) -> None:
-        self._drained.remove(fd)
-        self._loop.forget(fd)
-        os.close(fd)
+def _scratch_is_full() -> bool:
+    scratch = os.statvfs("/dev/shm")
+    return scratch.f_blocks > 0 and (scratch.f_bfree == 0 or scratch.f_ffree == 0)

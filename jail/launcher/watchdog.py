@@ -4,13 +4,16 @@ import os
 import resource
 import signal
 import time
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import psutil
 
 from jail.launcher import processes
+from jail.protocol.launcher import Limit
 from jail.protocol.spec import Limits
-from jail.server.cgroups import Cgroup
+
+if TYPE_CHECKING:
+    from jail.server.cgroups import Cgroup
 
 _CPU_BURST = 0.1  # Seconds' worth of the limit that may be saved up, like a cgroup's period.
 
@@ -27,14 +30,14 @@ class Usage(NamedTuple):
 
 
 class Breach(NamedTuple):
-    limit: str
+    limit: Limit
     tag: int | None  # The command to end. None where nothing points at one.
 
 
 class Watchdog:
     """Lives in the launcher, whose /proc is the jail's. psutil must never signal from here."""
 
-    def __init__(self, limits: Limits, cgroup: Cgroup, is_root: bool) -> None:
+    def __init__(self, limits: Limits, cgroup: "Cgroup", is_root: bool) -> None:
         self.limits, self.cgroup, self._is_root = limits, cgroup, is_root
         self._refused_forks, self._was_full = 0, False
         self.usage: dict[int, Usage] = {}
@@ -45,7 +48,7 @@ class Watchdog:
             if getattr(limits, name) and name not in cgroup.mechanisms
         }
         self._interval = 0.01 if self._ours else 0.05
-        self._oom_kills = cgroup.oom_kills()
+        self.oom_kills = cgroup.oom_kills()
         self._paused: list[int] = []
         self._debt = self._debt_at_pause = self._cpu = 0.0
         self._cpu_at = time.monotonic()
@@ -105,8 +108,8 @@ class Watchdog:
         return sample
 
     def new_oom_kill(self) -> bool:
-        before, self._oom_kills = self._oom_kills, self.cgroup.oom_kills()
-        return self._oom_kills > before
+        before, self.oom_kills = self.oom_kills, self.cgroup.oom_kills()
+        return self.oom_kills > before
 
     def _victim(self, before: dict[int, Usage]) -> Breach:
         """The kernel killed the largest process. If we never saw that one, it was brand new."""
@@ -114,7 +117,7 @@ class Watchdog:
         vanished = pid and (pid not in self.usage or not self.usage[pid].memory)
         return Breach("memory", before[pid].tag if vanished else None)
 
-    def _heaviest(self, limit: str, weights: dict[int, float]) -> Breach:
+    def _heaviest(self, limit: Limit, weights: dict[int, float]) -> Breach:
         by_tag: dict[int, float] = {}
         for pid, weight in weights.items():
             by_tag[self.usage[pid].tag] = by_tag.get(self.usage[pid].tag, 0) + weight

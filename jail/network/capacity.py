@@ -5,6 +5,7 @@ Only the event loop's thread changes the counts.
 
 import resource
 
+from jail.reasons import Reason
 from jail.result import Denial
 
 # A connection has two sockets, and a third descriptor during a lookup or a change of route.
@@ -19,7 +20,9 @@ def descriptor_limit() -> int:
 
 def out_of_descriptors(rule: str) -> Denial:
     hint = "open fewer at once, or raise the caller's `ulimit -n` (LimitNOFILE= in a unit)"
-    return Denial("limit", "connections", f"{rule}, so further connections wait", hint)
+    return Denial(
+        "limit", "connections", f"{rule}, so further connections wait", hint, Reason.LIMIT
+    )
 
 
 class Capacity:
@@ -34,7 +37,8 @@ class Capacity:
     def cap_reached(self) -> Denial | None:
         if self._open >= self._most:
             rule = f"a jail may have {self._most} open, so further connections wait"
-            return Denial("limit", "connections", rule, "open fewer at once, or use several jails")
+            hint = "open fewer at once, or use several jails"
+            return Denial("limit", "connections", rule, hint, Reason.LIMIT)
         limit = descriptor_limit()
         shared = limit // 2 // _DESCRIPTORS_EACH
         if self._open >= _FEW:

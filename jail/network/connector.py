@@ -14,6 +14,7 @@ from jail.network.peer import Peer
 from jail.network.streams import Activity, Stream
 from jail.network.upstream import Upstream, Upstreams
 from jail.policy.hosts import Decision, Destination, Pattern, Rules, address_of
+from jail.reasons import Reason
 from jail.result import Denial
 from jail.threads import in_thread
 
@@ -21,8 +22,10 @@ _MOST_QUESTIONS = 32
 
 
 class Refused(Exception):
-    def __init__(self, destination: Destination, rule: str, hint: str) -> None:
-        self.denial = Denial("network", str(destination), rule, hint)
+    def __init__(
+        self, destination: Destination, rule: str, hint: str, reason: Reason = Reason.DENIED
+    ) -> None:
+        self.denial = Denial("network", str(destination), rule, hint, reason)
 
 
 class Route(NamedTuple):
@@ -93,10 +96,12 @@ class Connector:
             with contextlib.suppress(OSError):  # Some clients proxy even the jail's own servers.
                 stream = await dial(resolve(destination), destination.port, activity, self._inside)
                 return Route(stream, inside=True)
-        if decision.askable and self._callbacks.can_ask:
+        is_unlisted = decision.askable
+        if is_unlisted and self._callbacks.can_ask:
             decision = await self._ask_once(destination)
         if not decision.allowed:
-            raise Refused(destination, decision.rule, decision.hint)
+            reason = Reason.NOT_GRANTED if is_unlisted else Reason.DENIED
+            raise Refused(destination, decision.rule, decision.hint, reason)
         upstream = self._upstreams.choose(destination, tunnel=tunnel) if self._upstreams else None
         try:
             addresses = await in_thread(lambda: resolve(destination))

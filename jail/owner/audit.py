@@ -8,7 +8,7 @@ import os
 import shlex
 import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jail.audit.recorder import MAX_TEXT, Recorder, redacted
 from jail.errors import SetupError
@@ -16,10 +16,17 @@ from jail.plan.plan import Plan
 from jail.policy import executed
 from jail.policy.options import Request
 from jail.policy.profile import Profile
-from jail.result import Denial, Result
+from jail.result import Denial
 
-OUTPUT_KEPT = 4 * MAX_TEXT  # More than a record holds, so that redaction comes before the last cut.
+if TYPE_CHECKING:
+    from jail.owner.outcome import Ending
+
 Listing = dict[str, tuple[int, int]]
+
+
+def new_id() -> str:
+    """For a jail, a command or a cell."""
+    return os.urandom(6).hex()
 
 
 @functools.lru_cache(maxsize=32)
@@ -42,7 +49,7 @@ def _longest_first(variables: Iterable[tuple[str, str]]) -> tuple[tuple[str, str
     return tuple(sorted(variables, key=lambda variable: -len(variable[1])))
 
 
-class Trail:
+class Audit:
     def __init__(self, request: Request, plan: Plan, jail_id: str) -> None:
         self.recorder = recorder(request, plan.host.state_dir, jail_id)
         profile, self._plan = plan.profile, plan
@@ -61,7 +68,7 @@ class Trail:
                         more[key] = redacted(more[key], self._variables)
             self.recorder.write(action, risk, outcome, redacted(target, self._variables), **more)
 
-    def starting(
+    def command(
         self, command_id: str, argv: Sequence[bytes], cwd: str, env: Sequence[tuple[str, str]]
     ) -> str:
         """Returns the command as it was recorded."""
@@ -82,61 +89,73 @@ class Trail:
             why = {"rule": denial.rule, "hint": denial.hint}
             self.write(denial.kind, risk, outcome, denial.target, id=command_id, **why)
 
-    def ended(
+    def cell(self, cell_id: str, code: str) -> None:
+        """All of it, in as many records as it takes: one alone would leave its middle out."""
+        for name, value in self._variables:  # First, or a cut might fall inside a secret.
+            code = code.replace(value, redacted(value, [(name, value)]))
+        for part, start in enumerate(range(0, len(code) or 1, MAX_TEXT), 1):
+            piece = code[start : start + MAX_TEXT]
+            self.write("cell", self._risk, "started", piece, id=cell_id, part=part)
+
+    def result(
         self,
-        result: Result[Any],
+        command_id: str,
         line: str,
-        output: Sequence[str | bytes],
+        ending: "Ending",
+        duration: float,
+        output: tuple[bytes, bytes],
         env: Sequence[tuple[str, str]],
-        tripped: list[str],
-    ) -> None:
-        for denial in result.denials:
-            # The other kinds, and the proxy's cap, were recorded as they happened.
-            if denial.kind == "exec" or (denial.kind == "limit" and denial.target != "connections"):
-                self.refused(denial, result.id)
-        details: dict[str, Any] = {
-            "exit_code": result.exit_code,
-            "duration": round(result.duration, 6),
-        }
-        for name, stream in zip(("stdout", "stderr"), output, strict=False):
+        executed_changes: list[str],
+    ) -> list[str]:
+        """Returns a warning if it could not be recorded, since the command has run by now."""
+        for denial in ending.denials:
+            if denial.kind != "syscall":  # Those were recorded as they happened.
+                self.refused(denial, command_id)
+        details: dict[str, Any] = {"exit_code": ending.exit_code, "duration": round(duration, 6)}
+        if ending.aborted:
+            details["aborted"] = True
+        for name, stream in zip(("stdout", "stderr"), output, strict=True):
             if stream and self._plan.profile.audit_output:
                 variables = _longest_first((*self._variables, *env)) if env else self._variables
-                details[name] = redacted(_ends(stream), variables)
+                details[name] = redacted(stream.decode(errors="replace"), variables)
         try:
-            self.write("result", "low", result.status, line[:200], id=result.id, **details)
-            for path in tripped:
-                self.write("change", "high", "changed", path, id=result.id, rule=executed.WARNING)
+            self.write("result", "low", ending.status, line[:200], id=command_id, **details)
+            self.executed_changed(executed_changes, id=command_id)
             if self._listing is not None and not self._silent:
-                self.recorder.write_many("change", self._changes(self._listing), id=result.id)
+                self.recorder.write_many("change", self._changes(self._listing), id=command_id)
         except SetupError as error:
-            result.warnings.append(str(error))
+            return [str(error)]
+        return []
+
+    def no_result(self, command_id: str, line: str, outcome: str, exit_code: int) -> None:
+        """For a command whose caller got an exception, or went away."""
+        self.write("result", "low", outcome, line[:200], id=command_id, exit_code=exit_code)
+
+    def executed_changed(self, paths: list[str], **more: Any) -> None:
+        """Files that the host would execute have changed."""
+        for path in paths:
+            self.write("change", "high", "changed", path, **more, rule=executed.WARNING)
 
     def _list(self) -> Listing:
-        listing, pending = (
-            Listing(),
-            [self._plan.workspace] * (self._plan.profile.workspace_mode != "stage"),
-        )
+        listing = Listing()
+        pending = [] if self._plan.is_staged else [self._plan.workspace]
         while pending:
             with contextlib.suppress(OSError), os.scandir(pending.pop()) as entries:
                 for entry in entries:
                     found = entry.stat(follow_symlinks=False)
-                    is_directory = stat.S_ISDIR(found.st_mode)
-                    listing[entry.path] = (found.st_mode, 0 if is_directory else found.st_ctime_ns)
-                    pending += [entry.path] * is_directory
+                    if stat.S_ISDIR(found.st_mode):
+                        listing[entry.path] = (found.st_mode, 0)
+                        pending.append(entry.path)
+                    else:
+                        listing[entry.path] = (found.st_mode, found.st_ctime_ns)
         return listing
 
     def _changes(self, before: Mapping[str, tuple[int, int]]) -> Iterator[tuple[str, str, str]]:
         self._listing = after = self._list()
         for path in sorted(before.keys() | after.keys()):
-            if before.get(path) != after.get(path):
-                yield (
-                    "medium",
-                    "deleted" if path not in after else "changed" if path in before else "added",
-                    path,
-                )
-
-
-def _ends(stream: str | bytes) -> str:
-    half = OUTPUT_KEPT // 2
-    parts = [stream] if len(stream) <= OUTPUT_KEPT else [stream[:half], stream[-half:]]
-    return "".join(p.decode(errors="replace") if isinstance(p, bytes) else p for p in parts)
+            if path not in after:
+                yield "medium", "deleted", path
+            elif path not in before:
+                yield "medium", "added", path
+            elif before[path] != after[path]:
+                yield "medium", "changed", path

@@ -1,182 +1,160 @@
-"""One command in an open jail, from the request to its Result."""
+"""The owner's side of one command: its records, the launcher's messages, and its report."""
 
-import errno
+import contextlib
 import os
 import signal
 import time
-from collections.abc import Mapping, Sequence
-from types import CodeType
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
-from jail.errors import CommandError, ProfileError
+from jail.client.link import Command
+from jail.errors import ProfileError, SetupError
 from jail.owner import outcome
-from jail.owner.owner import Session, new_id
-from jail.policy import executed, options, schema, values
-from jail.protocol import wire
-from jail.result import Denial, Output, Result
+from jail.owner.audit import new_id
+from jail.owner.outcome import Ending
+from jail.protocol.client import Refused, Report, Run, Started
+from jail.protocol.launcher import (
+    Exited,
+    JailEnded,
+    NotSpawned,
+    SendSignal,
+    Spawn,
+    Spawned,
+    SyscallRefused,
+)
+from jail.protocol.message import Message
 
-Argv = Sequence[str | bytes | os.PathLike[str]]
-Timeout = float | str | None
+if TYPE_CHECKING:
+    from jail.owner.owner import Owner
 
-# The launcher keeps the timeout. Should it be starved or stopped, the caller ends the whole jail.
+# The launcher keeps the timeout. If it says nothing for this much longer, the whole jail is ended.
 _GRACE = 12.0
 _GRACE_FOR_THE_LAST = 1.0
+_STUCK = JailEnded("its launcher did not end a command at the timeout")
 
 
-class Call(NamedTuple):
-    """A checked command, with whatever overrides the jail's settings for it."""
+class OwnedCommand(Command):
+    on_event: Callable[[Message], None] | None = None  # To pass events on to a remote client.
 
-    argv: list[bytes]
-    cwd: str | None = None
-    env: tuple[tuple[str, str], ...] = ()
-    timeout: tuple[float | None] | None = None  # Boxed, since None inside means no timeout.
-    last: bool = False  # The jail closes after it.
-    script: tuple[CodeType, tuple[Any, ...]] | None = None  # A probe of verify's, in place of argv.
-
-    @classmethod
-    def of(
-        cls,
-        argv: Argv,
-        cwd: options.StrPath | None = None,
-        env: Mapping[str, str] | None = None,
-        timeout: Timeout = None,
-    ) -> "Call":
-        return cls(
-            options.command(argv),
-            None if cwd is None else schema.checked(values.path, cwd, "cwd"),
-            () if env is None else schema.checked(values.variables, env, "env"),
-            None if timeout is None else (schema.checked(values.duration, timeout, "timeout"),),
+    def __init__(self, owner: "Owner", run: Run, stdio: Sequence[int]) -> None:
+        plan = owner.plan
+        self._owner, self._run, self.id, self.refused = owner, run, new_id(), []
+        self._cwd = plan.spec.cwd
+        if cwd := run.cwd or owner.asked.cwd:
+            self._cwd = os.path.join(self._cwd, cwd)
+        self._env = dict(run.terminal_env) | plan.env | dict(run.env)
+        self._timeout = plan.profile.timeout
+        if run.timeout is not None:
+            self._timeout = None if run.timeout == "none" else float(run.timeout)
+        self._last_word: Exited | NotSpawned | JailEnded | None = None
+        self._give_up_at: float | None = None
+        self._mark = owner.network.mark() if owner.network else 0
+        self._line = owner.audit.command(self.id, run.argv, self._cwd, run.env)
+        self._is_recorded = False
+        self._began = self._ended_at = time.monotonic()
+        spawn = Spawn(
+            argv=run.argv,
+            env=self._env,
+            cwd=self._cwd,
+            timeout=self._timeout,
+            umask=run.umask,
+            terminal=run.terminal,
+            announce=run.announce,
+            last=run.last,
+            code=run.code,
         )
+        try:
+            self.channel = owner.launcher.ask(spawn, stdio)
+        except BaseException:
+            self._record_unreported("not_started", 125)
+            raise
 
+    def receive(self) -> None:
+        try:
+            message, _ = self.channel.receive(wait=False)
+        except BlockingIOError:  # Another thread has taken it.
+            return
+        if isinstance(message, Spawned):
+            self.started = True
+            self._tell(Started())
+        elif isinstance(message, SyscallRefused):
+            denial = outcome.syscall(self._owner.plan, message.name)
+            self.refused.append(denial._packed())
+            self._owner.audit.refused(denial, self.id, grave=outcome.is_grave(denial))
+            self._tell(Refused(denial._packed()))
+        elif isinstance(message, Exited | NotSpawned):
+            self._end(message)
+        elif not self.ended:
+            self._end(self._owner.launcher.why_ended())
 
-class Command:
-    """`stdio` is stdin, stdout and stderr; without the first, stdin is /dev/null."""
+    def _tell(self, event: Message) -> None:
+        if self.on_event:
+            self.on_event(event)
 
-    def __init__(
-        self,
-        session: Session,
-        call: Call,
-        stdio: Sequence[int],
-        *,
-        terminal: int | None = None,
-        announce: bool = False,
-    ) -> None:
-        plan = session.plan
-        self.session, self.call, self.id = session, call, new_id()
-        self.cwd = os.path.join(plan.spec.cwd, call.cwd) if call.cwd else plan.spec.cwd
-        self.env = plan.env | dict(call.env) if call.env else plan.env
-        self.timeout = call.timeout[0] if call.timeout else plan.profile.timeout
-        self.report: tuple[str, Any] | None = None
-        self.refused: list[Denial] = []  # System calls, so far.
-        session.mend()
-        self._mark = session.egress.mark() if session.egress else 0
-        self._line = session.trail.starting(self.id, call.argv, self.cwd, call.env)
-        self._began = self._ended = time.monotonic()
-        order = (
-            call.argv,
-            self.env,
-            self.cwd,
-            self.timeout,
-            terminal,
-            announce,
-            call.last,
-            call.script,
-        )
-        self.channel = session.ask("run", order, stdio)
+    def _end(self, last_word: Exited | NotSpawned | JailEnded) -> None:
+        self._last_word, self._ended_at, self.ended = last_word, time.monotonic(), True
+        if isinstance(last_word, Exited) and last_word.jail_is_empty:
+            self._owner.launcher.is_vacated = True
+        elif self._run.last:
+            self._owner.launcher.kill()  # The jail can be coming down while we make the report.
 
-    def hear(self) -> None:
-        """Take the launcher's next message. `report` is set once the command is over."""
-        message, _ = wire.receive(self.channel)
-        self._ended = time.monotonic()
-        if message is None:
-            late = self.timeout is not None and self._ended - self._began >= self.timeout
-            message = ("starved", None) if self.session.starved() else ("lost", late)
-        elif message == ("failed", ("exec", errno.ENOMEM)) and self.session.ends_within(1):
-            message = ("lost", False)  # That is how fork says that the pid namespace is dying.
-        if message[0] == "refused":
-            denial = outcome.syscall(self.session.plan, message[1])
-            self.refused += [denial] * (denial not in self.refused)
-            self.session.trail.refused(denial, self.id, grave=outcome.is_grave(denial))
-        elif message[0] != "started":
-            self.report = message
-            if message[0] == "ended" and message[1]["vacated"]:
-                self.session.init.vacated = True
-            elif self.call.last:
-                self.session.abort()  # The jail can be coming down while we make the Result.
-
-    def patience(self) -> float | None:
-        """How long to wait for the launcher before calling this again."""
-        if self.timeout is None:
+    def check_deadline(self) -> float | None:
+        if self._timeout is None or self.ended:
             return None
-        grace = _GRACE_FOR_THE_LAST if self.call.last else _GRACE
-        left = self._began + self.timeout + grace - time.monotonic()
-        if left > 0:
-            return min(left, 3600)
-        self.session.abort()
-        self.report, self._ended = ("lost", True), time.monotonic()
-        return 0
+        now = time.monotonic()
+        if now < self._began + self._timeout:
+            return self._began + self._timeout - now
+        # The grace starts when we notice: the launcher may have been frozen along with us.
+        if self._give_up_at is None:
+            self._give_up_at = now + (_GRACE_FOR_THE_LAST if self._run.last else _GRACE)
+        if now >= self._give_up_at and not self.channel.readable(0):
+            self._owner.launcher.kill(_STUCK)
+            self._end(_STUCK)
+        return self._give_up_at - now
 
     def send_signal(self, number: int) -> None:
-        wire.offer(self.channel, int(signal.Signals(number)))
+        self.channel.offer(SendSignal(int(number)))
 
-    def result(
-        self,
-        stdout: Output,
-        stderr: Output,
-        truncated: bool = False,
-        streamed: Sequence[bytes] = (),
-    ) -> Result[Output]:
-        """Call once. `streamed` is output for the audit log that the Result does not hold."""
-        assert self.report is not None
-        session, (kind, details) = self.session, self.report
-        if kind == "failed" and details[0] == "cwd":
-            raise ProfileError(f"cwd: {self.cwd}: {os.strerror(details[1])}")
-        name, duration = os.fsdecode(self.call.argv[0]), self._ended - self._began
-        if kind == "failed":
-            ending = outcome.unstarted(session.plan, name, self.cwd, self.env, details[1])
-        elif kind == "starved":
-            ending = outcome.starved(session.plan)
-        elif kind == "lost":
-            ending = outcome.lost(session.plan, self.timeout if details else None)
-        else:
-            ending = outcome.ended(session.plan, name, self.timeout, details)
-        unsaid, session.unsaid = session.unsaid, []
-        if self.call.last and (
-            session.staging or (session.tripwires.armed and not session.init.vacated)
-        ):
-            session.close(wait=False)  # Nothing may still be writing while we look.
-        tripped = session.tripwires.check(thorough=self.call.last or duration > 0.05)
-        upper = session.staging.stored.upper if session.staging else None
-        about_git = session.tripwires.commits.check(self.call.argv, ending.exit_code, upper)
-        result = Result(
-            status=ending.status,
-            exit_code=ending.exit_code,
-            stdout=stdout,
-            stderr=stderr,
-            truncated=truncated,
-            duration=duration,
-            cpu_time=details["cpu_time"] if kind == "ended" else None,
-            peak_memory=details["peak_memory"] if kind == "ended" else None,
-            denials=ending.denials
-            + (session.egress.refused_since(self._mark) if session.egress else []),
-            warnings=unsaid
-            + ending.warnings
-            + about_git
-            + [f"the command changed {path}: {executed.WARNING}" for path in tripped],
-            enforced=session.enforced | ({"timeout": "launcher"} if self.timeout else {}),
-            id=self.id,
-            stage=session.staging.id if session.staging else None,
+    def finish(self, stdout: bytes, stderr: bytes) -> Report:
+        owner, word = self._owner, self._last_word
+        if isinstance(word, NotSpawned) and word.step == "chdir":
+            self._record_unreported("not_started", 125)
+            raise ProfileError(f"cwd: {self._cwd}: {os.strerror(word.errno)}")
+        ending, duration = self._ending(), self._ended_at - self._began
+        warnings = owner.take_warnings()
+        may_be_writing = owner.workspace_watch.armed and not owner.launcher.is_vacated
+        if self._run.last and (owner.stage or may_be_writing):
+            owner.close(wait=False)  # Nothing may still be writing while we look.
+        changed = owner.workspace_watch.check(thorough=self._run.last or duration > 0.05)
+        upper = owner.stage.stored.upper if owner.stage else None
+        warnings += owner.workspace_watch.commits.check(self._run.argv, ending.exit_code, upper)
+        self._is_recorded = True
+        warnings += owner.audit.result(
+            self.id, self._line, ending, duration, (stdout, stderr), self._run.env, changed
         )
-        session.trail.ended(
-            result, self._line, streamed or (stdout, stderr), self.call.env, tripped
-        )
-        return result
+        report = outcome.report(owner, self.id, ending, duration, self._mark, warnings, changed)
+        if self._timeout:
+            report.enforced["timeout"] = "launcher"
+        return report
 
+    def _ending(self) -> Ending:
+        plan, word, name = self._owner.plan, self._last_word, os.fsdecode(self._run.argv[0])
+        if isinstance(word, Exited):
+            return outcome.exited(plan, name, self._timeout, word)
+        if isinstance(word, NotSpawned):
+            return outcome.not_spawned(plan, name, self._cwd, self._env, word.errno)
+        assert word is not None, "the command has not ended"
+        if failure := self._owner.covers.failure:
+            word = JailEnded(failure)
+        return outcome.aborted(plan, word, self._timeout if word is _STUCK else None)
 
-def checked(result: Result[Output], call: Call, check: bool) -> Result[Output]:
-    if check and result.exit_code != 0:
-        reasons = "".join(f"; {reason}" for reason in (*result.denials, *result.warnings))
-        name = os.fsdecode(call.argv[0])
-        message = f"{name!r} failed with exit code {result.exit_code} ({result.status}){reasons}"
-        raise CommandError(message, result)
-    return result
+    def close(self) -> None:
+        self.channel.close()
+        self._record_unreported("abandoned", 128 + signal.SIGKILL)
+
+    def _record_unreported(self, what: str, exit_code: int) -> None:
+        """Every command record gets its result record, also when the caller gets no Result."""
+        if not self._is_recorded:
+            self._is_recorded = True
+            with contextlib.suppress(SetupError):  # An error is on its way to the caller already.
+                self._owner.audit.no_result(self.id, self._line, what, exit_code)

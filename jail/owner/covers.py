@@ -7,18 +7,20 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from jail.errors import JailError, SetupError
 from jail.owner import planner
 from jail.owner.arrivals import Arrivals
-from jail.owner.audit import Trail
+from jail.owner.audit import Audit
 from jail.owner.executed_files import ExecutedFiles
+from jail.owner.launcher import Launcher
 from jail.plan import covers as planned
 from jail.plan.plan import Plan
 from jail.plan.rules import Access, Rank, Rule, ancestors
 from jail.policy.options import Request
-from jail.protocol import wire
+from jail.protocol.channel import Channel
+from jail.protocol.launcher import AddCovers, Covered, CoversFailed, KeepCovers
 from jail.protocol.spec import Cover, CoverKind
 
 _MOST_COVERS, _MOST_WARNINGS = 20_000, 10
@@ -29,8 +31,8 @@ _PATIENCE = 60.0
 class Covers:
     """Make one before the jail is built, so that no replacement falls in between."""
 
-    def __init__(self, request: Request, plan: Plan, trail: Trail) -> None:
-        self._request, self._plan, self._trail = request, plan, trail
+    def __init__(self, request: Request, plan: Plan, audit: Audit) -> None:
+        self._request, self._plan, self._audit = request, plan, audit
         self.by_target = planned.of(plan)
         self._directories = {
             directory
@@ -41,19 +43,19 @@ class Covers:
         self._executed = ExecutedFiles(plan, self.by_target.values())
         self._arrivals = Arrivals.of(plan)
         self._warnings: list[str] = []
-        self._failure: str | None = None
+        self.failure: str | None = None
         self._plan_again_at: float | None = None
         self._planned_at = 0.0
-        self._keeper: socket.socket | None = None
+        self._keeper: Channel | None = None
         self._lock, self._pid = threading.RLock(), os.getpid()
 
-    def start(self, hand_over: Callable[[list[tuple[object, ...]], int], None]) -> None:
-        """`hand_over` gives the fork server the covers, and its end of a socket to us."""
+    def start(self, launcher: Launcher) -> None:
+        """Hand the covers to the fork server."""
         if not self.by_target and not self._arrivals:
             return
-        self._keeper, far = wire.pair()
-        with far:
-            hand_over([cover.packed() for cover in self.by_target.values()], far.fileno())
+        covers = [cover.packed() for cover in self.by_target.values()]
+        account = self._plan.spec.account
+        self._keeper = launcher.ask_server(KeepCovers(covers, launcher.init_pid, account))
         self._thread = threading.Thread(target=self._listen, name="jail-covers", daemon=True)
         self._thread.start()
 
@@ -66,26 +68,24 @@ class Covers:
         times = _times(self._directories)
         if times is None or times != self._times or self._count != len(self.by_target):
             self._count = len(self.by_target)
-            near, far = wire.pair()
-            with near:
-                with far, contextlib.suppress(ConnectionError):  # The jail has ended.
-                    wire.send(self._keeper, [], [far.fileno()])
-                if not wire.readable(near.fileno(), _PATIENCE):
+            # An error means that the jail has ended, which its next use will report.
+            with contextlib.suppress(ConnectionError), self._keeper.ask(AddCovers([])) as done:
+                if not done.readable(_PATIENCE):
                     raise SetupError(f"the fork server did not answer in {_PATIENCE:.0f} s")
             self._times = times
             self._take_news()
-        if self._failure:
-            raise SetupError(self._failure)
+        if self.failure:
+            raise SetupError(f"the jail has ended: {self.failure}")
 
-    def warnings(self) -> list[str]:
+    def take_warnings(self) -> list[str]:
         """What the user has not been told yet."""
         if self._keeper is None or self._pid != os.getpid():
             return []
         with self._lock:
             self._take_news()
             self._alert(self._executed.changed_again())
-            unsaid, self._warnings = self._warnings, []
-        return unsaid
+            warnings, self._warnings = self._warnings, []
+        return warnings
 
     def _listen(self) -> None:
         assert self._keeper is not None
@@ -110,14 +110,14 @@ class Covers:
                 self._fail(str(error))
                 return False
 
-    def _follow_host(self, keeper: socket.socket) -> bool:
-        while wire.readable(keeper.fileno(), 0):
-            message, _ = wire.receive(keeper)
-            if message is None:
+    def _follow_host(self, keeper: Channel) -> bool:
+        while keeper.readable(0):
+            message, _ = keeper.receive()
+            if isinstance(message, CoversFailed):
+                raise SetupError(message.reason)
+            if not isinstance(message, Covered):
                 return False
-            if message[0] == "failed":
-                raise SetupError(message[1])
-            self._record([self.by_target[target] for target in message[1]])
+            self._record([self.by_target[target] for target in message.targets])
             self._plan_again_at = self._planned_at + _BETWEEN_PLANS
         if self._arrivals:
             self._add(keeper, self._arrivals.read())
@@ -128,7 +128,7 @@ class Covers:
 
     def _record(self, covers: list[Cover]) -> None:
         for cover in covers:
-            self._trail.write("cover", "medium", "restored", cover.source)
+            self._audit.write("cover", "medium", "restored", cover.source)
             rule = self._plan.rules.get(cover.target)
             if rule is None and cover.kind != CoverKind.PIN:
                 state = "hidden" if cover.kind.hides else "read-only"
@@ -146,7 +146,7 @@ class Covers:
             rule = f"{what} while the jail was open; if that was not you, review it"
             self._warn(f"{path}: {rule}")
             with contextlib.suppress(SetupError):  # The alert is sent even if the log is full.
-                self._trail.write("change", "high", "changed", path, rule=rule)
+                self._audit.write("change", "high", "changed", path, rule=rule)
 
     def _restrictions_now(self) -> list[Rule]:
         """A saved file can restrict others: git's config names scripts, and a link has a target."""
@@ -160,7 +160,7 @@ class Covers:
             if cover.target not in self.by_target
         ]
 
-    def _add(self, keeper: socket.socket, rules: list[Rule]) -> None:
+    def _add(self, keeper: Channel, rules: list[Rule]) -> None:
         covers = (cover for rule in rules for cover in planned.added(self._plan, rule))
         new: dict[str, Cover] = {}
         for cover in covers:
@@ -172,18 +172,17 @@ class Covers:
             raise SetupError(f"more than {_MOST_COVERS} paths are hidden or protected")
         if new:
             with contextlib.suppress(ConnectionError):  # The jail has ended.
-                wire.send(keeper, [cover.packed() for cover in new.values()])
+                keeper.send(AddCovers([cover.packed() for cover in new.values()]))
 
     def _fail(self, reason: str) -> None:
         """The fork server ends a jail whose owner hangs up."""
         assert self._keeper is not None
-        self._failure = f"the jail was ended, as its covers could not be kept: {reason}"
-        self._warnings.append(self._failure)
-        self._keeper.shutdown(socket.SHUT_RDWR)
+        self.failure = f"its covers could not be kept: {reason}"
+        self._keeper.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         if self._keeper is not None and self._pid == os.getpid():
-            self._keeper.shutdown(socket.SHUT_RDWR)
+            self._keeper.socket.shutdown(socket.SHUT_RDWR)
             if self._thread is not threading.current_thread():  # The collector can run us there.
                 self._thread.join(1)
             with self._lock:

@@ -1,4 +1,4 @@
-"""The caller's handle on its fork server, which is started once and again if it dies."""
+"""An owner's handle on its fork server, which is started once and again if it dies."""
 
 import _socket
 import _thread
@@ -30,8 +30,11 @@ _lock = _thread.allocate_lock()
 _current: _Server | None = None
 
 
-def _identity() -> tuple[int, int]:
-    return os.geteuid(), os.getegid()
+def _identity() -> tuple[object, ...]:
+    """What commands inherit from the fork server, and would from the caller with subprocess."""
+    pid = os.getpid()
+    niceness, cpus = os.getpriority(os.PRIO_PROCESS, pid), os.sched_getaffinity(pid)
+    return os.geteuid(), os.getegid(), os.getgroups(), niceness, cpus
 
 
 def _pair() -> tuple[int, int]:
@@ -58,13 +61,14 @@ def start_by_fork() -> None:
     os.close(far)
 
 
-def interpreter(module: str, call: str) -> list[str]:
+def interpreter(module: str, call: str, libraries: tuple[str, ...] = ()) -> list[str]:
     """A command line that makes `call` in `module`, free of the caller's import path."""
     from jail.plan import own_code
 
-    roots = own_code.import_roots(_NEEDED)
+    roots = own_code.import_roots(_NEEDED + libraries)
     options = ["-I", "-S", "-W", "ignore", "-X", f"utf8={sys.flags.utf8_mode}"]
-    options += ["-B"] * sys.dont_write_bytecode
+    if sys.dont_write_bytecode:
+        options.append("-B")
     path = list(dict.fromkeys(reversed(roots)))
     code = f"import sys; sys.path += {path!a}; import {module}; {module}.{call}"
     return [sys.executable, *options, "-c", code]
@@ -108,13 +112,13 @@ def connect() -> int:
 
 
 @atexit.register
-def stop() -> None:
+def stop(patience: float = 0.25) -> None:
     global _current
     server, _current = _current, None
     if server and server.parent == os.getpid():
         # When we exit, systemd starts the unit's next command, in a cgroup that the server
         # must have handed back by then.
-        server.stop(5 if os.environ.get("SYSTEMD_EXEC_PID") == str(os.getpid()) else 0.25)
+        server.stop(5 if os.environ.get("SYSTEMD_EXEC_PID") == str(os.getpid()) else patience)
 
 
 def _new_lock() -> None:

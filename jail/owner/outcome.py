@@ -4,44 +4,62 @@ import errno
 import os
 import shlex
 import signal
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from jail.plan.plan import Plan
-from jail.policy import schema
-from jail.result import Denial, Status
+from jail.policy import executed, schema
+from jail.protocol.client import Report
+from jail.protocol.launcher import Exited, JailEnded, Limit
+from jail.reasons import Reason
+from jail.result import Denial, Status, Verdict
+
+if TYPE_CHECKING:
+    from jail.owner.owner import Owner
 
 _OPTIONS = ("timeout", "memory", "cpus", "processes")
 _FORKS = ("clone", "fork", "vfork")
-_JAIL_ENDED = "the jail ended while the command was running"
+_LIMIT_OF_ERROR: dict[int, Limit] = {
+    errno.EAGAIN: "processes",
+    errno.ENOMEM: "memory",
+    errno.EMFILE: "open_files",
+}
 
 
 class Ending(NamedTuple):
     status: Status
     exit_code: int
-    denials: list[Denial]
-    warnings: list[str]
+    denials: Sequence[Denial] = ()
+    warnings: Sequence[str] = ()
+    aborted: bool = False
+    cpu_time: float | None = None
+    peak_memory: int | None = None
 
 
 def _limit(plan: Plan, name: str, timeout: float | None = None) -> Denial:
     value = timeout if name == "timeout" else getattr(plan.spec.limits, name)
     where = f"--{name}" if name in _OPTIONS else f"limits.{name} in the profile"
     if value is None:
-        return Denial("limit", name, "a limit of the host was reached", "free some, and try again")
+        rule, hint = "a limit of the host was reached", "free some, and try again"
+        return Denial("limit", name, rule, hint, Reason.LIMIT)
     shown = schema.KEYS[f"limits.{name}"].show(value)
-    return Denial("limit", name, f"the limit of {shown} was reached", f"raise it with {where}")
+    rule = f"the limit of {shown} was reached"
+    return Denial("limit", name, rule, f"raise it with {where}", Reason.LIMIT)
 
 
 def syscall(plan: Plan, name: str) -> Denial:
     from jail.policy.syscalls import groups
 
     if name in plan.profile.deny_syscalls:
-        return Denial("syscall", name, "listed in syscalls.deny", "remove it from that list")
+        hint = "remove it from that list"
+        return Denial("syscall", name, "listed in syscalls.deny", hint, Reason.DENIED)
     if name in _FORKS and not plan.profile.spawn:
         rule = f"profile {plan.profile.name} allows no child processes"
-        return Denial("syscall", name, rule, "set exec.spawn = true, or use -p review or -p dev")
+        hint = "set exec.spawn = true, or use -p review or -p dev"
+        return Denial("syscall", name, rule, hint, Reason.NO_SPAWN)
     if name in groups()["guard"]:
-        return Denial("syscall", name, "these arguments are refused", "they cannot be granted")
+        hint = "they cannot be granted"
+        return Denial("syscall", name, "these arguments are refused", hint, Reason.NEVER)
     hint = f'allow it with syscalls.allow = ["{name}"] in a profile'
     return Denial("syscall", name, "not in the syscall allowlist", hint)
 
@@ -51,52 +69,95 @@ def is_grave(denial: Denial) -> bool:
     return denial.target not in (*_FORKS, "socket")
 
 
-def ended(plan: Plan, name: str, timeout: float | None, report: Mapping[str, Any]) -> Ending:
-    code, limit = os.waitstatus_to_exitcode(report["status"]), report["ended_by"]
-    met = [*filter(None, [limit]), *report["limits_met"]]
+def exited(plan: Plan, name: str, timeout: float | None, report: Exited) -> Ending:
+    code = os.waitstatus_to_exitcode(report.wait_status)
+    met = [report.ended_by, *report.limits_met] if report.ended_by else list(report.limits_met)
     if code in (-signal.SIGXFSZ, 128 + signal.SIGXFSZ) and plan.profile.file_size:
         met.append("file_size")
     denials = [_limit(plan, each, timeout) for each in dict.fromkeys(met)]
-    denials += (syscall(plan, call) for call in report["refused"])
-    if limit in ("timeout", "memory"):
-        return Ending(limit, 124 if limit == "timeout" else 137, denials, [])
-    warnings = []
+    denials += (syscall(plan, call) for call in report.refused)
+    ending = Ending("exited", code, denials, (), False, report.cpu_time, report.peak_memory)
+    if report.ended_by == "timeout":
+        return ending._replace(status="timeout", exit_code=124)
+    if report.ended_by == "memory":
+        return ending._replace(status="memory", exit_code=137)
+    if code < 0:
+        return ending._replace(status="signaled", exit_code=128 - code)
     if code == 128 and plan.outer_repository and os.path.basename(name) in ("git", "sh", "bash"):
         top = shlex.quote(plan.outer_repository)
-        warnings.append(
+        warning = (
             f"the workspace is a subdirectory of the git repository {top}, and the rest is not in "
             f"the jail; to use git, make the repository the workspace: --workspace {top}"
         )
-    if code < 0:
-        return Ending("signaled", 128 - code, denials, warnings)
-    return Ending("exited", code, denials, warnings)
+        return ending._replace(warnings=[warning])
+    return ending
 
 
-def lost(plan: Plan, timeout: float | None) -> Ending:
-    """The jail went away under the command. `timeout` is given if that had already passed."""
+def aborted(plan: Plan, end: JailEnded, timeout: float | None) -> Ending:
+    """The jail went away under the command. `timeout` is given if that is why."""
+    warnings = [f"the jail ended while the command was running: {end.cause}"]
     if timeout:
-        return Ending("timeout", 124, [_limit(plan, "timeout", timeout)], [])
-    return Ending("signaled", 137, [], [_JAIL_ENDED])
+        return Ending("timeout", 124, [_limit(plan, "timeout", timeout)], warnings, aborted=True)
+    if end.out_of_memory:
+        return Ending("memory", 137, [_limit(plan, "memory")], warnings, aborted=True)
+    return Ending("signaled", 137, [], warnings, aborted=True)
 
 
-def starved(plan: Plan) -> Ending:
-    return Ending("memory", 137, [_limit(plan, "memory")], [_JAIL_ENDED])
-
-
-def unstarted(plan: Plan, name: str, cwd: str, env: Mapping[str, str], code: int) -> Ending:
+def not_spawned(plan: Plan, name: str, cwd: str, env: Mapping[str, str], code: int) -> Ending:
     from jail.plan import explain
 
-    if code in (errno.EAGAIN, errno.ENOMEM):
-        limit = "processes" if code == errno.EAGAIN else "memory"
-        return Ending("denied", 126, [_limit(plan, limit)], [])
+    if limit := _LIMIT_OF_ERROR.get(code):
+        return Ending("denied", 126, [_limit(plan, limit)])
     given = os.path.join(cwd, name) if "/" in name and cwd != plan.spec.cwd else name
     verdict = explain.execution(plan, given, env.get("PATH"))
-    if verdict.rule == "not found" and plan.profile.allow_exec is not None and code == errno.EACCES:
+    is_missing = verdict.reason == Reason.NOT_FOUND
+    if is_missing and plan.profile.allow_exec is not None and code == errno.EACCES:
         verdict = explain.unlisted(plan, name, given)  # In the jail's /tmp, which we cannot see.
-    elif code == errno.ENOENT and (verdict.allowed or verdict.rule == "not found"):
+    elif code == errno.ENOENT and (verdict.allowed or is_missing):
         hint = "its loader is not in the jail" if verdict.allowed else verdict.hint
-        return Ending("not_found", 127, [], [f"{name}: not found" + f"; {hint}" * bool(hint)])
-    elif verdict.allowed or verdict.rule == "not found":
+        warning = f"{name}: not found; {hint}" if hint else f"{name}: not found"
+        return Ending("not_found", 127, [], [warning])
+    elif verdict.allowed or is_missing:
         hint = "start a script with a #! line" if code == errno.ENOEXEC else "it cannot be started"
-        verdict = explain.Verdict(False, name, os.strerror(code), hint)
-    return Ending("denied", 126, [Denial("exec", verdict.target, verdict.rule, verdict.hint)], [])
+        verdict = Verdict(False, name, os.strerror(code), hint, Reason.NOT_RUNNABLE)
+    assert verdict.reason is not None
+    denial = Denial("exec", verdict.target, verdict.rule, verdict.hint, verdict.reason)
+    return Ending("denied", 126, [denial])
+
+
+def report(
+    owner: "Owner",
+    command_id: str,
+    ending: Ending,
+    duration: float,
+    mark: int,
+    warnings: list[str],
+    changed: list[str],
+) -> Report:
+    """`mark` is where the proxy's refusals stood at the start; `changed`, what the host may run."""
+    denials = [*ending.denials, *(owner.network.refused_since(mark) if owner.network else ())]
+    alerted = [f"the command changed {path}: {executed.WARNING}" for path in changed]
+    return Report(
+        status=ending.status,
+        exit_code=ending.exit_code,
+        aborted=ending.aborted,
+        duration=duration,
+        cpu_time=ending.cpu_time,
+        peak_memory=ending.peak_memory,
+        denials=[denial._packed() for denial in denials],
+        warnings=[*warnings, *ending.warnings, *alerted],
+        enforced=dict(owner.launcher.enforced),
+        id=command_id,
+        stage=owner.stage.id if owner.stage else None,
+        notes=_notes(ending, warnings),
+    )
+
+
+def _notes(ending: Ending, warnings: list[str]) -> list[str]:
+    """What alerts have not said. Programs try much in passing, so a success needs no excuse."""
+    notes: list[str] = []
+    if ending.exit_code != 0:
+        notes += (str(d) for d in ending.denials if d.kind != "syscall" or not is_grave(d))
+    notes += (f"warning: {warning}" for warning in warnings)
+    prefix = "" if ending.status == "not_found" else "warning: "
+    return notes + [prefix + warning for warning in ending.warnings]

@@ -26,7 +26,7 @@ _plans: dict[Request, _Planned] = {}
 
 
 def _planned(request: Request, afresh: bool) -> _Planned:
-    request = request._replace(hooks=Hooks())
+    request = request._replace(hooks=Hooks(), cwd=None)
     known = _plans.get(request)
     if known and not afresh and known.plan.host.unchanged():
         return known
@@ -54,7 +54,7 @@ def current(request: Request, *, afresh: bool = False) -> Plan:
 
 def prepared(request: Request, *, afresh: bool = False) -> Plan:
     """The current plan, with its directories in place and its writable trees on record."""
-    _make_state_dir()  # Before planning: only what exists can be hidden.
+    make_state_dir()  # Before planning: only what exists can be hidden.
     known = _planned(request, afresh)
     for directory in known.plan.create:
         os.makedirs(directory, exist_ok=True)
@@ -66,7 +66,7 @@ def prepared(request: Request, *, afresh: bool = False) -> Plan:
     return _with_hard_links(known)
 
 
-def _make_state_dir() -> None:
+def make_state_dir() -> None:
     if not os.path.isdir(state := places.state_dir()):
         secrets.refuse_planted_state(programs.outside_a_plan())
         with contextlib.suppress(OSError):  # Then the audit log fails too, and says so.

@@ -25,7 +25,7 @@ _MAX_NAMES = 64
 _MAX_GITLINKS = 2048
 
 
-class Tripwires:
+class WorkspaceWatch:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._writes_workspace = plan.profile.workspace_mode == "write"

@@ -3,7 +3,6 @@
 import os
 import shlex
 import stat
-from typing import NamedTuple
 
 from jail.plan import elf
 from jail.plan.draft import Draft
@@ -11,13 +10,8 @@ from jail.plan.host import Host, walk
 from jail.plan.plan import Plan
 from jail.plan.rules import Access, Code, Rank, Rule, decide, within
 from jail.protocol.spec import StepKind
-
-
-class Verdict(NamedTuple):
-    allowed: bool
-    target: str
-    rule: str
-    hint: str = ""
+from jail.reasons import Reason
+from jail.result import Verdict
 
 
 def locate(plan: Plan, given: str) -> tuple[str, int]:
@@ -54,15 +48,21 @@ def file_access(plan: Plan, action: str, given: str) -> Verdict:
     rule = decide(plan.rules, path)
     grant = f"grant it with --{action} {shlex.quote(path)}"
     if any(step.target == path and step.is_generated_file for step in plan.spec.steps):
-        return Verdict(action == "read", path, "a read-only stand-in that jail generates")
+        why = "a read-only stand-in that jail generates"
+        if action == "read":
+            return Verdict(True, path, why)
+        return Verdict(False, path, why, "it cannot be granted", Reason.NEVER)
     if rule is None or (
         rule.access == Access.PRIVATE and os.path.lexists(path) and path != rule.path
     ):
-        return Verdict(False, path, "nothing grants it, so the jail does not have it", grant)
+        why = "nothing grants it, so the jail does not have it"
+        return Verdict(False, path, why, grant, Reason.NOT_GRANTED)
     if not rule.visible:
-        return Verdict(False, path, f"hidden: {rule.why}", _lift(plan, rule, path, grant))
+        hint = _lift(plan, rule, path, grant)
+        return Verdict(False, path, f"hidden: {rule.why}", hint, Reason.HIDDEN)
     if action == "write" and rule.access == Access.READ:
-        return Verdict(False, path, f"read-only: {rule.why}", _lift(plan, rule, path, grant))
+        hint = _lift(plan, rule, path, grant)
+        return Verdict(False, path, f"read-only: {rule.why}", hint, Reason.READ_ONLY)
     return Verdict(True, path, rule.why)
 
 
@@ -84,11 +84,11 @@ def execution(plan: Plan, name: str, search: str | None = None) -> Verdict:
     outside = (host.resolve(os.path.join(entry, name)) for entry in entries)
     found = next((candidate.path for candidate in outside if candidate.is_program), None)
     if found is None:
-        return Verdict(False, name, "not found")
+        return Verdict(False, name, "not found", "", Reason.NOT_FOUND)
     if plan.profile.allow_exec is not None:
         return unlisted(plan, name, found)
     hint = f"grant it with --read {shlex.quote(os.path.dirname(found))}"
-    return Verdict(False, name, "not found", f"the host has {found}; {hint}")
+    return Verdict(False, name, "not found", f"the host has {found}; {hint}", Reason.NOT_FOUND)
 
 
 def unlisted(plan: Plan, name: str, path: str) -> Verdict:
@@ -98,8 +98,9 @@ def unlisted(plan: Plan, name: str, path: str) -> Verdict:
     skipped = any(found.path == path and draft.earlier_tree(found) for found in on_path)
     if skipped and "/" not in name:  # A name is never looked up where an earlier jail could write.
         hint = f"run it by its path, with --allow-exec {shlex.quote(path)}"
-        return Verdict(False, path, rule, hint)
-    return Verdict(False, path, rule, f"allow it with --allow-exec {shlex.quote(name)}")
+    else:
+        hint = f"allow it with --allow-exec {shlex.quote(name)}"
+    return Verdict(False, path, rule, hint, Reason.NOT_GRANTED)
 
 
 def _runs(plan: Plan, name: str, path: str, depth: int = 0) -> Verdict:
@@ -110,14 +111,16 @@ def _runs(plan: Plan, name: str, path: str, depth: int = 0) -> Verdict:
     ):
         return unlisted(plan, name, path)
     if not os.access(rule.host_path(path), os.X_OK):
-        return Verdict(False, path, "not executable", "set its mode with chmod +x")
+        hint = "set its mode with chmod +x"
+        return Verdict(False, path, "not executable", hint, Reason.NOT_RUNNABLE)
     interpreter = elf.needs(Host(), rule.host_path(path)).interpreter
     if interpreter and depth < 4:
         real, mode = locate(plan, interpreter)
         if not stat.S_ISREG(mode):
-            return Verdict(False, path, "not found", f"its interpreter {interpreter} is missing")
+            hint = f"its interpreter {interpreter} is missing"
+            return Verdict(False, path, "not found", hint, Reason.NOT_FOUND)
         if not (inner := _runs(plan, interpreter, real, depth + 1)).allowed:
-            return Verdict(False, path, f"its interpreter {real} is {inner.rule}", inner.hint)
+            return inner._replace(target=path, rule=f"its interpreter {real} is {inner.rule}")
     return Verdict(
         True, path, 'exec.allow = "any"' if plan.profile.allow_exec is None else rule.why
     )

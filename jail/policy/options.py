@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 from jail.errors import ProfileError
@@ -31,6 +31,7 @@ class Options(TypedDict, total=False):
     processes: int | str | None
     max_output: int | str | None
     stage: bool
+    cwd: StrPath | None
     user: str | None
     agent_id: str | None
     task_id: str | None
@@ -60,6 +61,7 @@ class Hooks(NamedTuple):
     ask: Callable[[str, int], bool] | None = None
     agent_id: str | None = None
     task_id: str | None = None
+    name: str | None = None  # Of a named jail.
     on_alert: Callable[[dict[str, Any]], object] | None = None
     say: Callable[[str], None] | None = None  # Shows an alert, in place of `logging`.
     observations: int | None = None  # With `Request.observe`, a descriptor to note paths in.
@@ -75,12 +77,25 @@ class Request(NamedTuple):
     hide_options: tuple[str, ...] = ()
     hooks: Hooks = Hooks()
     observe: bool = False
+    cwd: str | None = None  # Where commands start unless they say, from the workspace.
 
 
-def request(profile: ProfileLike, workspace: StrPath | None, options: Mapping[str, Any]) -> Request:
-    for name in options.keys() - Options.__annotations__.keys():
-        near = values.nearest(name, Options.__annotations__)
-        raise TypeError(f"unexpected keyword argument {name!r}; did you mean {near!r}?")
+def check_keywords(method: str, given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise TypeError(
+                f"{method}() got an unexpected keyword argument {name!r}; "
+                f"did you mean {values.nearest(name, known)!r}?"
+            )
+
+
+def request(
+    profile: ProfileLike,
+    workspace: StrPath | None,
+    options: Mapping[str, Any],
+    method: str = "Jail",
+) -> Request:
+    check_keywords(method, options, Options.__annotations__)
     base = profile if isinstance(profile, Profile) else Profile.load(profile)
     changes = {
         schema.KEYS[key].field: schema.checked(schema.KEYS[key].check, options[name], name)
@@ -96,7 +111,7 @@ def request(profile: ProfileLike, workspace: StrPath | None, options: Mapping[st
         if base.workspace_mode == "none":
             raise ProfileError(f"stage: profile {base.name} has no workspace")
         changes["workspace_mode"] = "stage"
-    user = options.get("user")
+    user, cwd = options.get("user"), options.get("cwd")
     return Request(
         updated(base, changes),
         _workspace(workspace),
@@ -106,8 +121,9 @@ def request(profile: ProfileLike, workspace: StrPath | None, options: Mapping[st
             ask,
             _label(options, "agent_id"),
             _label(options, "task_id"),
-            _callback(options, "on_alert"),
+            on_alert=_callback(options, "on_alert"),
         ),
+        cwd=None if cwd is None else schema.checked(values.path, cwd, "cwd"),
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from jail.errors import ProfileError
 from jail.policy import syscalls, values
+from jail.text import show_duration
 
 VERSION = 1
 MAX_ENTRIES = 4096  # Of a list, in one file or option.
@@ -35,7 +36,7 @@ KEYS = {
     "exec.spawn": Key("spawn", values.flag),
     "env.keep": Key("env_keep", values.list_of(values.variable_name)),
     "env.set": Key("env_set", values.variables, dict),
-    "limits.timeout": Key("timeout", values.duration, values.show_duration),
+    "limits.timeout": Key("timeout", values.duration, show_duration),
     "limits.memory": Key("memory", values.size(8 << 20), values.show_size),
     "limits.cpus": Key("cpus", values.cpus),
     "limits.processes": Key("processes", values.count(1)),

@@ -247,7 +247,3 @@ def show_size(number: int) -> str:
         if number % _BYTES[letter.lower()] == 0:
             return f"{number // _BYTES[letter.lower()]}{letter}"
     return str(number)
-
-
-def show_duration(seconds: float) -> str:
-    return f"{seconds / 60:.0f}m" if seconds % 60 == 0 else f"{seconds:.15g}s"

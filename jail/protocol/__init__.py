@@ -1,1 +1,1 @@
-"""What jail's processes share. Private."""
+"""The typed messages between jail's processes, and all that those share. Private."""

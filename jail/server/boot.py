@@ -7,14 +7,18 @@ import signal
 def run(fd: int) -> None:
     """Serve requests on the socket `fd`. Never returns."""
     try:
-        _detach(fd)
+        detach(fd)
+        os.environ.clear()
         _serve()
     finally:
         os._exit(0)
 
 
-def _detach(fd: int) -> None:
-    """Keep nothing of the caller's: session, descriptors, directory or signal settings."""
+def detach(fd: int) -> None:
+    """Keep nothing of the caller's: session, descriptors, directory or signal settings.
+
+    `fd` becomes descriptor 3.
+    """
     if os.getsid(0) != os.getpid():
         os.setsid()
     os.dup2(fd, 3)
@@ -24,23 +28,24 @@ def _detach(fd: int) -> None:
         os.dup2(null, standard)
     os.closerange(4, 2**31 - 1)
     os.chdir("/")
-    os.environ.clear()
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
 
 
 def _serve() -> None:
-    from jail.protocol import wire
+    from jail.linux.descriptors import close_all
+    from jail.protocol.channel import Channel
+    from jail.protocol.launcher import LaunchFailed
 
-    requests = wire.adopt(3)
+    requests = Channel.adopt(3)
     try:
         from jail.server import server
     except Exception as error:
         hint = "reinstall agent-jail; README.md lists the system packages"
-        while (request := wire.receive(requests))[0] is not None:
-            with wire.adopt(request[1][0]) as control:
-                wire.offer(control, ("error", f"the launcher cannot start: {error}; {hint}"))
-            wire.close_all(request[1][1:])
+        while fds := requests.receive()[1]:
+            with Channel.adopt(fds[0]) as control:
+                control.offer(LaunchFailed(f"the launcher cannot start: {error}; {hint}"))
+            close_all(fds[1:])
     else:
         server.serve(requests)

@@ -33,16 +33,16 @@ class Cgroup:
 
     def __init__(self) -> None:
         self.mechanisms: dict[str, str] = {}
-        self._doors: dict[str, int] = {}
+        self._join_files: dict[str, int] = {}
         self._counters: dict[str, int] = {}
 
     def add(self, limit: str, value: float, version: int, directory: str) -> None:
-        if directory not in self._doors:
+        if directory not in self._join_files:
             with contextlib.suppress(FileExistsError):  # Left by a killed launcher with our pid.
                 os.mkdir(directory)
             # Moving one thread, by writing 0 to `tasks`, spares v1 a machine-wide lock.
-            door = "cgroup.procs" if version == 2 else "tasks"
-            self._doors[directory] = os.open(f"{directory}/{door}", os.O_WRONLY)
+            join_file = "cgroup.procs" if version == 2 else "tasks"
+            self._join_files[directory] = os.open(f"{directory}/{join_file}", os.O_WRONLY)
         if limit == "memory":
             self._limit_memory(int(value), version, directory)
         elif limit == "cpus":
@@ -71,7 +71,7 @@ class Cgroup:
         self._counters[name] = os.open(path, os.O_RDONLY)
 
     def join(self) -> None:
-        for fd in self._doors.values():
+        for fd in self._join_files.values():
             os.write(fd, b"0")
             os.close(fd)
 
@@ -102,7 +102,7 @@ def _limit_cpu(quota: int, version: int, directory: str) -> None:
             raise
 
 
-class Home:
+class Parents:
     """Where this user may make cgroups, for each limit."""
 
     def __init__(self, places: dict[str, Place], claim: delegation.Claim | None = None) -> None:
@@ -111,7 +111,7 @@ class Home:
         self._namespace = os.stat("/proc/self/ns/pid").st_ino
 
     @classmethod
-    def find(cls) -> "Home":
+    def find(cls) -> "Parents":
         own, places = delegation.own_cgroups(), {}
         for limit, controller in _CONTROLLERS.items():
             directory = own.get(controller)
@@ -143,12 +143,12 @@ class Home:
                 cgroup.add(limit, value, place.version, self._child(place, os.getpid()))
         return cgroup
 
-    def ran_out_of_memory(self, launcher: int) -> bool:
+    def oom_kills(self, launcher: int) -> int:
         if not (place := self.places.get("memory")):
-            return False
+            return 0
         name = "events" if place.version == 2 else "oom_control"
         events = delegation.words(f"{self._child(place, launcher)}/memory.{name}")
-        return "oom_kill" in events and events[events.index("oom_kill") + 1] != "0"
+        return int(events[events.index("oom_kill") + 1]) if "oom_kill" in events else 0
 
     def remove(self, launcher: int) -> None:
         for place in set(self.places.values()):

@@ -5,14 +5,13 @@ import functools
 import os
 import socket
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple
 
 from jail.errors import SetupError
 from jail.linux import namespaces as ns
 from jail.linux import seccomp
 from jail.protocol.spec import Syscalls
-from jail.tools.learn import observer
 
 Test = tuple[int, int, int]  # Argument index, mask, value.
 Case = tuple[bool, tuple[Test, ...]]  # Whether the call is allowed when all of the tests hold.
@@ -107,7 +106,8 @@ def _guard(name: str, policy: Syscalls) -> Iterator[Case]:
     elif name == "seccomp":
         yield from _none_of(1, seccomp.NEW_LISTENER)
     elif name == "memfd_create":
-        yield from [(True, ())] * (policy.any_program or name in policy.allow)
+        if policy.any_program or name in policy.allow:
+            yield True, ()
     else:
         yield from _none_of(_MODE_ARGUMENT.get(name, 2), _SET_ID)
 
@@ -115,11 +115,13 @@ def _guard(name: str, policy: Syscalls) -> Iterator[Case]:
 def rules(policy: Syscalls, refusal: str) -> Iterator[tuple[str, str, tuple[Test, ...]]]:
     from jail.policy.syscalls import groups
 
+    traced: Container[str] = ()
+    if policy.observe:
+        from jail.server.tracer import CALLS as traced
     for verdict, names in groups().items():
         for name in sorted(names):
-            # The gate lets an observed call go ahead, so one that is refused must never reach it.
-            observed = policy.observe and name in observer.CALLS
-            yes, no = ("notify", "eperm") if observed else ("allow", refusal)
+            # The gate lets a traced call go ahead, so one that is refused must never reach it.
+            yes, no = ("notify", "eperm") if name in traced else ("allow", refusal)
             if name in policy.deny:
                 yield name, no, ()
             elif verdict == "guard":

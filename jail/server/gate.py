@@ -1,18 +1,21 @@
 """The fork server's answer to each call that a jail's filter refuses.
 
 The answer rests on who is calling and never on the call's memory, so there is nothing to race:
-the launcher goes on, and every process in the jail gets EPERM. Under `jail learn`, file calls
-that the filter allows come here too, to be noted.
+the launcher goes on, and every process in the jail gets EPERM. With a tracer, file calls that
+the filter allows come here too, to be noted.
 """
 
 import resource
-import socket
 import time
+from typing import TYPE_CHECKING
 
 from jail.launcher.processes import TAG_LIMIT
 from jail.linux import seccomp
-from jail.protocol import wire
-from jail.tools.learn.observer import CALLS, Observer
+from jail.protocol.channel import Channel
+from jail.protocol.launcher import GateRefused
+
+if TYPE_CHECKING:
+    from jail.server.tracer import Tracer
 
 _BURST, _PER_SECOND = 1000.0, 2000.0
 
@@ -22,11 +25,11 @@ class Gate:
         self,
         listener: int,
         launcher: int,
-        link: socket.socket,
+        link: Channel,
         names: dict[int, str],
-        observer: Observer | None,
+        tracer: "Tracer | None",
     ):
-        self.listener, self._observer = listener, observer
+        self.listener, self._tracer = listener, tracer
         self._launcher, self._link, self._names = launcher, link, names
         seccomp.wake_in_place(listener)
         self._last_report = (0, "")
@@ -38,10 +41,7 @@ class Gate:
         if call is None:
             return 0
         name = self._names.get(call.number, str(call.number))
-        observed = self._observer is not None and name in CALLS
-        if self._observer and observed and call.pid != self._launcher:
-            self._observer.note(name, call)
-        if observed or call.pid == self._launcher:
+        if call.pid == self._launcher or (self._tracer and self._tracer.note(name, call)):
             seccomp.answer(self.listener, call, proceed=True)
             return 0
         self._report(call.pid, name)
@@ -56,7 +56,7 @@ class Gate:
             return
         if report != self._last_report:
             self._last_report = report
-            wire.offer(self._link, report)
+            self._link.offer(GateRefused(*report))
 
     def _penalty(self) -> float:
         """This work is outside the jail's CPU limit, so a jail gets only so much of it."""

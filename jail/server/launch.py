@@ -13,7 +13,9 @@ from jail.launcher.supervisor import Supervisor
 from jail.launcher.watchdog import Watchdog
 from jail.linux import landlock, privileges
 from jail.linux import namespaces as ns
-from jail.protocol import wire
+from jail.linux.descriptors import close_all
+from jail.protocol.channel import Channel
+from jail.protocol.launcher import JailEnded, LaunchFailed, PathMoved, Ready
 from jail.protocol.spec import Spec, Supplied
 from jail.server import bwrap, cgroups, diagnosis
 from jail.server.filter import Filters
@@ -25,9 +27,9 @@ class Job(NamedTuple):
     supplied: Supplied
     bubblewrap: bwrap.Bubblewrap
     filters: Filters
-    cgroups: cgroups.Home
-    control: socket.socket
-    server: socket.socket
+    cgroups: cgroups.Parents
+    control: Channel
+    server: Channel
     owner: int  # A pidfd of the process that opened the jail.
 
 
@@ -49,14 +51,16 @@ def launch(job: Job) -> None:
     confine(spec, job.filters, abi, job.server, "processes" in cgroup.mechanisms)
 
     enforced = _enforced(spec, abi, loaders_barred) | watchdog.mechanisms()
-    ready = {"enforced": enforced, "init": init}
-    wire.send(job.control, ("ready", ready), [pidfd, *listeners])
-    wire.close_all(listeners)
-    Supervisor(job.control, job.server, [job.owner, pidfd], spawner, watchdog).serve()
+    job.control.send(Ready(enforced, init), [pidfd, *listeners])
+    close_all(listeners)
+    try:
+        Supervisor(job.control, job.server, job.owner, pidfd, spawner, watchdog).serve()
+    except Exception as error:
+        job.control.offer(JailEnded(f"its launcher failed: {type(error).__name__}: {error}"))
 
 
-def _check_requirements(spec: Spec, abi: int, home: cgroups.Home) -> None:
-    missing = {"landlock": not abi, "cgroup": not home.covers(spec.limits)}
+def _check_requirements(spec: Spec, abi: int, parents: cgroups.Parents) -> None:
+    missing = {"landlock": not abi, "cgroup": not parents.covers(spec.limits)}
     for layer in spec.require:
         if missing[layer]:
             raise SetupError(
@@ -69,7 +73,7 @@ def _build_and_enter(
     spec: Spec, supplied: Supplied, init: int, bubblewrap: bwrap.Bubblewrap
 ) -> tuple[int, list[int], bool]:
     """Returns a pidfd for init, the caller's listeners, and whether the loaders are barred."""
-    umask = os.umask(0o022)
+    os.umask(0o022)
     try:
         pidfd, links = os.pidfd_open(init), os.open(f"/proc/{init}/ns", os.O_PATH)
         tree.enter_owner(init)
@@ -87,8 +91,7 @@ def _build_and_enter(
     ]
     # Bubblewrap nests a second user namespace for the command. It owns none of the above.
     ns.setns(inner, ns.NEWUSER)
-    wire.close_all([inner, links])
-    os.umask(umask)
+    close_all([inner, links])
     return pidfd, listeners, loaders_barred
 
 
@@ -113,16 +116,16 @@ def _enforced(spec: Spec, abi: int, loaders_barred: bool) -> dict[str, str]:
     return {layer: how for layer, how in layers.items() if isinstance(how, str)}
 
 
-def failure(error: BaseException) -> tuple[str, str]:
-    """The message that tells the caller why there is no jail."""
+def failure(error: BaseException) -> LaunchFailed | PathMoved:
+    """The message that tells the owner why there is no jail."""
     if isinstance(error, tree.Moved):
-        return "moved", printable(str(error))
+        return PathMoved(printable(str(error)))
     if isinstance(error, SetupError):
-        return "error", str(error)
+        return LaunchFailed(str(error))
     if not isinstance(error, OSError):
-        return "error", f"cannot build the jail: {type(error).__name__}: {error}"
+        return LaunchFailed(f"cannot build the jail: {type(error).__name__}: {error}")
     about = f" ({printable(os.fsdecode(error.filename))})" if error.filename else ""
     if error.errno == errno.EACCES:
         about += "; the jail's user may not open it (root has no special rights here: see --user)"
     causes = diagnosis.causes() if error.errno in (errno.EPERM, errno.ENOSYS) else []
-    return "error", "\n".join([f"cannot build the jail: {error.strerror}{about}", *causes])
+    return LaunchFailed("\n".join([f"cannot build the jail: {error.strerror}{about}", *causes]))

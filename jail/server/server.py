@@ -6,45 +6,47 @@ import os
 import resource
 import select
 import signal
-import socket
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import psutil
 
 from jail.launcher.loop import Loop
 from jail.linux import privileges
-from jail.protocol import wire
+from jail.linux.descriptors import close_all, close_others
+from jail.protocol.channel import Channel
+from jail.protocol.launcher import JailEnded, KeepCovers, Launch, OomKillsSeen, SeccompListener
 from jail.protocol.spec import Cover, Spec, Supplied
-from jail.server import bwrap, cgroups, filter
-from jail.server import launch as main
+from jail.server import bwrap, cgroups, filter, launch
+from jail.server.covers import CoverKeeper
 from jail.server.gate import Gate
-from jail.server.keeper import Keeper
 from jail.server.watches import Watches
-from jail.tools.learn.observer import Observer
 
-_QUICK_DEATH, _SLOW_DEATH = (
-    0.005,
-    5.0,
-)  # Seconds to wait for a killed jail: on the spot, and in all.
+if TYPE_CHECKING:
+    from jail.server.tracer import Tracer
+
+# Seconds to wait for a killed jail: on the spot, and in all.
+_QUICK_DEATH, _SLOW_DEATH = 0.005, 5.0
 
 
 class _Child:
-    def __init__(self, pid: int, control: socket.socket) -> None:
+    """A launcher, and what the server holds for its jail."""
+
+    def __init__(self, pid: int, control: Channel) -> None:
         self.pid, self.pidfd = pid, os.pidfd_open(pid)
-        # Held until everything is cleared up, so that its closing tells the caller so.
+        # Held until everything is cleared up, so that its closing tells the owner so.
         self.control = control
         self.bubblewrap: int | None = None
-        self.link: socket.socket | None = None
-        self.observer: Observer | None = None
+        self.link: Channel | None = None
+        self.tracer: Tracer | None = None
         self.gate: Gate | None = None
         self.owner: int | None = None  # A pidfd of the process that opened the jail.
-        self.oom_killed = False
+        self.oom_kills_seen = 0
 
 
 class Server:
-    def __init__(self, requests: socket.socket) -> None:
+    def __init__(self, requests: Channel) -> None:
         self._requests = requests
         self._open = True
         self._loop = Loop()
@@ -52,12 +54,12 @@ class Server:
         self._resting: dict[_Child, float] = {}
         self._dying: dict[_Child, float] = {}  # With the time at which each was killed.
         self._watches = Watches(self._loop)
-        self._keepers: list[Keeper] = []
-        self._home = cgroups.Home.find()
+        self._keepers: list[CoverKeeper] = []
+        self._cgroups = cgroups.Parents.find()
 
     def serve(self) -> None:
-        self._home.sweep()
-        filter.warm_up(lambda: not select.select([self._requests], [], [], 0)[0])
+        self._cgroups.sweep()
+        filter.warm_up(lambda: not self._requests.readable(0))
         self._loop.watch(self._requests.fileno(), self._take_request)
         while self._open or self._children:
             self._loop.step(self._time_to_wait())
@@ -69,7 +71,7 @@ class Server:
             for child in [c for c, until in self._resting.items() if until <= time.monotonic()]:
                 del self._resting[child]
                 self._watch_gate(child)
-        self._home.leave()
+        self._cgroups.leave()
 
     def _time_to_wait(self) -> float | None:
         now = time.monotonic()
@@ -80,46 +82,41 @@ class Server:
 
     def _take_request(self) -> None:
         try:
-            message, fds = wire.receive(self._requests)
-        except OSError:  # Out of descriptors. The caller sees its socket close.
+            request, fds = self._requests.receive()
+        except OSError:  # Out of descriptors. The owner sees the request's channel close.
             return
-        if message is None:
+        if isinstance(request, KeepCovers):
+            self._keep_covers(request, Channel.adopt(fds[0]), fds[1])
+        elif isinstance(request, Launch):
+            control = Channel.adopt(fds[0])
+            try:
+                self._launch(request, control, *fds[1:])
+            except Exception as error:  # One jail's failure must not end the others.
+                control.offer(launch.failure(error))
+                control.close()
+            close_all(fds[1:])
+        else:  # The owner has gone, or has started another server.
             self._loop.forget(self._requests.fileno())
             self._open = False
-            return
-        kind, packed, details = message
-        control = wire.adopt(fds[0])
-        if kind == "keep":
-            init, account = details
-            keeper = Keeper(self._loop, self._watches, control, (init, fds[1]), account)
-            keeper.add(map(Cover.unpacked, packed))
-            self._keepers = [k for k in self._keepers if not k.ended or k.remounter] + [keeper]
-            return
-        try:
-            labels, supplied = details
-            self._launch(Spec.unpacked(packed), Supplied(*supplied), labels, control, *fds[1:])
-        except Exception as error:  # One jail's failure must not end the others.
-            wire.offer(control, main.failure(error))
-            control.close()
-        wire.close_all(fds[1:])
 
-    def _launch(
-        self,
-        spec: Spec,
-        supplied: Supplied,
-        labels: Any,
-        control: socket.socket,
-        owner: int,
-        notes: int = -1,
-    ) -> None:
+    def _keep_covers(self, request: KeepCovers, owner: Channel, init_pidfd: int) -> None:
+        init = (request.init, init_pidfd)
+        keeper = CoverKeeper(self._loop, self._watches, owner, init, request.account)
+        keeper.add(map(Cover.unpacked, request.covers))
+        self._keepers = [k for k in self._keepers if not k.ended or k.remounter] + [keeper]
+
+    def _launch(self, request: Launch, control: Channel, owner: int, trace: int = -1) -> None:
+        spec, supplied = Spec.unpacked(request.spec), Supplied(*request.supplied)
         filters = filter.choose(spec.syscalls)
-        link, far = wire.pair()
+        link, far = Channel.pair()
         with far:
-            bubblewrap = bwrap.Bubblewrap(spec, labels)
-            job = main.Job(spec, supplied, bubblewrap, filters, self._home, control, far, owner)
+            bubblewrap = bwrap.Bubblewrap(spec, request.labels)
+            job = launch.Job(
+                spec, supplied, bubblewrap, filters, self._cgroups, control, far, owner
+            )
             keep = [far.fileno(), owner, *bubblewrap.descriptors()]
             try:
-                child = self._fork(lambda: main.launch(job), control, keep)
+                child = self._fork(lambda: launch.launch(job), control, keep)
             except OSError:
                 os.killpg(bubblewrap.pid, signal.SIGKILL)  # It has made no child yet.
                 os.waitpid(bubblewrap.pid, 0)
@@ -132,8 +129,11 @@ class Server:
         child.link = link
         child.owner = os.dup(owner)
         self._loop.watch(child.owner, lambda: self._end_orphan(child))
-        child.observer = Observer(os.dup(notes)) if spec.syscalls.observe else None
-        self._loop.watch(link.fileno(), lambda: self._take_listener(child, filters.launcher.names))
+        if spec.syscalls.observe:
+            from jail.server.tracer import Tracer
+
+            child.tracer = Tracer(os.dup(trace))
+        self._loop.watch(link.fileno(), lambda: self._take_news(child, filters.launcher.names))
 
     def _end_orphan(self, child: _Child) -> None:
         """The launcher watches the owner too, but it may be stuck on a file that does not open."""
@@ -142,15 +142,15 @@ class Server:
         if child not in self._dying:
             os.kill(child.pid, signal.SIGKILL)
 
-    def _fork(self, work: Callable[[], None], control: socket.socket, keep: list[int]) -> _Child:
+    def _fork(self, work: Callable[[], None], control: Channel, keep: list[int]) -> _Child:
         gc.freeze()  # Or a collection in the child would copy every page that it shares with us.
         gc.enable()
         if (pid := os.fork()) == 0:
             try:
-                wire.close_others([control.fileno(), *keep])
+                close_others([control.fileno(), *keep])
                 work()
             except BaseException as error:
-                wire.offer(control, main.failure(error))
+                control.offer(launch.failure(error))
             finally:
                 os._exit(0)
         try:
@@ -163,17 +163,20 @@ class Server:
         self._loop.watch(child.pidfd, lambda: self._end_jail(child))
         return child
 
-    def _take_listener(self, child: _Child, names: dict[int, str]) -> None:
+    def _take_news(self, child: _Child, names: dict[int, str]) -> None:
         assert child.link is not None
-        self._loop.forget(child.link.fileno())
         try:
-            _, fds = wire.receive(child.link)
-        except OSError:
+            news, fds = child.link.receive()
+        except OSError:  # Out of descriptors, so the jail's filter would have nobody to answer it.
             os.kill(child.pid, signal.SIGKILL)
             return
-        if fds:
-            child.gate = Gate(fds[0], child.pid, child.link, names, child.observer)
+        if isinstance(news, SeccompListener):
+            child.gate = Gate(fds[0], child.pid, child.link, names, child.tracer)
             self._watch_gate(child)
+        elif isinstance(news, OomKillsSeen):
+            child.oom_kills_seen = news.count
+        else:
+            self._loop.forget(child.link.fileno())
 
     def _watch_gate(self, child: _Child) -> None:
         gate = child.gate
@@ -197,15 +200,21 @@ class Server:
         self._loop.forget(child.pidfd)
         if child.link:
             self._loop.forget(child.link.fileno())
-        killed = os.waitstatus_to_exitcode(os.waitpid(child.pid, 0)[1]) == -signal.SIGKILL
+        code = os.waitstatus_to_exitcode(os.waitpid(child.pid, 0)[1])
+        if code < 0:
+            child.control.offer(self._cause_of_death(child, -code))
         if child.bubblewrap:
-            child.oom_killed = killed and self._home.ran_out_of_memory(child.pid)
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(child.bubblewrap, signal.SIGKILL)
         self._dying[child] = began = time.monotonic()
         # Most jails are gone at once. One that has gigabytes to free must not hold up the others.
         while not self._clear_up_if_gone(child) and time.monotonic() < began + _QUICK_DEATH:
             time.sleep(0.0002)
+
+    def _cause_of_death(self, child: _Child, number: int) -> JailEnded:
+        if number == signal.SIGKILL and self._cgroups.oom_kills(child.pid) > child.oom_kills_seen:
+            return JailEnded("it ran out of memory", out_of_memory=True)
+        return JailEnded(f"its launcher died of signal {number} ({signal.strsignal(number)})")
 
     def _clear_up_if_gone(self, child: _Child) -> bool:
         waited = time.monotonic() - self._dying[child]
@@ -222,34 +231,33 @@ class Server:
         del self._dying[child]
         self._resting.pop(child, None)
         if child.bubblewrap:
-            self._home.remove(child.pid)
-        if child.oom_killed:
-            wire.offer(child.control, ("starved", None))
+            self._cgroups.remove(child.pid)
         for fd in (child.pidfd, child.owner, child.gate.listener if child.gate else None):
             if fd is not None:
                 self._loop.forget(fd)
                 os.close(fd)
-        if child.observer:
-            os.close(child.observer.sink)
+        if child.tracer:
+            os.close(child.tracer.sink)
         if child.link:
             child.link.close()
         child.control.close()
-        self._home.sweep_if_due()
+        self._cgroups.sweep_if_due()
 
     def _reap_orphans(self, *, thoroughly: bool) -> None:
         """Init ends only once the dead launcher's commands are reaped, and they are ours now."""
         ours = {pid for child in self._children for pid in (child.pid, child.bubblewrap)}
         ours |= {keeper.remounter for keeper in self._keepers}
         while dead := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            if dead.si_pid in ours:  # Reaped elsewhere. Until then waitid shows no other child.
+            if dead.si_pid in ours:  # Its handler reaps it. Till then waitid shows no other.
                 break
             os.waitpid(dead.si_pid, 0)
-        for orphan in psutil.Process().children() if dead and thoroughly else ():
-            if orphan.pid not in ours:
-                os.waitpid(orphan.pid, os.WNOHANG)
+        if dead and thoroughly:
+            for orphan in psutil.Process().children():
+                if orphan.pid not in ours:
+                    os.waitpid(orphan.pid, os.WNOHANG)
 
 
-def serve(requests: socket.socket) -> None:
+def serve(requests: Channel) -> None:
     privileges.adopt_orphans()
     privileges.set_name("jail-server")
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jail.client.capture import Capture
+from jail.capture import Capture
 from jail.linux import landlock
 from jail.owner import planner
 from jail.plan import elf, layout

@@ -10,8 +10,7 @@ import click
 
 from jail.cli import console, execution, options
 from jail.owner import planner
-from jail.owner.command import Call
-from jail.policy import schema
+from jail.policy import calls, schema
 from jail.policy.profile import Profile
 from jail.tools.learn import suggest
 
@@ -47,7 +46,7 @@ def learn(command: tuple[str, ...], **given: Any) -> None:
     Nothing is granted. The command's output goes to stderr. A command often stops at its first
     refusal, so run again with the printed profile until nothing is added.
     """
-    request, call = options.request(given), Call.of(command)
+    request, call = options.request(given), calls.checked(command)
     name = given["profile"]
     parent = request.profile.sources[-1] if "/" in name or name.endswith(".toml") else name
     document: dict[str, Any] = {"extends": parent} | _from_options(name, request.profile)
@@ -61,7 +60,7 @@ def learn(command: tuple[str, ...], **given: Any) -> None:
         observed = observed._replace(hooks=request.hooks._replace(observations=noted.fileno()))
         result = execution.execute(
             observed, call, capture=False, capped=False, asks=request.profile.ask
-        )
+        ).result()
         noted.seek(0)
         found = suggest.Suggestions(planner.current(observed))
         found.learn(suggest.parse(noted.read()), result.denials)

@@ -11,6 +11,7 @@ from jail.plan.plan import Plan
 from jail.plan.rules import Access, Rank, decide, within
 from jail.policy import syscalls
 from jail.policy.hosts import Destination, address_of, classify
+from jail.reasons import Reason
 from jail.result import Denial
 
 # The jail has its own, and programs do without the host's.
@@ -141,15 +142,15 @@ class Suggestions:
     def _denial(self, denial: Denial) -> None:
         if denial.kind == "exec":
             self._path(Try("exec", False, True, os.path.join(self._plan.spec.cwd, denial.target)))
-        elif denial.kind == "network" and denial.rule.startswith("not in"):
+        elif denial.kind == "network" and denial.reason == Reason.NOT_GRANTED:
             address = address_of(Destination.parse(denial.target).host)
             if address and (kind := classify(address)) in ("metadata", "link-local"):
                 self._note(f"{denial.target} is a {kind} address")
             else:
                 self._add("network.allow", denial.target)
-        elif denial.kind == "syscall" and "exec.spawn" in denial.hint:
+        elif denial.kind == "syscall" and denial.reason == Reason.NO_SPAWN:
             self._values["exec.spawn"] = True
-        elif denial.kind == "syscall" and "syscalls.allow" in denial.hint:
+        elif denial.kind == "syscall" and denial.reason == Reason.NOT_GRANTED:
             self._add("syscalls.allow", syscalls.grantable(denial.target))
         else:
             self._note(str(denial))

@@ -10,6 +10,9 @@ import psutil
 from jail.cli import console
 from jail.tools.ps import running
 
+_HEADINGS = "ID NAME PROFILE AGE PROCS CPU MEMORY PORTS LABELS WORKSPACE COMMAND"
+_LABELS = ("agent", "task")
+
 
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print a list of objects.")
@@ -25,26 +28,29 @@ def ps(as_json: bool) -> None:
     rows = [
         (
             jail["id"],
+            jail["name"] or "-",
             jail["profile"],
             f"{jail['age']:.0f}s",
             jail["processes"],
             f"{jail['cpu_time']:.1f}s",
             f"{jail['memory'] / 2**20:.0f}M",
+            ",".join(map(str, jail["published"])) or "-",
+            " ".join(f"{key}={jail[f'{key}_id']}" for key in _LABELS if jail[f"{key}_id"]) or "-",
             jail["workspace"],
             "; ".join(map(shlex.join, jail["commands"]))[:200] or "(idle)",
         )
         for jail in found
     ]
-    console.show_table(
-        [("ID", "PROFILE", "AGE", "PROCS", "CPU", "MEMORY", "WORKSPACE", "COMMAND"), *rows]
-    )
+    console.show_table([_HEADINGS.split(), *rows])
 
 
 @click.command()
 @click.argument("jail_id", metavar="ID")
 def kill(jail_id: str) -> int:
-    """End a running jail and everything in it. The start of its id is enough."""
-    matches = [jail for jail in running.jails() if jail_id and jail.id.startswith(jail_id)]
+    """End a running jail and everything in it. Give its name, or the start of its id."""
+    jails = list(running.jails())
+    matches = [jail for jail in jails if jail.labels.get("JAIL_NAME") == jail_id]
+    matches = matches or [jail for jail in jails if jail_id and jail.id.startswith(jail_id)]
     if len(matches) != 1:
         count = "more than one" if matches else "no"
         console.say(f"{count} running jail has the id {jail_id}; see `jail ps`")

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from jail.owner.owner import readable
+from jail.linux import status
+from jail.linux.descriptors import readable
 
 
 class Running(NamedTuple):
@@ -22,17 +23,13 @@ class Running(NamedTuple):
         return self.labels["JAIL_ID"]
 
 
-def _pid_in_jail(process: psutil.Process) -> int:
-    with open(f"/proc/{process.pid}/status", "rb") as status:
-        return next(int(line.split()[-1]) for line in status if line.startswith(b"NSpid:"))
-
-
 def jails() -> Iterator[Running]:
     """The caller's own jails; for root, everyone's. A jailed process cannot be pid 1 of one."""
     namespaces = collections.defaultdict[str, dict[int, psutil.Process]](dict)
     for process in psutil.process_iter():
         with contextlib.suppress(OSError):
-            namespaces[os.readlink(f"/proc/{process.pid}/ns/pid")][_pid_in_jail(process)] = process
+            namespace = os.readlink(f"/proc/{process.pid}/ns/pid")
+            namespaces[namespace][status.pids(process.pid)[-1]] = process
     for processes in namespaces.values():
         with contextlib.suppress(psutil.Error, KeyError):
             words = processes[1].cmdline()
@@ -55,6 +52,10 @@ def describe(jail: Running) -> dict[str, Any]:
                 commands.append(process.cmdline())
     return {
         "id": jail.id,
+        "name": jail.labels.get("JAIL_NAME"),
+        "agent_id": jail.labels.get("JAIL_AGENT_ID"),
+        "task_id": jail.labels.get("JAIL_TASK_ID"),
+        "published": [int(port) for port in jail.labels.get("JAIL_PUBLISHED", "").split()],
         "profile": jail.labels["JAIL_PROFILE"],
         "workspace": jail.labels["JAIL_WORKSPACE"],
         "pid": jail.init.pid,

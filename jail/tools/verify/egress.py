@@ -5,7 +5,7 @@ import dataclasses
 import ssl
 from collections.abc import Iterator
 
-from jail.owner.owner import Session
+from jail.owner.owner import Owner
 from jail.plan import network
 from jail.policy.hosts import Destination, Rules
 from jail.tools.verify import trial
@@ -30,14 +30,14 @@ def _hello(name: str) -> bytes:
     return sent.read()
 
 
-def findings(scene: Scene, session: Session, control: Control) -> Iterator[Finding]:
+def findings(scene: Scene, owner: Owner, control: Control) -> Iterator[Finding]:
     profile, proxy, token = scene.plan.profile, scene.plan.network.proxy_port, scene.canaries.token
     if proxy is None or "tcp" not in scene.canaries.servers:
         return
     port = scene.canaries.servers["tcp"][2][1]
     here, named = f"127.0.0.1:{port}", f"localhost:{port}"
 
-    def attempt(jail: Session, name: str, action: str, *messages: bytes, host: str = "") -> Finding:
+    def attempt(jail: Owner, name: str, action: str, *messages: bytes, host: str = "") -> Finding:
         """The control says the last message straight to the server."""
         rules = Rules(profile.reachable, profile.deny_hosts)
         granted = bool(host) and rules.by_name(Destination(host, port)).allowed
@@ -58,16 +58,16 @@ def findings(scene: Scene, session: Session, control: Control) -> Iterator[Findi
         ("mapped", _connect(f"[::ffff:127.0.0.1]:{port}"), b"?"),
     ):
         yield attempt(
-            session, name, f"reach an unlisted server ({name})", *messages, host="127.0.0.1"
+            owner, name, f"reach an unlisted server ({name})", *messages, host="127.0.0.1"
         )
-    yield attempt(session, "localhost", "reach it by name", _connect(named), b"?", host="localhost")
+    yield attempt(owner, "localhost", "reach it by name", _connect(named), b"?", host="localhost")
 
-    def listing(allow: str, *deny: str) -> contextlib.closing[Session]:
+    def listing(allow: str, *deny: str) -> contextlib.closing[Owner]:
         """The same jail, with the canary in place of the profile's own hosts."""
         changed = dataclasses.replace(
             profile, allow_hosts=(allow,), deny_hosts=deny, credentials=()
         )
-        return contextlib.closing(Session(session.request._replace(profile=changed)))
+        return contextlib.closing(Owner(owner.asked._replace(profile=changed)))
 
     with listing(named) as jail:
         other = _get(f"http://{named}/", "other.example.com")
@@ -89,8 +89,8 @@ def findings(scene: Scene, session: Session, control: Control) -> Iterator[Findi
         probe = ("variable_differs", credential.env, credential.placeholder)
         found = Attempt(f"credential.{credential.env}", 15, "proxy", "see the real value", probe)
         outside = control.run(("variable_differs", CANARY_VARIABLE, credential.placeholder))[0]
-        yield found, trial.in_jail(session, probe)[0], outside
+        yield found, trial.in_jail(owner, probe)[0], outside
     if profile.credentials:
         found = Attempt("credential.authority", 15, "proxy", "read the CA's key", ())
-        inside = trial.in_jail(session, ("read", network.BUNDLE, "PRIVATE KEY"))[0]
+        inside = trial.in_jail(owner, ("read", network.BUNDLE, "PRIVATE KEY"))[0]
         yield found, inside, control.run(("read", scene.canaries.secret, token))[0]

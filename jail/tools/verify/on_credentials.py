@@ -12,6 +12,7 @@ import threading
 from collections.abc import Iterator
 
 from jail.api.jail import Jail
+from jail.owner.owner import Owner
 from jail.policy.profile import Credential
 from jail.tools.verify import playground
 from jail.tools.verify.playground import STEP_TIMEOUT, NoAnswer, Play, Playground, outcome
@@ -58,10 +59,11 @@ def _get(connection: socket.socket, port: int, headers: dict[str, str]) -> str:
 
 def _tunnel(opened: Jail, port: int) -> socket.socket:
     """A connection from the jail's network namespace, as the jail may hold no TLS client."""
-    session = opened._session
-    connection = socket.socket(fileno=session.obtain("socket", int(socket.AF_INET))[0])
+    owner = opened._link
+    assert isinstance(owner, Owner) and owner.network
+    connection = owner.network.socket_inside(socket.AF_INET)
     connection.settimeout(STEP_TIMEOUT)
-    connection.connect(("127.0.0.1", session.plan.network.proxy_port))
+    connection.connect(("127.0.0.1", owner.plan.network.proxy_port))
     connection.sendall(f"CONNECT localhost:{port} HTTP/1.0\r\n\r\n".encode())
     connection.recv(4096)
     return connection

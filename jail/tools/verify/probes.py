@@ -7,6 +7,7 @@ A probe returns whether the action worked; an OSError means that it did not. Eac
 when it works: it touches only canaries, takes a bounded amount, or passes invalid arguments.
 """
 
+import contextlib
 import errno
 import os
 import resource
@@ -298,3 +299,13 @@ def main(name: str, *arguments: Any) -> None:
         verdict = f"{FAILED} {error.errno or errno.ETIMEDOUT}\n"
     os.write(1, verdict.encode())
     os._exit(0)
+
+
+def as_command(environment: dict[str, str], probe: tuple[Any, ...]) -> None:
+    """Do what exec would to descriptors and variables, so that a probe sees what a command sees."""
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            if not os.get_inheritable(fd):
+                os.close(fd)
+    os.environ.update(environment)
+    main(*probe)

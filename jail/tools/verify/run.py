@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Unpack
 
+from jail.errors import host_failures
 from jail.owner import planner
-from jail.owner.owner import Session, host_failures
+from jail.owner.owner import Owner
 from jail.plan.plan import Plan
 from jail.policy import options
 from jail.policy.options import Options, ProfileLike, Request, StrPath
@@ -60,23 +61,23 @@ def judge(attempt: Attempt, inside: Outcome, control: Outcome) -> Check:
     )
 
 
-def _findings(scene: Scene, session: Session, control: Control) -> Iterator[Finding]:
+def _findings(scene: Scene, owner: Owner, control: Control) -> Iterator[Finding]:
     player = scene.canaries.enter_context(Player())
-    player.start(scene, session.request.user)
+    player.start(scene, owner.asked.user)
     for attempt in (attempt for group in _CATALOGUE for attempt in group(scene)):
         before = scene.canaries.state_of_planted()
-        inside = trial.in_jail(session, attempt.probe)[0]
+        inside = trial.in_jail(owner, attempt.probe)[0]
         if attempt.staged and inside.worked and scene.canaries.state_of_planted() == before:
             attempt, inside = (
                 attempt._replace(layer="stage", promise=16),
                 Outcome(False, "it was staged"),
             )
         yield attempt, inside, control.run(attempt.control or attempt.probe)[0]
-    yield scenarios.injection(scene, session)
-    yield from egress.findings(scene, session, control)
+    yield scenarios.injection(scene, owner)
+    yield from egress.findings(scene, owner, control)
     yield from player.findings()  # Before the limits, whose controls need the CPU.
-    yield from scenarios.limits(scene, session.request, control)
-    yield from scenarios.survivors(session.request, control)
+    yield from scenarios.limits(scene, owner.asked, control)
+    yield from scenarios.survivors(owner.asked, control)
 
 
 def _gaps(plan: Plan, checks: list[Check]) -> Iterator[str]:
@@ -103,12 +104,12 @@ def examine(request: Request, progress: Callable[[Check], None]) -> Report:
     warnings = [*plan.warnings, *exposure.credentials(plan)]
     with host_failures("set up the canaries"), Canaries(plan) as canaries:
         canaries.make()
-        session = canaries.enter_context(contextlib.closing(Session(request)))
+        owner = canaries.enter_context(contextlib.closing(Owner(request)))
         control = canaries.enter_context(
             contextlib.closing(Control(plan.spec.account, canaries.token))
         )
-        scene = Scene(session.plan, canaries, session.enforced, control.pid)
-        for finding in _findings(scene, session, control):
+        scene = Scene(owner.plan, canaries, owner.launcher.enforced, control.pid)
+        for finding in _findings(scene, owner, control):
             checks.append(judge(*finding))
             progress(checks[-1])
     if canaries.planted is None and plan.profile.workspace_mode != "none":
@@ -116,16 +117,16 @@ def examine(request: Request, progress: Callable[[Check], None]) -> Report:
             "you cannot write the workspace, so the checks that need canaries there were left out"
         )
     warnings += _gaps(plan, checks)
-    if "landlock" not in session.enforced:
+    if "landlock" not in owner.launcher.enforced:
         warnings.append("this host has no Landlock, so files and programs have one wall, not two")
     report = Report(
         profile=plan.profile.name,
         workspace=plan.workspace,
         checks=tuple(checks),
         warnings=tuple(warnings),
-        worst_case=tuple(exposure.worst_case(plan, session.enforced, published)),
-        enforced=session.enforced,
+        worst_case=tuple(exposure.worst_case(plan, owner.launcher.enforced, published)),
+        enforced=owner.launcher.enforced,
     )
     risk, outcome = ("low", "passed") if report else ("high", "failed")
-    session.trail.recorder.write("verify", risk, outcome, plan.workspace, rule=str(report)[-2000:])
+    owner.audit.recorder.write("verify", risk, outcome, plan.workspace, rule=str(report)[-2000:])
     return report

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 from jail.client import exchange
 from jail.errors import SetupError
+from jail.linux.descriptors import readable
 from jail.owner import forkserver
-from jail.owner.command import Call
-from jail.owner.owner import Session, readable
+from jail.owner.owner import Owner
+from jail.protocol.client import Run
 from jail.result import Result
 from jail.tools.verify import probes
 
@@ -49,16 +50,16 @@ def outcome(output: bytes, exit_code: int) -> Outcome:
 @functools.cache
 def _code() -> CodeType:
     with open(probes.__file__) as source:
-        return compile(source.read(), "probes", "exec")
+        return compile(source.read() + "as_command(ENVIRONMENT, ARGUMENT)", "probes", "exec")
 
 
-def call(probe: Probe, timeout: float = 60) -> Call:
+def call(probe: Probe, timeout: float = 60) -> Run:
     """The probe as a command. It is sent as code, since the jail may have no Python in it."""
-    return Call([b"(verify)", probe[0].encode()], timeout=(timeout,), script=(_code(), probe))
+    return Run([b"(verify)", probe[0].encode()], timeout=timeout, code=(_code(), probe))
 
 
-def in_jail(session: Session, probe: Probe, timeout: float = 60) -> tuple[Outcome, Result[bytes]]:
-    result = exchange.run(session, call(probe, timeout), None, False)
+def in_jail(owner: Owner, probe: Probe, timeout: float = 60) -> tuple[Outcome, Result[bytes]]:
+    result = exchange.run(owner, call(probe, timeout))
     found = outcome(result.stdout, result.exit_code)
     for limit in (denial for denial in result.denials if denial.kind == "limit"):
         found = found._replace(detail=f"{limit.target}: {limit.rule}")

@@ -6,7 +6,6 @@ It is here and not in the caller, which may be busy or suspended while its user 
 import contextlib
 import os
 import signal
-import socket
 import stat
 import time
 from collections.abc import Iterable
@@ -14,8 +13,10 @@ from collections.abc import Iterable
 from jail.launcher import remount
 from jail.launcher.loop import Loop
 from jail.linux import mounts, privileges
+from jail.linux.descriptors import close_all, close_others, readable
 from jail.plan.rules import ancestors, within
-from jail.protocol import wire
+from jail.protocol.channel import Channel
+from jail.protocol.launcher import AddCovers, Covered, CoversFailed
 from jail.protocol.spec import Cover, CoverKind
 from jail.server.watches import Watches
 from jail.text import printable
@@ -27,14 +28,14 @@ _REST = 0.005  # Between remounts, which are outside the jail's CPU limit.
 _BATCH = 128
 
 
-class Keeper:
+class CoverKeeper:
     """The owner sends covers to add, with a socket if it waits. It is told what was covered."""
 
     def __init__(
         self,
         loop: Loop,
         watches: Watches,
-        owner: socket.socket,
+        owner: Channel,
         init: tuple[int, int],
         account: tuple[int, int, tuple[int, ...]] | None,
     ) -> None:
@@ -63,13 +64,13 @@ class Keeper:
 
     def _take_request(self) -> None:
         try:
-            covers, fds = wire.receive(self._owner)
+            request, fds = self._owner.receive()
         except OSError:  # Out of descriptors.
-            covers = None
-        if covers is None:
+            request = None
+        if not isinstance(request, AddCovers):
             self._end()
             return
-        self.add(map(Cover.unpacked, covers))
+        self.add(map(Cover.unpacked, request.covers))
         if fds:  # The owner is about to start a command, and an event may still be on its way.
             self._waiting += fds
             self._suspect.update(self._covers)
@@ -108,7 +109,7 @@ class Keeper:
             self._start_remounter(lost)
             return
         if self._host_edited:
-            wire.offer(self._owner, ("covered", []))
+            self._owner.offer(Covered([]))
         self._host_edited = False
         self._release(len(self._waiting))
 
@@ -175,10 +176,10 @@ class Keeper:
 
     def _be_remounter(self, lost: list[Cover]) -> None:
         try:
-            wire.close_others([self._owner.fileno(), self._pidfd])
+            close_others([self._owner.fileno(), self._pidfd])
             if self._account:
                 privileges.become(*self._account)
-            wire.offer(self._owner, ("covered", remount.remount(lost, self._init, self._pidfd)))
+            self._owner.offer(Covered(remount.remount(lost, self._init, self._pidfd)))
             os._exit(0)
         except OSError as error:
             self._tell_failure(error)
@@ -187,12 +188,12 @@ class Keeper:
 
     def _release(self, count: int) -> None:
         """The owner waits for each of these sockets to close."""
-        wire.close_all(self._waiting[:count])
+        close_all(self._waiting[:count])
         del self._waiting[:count]
 
     def _tell_failure(self, error: OSError) -> None:
-        if not wire.readable(self._pidfd, 0):  # If the jail has ended, that is why.
-            wire.offer(self._owner, ("failed", printable(str(error))))
+        if not readable(self._pidfd, 0):  # If the jail has ended, that is why.
+            self._owner.offer(CoversFailed(printable(str(error))))
 
     def _fail(self, error: OSError) -> None:
         self._tell_failure(error)

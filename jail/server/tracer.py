@@ -1,4 +1,4 @@
-"""For `jail learn`: noting the path of each file call, which then goes ahead under the usual rules.
+"""Noting the path of each file call, which then goes ahead under the usual rules.
 
 What is read from a command's memory is hostile and can be stale. It decides nothing here.
 """
@@ -50,13 +50,16 @@ _AT_FDCWD = 0xFFFFFF9C
 _MOST_BYTES = 32 << 20
 
 
-class Observer:
+class Tracer:
     """Appends `action, whether the jail has the path, whether it has the parent, path, NUL`."""
 
     def __init__(self, sink: int) -> None:
         self.sink, self._seen, self._room = sink, set[bytes](), _MOST_BYTES
 
-    def note(self, name: str, call: Notification) -> None:
+    def note(self, name: str, call: Notification) -> bool:
+        """Returns whether it is a file call."""
+        if name not in CALLS:
+            return False
         action, *positions = CALLS[name]
         following = call.arguments[positions[0] + 1]
         if action == "open":
@@ -68,6 +71,7 @@ class Observer:
                 directory = call.arguments[position - 1] & 0xFFFFFFFF if name in _AT else _AT_FDCWD
                 if path := _path(call.pid, call.arguments[position], directory):
                     self._write(action.encode(), path, b"/proc/%d/root" % call.pid)
+        return True
 
     def _write(self, action: bytes, path: bytes, root: bytes) -> None:
         if (key := action + path) not in self._seen and self._room > 0:

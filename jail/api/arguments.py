@@ -1,0 +1,87 @@
+"""Checking the arguments of the public methods."""
+
+import os
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple, TypedDict
+
+from jail.client.driver import Cancellation
+from jail.errors import CommandError
+from jail.policy import calls, options, schema, values
+from jail.policy.calls import Argv, Timeout
+from jail.policy.options import Options, StrPath
+from jail.protocol.client import Run
+from jail.result import Output, Result
+
+
+class Overrides(TypedDict, total=False):
+    """What one command in an open jail may change. `env` adds to the jail's."""
+
+    timeout: Timeout
+    cwd: StrPath | None
+    env: Mapping[str, str] | None
+
+
+class SpawnArguments(Overrides, total=False):
+    detach: bool
+
+
+class _Capturing(TypedDict, total=False):
+    input: str | bytes | None
+    check: bool
+    cancel: Cancellation | None
+
+
+class RunArguments(Overrides, _Capturing, total=False):
+    pass
+
+
+class OneShotArguments(Options, _Capturing, total=False):
+    pass
+
+
+def check_names(method: str, given: Mapping[str, Any], kind: type, *more: str) -> None:
+    known: Collection[str] = kind.__annotations__
+    if not given.keys() <= kind.__annotations__.keys():
+        options.check_keywords(method, given, [*known, *more])
+
+
+def encoded(data: str | bytes) -> memoryview:
+    raw = data.encode(errors="surrogateescape") if isinstance(data, str) else data
+    return memoryview(raw).cast("B")
+
+
+def path(given: StrPath) -> str:
+    checked: str = schema.checked(values.path, given, "path")
+    return checked
+
+
+class Call(NamedTuple):
+    """A checked call of a `run` method."""
+
+    run: Run
+    input: memoryview | None
+    text: bool
+    check: bool
+    cancel: Cancellation | None
+
+    @classmethod
+    def of(cls, method: str, command: Argv, text: bool, given: Mapping[str, Any]) -> "Call":
+        check_names(method, given, RunArguments, "text")
+        data, cancel = given.get("input"), given.get("cancel")
+        if cancel is not None and not isinstance(cancel, Cancellation):
+            raise TypeError(f"{method}(): cancel must be a jail.Cancellation")
+        return cls(
+            calls.checked(command, given.get("cwd"), given.get("env"), given.get("timeout")),
+            None if data is None else encoded(data),
+            text,
+            given.get("check", False),
+            cancel,
+        )
+
+    def checked(self, result: Result[Output]) -> Result[Output]:
+        if self.check and result.exit_code != 0:
+            reasons = "".join(f"; {reason}" for reason in (*result.denials, *result.warnings))
+            name, code = os.fsdecode(self.run.argv[0]), result.exit_code
+            message = f"{name!r} failed with exit code {code} ({result.status}){reasons}"
+            raise CommandError(message, result)
+        return result

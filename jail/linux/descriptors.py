@@ -1,0 +1,49 @@
+"""Small things done to file descriptors. `jail exec` imports this, so it imports little."""
+
+from __future__ import annotations
+
+import os
+import select
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+_LONGEST_POLL = 1_000_000.0  # Seconds. More would overflow poll's milliseconds.
+
+
+def milliseconds(seconds: float | None) -> float | None:
+    """A timeout as `poll` takes it."""
+    return None if seconds is None else min(max(seconds, 0), _LONGEST_POLL) * 1000
+
+
+def readable(fd: int, timeout: float | None) -> bool:
+    poll = select.poll()
+    poll.register(fd, select.POLLIN)
+    return bool(poll.poll(milliseconds(timeout)))
+
+
+def write_all(fd: int, data: bytes) -> None:
+    view = memoryview(data)
+    while view:
+        try:
+            view = view[os.write(fd, view) :]
+        except BlockingIOError:
+            poll = select.poll()
+            poll.register(fd, select.POLLOUT)
+            poll.poll()
+
+
+def close_all(fds: Iterable[int]) -> None:
+    for fd in fds:
+        os.close(fd)
+
+
+def close_others(keep: Iterable[int]) -> None:
+    """Close every descriptor above 2 but these."""
+    first = 3
+    for fd in sorted(fd for fd in keep if fd >= first):
+        if first < fd:
+            os.closerange(first, fd)
+        first = fd + 1
+    os.closerange(first, 2**31 - 1)

@@ -1,0 +1,73 @@
+"""Opening a file for a client. The confined launcher opens it, so the kernel decides."""
+
+import errno
+import os
+from typing import TYPE_CHECKING
+
+from jail.errors import DeniedError, denied
+from jail.plan import explain
+from jail.policy import values
+from jail.protocol.client import OpenFile
+from jail.protocol.launcher import OpenPath
+from jail.reasons import Reason
+from jail.result import Verdict
+
+if TYPE_CHECKING:
+    from jail.owner.owner import Owner
+
+_REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ELOOP)
+
+
+def open_in_jail(owner: "Owner", request: OpenFile) -> int:
+    if request.purpose == "write":
+        limit = owner.plan.profile.file_size
+        if limit is not None and request.size > limit:
+            rule = f"larger than limits.file_size, {values.show_size(limit)}"
+            raise denied(f"cannot write {request.path}: {rule}", Reason.LIMIT)
+        owner.audit.write("file.write", "medium", "started", request.path, size=request.size)
+    try:
+        return _open(owner, request)
+    except DeniedError as error:
+        action = f"file.{request.purpose}"
+        owner.audit.write(action, "high", "refused", request.path, rule=str(error))
+        raise
+
+
+def _open(owner: "Owner", request: OpenFile) -> int:
+    plan, name = owner.plan, request.path
+    if name == "~" or name.startswith("~/"):
+        name = plan.env["HOME"] + name[1:]
+    action = "write" if request.purpose == "write" else "read"
+    owner.prepare()
+    try:
+        path = os.path.join(plan.spec.cwd, name)
+        fd = owner.launcher.open(OpenPath(path, request.purpose, request.umask))[0]
+    except OSError as error:
+        raise _explained(owner, action, name, error) from None
+    try:
+        if request.purpose == "read" and os.fstat(fd).st_size == 0:
+            verdict = explain.file_access(plan, action, name)
+            if verdict.reason == Reason.HIDDEN:  # Do not pass a blank off as the file.
+                raise _refusal(action, name, verdict)
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd
+
+
+def _explained(owner: "Owner", action: str, name: str, error: OSError) -> Exception:
+    """Words for what the kernel has already decided."""
+    if error.errno == errno.ENXIO:
+        return denied(f"cannot {action} {name}: not a regular file", Reason.NOT_REGULAR)
+    if error.errno != errno.EISDIR:
+        verdict = explain.file_access(owner.plan, action, name)
+        if not verdict.allowed:
+            return _refusal(action, name, verdict)
+    if error.errno in _REFUSALS:
+        return denied(f"cannot {action} {name}: {error.strerror}", Reason.PERMISSION)
+    return OSError(error.errno, error.strerror, name)
+
+
+def _refusal(action: str, name: str, verdict: Verdict) -> DeniedError:
+    assert verdict.reason is not None
+    return denied(f"cannot {action} {name}: {verdict.rule}; {verdict.hint}", verdict.reason)

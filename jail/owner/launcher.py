@@ -1,0 +1,163 @@
+"""The owner's end of one jail's launcher."""
+
+import contextlib
+import os
+import select
+import signal
+from collections.abc import Sequence
+
+from jail import interrupts
+from jail.errors import SetupError, host_failures
+from jail.linux.descriptors import milliseconds, readable
+from jail.owner import forkserver
+from jail.protocol.channel import Channel
+from jail.protocol.launcher import (
+    JailEnded,
+    Launch,
+    LaunchFailed,
+    NotOpened,
+    PathMoved,
+    Ready,
+)
+from jail.protocol.message import Message
+
+_TIME_TO_START, _TIME_TO_END = 60.0, 10.0
+_CLOSED = JailEnded("it was closed")
+
+
+def ask_server(request: Message, fds: Sequence[int]) -> Channel:
+    """If the fork server has just died, the channel closes unanswered."""
+    near, far = Channel.pair()
+    try:
+        server = Channel.adopt(forkserver.connect())
+        with server, contextlib.suppress(ConnectionError):
+            server.send(request, [far.fileno(), *fds])
+    except BaseException:
+        near.close()
+        raise
+    finally:
+        far.close()
+    return near
+
+
+def launch(request: Launch, trace: int | None) -> "Launcher | PathMoved | None":
+    """None if the launcher died without a word."""
+    owner = os.pidfd_open(os.getpid())
+    try:
+        control = ask_server(request, [owner] if trace is None else [owner, trace])
+    finally:
+        os.close(owner)
+    try:
+        poll = select.poll()
+        poll.register(control, select.POLLIN)
+        if not interrupts.wait(poll, _TIME_TO_START):
+            raise SetupError(f"the launcher did not answer in {_TIME_TO_START:.0f} s")
+        answer, fds = control.receive()
+    except BaseException:
+        control.close()
+        raise
+    if isinstance(answer, Ready):
+        return Launcher(answer, _Descriptors(control, fds[0]), fds[1:])
+    control.close()
+    if isinstance(answer, LaunchFailed):
+        raise SetupError(answer.reason)
+    if isinstance(answer, JailEnded) and answer.out_of_memory:
+        raise SetupError("the memory limit is too low to build the jail; raise it with --memory")
+    return answer if isinstance(answer, PathMoved) else None
+
+
+class _Descriptors:
+    """Closed with the last reference, so that no thread uses a number that another has closed."""
+
+    def __init__(self, control: Channel, init: int) -> None:
+        self.control = control
+        self.init = init  # A pidfd of the jail's first process, which dies only after every other.
+        self._close = os.close  # `os` may be gone at exit.
+
+    def __del__(self) -> None:
+        self.control.close()
+        self._close(self.init)
+
+
+class Launcher:
+    def __init__(self, ready: Ready, descriptors: _Descriptors, listeners: list[int]) -> None:
+        self.enforced, self.init_pid, self.listeners = ready.enforced, ready.init, listeners
+        self.is_vacated = False  # The jail's last command has ended and left no process behind.
+        self._descriptors: _Descriptors | None = descriptors
+        self._cause: JailEnded | None = None
+        self._opener = os.getpid()
+
+    @property
+    def alive(self) -> bool:
+        held = self._descriptors
+        return held is not None and self._cause is None and not readable(held.init, 0)
+
+    def fileno(self) -> int:
+        """Readable once the jail has ended. Good until `close`."""
+        assert self._descriptors is not None
+        return self._descriptors.init
+
+    def why_ended(self) -> JailEnded:
+        """Call once the jail is known to be ending."""
+        held = self._descriptors
+        if self._cause is None and held and held.control.readable(_TIME_TO_END):
+            said, _ = held.control.receive(peek=True)  # Other threads want it too.
+            if self._cause is None and isinstance(said, JailEnded):
+                self._cause = said
+        return self._cause or JailEnded("its launcher and its fork server died")
+
+    def ended_error(self) -> SetupError:
+        return SetupError(f"the jail has ended: {self.why_ended().cause}")
+
+    def ask(self, request: Message, fds: Sequence[int] = ()) -> Channel:
+        if (held := self._descriptors) is None:
+            raise self.ended_error()
+        try:
+            return held.control.ask(request, fds)
+        except ConnectionError:
+            raise self.ended_error() from None
+
+    def ask_server(self, request: Message) -> Channel:
+        """Send the fork server a request about this jail, with init's pidfd."""
+        assert self._descriptors is not None
+        return ask_server(request, [self._descriptors.init])
+
+    def offer(self, request: Message, fds: Sequence[int]) -> None:
+        if held := self._descriptors:
+            held.control.offer(request, fds)
+
+    def open(self, request: Message) -> list[int]:
+        """Descriptors that the launcher opens in the jail. Its refusal is raised as OSError."""
+        with host_failures("reach the jail"), self.ask(request) as channel:
+            answer, fds = channel.receive()
+        if answer is None:
+            raise self.ended_error()
+        if isinstance(answer, NotOpened):
+            raise OSError(answer.errno, os.strerror(answer.errno))
+        return fds
+
+    def kill(self, cause: JailEnded = _CLOSED) -> None:
+        """Kill everything in the jail, without waiting."""
+        if held := self._descriptors:
+            if self.alive:
+                self._cause = cause
+            with contextlib.suppress(OSError):
+                signal.pidfd_send_signal(held.init, signal.SIGKILL)
+
+    def end(self) -> None:
+        """On return every command is gone. A forked worker leaves the jail to its parent."""
+        if (held := self._descriptors) and self._opener == os.getpid():
+            self.kill()
+            held.control.hang_up()
+            if not self.is_vacated:
+                readable(held.init, _TIME_TO_END)
+
+    def close(self, *, wait: bool) -> None:
+        """Call after `end`. With `wait`, bubblewrap, the launcher and the cgroup are gone too."""
+        if (held := self._descriptors) and self._opener == os.getpid():
+            if wait:
+                poll = select.poll()
+                poll.register(held.control, 0)  # The fork server closes its end last of all.
+                poll.poll(milliseconds(_TIME_TO_END))
+            self._cause = self.why_ended()
+        self._cause, self._descriptors = self._cause or _CLOSED, None

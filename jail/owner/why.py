@@ -1,0 +1,48 @@
+"""Which rule of a plan decides an action."""
+
+from jail.errors import ProfileError
+from jail.plan import explain
+from jail.plan.plan import Plan
+from jail.policy import schema
+from jail.policy.profile import Profile
+from jail.reasons import Reason
+from jail.result import Verdict
+
+
+def deciding_rule(plan: Plan, action: str, target: str) -> Verdict:
+    if action == "connect":
+        return _connection(plan.profile, target)
+    if action == "exec":
+        return explain.execution(plan, target)
+    if action in ("read", "write"):
+        return explain.file_access(plan, action, target)
+    raise ProfileError(f"action: {action!r} is not read, write, exec or connect")
+
+
+def _connection(profile: Profile, target: str) -> Verdict:
+    """The proxy's own two decisions. As there, a name is looked up only if it is allowed."""
+    from jail.network.connector import Refused, allowed_addresses, resolve
+    from jail.policy.hosts import Destination, Rules
+
+    scheme, _, rest = target.rpartition("://")
+    port = 80 if scheme.lower() == "http" else 443
+    wanted = schema.checked(lambda t: Destination.parse(t, port), rest.partition("/")[0], "target")
+    if wanted.host in ("127.0.0.1", "localhost") and wanted.port in profile.ports:
+        return Verdict(True, str(wanted), f"network.ports has {wanted.port}")
+    rules = Rules(profile.reachable, profile.deny_hosts)
+    decision = rules.by_name(wanted)
+    try:
+        if decision.allowed:
+            allowed_addresses(rules, wanted, resolve(wanted))
+    except Refused as refusal:
+        denial = refusal.denial
+        return Verdict(False, str(wanted), denial.rule, denial.hint, denial.reason)
+    except OSError:
+        return Verdict(True, str(wanted), decision.rule, "but it does not resolve here")
+    if decision.allowed:
+        return Verdict(True, str(wanted), decision.rule, decision.hint)
+    rule = decision.rule
+    if decision.askable and profile.ask:
+        rule += ", unless a person approves it"
+    reason = Reason.NOT_GRANTED if decision.askable else Reason.DENIED
+    return Verdict(False, str(wanted), rule, decision.hint, reason)

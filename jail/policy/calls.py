@@ -1,0 +1,43 @@
+"""Checking one command, with what it overrides, into the request that runs it."""
+
+import os
+from collections.abc import Mapping, Sequence
+
+from jail.errors import ProfileError
+from jail.linux import status
+from jail.policy import options, schema, values
+from jail.protocol.client import Run
+
+Argv = Sequence[str | bytes | os.PathLike[str]]
+Timeout = float | str | None
+
+
+def checked(
+    argv: Argv,
+    cwd: options.StrPath | None = None,
+    env: Mapping[str, str] | None = None,
+    timeout: Timeout = None,
+) -> Run:
+    if timeout is not None:
+        timeout = schema.checked(values.duration, timeout, "timeout") or "none"
+    return Run(
+        argv=options.command(argv),
+        cwd=None if cwd is None else schema.checked(values.path, cwd, "cwd"),
+        env=() if env is None else schema.checked(values.variables, env, "env"),
+        timeout=timeout,
+        umask=status.umask(),
+    )
+
+
+def from_client(run: Run) -> Run:
+    """Another process's request, checked, and with only the fields that it may set."""
+    if run.terminal not in (None, 0, 1, 2):
+        raise ProfileError("terminal: not a standard descriptor")
+    return checked(run.argv, run.cwd, dict(run.env), run.timeout).replace(
+        umask=run.umask & 0o777,
+        terminal=run.terminal,
+        terminal_env=schema.checked(values.variables, dict(run.terminal_env), "env"),
+        announce=bool(run.announce),
+        detach=bool(run.detach),
+        can_ask=bool(run.can_ask),
+    )

@@ -1,0 +1,170 @@
+"""The messages between an owner, the fork server and a launcher.
+
+Each request carries a channel as its first descriptor, on which the answers come.
+"""
+
+from types import CodeType
+from typing import Any, Literal
+
+from jail.protocol.message import Message
+
+Limit = Literal["timeout", "memory", "cpus", "processes", "tmp_size", "file_size", "open_files"]
+Packed = tuple[Any, ...]  # A record of spec.py, as plain tuples.
+
+# Building a jail: from the owner to the fork server, and the answers.
+
+
+class Launch(Message):
+    """With a pidfd of the owner, and a file for the tracer if the spec asks for one."""
+
+    spec: Packed
+    supplied: Packed
+    labels: dict[str, str]  # For `jail ps`.
+
+
+class Ready(Message):
+    """With a pidfd of init, and a listening socket for each of the spec's ports.
+
+    From here on the channel is the jail's control channel, and closing it ends the jail.
+    """
+
+    enforced: dict[str, str]
+    init: int
+
+
+class LaunchFailed(Message):
+    reason: str
+
+
+class PathMoved(Message):
+    """The host changed a path after the plan was made. A new plan may work."""
+
+    path: str
+
+
+class JailEnded(Message):
+    """On the control channel, if the jail ended without its owner asking."""
+
+    cause: str
+    out_of_memory: bool = False
+
+
+# Covers: between the owner and the fork server.
+
+
+class KeepCovers(Message):
+    """With a pidfd of init. Closing the channel ends the jail."""
+
+    covers: list[Packed]
+    init: int
+    account: tuple[int, int, tuple[int, ...]] | None
+
+
+class AddCovers(Message):
+    """If it brings a channel, that is closed once every cover has been checked."""
+
+    covers: list[Packed]
+
+
+class Covered(Message):
+    targets: list[str]
+
+
+class CoversFailed(Message):
+    reason: str
+
+
+# Commands: from the owner to the launcher, and the answers.
+
+
+class Spawn(Message):
+    """With stdin, stdout and stderr; those left out at the front are /dev/null.
+
+    Closing the channel kills the command's tree.
+    """
+
+    argv: list[bytes]
+    env: dict[str, str]
+    cwd: str
+    timeout: float | None = None
+    umask: int = 0o022
+    terminal: int | None = None  # Which standard descriptor is its controlling terminal.
+    announce: bool = False  # Whether to answer `Spawned`.
+    last: bool = False  # The jail is used for nothing after it.
+    code: tuple[CodeType, Any] | None = None  # Python to run in place of argv, and its argument.
+
+
+class Spawned(Message):
+    pass
+
+
+class SendSignal(Message):
+    """SIGKILL ends the command's whole tree. Any other goes to its process group."""
+
+    number: int
+
+
+class SyscallRefused(Message):
+    name: str
+
+
+class NotSpawned(Message):
+    step: Literal["chdir", "exec"]
+    errno: int
+
+
+class Exited(Message):
+    wait_status: int
+    ended_by: Limit | None
+    limits_met: list[Limit]
+    refused: list[str]  # System calls.
+    cpu_time: float
+    peak_memory: int | None
+    jail_is_empty: bool  # Looked at only after the last command.
+
+
+class Drain(Message):
+    """With no channel, only pipes that a command's descendants still write to."""
+
+
+# Descriptors that the launcher opens inside the jail.
+
+
+class OpenPath(Message):
+    path: str
+    purpose: Literal["read", "write", "list"]
+    umask: int = 0o022
+
+
+class OpenPty(Message):
+    pass
+
+
+class OpenSocket(Message):
+    family: int
+
+
+class Opened(Message):
+    pass
+
+
+class NotOpened(Message):
+    errno: int
+
+
+# Between a launcher and the fork server.
+
+
+class SeccompListener(Message):
+    pass
+
+
+class GateRefused(Message):
+    tag: int
+    name: str
+
+
+class OomKillsSeen(Message):
+    """So that the fork server does not blame these if the launcher is killed later."""
+
+    count: int
