@@ -123,6 +123,8 @@ def gather(steps: Sequence[Step], tmp_size: int | None) -> dict[int, int]:
         if (mode := _SCRATCH_MODES.get(step.kind)) is not None:
             if stat.S_ISDIR(mode):
                 os.mkdir(str(number), stat.S_IMODE(mode), dir_fd=scratch)
+            elif step.kind == StepKind.BLANK:
+                _write_stand_in(str(number), step, scratch)
             else:
                 os.mknod(str(number), mode, dir_fd=scratch)
             # `attach` makes an empty directory read-only, after the mount points inside it.
@@ -131,6 +133,13 @@ def gather(steps: Sequence[Step], tmp_size: int | None) -> dict[int, int]:
     os.close(scratch)
     os.close(anywhere)
     return trees
+
+
+def _write_stand_in(name: str, step: Step, directory: int) -> None:
+    """For a tracked file it has the committed content and mode, so that git sees no change."""
+    mode = 0o555 if Allow.EXECUTE in step.flags else 0o444
+    with open(os.open(name, os.O_WRONLY | os.O_CREAT, mode, dir_fd=directory), "wb") as file:
+        file.write(os.fsencode(step.source))
 
 
 def _restrict(path: str, attributes: int, *, recursive: bool = True) -> None:

@@ -20,7 +20,7 @@ class StepKind(enum.StrEnum):
     PIN = "pin"  # The target itself, so that it cannot be renamed or removed.
     PRIVATE = "private"  # A directory of the jail's size-capped tmpfs.
     EMPTY_DIRECTORY = "cover"  # Read-only.
-    BLANK = "blank"  # An empty read-only file.
+    BLANK = "blank"  # A read-only file that holds `source`, which is usually empty.
     BLOCK = "block"  # A file that cannot be opened.
     # `layers` merged under `Supplied.upper_directory`, which takes every change. Its target is a
     # host path, in the launcher's own view of the host: each BIND from there gets the merged tree.

@@ -37,6 +37,16 @@ def changed():
     return git("show", "--format=", "--name-only").split()
 
 
+@pytest.mark.parametrize("version", ["2", "4"])
+def test_a_tracked_env_commits_stashes_and_rebases_as_outside(ws, version):
+    track(ws / ".env", "PORT=1\n")
+    git("update-index", "--index-version", version)
+    result = sh(f"""set -e; git status --porcelain; echo x >> README.md; git stash -q
+    {COMMIT}; git rebase -qf HEAD~""")
+    assert (result.exit_code, result.stdout, result.warnings) == (0, "", [])
+    assert changed() == ["README.md"] and git("status", "--porcelain") == ""
+
+
 def test_a_secret_added_to_a_tracked_env_stays_out_of_the_jail_and_the_commit(ws):
     track(ws / ".env", "PORT=1\n")
     with jail.Jail("dev") as j:
