@@ -121,19 +121,23 @@ class JailBackend(BaseSandbox):
         try:
             self._jail.write_file(path, data)
         except _FAILURES as error:
-            return protocol.FileUploadResponse(path, _CODES.get(type(error), str(error)))
+            return protocol.FileUploadResponse(path, _code(error))
         return protocol.FileUploadResponse(path)
 
     def _download(self, path: str) -> protocol.FileDownloadResponse:
         try:
             return protocol.FileDownloadResponse(path, self._jail.read_file(path))
         except _FAILURES as error:
-            return protocol.FileDownloadResponse(path, error=_CODES.get(type(error), str(error)))
+            return protocol.FileDownloadResponse(path, error=_code(error))
 
 
 def _response(result: Result[str]) -> protocol.ExecuteResponse:
     output = "\n".join(filter(None, [result.stdout, result.stderr])) + adapting.remarks(result)
     return protocol.ExecuteResponse(output, result.exit_code, result.truncated)
+
+
+def _code(error: Exception) -> str:
+    return next((code for kind, code in _CODES.items() if isinstance(error, kind)), str(error))
 
 
 def _explain(error: Exception) -> str:

@@ -97,23 +97,21 @@ def _build_and_enter(
 
 def _enforced(spec: Spec, abi: int, loaders_barred: bool) -> dict[str, str]:
     also_landlock = "+landlock" if abi else ""
-    layers = {
-        "namespaces": "bubblewrap",
-        "files": "mounts" + also_landlock,
-        "stage": spec.overlay and "overlayfs",
-        "landlock": abi and f"abi {abi}",
-        "exec": not spec.syscalls.any_program
-        and "noexec" + also_landlock + "+binfmt_misc" * loaders_barred,
-        "syscalls": "seccomp",
-        "capabilities": "prctl",
-        "environment": "allowlist",
-        "network": "namespace" + "+proxy" * bool(spec.listen),
-        "unix_sockets": abi >= landlock.SOCKETS_ABI and "landlock",
-        "open_files": spec.limits.open_files and "rlimit",
-        "file_size": spec.limits.file_size and "rlimit",
-        "tmp_size": spec.limits.tmp_size and "tmpfs",
-    }
-    return {layer: how for layer, how in layers.items() if isinstance(how, str)}
+    layers = {"namespaces": "bubblewrap", "files": "mounts" + also_landlock}
+    if spec.overlay:
+        layers["stage"] = "overlayfs"
+    if abi:
+        layers["landlock"] = f"abi {abi}"
+    if not spec.syscalls.any_program:
+        layers["exec"] = "noexec" + also_landlock + ("+binfmt_misc" if loaders_barred else "")
+    layers |= {"syscalls": "seccomp", "capabilities": "prctl", "environment": "allowlist"}
+    layers["network"] = "namespace+proxy" if spec.listen else "namespace"
+    if abi >= landlock.SOCKETS_ABI:
+        layers["unix_sockets"] = "landlock"
+    for limit, how in (("open_files", "rlimit"), ("file_size", "rlimit"), ("tmp_size", "tmpfs")):
+        if getattr(spec.limits, limit):
+            layers[limit] = how
+    return layers
 
 
 def failure(error: BaseException) -> LaunchFailed | PathMoved:
