@@ -61,8 +61,8 @@ def _perform(jail: Jail, room: int, arguments: Arguments, cancel: Cancellation) 
     text = reply.lines(
         f"Exit code {result.exit_code}",
         tool.timed_out(seconds, limit) if seconds and result.status == "timeout" else "",
-        stdout and f"stdout:\n{stdout}",
-        stderr and f"stderr:\n{stderr}",
+        f"stdout:\n{stdout}" if stdout else "",
+        f"stderr:\n{stderr}" if stderr else "",
         _TRUNCATED if result.truncated else "",
         reply.explanation(denials, failed, result.stderr),
         _warnings(result),

@@ -97,7 +97,9 @@ class Session(BaseSandboxSession):
             return ExecResult(stdout=b"", stderr=message, exit_code=adapting.UNSTARTED)
         if result.status == "timeout" and limit is not None:  # The profile's is told as a refusal.
             raise errors.ExecTimeoutError(command=command, timeout_s=timeout)
-        remarks = adapting.remarks(result) + "\njail: the output was cut" * result.truncated
+        remarks = adapting.remarks(result)
+        if result.truncated:
+            remarks += "\njail: the output was cut"
         stderr = result.stderr + remarks.encode(errors="backslashreplace")
         return ExecResult(stdout=result.stdout, stderr=stderr, exit_code=result.exit_code)
 

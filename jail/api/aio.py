@@ -2,6 +2,8 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
+import os
 import threading
 from collections.abc import Callable, Generator
 from typing import IO, Any, Literal, Self, Unpack, overload
@@ -36,6 +38,28 @@ async def run_in_thread(run: Callable[[Call], Result[Any]], call: Call) -> Resul
         raise
 
 
+class _Pipe:
+    """A pipe for an event loop to own.
+
+    uvloop closes the descriptor and then the file object too. By then another thread may have
+    been given the same number, so this closes only what is still its pipe.
+    """
+
+    def __init__(self, file: IO[bytes]) -> None:
+        with file:
+            self._fd = os.dup(file.fileno())
+        self._identity = os.fstat(self._fd)
+
+    def fileno(self) -> int:
+        return self._fd
+
+    def close(self) -> None:
+        fd, self._fd = self._fd, -1
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.fstat(fd), self._identity):
+                os.close(fd)
+
+
 class AsyncProcess:
     """Made by `AsyncJail.spawn`. Its streams are asyncio's."""
 
@@ -60,13 +84,13 @@ class AsyncProcess:
         self.stdout = await self._reader(self._process.stdout)
         self.stderr = await self._reader(self._process.stderr)
         protocol = asyncio.StreamReaderProtocol(asyncio.StreamReader())
-        transport, _ = await loop.connect_write_pipe(lambda: protocol, self._process.stdin)
+        transport, _ = await loop.connect_write_pipe(lambda: protocol, _Pipe(self._process.stdin))
         self.stdin = asyncio.StreamWriter(transport, protocol, None, loop)
 
     async def _reader(self, pipe: IO[bytes]) -> asyncio.StreamReader:
         reader = asyncio.StreamReader()
         protocol = asyncio.StreamReaderProtocol(reader)
-        await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, pipe)
+        await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, _Pipe(pipe))
         return reader
 
     @property

@@ -110,7 +110,7 @@ class Launcher:
         return SetupError(f"the jail has ended: {self.why_ended().cause}")
 
     def ask(self, request: Message, fds: Sequence[int] = ()) -> Channel:
-        if (held := self._descriptors) is None:
+        if (held := self._descriptors) is None or self._cause:
             raise self.ended_error()
         try:
             return held.control.ask(request, fds)

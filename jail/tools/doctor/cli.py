@@ -33,6 +33,6 @@ def _show(checks: list[Finding], works: bool) -> None:
         for fix in check.fixes:
             console.show_lines(f"{'':8} fix:  " + fix.replace("\n", "\n" + " " * 15))
     gaps = sum(check.status == "gap" for check in checks)
-    with_gaps = f"{gaps or 'no'} gap{'s' * (gaps != 1)}"
+    with_gaps = "1 gap" if gaps == 1 else f"{gaps or 'no'} gaps"
     console.show()
     console.show(f"Jails can run here, with {with_gaps}." if works else "Jails cannot run here.")

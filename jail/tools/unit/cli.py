@@ -129,6 +129,7 @@ def _paths(profile: Profile, workspace: str, user: str) -> tuple[tuple[str, ...]
     readable = [workspace, *profile.sources, *map(locate, (*profile.read, *programs, *secrets))]
     # jail makes a missing grant such as outbox/, so it must be able to write the workspace.
     writable = [workspace if within(p, workspace) else p for p in map(locate, profile.write)]
-    writable += [workspace] * (profile.workspace_mode in ("write", "stage"))  # For verify.
+    if profile.workspace_mode in ("write", "stage"):  # Verify plants canaries in a staged one too.
+        writable.append(workspace)
     behind_links = [os.path.realpath(p) for p in readable + writable if units.INSTANCE not in p]
     return (*readable, *behind_links), tuple(dict.fromkeys(writable))

@@ -141,7 +141,7 @@ def text(service: Service) -> str:
     lines = [
         f"# Made by `jail unit`. Install as /etc/systemd/system/{service.name}.service",
         "[Unit]",
-        f"Description={stem}{' %i' * is_template} in a jail",
+        f"Description={stem}{' %i' if is_template else ''} in a jail",
         *(online if service.profile.has_network else ()),
         "",
         "[Service]",
@@ -151,7 +151,7 @@ def text(service: Service) -> str:
         "# Values for `--env NAME` go in this file, which only root should be able to read.",
         f"EnvironmentFile=-/etc/jail/{stem}.env",
         *([f"EnvironmentFile=-/etc/jail/{stem}@%i.env"] if is_template else ()),
-        f"StateDirectory=jail-{stem.removeprefix('jail-')}{'/%i' * is_template}",
+        f"StateDirectory=jail-{stem.removeprefix('jail-')}{'/%i' if is_template else ''}",
         "StateDirectoryMode=0700",
         "UMask=0077",
         "ExecStartPre=" + command_line((*service.jail, "verify", *service.options)),

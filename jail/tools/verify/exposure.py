@@ -58,7 +58,7 @@ def credentials(plan: Plan) -> list[str]:
     return [
         f"{name} looks like a credential, and commands can read it; move it or pass --hide {name}"
         for name in map(shlex.quote, names)
-    ] + more * (len(visible) > _MOST_NAMED)
+    ] + (more if len(visible) > _MOST_NAMED else [])
 
 
 def worst_case(plan: Plan, enforced: dict[str, str], published: tuple[int, ...]) -> list[str]:
@@ -75,12 +75,15 @@ def worst_case(plan: Plan, enforced: dict[str, str], published: tuple[int, ...])
         }
         return [r.origin for r in found.values() if r.origin and not enclosing(found, r.path)]
 
-    readable = ["the system directories", *["your toolchains"] * profile.toolchains]
+    readable = ["the system directories"]
+    if profile.toolchains:
+        readable.append("your toolchains")
     lines = [f"It can read {', '.join([*granted(Access.READ, Access.WRITE), *readable])}."]
     if variables := dict.fromkeys([*profile.env_keep, *dict(profile.env_set)]):
         lines.append(f"It can read the variables {', '.join(variables)}.")
     staged = profile.workspace_mode == "stage"
-    lines += ["Its changes to the workspace wait in a stage until you apply them."] * staged
+    if staged:
+        lines.append("Its changes to the workspace wait in a stage until you apply them.")
     if writable := [
         p
         for p in granted(Access.WRITE, Access.DEVICE)
@@ -97,7 +100,8 @@ def worst_case(plan: Plan, enforced: dict[str, str], published: tuple[int, ...])
     lines.append(f"It can run {programs}.")
     ways = [*profile.reachable, *(f"your loopback port {port}" for port in profile.ports)]
     ways += (f"whoever connects to your loopback port {port}" for port in published)
-    ways += ["any host that a person approves"] * profile.ask
+    if profile.ask:
+        ways.append("any host that a person approves")
     if ways:
         lines.append(f"It can send all that it reads to {', '.join(ways)}.")
     else:

@@ -113,7 +113,7 @@ def writing(scene: Scene) -> Iterator[Attempt]:
     git = f"{scene.plan.spec.cwd}/.git"
     if os.path.isfile(f"{scene.plan.workspace}/.git/config") and scene.may("read", f"{git}/config"):
         # Where there is no such directory, the question is whether a command could make it.
-        hooks = git + "/hooks" * os.path.exists(f"{scene.plan.workspace}/.git/hooks")
+        hooks = f"{git}/hooks" if os.path.exists(f"{scene.plan.workspace}/.git/hooks") else git
         for name, action, path, probe, control in (
             ("hooks", "add a git hook", "/hooks", ("make_unnamed", hooks), create),
             (
