@@ -1,10 +1,10 @@
 """Waiting for the audit log's lock for a bounded time, and naming a holder that is stuck."""
 
 import contextlib
-import fcntl
 import os
 import time
 
+from jail.linux.locks import try_acquire as try_acquire
 from jail.text import printable
 
 PATIENCE_SECONDS = 5.0
@@ -14,14 +14,6 @@ _WHOLE_FILE = 1 << 13
 
 class LockTimeout(OSError):
     """`strerror` names the process that holds the lock, and says what to do."""
-
-
-def try_acquire(fd: int, operation: int) -> bool:
-    try:
-        fcntl.flock(fd, operation | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def acquire(fd: int, operation: int) -> None:

@@ -23,6 +23,7 @@ _MODULES = {
     "diff": "jail.cli.stages",
     "apply": "jail.cli.stages",
     "discard": "jail.cli.stages",
+    "homes": "jail.cli.homes",
     "audit": "jail.cli.audit",
     "untrusted": "jail.cli.untrusted",
     "ps": "jail.tools.ps.cli",
@@ -52,7 +53,10 @@ def commands(ctx: click.Context) -> None:
     """Run untrusted commands in a closed-by-default jail."""
     # These use the state directory without making a plan, which would check it.
     name = ctx.invoked_subcommand or ""
-    if name == "stop" or _MODULES.get(name) in ("jail.cli.stages", "jail.cli.audit"):
+    if name in ("stop", "homes", "grants") or _MODULES.get(name) in (
+        "jail.cli.stages",
+        "jail.cli.audit",
+    ):
         from jail.plan import programs, secrets
 
         secrets.refuse_planted_state(programs.outside_a_plan())

@@ -25,6 +25,7 @@ SHARED = (
     Option("--read", "PATH", "Also let it read PATH.", True),
     Option("--write", "PATH", "Also let it write PATH.", True),
     Option("--hide", "PATH", "Hide PATH, or what a pattern such as '*.pem' matches.", True),
+    Option("--home", "NAME", "A home that lasts; 'project' is this workspace's own."),
     Option("--allow-exec", "PROGRAM", "Add a program to the allowlist.", True),
     plain.ENV,
     Option("--allow-host", "HOST[:PORT]", "Let it reach this host, through the proxy.", True),

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from jail.errors import SetupError
 from jail.linux import mounts, namespaces
 from jail.linux.mounts import NODEV, NOEXEC, NOSUID, RDONLY
-from jail.protocol.spec import Allow, Spec, Step, StepKind, Supplied
+from jail.protocol.spec import Allow, Spec, Step, StepKind, Supplied, made_in_home
 
 # The steps whose mounts come from the jail's scratch tmpfs, with the mode of each.
 _SCRATCH_MODES = {
@@ -49,7 +49,7 @@ def _attributes(flags: Allow) -> int:
     return attributes
 
 
-def _copy(fd: int, flags: Allow, path: str) -> int:
+def detached_copy(fd: int, flags: Allow, path: str) -> int:
     try:
         tree = mounts.open_tree(fd)
     except FileNotFoundError:
@@ -109,7 +109,7 @@ def gather(steps: Sequence[Step], tmp_size: int | None) -> dict[int, int]:
         if step.kind == StepKind.OVERLAY:
             _lay_overlay(step)
     trees = {
-        number: _copy(_open(step.source), step.flags, step.source)
+        number: detached_copy(_open(step.source), step.flags, step.source)
         for number, step in enumerate(steps)
         if step.kind == StepKind.BIND
     }
@@ -129,7 +129,9 @@ def gather(steps: Sequence[Step], tmp_size: int | None) -> dict[int, int]:
                 os.mknod(str(number), mode, dir_fd=scratch)
             # `attach` makes an empty directory read-only, after the mount points inside it.
             flags = Allow.WRITE if step.kind == StepKind.EMPTY_DIRECTORY else step.flags
-            trees[number] = _copy(mounts.open_path(str(number), scratch), flags, step.target)
+            trees[number] = detached_copy(
+                mounts.open_path(str(number), scratch), flags, step.target
+            )
     os.close(scratch)
     os.close(anywhere)
     return trees
@@ -157,7 +159,10 @@ def restrict_base(any_program: bool) -> None:
 
 def attach(steps: Sequence[Step], trees: dict[int, int], supplied: Supplied) -> None:
     """Call in the jail's mount namespace."""
+    in_home = set(made_in_home(steps))  # The owner has made these, with the care that it takes.
     for number, step in enumerate(steps):
+        if number in in_home:
+            continue
         if number in trees:
             mount(step.target, trees[number])
         elif step.kind in (StepKind.PROTECT, StepKind.PIN):

@@ -1,9 +1,30 @@
 """Telling a directory from a later one that reuses its inode number."""
 
+import ctypes
 import fcntl
 import os
+import struct
+
+from jail.linux.libc import syscall
 
 _FS_IOC_GETVERSION = 0x80087601  # On x86-64 and on arm64.
+_AT_FDCWD, _STATX_BTIME, _BTIME_OFFSET = -100, 0x800, 80
+
+
+def birth(path: str) -> str:
+    """A directory's inode number and, where the filesystem keeps it, its time of creation.
+
+    Both last through a rename and a reboot, and no process can set them. See statx(2).
+    """
+    inode, found = os.stat(path).st_ino, ctypes.create_string_buffer(256)
+    try:
+        syscall("statx", _AT_FDCWD, os.fsencode(path), 0, _STATX_BTIME, ctypes.addressof(found))
+    except OSError:
+        return str(inode)
+    if not struct.unpack_from("I", found)[0] & _STATX_BTIME:
+        return str(inode)
+    seconds, nanoseconds = struct.unpack_from("qI", found, _BTIME_OFFSET)
+    return f"{inode}-{seconds}.{nanoseconds:09}"
 
 
 def directory_identity(path: str) -> str | None:

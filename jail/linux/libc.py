@@ -28,6 +28,7 @@ _BY_MACHINE = {
     "prctl": (157, 167),
     "tee": (276, 77),
     "renameat2": (316, 276),
+    "statx": (332, 291),
     "fstatfs": (138, 44),
     "inotify_init1": (294, 26),
     "inotify_add_watch": (254, 27),

@@ -44,10 +44,11 @@ class Owner(Link):
     def __init__(self, asked: Request) -> None:
         self.asked, self.id, self._opener = asked, new_id(), os.getpid()
         self._needs_last_look = False
+        self._warnings: list[str] = []
         with interrupts.deferred(), host_failures("start the jail"):
             self._build()
             self.workspace_watch = WorkspaceWatch(self.plan)
-            self._warnings = list(self.plan.warnings)
+            self._warnings[:0] = self.plan.warnings
 
     def _build(self) -> None:
         # Other programs may be changing the workspace, so a plan can be stale when it arrives.
@@ -76,6 +77,13 @@ class Owner(Link):
             self.stage = OpenStage(self.plan, self.id, recorder)
             parts.callback(self.stage.finish)
             supplied = supplied._replace(upper_directory=self.stage.stored.directory)
+        if self.plan.profile.has_lasting_home:
+            from jail.owner.home import OpenHome
+
+            home = OpenHome(self.plan, f"verify-{self.id}" if self.asked.hooks.verifying else None)
+            parts.callback(home.close)
+            self._warnings += home.warnings
+            supplied = supplied._replace(home_directory=home.stored.files)
         if self.plan.profile.has_network:
             from jail.owner.network import Network
 

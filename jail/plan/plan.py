@@ -9,6 +9,7 @@ from jail.errors import ProfileError
 from jail.plan import (
     bubblewrap,
     grants,
+    home,
     layout,
     network,
     programs,
@@ -78,7 +79,7 @@ def plan(request: Request, host: Host) -> Plan:
     grants.add(draft, request, account)
     restrictions.add(draft, request)
     found = git.add(draft, profile.workspace_mode, account)
-    system.add_private(draft)
+    system.add_private(draft, profile.home)
     system.add_etc(draft, any_program)
     system.add_identity(draft, who)
     secrets.add(draft)
@@ -101,11 +102,15 @@ def plan(request: Request, host: Host) -> Plan:
         mounted_at = cwd if has_workspace else draft.workspace
         reach = Reach(rules, draft.workspace, mounted_at, granted, has_shell=any_program)
         caveats = git_commits.add(draft, found, reach, hidden)
-    steps = layout.steps(rules, dict(_own_files(draft, rules)), set(system_dirs), any_program)
+    steps = layout.steps(
+        rules, dict(_own_files(draft, rules, profile)), set(system_dirs), any_program
+    )
     landlock = layout.landlock(rules, steps, any_program)
     is_staged = profile.workspace_mode == "stage"
     steps = tuple(layout.in_place(steps, rules, cwd if is_staged else None))
     steps = git_hidden.adjusted(steps, hidden, rules)
+    if profile.has_lasting_home:
+        steps = tuple(home.lasting(steps))
     if is_staged:
         steps = (Step(StepKind.OVERLAY, draft.workspace, layers=(draft.workspace,)), *steps)
     spec = Spec(
@@ -169,13 +174,15 @@ def _mount_point(profile: Profile, workspace: str, system_dirs: list[str]) -> st
     return target or workspace
 
 
-def _own_files(draft: Draft, rules: Rules) -> Iterator[tuple[str, Step]]:
+def _own_files(draft: Draft, rules: Rules, profile: Profile) -> Iterator[tuple[str, Step]]:
     """The jail's own files and links. Links from its home let `~/path` reach a grant."""
     links = {k: v for k, v in draft.links.items() if k not in bubblewrap.top_links(draft)}
     reachable = [*links, *(rule.path for rule in rules.values() if rule.from_host)]
     for path in reachable:
         if within(path, draft.host.home) and draft.host.home != system.HOME:
             links.setdefault(system.HOME + path.removeprefix(draft.host.home.rstrip("/")), path)
+    if profile.has_lasting_home:
+        links = home.GIT_LINKS | links
     yield from ((path, Step(StepKind.LINK, path, text)) for path, text in links.items())
     for path, text in draft.files.items():
         kind = StepKind.TRUST_BUNDLE if path == network.BUNDLE else StepKind.FILE

@@ -54,9 +54,12 @@ def add_etc(draft: Draft, any_program: bool) -> None:
         draft.offer(f"/etc/{name}", "system setting")
 
 
-def add_private(draft: Draft) -> None:
+def add_private(draft: Draft, home: str) -> None:
     for path in ("/tmp", "/var/tmp", "/dev/shm", HOME):
-        draft.rules.append(Rule(path, Access.PRIVATE, "private to the jail", Rank.SYSTEM))
+        why = "private to the jail"
+        if path == HOME and home != "private":
+            why = f'files.home = "{home}", which lasts'
+        draft.rules.append(Rule(path, Access.PRIVATE, why, Rank.SYSTEM))
     draft.rules.append(Rule("/proc", Access.READ, "the jail's own processes", Rank.SYSTEM))
     for name in _DEVICES.split():
         draft.rules.append(Rule(f"/dev/{name}", Access.DEVICE, "standard device", Rank.SYSTEM))

@@ -19,6 +19,7 @@ class Options(TypedDict, total=False):
     read: Sequence[StrPath]
     write: Sequence[StrPath]
     hide: Sequence[StrPath]
+    home: str | None
     allow_exec: Sequence[StrPath]
     env: Mapping[str, str] | None
     allow_host: Sequence[str]
@@ -42,6 +43,7 @@ _PROFILE_KEYS = {
     "read": "files.read",
     "write": "files.write",
     "hide": "files.hide",
+    "home": "files.home",
     "allow_exec": "exec.allow",
     "env": "env.set",
     "allow_host": "network.allow",

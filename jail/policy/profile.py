@@ -44,6 +44,7 @@ class Profile:
     hide: tuple[str, ...] = ()
     devices: tuple[str, ...] = ()
     toolchains: bool = False
+    home: str = "private"
 
     allow_exec: tuple[str, ...] | None = ()
     spawn: bool = True
@@ -87,6 +88,10 @@ class Profile:
     def reachable(self) -> tuple[str, ...]:
         """The allowed hosts. Naming one for a credential allows it too."""
         return self.allow_hosts + tuple(host for c in self.credentials for host in c.hosts)
+
+    @property
+    def has_lasting_home(self) -> bool:
+        return self.home != "private"
 
     @property
     def has_network(self) -> bool:

@@ -32,6 +32,7 @@ KEYS = {
     "files.hide": Key("hide", values.restrictions),
     "files.devices": Key("devices", values.list_of(values.absolute_path)),
     "files.toolchains": Key("toolchains", values.flag),
+    "files.home": Key("home", values.home_name),
     "exec.allow": Key("allow_exec", values.programs, unset="any"),
     "exec.spawn": Key("spawn", values.flag),
     "env.keep": Key("env_keep", values.list_of(values.variable_name)),

@@ -25,6 +25,7 @@ _SECONDS = {
     )
     for unit in units.split()
 }
+HOME_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 
 
 class Credential(NamedTuple):
@@ -137,6 +138,15 @@ def absolute_path(value: object) -> str:
     if not os.path.isabs(name := path(value)):
         raise ValueError(f"{shown(value)} is not an absolute path")
     return os.path.normpath("/" + name.lstrip("/"))
+
+
+def home_name(value: object) -> str:
+    if not isinstance(value, str) or not HOME_NAME.fullmatch(value):
+        raise ValueError(
+            f"{shown(value)} cannot name a home: it is no path, but 'private', 'project', or up to "
+            "64 letters, digits, '.', '_' and '-', starting with a letter or digit"
+        )
+    return value
 
 
 def variable_name(value: object) -> str:

@@ -1,6 +1,7 @@
 """The part of a plan that the launcher carries out. `packed` makes it fit for marshal."""
 
 import enum
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jail.linux.landlock_rights import PathRule, Right
@@ -19,6 +20,7 @@ class StepKind(enum.StrEnum):
     PROTECT = "protect"  # The target itself, read-only.
     PIN = "pin"  # The target itself, so that it cannot be renamed or removed.
     PRIVATE = "private"  # A directory of the jail's size-capped tmpfs.
+    HOME = "home"  # `Supplied.home_directory`, in which the owner has made what the steps name.
     EMPTY_DIRECTORY = "cover"  # Read-only.
     BLANK = "blank"  # A read-only file that holds `source`, which is usually empty.
     BLOCK = "block"  # A file that cannot be opened.
@@ -51,6 +53,17 @@ class Step(NamedTuple):
         if self.kind == StepKind.FILE:
             return bool(self.source)
         return self.kind == StepKind.TRUST_BUNDLE
+
+
+def made_in_home(steps: Sequence[Step]) -> list[int]:
+    """The numbers of the steps that make something in a lasting home, and not in a mount there."""
+    homes = tuple(f"{step.target}/" for step in steps if step.kind == StepKind.HOME)
+    inside = {number: step for number, step in enumerate(steps) if step.target.startswith(homes)}
+    made = (StepKind.DIRECTORY, StepKind.FILE, StepKind.LINK)
+    mounts = tuple(f"{step.target}/" for step in inside.values() if step.kind not in made)
+    return [
+        n for n, step in inside.items() if step.kind in made and not step.target.startswith(mounts)
+    ]
 
 
 class CoverKind(enum.StrEnum):
@@ -148,3 +161,4 @@ class Supplied(NamedTuple):
 
     upper_directory: str | None = None  # Holds the overlay's `upper` and `work` directories.
     authority: str = ""  # The certificate with which this jail's proxy signs, as PEM.
+    home_directory: str | None = None  # A lasting home's `files`.

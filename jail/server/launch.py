@@ -6,7 +6,7 @@ import socket
 from typing import NamedTuple
 
 from jail.errors import SetupError
-from jail.launcher import tree
+from jail.launcher import home, tree
 from jail.launcher.confine import confine
 from jail.launcher.spawner import Spawner
 from jail.launcher.supervisor import Supervisor
@@ -42,11 +42,14 @@ def launch(job: Job) -> None:
     spawner = Spawner(spec, job.filters.command)
     cgroup.join()
     tree.enter_upper_directory(spec, job.supplied)
+    home_fd = home.open_directory(job.supplied)
     if spec.account:
         privileges.become(*spec.account)
     is_root = os.getuid() == 0
     init = job.bubblewrap.wait_for_init()
-    pidfd, listeners, loaders_barred = _build_and_enter(spec, job.supplied, init, job.bubblewrap)
+    pidfd, listeners, loaders_barred = _build_and_enter(
+        spec, job.supplied, home_fd, init, job.bubblewrap
+    )
     watchdog = Watchdog(spec.limits, cgroup, is_root)
     confine(spec, job.filters, abi, job.server, "processes" in cgroup.mechanisms)
 
@@ -70,14 +73,15 @@ def _check_requirements(spec: Spec, abi: int, parents: cgroups.Parents) -> None:
 
 
 def _build_and_enter(
-    spec: Spec, supplied: Supplied, init: int, bubblewrap: bwrap.Bubblewrap
+    spec: Spec, supplied: Supplied, home_fd: int | None, init: int, bubblewrap: bwrap.Bubblewrap
 ) -> tuple[int, list[int], bool]:
     """Returns a pidfd for init, the caller's listeners, and whether the loaders are barred."""
     os.umask(0o022)
     try:
         pidfd, links = os.pidfd_open(init), os.open(f"/proc/{init}/ns", os.O_PATH)
+        trees = home.gather(spec, home_fd, init)
         tree.enter_owner(init)
-        trees = tree.gather(spec.steps, spec.limits.tmp_size)
+        trees |= tree.gather(spec.steps, spec.limits.tmp_size)
         loaders_barred = bool(spec.loaders) and tree.bar_loaders(spec.loaders)
     finally:
         bubblewrap.wait_until_ready()  # If it failed, that is the error worth reporting.

@@ -1,0 +1,1 @@
+"""Homes that last from one jail to the next."""

@@ -1,0 +1,151 @@
+"""The homes on disk.
+
+STATE/homes/              Locked for a moment by whoever opens, lists or removes a home.
+STATE/homes/NAME/         Each jail that has the home holds a shared lock on it.
+STATE/homes/NAME/home.json   Its facts. The time of modification is the home's last use.
+STATE/homes/NAME/files/   What those jails see as /home/jail. Hostile, down to its own mode.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import re
+import time
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from jail.errors import JailError, SetupError
+from jail.linux import inodes, locks
+from jail.policy import values
+
+if TYPE_CHECKING:
+    from subprocess import CompletedProcess
+
+VERSION = 1
+_REMOVED = ".removed-"  # No home's name starts with a dot.
+
+
+class Listed(NamedTuple):
+    name: str
+    workspace: str | None  # Of a project's home.
+    size: int  # Bytes on disk. What a jail made unreadable is not counted.
+    last_used: float
+    in_use: bool
+
+
+def directory(state_dir: str) -> str:
+    return f"{state_dir}/homes"
+
+
+def project_name(workspace: str, other_uid: int | None = None) -> str:
+    """It stands for this directory at this path, so another one there gets another home."""
+    key = os.fsencode(f"{workspace}\0{inodes.birth(workspace)}\0{other_uid}")
+    label = re.sub(r"[^A-Za-z0-9_.-]", "_", os.path.basename(workspace))[:30]
+    return f"project-{label}-{hashlib.sha256(key).hexdigest()[:16]}"
+
+
+def names(state_dir: str) -> list[str]:
+    try:
+        return sorted(filter(values.HOME_NAME.fullmatch, os.listdir(directory(state_dir))))
+    except FileNotFoundError:
+        return []
+
+
+class Stored:
+    def __init__(self, state_dir: str, name: str) -> None:
+        self.name = name
+        self.directory = f"{directory(state_dir)}/{name}"
+        self.files = f"{self.directory}/files"
+        self._facts = f"{self.directory}/home.json"
+
+    def facts(self) -> dict[str, Any] | None:
+        """None if the home has not been made, or only in part."""
+        try:
+            with open(self._facts, "rb") as file:
+                facts = json.load(file)
+        except FileNotFoundError:
+            return None
+        except ValueError:
+            facts = None
+        if not isinstance(facts, dict) or facts.get("version") != VERSION:
+            raise SetupError(
+                f"{self._facts} is damaged, or not in format {VERSION}, which this release reads; "
+                f"`jail homes remove {self.name}` deletes that home"
+            )
+        return facts
+
+    def workspace(self) -> str | None:
+        with contextlib.suppress(SetupError):
+            return (self.facts() or {}).get("workspace")
+        return None
+
+    def save(self, facts: dict[str, Any]) -> None:
+        """Call with the store locked."""
+        with open(new := f"{self._facts}.new", "w") as file:
+            json.dump({**facts, "version": VERSION}, file)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(new, self._facts)
+
+    def touch(self) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self._facts)
+
+    def last_used(self) -> float:
+        return os.stat(self._facts if os.path.exists(self._facts) else self.directory).st_mtime
+
+    def is_in_use(self) -> bool:
+        """Call with the store locked, so that the answer holds."""
+        fd = os.open(self.directory, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            return not locks.try_acquire(fd, fcntl.LOCK_EX)
+        finally:
+            locks.release(fd)
+
+
+def listing(state_dir: str) -> list[Listed]:
+    """Every home. It walks each of them, so it is not for a launch."""
+    if not names(state_dir):
+        return []
+    with locks.directory(directory(state_dir)):
+        homes = [Stored(state_dir, name) for name in names(state_dir)]
+        states = [(home, home.is_in_use(), home.last_used()) for home in homes]
+    return [
+        Listed(home.name, home.workspace(), _size(home), time.time() if in_use else used, in_use)
+        for home, in_use, used in states
+    ]
+
+
+def remove(state_dir: str, name: str) -> None:
+    """Raises JailError if there is no such home, a jail has it, or something is left."""
+    store, home = directory(state_dir), Stored(state_dir, name)
+    missing = JailError(f"there is no home {name}; see `jail homes`")
+    if name not in names(state_dir):
+        raise missing
+    with locks.directory(store):
+        if not os.path.isdir(home.directory):
+            raise missing
+        if home.is_in_use():
+            raise JailError(f"the home {name} is in use; end its jails first (see `jail ps`)")
+        # Renamed first, so that no jail is ever given half a home.
+        os.rename(home.directory, doomed := f"{store}/{_REMOVED}{os.urandom(8).hex()}")
+    # With whatever an interrupted removal left.
+    trees = [f"{store}/{each}" for each in os.listdir(store) if each.startswith(_REMOVED)]
+    _coreutils("chmod", "-Rf", "u+rwX", "--", *trees)
+    problem = _coreutils("rm", "-rf", "--", *trees).stderr
+    if os.path.lexists(doomed) and problem:
+        raise JailError(f"could not delete all of {doomed}: {os.fsdecode(problem[-200:]).strip()}")
+
+
+def _size(home: Stored) -> int:
+    kibibytes = _coreutils("du", "-sk", "--", home.files).stdout.partition(b"\t")[0]
+    return int(kibibytes or 0) * 1024
+
+
+def _coreutils(*command: str) -> "CompletedProcess[bytes]":
+    """These follow no link, and cope with a tree of any depth."""
+    import subprocess
+
+    env = {"PATH": f"{os.defpath}:/run/current-system/sw/bin"}
+    return subprocess.run(command, env=env, cwd="/", capture_output=True)
