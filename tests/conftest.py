@@ -10,6 +10,7 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 from servers import serving
+from sshd import make_key, running_agent, running_sshd
 from terminal import Terminal
 
 settings.register_profile(
@@ -31,7 +32,7 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", os.environ.get("TEST_PATH", "/usr/local/bin:/usr/bin:/bin"))
     for name in list(os.environ):
         ours = name.startswith(("XDG_CONFIG", "XDG_STATE", "GIT_", "STATE_DIR", "JOURNAL_"))
-        if ours or name.lower().endswith("_proxy"):
+        if ours or name == "SSH_AUTH_SOCK" or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
     return path
 
@@ -120,3 +121,20 @@ def serve(site, tmp_path, monkeypatch):
 
     with contextlib.ExitStack() as stack:
         yield start
+
+
+@pytest.fixture
+def ssh_key(home, monkeypatch):
+    """The user's key, held by an agent of this test's own."""
+    key = make_key(home / ".ssh/id_ed25519")
+    with running_agent(key) as path:
+        monkeypatch.setenv("SSH_AUTH_SOCK", path)
+        yield key
+
+
+@pytest.fixture
+def sshd(ssh_key, home, tmp_path):
+    """A server that accepts `ssh_key`, and is among the user's known hosts."""
+    with running_sshd(tmp_path / "sshd", ssh_key) as server:
+        (home / ".ssh/known_hosts").write_text(server.known_host)
+        yield server

@@ -32,6 +32,7 @@ SHARED = (
     Option("--allow-port", "PORT", "Let it reach this port of your loopback.", True),
     Option("--publish", "PORT", "Offer this port of the jail's on your loopback.", True),
     Option("--ask", None, "Ask on the terminal about other hosts."),
+    Option("--ssh-agent", None, "Let ssh use your agent and known hosts; keys stay outside."),
     Option("--stage", None, "Keep its changes to the workspace for review."),
     plain.TIMEOUT,
     Option("--memory", "512M", "Memory of all its processes."),

@@ -22,7 +22,7 @@ class Callbacks:
         self,
         ask: Callable[[str, int], bool] | None,
         refuse: Callable[[Denial], None],
-        record: Callable[[str, Destination, str], None],
+        record: Callable[[str, Destination | str, str], None],
     ) -> None:
         self._ask, self._refuse, self._record = ask, refuse, record
         self.can_ask = ask is not None
@@ -44,7 +44,7 @@ class Callbacks:
     async def refuse(self, denial: Denial) -> None:
         await self._write(lambda: self._refuse(denial), f"could not report {denial}")
 
-    async def record(self, action: str, destination: Destination, detail: str) -> None:
+    async def record(self, action: str, destination: Destination | str, detail: str) -> None:
         """Raises OSError if there is no record, so that the traffic does not pass."""
         failure = f"traffic to {destination} was not passed on"
         if not await self._write(lambda: self._record(action, destination, detail), failure):

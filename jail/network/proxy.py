@@ -59,10 +59,10 @@ class Proxy:
         inside: Callable[[int], socket.socket],
         own_port: int | None,
         refuse: Callable[[Denial], None],
-        record: Callable[[str, Destination, str], None],
+        record: Callable[[str, Destination | str, str], None],
     ) -> None:
         self._profile, self._inside, self._own_port = profile, inside, own_port
-        self._callbacks = Callbacks(ask, refuse, record)
+        self.callbacks = Callbacks(ask, refuse, record)
         self._pid, self._sockets = os.getpid(), list[socket.socket]()
         self._tasks: set[asyncio.Task[None]] = set()
         self._capacity, self._next_report = capacity.Capacity(MAX_CONNECTIONS), 0.0
@@ -80,19 +80,21 @@ class Proxy:
             self.authority, server_context = authority.certificate, authority.context_for
         rules = Rules(profile.reachable, profile.deny_hosts)
         upstreams = None if direct or own_port is None else Upstreams()
-        connector = Connector(rules, upstreams, self._callbacks, inside, own_port)
-        self._config = ProxyConfig(connector, secrets, server_context, trust, self._callbacks)
+        connector = Connector(rules, upstreams, self.callbacks, inside, own_port)
+        self._config = ProxyConfig(connector, secrets, server_context, trust, self.callbacks)
         with _start_lock:
             self._loop = _loop_of(self._pid)
 
-    def start(self, listeners: list[int]) -> None:
-        """Takes over the jail's listening sockets: one for each allowed port, then the proxy's."""
+    def start(self, listeners: list[int], agent: Handler | None = None) -> None:
+        """Takes over the jail's listeners: each allowed port's, the proxy's, then the agent's."""
         self._sockets = [socket.socket(fileno=fd) for fd in listeners]
         handlers: list[Handler] = [
             functools.partial(self._forward, "network", None, p) for p in self._profile.ports
         ]
         if self._own_port is not None:
             handlers.append(self._serve_proxy_client)
+        if agent:
+            handlers.append(agent)
         for port in self._profile.publish:
             try:
                 self._sockets.append(socket.create_server(("127.0.0.1", port)))
@@ -138,7 +140,7 @@ class Proxy:
         """Clients wait in the kernel's queue. The report repeats, for commands that start later."""
         if time.monotonic() >= self._next_report:
             self._next_report = time.monotonic() + _REPORT_SECONDS
-            await self._callbacks.refuse(denial)
+            await self.callbacks.refuse(denial)
         await asyncio.sleep(_RETRY_SECONDS)
 
     def _finished(self, sock: socket.socket, _: object) -> None:
@@ -166,7 +168,7 @@ class Proxy:
     ) -> None:
         """Join `client` to a loopback port: the host's, or the jail's if `make` is given."""
         async with relay.reset_on_error(client):  # A failure must not look like an empty answer.
-            await self._callbacks.record(action, Destination("127.0.0.1", port), "allowed")
+            await self.callbacks.record(action, Destination("127.0.0.1", port), "allowed")
             far = await dial(_LOOPBACK, port, client.activity, make)
         with far.sock:
             await relay.join(client, far)
@@ -179,12 +181,12 @@ class Proxy:
                 await asyncio.wait(self._tasks)
             for sock in self._sockets:
                 sock.close()
-            await self._callbacks.flush()
+            await self.callbacks.flush()
 
         if self._pid == os.getpid():
             stopped = asyncio.run_coroutine_threadsafe(stop(), self._loop)
             # A finalizer on the loop, or an `on_alert` that closes its jail, would wait for itself.
             on_loop = threading.current_thread().name == "jail-proxy"
-            if not (on_loop or self._callbacks.is_writing_in_this_thread()):
+            if not (on_loop or self.callbacks.is_writing_in_this_thread()):
                 with contextlib.suppress(TimeoutError):
                     stopped.result(5)

@@ -26,7 +26,8 @@ class Activity:
 class Stream:
     def __init__(self, sock: socket.socket, activity: Activity) -> None:
         sock.setblocking(False)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if sock.family != socket.AF_UNIX:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.sock, self.activity, self.pending = sock, activity, b""
         self.tcp = self  # The stream below any TLS, which keeps the state of the connection.
         self.truncated = False  # It ended without TLS's closing alert, so anyone may have cut it.

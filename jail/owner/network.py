@@ -5,12 +5,13 @@ import dataclasses
 import itertools
 import socket
 
+from jail.network import ssh_agent
 from jail.network.proxy import Proxy
 from jail.owner.audit import Audit
 from jail.owner.launcher import Launcher
 from jail.plan.plan import Plan
 from jail.policy.hosts import Destination
-from jail.policy.options import Hooks
+from jail.policy.options import Request
 from jail.protocol.launcher import OpenSocket
 from jail.result import Denial
 
@@ -18,7 +19,10 @@ from jail.result import Denial
 class Network:
     _launcher: Launcher
 
-    def __init__(self, plan: Plan, hooks: Hooks, audit: Audit) -> None:
+    def __init__(self, plan: Plan, asked: Request, audit: Audit) -> None:
+        if asked.needs_ssh_agent and plan.ssh_agent and plan.ssh_agent.socket:
+            ssh_agent.check_running(plan.ssh_agent.socket)
+        hooks = asked.hooks
         self._audit, self._count = audit, itertools.count(1)
         self._refusals: collections.deque[tuple[int, Denial]] = collections.deque(maxlen=1000)
         self._proxy = Proxy(
@@ -32,10 +36,14 @@ class Network:
             record=self._record,
         )
         self.authority = self._proxy.authority
+        self._serve_agent = None
+        if agent := plan.ssh_agent:
+            agent_filter = ssh_agent.AgentFilter(agent, self._proxy.callbacks, self._note)
+            self._serve_agent = agent_filter.serve
 
     def start(self, launcher: Launcher) -> None:
         self._launcher = launcher
-        self._proxy.start(launcher.listeners)
+        self._proxy.start(launcher.listeners, self._serve_agent)
 
     def close(self) -> None:
         self._proxy.close()
@@ -44,11 +52,14 @@ class Network:
         """A new socket of the jail's network namespace."""
         return socket.socket(fileno=self._launcher.open(OpenSocket(int(family)))[0])
 
-    def _refuse(self, denial: Denial) -> None:
+    def _note(self, denial: Denial) -> None:
         self._refusals.append((next(self._count), denial))
+
+    def _refuse(self, denial: Denial) -> None:
+        self._note(denial)
         self._audit.refused(denial)
 
-    def _record(self, action: str, destination: Destination, detail: str) -> None:
+    def _record(self, action: str, destination: Destination | str, detail: str) -> None:
         """Raises if it cannot be written, and then the connection is not made."""
         if action == "request":
             self._audit.write(action, "low", "sent", f"{destination} {detail}")

@@ -84,10 +84,10 @@ class Owner(Link):
             parts.callback(home.close)
             self._warnings += home.warnings
             supplied = supplied._replace(home_directory=home.stored.files)
-        if self.plan.profile.has_network:
+        if self.plan.profile.has_network or self.plan.ssh_agent:
             from jail.owner.network import Network
 
-            self.network = Network(self.plan, self.asked.hooks, self.audit)
+            self.network = Network(self.plan, self.asked, self.audit)
             parts.callback(self.network.close)
             supplied = supplied._replace(authority=self.network.authority)
         request = Launch(self.plan.spec.packed(), tuple(supplied), self._labels())

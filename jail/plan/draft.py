@@ -29,6 +29,7 @@ class Draft:
         self.absent: list[Rule] = []  # To be hidden, should they appear while the jail is open.
         self.executed: list[str] = []  # Staged paths that the host's git would run.
         self.loaders: set[str] = set()  # Executable only for the sake of allowed programs.
+        self.signing_key: str | None = None  # The public key that git needs the ssh agent for.
         self.searched: Searched | None = None
         self.tainted = [workspace]  # This jail's workspace, and the trees that it can write.
         self._record = untrusted.Record(host)

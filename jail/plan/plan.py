@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from jail.errors import ProfileError
+from jail.linux.landlock_rights import PathRule, Right
 from jail.plan import (
     bubblewrap,
     grants,
@@ -26,6 +27,7 @@ from jail.plan.git.repositories import Repository
 from jail.plan.git.scopes import Reach
 from jail.plan.host import Account, Host
 from jail.plan.rules import Rule, Rules, decide, relocate, settle, within
+from jail.plan.ssh import planning as ssh
 from jail.policy import syscalls
 from jail.policy.options import Request
 from jail.policy.profile import Profile
@@ -43,6 +45,7 @@ class Plan(NamedTuple):
     spec: Spec
     env: dict[str, str]
     network: network.Network
+    ssh_agent: ssh.Agent | None
     create: tuple[str, ...]  # Directories to make in the workspace first.
     unprotected: tuple[str, ...]
     absent: tuple[Rule, ...]  # Hidden paths that do not exist yet, under their host names.
@@ -89,6 +92,7 @@ def plan(request: Request, host: Host) -> Plan:
         git_commits.add_time_zone(draft)
     allowed = programs.add(draft, profile.allow_exec or (), account)
     egress = network.add(draft, profile)
+    agent = ssh.add(draft, request, egress.proxy_port, account.name)
     draft.hide_barred()
 
     cwd = _mount_point(profile, draft.workspace, system_dirs) if has_workspace else system.HOME
@@ -106,6 +110,8 @@ def plan(request: Request, host: Host) -> Plan:
         rules, dict(_own_files(draft, rules, profile)), set(system_dirs), any_program
     )
     landlock = layout.landlock(rules, steps, any_program)
+    if agent:
+        landlock += (PathRule(ssh.AGENT_SOCKET, Right.CONNECT),)
     is_staged = profile.workspace_mode == "stage"
     steps = tuple(layout.in_place(steps, rules, cwd if is_staged else None))
     steps = git_hidden.adjusted(steps, hidden, rules)
@@ -131,6 +137,7 @@ def plan(request: Request, host: Host) -> Plan:
         require=_required_layers(profile),
         cwd=cwd,
         listen=(*profile.ports, *filter(None, [egress.proxy_port])),
+        agent_socket=ssh.AGENT_SOCKET if agent else None,
     )
     return Plan(
         profile=profile,
@@ -140,6 +147,7 @@ def plan(request: Request, host: Host) -> Plan:
         spec=spec,
         env=_environment(draft, profile, who, _search_path(draft, rules, allowed, any_program)),
         network=egress,
+        ssh_agent=agent and agent._replace(signing_key=draft.signing_key),
         create=tuple(draft.create),
         unprotected=tuple(draft.unprotected),
         absent=tuple(draft.absent),

@@ -26,6 +26,7 @@ class Options(TypedDict, total=False):
     allow_port: Sequence[int]
     publish: Sequence[int]
     ask: Callable[[str, int], bool] | bool | None
+    ssh_agent: bool | None
     timeout: float | str | None
     memory: int | str | None
     cpus: float | str | None
@@ -49,6 +50,7 @@ _PROFILE_KEYS = {
     "allow_host": "network.allow",
     "allow_port": "network.ports",
     "publish": "network.publish",
+    "ssh_agent": "network.ssh_agent",
     "timeout": "limits.timeout",
     "memory": "limits.memory",
     "cpus": "limits.cpus",
@@ -80,6 +82,7 @@ class Request(NamedTuple):
     hooks: Hooks = Hooks()
     observe: bool = False
     cwd: str | None = None  # Where commands start unless they say, from the workspace.
+    needs_ssh_agent: bool = False  # It was asked for by an option, not merely by the profile.
 
 
 def check_keywords(method: str, given: Iterable[str], known: Collection[str]) -> None:
@@ -126,6 +129,7 @@ def request(
             on_alert=_callback(options, "on_alert"),
         ),
         cwd=None if cwd is None else schema.checked(values.path, cwd, "cwd"),
+        needs_ssh_agent=changes.get("ssh_agent", False),
     )
 
 

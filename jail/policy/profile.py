@@ -69,6 +69,7 @@ class Profile:
     ports: tuple[int, ...] = ()
     publish: tuple[int, ...] = ()
     ask: bool = False
+    ssh_agent: bool = False
     credentials: tuple[Credential, ...] = ()
 
     audit_files: bool = False

@@ -52,6 +52,7 @@ KEYS = {
     "network.ports": Key("ports", values.list_of(values.port)),
     "network.publish": Key("publish", values.list_of(values.port)),
     "network.ask": Key("ask", values.flag),
+    "network.ssh_agent": Key("ssh_agent", values.flag),
     "network.credentials": Key(
         "credentials", values.list_of(values.credential), values.show_credentials
     ),

@@ -23,7 +23,7 @@ class Launch(Message):
 
 
 class Ready(Message):
-    """With a pidfd of init, and a listening socket for each of the spec's ports.
+    """With a pidfd of init, and a listening socket for each of the spec's ports and its agent.
 
     From here on the channel is the jail's control channel, and closing it ends the jail.
     """

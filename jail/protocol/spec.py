@@ -126,6 +126,7 @@ class Spec(NamedTuple):
     require: tuple[str, ...]
     cwd: str
     listen: tuple[int, ...]  # Ports of the jail's loopback on which the caller will answer.
+    agent_socket: str | None = None  # A path in the jail at which the caller will answer too.
 
     @property
     def overlay(self) -> Step | None:

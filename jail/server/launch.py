@@ -89,10 +89,12 @@ def _build_and_enter(
     ns.setns(pidfd, ns.NEWNS | ns.NEWPID | ns.NEWNET | ns.NEWIPC | ns.NEWUTS | ns.NEWCGROUP)
     tree.restrict_base(spec.syscalls.any_program)
     tree.attach(spec.steps, trees, supplied)
-    tree.seal()
     listeners = [
         socket.create_server(("127.0.0.1", port), backlog=1024).detach() for port in spec.listen
     ]
+    if spec.agent_socket:  # Before the seal, which makes its directory read-only.
+        listeners.append(socket.create_server(spec.agent_socket, family=socket.AF_UNIX).detach())
+    tree.seal()
     # Bubblewrap nests a second user namespace for the command. It owns none of the above.
     ns.setns(inner, ns.NEWUSER)
     close_all([inner, links])

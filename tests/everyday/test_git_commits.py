@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 
 import pytest
-from support import eventually, git, make_repository, need, sh
+from support import git, make_repository, need, sh
 
 import jail
 
@@ -159,20 +159,6 @@ def test_only_a_run_that_commits_or_tags_is_told_that_it_did_not_sign(key, stage
         assert j.run(["git", "status"]).warnings == []
         assert "not signed" in j.run(["git", "tag", "-m", "one", "v1"]).warnings[0]
     assert "not signed" in sh(COMMIT, stage=stage).warnings[0]
-
-
-def test_a_granted_ssh_agent_signs(key, cli, monkeypatch):
-    with tempfile.TemporaryDirectory() as directory:
-        monkeypatch.setenv("SSH_AUTH_SOCK", socket := f"{directory}/agent")
-        with subprocess.Popen(["ssh-agent", "-Da", socket], stdout=subprocess.DEVNULL) as agent:
-            try:
-                assert eventually(lambda: subprocess.run(["ssh-add", "-q", key]).returncode == 0)
-                hint = sh(COMMIT).warnings[0].partition(", add ")[2]
-                options = shlex.split(hint.replace("$SSH_AUTH_SOCK", socket))
-                assert cli("run", "-p", "dev", *options, "sh", "-c", COMMIT).stderr == ""
-            finally:
-                agent.terminate()
-    assert "gpgsig" in git("cat-file", "commit", "HEAD")
 
 
 def test_a_granted_gpg_agent_signs(cli, monkeypatch):

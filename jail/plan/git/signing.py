@@ -1,6 +1,5 @@
 """Signing commits and tags in the jail, if it can reach the user's key or the key's agent."""
 
-import os
 import shlex
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -9,9 +8,10 @@ from jail.plan.draft import Draft
 from jail.plan.git import config as git_config
 from jail.plan.git.config import Reader, Setting
 from jail.plan.git.scopes import Reach, Scopes
+from jail.plan.ssh import keys
+from jail.plan.ssh import planning as ssh
 
 _FOR_COMMITS, _FOR_TAGS = ("commit.gpgsign",), ("tag.gpgsign", "tag.forcesignannotated")
-_PUBLIC_KEY_TYPES = ("ssh-", "ecdsa-", "sk-")
 _KEYRINGS = ("pubring.kbx", "pubring.gpg", "public-keys.d")
 
 
@@ -40,6 +40,8 @@ def decide(draft: Draft, reader: Reader, reach: Reach, scopes: Scopes) -> Signin
         return Signing()
     if kind == "ssh":
         key = _ssh_key(draft, reader, reach, effective)
+        if key.lacking is None and "user.signingkey" in scopes.local:
+            _replace_local_path(draft, scopes.local["user.signingkey"], key)
     else:
         key = _gpg_key(draft, reach, effective)
     settings = (("gpg.format", kind), *key.settings.items())
@@ -61,28 +63,32 @@ def _ssh_key(draft: Draft, reader: Reader, reach: Reach, effective: Mapping[str,
             return _Key({command.key: command.value}, _lacking_agent(draft, reach))
         return _Key({}, "set user.signingKey to its public half")
     if setting.value.startswith(("key::", "ssh-")):
+        draft.signing_key = setting.value.removeprefix("key::")
         return _Key({setting.key: setting.value}, _lacking_agent(draft, reach))
     file = host.resolve(reader.path(setting.value, draft.workspace))
-    if reach.sees(file.path) and not _public_key(draft, file.path):
+    if reach.sees(file.path) and not keys.public_key(host, file.path):
         return _Key({setting.key: reach.name_of(file.path)}, None)
-    public = _public_key(draft, file.path) or _public_key(draft, f"{file.path}.pub")
+    draft.signing_key = public = keys.public_half(host, file.path)
     if public is None:
         return _Key({}, "set user.signingKey to its public half")
     return _Key({setting.key: f"key::{public}"}, _lacking_agent(draft, reach))
 
 
-def _public_key(draft: Draft, path: str) -> str | None:
-    words = os.fsdecode(draft.host.read(path, 1 << 14)).split()
-    if len(words) > 1 and words[0].startswith(_PUBLIC_KEY_TYPES) and words[1].startswith("AAAA"):
-        return " ".join(words[:2])
-    return None
+def _replace_local_path(draft: Draft, local: Setting, key: _Key) -> None:
+    """The repository's own setting would win over the jail's, and name a file that is not there."""
+    value = key.settings[local.key]
+    if value.startswith("key::") and value != local.value:
+        draft.variables["GIT_CONFIG_PARAMETERS"] = f"'{local.key}={value}'"
 
 
 def _lacking_agent(draft: Draft, reach: Reach) -> str | None:
     socket = reach.env.get("SSH_AUTH_SOCK", "")
     if socket.startswith("/") and reach.sees(draft.host.resolve(socket).path):
         return None
-    return 'to sign through ssh-agent, add --write "$SSH_AUTH_SOCK" --env SSH_AUTH_SOCK'
+    agent, is_granted = ssh.find_agent(draft), "SSH_AUTH_SOCK" in draft.variables
+    if agent.socket is None:
+        return f"{agent.problem}; {agent.fix}" + ("" if is_granted else ", with --ssh-agent")
+    return None if is_granted else "once `ssh-add -l` lists that key, add --ssh-agent"
 
 
 def _gpg_key(draft: Draft, reach: Reach, effective: Mapping[str, Setting]) -> _Key:

@@ -1,0 +1,1 @@
+"""What ssh finds in a jail: its way out, and what the caller lends it."""
