@@ -60,8 +60,8 @@ class Handler(http.server.SimpleHTTPRequestHandler):
 class Server(http.server.ThreadingHTTPServer):
     request_queue_size = 256
 
-    def __init__(self, directory, context=None):
-        super().__init__(("127.0.0.1", 0), functools.partial(Handler, directory=directory))
+    def __init__(self, directory, context=None, handler=Handler):
+        super().__init__(("127.0.0.1", 0), functools.partial(handler, directory=directory))
         if context:
             self.socket = context.wrap_socket(self.socket, True, do_handshake_on_connect=False)
         self.seen, self.port = [], self.server_port

@@ -7,6 +7,7 @@ import functools
 import os
 import socket
 import ssl
+import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable
@@ -74,7 +75,7 @@ class Proxy:
                 from jail.network.authority import Authority
             except ImportError:
                 raise SetupError(
-                    "credentials need the extra: install agent-jail[credentials]"
+                    f"credentials need a package: {sys.executable} -m pip install cryptography"
                 ) from None
             authority, trust = Authority(), _trusting_only(bundle)
             self.authority, server_context = authority.certificate, authority.context_for

@@ -9,7 +9,7 @@ from jail.plan import system
 from jail.plan.draft import Draft
 from jail.plan.host import Host
 from jail.plan.rules import Access, Rank, ancestors, within
-from jail.plan.search import KEYS, Entry, Search, Searched, State, Walk
+from jail.plan.search import KEYS, Entry, Search, Searched, Walk
 from jail.policy import patterns
 from jail.policy.options import Request
 from jail.policy.profile import Profile
@@ -24,7 +24,8 @@ def add(draft: Draft, request: Request) -> None:
     hidden = {rule.path for rule in draft.rules if rule.access == Access.HIDE}
     hidden |= {draft.host.resolve(path).path for path in draft.host.state_dirs}
     search = Search(entries, _roots(draft, entries), hidden)
-    walk = Walk(search, _Dependencies(draft.host).add, draft.host.machine)
+    dependencies = Dependencies(draft.host)
+    walk = Walk(search, lambda directory, _: dependencies.add(directory), draft.host.machine)
     walk.everything()
     draft.searched = Searched(search, frozenset(walk.found))
     for rule in walk.found.values():
@@ -81,13 +82,13 @@ def _roots(draft: Draft, entries: list[Entry]) -> dict[str, bool]:
     return granted | others
 
 
-class _Dependencies:
+class Dependencies:
     """Makes a plan go stale when a directory that was searched changes."""
 
     def __init__(self, host: Host) -> None:
         self._host, self._waited = host, False
 
-    def add(self, directory: str, state: State) -> None:
+    def add(self, directory: str) -> None:
         # Not `Host.names`, whose budget for following links is too small for a large project.
         self._host.depend_on_names(directory)
         if self._waited:

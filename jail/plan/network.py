@@ -1,5 +1,6 @@
 """What a jail with network is told: where its proxy is, and whom to trust."""
 
+import dataclasses
 import os
 import re
 from typing import NamedTuple
@@ -37,6 +38,20 @@ class Network(NamedTuple):
     proxy_port: int | None = None
     bundle: str = ""
     credentials: tuple[Credential, ...] = ()  # With their files as absolute paths.
+
+
+def without_unset_credentials(draft: Draft, profile: Profile) -> Profile:
+    """Leave out the optional credentials that have no value on this host."""
+    kept = tuple(c for c in profile.credentials if not c.optional or _has_value(draft, c))
+    if kept == profile.credentials:
+        return profile
+    return dataclasses.replace(profile, credentials=kept)
+
+
+def _has_value(draft: Draft, credential: Credential) -> bool:
+    if credential.file:
+        return bool(draft.host.resolve(draft.locate(credential.file)).mode)
+    return bool((draft.host.variable(credential.env) or "").strip())
 
 
 def add(draft: Draft, profile: Profile) -> Network:

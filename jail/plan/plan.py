@@ -18,6 +18,7 @@ from jail.plan import (
     secrets,
     system,
     toolchains,
+    tools,
 )
 from jail.plan.draft import Draft
 from jail.plan.git import commits as git_commits
@@ -86,11 +87,17 @@ def plan(request: Request, host: Host) -> Plan:
     system.add_etc(draft, any_program)
     system.add_identity(draft, who)
     secrets.add(draft)
+    if profile.hide_dotenv and has_workspace:
+        from jail.plan import dotenv
+
+        dotenv.add(draft, found)
+    tools.add(draft, profile.tools)
     if profile.toolchains:
         toolchains.add(draft, system_dirs)
     if has_git := _allows(profile, "git"):
         git_commits.add_time_zone(draft)
     allowed = programs.add(draft, profile.allow_exec or (), account)
+    profile = network.without_unset_credentials(draft, profile)
     egress = network.add(draft, profile)
     agent = ssh.add(draft, request, egress.proxy_port, account.name)
     draft.hide_barred()
@@ -106,6 +113,7 @@ def plan(request: Request, host: Host) -> Plan:
         mounted_at = cwd if has_workspace else draft.workspace
         reach = Reach(rules, draft.workspace, mounted_at, granted, has_shell=any_program)
         caveats = git_commits.add(draft, found, reach, hidden)
+    system.add_profile_files(draft, profile.etc)
     steps = layout.steps(
         rules, dict(_own_files(draft, rules, profile)), set(system_dirs), any_program
     )

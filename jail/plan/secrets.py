@@ -14,7 +14,7 @@ from jail.policy.profile import Profile
 _LOCATIONS = """
 ~/.ssh ~/.gnupg ~/.aws ~/.azure ~/.kube ~/.docker ~/.netrc ~/.npmrc ~/.pypirc ~/.pgpass
 ~/.git-credentials ~/.vault-token ~/.password-store ~/.pki ~/.mozilla ~/.thunderbird ~/.Xauthority
-~/.bash_history ~/.zsh_history ~/.claude ~/.claude.json ~/.codex ~/.terraform.d
+~/.bash_history ~/.zsh_history ~/.claude ~/.claude.json ~/.codex ~/.gemini ~/.terraform.d
 ~/.cargo/credentials ~/.cargo/credentials.toml ~/.gem/credentials ~/.m2/settings.xml
 ~/.gradle/gradle.properties ~/.cache/huggingface/token ~/.local/share/keyrings
 ~/.local/share/uv/credentials ~/.config/gh ~/.config/gcloud ~/.config/git/credentials ~/.config/op

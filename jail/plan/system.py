@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from jail.errors import ProfileError
 from jail.plan.draft import Draft
 from jail.plan.host import Account, Host
-from jail.plan.rules import Access, Rank, Rule
+from jail.plan.rules import Access, Rank, Rule, within
 from jail.protocol.spec import Step, StepKind
 
 # Not the host's home path. Landlock rights add up along a path, so a writable home above the
@@ -52,6 +53,17 @@ def add_etc(draft: Draft, any_program: bool) -> None:
         names += (name for name in draft.host.names("/etc") if name.startswith(_ETC_PREFIXES))
     for name in names:
         draft.offer(f"/etc/{name}", "system setting")
+
+
+def add_profile_files(draft: Draft, files: tuple[tuple[str, str], ...]) -> None:
+    """`files.etc`. Call after all else that jail puts into /etc."""
+    for name, text in files:
+        path = f"/etc/{name}"
+        granted = (rule.path for rule in draft.rules if rule.from_host)
+        for other in (*draft.files, *draft.links, *granted):
+            if within(path, other) or within(other, path):
+                raise ProfileError(f"files.etc: {name} collides with the jail's {other}")
+        draft.files[path] = text
 
 
 def add_private(draft: Draft, home: str) -> None:

@@ -45,6 +45,9 @@ class Profile:
     devices: tuple[str, ...] = ()
     toolchains: bool = False
     home: str = "private"
+    tools: tuple[str, ...] = ()
+    hide_dotenv: bool = False
+    etc: tuple[tuple[str, str], ...] = ()
 
     allow_exec: tuple[str, ...] | None = ()
     spawn: bool = True

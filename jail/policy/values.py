@@ -32,6 +32,7 @@ class Credential(NamedTuple):
     env: str
     hosts: tuple[str, ...]
     file: str | None = None
+    optional: bool = False  # Left out, with its hosts, if there is no value.
 
     @property
     def placeholder(self) -> str:
@@ -211,6 +212,26 @@ def programs(value: object) -> tuple[str, ...] | None:
     return None if value == "any" else list_of(path)(value)
 
 
+def program_name(value: object) -> str:
+    if "/" in (name := path(value)):
+        raise ValueError(f"{shown(value)} is not a name on PATH; grant a path with files.read")
+    return name
+
+
+def etc_files(value: object) -> tuple[tuple[str, str], ...]:
+    """A table of paths below /etc and their text, or its pairs, as a Profile holds them."""
+    try:
+        files = dict(value)  # type: ignore[call-overload]
+    except (TypeError, ValueError):
+        raise ValueError("expected a table of file names and their text") from None
+    for name, content in files.items():
+        if not re.fullmatch(r"\w[\w.-]{0,99}(/\w[\w.-]{0,99})*", path(name), re.ASCII):
+            raise ValueError(f'{shown(name)} is not a path below /etc, such as "tool/config"')
+        if len(text(content)) > 1 << 16:
+            raise ValueError(f"{name} is longer than 65536 characters")
+    return tuple(files.items())
+
+
 def port(value: object) -> int:
     number = (
         int(value) if isinstance(value, str) and value.isdecimal() and len(value) < 6 else value
@@ -245,7 +266,8 @@ def credential(value: object) -> Credential:
     name, hosts = variable_name(value["env"]), list_of(host)(value["hosts"])
     if not re.fullmatch(r"\w+", name, re.ASCII) or any(h.partition(":")[0] == "*" for h in hosts):
         raise ValueError(f"{shown(name)} needs a plain variable name, and hosts other than *")
-    return Credential(name, hosts, path(value["file"]) if "file" in value else None)
+    file = path(value["file"]) if "file" in value else None
+    return Credential(name, hosts, file, flag(value.get("optional", False)))
 
 
 def show_credentials(credentials: Iterable[Credential]) -> list[dict[str, object]]:
