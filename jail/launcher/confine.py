@@ -32,7 +32,7 @@ def confine(
         landlock.restrict_self(landlock_abi, spec.landlock)
     # Last, as it refuses calls that the steps above need.
     if filters.listens:
-        listener = seccomp.load(filters.launcher.program, seccomp.NEW_LISTENER)
+        listener = seccomp.listen(filters.launcher.program)
         server.send(SeccompListener(), [listener])
         os.close(listener)
     else:

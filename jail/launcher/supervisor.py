@@ -12,7 +12,7 @@ import select
 import signal
 import time
 
-from jail.launcher import handles, processes
+from jail.launcher import assisting, handles, processes
 from jail.launcher.drain import Drainer
 from jail.launcher.loop import Loop
 from jail.launcher.spawner import Child, Spawner
@@ -20,6 +20,7 @@ from jail.launcher.watchdog import Breach, Watchdog
 from jail.linux.descriptors import close_all
 from jail.protocol.channel import Channel
 from jail.protocol.launcher import (
+    CopyUp,
     Drain,
     Exited,
     GateRefused,
@@ -28,6 +29,7 @@ from jail.protocol.launcher import (
     NotSpawned,
     OomKillsSeen,
     SendSignal,
+    SetDirectoryMode,
     Spawn,
     Spawned,
     SyscallRefused,
@@ -36,6 +38,7 @@ from jail.protocol.launcher import (
 _SPARE_DESCRIPTORS = 40  # The launcher's own, and room to take a request and to read /proc.
 _KILLED = "it was killed from outside, as by `jail kill`"
 _RETRY_SECONDS = 0.001
+_MOST_NEWS = 512
 
 
 class _Command:
@@ -227,13 +230,22 @@ class Supervisor:
             self._finish(command)
 
     def _take_refusals(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            while isinstance(refusal := self._server.receive(wait=False)[0], GateRefused):
-                command = self._commands.get(refusal.tag)
-                if command and refusal.name not in command.refused:
-                    command.refused[refusal.name] = None
-                    command.channel.offer(SyscallRefused(refusal.name))
-            self._stop("its fork server died")  # Nobody would answer the filter, or clear up.
+        with contextlib.suppress(OSError):  # No more news, or no room for its descriptors.
+            for _ in range(_MOST_NEWS):  # Commands can keep it coming, and deadlines are due.
+                news, fds = self._server.receive(wait=False)
+                if isinstance(news, GateRefused):
+                    self._note_refusal(news)
+                elif isinstance(news, SetDirectoryMode | CopyUp):
+                    assisting.assist(self._loop, news, fds)
+                else:  # Nobody would answer the filter, or clear up.
+                    self._stop("its fork server died")
+                    return
+
+    def _note_refusal(self, refusal: GateRefused) -> None:
+        command = self._commands.get(refusal.tag)
+        if command and refusal.name not in command.refused:
+            command.refused[refusal.name] = None
+            command.channel.offer(SyscallRefused(refusal.name))
 
     def _take_exit(self, command: _Command) -> None:
         command.exited = True

@@ -13,6 +13,7 @@ _OPEN_TREE_CLONE = 1
 _MOVE_MOUNT_EMPTY_PATHS = 0x4 | 0x40
 _FSCONFIG_SET_FLAG, _FSCONFIG_SET_STRING, _FSCONFIG_CMD_CREATE = 0, 1, 6
 _RESOLVE_NO_XDEV, _RESOLVE_NO_SYMLINKS = 0x1, 0x4
+_RESOLVE_NO_MAGICLINKS, _RESOLVE_IN_ROOT, _RESOLVE_CACHED = 0x2, 0x10, 0x20
 _MS_PRIVATE = 1 << 18
 _PATH_ONLY = os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC
 _OPEN_HOW = struct.pack("QQQ", _PATH_ONLY, 0, _RESOLVE_NO_SYMLINKS)
@@ -22,6 +23,13 @@ _ON_THIS_MOUNT = struct.pack("QQQ", _PATH_ONLY, 0, _RESOLVE_NO_XDEV)
 def open_path(path: str, dir_fd: int = _AT_FDCWD) -> int:
     """An O_PATH descriptor for `path` itself. A link in any earlier component gives ELOOP."""
     return syscall("openat2", dir_fd, os.fsencode(path), _OPEN_HOW, len(_OPEN_HOW), about=path)
+
+
+def open_directory_in(root: int, path: bytes, *, cached: bool = False) -> int:
+    """An O_PATH descriptor, with `root` for `/`. If `cached`, EAGAIN stands for any wait."""
+    resolve = _RESOLVE_IN_ROOT | _RESOLVE_NO_MAGICLINKS | (_RESOLVE_CACHED if cached else 0)
+    how = struct.pack("QQQ", os.O_PATH | os.O_DIRECTORY | os.O_CLOEXEC, 0, resolve)
+    return syscall("openat2", root, path, how, len(how))
 
 
 def is_mount_point(name: str, dir_fd: int) -> bool:

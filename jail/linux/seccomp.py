@@ -12,8 +12,10 @@ NEW_LISTENER = 1 << 3
 ALLOW_ALL = struct.pack("HBBI", 0x06, 0, 0, 0x7FFF0000)
 
 _SET_MODE_FILTER = 1
+_WAIT_KILLABLE_RECV = 1 << 5
 _SPEC_ALLOW = 1 << 2  # Before Linux 5.16 a filter otherwise slows every process under it.
 _NOTIF_RECV, _NOTIF_SEND, _NOTIF_SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
+_NOTIF_ID_VALID = 0x40082102
 _NOTIF = struct.Struct("QIIiIQ6Q")
 _CONTINUE = 1
 
@@ -29,6 +31,16 @@ def load(program: bytes, flags: int = 0) -> int:
     """Install a filter. With NEW_LISTENER, return the descriptor that receives notifications."""
     fprog = struct.pack("HP", len(program) // 8, address_of(program))
     return syscall("seccomp", _SET_MODE_FILTER, flags | _SPEC_ALLOW, fprog)
+
+
+def listen(program: bytes) -> int:
+    """Load a filter with a listener. A signal does not restart a call that is being answered."""
+    try:
+        return load(program, NEW_LISTENER | _WAIT_KILLABLE_RECV)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+    return load(program, NEW_LISTENER)  # Before Linux 5.19.
 
 
 def receive(listener: int) -> Notification | None:
@@ -48,6 +60,20 @@ def answer(listener: int, call: Notification, *, proceed: bool) -> None:
         fcntl.ioctl(listener, _NOTIF_SEND, struct.pack("QqiI", call.id, 0, error, flags))
     except FileNotFoundError:  # Its process was interrupted meanwhile.
         return
+
+
+def finish(listener: int, call: Notification, code: int) -> None:
+    """End a call that another process has made in its place, with an errno or 0."""
+    with contextlib.suppress(FileNotFoundError):
+        fcntl.ioctl(listener, _NOTIF_SEND, struct.pack("QqiI", call.id, 0, -code, 0))
+
+
+def is_waiting(listener: int, call: Notification) -> bool:
+    try:
+        fcntl.ioctl(listener, _NOTIF_ID_VALID, struct.pack("Q", call.id))
+    except FileNotFoundError:
+        return False
+    return True
 
 
 def wake_in_place(listener: int) -> None:

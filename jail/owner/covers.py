@@ -21,7 +21,14 @@ from jail.plan.plan import Plan
 from jail.plan.rules import Access, Rank, Rule, ancestors
 from jail.policy.options import Request
 from jail.protocol.channel import Channel
-from jail.protocol.launcher import AddCovers, Covered, CoversFailed, KeepCovers
+from jail.protocol.launcher import (
+    AddCovers,
+    Assisted,
+    Covered,
+    CoversFailed,
+    KeepCovers,
+    SaveGitConfig,
+)
 from jail.protocol.spec import Cover, CoverKind
 
 _MOST_COVERS, _MOST_WARNINGS = 20_000, 10
@@ -50,13 +57,13 @@ class Covers:
         self._keeper: Channel | None = None
         self._lock, self._pid = threading.RLock(), os.getpid()
 
-    def start(self, launcher: Launcher) -> None:
+    def start(self, launcher: Launcher, jail_id: str) -> None:
         """Hand the covers to the fork server."""
         if not self.by_target and not self._arrivals:
             return
         covers = [cover.packed() for cover in self.by_target.values()]
         account = self._plan.spec.account
-        self._keeper = launcher.ask_server(KeepCovers(covers, launcher.init_pid, account))
+        self._keeper = launcher.ask_server(KeepCovers(covers, launcher.init_pid, account, jail_id))
         self._thread = threading.Thread(target=self._listen, name="jail-covers", daemon=True)
         self._thread.start()
 
@@ -113,7 +120,10 @@ class Covers:
 
     def _follow_host(self, keeper: Channel) -> bool:
         while keeper.readable(0):
-            message, _ = keeper.receive()
+            message, fds = keeper.receive()
+            if isinstance(message, SaveGitConfig):
+                self._save_git_config(message.path, *fds)
+                break  # A command that saves in a loop must not keep us here.
             if isinstance(message, CoversFailed):
                 raise SetupError(message.reason)
             if not isinstance(message, Covered):
@@ -126,6 +136,17 @@ class Covers:
             self._plan_again_at, self._planned_at = None, time.monotonic()
             self._add(keeper, self._restrictions_now())
         return True
+
+    def _save_git_config(self, path: str, channel: int, root: int) -> None:
+        from jail.owner import git_config
+
+        try:
+            with Channel.adopt(channel) as reply:
+                code = git_config.save(self._plan, self._audit, self._warn, root, path)
+                if code is not None:
+                    reply.offer(Assisted(code))
+        finally:
+            os.close(root)
 
     def _record(self, covers: list[Cover]) -> None:
         for cover in covers:

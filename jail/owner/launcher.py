@@ -82,6 +82,7 @@ class _Descriptors:
 class Launcher:
     def __init__(self, ready: Ready, descriptors: _Descriptors, listeners: list[int]) -> None:
         self.enforced, self.init_pid, self.listeners = ready.enforced, ready.init, listeners
+        self.has_gate = ready.has_gate
         self.is_vacated = False  # The jail's last command has ended and left no process behind.
         self._descriptors: _Descriptors | None = descriptors
         self._cause: JailEnded | None = None

@@ -85,9 +85,11 @@ def exited(plan: Plan, name: str, timeout: float | None, report: Exited) -> Endi
         return ending._replace(status="signaled", exit_code=128 - code)
     if code == 128 and plan.outer_repository and os.path.basename(name) in ("git", "sh", "bash"):
         top = shlex.quote(plan.outer_repository)
+        below = shlex.quote(os.path.relpath(plan.workspace, plan.outer_repository))
         warning = (
             f"the workspace is a subdirectory of the git repository {top}, and the rest is not in "
-            f"the jail; to use git, make the repository the workspace: --workspace {top}"
+            f"the jail; to use git, make the repository the workspace: "
+            f"--workspace {top} --cwd {below}"
         )
         return ending._replace(warnings=[warning])
     return ending

@@ -31,6 +31,10 @@ if TYPE_CHECKING:
     from jail.owner.stage import OpenStage
 
 _ATTEMPTS = 8
+_NO_ASSISTANCE = (
+    "a container manager holds the one seccomp listener, so git cannot save branch tracking, a "
+    "stage cannot rename the host's directories, and chmod cannot set a directory's set-gid bit"
+)
 
 
 class Owner(Link):
@@ -49,6 +53,8 @@ class Owner(Link):
             self._build()
             self.workspace_watch = WorkspaceWatch(self.plan)
             self._warnings[:0] = self.plan.warnings
+            if self.plan.spec.syscalls.renames and not self.launcher.has_gate:
+                self._warnings.append(_NO_ASSISTANCE)
 
     def _build(self) -> None:
         # Other programs may be changing the workspace, so a plan can be stale when it arrives.
@@ -95,7 +101,7 @@ class Owner(Link):
         if isinstance(launched, Launcher):
             self.launcher = launched
             parts.callback(launched.end)
-            self.covers.start(launched)
+            self.covers.start(launched, self.id)
             if self.network:
                 self.network.start(launched)
         return launched

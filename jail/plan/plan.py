@@ -32,7 +32,7 @@ from jail.plan.ssh import planning as ssh
 from jail.policy import syscalls
 from jail.policy.options import Request
 from jail.policy.profile import Profile
-from jail.protocol.spec import Limits, Spec, Step, StepKind, Syscalls
+from jail.protocol.spec import Limits, Renames, Spec, Step, StepKind, Syscalls
 
 if TYPE_CHECKING:
     from jail.plan.search import Searched
@@ -52,6 +52,7 @@ class Plan(NamedTuple):
     absent: tuple[Rule, ...]  # Hidden paths that do not exist yet, under their host names.
     executed: tuple[str, ...]  # What git's settings lead to in the workspace, if that is staged.
     git_dirs: tuple[str, ...]
+    git_configs: tuple[str, ...]  # Protected, but the owner saves harmless edits to them.
     outer_repository: str | None
     warnings: tuple[str, ...]
     repositories: tuple[Repository, ...] = ()  # Those whose settings were gone through.
@@ -127,6 +128,10 @@ def plan(request: Request, host: Host) -> Plan:
         steps = tuple(home.lasting(steps))
     if is_staged:
         steps = (Step(StepKind.OVERLAY, draft.workspace, layers=(draft.workspace,)), *steps)
+    git_configs = git.editable_configs(draft, found)
+    renames = Renames.GIT if git_configs else Renames.NONE
+    if any(step.kind == StepKind.OVERLAY for step in steps):
+        renames = Renames.STAGE
     spec = Spec(
         bwrap=bubblewrap.arguments(draft, who, system_dirs),
         holder=bubblewrap.holder(draft, system_dirs),
@@ -140,6 +145,7 @@ def plan(request: Request, host: Host) -> Plan:
             profile.spawn,
             any_program,
             request.observe,
+            renames=renames.value,
         ),
         limits=_limits(profile),
         require=_required_layers(profile),
@@ -161,6 +167,7 @@ def plan(request: Request, host: Host) -> Plan:
         absent=tuple(draft.absent),
         executed=tuple(dict.fromkeys(draft.executed)),
         git_dirs=tuple(found.git_dirs),
+        git_configs=git_configs,
         outer_repository=git.enclosing_repository(draft) if has_workspace else None,
         warnings=tuple(draft.warnings),
         repositories=tuple(found.repositories),

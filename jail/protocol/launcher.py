@@ -30,6 +30,7 @@ class Ready(Message):
 
     enforced: dict[str, str]
     init: int
+    has_gate: bool = True  # False where a container manager holds the one seccomp listener.
 
 
 class LaunchFailed(Message):
@@ -58,6 +59,7 @@ class KeepCovers(Message):
     covers: list[Packed]
     init: int
     account: tuple[int, int, tuple[int, ...]] | None
+    jail: str  # Its id, as in the labels.
 
 
 class AddCovers(Message):
@@ -162,6 +164,33 @@ class SeccompListener(Message):
 class GateRefused(Message):
     tag: int
     name: str
+
+
+class SetDirectoryMode(Message):
+    """With a channel, and the directory at which a relative path starts."""
+
+    path: bytes
+    mode: int
+
+
+class CopyUp(Message):
+    """With a channel, which closes once the directory can be renamed, or never will be."""
+
+    old: bytes
+    new: bytes
+    swaps: bool
+
+
+class SaveGitConfig(Message):
+    """To the owner, with a channel and the jail's root. `path`.lock is to replace `path`."""
+
+    path: str
+
+
+class Assisted(Message):
+    """The call is over, with this errno or 0."""
+
+    errno: int
 
 
 class OomKillsSeen(Message):

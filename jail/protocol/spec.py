@@ -106,12 +106,21 @@ class Limits(NamedTuple):
     tmp_size: int | None
 
 
+class Renames(enum.IntEnum):
+    """Which renames may need help. Only a jail that has such pays for stopping at each."""
+
+    NONE = 0
+    GIT = 1  # Of a lock file over a protected git config.
+    STAGE = 2  # Those, and of a directory in an overlay's lower layer.
+
+
 class Syscalls(NamedTuple):
     allow: tuple[str, ...]
     deny: tuple[str, ...]
     spawn: bool
     any_program: bool
     observe: bool = False  # For `jail learn`.
+    renames: int = Renames.NONE.value
 
 
 class Spec(NamedTuple):

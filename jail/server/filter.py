@@ -11,7 +11,8 @@ from typing import NamedTuple
 from jail.errors import SetupError
 from jail.linux import namespaces as ns
 from jail.linux import seccomp
-from jail.protocol.spec import Syscalls
+from jail.protocol.spec import Renames, Syscalls
+from jail.server import assistance
 
 Test = tuple[int, int, int]  # Argument index, mask, value.
 Case = tuple[bool, tuple[Test, ...]]  # Whether the call is allowed when all of the tests hold.
@@ -118,10 +119,15 @@ def rules(policy: Syscalls, refusal: str) -> Iterator[tuple[str, str, tuple[Test
     traced: Container[str] = ()
     if policy.observe:
         from jail.server.tracer import CALLS as traced
+    renames = assistance.trapped_renames(policy) if refusal == "notify" else set()
     for verdict, names in groups().items():
         for name in sorted(names):
             # The gate lets a traced call go ahead, so one that is refused must never reach it.
             yes, no = ("notify", "eperm") if name in traced else ("allow", refusal)
+            if name in renames:
+                yes = "notify"
+            elif name in assistance.MODE_ARGUMENT and name not in policy.deny:
+                no = refusal  # The gate never lets a chmod with a set-id bit go ahead.
             if name in policy.deny:
                 yield name, no, ()
             elif verdict == "guard":
@@ -182,7 +188,7 @@ def warm_up(is_idle: Callable[[], bool]) -> None:
 
     That hides most of the cost without a cache on disk, which would be part of the boundary.
     """
-    for roomy in (False, True):
+    for roomy, renames in ((False, Renames.NONE), (True, Renames.GIT), (True, Renames.NONE)):
         if is_idle():
             with contextlib.suppress(Exception):  # The request will meet it again, and report it.
-                choose(Syscalls((), (), spawn=roomy, any_program=roomy))
+                choose(Syscalls((), (), spawn=roomy, any_program=roomy, renames=renames.value))

@@ -1,11 +1,12 @@
-"""The fork server's answer to each call that a jail's filter refuses.
+"""The fork server's answer to each call that a jail's filter stops.
 
-The answer rests on who is calling and never on the call's memory, so there is nothing to race:
-the launcher goes on, and every process in the jail gets EPERM. With a tracer, file calls that
-the filter allows come here too, to be noted.
+Whether a refused call goes on rests on who is calling and never on the call's memory, so there is
+nothing to race: the launcher goes on, and no process in the jail does. Calls that the filter allows
+come here too: renames that may need help (assistance.py), and file calls for a tracer to note.
 """
 
 import resource
+import stat
 import time
 from typing import TYPE_CHECKING
 
@@ -13,11 +14,14 @@ from jail.launcher.processes import TAG_LIMIT
 from jail.linux import seccomp
 from jail.protocol.channel import Channel
 from jail.protocol.launcher import GateRefused
+from jail.server.assistance import MODE_ARGUMENT, Assistance
 
 if TYPE_CHECKING:
     from jail.server.tracer import Tracer
 
+_SET_ID = stat.S_ISUID | stat.S_ISGID
 _BURST, _PER_SECOND = 1000.0, 2000.0
+_COST_OF_A_LOOK = 0.05  # At a rename that needs no help, in refusals.
 
 
 class Gate:
@@ -28,22 +32,35 @@ class Gate:
         link: Channel,
         names: dict[int, str],
         tracer: "Tracer | None",
+        assistance: Assistance,
     ):
+        self.assistance = assistance
         self.listener, self._tracer = listener, tracer
         self._launcher, self._link, self._names = launcher, link, names
         seccomp.wake_in_place(listener)
         self._last_report = (0, "")
         self._allowance, self._counted_at = _BURST, time.monotonic()
 
-    def answer(self) -> float:
+    def answer(self, owner: Channel | None) -> float:
         """Answer the call that is waiting. Returns the seconds to leave this jail's next one."""
         call = seccomp.receive(self.listener)
         if call is None:
             return 0
         name = self._names.get(call.number, str(call.number))
-        if call.pid == self._launcher or (self._tracer and self._tracer.note(name, call)):
+        if call.pid == self._launcher:
             seccomp.answer(self.listener, call, proceed=True)
             return 0
+        if name in MODE_ARGUMENT and call.arguments[MODE_ARGUMENT[name]] & _SET_ID:
+            if self.assistance.chmod(name, call):
+                return self._penalty()
+        else:
+            is_traced = self._tracer is not None and self._tracer.note(name, call)
+            is_rename = name in self.assistance.renames
+            if is_rename and self.assistance.rename(name, call, owner):
+                return self._penalty()
+            if is_traced or is_rename:
+                seccomp.answer(self.listener, call, proceed=True)
+                return 0 if is_traced else self._penalty(_COST_OF_A_LOOK)
         self._report(call.pid, name)
         seccomp.answer(self.listener, call, proceed=False)
         return self._penalty()
@@ -58,9 +75,9 @@ class Gate:
             self._last_report = report
             self._link.offer(GateRefused(*report))
 
-    def _penalty(self) -> float:
+    def _penalty(self, cost: float = 1) -> float:
         """This work is outside the jail's CPU limit, so a jail gets only so much of it."""
         now = time.monotonic()
         earned = (now - self._counted_at) * _PER_SECOND
-        self._allowance, self._counted_at = min(_BURST, self._allowance + earned) - 1, now
+        self._allowance, self._counted_at = min(_BURST, self._allowance + earned) - cost, now
         return 0.05 if self._allowance < 0 else 0

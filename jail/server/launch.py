@@ -54,7 +54,7 @@ def launch(job: Job) -> None:
     confine(spec, job.filters, abi, job.server, "processes" in cgroup.mechanisms)
 
     enforced = _enforced(spec, abi, loaders_barred) | watchdog.mechanisms()
-    job.control.send(Ready(enforced, init), [pidfd, *listeners])
+    job.control.send(Ready(enforced, init, job.filters.listens), [pidfd, *listeners])
     close_all(listeners)
     try:
         Supervisor(job.control, job.server, job.owner, pidfd, spawner, watchdog).serve()

@@ -19,6 +19,7 @@ from jail.protocol.channel import Channel
 from jail.protocol.launcher import JailEnded, KeepCovers, Launch, OomKillsSeen, SeccompListener
 from jail.protocol.spec import Cover, Spec, Supplied
 from jail.server import bwrap, cgroups, filter, launch
+from jail.server.assistance import Assistance
 from jail.server.covers import CoverKeeper
 from jail.server.gate import Gate
 from jail.server.watches import Watches
@@ -43,6 +44,8 @@ class _Child:
         self.gate: Gate | None = None
         self.owner: int | None = None  # A pidfd of the process that opened the jail.
         self.oom_kills_seen = 0
+        self.id: str | None = None
+        self.keeper: Channel | None = None  # The owner's channel for covers.
 
 
 class Server:
@@ -102,6 +105,9 @@ class Server:
     def _keep_covers(self, request: KeepCovers, owner: Channel, init_pidfd: int) -> None:
         init = (request.init, init_pidfd)
         keeper = CoverKeeper(self._loop, self._watches, owner, init, request.account)
+        for child in self._children:
+            if child.id == request.jail:
+                child.keeper = owner
         keeper.add(map(Cover.unpacked, request.covers))
         self._keepers = [k for k in self._keepers if not k.ended or k.remounter] + [keeper]
 
@@ -126,14 +132,16 @@ class Server:
             finally:
                 bubblewrap.let_go()
         child.bubblewrap = bubblewrap.pid
-        child.link = link
+        child.link, child.id = link, request.labels.get("JAIL_ID")
         child.owner = os.dup(owner)
         self._loop.watch(child.owner, lambda: self._end_orphan(child))
         if spec.syscalls.observe:
             from jail.server.tracer import Tracer
 
             child.tracer = Tracer(os.dup(trace))
-        self._loop.watch(link.fileno(), lambda: self._take_news(child, filters.launcher.names))
+        self._loop.watch(
+            link.fileno(), lambda: self._take_news(child, filters.launcher.names, spec)
+        )
 
     def _end_orphan(self, child: _Child) -> None:
         """The launcher watches the owner too, but it may be stuck on a file that does not open."""
@@ -163,7 +171,7 @@ class Server:
         self._loop.watch(child.pidfd, lambda: self._end_jail(child))
         return child
 
-    def _take_news(self, child: _Child, names: dict[int, str]) -> None:
+    def _take_news(self, child: _Child, names: dict[int, str], spec: Spec) -> None:
         assert child.link is not None
         try:
             news, fds = child.link.receive()
@@ -171,7 +179,8 @@ class Server:
             os.kill(child.pid, signal.SIGKILL)
             return
         if isinstance(news, SeccompListener):
-            child.gate = Gate(fds[0], child.pid, child.link, names, child.tracer)
+            assistance = Assistance(self._loop, fds[0], child.link, spec.syscalls)
+            child.gate = Gate(fds[0], child.pid, child.link, names, child.tracer, assistance)
             self._watch_gate(child)
         elif isinstance(news, OomKillsSeen):
             child.oom_kills_seen = news.count
@@ -185,7 +194,7 @@ class Server:
         def answer() -> None:
             if not self._loop.events & select.EPOLLIN:  # Nothing is under the filter any more.
                 self._loop.forget(gate.listener)
-            elif rest := gate.answer():
+            elif rest := gate.answer(child.keeper):
                 self._loop.forget(gate.listener)
                 self._resting[child] = time.monotonic() + rest
 
@@ -236,6 +245,8 @@ class Server:
             if fd is not None:
                 self._loop.forget(fd)
                 os.close(fd)
+        if child.gate:
+            child.gate.assistance.close()
         if child.tracer:
             os.close(child.tracer.sink)
         if child.link:

@@ -24,6 +24,7 @@ _MAX_INCLUDE_DEPTH = 10  # Git's own limit.
 _PATIENCE = 10.0  # Seconds, for all that one reader asks.
 _MAX_CACHED = 512
 _MAX_CACHED_SIZE = 1 << 16
+_LIST = ("config", "--file", "-", "--no-includes", "-z", "--list")
 _NO_CONFIGURATION = {
     "GIT_DIR": "/dev/null",
     "GIT_CONFIG_NOSYSTEM": "1",
@@ -142,6 +143,13 @@ class Reader:
             if not files:
                 return
 
+    def parse_whole(self, content: bytes) -> list[tuple[str, str]] | None:
+        """The settings in `content`. None unless git could read all of it."""
+        answer = self.ask(_LIST, _NO_CONFIGURATION, content)
+        if answer is None or not answer.succeeded:
+            return None
+        return [split_entry(entry) for entry in os.fsdecode(answer.output).split("\0")[:-1]]
+
     def own(self, file: str) -> list[Setting]:
         """The settings of one loaded file, without those that it includes."""
         return [Setting(key, value, file) for key, value in self._files.get(file, ())]
@@ -200,8 +208,7 @@ class Reader:
         """The settings of each file, up to the first syntax error, at which git stops."""
         section = f"file{os.urandom(8).hex()}"  # No file can forge the line that parts them.
         text = b"".join(f"\n\n[{section}]\nbegins\n".encode() + content for content in contents)
-        arguments = ["config", "--file", "-", "--no-includes", "-z", "--list"]
-        answer = self.ask(arguments, _NO_CONFIGURATION, text)
+        answer = self.ask(_LIST, _NO_CONFIGURATION, text)
         files: list[list[tuple[str, str]]] = []
         entries = os.fsdecode(answer.output).split("\0")[:-1] if answer else []
         for key, value in map(split_entry, entries):

@@ -61,6 +61,15 @@ def add(draft: Draft, mode: str, account: Account) -> Found:
     )
 
 
+def editable_configs(draft: Draft, found: Found) -> tuple[str, ...]:
+    """The configs that only git's own safeguard makes read-only. They may get harmless edits."""
+    rules = [rule for rule in draft.rules if rule.access != Access.PIN]
+    guarded = {r.path for r in rules if r.access == Access.PROTECT and r.rank == Rank.SAFEGUARD}
+    named = {rule.path for rule in rules if rule.rank > Rank.SAFEGUARD}
+    files = (file for repository in found.repositories for file in repository.config_files)
+    return tuple(sorted(guarded.intersection(files) - named))
+
+
 def _warn_of_gaps(draft: Draft, reader: Reader, left_out: list[str]) -> None:
     if reader.program:
         left_out = left_out + reader.unread

@@ -46,3 +46,13 @@ def remember_repositories(workspace: str, directories: Iterable[str]) -> None:
     known = dict.fromkeys([*directories, *filter(os.path.isdir, repositories(host, workspace))])
     listed = "\0".join(list(known)[:_MAX_REMEMBERED])
     _write(host, _file(host, "repositories", workspace), os.fsencode(listed))
+
+
+def knows_remote(host: Host, config: str, key: str, url: str) -> bool:
+    """Whether a jail, and not the user, gave a remote this URL."""
+    return host.machine.lexists(_file(host, "remote", config, key, url))
+
+
+def remember_remote(host: Host, config: str, key: str, url: str) -> None:
+    """Raises OSError, since a remote that is not on record would pass for the user's."""
+    host.machine.write_state(_file(host, "remote", config, key, url), b"")
