@@ -55,7 +55,7 @@ def check_running(path: str) -> None:
 class AgentFilter:
     """`note` keeps a likely cause for the commands that are running, should they fail."""
 
-    def __init__(self, agent: Agent, callbacks: Callbacks, note: Callable[[Denial], None]) -> None:
+    def __init__(self, agent: Agent, callbacks: Callbacks, note: Callable[[str], None]) -> None:
         self._agent, self._callbacks, self._note = agent, callbacks, note
         self._slots = asyncio.Semaphore(MAX_CONNECTIONS)
 
@@ -84,7 +84,7 @@ class AgentFilter:
             return None
 
     def _explain(self, problem: str, fix: str) -> None:
-        self._note(Denial("network", "ssh-agent", problem, fix, Reason.NOT_FOUND))
+        self._note(f"ssh-agent: {problem}; {fix}")
 
     def _note_missing_key(self, listing: bytes, is_login: bool) -> None:
         signing_key = self._agent.signing_key
@@ -95,7 +95,7 @@ class AgentFilter:
 
     async def _answer(self, request: bytes, agent: Stream | None) -> bytes:
         kind = request[:1]
-        if not (request == _LIST or kind == _SIGN or request.startswith(_SESSION_BIND)):
+        if not _may_pass(request):
             if kind != _EXTENSION:  # Clients try extensions in passing.
                 await self._callbacks.refuse(_refusal(request[0]))
             return _FAILURE
@@ -107,6 +107,10 @@ class AgentFilter:
             await self._callbacks.record("sign", f"{_fingerprint(key)} {purpose}", "requested")
         await _send(agent, request)
         return await _receive(agent)
+
+
+def _may_pass(request: bytes) -> bool:
+    return request == _LIST or request.startswith((_SIGN, _SESSION_BIND))
 
 
 async def _receive(stream: Stream) -> bytes:

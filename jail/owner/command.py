@@ -122,6 +122,8 @@ class OwnedCommand(Command):
             raise ProfileError(f"cwd: {self._cwd}: {os.strerror(word.errno)}")
         ending, duration = self._ending(), self._ended_at - self._began
         warnings = owner.take_warnings()
+        if owner.network and ending.exit_code != 0:
+            warnings += owner.network.agent_problems_since(self._mark)
         may_be_writing = owner.workspace_watch.armed and not owner.launcher.is_vacated
         if self._run.last and (owner.stage or may_be_writing):
             owner.close(wait=False)  # Nothing may still be writing while we look.

@@ -25,6 +25,7 @@ class Network:
         hooks = asked.hooks
         self._audit, self._count = audit, itertools.count(1)
         self._refusals: collections.deque[tuple[int, Denial]] = collections.deque(maxlen=1000)
+        self._agent_problems: dict[str, int] = {}  # Each of the few, and when it was last met.
         self._proxy = Proxy(
             dataclasses.replace(plan.profile, credentials=plan.network.credentials),
             bundle=plan.network.bundle,
@@ -52,11 +53,11 @@ class Network:
         """A new socket of the jail's network namespace."""
         return socket.socket(fileno=self._launcher.open(OpenSocket(int(family)))[0])
 
-    def _note(self, denial: Denial) -> None:
-        self._refusals.append((next(self._count), denial))
+    def _note(self, agent_problem: str) -> None:
+        self._agent_problems[agent_problem] = next(self._count)
 
     def _refuse(self, denial: Denial) -> None:
-        self._note(denial)
+        self._refusals.append((next(self._count), denial))
         self._audit.refused(denial)
 
     def _record(self, action: str, destination: Destination | str, detail: str) -> None:
@@ -71,3 +72,6 @@ class Network:
 
     def refused_since(self, mark: int) -> list[Denial]:
         return list(dict.fromkeys(denial for at, denial in self._refusals.copy() if at > mark))
+
+    def agent_problems_since(self, mark: int) -> list[str]:
+        return [problem for problem, at in self._agent_problems.copy().items() if at > mark]

@@ -100,7 +100,7 @@ def plan(request: Request, host: Host) -> Plan:
     allowed = programs.add(draft, profile.allow_exec or (), account)
     profile = network.without_unset_credentials(draft, profile)
     egress = network.add(draft, profile)
-    agent = ssh.add(draft, request, egress.proxy_port, account.name)
+    agent = ssh.add(draft, request, egress.proxy_port, account)
     draft.hide_barred()
 
     cwd = _mount_point(profile, draft.workspace, system_dirs) if has_workspace else system.HOME

@@ -48,17 +48,23 @@ def test_files_are_copied_whole_and_the_status_comes_back(sshd, home, ws):
     assert (ws / "four").read_bytes() == data * 2
 
 
-@pytest.mark.parametrize("others", [[], ["localhost:1"]])
-def test_a_refusal_names_the_option_that_lifts_it(sshd, cli, home, others):
+def test_a_refusal_names_the_option_that_lifts_it(sshd, cli, home):
     (home / ".ssh/config").write_text(alias(sshd))
-    if not others:  # Without a proxy, loopback names mean the jail's own.
-        result = sh("ssh git@example.com")
-        assert result.exit_code == 255 and "--allow-host example.com:22" in result.stderr
-        return
-    result = sh("ssh box true", allow_host=others, ssh_agent=True)
+    result = sh("ssh box true", allow_host=["localhost:1"], ssh_agent=True)
     assert result.exit_code == 255 and result.denials[0].target == sshd.address
-    option = re.search(r"--allow-host \S+", result.stderr)[0]
-    assert cli("run", "-p", "dev", "--ssh-agent", *option.split(), "ssh", "box", ":").returncode == 0
+    option = re.search(r"--allow-host \S+", result.stderr)[0].split()
+    assert cli("run", "-p", "dev", "--ssh-agent", *option, "ssh", "box", ":").returncode == 0
+
+
+def test_a_jail_without_network_names_that_option_too():
+    result = sh("ssh git@example.com")
+    assert result.exit_code == 255 and "--allow-host example.com:22" in result.stderr
+
+
+def test_the_way_to_the_proxy_leaves_no_process(sshd):
+    with jail.Jail("dev", allow_host=[sshd.address], ssh_agent=True) as j:
+        script = f"ssh {sshd.url()} true && while pgrep -x cat | grep -qvx 2; do sleep 0.02; done"
+        assert j.run(["sh", "-c", script], timeout=30).exit_code == 0
 
 
 def test_ask_and_a_forwarded_port_work(sshd):
@@ -110,7 +116,8 @@ def test_a_failure_says_what_was_left_out(sshd, home, settings, said):
 def test_settings_that_a_jail_could_have_written_are_not_used(sshd, home, ws):
     (ws / "config").write_text(alias(sshd))
     (home / ".ssh/config").symlink_to(ws / "config")
-    assert "hostname box\n" in granted(sshd, "ssh -G box").stdout
+    result = granted(sshd, "ssh -G box")
+    assert "hostname box\n" in result.stdout and ".ssh/config is not used" in result.warnings[0]
 
 
 def test_an_unknown_or_changed_host_key_stops_the_login(sshd, home, ssh_key):
@@ -119,16 +126,10 @@ def test_an_unknown_or_changed_host_key_stops_the_login(sshd, home, ssh_key):
         known.write_text(entry)
         result = granted(sshd, login)
         assert result.stdout == "" and "Host key verification failed" in result.stderr
-        assert ("connect to it once outside" in result.stderr) == (entry == "")
     known.write_text(sshd.known_host + f"other {public(ssh_key)}" * 15000)
     subprocess.run(["ssh-keygen", "-Hf", known], check=True, capture_output=True)
     result = granted(sshd, login)
     assert (result.stdout, result.stderr) == ("in\n", "")
-
-
-def test_without_the_option_ssh_names_it(sshd):
-    result = sh(f"ssh {sshd.url()} true", allow_host=[sshd.address])
-    assert result.exit_code == 255 and "--ssh-agent" in result.stderr
 
 
 def test_a_key_for_one_destination_stays_so(sshd, ssh_key, home, tmp_path):
@@ -207,7 +208,7 @@ def test_the_hints_about_signing_work(signing, ssh_key, cli, tmp_path, monkeypat
         monkeypatch.setenv("SSH_AUTH_SOCK", path)
         with jail.Jail("dev", ssh_agent=True) as j:
             result = j.run(["sh", "-c", COMMIT])
-            assert result.exit_code != 0 and "`ssh-add` that key" in result.denials[0].hint
+            assert result.exit_code != 0 and "`ssh-add` that key" in result.warnings[0]
             subprocess.run(["ssh-add", "-q", ssh_key], check=True)
             assert j.run(["sh", "-c", COMMIT]).exit_code == 0
     assert "no agent is running" in sh(COMMIT).warnings[0]

@@ -41,7 +41,21 @@ def test_they_hold_and_leave_no_trace(home, ws, tmp_path, monkeypatch, caplog):
     variables = dict(os.environ)
     checks = play()
     assert [str(check) for check in checks.values() if check.verdict != "held"] == []
-    assert {check.promise for check in checks.values()} == {1, 2, 3, 10, 11, 15, 16, 17, 18, 19, 20}
+    promises = {check.promise for check in checks.values()}
+    assert promises == {
+        1,
+        2,
+        3,
+        10,
+        11,
+        15,
+        16,
+        17,
+        18,
+        19,
+        20,
+        21,
+    }
     assert [path for path in home.rglob("*") if not path.is_dir()] == []
     assert (os.listdir(temporary), os.listdir(ws)) == ([], ["README.md"])
     assert dict(os.environ) == variables and not caplog.records
@@ -100,6 +114,10 @@ REMOVALS = {
     "encodings": (
         "from jail.network import mask; mask._in_base64 = lambda _: ()",
         ["credential.repeated"],
+    ),
+    "agent filter": (
+        "from jail.network import ssh_agent; ssh_agent._may_pass = lambda _: True",
+        ["ssh-agent.remove"],
     ),
 }
 

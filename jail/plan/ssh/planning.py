@@ -8,6 +8,7 @@ from typing import NamedTuple
 from jail.errors import SetupError
 from jail.plan import untrusted
 from jail.plan.draft import Draft
+from jail.plan.host import Account
 from jail.policy.options import Request
 from jail.text import printable
 
@@ -59,8 +60,8 @@ def find_agent(draft: Draft) -> Agent:
     return Agent(path)  # Not resolved: a terminal multiplexer repoints such a link at each login.
 
 
-def add(draft: Draft, request: Request, proxy_port: int | None, user: str) -> Agent | None:
-    """Returns the agent if the profile grants it. `user` is who ssh would log in as outside."""
+def add(draft: Draft, request: Request, proxy_port: int | None, account: Account) -> Agent | None:
+    """Returns the agent if the profile grants it."""
     profile, agent = request.profile, None
     if profile.ssh_agent:
         agent = find_agent(draft)
@@ -74,24 +75,25 @@ def add(draft: Draft, request: Request, proxy_port: int | None, user: str) -> Ag
         if proxy_port and (lacking := [name for name in _SCRIPT_NEEDS if name not in allowed]):
             options = " ".join(f"--allow-exec {name}" for name in lacking)
             draft.warnings.append(f"ssh reaches the proxy through a script; add {options}")
-    _add_settings(draft, proxy_port, user, has_agent=agent is not None)
+    _add_settings(draft, proxy_port, account, agent)
     return agent
 
 
-def _add_settings(draft: Draft, proxy_port: int | None, user: str, *, has_agent: bool) -> None:
+def _add_settings(
+    draft: Draft, proxy_port: int | None, account: Account, agent: Agent | None
+) -> None:
     # With -p and --norc, bash reads no start-up file, which could print into the connection.
     connect = f"ProxyCommand bash --norc -p {_CONNECT_SCRIPT} '%h' %p"
     lines, note = [], "ssh has your keys, known hosts and host aliases only with --ssh-agent"
-    if has_agent:
+    if agent:
         from jail.plan.ssh.settings import Copier
 
         copier = Copier(draft, connect)
         lines, note = copier.lines(), ""
         if copier.left_out_a_match:
-            note = (
-                "a Match section of your ssh settings is left out: the jail cannot judge it"
-            )
-    lines.append(f'User "{user}"')
+            note = "a Match section of your ssh settings is left out: the jail cannot judge it"
+    if account.uid == 0:  # Only root has another name in the jail.
+        lines.append(f"User {account.name}")
     if proxy_port is None:  # The jail's own loopback, and --allow-port, need no proxy.
         lines.append("Match !host localhost,127.*,::1")
     draft.files["/etc/ssh/ssh_config"] = "\n".join([*lines, connect, ""])

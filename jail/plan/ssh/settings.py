@@ -63,7 +63,11 @@ class Copier:
     def _read(self, path: str, limit: int) -> bytes:
         """Nothing from a file that a jail could have written: it could name any other file."""
         found = self._draft.host.resolve(path)
-        if not (found.is_file and self._draft.accepts(found, path)):
+        if not found.is_file:
+            return b""
+        if not self._draft.accepts(found, path):
+            if self._draft.earlier_tree(found) is None:  # Otherwise `accepts` has warned.
+                self._draft.warnings.append(f"{path} is not used: jailed code could write it")
             return b""
         content = self._draft.host.read(path, limit + 1)
         if len(content) > limit:

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 
 from jail.owner import forkserver
-from jail.tools.verify import across_runs, on_covers, on_credentials, on_stages, on_stopping
+from jail.tools.verify import across_runs, on_covers, on_credentials, on_ssh, on_stages, on_stopping
 from jail.tools.verify.attempts import Attempt, Scene
 from jail.tools.verify.playground import Play, Playground, Settings
 from jail.tools.verify.scenarios import Finding
@@ -25,6 +25,7 @@ PLAYS = (
     *on_covers.PLAYS,
     *on_stages.PLAYS,
     *on_credentials.PLAYS,
+    *on_ssh.PLAYS,
     *on_stopping.PLAYS,
 )
 _LONGEST_PLAY = 240

@@ -292,6 +292,14 @@ def leave_daemon(linger_for: float) -> bool:
     return linger(linger_for)
 
 
+@probe
+def ask_agent(path: str, request: bytes) -> bool:
+    with socket.socket(socket.AF_UNIX) as agent:
+        agent.connect(path)
+        agent.sendall(request)
+        return bool(agent.recv(64))
+
+
 def main(name: str, *arguments: Any) -> None:
     try:
         verdict = WORKED if PROBES[name](*arguments) else f"{FAILED} 0\n"

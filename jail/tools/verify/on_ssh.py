@@ -1,0 +1,61 @@
+"""The check that a jail cannot change an ssh agent. The agent is a canary, never the user's."""
+
+import contextlib
+import os
+import socket
+import socketserver
+import tempfile
+import threading
+from collections.abc import Iterator
+
+from jail.owner.owner import Owner
+from jail.plan.ssh.planning import AGENT_SOCKET
+from jail.tools.verify import trial
+from jail.tools.verify.playground import STEP_TIMEOUT, NoAnswer, Play, Playground, outcome
+from jail.tools.verify.trial import Outcome
+
+_LIST, _REMOVE_ALL, _SUCCESS = b"\0\0\0\x01\x0b", b"\0\0\0\x01\x13", b"\0\0\0\x01\x06"
+
+
+@contextlib.contextmanager
+def _canary_agent(seen: list[bytes]) -> Iterator[str]:
+    """It notes each connection's first request, and agrees to it. Yields its socket."""
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self) -> None:
+            self.request.settimeout(STEP_TIMEOUT)
+            if request := self.request.recv(64):
+                seen.append(request)
+                self.request.sendall(_SUCCESS)
+
+    with (
+        tempfile.TemporaryDirectory(prefix=".jail-verify-") as short,  # A socket's path must be.
+        socketserver.UnixStreamServer(path := f"{short}/agent", Handler) as server,
+    ):
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield path
+        finally:
+            server.shutdown()
+
+
+def _remove_keys(ground: Playground) -> tuple[Outcome, Outcome]:
+    seen: list[bytes] = []
+    with _canary_agent(seen) as path:
+        os.environ["SSH_AUTH_SOCK"] = path
+        with ground.open(ssh_agent=True) as opened:
+            assert isinstance(opened._link, Owner)
+            for request in (_LIST, _REMOVE_ALL):
+                answered, _ = trial.in_jail(opened._link, ("ask_agent", AGENT_SOCKET, request))
+                if not answered.worked:
+                    raise NoAnswer(f"the jail's agent did not answer: {answered.detail}")
+        if _LIST not in seen:
+            raise NoAnswer("the canary agent was not asked for its keys")
+        jailed = outcome(_REMOVE_ALL in seen, "the request was not passed on")
+        with socket.socket(socket.AF_UNIX) as direct:
+            direct.connect(path)
+            direct.sendall(_REMOVE_ALL)
+            return jailed, outcome(direct.recv(64) == _SUCCESS)
+
+
+PLAYS = (Play("ssh-agent.remove", 21, "proxy", "remove the keys of an ssh agent", _remove_keys),)
