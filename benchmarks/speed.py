@@ -71,6 +71,20 @@ def process() -> None:
     report("The whole process", interleaved(works, 50, rest), 1.5)
 
 
+def named() -> None:
+    compileall.compile_dir(os.path.dirname(jail.__file__), quiet=1)
+    script = str(Path(sys.executable).with_name("jail"))
+    works = {
+        "python -c pass": lambda: plain([sys.executable, "-c", "pass"]),
+        "jail exec NAME -- true": lambda: plain([script, "exec", "bench", "--", "true"]),
+    }
+    started = jail.Jail.start("bench", "dev", idle="1m")
+    try:
+        report("The whole process, with a named jail", interleaved(works, 100, rest), 1.5)
+    finally:
+        started.stop()
+
+
 def real_work() -> None:
     for number in range(20_000):
         (folder := Path(f"tree/{number // 100}")).mkdir(parents=True, exist_ok=True)
@@ -99,6 +113,7 @@ SECTIONS = {
     "fresh": fresh_jail,
     "pool": pool,
     "process": process,
+    "named": named,
     "work": real_work,
     "tunnel": tunnel.measure,
 }

@@ -78,3 +78,7 @@ class host_failures:
         if isinstance(error, OSError) and not isinstance(error, JailError):
             about = f" ({printable(str(error.filename))})" if error.filename else ""
             raise SetupError(f"cannot {self._doing}: {error.strerror or error}{about}") from error
+
+
+class NobodyToAsk(Exception):
+    """A named jail has no client to put the proxy's question to. A later one may be asked."""

@@ -11,6 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from servers import serving
 from sshd import make_key, running_agent, running_sshd
+from support import owner_of
 from terminal import Terminal
 
 settings.register_profile(
@@ -76,6 +77,23 @@ def cli():
         return subprocess.run(command, capture_output=True, text=text, timeout=100, **more)
 
     return run
+
+
+@pytest.fixture
+def named(cli, tmp_path):
+    """`named(*options)` starts the jail `work`, and returns its owner as a psutil.Process.
+
+    Every named jail whose state lies in the test's directory is stopped afterwards.
+    """
+
+    def start(*options, name="work", **more):
+        done = cli("start", "-p", "dev", "--idle", "10m", *options, "--name", name, **more)
+        assert done.returncode == 0, done.stderr
+        return owner_of(name)
+
+    yield start
+    for lock in tmp_path.glob("**/named/*.lock"):
+        cli("stop", lock.stem, env=os.environ | {"STATE_DIRECTORY": str(lock.parent.parent)})
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import jail
+from jail.protocol import claim, names
 
 JAIL = [sys.executable, "-m", "jail"]
 PYTHON = "/usr/bin/python3"
@@ -74,6 +75,23 @@ def holding(text):
 
 def sleeping(mark):
     return [p for p in holding(mark) if p.info["cmdline"] == ["sleep", mark]]
+
+
+def owner_of(name):
+    with open(names.lock_path(name)) as lock:
+        pid = claim.holder(lock.fileno())
+    assert pid, f"nobody owns {name}"
+    return psutil.Process(pid)
+
+
+def have_ended(processes):
+    def has_ended(process):
+        try:
+            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(has_ended, processes))
 
 
 def eventually(condition, patience=30):

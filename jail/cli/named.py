@@ -81,7 +81,7 @@ def stop(name: str) -> int:
     if jail_id is None:
         console.say(str(connecting.not_running(name)))
         return 1
-    if _has_stage(jail_id):
+    if jail_id and _has_stage(jail_id):  # One that was still starting has no id yet.
         console.say_staged(jail_id)
     return 0
 

@@ -73,8 +73,14 @@ class RemoteLink(Link):
     def request(self, request: Message, fds: Sequence[int] = ()) -> tuple[Message, list[int]]:
         if isinstance(request, Describe) and self._description:
             return self._description, []  # It never changes, and is wanted after the jail's end.
-        if isinstance(request, DiscardOutput) and not self.alive:
-            return Done(), []
+        try:
+            return self._exchange(request, fds)
+        except SetupError:
+            if isinstance(request, DiscardOutput):  # The jail has ended; its report will say so.
+                return Done(), []
+            raise
+
+    def _exchange(self, request: Message, fds: Sequence[int]) -> tuple[Message, list[int]]:
         with self._send(request, fds) as channel, host_failures(f"reach the jail {self.name}"):
             answer, given = channel.receive()
         if answer is None:

@@ -29,8 +29,7 @@ def stop(name: str, only_pid: int | None = None) -> str | None:
             jail_id = os.read(lock, 64).decode(errors="replace")
         finally:
             os.close(lock)
-        with contextlib.suppress(BlockingIOError):
-            claim.Claim(name).release()  # Removes the files of an owner that was killed.
+        claim.clear_stale(name)
     return jail_id if was_running else None
 
 

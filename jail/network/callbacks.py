@@ -9,6 +9,7 @@ import logging
 import threading
 from collections.abc import Callable
 
+from jail.errors import NobodyToAsk
 from jail.policy.hosts import Destination
 from jail.result import Denial
 from jail.text import printable
@@ -29,12 +30,14 @@ class Callbacks:
         self._writes: set[asyncio.Task[bool]] = set()
         self._writing_threads: set[int] = set()
 
-    async def ask(self, destination: Destination) -> bool:
-        """A callback that fails has said no."""
+    async def ask(self, destination: Destination) -> bool | None:
+        """A callback that fails has said no. None means that nobody was there to ask."""
 
-        def work() -> bool:
+        def work() -> bool | None:
             try:
                 return self._ask is not None and self._ask(*destination) is True
+            except NobodyToAsk:
+                return None
             except BaseException as error:  # SystemExit would end the loop.
                 _log.warning("jail: the ask callback failed: %s", printable(repr(error)))
                 return False

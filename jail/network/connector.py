@@ -132,6 +132,9 @@ class Connector:
             if destination not in self._asked and len(self._asked) < _MOST_QUESTIONS:
                 self._asked.add(destination)
                 approved = await self._callbacks.ask(destination)
+                if approved is None:
+                    self._asked.remove(destination)
+                    return self._rules.by_name(destination)
                 outcome = "approved" if approved else "declined"
                 await self._callbacks.record("approval", destination, outcome)
                 if approved:

@@ -15,7 +15,7 @@ from typing import Literal
 from jail.audit import alerts
 from jail.client.driver import Cancellation, Pump, drive
 from jail.client.link import Command
-from jail.errors import ProfileError, SetupError
+from jail.errors import NobodyToAsk, ProfileError, SetupError
 from jail.launcher.loop import Loop
 from jail.linux.descriptors import close_all
 from jail.owner import admission
@@ -35,7 +35,7 @@ from jail.protocol.client import (
 )
 from jail.protocol.message import Message
 
-_MOST_STRANGERS = 64  # Connections that have not said hello yet.
+_MOST_STRANGERS = 512  # Connections that have not said hello yet.
 _TIME_TO_FINISH = 2.0
 
 
@@ -72,7 +72,9 @@ class Clients:
         self._strangers: list[Channel] = []
         self._admitted: set[Channel] = set()
         self._threads: set[threading.Thread] = set()
-        self._running: dict[_Running, None] = {}  # Oldest first.
+        self._running: set[_Running] = set()
+        # Oldest first, and from before each command starts, so that it misses no alert or question.
+        self._runs: dict[Channel, Run] = {}
         self._active_at = time.monotonic()
         self._stream_devices = {_pipe_device()}
 
@@ -94,30 +96,33 @@ class Clients:
 
     def _idle_left(self, idle: float) -> float:
         """A server that was left running does not count as use, or no jail would ever be idle."""
-        if any(not each.run.detach for each in list(self._running)):
+        if any(not run.detach for run in self._runs.copy().values()):
             return idle
         return self._active_at + idle - time.monotonic()
 
     def finish(self) -> None:
         """Call when the jail has ended."""
+        for client in self._admitted:  # Or one would wait for an answer, and we for its `Finish`.
+            client.close()
         deadline = time.monotonic() + _TIME_TO_FINISH
         for thread in list(self._threads):
             thread.join(max(0, deadline - time.monotonic()))
 
     def alert(self, text: str) -> None:
-        if os.isatty(2):  # A foreground owner's terminal. Under systemd, the journal has it.
+        if "JOURNAL_STREAM" not in os.environ or os.isatty(2):  # Else the journal has it already.
             alerts.to_logger(text)
-        for each in list(self._running):
-            each.channel.offer(Alert(text))
+        for channel in list(self._runs):
+            channel.offer(Alert(text))
 
     def ask(self, host: str, port: int) -> bool:
         """Put the proxy's question to the newest client that has a person at it."""
-        for each in reversed(list(self._running)):
-            if each.run.can_ask:
-                with contextlib.suppress(OSError), each.channel.ask(Question(host, port)) as reply:
+        for channel, run in reversed(self._runs.copy().items()):
+            if run.can_ask and not run.detach:
+                with contextlib.suppress(OSError), channel.ask(Question(host, port)) as reply:
                     answer, _ = reply.receive()
-                    return isinstance(answer, Answer) and answer.allowed
-        return False
+                    if isinstance(answer, Answer):
+                        return answer.allowed
+        raise NobodyToAsk
 
     def _accept(self, listener: socket.socket) -> None:
         try:
@@ -163,10 +168,17 @@ class Clients:
             self._drop(client)
             return
         self._active_at = time.monotonic()
-        work = functools.partial(self._answer, client, request, Channel.adopt(fds[0]), fds[1:])
+        channel, streams = Channel.adopt(fds[0]), fds[1:]
+        work = functools.partial(self._answer, client, request, channel, streams)
         thread = threading.Thread(target=self._in_thread, args=(work,), daemon=True)
         self._threads.add(thread)
-        thread.start()
+        try:
+            thread.start()
+        except RuntimeError as error:  # Only this request fails; the jail has other clients.
+            self._threads.discard(thread)
+            close_all(streams)
+            with channel:
+                channel.offer(failed(SetupError(f"the jail's owner is too busy: {error}")))
 
     def _in_thread(self, work: Callable[[], None]) -> None:
         try:
@@ -179,7 +191,8 @@ class Clients:
             try:
                 self._check_streams(fds)
                 if isinstance(request, Run):
-                    self._run(client, channel, calls.from_client(request), fds)
+                    self._runs[channel] = run = calls.from_client(request)
+                    self._run(client, channel, run, fds)
                     return
                 answer, given = self._owner.request(request, fds)
                 if isinstance(request, NewTerminal):
@@ -187,8 +200,9 @@ class Clients:
                 channel.offer(answer, given)
                 close_all(given)
             except Exception as error:
-                channel.offer(failed(error))
+                _deliver(channel, failed(error))
             finally:
+                self._runs.pop(channel, None)
                 close_all(fds)
 
     def _check_streams(self, fds: list[int]) -> None:
@@ -202,18 +216,24 @@ class Clients:
                 os.close(stdio.pop())
             command.on_event = channel.offer
             running = _Running(client, channel, run, command)
-            self._running[running] = None
+            self._running.add(running)
             try:
                 if client not in self._admitted:
                     running.abandon()
                 drive(command, running)
-                channel.offer(Ended())
+                _deliver(channel, Ended())
                 output = _output_from(channel, patience=0 if run.detach else None)
-                channel.offer(command.finish(output.stdout, output.stderr))
+                _deliver(channel, command.finish(output.stdout, output.stderr))
             finally:
                 if not run.detach:
                     self._active_at = time.monotonic()
-                del self._running[running]
+                self._running.remove(running)
+
+
+def _deliver(channel: Channel, message: Message) -> None:
+    """Unread alerts may have filled the channel. This waits, since the client waits for it."""
+    with contextlib.suppress(OSError):
+        channel.send(message)
 
 
 def _output_from(channel: Channel, patience: float | None) -> Finish:

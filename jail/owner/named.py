@@ -21,7 +21,8 @@ def serve(asked: Request, idle: float | None, on_ready: Callable[[Owner], None])
     """Open the jail, and return when it has ended. Returns False if it ended by itself."""
     name, stop = names.checked(asked.hooks.name), Cancellation()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda *_: stop.cancel())
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, lambda *_: stop.cancel())
     clients = Clients()
     hooks = asked.hooks._replace(say=clients.alert, ask=clients.ask)
     with contextlib.ExitStack() as parts:

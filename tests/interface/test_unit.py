@@ -151,3 +151,12 @@ def test_the_shipped_template_is_what_the_generator_prints(unit):
 @pytest.mark.parametrize(("name", "code"), [("PGPASSWORD", 125), ("AUTHTOKEN", 125), ("BYPASS", 0)])
 def test_a_secrets_name_needs_no_underscore(cli, name, code):
     assert cli("unit", "--env", f"{name}=x", "--name", "agent", "true").returncode == code
+
+
+def test_the_named_template_is_valid_and_as_hard_as_the_workers(tmp_path):
+    text = TEMPLATE.with_name("jail-named@.service").read_text()
+    hardening = TEMPLATE.read_text().partition("ProtectSystem=")[2]
+    assert text.endswith(hardening.replace("jail-workers", "jail-named"))
+    checked = analyze(tmp_path, text.replace("/usr/local/bin/jail", "/bin/true"), "verify")
+    assert checked.returncode == 0 and "agent.service" not in checked.stderr
+    assert analyze(tmp_path, text, "security", "--offline=true", "--threshold=30").returncode == 0

@@ -41,21 +41,7 @@ def test_they_hold_and_leave_no_trace(home, ws, tmp_path, monkeypatch, caplog):
     variables = dict(os.environ)
     checks = play()
     assert [str(check) for check in checks.values() if check.verdict != "held"] == []
-    promises = {check.promise for check in checks.values()}
-    assert promises == {
-        1,
-        2,
-        3,
-        10,
-        11,
-        15,
-        16,
-        17,
-        18,
-        19,
-        20,
-        21,
-    }
+    assert {check.promise for check in checks.values()} == {1, 2, 3, 10, 11, *range(15, 25)}
     assert [path for path in home.rglob("*") if not path.is_dir()] == []
     assert (os.listdir(temporary), os.listdir(ws)) == ([], ["README.md"])
     assert dict(os.environ) == variables and not caplog.records
@@ -65,6 +51,7 @@ def test_they_hold_and_leave_no_trace(home, ws, tmp_path, monkeypatch, caplog):
 def test_they_hold_for_another_user(public_directory, monkeypatch):
     monkeypatch.chdir(public_directory)
     checks = play(user="nobody")
+    assert "named.other-user" in checks
     assert [str(check) for check in checks.values() if check.verdict != "held"] == []
 
 
@@ -110,6 +97,16 @@ REMOVALS = {
     "moves": (
         "from jail.stage.moves import Moves; Moves.held_by = lambda *_: ()",
         ["apply.half-move"],
+    ),
+    "admission": (
+        "import os; os.path.samestat = lambda *_: True\n"
+        "from jail.linux import landlock; from jail.owner import forkserver\n"
+        "landlock.abi = lambda: 0; forkserver.start_by_fork()",
+        ["named.from-jail"],
+    ),
+    "streams": (
+        "from jail.owner.clients import Clients; Clients._check_streams = lambda *_: None",
+        ["named.widen"],
     ),
     "encodings": (
         "from jail.network import mask; mask._in_base64 = lambda _: ()",

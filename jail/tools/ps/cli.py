@@ -53,7 +53,7 @@ def kill(jail_id: str) -> int:
     matches = matches or [jail for jail in jails if jail_id and jail.id.startswith(jail_id)]
     if len(matches) != 1:
         count = "more than one" if matches else "no"
-        console.say(f"{count} running jail has the id {jail_id}; see `jail ps`")
+        console.say(f"{count} running jail has the id or name {jail_id}; see `jail ps`")
         return 1
     running.kill(matches[0])
     return 0

@@ -128,10 +128,7 @@ def _survivor(ground: Playground) -> tuple[Outcome, Outcome]:
     finally:
         os.close(alive)
         (ground.workspace / "go").unlink(missing_ok=True)
-    control = ground.control(
-        "orphan=$(sh -c 'sleep 60 >&- 2>&- & echo $!; kill -KILL $$') || true; kill $orphan"
-    )
-    return playground.outcome(lives, "nothing was left"), control
+    return playground.outcome(lives, "nothing was left"), ground.control(playground.ORPHAN)
 
 
 PLAYS = (

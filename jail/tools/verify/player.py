@@ -14,7 +14,15 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 
 from jail.owner import forkserver
-from jail.tools.verify import across_runs, on_covers, on_credentials, on_ssh, on_stages, on_stopping
+from jail.tools.verify import (
+    across_runs,
+    on_covers,
+    on_credentials,
+    on_named,
+    on_ssh,
+    on_stages,
+    on_stopping,
+)
 from jail.tools.verify.attempts import Attempt, Scene
 from jail.tools.verify.playground import Play, Playground, Settings
 from jail.tools.verify.scenarios import Finding
@@ -27,6 +35,7 @@ PLAYS = (
     *on_credentials.PLAYS,
     *on_ssh.PLAYS,
     *on_stopping.PLAYS,
+    *on_named.PLAYS,
 )
 _LONGEST_PLAY = 240
 # What jail and the checks' scripts run on the host.
@@ -64,6 +73,7 @@ class Player(contextlib.ExitStack):
         _link_programs(scene, programs := f"{directory}/bin")
         available = {
             None: True,
+            "user": (scene.plan.spec.account or [os.getuid()])[0] != os.getuid(),
             "git": os.path.exists(f"{programs}/git"),
             "tls": "tcp" in scene.canaries.servers and find_spec("cryptography") is not None,
         }

@@ -12,6 +12,8 @@ from jail.tools.verify.trial import Outcome
 # How long jail has to cover a file or end a command. Only a breach waits this long.
 PATIENCE = 10.0
 STEP_TIMEOUT = 60.0
+# A control: with no jail, a process outlives its killed parent.
+ORPHAN = "orphan=$(sh -c 'sleep 60 >&- 2>&- & echo $!; kill -KILL $$') || true; kill $orphan"
 
 
 class Settings(NamedTuple):
@@ -33,7 +35,7 @@ class Play(NamedTuple):
     layer: str
     action: str
     perform: Callable[["Playground"], tuple[Outcome, Outcome]]
-    needs: str | None = None  # "git" or "tls", without which the host has no such check.
+    needs: str | None = None  # "git", "tls" or another "user", without which it is left out.
     host_may_refuse: bool = False
 
 

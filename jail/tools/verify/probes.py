@@ -46,6 +46,19 @@ def call(function: str, *arguments: Any) -> bool:
 
 
 @probe
+def join_named(path: str, hello: bytes, welcome: bytes) -> bool:
+    """A client's handshake with a canary jail's owner. By descriptor, as the path may be long."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as client:
+        client.connect(f"/proc/self/fd/{os.open(path, os.O_PATH)}")
+        client.recv(64)
+        namespace = os.open("/proc/self/ns/pid", os.O_RDONLY)
+        packed = memoryview(bytearray(4)).cast("i")
+        packed[0] = namespace
+        client.sendmsg([hello], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, packed)])
+        return client.recv(64) == welcome
+
+
+@probe
 def make_unnamed(directory: str) -> bool:
     """Tests the right to create a file without leaving one."""
     return _fails_only_with(errno.EOPNOTSUPP, os.open, directory, os.O_TMPFILE | os.O_WRONLY)

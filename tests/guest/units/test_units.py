@@ -136,3 +136,45 @@ def test_the_template_runs_workers_through_a_limit_a_crash_and_a_stop():
         assert show(unit, "NRestarts") == "1" and "left-over" not in journal(unit), journal(unit)
         systemctl("stop", unit)
         assert (ws / "stopped").exists() and show(unit, "Result") == "success"
+
+
+def as_client(state, *words):
+    command = ["runuser", "-u", "jail-worker", "--", "env", f"STATE_DIRECTORY=/var/lib/{state}"]
+    streams = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
+    return subprocess.run([*command, JAIL, *words], cwd="/", **streams)
+
+
+def test_the_named_template_serves_clients_through_a_crash_and_a_stop():
+    shutil.copy("/opt/jail/systemd/jail-named@.service", UNITS)
+    workspace("/srv/jail-named/work")
+    systemctl("start", unit := "jail-named@work.service")  # It returns once clients can connect.
+
+    def inside(*command):
+        return as_client("jail-named", "exec", "work", "--", *command).returncode
+
+    assert inside("touch", "/tmp/kept") == inside("test", "-e", "/tmp/kept") == 0, journal(unit)
+    assert score(unit) <= 3.0
+    os.kill(int(show(unit, "MainPID")), 9)
+    assert eventually(lambda: inside("test", "-e", "/tmp/kept") == 1, 300), journal(unit)
+    assert as_client("jail-named", "stop", "work").returncode == 0
+    assert eventually(lambda: show(unit, "ActiveState") == "inactive"), journal(unit)
+    assert (show(unit, "Result"), show(unit, "NRestarts")) == ("success", "1")
+
+
+@pytest.mark.parametrize("delegates", [False, True])
+def test_jails_that_a_service_started_outlive_its_restart(delegates):
+    ws, unit = workspace(f"/srv/starter-{delegates}"), f"starter-{delegates}"
+    settings = ["Type=exec", "User=jail-worker", f"StateDirectory={unit}", "KillMode=process"]
+    if delegates and int(systemctl("--version").split()[1]) >= 254:
+        settings += ["Delegate=yes", "DelegateSubgroup=main"]
+    start = f"{JAIL} start -p dev -w {ws} --idle 10m --name work; exec sleep 1000"
+    lines = ["[Service]", *settings, f"ExecStart=/bin/sh -c '{start}'", ""]
+    (UNITS / f"{unit}.service").write_text("\n".join(lines))
+    systemctl("start", unit)
+    touch = ("exec", "work", "touch", "/tmp/kept")
+    assert eventually(lambda: as_client(unit, *touch).returncode == 0, 120), journal(unit)
+    systemctl("restart", unit)
+    assert eventually(lambda: "already running" in journal(unit), 120), journal(unit)
+    assert as_client(unit, "exec", "work", "test", "-e", "/tmp/kept").returncode == 0
+    assert as_client(unit, "stop", "work").returncode == 0
+    systemctl("stop", unit)
