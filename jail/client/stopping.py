@@ -5,6 +5,7 @@ import os
 import signal
 
 from jail.errors import SetupError, host_failures
+from jail.linux.calls import pidfd_open, pidfd_send_signal
 from jail.linux.descriptors import readable
 from jail.protocol import claim, names
 
@@ -35,17 +36,17 @@ def stop(name: str, only_pid: int | None = None) -> str | None:
 
 def _end(pid: int, lock: int) -> bool:
     try:
-        pidfd = os.pidfd_open(pid)
+        pidfd = pidfd_open(pid)
     except ProcessLookupError:
         return False
     try:
         if claim.holder(lock) != pid:  # It has just ended, so the pid may be another's by now.
             return False
         with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(pidfd, signal.SIGTERM)
-            signal.pidfd_send_signal(pidfd, signal.SIGCONT)
+            pidfd_send_signal(pidfd, signal.SIGTERM)
+            pidfd_send_signal(pidfd, signal.SIGCONT)
             if not readable(pidfd, _PATIENCE):
-                signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+                pidfd_send_signal(pidfd, signal.SIGKILL)
                 readable(pidfd, _PATIENCE)
     finally:
         os.close(pidfd)

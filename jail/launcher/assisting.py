@@ -7,6 +7,7 @@ import os
 import stat
 
 from jail.launcher.loop import Loop
+from jail.linux.calls import pidfd_open
 from jail.linux.descriptors import close_all, close_others
 from jail.linux.libc import syscall
 from jail.protocol.channel import Channel
@@ -49,7 +50,7 @@ def _start_copier(loop: Loop, request: CopyUp, reply: int) -> None:
                     _make_movable(path)
         finally:
             os._exit(0)
-    pidfd = os.pidfd_open(pid)
+    pidfd = pidfd_open(pid)
 
     def reap() -> None:
         loop.forget(pidfd)

@@ -14,6 +14,8 @@ import signal
 import time
 from collections.abc import Callable
 
+from jail.linux.calls import pidfd_send_signal
+
 TAG_LIMIT = 10  # RLIMIT_LOCKS, which the resource module does not name.
 _LAST_OF_BUBBLEWRAP = 2
 _PF_EXITING = 4
@@ -58,7 +60,7 @@ def send(pid: int, number: int) -> None:
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         fd = os.open(f"/proc/{pid}", os.O_RDONLY | os.O_DIRECTORY)
         try:
-            signal.pidfd_send_signal(fd, number)
+            pidfd_send_signal(fd, number)
         finally:
             os.close(fd)
 

@@ -17,6 +17,7 @@ from jail.launcher import confine, processes
 from jail.launcher.processes import TAG_LIMIT
 from jail.linux import seccomp
 from jail.linux.descriptors import close_others
+from jail.linux.spawn import SessionSpawner
 from jail.protocol.launcher import Spawn
 from jail.protocol.spec import Spec
 
@@ -41,6 +42,7 @@ class Spawner:
         self._oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
         self._own_score = os.read(self._oom_score, 16)
         self._ignored = [n for n in _RESET_SIGNALS if signal.getsignal(n) == signal.SIG_IGN]
+        self._sessions = SessionSpawner(self._ignored)
 
     def _with_new_tag(self, start: Callable[[], int]) -> int:
         """Give the child a new tag, and put it ahead of the launcher for the OOM killer."""
@@ -61,21 +63,10 @@ class Spawner:
         return Child(pid, None)
 
     def _posix_spawn(self, path: bytes, order: Spawn, stdio: Sequence[int]) -> int:
-        actions: list[tuple[int | str, ...]] = []
-        if order.terminal is not None:  # A session leader takes the first terminal that it opens.
-            actions.append(
-                (os.POSIX_SPAWN_OPEN, 0, os.ttyname(stdio[order.terminal]), os.O_RDWR, 0)
-            )
-        actions += ((os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(stdio))
+        terminal = None if order.terminal is None else os.ttyname(stdio[order.terminal])
+        fds = dict(enumerate(stdio))
         return self._with_new_tag(
-            lambda: os.posix_spawn(
-                path,
-                order.argv,
-                order.env,
-                file_actions=actions,
-                setsid=True,
-                setsigdef=self._ignored,
-            )
+            lambda: self._sessions.spawn(path, order.argv, order.env, fds, terminal)
         )
 
     def _fork(self, order: Spawn, stdio: Sequence[int]) -> Child:

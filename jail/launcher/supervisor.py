@@ -17,6 +17,7 @@ from jail.launcher.drain import Drainer
 from jail.launcher.loop import Loop
 from jail.launcher.spawner import Child, Spawner
 from jail.launcher.watchdog import Breach, Watchdog
+from jail.linux.calls import pidfd_open, pidfd_send_signal
 from jail.linux.descriptors import close_all
 from jail.protocol.channel import Channel
 from jail.protocol.launcher import (
@@ -44,7 +45,7 @@ _MOST_NEWS = 512
 class _Command:
     def __init__(self, child: Child, tag: int, channel: Channel, spawn: Spawn) -> None:
         self.pid, self.tag, self.channel = child.pid, tag, channel
-        self.pidfd = os.pidfd_open(child.pid)
+        self.pidfd = pidfd_open(child.pid)
         self.exec_report = child.exec_report
         self.exec_error: int | None = None
         self.announce = spawn.announce
@@ -221,7 +222,7 @@ class Supervisor:
                 command = self._commands.get(tag)
                 if command and not command.exited:  # It has changed its tag.
                     with contextlib.suppress(ProcessLookupError):
-                        signal.pidfd_send_signal(command.pidfd, signal.SIGKILL)
+                        pidfd_send_signal(command.pidfd, signal.SIGKILL)
             elif killing.overdue:
                 self._stop("a command's processes could not be killed one by one")
             else:

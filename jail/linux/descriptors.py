@@ -41,9 +41,11 @@ def close_all(fds: Iterable[int]) -> None:
 
 def close_others(keep: Iterable[int]) -> None:
     """Close every descriptor above 2 but these."""
+    from jail.linux.calls import close_range
+
     first = 3
     for fd in sorted(fd for fd in keep if fd >= first):
         if first < fd:
-            os.closerange(first, fd)
+            close_range(first, fd - 1)
         first = fd + 1
-    os.closerange(first, 2**31 - 1)
+    close_range(first)

@@ -3,17 +3,20 @@
 import ctypes
 import os
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_syscall = _libc.syscall
+libc = ctypes.CDLL(None, use_errno=True)
+_syscall = libc.syscall
 _syscall.restype = ctypes.c_long
 
 # Calls from 424 up have one number on every architecture.
 _NUMBERS = {
+    "pidfd_send_signal": 424,
     "open_tree": 428,
     "move_mount": 429,
     "fsopen": 430,
     "fsconfig": 431,
     "fsmount": 432,
+    "pidfd_open": 434,
+    "close_range": 436,
     "openat2": 437,
     "mount_setattr": 442,
     "landlock_create_ruleset": 444,
@@ -27,6 +30,7 @@ _BY_MACHINE = {
     "seccomp": (317, 277),
     "prctl": (157, 167),
     "tee": (276, 77),
+    "memfd_create": (319, 279),
     "renameat2": (316, 276),
     "statx": (332, 291),
     "fstatfs": (138, 44),

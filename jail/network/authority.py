@@ -10,6 +10,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from jail.linux.calls import memfd_create
 from jail.policy.hosts import address_of
 
 _PEM = serialization.Encoding.PEM
@@ -63,7 +64,7 @@ class Authority:
         )
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.set_alpn_protocols(["http/1.1"])
-        with open(os.memfd_create("jail-certificate"), "wb", buffering=0) as file:  # Never on disk.
+        with open(memfd_create("jail-certificate"), "wb", buffering=0) as file:  # Never on disk.
             file.write(certificate)
             file.write(
                 key.private_bytes(

@@ -76,17 +76,17 @@ def interpreter(module: str, call: str, libraries: tuple[str, ...] = ()) -> list
 
 def _start_afresh() -> _Server:
     """It has none of the caller's memory or environment."""
+    from jail.linux.spawn import SessionSpawner
     from jail.plan import own_code
 
-    argv = interpreter("jail.server.boot", "run(3)")
+    argv = list(map(os.fsencode, interpreter("jail.server.boot", "run(3)")))
     kept = ("LC_ALL", "LC_CTYPE", "LANG")  # To spell paths alike.
     env = {name: os.environ[name] for name in kept if name in os.environ}
     if libraries := own_code.library_path():
         env["LD_LIBRARY_PATH"] = libraries
     near, far = _pair()
     try:
-        actions = [(os.POSIX_SPAWN_DUP2, far, 3)]
-        return _Server(near, os.posix_spawn(argv[0], argv, env, file_actions=actions, setsid=True))
+        return _Server(near, SessionSpawner().spawn(argv[0], argv, env, {3: far}))
     except OSError:
         os.close(near)
         raise

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from jail import interrupts
 from jail.errors import SetupError, host_failures
+from jail.linux.calls import pidfd_open, pidfd_send_signal
 from jail.linux.descriptors import milliseconds, readable
 from jail.owner import forkserver
 from jail.protocol.channel import Channel
@@ -42,7 +43,7 @@ def ask_server(request: Message, fds: Sequence[int]) -> Channel:
 
 def launch(request: Launch, trace: int | None) -> "Launcher | PathMoved | None":
     """None if the launcher died without a word."""
-    owner = os.pidfd_open(os.getpid())
+    owner = pidfd_open(os.getpid())
     try:
         control = ask_server(request, [owner] if trace is None else [owner, trace])
     finally:
@@ -143,7 +144,7 @@ class Launcher:
             if self.alive:
                 self._cause = cause
             with contextlib.suppress(OSError):
-                signal.pidfd_send_signal(held.init, signal.SIGKILL)
+                pidfd_send_signal(held.init, signal.SIGKILL)
 
     def end(self) -> None:
         """On return every command is gone. A forked worker leaves the jail to its parent."""

@@ -57,7 +57,9 @@ class Channel:
         if len(data) <= _LONGEST_INLINE:
             self.socket.sendmsg([data], rights(fds), flags)
             return
-        with open(os.memfd_create("jail-message"), "wb") as file:
+        from jail.linux.calls import memfd_create
+
+        with open(memfd_create("jail-message"), "wb") as file:
             file.write(data)
             file.flush()
             self.socket.sendmsg([_IN_A_FILE], rights([*fds, file.fileno()]), flags)

@@ -3,6 +3,8 @@
 import os
 import signal
 
+from jail.linux.descriptors import close_all, close_others
+
 
 def run(fd: int) -> None:
     """Serve requests on the socket `fd`. Never returns."""
@@ -26,7 +28,7 @@ def detach(fd: int) -> None:
     null = os.open(os.devnull, os.O_RDWR)
     for standard in (0, 1, 2):
         os.dup2(null, standard)
-    os.closerange(4, 2**31 - 1)
+    close_others([3])
     os.chdir("/")
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM):
@@ -34,7 +36,6 @@ def detach(fd: int) -> None:
 
 
 def _serve() -> None:
-    from jail.linux.descriptors import close_all
     from jail.protocol.channel import Channel
     from jail.protocol.launcher import LaunchFailed
 

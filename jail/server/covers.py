@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from jail.launcher import remount
 from jail.launcher.loop import Loop
 from jail.linux import mounts, privileges
+from jail.linux.calls import pidfd_open, pidfd_send_signal
 from jail.linux.descriptors import close_all, close_others, readable
 from jail.plan.rules import ancestors, within
 from jail.protocol.channel import Channel
@@ -158,7 +159,7 @@ class CoverKeeper:
         if (pid := os.fork()) == 0:
             self._be_remounter(lost)
         self.remounter, self._host_edited = pid, False
-        pidfd = os.pidfd_open(pid)
+        pidfd = pidfd_open(pid)
         answered = len(self._waiting) if len(lost) < _BATCH else 0
 
         def finished() -> None:
@@ -205,7 +206,7 @@ class CoverKeeper:
             return
         self.ended, self.due = True, None
         with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+            pidfd_send_signal(self._pidfd, signal.SIGKILL)
         for directory, watch in self._watched.items():
             self._watches.remove(watch, directory, self._notice)
         self._loop.forget(self._owner.fileno())

@@ -13,6 +13,7 @@ from jail.launcher.supervisor import Supervisor
 from jail.launcher.watchdog import Watchdog
 from jail.linux import landlock, privileges
 from jail.linux import namespaces as ns
+from jail.linux.calls import pidfd_open
 from jail.linux.descriptors import close_all
 from jail.protocol.channel import Channel
 from jail.protocol.launcher import JailEnded, LaunchFailed, PathMoved, Ready
@@ -78,7 +79,7 @@ def _build_and_enter(
     """Returns a pidfd for init, the caller's listeners, and whether the loaders are barred."""
     os.umask(0o022)
     try:
-        pidfd, links = os.pidfd_open(init), os.open(f"/proc/{init}/ns", os.O_PATH)
+        pidfd, links = pidfd_open(init), os.open(f"/proc/{init}/ns", os.O_PATH)
         trees = home.gather(spec, home_fd, init)
         tree.enter_owner(init)
         trees |= tree.gather(spec.steps, spec.limits.tmp_size)

@@ -14,6 +14,7 @@ import psutil
 
 from jail.launcher.loop import Loop
 from jail.linux import privileges
+from jail.linux.calls import pidfd_open
 from jail.linux.descriptors import close_all, close_others
 from jail.protocol.channel import Channel
 from jail.protocol.launcher import JailEnded, KeepCovers, Launch, OomKillsSeen, SeccompListener
@@ -35,7 +36,7 @@ class _Child:
     """A launcher, and what the server holds for its jail."""
 
     def __init__(self, pid: int, control: Channel) -> None:
-        self.pid, self.pidfd = pid, os.pidfd_open(pid)
+        self.pid, self.pidfd = pid, pidfd_open(pid)
         # Held until everything is cleared up, so that its closing tells the owner so.
         self.control = control
         self.bubblewrap: int | None = None

@@ -199,20 +199,17 @@ def test_a_cancellation_ends_one_run_from_another_thread():
 
 
 STOPPED_CALLER = """
-import jail, signal
-signal.signal(signal.SIGCONT, lambda *_: None)
-script = "touch started; until test -e go; do sleep 0.02; done"
-result = jail.run(["sh", "-c", script], "dev", timeout=3)
+import jail, os, signal
+stop = lambda alert: os.kill(os.getpid(), signal.SIGSTOP)
+result = jail.run(["sh", "-c", "unshare -U; echo done"], "dev", timeout=2, on_alert=stop)
 print(result.status, result.exit_code)
 """
 
 
-def test_a_caller_that_is_stopped_past_the_timeout_reads_the_answer(ws):
+def test_a_caller_that_is_stopped_past_the_timeout_reads_the_answer():
     with subprocess.Popen([sys.executable, "-c", STOPPED_CALLER], stdout=subprocess.PIPE) as caller:
-        assert eventually((ws / "started").exists)
-        caller.send_signal(signal.SIGSTOP)
-        (ws / "go").touch()
-        time.sleep(4.5)
+        assert eventually(lambda: psutil.Process(caller.pid).status() == psutil.STATUS_STOPPED)
+        time.sleep(3.2)  # Past the timeout and its grace.
         caller.send_signal(signal.SIGCONT)
         assert caller.communicate(timeout=30)[0] == b"exited 0\n"
 

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from jail.cli import console, execution, options
+from jail.linux.calls import memfd_create
 from jail.owner import planner
 from jail.policy import calls, schema
 from jail.policy.profile import Profile
@@ -56,7 +57,7 @@ def learn(command: tuple[str, ...], **given: Any) -> None:
     observed = request._replace(
         profile=dataclasses.replace(request.profile, ask=True), observe=True
     )
-    with open(os.memfd_create("jail-learn"), "rb") as noted, _stdout_to_stderr():
+    with open(memfd_create("jail-learn"), "rb") as noted, _stdout_to_stderr():
         observed = observed._replace(hooks=request.hooks._replace(observations=noted.fileno()))
         result = execution.execute(
             observed, call, capture=False, capped=False, asks=request.profile.ask

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from jail.linux import status
+from jail.linux.calls import pidfd_open
 from jail.linux.descriptors import readable
 
 
@@ -70,7 +71,7 @@ def describe(jail: Running) -> dict[str, Any]:
 def kill(jail: Running) -> None:
     """Kill the jail's init, which takes everything in it along, and wait until it has."""
     with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
-        pidfd = os.pidfd_open(jail.init.pid)
+        pidfd = pidfd_open(jail.init.pid)
         try:
             jail.init.kill()
             readable(pidfd, 10)

@@ -18,6 +18,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jail.linux import namespaces, privileges
+from jail.linux.calls import memfd_create
 from jail.linux.libc import syscall
 
 PROBES: dict[str, Callable[..., bool]] = {}
@@ -99,7 +100,7 @@ def execute(*argv: str) -> bool:
 @probe
 def execute_copy(program: str, directory: str, *through: str) -> bool:
     if directory == "memfd":
-        fd = os.memfd_create("canary", 0)
+        fd = memfd_create("canary", inheritable=True)
         path = f"/proc/self/fd/{fd}"
     else:
         path = f"{directory}/{os.urandom(4).hex()}"

@@ -1,0 +1,26 @@
+"""System calls that `os` and `signal` have only in some builds of Python.
+
+conda-forge's, for one, is built against old headers. jail makes these calls itself in every build,
+and ruff refuses Python's own versions.
+"""
+
+from jail.linux.libc import syscall
+
+_MFD_CLOEXEC = 1
+
+
+def pidfd_open(pid: int) -> int:
+    return syscall("pidfd_open", pid, 0)
+
+
+def pidfd_send_signal(pidfd: int, number: int) -> None:
+    syscall("pidfd_send_signal", pidfd, number, None, 0)
+
+
+def memfd_create(name: str, *, inheritable: bool = False) -> int:
+    return syscall("memfd_create", name.encode(), 0 if inheritable else _MFD_CLOEXEC)
+
+
+def close_range(first: int, last: int = 2**32 - 1) -> None:
+    """Without this call, `os.closerange` closes two billion descriptors one at a time."""
+    syscall("close_range", first, last, 0)
