@@ -1,4 +1,4 @@
-"""posix_spawn(3) of a session leader. Python offers `setsid=` only if its build's headers had it."""
+"""posix_spawn(3) of a session leader, which only some builds of Python offer."""
 
 import ctypes
 import os
