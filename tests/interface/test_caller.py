@@ -201,17 +201,17 @@ def test_a_cancellation_ends_one_run_from_another_thread():
 STOPPED_CALLER = """
 import jail, os, signal
 stop = lambda alert: os.kill(os.getpid(), signal.SIGSTOP)
-result = jail.run(["sh", "-c", "unshare -U; echo done"], "dev", timeout=2, on_alert=stop)
-print(result.status, result.exit_code)
+with jail.Jail("dev", on_alert=stop) as j:
+    print(j.run(["unshare", "-U"], timeout=1).aborted, j.run(["true"]).exit_code)
 """
 
 
 def test_a_caller_that_is_stopped_past_the_timeout_reads_the_answer():
     with subprocess.Popen([sys.executable, "-c", STOPPED_CALLER], stdout=subprocess.PIPE) as caller:
         assert eventually(lambda: psutil.Process(caller.pid).status() == psutil.STATUS_STOPPED)
-        time.sleep(3.2)  # Past the timeout and its grace.
+        time.sleep(13.2)  # Past the timeout and its grace.
         caller.send_signal(signal.SIGCONT)
-        assert caller.communicate(timeout=30)[0] == b"exited 0\n"
+        assert caller.communicate(timeout=30)[0] == b"False 0\n"
 
 
 HOLDER = """
