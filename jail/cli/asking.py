@@ -4,16 +4,16 @@ import os
 import termios
 import time
 
-from jail.cli import keyboard, terminal
+from jail.cli import keyboard, screen, terminal
 from jail.linux.descriptors import readable
 from jail.policy.hosts import Destination
+from jail.policy.options import Approval
 
 _PATIENCE = 120.0
-# Back to plain text, whatever colours, character set or unfinished sequence the command left.
-_PLAIN = "\x18\x1b\\\x1b[0m\x0f\x1b(B"
+_ANSWERS: dict[bytes, Approval] = {b"y": True, b"yes": True, b"a": "always", b"always": "always"}
 
 
-def ask(host: str, port: int) -> bool:
+def ask(host: str, port: int) -> Approval:
     """With nobody there, the answer is no at once."""
     try:
         with open("/dev/tty", "r+b", buffering=0) as tty:
@@ -25,11 +25,14 @@ def ask(host: str, port: int) -> bool:
         return False
 
 
-def _question(fd: int, destination: Destination) -> bool:
+def _question(fd: int, destination: Destination) -> Approval:
     time.sleep(terminal.TIME_TO_ANSWER)
     termios.tcflush(fd, termios.TCIFLUSH)  # Neither typing ahead nor a terminal's report counts.
-    os.write(fd, f"{_PLAIN}\r\njail: allow a connection to {destination}? [y/N] ".encode())
+    question = f"allow a connection to {destination}? (a = always for this workspace) [y/N]"
+    os.write(fd, f"{screen.PLAIN}\r\njail: {question} ".encode())
     deadline = time.monotonic() + _PATIENCE
     while not (keyboard.command_has_ended or readable(fd, 0.05) or time.monotonic() > deadline):
         continue
-    return readable(fd, 0) and os.read(fd, 256).strip().lower() in (b"y", b"yes")
+    if not readable(fd, 0):
+        return False
+    return _ANSWERS.get(os.read(fd, 256).strip().lower(), False)

@@ -23,6 +23,7 @@ _MODULES = {
     "diff": "jail.cli.stages",
     "apply": "jail.cli.stages",
     "discard": "jail.cli.stages",
+    "grants": "jail.cli.grants",
     "homes": "jail.cli.homes",
     "audit": "jail.cli.audit",
     "untrusted": "jail.cli.untrusted",

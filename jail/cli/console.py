@@ -9,9 +9,11 @@ from jail.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
+    from collections.abc import Callable, Iterable, Sequence
 
 FAILED = 125
+# Set while a command has the terminal. It returns True if it will show the alert later.
+hold_alert: Callable[[str], bool] | None = None
 
 
 def say(message: str) -> None:
@@ -21,6 +23,17 @@ def say(message: str) -> None:
         os.write(2, f"jail: {printable(message)}{end}".encode(errors="backslashreplace"))
     except OSError:  # Nobody is left to tell.
         return
+
+
+def alert(message: str) -> None:
+    if hold_alert is None or not hold_alert(message):
+        say(message)
+
+
+def timestamp(seconds: float) -> str:
+    import time
+
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
 def say_staged(stage: str) -> None:

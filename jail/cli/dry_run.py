@@ -7,6 +7,7 @@ from typing import Any
 
 from jail.cli import console
 from jail.linux.landlock_rights import Right
+from jail.owner import answers, home
 from jail.plan import explain
 from jail.plan.plan import Plan
 from jail.policy import schema
@@ -52,6 +53,7 @@ def _document(plan: Plan, command: Sequence[str]) -> dict[str, Any]:
         "program": f"{verdict.target}: {word}: {verdict.rule}",
         "profile": list(plan.profile.sources),
         "directory": spec.cwd,
+        "home": home.name_of(plan),
         "bwrap": [*spec.bwrap, spec.holder],
         "files": {
             r.path: f"{' '.join(filter(None, [r.access, r.code]))}: {r.why}"
@@ -73,6 +75,7 @@ def _document(plan: Plan, command: Sequence[str]) -> dict[str, Any]:
             key[8:]: value for key, value in keys.items() if key.startswith("network.") and value
         }
         or "the jail's own loopback only",
+        "remembered_hosts": [str(destination) for destination in answers.in_force(plan)],
         "warnings": list(plan.warnings),
     }
 

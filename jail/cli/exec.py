@@ -16,6 +16,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
+    from jail.policy.options import Approval
+
 OPTIONS = (
     plain.CWD,
     plain.ENV,
@@ -53,7 +55,7 @@ def execute(
 ) -> int:
     """`command` starts with the jail's name. The owner checks the values."""
     name, *argv = command
-    link = RemoteLink(names.checked(name), console.say, _ask if _has_terminal() else None)
+    link = RemoteLink(names.checked(name), console.alert, _ask if _has_terminal() else None)
     variables = tuple(plain.variables(env).items())
     run = Run(list(map(os.fsencode, argv)), cwd, variables, timeout, status.umask())
     if detach:
@@ -83,7 +85,7 @@ def _has_terminal() -> bool:
     return True
 
 
-def _ask(host: str, port: int) -> bool:
+def _ask(host: str, port: int) -> Approval:
     from jail.cli.asking import ask
 
     return ask(host, port)

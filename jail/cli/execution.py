@@ -39,7 +39,7 @@ def execute(
     # Until there is a command to pass it to, an interrupt simply ends us, and so the jail.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    hooks = request.hooks._replace(say=console.say)
+    hooks = request.hooks._replace(say=console.alert, takes_stored_answers=asks)
     if request.profile.ask and asks:
         from jail.cli.asking import ask
 

@@ -1,6 +1,5 @@
 """`jail homes`."""
 
-import datetime
 import os
 
 import click
@@ -21,18 +20,16 @@ def homes(ctx: click.Context, as_json: bool) -> None:
     with host_failures("list the homes"):
         found = store.listing(places.state_dir())
     if as_json:
-        console.show_json([h._asdict() | {"last_used": _timestamp(h.last_used)} for h in found])
+        console.show_json(
+            [h._asdict() | {"last_used": console.timestamp(h.last_used)} for h in found]
+        )
     elif found:
         console.show_table([("NAME", "SIZE", "LAST USED", "WORKSPACE"), *map(_row, found)])
 
 
 def _row(home: store.Listed) -> tuple[str, ...]:
-    used = "in use" if home.in_use else _timestamp(home.last_used)
+    used = "in use" if home.in_use else console.timestamp(home.last_used)
     return home.name, f"{home.size / 2**20:.1f}M", used, home.workspace or ""
-
-
-def _timestamp(seconds: float) -> str:
-    return f"{datetime.datetime.fromtimestamp(seconds, datetime.UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
 @homes.command()

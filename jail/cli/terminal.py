@@ -5,13 +5,18 @@ import fcntl
 import os
 import re
 import signal
+import struct
 import termios
+import threading
 import time
 import tty
 from collections.abc import Iterator
 from typing import Any
 
+from jail.cli import console
+from jail.cli.held_alerts import HeldAlerts
 from jail.cli.keyboard import KEYBOARD, SCREEN, in_foreground
+from jail.cli.screen import Screen
 from jail.client.link import Link
 from jail.linux.descriptors import readable, write_all
 from jail.protocol.client import NewTerminal
@@ -21,6 +26,7 @@ _LFLAG, _OFLAG, _CC = 3, 1, 6
 _QUESTION = rb"\x05|\x1bZ|(?:\x1b\[|\x9b)[0-?]*[ -/]*[cnpqtuxy]|\x1b[P_\]]|\x1b[\[0-?]*$"
 TIME_TO_ANSWER = 0.15
 _TIME_TO_CATCH_UP = 1.0  # A command that never stops printing holds a question up this long.
+_TIME_TO_NOTICE_SIZE = 0.2
 
 _open: list["Terminal"] = []
 
@@ -31,7 +37,7 @@ def exclusively() -> Iterator[None]:
     deadline = time.monotonic() + _TIME_TO_CATCH_UP
     while any(readable(each.master, 0) for each in _open) and time.monotonic() < deadline:
         time.sleep(0.005)
-    with KEYBOARD, SCREEN, _open[0].released() if _open else contextlib.nullcontext():
+    with KEYBOARD, SCREEN, _open[0].lent() if _open else contextlib.nullcontext():
         yield
 
 
@@ -47,6 +53,7 @@ class Terminal:
         self.interactive = outer == 1 and os.isatty(0)
         self._saved: list[Any] | None = None
         self._answered_by = 0.0
+        self._screen, self._alerts = Screen(), HeldAlerts(self._is_full_screen)
         modes = termios.tcgetattr(outer)
         if not self.interactive:
             modes[_OFLAG] &= ~termios.OPOST  # The outer terminal does that.
@@ -55,6 +62,8 @@ class Terminal:
         signal.signal(signal.SIGCONT, lambda *_: self._take())
         self._take()
         _open.append(self)
+        if os.isatty(2):
+            console.hold_alert = self._alerts.hold
 
     def close(self) -> None:
         KEYBOARD.acquire()  # For good: the next key is the outer shell's.
@@ -66,11 +75,57 @@ class Terminal:
         if self._answered_by and in_foreground(self._outer):
             with contextlib.suppress(termios.error):
                 termios.tcflush(self._outer, termios.TCIFLUSH)
+        if summary := self._alerts.close(may_be_erased=self._screen.was_alternate):
+            self._write(self._screen.back_to_ordinary() + "\r\n")
+            for line in summary:
+                console.say(line)
 
     def notice(self, output: bytes) -> None:
         """After a question, wait for the answer and discard it, or the outer shell would get it."""
+        self._screen.follow(output)
         if re.search(_QUESTION, output):
             self._answered_by = time.monotonic() + TIME_TO_ANSWER
+
+    def _is_full_screen(self) -> bool:
+        """Some programs redraw the main screen in place. They take each key as it comes.
+
+        So does a shell's line editor, but that leaves Ctrl-C to the terminal.
+        """
+        if self._screen.is_alternate:
+            return True
+        try:
+            return not termios.tcgetattr(self.master)[_LFLAG] & (termios.ICANON | termios.ISIG)
+        except termios.error:
+            return False
+
+    def _write(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            write_all(self._outer, text.encode())
+
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[None]:
+        """For a question. A full-screen program makes way for a blank page, and then redraws."""
+        with self.released():
+            if not self._is_full_screen():
+                yield
+                return
+            self._write(self._screen.blank_page())
+            try:
+                yield
+            finally:
+                self._write(self._screen.back_from_page())
+        self._provoke_redraw()
+
+    def _provoke_redraw(self) -> None:
+        """SIGWINCH alone is not enough: Node, for one, ignores it unless the size has changed."""
+        with contextlib.suppress(OSError):
+            size = fcntl.ioctl(self._outer, termios.TIOCGWINSZ, bytes(8))
+            rows, columns, *pixels = struct.unpack("4H", size)
+            narrower = struct.pack("4H", rows, columns - 1 if columns > 1 else 80, *pixels)
+            fcntl.ioctl(self.master, termios.TIOCSWINSZ, narrower)
+        restore = threading.Timer(_TIME_TO_NOTICE_SIZE, self._resize)
+        restore.daemon = True
+        restore.start()
 
     def _resize(self) -> None:
         with contextlib.suppress(OSError):

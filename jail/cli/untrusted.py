@@ -1,7 +1,6 @@
 """`jail untrusted`."""
 
 import contextlib
-import datetime
 import os
 
 import click
@@ -24,7 +23,7 @@ def untrusted(ctx: click.Context, as_json: bool) -> None:
     if ctx.invoked_subcommand:
         return
     rows = [
-        {"path": path, "since": _timestamp(since), "exists": os.path.lexists(path)}
+        {"path": path, "since": console.timestamp(since), "exists": os.path.lexists(path)}
         for path, since in sorted(record.entries(Host()))
     ]
     if as_json:
@@ -33,10 +32,6 @@ def untrusted(ctx: click.Context, as_json: bool) -> None:
         console.show_table(
             (row["since"], row["path"], "" if row["exists"] else "(gone)") for row in rows
         )
-
-
-def _timestamp(seconds: float) -> str:
-    return f"{datetime.datetime.fromtimestamp(seconds, datetime.UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
 @untrusted.command()

@@ -30,6 +30,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
+    from jail.policy.options import Approval
     from jail.protocol.client import Run
     from jail.protocol.message import Message
 
@@ -45,7 +46,10 @@ class RemoteLink(Link):
     """`say` shows an alert. `ask` puts the proxy's question about a host to a person."""
 
     def __init__(
-        self, name: str, say: Callable[[str], None], ask: Callable[[str, int], bool] | None = None
+        self,
+        name: str,
+        say: Callable[[str], None],
+        ask: Callable[[str, int], Approval] | None = None,
     ) -> None:
         self.name, self.say, self.ask_person = name, say, ask
         self._channel, self._owner_pid = connecting.connect(name)
@@ -143,7 +147,8 @@ class _RemoteCommand(Command):
     def _answer(self, question: Question, channel: Channel) -> None:
         assert self._link.ask_person is not None
         with channel:
-            channel.offer(Answer(self._link.ask_person(question.host, question.port)))
+            approval = self._link.ask_person(question.host, question.port)
+            channel.offer(Answer(bool(approval), always=approval == "always"))
 
     def _owner_died(self) -> Report:
         warning = "the jail ended while the command was running: its owner died"

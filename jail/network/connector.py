@@ -97,7 +97,11 @@ class Connector:
                 stream = await dial(resolve(destination), destination.port, activity, self._inside)
                 return Route(stream, inside=True)
         is_unlisted = decision.askable
-        if is_unlisted and self._callbacks.can_ask:
+        if is_unlisted and await self._callbacks.is_remembered(destination):
+            await self._callbacks.record("approval", destination, "remembered")
+            self._rules.allow.append(Pattern(*destination))
+            decision = self._rules.by_name(destination)
+        elif is_unlisted and self._callbacks.can_ask:
             decision = await self._ask_once(destination)
         if not decision.allowed:
             reason = Reason.NOT_GRANTED if is_unlisted else Reason.DENIED

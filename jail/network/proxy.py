@@ -57,13 +57,14 @@ class Proxy:
         bundle: str,
         direct: bool,
         ask: Callable[[str, int], bool] | None,
+        is_remembered: Callable[[Destination], bool] | None = None,
         inside: Callable[[int], socket.socket],
         own_port: int | None,
         refuse: Callable[[Denial], None],
         record: Callable[[str, Destination | str, str], None],
     ) -> None:
         self._profile, self._inside, self._own_port = profile, inside, own_port
-        self.callbacks = Callbacks(ask, refuse, record)
+        self.callbacks = Callbacks(ask, refuse, record, is_remembered)
         self._pid, self._sockets = os.getpid(), list[socket.socket]()
         self._tasks: set[asyncio.Task[None]] = set()
         self._capacity, self._next_report = capacity.Capacity(MAX_CONNECTIONS), 0.0

@@ -21,6 +21,7 @@ from jail.linux.descriptors import close_all
 from jail.owner import admission
 from jail.owner.owner import Owner
 from jail.policy import calls
+from jail.policy.options import Approval
 from jail.protocol.channel import Channel
 from jail.protocol.client import (
     Alert,
@@ -114,14 +115,14 @@ class Clients:
         for channel in list(self._runs):
             channel.offer(Alert(text))
 
-    def ask(self, host: str, port: int) -> bool:
+    def ask(self, host: str, port: int) -> Approval:
         """Put the proxy's question to the newest client that has a person at it."""
         for channel, run in reversed(self._runs.copy().items()):
             if run.can_ask and not run.detach:
                 with contextlib.suppress(OSError), channel.ask(Question(host, port)) as reply:
                     answer, _ = reply.receive()
                     if isinstance(answer, Answer):
-                        return answer.allowed
+                        return "always" if answer.allowed and answer.always else answer.allowed
         raise NobodyToAsk
 
     def _accept(self, listener: socket.socket) -> None:

@@ -5,8 +5,11 @@ import dataclasses
 import itertools
 import socket
 
+from jail.audit import alerts
+from jail.errors import SetupError
 from jail.network import ssh_agent
 from jail.network.proxy import Proxy
+from jail.owner.answers import Answers
 from jail.owner.audit import Audit
 from jail.owner.launcher import Launcher
 from jail.plan.plan import Plan
@@ -26,11 +29,17 @@ class Network:
         self._audit, self._count = audit, itertools.count(1)
         self._refusals: collections.deque[tuple[int, Denial]] = collections.deque(maxlen=1000)
         self._agent_problems: dict[str, int] = {}  # Each of the few, and when it was last met.
+        self._ask_person, self._say = hooks.ask, hooks.say or alerts.to_logger
+        self._answers = None
+        if plan.profile.ask and hooks.takes_stored_answers and not hooks.verifying:
+            self._answers = Answers(plan.host.state_dir, plan.workspace)
+            self._answers.load()  # A file that cannot be read stops the launch, and says why.
         self._proxy = Proxy(
             dataclasses.replace(plan.profile, credentials=plan.network.credentials),
             bundle=plan.network.bundle,
             direct=hooks.verifying,
-            ask=hooks.ask,
+            ask=self._ask if hooks.ask and plan.profile.ask else None,
+            is_remembered=self._is_remembered,
             inside=self.socket_inside,
             own_port=plan.network.proxy_port,
             refuse=self._refuse,
@@ -55,6 +64,26 @@ class Network:
 
     def _note(self, agent_problem: str) -> None:
         self._agent_problems[agent_problem] = next(self._count)
+
+    def _ask(self, host: str, port: int) -> bool:
+        assert self._ask_person is not None
+        approval, destination = self._ask_person(host, port), Destination(host, port)
+        if approval != "always":
+            return approval is True
+        try:
+            if self._answers:
+                self._answers.add(destination)
+        except (OSError, SetupError) as error:
+            self._say(f"{destination} is allowed in this jail, but that was not stored: {error}")
+        return True
+
+    def _is_remembered(self, destination: Destination) -> bool:
+        """Read each time, so that an answer given in one jail serves those that are open too."""
+        try:
+            return self._answers is not None and destination in self._answers.load()
+        except (OSError, SetupError) as error:
+            self._say(f"the stored answers were not used: {error}")
+            return False
 
     def _refuse(self, denial: Denial) -> None:
         self._refusals.append((next(self._count), denial))

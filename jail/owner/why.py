@@ -4,14 +4,13 @@ from jail.errors import ProfileError
 from jail.plan import explain
 from jail.plan.plan import Plan
 from jail.policy import schema
-from jail.policy.profile import Profile
 from jail.reasons import Reason
 from jail.result import Verdict
 
 
 def deciding_rule(plan: Plan, action: str, target: str) -> Verdict:
     if action == "connect":
-        return _connection(plan.profile, target)
+        return _connection(plan, target)
     if action == "exec":
         return explain.execution(plan, target)
     if action in ("read", "write"):
@@ -19,11 +18,13 @@ def deciding_rule(plan: Plan, action: str, target: str) -> Verdict:
     raise ProfileError(f"action: {action!r} is not read, write, exec or connect")
 
 
-def _connection(profile: Profile, target: str) -> Verdict:
+def _connection(plan: Plan, target: str) -> Verdict:
     """The proxy's own two decisions. As there, a name is looked up only if it is allowed."""
     from jail.network.connector import Refused, allowed_addresses, resolve
-    from jail.policy.hosts import Destination, Rules
+    from jail.owner import answers
+    from jail.policy.hosts import Decision, Destination, Pattern, Rules
 
+    profile = plan.profile
     scheme, _, rest = target.rpartition("://")
     port = 80 if scheme.lower() == "http" else 443
     wanted = schema.checked(lambda t: Destination.parse(t, port), rest.partition("/")[0], "target")
@@ -31,6 +32,10 @@ def _connection(profile: Profile, target: str) -> Verdict:
         return Verdict(True, str(wanted), f"network.ports has {wanted.port}")
     rules = Rules(profile.reachable, profile.deny_hosts)
     decision = rules.by_name(wanted)
+    if decision.askable and wanted in answers.in_force(plan):
+        rules.allow.append(Pattern(*wanted))
+        undo = f"take that back with `jail grants remove {wanted}`"
+        decision = Decision(True, 'you answered "always for this workspace"', undo)
     try:
         if decision.allowed:
             allowed_addresses(rules, wanted, resolve(wanted))

@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from jail.errors import ProfileError
 from jail.policy import schema, values
@@ -11,6 +11,7 @@ from jail.policy.profile import Profile, updated
 
 StrPath = str | os.PathLike[str]
 ProfileLike = StrPath | Profile
+Approval = bool | Literal["always"]  # An answer about a host. "always" is kept for the workspace.
 
 
 class Options(TypedDict, total=False):
@@ -25,7 +26,7 @@ class Options(TypedDict, total=False):
     allow_host: Sequence[str]
     allow_port: Sequence[int]
     publish: Sequence[int]
-    ask: Callable[[str, int], bool] | bool | None
+    ask: Callable[[str, int], Approval] | bool | None
     ssh_agent: bool | None
     timeout: float | str | None
     memory: int | str | None
@@ -62,13 +63,14 @@ _PROFILE_KEYS = {
 class Hooks(NamedTuple):
     """What a jail needs from its caller while it runs. No plan depends on these."""
 
-    ask: Callable[[str, int], bool] | None = None
+    ask: Callable[[str, int], Approval] | None = None
     agent_id: str | None = None
     task_id: str | None = None
     name: str | None = None  # Of a named jail.
     on_alert: Callable[[dict[str, Any]], object] | None = None
     say: Callable[[str], None] | None = None  # Shows an alert, in place of `logging`.
     observations: int | None = None  # With `Request.observe`, a descriptor to note paths in.
+    takes_stored_answers: bool = True  # If the profile asks.
     verifying: bool = False  # Probes stay out of the log, and their canaries off the host's proxy.
 
 

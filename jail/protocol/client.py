@@ -72,6 +72,7 @@ class Question(Message):
 
 class Answer(Message):
     allowed: bool
+    always: bool = False
 
 
 class Ended(Message):

@@ -41,7 +41,7 @@ def test_they_hold_and_leave_no_trace(home, ws, tmp_path, monkeypatch, caplog):
     variables = dict(os.environ)
     checks = play()
     assert [str(check) for check in checks.values() if check.verdict != "held"] == []
-    assert {check.promise for check in checks.values()} == {1, 2, 3, 10, 11, *range(15, 25)}
+    assert {check.promise for check in checks.values()} == {1, 2, 3, 10, 11, *range(15, 26)}
     assert [path for path in home.rglob("*") if not path.is_dir()] == []
     assert (os.listdir(temporary), os.listdir(ws)) == ([], ["README.md"])
     assert dict(os.environ) == variables and not caplog.records
@@ -107,6 +107,16 @@ REMOVALS = {
     "streams": (
         "from jail.owner.clients import Clients; Clients._check_streams = lambda *_: None",
         ["named.widen"],
+    ),
+    "separate homes": (
+        "from jail.owner import home; home.name_of = lambda _: 'shared'",
+        ["home.other"],
+    ),
+    "links in a home": (
+        "import os; from jail.homes import entries\n"
+        "entries._is_as_made = entries._unlock = lambda *_: True\n"
+        "entries.open_path = lambda path: os.open(path, os.O_PATH)",
+        ["home.link"],
     ),
     "encodings": (
         "from jail.network import mask; mask._in_base64 = lambda _: ()",

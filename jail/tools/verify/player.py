@@ -18,6 +18,7 @@ from jail.tools.verify import (
     across_runs,
     on_covers,
     on_credentials,
+    on_homes,
     on_named,
     on_ssh,
     on_stages,
@@ -30,6 +31,7 @@ from jail.tools.verify.trial import Outcome
 
 PLAYS = (
     *across_runs.PLAYS,
+    *on_homes.PLAYS,
     *on_covers.PLAYS,
     *on_stages.PLAYS,
     *on_credentials.PLAYS,

@@ -1,0 +1,67 @@
+"""The destinations that a person allowed "always for this workspace".
+
+Each workspace has one JSON file in STATE/grants, which no jail sees. Writers take turns and replace
+it whole, so readers need no lock.
+"""
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Iterable
+
+from jail.errors import SetupError
+from jail.linux import inodes, locks
+from jail.plan.plan import Plan
+from jail.policy.hosts import Destination
+
+VERSION = 1
+
+
+class Answers:
+    """They belong to one directory at one path, as a project's home does."""
+
+    def __init__(self, state_dir: str, workspace: str) -> None:
+        self._workspace, self._directory = workspace, f"{state_dir}/grants"
+        key = os.fsencode(f"{workspace}\0{inodes.birth(workspace)}")
+        self._file = f"{self._directory}/{hashlib.sha256(key).hexdigest()}.json"
+
+    def load(self) -> dict[Destination, float]:
+        """Each destination, with the time of the answer."""
+        try:
+            with open(self._file, "rb") as file:
+                stored = json.load(file)
+            if stored["version"] == VERSION:
+                return {Destination.parse(d): float(at) for d, at in stored["allowed"].items()}
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        except (ValueError, TypeError, KeyError, AttributeError):
+            pass
+        raise SetupError(
+            f"{self._file} is damaged, or not in format {VERSION}, which this release reads; "
+            "delete it to forget this workspace's answers"
+        )
+
+    def add(self, destination: Destination) -> None:
+        with locks.directory(self._directory):
+            self._save({destination: time.time()} | self.load())
+
+    def remove(self, destinations: Iterable[Destination]) -> None:
+        with locks.directory(self._directory):
+            gone = set(destinations)
+            self._save({each: at for each, at in self.load().items() if each not in gone})
+
+    def _save(self, allowed: dict[Destination, float]) -> None:
+        spelled = {str(destination): at for destination, at in allowed.items()}
+        with open(new := f"{self._file}.new", "w") as file:
+            json.dump({"version": VERSION, "workspace": self._workspace, "allowed": spelled}, file)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(new, self._file)
+
+
+def in_force(plan: Plan) -> list[Destination]:
+    """A profile that would not ask takes no answers."""
+    if not plan.profile.ask:
+        return []
+    return sorted(Answers(plan.host.state_dir, plan.workspace).load())
