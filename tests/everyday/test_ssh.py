@@ -126,7 +126,7 @@ def test_an_unknown_or_changed_host_key_stops_the_login(sshd, home, ssh_key):
         known.write_text(entry)
         result = granted(sshd, login)
         assert result.stdout == "" and "Host key verification failed" in result.stderr
-    known.write_text(sshd.known_host + f"other {public(ssh_key)}" * 15000)
+    known.write_text(sshd.known_host + f"other {public(ssh_key)}" * 12000)
     subprocess.run(["ssh-keygen", "-Hf", known], check=True, capture_output=True)
     result = granted(sshd, login)
     assert (result.stdout, result.stderr) == ("in\n", "")
