@@ -10,7 +10,7 @@ from jail import interrupts
 from jail.api.arguments import Call
 from jail.api.jail import Runner
 from jail.client import exchange
-from jail.errors import JailError, SetupError, host_failures
+from jail.errors import JailError, ProfileError, SetupError, host_failures
 from jail.owner.owner import Owner
 from jail.policy import options
 from jail.policy.options import Options, ProfileLike, StrPath
@@ -32,6 +32,8 @@ class Pool(Runner):
         if type(size) is not int or not 1 <= size <= 1024:
             raise ValueError("size must be a whole number from 1 to 1024")
         self._request, self._size = options.request(profile, workspace, grants, "Pool"), size
+        if self._request.hooks.resume:
+            raise ProfileError("resume: a stage takes one jail at a time; use a Jail, not a Pool")
         self._spares: collections.deque[Owner] = collections.deque()
         self._spent: collections.deque[Owner] = collections.deque()
         self._busy: set[Owner] = set()

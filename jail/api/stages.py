@@ -32,7 +32,7 @@ class Stage:
         facts = self._stored.facts
         self.id = id
         self.workspace: str = facts["workspace"]
-        self.created = datetime.datetime.fromtimestamp(facts["began_ns"] / 1e9, datetime.UTC)
+        self.created = datetime.datetime.fromtimestamp(self._stored.created_ns / 1e9, datetime.UTC)
         self.agent_id: str | None = (facts["who"] or {}).get("agent_id")
         self.task_id: str | None = (facts["who"] or {}).get("task_id")
 
@@ -53,20 +53,56 @@ class Stage:
         with self._reading() as trees:
             return trees.changes()
 
-    def _diff_lines(self, *, contents: bool) -> Iterator[str]:
-        from jail.stage import patch
+    def _names(self, paths: Sequence[StrPath]) -> list[str]:
+        if isinstance(paths, str):
+            raise TypeError("paths is a list")
+        top = self.workspace
+        return [os.path.relpath(os.path.join(top, path), top) for path in paths]
+
+    def _selected(self, trees: Comparison, paths: Sequence[StrPath]) -> list[Change]:
+        from jail.stage.choice import select
+
+        return select(trees.changes(), self._names(paths))
+
+    def _diff_lines(self, paths: Sequence[StrPath], *, contents: bool, fold: bool) -> Iterator[str]:
+        from jail.stage import folding, patch
 
         with self._reading() as trees:
-            changes = trees.changes()
+            changes, folded = self._selected(trees, paths), list[str]()
+            if fold:
+                changes, folded = folding.fold(changes, trees, self.workspace, self._names(paths))
             yield from (patch.summary(change, trees) for change in changes)
+            yield from folded
             shown: dict[int, str] = {}
             for change in changes if contents else ():
                 if lines := list(patch.unified(change, trees, shown)):
                     yield from ("", *lines)
 
-    def diff(self, *, contents: bool = True) -> str:
-        """A list of the changes, then a unified diff of the text files. Safe for a terminal."""
-        return "".join(line + "\n" for line in self._diff_lines(contents=contents))
+    def diff(
+        self, paths: Sequence[StrPath] = (), *, contents: bool = True, fold: bool = False
+    ) -> str:
+        """A list of the changes, then a unified diff of the text files. Safe for a terminal.
+
+        With `fold`, git's own files and those that it ignores take a line each.
+        """
+        lines = self._diff_lines(paths, contents=contents, fold=fold)
+        return "".join(line + "\n" for line in lines)
+
+    def _patch_lines(self, paths: Sequence[StrPath], say: Callable[[str], None]) -> Iterator[str]:
+        """What `apply` would bring in, for `git apply`. `say` is told what the patch lacks."""
+        from jail.stage import git_patch
+        from jail.stage.choice import Choice
+
+        with self._reading() as trees:
+            choice = Choice(trees, self._names(paths))
+            try:
+                yield from git_patch.lines(choice.wanted, trees)
+            except OSError as error:
+                raise self._stored.failure("read", error) from None
+            for change, why in choice.left:
+                say(f"left out {change.path}: {why}")
+            for caveat in git_patch.caveats(choice.wanted):
+                say(caveat)
 
     def apply(
         self,
@@ -78,15 +114,10 @@ class Stage:
 
         `confirm` is shown what would be applied, and can call it off.
         """
-        from jail.stage import applying, reasons
+        from jail.stage import applying, reasons, resuming
         from jail.stage.choice import Choice
 
-        if isinstance(paths, str):
-            raise TypeError("paths is a list")
-        names = [
-            os.path.relpath(os.path.join(self.workspace, path), self.workspace) for path in paths
-        ]
-
+        names = self._names(paths)
         with self._changing("apply"):
             trees = Comparison(self._stored, locked=True)
             choice = Choice(trees, names)
@@ -105,6 +136,8 @@ class Stage:
             self._recorder().write_many("apply", failed, stage=self.id)
             if choice.is_everything:
                 self._stored.remove()
+            else:
+                resuming.drop(trees.staged, choice.finished_paths)
         return Applied(choice.wanted, choice.left)
 
     def discard(self) -> None:
@@ -130,11 +163,11 @@ class Stage:
 
 
 def stages(workspace: StrPath | None = None) -> list[Stage]:
-    """The stages of one workspace, or of all, newest first."""
+    """The stages of one workspace, or of all. The one that a jail opened last comes first."""
     found = []
     for stage_id in store.ids(places.state_dir()):
         with contextlib.suppress(StageError):  # Still being made, or just removed.
             found.append(Stage(stage_id))
     wanted = None if workspace is None else os.path.realpath(workspace)
     found = [stage for stage in found if wanted in (None, stage.workspace)]
-    return sorted(found, key=lambda stage: stage.created, reverse=True)
+    return sorted(found, key=lambda stage: stage._stored.facts["began_ns"], reverse=True)

@@ -37,7 +37,10 @@ def timestamp(seconds: float) -> str:
 
 
 def say_staged(stage: str) -> None:
-    say(f"staged as {stage}; see `jail diff`, then `jail apply` or `jail discard`")
+    say(
+        f"staged as {stage}; see `jail diff`, then `jail apply` or `jail discard`, "
+        f"or go on with `--resume {stage}`"
+    )
 
 
 def show(line: str = "") -> None:

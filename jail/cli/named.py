@@ -9,7 +9,6 @@ import click
 from jail.cli import console, options
 from jail.cli import exec as client
 from jail.client import connecting, stopping
-from jail.errors import StageError
 from jail.policy import schema, values
 from jail.protocol import names
 
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@options.jail_options()
+@options.jail_options(table=options.RESUMING)
 @click.option("--name", required=True, help="What `jail exec` and `jail stop` call it.")
 @click.option("--idle", metavar="8h", help="End it once no client has used it for this long.")
 @click.option("--foreground", is_flag=True, help="Be its owner, as a systemd service needs.")
@@ -81,16 +80,14 @@ def stop(name: str) -> int:
     if jail_id is None:
         console.say(str(connecting.not_running(name)))
         return 1
-    if jail_id and _has_stage(jail_id):  # One that was still starting has no id yet.
-        console.say_staged(jail_id)
+    if jail_id and (stage := _stage_of(jail_id)):  # One that was still starting has no id yet.
+        console.say_staged(stage)
     return 0
 
 
-def _has_stage(jail_id: str) -> bool:
-    from jail.api.stages import Stage
+def _stage_of(jail_id: str) -> str | None:
+    from jail import places
+    from jail.stage import store
 
-    try:
-        Stage(jail_id)
-    except StageError:
-        return False
-    return True
+    stages = store.stored(places.state_dir())
+    return next((stage.id for stage in stages if stage.facts.get("jail") == jail_id), None)

@@ -43,8 +43,9 @@ SHARED = (
     Option("--agent-id", "ID", "Who is acting, for the audit log."),
     Option("--task-id", "ID", "What for, for the audit log."),
 )
+RESUMING = (*SHARED, Option("--resume", "ID|last", "Go on in an existing stage."))
 OF_RUN = (
-    *SHARED,
+    *RESUMING,
     Option("--dry-run", None, "Print the whole plan and run nothing."),
     plain.JSON,
 )

@@ -24,7 +24,7 @@ def run(**given: Any) -> int:
 
 
 @click.command()
-@options.jail_options("dev")
+@options.jail_options("dev", options.RESUMING)
 def shell(**given: Any) -> int:
     """Open an interactive shell in a jail, with no timeout unless one is given."""
     request = options.request(given | {"timeout": given["timeout"] or "none"})

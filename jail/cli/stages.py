@@ -13,12 +13,21 @@ from jail.cli import console
 from jail.errors import StageError
 from jail.stage import reasons
 from jail.stage.changes import Change
+from jail.text import printable
 
 _workspace = click.option(
     "-w", "--workspace", metavar="DIR", default=".", help="Whose newest stage to use without an ID."
 )
 _json = click.option("--json", "as_json", is_flag=True, help="Print a list of objects.")
 _id = click.argument("stage_id", metavar="[ID]", required=False)
+_id_and_paths = click.argument("words", metavar="[ID] [PATH]...", nargs=-1)
+_COLOURS = (
+    (("diff --git ", "--- a/", "--- /dev/null", "+++ b/", "+++ /dev/null"), "1"),
+    (("+", "added "), "32"),
+    (("-", "deleted "), "31"),
+    (("changed ",), "33"),
+    (("@@ ", "folded "), "36"),
+)
 
 
 def _find(stage_id: str | None, workspace: str) -> Stage:
@@ -27,6 +36,12 @@ def _find(stage_id: str | None, workspace: str) -> Stage:
     for newest in staged.stages(workspace):
         return newest
     raise StageError(f"there is no stage for {os.path.realpath(workspace)}; see `jail stages`")
+
+
+def _stage_and_paths(words: tuple[str, ...], workspace: str) -> tuple[Stage, tuple[str, ...]]:
+    if words and re.fullmatch(r"[0-9a-f]{12}", words[0]):
+        return Stage(words[0]), words[1:]
+    return _find(None, workspace), words
 
 
 def _count(stage: Stage) -> int | None:
@@ -63,16 +78,56 @@ def stages(workspace: str | None, as_json: bool) -> None:
 @click.command()
 @_workspace
 @click.option("--stat", is_flag=True, help="Only list the changes.")
+@click.option("--all", "unfold", is_flag=True, help="Also show git's own and ignored files.")
+@click.option("--patch", is_flag=True, help="Print what apply would do, for `git apply`.")
+@click.option(
+    "--color",
+    type=click.Choice(["auto", "always", "never"]),
+    default="auto",
+    help="With auto, on a terminal unless NO_COLOR is set.",
+)
 @_json
-@_id
-def diff(stage_id: str | None, workspace: str, stat: bool, as_json: bool) -> None:
-    """Show what a stage would change."""
-    stage = _find(stage_id, workspace)
+@_id_and_paths
+def diff(
+    words: tuple[str, ...],
+    workspace: str,
+    stat: bool,
+    unfold: bool,
+    patch: bool,
+    color: str,
+    as_json: bool,
+) -> None:
+    """Show what a stage would change, or would at PATH."""
+    if patch and (stat or as_json):
+        raise click.UsageError("--patch goes with neither --stat nor --json.")
+    stage, paths = _stage_and_paths(words, workspace)
     if as_json:
-        console.show_json([dataclasses.asdict(change) for change in stage.changes()])
+        with stage._reading() as trees:
+            console.show_json([dataclasses.asdict(c) for c in stage._selected(trees, paths)])
         return
-    for line in stage._diff_lines(contents=not stat):
-        console.show(line)
+    if patch:
+        lines = stage._patch_lines(paths, console.say)
+    else:
+        lines = stage._diff_lines(paths, contents=not stat, fold=not unfold)
+    show = _show_in_colour if _wants_colour(color) else console.show
+    for line in lines:
+        show(line)
+
+
+def _wants_colour(choice: str) -> bool:
+    if choice != "auto":
+        return choice == "always"
+    return os.isatty(1) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def _show_in_colour(line: str) -> None:
+    """Our own words or signs start each line, so a jail cannot choose a line's colour."""
+    text = printable(line, keep="\t")
+    if code := next((code for starts, code in _COLOURS if line.startswith(starts)), None):
+        text = f"\x1b[{code}m{text}\x1b[m"
+    sys.stdout.buffer.write(text.encode(errors="backslashreplace") + b"\n")
+    if sys.stdout.line_buffering:
+        sys.stdout.buffer.flush()
 
 
 def _say_what_was_set_aside(stage: Stage) -> None:
@@ -97,16 +152,15 @@ def _confirm(changes: list[Change]) -> bool:
 @click.command()
 @_workspace
 @click.option("-y", "--yes", is_flag=True, help="Do not ask.")
-@click.argument("words", metavar="[ID] [PATH]...", nargs=-1)
+@_id_and_paths
 def apply(words: tuple[str, ...], workspace: str, yes: bool) -> int:
     """Bring a stage's changes, or those at PATH, into the workspace.
 
     Files that the host would execute are left out unless named. Exits 1 if a change was declined,
     conflicted, was held back or failed.
     """
-    has_id = bool(words and re.fullmatch(r"[0-9a-f]{12}", words[0]))
-    stage = _find(words[0] if has_id else None, workspace)
-    done = stage.apply(words[has_id:], confirm=None if yes else _confirm)
+    stage, paths = _stage_and_paths(words, workspace)
+    done = stage.apply(paths, confirm=None if yes else _confirm)
     _say_what_was_set_aside(stage)
     for change, why in done.left:
         if not isinstance(why, reasons.Declined):

@@ -53,6 +53,8 @@ class Owner(Link):
             self._build()
             self.workspace_watch = WorkspaceWatch(self.plan)
             self._warnings[:0] = self.plan.warnings
+            if self.stage:
+                self._warnings += self.stage.warnings
             if self.plan.spec.syscalls.renames and not self.launcher.has_gate:
                 self._warnings.append(_NO_ASSISTANCE)
 
@@ -80,7 +82,7 @@ class Owner(Link):
             from jail.owner.stage import OpenStage
 
             recorder = None if self.asked.hooks.verifying else self.audit.recorder
-            self.stage = OpenStage(self.plan, self.id, recorder)
+            self.stage = OpenStage(self.plan, self.id, recorder, self.asked.hooks.resume)
             parts.callback(self.stage.finish)
             supplied = supplied._replace(upper_directory=self.stage.stored.directory)
         if self.plan.profile.has_lasting_home:

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypedDict
 
@@ -34,6 +35,7 @@ class Options(TypedDict, total=False):
     processes: int | str | None
     max_output: int | str | None
     stage: bool
+    resume: str | None
     cwd: StrPath | None
     user: str | None
     agent_id: str | None
@@ -72,6 +74,7 @@ class Hooks(NamedTuple):
     observations: int | None = None  # With `Request.observe`, a descriptor to note paths in.
     takes_stored_answers: bool = True  # If the profile asks.
     verifying: bool = False  # Probes stay out of the log, and their canaries off the host's proxy.
+    resume: str | None = None  # The stage to go on in: an id, or "last".
 
 
 class Request(NamedTuple):
@@ -114,7 +117,8 @@ def request(
     ask = None if _is_switch(options.get("ask")) else _callback(options, "ask")
     if ask is not None or options.get("ask"):
         changes["ask"] = True
-    if _stage(options.get("stage")):
+    resume = _resume(options.get("resume"))
+    if _stage(options.get("stage")) or resume:
         if base.workspace_mode == "none":
             raise ProfileError(f"stage: profile {base.name} has no workspace")
         changes["workspace_mode"] = "stage"
@@ -129,6 +133,7 @@ def request(
             _label(options, "agent_id"),
             _label(options, "task_id"),
             on_alert=_callback(options, "on_alert"),
+            resume=resume,
         ),
         cwd=None if cwd is None else schema.checked(values.path, cwd, "cwd"),
         needs_ssh_agent=changes.get("ssh_agent", False),
@@ -143,10 +148,18 @@ def _is_switch(value: object) -> bool:
 def _stage(value: object) -> bool:
     if not _is_switch(value):
         raise ProfileError(
-            f"stage: {values.shown(value)} is not True or False. stage=True opens a new stage, and "
-            "does not resume one; to review or apply an existing stage, use jail.Stage(id)"
+            f"stage: {values.shown(value)} is not True or False. stage=True opens a new stage; "
+            "to go on in an existing one, pass its id as resume= instead"
         )
     return bool(value)
+
+
+def _resume(value: object) -> str | None:
+    if value is None or (isinstance(value, str) and re.fullmatch("last|[0-9a-f]{12}", value)):
+        return value
+    raise ProfileError(
+        f"resume: {values.shown(value)} is neither 'last' nor an id from `jail stages`"
+    )
 
 
 def _callback(options: Mapping[str, Any], name: str) -> Callable[..., Any] | None:

@@ -1,11 +1,14 @@
 """What the host had at each staged path, and whether it has changed that since."""
 
+import dataclasses
+import enum
 import os
 import stat
 from typing import NamedTuple
 
 from jail.plan.rules import ancestors
 from jail.stage import census, store
+from jail.stage.change import Change
 from jail.stage.store import Stored
 from jail.stage.tree import Tree, version_of
 
@@ -13,6 +16,14 @@ from jail.stage.tree import Tree, version_of
 _MOVED = -1  # At or below a directory that it may have moved there.
 _REPLACED = -2  # At or below a directory that is known not to be the one that the jail began with.
 _CHMOD = -3  # A directory whose mode it may have changed.
+
+
+class Carried(enum.StrEnum):
+    """What was known about a staged path when the stage was resumed."""
+
+    CONFLICT = "conflict"
+    CLASH = "clash"  # Both sides made it, so it conflicts while the host has it.
+    PRESENT = "present"  # No conflict, and the host had the file.
 
 
 class _Mark(NamedTuple):
@@ -55,6 +66,9 @@ class Baseline:
     def __init__(self, stage: Stored, host: Tree) -> None:
         self._stage, self._host = stage, host
         self.began: int = stage.facts["began_ns"]
+        # Since when a new ref on the host may need an object that the stage deletes.
+        self.pruned_since: int = stage.facts.get("pruned_ns", self.began)
+        self._carried: dict[str, str] = stage.facts.get("carried", {})
         self._seen: dict[str, _Mark] = {}
         self._found: dict[str, os.stat_result | None] = {}
         self._census: dict[str, list[int]] | None = stage.facts.get("directories")
@@ -160,6 +174,28 @@ class Baseline:
         if then is None or found is None:
             return found is not None and found.st_ctime_ns > self.began
         return self._file_differs(then, _Mark.of(found))
+
+    def is_new_on_host(self, path: str) -> bool:
+        """Whether all that the host did was to make this path."""
+        if self.is_in_replaced_directory(path) or self.seen(path) is None:
+            return False
+        if path in self._carried:
+            return self._carried[path] == Carried.CLASH
+        return self._kept(path) is None
+
+    def with_carried(self, change: Change) -> Change:
+        """Corrects `conflict` by what was known when the stage was resumed."""
+        path, carried = change.path, self._carried.get(change.path)
+        if carried is None:
+            return change
+        is_there = self.seen(path) is not None
+        if carried == Carried.CLASH:
+            conflict = is_there or self.is_in_replaced_directory(path)
+        elif carried == Carried.PRESENT:  # git itself removes a ref's file when it packs it.
+            conflict = change.conflict or not (is_there or self._is_remade_by_git(path))
+        else:
+            conflict = True
+        return dataclasses.replace(change, conflict=conflict)
 
     def conflicts(self, path: str, subject: os.stat_result, found: os.stat_result | None) -> bool:
         """`subject` is the staged change's file; `found` is what the host has now."""

@@ -18,7 +18,7 @@ from jail.stage.baseline import Baseline
 from jail.stage.change import Change as Change
 from jail.stage.git_state import GitState
 from jail.stage.store import Stored
-from jail.stage.tree import Kind, Tree, kind_of
+from jail.stage.tree import Kind, Tree, is_whiteout, kind_of
 
 MAX_DEPTH = 200
 
@@ -52,7 +52,7 @@ class Comparison:
                 self.baseline.keep()
         except OSError as error:
             raise self._stage.failure("read", error) from None
-        return found
+        return [self.baseline.with_carried(change) for change in found]
 
     def _open_up(self, path: str, found: os.stat_result) -> int:
         """Returns the mode that the command gave it, less any set-id bit."""
@@ -108,11 +108,10 @@ class Comparison:
         new, old = self.staged.stat(path), self.baseline.look_at(path) if on_host else None
         if new is None:
             return
-        is_whiteout = stat.S_ISCHR(new.st_mode) and new.st_rdev == 0
         same_kind = old is not None and stat.S_IFMT(old.st_mode) == stat.S_IFMT(new.st_mode)
-        if old and (is_whiteout or not same_kind):
+        if old and (is_whiteout(new) or not same_kind):
             yield from self._deletion(path)
-        if is_whiteout:
+        if is_whiteout(new):
             return
         mode = self._open_up(path, new)
         if not (old and same_kind):

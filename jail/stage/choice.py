@@ -14,7 +14,7 @@ from jail.stage.moves import Moves
 from jail.stage.repositories import Repositories
 
 
-def _select(changes: list[Change], paths: Sequence[str]) -> list[Change]:
+def select(changes: list[Change], paths: Sequence[str]) -> list[Change]:
     """The changes at or below `paths`, with those that make way for them."""
     if not paths or "." in paths:
         return changes
@@ -50,8 +50,8 @@ class Choice:
         self._inside: dict[str, list[Change]] = collections.defaultdict(list)
         for change in self._additions.values():
             self._inside[os.path.dirname(change.path)].append(change)
-        self.repositories = Repositories(trees, self._all, trees.baseline.began)
-        selected = set(_select(self._all, paths))
+        self.repositories = Repositories(trees, self._all, trees.baseline.pruned_since)
+        selected = set(select(self._all, paths))
         refused: list[tuple[Change, str]] = []
         for change in self._all:
             if change not in selected:
@@ -71,6 +71,11 @@ class Choice:
         """Of the selected changes, those that are left out, with why."""
         pairs = ((change, self._left[change]) for change in self._all if change in self._left)
         return [(c, why) for c, why in pairs if not isinstance(why, reasons.Unselected)]
+
+    @property
+    def finished_paths(self) -> set[str]:
+        """Those with no change left once `wanted` has been applied."""
+        return {c.path for c in self.wanted}.difference(c.path for c in self._left)
 
     @property
     def is_everything(self) -> bool:

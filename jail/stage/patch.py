@@ -112,7 +112,11 @@ def unified(change: Change, trees: Comparison, shown: dict[int, str]) -> Iterato
         yield f"File {name} is too large to show"
     elif old != new:
         yield from ("--- /dev/null" if added else f"--- a/{name}", f"+++ b/{name}")
-        for line in _hunks(_lines(old), _lines(new)):
-            yield printable(line.removesuffix("\0"), keep="\t")
-            if line.endswith("\0"):
-                yield "\\ No newline at end of file"
+        yield from hunks(old, new)
+
+
+def hunks(old: bytes, new: bytes) -> Iterator[str]:
+    for line in _hunks(_lines(old), _lines(new)):
+        yield printable(line.removesuffix("\0"), keep="\t")
+        if line.endswith("\0"):
+            yield "\\ No newline at end of file"

@@ -19,7 +19,7 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _ID = re.compile(r"[0-9a-f]{12}")
 _DISCARDED = ".discarded"
 # What overlayfs leaves in a stage that nothing was written to, deepest first.
-_WHEN_EMPTY = ("upper", "work/work/incompat/volatile", "work/work/incompat", "work/work", "work")
+_WHEN_EMPTY = ("upper", "work/work", "work")
 
 
 def ids(state_dir: str) -> list[str]:
@@ -29,6 +29,12 @@ def ids(state_dir: str) -> list[str]:
         return []
 
 
+def stored(state_dir: str) -> Iterator["Stored"]:
+    for stage_id in ids(state_dir):
+        with contextlib.suppress(StageError):  # Still being made, or just removed.
+            yield Stored(state_dir, stage_id)
+
+
 class Stored:
     def __init__(self, state_dir: str, stage_id: str, facts: dict[str, Any] | None = None) -> None:
         self.state_dir, self.id = state_dir, stage_id
@@ -36,6 +42,24 @@ class Stored:
         self.upper = f"{self.directory}/upper"
         self.facts = facts or self._load()
         self.set_aside: list[str] = []  # Files of the host's that could not be put back.
+
+    @property
+    def workspace(self) -> str:
+        return str(self.facts["workspace"])
+
+    @property
+    def created_ns(self) -> int:
+        """When its first jail opened. `began_ns` is when its latest did."""
+        return int(self.facts.get("created_ns", self.facts["began_ns"]))
+
+    def reload(self) -> None:
+        """Call after taking the lock, as whoever held it may have changed the facts."""
+        self.facts = self._load()
+
+    def clear_volatile_mark(self) -> None:
+        """overlayfs refuses a work directory that a `volatile` mount has used, until this goes."""
+        os.makedirs(f"{self.directory}/work", 0o700, exist_ok=True)
+        _remove_volatile_mark(self.directory)
 
     def _load(self) -> dict[str, Any]:
         try:
@@ -128,7 +152,7 @@ class Stored:
     def locked(self) -> Iterator[None]:
         fd = self.lock()
         try:
-            self.facts = self._load()
+            self.reload()
             yield
         finally:
             os.close(fd)
@@ -137,14 +161,25 @@ class Stored:
         """Renamed first, so that a half-removed stage is never taken for one with fewer changes."""
         os.rename(self.directory, doomed := self.directory + _DISCARDED)
         with contextlib.suppress(OSError):
-            os.chmod(f"{doomed}/work/work", 0o700)
-            os.unlink(f"{doomed}/work/work/incompat/volatile/dirty")
+            _remove_volatile_mark(doomed)
             for name in _WHEN_EMPTY:
                 os.rmdir(f"{doomed}/{name}")
             os.unlink(f"{doomed}/stage.json")
             os.rmdir(doomed)
             return
         _remove_discarded(os.path.dirname(doomed))
+
+
+def _remove_volatile_mark(directory: str) -> None:
+    work = f"{directory}/work/work"
+    incompat, volatile = f"{work}/incompat", f"{work}/incompat/volatile"
+    with contextlib.suppress(FileNotFoundError):
+        for path in (work, incompat, volatile):  # overlayfs makes them with mode 0.
+            os.chmod(path, 0o700)
+        os.unlink(f"{volatile}/dirty")
+    for path in (volatile, incompat):
+        with contextlib.suppress(FileNotFoundError):
+            os.rmdir(path)
 
 
 def _remove_discarded(stages: str) -> None:

@@ -19,6 +19,11 @@ def kind_of(found: os.stat_result) -> Kind:
     return _KINDS.get(stat.S_IFMT(found.st_mode), "special")
 
 
+def is_whiteout(found: os.stat_result) -> bool:
+    """How overlayfs records a deletion."""
+    return stat.S_ISCHR(found.st_mode) and found.st_rdev == 0
+
+
 def version_of(found: os.stat_result) -> list[int]:
     """What an edit changes and a rename does not. No device number, which a reboot may change."""
     if stat.S_ISDIR(found.st_mode):

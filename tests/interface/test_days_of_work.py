@@ -182,6 +182,26 @@ class DaysOfWork(RuleBasedStateMachine):
         (self.project / part).rename(self.top / f"attic/old{next(self.numbers)}")
         (spare / part).rename(self.project / part)
 
+    @precondition(lambda self: self.staged_jail or jail.stages())
+    @rule(steps=STEPS, saved=st.none() | FILES)
+    def resume(self, steps, saved):
+        if self.staged_jail:
+            self.staged_jail.close()
+            self.staged_jail = None
+        if saved:
+            self.save_a_file(saved)
+        if jail.stages():
+            self.staged_jail = self.cleanup.enter_context(self.open(self.project, resume="last"))
+            result = self.staged_jail.run(["cat", ".env"], text=True)
+            assert CANARY not in result.stdout
+            self.stage(steps)
+
+    @rule(steps=STEPS, then=STEPS, saved=st.none() | FILES, kill_at=KILL_AT)
+    def stage_resume_and_apply(self, steps, then, saved, kill_at):
+        self.stage(steps)
+        self.resume(then, saved)
+        self.apply(kill_at, discard=False)
+
     @rule(steps=STEPS)
     def stage(self, steps):
         """Each step moves a file to a free name, or appends to it if both names are the same."""

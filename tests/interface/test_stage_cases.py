@@ -6,11 +6,11 @@ import signal
 import stat
 import subprocess
 import sys
-import tarfile
 import time
 from pathlib import Path
 
 import pytest
+from staging import unpack
 from support import eventually, sh, tree
 
 import jail
@@ -224,29 +224,6 @@ def test_a_large_workspace_is_learnt_while_the_jail_is_open(ws, home):
         for directory in ("d7", "d7/deep", "d7/deep/er"):
             (ws / directory / "other").write_text("host")
     assert jail.Stage(j.stage).apply().left == []
-
-
-def unpack(archive, places):
-    """tarfile makes no whiteout for an ordinary user, and sets no xattr."""
-    with tarfile.open(archive) as tar:
-        for member in tar:
-            top, _, rest = member.name.partition("/")
-            path = places[top] / rest
-            if member.isdir():
-                path.mkdir(parents=True, exist_ok=True)
-            elif member.issym():
-                path.symlink_to(member.linkname)
-                continue
-            elif member.ischr() or member.islnk():  # Whiteouts share an inode.
-                os.mknod(path, stat.S_IFCHR, 0)
-                continue
-            else:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(tar.extractfile(member).read())
-            for key, value in member.pax_headers.items():
-                if key.startswith("SCHILY.xattr."):
-                    os.setxattr(path, key.removeprefix("SCHILY.xattr."), os.fsencode(value))
-            path.chmod(member.mode)
 
 
 def test_a_stage_that_the_first_release_stored_opens_whole_and_applies(ws, home):
