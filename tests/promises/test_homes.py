@@ -10,6 +10,9 @@ import pytest
 from support import PYTHON, git, make_repository, sh, tree
 
 import jail
+from jail.owner.owner import Owner
+from jail.policy import options
+from jail.tools.verify import exposure
 
 
 def stored(home, name):
@@ -166,6 +169,17 @@ def test_removal_copes_with_what_a_jail_left(cli, home, secret):
     assert "no home" in cli("homes", "remove", "..").stderr
 
 
+def test_verify_states_the_home_and_leaves_it_alone(home):
+    sh("echo token > ~/login", home="one")
+    before = tree(stored(home, ""))
+    request = options.request("reader", None, {"home": "one"})
+    with Owner(request._replace(hooks=request.hooks._replace(verifying=True))) as owner:
+        lines = exposure.worst_case(owner.plan, {}, ())
+        assert len(os.listdir(stored(home, ""))) == 2
+    assert "change the home one" in " ".join(lines) and "change nothing" not in " ".join(lines)
+    assert tree(stored(home, "")) == before
+
+
 def test_bad_names_and_unknown_formats_are_refused(home):
     for name in ("", "..", "a/b", "~", "x" * 65, True):
         with pytest.raises(jail.ProfileError, match="cannot name a home"):
@@ -178,9 +192,9 @@ def test_bad_names_and_unknown_formats_are_refused(home):
 
 @pytest.mark.skipif(os.getuid() != 0, reason="--user needs root")
 def test_another_user_has_it_with_a_stage(public_directory, home):
-    options = {"user": "nobody", "workspace": public_directory, "home": "one"}
-    assert sh("echo kept > ~/.config/note", **options).exit_code == 0
-    assert sh("cat ~/.config/note; touch new", stage=True, **options).stdout == "kept\n"
+    given = {"user": "nobody", "workspace": public_directory, "home": "one"}
+    assert sh("echo kept > ~/.config/note", **given).exit_code == 0
+    assert sh("cat ~/.config/note; touch new", stage=True, **given).stdout == "kept\n"
     assert not Path(public_directory, "new").exists()
     with pytest.raises(jail.ProfileError, match="belongs to uid"):
         sh("true", home="one")

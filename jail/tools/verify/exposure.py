@@ -6,6 +6,7 @@ import re
 import shlex
 from collections.abc import Iterator
 
+from jail.owner import answers, home
 from jail.plan import explain
 from jail.plan.host import Host
 from jail.plan.plan import Plan
@@ -92,8 +93,13 @@ def worst_case(plan: Plan, enforced: dict[str, str], published: tuple[int, ...])
         lines.append(
             f"It can change or destroy {', '.join(writable)}, and so what you later run from there."
         )
-    else:
+    elif not profile.has_lasting_home:
         lines.append("It can change nothing on the host.")
+    if profile.has_lasting_home:
+        lines.append(
+            f"It can read and change the home {home.name_of(plan)}, and so what earlier jails "
+            "left there and what later ones run from there."
+        )
     programs = (
         "any program" if profile.allow_exec is None else f"only: {' '.join(profile.allow_exec)}"
     )
@@ -102,6 +108,7 @@ def worst_case(plan: Plan, enforced: dict[str, str], published: tuple[int, ...])
     ways += (f"whoever connects to your loopback port {port}" for port in published)
     if profile.ask:
         ways.append("any host that a person approves")
+        ways += (f"{destination} (a stored answer)" for destination in answers.in_force(plan))
     if ways:
         lines.append(f"It can send all that it reads to {', '.join(ways)}.")
     else:
