@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 
 from jail.cli import console, plain
@@ -54,6 +55,8 @@ def execute(
     detach: bool,
 ) -> int:
     """`command` starts with the jail's name. The owner checks the values."""
+    gc.freeze()
+    gc.enable()
     name, *argv = command
     link = RemoteLink(names.checked(name), console.alert, _ask if _has_terminal() else None)
     variables = tuple(plain.variables(env).items())
