@@ -173,7 +173,7 @@ def test_a_cover_that_has_no_place_stops_the_start(ws, plant, cause):
 
 def test_covers_hold_on_staged_files_and_a_staged_repository_stays_flagged(ws, cli):
     first = cli("run", "-p", "dev", "--stage", "--", "sh", "-c", "git init -q; echo 1 > .env")
-    assert "sample" not in first.stderr + cli("audit", "show", "--risk", "high").stdout
+    assert ".git/config" in first.stderr and "sample" not in first.stderr
     on_host("echo secret > .env; echo secret > key")
     seen = resumed("cat .env key || true; git config core.pager evil", hide=["key"])
     assert "secret" not in seen
