@@ -10,7 +10,6 @@ import psutil
 import pytest
 
 import jail
-from jail.protocol import claim, names
 
 JAIL = [sys.executable, "-m", "jail"]
 PYTHON = "/usr/bin/python3"
@@ -78,6 +77,8 @@ def sleeping(mark):
 
 
 def owner_of(name):
+    from jail.protocol import claim, names  # Here, so that these tests also load on a release.
+
     with open(names.lock_path(name)) as lock:
         pid = claim.holder(lock.fileno())
     assert pid, f"nobody owns {name}"
