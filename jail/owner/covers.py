@@ -51,6 +51,7 @@ class Covers:
         self._executed = ExecutedFiles(plan, self.by_target.values())
         self._arrivals = Arrivals.of(plan)
         self._warnings: list[str] = []
+        self._remotes: dict[str, set[tuple[str, str]]] = {}  # Those added here, by git config.
         self.failure: str | None = None
         self._plan_again_at: float | None = None
         self._planned_at = 0.0
@@ -142,7 +143,9 @@ class Covers:
 
         try:
             with Channel.adopt(channel) as reply:
-                code = git_config.save(self._plan, self._audit, self._warn, root, path)
+                code = git_config.save(
+                    self._plan, self._audit, self._warn, self._remotes, root, path
+                )
                 if code is not None:
                     reply.offer(Assisted(code))
         finally:

@@ -14,17 +14,21 @@ from collections.abc import Callable, Iterator
 from jail.errors import JailError
 from jail.linux import mounts
 from jail.owner.audit import Audit
-from jail.plan import programs
-from jail.plan.git import config as git_config
-from jail.plan.git import edits
+from jail.plan.git import editing, edits
 from jail.plan.git import state as git_state
 from jail.plan.plan import Plan
 
-_MOST_BYTES = 1 << 18
 _CAREFULLY = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 
 
-def save(plan: Plan, audit: Audit, warn: Callable[[str], None], root: int, path: str) -> int | None:
+def save(
+    plan: Plan,
+    audit: Audit,
+    warn: Callable[[str], None],
+    own_remotes: dict[str, set[edits.Entry]],
+    root: int,
+    path: str,
+) -> int | None:
     """The rename's errno. None if `path`, below the jail's `root`, is no config of ours."""
     parent, name = os.path.split(path)
     with contextlib.ExitStack() as stack:
@@ -40,11 +44,12 @@ def save(plan: Plan, audit: Audit, warn: Callable[[str], None], root: int, path:
             lock = stack.enter_context(_held(os.open(f"{name}.lock", _CAREFULLY, dir_fd=inside)))
             file = stack.enter_context(_held(os.open(name, os.O_RDWR | _CAREFULLY, dir_fd=outside)))
             old, new = _content(file), _content(lock)
-            edit = _judge(config, old, new)
+            edit = editing.judge(config, old, new, own_remotes.get(config, ()))
             if edit.keys:  # No record, no edit.
                 audit.write("change", "medium", "changed", config, rule=", ".join(edit.keys))
             for key, url in edit.new_remotes:
                 git_state.remember_remote(plan.host, config, key, url)
+                own_remotes.setdefault(config, set()).add((key, url))
                 warn(f"the command set {key} to {url}; look at it before you push or fetch there")
             if new != old:
                 _overwrite(file, old, new)
@@ -89,31 +94,7 @@ def _content(fd: int) -> bytes:
     found = os.fstat(fd)
     if not stat.S_ISREG(found.st_mode) or found.st_nlink != 1:
         raise edits.Refused("it or its lock is not a plain file with one name")
-    content = os.pread(fd, _MOST_BYTES + 1, 0)
-    if len(content) > _MOST_BYTES:
-        raise edits.Refused(f"it would be over {_MOST_BYTES >> 10} KB")
-    return content
-
-
-def _judge(config: str, old: bytes, new: bytes) -> edits.Edit:
-    draft = programs.outside_a_plan()
-    host, reader = draft.host, git_config.Reader(draft)
-    before, after = reader.parse_whole(old), reader.parse_whole(new)
-    if before is None or after is None:
-        raise edits.Refused("the host's git could not read it")
-    files = [*git_config.outer_files(host, reader.program), config]
-    if config.endswith(".worktree"):
-        git_dir = os.path.dirname(config)
-        is_linked = os.path.basename(os.path.dirname(git_dir)) == "worktrees"
-        files.append(
-            os.path.normpath(f"{git_dir}/../../config" if is_linked else f"{git_dir}/config")
-        )
-    elsewhere = [(s.key, s.value) for s in reader.settings(files) if s.file != config]
-    edit = edits.judge(
-        before, after, elsewhere, lambda entry: git_state.knows_remote(host, config, *entry)
-    )
-    edits.check_lines(os.fsdecode(old), os.fsdecode(new))
-    return edit
+    return os.pread(fd, editing.MOST_BYTES + 1, 0)
 
 
 def _overwrite(fd: int, old: bytes, new: bytes) -> None:

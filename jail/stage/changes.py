@@ -85,7 +85,26 @@ class Comparison:
     def _is_executed(self, path: str, action: str, kind: Kind) -> bool:
         if kind == "link" and action != "deleted" and ".git" in self.staged.link(path).split("/"):
             return True  # It would lead people to files that are not flagged there.
+        is_config = action == "changed" and kind == "file" and f"/{path}".endswith("/.git/config")
+        if is_config and self._is_harmless_edit(path):
+            return False
         return kind != "directory" and executed.matches(path, self._executed)
+
+    def _is_harmless_edit(self, config: str) -> bool:
+        """Such as branch tracking. A new remote is for the user to look at."""
+        from jail.plan.git import editing, edits
+
+        with (
+            contextlib.suppress(OSError, edits.Refused),
+            self.host.open(config) as old,
+            self.staged.open(config) as new,
+        ):
+            contents = (file.read(editing.MOST_BYTES + 1) for file in (old, new))
+            edit = editing.judge(
+                f"{self._stage.facts['workspace']}/{config}", next(contents), next(contents)
+            )
+            return bool(edit.keys) and not edit.new_remotes
+        return False
 
     def _directory(self, path: str, *, on_host: bool, opaque: bool) -> Iterator[Change]:
         if path.count("/") >= MAX_DEPTH:

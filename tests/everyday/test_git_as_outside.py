@@ -85,6 +85,24 @@ def test_in_a_stage_they_wait_for_apply(origin, ws):
     assert_tracking_was_saved()
 
 
+def test_apply_takes_tracking_unasked_but_no_other_setting(origin):
+    assert sh("git checkout -qb x origin/main", stage=True).exit_code == 0
+    assert run("apply", "--yes").returncode == 0 and git("config", "branch.x.remote") == "origin\n"
+    for edit in ("config core.pager x", "remote add fork https://example.com/x"):
+        assert sh(f"git {edit}", stage=True).exit_code == 0
+        assert "left out .git/config" in run("apply", "--yes").stderr
+        run("discard", "--yes")
+
+
+def test_a_first_remote_can_be_tracked_and_a_later_jail_cannot_change_it():
+    track = "git config branch.main.remote"
+    assert sh(f"git remote add origin https://example.com/a && {track} origin").exit_code == 0
+    assert sh("git config branch.next.remote origin").exit_code == 0
+    assert sh("git remote set-url origin https://example.com/b").exit_code != 0
+    assert sh("git remote add fork https://example.com/b").exit_code == 0
+    assert sh(f"{track} fork").exit_code != 0
+
+
 REFUSED = {
     "config core.fsmonitor ./x": "core.fsmonitor",
     "config alias.st '!x'": "alias.st",
@@ -114,6 +132,7 @@ def test_other_settings_are_refused_by_name(origin, ws):
             assert result.exit_code != 0 and key in " ".join(result.warnings), arguments
             assert (ws / ".git/config").read_bytes() == before
     assert sh("git config alias.st '!x'", write=[".git"]).exit_code != 0
+    assert sh("git config alias.st '!x'", write=[".git/config"]).exit_code == 0
 
 
 def test_a_lock_that_is_not_a_plain_config_is_refused(ws):
@@ -147,6 +166,12 @@ def test_a_stage_renames_a_directory_of_the_host(ws, move):
     assert (ws / "src/deep/a").exists() and "lib/deep/a" in run("diff").stdout
     assert run("apply", "--yes").returncode == 0
     assert (ws / "lib/link").read_text() == "a\n" and not (ws / "src").exists()
+
+
+def test_a_stage_renames_read_only_directories_and_back_again(ws):
+    (ws / "src/deep").chmod(0o555)
+    script = "git mv src lib && git mv lib src && stat -c %a src/deep && git status --porcelain"
+    assert sh(script, stage=True).stdout == "555\n" and "src" not in run("diff").stdout
 
 
 def test_a_rename_that_fails_leaves_the_stage_unchanged(ws):

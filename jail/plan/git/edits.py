@@ -4,8 +4,9 @@ None may make the host's git run a program, or push to a place that the user did
 """
 
 import collections
+import enum
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import NamedTuple
 
 from jail.plan.git.settings import generic
@@ -43,6 +44,14 @@ _NAME_A_REMOTE = ("branch.*.remote", "branch.*.pushremote", "remote.pushdefault"
 _PLAIN_LINE = r'\[\w+( "[^][="\\\x00-\x1f]+")?\]|\t\w+ = [^][=\\\x00-\x1f]*|'
 
 
+class Author(enum.Enum):
+    """Who gave a remote its URL."""
+
+    USER = enum.auto()
+    EARLIER_JAIL = enum.auto()
+    THIS_JAIL = enum.auto()
+
+
 class Refused(Exception):
     """Says which key, and why."""
 
@@ -63,12 +72,12 @@ def judge(
     old: Sequence[Entry],
     new: Sequence[Entry],
     elsewhere: Sequence[Entry],
-    jail_added: Callable[[Entry], bool],
+    author: Callable[[Entry], Author],
 ) -> Edit:
     """`elsewhere` has the settings of the other files that git reads. Raises Refused."""
     before, after = collections.Counter(old), collections.Counter(new)
     added, removed = list(after - before), list(before - after)
-    remotes = _Remotes([*old, *elsewhere], new, jail_added)
+    remotes = _Remotes([*old, *elsewhere], new, author)
     moved = {(generic(key), value) for key, value in removed if _is_of_branch(key)}
     for key, value in added:
         if (generic(key), value) not in moved:  # Else a branch was renamed.
@@ -78,17 +87,20 @@ def judge(
             _check(key, value, remotes)
     # Of two values the later one counts, so a change of order is a change too.
     changed = {key for key, _ in added + removed}
-    kept = [[e for e in each if e[0] not in changed and e[0] not in _INERT] for each in (old, new)]
-    if kept[0] != kept[1]:
+    if _order(old, after, changed) != _order(new, before, changed):
         raise Refused("the order of its settings changed")
-    for key in changed:
-        shared = [
-            [e for e in each if e[0] == key and e in before and e in after] for each in (old, new)
-        ]
-        if key not in _INERT and list(dict.fromkeys(shared[0])) != list(dict.fromkeys(shared[1])):
-            raise Refused(f"the order of {_shown(key)} changed")
     urls = [entry for entry in added if generic(entry[0]) == "remote.*.url"]
     return Edit(sorted(changed), urls)
+
+
+def _order(entries: Sequence[Entry], others: Container[Entry], changed: set[str]) -> list[Entry]:
+    """The entries that both files have, and whose place could matter."""
+    shared = (entry for entry in entries if entry in others)
+    return [(key, value) for key, value in shared if key not in changed or not _may_move(key)]
+
+
+def _may_move(key: str) -> bool:
+    return generic(key) in (*_INERT, "branch.*.remote", "remote.*.fetch")
 
 
 def _is_of_branch(key: str) -> bool:
@@ -110,19 +122,26 @@ def _urls(entries: Sequence[Entry]) -> Iterator[Entry]:
 
 class _Remotes:
     def __init__(
-        self, known: Sequence[Entry], new: Sequence[Entry], jail_added: Callable[[Entry], bool]
+        self, known: Sequence[Entry], new: Sequence[Entry], author: Callable[[Entry], Author]
     ) -> None:
-        self.users = {_subsection(entry[0]) for entry in _urls(known) if not jail_added(entry)}
-        self.defined = {_subsection(key) for key, _ in _urls(new)}
-        # Git pushes to these unasked, and to `origin` when no setting names a remote.
-        self.in_use = {"origin"} | {v for key, v in known if generic(key) in _NAME_A_REMOTE}
+        authors = {(_subsection(entry[0]), author(entry)) for entry in _urls(known)}
+        self._in_use = {value for key, value in known if generic(key) in _NAME_A_REMOTE}
+        self._users = {name for name, who in authors if who == Author.USER}
+        self._users |= {url for url in self._in_use if ":" in url or "/" in url}
+        # The user may have come to rely on what an earlier jail added.
+        self._settled = self._users | {name for name, who in authors if who != Author.THIS_JAIL}
+        self._defined = {_subsection(key) for key, _ in _urls(new)}
 
     def may_track(self, name: str) -> bool:
-        """Where the user has no remote, there is no push to divert."""
-        return name == "." or name in (self.users or self.defined)
+        if name == "." or name in self._users | self._in_use:
+            return True
+        if not self._settled:  # There is no push to divert.
+            return name in self._defined
+        return name == "origin" and name in self._settled
 
     def may_define(self, name: str) -> bool:
-        return not self.users or name not in self.users | self.in_use
+        """Git pushes to `origin` when no setting names a remote."""
+        return not self._settled or name not in {"origin", *self._settled, *self._in_use}
 
 
 def _check(key: str, value: str, remotes: _Remotes) -> None:

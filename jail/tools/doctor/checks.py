@@ -105,7 +105,8 @@ def _listener(facts: Facts) -> Finding:
         "seccomp-listener",
         "gap",
         "held by a container manager",
-        "refused system calls still fail, but are not named in the result",
+        "refused system calls still fail, but are not named in the result; git cannot save "
+        "branch tracking, a stage cannot rename the host's directories, and chmod g+s fails",
         ("run jail on the host, or turn off the container's system call interception",),
     )
 
