@@ -83,6 +83,8 @@ class _Internet(Handler):
     def do_GET(self):
         if self.headers["Upgrade"]:
             self.reply(426)  # Codex then does without a WebSocket.
+        elif self.path.endswith("/hello"):  # Claude Code checks that it is online.
+            self.reply(200)
         else:
             super().do_GET()
 
