@@ -37,9 +37,9 @@ class Terminal:
     def resize(self, rows, columns):
         fcntl.ioctl(self.master, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
 
-    def expect(self, pattern, pause=0):
+    def expect(self, pattern, pause=0, patience=30):
         """Returns everything up to and including the next match. `pause` makes a slow terminal."""
-        deadline = time.monotonic() + 30
+        deadline = time.monotonic() + patience
         while not (match := re.search(pattern.encode(), self.seen)):
             assert time.monotonic() < deadline, (pattern, self.seen)
             if select.select([self.master], [], [], 0.1)[0]:

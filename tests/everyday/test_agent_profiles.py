@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from support import git, make_repository, sh
+from support import eventually, git, make_repository, sh
 
 import jail
 from jail.plan import dotenv
@@ -69,6 +69,17 @@ def test_an_env_file_made_later_is_hidden_at_once_beside_a_template_and_else_nex
         write(ws / "web/.env", SECRET)
         assert j.run(["cat", "api/.env"]).stdout == b""
     assert sh("cat web/.env", "agent").stdout == ""
+
+
+def test_a_save_on_the_host_does_not_hide_a_tracked_env_file_that_the_jail_has_edited(ws):
+    write(ws / "api/.env.test", "PORT=1\n")
+    make_repository(ws)
+    with jail.Jail("agent") as j:
+        j.run(["sh", "-c", "echo PORT=2 > api/.env.test"])
+        write(ws / "clean.sh", "")
+        git("config", "filter.tidy.clean", "./clean.sh")  # jail plans again, and protects that.
+        assert eventually(lambda: j.run(["test", "-w", "clean.sh"]).exit_code)
+        assert j.run(["cat", "api/.env.test"]).stdout == b"PORT=2\n"
 
 
 @pytest.mark.parametrize("bound", ["MAX_ENTRIES", "MAX_FILES"])

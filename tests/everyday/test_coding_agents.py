@@ -20,6 +20,7 @@ from jail.network.authority import Authority
 
 COMMAND = shlex.join(mock_model.JAIL_WITHOUT_DNS)
 PAGE = Path(__file__).parents[2] / "docs/coding-agents.md"
+PATIENCE = 120  # Seconds. On a busy machine an agent is slow to start.
 KEY = "canary-key-1234567890"
 HEADLESS = {
     "claude": ["claude", "--allowedTools", "Bash", "-p"],
@@ -120,11 +121,11 @@ def test_the_one_line_command_reaches_the_model_from_a_first_start(
     announcements = "--allow-host raw.githubusercontent.com" if name == "codex" else ""
     terminal.type(f"{COMMAND} run -p {name} {announcements} -- {name}\n")
     for shown, keys in FIRST_START[name]:
-        assert "jail: " not in terminal.expect(f"{shown}|jail: .*")
+        assert "jail: " not in terminal.expect(f"{shown}|jail: .*", patience=PATIENCE)
         for key in keys:
             time.sleep(1)  # They ignore a key that comes at once, or take it for pasted text.
             terminal.type(key)
-    assert "jail: " not in terminal.expect("done\\.|jail: .*")
+    assert "jail: " not in terminal.expect("done\\.|jail: .*", patience=PATIENCE)
     assert KEY in internet.prompts[-1][0]
 
 
@@ -174,9 +175,9 @@ def test_a_days_work_and_the_next_start(
     ]
     terminal.type(f"{start} -p 'Write the missing function.'\n")
     for host in ("packages.example.com:443", "git.example.com:22"):
-        terminal.expect(f"allow a connection to {host}.*\\] ")
-        terminal.type("y\n")
-    assert "jail: " not in terminal.expect(f"(?s){mock_model.DONE}.*outer> ")
+        terminal.expect(f"allow a connection to {host}.*\\] ", patience=PATIENCE)
+        terminal.type("always\n")
+    assert "jail: " not in terminal.expect(f"(?s){mock_model.DONE}.*outer> ", patience=PATIENCE)
     assert "42 ok" in internet.prompts[-1][1]
     assert git("log", "-1", "--format=%an: %s", "sum", cwd=origin) == "Ada: Add sum\n"
     assert "adder" in git("show", "sum:sum.js", "sum:package-lock.json", cwd=origin)
@@ -185,11 +186,14 @@ def test_a_days_work_and_the_next_start(
 
     for record in (internet.hosts, internet.seen, internet.prompts):
         record.clear()
-    internet.commands.append("rm -r node_modules && npm ci && npm test")
+    internet.commands.append("rm -r node_modules && npm ci && npm test && git push origin @:b")
     terminal.type(f"{start} --continue -p 'Test it from scratch.'\n")
-    assert "jail: " not in terminal.expect(f"(?s){mock_model.DONE}.*outer> |jail: ")
+    assert "jail: " not in terminal.expect(
+        f"(?s){mock_model.DONE}.*outer> |jail: ", patience=PATIENCE
+    )
     assert "Write the missing function." in internet.prompts[0][1]
     assert internet.prompts[-1][1].count("42 ok") == 2
-    assert set(internet.hosts) == {"api.anthropic.com:443"}
+    assert set(internet.hosts) == {"api.anthropic.com:443", "git.example.com:22"}
+    assert git("rev-parse", "b", cwd=origin) == git("rev-parse", "@")
     assert all(KEY in headers for headers, _ in internet.prompts)
     assert not any(KEY.encode() in file.read_bytes() for file in home.rglob("*") if file.is_file())
