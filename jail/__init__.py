@@ -22,10 +22,12 @@ if TYPE_CHECKING:
         SetupError,
         StageError,
     )
+    from jail.imagestore.store import Image
     from jail.policy.profile import Profile
     from jail.reasons import Reason
     from jail.result import Denial, Result, Verdict
     from jail.stage.changes import Change
+    from jail.tools.images.importing import images, import_image
     from jail.tools.verify.report import Check, Report
     from jail.tools.verify.run import verify
 
@@ -40,6 +42,7 @@ __all__ = [
     "CommandError",
     "Denial",
     "DeniedError",
+    "Image",
     "Jail",
     "JailError",
     "Pool",
@@ -53,6 +56,8 @@ __all__ = [
     "Stage",
     "StageError",
     "Verdict",
+    "images",
+    "import_image",
     "run",
     "stages",
     "verify",
@@ -72,6 +77,8 @@ _MODULES = {
     "api.process": "Process",
     "api.stages": "Applied Stage stages",
     "stage.changes": "Change",
+    "imagestore.store": "Image",
+    "tools.images.importing": "images import_image",
     "tools.verify.report": "Check Report",
     "tools.verify.run": "verify",
 }

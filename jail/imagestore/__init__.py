@@ -1,0 +1,1 @@
+"""The images on disk. Not named `images`, since `jail.images` is a function."""
