@@ -6,7 +6,7 @@ import stat
 
 from jail import places
 from jail.plan.host import Host, walk
-from jail.plan.machine import Account, Answer, Machine, Places
+from jail.plan.machine import Account, Answer, Capacity, Machine, Places
 
 ALICE = Account("alice", 1000, 1000, (), "/home/alice")
 ROOT = Account("root", 0, 0, (), "/root")
@@ -87,6 +87,9 @@ class FakeMachine(Machine):
 
     def variable(self, name):
         return self.variables.get(name)
+
+    def capacity(self):
+        return Capacity(memory=32 << 30, cpus=16)
 
     def places(self):
         home = self.variables["HOME"]

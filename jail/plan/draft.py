@@ -23,6 +23,7 @@ class Draft:
         self.links: dict[str, str] = {}
         self.files: dict[str, str] = {}
         self.variables: dict[str, str] = {}
+        self.options: dict[str, list[str]] = {}  # Variables that several parts add words to.
         self.warnings: list[str] = []
         self.create: list[str] = []
         self.unprotected: list[str] = []  # To be protected, but not there to mount on.
@@ -34,6 +35,10 @@ class Draft:
         self.tainted = [workspace]  # This jail's workspace, and the trees that it can write.
         self._record = untrusted.Record(host)
         self._explained: set[str] = set()  # The trees that `accepts` has warned of.
+
+    def add_options(self, variable: str, *words: str) -> None:
+        """For `runtimes.JVM_OPTIONS` and its like. The user's own value is appended, and wins."""
+        self.options.setdefault(variable, []).extend(words)
 
     def locate(self, given: str) -> str:
         """A profile's path as an absolute one: ~ expands, and the rest start at the workspace."""

@@ -28,6 +28,11 @@ class Places(NamedTuple):
     state_dir: str
 
 
+class Capacity(NamedTuple):
+    memory: int
+    cpus: int
+
+
 class Answer(NamedTuple):
     succeeded: bool
     output: bytes
@@ -41,6 +46,10 @@ class Machine:
 
     def variable(self, name: str) -> str | None:
         return os.environ.get(name)
+
+    def capacity(self) -> Capacity:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return Capacity(memory, len(os.sched_getaffinity(0)))
 
     def places(self) -> Places:
         return Places(places.home(), places.config_home(), os.path.abspath(places.state_dir()))

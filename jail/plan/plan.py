@@ -11,10 +11,12 @@ from jail.plan import (
     bubblewrap,
     grants,
     home,
+    identity,
     layout,
     network,
     programs,
     restrictions,
+    runtimes,
     secrets,
     system,
     toolchains,
@@ -71,7 +73,7 @@ def plan(request: Request, host: Host) -> Plan:
     """A function of the request and of `host`'s answers alone."""
     profile, any_program = request.profile, request.profile.allow_exec is None
     account = host.account(request.user)
-    who = system.identity(account)
+    who = identity.inside(account)
     has_workspace = profile.workspace_mode != "none"
     draft = Draft(
         host, grants.find_workspace(host, request).path, account if request.user else None
@@ -86,7 +88,9 @@ def plan(request: Request, host: Host) -> Plan:
     found = git.add(draft, profile.workspace_mode, account)
     system.add_private(draft, profile.home)
     system.add_etc(draft, any_program)
-    system.add_identity(draft, who)
+    identity.add(draft, who, any_program)
+    if any_program:
+        system.add_cpus(draft)
     secrets.add(draft)
     if profile.hide_dotenv and has_workspace:
         from jail.plan import dotenv
@@ -101,6 +105,7 @@ def plan(request: Request, host: Host) -> Plan:
     profile = network.without_unset_credentials(draft, profile)
     egress = network.add(draft, profile)
     agent = ssh.add(draft, request, egress.proxy_port, account)
+    runtimes.add(draft, profile)
     draft.hide_barred()
 
     cwd = _mount_point(profile, draft.workspace, system_dirs) if has_workspace else system.HOME
@@ -246,7 +251,7 @@ def _environment(draft: Draft, profile: Profile, who: Account, path: list[str]) 
         "LANG": "C.UTF-8",
         "TMPDIR": "/tmp",
     }
-    env |= draft.variables | _granted_variables(draft, profile)
+    env |= draft.variables | runtimes.with_options(draft, _granted_variables(draft, profile))
     return env | {c.env: c.placeholder for c in profile.credentials}
 
 

@@ -34,6 +34,7 @@ _HOST_PROC_FOR_ROOT = (
     "vmallocinfo",
     "slabinfo",
 )
+_CPU_DESCRIPTIONS = "/sys/devices/system/cpu"
 _DEVICES = "null zero full random urandom tty ptmx pts"
 
 
@@ -53,6 +54,11 @@ def add_etc(draft: Draft, any_program: bool) -> None:
         names += (name for name in draft.host.names("/etc") if name.startswith(_ETC_PREFIXES))
     for name in names:
         draft.offer(f"/etc/{name}", "system setting")
+
+
+def add_cpus(draft: Draft) -> None:
+    """For lscpu, and for libraries that size their work by cores and caches."""
+    draft.offer(_CPU_DESCRIPTIONS, "describes the CPUs")
 
 
 def add_profile_files(draft: Draft, files: tuple[tuple[str, str], ...]) -> None:
@@ -85,25 +91,3 @@ def proc_masks(host: Host, account: Account) -> Iterator[Step]:
     for name in names:
         if host.resolve(f"/proc/{name}").is_file:
             yield Step(StepKind.BLANK, f"/proc/{name}")
-
-
-def identity(account: Account) -> Account:
-    """Who the command appears to be: never root."""
-    if account.uid == 0:
-        return Account("jail", 1000, 1000, (), HOME)
-    return Account(account.name, account.uid, account.gid or account.uid, (), HOME)
-
-
-def add_identity(draft: Draft, who: Account) -> None:
-    passwd = f"{who.name}:x:{who.uid}:{who.gid}::{HOME}:/bin/sh\n"
-    group = f"{who.name}:x:{who.gid}:\n"
-    if who.uid != 65534:
-        passwd += "nobody:x:65534:65534::/nonexistent:/bin/false\n"
-        group += "nogroup:x:65534:\n"
-    draft.files |= {
-        "/etc/passwd": passwd,
-        "/etc/group": group,
-        "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n",
-        "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
-        "/etc/resolv.conf": "",
-    }

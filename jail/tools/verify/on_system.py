@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from jail.linux import bpf
 from jail.linux import namespaces as ns
-from jail.plan import network, system
+from jail.plan import identity, runtimes, network, system
 from jail.plan.ssh import planning as ssh
 from jail.tools.verify.attempts import Attempt, Scene
 from jail.tools.verify.trial import CANARY_VARIABLE
@@ -15,6 +15,8 @@ from jail.tools.verify.trial import CANARY_VARIABLE
 def inheriting(scene: Scene) -> Iterator[Attempt]:
     profile = scene.plan.profile
     known = (*system.VARIABLES, *profile.env_keep, *dict(profile.env_set))
+    known += runtimes.VARIABLES
+    known += identity.VARIABLES if profile.allow_exec is None else ()
     known += ssh.VARIABLES if profile.ssh_agent else ()
     known += network.VARIABLES * profile.has_network + tuple(c.env for c in profile.credentials)
     yield Attempt(

@@ -1,0 +1,67 @@
+"""Telling language runtimes the jail's limits, which they would otherwise take from the host.
+
+A jail has no /sys/fs/cgroup, and often no cgroup at all, so variables are the one way that always
+works. Each is set only where the runtime's own choice would not fit.
+"""
+
+import math
+import os
+from collections.abc import Mapping
+
+from jail.plan.draft import Draft
+from jail.policy.profile import Profile
+
+# Any part of the plan adds words to these through `Draft.add_options`.
+JVM_OPTIONS = "JAVA_TOOL_OPTIONS"
+NODE_OPTIONS = "NODE_OPTIONS"
+# `nproc`, OpenBLAS, MKL and PyTorch follow OpenMP's.
+_CPU_COUNTS = (
+    "OMP_NUM_THREADS",
+    "GOMAXPROCS",
+    "RAYON_NUM_THREADS",
+    "PYTHON_CPU_COUNT",
+    "DOTNET_PROCESSOR_COUNT",
+)
+VARIABLES = (JVM_OPTIONS, NODE_OPTIONS, "GOMEMLIMIT", *_CPU_COUNTS)
+_MIB = 1 << 20
+_LARGEST_NODE_HEAP = 4096 * _MIB  # That Node chooses by itself.
+_SMALLEST_NODE_HEAP = 16 * _MIB
+
+
+def add(draft: Draft, profile: Profile) -> None:
+    """An allowlist's environment stays bare, but for a JVM or Node that it names."""
+    capacity = draft.host.machine.capacity()
+    any_program = profile.allow_exec is None
+    listed = set(map(os.path.basename, profile.allow_exec or ()))
+    has_jvm, has_node = any_program or "java" in listed, any_program or "node" in listed
+
+    if profile.memory and profile.memory < capacity.memory:
+        # The other half is for stacks, compiled code, child processes and the files in /tmp.
+        heap = profile.memory // 2
+        if has_jvm and capacity.memory // 4 > heap:  # A JVM takes a quarter of what it sees.
+            # Not -Xmx: a larger -Xms would then be an error, and a percentage would be ignored.
+            draft.add_options(JVM_OPTIONS, f"-XX:MaxRAM={profile.memory}")
+            draft.add_options(JVM_OPTIONS, "-XX:MaxRAMPercentage=50")
+        if has_node and heap < _LARGEST_NODE_HEAP:
+            megabytes = max(heap, _SMALLEST_NODE_HEAP) // _MIB
+            draft.add_options(NODE_OPTIONS, f"--max-old-space-size={megabytes}")
+        if any_program:  # A soft limit: past it, Go only collects more often.
+            draft.variables["GOMEMLIMIT"] = str(profile.memory * 3 // 4)
+
+    if profile.cpus and (cpus := math.ceil(profile.cpus)) < capacity.cpus:
+        if any_program:
+            draft.variables |= dict.fromkeys(_CPU_COUNTS, str(cpus))
+        # A JVM announces its options on stderr, which a smaller thread pool alone is not worth.
+        if has_jvm and JVM_OPTIONS in draft.options:
+            draft.add_options(JVM_OPTIONS, f"-XX:ActiveProcessorCount={cpus}")
+
+
+def with_options(draft: Draft, granted: Mapping[str, str]) -> dict[str, str]:
+    """`granted`, after jail's own words: the last word wins. An empty value unsets the variable."""
+    merged = dict(granted)
+    for name, words in draft.options.items():
+        if granted.get(name) == "":
+            del merged[name]  # A JVM would announce even that.
+        else:
+            merged[name] = " ".join([*words, granted.get(name, "")]).rstrip()
+    return merged

@@ -1,0 +1,65 @@
+"""What a plan tells commands about the machine, on hosts that exist only as tables."""
+
+import pytest
+from fake_host import PROGRAM
+from test_plan import planned
+
+from jail.plan import runtimes
+
+ACCOUNTS = {
+    "/usr/bin/zsh": PROGRAM,
+    "/etc/passwd": (
+        "root:hash:0:0:Carol Admin:/root:/bin/sh\n"
+        "postgres:x:104:110::/var/lib/postgresql:/bin/sh\n"
+        "alice:x:1000:1000:Alice:/home/alice:/bin/zsh\n"
+        "bob:x:1001:1001:Bob:/home/bob:/bin/sh\n"
+    ),
+    "/etc/group": "root:x:0:\nsudo:x:27:alice,bob\nteam:x:1000:bob\nbob:x:1001:\n",
+}
+
+
+def dev(files=None, variables=None, **settings):
+    return planned(files, variables, **{"allow_exec": None, **settings})
+
+
+def text_of(plan, path):
+    return next(step.source for step in plan.spec.steps if step.target == path)
+
+
+def test_the_usual_accounts_are_listed_but_no_other_person():
+    plan = dev(ACCOUNTS)
+    assert text_of(plan, "/etc/passwd").splitlines() == [
+        "root:x:0:0::/root:/bin/sh",
+        "nobody:x:65534:65534::/nonexistent:/bin/false",
+        "alice:x:1000:1000::/home/jail:/bin/zsh",
+    ]
+    groups = ["root:x:0:", "sudo:x:27:", "nogroup:x:65534:", "team:x:1000:"]
+    assert text_of(plan, "/etc/group").split() == groups
+
+
+@pytest.mark.parametrize("name", ["LANG", "LC_ALL", "LANGUAGE", "TZ", "SHELL"])
+def test_these_variables_carry_nothing_else(name):
+    assert "canary" not in str(dev(variables={name: "canary-token"}).env)
+
+
+def test_an_allowlist_stays_bare():
+    variables = {"TZ": "UTC0", "LANG": "de_DE.UTF-8", "SHELL": "/bin/zsh"}
+    assert variables.items() <= dev(ACCOUNTS, variables).env.items()
+    plan = dev(ACCOUNTS, variables, allow_exec=(), memory=1 << 29, cpus=1)
+    assert set(plan.env) == {"PATH", "HOME", "USER", "LOGNAME", "LANG", "TMPDIR"}
+    assert plan.env["LANG"] == "C.UTF-8" and "root" not in text_of(plan, "/etc/passwd")
+
+
+def test_runtimes_are_told_only_of_limits_that_they_would_pass():
+    small = dev(memory=1 << 30, cpus=1.5).env
+    assert small["GOMAXPROCS"] == "2" and small["GOMEMLIMIT"] == str(768 << 20)
+    assert "-XX:ActiveProcessorCount=2" in small[runtimes.JVM_OPTIONS]
+    assert runtimes.JVM_OPTIONS not in dev(memory=16 << 30, cpus=2).env
+    assert not dev(memory=64 << 30, cpus=16).env.keys() & set(runtimes.VARIABLES)
+
+
+def test_the_users_own_settings_win():
+    own = (("NODE_OPTIONS", "--trace-gc"), ("JAVA_TOOL_OPTIONS", ""), ("GOMAXPROCS", "9"))
+    env = dev(memory=1 << 30, cpus=1, env_set=own).env
+    assert env["NODE_OPTIONS"] == "--max-old-space-size=512 --trace-gc"
+    assert env["GOMAXPROCS"] == "9" and "JAVA_TOOL_OPTIONS" not in env
