@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from jail.imagestore.store import Image
     from jail.policy.profile import Profile
     from jail.reasons import Reason
-    from jail.result import Denial, Result, Verdict
+    from jail.result import Denial, Hint, Result, Verdict
     from jail.stage.changes import Change
     from jail.tools.images.importing import images, import_image
     from jail.tools.verify.report import Check, Report
@@ -42,6 +42,7 @@ __all__ = [
     "CommandError",
     "Denial",
     "DeniedError",
+    "Hint",
     "Image",
     "Jail",
     "JailError",
@@ -68,7 +69,7 @@ _MODULES = {
     "errors": "CommandError DeniedError JailError ProfileError SetupError StageError",
     "policy.profile": "Profile",
     "reasons": "Reason",
-    "result": "Denial Result Verdict",
+    "result": "Denial Hint Result Verdict",
     "client.driver": "Cancellation",
     "api.cell": "CellRecord",
     "api.aio": "AsyncJail AsyncProcess",

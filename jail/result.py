@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from jail.reasons import Reason
+from jail.text import printable
 
 Output = TypeVar("Output", str, bytes)
 Status = Literal["exited", "signaled", "timeout", "memory", "denied", "not_found"]
@@ -13,22 +14,49 @@ Status = Literal["exited", "signaled", "timeout", "memory", "denied", "not_found
 class Denial:
     """One thing that the jail refused: what, under which rule, and what would grant it."""
 
-    kind: Literal["exec", "network", "syscall", "limit"]
+    kind: Literal["exec", "network", "syscall", "limit", "file"]
     target: str
     rule: str
     hint: str
     reason: Reason = field(default=Reason.NOT_GRANTED, compare=False)
+    fix: tuple[str, ...] = field(default=(), compare=False)  # As `Hint.fix`.
 
     def __str__(self) -> str:
         return f"{self.target}: {self.rule}; {self.hint}"
 
-    def _packed(self) -> tuple[str, ...]:
-        return self.kind, self.target, self.rule, self.hint, self.reason.value
+    def _packed(self) -> tuple[Any, ...]:
+        return self.kind, self.target, self.rule, self.hint, self.reason.value, self.fix
 
     @classmethod
     def _unpacked(cls, packed: tuple[Any, ...]) -> "Denial":
-        kind, target, rule, hint, reason = packed
-        return cls(kind, target, rule, hint, Reason(reason))
+        kind, target, rule, hint, reason, fix = packed
+        return cls(kind, target, rule, hint, Reason(reason), fix)
+
+
+HintKind = Literal[
+    "read", "write", "hidden", "exec", "host", "direct", "port", "ssh", "privilege", "sandbox", "abi"
+]
+
+
+@dataclass(frozen=True)
+class Hint:
+    """A likely cause of a failure. It is inferred from what the command said, so it can be wrong.
+
+    `fix` holds the options of ``jail run`` that carry out `advice`. It is empty if no option
+    does, and if the advice comes with a warning.
+    """
+
+    kind: HintKind
+    target: str
+    cause: str
+    advice: str
+    fix: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return printable(f"likely cause (inferred): {self.target}: {self.cause}; {self.advice}")
+
+    def _packed(self) -> tuple[Any, ...]:
+        return self.kind, self.target, self.cause, self.advice, self.fix
 
 
 class Verdict(NamedTuple):
@@ -39,6 +67,7 @@ class Verdict(NamedTuple):
     rule: str
     hint: str = ""
     reason: Reason | None = None
+    fix: tuple[str, ...] = ()  # As `Hint.fix`.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +88,7 @@ class Result(Generic[Output]):
     id: str
     stage: str | None
     aborted: bool = False
+    hints: list[Hint] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """The object that ``jail run --json`` prints: plain data, undecodable bytes replaced."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jail import AsyncJail, Jail
-from jail.agents.reply import is_policy
+from jail.agents.reply import FOR_THE_OPERATOR, is_policy
 from jail.result import Result
 from jail.text import printable
 
@@ -49,4 +49,6 @@ def remarks(result: Result[Any]) -> str:
     lines = [refusal(denial) if is_policy(denial) else str(denial) for denial in result.denials]
     if result.status == "not_found":
         lines += result.warnings
+    elif result.hints:
+        lines += (*map(str, result.hints), FOR_THE_OPERATOR)
     return "".join(f"\njail: {printable(line)}" for line in lines)

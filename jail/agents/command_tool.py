@@ -64,7 +64,7 @@ def _perform(jail: Jail, room: int, arguments: Arguments, cancel: Cancellation) 
         f"stdout:\n{stdout}" if stdout else "",
         f"stderr:\n{stderr}" if stderr else "",
         _TRUNCATED if result.truncated else "",
-        reply.explanation(denials, failed, result.stderr),
+        reply.explanation(denials, failed, result.hints),
         _warnings(result),
     )
     return Reply(text, failed)

@@ -77,7 +77,7 @@ class Interpreter:
             error,
             cell.figure_notes(),
             ending.note,
-            reply.explanation(denials, ending.exit_code != 0, error),
+            reply.explanation(denials, ending.exit_code != 0, recorded.hints),
         )
         nothing = "[no text output]" if cell.images else "[no output]"
         return Reply(text or nothing, ending.exit_code != 0, tuple(cell.images))

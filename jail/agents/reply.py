@@ -3,21 +3,15 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from jail.result import Denial
+from jail.result import Denial, Hint
 from jail.text import printable
 
-_POLICY = (
-    "This is the sandbox's policy, not a fault, so do not retry or work around it. Any option or "
-    "setting named here is for the operator: you cannot change it, but you may ask for it."
+FOR_THE_OPERATOR = (
+    "Any option or setting named here is for the operator: you cannot change it, but you may ask "
+    "for it."
 )
-# The kernel does not tell us when it refuses a file. The program's own complaint is all there is.
-_SYMPTOMS = (
-    "Read-only file system",
-    "Permission denied",
-    "Operation not permitted",
-    "Network is unreachable",
-    "Temporary failure in name resolution",
-    "Could not resolve host",
+_POLICY = (
+    f"This is the sandbox's policy, not a fault, so do not retry or work around it. {FOR_THE_OPERATOR}"
 )
 
 
@@ -43,14 +37,15 @@ def is_policy(denial: Denial) -> bool:
     return denial.reason.is_policy
 
 
-def explanation(denials: Iterable[Denial], failed: bool, complaint: str) -> str:
+def explanation(denials: Iterable[Denial], failed: bool, hints: Iterable[Hint]) -> str:
     """What policy had to do with a run. Programs try many system calls in passing."""
     relevant = [denial for denial in denials if failed or denial.kind != "syscall"]
-    if relevant:
-        reasons = [shortened(printable(str(denial)), 500) for denial in relevant[:10]]
-        return refusal(*reasons) if any(map(is_policy, relevant)) else f"Error: {reasons[0]}"
-    symptom = next((symptom for symptom in _SYMPTOMS if failed and symptom in complaint), None)
-    return f'"{symptom}" may be the sandbox\'s policy, which you cannot change.' if symptom else ""
+    reasons = [shortened(printable(str(denial)), 500) for denial in relevant[-10:]]
+    guesses = [shortened(f"Sandbox: {hint}", 800) for hint in hints]
+    if any(map(is_policy, relevant)):
+        return lines(refusal(*reasons), *guesses)
+    error = f"Error: {reasons[0]}" if reasons else ""
+    return lines(error, *guesses, FOR_THE_OPERATOR if guesses else "")
 
 
 def shortened(text: str, most: int, gap: bool = False) -> str:

@@ -185,7 +185,7 @@ class Jail(Runner):
         """The rule that decides an action, as `jail why` prints it."""
         said = self._link.ask(Why(action, arguments.path(target)), Because)
         reason = Reason(said.reason) if said.reason else None
-        return Verdict(said.allowed, said.target, said.rule, said.hint, reason)
+        return Verdict(said.allowed, said.target, said.rule, said.hint, reason, said.fix)
 
     def record(self, action: str, outcome: str, target: str, *, rule: str | None = None) -> None:
         """Add a record of your own to this jail's audit log, such as an approval."""

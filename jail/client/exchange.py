@@ -13,7 +13,7 @@ from jail.client.link import Command, Link
 from jail.errors import host_failures
 from jail.linux.descriptors import close_all
 from jail.protocol.client import DiscardOutput, Report, Run
-from jail.result import Denial, Output, Result
+from jail.result import Denial, Hint, Output, Result
 
 _TIME_TO_TIDY_UP = 0.25  # After Ctrl-C, as subprocess.run gives.
 
@@ -36,6 +36,7 @@ def result_of(
         id=report.id,
         stage=report.stage,
         aborted=report.aborted,
+        hints=[Hint(*packed) for packed in report.hints],
     )
 
 

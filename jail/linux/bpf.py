@@ -2,6 +2,7 @@
 
 import errno
 import os
+import struct
 from collections.abc import Iterable
 
 import pyseccomp
@@ -13,8 +14,20 @@ Rule = tuple[str, str, tuple[Test, ...]]
 _ACTIONS = {
     "allow": pyseccomp.ALLOW,
     "notify": pyseccomp.NOTIFY,
+    "trace": pyseccomp.TRACE(0),
     "eperm": pyseccomp.ERRNO(errno.EPERM),
 }
+
+# libseccomp takes a negative call number for x32, and kills. Tracers such as proot use one to
+# cancel a call, and no kernel has such a call, so these instructions go first.
+_NEGATIVE_IS_ENOSYS = b"".join(
+    struct.pack("HBBI", *instruction)
+    for instruction in (
+        (0x20, 0, 0, 0),  # Load the call's number.
+        (0x35, 0, 1, 0x80000000),  # Unless its sign bit is set, skip the next.
+        (0x06, 0, 0, pyseccomp.ERRNO(errno.ENOSYS)),  # Return.
+    )
+)
 
 
 def number(name: str) -> int:
@@ -35,4 +48,4 @@ def compile_filter(rules: Iterable[Rule]) -> bytes:
     with open(reader, "rb") as source:
         with open(writer, "wb") as sink:
             context.export_bpf(sink)
-        return source.read()
+        return _NEGATIVE_IS_ENOSYS + source.read()

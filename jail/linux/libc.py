@@ -29,6 +29,7 @@ _BY_MACHINE = {
     "setns": (308, 268),
     "seccomp": (317, 277),
     "prctl": (157, 167),
+    "ptrace": (101, 117),
     "tee": (276, 77),
     "memfd_create": (319, 279),
     "renameat2": (316, 276),

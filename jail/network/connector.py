@@ -23,9 +23,9 @@ _MOST_QUESTIONS = 32
 
 class Refused(Exception):
     def __init__(
-        self, destination: Destination, rule: str, hint: str, reason: Reason = Reason.DENIED
+        self, destination: Destination, rule: str, hint: str, reason: Reason = Reason.DENIED, fix: tuple[str, ...] = ()
     ) -> None:
-        self.denial = Denial("network", str(destination), rule, hint, reason)
+        self.denial = Denial("network", str(destination), rule, hint, reason, fix)
 
 
 class Route(NamedTuple):
@@ -49,7 +49,7 @@ def allowed_addresses(rules: Rules, destination: Destination, addresses: list[st
     usable = [address for address, decision in decisions.items() if decision.allowed]
     if addresses and not usable:
         first = decisions[addresses[0]]
-        raise Refused(destination, first.rule, first.hint)
+        raise Refused(destination, first.rule, first.hint, fix=first.fix)
     return usable
 
 
@@ -105,7 +105,7 @@ class Connector:
             decision = await self._ask_once(destination)
         if not decision.allowed:
             reason = Reason.NOT_GRANTED if is_unlisted else Reason.DENIED
-            raise Refused(destination, decision.rule, decision.hint, reason)
+            raise Refused(destination, decision.rule, decision.hint, reason, decision.fix)
         upstream = self._upstreams.choose(destination, tunnel=tunnel) if self._upstreams else None
         try:
             addresses = await in_thread(lambda: resolve(destination))

@@ -49,6 +49,7 @@ class OwnedCommand(Command):
         self._last_word: Exited | NotSpawned | JailEnded | None = None
         self._give_up_at: float | None = None
         self._mark = owner.network.mark() if owner.network else 0
+        self._trace_mark = owner.trace.mark() if owner.trace else 0
         self._line = owner.audit.command(self.id, run.argv, self._cwd, run.env)
         self._is_recorded = False
         self._began = self._ended_at = time.monotonic()
@@ -121,6 +122,8 @@ class OwnedCommand(Command):
             self._record_unreported("not_started", 125)
             raise ProfileError(f"cwd: {self._cwd}: {os.strerror(word.errno)}")
         ending, duration = self._ending(), self._ended_at - self._began
+        if owner.trace and isinstance(word, Exited):
+            ending = owner.trace.explained(owner.plan, ending, self._trace_mark)
         warnings = owner.take_warnings()
         if owner.network and ending.exit_code != 0:
             warnings += owner.network.agent_problems_since(self._mark)
@@ -137,7 +140,8 @@ class OwnedCommand(Command):
         report = outcome.report(owner, self.id, ending, duration, self._mark, warnings, changed)
         if self._timeout:
             report.enforced["timeout"] = "launcher"
-        return report
+        # A terminal, or `2>&1`, makes one stream of the two, which arrives as stdout.
+        return outcome.with_hints(report, owner.plan, self._cwd, self._env.get("PATH"), stderr or stdout)
 
     def _ending(self) -> Ending:
         plan, word, name = self._owner.plan, self._last_word, os.fsdecode(self._run.argv[0])

@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from jail.plan.plan import Plan
-from jail.policy import executed, schema
+from jail.policy import executed, schema, syscalls
 from jail.protocol.client import Report
 from jail.protocol.launcher import Exited, JailEnded, Limit
 from jail.reasons import Reason
-from jail.result import Denial, Status, Verdict
+from jail.result import Denial, Hint, Status, Verdict
 
 if TYPE_CHECKING:
     from jail.owner.owner import Owner
@@ -34,6 +34,7 @@ class Ending(NamedTuple):
     aborted: bool = False
     cpu_time: float | None = None
     peak_memory: int | None = None
+    hints: Sequence[Hint] = ()  # Those that `warnings` has put into words.
 
 
 def _limit(plan: Plan, name: str, timeout: float | None = None) -> Denial:
@@ -44,12 +45,13 @@ def _limit(plan: Plan, name: str, timeout: float | None = None) -> Denial:
         return Denial("limit", name, rule, hint, Reason.LIMIT)
     shown = schema.KEYS[f"limits.{name}"].show(value)
     rule = f"the limit of {shown} was reached"
-    return Denial("limit", name, rule, f"raise it with {where}", Reason.LIMIT)
+    fix: tuple[str, ...] = ()
+    if name in _OPTIONS:
+        fix = (where, str(schema.KEYS[f"limits.{name}"].show(value * 2)))
+    return Denial("limit", name, rule, f"raise it with {where}", Reason.LIMIT, fix)
 
 
 def syscall(plan: Plan, name: str) -> Denial:
-    from jail.policy.syscalls import groups
-
     if name in plan.profile.deny_syscalls:
         hint = "remove it from that list"
         return Denial("syscall", name, "listed in syscalls.deny", hint, Reason.DENIED)
@@ -57,11 +59,17 @@ def syscall(plan: Plan, name: str) -> Denial:
         rule = f"profile {plan.profile.name} allows no child processes"
         hint = "set exec.spawn = true, or use -p review or -p dev"
         return Denial("syscall", name, rule, hint, Reason.NO_SPAWN)
-    if name in groups()["guard"]:
+    if name in syscalls.groups()["guard"]:
         hint = "they cannot be granted"
         return Denial("syscall", name, "these arguments are refused", hint, Reason.NEVER)
-    hint = f'allow it with syscalls.allow = ["{name}"] in a profile'
-    return Denial("syscall", name, "not in the syscall allowlist", hint)
+    if name in syscalls.PRIVILEGED:
+        rule = "it needs privileges, which no jail has"
+        return Denial("syscall", name, rule, "it cannot be granted", Reason.NEVER)
+    rule, hint = "not in the syscall allowlist", f"allow it with --allow-syscall {name}"
+    if name in syscalls.KEYRING:
+        risk = "the command could then read the keys of your session"
+        return Denial("syscall", name, rule, f"warning: {risk}. If you accept that, {hint}")
+    return Denial("syscall", name, rule, hint, fix=("--allow-syscall", name))
 
 
 def is_grave(denial: Denial) -> bool:
@@ -118,12 +126,13 @@ def not_spawned(plan: Plan, name: str, cwd: str, env: Mapping[str, str], code: i
     elif code == errno.ENOENT and (verdict.allowed or is_missing):
         hint = "its loader is not in the jail" if verdict.allowed else verdict.hint
         warning = f"{name}: not found; {hint}" if hint else f"{name}: not found"
-        return Ending("not_found", 127, [], [warning])
+        hints = [Hint("exec", name, verdict.rule, hint, verdict.fix)] if verdict.fix else []
+        return Ending("not_found", 127, [], [warning], hints=hints)
     elif verdict.allowed or is_missing:
         hint = "start a script with a #! line" if code == errno.ENOEXEC else "it cannot be started"
         verdict = Verdict(False, name, os.strerror(code), hint, Reason.NOT_RUNNABLE)
     assert verdict.reason is not None
-    denial = Denial("exec", verdict.target, verdict.rule, verdict.hint, verdict.reason)
+    denial = Denial("exec", verdict.target, verdict.rule, verdict.hint, verdict.reason, verdict.fix)
     return Ending("denied", 126, [denial])
 
 
@@ -152,7 +161,30 @@ def report(
         id=command_id,
         stage=owner.stage.id if owner.stage else None,
         notes=_notes(ending, warnings),
+        hints=tuple(hint._packed() for hint in ending.hints),
     )
+
+
+def with_hints(report: Report, plan: Plan, cwd: str, search: str | None, output: bytes) -> Report:
+    """Add the likely causes of a failure. `search` is the command's PATH."""
+    if report.exit_code == 0 and not report.denials:
+        return report
+    denials = list(map(Denial._unpacked, report.denials))
+    nested = any(map(_is_nesting, denials))  # An agent may well exit 0 after that.
+    if not nested and (report.exit_code == 0 or report.status in ("denied", "not_found")):
+        return report
+    from jail.hints.inference import Inference
+
+    hints = Inference(plan, cwd, search, denials).hints(report.exit_code, output, nested=nested)
+    return report.replace(
+        hints=tuple(hint._packed() for hint in hints), notes=[*report.notes, *map(str, hints)]
+    )
+
+
+def _is_nesting(denial: Denial) -> bool:
+    """Where a command may start others, `clone` is refused only for asking for a namespace."""
+    is_never = denial.kind == "syscall" and denial.reason == Reason.NEVER
+    return is_never and denial.target in ("clone", *syscalls.NESTING)
 
 
 def _notes(ending: Ending, warnings: list[str]) -> list[str]:
@@ -160,6 +192,8 @@ def _notes(ending: Ending, warnings: list[str]) -> list[str]:
     notes: list[str] = []
     if ending.exit_code != 0:
         notes += (str(d) for d in ending.denials if d.kind != "syscall" or not is_grave(d))
+    else:
+        notes += (str(d) for d in ending.denials if d.kind in ("file", "exec"))  # For --explain.
     notes += (f"warning: {warning}" for warning in warnings)
     prefix = "" if ending.status == "not_found" else "warning: "
     return notes + [prefix + warning for warning in ending.warnings]

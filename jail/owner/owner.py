@@ -29,6 +29,7 @@ from jail.protocol.spec import Supplied
 if TYPE_CHECKING:
     from jail.owner.network import Network
     from jail.owner.stage import OpenStage
+    from jail.owner.tracing import Trace
 
 _ATTEMPTS = 8
 _NO_ASSISTANCE = (
@@ -49,7 +50,12 @@ class Owner(Link):
         self.asked, self.id, self._opener = asked, new_id(), os.getpid()
         self._needs_last_look = False
         self._warnings: list[str] = []
+        self.trace: Trace | None = None
         with interrupts.deferred(), host_failures("start the jail"):
+            if asked.observe and asked.hooks.observations is None:
+                from jail.owner import tracing
+
+                self.trace = tracing.Trace()
             self._build()
             self.workspace_watch = WorkspaceWatch(self.plan)
             self._warnings[:0] = self.plan.warnings
@@ -99,7 +105,8 @@ class Owner(Link):
             parts.callback(self.network.close)
             supplied = supplied._replace(authority=self.network.authority)
         request = Launch(self.plan.spec.packed(), tuple(supplied), self._labels())
-        launched = launcher.launch(request, self.asked.hooks.observations)
+        trace = self.trace.fd if self.trace else self.asked.hooks.observations
+        launched = launcher.launch(request, trace)
         if isinstance(launched, Launcher):
             self.launcher = launched
             parts.callback(launched.end)

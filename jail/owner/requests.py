@@ -74,8 +74,8 @@ def _description(owner: "Owner") -> Description:
 def _because(owner: "Owner", request: Why) -> Because:
     from jail.owner.why import deciding_rule
 
-    allowed, target, rule, hint, reason = deciding_rule(owner.plan, request.action, request.target)
-    return Because(allowed, target, rule, hint, reason.value if reason else None)
+    allowed, target, rule, hint, reason, fix = deciding_rule(owner.plan, request.action, request.target)
+    return Because(allowed, target, rule, hint, reason.value if reason else None, fix)
 
 
 def _begin_cell(owner: "Owner", request: BeginCell) -> CellBegun:
@@ -91,4 +91,5 @@ def _end_cell(owner: "Owner", cell: EndCell) -> Report:
     changed = owner.workspace_watch.check(thorough=True)
     output = (cell.stdout, cell.stderr)
     warnings = owner.audit.result(cell.id, "run_python", ending, cell.duration, output, (), changed)
-    return outcome.report(owner, cell.id, ending, cell.duration, cell.mark, warnings, changed)
+    report = outcome.report(owner, cell.id, ending, cell.duration, cell.mark, warnings, changed)
+    return outcome.with_hints(report, owner.plan, owner.plan.spec.cwd, None, cell.stderr)

@@ -41,7 +41,7 @@ def _connection(plan: Plan, target: str) -> Verdict:
             allowed_addresses(rules, wanted, resolve(wanted))
     except Refused as refusal:
         denial = refusal.denial
-        return Verdict(False, str(wanted), denial.rule, denial.hint, denial.reason)
+        return Verdict(False, str(wanted), denial.rule, denial.hint, denial.reason, denial.fix)
     except OSError:
         return Verdict(True, str(wanted), decision.rule, "but it does not resolve here")
     if decision.allowed:
@@ -50,4 +50,4 @@ def _connection(plan: Plan, target: str) -> Verdict:
     if decision.askable and profile.ask:
         rule += ", unless a person approves it"
     reason = Reason.NOT_GRANTED if decision.askable else Reason.DENIED
-    return Verdict(False, str(wanted), rule, decision.hint, reason)
+    return Verdict(False, str(wanted), rule, decision.hint, reason, decision.fix)

@@ -13,6 +13,8 @@ from jail.protocol.spec import StepKind
 from jail.reasons import Reason
 from jail.result import Verdict
 
+NOT_GRANTED = "nothing grants it, so the jail does not have it"
+
 
 def locate(plan: Plan, given: str) -> tuple[str, int]:
     """Follow a path as a command in the jail would. Returns where it ends and the mode there."""
@@ -43,10 +45,9 @@ def locate(plan: Plan, given: str) -> tuple[str, int]:
     return found.path, found.mode if on_host(found.path) else 0
 
 
-def file_access(plan: Plan, action: str, given: str) -> Verdict:
-    path, _ = locate(plan, given)
+def file_rule(plan: Plan, action: str, path: str) -> Verdict:
+    """The verdict on a path that has been located, without a hint."""
     rule = decide(plan.rules, path)
-    grant = f"grant it with --{action} {shlex.quote(path)}"
     if any(step.target == path and step.is_generated_file for step in plan.spec.steps):
         why = "a read-only stand-in that jail generates"
         if action == "read":
@@ -55,22 +56,22 @@ def file_access(plan: Plan, action: str, given: str) -> Verdict:
     if rule is None or (
         rule.access == Access.PRIVATE and os.path.lexists(path) and path != rule.path
     ):
-        why = "nothing grants it, so the jail does not have it"
-        return Verdict(False, path, why, grant, Reason.NOT_GRANTED)
+        return Verdict(False, path, NOT_GRANTED, reason=Reason.NOT_GRANTED)
     if not rule.visible:
-        hint = _lift(plan, rule, path, grant)
-        return Verdict(False, path, f"hidden: {rule.why}", hint, Reason.HIDDEN)
+        return Verdict(False, path, f"hidden: {rule.why}", reason=Reason.HIDDEN)
     if action == "write" and rule.access == Access.READ:
-        hint = _lift(plan, rule, path, grant)
-        return Verdict(False, path, f"read-only: {rule.why}", hint, Reason.READ_ONLY)
+        return Verdict(False, path, f"read-only: {rule.why}", reason=Reason.READ_ONLY)
     return Verdict(True, path, rule.why)
 
 
-def _lift(plan: Plan, rule: Rule, path: str, grant: str) -> str:
-    states = [plan.host.resolve(directory).path for directory in plan.host.state_dirs]
-    if rule.origin in states or within(path, "/proc"):
-        return "it cannot be granted"
-    return "remove that rule" if rule.path == path and rule.rank > Rank.WRITE else grant
+def file_access(plan: Plan, action: str, given: str) -> Verdict:
+    verdict = file_rule(plan, action, locate(plan, given)[0])
+    if verdict.allowed or verdict.reason == Reason.NEVER:
+        return verdict
+    from jail.plan.remedy import Remedies
+
+    remedy = Remedies(plan).for_path(action, verdict.target)
+    return verdict._replace(hint=remedy.advice, fix=remedy.fix)
 
 
 def execution(plan: Plan, name: str, search: str | None = None) -> Verdict:
@@ -81,14 +82,16 @@ def execution(plan: Plan, name: str, search: str | None = None) -> Verdict:
         return next((verdict for verdict in verdicts if verdict.allowed), verdicts[0])
     host = Host()
     entries = [plan.workspace] if "/" in name else host.search_path()
-    outside = (host.resolve(os.path.join(entry, name)) for entry in entries)
-    found = next((candidate.path for candidate in outside if candidate.is_program), None)
-    if found is None:
+    outside = (os.path.join(entry, name) for entry in entries)
+    path = next((path for path in outside if host.resolve(path).is_program), None)
+    if path is None:
         return Verdict(False, name, "not found", "", Reason.NOT_FOUND)
     if plan.profile.allow_exec is not None:
-        return unlisted(plan, name, found)
-    hint = f"grant it with --read {shlex.quote(os.path.dirname(found))}"
-    return Verdict(False, name, "not found", f"the host has {found}; {hint}", Reason.NOT_FOUND)
+        return unlisted(plan, name, host.resolve(path).path)
+    from jail.plan import remedy
+
+    advice, fix = remedy.for_program(plan, path, host.resolve(path))
+    return Verdict(False, name, "not found", f"the host has {path}; {advice}", Reason.NOT_FOUND, fix)
 
 
 def unlisted(plan: Plan, name: str, path: str) -> Verdict:
@@ -98,9 +101,11 @@ def unlisted(plan: Plan, name: str, path: str) -> Verdict:
     skipped = any(found.path == path and draft.earlier_tree(found) for found in on_path)
     if skipped and "/" not in name:  # A name is never looked up where an earlier jail could write.
         hint = f"run it by its path, with --allow-exec {shlex.quote(path)}"
-    else:
-        hint = f"allow it with --allow-exec {shlex.quote(name)}"
-    return Verdict(False, path, rule, hint, Reason.NOT_GRANTED)
+        return Verdict(False, path, rule, hint, Reason.NOT_GRANTED)
+    from jail.plan import remedy
+
+    advice, fix = remedy.for_allowlist(plan, name, path)
+    return Verdict(False, path, rule, advice, Reason.NOT_GRANTED, fix)
 
 
 def _runs(plan: Plan, name: str, path: str, depth: int = 0) -> Verdict:

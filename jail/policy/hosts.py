@@ -138,6 +138,15 @@ class Decision(NamedTuple):
     rule: str
     hint: str = ""
     askable: bool = False  # No rule matched, so the user may be asked.
+    fix: tuple[str, ...] = ()  # The options that carry out `hint`, unless it is a warning.
+
+
+def _not_listed(rule: str, destination: Destination, *, askable: bool = False) -> Decision:
+    hint, address = f"allow it with --allow-host {destination}", address_of(destination.host)
+    if address and classify(address) in ("metadata", "link-local"):
+        risk = "a cloud's credentials can be had at such an address"
+        return Decision(False, rule, f"warning: {risk}. If you accept that, {hint}", askable)
+    return Decision(False, rule, hint, askable, ("--allow-host", str(destination)))
 
 
 class Rules:
@@ -157,8 +166,8 @@ class Rules:
             return denial
         if found := next((p for p in self.allow if p.matches(destination)), None):
             return Decision(True, f"network.allow has {found}")
-        hint = f"allow it with --allow-host {destination}"
-        return Decision(False, "not in the network allowlist (network.allow)", hint, askable=True)
+        rule = "not in the network allowlist (network.allow)"
+        return _not_listed(rule, destination, askable=True)
 
     def by_address(self, destination: Destination, resolved: str) -> Decision:
         """The second decision, on each address that the name turned out to have."""
@@ -175,4 +184,4 @@ class Rules:
         if kind is None or listed:
             return Decision(True, "its address is public, or listed")
         rule = f"it resolves to {literal.host}, a {kind} address that is not itself listed"
-        return Decision(False, rule, f"allow it with --allow-host {literal}")
+        return _not_listed(rule, literal)

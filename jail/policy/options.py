@@ -23,6 +23,8 @@ class Options(TypedDict, total=False):
     hide: Sequence[StrPath]
     home: str | None
     allow_exec: Sequence[StrPath]
+    allow_syscall: Sequence[str]
+    explain: bool
     env: Mapping[str, str] | None
     allow_host: Sequence[str]
     allow_port: Sequence[int]
@@ -49,6 +51,7 @@ _PROFILE_KEYS = {
     "hide": "files.hide",
     "home": "files.home",
     "allow_exec": "exec.allow",
+    "allow_syscall": "syscalls.allow",
     "env": "env.set",
     "allow_host": "network.allow",
     "allow_port": "network.ports",
@@ -135,6 +138,7 @@ def request(
             on_alert=_callback(options, "on_alert"),
             resume=resume,
         ),
+        observe=schema.checked(values.flag, options.get("explain") or False, "explain"),
         cwd=None if cwd is None else schema.checked(values.path, cwd, "cwd"),
         needs_ssh_agent=changes.get("ssh_agent", False),
     )

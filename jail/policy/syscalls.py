@@ -30,6 +30,17 @@ _ESSENTIAL = frozenset({"sendmsg", "mmap", "munmap", "brk", "futex", "exit_group
 _UNCHECKABLE = frozenset({"clone3", "openat2", "io_uring_setup"})
 # Only Landlock keeps these away from bubblewrap's own, unfiltered processes in the jail.
 TRACING = frozenset({"ptrace", "process_vm_readv", "process_vm_writev", "pidfd_getfd"})
+# What a sandbox is built with.
+NESTING = frozenset({"unshare", "setns", "mount", "pivot_root", "open_tree", "fsopen"})
+# Allowing these gains nothing: the kernel wants a capability, or a user namespace, for them.
+PRIVILEGED = NESTING | frozenset(
+    """
+    umount2 chroot move_mount mount_setattr fsconfig fsmount fspick sethostname setdomainname
+    open_by_handle_at init_module finit_module delete_module kexec_load kexec_file_load reboot
+    swapon swapoff acct settimeofday clock_settime iopl ioperm vhangup
+    """.split()  # noqa: SIM905
+)
+KEYRING = frozenset({"add_key", "request_key", "keyctl"})
 
 
 def _known(value: object) -> str:

@@ -80,7 +80,7 @@ class Ended(Message):
 
 
 class Finish(Message):
-    """The ends of the command's output, for the audit log."""
+    """The ends of the command's output, for the audit log and for hints."""
 
     stdout: bytes
     stderr: bytes
@@ -101,6 +101,7 @@ class Report(Message):
     id: str
     stage: str | None
     notes: list[str]  # What to tell a person who has seen the output and the alerts.
+    hints: tuple[tuple[Any, ...], ...] = ()
 
 
 class NewTerminal(Message):
@@ -158,6 +159,7 @@ class Because(Message):
     rule: str
     hint: str
     reason: str | None
+    fix: tuple[str, ...] = ()
 
 
 # Records that the caller adds to the audit log.

@@ -119,7 +119,7 @@ class Syscalls(NamedTuple):
     deny: tuple[str, ...]
     spawn: bool
     any_program: bool
-    observe: bool = False  # For `jail learn`.
+    observe: bool = False  # Trace file calls, for --explain and `jail learn`.
     renames: int = Renames.NONE.value
 
 

@@ -122,12 +122,9 @@ def rules(policy: Syscalls, refusal: str) -> Iterator[tuple[str, str, tuple[Test
     renames = assistance.trapped_renames(policy) if refusal == "notify" else set()
     for verdict, names in groups().items():
         for name in sorted(names):
-            # The gate lets a traced call go ahead, so one that is refused must never reach it.
-            yes, no = ("notify", "eperm") if name in traced else ("allow", refusal)
-            if name in renames:
+            yes, no = "trace" if name in traced else "allow", refusal
+            if name in renames:  # A call has one action, so the tracer does not see these.
                 yes = "notify"
-            elif name in assistance.MODE_ARGUMENT and name not in policy.deny:
-                no = refusal  # The gate never lets a chmod with a set-id bit go ahead.
             if name in policy.deny:
                 yield name, no, ()
             elif verdict == "guard":
@@ -144,7 +141,7 @@ def compiled(policy: Syscalls, notify: bool) -> Filter:
     from jail.linux import bpf
 
     listed = list(rules(policy, "notify" if notify else "eperm"))
-    names = {bpf.number(name): name for name, action, _ in listed if action == "notify"}
+    names = {bpf.number(name): name for name, action, _ in listed if action in ("notify", "trace")}
     return Filter(bpf.compile_filter(listed), names)
 
 
@@ -176,8 +173,6 @@ def choose(policy: Syscalls) -> Filters:
     """The launcher must fork even where commands may not, so without a gate it needs its own."""
     if can_listen():
         return Filters(compiled(policy, True), True, None)
-    if policy.observe:
-        raise SetupError("cannot observe here: a container manager holds the one seccomp listener")
     bearable = policy._replace(spawn=True, deny=())
     stacked = None if bearable == policy else compiled(policy, False).program
     return Filters(compiled(bearable, False), False, stacked)

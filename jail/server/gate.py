@@ -2,7 +2,7 @@
 
 Whether a refused call goes on rests on who is calling and never on the call's memory, so there is
 nothing to race: the launcher goes on, and no process in the jail does. Calls that the filter allows
-come here too: renames that may need help (assistance.py), and file calls for a tracer to note.
+come here too: renames that may need help (assistance.py).
 """
 
 import resource
@@ -16,9 +16,6 @@ from jail.protocol.channel import Channel
 from jail.protocol.launcher import GateRefused
 from jail.server.assistance import MODE_ARGUMENT, Assistance
 
-if TYPE_CHECKING:
-    from jail.server.tracer import Tracer
-
 _SET_ID = stat.S_ISUID | stat.S_ISGID
 _BURST, _PER_SECOND = 1000.0, 2000.0
 _COST_OF_A_LOOK = 0.05  # At a rename that needs no help, in refusals.
@@ -31,11 +28,10 @@ class Gate:
         launcher: int,
         link: Channel,
         names: dict[int, str],
-        tracer: "Tracer | None",
         assistance: Assistance,
     ):
         self.assistance = assistance
-        self.listener, self._tracer = listener, tracer
+        self.listener = listener
         self._launcher, self._link, self._names = launcher, link, names
         seccomp.wake_in_place(listener)
         self._last_report = (0, "")

@@ -32,11 +32,16 @@ class Job(NamedTuple):
     control: Channel
     server: Channel
     owner: int  # A pidfd of the process that opened the jail.
+    trace: int | None  # The tracer's file, if the spec asks for one.
 
 
 def launch(job: Job) -> None:
     spec = job.spec
     privileges.set_name("jail-launcher")
+    if job.trace is not None:  # First: the tracer stays outside the cgroup and the namespaces.
+        from jail.server import tracer
+
+        tracer.attach(spec, job.filters.launcher.names, job.trace)
     abi = landlock.abi()
     _check_requirements(spec, abi, job.cgroups)
     cgroup = job.cgroups.create(spec.limits)

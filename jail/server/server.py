@@ -25,9 +25,6 @@ from jail.server.covers import CoverKeeper
 from jail.server.gate import Gate
 from jail.server.watches import Watches
 
-if TYPE_CHECKING:
-    from jail.server.tracer import Tracer
-
 # Seconds to wait for a killed jail: on the spot, and in all.
 _QUICK_DEATH, _SLOW_DEATH = 0.005, 5.0
 
@@ -41,7 +38,6 @@ class _Child:
         self.control = control
         self.bubblewrap: int | None = None
         self.link: Channel | None = None
-        self.tracer: Tracer | None = None
         self.gate: Gate | None = None
         self.owner: int | None = None  # A pidfd of the process that opened the jail.
         self.oom_kills_seen = 0
@@ -112,16 +108,18 @@ class Server:
         keeper.add(map(Cover.unpacked, request.covers))
         self._keepers = [k for k in self._keepers if not k.ended or k.remounter] + [keeper]
 
-    def _launch(self, request: Launch, control: Channel, owner: int, trace: int = -1) -> None:
+    def _launch(self, request: Launch, control: Channel, owner: int, trace: int | None = None) -> None:
         spec, supplied = Spec.unpacked(request.spec), Supplied(*request.supplied)
         filters = filter.choose(spec.syscalls)
         link, far = Channel.pair()
         with far:
             bubblewrap = bwrap.Bubblewrap(spec, request.labels)
             job = launch.Job(
-                spec, supplied, bubblewrap, filters, self._cgroups, control, far, owner
+                spec, supplied, bubblewrap, filters, self._cgroups, control, far, owner, trace
             )
             keep = [far.fileno(), owner, *bubblewrap.descriptors()]
+            if trace is not None:
+                keep.append(trace)
             try:
                 child = self._fork(lambda: launch.launch(job), control, keep)
             except OSError:
@@ -136,10 +134,6 @@ class Server:
         child.link, child.id = link, request.labels.get("JAIL_ID")
         child.owner = os.dup(owner)
         self._loop.watch(child.owner, lambda: self._end_orphan(child))
-        if spec.syscalls.observe:
-            from jail.server.tracer import Tracer
-
-            child.tracer = Tracer(os.dup(trace))
         self._loop.watch(
             link.fileno(), lambda: self._take_news(child, filters.launcher.names, spec)
         )
@@ -181,7 +175,7 @@ class Server:
             return
         if isinstance(news, SeccompListener):
             assistance = Assistance(self._loop, fds[0], child.link, spec.syscalls)
-            child.gate = Gate(fds[0], child.pid, child.link, names, child.tracer, assistance)
+            child.gate = Gate(fds[0], child.pid, child.link, names, assistance)
             self._watch_gate(child)
         elif isinstance(news, OomKillsSeen):
             child.oom_kills_seen = news.count
@@ -248,12 +242,12 @@ class Server:
                 os.close(fd)
         if child.gate:
             child.gate.assistance.close()
-        if child.tracer:
-            os.close(child.tracer.sink)
         if child.link:
             child.link.close()
         child.control.close()
         self._cgroups.sweep_if_due()
+        with contextlib.suppress(ChildProcessError):
+            self._reap_orphans(thoroughly=False)  # The tracers of jails that have ended.
 
     def _reap_orphans(self, *, thoroughly: bool) -> None:
         """Init ends only once the dead launcher's commands are reaped, and they are ours now."""

@@ -1,12 +1,23 @@
-"""Noting the path of each file call, which then goes ahead under the usual rules.
+"""A process beside a jail that notes each file call that fails. The calls go ahead unchanged.
 
-What is read from a command's memory is hostile and can be stale. It decides nothing here.
+It uses ptrace, since a signal makes a call that waits for a seccomp listener fail with EINTR, and
+a listener never learns the result. What is read from a command's memory is hostile and can be
+stale. It decides nothing here.
 """
 
 import contextlib
+import errno
 import os
+import resource
+from collections.abc import Iterator
 
-from jail.linux.seccomp import Notification
+from jail.errors import SetupError
+from jail.launcher.processes import TAG_LIMIT
+from jail.linux import privileges, ptrace
+from jail.linux.descriptors import close_others
+from jail.protocol import trace
+from jail.protocol.spec import Spec, StepKind
+from jail.protocol.trace import FileCall
 
 # What each call does, and which arguments are paths. In an `at` call a directory precedes each.
 Calls = dict[str, tuple[str, *tuple[int, ...]]]
@@ -47,19 +58,57 @@ _AT: Calls = {
 }
 CALLS = _PLAIN | _AT
 _AT_FDCWD = 0xFFFFFF9C
-_MOST_BYTES = 32 << 20
+_REFUSALS = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY)
+_STAND_INS = (StepKind.BLANK, StepKind.EMPTY_DIRECTORY)
 
 
-class Tracer:
-    """Appends `action, whether the jail has the path, whether it has the parent, path, NUL`."""
+def attach(spec: Spec, names: dict[int, str], sink: int) -> None:
+    """Have a new process trace this one and its descendants. It ends with the last of them."""
+    launcher = os.getpid()
+    ptrace.accept_tracers_below(os.getppid())
+    reader, writer = os.pipe()
+    if (parent := os.fork()) == 0:
+        try:
+            if os.fork() == 0:  # The fork server adopts it: a launcher's children are commands.
+                close_others([writer, sink])
+                privileges.set_name("jail-tracer")
+                ptrace.seize(launcher)
+                os.write(writer, b"1")
+                _Tracer(spec, names, sink).follow(launcher)
+        finally:
+            os._exit(0)
+    os.close(writer)
+    os.close(sink)
+    os.waitpid(parent, 0)
+    with open(reader, "rb", buffering=0) as answer:
+        if not answer.read(1):
+            raise SetupError("cannot trace file calls: this host does not allow ptrace")
 
-    def __init__(self, sink: int) -> None:
-        self.sink, self._seen, self._room = sink, set[bytes](), _MOST_BYTES
 
-    def note(self, name: str, call: Notification) -> bool:
-        """Returns whether it is a file call."""
-        if name not in CALLS:
-            return False
+class _Tracer:
+    def __init__(self, spec: Spec, names: dict[int, str], sink: int) -> None:
+        self._names, self._sink = names, sink
+        self._seen: set[int] = set()
+        # Reading one of these succeeds, and yet the command does not get the host's file.
+        self._stand_ins = {os.path.basename(s.target) for s in spec.steps if s.kind in _STAND_INS}
+
+    def follow(self, launcher: int) -> None:
+        pending: dict[int, list[tuple[str, str]]] = {}
+        for event in ptrace.calls():
+            if event.pid == launcher:
+                continue
+            with contextlib.suppress(OSError, OverflowError):
+                if isinstance(event, ptrace.Entered):
+                    pending.pop(event.pid, None)
+                    pending[event.pid] = list(self._paths(event))
+                else:
+                    for action, path in pending.pop(event.pid, ()):
+                        self._note(event.pid, FileCall(action, max(-event.value, 0), path))
+
+    def _paths(self, call: ptrace.Entered) -> Iterator[tuple[str, str]]:
+        name = self._names.get(call.number, "")
+        if name not in CALLS:  # A filter of the command's own can ask for a tracer too.
+            return
         action, *positions = CALLS[name]
         following = call.arguments[positions[0] + 1]
         if action == "open":
@@ -67,20 +116,17 @@ class Tracer:
         elif action == "access":
             action = "exec" if following & os.X_OK else "read"
         for position in positions:
-            with contextlib.suppress(OSError, OverflowError):
-                directory = call.arguments[position - 1] & 0xFFFFFFFF if name in _AT else _AT_FDCWD
-                if path := _path(call.pid, call.arguments[position], directory):
-                    self._write(action.encode(), path, b"/proc/%d/root" % call.pid)
-        return True
+            directory = call.arguments[position - 1] & 0xFFFFFFFF if name in _AT else _AT_FDCWD
+            if (path := _path(call.pid, call.arguments[position], directory)).startswith(b"/"):
+                yield action, os.fsdecode(path)
 
-    def _write(self, action: bytes, path: bytes, root: bytes) -> None:
-        if (key := action + path) not in self._seen and self._room > 0:
-            self._seen.add(key)
-            self._room -= len(key) + 100
-            there, parent = os.path.lexists(root + path), os.path.dirname(path.rstrip(b"/"))
-            os.write(
-                self.sink, b"%s %d %d %s\0" % (action, there, os.path.lexists(root + parent), path)
-            )
+    def _note(self, pid: int, call: FileCall) -> None:
+        is_stand_in = not call.errno and os.path.basename(call.path) in self._stand_ins
+        if (call.errno in _REFUSALS or is_stand_in) and not trace.is_full(self._sink):
+            key = hash((resource.prlimit(pid, TAG_LIMIT)[1], call))  # Once for each command.
+            if key not in self._seen:
+                self._seen.add(key)
+                os.write(self._sink, call.encoded())
 
 
 def _path(pid: int, address: int, directory: int) -> bytes:

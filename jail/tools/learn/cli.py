@@ -13,6 +13,7 @@ from jail.linux.calls import memfd_create
 from jail.owner import planner
 from jail.policy import calls, schema
 from jail.policy.profile import Profile
+from jail.protocol import trace
 from jail.tools.learn import suggest
 
 
@@ -62,9 +63,8 @@ def learn(command: tuple[str, ...], **given: Any) -> None:
         result = execution.execute(
             observed, call, capture=False, capped=False, asks=request.profile.ask
         ).result()
-        noted.seek(0)
         found = suggest.Suggestions(planner.current(observed))
-        found.learn(suggest.parse(noted.read()), result.denials)
+        found.learn(trace.read(noted.fileno()), result.denials)
     for key, value in found.keys.items():
         document[key] = document.get(key, []) + value if isinstance(value, list) else value
     console.show("# The command chose these grants by trying them. Read each before you use it.")

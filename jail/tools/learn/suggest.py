@@ -1,5 +1,6 @@
 """From what a confined command tried to the smallest grants that would have let it."""
 
+import errno
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -11,26 +12,14 @@ from jail.plan.plan import Plan
 from jail.plan.rules import Access, Rank, decide, within
 from jail.policy import syscalls
 from jail.policy.hosts import Destination, address_of, classify
+from jail.plan.remedy import Remedies
+from jail.protocol.trace import FileCall
 from jail.reasons import Reason
 from jail.result import Denial
 
 # The jail has its own, and programs do without the host's.
 _NEVER = ("/proc", "/sys", "/dev")
 _MOST = 500
-
-
-class Try(NamedTuple):
-    action: str  # read, write, exec, make or remove.
-    present: bool  # In the jail, at the time.
-    parent_present: bool
-    path: str
-
-
-def parse(noted: bytes) -> Iterator[Try]:
-    for entry in noted.split(b"\0")[:-1]:
-        action, present, parent, path = os.fsdecode(entry).split(" ", 3)
-        if path.startswith("/"):
-            yield Try(action, present == "1", parent == "1", path)
 
 
 class Suggestions:
@@ -41,9 +30,7 @@ class Suggestions:
         self._lists: dict[str, dict[str, None]] = {}
         self._values: dict[str, Any] = {}
         self.notes: dict[str, None] = {}
-        draft = self._draft()
-        self._secrets = [draft.host.resolve(path).path for path in secrets.locations(draft)]
-        self._secrets += secrets.locations(draft)
+        self._remedies = Remedies(plan)
 
     def _draft(self) -> Draft:
         """A new one each time, as a Host remembers and counts every question."""
@@ -62,38 +49,31 @@ class Suggestions:
         if len(self.notes) < _MOST:
             self.notes[text] = None
 
-    def learn(self, tries: Iterable[Try], denials: Iterable[Denial]) -> None:
-        for attempt in tries:
-            rule = decide(self._plan.rules, os.path.normpath(attempt.path))
-            plainly_read = attempt.action == "read" and attempt.present and rule and rule.visible
-            if not (plainly_read or any(within(attempt.path, tree) for tree in _NEVER)):
-                self._path(attempt)
+    def learn(self, calls: Iterable[FileCall], denials: Iterable[Denial]) -> None:
+        for call in dict.fromkeys(calls):
+            if not any(within(call.path, tree) for tree in _NEVER):
+                self._path(call)
         for denial in denials:
             self._denial(denial)
 
-    def _path(self, attempt: Try) -> None:
+    def _path(self, attempt: FileCall) -> None:
         plan, draft = self._plan, self._draft()
         inside = explain.locate(plan, attempt.path)[0]
         rule = decide(plan.rules, inside)
         changes = attempt.action in ("write", "make", "remove")
-        if (
-            rule
-            and rule.access == Access.PRIVATE
-            and (attempt.present or (changes and attempt.parent_present))
-        ):
+        is_missing = attempt.errno in (errno.ENOENT, errno.EROFS)
+        if rule and rule.access == Access.PRIVATE and not is_missing:
             return
-        if within(inside, system.HOME):
-            inside = plan.host.home + inside.removeprefix(system.HOME)
-        elif within(inside, plan.spec.cwd) and plan.profile.workspace_mode != "none":
-            inside = plan.workspace + inside.removeprefix(plan.spec.cwd)
+        inside = self._remedies.on_host(inside)
         found = draft.host.resolve(inside)
-        is_secret = any(within(p, place) for p in (found.path, inside) for place in self._secrets)
-        if is_secret and not explain.file_access(plan, "read", found.path).allowed:
-            self._note(f"{inside} is a secret location")
+        secret = self._remedies.secret_location(found.path, inside)
+        if secret and not explain.file_access(plan, "read", found.path).allowed:
+            if os.path.lexists(secret):  # Programs look in many that this host does not have.
+                self._note(f"{secret} is a secret location")
         elif attempt.action == "exec":
             self._program(draft, inside, found)
         elif not changes:
-            if found.mode and (not attempt.present or (rule and not rule.visible)):
+            if found.mode and (is_missing or (rule and not rule.visible)):
                 self._file(draft, Access.READ, found)
         elif attempt.action == "write" and found.mode:
             self._file(draft, Access.WRITE, found)
@@ -141,7 +121,7 @@ class Suggestions:
 
     def _denial(self, denial: Denial) -> None:
         if denial.kind == "exec":
-            self._path(Try("exec", False, True, os.path.join(self._plan.spec.cwd, denial.target)))
+            self._path(FileCall("exec", errno.ENOENT, os.path.join(self._plan.spec.cwd, denial.target)))
         elif denial.kind == "network" and denial.reason == Reason.NOT_GRANTED:
             address = address_of(Destination.parse(denial.target).host)
             if address and (kind := classify(address)) in ("metadata", "link-local"):
@@ -170,7 +150,9 @@ class Suggestions:
         for key in ("files.write", "files.read"):
             kept: list[str] = []
             for path in keys.pop(key, []):
-                kept += [path] * (not any(within(path, other) for other in (*writable, *kept)))
+                if not any(within(path, other) for other in (*writable, *kept)):
+                    kept.append(path)
             writable += kept
-            keys |= {key: [self._spelled(path) for path in kept]} if kept else {}
+            if kept:
+                keys[key] = [self._spelled(path) for path in kept]
         return dict(sorted(keys.items()))

@@ -1,0 +1,159 @@
+"""Every kind of hint and denial is followed as a program would follow it."""
+
+import json
+import os
+import shlex
+import signal
+import typing
+
+import pytest
+from support import PYTHON, make_repository, py, sh
+
+import jail
+from jail.result import HintKind
+
+CASES = {}
+CALL = "import ctypes as c; l = c.CDLL(None, use_errno=True); "
+
+
+def case(*kinds):
+    def register(test):
+        CASES.update(dict.fromkeys(kinds, test))
+        return test
+
+    return register
+
+
+@pytest.fixture
+def follow(cli):
+    """The command must fail with `kind`, and succeed with the options that `pick` takes from it."""
+
+    def run(options, command):
+        return json.loads(cli("run", "-p", "dev", "--json", *options, "--", *command).stdout)
+
+    def check(source, kind, *command, options=(), pick=lambda found: found["fix"]):
+        first = run(options, command)
+        assert first["exit_code"] != 0
+        found = [each for each in first[source] if each["kind"] == kind]
+        assert found, first
+        second = run([*options, *pick(found[-1])], command)
+        assert second["exit_code"] == 0 and not second["hints"], second
+
+    return check
+
+
+def despite_the_warning(hint):
+    assert not hint["fix"] and "warning: " in hint["advice"]
+    return shlex.split(hint["advice"].rpartition("grant it with ")[2])
+
+
+def test_every_kind_has_a_case():
+    denials = typing.get_args(typing.get_type_hints(jail.Denial)["kind"])
+    assert CASES.keys() == {*typing.get_args(HintKind), *(f"denied {kind}" for kind in denials)}
+
+
+@case("read", "write", "denied file")
+def test_files(follow, secret, ws):
+    (data := secret.parent / "my data").touch()
+    follow("hints", "read", "cat", data)
+    follow("hints", "write", "touch", secret.parent / "new")
+    follow("hints", "write", "touch", "new", options=["-p", "reader", "--allow-exec", "touch"])
+    follow("denials", "file", "test", "-r", data, options=["--explain"])
+    (ws / "link").symlink_to(data)
+    follow("hints", "read", "cat", "link")
+
+
+@case("hidden")
+def test_what_is_dangerous_comes_only_with_a_warning(follow, home, ws):
+    make_repository(ws)
+    (home / ".aws").mkdir()
+    (home / ".aws/config").touch()
+    (home / ".bashrc").touch()
+    warned = {"pick": despite_the_warning}
+    follow("hints", "hidden", "cat", home / ".aws/config", **warned)
+    follow("hints", "write", "touch", home / ".bashrc", **warned)
+    follow("hints", "write", "touch", ".git/hooks/pre-commit", **warned)
+    (state,) = sh(f"ls {home}/.local/state/jail").hints
+    assert "cannot be granted" in state.advice and not state.fix
+
+
+def test_a_worktree_beside_the_workspace(ws):
+    make_repository(ws)
+    (hint,) = sh("git worktree add --detach ../x").hints
+    assert hint.advice.startswith(f"create {ws.parent}/x on the host")
+    (ws.parent / "x").mkdir()
+    assert sh("git worktree add --detach ../x", write=[ws.parent / "x"]).exit_code == 0
+
+
+@case("exec", "denied exec")
+def test_programs(follow, home, monkeypatch):
+    (tool := home / "tools/lint/run").parent.mkdir(parents=True)
+    tool.write_text("#!/bin/sh\n")
+    tool.chmod(0o755)
+    (home / "links").mkdir()
+    (home / "links/lint").symlink_to(tool)
+    monkeypatch.setenv("PATH", f"{home}/links:{os.environ['PATH']}")
+    follow("hints", "exec", "lint", options=["-p", "dev"])
+    follow("hints", "exec", "sh", "-c", "lint")
+    follow("denials", "exec", "id", options=["-p", "reader"])
+
+
+@case("port", "host", "direct", "denied network")
+def test_connections(follow, serve):
+    url = serve().url + "/hello"
+    follow("hints", "port", "curl", "-sSf", url)
+    follow("denials", "network", "curl", "-sSf", "--noproxy", "", url, options=["--allow-host", "a.test"])
+    complain = "echo 'curl: (6) Could not resolve host: a.test' >&2; exit 6"
+    follow("hints", "host", "sh", "-c", f'[ "$HTTPS_PROXY" ] || {{ {complain}; }}')
+    (hint,) = sh(complain, allow_host=["a.test"]).hints
+    assert (hint.kind, hint.fix) == ("direct", ()) and "no option helps" in hint.advice
+
+
+@case("denied syscall", "denied limit")
+def test_system_calls_and_limits(follow):
+    follow("denials", "syscall", PYTHON, "-Ic", CALL + "l.vmsplice(-1, 0, 0, 0); exit(c.get_errno() == 1)")
+    follow("denials", "limit", "sleep", "1.1", options=["--timeout", "1s"])
+
+
+@case("ssh")
+def test_ssh_is_pointed_to_the_agent():
+    (hint,) = sh("echo 'Host key verification failed.' >&2; exit 255").hints
+    assert hint.fix == ("--ssh-agent",)
+
+
+@case("privilege", "sandbox", "abi")
+def test_what_cannot_be_granted_says_so():
+    scripts = {
+        "privilege": "sudo -n true",
+        "sandbox": "bwrap --ro-bind / / true; exit 0",
+        "abi": f"kill -{signal.SIGSYS:d} $$",
+    }
+    for kind, script in scripts.items():
+        (hint,) = sh(script).hints
+        assert (hint.kind, hint.fix) == (kind, ()) and "cannot be granted" in hint.advice
+    assert [d.hint for d in sh("unshare -U true").denials] == ["it cannot be granted"]
+
+
+def test_a_negative_call_number_is_enosys_as_outside():
+    assert py(CALL + "print(l.syscall(-2), c.get_errno())").stdout == "-1 38\n"
+
+
+def test_hints_are_few_and_only_for_the_jails_doing(secret):
+    for name in "abcde":
+        (secret.parent / name).touch()
+    assert len(sh(f"cd /; for n in a b c d e; do cat {secret.parent}/$n; done").hints) == 3
+    assert not sh(f"cat {secret}; true").hints
+    assert not sh(f"cat missing {secret.parent}/missing").hints
+
+
+def test_tracing_interrupts_no_call_and_tells_commands_apart(secret):
+    code = (
+        "import os, signal as s; s.signal(s.SIGALRM, lambda *_: 0); s.setitimer(0, .001, .001)\n"
+        "for _ in range(2000): os.stat('.')\n"
+        "s.setitimer(0, 0)"
+    )
+    with jail.Jail("dev", explain=True) as opened:
+        for _ in range(2):
+            assert str(secret) in [d.target for d in opened.run(["cat", secret]).denials]
+        ticking = opened.run([PYTHON, "-Ic", code])
+        assert ticking.exit_code == 0 and str(secret) not in [d.target for d in ticking.denials]
