@@ -34,7 +34,17 @@ class Denial:
 
 
 HintKind = Literal[
-    "read", "write", "hidden", "exec", "host", "direct", "port", "ssh", "privilege", "sandbox", "abi"
+    "read",
+    "write",
+    "hidden",
+    "exec",
+    "host",
+    "direct",
+    "port",
+    "ssh",
+    "privilege",
+    "sandbox",
+    "abi",
 ]
 
 

@@ -33,7 +33,9 @@ _NOT_LISTENING = re.compile(r"connection refused|ECONNREFUSED|(failed to|couldn'
 _NAME = r"(?P<host>[\w-]+(?:\.[\w-]+)+)"
 _PORT = r"['\")]{0,2}(?::| port |, port[= ])(?P<port>\d{1,5})\b"
 _HOSTS = (
-    re.compile(rf"\b(?:host(?:name| address)?|lookup|ENOTFOUND|EAI_AGAIN)\W{{1,3}}{_NAME}(?:{_PORT})?"),
+    re.compile(
+        rf"\b(?:host(?:name| address)?|lookup|ENOTFOUND|EAI_AGAIN)\W{{1,3}}{_NAME}(?:{_PORT})?"
+    ),
     re.compile(rf"(?:UnknownHostException: |https?://){_NAME}(?:{_PORT})?"),
     re.compile(rf"(?<![\w./-]){_NAME}{_PORT}"),
 )

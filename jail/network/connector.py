@@ -23,7 +23,12 @@ _MOST_QUESTIONS = 32
 
 class Refused(Exception):
     def __init__(
-        self, destination: Destination, rule: str, hint: str, reason: Reason = Reason.DENIED, fix: tuple[str, ...] = ()
+        self,
+        destination: Destination,
+        rule: str,
+        hint: str,
+        reason: Reason = Reason.DENIED,
+        fix: tuple[str, ...] = (),
     ) -> None:
         self.denial = Denial("network", str(destination), rule, hint, reason, fix)
 

@@ -141,7 +141,9 @@ class OwnedCommand(Command):
         if self._timeout:
             report.enforced["timeout"] = "launcher"
         # A terminal, or `2>&1`, makes one stream of the two, which arrives as stdout.
-        return outcome.with_hints(report, owner.plan, self._cwd, self._env.get("PATH"), stderr or stdout)
+        return outcome.with_hints(
+            report, owner.plan, self._cwd, self._env.get("PATH"), stderr or stdout
+        )
 
     def _ending(self) -> Ending:
         plan, word, name = self._owner.plan, self._last_word, os.fsdecode(self._run.argv[0])

@@ -74,7 +74,9 @@ def _description(owner: "Owner") -> Description:
 def _because(owner: "Owner", request: Why) -> Because:
     from jail.owner.why import deciding_rule
 
-    allowed, target, rule, hint, reason, fix = deciding_rule(owner.plan, request.action, request.target)
+    allowed, target, rule, hint, reason, fix = deciding_rule(
+        owner.plan, request.action, request.target
+    )
     return Because(allowed, target, rule, hint, reason.value if reason else None, fix)
 
 

@@ -23,7 +23,9 @@ class Trace:
         denials, is_complete = files.refused(plan, trace.read(self.fd, mark))
         warnings = list(ending.warnings)
         if trace.is_full(self.fd):
-            warnings.append("this jail's trace is full, so --explain misses refusals; open a new one")
+            warnings.append(
+                "this jail's trace is full, so --explain misses refusals; open a new one"
+            )
         elif not is_complete:
             warnings.append("too many file calls failed, so --explain lists only the last refusals")
         return ending._replace(denials=[*ending.denials, *denials], warnings=warnings)

@@ -8,7 +8,7 @@ from jail.plan import elf
 from jail.plan.draft import Draft
 from jail.plan.host import Host, walk
 from jail.plan.plan import Plan
-from jail.plan.rules import Access, Code, Rank, Rule, decide, within
+from jail.plan.rules import Access, Code, decide, within
 from jail.protocol.spec import StepKind
 from jail.reasons import Reason
 from jail.result import Verdict
@@ -91,7 +91,9 @@ def execution(plan: Plan, name: str, search: str | None = None) -> Verdict:
     from jail.plan import remedy
 
     advice, fix = remedy.for_program(plan, path, host.resolve(path))
-    return Verdict(False, name, "not found", f"the host has {path}; {advice}", Reason.NOT_FOUND, fix)
+    return Verdict(
+        False, name, "not found", f"the host has {path}; {advice}", Reason.NOT_FOUND, fix
+    )
 
 
 def unlisted(plan: Plan, name: str, path: str) -> Verdict:

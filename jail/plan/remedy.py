@@ -21,7 +21,17 @@ from jail.policy import executed
 NEVER = "it cannot be granted"
 _SECRET = "it may hold a secret, which the command could then read and pass on"
 _EXECUTED = "programs on the host may execute what is written there"
-_SECRET_NAMES = (".env", ".ssh", ".gnupg", ".aws", ".kube", ".netrc", "id_", "credentials", "secrets")
+_SECRET_NAMES = (
+    ".env",
+    ".ssh",
+    ".gnupg",
+    ".aws",
+    ".kube",
+    ".netrc",
+    "id_",
+    "credentials",
+    "secrets",
+)
 _SECRET_ENDINGS = (".pem", ".key", ".p12", ".pfx", ".kdbx", ".env", "token")
 _SYSTEM = (*system.DIRECTORIES, "/etc", "/opt", "/boot", "/run", "/var/spool", "/var/lib")
 _MOST_ENTRIES = 200  # Of a directory that is searched for what the host executes.

@@ -8,7 +8,6 @@ import stat
 from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple
 
-from jail.errors import SetupError
 from jail.linux import namespaces as ns
 from jail.linux import seccomp
 from jail.protocol.spec import Renames, Syscalls

@@ -8,7 +8,6 @@ come here too: renames that may need help (assistance.py).
 import resource
 import stat
 import time
-from typing import TYPE_CHECKING
 
 from jail.launcher.processes import TAG_LIMIT
 from jail.linux import seccomp

@@ -8,7 +8,6 @@ import select
 import signal
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import psutil
 
@@ -108,7 +107,9 @@ class Server:
         keeper.add(map(Cover.unpacked, request.covers))
         self._keepers = [k for k in self._keepers if not k.ended or k.remounter] + [keeper]
 
-    def _launch(self, request: Launch, control: Channel, owner: int, trace: int | None = None) -> None:
+    def _launch(
+        self, request: Launch, control: Channel, owner: int, trace: int | None = None
+    ) -> None:
         spec, supplied = Spec.unpacked(request.spec), Supplied(*request.supplied)
         filters = filter.choose(spec.syscalls)
         link, far = Channel.pair()

@@ -102,7 +102,16 @@ def test_programs(follow, home, monkeypatch):
 def test_connections(follow, serve):
     url = serve().url + "/hello"
     follow("hints", "port", "curl", "-sSf", url)
-    follow("denials", "network", "curl", "-sSf", "--noproxy", "", url, options=["--allow-host", "a.test"])
+    follow(
+        "denials",
+        "network",
+        "curl",
+        "-sSf",
+        "--noproxy",
+        "",
+        url,
+        options=["--allow-host", "a.test"],
+    )
     complain = "echo 'curl: (6) Could not resolve host: a.test' >&2; exit 6"
     follow("hints", "host", "sh", "-c", f'[ "$HTTPS_PROXY" ] || {{ {complain}; }}')
     (hint,) = sh(complain, allow_host=["a.test"]).hints
@@ -111,7 +120,13 @@ def test_connections(follow, serve):
 
 @case("denied syscall", "denied limit")
 def test_system_calls_and_limits(follow):
-    follow("denials", "syscall", PYTHON, "-Ic", CALL + "l.vmsplice(-1, 0, 0, 0); exit(c.get_errno() == 1)")
+    follow(
+        "denials",
+        "syscall",
+        PYTHON,
+        "-Ic",
+        CALL + "l.vmsplice(-1, 0, 0, 0); exit(c.get_errno() == 1)",
+    )
     follow("denials", "limit", "sleep", "1.1", options=["--timeout", "1s"])
 
 

@@ -2,17 +2,17 @@
 
 import errno
 import os
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
-from jail.plan import elf, explain, grants, programs, secrets, system
+from jail.plan import elf, explain, grants, programs
 from jail.plan.draft import Draft
 from jail.plan.host import Host, Resolved
 from jail.plan.plan import Plan
+from jail.plan.remedy import Remedies
 from jail.plan.rules import Access, Rank, decide, within
 from jail.policy import syscalls
 from jail.policy.hosts import Destination, address_of, classify
-from jail.plan.remedy import Remedies
 from jail.protocol.trace import FileCall
 from jail.reasons import Reason
 from jail.result import Denial
@@ -121,7 +121,9 @@ class Suggestions:
 
     def _denial(self, denial: Denial) -> None:
         if denial.kind == "exec":
-            self._path(FileCall("exec", errno.ENOENT, os.path.join(self._plan.spec.cwd, denial.target)))
+            self._path(
+                FileCall("exec", errno.ENOENT, os.path.join(self._plan.spec.cwd, denial.target))
+            )
         elif denial.kind == "network" and denial.reason == Reason.NOT_GRANTED:
             address = address_of(Destination.parse(denial.target).host)
             if address and (kind := classify(address)) in ("metadata", "link-local"):
