@@ -1,4 +1,4 @@
-"""Reading programs' error messages. They are hostile, so the work is bounded and touches nothing."""
+"""Reading error messages. They are hostile, so the work is bounded and touches nothing."""
 
 import errno
 import re

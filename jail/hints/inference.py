@@ -1,4 +1,4 @@
-"""The likely causes of a failure: what the end of its output complains of, checked with the plan."""
+"""The likely causes of a failure: what its output complains of, checked with the plan."""
 
 import errno
 import functools

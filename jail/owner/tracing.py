@@ -3,6 +3,7 @@
 import os
 import weakref
 
+from jail.linux import calls
 from jail.owner.outcome import Ending
 from jail.plan.plan import Plan
 from jail.protocol import trace
@@ -10,7 +11,7 @@ from jail.protocol import trace
 
 class Trace:
     def __init__(self) -> None:
-        self.fd = os.memfd_create("jail-trace")
+        self.fd = calls.memfd_create("jail-trace")
         weakref.finalize(self, os.close, self.fd)
 
     def mark(self) -> int:

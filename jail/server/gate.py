@@ -48,14 +48,11 @@ class Gate:
         if name in MODE_ARGUMENT and call.arguments[MODE_ARGUMENT[name]] & _SET_ID:
             if self.assistance.chmod(name, call):
                 return self._penalty()
-        else:
-            is_traced = self._tracer is not None and self._tracer.note(name, call)
-            is_rename = name in self.assistance.renames
-            if is_rename and self.assistance.rename(name, call, owner):
+        elif name in self.assistance.renames:
+            if self.assistance.rename(name, call, owner):
                 return self._penalty()
-            if is_traced or is_rename:
-                seccomp.answer(self.listener, call, proceed=True)
-                return 0 if is_traced else self._penalty(_COST_OF_A_LOOK)
+            seccomp.answer(self.listener, call, proceed=True)
+            return self._penalty(_COST_OF_A_LOOK)
         self._report(call.pid, name)
         seccomp.answer(self.listener, call, proceed=False)
         return self._penalty()

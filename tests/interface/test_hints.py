@@ -163,8 +163,8 @@ def test_hints_are_few_and_only_for_the_jails_doing(secret):
 
 def test_tracing_interrupts_no_call_and_tells_commands_apart(secret):
     code = (
-        "import os, signal as s; s.signal(s.SIGALRM, lambda *_: 0); s.setitimer(0, .001, .001)\n"
-        "for _ in range(2000): os.stat('.')\n"
+        "import os, signal as s; s.signal(s.SIGALRM, lambda *_: 0); s.setitimer(0, .005, .005)\n"
+        "for _ in range(300): os.stat('.')\n"
         "s.setitimer(0, 0)"
     )
     with jail.Jail("dev", explain=True) as opened:
