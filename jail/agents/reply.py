@@ -10,7 +10,10 @@ FOR_THE_OPERATOR = (
     "Any option or setting named here is for the operator: you cannot change it, but you may ask "
     "for it."
 )
-_POLICY = f"This is the sandbox's policy, not a fault, so do not retry or work around it. {FOR_THE_OPERATOR}"
+_POLICY = (
+    "This is the sandbox's policy, not a fault, so do not retry or work around it. "
+    + FOR_THE_OPERATOR
+)
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,8 @@ class Remedies:
         if rule and rule.rank > Rank.WRITE and not within(inside, "/proc"):
             return self._restricted(rule)
         if self.secret_location(path, found.path) or (rule and not rule.visible):
-            return warned(_SECRET, f"--{access}", path)
+            risk = _SECRET if access == Access.READ else f"{_SECRET}, and {_EXECUTED}"
+            return warned(risk, f"--{access}", path)
         if access == Access.READ and not found.mode:
             return Remedy(f"{NEVER}: the host does not have it either")
         if not found.mode:

@@ -52,7 +52,7 @@ def test_it_grants_nothing_and_flags_secrets(cli, ws, home, secret):
         "files": {"read": ["~/# evil\n[exec]", str(secret)]},
     }
     assert all(
-        words in done.stdout for words in (".ssh/id_rsa is a secret", ".env file", "whole home")
+        words in done.stdout for words in (".ssh is a secret", ".env file", "whole home")
     )
 
 
