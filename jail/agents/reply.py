@@ -42,7 +42,7 @@ def explanation(denials: Iterable[Denial], failed: bool, hints: Iterable[Hint]) 
     """What policy had to do with a run. Programs try many system calls in passing."""
     relevant = [denial for denial in denials if failed or denial.kind != "syscall"]
     reasons = [shortened(printable(str(denial)), 500) for denial in relevant[-10:]]
-    guesses = [shortened(f"Sandbox: {hint}", 800) for hint in hints]
+    guesses = [shortened(f"Sandbox policy, {hint}", 800) for hint in hints]
     if any(map(is_policy, relevant)):
         return lines(refusal(*reasons), *guesses)
     error = f"Error: {reasons[0]}" if reasons else ""
