@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable
 
 from jail.errors import NobodyToAsk
+from jail.network.workers import Workers
 from jail.policy.hosts import Destination
 from jail.result import Denial
 from jail.text import printable
@@ -29,7 +30,8 @@ class Callbacks:
         self._is_remembered = is_remembered
         self._ask, self._refuse, self._record = ask, refuse, record
         self.can_ask = ask is not None
-        self._writes: set[asyncio.Task[bool]] = set()
+        self._workers = Workers()
+        self._writes: set[asyncio.Future[bool]] = set()
         self._writing_threads: set[int] = set()
 
     async def ask(self, destination: Destination) -> bool | None:
@@ -72,13 +74,14 @@ class Callbacks:
                 self._writing_threads.discard(threading.get_ident())
             return True
 
-        task = asyncio.ensure_future(in_thread(work))
-        self._writes.add(task)
-        task.add_done_callback(self._writes.discard)
-        return await asyncio.shield(task)  # It outlives a cancelled connection, for `flush`.
+        written = self._workers.start(work)
+        self._writes.add(written)
+        written.add_done_callback(self._writes.discard)
+        return await asyncio.shield(written)  # It outlives a cancelled connection, for `close`.
 
-    async def flush(self) -> None:
+    async def close(self) -> None:
         """Wait for the records that are still being written."""
+        self._workers.close()
         if self._writes:
             await asyncio.wait(self._writes)
 

@@ -2,20 +2,20 @@
 
 import asyncio
 import contextlib
-import re
 import ssl
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import h11
 
-from jail.network import relay, sniffing, socks, streams
+from jail.network import relay, sniffing, socks, streams, targets
 from jail.network.callbacks import Callbacks
 from jail.network.connector import Connector, Refused, Route
 from jail.network.credentials import Secret
 from jail.network.forwarding import Exchange
 from jail.network.peer import Peer
 from jail.network.streams import Stream, TlsStream
+from jail.network.trust import Trust
 from jail.policy.hosts import Destination, address_of, normalise
 from jail.text import printable
 
@@ -23,15 +23,13 @@ T = TypeVar("T")
 
 HANDSHAKE_SECONDS = 30.0
 _FIRST_LINE_SECONDS = 0.5
-_URL = re.compile(rb"http://([^/?#@]+)([/?].*)?", re.I)
-_ANOTHER_NAME = "connect to the name that you mean; that one must be allowed itself"
 
 
 class ProxyConfig(NamedTuple):
     connector: Connector
     secrets: list[Secret]
     server_context: Callable[[str], ssl.SSLContext] | None
-    trust: ssl.SSLContext | None
+    trust: Trust
     callbacks: Callbacks
 
 
@@ -68,6 +66,12 @@ class ClientConnection:
         self._cleanup.close()  # The route of an earlier request.
         self._cleanup.enter_context(route.stream.sock)
         return route
+
+    def _secrets_to_send(self, destination: Destination, far: Stream) -> list[Secret]:
+        """None unless the proxy itself has verified the server."""
+        if not isinstance(far, TlsStream):
+            return []
+        return [secret for secret in self._config.secrets if secret.is_for(destination)]
 
     def _secrets_to_mask(self, destination: Destination) -> list[Secret]:
         """All secrets if this is any credential's host: a service's hosts may share data."""
@@ -117,46 +121,50 @@ class ClientConnection:
         await _lingering_close(client.stream)
 
     async def _proxy_requests(self, client: Peer) -> None:
-        reusable: tuple[Destination, Route, Peer] | None = None
+        reusable: tuple[tuple[Destination, bool], Route, Peer] | None = None
         while request := await _next_request(client):
             if request.method == b"CONNECT":
                 await self._connect(client, Destination.parse(request.target.decode()))
                 return
-            if not (url := _URL.fullmatch(request.target)):
-                raise ValueError("this is a proxy: send a whole http:// URL, or use CONNECT")
-            destination, path = Destination.parse(url[1].decode(), 80), _path(request, url[2])
-            host = _checked_host(request, destination)
-            if reusable and reusable[0] == destination and reusable[1].stream.is_open_and_idle():
+            destination, is_https, path = targets.whole_url(request)
+            host, origin = targets.checked_host(request, destination), (destination, is_https)
+            if reusable and reusable[0] == origin and reusable[1].stream.is_open_and_idle():
                 _, route, server = reusable
             else:
-                route = await self._open(destination, tunnel=False)
-                server = Peer(route.stream, h11.CLIENT)
-            extra = [host]
+                route, server = await self._open_server(destination, is_https)
+            extra, inject, conceal = [host], [], []
             if not route.inside:
                 await self._record_request(destination, request, path)
+                inject = self._secrets_to_send(destination, server.stream)
+                conceal = self._secrets_to_mask(destination)
             if route.upstream:
                 path = b"http://%s%s" % (str(destination).encode(), path.removeprefix(b"*"))
                 extra += route.upstream.headers
-            conceal = [] if route.inside else self._secrets_to_mask(destination)
-            await Exchange(client, server, request, extra, conceal=conceal).run(path)
-            reusable = (destination, route, server) if server.next_exchange() else None
+            await Exchange(client, server, request, extra, inject=inject, conceal=conceal).run(path)
+            reusable = (origin, route, server) if server.next_exchange() else None
             if not client.next_exchange():
                 return
+
+    async def _open_server(self, destination: Destination, is_https: bool) -> tuple[Route, Peer]:
+        """Some clients, such as axios, send `GET https://...` and leave TLS to the proxy."""
+        route = await self._open(destination, tunnel=is_https)
+        if not is_https:
+            return route, Peer(route.stream, h11.CLIENT)
+        async with asyncio.timeout(HANDSHAKE_SECONDS):
+            verified = await self._config.trust.handshake(destination, route.stream)
+        return route, Peer(verified, h11.CLIENT)
 
     async def _tunnelled_requests(
         self, client: Peer, destination: Destination, far: Stream
     ) -> None:
         """Serve requests in a tunnel. They get credentials only if the proxy terminated TLS."""
-        server, secure = Peer(far, h11.CLIENT), isinstance(far, TlsStream)
-        secrets = [
-            secret for secret in self._config.secrets if secure and secret.is_for(destination)
-        ]
+        server, secrets = Peer(far, h11.CLIENT), self._secrets_to_send(destination, far)
         conceal = self._secrets_to_mask(destination)
         while request := await _next_request(client):
-            host = _checked_host(request, destination)
+            host = targets.checked_host(request, destination)
             if request.method == b"CONNECT" or not request.target.startswith((b"/", b"*")):
                 raise Refused(
-                    destination, "a request in the tunnel names a whole URL", _ANOTHER_NAME
+                    destination, "a request in the tunnel names a whole URL", targets.ANOTHER_NAME
                 )
             await self._record_request(destination, request, request.target)
             exchange = Exchange(client, server, request, [host], inject=secrets, conceal=conceal)
@@ -242,18 +250,15 @@ class ClientConnection:
         except ValueError as error:
             raise Refused(destination, str(error), "use an ordinary TLS client") from None
         if name != destination.host and not (name is None and address_of(destination.host)):
-            raise Refused(destination, f"the TLS server name is {name or 'missing'}", _ANOTHER_NAME)
+            raise Refused(
+                destination, f"the TLS server name is {name or 'missing'}", targets.ANOTHER_NAME
+            )
 
     async def _terminate_tls(self, destination: Destination, far: Stream) -> None:
-        assert self._config.server_context and self._config.trust
+        assert self._config.server_context
         near = TlsStream(self._client, self._config.server_context(destination.host), None)
-        verified = TlsStream(far, self._config.trust, destination.host)
         async with asyncio.timeout(HANDSHAKE_SECONDS):
-            try:
-                await verified.handshake()
-            except ssl.SSLCertVerificationError as error:
-                rule = f"its certificate is not trusted ({error.verify_message})"
-                raise Refused(destination, rule, "name its CA in SSL_CERT_FILE") from None
+            verified = await self._config.trust.handshake(destination, far)
             await near.handshake()
         await self._serve_http(Peer(near, h11.SERVER), (destination, verified))
 
@@ -268,21 +273,6 @@ async def _next_request(client: Peer) -> h11.Request | None:
     if not event.http_version.startswith(b"1."):  # h11 takes HTTP/2's preface for a request.
         raise ValueError("only HTTP/1.0 and HTTP/1.1 are spoken here")
     return event
-
-
-def _checked_host(request: h11.Request, destination: Destination) -> tuple[bytes, bytes]:
-    given = dict(request.headers).get(b"host", str(destination).encode())
-    named = Destination.parse(given.decode(), destination.port)
-    if named != destination:
-        raise Refused(destination, f"the Host header is {named}", _ANOTHER_NAME)
-    return b"Host", given
-
-
-def _path(request: h11.Request, given: bytes | None) -> bytes:
-    """What follows the host in a whole URL, as its server expects it (RFC 9112, 3.2)."""
-    if not given:
-        return b"*" if request.method == b"OPTIONS" else b"/"
-    return given if given.startswith(b"/") else b"/" + given
 
 
 async def _speaks_first(near: Stream, far: Stream) -> bool:

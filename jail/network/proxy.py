@@ -6,7 +6,6 @@ import errno
 import functools
 import os
 import socket
-import ssl
 import sys
 import threading
 import time
@@ -20,6 +19,7 @@ from jail.network.callbacks import Callbacks
 from jail.network.client_connection import ClientConnection, ProxyConfig
 from jail.network.connector import Connector, dial
 from jail.network.streams import Activity, Stream
+from jail.network.trust import Trust
 from jail.network.upstream import Upstreams
 from jail.policy.hosts import Destination, Rules
 from jail.policy.profile import Profile
@@ -39,12 +39,6 @@ def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
     loop = asyncio.SelectorEventLoop()
     threading.Thread(target=loop.run_forever, name="jail-proxy", daemon=True).start()
     return loop
-
-
-def _trusting_only(bundle: str) -> ssl.SSLContext:
-    if not bundle:  # create_default_context would load OpenSSL's own store, which nobody checked.
-        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    return ssl.create_default_context(cadata=bundle)
 
 
 class Proxy:
@@ -69,7 +63,7 @@ class Proxy:
         self._tasks: set[asyncio.Task[None]] = set()
         self._capacity, self._next_report = capacity.Capacity(MAX_CONNECTIONS), 0.0
         self.authority = ""  # The certificate that the jail must trust, if the proxy signs any.
-        server_context, trust = None, None
+        server_context = None
         secrets = [credentials.load(credential) for credential in profile.credentials]
         if secrets:
             try:
@@ -78,8 +72,11 @@ class Proxy:
                 raise SetupError(
                     f"credentials need a package: {sys.executable} -m pip install cryptography"
                 ) from None
-            authority, trust = Authority(), _trusting_only(bundle)
+            authority = Authority()
             self.authority, server_context = authority.certificate, authority.context_for
+        trust = Trust(bundle)
+        if secrets:
+            trust.load()
         rules = Rules(profile.reachable, profile.deny_hosts)
         upstreams = None if direct or own_port is None else Upstreams()
         connector = Connector(rules, upstreams, self.callbacks, inside, own_port)
@@ -183,7 +180,7 @@ class Proxy:
                 await asyncio.wait(self._tasks)
             for sock in self._sockets:
                 sock.close()
-            await self.callbacks.flush()
+            await self.callbacks.close()
 
         if self._pid == os.getpid():
             stopped = asyncio.run_coroutine_threadsafe(stop(), self._loop)

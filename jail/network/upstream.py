@@ -1,12 +1,13 @@
 """The host's own proxy, named by the caller's environment."""
 
 import base64
+import ipaddress
 import os
 import urllib.parse
 from typing import NamedTuple
 
 from jail.errors import SetupError
-from jail.policy.hosts import Destination
+from jail.policy.hosts import Destination, address_of
 
 
 class Upstream(NamedTuple):
@@ -36,6 +37,19 @@ def _parse(*names: str) -> Upstream | None:
     return Upstream(url.hostname, port, [header] if url.username else [])
 
 
+def _exempts(entry: str, destination: Destination) -> bool:
+    """As in curl and Go, a range in `no_proxy` matches an address, not a name that leads there."""
+    try:
+        addresses = ipaddress.ip_network(entry.strip("[]"), strict=False)
+    except ValueError:
+        suffix = "." + entry.lstrip("*.")
+        return entry == "*" or any(
+            f".{n}".endswith(suffix) for n in (destination.host, destination)
+        )
+    address = address_of(destination.host)
+    return address is not None and address in addresses
+
+
 class Upstreams:
     def __init__(self) -> None:
         self._plain = _parse("http_proxy", "all_proxy")
@@ -43,10 +57,6 @@ class Upstreams:
         self._exempt = _variable("no_proxy")[1].lower().replace(",", " ").split()
 
     def choose(self, destination: Destination, *, tunnel: bool) -> Upstream | None:
-        for entry in self._exempt:
-            suffix = "." + entry.lstrip("*.")
-            if entry == "*" or any(
-                f".{n}".endswith(suffix) for n in (destination.host, destination)
-            ):
-                return None
+        if any(_exempts(entry, destination) for entry in self._exempt):
+            return None
         return self._tunnels if tunnel else self._plain
