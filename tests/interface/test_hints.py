@@ -131,9 +131,9 @@ def test_system_calls_and_limits(follow):
 
 
 @case("ssh")
-def test_ssh_is_pointed_to_the_agent():
-    (hint,) = sh("echo 'Host key verification failed.' >&2; exit 255").hints
-    assert hint.fix == ("--ssh-agent",)
+def test_ssh_without_keys_or_known_hosts(follow, sshd):
+    command = ["ssh", "-oBatchMode=yes", "-p", str(sshd.port), "localhost", "true"]
+    follow("hints", "ssh", *command, options=["--allow-host", sshd.address])
 
 
 @case("privilege", "sandbox", "abi")
