@@ -1,10 +1,12 @@
 """What a plan tells commands about the machine, on hosts that exist only as tables."""
 
 import pytest
-from fake_host import PROGRAM
-from test_plan import planned
+from fake_host import DEBIAN, DIRECTORY, PROGRAM, FakeHost
 
+from jail import Profile
 from jail.plan import runtimes
+from jail.plan.plan import plan
+from jail.policy.options import Request
 
 ACCOUNTS = {
     "/usr/bin/zsh": PROGRAM,
@@ -19,22 +21,23 @@ ACCOUNTS = {
 
 
 def dev(files=None, variables=None, **settings):
-    return planned(files, variables, **{"allow_exec": None, **settings})
+    host = FakeHost({**DEBIAN, "/work": DIRECTORY, **(files or {})}, variables)
+    return plan(Request(Profile(**{"allow_exec": None, **settings}), "/work"), host)
 
 
-def text_of(plan, path):
-    return next(step.source for step in plan.spec.steps if step.target == path)
+def text_of(made, path):
+    return next(step.source for step in made.spec.steps if step.target == path)
 
 
 def test_the_usual_accounts_are_listed_but_no_other_person():
-    plan = dev(ACCOUNTS)
-    assert text_of(plan, "/etc/passwd").splitlines() == [
+    made = dev(ACCOUNTS)
+    assert text_of(made, "/etc/passwd").splitlines() == [
         "root:x:0:0::/root:/bin/sh",
         "nobody:x:65534:65534::/nonexistent:/bin/false",
         "alice:x:1000:1000::/home/jail:/bin/zsh",
     ]
     groups = ["root:x:0:", "sudo:x:27:", "nogroup:x:65534:", "team:x:1000:"]
-    assert text_of(plan, "/etc/group").split() == groups
+    assert text_of(made, "/etc/group").split() == groups
 
 
 @pytest.mark.parametrize("name", ["LANG", "LC_ALL", "LANGUAGE", "TZ", "SHELL"])
@@ -45,9 +48,9 @@ def test_these_variables_carry_nothing_else(name):
 def test_an_allowlist_stays_bare():
     variables = {"TZ": "UTC0", "LANG": "de_DE.UTF-8", "SHELL": "/bin/zsh"}
     assert variables.items() <= dev(ACCOUNTS, variables).env.items()
-    plan = dev(ACCOUNTS, variables, allow_exec=(), memory=1 << 29, cpus=1)
-    assert set(plan.env) == {"PATH", "HOME", "USER", "LOGNAME", "LANG", "TMPDIR"}
-    assert plan.env["LANG"] == "C.UTF-8" and "root" not in text_of(plan, "/etc/passwd")
+    made = dev(ACCOUNTS, variables, allow_exec=(), memory=1 << 29, cpus=1)
+    assert set(made.env) == {"PATH", "HOME", "USER", "LOGNAME", "LANG", "TMPDIR"}
+    assert made.env["LANG"] == "C.UTF-8" and "root" not in text_of(made, "/etc/passwd")
 
 
 def test_runtimes_are_told_only_of_limits_that_they_would_pass():
