@@ -35,7 +35,9 @@ class Refusals:
             why, reason = explain.NOT_GRANTED, Reason.NOT_GRANTED
         else:
             verdict = explain.file_rule(self._plan, action, inside)
-            is_refused = not verdict.allowed and (call.errno != 0 or verdict.reason == Reason.HIDDEN)
+            is_refused = not verdict.allowed and (
+                call.errno != 0 or verdict.reason == Reason.HIDDEN
+            )
             why, reason = verdict.rule, verdict.reason or Reason.NOT_GRANTED
         if not is_refused or not self._host_differs(call, inside):
             return None
