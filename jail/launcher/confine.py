@@ -18,7 +18,7 @@ _OURS = 3  # The launcher, init and the holder count against RLIMIT_NPROC.
 
 
 def confine(
-    spec: Spec, filters: "Filters", landlock_abi: int, server: Channel, has_pids_max: bool
+    spec: Spec, filters: "Filters", ruleset: landlock.Ruleset, server: Channel, has_pids_max: bool
 ) -> None:
     """Call inside the jail's namespaces and cgroup. Any failure raises, and nothing is run."""
     # Inside the user namespace, so that RLIMIT_NPROC counts this jail's processes alone.
@@ -28,8 +28,8 @@ def confine(
     privileges.forbid_new_privileges()
     # After the last change of credentials, each of which can reset it.
     privileges.hide_memory()
-    if landlock_abi:
-        landlock.restrict_self(landlock_abi, spec.landlock)
+    if ruleset.abi:
+        landlock.restrict_self(ruleset, spec.landlock)
     # Last, as it refuses calls that the steps above need.
     if filters.listens:
         listener = seccomp.listen(filters.launcher.program)

@@ -40,7 +40,8 @@ def _refuse_untrusted(draft: Draft, search: list[str]) -> None:
 
 def top_links(draft: Draft) -> dict[str, str]:
     """Links such as /lib64, which the holder needs before the launcher has built anything."""
-    return {link: text for link, text in draft.links.items() if link in system.DIRECTORIES}
+    tops = {"/" + directory.split("/")[1] for directory in system.DIRECTORIES}
+    return {link: text for link, text in draft.links.items() if link in tops}
 
 
 def holder(draft: Draft, system_dirs: list[str]) -> str:

@@ -27,9 +27,11 @@ _TRUST = (
 )
 VARIABLES = (*_PROXY, *_NO_PROXY, *_TRUST, "NODE_USE_ENV_PROXY")
 _SYSTEM_BUNDLES = (
-    "/etc/ssl/certs/ca-certificates.crt",
-    "/etc/pki/tls/certs/ca-bundle.crt",
-    "/etc/ssl/cert.pem",
+    "/etc/ssl/certs/ca-certificates.crt",  # Debian, Ubuntu, Arch, Gentoo, NixOS, Guix
+    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",  # Fedora, RHEL
+    "/etc/pki/tls/certs/ca-bundle.crt",  # Their older name for it
+    "/etc/ssl/ca-bundle.pem",  # SUSE
+    "/etc/ssl/cert.pem",  # Alpine
 )
 _CERTIFICATE = rb"-----BEGIN CERTIFICATE-----[\w\s+/=]+-----END CERTIFICATE-----"
 
@@ -88,7 +90,13 @@ def add(draft: Draft, profile: Profile) -> Network:
 
 def _bundle(draft: Draft) -> str:
     """The system's authorities and any that the caller adds: certificates only, never a key."""
-    named = [path for name in _TRUST if (path := draft.host.variable(name))]
+    named = [path for name in (*_TRUST, "NIX_SSL_CERT_FILE") if (path := draft.host.variable(name))]
+    directories = (draft.host.variable("SSL_CERT_DIR") or "").split(":")
+    if not any(draft.host.resolve(path).is_file for path in _SYSTEM_BUNDLES):
+        directories.append("/etc/ssl/certs")
+    for directory in filter(os.path.isabs, directories):
+        if draft.accepts(draft.host.resolve(directory), directory):
+            named += (f"{directory}/{name}" for name in draft.host.names(directory))
     found = (draft.host.resolve(os.path.abspath(path)) for path in (*_SYSTEM_BUNDLES, *named))
     paths = dict.fromkeys(entry.path for entry in found if draft.accepts(entry, entry.path))
     texts = (draft.host.read(path, 1 << 22) for path in paths)

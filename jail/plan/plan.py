@@ -11,6 +11,7 @@ from jail.plan import (
     bubblewrap,
     grants,
     home,
+    host_links,
     identity,
     layout,
     network,
@@ -204,7 +205,8 @@ def _mount_point(profile: Profile, workspace: str, system_dirs: list[str]) -> st
 
 def _own_files(draft: Draft, rules: Rules, profile: Profile) -> Iterator[tuple[str, Step]]:
     """The jail's own files and links. Links from its home let `~/path` reach a grant."""
-    links = {k: v for k, v in draft.links.items() if k not in bubblewrap.top_links(draft)}
+    links, made = host_links.for_the_jail(draft, rules), bubblewrap.top_links(draft)
+    links = {link: text for link, text in links.items() if link not in made}
     reachable = [*links, *(rule.path for rule in rules.values() if rule.from_host)]
     for path in reachable:
         if within(path, draft.host.home) and draft.host.home != system.HOME:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jail.errors import ProfileError
-from jail.plan import elf, grants, system
+from jail.plan import elf, grants, libraries, system
 from jail.plan.draft import Draft
 from jail.plan.host import Account, Host, Resolved
-from jail.plan.rules import Access, Code, Rank, Rule, within
+from jail.plan.rules import Access, Code, Rank, within
 
 _GIT_HELPERS = ("lib/git-core", "libexec/git-core")
 
@@ -104,25 +104,27 @@ def _add_companions(draft: Draft, program: Resolved, search: list[str]) -> elf.N
             draft.accepts(program, f"the library path of {program.path}")
         return elf.Needs(needs.loader)
     prefix, name = os.path.dirname(os.path.dirname(program.path)), os.path.basename(program.path)
-    libraries = list(needs.library_dirs)
+    directories = libraries.run_paths(draft, needs)
     if name == "git":
         for helpers in (draft.host.resolve(f"{prefix}/{path}") for path in _GIT_HELPERS):
             if helpers.is_dir and draft.accepts(helpers, helpers.path):
                 draft.grant(helpers, Access.READ, "git's helpers", Rank.PROGRAM, Code.RUN)
     elif name.startswith("python3."):
         own = [f"{prefix}/{lib}/{name}" for lib in ("lib", "lib64")]
-        for directory in (*own, *libraries):  # Away from /usr, it is useless without these.
+        for directory in (*own, *needs.library_dirs):  # Away from /usr, it needs these.
             draft.offer(directory, f"the library of {name}")
-        libraries += (*own, f"{prefix}/lib/python3", f"{prefix}/local/lib/{name}")
-    for directory in libraries:
-        _add_libraries(draft, directory, search)
+        directories += (*own, f"{prefix}/lib/python3", f"{prefix}/local/lib/{name}")
+    for directory in directories:
+        libraries.allow(draft, directory, search)
     return needs
 
 
 def _add_loader(draft: Draft, path: str, search: list[str]) -> bytes:
     """Returns the loader's first bytes, by which the launcher refuses to run it as a program."""
     found = draft.host.resolve(path)
-    is_loader = os.path.basename(found.path).startswith("ld-") and found.is_program
+    name = os.path.basename(found.path)
+    is_musl = name == "libc.so" and os.path.basename(path).startswith("ld-musl-")  # One file.
+    is_loader = found.is_program and (name.startswith("ld-") or is_musl)
     mounted = any(r.rank == Rank.SYSTEM and within(found.path, r.path) for r in draft.rules)
     if not (is_loader and mounted and draft.is_trusted(found)):
         return b""
@@ -130,14 +132,6 @@ def _add_loader(draft: Draft, path: str, search: list[str]) -> bytes:
         found, Access.READ, "the dynamic loader of an allowed program", Rank.PROGRAM, Code.RUN
     )
     draft.loaders.add(found.path)
-    for directory in (os.path.dirname(found.path), "/usr/local/lib"):
-        _add_libraries(draft, directory, search)
+    for directory in libraries.standard_directories(draft, found.path):
+        libraries.allow(draft, directory, search)
     return draft.host.read(found.path, 128)
-
-
-def _add_libraries(draft: Draft, directory: str, search: list[str]) -> None:
-    found = draft.host.resolve(directory)
-    holds_programs = any(within(draft.host.resolve(entry).path, found.path) for entry in search)
-    if found.is_dir and draft.accepts(found, directory) and not holds_programs:
-        why = "libraries of an allowed program"
-        draft.rules.append(Rule(found.path, Access.LIBRARIES, why, Rank.PROGRAM, origin=found.path))

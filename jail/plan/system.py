@@ -43,6 +43,8 @@ def add_directories(draft: Draft) -> list[str]:
     found = [entry for path in DIRECTORIES if (entry := draft.host.resolve(path)).is_dir]
     for entry in found:
         draft.grant(entry, Access.READ, "system directory", Rank.SYSTEM)
+    if draft.host.resolve("/usr/local").links:  # Silverblue has it in /var.
+        draft.offer("/usr/local", "system directory")
     paths = {entry.path for entry in found}
     return sorted(p for p in paths if not any(p.startswith(other + "/") for other in paths))
 

@@ -8,11 +8,7 @@ HANG = (
     "bubblewrap did not finish its set-up in {:.0f} s. In a systemd unit, "
     "SystemCallFilter=~@privileged does that: add SystemCallFilter=pivot_root capset sethostname"
 )
-APPARMOR = """\
-AppArmor restricts user namespaces here, as on Ubuntu 24.04. As root, save this as \
-/etc/apparmor.d/bwrap-jail and run `apparmor_parser -r /etc/apparmor.d/bwrap-jail`:
-  abi <abi/4.0>,
-  profile bwrap-jail /usr/bin/bwrap flags=(unconfined) { userns, }"""
+APPARMOR = "AppArmor restricts user namespaces here, as on Ubuntu; `jail doctor` prints the fix"
 CONTAINER = (
     "this looks like a container, whose defaults forbid nested namespaces. Start it with "
     "--security-opt seccomp=unconfined --security-opt apparmor=unconfined "

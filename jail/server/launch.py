@@ -42,8 +42,8 @@ def launch(job: Job) -> None:
         from jail.server import tracer
 
         tracer.attach(spec, job.filters.launcher.names, job.trace)
-    abi = landlock.abi()
-    _check_requirements(spec, abi, job.cgroups)
+    ruleset = landlock.fit(landlock.abi())
+    _check_requirements(spec, ruleset.abi, job.cgroups)
     cgroup = job.cgroups.create(spec.limits)
     spawner = Spawner(spec, job.filters.command)
     cgroup.join()
@@ -57,9 +57,9 @@ def launch(job: Job) -> None:
         spec, job.supplied, home_fd, init, job.bubblewrap
     )
     watchdog = Watchdog(spec.limits, cgroup, is_root)
-    confine(spec, job.filters, abi, job.server, "processes" in cgroup.mechanisms)
+    confine(spec, job.filters, ruleset, job.server, "processes" in cgroup.mechanisms)
 
-    enforced = _enforced(spec, abi, loaders_barred) | watchdog.mechanisms()
+    enforced = _enforced(spec, ruleset.abi, loaders_barred) | watchdog.mechanisms()
     job.control.send(Ready(enforced, init, job.filters.listens), [pidfd, *listeners])
     close_all(listeners)
     try:

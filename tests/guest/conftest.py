@@ -2,4 +2,4 @@
 
 import os
 
-collect_ignore = [] if "TEST_GUEST" in os.environ else ["confined", "units"]
+collect_ignore = [] if "TEST_GUEST" in os.environ else ["apparmor", "confined", "units"]

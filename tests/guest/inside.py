@@ -12,6 +12,10 @@ JAIL = Path("/usr/local/bin/jail")
 ENVIRONMENT = {"CI": "true", "PYTHONUNBUFFERED": "1"}
 CONFINED = ["tests/guest/confined", "tests/promises"]
 QUICK = [CONFINED[0], "tests/promises/test_limits.py", "tests/promises/test_lifetime.py"]
+# Where the architecture or AppArmor could make a difference, and systemd cannot.
+WITHOUT_UNITS = ["tests/guest/confined/test_verify.py", "tests/promises"]
+APPARMOR = ["tests/guest/apparmor", *WITHOUT_UNITS]
+BWRAP_PROFILE = "/usr/share/apparmor/extra-profiles/bwrap-userns-restrict"
 NOTHING_SELECTED = 5
 
 # These compare a call's fate in the jail with its fate outside, which the unit's filter blurs.
@@ -26,7 +30,7 @@ def install() -> None:
     JAIL.write_text("#!/usr/bin/python3\nfrom jail.__main__ import main\nmain()\n")
     JAIL.chmod(0o755)
     subprocess.run([sys.executable, "-m", "compileall", "-qj2", "jail", "pyseccomp.py"], check=True)
-    subprocess.run("uname -r; systemctl --version | head -1; bwrap --version", shell=True)
+    subprocess.run("uname -rm; systemctl --version | head -1; bwrap --version", shell=True)
 
 
 def hardening() -> list[str]:
@@ -41,9 +45,14 @@ def hardening() -> list[str]:
 
 def pytest(settings: list[str], mode: str, arguments: list[str]) -> int:
     print(f"-- {mode}: pytest {' '.join(arguments)}", flush=True)
-    command = ["systemd-run", "--quiet", "--wait", "--pipe", "--collect", "--same-dir"]
-    command += [f"--property={setting}" for setting in settings]
-    command += [f"--setenv={k}={v}" for k, v in (ENVIRONMENT | {"TEST_GUEST": mode}).items()]
+    variables = ENVIRONMENT | {"TEST_GUEST": mode}
+    if mode == "plain":  # An ordinary user, on a machine without systemd.
+        command = ["setpriv", "--reuid=dev", "--regid=dev", "--init-groups", "--reset-env", "env"]
+        command += [f"{name}={value}" for name, value in variables.items()]
+    else:
+        command = ["systemd-run", "--quiet", "--wait", "--pipe", "--collect", "--same-dir"]
+        command += [f"--property={setting}" for setting in settings]
+        command += [f"--setenv={name}={value}" for name, value in variables.items()]
     command += [sys.executable, "-m", "pytest", "-q", "--timeout=600", "--tb=short", "-rN"]
     command += ["--numprocesses=2"]
     return subprocess.run([*command, *arguments]).returncode
@@ -53,13 +62,16 @@ def run(mode: str, selection: list[str]) -> list[int]:
     named = [word for word in selection if os.path.exists(word.partition("::")[0])]
     rest = [word for word in selection if word not in named]
     mode, _, quick = mode.partition(":")
-    own = ["tests/guest/units"] if mode == "units" else QUICK if quick else CONFINED
+    special = {"units": ["tests/guest/units"], "plain": WITHOUT_UNITS, "apparmor": APPARMOR}
+    own = special.get(mode, QUICK if quick else CONFINED)
     paths = [p for p in named if p.startswith(own[0]) or mode != "units"] if named else own
     paths = [p for p in paths if mode == "units" or not p.startswith("tests/guest/units")]
     if not paths:
         return []
+    if mode == "apparmor":
+        subprocess.run(["apparmor_parser", "--replace", BWRAP_PROFILE], check=True)
     if mode != "service":
-        settings = ["User=dev", "PAMName=login"] if mode == "login" else []
+        settings = [] if mode == "units" else ["User=dev", "PAMName=login"]
         return [pytest(settings, mode, [*paths, *rest])]
     settings = hardening()
     apart = [p for p in paths if p.startswith(UNFILTERED)]

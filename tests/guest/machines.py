@@ -9,12 +9,35 @@ import sys
 import tarfile
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 TOP = Path(__file__).resolve().parents[2]
 RECIPE = Path(__file__).resolve().parent / "image"
+
+
+class Image(NamedTuple):
+    suite: str
+    architecture: str
+    kernel_package: str
+
+
+class Guest(NamedTuple):
+    image: Image
+    modes: tuple[str, ...]  # See inside.py.
+
+
+_DEBIAN13 = Image("trixie", "amd64", "linux-image-6.12-cloud-amd64")
+_SYSTEMD = ("units", "service", "login")
 GUESTS = {
-    "debian12": ("bookworm", "linux-image-cloud-amd64"),
-    "debian13": ("trixie", "linux-image-6.12-cloud-amd64"),
+    "debian12": Guest(Image("bookworm", "amd64", "linux-image-cloud-amd64"), _SYSTEMD),
+    "debian13": Guest(_DEBIAN13, _SYSTEMD),
+    "apparmor": Guest(_DEBIAN13, ("apparmor",)),
+    "arm64": Guest(Image("bookworm", "arm64", "linux-image-cloud-arm64"), ("plain",)),
+}
+# Each emulator, and the kind of serial port that its machine takes.
+_EMULATORS = {
+    "amd64": ("qemu-system-x86_64 -M q35", "isa-serial"),
+    "arm64": ("qemu-system-aarch64 -M virt -cpu cortex-a72", "pci-serial"),
 }
 PATIENCE = 40 * 60
 # With random addresses, the emulator translates every library again for each new process.
@@ -23,16 +46,17 @@ _KERNEL_OPTIONS = "rw rootwait console=ttyS0 quiet panic=-1 mitigations=off nora
 
 def image(guest: str) -> Path:
     """The directory of the guest's kernel and disk, built anew if the recipe has changed."""
-    directory = TOP / ".guest" / guest
+    source = GUESTS[guest].image
+    directory = TOP / ".guest" / f"{source.suite}-{source.architecture}"
     recipe = b"".join(file.read_bytes() for file in sorted(RECIPE.iterdir()))
-    wanted = hashlib.sha256(recipe + repr(GUESTS[guest]).encode()).hexdigest()
+    wanted = hashlib.sha256(recipe + repr(source).encode()).hexdigest()
     stamp = directory / "recipe"
     if not stamp.exists() or stamp.read_text() != wanted:
         if os.getuid() != 0:
             sys.exit(f"building the image of {guest} needs root")
         print(f"== {guest}: building the image", flush=True)
         stamp.unlink(missing_ok=True)
-        subprocess.run([RECIPE / "build.sh", *GUESTS[guest], directory], check=True)
+        subprocess.run([RECIPE / "build.sh", *source, directory], check=True)
         stamp.write_text(wanted)
     return directory
 
@@ -62,14 +86,17 @@ def _pack(path: Path, script: str) -> None:
 def boot(guest: str, script: str) -> int:
     """Run a shell script as root in /opt/jail. The guest has no network and keeps no change."""
     directory = image(guest)
+    emulator, port = _EMULATORS[GUESTS[guest].image.architecture]
     with tempfile.TemporaryDirectory(prefix="jail-guest.") as scratch:
         console, status, disk = (Path(scratch, name) for name in ("console", "status", "disk"))
         subprocess.run(["cp", "--sparse=always", directory / "root.img", disk], check=True)
         _pack(disk, script)
         command = [
-            *("qemu-system-x86_64", "-accel", "tcg", "-M", "q35", "-smp", "2", "-m", "2048"),
+            *(*emulator.split(), "-accel", "tcg", "-smp", "2", "-m", "2048"),
             *("-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"),
-            *("-serial", f"file:{console}", "-serial", "stdio", "-serial", f"file:{status}"),
+            *("-chardev", f"file,id=console,path={console}", "-device", f"{port},chardev=console"),
+            *("-chardev", "stdio,id=output", "-device", f"{port},chardev=output"),
+            *("-chardev", f"file,id=status,path={status}", "-device", f"{port},chardev=status"),
             *("-kernel", f"{directory}/vmlinuz"),
             *("-append", f"root=/dev/nvme0n1 {_KERNEL_OPTIONS}"),
             *("-drive", f"file={disk},format=raw,if=none,id=root,cache=unsafe"),

@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jail.capture import Capture
-from jail.linux import landlock
 from jail.owner import planner
 from jail.plan import elf, layout
 from jail.plan.host import Host
@@ -93,16 +92,11 @@ def test_a_corrupt_program_header_is_survived(ws, damage):
     assert (loader is None or loader.startswith("/")) and (damage or "ld-" in loader)
 
 
-@pytest.mark.parametrize(("abi", "bits"), [(1, 13), (2, 14), (4, 15), (5, 16), (8, 16), (9, 17)])
-def test_landlock_handles_every_right_of_its_abi(abi, bits):
-    assert landlock.handled(abi) == (1 << bits) - 1
-
-
 @pytest.mark.parametrize(
     ("path", "content", "fix"),
     [
         ("proc/sys/user/max_user_namespaces", "0", "sysctl -w user.max_user_namespaces"),
-        ("proc/sys/kernel/apparmor_restrict_unprivileged_userns", "1", "apparmor_parser"),
+        ("proc/sys/kernel/apparmor_restrict_unprivileged_userns", "1", "`jail doctor` prints"),
         (".dockerenv", "", "seccomp=unconfined"),
         ("proc/self/cgroup", "0::/system.slice/agent.service", "DynamicUser"),
     ],

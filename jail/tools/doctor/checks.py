@@ -10,6 +10,10 @@ from jail.server import diagnosis
 from jail.tools.doctor.facts import Facts
 
 _NO_JAIL = "no jail can start"
+_NO_LANDLOCK = (
+    "files and programs have one wall, the mounts, instead of two; a FIFO in a read-only grant "
+    "can be written; profiles that require Landlock are refused"
+)
 _LIMITS = ("memory", "cpus", "processes")
 _LANDLOCK_GAPS = (
     ("landlock-signals", landlock.SCOPES_ABI, "6.12", "a command can kill its own open jail"),
@@ -77,8 +81,12 @@ def _bubblewrap(facts: Facts) -> Iterator[Finding]:
 def _suspects(facts: Facts) -> tuple[str, ...]:
     """The causes seen on this host, or else all that are known."""
     sysctl = diagnosis.SYSCTL.format("user.max_user_namespaces", 15000)
-    known = (sysctl, diagnosis.APPARMOR, diagnosis.CONTAINER, diagnosis.UNIT)
-    return tuple(facts.causes) or tuple(f"perhaps {cause}" for cause in known)
+    known = (sysctl, diagnosis.CONTAINER, diagnosis.UNIT)
+    seen = [cause for cause in facts.causes if cause != diagnosis.APPARMOR]
+    # A new profile would change a bubblewrap that other programs are using.
+    if diagnosis.APPARMOR in facts.causes and not facts.user_namespaces:
+        seen.insert(0, facts.apparmor_fix)
+    return tuple(seen) or tuple(f"perhaps {cause}" for cause in known)
 
 
 def _user_namespaces(facts: Facts) -> Finding:
@@ -113,19 +121,34 @@ def _listener(facts: Facts) -> Finding:
 
 def _landlock(facts: Facts) -> Iterator[Finding]:
     abi = facts.landlock_abi
-    if abi:
+    if landlock.fit(abi).abi:
         yield Finding("landlock", "ok", f"ABI {abi}")
+        yield from _landlock_rights(abi)
+    elif abi:
+        found = f"ABI {abi}, unused: it forbids moving files between directories"
+        fix = "boot Linux 5.19 or later; on Ubuntu 22.04, install linux-generic-hwe-22.04"
+        yield Finding("landlock", "gap", found, _NO_LANDLOCK, (fix,))
     else:
         fixes = (
             "add landlock to the list in /sys/kernel/security/lsm, and boot with that as lsm=",
             "in a container or a unit, allow the three landlock_* system calls",
         )
-        lost = "files and programs have one wall, the mounts, instead of two"
-        yield Finding("landlock", "gap", "unavailable", lost, fixes)
+        yield Finding("landlock", "gap", "unavailable", _NO_LANDLOCK, fixes)
     for name, since, linux, lost in _LANDLOCK_GAPS:
         if abi < since:
             fix = f"boot Linux {linux} or later, with Landlock on"
             yield Finding(name, "gap", f"needs ABI {since}", lost, (fix,))
+
+
+def _landlock_rights(abi: int) -> Iterator[Finding]:
+    if abi >= landlock.IOCTL_ABI:
+        return
+    actions = "ioctl on a device"
+    if abi < landlock.TRUNCATE_ABI:
+        actions = f"truncating a file and {actions}"
+    lost = f"one wall, the mounts, instead of two against {actions}"
+    found = f"needs ABI {landlock.IOCTL_ABI}"
+    yield Finding("landlock-rights", "gap", found, lost, ("boot Linux 6.10 or later",))
 
 
 def _loader(facts: Facts) -> Finding:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from subprocess import PIPE
 from typing import NamedTuple
 
 import jail
@@ -17,13 +18,17 @@ from jail.plan.rules import within
 from jail.policy import options
 from jail.policy.profile import Profile
 from jail.server import diagnosis
+from jail.tools.doctor import apparmor
 
 # It has an allowlist and every limit, so that each layer has something to enforce.
 _TRIAL = Profile(name="doctor", workspace_mode="none", allow_exec=("true",))
 _MOUNT_OVERLAY = """
 import os, sys
 sys.path.append(sys.argv[1])
-from jail.linux import mounts
+from jail.linux import mounts, namespaces
+user, mnt = (os.open(f"/proc/{sys.argv[3]}/ns/{name}", os.O_RDONLY) for name in ("user", "mnt"))
+namespaces.setns(user, namespaces.NEWUSER)
+namespaces.setns(mnt, namespaces.NEWNS)
 layers = {name: f"{sys.argv[2]}/{name}" for name in ("lowerdir", "upperdir", "workdir")}
 for path in layers.values():
     os.mkdir(path)
@@ -46,6 +51,7 @@ class Facts(NamedTuple):
     enforced: dict[str, str]  # In a real jail. Empty if none could be started.
     failure: str  # Why not.
     causes: list[str]
+    apparmor_fix: str
     cgroup_fix: str
 
 
@@ -66,6 +72,7 @@ def examine() -> Facts:
         enforced=enforced,
         failure=failure,
         causes=diagnosis.causes(),
+        apparmor_fix=apparmor.fix(bwrap) if bwrap and not namespaces else "",
         cgroup_fix=diagnosis.cgroup_fix(os.getuid()),
     )
 
@@ -103,12 +110,18 @@ def _makes_user_namespace(bwrap: str) -> bool:
 
 
 def _mounts_overlay(bwrap: str) -> bool | None:
+    """From outside, as the launcher does: AppArmor may deny capabilities to bubblewrap's child."""
     source = os.path.dirname(os.path.dirname(os.path.abspath(jail.__file__)))
     try:
         with tempfile.TemporaryDirectory(prefix="jail-doctor.") as scratch:
-            rights = ["--uid", "0", "--gid", "0", "--cap-add", "ALL", "--tmpfs", scratch]
-            python = [sys.executable, "-IBS", "-c", _MOUNT_OVERLAY, source, scratch]
-            return _output([*_in_namespace(bwrap), *rights, *python]) is not None
+            command = [*_in_namespace(bwrap), "--uid", "0", "--gid", "0", "--tmpfs", scratch]
+            command += ["/bin/sh", "-c", "echo $$; read line"]
+            with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, env={}, text=True) as holder:
+                assert holder.stdout
+                if not (pid := holder.stdout.readline().strip()):
+                    return None
+                python = [sys.executable, "-IBS", "-c", _MOUNT_OVERLAY, source, scratch, pid]
+                return _output(python) is not None
     except OSError:  # There is no temporary directory.
         return None
 

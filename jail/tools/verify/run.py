@@ -118,7 +118,7 @@ def examine(request: Request, progress: Callable[[Check], None]) -> Report:
         )
     warnings += _gaps(plan, checks)
     if "landlock" not in owner.launcher.enforced:
-        warnings.append("this host has no Landlock, so files and programs have one wall, not two")
+        warnings.append("this host has no usable Landlock, so files and programs have one wall")
     report = Report(
         profile=plan.profile.name,
         workspace=plan.workspace,

@@ -108,5 +108,7 @@ def test_doctor_sees_cgroup2_and_the_gaps_of_this_kernel(cli):
     report = json.loads(done.stdout)
     assert done.returncode == 0 and by_cgroup2(report["enforced"])
     gaps = {check["id"] for check in report["checks"] if check["status"] != "ok"}
-    older = {"landlock-signals", "binfmt_misc"} if os.uname().release.startswith("6.1.") else set()
+    older = set()
+    if os.uname().release.startswith("6.1."):
+        older = {"landlock-rights", "landlock-signals", "binfmt_misc"}
     assert gaps == {"landlock-sockets", *older}
