@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from jail.plan import elf, system
 from jail.plan.draft import Draft
-from jail.plan.rules import Access, Rank, Rule, within
+from jail.plan.rules import Access, Code, Rank, Rule, within
 
 _LD_SO_CONF = "/etc/ld.so.conf"
 _MAX_LIBRARIES = 256  # That are read for one program.
@@ -75,8 +75,9 @@ def allow(draft: Draft, directory: str, search: list[str]) -> None:
     why = "libraries of an allowed program"
     draft.rules.append(Rule(found.path, Access.LIBRARIES, why, Rank.PROGRAM, origin=found.path))
     for path in inside:  # Such as /usr/lib64/ccache, or Arch's /usr/lib/jvm/default/bin.
-        why = "programs inside a library directory"
-        draft.rules.append(Rule(path, Access.READ, why, Rank.SYSTEM, origin=path))
+        if not any(rule.code == Code.RUN and within(path, rule.path) for rule in draft.rules):
+            why = "programs inside a library directory"
+            draft.rules.append(Rule(path, Access.READ, why, Rank.SYSTEM, origin=path))
 
 
 def _is_for_libraries(draft: Draft, directory: str, on_path: list[str]) -> bool:

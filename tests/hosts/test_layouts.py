@@ -147,6 +147,12 @@ def test_a_stores_programs_are_on_the_path_of_a_shell(top):
     assert on_path(made, "sh").path == top and made.spec.holder.startswith(top)
 
 
+def test_an_allowed_directory_inside_the_library_directory_stays_allowed():
+    files, path, _ = LAYOUTS["arch-java"]
+    made = planned(files, {"PATH": path}, allow_exec=("/usr/lib/jvm",))
+    assert rule_in_jail(made, "/usr/lib/jvm/default/bin/sh").code == Code.RUN
+
+
 def test_a_library_that_a_jail_could_write_names_no_directory():
     files = ARCH | {
         "/usr/bin/cat": elf(X86, f"{WS}/lib", ["libx.so"]),
