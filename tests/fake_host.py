@@ -132,6 +132,10 @@ class FakeMachine(Machine):
     def read(self, path, limit, offset):
         return self._find(path)[1].content[offset : offset + limit]
 
+    def links(self, directory):
+        files = {name: self.files[f"{directory}/{name}"] for name, _ in self.entries(directory)}
+        return [(name, f.content.decode()) for name, f in files.items() if stat.S_ISLNK(f.mode)]
+
     def entries(self, directory, *, enter=False):
         if not self._find(directory)[1].mode & stat.S_IRUSR:
             raise _error(errno.EACCES, directory)

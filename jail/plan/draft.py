@@ -21,6 +21,7 @@ class Draft:
         self.workspace = workspace
         self.rules: list[Rule] = []
         self.links: dict[str, str] = {}
+        self.not_in_home: set[str] = set()  # Grants that get no link from the jail's home.
         self.files: dict[str, str] = {}
         self.variables: dict[str, str] = {}
         self.options: dict[str, list[str]] = {}  # Variables that several parts add words to.
@@ -85,13 +86,15 @@ class Draft:
         self.rules.append(Rule(found.path, access, why, rank, found.is_dir, found.path, code))
         self.links.update(found.links)
 
-    def offer(self, path: str, why: str) -> None:
+    def offer(self, path: str, why: str) -> bool:
         """Make `path` readable if it exists and no jailed code had a say in where it leads."""
         found = self.host.resolve(path)
         usable = (found.is_dir or found.is_file) and not within(self.host.home, found.path)
         usable = usable and self.accepts(found, path)
         if usable and all(map(self._may_enter, ancestors(found.path))):
             self.grant(found, Access.READ, why, Rank.SYSTEM)
+            return True
+        return False
 
     def _may_enter(self, directory: str) -> bool:
         """Under --user, root's own toolchains are often out of that user's reach."""

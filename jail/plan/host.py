@@ -120,6 +120,14 @@ class Host:
         except (OSError, OverflowError):
             return b""
 
+    def links(self, directory: str) -> dict[str, str]:
+        """The name and text of each link in `directory`, a path without links."""
+        self._files.note_content(directory)
+        try:
+            return dict(sorted(self.machine.links(directory)))
+        except OSError:
+            return {}
+
     def names(self, directory: str, limit: int = 1024) -> list[str]:
         found = self.resolve(directory)
         if not found.is_dir:

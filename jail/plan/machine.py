@@ -97,6 +97,10 @@ class Machine:
         finally:
             os.close(fd)
 
+    def links(self, directory: str) -> list[tuple[str, str]]:
+        with os.scandir(directory) as found:
+            return [(entry.name, os.readlink(entry.path)) for entry in found if entry.is_symlink()]
+
     def entries(
         self, directory: str, *, enter: bool = False
     ) -> Generator[tuple[str, bool], None, None]:

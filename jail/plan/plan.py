@@ -97,9 +97,8 @@ def plan(request: Request, host: Host) -> Plan:
         from jail.plan import dotenv
 
         dotenv.add(draft, found)
-    tools.add(draft, profile.tools)
-    if profile.toolchains:
-        toolchains.add(draft, system_dirs)
+    tools.add(draft, profile.tools, system_dirs)
+    on_path = toolchains.add(draft, system_dirs) if profile.toolchains else []
     if has_git := _allows(profile, "git"):
         git_commits.add_time_zone(draft)
     allowed = programs.add(draft, profile.allow_exec or (), account)
@@ -159,13 +158,16 @@ def plan(request: Request, host: Host) -> Plan:
         listen=(*profile.ports, *filter(None, [egress.proxy_port])),
         agent_socket=ssh.AGENT_SOCKET if agent else None,
     )
+    search_path = _search_path(draft, rules, allowed, any_program)
+    if profile.toolchains and any_program:
+        draft.warnings += toolchains.substitutions(draft, rules, on_path, search_path)
     return Plan(
         profile=profile,
         host=host,
         workspace=draft.workspace,
         rules=rules,
         spec=spec,
-        env=_environment(draft, profile, who, _search_path(draft, rules, allowed, any_program)),
+        env=_environment(draft, profile, who, search_path),
         network=egress,
         ssh_agent=agent and agent._replace(signing_key=draft.signing_key),
         create=tuple(draft.create),
@@ -209,6 +211,8 @@ def _own_files(draft: Draft, rules: Rules, profile: Profile) -> Iterator[tuple[s
     links = {link: text for link, text in links.items() if link not in made}
     reachable = [*links, *(rule.path for rule in rules.values() if rule.from_host)]
     for path in reachable:
+        if path in draft.not_in_home:
+            continue
         if within(path, draft.host.home) and draft.host.home != system.HOME:
             links.setdefault(system.HOME + path.removeprefix(draft.host.home.rstrip("/")), path)
     if profile.has_lasting_home:

@@ -1,0 +1,138 @@
+"""What a version manager needs in order to choose the version that it chooses outside."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+
+from jail.plan.draft import Draft
+from jail.plan.installations import Installations
+from jail.plan.rules import ancestors
+
+_SHIM_PARTS = "shims bin lib libexec versions version plugins pyenv.d rbenv.d completions installs"
+_VOLTA_PARTS = "bin tools/image tools/user tools/shared tools/inventory layout.v3 layout.v4"
+_PNPM_PARTS = "global .tools nodejs"
+_RUSTUP_PARTS = "toolchains settings.toml update-hashes"
+_VERSION_FILES = ".tool-versions .python-version .ruby-version .node-version .nvmrc .go-version"
+_RUST_FILES = "rust-toolchain rust-toolchain.toml"
+_MISE_FILES = (".config/mise/config.toml", ".config/mise.toml", "mise.toml", ".mise.toml")
+_MISE_GLOBAL = "/etc/mise-tools.toml"
+_MISE_SETTING = "idiomatic_version_file_enable_tools"
+_CHOICES = "PYENV_VERSION RBENV_VERSION NODENV_VERSION GOENV_VERSION RUSTUP_TOOLCHAIN GOTOOLCHAIN"
+_HOMES = {"JAVA_HOME": "bin/java", "GOROOT": "bin/go", "CONDA_PREFIX": "bin/python"}
+_ROOTS = ("ASDF_DIR", "ASDF_DATA_DIR", "MISE_DATA_DIR", "VOLTA_HOME", "RUSTUP_HOME")
+_OWN = ("MISE_GLOBAL_CONFIG_FILE", "MISE_TRUSTED_CONFIG_PATHS")
+
+
+def may_set(name: str) -> bool:
+    """Whether this module can put the variable into a jail."""
+    fixed = (*_CHOICES.split(), *_HOMES, *_ROOTS, *_OWN)
+    return name in fixed or re.fullmatch(r"(ASDF|MISE)_\w+_VERSION", name) is not None
+
+
+def add(installations: Installations, directories: list[str]) -> None:
+    """`directories` are those on PATH that no jail could write."""
+    draft, host = installations.draft, installations.draft.host
+    for directory in directories:
+        root = os.path.dirname(directory)
+        if directory.endswith("/shims") and not installations.is_shared(root):
+            _add_shims(installations, root)
+        elif host.resolve(f"{directory}/volta-shim").is_program:
+            installations.offer_parts(root, _VOLTA_PARTS)
+            _pass_root(draft, "VOLTA_HOME", root, f"{host.home}/.volta")
+        elif directory.endswith("/pnpm"):
+            installations.offer_parts(directory, _PNPM_PARTS)
+    if any(host.resolve(f"{directory}/cargo").is_program for directory in directories):
+        _add_rustup(installations)
+    for name in _CHOICES.split():
+        _pass(draft, name)
+    for name, program in _HOMES.items():
+        if (root := host.variable(name) or "").startswith("/"):
+            installations.add_program(f"{root}/{program}")
+            _pass(draft, name)  # Even if that is not granted: a failure beats another version.
+
+
+def _pass(draft: Draft, name: str) -> None:
+    if value := draft.host.variable(name):
+        draft.variables[name] = value
+
+
+def _pass_root(draft: Draft, name: str, root: str, default: str) -> None:
+    """The default is reached through the jail's home, where the manager can also write."""
+    if root != default and draft.host.variable(name):
+        _pass(draft, name)
+
+
+def _add_rustup(installations: Installations) -> None:
+    draft = installations.draft
+    root = draft.host.variable("RUSTUP_HOME") or f"{draft.host.home}/.rustup"
+    installations.offer_parts(os.path.abspath(root), _RUSTUP_PARTS)
+    _pass(draft, "RUSTUP_HOME")
+    _offer_above_workspace(installations, _RUST_FILES)
+
+
+def _add_shims(installations: Installations, root: str) -> None:
+    draft, host = installations.draft, installations.draft.host
+    installations.offer_parts(root, _SHIM_PARTS)
+    _offer_above_workspace(installations, _VERSION_FILES)
+    for version in host.names(f"{root}/versions"):  # One can be a link to an installation.
+        if (found := host.resolve(f"{root}/versions/{version}")).links:
+            for program in ("python", "ruby", "node"):
+                if not installations.is_offered(found.path):
+                    installations.add_program(f"{root}/versions/{version}/bin/{program}")
+    is_mise = root.endswith("/mise") or root == host.variable("MISE_DATA_DIR")
+    for tool in host.names(f"{root}/installs"):
+        manager = "MISE" if is_mise else "ASDF"
+        _pass(draft, f"{manager}_{tool.upper().replace('-', '_')}_VERSION")
+    if is_mise:
+        _add_mise(draft, root)
+    elif host.resolve(f"{root}/installs").is_dir:
+        _pass(draft, "ASDF_DIR")
+        _pass_root(draft, "ASDF_DATA_DIR", root, f"{host.home}/.asdf")
+
+
+def _offer_above_workspace(installations: Installations, names: str) -> None:
+    """These files hold only versions, and a manager looks for them in every directory above."""
+    draft = installations.draft
+    for directory in dict.fromkeys([*ancestors(draft.workspace), draft.host.home]):
+        for name in names.split():
+            if draft.host.resolve(f"{directory}/{name}").is_file:
+                installations.offer(f"{directory}/{name}")
+
+
+def _add_mise(draft: Draft, root: str) -> None:
+    """mise's settings can hold secrets under [env], so the jail gets only their versions."""
+    import tomllib
+
+    host = draft.host
+    tools: dict[str, list[str]] = {}
+    enabled: list[str] = []
+    own = host.variable("MISE_GLOBAL_CONFIG_FILE") or f"{host.config_home}/mise/config.toml"
+    above = reversed(list(ancestors(draft.workspace)))
+    for path in (os.path.abspath(own), *(f"{d}/{name}" for d in above for name in _MISE_FILES)):
+        found = host.resolve(path)
+        if not found.is_file or not draft.accepts(found, path):
+            continue
+        try:
+            document = tomllib.loads(host.read(path).decode())
+            tools |= {name: list(_versions(v)) for name, v in document.get("tools", {}).items()}
+            enabled += _versions(document.get("settings", {}).get(_MISE_SETTING))
+        except (ValueError, AttributeError):
+            draft.warnings.append(f"{path} is malformed, so mise's shims may run other versions")
+    lines = [f"{json.dumps(name)} = {json.dumps(versions)}" for name, versions in tools.items()]
+    settings = ["[settings]", f"{_MISE_SETTING} = {json.dumps(enabled)}"]
+    draft.files[_MISE_GLOBAL] = "\n".join(["[tools]", *lines, *settings, ""])
+    draft.variables["MISE_GLOBAL_CONFIG_FILE"] = _MISE_GLOBAL
+    draft.variables["MISE_TRUSTED_CONFIG_PATHS"] = draft.workspace
+    if root != f"{host.home}/.local/share/mise":  # XDG_DATA_HOME can also have moved it.
+        draft.variables["MISE_DATA_DIR"] = root
+
+
+def _versions(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        yield from _versions(value.get("version"))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _versions(item)
