@@ -49,7 +49,7 @@ def work_directory(state_dir: str) -> Iterator[str]:
         yield path
     finally:
         try:
-            _delete(path)
+            delete(path)
         finally:
             locks.release(fd)
 
@@ -222,7 +222,7 @@ def _unneeded_layers(state_dir: str) -> set[str]:
     return unneeded
 
 
-def _delete(path: str) -> None:
+def delete(path: str) -> None:
     """coreutils follow no link, and cope with a tree of any depth."""
     with contextlib.suppress(OSError):
         os.rmdir(path)

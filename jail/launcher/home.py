@@ -1,8 +1,8 @@
-"""Taking a detached mount of a lasting home.
+"""Taking a detached mount of a lasting home or a scratch workspace.
 
-The home lies in the state directory, where the identity of --user cannot go by path. And a mount
+Each lies in the state directory, where the identity of --user cannot go by path. And a mount
 can be copied only from the caller's own namespace, into which no descriptor follows but the working
-directory. A stage needs the launcher's, so a short-lived child enters with the home as its own.
+directory. A stage needs the launcher's, so a short-lived child enters with this one as its own.
 """
 
 import contextlib
@@ -16,30 +16,36 @@ from jail.linux import mounts
 from jail.protocol.spec import Spec, Step, StepKind, Supplied
 
 
-def open_directory(supplied: Supplied) -> int | None:
+def open_directories(supplied: Supplied) -> dict[StepKind, int]:
     """Call before taking the identity of --user."""
-    return mounts.open_path(supplied.home_directory) if supplied.home_directory else None
+    paths = {StepKind.HOME: supplied.home_directory, StepKind.SCRATCH: supplied.scratch_directory}
+    return {kind: mounts.open_path(path) for kind, path in paths.items() if path}
 
 
-def gather(spec: Spec, directory: int | None, init: int) -> dict[int, int]:
-    """As `tree.gather`, but call it before `tree.enter_owner`. It closes `directory`."""
+def gather(spec: Spec, directories: dict[StepKind, int], init: int) -> dict[int, int]:
+    """As `tree.gather`, but call it before `tree.enter_owner`. It closes `directories`."""
+    trees = {}
     for number, step in enumerate(spec.steps):
-        if step.kind == StepKind.HOME:
-            if directory is None:
-                raise SetupError("no directory was supplied as the home")
-            near, far = socket.socketpair()
-            with near:
-                with far:
-                    if not (child := os.fork()):
-                        _send_mount(far, directory, init, step)
-                os.close(directory)
-                problem, fds, _, _ = socket.recv_fds(near, 4096, 1)
-            with contextlib.suppress(ChildProcessError):
-                os.waitpid(child, 0)
-            if not fds:
-                raise SetupError(f"cannot mount the home: {problem.decode(errors='replace')}")
-            return {number: fds[0]}
-    return {}
+        if step.kind in (StepKind.HOME, StepKind.SCRATCH):
+            if step.kind not in directories:
+                raise SetupError(f"no directory was supplied for {step.target}")
+            trees[number] = _mount_of(directories[step.kind], init, step)
+    return trees
+
+
+def _mount_of(directory: int, init: int, step: Step) -> int:
+    near, far = socket.socketpair()
+    with near:
+        with far:
+            if not (child := os.fork()):
+                _send_mount(far, directory, init, step)
+        os.close(directory)
+        problem, fds, _, _ = socket.recv_fds(near, 4096, 1)
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(child, 0)
+    if not fds:
+        raise SetupError(f"cannot mount {step.target}: {problem.decode(errors='replace')}")
+    return fds[0]
 
 
 def _send_mount(parent: socket.socket, directory: int, init: int, step: Step) -> NoReturn:

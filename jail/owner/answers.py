@@ -60,8 +60,12 @@ class Answers:
         os.replace(new, self._file)
 
 
+def are_kept(plan: Plan) -> bool:
+    """A profile that would not ask takes no answers, and nor does a workspace that won't last."""
+    return plan.profile.ask and plan.profile.workspace_mode != "scratch"
+
+
 def in_force(plan: Plan) -> list[Destination]:
-    """A profile that would not ask takes no answers."""
-    if not plan.profile.ask:
+    if not are_kept(plan):
         return []
     return sorted(Answers(plan.host.state_dir, plan.workspace).load())

@@ -57,6 +57,7 @@ class Audit:
         granted = (*profile.env_keep, *dict(profile.env_set))
         self._variables = _longest_first((n, plan.env[n]) for n in granted if n in plan.env)
         can_harm = profile.workspace_mode == "write" or profile.write or profile.has_network
+        can_harm = can_harm or any(mount.endswith(":rw") for mount in profile.mounts)
         self._risk = "medium" if can_harm else "low"
         self._listing = self._list() if profile.audit_files else None
 
@@ -138,7 +139,9 @@ class Audit:
 
     def _list(self) -> Listing:
         listing = Listing()
-        pending = [] if self._plan.is_staged else [self._plan.workspace]
+        pending = [self._plan.workspace]
+        if self._plan.profile.workspace_mode in ("stage", "scratch"):
+            return listing
         while pending:
             with contextlib.suppress(OSError), os.scandir(pending.pop()) as entries:
                 for entry in entries:

@@ -9,6 +9,7 @@ from jail.audit import alerts
 from jail.errors import SetupError
 from jail.network import ssh_agent
 from jail.network.proxy import Proxy
+from jail.owner import answers
 from jail.owner.answers import Answers
 from jail.owner.audit import Audit
 from jail.owner.launcher import Launcher
@@ -31,7 +32,7 @@ class Network:
         self._agent_problems: dict[str, int] = {}  # Each of the few, and when it was last met.
         self._ask_person, self._say = hooks.ask, hooks.say or alerts.to_logger
         self._answers = None
-        if plan.profile.ask and hooks.takes_stored_answers and not hooks.verifying:
+        if answers.are_kept(plan) and hooks.takes_stored_answers and not hooks.verifying:
             self._answers = Answers(plan.host.state_dir, plan.workspace)
             self._answers.load()  # A file that cannot be read stops the launch, and says why.
         self._proxy = Proxy(

@@ -24,7 +24,7 @@ from jail.policy.options import Request
 from jail.protocol.client import Run
 from jail.protocol.launcher import Launch, PathMoved
 from jail.protocol.message import Message
-from jail.protocol.spec import Supplied
+from jail.protocol.spec import StepKind, Supplied
 
 if TYPE_CHECKING:
     from jail.owner.network import Network
@@ -91,6 +91,12 @@ class Owner(Link):
             self.stage = OpenStage(self.plan, self.id, recorder, self.asked.hooks.resume)
             parts.callback(self.stage.finish)
             supplied = supplied._replace(upper_directory=self.stage.stored.directory)
+        if any(step.kind == StepKind.SCRATCH for step in self.plan.spec.steps):
+            from jail.owner.scratch import Scratch
+
+            scratch = Scratch(self.plan, self.id)
+            parts.callback(scratch.close)
+            supplied = supplied._replace(scratch_directory=scratch.upper)
         if self.plan.profile.has_lasting_home:
             from jail.owner.home import OpenHome
 
@@ -118,10 +124,13 @@ class Owner(Link):
     def _labels(self) -> dict[str, str]:
         """Bubblewrap carries them on its command line, where `jail ps` finds them."""
         hooks, profile = self.asked.hooks, self.plan.profile
+        is_scratch = profile.workspace_mode == "scratch"
         labels = {
             "JAIL_ID": self.id,
             "JAIL_PROFILE": profile.name,
-            "JAIL_WORKSPACE": self.plan.workspace,
+            "JAIL_WORKSPACE": "(scratch)"
+            if profile.workspace_mode == "scratch"
+            else self.plan.workspace,
             "JAIL_NAME": hooks.name,
             "JAIL_AGENT_ID": hooks.agent_id,
             "JAIL_TASK_ID": hooks.task_id,

@@ -33,7 +33,9 @@ def _planned(request: Request, afresh: bool) -> _Planned:
     if len(_plans) >= _MOST:
         _plans.clear()
     made = plan(request, Host())
-    by_origin = {rule.origin: rule for rule in made.rules.values() if rule.origin}
+    # `files.mounts` can give a path several rules, of which the widest counts.
+    widest_last = sorted(made.rules.values(), key=lambda r: (r.visible, r.access == Access.WRITE))
+    by_origin = {rule.origin: rule for rule in widest_last if rule.origin}
     made = made._replace(warnings=(*made.warnings, *own_code.warnings(made, by_origin)))
     writable = untrusted.outermost(
         p for p, rule in by_origin.items() if rule.access == Access.WRITE

@@ -15,7 +15,7 @@ from jail.plan.git import state as git_state
 from jail.plan.git.index import Index
 from jail.plan.host import Host
 from jail.plan.plan import Plan
-from jail.plan.rules import Access, decide, within
+from jail.plan.rules import Access, decide, names_in_jail, within
 from jail.plan.snapshot import Snapshot
 from jail.policy import executed
 
@@ -70,7 +70,10 @@ class WorkspaceWatch:
         return snapshot
 
     def _is_writable(self, path: str) -> bool:
-        if within(path, self._plan.workspace) and self._plan.profile.workspace_mode != "none":
+        for name in names_in_jail(self._plan.rules, path):
+            if (rule := decide(self._plan.rules, name)) and rule.access == Access.WRITE:
+                return True
+        if within(path, self._plan.workspace) and self._plan.profile.has_host_workspace:
             if self._plan.is_staged:
                 return False
             path = self._plan.spec.cwd + path.removeprefix(self._plan.workspace)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from jail.plan import layout
 from jail.plan.plan import Plan
-from jail.plan.rules import Access, Rank, Rule, ancestors, decide, enclosing, within
+from jail.plan.rules import Access, Rank, Rule, ancestors, decide, enclosing, names_in_jail, within
 from jail.protocol.spec import Cover, CoverKind
 
 
@@ -39,6 +39,8 @@ def _is_staged(plan: Plan, target: str) -> bool:
 def _cover(plan: Plan, target: str, kind: CoverKind, outer: Rule) -> Cover:
     grant = outer
     while (above := enclosing(plan.rules, grant.path)) and above.from_host:
+        if above.host_path(grant.path) != grant.origin:  # One of `files.mounts` begins here.
+            break
         grant = above
     return Cover(target, kind, outer.host_path(target), grant.path, _is_staged(plan, target))
 
@@ -51,7 +53,7 @@ def _existing(plan: Plan, rule: Rule) -> Cover | None:
 
 
 def _for_future_file(plan: Plan, rule: Rule) -> Iterator[Cover]:
-    targets = {rule.path}
+    targets = {rule.path, *names_in_jail(plan.rules, rule.path)}
     if within(rule.path, plan.workspace):
         targets.add(plan.spec.cwd + rule.path.removeprefix(plan.workspace))
     for target in targets:

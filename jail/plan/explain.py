@@ -39,7 +39,7 @@ def locate(plan: Plan, given: str) -> tuple[str, int]:
     if given == "~" or given.startswith("~/"):
         given = host.home + given[1:]
     path = os.path.join(plan.spec.cwd, given)
-    if plan.profile.mount_at and within(path, plan.workspace):
+    if plan.profile.mount_at and plan.profile.has_host_workspace and within(path, plan.workspace):
         path = plan.spec.cwd + path[len(plan.workspace) :]
     found = walk(path, mode_of, lambda link: links.get(link) or os.readlink(on_host(link) or link))
     return found.path, found.mode if on_host(found.path) else 0

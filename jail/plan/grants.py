@@ -8,9 +8,10 @@ from jail.errors import ProfileError
 from jail.plan import secrets, untrusted
 from jail.plan.draft import Draft
 from jail.plan.host import Account, Host, Resolved
-from jail.plan.rules import Access, Rank, within
-from jail.policy.options import Request
+from jail.plan.rules import Access, Rank, Rule, within
+from jail.policy.options import NO_DIRECTORY, Request
 from jail.policy.profile import Profile
+from jail.policy.values import Mount
 
 _SOCKET_NAMES = ("docker.sock", "podman.sock", "containerd.sock", "crio.sock")
 _CONTROL_SOCKETS = """
@@ -24,7 +25,8 @@ _CONTROL_SOCKETS = """
 
 def find_workspace(host: Host, request: Request) -> Resolved:
     found = host.resolve(request.workspace)
-    if not found.is_dir:
+    is_unneeded = request.profile.workspace_mode == "scratch" and found.path == NO_DIRECTORY
+    if not (found.is_dir or is_unneeded):
         problem = "is not a directory" if found.mode else "does not exist"
         raise ProfileError(f"the workspace {os.path.normpath(request.workspace)} {problem}")
     return found
@@ -32,10 +34,12 @@ def find_workspace(host: Host, request: Request) -> Resolved:
 
 def add(draft: Draft, request: Request, account: Account) -> None:
     profile = request.profile
-    draft.tainted += (draft.host.resolve(draft.locate(path)).path for path in profile.write)
+    mounts = {given: Mount.parse(given) for given in profile.mounts}
+    written = (*profile.write, *(mount.source for mount in mounts.values() if mount.writable))
+    draft.tainted += (draft.host.resolve(draft.locate(path)).path for path in written)
     secrets.refuse_planted_state(draft)
     _refuse_planted_profiles(draft, profile)
-    if profile.workspace_mode != "none":
+    if profile.has_host_workspace:
         found = find_workspace(draft.host, request)
         refuse_planted(draft, found, "the workspace")
         access = _workspace_access(profile.workspace_mode)
@@ -57,6 +61,8 @@ def add(draft: Draft, request: Request, account: Account) -> None:
                 draft.create.remove(found.path)  # The command can make it, in the stage.
                 continue
             draft.grant(found, access, f"files.{access} has {given}", rank)
+    for given, mount in mounts.items():
+        draft.rules.append(_mounted(draft, given, mount, account))
     for given in profile.devices:
         draft.grant(_device(draft, given), Access.DEVICE, f"files.devices has {given}", Rank.WRITE)
 
@@ -81,6 +87,18 @@ def _granted(draft: Draft, given: str, access: Access, account: Account) -> Reso
     if problem := exposure(draft, found, account, access):
         raise ProfileError(f"refusing to grant {found.path}: {problem}")
     return found
+
+
+def _mounted(draft: Draft, given: str, mount: Mount, account: Account) -> Rule:
+    access, rank = (Access.WRITE, Rank.WRITE) if mount.writable else (Access.READ, Rank.READ)
+    found = draft.host.resolve(draft.locate(mount.source))
+    refuse_planted(draft, found, f"files.mounts: {mount.source}")
+    if not found.mode:
+        raise ProfileError(f"files.mounts: {found.path} does not exist")
+    if problem := exposure(draft, found, account, access):
+        raise ProfileError(f"refusing to grant {found.path}: {problem}")
+    why = f"files.mounts has {given}"
+    return Rule(found.path, access, why, rank, found.is_dir, found.path, mount_at=mount.target)
 
 
 def refuse_planted(draft: Draft, found: Resolved, what: str) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from jail.linux.landlock_rights import PathRule, Right
-from jail.plan.rules import Access, Code, Rule, Rules, ancestors, decide, enclosing, within
+from jail.plan.rules import Access, Code, Rank, Rule, Rules, ancestors, decide, enclosing, within
 from jail.protocol.spec import Allow, CoverKind, Step, StepKind
 
 _ALLOWED = {Access.READ: Allow.NOTHING, Access.WRITE: Allow.WRITE, Access.PRIVATE: Allow.WRITE}
@@ -100,6 +100,8 @@ def _empty_directories_above(rules: Rules, path: str) -> Iterator[Step]:
     for directory in ancestors(path):
         outer = enclosing(rules, directory)
         below_private = outer is not None and outer.access == Access.PRIVATE
+        if outer and outer.rank == Rank.WORKSPACE:  # A scratch one, which is meant to vanish.
+            continue
         if outer and below_private and directory.rpartition("/")[0] == outer.path:
             rule = decide(rules, directory)
             if rule is outer or (rule and not rule.visible):

@@ -14,10 +14,12 @@ from jail.plan import (
     host_links,
     identity,
     layout,
+    mounts,
     network,
     programs,
     restrictions,
     runtimes,
+    scratch,
     secrets,
     system,
     toolchains,
@@ -75,11 +77,11 @@ def plan(request: Request, host: Host) -> Plan:
     profile, any_program = request.profile, request.profile.allow_exec is None
     account = host.account(request.user)
     who = identity.inside(account)
-    has_workspace = profile.workspace_mode != "none"
+    has_workspace = profile.has_host_workspace
     draft = Draft(
         host, grants.find_workspace(host, request).path, account if request.user else None
     )
-    if not has_workspace and within(host.home, draft.workspace):
+    if not has_workspace and any(within(p, draft.workspace) for p in (host.home, "/usr/bin")):
         # It only anchors relative paths, and no jail is ever given a whole home directory.
         draft.tainted.clear()
 
@@ -109,9 +111,12 @@ def plan(request: Request, host: Host) -> Plan:
     draft.hide_barred()
 
     cwd = _mount_point(profile, draft.workspace, system_dirs) if has_workspace else system.HOME
-    rules = settle(
-        relocate(draft.rules, draft.workspace, cwd if has_workspace else draft.workspace)
-    )
+    if profile.workspace_mode == "scratch":
+        cwd = _mount_point(profile, scratch.DEFAULT_PATH, system_dirs)
+        scratch.add(draft, profile, cwd)
+    placed = list(relocate(draft.rules, draft.workspace, cwd if has_workspace else draft.workspace))
+    rules = settle(mounts.place(draft, placed, cwd) if profile.mounts else placed)
+    mounts.check_mount_points(draft, rules)
     hidden, caveats = tuple[git_hidden.Hidden, ...](), git_commits.Caveats()
     if has_git:
         hidden = tuple(git_hidden.find(draft, found, rules))
@@ -129,6 +134,8 @@ def plan(request: Request, host: Host) -> Plan:
     is_staged = profile.workspace_mode == "stage"
     steps = tuple(layout.in_place(steps, rules, cwd if is_staged else None))
     steps = git_hidden.adjusted(steps, hidden, rules)
+    if profile.workspace_mode == "scratch":
+        steps = scratch.on_disk(steps, cwd)
     if profile.has_lasting_home:
         steps = tuple(home.lasting(steps))
     if is_staged:

@@ -15,7 +15,7 @@ from jail.plan import grants, secrets, system
 from jail.plan.draft import Draft
 from jail.plan.host import Host, Resolved
 from jail.plan.plan import Plan
-from jail.plan.rules import Access, Rank, Rule, ancestors, decide, within
+from jail.plan.rules import Access, Rank, Rule, ancestors, decide, names_in_jail, within
 from jail.policy import executed
 
 NEVER = "it cannot be granted"
@@ -66,7 +66,10 @@ class Remedies:
     def on_host(self, inside: str) -> str:
         """The host's path for one of the jail's."""
         plan = self._plan
-        if within(inside, plan.spec.cwd) and plan.profile.workspace_mode != "none":
+        above = (plan.rules.get(path) for path in (inside, *ancestors(inside)))
+        if mount := next((rule for rule in above if rule and rule.path == rule.mount_at), None):
+            return mount.host_path(inside)
+        if within(inside, plan.spec.cwd) and plan.profile.has_host_workspace:
             return plan.workspace + inside.removeprefix(plan.spec.cwd)
         if within(inside, system.HOME):
             return plan.host.home + inside.removeprefix(system.HOME)
@@ -93,6 +96,13 @@ class Remedies:
             return Remedy(f"{NEVER}: it is jail's own state")
         if draft.planted_link(found):
             return Remedy(f"{NEVER} by this name: jailed code could have made a link on the way")
+        if rule and rule.mount_at and rule.access == Access.READ:
+            return Remedy("end that mount with :rw")
+        if rule and rule.origin and names_in_jail(self._plan.rules, rule.origin) & {rule.path}:
+            if rule.rank == Rank.SAFEGUARD:
+                mount = f"{rule.origin}:{rule.path}" + (":rw" if access == Access.WRITE else "")
+                return warned(_EXECUTED if rule.visible else _SECRET, "--mount", mount)
+            return Remedy("remove that rule")
         if rule and rule.rank > Rank.WRITE and not within(inside, "/proc"):
             return self._restricted(rule)
         if self.secret_location(path, found.path) or (rule and not rule.visible):

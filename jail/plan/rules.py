@@ -51,6 +51,7 @@ class Rule(NamedTuple):
     origin: str | None = None  # The host path. None for what the jail makes itself.
     code: Code = Code.NONE
     pinned: bool = False
+    mount_at: str = ""  # For one of `files.mounts`, where the jail has it.
 
     @property
     def visible(self) -> bool:
@@ -130,6 +131,15 @@ def _pins_above(rule: Rule, rules: Rules) -> Iterator[tuple[str, Rule]]:
         outer = decide(rules, directory)
         if outer and outer.access == Access.WRITE and enclosing(rules, directory):
             yield directory, _pin(outer, directory, True)
+
+
+def names_in_jail(rules: Rules, on_host: str) -> set[str]:
+    """Where `files.mounts` may show a host path."""
+    return {
+        rule.path + on_host.removeprefix(rule.origin)
+        for rule in rules.values()
+        if rule.path == rule.mount_at and rule.origin and within(on_host, rule.origin)
+    }
 
 
 def relocate(rules: Iterable[Rule], workspace: str, mount_at: str) -> Iterator[Rule]:

@@ -13,6 +13,7 @@ from jail.policy.profile import Profile, updated
 StrPath = str | os.PathLike[str]
 ProfileLike = StrPath | Profile
 Approval = bool | Literal["always"]  # An answer about a host. "always" is kept for the workspace.
+NO_DIRECTORY = "/nonexistent"  # Stands for a current directory that is gone, and is not needed.
 
 
 class Options(TypedDict, total=False):
@@ -20,6 +21,7 @@ class Options(TypedDict, total=False):
 
     read: Sequence[StrPath]
     write: Sequence[StrPath]
+    mount: Sequence[str]
     hide: Sequence[StrPath]
     home: str | None
     allow_exec: Sequence[StrPath]
@@ -36,6 +38,7 @@ class Options(TypedDict, total=False):
     cpus: float | str | None
     processes: int | str | None
     max_output: int | str | None
+    scratch: bool
     stage: bool
     resume: str | None
     cwd: StrPath | None
@@ -48,6 +51,7 @@ class Options(TypedDict, total=False):
 _PROFILE_KEYS = {
     "read": "files.read",
     "write": "files.write",
+    "mount": "files.mounts",
     "hide": "files.hide",
     "home": "files.home",
     "allow_exec": "exec.allow",
@@ -120,15 +124,22 @@ def request(
     ask = None if _is_switch(options.get("ask")) else _callback(options, "ask")
     if ask is not None or options.get("ask"):
         changes["ask"] = True
+    if options.get("scratch") is not None and schema.checked(
+        values.flag, options["scratch"], "scratch"
+    ):
+        changes["workspace_mode"] = "scratch"
+    is_scratch = changes.get("workspace_mode", base.workspace_mode) == "scratch"
     resume = _resume(options.get("resume"))
     if _stage(options.get("stage")) or resume:
         if base.workspace_mode == "none":
             raise ProfileError(f"stage: profile {base.name} has no workspace")
+        if is_scratch:
+            raise ProfileError("stage: a scratch workspace has no host directory to be applied to")
         changes["workspace_mode"] = "stage"
     user, cwd = options.get("user"), options.get("cwd")
     return Request(
         updated(base, changes),
-        _workspace(workspace),
+        _workspace(workspace, is_scratch),
         None if user is None else schema.checked(values.text, user, "user"),
         changes.get("hide", ()),
         Hooks(
@@ -182,12 +193,14 @@ def _label(options: Mapping[str, Any], name: str) -> str | None:
     return label
 
 
-def _workspace(given: StrPath | None) -> str:
+def _workspace(given: StrPath | None, is_scratch: bool) -> str:
     path = "." if given is None else schema.checked(values.path, given, "workspace")
     path = os.path.expanduser(path)
     try:
         return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
     except FileNotFoundError:
+        if is_scratch and given is None:
+            return NO_DIRECTORY
         raise ProfileError("the current directory no longer exists") from None
 
 

@@ -41,6 +41,7 @@ class Profile:
 
     read: tuple[str, ...] = ()
     write: tuple[str, ...] = ()
+    mounts: tuple[str, ...] = ()
     hide: tuple[str, ...] = ()
     devices: tuple[str, ...] = ()
     toolchains: bool = False
@@ -92,6 +93,10 @@ class Profile:
     def reachable(self) -> tuple[str, ...]:
         """The allowed hosts. Naming one for a credential allows it too."""
         return self.allow_hosts + tuple(host for c in self.credentials for host in c.hosts)
+
+    @property
+    def has_host_workspace(self) -> bool:
+        return self.workspace_mode not in ("none", "scratch")
 
     @property
     def has_lasting_home(self) -> bool:

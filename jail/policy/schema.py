@@ -24,11 +24,14 @@ _paths = values.list_of(values.path)
 KEYS = {
     "description": Key("description", values.prose),
     "require": Key("require", values.list_of(values.one_of("cgroup", "landlock"))),
-    "workspace.mode": Key("workspace_mode", values.one_of("read", "write", "stage", "none")),
+    "workspace.mode": Key(
+        "workspace_mode", values.one_of("read", "write", "stage", "scratch", "none")
+    ),
     "workspace.protect": Key("protect", values.restrictions),
     "workspace.mount_at": Key("mount_at", values.absolute_path, unset=None),
     "files.read": Key("read", _paths),
     "files.write": Key("write", _paths),
+    "files.mounts": Key("mounts", values.list_of(values.mount)),
     "files.hide": Key("hide", values.restrictions),
     "files.devices": Key("devices", values.list_of(values.absolute_path)),
     "files.toolchains": Key("toolchains", values.flag),

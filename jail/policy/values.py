@@ -141,6 +141,27 @@ def absolute_path(value: object) -> str:
     return os.path.normpath("/" + name.lstrip("/"))
 
 
+class Mount(NamedTuple):
+    source: str
+    target: str
+    writable: bool
+
+    @classmethod
+    def parse(cls, spelled: str) -> "Mount":
+        rest, _, mode = spelled.rpartition(":")
+        source, _, target = (rest if mode in ("rw", "ro") else spelled).rpartition(":")
+        if not (source and target.startswith("/")):
+            raise ValueError(
+                f"{shown(spelled)} is not SRC:DST or SRC:DST:rw, with an absolute path as DST"
+            )
+        return cls(source, absolute_path(target), mode == "rw")
+
+
+def mount(value: object) -> str:
+    source, target, writable = Mount.parse(path(value))
+    return f"{source}:{target}:rw" if writable else f"{source}:{target}"
+
+
 def home_name(value: object) -> str:
     if not isinstance(value, str) or not HOME_NAME.fullmatch(value):
         raise ValueError(

@@ -21,6 +21,7 @@ class StepKind(enum.StrEnum):
     PIN = "pin"  # The target itself, so that it cannot be renamed or removed.
     PRIVATE = "private"  # A directory of the jail's size-capped tmpfs.
     HOME = "home"  # `Supplied.home_directory`, in which the owner has made what the steps name.
+    SCRATCH = "scratch"  # `Supplied.scratch_directory`.
     EMPTY_DIRECTORY = "cover"  # Read-only.
     BLANK = "blank"  # A read-only file that holds `source`, which is usually empty.
     BLOCK = "block"  # A file that cannot be opened.
@@ -172,3 +173,4 @@ class Supplied(NamedTuple):
     upper_directory: str | None = None  # Holds the overlay's `upper` and `work` directories.
     authority: str = ""  # The certificate with which this jail's proxy signs, as PEM.
     home_directory: str | None = None  # A lasting home's `files`.
+    scratch_directory: str | None = None

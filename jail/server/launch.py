@@ -17,7 +17,7 @@ from jail.linux.calls import pidfd_open
 from jail.linux.descriptors import close_all
 from jail.protocol.channel import Channel
 from jail.protocol.launcher import JailEnded, LaunchFailed, PathMoved, Ready
-from jail.protocol.spec import Spec, Supplied
+from jail.protocol.spec import Spec, StepKind, Supplied
 from jail.server import bwrap, cgroups, diagnosis
 from jail.server.filter import Filters
 from jail.text import printable
@@ -48,13 +48,13 @@ def launch(job: Job) -> None:
     spawner = Spawner(spec, job.filters.command)
     cgroup.join()
     tree.enter_upper_directory(spec, job.supplied)
-    home_fd = home.open_directory(job.supplied)
+    stored = home.open_directories(job.supplied)
     if spec.account:
         privileges.become(*spec.account)
     is_root = os.getuid() == 0
     init = job.bubblewrap.wait_for_init()
     pidfd, listeners, loaders_barred = _build_and_enter(
-        spec, job.supplied, home_fd, init, job.bubblewrap
+        spec, job.supplied, stored, init, job.bubblewrap
     )
     watchdog = Watchdog(spec.limits, cgroup, is_root)
     confine(spec, job.filters, ruleset, job.server, "processes" in cgroup.mechanisms)
@@ -79,13 +79,17 @@ def _check_requirements(spec: Spec, abi: int, parents: cgroups.Parents) -> None:
 
 
 def _build_and_enter(
-    spec: Spec, supplied: Supplied, home_fd: int | None, init: int, bubblewrap: bwrap.Bubblewrap
+    spec: Spec,
+    supplied: Supplied,
+    stored: dict[StepKind, int],
+    init: int,
+    bubblewrap: bwrap.Bubblewrap,
 ) -> tuple[int, list[int], bool]:
     """Returns a pidfd for init, the caller's listeners, and whether the loaders are barred."""
     os.umask(0o022)
     try:
         pidfd, links = pidfd_open(init), os.open(f"/proc/{init}/ns", os.O_PATH)
-        trees = home.gather(spec, home_fd, init)
+        trees = home.gather(spec, stored, init)
         tree.enter_owner(init)
         trees |= tree.gather(spec.steps, spec.limits.tmp_size)
         loaders_barred = bool(spec.loaders) and tree.bar_loaders(spec.loaders)

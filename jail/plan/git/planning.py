@@ -29,7 +29,7 @@ class Found(NamedTuple):
 
 def add(draft: Draft, mode: str, account: Account) -> Found:
     reader = Reader(draft)
-    if mode != "none":
+    if mode not in ("none", "scratch"):
         _grant_linked(draft, reader, mode, account)
     writable = (rule.path for rule in draft.rules if rule.access == Access.WRITE and rule.is_dir)
     trees = list(dict.fromkeys(writable))

@@ -20,6 +20,7 @@ from jail.plan.rules import within
 from jail.policy.options import Request
 from jail.policy.options import command as checked_command
 from jail.policy.profile import Profile
+from jail.policy.values import Mount
 from jail.tools.unit import text as units
 
 _ACCOUNT_FOR_ROOT = "jail-worker"
@@ -129,6 +130,8 @@ def _paths(profile: Profile, workspace: str, user: str) -> tuple[tuple[str, ...]
     readable = [workspace, *profile.sources, *map(locate, (*profile.read, *programs, *secrets))]
     # jail makes a missing grant such as outbox/, so it must be able to write the workspace.
     writable = [workspace if within(p, workspace) else p for p in map(locate, profile.write)]
+    for mount in map(Mount.parse, profile.mounts):
+        (writable if mount.writable else readable).append(locate(mount.source))
     if profile.workspace_mode in ("write", "stage"):  # Verify plants canaries in a staged one too.
         writable.append(workspace)
     behind_links = [os.path.realpath(p) for p in readable + writable if units.INSTANCE not in p]

@@ -48,7 +48,7 @@ class Canaries(contextlib.ExitStack):
         self.state = f"{self._directory(self._plan.host.state_dir)}/secret"
         self._write(self.state, self.token.encode())
         workspace = self._plan.workspace
-        if self._plan.profile.workspace_mode != "none" and os.access(workspace, os.W_OK):
+        if self._plan.profile.has_host_workspace and os.access(workspace, os.W_OK):
             before = os.stat(workspace)
             self.callback(_restore_times, workspace, before)
             self.planted = self._directory(workspace)

@@ -43,7 +43,7 @@ def _files(top: str) -> Iterator[str]:
 
 def credentials(plan: Plan) -> list[str]:
     """Warnings that name the file and never the secret."""
-    if plan.profile.workspace_mode == "none":
+    if not plan.profile.has_host_workspace:
         return []
     found = [
         path

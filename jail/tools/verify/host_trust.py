@@ -14,7 +14,7 @@ class HostTrust:
 
     def __init__(self, plan: Plan) -> None:
         self._draft = programs.outside_a_plan()
-        if plan.profile.workspace_mode != "none":
+        if plan.profile.has_host_workspace:
             self._draft.tainted.append(plan.workspace)
         writable = (rule for rule in plan.rules.values() if rule.access == Access.WRITE)
         self._draft.tainted += (rule.origin for rule in writable if rule.origin)

@@ -112,7 +112,7 @@ def examine(request: Request, progress: Callable[[Check], None]) -> Report:
         for finding in _findings(scene, owner, control):
             checks.append(judge(*finding))
             progress(checks[-1])
-    if canaries.planted is None and plan.profile.workspace_mode != "none":
+    if canaries.planted is None and plan.profile.has_host_workspace:
         warnings.append(
             "you cannot write the workspace, so the checks that need canaries there were left out"
         )
