@@ -1,15 +1,35 @@
 VENV ?= .venv
 BIN = $(VENV)/bin
-# The system's Python, whose headers the README installs.
-PYTHON ?= $(firstword $(wildcard /usr/bin/python3) python3)
+# The first Python that is new enough. The system's comes first: its headers are installed.
+PYTHONS = /usr/bin/python3 python3 python3.14 python3.13 python3.12 python3.11
+PYTHON ?= $(firstword $(foreach python,$(PYTHONS),$(shell $(python) -c \
+	'import sys; sys.version_info >= (3, 11) and print(sys.executable)' 2>/dev/null)) python3)
+SOURCES = $(shell find jail profiles -type f ! -name '*.pyc')
 
-.PHONY: install demo test test-guest lint self-check bench soak clean
+.PHONY: install dev venv demo test test-guest lint self-check bench soak clean
 
-install: $(VENV)/installed
+# jail alone. After `make dev` there is nothing to add.
+install: $(if $(wildcard $(VENV)/installed),$(VENV)/installed,$(VENV)/core)
 
-$(VENV)/installed: setup.cfg
+# An editable jail, with every extra and all that the tests need.
+dev: $(VENV)/installed
+
+$(BIN)/pip:
+	.ci/install-packages core
+	@$(MAKE) --no-print-directory venv
+
+# In a make of its own, so that PYTHON is chosen after the packages are installed.
+venv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade pip
+
+$(VENV)/core: setup.cfg $(SOURCES) | $(BIN)/pip
+	$(BIN)/pip install --quiet .
+	rm -rf build
+	touch $@
+
+$(VENV)/installed: setup.cfg .ci/packages | $(BIN)/pip
+	.ci/install-packages test
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
@@ -17,28 +37,29 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 # For example: make test PYTEST='--numprocesses=2 tests/promises'
-test: install
+test: dev
 	$(BIN)/pytest -q $(PYTEST)
 
 # For example: make test-guest GUEST='--guest debian13 --mode login -- -k memory'
-test-guest: install
+test-guest: dev
+	.ci/install-packages guest
 	$(BIN)/python tests/guest/run.py $(GUEST)
 
-lint: install
+lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 # The project's own checks, inside its own jail.
-self-check: install
+self-check: dev
 	$(BIN)/jail run -p dev -- sh -ec '$(BIN)/pytest -q tests/unit; $(BIN)/ruff check .; $(BIN)/mypy'
 
-bench: install
+bench: dev
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/renames.py
 
-soak: install
+soak: dev
 	SOAK=1 $(BIN)/pytest -q --durations=8 tests/soak tests/interface/test_days_of_work.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/covers.py

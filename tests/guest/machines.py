@@ -72,7 +72,7 @@ def _pack(path: Path, script: str) -> None:
     It gets no disk of its own, because the kernel numbers two in either order.
     """
     pyseccomp = importlib.util.find_spec("pyseccomp")
-    assert pyseccomp and pyseccomp.origin, "run `make install` first"
+    assert pyseccomp and pyseccomp.origin, "run `make dev` first"
     with path.open("ab") as disk, tarfile.open(fileobj=disk, mode="w|") as archive:
         for name in ("jail", "profiles", "systemd", "tests", "pyproject.toml"):
             archive.add(TOP / name, name, filter=_for_everyone)
