@@ -24,6 +24,7 @@ venv:
 	$(BIN)/pip install --quiet --upgrade pip
 
 $(VENV)/core: setup.cfg $(SOURCES) | $(BIN)/pip
+	.ci/install-packages core
 	$(BIN)/pip install --quiet .
 	rm -rf build
 	touch $@
