@@ -56,10 +56,10 @@ def check(file: str) -> None:
     help="Where the file's relative paths start. Default: the current directory.",
 )
 def import_(file: str, workspace: str) -> None:
-    """Print a sandbox-runtime settings file as a profile."""
-    from jail.tools.importing import srt
+    """Print the settings of Claude Code, fence or sandbox-runtime as a profile."""
+    from jail.tools.importing import translate
 
-    imported = srt.translate(file, workspace)
+    imported = translate.translate(file, workspace)
     console.show_lines(imported.toml)
     for note in imported.notes:
         console.say(note)

@@ -247,8 +247,14 @@ def test_hostile_names_are_escaped(imported):
         ('{"network": {"deniedDomains": ["https://example.com"]}}', "network.deniedDomains: "),
         ('{"credentials": {"files": ["a"]}}', 'an object with "path"'),
         ('{"network": []}', "must be an object"),
-        ('{"sandbox": {}}', "not sandbox-runtime settings"),
-        ('{"network": {},}', "trailing commas"),
+        ('{"model": "a"}', 'Claude Code, which have "sandbox"'),
+        ('{"network": {}', "cannot read it as JSON: line 1"),
+        ('{"sandbox": {"filesystem": {"denyReads": ["a"]}}}', "looks like a restriction"),
+        ('{"sandbox": {}, "filesystem": {"denyRead": ["a"]}}', 'belongs in "sandbox"'),
+        ('{"permissions": {"deny": ["Read(*.{key,pem})"]}}', "list each choice"),
+        ('{"extends": "git-readonly"}', "fence config show"),
+        ('{"extends": "./settings.json"}', "in a circle"),
+        pytest.param(" " * 200_000, "at most 128 KiB", id="large"),
         pytest.param("[" * 100_000, "nested too deeply", id="deep"),
     ],
 )
@@ -257,3 +263,70 @@ def test_what_cannot_be_imported_prints_no_profile(cli, ws, text, message):
     done = cli("profiles", "import", "settings.json")
     assert (done.returncode, done.stdout) == (125, "")
     assert done.stderr.startswith("jail: settings.json: ") and message in done.stderr
+
+
+def test_a_denied_pattern_hides_at_any_depth(imported):
+    rules = {"denyRead": ["**/.env"], "allowWrite": ["."], "denyWrite": ["*.pem"]}
+    expected = {"app/.env": "none", "app/a": "write", "a.pem": "read"}
+    assert access(imported({"filesystem": rules})[0], expected) == expected
+
+
+def test_the_smallest_claude_code_settings(imported):
+    block = {"enabled": True, "network": {"allowedDomains": ["example.test"]}}
+    profile = jail.Profile.load(imported({"sandbox": block})[0])
+    assert (profile.allow_hosts, profile.workspace_mode) == (("example.test:*",), "write")
+
+
+def test_claude_code_s_sandbox_and_permission_rules(imported):
+    expected = {
+        "a": "write",
+        "vault/a": "none",
+        "deep/er/a.key": "none",
+        "notes.txt": "none",
+        "deep/notes.txt": "write",
+        "docs/a": "read",
+        ".claude/settings.json": "read",
+        "~/shared/a": "write",
+        "~/other": "none",
+    }
+    make(expected)
+    profile, notes = imported(SAMPLE.with_name("claude-settings.json").read_bytes())
+    assert access(profile, expected) == expected
+    assert jail.Profile.load(profile).allow_hosts == ("example.com:*", "docs.example.com:*")
+    warning = "NOT ENFORCED: permissions.deny: Bash(git push:*)"
+    assert warning in notes and warning in profile.read_text()
+    assert "ignored excludedCommands" in notes and "itself: env, model" in notes
+    assert "canary" not in notes + profile.read_text()
+
+
+def test_a_relative_grant_in_the_user_s_file_does_not_open_claude_s_own_directory(cli, home):
+    (file,) = make(["~/.claude/settings.json"])
+    file.write_text('{"sandbox": {"filesystem": {"allowWrite": ["."], "denyRead": ["a"]}}}')
+    files = tomllib.loads(cli("profiles", "import", file).stdout)["files"]
+    assert "write" not in files and files["hide"] == ["a", "~/.claude/a"]
+
+
+def test_fence_s_file_with_comments_and_a_parent(imported, tmp_path):
+    (tmp_path / "team.json").write_text('{"extends": "code", "filesystem": {"denyRead": ["t"]}}')
+    expected = {"a": "write", "t/a": "none", "vault/open/a": "none", "x/a.pem": "read"}
+    make(expected)
+    profile, notes = imported(SAMPLE.with_name("fence.jsonc").read_bytes())
+    assert access(profile, expected) == expected
+    assert jail.Profile.load(profile).allow_hosts == ("*.example.com:*", "localhost:5432")
+    assert "NOT ENFORCED: command.deny: git push" in notes and "the template code" in notes
+
+
+@pytest.mark.parametrize(
+    ("grants", "expected"),
+    [([], {"a": "none"}), (["."], {"a": "read"}), (["src"], {"a": "none", "src/a": "read"})],
+)
+def test_fence_s_default_denial_covers_the_workspace(imported, grants, expected):
+    paths = make(expected)
+    profile, _ = imported({"filesystem": {"defaultDenyRead": True, "allowRead": grants}})
+    result = jail.run(["sh", "-c", ACCESS, "sh", *paths], profile, text=True, check=True)
+    assert result.stdout.split() == list(expected.values())
+
+
+def test_a_rule_cannot_break_out_of_its_comment(imported):
+    profile, _ = imported({"command": {"deny": ['a\n[files]\nwrite = ["/srv"]']}})
+    assert "write" not in tomllib.loads(profile.read_text())["files"]

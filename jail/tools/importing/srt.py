@@ -1,18 +1,18 @@
-"""A sandbox-runtime settings file as a profile: its keys, its hosts and its credentials."""
+"""Settings in sandbox-runtime's terms as a profile: the keys, the hosts and the credentials."""
 
 import ipaddress
-import json
 import os
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from jail import places
-from jail.errors import ProfileError
-from jail.policy import hosts, layers, schema, values
+from jail.policy import hosts, schema, values
 from jail.policy.profile import Profile
 from jail.tools.importing import srt_files
+from jail.tools.importing.settings import Source, listed
 
-_TABLES = ("network", "filesystem", "credentials")
+TOOL = "sandbox-runtime"
+TABLES = ("network", "filesystem", "credentials")
 _NO_EFFECT = "jail has no such setting"
 _SOCKETS = "a Unix socket of the host needs a files.write entry of its own"
 _IGNORED = {
@@ -57,34 +57,30 @@ _NEVER_RESOLVED = (
     *("192.168.0.0/16", "224.0.0.0/4", "::1/128", "fc00::/7", "fe80::/10", "ff00::/8"),
 )
 _DIFFERENCES = (
-    "default reads are narrower than sandbox-runtime's: a jail sees the workspace, the system and "
+    "default reads are narrower than {tool}'s: a jail sees the workspace, the system and "
     "your toolchains, not the whole disk; add what else you need to files.read",
     "a jail also starts with a clean environment and has limits; see env.keep and [limits]",
 )
 
 
-class Imported(NamedTuple):
-    toml: str
-    notes: list[str]  # Each way in which the profile differs from the settings.
-
-
-def translate(path: str, workspace: str) -> Imported:
-    """Raises ProfileError rather than leave a restriction out."""
-    data, notes = layers.read_limited(path), list[str]()
-    try:
-        settings = dict(_flatten(_parse(data)))
-        notes += _untranslated(settings)
-        lists = {name: _list(settings, f"filesystem.{name}") for name in srt_files.LISTS}
-        if "mandatoryDenySearchDepth" in settings:
-            lists["denyWrite"] += tuple(f"**/{name}" for name in srt_files.ALWAYS_PROTECTED)
-        files = srt_files.translate(lists, _credential_files(settings, notes), workspace, notes)
-        notes += _credential_variables(settings)
-        network = _network(settings, notes)
-    except ValueError as error:
-        raise ProfileError(f"{path}: {error}") from None
-    document = {"description": "Imported from sandbox-runtime settings"} | files | _base() | network
-    wanted = {key: value for key, value in document.items() if value != []}
-    return Imported(schema.to_toml(wanted), [*dict.fromkeys(notes), *_DIFFERENCES])
+def to_document(source: Source, workspace: str, notes: list[str]) -> dict[str, Any]:
+    """Dotted profile keys. Raises ValueError rather than leave a restriction out."""
+    settings = source.settings
+    notes += _untranslated(settings)
+    lists = {name: listed(settings, f"filesystem.{name}") for name in srt_files.LISTS}
+    if "mandatoryDenySearchDepth" in settings:
+        lists["denyWrite"] += tuple(f"**/{name}" for name in srt_files.ALWAYS_PROTECTED)
+    sealed = {"credentials.files": _credential_files(settings, notes)}
+    if source.denials_win:
+        sealed["filesystem.denyRead"], lists["denyRead"] = list(lists["denyRead"]), ()
+    if source.hides_workspace:
+        lists["denyRead"] += (".",)
+    files = srt_files.translate(lists, sealed, workspace, notes)
+    notes += _credential_variables(settings)
+    network = _network(source, notes)
+    notes += (difference.format(tool=source.tool) for difference in _DIFFERENCES)
+    document = {"description": f"Imported from {source.tool} settings"} | files | _base() | network
+    return {key: value for key, value in document.items() if value != []}
 
 
 def _base() -> dict[str, Any]:
@@ -94,40 +90,6 @@ def _base() -> dict[str, Any]:
     return {key: value for key, value in dev.items() if key.startswith(taken)}
 
 
-def _parse(data: bytes) -> dict[str, Any]:
-    try:
-        document = json.loads(data, object_pairs_hook=_once_each)
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise ValueError(
-            f"not plain JSON, which has no comments or trailing commas: {error}"
-        ) from None
-    except RecursionError:
-        raise ValueError("values are nested too deeply") from None
-    if not isinstance(document, dict) or document.keys().isdisjoint(_TABLES):
-        raise ValueError('not sandbox-runtime settings, which have "network" and "filesystem"')
-    return document
-
-
-def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Otherwise a second denyRead would silently replace the first."""
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"the key {values.shown(key)} appears twice; merge the two")
-        found[key] = value
-    return found
-
-
-def _flatten(document: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    for name, value in document.items():
-        if name not in _TABLES:
-            yield json.dumps(name) if "." in name else name, value  # Not to pass for a nested key.
-        elif isinstance(value, dict):
-            yield from ((f"{name}.{key}", item) for key, item in value.items())
-        else:
-            raise ValueError(f"{name} must be an object")
-
-
 def _untranslated(settings: dict[str, Any]) -> Iterator[str]:
     for key in settings:
         if key in _INEXPRESSIBLE:
@@ -135,7 +97,7 @@ def _untranslated(settings: dict[str, Any]) -> Iterator[str]:
         if key in _IGNORED:
             yield f"ignored {key}: {_IGNORED[key]}"
         elif key not in _TRANSLATED:
-            near = values.nearest(key, [*_TRANSLATED, *_TABLES, *_IGNORED])
+            near = values.nearest(key, [*_TRANSLATED, *TABLES, *_IGNORED])
             if _restricts(key, settings[key]):
                 problem = f"unknown key {values.shown(key)} looks like a restriction"
                 raise ValueError(f"{problem}; did you mean {near!r}?")
@@ -148,15 +110,16 @@ def _restricts(key: str, value: object) -> bool:
     return any(word in words for word in ("deny", "denied", "block"))
 
 
-def _list(settings: dict[str, Any], key: str, item: Any = values.path) -> tuple[Any, ...]:
-    return tuple(schema.checked(values.list_of(item), settings.get(key, []), key))
-
-
-def _network(settings: dict[str, Any], notes: list[str]) -> dict[str, list[str]]:
-    allow = _list(settings, "network.allowedDomains", _allowed)
-    deny = list(_list(settings, "network.deniedDomains", values.host))
+def _network(source: Source, notes: list[str]) -> dict[str, list[str]]:
+    settings = source.settings
+    allow = listed(settings, "network.allowedDomains", _allowed)
+    if any(hosts.Pattern.parse(entry).host == "*" for entry in allow):
+        if source.tool == TOOL:
+            raise ValueError("sandbox-runtime accepts * only in deniedDomains")
+        notes.append("* in network.allowedDomains allows every public host")
+    deny = list(listed(settings, "network.deniedDomains", values.host))
     key = "network.deniedResolvedAddresses"
-    for net in _list(settings, key, lambda given: ipaddress.ip_network(values.text(given), False)):
+    for net in listed(settings, key, lambda given: ipaddress.ip_network(values.text(given), False)):
         known = map(ipaddress.ip_network, _NEVER_RESOLVED)
         if any(net[0] in wider and net[-1] in wider for wider in known):
             notes.append(f"ignored {net} in {key}: jail already refuses names that resolve there")
@@ -164,14 +127,12 @@ def _network(settings: dict[str, Any], notes: list[str]) -> dict[str, list[str]]
             deny.append(values.host(str(net[0])))
         else:
             raise ValueError(f"cannot express {net} in {key}: network.deny takes no ranges")
-    return {"network.allow": list(allow), "network.deny": list(dict.fromkeys(deny))}
+    return {"network.allow": list(dict.fromkeys(allow)), "network.deny": list(dict.fromkeys(deny))}
 
 
 def _allowed(given: object) -> str:
     """There, no port means any port. Here it means 80 and 443."""
     pattern = hosts.Pattern.parse(values.text(given))
-    if pattern.host == "*":
-        raise ValueError("sandbox-runtime accepts * only in deniedDomains")
     return str(pattern._replace(port=pattern.port or hosts.ANY_PORT))
 
 
@@ -181,7 +142,7 @@ def _credentials(settings: dict[str, Any], key: str, field: str) -> tuple[tuple[
             raise ValueError(f'each entry is an object with "{field}" and "mode"')
         return values.path(given[field]), values.one_of("deny", "mask")(given["mode"])
 
-    return _list(settings, key, entry)
+    return listed(settings, key, entry)
 
 
 def _credential_files(settings: dict[str, Any], notes: list[str]) -> list[str]:

@@ -83,20 +83,25 @@ class _Policy(NamedTuple):
 
 
 def translate(
-    lists: Mapping[str, Sequence[str]], secrets: Sequence[str], workspace: str, notes: list[str]
+    lists: Mapping[str, Sequence[str]],
+    secrets: Mapping[str, Sequence[str]],
+    workspace: str,
+    notes: list[str],
 ) -> dict[str, Any]:
-    """Dotted profile keys. `secrets` are hidden whatever else is listed."""
+    """Dotted profile keys. `secrets`, by their key, are hidden whatever else is listed."""
     workspace = os.path.realpath(workspace)
     hidden, readable, writable, protected = (
         list(_entries(f"filesystem.{name}", lists[name], workspace, notes)) for name in LISTS
     )
-    sealed = list(_entries("credentials.files", secrets, workspace, notes))
-    hidden_globs, protected_globs, sealed_globs = (
+    sealed = [e for key in secrets for e in _entries(key, secrets[key], workspace, notes)]
+    sealed_globs = [
+        glob for key in secrets for glob in srt_globs.denials(key, secrets[key], workspace, notes)
+    ]
+    hidden_globs, protected_globs = (
         list(srt_globs.denials(key, paths, workspace, notes))
         for key, paths in (
             ("filesystem.denyRead", lists["denyRead"]),
             ("filesystem.denyWrite", lists["denyWrite"]),
-            ("credentials.files", secrets),
         )
     )
     granted = [workspace, *(entry.place for entry in readable + writable)]
