@@ -52,7 +52,7 @@ def _document(plan: Plan, command: Sequence[str]) -> dict[str, Any]:
         "command": list(command),
         "program": f"{verdict.target}: {word}: {verdict.rule}",
         "profile": list(plan.profile.sources),
-        "directory": spec.cwd,
+        "directory": plan.start_directory,
         "home": home.name_of(plan),
         "bwrap": [*spec.bwrap, spec.holder],
         "files": {
@@ -63,6 +63,7 @@ def _document(plan: Plan, command: Sequence[str]) -> dict[str, Any]:
             step.target: _mount(step) for step in spec.steps if step.kind not in _NOT_JAIL_MOUNTS
         },
         "overlay_layers": list(spec.overlay.layers) if spec.overlay else [],
+        "image_layers": list(spec.image.layers) if spec.image else [],
         "generated": [step.target for step in spec.steps if step.is_generated_file],
         "landlock": {rule.path: _letters(rule.rights) for rule in spec.landlock},
         "syscalls": {"filter": "seccomp allowlist"} | spec.syscalls._asdict(),

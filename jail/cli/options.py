@@ -27,6 +27,8 @@ SHARED = (
     Option("--mount", "SRC:DST[:rw]", "Let it read SRC, or write it, at the path DST.", True),
     Option("--hide", "PATH", "Hide PATH, or what a pattern such as '*.pem' matches.", True),
     Option("--home", "NAME", "A home that lasts; 'project' is this workspace's own."),
+    Option("--image", "NAME", "Run on this image, in place of the host's system."),
+    Option("--root", None, "Appear as root in the image."),
     Option("--allow-exec", "PROGRAM", "Add a program to the allowlist.", True),
     Option("--allow-syscall", "NAME", "Add a system call to the allowlist.", True),
     plain.ENV,

@@ -11,20 +11,23 @@ from jail.linux.calls import pidfd_open
 from jail.linux.descriptors import close_all, close_others
 from jail.linux.libc import syscall
 from jail.protocol.channel import Channel
-from jail.protocol.launcher import Assisted, CopyUp, SetDirectoryMode
+from jail.protocol.launcher import Assisted, CopyUp, SetDirectoryMode, SetPlainMode
 
 # In renameat2's unused sixth argument: this rename wants no help. Anyone may say so.
 OWN_RENAME = 0x6A61696C5F6F776E
 _AT_FDCWD, _RENAME_NOREPLACE = -100, 1
 
 
-def assist(loop: Loop, request: SetDirectoryMode | CopyUp, fds: list[int]) -> None:
+def assist(loop: Loop, request: SetDirectoryMode | SetPlainMode | CopyUp, fds: list[int]) -> None:
     with contextlib.suppress(OSError):  # Unanswered, the call fails as it would without help.
         if isinstance(request, CopyUp):
             _start_copier(loop, request, fds[0])
         else:
             with Channel.adopt(os.dup(fds[0])) as reply:
-                reply.offer(Assisted(_set_mode(request, fds[1])))
+                if isinstance(request, SetPlainMode):
+                    reply.offer(Assisted(_set_plain_mode(request)))
+                else:
+                    reply.offer(Assisted(_set_mode(request, fds[1])))
     close_all(fds)
 
 
@@ -34,6 +37,18 @@ def _set_mode(request: SetDirectoryMode, start: int) -> int:
         os.chmod(request.path + b"/", request.mode, dir_fd=start)
     except NotADirectoryError:
         return errno.EPERM
+    except OSError as error:
+        return error.errno or errno.EPERM
+    return 0
+
+
+def _set_plain_mode(request: SetPlainMode) -> int:
+    """Only a directory keeps the set-gid bit, and nothing keeps the set-uid bit."""
+    try:
+        try:
+            os.chmod(request.path + b"/", request.mode & ~stat.S_ISUID)
+        except NotADirectoryError:
+            os.chmod(request.path, request.mode & ~(stat.S_ISUID | stat.S_ISGID))
     except OSError as error:
         return error.errno or errno.EPERM
     return 0
@@ -94,6 +109,8 @@ def _make_movable(top: bytes) -> None:
         for name in os.listdir(directory):
             found = os.lstat(path := directory + b"/" + name)
             if stat.S_ISDIR(found.st_mode):
+                if found.st_dev != directories[0][1].st_dev:  # A grant or a cover. It cannot move.
+                    return
                 directories.append((path, found))
             else:  # Any change copies a file up. On a cover this fails, and nothing has moved.
                 os.utime(path, ns=(found.st_atime_ns, found.st_mtime_ns), follow_symlinks=False)

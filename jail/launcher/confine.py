@@ -18,12 +18,17 @@ _OURS = 3  # The launcher, init and the holder count against RLIMIT_NPROC.
 
 
 def confine(
-    spec: Spec, filters: "Filters", ruleset: landlock.Ruleset, server: Channel, has_pids_max: bool
+    spec: Spec,
+    filters: "Filters",
+    ruleset: landlock.Ruleset,
+    server: Channel,
+    has_pids_max: bool,
+    overrides_modes: bool,
 ) -> None:
     """Call inside the jail's namespaces and cgroup. Any failure raises, and nothing is run."""
     # Inside the user namespace, so that RLIMIT_NPROC counts this jail's processes alone.
     _set_rlimits(spec.limits, has_pids_max)
-    privileges.drop_capabilities()
+    privileges.drop_capabilities(keep_dac_override=overrides_modes)
     # Landlock and seccomp demand this of a process without capabilities.
     privileges.forbid_new_privileges()
     # After the last change of credentials, each of which can reset it.

@@ -31,6 +31,7 @@ from jail.protocol.launcher import (
     OomKillsSeen,
     SendSignal,
     SetDirectoryMode,
+    SetPlainMode,
     Spawn,
     Spawned,
     SyscallRefused,
@@ -236,7 +237,7 @@ class Supervisor:
                 news, fds = self._server.receive(wait=False)
                 if isinstance(news, GateRefused):
                     self._note_refusal(news)
-                elif isinstance(news, SetDirectoryMode | CopyUp):
+                elif isinstance(news, SetDirectoryMode | SetPlainMode | CopyUp):
                     assisting.assist(self._loop, news, fds)
                 else:  # Nobody would answer the filter, or clear up.
                     self._stop("its fork server died")

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from jail.errors import SetupError
 from jail.linux import mounts, namespaces
 from jail.linux.mounts import NODEV, NOEXEC, NOSUID, RDONLY
-from jail.protocol.spec import Allow, Spec, Step, StepKind, Supplied, made_in_home
+from jail.protocol.spec import Allow, Spec, Step, StepKind, Supplied, made_in_home, made_in_image
 
 # The steps whose mounts come from the jail's scratch tmpfs, with the mode of each.
 _SCRATCH_MODES = {
@@ -159,17 +159,19 @@ def restrict_base(any_program: bool) -> None:
 
 def attach(steps: Sequence[Step], trees: dict[int, int], supplied: Supplied) -> None:
     """Call in the jail's mount namespace."""
-    in_home = set(made_in_home(steps))  # The owner has made these, with the care that it takes.
+    made = set(made_in_home(steps))  # The owner has made these, with the care that it takes.
+    if supplied.layer_directory:
+        made.update(made_in_image(steps))
     for number, step in enumerate(steps):
-        if number in in_home:
+        if number in made:
             continue
         if number in trees:
             mount(step.target, trees[number])
         elif step.kind in (StepKind.PROTECT, StepKind.PIN):
             mount_on_itself(step.target, read_only=step.kind == StepKind.PROTECT)
-        elif step.kind != StepKind.OVERLAY:  # `gather` has laid that.
+        elif step.kind not in (StepKind.OVERLAY, StepKind.IMAGE):  # Those are in place.
             with contextlib.suppress(FileExistsError):  # Bubblewrap made it, as with /dev/shm.
-                _make(step, supplied)
+                make(step, supplied)
     for number, tree in trees.items():
         if steps[number].kind == StepKind.EMPTY_DIRECTORY:
             mounts.mount_setattr(tree, RDONLY, recursive=False)
@@ -225,7 +227,7 @@ def pin_unseen(directory: str) -> None:
     _on_the_latest(directory, work)
 
 
-def _make(step: Step, supplied: Supplied) -> None:
+def make(step: Step, supplied: Supplied) -> None:
     if step.kind == StepKind.DIRECTORY:
         os.mkdir(step.target, 0o755)
     elif step.kind == StepKind.LINK:
@@ -242,10 +244,10 @@ def _write(path: str, content: str) -> None:
     os.close(fd)
 
 
-def seal() -> None:
+def seal(*, has_image: bool) -> None:
     os.mkdir(_PINS, 0)
     os.mkdir(f"{_PINS}/stack")
-    for path in ("/", "/dev"):
+    for path in ("/dev",) if has_image else ("/", "/dev"):
         _restrict(path, RDONLY | NOEXEC, recursive=False)
 
 

@@ -15,6 +15,7 @@ _ACTIONS = {
     "allow": pyseccomp.ALLOW,
     "notify": pyseccomp.NOTIFY,
     "trace": pyseccomp.TRACE(0),
+    "pretend": pyseccomp.ERRNO(0),
     "eperm": pyseccomp.ERRNO(errno.EPERM),
 }
 

@@ -26,6 +26,8 @@ _NUMBERS = {
 # The older calls, on x86-64 and on arm64.
 _BY_MACHINE = {
     "unshare": (272, 97),
+    "pivot_root": (155, 41),
+    "umount2": (166, 39),
     "setns": (308, 268),
     "seccomp": (317, 277),
     "prctl": (157, 167),

@@ -14,7 +14,7 @@ _MOVE_MOUNT_EMPTY_PATHS = 0x4 | 0x40
 _FSCONFIG_SET_FLAG, _FSCONFIG_SET_STRING, _FSCONFIG_CMD_CREATE = 0, 1, 6
 _RESOLVE_NO_XDEV, _RESOLVE_NO_SYMLINKS = 0x1, 0x4
 _RESOLVE_NO_MAGICLINKS, _RESOLVE_IN_ROOT, _RESOLVE_CACHED = 0x2, 0x10, 0x20
-_MS_PRIVATE = 1 << 18
+_MS_PRIVATE, _MNT_DETACH = 1 << 18, 2
 _PATH_ONLY = os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC
 _OPEN_HOW = struct.pack("QQQ", _PATH_ONLY, 0, _RESOLVE_NO_SYMLINKS)
 _ON_THIS_MOUNT = struct.pack("QQQ", _PATH_ONLY, 0, _RESOLVE_NO_XDEV)
@@ -50,6 +50,13 @@ def open_tree(fd: int) -> int:
 
 def move_mount(tree: int, target: int) -> None:
     syscall("move_mount", tree, b"", target, b"", _MOVE_MOUNT_EMPTY_PATHS)
+
+
+def make_root_here() -> None:
+    """Make the current directory, a mount, the whole namespace's root, and drop the old one."""
+    syscall("pivot_root", b".", b".")
+    syscall("umount2", b".", _MNT_DETACH)
+    os.chdir("/")
 
 
 def mount_setattr(fd: int, attributes: int, *, recursive: bool = True) -> None:

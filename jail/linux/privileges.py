@@ -13,18 +13,26 @@ _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE, _PR_CAP_AMBIENT_CLEAR_ALL = 47, 2, 4
 _PR_CAPBSET_DROP, _PR_SET_PTRACER = 24, 0x59616D61
 
 
-def drop_capabilities() -> None:
-    """Empty all five sets. The bounding set goes first: dropping from it needs CAP_SETPCAP."""
+def drop_capabilities(*, keep_dac_override: bool = False) -> None:
+    """Empty all five sets. The bounding set goes first: dropping from it needs CAP_SETPCAP.
+
+    With NOROOT, uid 0 gains nothing at exec. So the capability that is kept is made ambient.
+    """
+    kept = [prctl.CAP_DAC_OVERRIDE] if keep_dac_override else []
     prctl.set_securebits(prctl.SECBIT_NOROOT | prctl.SECBIT_NOROOT_LOCKED)
-    _empty_bounding_set()
+    _empty_bounding_set(kept)
     syscall("prctl", _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0)
-    prctl.set_caps((prctl.ALL_CAPS, prctl.ALL_FLAGS, False))
+    prctl.set_caps(([c for c in prctl.ALL_CAPS if c not in kept], prctl.ALL_FLAGS, False))
+    for capability in kept:
+        prctl.set_caps((capability, prctl.CAP_INHERITABLE, True))
+        syscall("prctl", _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE, capability, 0, 0)
 
 
-def _empty_bounding_set() -> None:
+def _empty_bounding_set(kept: list[int]) -> None:
     for capability in range(prctl.CAP_LAST_CAP + 1):
         try:
-            prctl.capbset_drop(capability)
+            if capability not in kept:
+                prctl.capbset_drop(capability)
         except (OSError, ValueError):
             break
     # The kernel may know capabilities that python-prctl's headers did not. It alone says when

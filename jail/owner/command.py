@@ -39,7 +39,7 @@ class OwnedCommand(Command):
     def __init__(self, owner: "Owner", run: Run, stdio: Sequence[int]) -> None:
         plan = owner.plan
         self._owner, self._run, self.id, self.refused = owner, run, new_id(), []
-        self._cwd = plan.spec.cwd
+        self._cwd = plan.start_directory
         if cwd := run.cwd or owner.asked.cwd:
             self._cwd = os.path.join(self._cwd, cwd)
         self._env = dict(run.terminal_env) | plan.env | dict(run.env)

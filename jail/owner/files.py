@@ -40,7 +40,7 @@ def _open(owner: "Owner", request: OpenFile) -> int:
     action = "write" if request.purpose == "write" else "read"
     owner.prepare()
     try:
-        path = os.path.join(plan.spec.cwd, name)
+        path = os.path.join(plan.start_directory, name)
         fd = owner.launcher.open(OpenPath(path, request.purpose, request.umask))[0]
     except OSError as error:
         raise _explained(owner, action, name, error) from None

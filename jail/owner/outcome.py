@@ -118,7 +118,7 @@ def not_spawned(plan: Plan, name: str, cwd: str, env: Mapping[str, str], code: i
 
     if limit := _LIMIT_OF_ERROR.get(code):
         return Ending("denied", 126, [_limit(plan, limit)])
-    given = os.path.join(cwd, name) if "/" in name and cwd != plan.spec.cwd else name
+    given = os.path.join(cwd, name) if "/" in name and cwd != plan.start_directory else name
     verdict = explain.execution(plan, given, env.get("PATH"))
     is_missing = verdict.reason == Reason.NOT_FOUND
     if is_missing and plan.profile.allow_exec is not None and code == errno.EACCES:

@@ -27,6 +27,7 @@ from jail.protocol.message import Message
 from jail.protocol.spec import StepKind, Supplied
 
 if TYPE_CHECKING:
+    from jail.owner.layer import OpenLayer
     from jail.owner.network import Network
     from jail.owner.stage import OpenStage
     from jail.owner.tracing import Trace
@@ -45,6 +46,7 @@ class Owner(Link):
     launcher: Launcher
     network: "Network | None"
     stage: "OpenStage | None"
+    layer: "OpenLayer | None" = None
 
     def __init__(self, asked: Request) -> None:
         self.asked, self.id, self._opener = asked, new_id(), os.getpid()
@@ -84,6 +86,12 @@ class Owner(Link):
         parts.callback(self.covers.close)
         self.stage = self.network = None
         supplied = Supplied()
+        if self.plan.image:
+            from jail.owner.layer import OpenLayer
+
+            self.layer = OpenLayer(self.plan, self.id)
+            parts.callback(self.layer.close)
+            supplied = supplied._replace(layer_directory=self.layer.directory)
         if self.plan.is_staged:
             from jail.owner.stage import OpenStage
 

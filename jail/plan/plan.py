@@ -40,6 +40,8 @@ from jail.policy.profile import Profile
 from jail.protocol.spec import Limits, Renames, Spec, Step, StepKind, Syscalls
 
 if TYPE_CHECKING:
+    from jail.imagestore.store import Image
+    from jail.plan.image import ImageRoot
     from jail.plan.search import Searched
 
 
@@ -66,6 +68,13 @@ class Plan(NamedTuple):
     git_caveats: git_commits.Caveats = git_commits.Caveats()
     loaders: frozenset[str] = frozenset()  # Executable, but not to be run as programs.
     searched: "Searched | None" = None  # What the profile's patterns looked for, if it has any.
+    image: "Image | None" = None
+    image_start: str | None = None
+
+    @property
+    def start_directory(self) -> str:
+        """Where commands start, and the relative paths of file methods."""
+        return self.image_start or self.spec.cwd
 
     @property
     def is_staged(self) -> bool:
@@ -76,7 +85,8 @@ def plan(request: Request, host: Host) -> Plan:
     """A function of the request and of `host`'s answers alone."""
     profile, any_program = request.profile, request.profile.allow_exec is None
     account = host.account(request.user)
-    who = identity.inside(account)
+    image = _image_root(request, host, identity.inside(account))
+    who = image.who if image else identity.inside(account)
     has_workspace = profile.has_host_workspace
     draft = Draft(
         host, grants.find_workspace(host, request).path, account if request.user else None
@@ -90,8 +100,9 @@ def plan(request: Request, host: Host) -> Plan:
     restrictions.add(draft, request)
     found = git.add(draft, profile.workspace_mode, account)
     system.add_private(draft, profile.home)
-    system.add_etc(draft, any_program)
-    identity.add(draft, who, any_program)
+    if not image:
+        system.add_etc(draft, any_program)
+        identity.add(draft, who, any_program)
     if any_program:
         system.add_cpus(draft)
     secrets.add(draft)
@@ -99,8 +110,8 @@ def plan(request: Request, host: Host) -> Plan:
         from jail.plan import dotenv
 
         dotenv.add(draft, found)
-    tools.add(draft, profile.tools, system_dirs)
-    on_path = toolchains.add(draft, system_dirs) if profile.toolchains else []
+    tools.add(draft, () if image else profile.tools, system_dirs)
+    on_path = toolchains.add(draft, system_dirs) if profile.toolchains and not image else []
     if has_git := _allows(profile, "git"):
         git_commits.add_time_zone(draft)
     allowed = programs.add(draft, profile.allow_exec or (), account)
@@ -109,6 +120,8 @@ def plan(request: Request, host: Host) -> Plan:
     agent = ssh.add(draft, request, egress.proxy_port, account)
     runtimes.add(draft, profile)
     draft.hide_barred()
+    if image:
+        image.replace_system(draft)
 
     cwd = _mount_point(profile, draft.workspace, system_dirs) if has_workspace else system.HOME
     if profile.workspace_mode == "scratch":
@@ -125,10 +138,13 @@ def plan(request: Request, host: Host) -> Plan:
         reach = Reach(rules, draft.workspace, mounted_at, granted, has_shell=any_program)
         caveats = git_commits.add(draft, found, reach, hidden)
     system.add_profile_files(draft, profile.etc)
-    steps = layout.steps(
-        rules, dict(_own_files(draft, rules, profile)), set(system_dirs), any_program
-    )
+    if image:
+        image.add_settings(draft)
+    mounted = set() if image else set(system_dirs)
+    steps = layout.steps(rules, dict(_own_files(draft, rules, profile)), mounted, any_program)
     landlock = layout.landlock(rules, steps, any_program)
+    if image:
+        steps, landlock = image.steps(draft, rules, steps), (*landlock, image.LANDLOCK)
     if agent:
         landlock += (PathRule(ssh.AGENT_SOCKET, Right.CONNECT),)
     is_staged = profile.workspace_mode == "stage"
@@ -142,7 +158,7 @@ def plan(request: Request, host: Host) -> Plan:
         steps = (Step(StepKind.OVERLAY, draft.workspace, layers=(draft.workspace,)), *steps)
     git_configs = git.editable_configs(draft, found)
     renames = Renames.GIT if git_configs else Renames.NONE
-    if any(step.kind == StepKind.OVERLAY for step in steps):
+    if any(step.kind in (StepKind.OVERLAY, StepKind.IMAGE) for step in steps):
         renames = Renames.STAGE
     spec = Spec(
         bwrap=bubblewrap.arguments(draft, who, system_dirs),
@@ -158,6 +174,7 @@ def plan(request: Request, host: Host) -> Plan:
             any_program,
             request.observe,
             renames=renames.value,
+            apparent_root=profile.root,
         ),
         limits=_limits(profile),
         require=_required_layers(profile),
@@ -174,7 +191,7 @@ def plan(request: Request, host: Host) -> Plan:
         workspace=draft.workspace,
         rules=rules,
         spec=spec,
-        env=_environment(draft, profile, who, search_path),
+        env=_environment(draft, profile, who, search_path, image),
         network=egress,
         ssh_agent=agent and agent._replace(signing_key=draft.signing_key),
         create=tuple(draft.create),
@@ -190,8 +207,20 @@ def plan(request: Request, host: Host) -> Plan:
         hidden_in_git=hidden,
         loaders=frozenset(draft.loaders),
         searched=draft.searched,
+        image=image.image if image else None,
+        image_start=image.start_directory(cwd) if image else None,
         git_caveats=caveats if found.can_write else git_commits.Caveats(),
     )
+
+
+def _image_root(request: Request, host: Host, who: Account) -> "ImageRoot | None":
+    if request.profile.image is not None:
+        from jail.plan.image import ImageRoot
+
+        return ImageRoot(request, host, who)
+    if request.profile.root:
+        raise ProfileError("--root (image.root) works only with an image: add --image NAME")
+    return None
 
 
 def _required_layers(profile: Profile) -> tuple[str, ...]:
@@ -255,7 +284,9 @@ def _search_path(
     return entries
 
 
-def _environment(draft: Draft, profile: Profile, who: Account, path: list[str]) -> dict[str, str]:
+def _environment(
+    draft: Draft, profile: Profile, who: Account, path: list[str], image: "ImageRoot | None"
+) -> dict[str, str]:
     env = {
         "PATH": ":".join(path),
         "HOME": system.HOME,
@@ -264,7 +295,8 @@ def _environment(draft: Draft, profile: Profile, who: Account, path: list[str]) 
         "LANG": "C.UTF-8",
         "TMPDIR": "/tmp",
     }
-    env |= draft.variables | runtimes.with_options(draft, _granted_variables(draft, profile))
+    granted = (image.variables(draft) if image else {}) | _granted_variables(draft, profile)
+    env |= draft.variables | runtimes.with_options(draft, granted)
     return env | {c.env: c.placeholder for c in profile.credentials}
 
 

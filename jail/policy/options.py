@@ -24,6 +24,8 @@ class Options(TypedDict, total=False):
     mount: Sequence[str]
     hide: Sequence[StrPath]
     home: str | None
+    image: str | None
+    root: bool | None
     allow_exec: Sequence[StrPath]
     allow_syscall: Sequence[str]
     explain: bool
@@ -54,6 +56,8 @@ _PROFILE_KEYS = {
     "mount": "files.mounts",
     "hide": "files.hide",
     "home": "files.home",
+    "image": "image.name",
+    "root": "image.root",
     "allow_exec": "exec.allow",
     "allow_syscall": "syscalls.allow",
     "env": "env.set",

@@ -17,7 +17,7 @@ _CHECKS |= {
     "env_set": values.variable_pairs,
 }
 _MAY_BE_NONE = frozenset(
-    {"mount_at", "allow_exec"}
+    {"mount_at", "image", "allow_exec"}
     | {key.field for name, key in schema.KEYS.items() if name.startswith("limits.")}
 )
 
@@ -38,6 +38,9 @@ class Profile:
     workspace_mode: str = "read"
     protect: tuple[str, ...] = ()
     mount_at: str | None = None
+
+    image: str | None = None
+    root: bool = False
 
     read: tuple[str, ...] = ()
     write: tuple[str, ...] = ()

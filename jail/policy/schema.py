@@ -29,6 +29,8 @@ KEYS = {
     ),
     "workspace.protect": Key("protect", values.restrictions),
     "workspace.mount_at": Key("mount_at", values.absolute_path, unset=None),
+    "image.name": Key("image", values.text, unset=None),
+    "image.root": Key("root", values.flag),
     "files.read": Key("read", _paths),
     "files.write": Key("write", _paths),
     "files.mounts": Key("mounts", values.list_of(values.mount)),

@@ -173,6 +173,13 @@ class SetDirectoryMode(Message):
     mode: int
 
 
+class SetPlainMode(Message):
+    """For an apparent root: a chmod without its set-id bits. With a channel."""
+
+    path: bytes  # Absolute.
+    mode: int
+
+
 class CopyUp(Message):
     """With a channel, which closes once the directory can be renamed, or never will be."""
 

@@ -11,7 +11,7 @@ class StepKind(enum.StrEnum):
     """What a step puts at its target. The values are the words that --dry-run shows."""
 
     # Made in one of the jail's own tmpfs mounts:
-    DIRECTORY = "dir"
+    DIRECTORY = "dir"  # Over an image's own, `source` is its mode in octal.
     FILE = "file"  # `source` is its content.
     LINK = "link"  # `source` is its text.
     TRUST_BUNDLE = "trust"  # A file of the certificates in `source`, then `Supplied.authority`.
@@ -28,6 +28,8 @@ class StepKind(enum.StrEnum):
     # `layers` merged under `Supplied.upper_directory`, which takes every change. Its target is a
     # host path, in the launcher's own view of the host: each BIND from there gets the merged tree.
     OVERLAY = "overlay"
+    # `layers` merged under `Supplied.layer_directory`, as the root. `source` is the image's digest.
+    IMAGE = "image"
 
 
 class Allow(enum.Flag):
@@ -65,6 +67,14 @@ def made_in_home(steps: Sequence[Step]) -> list[int]:
     return [
         n for n, step in inside.items() if step.kind in made and not step.target.startswith(mounts)
     ]
+
+
+def made_in_image(steps: Sequence[Step]) -> list[int]:
+    """In a jail with an image, the numbers of the steps that make something outside every mount."""
+    made = (StepKind.DIRECTORY, StepKind.FILE, StepKind.LINK, StepKind.TRUST_BUNDLE)
+    elsewhere = (*made, StepKind.IMAGE, StepKind.OVERLAY)
+    mounts = ("/dev/", "/proc/", *(f"{s.target}/" for s in steps if s.kind not in elsewhere))
+    return [n for n, s in enumerate(steps) if s.kind in made and not s.target.startswith(mounts)]
 
 
 class CoverKind(enum.StrEnum):
@@ -122,6 +132,7 @@ class Syscalls(NamedTuple):
     any_program: bool
     observe: bool = False  # Trace file calls, for --explain and `jail learn`.
     renames: int = Renames.NONE.value
+    apparent_root: bool = False
 
 
 class Spec(NamedTuple):
@@ -140,8 +151,12 @@ class Spec(NamedTuple):
 
     @property
     def overlay(self) -> Step | None:
-        """A jail has one upper directory, and so at most one overlay."""
+        """The stage's. A jail has one at most."""
         return next((step for step in self.steps if step.kind == StepKind.OVERLAY), None)
+
+    @property
+    def image(self) -> Step | None:
+        return next((step for step in self.steps if step.kind == StepKind.IMAGE), None)
 
     def packed(self) -> tuple[Any, ...]:
         plain: dict[str, Any] = self._asdict()
@@ -174,3 +189,5 @@ class Supplied(NamedTuple):
     authority: str = ""  # The certificate with which this jail's proxy signs, as PEM.
     home_directory: str | None = None  # A lasting home's `files`.
     scratch_directory: str | None = None
+    layer_directory: str | None = None  # Holds `upper`, `work` and `thin` for an image.
+    overrides_modes: bool = False  # Whether an apparent root may have CAP_DAC_OVERRIDE.

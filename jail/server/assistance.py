@@ -3,6 +3,7 @@
 What is read from a command's memory is hostile and can be stale. It only chooses whom to ask:
 - A rename is one that the filter allows anyway, so letting it go on risks nothing.
 - A chmod with the set-gid bit never goes on. The launcher makes its own, on a directory alone.
+- An apparent root's set-id chmod never goes on either. The launcher makes it without those bits.
 - The owner judges its own copy of a git config that is being saved.
 """
 
@@ -18,7 +19,7 @@ from jail.linux import mounts, seccomp
 from jail.linux.descriptors import close_all
 from jail.linux.seccomp import Notification
 from jail.protocol.channel import Channel
-from jail.protocol.launcher import Assisted, CopyUp, SaveGitConfig, SetDirectoryMode
+from jail.protocol.launcher import Assisted, CopyUp, SaveGitConfig, SetDirectoryMode, SetPlainMode
 from jail.protocol.message import Message
 from jail.protocol.spec import Renames, Syscalls
 
@@ -47,6 +48,7 @@ class Assistance:
         self._is_staged = policy.renames == Renames.STAGE
         self.renames = trapped_renames(policy)
         self._chmods = MODE_ARGUMENT.keys() - set(policy.deny)
+        self._is_apparent_root = policy.apparent_root
         self._waiting: set[Channel] = set()
 
     def rename(self, name: str, call: Notification, owner: Channel | None) -> bool:
@@ -80,13 +82,16 @@ class Assistance:
             return False
         position = MODE_ARGUMENT[name]
         mode = stat.S_IMODE(call.arguments[position] & 0xFFFF)
-        if mode & (stat.S_ISUID | stat.S_ISGID) != stat.S_ISGID:
+        if mode & stat.S_ISUID and not self._is_apparent_root:
             return False
         with contextlib.suppress(OSError, OverflowError):
             start = _AT_FDCWD if name == "chmod" else call.arguments[0] & 0xFFFFFFFF
             path = b"." if name == "fchmod" else _text(call.pid, call.arguments[position - 1])
             if own := re.fullmatch(_OWN_DESCRIPTOR, path):  # As glibc's lchmod does.
                 start, path = int(own[1]), b"."
+            if path and self._is_apparent_root:
+                plain = SetPlainMode(_through_proc(call.pid, start, path), mode)
+                return self._ask(self._launcher, plain, call, "root")
             if not path or _is_not_directory(call.pid, _absolute(call.pid, start, path)):
                 return False
             link = "root" if path.startswith(b"/") else _link(start)
@@ -107,7 +112,7 @@ class Assistance:
         finally:
             close_all(fds)
         self._waiting.add(near)
-        may_go_on = not isinstance(request, SetDirectoryMode)
+        may_go_on = not isinstance(request, SetDirectoryMode | SetPlainMode)
         self._loop.watch(near.fileno(), lambda: self._answer(near, call, may_go_on))
         return True
 
@@ -148,6 +153,16 @@ def _absolute(pid: int, directory: int, path: bytes) -> bytes:
     if path.startswith(b"/"):
         return path
     return os.readlink(os.fsencode(f"/proc/{pid}/{_link(directory)}")) + b"/" + path
+
+
+def _through_proc(pid: int, directory: int, path: bytes) -> bytes:
+    """The path by which the launcher gets there, even to an open file that has no name."""
+    if path.startswith(b"/"):
+        return path
+    with open(f"/proc/{pid}/status", "rb") as status:
+        pid_in_jail = int(status.read().rpartition(b"\nNSpid:")[2].partition(b"\n")[0].split()[-1])
+    start = os.fsencode(f"/proc/{pid_in_jail}/{_link(directory)}")
+    return start if path == b"." else start + b"/" + path
 
 
 def _error_as_directory(pid: int, path: bytes) -> int | None:

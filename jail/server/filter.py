@@ -26,6 +26,11 @@ _TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
 _F_SETLEASE, _F_SETDELEG = 1024, 1040
 _HARMLESS_PERSONALITY = 0x8 | 0x20000 | 0x40000  # PER_LINUX32, UNAME26, ADDR_NO_RANDOMIZE.
 _MODE_ARGUMENT = {"creat": 1, "chmod": 1, "fchmod": 1, "mknod": 1}
+# A jail has one uid and one gid. For an apparent root these calls do nothing, and return 0.
+_PRETENDED = (
+    *("chown", "fchown", "lchown", "fchownat", "capset"),
+    *("setuid", "setgid", "setreuid", "setregid", "setresuid", "setresgid", "setgroups"),
+)
 _INT = 0xFFFFFFFF  # The kernel ignores the upper half of an int argument, so the filter must too.
 
 
@@ -126,6 +131,8 @@ def rules(policy: Syscalls, refusal: str) -> Iterator[tuple[str, str, tuple[Test
                 yes = "notify"
             if name in policy.deny:
                 yield name, no, ()
+            elif policy.apparent_root and name in _PRETENDED:
+                yield name, "pretend", ()
             elif verdict == "guard":
                 yield from ((name, yes if ok else no, tests) for ok, tests in _guard(name, policy))
             elif verdict == "allow" or name in policy.allow:

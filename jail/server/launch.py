@@ -6,7 +6,7 @@ import socket
 from typing import NamedTuple
 
 from jail.errors import SetupError
-from jail.launcher import home, tree
+from jail.launcher import home, image_root, lockdown, tree
 from jail.launcher.confine import confine
 from jail.launcher.spawner import Spawner
 from jail.launcher.supervisor import Supervisor
@@ -57,9 +57,13 @@ def launch(job: Job) -> None:
         spec, job.supplied, stored, init, job.bubblewrap
     )
     watchdog = Watchdog(spec.limits, cgroup, is_root)
-    confine(spec, job.filters, ruleset, job.server, "processes" in cgroup.mechanisms)
+    overrides_modes = spec.syscalls.apparent_root and job.supplied.overrides_modes
+    has_pids_max = "processes" in cgroup.mechanisms
+    confine(spec, job.filters, ruleset, job.server, has_pids_max, overrides_modes)
 
     enforced = _enforced(spec, ruleset.abi, loaders_barred) | watchdog.mechanisms()
+    if overrides_modes:
+        enforced["capabilities"] = "prctl, but for dac_override"
     job.control.send(Ready(enforced, init, job.filters.listens), [pidfd, *listeners])
     close_all(listeners)
     try:
@@ -91,6 +95,7 @@ def _build_and_enter(
         pidfd, links = pidfd_open(init), os.open(f"/proc/{init}/ns", os.O_PATH)
         trees = home.gather(spec, stored, init)
         tree.enter_owner(init)
+        image = image_root.gather(spec, supplied)
         trees |= tree.gather(spec.steps, spec.limits.tmp_size)
         loaders_barred = bool(spec.loaders) and tree.bar_loaders(spec.loaders)
     finally:
@@ -98,13 +103,16 @@ def _build_and_enter(
     inner = os.open("user", os.O_RDONLY, dir_fd=links)
     ns.setns(pidfd, ns.NEWNS | ns.NEWPID | ns.NEWNET | ns.NEWIPC | ns.NEWUTS | ns.NEWCGROUP)
     tree.restrict_base(spec.syscalls.any_program)
+    if image is not None:
+        lockdown.forbid_loading()
+        image_root.switch(image)
     tree.attach(spec.steps, trees, supplied)
     listeners = [
         socket.create_server(("127.0.0.1", port), backlog=1024).detach() for port in spec.listen
     ]
     if spec.agent_socket:  # Before the seal, which makes its directory read-only.
         listeners.append(socket.create_server(spec.agent_socket, family=socket.AF_UNIX).detach())
-    tree.seal()
+    tree.seal(has_image=image is not None)
     # Bubblewrap nests a second user namespace for the command. It owns none of the above.
     ns.setns(inner, ns.NEWUSER)
     close_all([inner, links])
@@ -114,6 +122,8 @@ def _build_and_enter(
 def _enforced(spec: Spec, abi: int, loaders_barred: bool) -> dict[str, str]:
     also_landlock = "+landlock" if abi else ""
     layers = {"namespaces": "bubblewrap", "files": "mounts" + also_landlock}
+    if spec.image:  # Landlock's right to write the image's root holds in every mount below it.
+        layers |= {"files": "mounts", "image": spec.image.source}
     if spec.overlay:
         layers["stage"] = "overlayfs"
     if abi:

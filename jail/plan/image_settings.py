@@ -1,0 +1,86 @@
+"""The files that jail lays over an image's /etc: its own text, and then what is missing."""
+
+import os
+from collections.abc import Iterator
+
+from jail.plan import network, system
+from jail.plan.draft import Draft
+from jail.plan.host import Account
+from jail.plan.image_tree import ImageTree
+from jail.policy.profile import Profile
+
+_HOSTS = f"127.0.0.1 localhost {system.HOSTNAME}\n::1 localhost\n"
+_BUNDLES = (
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+)
+_APT_SETTINGS = "/etc/apt/apt.conf.d"
+
+
+def _text(tree: ImageTree, path: str) -> str:
+    text = os.fsdecode(tree.read(path))
+    return text if text.endswith("\n") or not text else text + "\n"
+
+
+def _entries(tree: ImageTree, path: str, number: int) -> Iterator[list[str]]:
+    """The fields of each line of a passwd or group file that has this id."""
+    for line in _text(tree, path).split("\n"):
+        fields = line.split(":")
+        if fields[2:3] == [str(number)] and line.isprintable() and len(line) < 1024:
+            yield fields
+
+
+def account(tree: ImageTree, who: Account, is_root: bool) -> Account:
+    """`who`, or root, under the image's name for that uid and with its home."""
+    if is_root:
+        who = Account("root", 0, 0, (), "/root")
+    for fields in _entries(tree, "/etc/passwd", who.uid):
+        if len(fields) == 7 and fields[5].startswith("/"):
+            return who._replace(name=fields[0], home=fields[5])
+    return who
+
+
+def add(draft: Draft, tree: ImageTree, profile: Profile, who: Account) -> set[str]:
+    """Returns the image's bundles of authorities that must gain the proxy's."""
+    additions = {}
+    if not any(_entries(tree, "/etc/passwd", who.uid)):
+        additions["/etc/passwd"] = f"{who.name}:x:{who.uid}:{who.gid}::{who.home}:/bin/sh\n"
+    if not any(_entries(tree, "/etc/group", who.gid)):
+        additions["/etc/group"] = f"{who.name}:x:{who.gid}:\n"
+    if _HOSTS not in _text(tree, "/etc/hosts"):
+        additions["/etc/hosts"] = _HOSTS
+    if "/etc/gitconfig" in draft.files:
+        additions["/etc/gitconfig"] = draft.files.pop("/etc/gitconfig")
+    if tree.resolve(_APT_SETTINGS).is_dir and (settings := _apt_settings(draft, profile)):
+        additions[f"{_APT_SETTINGS}/00jail"] = settings
+    for path, text in additions.items():
+        _add_file(draft, tree, path, text)
+
+    bundles = {found.path for found in map(tree.resolve, _BUNDLES) if found.is_file}
+    if network.BUNDLE in draft.files:  # The variables that name it would set the image's aside.
+        draft.files[network.BUNDLE] += "".join(_text(tree, path) for path in sorted(bundles))
+    if not profile.credentials:
+        return set()
+    draft.files |= {path: _text(tree, path) for path in bundles}
+    return bundles
+
+
+def _add_file(draft: Draft, tree: ImageTree, path: str, text: str) -> None:
+    """It goes into the directory that the image's links lead to, which is no way out for a file."""
+    directory = tree.resolve(os.path.dirname(path))
+    target = path
+    if directory.is_dir and directory.path.split("/")[1] not in ("dev", "proc"):
+        target = os.path.join(directory.path, os.path.basename(path))
+    draft.files[target] = _text(tree, path) + text
+
+
+def _apt_settings(draft: Draft, profile: Profile) -> str:
+    settings = ""
+    if profile.root:  # It would change to the user _apt, and then see that nothing has changed.
+        settings += 'APT::Sandbox::User "root";\n'
+    if network.BUNDLE in draft.files:  # It reads none of the variables that name a bundle.
+        settings += f'Acquire::https::CAInfo "{network.BUNDLE}";\n'
+    return settings
