@@ -4,6 +4,7 @@ import errno
 import os
 import struct
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import pyseccomp
 
@@ -29,6 +30,20 @@ _NEGATIVE_IS_ENOSYS = b"".join(
         (0x06, 0, 0, pyseccomp.ERRNO(errno.ENOSYS)),  # Return.
     )
 )
+_LOAD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
+_NUMBER, _ARCHITECTURE, _ARGUMENTS = 0, 4, 16  # Offsets in struct seccomp_data.
+
+
+class Override(NamedTuple):
+    """A verdict that comes before the rules, which libseccomp cannot put in an order.
+
+    Its tests are (index, value), on the low half of an argument, and all must hold.
+    """
+
+    name: str
+    action: str
+    equal: tuple[tuple[int, int], ...] = ()
+    unequal: tuple[tuple[int, int], ...] = ()
 
 
 def number(name: str) -> int:
@@ -50,3 +65,20 @@ def compile_filter(rules: Iterable[Rule]) -> bytes:
         with open(writer, "wb") as sink:
             context.export_bpf(sink)
         return _NEGATIVE_IS_ENOSYS + source.read()
+
+
+def compile_overrides(overrides: Iterable[Override]) -> bytes:
+    """BPF to put in front of a compiled filter, into which all other calls fall through."""
+    code = []
+    for name, action, equal, unequal in overrides:
+        if (call := number(name)) < 0:
+            continue
+        tests = [(_NUMBER, call, True), (_ARCHITECTURE, pyseccomp.system_arch(), True)]
+        tests += ((_ARGUMENTS + 8 * index, value, True) for index, value in equal)
+        tests += ((_ARGUMENTS + 8 * index, value, False) for index, value in unequal)
+        for position, (offset, value, must_equal) in enumerate(tests):
+            past_return = 2 * (len(tests) - position) - 1
+            jumps = (0, past_return) if must_equal else (past_return, 0)
+            code += [(_LOAD, 0, 0, offset), (_JUMP_IF_EQUAL, *jumps, value)]
+        code.append((_RETURN, 0, 0, _ACTIONS[action]))
+    return b"".join(struct.pack("HBBI", *instruction) for instruction in code)

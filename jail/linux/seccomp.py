@@ -15,7 +15,8 @@ _SET_MODE_FILTER = 1
 _WAIT_KILLABLE_RECV = 1 << 5
 _SPEC_ALLOW = 1 << 2  # Before Linux 5.16 a filter otherwise slows every process under it.
 _NOTIF_RECV, _NOTIF_SEND, _NOTIF_SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
-_NOTIF_ID_VALID = 0x40082102
+_NOTIF_ID_VALID, _NOTIF_ADDFD = 0x40082102, 0x40182103
+_ADDFD_FLAG_SEND = 2
 _NOTIF = struct.Struct("QIIiIQ6Q")
 _CONTINUE = 1
 
@@ -66,6 +67,12 @@ def finish(listener: int, call: Notification, code: int) -> None:
     """End a call that another process has made in its place, with an errno or 0."""
     with contextlib.suppress(FileNotFoundError):
         fcntl.ioctl(listener, _NOTIF_SEND, struct.pack("QqiI", call.id, 0, -code, 0))
+
+
+def finish_with_descriptor(listener: int, call: Notification, fd: int, flags: int) -> None:
+    """End an open with a copy of `fd` as its result (Linux 5.14). `flags` is O_CLOEXEC or 0."""
+    request = struct.pack("QIIII", call.id, _ADDFD_FLAG_SEND, fd, 0, flags)
+    fcntl.ioctl(listener, _NOTIF_ADDFD, bytearray(request))
 
 
 def is_waiting(listener: int, call: Notification) -> bool:

@@ -48,7 +48,8 @@ def locate(plan: Plan, given: str) -> tuple[str, int]:
 def file_rule(plan: Plan, action: str, path: str) -> Verdict:
     """The verdict on a path that has been located, without a hint."""
     rule = decide(plan.rules, path)
-    if any(step.target == path and step.is_generated_file for step in plan.spec.steps):
+    is_copy = rule is not None and rule.path == path and rule.from_host
+    if not is_copy and any(s.target == path and s.is_generated_file for s in plan.spec.steps):
         why = "a read-only stand-in that jail generates"
         if action == "read":
             return Verdict(True, path, why)

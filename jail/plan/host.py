@@ -85,6 +85,10 @@ class Host:
         """Whether anything has this name. Its directories must not be links."""
         return bool(self._files.mode(path))
 
+    def mode(self, path: str) -> int:
+        """As lstat gives it, or 0. The directories of `path` must not be links."""
+        return self._files.mode(path)
+
     def depend_on_names(self, directory: str) -> None:
         """Make the plan stale once a name in `directory`, a path without links, comes or goes."""
         self._files.note_content(directory)

@@ -16,7 +16,7 @@ _LOCALE_VARIABLES = ("LANG", "LANGUAGE", *(f"LC_{name}" for name in _CATEGORIES.
 VARIABLES = (*_LOCALE_VARIABLES, "TZ", "SHELL")
 # Only values of these shapes are passed in, so the variables cannot carry anything else.
 _LOCALES = r"((C|POSIX|[a-z]{2,3}(_[A-Z]{2})?)(\.[\w-]{1,12})?(@[a-z]{1,12})?(:|\Z)){1,8}"
-_ZONE_RULE = r"([A-Za-z]{3,6}|<[\w+-]{3,6}>)[\d:+-]{1,9}([A-Za-z]{3,6}[\dJM,./:+-]{0,50})?"
+_ZONE_RULE = r"([A-Za-z]{3,6}|<[\w+-]{3,6}>)[+-]?\d[\d:]{0,8}([A-Za-z]{3,6}[\dJM,./:+-]{0,50})?"
 _ZONES = "/usr/share/zoneinfo"
 _NOBODY = 65534
 _FIRST_LOCAL_ID = 100  # The distribution fixes the ids below it. Those above are this host's own.

@@ -142,6 +142,8 @@ def landlock(rules: Rules, ordered: tuple[Step, ...], any_program: bool) -> tupl
     kinds = (StepKind.BIND, StepKind.PRIVATE, StepKind.FILE)
     present = {step.target for step in ordered if step.kind in kinds}
     rights = {"/": Right.LIST, "/dev": Right.DEVICE, "/proc": Right.READ, "/etc": Right.READ}
+    if any_program:  # One rule, instead of one for each package. The mounts decide what can run.
+        rights["/etc"] |= Right.EXECUTE
     rights |= {step.target: Right.READ for step in ordered if step.kind == StepKind.TRUST_BUNDLE}
     for rule in rules.values():
         if rule.visible and (rule.from_host or rule.path in present):

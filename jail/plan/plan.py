@@ -9,6 +9,7 @@ from jail.errors import ProfileError
 from jail.linux.landlock_rights import PathRule, Right
 from jail.plan import (
     bubblewrap,
+    etc,
     grants,
     home,
     host_links,
@@ -101,7 +102,7 @@ def plan(request: Request, host: Host) -> Plan:
     found = git.add(draft, profile.workspace_mode, account)
     system.add_private(draft, profile.home)
     if not image:
-        system.add_etc(draft, any_program)
+        etc.add_base(draft, any_program)
         identity.add(draft, who, any_program)
     if any_program:
         system.add_cpus(draft)
@@ -119,6 +120,8 @@ def plan(request: Request, host: Host) -> Plan:
     egress = network.add(draft, profile)
     agent = ssh.add(draft, request, egress.proxy_port, account)
     runtimes.add(draft, profile)
+    if any_program and not image:
+        etc.add_packages(draft, dict(profile.etc))
     draft.hide_barred()
     if image:
         image.replace_system(draft)
@@ -152,6 +155,8 @@ def plan(request: Request, host: Host) -> Plan:
     steps = git_hidden.adjusted(steps, hidden, rules)
     if profile.workspace_mode == "scratch":
         steps = scratch.on_disk(steps, cwd)
+    if any_program and not image:
+        steps = etc.small_files_copied(host, steps, rules)
     if profile.has_lasting_home:
         steps = tuple(home.lasting(steps))
     if is_staged:
@@ -175,6 +180,8 @@ def plan(request: Request, host: Host) -> Plan:
             request.observe,
             renames=renames.value,
             apparent_root=profile.root,
+            has_devices=bool(profile.devices),
+            ids=None if profile.root else (who.uid, who.gid),
         ),
         limits=_limits(profile),
         require=_required_layers(profile),

@@ -65,7 +65,10 @@ class Snapshot:
     def changed(self) -> list[str]:
         found = [path for path, mark in self._contents.items() if self._mark(path, True) != mark]
         for directory, names in self._names.items():
-            now = self._mark(directory + "/.", True)
+            if directory in self._contents and not found:  # It has just been looked at.
+                now = self._contents[directory]
+            else:
+                now = self._mark(directory + "/.", True)
             if self._directories.get(directory, ()) == now:
                 continue
             settled = _settled(now)

@@ -1,4 +1,4 @@
-"""What every jail has: system directories, a curated /etc, and private scratch space."""
+"""What every jail has: system directories and private scratch space."""
 
 from collections.abc import Iterator
 
@@ -17,14 +17,6 @@ VARIABLES = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "TMPDIR", "RUSTUP_HOME")
 DEFAULT_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
 DIRECTORIES = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store", "/gnu/store")
 
-_ETC = """
-alternatives ld.so.cache localtime os-release locale.alias protocols services mime.types magic
-ssl/certs ssl/cert.pem ssl/openssl.cnf ca-certificates/extracted pki/ca-trust pki/tls/certs
-pki/tls/cert.pem pki/tls/openssl.cnf crypto-policies
-"""
-# Settings that only shells, editors and language runtimes read.
-_ETC_FOR_ANY_PROGRAM = "debian_version ld.so.conf ld.so.conf.d fonts terminfo inputrc vim nanorc"
-_ETC_PREFIXES = ("java", "python3", "perl", "chromium")
 _HOST_PROC = ("cmdline", "keys")
 _HOST_PROC_FOR_ROOT = (
     "timer_list",
@@ -47,15 +39,6 @@ def add_directories(draft: Draft) -> list[str]:
         draft.offer("/usr/local", "system directory")
     paths = {entry.path for entry in found}
     return sorted(p for p in paths if not any(p.startswith(other + "/") for other in paths))
-
-
-def add_etc(draft: Draft, any_program: bool) -> None:
-    names = _ETC.split()
-    if any_program:
-        names += _ETC_FOR_ANY_PROGRAM.split()
-        names += (name for name in draft.host.names("/etc") if name.startswith(_ETC_PREFIXES))
-    for name in names:
-        draft.offer(f"/etc/{name}", "system setting")
 
 
 def add_cpus(draft: Draft) -> None:

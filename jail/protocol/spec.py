@@ -133,6 +133,8 @@ class Syscalls(NamedTuple):
     observe: bool = False  # Trace file calls, for --explain and `jail learn`.
     renames: int = Renames.NONE.value
     apparent_root: bool = False
+    has_devices: bool = False
+    ids: tuple[int, int] | None = None  # The only uid and gid that exist in the jail.
 
 
 class Spec(NamedTuple):

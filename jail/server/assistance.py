@@ -61,7 +61,7 @@ class Assistance:
         else:
             places = [(first & 0xFFFFFFFF, second), (third & 0xFFFFFFFF, fourth)]
         with contextlib.suppress(OSError, OverflowError):
-            old = _text(call.pid, places[0][1])
+            old = read_text(call.pid, places[0][1])
             is_config = os.path.basename(old) in (b"config.lock", b"config.worktree.lock")
             if not is_config and not self._is_staged:
                 return False
@@ -69,7 +69,7 @@ class Assistance:
             swaps = name == "renameat2" and bool(flags & _RENAME_EXCHANGE)
             if not is_config and not swaps and not _may_be_directory(call.pid, old):
                 return False
-            new = _absolute(call.pid, places[1][0], _text(call.pid, places[1][1]))
+            new = _absolute(call.pid, places[1][0], read_text(call.pid, places[1][1]))
             if is_config and owner and old == new + b".lock" and not swaps:
                 return self._ask(owner, SaveGitConfig(os.fsdecode(new)), call, "root")
             if self._is_staged:
@@ -86,7 +86,7 @@ class Assistance:
             return False
         with contextlib.suppress(OSError, OverflowError):
             start = _AT_FDCWD if name == "chmod" else call.arguments[0] & 0xFFFFFFFF
-            path = b"." if name == "fchmod" else _text(call.pid, call.arguments[position - 1])
+            path = b"." if name == "fchmod" else read_text(call.pid, call.arguments[position - 1])
             if own := re.fullmatch(_OWN_DESCRIPTOR, path):  # As glibc's lchmod does.
                 start, path = int(own[1]), b"."
             if path and self._is_apparent_root:
@@ -136,7 +136,7 @@ class Assistance:
             self._drop(channel)
 
 
-def _text(pid: int, address: int) -> bytes:
+def read_text(pid: int, address: int) -> bytes:
     """Through /proc, where a page that only userfaultfd could supply is an error, not a wait."""
     memory = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
     try:

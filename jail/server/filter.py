@@ -11,7 +11,7 @@ from typing import NamedTuple
 from jail.linux import namespaces as ns
 from jail.linux import seccomp
 from jail.protocol.spec import Renames, Syscalls
-from jail.server import assistance
+from jail.server import assistance, thread_names
 
 Test = tuple[int, int, int]  # Argument index, mask, value.
 Case = tuple[bool, tuple[Test, ...]]  # Whether the call is allowed when all of the tests hold.
@@ -32,6 +32,19 @@ _PRETENDED = (
     *("setuid", "setgid", "setreuid", "setregid", "setresuid", "setresgid", "setgroups"),
 )
 _INT = 0xFFFFFFFF  # The kernel ignores the upper half of an int argument, so the filter must too.
+# The arguments of each call that are user ids, and those that are group ids.
+_ID_ARGUMENTS = {
+    "setuid": ((0,), ()),
+    "setreuid": ((0, 1), ()),
+    "setresuid": ((0, 1, 2), ()),
+    "setgid": ((), (0,)),
+    "setregid": ((), (0, 1)),
+    "setresgid": ((), (0, 1, 2)),
+    "chown": ((1,), (2,)),
+    "lchown": ((1,), (2,)),
+    "fchown": ((1,), (2,)),
+    "fchownat": ((2,), (3,)),
+}
 
 
 class Filter(NamedTuple):
@@ -144,6 +157,29 @@ def rules(policy: Syscalls, refusal: str) -> Iterator[tuple[str, str, tuple[Test
 @functools.lru_cache(maxsize=32)
 def compiled(policy: Syscalls, notify: bool) -> Filter:
     """With `notify`, a refused call waits for the gate. Without, it fails at once, unnamed."""
+    from jail.linux import bpf
+
+    overrides = []
+    for name, positions in _ID_ARGUMENTS.items():
+        if policy.ids and name not in policy.deny:
+            # The kernel says EINVAL to an id that the jail lacks. Programs expect the EPERM that
+            # any ordinary user gets, and carry on after that. -1 leaves an id as it is.
+            for own, indexes in zip(policy.ids, positions, strict=True):
+                overrides += (
+                    bpf.Override(name, "eperm", unequal=((i, own), (i, _INT))) for i in indexes
+                )
+    if notify:
+        for flags, creates in thread_names.trapped_opens(policy).items():
+            tests = ((2, flags), (3, thread_names.FOPEN_MODE)) if creates else ((2, flags),)
+            overrides.append(bpf.Override("openat", "notify", equal=tests))
+    program, names = _compiled_rules(policy._replace(has_devices=False, ids=None), notify)
+    return Filter(
+        bpf.compile_overrides(overrides) + program, names | {bpf.number("openat"): "openat"}
+    )
+
+
+@functools.lru_cache(maxsize=32)
+def _compiled_rules(policy: Syscalls, notify: bool) -> Filter:
     from jail.linux import bpf
 
     listed = list(rules(policy, "notify" if notify else "eperm"))

@@ -2,7 +2,8 @@
 
 Whether a refused call goes on rests on who is calling and never on the call's memory, so there is
 nothing to race: the launcher goes on, and no process in the jail does. Calls that the filter allows
-come here too: renames that may need help (assistance.py).
+come here too: renames that may need help (assistance.py), and opens that may be to name a thread
+(thread_names.py).
 """
 
 import resource
@@ -13,11 +14,12 @@ from jail.launcher.processes import TAG_LIMIT
 from jail.linux import seccomp
 from jail.protocol.channel import Channel
 from jail.protocol.launcher import GateRefused
+from jail.server import thread_names
 from jail.server.assistance import MODE_ARGUMENT, Assistance
 
 _SET_ID = stat.S_ISUID | stat.S_ISGID
 _BURST, _PER_SECOND = 1000.0, 2000.0
-_COST_OF_A_LOOK = 0.05  # At a rename that needs no help, in refusals.
+_COST_OF_A_LOOK = 0.05  # At a call that needs no help, in refusals.
 
 
 class Gate:
@@ -28,7 +30,9 @@ class Gate:
         link: Channel,
         names: dict[int, str],
         assistance: Assistance,
+        opens: dict[int, bool],
     ):
+        self._opens = opens
         self.assistance = assistance
         self.listener = listener
         self._launcher, self._link, self._names = launcher, link, names
@@ -50,6 +54,11 @@ class Gate:
                 return self._penalty()
         elif name in self.assistance.renames:
             if self.assistance.rename(name, call, owner):
+                return self._penalty()
+            seccomp.answer(self.listener, call, proceed=True)
+            return self._penalty(_COST_OF_A_LOOK)
+        elif name == "openat" and thread_names.is_trapped(self._opens, call):
+            if thread_names.open_name(self.listener, call):
                 return self._penalty()
             seccomp.answer(self.listener, call, proceed=True)
             return self._penalty(_COST_OF_A_LOOK)

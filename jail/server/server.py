@@ -18,7 +18,7 @@ from jail.linux.descriptors import close_all, close_others
 from jail.protocol.channel import Channel
 from jail.protocol.launcher import JailEnded, KeepCovers, Launch, OomKillsSeen, SeccompListener
 from jail.protocol.spec import Cover, Spec, Supplied
-from jail.server import bwrap, cgroups, filter, launch
+from jail.server import bwrap, cgroups, filter, launch, thread_names
 from jail.server.assistance import Assistance
 from jail.server.covers import CoverKeeper
 from jail.server.gate import Gate
@@ -176,7 +176,8 @@ class Server:
             return
         if isinstance(news, SeccompListener):
             assistance = Assistance(self._loop, fds[0], child.link, spec.syscalls)
-            child.gate = Gate(fds[0], child.pid, child.link, names, assistance)
+            opens = thread_names.trapped_opens(spec.syscalls)
+            child.gate = Gate(fds[0], child.pid, child.link, names, assistance, opens)
             self._watch_gate(child)
         elif isinstance(news, OomKillsSeen):
             child.oom_kills_seen = news.count

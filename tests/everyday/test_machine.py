@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import need, sh
+from support import need, py, sh
 
 import jail
 
@@ -17,6 +17,19 @@ class M {
         System.out.println(Runtime.getRuntime().maxMemory() >> 20);
     }
 }
+"""
+NAMING = """
+import ctypes, os, threading
+libc, done = ctypes.CDLL(None), threading.Event()
+(thread := threading.Thread(target=done.wait, daemon=True)).start()
+path = f"/proc/self/task/{thread.native_id}/comm"
+print(libc.pthread_setname_np(ctypes.c_ulong(thread.ident), b"worker"), open(path).read().strip())
+try:
+    with open(path, "wb") as file:
+        file.write(b"cuda")
+except OSError:
+    pass
+print(open(path).read().strip())
 """
 
 
@@ -70,3 +83,51 @@ def test_node_fits_the_memory_limit_quietly():
 def test_thread_pools_count_the_jails_cpus():
     assert sh("nproc", cpus=0.5).stdout == "1\n"
     assert sh("nproc", cpus=1024).stdout == outside("nproc")
+
+
+@pytest.mark.slow
+def test_maven_starts():
+    version = outside("mvn", "-B", "-v").splitlines()[0]
+    assert sh("mvn -B -v").stdout.splitlines()[0] == version
+    assert sh("test -e /etc/maven/settings.xml").exit_code == 1
+
+
+def test_another_thread_can_be_named(profile):
+    assert py(NAMING).stdout.split() == ["0", "worker", "worker"]
+    with_device = profile('[files]\ndevices = ["/dev/zero"]')
+    assert py(NAMING, with_device).stdout.split() == ["0", "worker", "cuda"]
+    assert sh("echo made > file; cat file", with_device).stdout == "made\n"
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["self/mem", "self/oom_score_adj", "1/task/1/comm", "self/task/1/comm", "sys/kernel/hostname"],
+)
+def test_the_rest_of_proc_stays_read_only(path):
+    code = f"import ctypes; print(ctypes.CDLL(None).open(b'/proc/{path}', 2))"
+    assert py(code).stdout == "-1\n"
+
+
+def test_an_open_that_is_stopped_still_cannot_make_a_set_id_file(profile):
+    code = "import os; os.open('made', os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o4666)"
+    done = py(code, profile('[files]\ndevices = ["/dev/zero"]'))
+    assert "PermissionError" in done.stderr and not Path("made").exists()
+
+
+def test_another_id_is_refused_as_for_any_user():
+    code = """
+import errno, os
+calls = [
+    lambda id: os.chown("README.md", id, -1),
+    lambda id: os.chown("README.md", -1, id, dir_fd=os.open(".", os.O_RDONLY)),
+    lambda id: os.setresuid(-1, -1, id),
+    lambda id: os.setregid(id, -1),
+]
+for call, own in zip(calls, [os.getuid(), os.getgid()] * 2):
+    call(own)
+    try:
+        call(0)
+    except OSError as error:
+        print(errno.errorcode[error.errno])
+"""
+    assert py(code).stdout.split() == ["EPERM"] * 4

@@ -1,11 +1,12 @@
 """What a plan tells commands about the machine, on hosts that exist only as tables."""
 
 import pytest
-from fake_host import DEBIAN, DIRECTORY, PROGRAM, FakeHost
+from fake_host import DEBIAN, DIRECTORY, PROGRAM, FakeHost, Special, link
 
 from jail import Profile
 from jail.plan import runtimes
 from jail.plan.plan import plan
+from jail.plan.rules import decide
 from jail.policy.options import Request
 
 ACCOUNTS = {
@@ -66,3 +67,76 @@ def test_the_users_own_settings_win():
     env = dev(memory=1 << 30, cpus=1, env_set=own).env
     assert env["NODE_OPTIONS"] == "--max-old-space-size=512 --trace-gc"
     assert env["GOMAXPROCS"] == "9" and "JAVA_TOOL_OPTIONS" not in env
+
+
+TOOL = {"/usr/share/tool": DIRECTORY, "/etc/tool/main.conf": "# password = example\ncolour = on\n"}
+
+
+def shows(made, path):
+    rule = decide(made.rules, path)
+    return rule is not None and rule.from_host
+
+
+def test_a_package_finds_its_configuration_in_one_mount():
+    files = TOOL | {"/etc/tool/conf.d/more": "", "/etc/toolrc": "", "/etc/tool-2.1/x": ""}
+    made = dev(files)
+    assert {"/etc/tool", "/etc/toolrc", "/etc/tool-2.1"} <= made.rules.keys()
+    assert "/etc/tool/conf.d" not in made.rules
+    assert not shows(dev(files, allow_exec=()), "/etc/tool/main.conf")
+
+
+def test_a_package_finds_what_it_links_to():
+    files = {"/usr/share/tool/bin/m2.conf": link("/etc/m2.conf"), "/etc/m2.conf": ""}
+    assert shows(dev(TOOL | files), "/etc/m2.conf")
+
+
+@pytest.mark.parametrize(
+    "name, file",
+    [
+        ("plain", Special(0o100640, "for root and its group")),
+        ("settings.xml", "<settings/>"),
+        ("deep/down/server.key", ""),
+        ("plain", "db_password = hunter2"),
+        ("plain", '{"apiKey": "abc"}'),
+        ("plain", "<password>abc</password>"),
+        ("plain", "index = https://me:abc@example.com/"),
+        ("plain", "-----BEGIN EC PRIVATE KEY-----"),
+        ("plain", "not\0text"),
+    ],
+)
+def test_what_may_be_secret_is_left_out_of_a_package(name, file):
+    made = dev(TOOL | {f"/etc/tool/{name}": file})
+    assert shows(made, "/etc/tool/main.conf") and not shows(made, f"/etc/tool/{name}")
+
+
+@pytest.mark.parametrize(
+    "path, beside",
+    [
+        ("/etc/machine-id", "/usr/share/other"),
+        ("/etc/pip.conf", "/usr/share/pip"),
+        ("/etc/npmrc", "/usr/lib/npm"),
+        ("/etc/apt/sources.list", "/usr/lib/apt"),
+        ("/etc/gitconfig", "/usr/share/git-core"),
+        ("/etc/ours/settings", "/usr/local/share/ours"),
+        ("/etc/tool/main.conf", "/usr/lib/systemd/system/tool.service"),
+        ("/etc/tool/main.conf", "/usr/sbin/tool"),
+    ],
+)
+def test_services_sources_and_the_machines_identity_stay_out(path, beside):
+    assert not shows(dev(TOOL | {path: "", beside: DIRECTORY}), path)
+
+
+def test_a_profiles_file_takes_the_place_of_a_packages():
+    made = dev(TOOL | {"/etc/tool/local": "theirs"}, etc=(("tool/local", "ours"),))
+    assert text_of(made, "/etc/tool/local") == "ours" and shows(made, "/etc/tool/main.conf")
+
+
+def test_a_key_among_the_certificates_is_hidden():
+    made = dev({"/etc/ssl/certs/ca.pem": "", "/etc/ssl/certs/own.pem": Special(0o100600)})
+    assert shows(made, "/etc/ssl/certs/ca.pem") and not shows(made, "/etc/ssl/certs/own.pem")
+
+
+def test_a_secret_that_is_added_later_makes_the_plan_stale():
+    made = dev(TOOL)
+    made.host.machine.put("/etc/tool/main.conf", "password = hunter2")
+    assert not made.host.unchanged()
