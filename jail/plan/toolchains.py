@@ -71,7 +71,9 @@ def _add_directory(installations: Installations, directory: str) -> list[str]:
 
 def _is_program_or_link(installations: Installations, directory: str, name: str) -> bool:
     found = installations.draft.host.resolve(f"{directory}/{name}")
-    return name in _HARMLESS or bool(found.links) or installations.is_code(found)
+    if name in _HARMLESS or found.links:
+        return True
+    return installations.is_code(found) and installations.draft.is_trusted(found)
 
 
 def _links_out(installations: Installations, directory: str) -> Iterator[str]:

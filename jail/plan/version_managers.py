@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from jail.plan.draft import Draft
 from jail.plan.installations import Installations
-from jail.plan.rules import ancestors
+from jail.plan.rules import Access, Rank, Rule, ancestors, within
 
 _SHIM_PARTS = "shims bin lib libexec versions version plugins pyenv.d rbenv.d completions installs"
 _VOLTA_PARTS = "bin tools/image tools/user tools/shared tools/inventory layout.v3 layout.v4"
@@ -15,7 +15,11 @@ _PNPM_PARTS = "global .tools nodejs"
 _RUSTUP_PARTS = "toolchains settings.toml update-hashes"
 _VERSION_FILES = ".tool-versions .python-version .ruby-version .node-version .nvmrc .go-version"
 _RUST_FILES = "rust-toolchain rust-toolchain.toml"
-_MISE_FILES = (".config/mise/config.toml", ".config/mise.toml", "mise.toml", ".mise.toml")
+_MISE_FILES = """
+mise.toml .mise.toml mise.local.toml .mise.local.toml mise/config.toml .mise/config.toml
+.config/mise.toml .config/mise/config.toml
+"""
+_MISE_COPY = "mise's versions, without its other settings"
 _MISE_GLOBAL = "/etc/mise-tools.toml"
 _MISE_SETTING = "idiomatic_version_file_enable_tools"
 _CHOICES = "PYENV_VERSION RBENV_VERSION NODENV_VERSION GOENV_VERSION RUSTUP_TOOLCHAIN GOTOOLCHAIN"
@@ -76,10 +80,9 @@ def _add_shims(installations: Installations, root: str) -> None:
     installations.offer_parts(root, _SHIM_PARTS)
     _offer_above_workspace(installations, _VERSION_FILES)
     for version in host.names(f"{root}/versions"):  # One can be a link to an installation.
-        if (found := host.resolve(f"{root}/versions/{version}")).links:
+        if host.resolve(f"{root}/versions/{version}").links:
             for program in ("python", "ruby", "node"):
-                if not installations.is_offered(found.path):
-                    installations.add_program(f"{root}/versions/{version}/bin/{program}")
+                installations.add_program(f"{root}/versions/{version}/bin/{program}")
     is_mise = root.endswith("/mise") or root == host.variable("MISE_DATA_DIR")
     for tool in host.names(f"{root}/installs"):
         manager = "MISE" if is_mise else "ASDF"
@@ -101,31 +104,47 @@ def _offer_above_workspace(installations: Installations, names: str) -> None:
 
 
 def _add_mise(draft: Draft, root: str) -> None:
-    """mise's settings can hold secrets under [env], so the jail gets only their versions."""
+    """mise's settings can hold secrets under [env], so the jail gets copies with only versions."""
+    host = draft.host
+    config = f"{host.config_home}/mise"
+    own = os.path.abspath(host.variable("MISE_GLOBAL_CONFIG_FILE") or f"{config}/config.toml")
+    parts = [f"{config}/conf.d/{name}" for name in host.names(f"{config}/conf.d")]
+    sources = [*(part for part in parts if part.endswith(".toml")), own]
+    draft.files[_MISE_GLOBAL] = _only_versions(draft, sources)
+    trusted = [draft.workspace]
+    for directory in ancestors(draft.workspace):
+        for path in (f"{directory}/{name}" for name in _MISE_FILES.split()):
+            if path == own or not host.resolve(path).is_file:
+                continue
+            trusted.append(directory)
+            if not any(within(path, rule.path) for rule in draft.rules if rule.origin):
+                draft.files[path] = _only_versions(draft, [path])
+                draft.rules.append(Rule(path, Access.READ, _MISE_COPY, Rank.SYSTEM, is_dir=False))
+    draft.variables["MISE_GLOBAL_CONFIG_FILE"] = _MISE_GLOBAL
+    draft.variables["MISE_TRUSTED_CONFIG_PATHS"] = ":".join(dict.fromkeys(trusted))
+    if root != f"{host.home}/.local/share/mise":
+        draft.variables["MISE_DATA_DIR"] = root
+
+
+def _only_versions(draft: Draft, paths: list[str]) -> str:
     import tomllib
 
-    host = draft.host
     tools: dict[str, list[str]] = {}
     enabled: list[str] = []
-    own = host.variable("MISE_GLOBAL_CONFIG_FILE") or f"{host.config_home}/mise/config.toml"
-    above = reversed(list(ancestors(draft.workspace)))
-    for path in (os.path.abspath(own), *(f"{d}/{name}" for d in above for name in _MISE_FILES)):
-        found = host.resolve(path)
+    for path in paths:
+        found = draft.host.resolve(path)
         if not found.is_file or not draft.accepts(found, path):
             continue
         try:
-            document = tomllib.loads(host.read(path).decode())
+            document = tomllib.loads(draft.host.read(path).decode())
             tools |= {name: list(_versions(v)) for name, v in document.get("tools", {}).items()}
             enabled += _versions(document.get("settings", {}).get(_MISE_SETTING))
         except (ValueError, AttributeError):
             draft.warnings.append(f"{path} is malformed, so mise's shims may run other versions")
     lines = [f"{json.dumps(name)} = {json.dumps(versions)}" for name, versions in tools.items()]
-    settings = ["[settings]", f"{_MISE_SETTING} = {json.dumps(enabled)}"]
-    draft.files[_MISE_GLOBAL] = "\n".join(["[tools]", *lines, *settings, ""])
-    draft.variables["MISE_GLOBAL_CONFIG_FILE"] = _MISE_GLOBAL
-    draft.variables["MISE_TRUSTED_CONFIG_PATHS"] = draft.workspace
-    if root != f"{host.home}/.local/share/mise":  # XDG_DATA_HOME can also have moved it.
-        draft.variables["MISE_DATA_DIR"] = root
+    if enabled:
+        lines += ["[settings]", f"{_MISE_SETTING} = {json.dumps(enabled)}"]
+    return "\n".join(["[tools]", *lines, ""])
 
 
 def _versions(value: object) -> Iterator[str]:

@@ -330,3 +330,8 @@ def test_fence_s_default_denial_covers_the_workspace(imported, grants, expected)
 def test_a_rule_cannot_break_out_of_its_comment(imported):
     profile, _ = imported({"command": {"deny": ['a\n[files]\nwrite = ["/srv"]']}})
     assert "write" not in tomllib.loads(profile.read_text())["files"]
+
+
+def test_an_escaped_name_is_the_name(imported):
+    profile, _ = imported(b'{"filesystem": {"denyRead": ["\\ud83d\\udd11"]}}')
+    assert jail.Profile.load(profile).hide == ("\U0001f511",)

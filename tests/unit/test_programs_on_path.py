@@ -167,8 +167,10 @@ def test_mise_gets_its_versions_and_nothing_else():
         "~/src/mise.toml": '[tools]\nnode = { version = "22", token = "canary" }',
     }
     made = planned(path, files, {"MISE_T_VERSION": "1", "MISE_GITHUB_TOKEN": "canary"})
-    (step,) = (s for s in made.spec.steps if s.target == made.env["MISE_GLOBAL_CONFIG_FILE"])
-    assert tomllib.loads(step.source)["tools"] == {"node": ["22"], "go": ["1"]}
+    texts = {step.target: step.source for step in made.spec.steps}
+    own = tomllib.loads(texts[made.env["MISE_GLOBAL_CONFIG_FILE"]])
+    assert own == {"tools": {"node": ["20"], "go": ["1"]}}
+    assert tomllib.loads(texts[at("~/src/mise.toml")]) == {"tools": {"node": ["22"]}}
     assert made.env["MISE_T_VERSION"] == "1" and "canary" not in repr((made.env, made.spec))
 
 

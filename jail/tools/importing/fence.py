@@ -20,6 +20,7 @@ from jail.tools.importing.settings import (
 _TABLES = (*srt.TABLES, "command", "ssh", "devices")
 _MOST_FILES = 10
 _IGNORED = {
+    "filesystem.allowGitConfig": "jail passes in the git settings that shape a commit",
     "devices.allow": "a device can control the host, so add it to files.devices by hand",
     "network.defaultAction": "unlisted hosts are refused unless you pass --ask",
     "network.upstreamProxy": "jail uses the proxy that your https_proxy and http_proxy name",
@@ -75,6 +76,8 @@ def _inherited(document: dict[str, Any], path: str, unenforced: list[str], left:
         return settings
     if left == 0:
         raise ValueError(f"extends goes in a circle, or through more than {_MOST_FILES} files")
+    if parent == "@base" and _parent_file(parent, path) is None:
+        return settings  # The user has no settings of their own.
     if file := _parent_file(parent, path):
         try:
             inherited = read(file)
@@ -96,7 +99,7 @@ def _parent_file(parent: str, path: str) -> str | None:
         config = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
         files = [f"{config}/fence/fence.jsonc", f"{config}/fence/fence.json"]
         files.append(os.path.expanduser("~/.fence.json"))
-        return next(filter(os.path.exists, files), files[1])
+        return next(filter(os.path.exists, files), None)
     if "/" in parent or parent.startswith("."):
         return os.path.join(os.path.dirname(path), os.path.expanduser(parent))
     return None

@@ -30,6 +30,7 @@ def read(path: str) -> dict[str, Any]:
         raise ValueError(f"a settings file can have at most {_MAX_BYTES >> 10} KiB")
     try:
         document = json5.loads(data.decode(json.detect_encoding(data)), object_pairs_hook=_once)
+        document = json.loads(json.dumps(document))  # json5 leaves surrogate pairs unjoined.
     except RecursionError:
         raise ValueError("values are nested too deeply") from None
     except ValueError as error:
