@@ -17,9 +17,7 @@ from jail.plan.host import Resolved, walk
 
 class _Entry(NamedTuple):
     mode: int  # 0 if nothing is there.
-    layers: tuple[
-        str, ...
-    ]  # Where it comes from, topmost first. Only a directory has several.
+    layers: tuple[str, ...]  # Where it comes from, topmost first. Only a directory has several.
 
 
 @contextlib.contextmanager
