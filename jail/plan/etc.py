@@ -51,7 +51,8 @@ _SECRET_WORDS = (
     b"@",
 )
 _SECRET = re.compile(
-    rb"(passw(or)?d|passphrase|secret|token|credentials?|_auth|(api|access|secret|license)[_.-]?key)"
+    rb"(passw(or)?d|passphrase|secret|token|credentials?|_auth"
+    rb"|(api|access|secret|license)[_.-]?key)"
     rb"[\"']?\s*[=:>]\s*[\"']?[^\s\"'<]"
     rb"|private key-|^\s*password\s+\S+\s*$|://[^/\s@\"'<>]{1,200}@"
 )

@@ -37,9 +37,9 @@ def add(draft: Draft, who: Account, any_program: bool) -> None:
         shell = draft.variables["SHELL"] = _shell(draft, who) or shell
         _add_locale(draft)
         _add_time_zone(draft)
-        for name, uid, (gid, _, home, login) in _entries(draft, "/etc/passwd", fields=7):
+        for name, uid, (primary, _, home, login) in _entries(draft, "/etc/passwd", fields=7):
             if uid < _FIRST_LOCAL_ID and name != who.name:
-                users.setdefault(uid, f"{name}:x:{uid}:{gid}::{home}:{login}\n")
+                users.setdefault(uid, f"{name}:x:{uid}:{primary}::{home}:{login}\n")
         for name, gid, _ in _entries(draft, "/etc/group", fields=4):
             if gid == who.gid and draft.host.uid != 0:
                 group_name = name

@@ -159,7 +159,7 @@ def compiled(policy: Syscalls, notify: bool) -> Filter:
     """With `notify`, a refused call waits for the gate. Without, it fails at once, unnamed."""
     from jail.linux import bpf
 
-    overrides = []
+    overrides: list[bpf.Override] = []
     for name, positions in _ID_ARGUMENTS.items():
         if policy.ids and name not in policy.deny:
             # The kernel says EINVAL to an id that the jail lacks. Programs expect the EPERM that
