@@ -12,9 +12,11 @@ JAIL = Path("/usr/local/bin/jail")
 ENVIRONMENT = {"CI": "true", "PYTHONUNBUFFERED": "1"}
 CONFINED = ["tests/guest/confined", "tests/promises"]
 QUICK = [CONFINED[0], "tests/promises/test_limits.py", "tests/promises/test_lifetime.py"]
-# Where the architecture or AppArmor could make a difference, and systemd cannot.
-WITHOUT_UNITS = ["tests/guest/confined/test_verify.py", "tests/promises"]
-APPARMOR = ["tests/guest/apparmor", *WITHOUT_UNITS]
+APPARMOR = ["tests/guest/apparmor", "tests/guest/confined/test_verify.py", "tests/promises"]
+# arm64 is slow to emulate: these promises rest on call numbers, structures and the loader.
+PLAIN = [
+    f"tests/promises/test_{name}.py" for name in ("syscalls", "programs", "isolation", "files")
+]
 BWRAP_PROFILE = "/usr/share/apparmor/extra-profiles/bwrap-userns-restrict"
 NOTHING_SELECTED = 5
 
@@ -62,7 +64,7 @@ def run(mode: str, selection: list[str]) -> list[int]:
     named = [word for word in selection if os.path.exists(word.partition("::")[0])]
     rest = [word for word in selection if word not in named]
     mode, _, quick = mode.partition(":")
-    special = {"units": ["tests/guest/units"], "plain": WITHOUT_UNITS, "apparmor": APPARMOR}
+    special = {"units": ["tests/guest/units"], "plain": PLAIN, "apparmor": APPARMOR}
     own = special.get(mode, QUICK if quick else CONFINED)
     paths = [p for p in named if p.startswith(own[0]) or mode != "units"] if named else own
     paths = [p for p in paths if mode == "units" or not p.startswith("tests/guest/units")]
