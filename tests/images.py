@@ -6,9 +6,14 @@ return its name.
 
 import contextlib
 import fcntl
+import gzip
+import hashlib
+import io
+import json
 import os
 import shutil
 import subprocess
+import tarfile
 import tempfile
 from pathlib import Path
 
@@ -126,5 +131,92 @@ def registry(directory):
 
 def push(tarball, reference):
     """Puts a root filesystem tarball in a `registry`, as `127.0.0.1:PORT/NAME:TAG`."""
+    skopeo_copy(f"tarball:{tarball}", f"docker://{reference}")
+
+
+# Images written by hand
+
+
+def entry(name, data=b"", **fields):
+    """For `layer`. The fields are a TarInfo's."""
+    member = tarfile.TarInfo(name)
+    member.size = len(data)
+    for field, value in fields.items():
+        setattr(member, field, value)
+    return member, data
+
+
+def directory(name, mode=0o755, **fields):
+    return entry(name, type=tarfile.DIRTYPE, mode=mode, **fields)
+
+
+def symlink(name, target):
+    return entry(name, type=tarfile.SYMTYPE, linkname=str(target))
+
+
+def hard_link(name, target):
+    return entry(name, type=tarfile.LNKTYPE, linkname=str(target))
+
+
+def layer(*entries):
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
+        for member, data in entries:
+            archive.addfile(member, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def digest(data):
+    return f"sha256:{hashlib.sha256(data).hexdigest()}"
+
+
+def layout(path, *layers, tag="latest", compress=gzip.compress, settings=None, **facts):
+    """Adds an image to the OCI layout at `path`. `facts` replace those of its configuration."""
+    from jail.tools.images.config import ARCHITECTURE
+
+    (path / "blobs/sha256").mkdir(parents=True, exist_ok=True)
+
+    def blob(kind, data):
+        data = data if isinstance(data, bytes) else json.dumps(data).encode()
+        (path / "blobs" / digest(data).replace(":", "/")).write_bytes(data)
+        kind = f"application/vnd.oci.image.{kind}"
+        return {"mediaType": kind, "digest": digest(data), "size": len(data)}
+
+    rootfs = {"type": "layers", "diff_ids": list(map(digest, layers))}
+    usual = {"os": "linux", "architecture": ARCHITECTURE, "config": settings, "rootfs": rootfs}
+    manifest = {
+        "schemaVersion": 2,
+        "config": blob("config.v1+json", usual | facts),
+        "layers": [blob("layer.v1.tar+gzip", compress(each)) for each in layers],
+    }
+    index = path / "index.json"
+    listed = json.loads(index.read_text())["manifests"] if index.exists() else []
+    named = {"annotations": {"org.opencontainers.image.ref.name": tag}}
+    listed.append(blob("manifest.v1+json", manifest) | named)
+    index.write_text(json.dumps({"schemaVersion": 2, "manifests": listed}))
+    (path / "oci-layout").write_text('{"imageLayoutVersion": "1.0.0"}')
+    return path
+
+
+def skopeo_copy(source, destination):
     command = [program("skopeo"), "--insecure-policy", "copy", "-q", "--dest-tls-verify=false"]
-    subprocess.run([*command, f"tarball:{tarball}", f"docker://{reference}"], check=True)
+    subprocess.run([*command, source, destination], check=True)
+
+
+def files(top):
+    """Of an imported image or a directory: each file's bytes, link's text, or None."""
+    top = Path(top.layers[0] if isinstance(top, jail.Image) else top)
+
+    def content(path):
+        if path.is_symlink():
+            return os.readlink(path)
+        return path.read_bytes() if path.is_file() else None
+
+    return {str(path.relative_to(top)): content(path) for path in top.rglob("*")}
+
+
+def stored():
+    """Everything in the store, but for what is inside a layer."""
+    from jail import places
+
+    top = Path(places.state_dir(), "images")
+    return sorted(str(path.relative_to(top)) for path in top.glob("*/*"))

@@ -59,7 +59,7 @@ def _is_open_descriptor(found: Resolved) -> bool:
 def _open(path: str, mode: int, tainted: bool) -> int:
     """A jail that still runs may swap any part of `path` after the check, so follow no link."""
     parent, name = os.path.split(path)
-    directory = _open_directory(parent)
+    directory = open_directory(parent)
     flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NOCTTY
     if tainted:
         flags |= os.O_NONBLOCK  # Or a FIFO would wait for its reader.
@@ -79,7 +79,7 @@ def _open(path: str, mode: int, tainted: bool) -> int:
         os.close(directory)
 
 
-def _open_directory(path: str) -> int:
+def open_directory(path: str) -> int:
     flags = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
     fd = os.open("/", flags)
     for name in filter(None, path.split("/")):

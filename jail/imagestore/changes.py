@@ -113,7 +113,7 @@ def _record(
         _write(state_dir, path, json.dumps(facts | more))
     if name is not None:
         _write(state_dir, store.name_path(state_dir, name), digest)
-    return Hold(state_dir, store.read(state_dir, digest)._replace(name=name))
+    return Hold(state_dir, store.read(state_dir, digest, name))
 
 
 def _write(state_dir: str, path: str, text: str) -> None:
@@ -154,9 +154,9 @@ def listing(state_dir: str) -> list[Listed]:
         return []
     rows = []
     with _locked(state_dir):
-        images = {digest: store.read(state_dir, digest) for digest in _digests(state_dir)}
         named: list[tuple[str | None, str]] = list(_named(state_dir).items())
-        named += [(None, digest) for digest in sorted(images.keys() - {d for _, d in named})]
+        named += [(None, each) for each in set(_digests(state_dir)) - {d for _, d in named}]
+        images = {digest: store.read(state_dir, digest, name) for name, digest in named}
         users: dict[str, int] = {}
         for _, digest in named:
             for layer in images[digest].layers:

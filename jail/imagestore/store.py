@@ -91,7 +91,7 @@ def find(state_dir: str, name: str) -> Image:
     try:
         if DIGEST.fullmatch(name):
             return read(state_dir, name)
-        return read(state_dir, digest_of(state_dir, name))._replace(name=name)
+        return read(state_dir, digest_of(state_dir, name), name)
     except FileNotFoundError:
         raise missing(name) from None
 
@@ -102,19 +102,19 @@ def missing(name: str) -> ProfileError:
     )
 
 
-def read(state_dir: str, digest: str) -> Image:
+def read(state_dir: str, digest: str, name: str | None = None) -> Image:
     path = record_path(state_dir, digest)
     with contextlib.suppress(ValueError, KeyError, TypeError), open(path, "rb") as file:
         facts = json.load(file)
         if facts["version"] == VERSION:
             layers = tuple(layer_path(state_dir, each) for each in facts["layers"])
-            env = tuple((name, value) for name, value in facts["env"])
+            env = tuple((key, value) for key, value in facts["env"])
             return Image(
-                None, digest, layers, env, facts["working_dir"], facts["size"], facts["created"]
+                name, digest, layers, env, facts["working_dir"], facts["size"], facts["created"]
             )
     raise SetupError(
         f"{path} is damaged, or not in format {VERSION}, which this release reads; "
-        "remove that image with `jail images remove`, and import it again"
+        f"`jail images remove {name or 'NAME'}` deletes that image"
     )
 
 
