@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Generator
-from typing import IO, Any, Literal, Self, Unpack, overload
+from typing import IO, TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 
 from jail.api import arguments
 from jail.api.arguments import Call, RunArguments, SpawnArguments
@@ -21,6 +21,9 @@ from jail.policy.options import Options, ProfileLike, StrPath
 from jail.policy.profile import Profile
 from jail.result import Result, Verdict
 from jail.threads import in_thread
+
+if TYPE_CHECKING:
+    from jail.imagestore.store import Image
 
 _TIME_TO_DIE = 12.0
 
@@ -247,6 +250,15 @@ class AsyncJail:
         self, action: Literal["read", "write", "exec", "connect"], target: StrPath
     ) -> Verdict:
         return await in_thread(lambda: self.blocking.why(action, target))
+
+    async def snapshot(self, name: str) -> "Image":
+        return await in_thread(lambda: self.blocking.snapshot(name))
+
+    def fork(self, *, agent_id: str | None = None, task_id: str | None = None) -> Self:
+        """As `Jail.fork`. Await it, or use it in `async with`."""
+        unopened = type(self)()
+        unopened._open = lambda: self.blocking.fork(agent_id=agent_id, task_id=task_id)
+        return unopened
 
     async def close(self) -> None:
         if self._opened:

@@ -3,7 +3,7 @@
 import functools
 import os
 import weakref
-from typing import Any, Literal, Self, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 
 from jail import interrupts
 from jail.api import arguments
@@ -26,11 +26,16 @@ from jail.protocol.client import (
     GetProfile,
     ProfileInForce,
     Record,
+    Snapshot,
+    SnapshotMade,
     Why,
 )
 from jail.reasons import Reason
 from jail.result import Result, Verdict
 from jail.text import printable
+
+if TYPE_CHECKING:
+    from jail.imagestore.store import Image
 
 
 class Runner:
@@ -186,6 +191,21 @@ class Jail(Runner):
         said = self._link.ask(Why(action, arguments.path(target)), Because)
         reason = Reason(said.reason) if said.reason else None
         return Verdict(said.allowed, said.target, said.rule, said.hint, reason, said.fix)
+
+    def snapshot(self, name: str) -> "Image":
+        """Store the jail's root and scratch workspace as an image. Commands pause meanwhile."""
+        from jail.imagestore.store import Image, checked_name
+
+        return Image(*self._link.ask(Snapshot(checked_name(name)), SnapshotMade).image)
+
+    def fork(self, *, agent_id: str | None = None, task_id: str | None = None) -> Self:
+        """A new jail with this one's files and profile, and no processes. It can outlive this."""
+        from jail.api.forks import open_fork
+
+        with interrupts.deferred():
+            forked = type(self).__new__(type(self))
+            forked._attach(open_fork(self._link, {"agent_id": agent_id, "task_id": task_id}))
+        return forked
 
     def record(self, action: str, outcome: str, target: str, *, rule: str | None = None) -> None:
         """Add a record of your own to this jail's audit log, such as an approval."""

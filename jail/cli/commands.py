@@ -15,6 +15,7 @@ _MODULES = {
     "start": "jail.cli.named",
     "exec": "jail.cli.named",
     "stop": "jail.cli.named",
+    "snapshot": "jail.cli.named",
     "why": "jail.cli.why",
     "learn": "jail.tools.learn.cli",
     "verify": "jail.tools.verify.cli",

@@ -85,6 +85,17 @@ def stop(name: str) -> int:
     return 0
 
 
+@click.command()
+@click.argument("name")
+@click.argument("image")
+def snapshot(name: str, image: str) -> None:
+    """Store the files of the named jail NAME as the image IMAGE. Its commands pause meanwhile."""
+    from jail.api.jail import Jail
+
+    with Jail.connect(name) as running:
+        console.show(f"{image}: {running.snapshot(image).digest}")
+
+
 def _stage_of(jail_id: str) -> str | None:
     from jail import places
     from jail.stage import store

@@ -16,9 +16,11 @@ from jail.linux import mounts
 from jail.protocol.spec import Spec, Step, StepKind, Supplied
 
 
-def open_directories(supplied: Supplied) -> dict[StepKind, int]:
+def open_directories(spec: Spec, supplied: Supplied) -> dict[StepKind, int]:
     """Call before taking the identity of --user."""
-    paths = {StepKind.HOME: supplied.home_directory, StepKind.SCRATCH: supplied.scratch_directory}
+    paths = {StepKind.HOME: supplied.home_directory}
+    if supplied.layer_directory and spec.image is None:
+        paths[StepKind.SCRATCH] = f"{supplied.layer_directory}/upper"
     return {kind: mounts.open_path(path) for kind, path in paths.items() if path}
 
 
@@ -52,9 +54,13 @@ def _send_mount(parent: socket.socket, directory: int, init: int, step: Step) ->
     try:
         os.fchdir(directory)
         tree.enter_owner(init)
-        mount = tree.detached_copy(mounts.open_path("."), step.flags, step.target)
+        if step.layers:
+            os.chdir("..")
+            mount = tree.merged_copy(step)
+        else:
+            mount = tree.detached_copy(mounts.open_path("."), step.flags, step.target)
         socket.send_fds(parent, [b"home"], [mount])
-    except OSError as error:
+    except (OSError, SetupError) as error:
         parent.send(str(error).encode(errors="replace"))
     finally:
         os._exit(0)

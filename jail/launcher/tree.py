@@ -75,6 +75,13 @@ def _lay_overlay(step: Step) -> None:
     os.close(target)
 
 
+def merged_copy(step: Step) -> int:
+    """The step's layers, with its flags, under the `upper` of the current directory."""
+    merged = _merge(step.layers)
+    mounts.mount_setattr(merged, _attributes(step.flags))
+    return merged
+
+
 def _merge(lower_directories: Sequence[str]) -> int:
     """A detached overlay, whose changes go to the directory of `enter_upper_directory`.
 
@@ -160,8 +167,9 @@ def restrict_base(any_program: bool) -> None:
 def attach(steps: Sequence[Step], trees: dict[int, int], supplied: Supplied) -> None:
     """Call in the jail's mount namespace."""
     made = set(made_in_home(steps))  # The owner has made these, with the care that it takes.
-    if supplied.layer_directory:
+    if any(step.kind == StepKind.IMAGE for step in steps):
         made.update(made_in_image(steps))
+    inherited = tuple(f"{step.target}/" for step in steps if step.kind == StepKind.SCRATCH)
     for number, step in enumerate(steps):
         if number in made:
             continue
@@ -170,6 +178,8 @@ def attach(steps: Sequence[Step], trees: dict[int, int], supplied: Supplied) -> 
         elif step.kind in (StepKind.PROTECT, StepKind.PIN):
             mount_on_itself(step.target, read_only=step.kind == StepKind.PROTECT)
         elif step.kind not in (StepKind.OVERLAY, StepKind.IMAGE):  # Those are in place.
+            if step.target.startswith(inherited):  # A fork's parent may have left a link there.
+                os.close(_open(f"{os.path.dirname(step.target)}/."))
             with contextlib.suppress(FileExistsError):  # Bubblewrap made it, as with /dev/shm.
                 make(step, supplied)
     for number, tree in trees.items():

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from jail.linux.libc import address_of, syscall
 
 _CONT, _SYSCALL, _SEIZE, _LISTEN, _GET_SYSCALL_INFO = 7, 24, 0x4206, 0x4208, 0x420E
+_INTERRUPT = 0x4207
 _TRACESYSGOOD, _TRACE_CHILDREN, _TRACESECCOMP, _EXITKILL = 0x1, 0x2 | 0x4 | 0x8, 0x80, 1 << 20
 _EVENT_SECCOMP, _EVENT_STOP = 7, 128
 _SYSCALL_STOP = signal.SIGTRAP | 0x80
@@ -39,6 +40,12 @@ def accept_tracers_below(pid: int) -> None:
 def seize(pid: int) -> None:
     """Trace `pid` and all that it starts. If this process dies, the kernel kills them."""
     syscall("ptrace", _SEIZE, pid, 0, _TRACESYSGOOD | _TRACE_CHILDREN | _TRACESECCOMP | _EXITKILL)
+
+
+def interrupt(tid: int) -> None:
+    """Stop a thread until this process exits. No signal but SIGKILL ends that stop."""
+    syscall("ptrace", _SEIZE, tid, 0, 0)
+    syscall("ptrace", _INTERRUPT, tid, 0, 0)
 
 
 def calls() -> Iterator[Entered | Returned]:

@@ -1,4 +1,4 @@
-"""The writable layer of a jail that runs on an image.
+"""The writable layer of a jail that has an image or a scratch workspace.
 
 STATE/layers/ID/         Locked by its jail's owner, or by whoever deletes it. Else it is rubbish.
 STATE/layers/ID/upper/   All that the commands changed, as overlayfs with `userxattr` records it.
@@ -11,6 +11,7 @@ import contextlib
 import fcntl
 import os
 import stat
+import threading
 
 from jail.imagestore.store import Hold
 from jail.linux import locks
@@ -31,14 +32,17 @@ class OpenLayer:
     """It keeps the image in the store until `close`."""
 
     def __init__(self, plan: Plan, jail_id: str) -> None:
-        assert plan.image is not None
-        self._state_dir, self._pid = plan.host.resolve(plan.host.state_dir).path, os.getpid()
+        self.copying = threading.Lock()  # Held during a snapshot, for which new commands wait.
+        self.last_copy: Hold | None = None  # Forks share it for as long as nothing changes.
+        self.fingerprint: str | None = None  # Of `upper`, when that copy was made.
+        self.state_dir, self._pid = plan.host.resolve(plan.host.state_dir).path, os.getpid()
         # A launch that is tried again must not meet its first layer, which may be being deleted.
-        self.directory = f"{directory(self._state_dir)}/{jail_id}-{os.urandom(4).hex()}"
+        self.directory = f"{directory(self.state_dir)}/{jail_id}-{os.urandom(4).hex()}"
         self.upper = f"{self.directory}/upper"
         with contextlib.ExitStack() as undo:
-            self.hold = undo.enter_context(Hold(self._state_dir, plan.image))
-            with locks.directory(directory(self._state_dir)):  # Or a sweep could come between.
+            image = plan.image or plan.scratch_image
+            self.hold = undo.enter_context(Hold(self.state_dir, image)) if image else None
+            with locks.directory(directory(self.state_dir)):  # Or a sweep could come between.
                 os.mkdir(self.directory, 0o700)
                 self._lock = os.open(self.directory, os.O_DIRECTORY)
                 undo.callback(os.close, self._lock)
@@ -46,16 +50,24 @@ class OpenLayer:
             for name in ("upper", "work", "thin"):
                 os.mkdir(f"{self.directory}/{name}", 0o700)
             os.chmod(self.upper, 0o755)
+            if account := plan.spec.account:
+                os.chown(self.upper, *account[:2])
             undo.pop_all()
+
+    def keep_copy(self, hold: Hold, fingerprint: str | None) -> None:
+        older, self.last_copy, self.fingerprint = self.last_copy, hold, fingerprint
+        if older:
+            older.release()
 
     def close(self) -> None:
         """Call when the jail has gone."""
         if self._pid == os.getpid():  # Else this is a forked worker's copy.
             with contextlib.suppress(OSError):  # The next sweep tries again.
                 _delete(self.directory, self._lock)
-                sweep(self._state_dir)
+                sweep(self.state_dir)
         os.close(self._lock)
-        self.hold.release()
+        for hold in filter(None, [self.last_copy, self.hold]):
+            hold.release()
 
 
 def sweep(state_dir: str) -> None:

@@ -24,7 +24,7 @@ from jail.policy.options import Request
 from jail.protocol.client import Run
 from jail.protocol.launcher import Launch, PathMoved
 from jail.protocol.message import Message
-from jail.protocol.spec import StepKind, Supplied
+from jail.protocol.spec import Supplied
 
 if TYPE_CHECKING:
     from jail.owner.layer import OpenLayer
@@ -86,7 +86,7 @@ class Owner(Link):
         parts.callback(self.covers.close)
         self.stage = self.network = None
         supplied = Supplied()
-        if self.plan.image:
+        if self.plan.image or self.plan.profile.workspace_mode == "scratch":
             from jail.owner.layer import OpenLayer
 
             self.layer = OpenLayer(self.plan, self.id)
@@ -99,12 +99,6 @@ class Owner(Link):
             self.stage = OpenStage(self.plan, self.id, recorder, self.asked.hooks.resume)
             parts.callback(self.stage.finish)
             supplied = supplied._replace(upper_directory=self.stage.stored.directory)
-        if any(step.kind == StepKind.SCRATCH for step in self.plan.spec.steps):
-            from jail.owner.scratch import Scratch
-
-            scratch = Scratch(self.plan, self.id)
-            parts.callback(scratch.close)
-            supplied = supplied._replace(scratch_directory=scratch.upper)
         if self.plan.profile.has_lasting_home:
             from jail.owner.home import OpenHome
 
@@ -136,9 +130,7 @@ class Owner(Link):
         labels = {
             "JAIL_ID": self.id,
             "JAIL_PROFILE": profile.name,
-            "JAIL_WORKSPACE": "(scratch)"
-            if profile.workspace_mode == "scratch"
-            else self.plan.workspace,
+            "JAIL_WORKSPACE": "(scratch)" if is_scratch else self.plan.workspace,
             "JAIL_NAME": hooks.name,
             "JAIL_AGENT_ID": hooks.agent_id,
             "JAIL_TASK_ID": hooks.task_id,
@@ -159,6 +151,9 @@ class Owner(Link):
         if not self._close_parts.alive:
             raise self.launcher.ended_error()
         self._needs_last_look = not last
+        if self.layer and self._opener == os.getpid():
+            with self.layer.copying:  # Nothing new may begin while the jail is paused.
+                pass
         with host_failures("reach the jail"):
             self.covers.catch_up()
 

@@ -14,12 +14,16 @@ from jail.protocol.client import (
     DiscardOutput,
     Done,
     EndCell,
+    Fork,
+    ForkPrepared,
     GetProfile,
     NewTerminal,
     OpenFile,
     ProfileInForce,
     Record,
     Report,
+    Snapshot,
+    SnapshotMade,
     Why,
 )
 from jail.protocol.launcher import Drain, OpenPty
@@ -47,6 +51,17 @@ def answer(owner: "Owner", request: Message, fds: Sequence[int]) -> tuple[Messag
             import pickle
 
             return ProfileInForce(pickle.dumps(owner.plan.profile)), []
+        case Snapshot():
+            from jail.owner import snapshots
+
+            return SnapshotMade(tuple(snapshots.snapshot(owner, request.name))), []
+        case Fork():
+            import pickle
+
+            from jail.owner import snapshots
+
+            asked, warnings, hold = snapshots.fork(owner)
+            return ForkPrepared(pickle.dumps(asked), warnings), [hold]
         case Why():
             return _because(owner, request), []
         case Record():

@@ -71,6 +71,7 @@ class Plan(NamedTuple):
     searched: "Searched | None" = None  # What the profile's patterns looked for, if it has any.
     image: "Image | None" = None
     image_start: str | None = None
+    scratch_image: "Image | None" = None  # What a fork that has no image finds in its workspace.
 
     @property
     def start_directory(self) -> str:
@@ -146,6 +147,11 @@ def plan(request: Request, host: Host) -> Plan:
     mounted = set() if image else set(system_dirs)
     steps = layout.steps(rules, dict(_own_files(draft, rules, profile)), mounted, any_program)
     landlock = layout.landlock(rules, steps, any_program)
+    scratch_image = scratch.inherited(host, request.scratch_from)
+    if profile.workspace_mode == "scratch" and image:
+        steps = scratch.in_image(steps, cwd, rules)
+    elif profile.workspace_mode == "scratch":
+        steps = scratch.on_disk(steps, cwd, scratch_image)
     if image:
         steps, landlock = image.steps(draft, rules, steps), (*landlock, image.LANDLOCK)
     if agent:
@@ -153,8 +159,6 @@ def plan(request: Request, host: Host) -> Plan:
     is_staged = profile.workspace_mode == "stage"
     steps = tuple(layout.in_place(steps, rules, cwd if is_staged else None))
     steps = git_hidden.adjusted(steps, hidden, rules)
-    if profile.workspace_mode == "scratch":
-        steps = scratch.on_disk(steps, cwd)
     if any_program and not image:
         steps = etc.small_files_copied(host, steps, rules)
     if profile.has_lasting_home:
@@ -163,7 +167,7 @@ def plan(request: Request, host: Host) -> Plan:
         steps = (Step(StepKind.OVERLAY, draft.workspace, layers=(draft.workspace,)), *steps)
     git_configs = git.editable_configs(draft, found)
     renames = Renames.GIT if git_configs else Renames.NONE
-    if any(step.kind in (StepKind.OVERLAY, StepKind.IMAGE) for step in steps):
+    if any(step.layers for step in steps):
         renames = Renames.STAGE
     spec = Spec(
         bwrap=bubblewrap.arguments(draft, who, system_dirs),
@@ -214,6 +218,7 @@ def plan(request: Request, host: Host) -> Plan:
         hidden_in_git=hidden,
         loaders=frozenset(draft.loaders),
         searched=draft.searched,
+        scratch_image=scratch_image,
         image=image.image if image else None,
         image_start=image.start_directory(cwd) if image else None,
         git_caveats=caveats if found.can_write else git_commits.Caveats(),

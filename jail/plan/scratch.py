@@ -1,10 +1,16 @@
-"""What changes in a plan when the workspace is scratch. Pure."""
+"""What changes in a plan when the workspace is scratch."""
+
+from typing import TYPE_CHECKING
 
 from jail.errors import ProfileError
 from jail.plan.draft import Draft
-from jail.plan.rules import Access, Rank, Rule, within
+from jail.plan.host import Host
+from jail.plan.rules import Access, Rank, Rule, Rules, enclosing, within
 from jail.policy.profile import Profile
 from jail.protocol.spec import Step, StepKind
+
+if TYPE_CHECKING:
+    from jail.imagestore.store import Image
 
 DEFAULT_PATH = "/workspace"
 
@@ -25,9 +31,30 @@ def add(draft: Draft, profile: Profile, path: str) -> None:
     draft.rules.append(Rule(path, Access.PRIVATE, 'workspace.mode = "scratch"', Rank.WORKSPACE))
 
 
-def on_disk(steps: tuple[Step, ...], path: str) -> tuple[Step, ...]:
+def inherited(host: Host, digest: str | None) -> "Image | None":
+    """For a fork that has no image, its parent's workspace."""
+    if digest is None:
+        return None
+    from jail.imagestore import store
+
+    return store.find(host.resolve(host.state_dir).path, digest)
+
+
+def on_disk(steps: tuple[Step, ...], path: str, files: "Image | None") -> tuple[Step, ...]:
     """The steps, with the workspace in the state directory instead of the jail's tmpfs."""
+    layers = files.layers if files else ()
     return tuple(
-        step._replace(kind=StepKind.SCRATCH) if step[:2] == (StepKind.PRIVATE, path) else step
+        step._replace(kind=StepKind.SCRATCH, layers=layers) if _is_mount(step, path) else step
         for step in steps
     )
+
+
+def in_image(steps: tuple[Step, ...], path: str, rules: Rules) -> tuple[Step, ...]:
+    """The steps, with the workspace as a plain directory of the root, so that snapshots have it."""
+    if outer := enclosing(rules, path):
+        raise ProfileError(f"workspace.mount_at: with an image, it cannot lie in {outer.path}")
+    return tuple(step for step in steps if not _is_mount(step, path))
+
+
+def _is_mount(step: Step, path: str) -> bool:
+    return (step.kind, step.target) == (StepKind.PRIVATE, path)

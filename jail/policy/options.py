@@ -98,6 +98,7 @@ class Request(NamedTuple):
     hooks: Hooks = Hooks()
     observe: bool = False
     cwd: str | None = None  # Where commands start unless they say, from the workspace.
+    scratch_from: str | None = None  # For a fork without an image, the digest of its workspace.
     needs_ssh_agent: bool = False  # It was asked for by an option, not merely by the profile.
 
 
@@ -148,8 +149,8 @@ def request(
         changes.get("hide", ()),
         Hooks(
             ask,
-            _label(options, "agent_id"),
-            _label(options, "task_id"),
+            label(options, "agent_id"),
+            label(options, "task_id"),
             on_alert=_callback(options, "on_alert"),
             resume=resume,
         ),
@@ -190,7 +191,7 @@ def _callback(options: Mapping[str, Any], name: str) -> Callable[..., Any] | Non
     return function
 
 
-def _label(options: Mapping[str, Any], name: str) -> str | None:
+def label(options: Mapping[str, Any], name: str) -> str | None:
     label: str | None = options.get(name)
     if label is not None and len(schema.checked(values.text, label, name)) > 200:
         raise ProfileError(f"{name}: longer than 200 characters")

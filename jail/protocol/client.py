@@ -124,6 +124,28 @@ class OpenFile(Message):
     umask: int = 0o022
 
 
+# Snapshots and forks.
+
+
+class Snapshot(Message):
+    name: str
+
+
+class SnapshotMade(Message):
+    image: tuple[Any, ...]
+
+
+class Fork(Message):
+    pass
+
+
+class ForkPrepared(Message):
+    """With a descriptor that keeps the fork's image. The client opens the fork, and owns it."""
+
+    request: bytes  # Pickled.
+    warnings: list[str]
+
+
 # Facts about the jail.
 
 

@@ -76,6 +76,29 @@ class CoversFailed(Message):
     reason: str
 
 
+# Snapshots: from the owner to the fork server, and the answers.
+
+
+class CopyLayer(Message):
+    """With a pidfd of init."""
+
+    init: int
+    upper: str
+    below: tuple[str, ...]  # The layers that the copy will lie on.
+    destination: str
+    known: str | None  # The fingerprint of the owner's last copy.
+
+
+class LayerCopied(Message):
+    fingerprint: str | None  # None if the files can change without changing it.
+    is_new: bool  # Otherwise nothing was copied: the layer is empty, or the last copy will do.
+    is_empty: bool
+
+
+class LayerNotCopied(Message):
+    reason: str
+
+
 # Commands: from the owner to the launcher, and the answers.
 
 

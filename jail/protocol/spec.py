@@ -21,7 +21,7 @@ class StepKind(enum.StrEnum):
     PIN = "pin"  # The target itself, so that it cannot be renamed or removed.
     PRIVATE = "private"  # A directory of the jail's size-capped tmpfs.
     HOME = "home"  # `Supplied.home_directory`, in which the owner has made what the steps name.
-    SCRATCH = "scratch"  # `Supplied.scratch_directory`.
+    SCRATCH = "scratch"  # The `upper` of `Supplied.layer_directory`, over any `layers`.
     EMPTY_DIRECTORY = "cover"  # Read-only.
     BLANK = "blank"  # A read-only file that holds `source`, which is usually empty.
     BLOCK = "block"  # A file that cannot be opened.
@@ -190,6 +190,5 @@ class Supplied(NamedTuple):
     upper_directory: str | None = None  # Holds the overlay's `upper` and `work` directories.
     authority: str = ""  # The certificate with which this jail's proxy signs, as PEM.
     home_directory: str | None = None  # A lasting home's `files`.
-    scratch_directory: str | None = None
-    layer_directory: str | None = None  # Holds `upper`, `work` and `thin` for an image.
+    layer_directory: str | None = None  # Holds `upper`, `work` and `thin`.
     overrides_modes: bool = False  # Whether an apparent root may have CAP_DAC_OVERRIDE.

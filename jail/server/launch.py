@@ -48,7 +48,7 @@ def launch(job: Job) -> None:
     spawner = Spawner(spec, job.filters.command)
     cgroup.join()
     tree.enter_upper_directory(spec, job.supplied)
-    stored = home.open_directories(job.supplied)
+    stored = home.open_directories(spec, job.supplied)
     if spec.account:
         privileges.become(*spec.account)
     is_root = os.getuid() == 0

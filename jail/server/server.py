@@ -14,11 +14,18 @@ import psutil
 from jail.launcher.loop import Loop
 from jail.linux import privileges
 from jail.linux.calls import pidfd_open
-from jail.linux.descriptors import close_all, close_others
+from jail.linux.descriptors import close_all, close_others, readable
 from jail.protocol.channel import Channel
-from jail.protocol.launcher import JailEnded, KeepCovers, Launch, OomKillsSeen, SeccompListener
+from jail.protocol.launcher import (
+    CopyLayer,
+    JailEnded,
+    KeepCovers,
+    Launch,
+    OomKillsSeen,
+    SeccompListener,
+)
 from jail.protocol.spec import Cover, Spec, Supplied
-from jail.server import bwrap, cgroups, filter, launch, thread_names
+from jail.server import bwrap, cgroups, filter, helpers, launch, thread_names
 from jail.server.assistance import Assistance
 from jail.server.covers import CoverKeeper
 from jail.server.gate import Gate
@@ -41,6 +48,7 @@ class _Child:
         self.owner: int | None = None  # A pidfd of the process that opened the jail.
         self.oom_kills_seen = 0
         self.id: str | None = None
+        self.layer: str | None = None
         self.keeper: Channel | None = None  # The owner's channel for covers.
 
 
@@ -86,6 +94,8 @@ class Server:
             return
         if isinstance(request, KeepCovers):
             self._keep_covers(request, Channel.adopt(fds[0]), fds[1])
+        elif isinstance(request, CopyLayer):
+            self._copy_layer(request, fds)
         elif isinstance(request, Launch):
             control = Channel.adopt(fds[0])
             try:
@@ -97,6 +107,23 @@ class Server:
         else:  # The owner has gone, or has started another server.
             self._loop.forget(self._requests.fileno())
             self._open = False
+
+    def _copy_layer(self, request: CopyLayer, fds: list[int]) -> None:
+        from jail.server import snapshots
+
+        def work() -> None:
+            snapshots.serve(request, Channel.adopt(fds[0]), fds[1])
+
+        with contextlib.suppress(OSError):  # The owner sees the request's channel close.
+            helpers.start(self._loop, "jail-snapshot", work, fds)
+        close_all(fds)
+
+    def _delete_layer(self, path: str) -> None:
+        """For an owner that was killed. Should this fail too, the next jail's sweep has it."""
+        from jail.imagestore import changes
+
+        with contextlib.suppress(OSError):
+            helpers.start(self._loop, "jail-delete", lambda: changes.delete(path), [])
 
     def _keep_covers(self, request: KeepCovers, owner: Channel, init_pidfd: int) -> None:
         init = (request.init, init_pidfd)
@@ -133,7 +160,7 @@ class Server:
                 bubblewrap.let_go()
         child.bubblewrap = bubblewrap.pid
         child.link, child.id = link, request.labels.get("JAIL_ID")
-        child.owner = os.dup(owner)
+        child.owner, child.layer = os.dup(owner), supplied.layer_directory
         self._loop.watch(child.owner, lambda: self._end_orphan(child))
         self._loop.watch(
             link.fileno(), lambda: self._take_news(child, filters.launcher.names, spec)
@@ -238,6 +265,8 @@ class Server:
         self._resting.pop(child, None)
         if child.bubblewrap:
             self._cgroups.remove(child.pid)
+        if child.layer and child.owner is not None and readable(child.owner, 0):
+            self._delete_layer(child.layer)
         for fd in (child.pidfd, child.owner, child.gate.listener if child.gate else None):
             if fd is not None:
                 self._loop.forget(fd)

@@ -92,7 +92,7 @@ def test_scratch_is_empty_and_goes_with_the_jail(home, ws, cli):
         assert j.run(["ls", ws]).exit_code != 0
         j.run(["sh", "-c", "mkdir -p a/b; echo x > a/b/c; chmod 0 a/b a ."], check=True)
         assert len(kept(home)) == 1
-    assert kept(home) == []
+    eventually(lambda: kept(home) == [])
     assert str(ws) not in cli("untrusted").stdout
 
 
@@ -113,7 +113,6 @@ def test_scratch_goes_after_a_kill(home):
         caller.stdout.readline()
         assert len(kept(home)) == 1
         caller.kill()
-    sh("true", scratch=True)
     eventually(lambda: kept(home) == [])
 
 

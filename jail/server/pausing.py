@@ -1,0 +1,117 @@
+"""Pausing a jail's commands, from a helper process that ends when the pause does.
+
+SIGSTOP is not enough: a timer can send SIGCONT, and a shell would report its jobs stopped. A ptrace
+stop ends only when the tracer lets go, and the kernel lets go for a helper that was killed.
+"""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Iterator
+
+from jail.errors import JailError
+from jail.linux import ptrace
+
+_PATIENCE = 10.0
+_LAST_OF_BUBBLEWRAP = 2
+_IN_VFORK = (b"kernel_clone", b"wait_for_vfork_done")
+_IN_MEMORY = (b"/dev/", b"/memfd:", b"/SYSV", b"/tmp/", b"/var/tmp/")
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def _numbers(directory: str) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(directory) if name.isdigit()]
+    except (FileNotFoundError, ProcessLookupError):
+        return []
+
+
+def _state(task: str) -> bytes:
+    """Empty if it has gone."""
+    return _read(f"{task}/stat").rpartition(b") ")[2][:1]
+
+
+def _is_at_rest(task: str) -> bool:
+    """The parent of a vfork cannot stop, but it waits for its child, which has."""
+    state = _state(task)
+    return state in b"tTZX" or (state == b"D" and _read(f"{task}/wchan") in _IN_VFORK)
+
+
+class Pause:
+    def __init__(self, init: int) -> None:
+        self._init, self._namespace = init, os.readlink(f"/proc/{init}/ns/pid")
+        self._proc = f"/proc/{init}/root/proc"
+        self._seized: set[int] = set()
+        self._signalled: set[int] = set()
+
+    def _commands(self) -> list[int]:
+        """By their pids in the jail."""
+        return [pid for pid in _numbers(self._proc) if pid > _LAST_OF_BUBBLEWRAP]
+
+    def _tasks(self) -> set[str]:
+        tops = (f"{self._proc}/{pid}/task" for pid in self._commands())
+        return {f"{top}/{tid}" for top in tops for tid in _numbers(top)}
+
+    def _on_host(self) -> Iterator[tuple[int, int]]:
+        """Each thread with its process, by the host's numbers."""
+        for pid in _numbers("/proc"):
+            for tid in _numbers(f"/proc/{pid}/task"):
+                try:
+                    if os.readlink(f"/proc/{pid}/task/{tid}/ns/pid") != self._namespace:
+                        break
+                except PermissionError:
+                    break
+                except OSError:  # It has ended, but its other threads may live on.
+                    continue
+                if pid != self._init:
+                    yield tid, pid
+
+    def begin(self) -> None:
+        """Returns once no command runs. Call it again to stop those that began since."""
+        deadline = time.monotonic() + _PATIENCE
+        while self._commands():
+            for tid, pid in self._on_host():
+                if tid not in self._seized:
+                    self._stop(tid, pid)
+            tasks = self._tasks()
+            if all(map(_is_at_rest, tasks)) and self._tasks() <= tasks:
+                return
+            if time.monotonic() > deadline:
+                raise JailError(f"a command did not pause within {_PATIENCE:.0f} s")
+            time.sleep(0.001)
+
+    def _stop(self, tid: int, pid: int) -> None:
+        try:
+            ptrace.interrupt(tid)
+            self._seized.add(tid)
+        except ProcessLookupError:
+            return
+        except OSError:  # It has a tracer already, or the host allows none.
+            state = _state(f"/proc/{pid}/task/{tid}")
+            if state not in b"tTZX":
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGSTOP)
+                    self._signalled.add(pid)
+
+    def has_shared_mappings(self) -> bool:
+        """Whether a command can write to a file on disk without changing the file's times."""
+        for pid in self._commands():
+            for line in _read(f"{self._proc}/{pid}/maps").splitlines():
+                _, rights, *_, path = line.split(maxsplit=5)
+                if rights[1:2] + rights[3:] == b"ws" and not path.startswith(_IN_MEMORY):
+                    return True
+        return False
+
+    def end(self) -> None:
+        """The traced threads go on when this process exits."""
+        for pid in self._signalled:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)
