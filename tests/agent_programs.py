@@ -1,4 +1,4 @@
-"""The real coding agents, installed from npm once for each version and user."""
+"""Real coding agents and other programs, installed from npm once for each version and user."""
 
 import fcntl
 import os
@@ -16,23 +16,24 @@ PACKAGES = {
 _NPM_ENVIRONMENT = dict(os.environ)  # From before the fixtures take the registry's settings away.
 
 
-def installed(name):
+def installed(name, package=None):
     """The directory to put on PATH. None of the package's code runs here."""
     npm = shutil.which("npm")
     need(npm, "npm")
     cache = Path(f"/var/tmp/jail-test-agents-{os.getuid()}")
     cache.mkdir(0o700, exist_ok=True)
     assert cache.lstat().st_uid == os.getuid()
-    prefix = cache / PACKAGES[name].partition("/")[2]
+    package = package or PACKAGES[name]
+    prefix = cache / package.rpartition("/")[2]
     with open(cache / f"{name}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (prefix / "complete").exists():
             quietly = ["--ignore-scripts", "--no-audit", "--no-fund", "--no-update-notifier"]
-            command = [npm, "install", "-g", "--prefix", prefix, *quietly, PACKAGES[name]]
+            command = [npm, "install", "-g", "--prefix", prefix, *quietly, package]
             subprocess.run(command, env=_NPM_ENVIRONMENT, check=True)
             if name == "claude":  # As its install script would.
-                package = prefix / "lib/node_modules/@anthropic-ai/claude-code"
-                binary = next(package.glob("node_modules/@anthropic-ai/*/claude"))
-                binary.replace(package / "bin/claude.exe")
+                root = prefix / "lib/node_modules/@anthropic-ai/claude-code"
+                binary = next(root.glob("node_modules/@anthropic-ai/*/claude"))
+                binary.replace(root / "bin/claude.exe")
             (prefix / "complete").touch()
     return prefix / "bin"

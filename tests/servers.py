@@ -73,8 +73,8 @@ class Server(http.server.ThreadingHTTPServer):
 
 
 @contextlib.contextmanager
-def serving(directory, context=None):
-    with Server(directory, context) as server:
+def serving(directory, context=None, handler=Handler):
+    with Server(directory, context, handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()

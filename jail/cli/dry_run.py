@@ -18,6 +18,7 @@ _NOT_JAIL_MOUNTS = (
     StepKind.FILE,
     StepKind.LINK,
     StepKind.TRUST_BUNDLE,
+    StepKind.JAVA_STORE,
     StepKind.OVERLAY,
 )
 _LETTERS: dict[Allow | Right, str] = {

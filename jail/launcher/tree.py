@@ -244,11 +244,13 @@ def make(step: Step, supplied: Supplied) -> None:
         os.symlink(step.source, step.target)
     elif step.kind == StepKind.TRUST_BUNDLE:
         _write(step.target, step.source + supplied.authority)
+    elif step.kind == StepKind.JAVA_STORE:
+        _write(step.target, supplied.java_store)
     else:
         _write(step.target, step.source)
 
 
-def _write(path: str, content: str) -> None:
+def _write(path: str, content: str | bytes) -> None:
     fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
     os.write(fd, os.fsencode(content))
     os.close(fd)

@@ -7,7 +7,7 @@ import socket
 
 from jail.audit import alerts
 from jail.errors import SetupError
-from jail.network import ssh_agent
+from jail.network import java_store, ssh_agent
 from jail.network.proxy import Proxy
 from jail.owner import answers
 from jail.owner.answers import Answers
@@ -47,6 +47,9 @@ class Network:
             record=self._record,
         )
         self.authority = self._proxy.authority
+        self.java_store = b""
+        if (stores := plan.network.java_stores) is not None:
+            self.java_store = java_store.make(plan.network.bundle + self.authority, stores)
         self._serve_agent = None
         if agent := plan.ssh_agent:
             agent_filter = ssh_agent.AgentFilter(agent, self._proxy.callbacks, self._note)

@@ -111,7 +111,9 @@ class Owner(Link):
 
             self.network = Network(self.plan, self.asked, self.audit)
             parts.callback(self.network.close)
-            supplied = supplied._replace(authority=self.network.authority)
+            supplied = supplied._replace(
+                authority=self.network.authority, java_store=self.network.java_store
+            )
         request = Launch(self.plan.spec.packed(), tuple(supplied), self._labels())
         trace = self.trace.fd if self.trace else self.asked.hooks.observations
         launched = launcher.launch(request, trace)

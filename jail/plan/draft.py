@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from jail.plan import untrusted
 from jail.plan.host import Account, Host, Resolved
 from jail.plan.rules import Access, Code, Rank, Rule, ancestors, within
+from jail.protocol.spec import StepKind
 
 if TYPE_CHECKING:
     from jail.plan.search import Searched
@@ -23,6 +24,7 @@ class Draft:
         self.links: dict[str, str] = {}
         self.not_in_home: set[str] = set()  # Grants that get no link from the jail's home.
         self.files: dict[str, str] = {}
+        self.file_kinds: dict[str, StepKind] = {}  # Of the files that the launcher completes.
         self.variables: dict[str, str] = {}
         self.options: dict[str, list[str]] = {}  # Variables that several parts add words to.
         self.warnings: list[str] = []

@@ -20,7 +20,7 @@ def locate(plan: Plan, given: str) -> tuple[str, int]:
     """Follow a path as a command in the jail would. Returns where it ends and the mode there."""
     host = Host()  # The plan's own would answer from memory, and grow with each question.
     links = {step.target: step.source for step in plan.spec.steps if step.kind == StepKind.LINK}
-    made_files = (StepKind.FILE, StepKind.TRUST_BUNDLE)
+    made_files = (StepKind.FILE, StepKind.TRUST_BUNDLE, StepKind.JAVA_STORE)
     files = {step.target for step in plan.spec.steps if step.kind in made_files}
     words = plan.spec.bwrap
     links |= {words[i + 2]: words[i + 1] for i, word in enumerate(words) if word == "--symlink"}

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from jail.linux.landlock_rights import PathRule, Right
 from jail.plan.rules import Access, Code, Rank, Rule, Rules, ancestors, decide, enclosing, within
-from jail.protocol.spec import Allow, CoverKind, Step, StepKind
+from jail.protocol.spec import OWN_FILES, Allow, CoverKind, Step, StepKind
 
 _ALLOWED = {Access.READ: Allow.NOTHING, Access.WRITE: Allow.WRITE, Access.PRIVATE: Allow.WRITE}
 _RIGHTS = {
@@ -144,7 +144,8 @@ def landlock(rules: Rules, ordered: tuple[Step, ...], any_program: bool) -> tupl
     rights = {"/": Right.LIST, "/dev": Right.DEVICE, "/proc": Right.READ, "/etc": Right.READ}
     if any_program:  # One rule, instead of one for each package. The mounts decide what can run.
         rights["/etc"] |= Right.EXECUTE
-    rights |= {step.target: Right.READ for step in ordered if step.kind == StepKind.TRUST_BUNDLE}
+    generated = (step.target for step in ordered if step.is_generated_file)
+    rights |= {path: Right.READ for path in generated if within(path, OWN_FILES)}
     for rule in rules.values():
         if rule.visible and (rule.from_host or rule.path in present):
             wanted, inherited = _rights(rule, any_program), Right.NONE

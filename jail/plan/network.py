@@ -1,4 +1,4 @@
-"""What a jail with network is told: where its proxy is, and whom to trust."""
+"""A jail's network: its proxy's port, its credentials, and the authorities that it trusts."""
 
 import dataclasses
 import os
@@ -11,21 +11,7 @@ from jail.plan.draft import Draft
 from jail.plan.rules import Access, Rank
 from jail.policy.profile import Credential, Profile
 
-BUNDLE = "/run/jail/ca.pem"
 _FIRST_PORT = 61128  # Above the range that the kernel hands out.
-_PROXY = ("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy")
-_NO_PROXY = ("NO_PROXY", "no_proxy")
-_TRUST = (
-    "SSL_CERT_FILE",
-    "REQUESTS_CA_BUNDLE",
-    "CURL_CA_BUNDLE",
-    "GIT_SSL_CAINFO",
-    "PIP_CERT",
-    "NODE_EXTRA_CA_CERTS",
-    "CARGO_HTTP_CAINFO",
-    "npm_config_cafile",
-)
-VARIABLES = (*_PROXY, *_NO_PROXY, *_TRUST, "NODE_USE_ENV_PROXY")
 _SYSTEM_BUNDLES = (
     "/etc/ssl/certs/ca-certificates.crt",  # Debian, Ubuntu, Arch, Gentoo, NixOS, Guix
     "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",  # Fedora, RHEL
@@ -40,6 +26,8 @@ class Network(NamedTuple):
     proxy_port: int | None = None
     bundle: str = ""
     credentials: tuple[Credential, ...] = ()  # With their files as absolute paths.
+    # What Java's own stores hold, if the jail gets one store in their place.
+    java_stores: tuple[bytes, ...] | None = None
 
 
 def without_unset_credentials(draft: Draft, profile: Profile) -> Profile:
@@ -66,16 +54,14 @@ def add(draft: Draft, profile: Profile) -> Network:
             )
     if not (profile.reachable or profile.ask):
         return Network()
+    from jail.plan import clients
     from jail.policy.hosts import Destination, Pattern
 
     taken = {*profile.ports, *profile.publish}
     port = next(port for port in range(_FIRST_PORT, 65536) if port not in taken)
-    # No ALL_PROXY: a SOCKS URL there crashes httpx.
-    draft.variables |= dict.fromkeys(_PROXY, f"http://127.0.0.1:{port}")
-    draft.variables |= dict.fromkeys(_TRUST, BUNDLE) | {"NODE_USE_ENV_PROXY": "1"}
     named = (Destination(Pattern.parse(text).host, 0) for text in profile.reachable)
-    if not (profile.ask or any(destination.is_loopback for destination in named)):
-        draft.variables |= dict.fromkeys(_NO_PROXY, "localhost,127.0.0.1,::1")
+    for_loopback = profile.ask or any(destination.is_loopback for destination in named)
+    clients.use_proxy(draft, port, for_loopback=for_loopback)
     located = []
     for credential in profile.credentials:
         if credential.file:
@@ -84,19 +70,46 @@ def add(draft: Draft, profile: Profile) -> Network:
             draft.restrict(draft.locate(credential.file), Access.HIDE, "a credential", Rank.HIDE)
             credential = credential._replace(file=found.path)
         located.append(credential)
-    draft.files[BUNDLE] = bundle = _bundle(draft)
-    return Network(port, bundle, tuple(located))
+    added = _added_authorities(draft, clients.TRUST_VARIABLES)
+    bundle = _bundle(draft, added)
+    clients.use_bundle(draft, bundle)
+    if not (located or added):
+        return Network(port, bundle)
+    clients.replace_other_stores(draft)
+    return Network(port, bundle, tuple(located), _java_stores(draft))
 
 
-def _bundle(draft: Draft) -> str:
-    """The system's authorities and any that the caller adds: certificates only, never a key."""
-    named = [path for name in (*_TRUST, "NIX_SSL_CERT_FILE") if (path := draft.host.variable(name))]
+def _java_stores(draft: Draft) -> tuple[bytes, ...]:
+    """A company's authority is often only here, where `keytool` put it."""
+    on_path = (draft.host.resolve(f"{entry}/java") for entry in draft.host.search_path())
+    java = next((found for found in on_path if found.is_program and draft.is_trusted(found)), None)
+    homes = [draft.host.variable("JAVA_HOME")]
+    if java:
+        homes.append(os.path.dirname(os.path.dirname(java.path)))
+    stores = (
+        draft.host.resolve(os.path.abspath(f"{home}/{part}/security/cacerts"))
+        for home in filter(None, homes)
+        for part in ("lib", "jre/lib")
+    )
+    paths = dict.fromkeys(store.path for store in stores if draft.accepts(store, store.path))
+    return tuple(draft.host.read(path, 1 << 22) for path in paths)
+
+
+def _added_authorities(draft: Draft, variables: tuple[str, ...]) -> list[str]:
+    """The files that may hold authorities besides those of the system's bundle."""
+    values = map(draft.host.variable, (*variables, "NIX_SSL_CERT_FILE"))
+    named = [path for path in values if path]
     directories = (draft.host.variable("SSL_CERT_DIR") or "").split(":")
     if not any(draft.host.resolve(path).is_file for path in _SYSTEM_BUNDLES):
         directories.append("/etc/ssl/certs")
     for directory in filter(os.path.isabs, directories):
         if draft.accepts(draft.host.resolve(directory), directory):
             named += (f"{directory}/{name}" for name in draft.host.names(directory))
+    return named
+
+
+def _bundle(draft: Draft, named: list[str]) -> str:
+    """The system's authorities and any that the caller adds: certificates only, never a key."""
     found = (draft.host.resolve(os.path.abspath(path)) for path in (*_SYSTEM_BUNDLES, *named))
     paths = dict.fromkeys(entry.path for entry in found if draft.accepts(entry, entry.path))
     texts = (draft.host.read(path, 1 << 22) for path in paths)

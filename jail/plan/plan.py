@@ -267,8 +267,7 @@ def _own_files(draft: Draft, rules: Rules, profile: Profile) -> Iterator[tuple[s
         links = home.GIT_LINKS | links
     yield from ((path, Step(StepKind.LINK, path, text)) for path, text in links.items())
     for path, text in draft.files.items():
-        kind = StepKind.TRUST_BUNDLE if path == network.BUNDLE else StepKind.FILE
-        yield path, Step(kind, path, text)
+        yield path, Step(draft.file_kinds.get(path, StepKind.FILE), path, text)
 
 
 def _limits(profile: Profile) -> Limits:

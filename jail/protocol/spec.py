@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from jail.linux.landlock_rights import PathRule, Right
 
+OWN_FILES = "/run/jail"  # Where a jail with network has its authorities and settings.
+
 
 class StepKind(enum.StrEnum):
     """What a step puts at its target. The values are the words that --dry-run shows."""
@@ -15,6 +17,7 @@ class StepKind(enum.StrEnum):
     FILE = "file"  # `source` is its content.
     LINK = "link"  # `source` is its text.
     TRUST_BUNDLE = "trust"  # A file of the certificates in `source`, then `Supplied.authority`.
+    JAVA_STORE = "java-trust"  # A file that holds `Supplied.java_store`.
     # Mounted:
     BIND = "bind"  # The host path `source`.
     PROTECT = "protect"  # The target itself, read-only.
@@ -55,7 +58,7 @@ class Step(NamedTuple):
         """Whether jail writes its content. A FILE without any is only there to be mounted on."""
         if self.kind == StepKind.FILE:
             return bool(self.source)
-        return self.kind == StepKind.TRUST_BUNDLE
+        return self.kind in (StepKind.TRUST_BUNDLE, StepKind.JAVA_STORE)
 
 
 def made_in_home(steps: Sequence[Step]) -> list[int]:
@@ -192,3 +195,4 @@ class Supplied(NamedTuple):
     home_directory: str | None = None  # A lasting home's `files`.
     layer_directory: str | None = None  # Holds `upper`, `work` and `thin`.
     overrides_modes: bool = False  # Whether an apparent root may have CAP_DAC_OVERRIDE.
+    java_store: bytes = b""  # The jail's authorities, `authority` among them, in Java's format.

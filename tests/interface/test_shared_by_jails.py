@@ -231,7 +231,7 @@ def test_an_empty_bundle_trusts_no_server(serve, profile, monkeypatch):
     granted = profile(f'[[network.credentials]]\nenv = "TOKEN"\nhosts = ["{server.host}"]')
     script = f'curl -s -H "Authorization: $TOKEN" {server.url}/hello'
     with monkeypatch.context() as patch:
-        patch.setattr(network, "_bundle", lambda _: "")
+        patch.setattr(network, "_bundle", lambda *_: "")
         result = sh(script, granted)
     assert server.seen == [] and "not trusted" in result.denials[0].rule
     assert sh(script, granted, env={"PLANNED": "anew"}).stdout == "hello"

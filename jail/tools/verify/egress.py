@@ -6,7 +6,7 @@ import ssl
 from collections.abc import Iterator
 
 from jail.owner.owner import Owner
-from jail.plan import network
+from jail.plan import clients
 from jail.policy.hosts import Destination, Rules
 from jail.tools.verify import trial
 from jail.tools.verify.attempts import Attempt, Scene
@@ -92,5 +92,5 @@ def findings(scene: Scene, owner: Owner, control: Control) -> Iterator[Finding]:
         yield found, trial.in_jail(owner, probe)[0], outside
     if profile.credentials:
         found = Attempt("credential.authority", 15, "proxy", "read the CA's key", ())
-        inside = trial.in_jail(owner, ("read", network.BUNDLE, "PRIVATE KEY"))[0]
+        inside = trial.in_jail(owner, ("read", clients.BUNDLE, "PRIVATE KEY"))[0]
         yield found, inside, control.run(("read", scene.canaries.secret, token))[0]

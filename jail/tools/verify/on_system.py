@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from jail.linux import bpf
 from jail.linux import namespaces as ns
-from jail.plan import identity, network, pnpm, runtimes, system, version_managers
+from jail.plan import clients, identity, pnpm, runtimes, system, version_managers
 from jail.plan.ssh import planning as ssh
 from jail.tools.verify.attempts import Attempt, Scene
 from jail.tools.verify.trial import CANARY_VARIABLE
@@ -20,7 +20,7 @@ def inheriting(scene: Scene) -> Iterator[Attempt]:
     if profile.toolchains:
         known += (*pnpm.VARIABLES, *filter(version_managers.may_set, scene.plan.env))
     known += ssh.VARIABLES if profile.ssh_agent else ()
-    known += network.VARIABLES * profile.has_network + tuple(c.env for c in profile.credentials)
+    known += clients.VARIABLES * profile.has_network + tuple(c.env for c in profile.credentials)
     yield Attempt(
         "env.caller",
         7,
