@@ -109,7 +109,9 @@ SETTINGS = (
 
 
 @pytest.mark.parametrize("kind", INSTALLS)
-def test_the_program_runs_however_it_was_installed_without_its_settings(kind, home, monkeypatch):
+def test_the_program_runs_however_it_was_installed_without_its_settings(
+    kind, home, monkeypatch, profile
+):
     name, program, needed, on_path = INSTALLS[kind]
     others = [write(home / path, SECRET) for path in (*SETTINGS.split(), f"{on_path}/../notes")]
     needed_path = write(home / needed, "") if needed else "/dev/null"
@@ -121,7 +123,9 @@ def test_the_program_runs_however_it_was_installed_without_its_settings(kind, ho
     monkeypatch.setenv("PATH", f"{home / on_path}:{os.environ['PATH']}")
     script = f"{name}; cat {' '.join(map(str, others))}; mkdir -p ~/.{name}/new && echo saved"
     assert sh(script, name).stdout == "started\nsaved\n"
-    assert "started" not in sh(f"{home / on_path / name}", "agent").stdout
+    bare = "files.toolchains = false"
+    assert sh(name, profile(f'{bare}\nfiles.tools = ["{name}"]')).stdout == "started\n"
+    assert "started" not in sh(f"{home / on_path / name}", profile(bare)).stdout
 
 
 def test_a_link_that_a_jail_planted_on_path_grants_nothing(ws, secret, monkeypatch):

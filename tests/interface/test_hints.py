@@ -86,15 +86,16 @@ def test_a_worktree_beside_the_workspace(ws):
 
 
 @case("exec", "denied exec")
-def test_programs(follow, home, monkeypatch):
+def test_programs(follow, home, monkeypatch, tmp_path):
     (tool := home / "tools/lint/run").parent.mkdir(parents=True)
     tool.write_text("#!/bin/sh\n")
     tool.chmod(0o755)
     (home / "links").mkdir()
     (home / "links/lint").symlink_to(tool)
     monkeypatch.setenv("PATH", f"{home}/links:{os.environ['PATH']}")
-    follow("hints", "exec", "lint", options=["-p", "dev"])
-    follow("hints", "exec", "sh", "-c", "lint")
+    (bare := tmp_path / "bare.toml").write_text('extends = "dev"\nfiles.toolchains = false')
+    follow("hints", "exec", "lint", options=["-p", str(bare)])
+    follow("hints", "exec", "sh", "-c", "lint", options=["-p", str(bare)])
     follow("denials", "exec", "id", options=["-p", "reader"])
 
 
