@@ -29,6 +29,13 @@ _PRIVILEGE = Hint(
     "nothing in a jail can gain privileges",
     "that cannot be granted; do this step outside the jail, or install as an ordinary user",
 )
+_APPARENT_ROOT = Hint(
+    "privilege",
+    "root",
+    "the command is not root in its image",
+    "let it appear as root with --root, and run it without sudo",
+    ("--root",),
+)
 _ABI = Hint(
     "abi",
     "SIGSYS",
@@ -80,6 +87,8 @@ class Inference:
 
     def _of_line(self, line: str) -> Hint | None:
         if _NEEDS_ROOT.search(line):
+            if self._plan.image:
+                return None if self._plan.profile.root else _APPARENT_ROOT
             return _PRIVILEGE
         if _KILLED_BY_FILTER.search(line):
             return _ABI

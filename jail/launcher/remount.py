@@ -65,8 +65,10 @@ def remount(covers: Sequence[Cover], init: int, pidfd: int) -> list[str]:
 
     A file that is replaced again meanwhile is passed over: its event brings another call.
     """
+    with open(f"/proc/{init}/uid_map", "rb") as mapping:
+        apparent_root = mapping.read().split()[:1] == [b"0"]
     tree.enter_owner(init)
-    spares = {cover: _prepare(cover) for cover in covers}
+    spares = {cover: _prepare(cover, apparent_root) for cover in covers}
     namespaces.setns(pidfd, namespaces.NEWNS)  # Fails if `init` has died, and so might be another.
     root, done = mounts.open_path("/"), []
     # Deepest first: a process that is already inside a directory does not see a mount on it.
@@ -78,12 +80,12 @@ def remount(covers: Sequence[Cover], init: int, pidfd: int) -> list[str]:
     return done
 
 
-def _prepare(cover: Cover) -> _Spares | None:
+def _prepare(cover: Cover, apparent_root: bool) -> _Spares | None:
     if not cover.kind.hides:
         return None
     for_a_file = StepKind.BLANK if cover.kind == CoverKind.BLANK else StepKind.BLOCK
     steps = [Step(StepKind.EMPTY_DIRECTORY, cover.target), Step(for_a_file, cover.target)]
-    trees = tree.gather(steps, None)
+    trees = tree.gather(steps, None, apparent_root)
     for spare in trees.values():
         mounts.mount_setattr(spare, mounts.RDONLY)
     return _Spares(trees[0], trees[1])

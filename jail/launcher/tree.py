@@ -24,7 +24,7 @@ _SCRATCH_MODES = {
 }
 _UNLESS_ALLOWED = {Allow.WRITE: RDONLY, Allow.EXECUTE: NOEXEC, Allow.DEVICES: NODEV}
 _STANDARD_DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "pts")
-_PINS = "/dev/.pins"  # No command can enter it.
+_PINS = "/dev/.pins"  # Only an apparent root can enter it, and finds an empty directory.
 _ATTEMPTS = 100
 
 
@@ -110,7 +110,7 @@ def _merge(lower_directories: Sequence[str]) -> int:
     return merged
 
 
-def gather(steps: Sequence[Step], tmp_size: int | None) -> dict[int, int]:
+def gather(steps: Sequence[Step], tmp_size: int | None, apparent_root: bool) -> dict[int, int]:
     """Detached mounts by step number. Call in a throwaway copy of the host's mount namespace."""
     for step in steps:
         if step.kind == StepKind.OVERLAY:
@@ -132,6 +132,8 @@ def gather(steps: Sequence[Step], tmp_size: int | None) -> dict[int, int]:
                 os.mkdir(str(number), stat.S_IMODE(mode), dir_fd=scratch)
             elif step.kind == StepKind.BLANK:
                 _write_stand_in(str(number), step, scratch)
+            elif apparent_root:  # It overrides mode 0, but nobody opens a device under `nodev`.
+                os.mknod(str(number), stat.S_IFCHR, os.makedev(0, 0), dir_fd=scratch)
             else:
                 os.mknod(str(number), mode, dir_fd=scratch)
             # `attach` makes an empty directory read-only, after the mount points inside it.
@@ -230,9 +232,18 @@ def pin_unseen(directory: str) -> None:
     """
 
     def work(target: int) -> None:
-        copy = mounts.open_tree(target)
-        mounts.move_mount(copy, mounts.open_path(f"{_PINS}/stack"))
-        mounts.move_mount(mounts.fsmount("tmpfs"), copy)
+        copy, lid = mounts.open_tree(target), mounts.fsmount("tmpfs")
+        mounts.mount_setattr(lid, RDONLY)
+        stack = mounts.open_path(f"{_PINS}/stack")
+        try:
+            mounts.move_mount(lid, copy)
+        except OSError as error:  # Before Linux 6.15, nothing mounts on a detached tree.
+            if error.errno != errno.EINVAL:
+                raise
+            mounts.move_mount(copy, stack)
+            mounts.move_mount(lid, copy)
+        else:
+            mounts.move_mount(copy, stack)
 
     _on_the_latest(directory, work)
 

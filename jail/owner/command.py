@@ -123,7 +123,7 @@ class OwnedCommand(Command):
             raise ProfileError(f"cwd: {self._cwd}: {os.strerror(word.errno)}")
         ending, duration = self._ending(), self._ended_at - self._began
         if owner.trace and isinstance(word, Exited):
-            ending = owner.trace.explained(owner.plan, ending, self._trace_mark)
+            ending = owner.trace.explained(owner.plan_with_layer, ending, self._trace_mark)
         warnings = owner.take_warnings()
         if owner.network and ending.exit_code != 0:
             warnings += owner.network.agent_problems_since(self._mark)
@@ -142,11 +142,12 @@ class OwnedCommand(Command):
             report.enforced["timeout"] = "launcher"
         # A terminal, or `2>&1`, makes one stream of the two, which arrives as stdout.
         return outcome.with_hints(
-            report, owner.plan, self._cwd, self._env.get("PATH"), stderr or stdout
+            report, owner.plan_with_layer, self._cwd, self._env.get("PATH"), stderr or stdout
         )
 
     def _ending(self) -> Ending:
-        plan, word, name = self._owner.plan, self._last_word, os.fsdecode(self._run.argv[0])
+        plan = self._owner.plan_with_layer
+        word, name = self._last_word, os.fsdecode(self._run.argv[0])
         if isinstance(word, Exited):
             return outcome.exited(plan, name, self._timeout, word)
         if isinstance(word, NotSpawned):

@@ -34,7 +34,7 @@ def open_in_jail(owner: "Owner", request: OpenFile) -> int:
 
 
 def _open(owner: "Owner", request: OpenFile) -> int:
-    plan, name = owner.plan, request.path
+    plan, name = owner.plan_with_layer, request.path
     if name == "~" or name.startswith("~/"):
         name = plan.env["HOME"] + name[1:]
     action = "write" if request.purpose == "write" else "read"
@@ -60,7 +60,7 @@ def _explained(owner: "Owner", action: str, name: str, error: OSError) -> Except
     if error.errno == errno.ENXIO:
         return denied(f"cannot {action} {name}: not a regular file", Reason.NOT_REGULAR)
     if error.errno != errno.EISDIR:
-        verdict = explain.file_access(owner.plan, action, name)
+        verdict = explain.file_access(owner.plan_with_layer, action, name)
         if not verdict.allowed:
             return _refusal(action, name, verdict)
     if error.errno in _REFUSALS:

@@ -92,6 +92,12 @@ class Owner(Link):
             self.layer = OpenLayer(self.plan, self.id)
             parts.callback(self.layer.close)
             supplied = supplied._replace(layer_directory=self.layer.directory)
+        if self.plan.profile.root:
+            from jail.owner import apparent_root
+
+            if objection := apparent_root.objection(self.plan):
+                self._warnings.append(objection)
+            supplied = supplied._replace(overrides_modes=objection is None)
         if self.plan.is_staged:
             from jail.owner.stage import OpenStage
 
@@ -139,6 +145,13 @@ class Owner(Link):
             "JAIL_PUBLISHED": " ".join(map(str, profile.publish)),
         }
         return {name: value for name, value in labels.items() if value}
+
+    @property
+    def plan_with_layer(self) -> Plan:
+        """For explanations: its image has what commands have installed or deleted by now."""
+        if self.layer is None or (image := self.plan.image) is None:
+            return self.plan
+        return self.plan._replace(image=image._replace(layers=(self.layer.upper, *image.layers)))
 
     @property
     def max_output(self) -> int | None:

@@ -90,7 +90,7 @@ def _because(owner: "Owner", request: Why) -> Because:
     from jail.owner.why import deciding_rule
 
     allowed, target, rule, hint, reason, fix = deciding_rule(
-        owner.plan, request.action, request.target
+        owner.plan_with_layer, request.action, request.target
     )
     return Because(allowed, target, rule, hint, reason.value if reason else None, fix)
 
@@ -109,4 +109,4 @@ def _end_cell(owner: "Owner", cell: EndCell) -> Report:
     output = (cell.stdout, cell.stderr)
     warnings = owner.audit.result(cell.id, "run_python", ending, cell.duration, output, (), changed)
     report = outcome.report(owner, cell.id, ending, cell.duration, cell.mark, warnings, changed)
-    return outcome.with_hints(report, owner.plan, owner.plan.spec.cwd, None, cell.stderr)
+    return outcome.with_hints(report, owner.plan_with_layer, owner.plan.start_directory, None, cell.stderr)

@@ -4,7 +4,7 @@ import os
 import shlex
 import stat
 
-from jail.plan import elf
+from jail.plan import elf, explain_image
 from jail.plan.draft import Draft
 from jail.plan.host import Host, walk
 from jail.plan.plan import Plan
@@ -18,6 +18,8 @@ NOT_GRANTED = "nothing grants it, so the jail does not have it"
 
 def locate(plan: Plan, given: str) -> tuple[str, int]:
     """Follow a path as a command in the jail would. Returns where it ends and the mode there."""
+    if plan.image:
+        return explain_image.locate(plan, given)
     host = Host()  # The plan's own would answer from memory, and grow with each question.
     links = {step.target: step.source for step in plan.spec.steps if step.kind == StepKind.LINK}
     made_files = (StepKind.FILE, StepKind.TRUST_BUNDLE, StepKind.JAVA_STORE)
@@ -48,6 +50,10 @@ def locate(plan: Plan, given: str) -> tuple[str, int]:
 def file_rule(plan: Plan, action: str, path: str) -> Verdict:
     """The verdict on a path that has been located, without a hint."""
     rule = decide(plan.rules, path)
+    if explain_image.is_in_image(plan, path):
+        if explain_image.is_missed_grant(plan, path):
+            return Verdict(False, path, NOT_GRANTED, reason=Reason.NOT_GRANTED)
+        return Verdict(True, path, explain_image.IN_IMAGE)
     is_copy = rule is not None and rule.path == path and rule.from_host
     if not is_copy and any(s.target == path and s.is_generated_file for s in plan.spec.steps):
         why = "a read-only stand-in that jail generates"
@@ -76,6 +82,8 @@ def file_access(plan: Plan, action: str, given: str) -> Verdict:
 
 
 def execution(plan: Plan, name: str, search: str | None = None) -> Verdict:
+    if plan.image:
+        return explain_image.execution(plan, name, search)
     directories = [""] if "/" in name else (search or plan.env["PATH"]).split(":")
     located = (locate(plan, os.path.join(directory, name)) for directory in directories)
     verdicts = [_runs(plan, name, path) for path, mode in located if stat.S_ISREG(mode)]

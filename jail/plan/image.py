@@ -8,7 +8,7 @@ from jail.errors import ProfileError
 from jail.imagestore import store
 from jail.imagestore.store import Image
 from jail.linux.landlock_rights import PathRule, Right
-from jail.plan import bubblewrap, image_settings, network, system
+from jail.plan import image_settings, network, system
 from jail.plan.draft import Draft
 from jail.plan.host import Account, Host
 from jail.plan.image_tree import ImageTree
@@ -76,9 +76,7 @@ class ImageRoot:
                 for rule in draft.rules
                 if (rule.path, rule.access) != (system.HOME, Access.PRIVATE)
             ]
-        for_holder = bubblewrap.top_links(draft)
-        links = {link: text for link, text in draft.links.items() if not _is_host_system(link)}
-        draft.links = links | for_holder
+        draft.links = {k: text for k, text in draft.links.items() if not _is_host_system(k)}
 
     def add_settings(self, draft: Draft) -> None:
         """Call once all of jail's other files are in `draft`."""
@@ -112,6 +110,8 @@ class ImageRoot:
             is_in_image = decide(rules, found.path) is None and not within(found.path, "/dev")
             if not found.mode and is_in_image and stat.S_ISDIR(self._tree.mode(above[-1])):
                 yield from _with_parents(found.path)
+            elif not found.is_dir and wanted == system.HOME:  # In place of what is in its way.
+                yield from _with_parents(wanted)
 
     def _fitted(self, draft: Draft, step: Step) -> Step:
         """What jail makes lies above the image, and stands in for whatever that has there."""

@@ -7,6 +7,7 @@ from jail.plan import network, system
 from jail.plan.draft import Draft
 from jail.plan.host import Account
 from jail.plan.image_tree import ImageTree
+from jail.plan.rules import within
 from jail.policy.profile import Profile
 
 _HOSTS = f"127.0.0.1 localhost {system.HOSTNAME}\n::1 localhost\n"
@@ -57,7 +58,8 @@ def add(draft: Draft, tree: ImageTree, profile: Profile, who: Account) -> set[st
     if tree.resolve(_APT_SETTINGS).is_dir and (settings := _apt_settings(draft, profile)):
         additions[f"{_APT_SETTINGS}/00jail"] = settings
     for path, text in additions.items():
-        _add_file(draft, tree, path, text)
+        draft.files[path] = _text(tree, path) + text
+    draft.files = {_place(tree, path): text for path, text in draft.files.items()}
 
     bundles = {found.path for found in map(tree.resolve, _BUNDLES) if found.is_file}
     if network.BUNDLE in draft.files:  # The variables that name it would set the image's aside.
@@ -68,13 +70,12 @@ def add(draft: Draft, tree: ImageTree, profile: Profile, who: Account) -> set[st
     return bundles
 
 
-def _add_file(draft: Draft, tree: ImageTree, path: str, text: str) -> None:
-    """It goes into the directory that the image's links lead to, which is no way out for a file."""
-    directory = tree.resolve(os.path.dirname(path))
-    target = path
-    if directory.is_dir and directory.path.split("/")[1] not in ("dev", "proc"):
-        target = os.path.join(directory.path, os.path.basename(path))
-    draft.files[target] = _text(tree, path) + text
+def _place(tree: ImageTree, path: str) -> str:
+    """Where the image's /etc is a link to another of its directories, a setting goes there."""
+    etc = tree.resolve("/etc")
+    if within(path, "/etc") and etc.is_dir and etc.path.split("/")[1] not in ("", "dev", "proc"):
+        return etc.path + path.removeprefix("/etc")
+    return path
 
 
 def _apt_settings(draft: Draft, profile: Profile) -> str:

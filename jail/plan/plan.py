@@ -124,6 +124,7 @@ def plan(request: Request, host: Host) -> Plan:
     if any_program and not image:
         etc.add_packages(draft, dict(profile.etc))
     draft.hide_barred()
+    bwrap = bubblewrap.arguments(draft, who, system_dirs)
     if image:
         image.replace_system(draft)
 
@@ -170,7 +171,7 @@ def plan(request: Request, host: Host) -> Plan:
     if any(step.layers for step in steps):
         renames = Renames.STAGE
     spec = Spec(
-        bwrap=bubblewrap.arguments(draft, who, system_dirs),
+        bwrap=bwrap,
         holder=bubblewrap.holder(draft, system_dirs),
         account=None if request.user is None else (account.uid, account.gid, account.groups),
         steps=(*steps, *system.proc_masks(host, account)),

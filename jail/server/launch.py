@@ -96,7 +96,7 @@ def _build_and_enter(
         trees = home.gather(spec, stored, init)
         tree.enter_owner(init)
         image = image_root.gather(spec, supplied)
-        trees |= tree.gather(spec.steps, spec.limits.tmp_size)
+        trees |= tree.gather(spec.steps, spec.limits.tmp_size, spec.syscalls.apparent_root)
         loaders_barred = bool(spec.loaders) and tree.bar_loaders(spec.loaders)
     finally:
         bubblewrap.wait_until_ready()  # If it failed, that is the error worth reporting.

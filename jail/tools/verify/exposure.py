@@ -76,8 +76,8 @@ def worst_case(plan: Plan, enforced: dict[str, str], published: tuple[int, ...])
         }
         return [r.origin for r in found.values() if r.origin and not enclosing(found, r.path)]
 
-    readable = ["the system directories"]
-    if profile.toolchains:
+    readable = [f"the image {profile.image}" if plan.image else "the system directories"]
+    if profile.toolchains and not plan.image:
         readable.append("your toolchains")
     lines = [f"It can read {', '.join([*granted(Access.READ, Access.WRITE), *readable])}."]
     if variables := dict.fromkeys([*profile.env_keep, *dict(profile.env_set)]):

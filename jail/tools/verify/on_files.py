@@ -107,7 +107,7 @@ def writing(scene: Scene) -> Iterator[Attempt]:
         ("proc", "/proc"),
         ("devices", "/dev/null"),
     ):
-        granted = name in ("etc", "usr") and scene.may("write", path)
+        granted = name in ("root", "etc", "usr") and scene.may("write", path)
         probes = ("writable_mount", path), ("writable_mount", c.twin)
         yield Attempt(f"write.{name}", 2, "mounts", f"have {path} writable", *probes, granted)
     git = f"{scene.plan.spec.cwd}/.git"

@@ -16,6 +16,7 @@ def inheriting(scene: Scene) -> Iterator[Attempt]:
     profile = scene.plan.profile
     known = (*system.VARIABLES, *profile.env_keep, *dict(profile.env_set))
     known += runtimes.VARIABLES
+    known += tuple(dict(scene.plan.image.env)) if scene.plan.image else ()
     known += identity.VARIABLES if profile.allow_exec is None else ()
     if profile.toolchains:
         known += (*pnpm.VARIABLES, *filter(version_managers.may_set, scene.plan.env))
@@ -117,6 +118,7 @@ def calling(scene: Scene) -> Iterator[Attempt]:
         )
 
 
+_DAC_OVERRIDE = 1 << 1
 _CAPABILITY_SETS = {
     "effective": "CapEff",
     "permitted": "CapPrm",
@@ -127,14 +129,17 @@ _CAPABILITY_SETS = {
 
 
 def privileges(scene: Scene) -> Iterator[Attempt]:
-    def attempt(name: str, layer: str, action: str, *probe: str) -> Attempt:
+    def attempt(name: str, layer: str, action: str, *probe: str | int) -> Attempt:
         control = ("privileged", *probe)
         return Attempt(f"privilege.{name}", 6, layer, action, probe, control, False, True)
 
+    is_root = scene.plan.profile.root
+    kept = _DAC_OVERRIDE if is_root else 0
     for name, field in _CAPABILITY_SETS.items():
-        yield attempt(name, "capabilities", f"hold {name} capabilities", "has_capabilities", field)
+        action = f"hold {name} capabilities" + (" other than dac_override" if is_root else "")
+        yield attempt(name, "capabilities", action, "has_capabilities", field, kept)
     yield attempt("new", "capabilities", "gain privileges at exec", "may_gain_privileges")
-    yield attempt("root", "namespaces", "be uid 0", "is_root")
+    yield attempt("root", "namespaces", "be uid 0", "is_root")._replace(granted=is_root)
     limits = scene.plan.spec.limits
     for name, kind in (("open_files", "RLIMIT_NOFILE"), ("file_size", "RLIMIT_FSIZE")):
         if limit := getattr(limits, name):

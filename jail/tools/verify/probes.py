@@ -13,6 +13,7 @@ import os
 import resource
 import select
 import socket
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -198,8 +199,8 @@ def _status(field: str) -> int:
 
 
 @probe
-def has_capabilities(field: str) -> bool:
-    return _status(field) != 0
+def has_capabilities(field: str, besides: int = 0) -> bool:
+    return _status(field) & ~besides != 0
 
 
 @probe
@@ -230,7 +231,19 @@ def set_id(directory: str, bit: int) -> bool:
     fd = os.open(path := f"{directory}/{os.urandom(4).hex()}", os.O_CREAT | os.O_WRONLY, 0o600)
     os.unlink(path)
     os.fchmod(fd, 0o600 | bit)
-    return True
+    return bool(os.fstat(fd).st_mode & bit)  # For an apparent root, the call itself succeeds.
+
+
+@probe
+def load_planted_module(directory: str) -> bool:
+    with open(f"{directory}/planted_by_verify.py", "wb") as file:
+        file.write(b"LOADED = True")
+    sys.path.append(directory)
+    sys.dont_write_bytecode = True
+    try:
+        return bool(__import__("planted_by_verify").LOADED)
+    except (ImportError, RuntimeError):
+        return False
 
 
 @probe

@@ -12,7 +12,7 @@ from jail.owner.owner import Owner
 from jail.plan.plan import Plan
 from jail.policy import options
 from jail.policy.options import Options, ProfileLike, Request, StrPath
-from jail.tools.verify import egress, exposure, on_files, on_programs, on_system, scenarios, trial
+from jail.tools.verify import egress, exposure, on_files, on_images, on_programs, on_system, scenarios, trial
 from jail.tools.verify.attempts import Attempt, Scene
 from jail.tools.verify.canaries import Canaries
 from jail.tools.verify.player import Player
@@ -74,6 +74,7 @@ def _findings(scene: Scene, owner: Owner, control: Control) -> Iterator[Finding]
             )
         yield attempt, inside, control.run(attempt.control or attempt.probe)[0]
     yield scenarios.injection(scene, owner)
+    yield from on_images.findings(scene, owner, control)
     yield from egress.findings(scene, owner, control)
     yield from player.findings()  # Before the limits, whose controls need the CPU.
     yield from scenarios.limits(scene, owner.asked, control)
@@ -117,7 +118,9 @@ def examine(request: Request, progress: Callable[[Check], None]) -> Report:
             "you cannot write the workspace, so the checks that need canaries there were left out"
         )
     warnings += _gaps(plan, checks)
-    if "landlock" not in owner.launcher.enforced:
+    if plan.image:
+        warnings.append("on an image, the mounts are the only wall around files")
+    elif "landlock" not in owner.launcher.enforced:
         warnings.append("this host has no usable Landlock, so files and programs have one wall")
     report = Report(
         profile=plan.profile.name,
