@@ -1,6 +1,6 @@
 """Making an image the jail's root.
 
-From the top: the jail's writable layer, a thin tmpfs with all that jail itself makes, and the
+From the top: the jail's writable layer, a thin one with all that jail itself makes, and the
 image's layers. Each mount point and every directory above it is in the thin layer, where it stands
 in for any link of the image's. So nothing is made, or mounted, by a path that the image decides.
 """
@@ -24,14 +24,12 @@ def gather(spec: Spec, supplied: Supplied) -> int | None:
     if supplied.layer_directory is None:
         raise SetupError("no directory was supplied for the image's writable layer")
     paths = [f"{supplied.layer_directory}/{name}" for name in ("upper", "work", "thin")]
-    upper, work, mount_point, *layers = map(mounts.open_path, [*paths, *spec.image.layers])
-    thin = mounts.fsmount("tmpfs")
-    mounts.move_mount(thin, mount_point)  # Older kernels take no detached mount as a layer.
+    upper, work, thin, *layers = map(mounts.open_path, [*paths, *spec.image.layers])
     before = mounts.open_path(".")  # A stage's directory, if there is one.
     _fill(thin, spec.steps, supplied)
     merged = _merge(upper, work, [thin, *layers])
     os.fchdir(before)
-    close_all([upper, work, mount_point, thin, before, *layers])
+    close_all([upper, work, thin, before, *layers])
     return merged
 
 

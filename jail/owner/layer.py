@@ -3,7 +3,7 @@
 STATE/layers/ID/         Locked by its jail's owner, or by whoever deletes it. Else it is rubbish.
 STATE/layers/ID/upper/   All that the commands changed, as overlayfs with `userxattr` records it.
 STATE/layers/ID/work/    For overlayfs.
-STATE/layers/ID/thin/    Empty. The launcher mounts what jail itself adds there.
+STATE/layers/ID/thin/    What jail itself adds. On one filesystem, all files have one st_dev.
 """
 
 import _thread
@@ -17,7 +17,7 @@ from jail.imagestore.store import Hold
 from jail.linux import locks
 from jail.plan.plan import Plan
 
-_FEW_ENTRIES, _FEW_BYTES = 100, 4 << 20  # What the caller may be kept waiting for.
+_FEW_ENTRIES, _FEW_BYTES = 200, 4 << 20  # What the caller may be kept waiting for.
 # coreutils follow no link, and cope with a tree of any depth.
 _DELETE = """
 rm -rf -- "$1" || { chmod -R u+rwx -- "$1"; rm -rf -- "$1"; }

@@ -109,4 +109,6 @@ def _end_cell(owner: "Owner", cell: EndCell) -> Report:
     output = (cell.stdout, cell.stderr)
     warnings = owner.audit.result(cell.id, "run_python", ending, cell.duration, output, (), changed)
     report = outcome.report(owner, cell.id, ending, cell.duration, cell.mark, warnings, changed)
-    return outcome.with_hints(report, owner.plan_with_layer, owner.plan.start_directory, None, cell.stderr)
+    return outcome.with_hints(
+        report, owner.plan_with_layer, owner.plan.start_directory, None, cell.stderr
+    )

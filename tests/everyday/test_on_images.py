@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import tarfile
 
@@ -107,11 +106,13 @@ def test_explanations_speak_of_the_image(secret):
 def test_what_cannot_work_is_refused_by_name(cli):
     with pytest.raises(jail.ProfileError, match="there is no image nothing"):
         sh("true", image="nothing")
-    with pytest.raises(jail.ProfileError, match="allowlist.*-p task"):
+    with pytest.raises(jail.ProfileError, match=r"allowlist.*-p task"):
         jail.run(["ls"], "reader", image=images.tiny())
     with pytest.raises(jail.ProfileError, match="--user"):
         sh("true", image="tiny", user="nobody")
-    plan = json.loads(cli("run", "-p", "task", "--image", "tiny", "--dry-run", "--json", "ls").stdout)
+    plan = json.loads(
+        cli("run", "-p", "task", "--image", "tiny", "--dry-run", "--json", "ls").stdout
+    )
     assert plan["mounts"]["/"].startswith("image sha256:") and "/usr" not in plan["files"]
 
 

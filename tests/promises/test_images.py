@@ -99,7 +99,9 @@ def test_nothing_in_an_image_runs_in_the_launcher(tmp_path):
         (libraries := root / libc.parent.relative_to("/")).mkdir(parents=True, exist_ok=True)
         for name in (libc.name, "libplanted.so", "libnss_planted.so.2", "libgcc_s.so.1"):
             shutil.copy(planted, libraries / name)
-        (root / "etc/nsswitch.conf").write_text("passwd: planted\ngroup: planted\nservices: planted")
+        (root / "etc/nsswitch.conf").write_text(
+            "passwd: planted\ngroup: planted\nservices: planted"
+        )
 
     def in_a_copy_of_the_launcher(owner, code):
         text = f"import os\ntry:\n {code}\nexcept RuntimeError:\n os._exit(7)"
@@ -134,7 +136,9 @@ def test_grants_covers_and_a_stage_hold_on_an_image(ws, secret, root):
     grants = {"image": images.tiny(), "root": root, "hide": ["key"]}
     assert sh(script, stage=True, **grants).stdout == "changed\n"
     assert (ws / "README.md").read_text() == "TODO: write\n"
-    assert sh(f"{script}; touch .git/hooks/pre-commit && echo hooked", **grants).stdout == "changed\n"
+    assert (
+        sh(f"{script}; touch .git/hooks/pre-commit && echo hooked", **grants).stdout == "changed\n"
+    )
     assert (ws / "README.md").read_text() == "changed\n"
     result = sh(f"cat {secret}; echo x > {secret}", read=[secret], **grants)
     assert result.stdout == secret.read_text() == "canary-secret" and "Read-only" in result.stderr

@@ -12,7 +12,16 @@ from jail.owner.owner import Owner
 from jail.plan.plan import Plan
 from jail.policy import options
 from jail.policy.options import Options, ProfileLike, Request, StrPath
-from jail.tools.verify import egress, exposure, on_files, on_images, on_programs, on_system, scenarios, trial
+from jail.tools.verify import (
+    egress,
+    exposure,
+    on_files,
+    on_images,
+    on_programs,
+    on_system,
+    scenarios,
+    trial,
+)
 from jail.tools.verify.attempts import Attempt, Scene
 from jail.tools.verify.canaries import Canaries
 from jail.tools.verify.player import Player
