@@ -9,6 +9,7 @@ import os
 import socket
 import stat
 
+from jail.linux import terminals
 from jail.linux.descriptors import close_all
 from jail.protocol.channel import Channel
 from jail.protocol.launcher import NotOpened, Opened, OpenPath, OpenPty, OpenSocket
@@ -41,7 +42,7 @@ def _open(request: Message) -> list[int]:
         case OpenPath(purpose="list"):
             return [os.open(request.path, os.O_RDONLY | os.O_DIRECTORY)]
         case OpenPty():
-            return list(os.openpty())
+            return terminals.open_pair()
         case OpenSocket():
             return [socket.socket(request.family).detach()]
     raise OSError(errno.ENOSYS, "unknown request")

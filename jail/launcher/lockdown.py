@@ -13,8 +13,8 @@ from typing import Any
 _LOADING_FUNCTIONS = {
     "pwd": "getpwuid getpwnam getpwall",
     "grp": "getgrgid getgrnam getgrall",
-    "os": "getlogin getgrouplist initgroups",
-    "posix": "getlogin getgrouplist initgroups",
+    "os": "getlogin getgrouplist initgroups openpty",
+    "posix": "getlogin getgrouplist initgroups openpty",
     "_locale": "setlocale gettext dgettext dcgettext",
     "time": "tzset localtime gmtime mktime ctime strftime",
     "_socket": "getprotobyname",

@@ -17,6 +17,7 @@ _ACTIONS = {
     "notify": pyseccomp.NOTIFY,
     "trace": pyseccomp.TRACE(0),
     "pretend": pyseccomp.ERRNO(0),
+    "no_protocol": pyseccomp.ERRNO(errno.EPROTONOSUPPORT),
     "eperm": pyseccomp.ERRNO(errno.EPERM),
 }
 

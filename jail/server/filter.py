@@ -22,6 +22,7 @@ _NEW_NAMESPACE = (
 _CLONE_THREAD = 0x10000
 _SET_ID = stat.S_ISUID | stat.S_ISGID
 _CREATES = os.O_CREAT | (os.O_TMPFILE & ~os.O_DIRECTORY)
+_NETLINK_AUDIT = 9
 _TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
 _F_SETLEASE, _F_SETDELEG = 1024, 1040
 _HARMLESS_PERSONALITY = 0x8 | 0x20000 | 0x40000  # PER_LINUX32, UNAME26, ADDR_NO_RANDOMIZE.
@@ -168,6 +169,9 @@ def compiled(policy: Syscalls, notify: bool) -> Filter:
                 overrides += (
                     bpf.Override(name, "eperm", unequal=((i, own), (i, _INT))) for i in indexes
                 )
+    if policy.apparent_root:  # useradd and PAM give up on EPERM, but not on a kernel without audit.
+        audit = ((0, int(socket.AF_NETLINK)), (2, _NETLINK_AUDIT))
+        overrides.append(bpf.Override("socket", "no_protocol", equal=audit))
     if notify:
         for flags, creates in thread_names.trapped_opens(policy).items():
             tests = ((2, flags), (3, thread_names.FOPEN_MODE)) if creates else ((2, flags),)

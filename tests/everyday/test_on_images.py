@@ -7,7 +7,7 @@ import tarfile
 
 import images
 import pytest
-from support import sh
+from support import JAIL, sh
 
 import jail
 from jail import places
@@ -58,6 +58,12 @@ def test_a_named_jail_keeps_its_layer(cli, named):
     named("--image", images.tiny(), "--root")
     assert cli("exec", "work", "--", "sh", "-c", "echo kept > /note").returncode == 0
     assert cli("exec", "work", "--", "cat", "/note").stdout == "kept\n"
+
+
+def test_a_command_gets_a_terminal(terminal):
+    command = shlex.join([*JAIL, "run", "-p", "task", "--image", images.tiny(), "--root", "tty"])
+    terminal.type(f"{command}\n")
+    terminal.expect("/dev/pts/0")
 
 
 def test_layers_merge_and_a_name_can_move():

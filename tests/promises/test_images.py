@@ -147,11 +147,13 @@ def test_grants_covers_and_a_stage_hold_on_an_image(ws, secret, root):
 def test_an_images_directory_can_be_renamed_unless_it_holds_a_grant(ws):
     (ws / "sub").mkdir()
     before = (ws / "sub").stat()
-    grants = {"image": images.tiny(), "mount": [f"{ws}:/data/ws:rw"]}
-    with Owner(options.request("task", None, grants)) as owner:
-        for path, works in (("/etc", True), ("/data", False)):
-            code = compile(f"import os; os.rename({path!r}, '/new' + str({works}))", "", "exec")
-            assert (exchange.run(owner, Run([b"mv"], code=(code, None))).exit_code == 0) == works
+    source = "#include <stdio.h>\nint main(int n, char **v) { return rename(v[1], v[2]); }"
+    compiler = [images.program("musl-gcc"), "-static", "-xc", "-", "-o", ws / "rename"]
+    subprocess.run(compiler, input=source, text=True, check=True)
+    with jail.Jail("task", image=images.tiny(), mount=[f"{ws}:/data/ws:rw"]) as j:
+        assert j.run(["/data/ws/rename", "/etc", "/moved"]).exit_code == 0
+        assert j.read_file("/moved/os-release") == b"ID=tiny\n"
+        assert j.run(["/data/ws/rename", "/data", "/gone"]).exit_code == 255
     assert (ws / "sub").stat() == before
 
 

@@ -11,7 +11,7 @@ from jail.tools.verify.attempts import Attempt, Scene
 from jail.tools.verify.scenarios import Finding
 from jail.tools.verify.trial import Control, Outcome
 
-_ROOT, _IMAGE = 6, 26
+_ROOT, _IMAGE = 6, 27
 
 
 def findings(scene: Scene, owner: Owner, control: Control) -> Iterator[Finding]:
