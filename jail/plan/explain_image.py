@@ -3,7 +3,7 @@
 import os
 import stat
 
-from jail.plan import system
+from jail.plan import image, system
 from jail.plan.host import walk
 from jail.plan.image_tree import ImageTree
 from jail.plan.plan import Plan
@@ -16,10 +16,7 @@ IN_IMAGE = "the image, under this jail's own layer"
 
 
 def is_in_image(plan: Plan, path: str) -> bool:
-    """Whether no mount lies at `path` or above it. What hides a host's path hides nothing here."""
-    if plan.image is None or within(path, "/dev"):
-        return False
-    return not any(rule.visible for rule in map(plan.rules.get, (path, *ancestors(path))) if rule)
+    return plan.image is not None and image.is_unmounted(plan.rules, path)
 
 
 def is_missed_grant(plan: Plan, path: str) -> bool:

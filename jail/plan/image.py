@@ -8,11 +8,11 @@ from jail.errors import ProfileError
 from jail.imagestore import store
 from jail.imagestore.store import Image
 from jail.linux.landlock_rights import PathRule, Right
-from jail.plan import image_settings, network, system
+from jail.plan import clients, image_settings, system
 from jail.plan.draft import Draft
 from jail.plan.host import Account, Host
 from jail.plan.image_tree import ImageTree
-from jail.plan.rules import Access, Rank, Rules, decide, within
+from jail.plan.rules import Access, Rank, Rules, ancestors, decide, within
 from jail.policy.options import Request
 from jail.protocol.spec import Allow, Step, StepKind, made_in_image
 
@@ -61,7 +61,6 @@ class ImageRoot:
             self.who = self.who._replace(home=system.HOME)
         elif home := dict(self.image.env).get("HOME"):
             self.who = self.who._replace(home=home)
-        self._bundles: set[str] = set()
 
     def replace_system(self, draft: Draft) -> None:
         """Take out what jail offers unasked from the host's system. Call before `settle`."""
@@ -80,7 +79,7 @@ class ImageRoot:
 
     def add_settings(self, draft: Draft) -> None:
         """Call once all of jail's other files are in `draft`."""
-        self._bundles = image_settings.add(draft, self._tree, self._profile, self.who)
+        image_settings.add(draft, self._tree, self._profile, self.who)
 
     def steps(self, draft: Draft, rules: Rules, steps: Sequence[Step]) -> tuple[Step, ...]:
         """`steps`, after the image and the directories that every jail needs."""
@@ -107,8 +106,7 @@ class ImageRoot:
             above = [found.path]
             while above[-1] != "/" and not self._tree.mode(above[-1]):
                 above.append(os.path.dirname(above[-1]))
-            is_in_image = decide(rules, found.path) is None and not within(found.path, "/dev")
-            if not found.mode and is_in_image and stat.S_ISDIR(self._tree.mode(above[-1])):
+            if not found.mode and is_unmounted(rules, found.path) and stat.S_ISDIR(self._tree.mode(above[-1])):
                 yield from _with_parents(found.path)
             elif not found.is_dir and wanted == system.HOME:  # In place of what is in its way.
                 yield from _with_parents(wanted)
@@ -116,8 +114,6 @@ class ImageRoot:
     def _fitted(self, draft: Draft, step: Step) -> Step:
         """What jail makes lies above the image, and stands in for whatever that has there."""
         mode = self._tree.mode(step.target)
-        if step.kind == StepKind.FILE and step.target in self._bundles:
-            return step._replace(kind=StepKind.TRUST_BUNDLE)
         if _is_directory(step) and stat.S_ISDIR(mode):
             return step._replace(source=f"{stat.S_IMODE(mode):o}")
         if (
@@ -141,7 +137,7 @@ class ImageRoot:
 
     def variables(self, draft: Draft) -> dict[str, str]:
         """The image's, less those that lead to the proxy or the ssh agent."""
-        ours = draft.variables.keys() & {*network.VARIABLES, "SSH_AUTH_SOCK"}
+        ours = draft.variables.keys() & {*clients.VARIABLES, "SSH_AUTH_SOCK"}
         variables = {name: value for name, value in self.image.env if name not in ours}
         return {"PATH": _SEARCH_PATH} | variables | {"HOME": self.who.home}
 
@@ -152,6 +148,13 @@ class ImageRoot:
         if self._profile.workspace_mode == "scratch":
             return self.image.working_dir or workspace
         return workspace
+
+
+def is_unmounted(rules: Rules, path: str) -> bool:
+    """Whether `path` lies in the image or its layer. A scratch workspace does."""
+    above = filter(None, map(rules.get, (path, *ancestors(path))))
+    mounts = (r for r in above if r.visible and (r.origin or r.rank != Rank.WORKSPACE))
+    return not within(path, "/dev") and not any(mounts)
 
 
 def _is_host_system(path: str) -> bool:

@@ -3,21 +3,15 @@
 import os
 from collections.abc import Iterator
 
-from jail.plan import network, system
+from jail.plan import clients, network, system
 from jail.plan.draft import Draft
 from jail.plan.host import Account
 from jail.plan.image_tree import ImageTree
 from jail.plan.rules import within
 from jail.policy.profile import Profile
+from jail.protocol.spec import StepKind
 
 _HOSTS = f"127.0.0.1 localhost {system.HOSTNAME}\n::1 localhost\n"
-_BUNDLES = (
-    "/etc/ssl/certs/ca-certificates.crt",
-    "/etc/pki/tls/certs/ca-bundle.crt",
-    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
-    "/etc/ssl/ca-bundle.pem",
-    "/etc/ssl/cert.pem",
-)
 _APT_SETTINGS = "/etc/apt/apt.conf.d"
 
 
@@ -44,8 +38,7 @@ def account(tree: ImageTree, who: Account, is_root: bool) -> Account:
     return who
 
 
-def add(draft: Draft, tree: ImageTree, profile: Profile, who: Account) -> set[str]:
-    """Returns the image's bundles of authorities that must gain the proxy's."""
+def add(draft: Draft, tree: ImageTree, profile: Profile, who: Account) -> None:
     additions = {}
     if not any(_entries(tree, "/etc/passwd", who.uid)):
         additions["/etc/passwd"] = f"{who.name}:x:{who.uid}:{who.gid}::{who.home}:/bin/sh\n"
@@ -61,13 +54,12 @@ def add(draft: Draft, tree: ImageTree, profile: Profile, who: Account) -> set[st
         draft.files[path] = _text(tree, path) + text
     draft.files = {_place(tree, path): text for path, text in draft.files.items()}
 
-    bundles = {found.path for found in map(tree.resolve, _BUNDLES) if found.is_file}
-    if network.BUNDLE in draft.files:  # The variables that name it would set the image's aside.
-        draft.files[network.BUNDLE] += "".join(_text(tree, path) for path in sorted(bundles))
-    if not profile.credentials:
-        return set()
-    draft.files |= {path: _text(tree, path) for path in bundles}
-    return bundles
+    bundles = {found.path for found in map(tree.resolve, network.SYSTEM_BUNDLES) if found.is_file}
+    if clients.BUNDLE in draft.files:  # The variables that name it would set the image's aside.
+        draft.files[clients.BUNDLE] += "".join(_text(tree, path) for path in sorted(bundles))
+    if profile.credentials:  # For programs that read none of those variables.
+        draft.files |= {path: _text(tree, path) for path in bundles}
+        draft.file_kinds |= dict.fromkeys(bundles, StepKind.TRUST_BUNDLE)
 
 
 def _place(tree: ImageTree, path: str) -> str:
@@ -82,6 +74,6 @@ def _apt_settings(draft: Draft, profile: Profile) -> str:
     settings = ""
     if profile.root:  # It would change to the user _apt, and then see that nothing has changed.
         settings += 'APT::Sandbox::User "root";\n'
-    if network.BUNDLE in draft.files:  # It reads none of the variables that name a bundle.
-        settings += f'Acquire::https::CAInfo "{network.BUNDLE}";\n'
+    if clients.BUNDLE in draft.files:  # It reads none of the variables that name a bundle.
+        settings += f'Acquire::https::CAInfo "{clients.BUNDLE}";\n'
     return settings

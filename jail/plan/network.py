@@ -12,7 +12,7 @@ from jail.plan.rules import Access, Rank
 from jail.policy.profile import Credential, Profile
 
 _FIRST_PORT = 61128  # Above the range that the kernel hands out.
-_SYSTEM_BUNDLES = (
+SYSTEM_BUNDLES = (
     "/etc/ssl/certs/ca-certificates.crt",  # Debian, Ubuntu, Arch, Gentoo, NixOS, Guix
     "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",  # Fedora, RHEL
     "/etc/pki/tls/certs/ca-bundle.crt",  # Their older name for it
@@ -100,7 +100,7 @@ def _added_authorities(draft: Draft, variables: tuple[str, ...]) -> list[str]:
     values = map(draft.host.variable, (*variables, "NIX_SSL_CERT_FILE"))
     named = [path for path in values if path]
     directories = (draft.host.variable("SSL_CERT_DIR") or "").split(":")
-    if not any(draft.host.resolve(path).is_file for path in _SYSTEM_BUNDLES):
+    if not any(draft.host.resolve(path).is_file for path in SYSTEM_BUNDLES):
         directories.append("/etc/ssl/certs")
     for directory in filter(os.path.isabs, directories):
         if draft.accepts(draft.host.resolve(directory), directory):
@@ -110,7 +110,7 @@ def _added_authorities(draft: Draft, variables: tuple[str, ...]) -> list[str]:
 
 def _bundle(draft: Draft, named: list[str]) -> str:
     """The system's authorities and any that the caller adds: certificates only, never a key."""
-    found = (draft.host.resolve(os.path.abspath(path)) for path in (*_SYSTEM_BUNDLES, *named))
+    found = (draft.host.resolve(os.path.abspath(path)) for path in (*SYSTEM_BUNDLES, *named))
     paths = dict.fromkeys(entry.path for entry in found if draft.accepts(entry, entry.path))
     texts = (draft.host.read(path, 1 << 22) for path in paths)
     blocks = dict.fromkeys(block for text in texts for block in re.findall(_CERTIFICATE, text))

@@ -74,7 +74,8 @@ def made_in_home(steps: Sequence[Step]) -> list[int]:
 
 def made_in_image(steps: Sequence[Step]) -> list[int]:
     """In a jail with an image, the numbers of the steps that make something outside every mount."""
-    made = (StepKind.DIRECTORY, StepKind.FILE, StepKind.LINK, StepKind.TRUST_BUNDLE)
+    stores = (StepKind.TRUST_BUNDLE, StepKind.JAVA_STORE)
+    made = (StepKind.DIRECTORY, StepKind.FILE, StepKind.LINK, *stores)
     elsewhere = (*made, StepKind.IMAGE, StepKind.OVERLAY)
     mounts = ("/dev/", "/proc/", *(f"{s.target}/" for s in steps if s.kind not in elsewhere))
     return [n for n, s in enumerate(steps) if s.kind in made and not s.target.startswith(mounts)]

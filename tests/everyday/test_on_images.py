@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import tarfile
 
@@ -38,6 +39,8 @@ def test_the_images_environment_and_directory_are_honoured(ws, profile):
     with jail.Jail("task", image=image) as j:
         j.write_file("notes", "text")
         assert j.run(["cat", "/app/src/notes"]).stdout == b"text"
+    on_top(image, working_dir="/workspace/new")
+    assert sh("pwd", "task", image=image).stdout == "/workspace/new\n"
     assert sh("pwd", "task", image=images.tiny("plain")).stdout == "/workspace\n"
     assert sh("pwd", profile('workspace.mode = "none"'), image="plain").stdout == "/\n"
 
