@@ -75,7 +75,11 @@ NODE_PATH=$PACKAGE/lib/node_modules node -e 'require("axios")(process.env.URL + 
 URLLIB = """import sys, urllib.request as u
 u.urlopen(u.Request(sys.argv[1], headers={"Authorization": sys.argv[2]}))"""
 HTTPX = "import httpx, sys; httpx.get(sys.argv[1]).raise_for_status()"
-PIP = "install -q --retries 0 --disable-pip-version-check -t site -i $LOGIN_URL/simple demo"
+PIP = f"""
+case $URL in http:*) export PIP_TRUSTED_HOST={NAME} ;; esac  # Or pip ignores a plain index.
+{sys.executable} -m pip install -q --retries 0 --disable-pip-version-check \\
+    -t site -i $LOGIN_URL/simple demo
+"""
 
 
 class Client(NamedTuple):
@@ -102,7 +106,7 @@ CLIENTS = {
     "git": Client("git", "git clone -q $LOGIN_URL/demo.git", registries.repository, "/HEAD"),
     "urllib": Client(PYTHON, f"{PYTHON} -c '{URLLIB}' $URL/demo $TOKEN"),
     "httpx": Client(sys.executable, f"{sys.executable} -c '{HTTPX}' $LOGIN_URL/demo"),
-    "pip": Client(sys.executable, f"{sys.executable} -m pip {PIP}", registries.python, ".whl"),
+    "pip": Client(sys.executable, PIP, registries.python, ".whl"),
     "uv": Client(
         "uv",
         f"UV_HTTP_RETRIES=0 uv pip install -p {PYTHON} --target site -i $LOGIN_URL/simple demo",
