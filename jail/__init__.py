@@ -7,7 +7,9 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from jail.api.aio import AsyncJail, AsyncProcess
+    from jail.api.async_jail import AsyncJail
+    from jail.api.async_pool import AsyncPool
+    from jail.api.async_process import AsyncProcess
     from jail.api.cell import CellRecord
     from jail.api.jail import Jail, run
     from jail.api.pool import Pool
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
     from jail.imagestore.store import Image
     from jail.policy.profile import Profile
     from jail.reasons import Reason
-    from jail.result import Denial, Hint, Result, Verdict
+    from jail.result import Denial, FileInfo, Hint, Result, Transfer, Usage, Verdict
     from jail.stage.changes import Change
     from jail.tools.images.importing import images, import_image
     from jail.tools.verify.report import Check, Report
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Applied",
     "AsyncJail",
+    "AsyncPool",
     "AsyncProcess",
     "Cancellation",
     "CellRecord",
@@ -42,6 +45,7 @@ __all__ = [
     "CommandError",
     "Denial",
     "DeniedError",
+    "FileInfo",
     "Hint",
     "Image",
     "Jail",
@@ -56,6 +60,8 @@ __all__ = [
     "SetupError",
     "Stage",
     "StageError",
+    "Transfer",
+    "Usage",
     "Verdict",
     "images",
     "import_image",
@@ -69,10 +75,12 @@ _MODULES = {
     "errors": "CommandError DeniedError JailError ProfileError SetupError StageError",
     "policy.profile": "Profile",
     "reasons": "Reason",
-    "result": "Denial Hint Result Verdict",
+    "result": "Denial FileInfo Transfer Usage Hint Result Verdict",
     "client.driver": "Cancellation",
     "api.cell": "CellRecord",
-    "api.aio": "AsyncJail AsyncProcess",
+    "api.async_jail": "AsyncJail",
+    "api.async_pool": "AsyncPool",
+    "api.async_process": "AsyncProcess",
     "api.jail": "Jail run",
     "api.pool": "Pool",
     "api.process": "Process",

@@ -1,5 +1,6 @@
 """What became of a command."""
 
+import stat
 from dataclasses import asdict, dataclass, field
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
@@ -106,3 +107,45 @@ class Result(Generic[Output]):
             key: value.decode(errors="replace") if isinstance(value, bytes) else value
             for key, value in asdict(self).items()
         }
+
+
+FileKind = Literal["file", "directory", "link", "other"]
+_KINDS: dict[int, FileKind] = {
+    stat.S_IFREG: "file",
+    stat.S_IFDIR: "directory",
+    stat.S_IFLNK: "link",
+}
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    """What `Jail.stat` found. `modified` is in seconds since the epoch; `link`, a link's text."""
+
+    kind: FileKind
+    size: int
+    mode: int
+    modified: float
+    link: str | None = None
+
+    @classmethod
+    def _of(cls, st_mode: int, size: int, modified: float, link: str | None) -> "FileInfo":
+        kind = _KINDS.get(stat.S_IFMT(st_mode), "other")
+        return cls(kind, size, stat.S_IMODE(st_mode), modified, link)
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """What `upload` or `download` copied. `skipped` pairs each path left out with the reason."""
+
+    files: int
+    size: int
+    skipped: list[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Usage:
+    """A jail's use: its CPU seconds so far, and its bytes of memory and its processes now."""
+
+    cpu_time: float
+    memory: int
+    processes: int

@@ -58,7 +58,7 @@ class JailSandboxClient(BaseSandboxClient[None]):
 
     def _open(self, state: State) -> SandboxSession:
         check(state.manifest, self._jail)
-        state.exposed_ports = self._jail.profile.publish
+        state.exposed_ports = tuple(self._jail.published)
         return self._wrap_session(Session(self._jail, state))
 
 

@@ -4,7 +4,10 @@ import os
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, TypedDict
 
+from jail.client import exchange
 from jail.client.driver import Cancellation
+from jail.client.exchange import OnOutput
+from jail.client.link import Link
 from jail.errors import CommandError
 from jail.policy import calls, options, schema, values
 from jail.policy.calls import Argv, Timeout
@@ -23,19 +26,22 @@ class Overrides(TypedDict, total=False):
 
 class SpawnArguments(Overrides, total=False):
     detach: bool
+    terminal: bool
 
 
-class _Capturing(TypedDict, total=False):
+class Capturing(TypedDict, total=False):
     input: str | bytes | None
     check: bool
     cancel: Cancellation | None
+    on_stdout: OnOutput | None
+    on_stderr: OnOutput | None
 
 
-class RunArguments(Overrides, _Capturing, total=False):
+class RunArguments(Overrides, Capturing, total=False):
     pass
 
 
-class OneShotArguments(Options, _Capturing, total=False):
+class OneShotArguments(Options, Capturing, total=False):
     pass
 
 
@@ -63,9 +69,18 @@ class Call(NamedTuple):
     text: bool
     check: bool
     cancel: Cancellation | None
+    callbacks: tuple[OnOutput | None, OnOutput | None]
 
     @classmethod
-    def of(cls, method: str, command: Argv, text: bool, given: Mapping[str, Any]) -> "Call":
+    def of(
+        cls,
+        method: str,
+        command: Argv,
+        text: bool,
+        given: Mapping[str, Any],
+        *,
+        awaits: bool = False,
+    ) -> "Call":
         check_names(method, given, RunArguments, "text")
         data, cancel = given.get("input"), given.get("cancel")
         if cancel is not None and not isinstance(cancel, Cancellation):
@@ -76,7 +91,14 @@ class Call(NamedTuple):
             text,
             given.get("check", False),
             cancel,
+            (
+                options.callback(given, "on_stdout", awaits),
+                options.callback(given, "on_stderr", awaits),
+            ),
         )
+
+    def perform(self, link: Link) -> Result[Any]:
+        return exchange.run(link, self.run, self.input, self.text, self.cancel, self.callbacks)
 
     def checked(self, result: Result[Output]) -> Result[Output]:
         if self.check and result.exit_code != 0:

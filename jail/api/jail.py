@@ -9,10 +9,11 @@ from jail import interrupts
 from jail.api import arguments
 from jail.api.arguments import Call, OneShotArguments, RunArguments, SpawnArguments
 from jail.api.cell import CellRecord
+from jail.api.files import FileMethods
 from jail.api.process import Process
 from jail.audit import alerts
-from jail.client import exchange, files
 from jail.client.link import Link
+from jail.errors import ProfileError
 from jail.owner.owner import Owner
 from jail.policy import calls, options, schema, values
 from jail.policy.calls import Argv, Timeout
@@ -24,14 +25,16 @@ from jail.protocol.client import (
     Describe,
     Description,
     GetProfile,
+    GetUsage,
     ProfileInForce,
     Record,
     Snapshot,
     SnapshotMade,
+    Value,
     Why,
 )
 from jail.reasons import Reason
-from jail.result import Result, Verdict
+from jail.result import Result, Usage, Verdict
 from jail.text import printable
 
 if TYPE_CHECKING:
@@ -55,12 +58,12 @@ class Runner:
     @overload
     def run(self, command: Argv, *, text: bool, **more: Unpack[RunArguments]) -> Result[Any]: ...
     def run(self, command: Argv, *, text: bool = False, **more: Any) -> Result[Any]:
-        """Run a command and capture its output. Takes timeout, cwd, env, input, check, cancel."""
+        """Run a command and capture its output. docs/python.md lists the keywords."""
         call = Call.of(f"{type(self).__name__}.run", command, text, more)
         return call.checked(self._run(call))
 
 
-class Jail(Runner):
+class Jail(Runner, FileMethods):
     """A jail that stays open, so that /tmp, home and servers last from one command to the next.
 
     Safe to share between threads. The limits other than `timeout` bound all of it together.
@@ -77,6 +80,12 @@ class Jail(Runner):
     def _attach(self, link: Link) -> None:
         self._link, self._opener = link, os.getpid()
         self._processes: set[Process] = set()  # Held, since a command dies with its handle.
+
+    @classmethod
+    def _of(cls, link: Link) -> Self:
+        opened = cls.__new__(cls)
+        opened._attach(link)
+        return opened
 
     @classmethod
     def start(
@@ -107,8 +116,7 @@ class Jail(Runner):
         from jail.client.remote import RemoteLink
 
         with interrupts.deferred():
-            connected = cls.__new__(cls)
-            connected._attach(link := RemoteLink(names.checked(name), alerts.to_logger))
+            connected = cls._of(link := RemoteLink(names.checked(name), alerts.to_logger))
             weakref.finalize(connected, link.close)
             connected._describe()  # So that the properties still answer after `close`.
         return connected
@@ -148,43 +156,41 @@ class Jail(Runner):
         return self._describe().stage
 
     @property
+    def published(self) -> dict[int, int]:
+        """For each published port of the jail's, its port on the host's loopback."""
+        return dict(self._describe().published)
+
+    @property
     def closed(self) -> bool:
         """True after `close`, and if the jail was killed."""
         return not self._link.alive
 
     def _run(self, call: Call) -> Result[Any]:
-        return exchange.run(self._link, call.run, call.input, call.text, call.cancel)
+        return call.perform(self._link)
 
     def spawn(self, command: Argv, **overrides: Unpack[SpawnArguments]) -> Process:
         """Start a command with streaming pipes. It is ended by its timeout, or with the jail.
 
         With `detach` its streams are /dev/null, it has no timeout unless one is given, and in a
-        named jail it outlives this client.
+        named jail it outlives this client. With `terminal`, it has a terminal of 24 by 80.
         """
         arguments.check_names("Jail.spawn", overrides, SpawnArguments)
         detach, timeout = bool(overrides.get("detach")), overrides.get("timeout")
+        if (terminal := bool(overrides.get("terminal"))) and detach:
+            raise ProfileError("a detached command has no terminal")
         if detach and timeout is None:
             timeout = "none"
         run = calls.checked(command, overrides.get("cwd"), overrides.get("env"), timeout)
         with interrupts.deferred():
-            process = Process(self._link, run.replace(detach=detach))
+            process = Process(self._link, run.replace(detach=detach), terminal)
             if self._opener == os.getpid():
                 self._processes -= {old for old in list(self._processes) if old.poll() is not None}
             if not (detach and self.name):
                 self._processes.add(process)
         return process
 
-    def read_file(self, path: StrPath, *, max_size: int = files.MAX_READ) -> bytes:
-        """Read a regular file as a command would. Raises DeniedError, or the usual OSError."""
-        return files.read(self._link, arguments.path(path), max_size)
-
-    def write_file(self, path: StrPath, data: str | bytes) -> None:
-        """Replace a file's content as a command would, making its parents if need be."""
-        files.write(self._link, arguments.path(path), arguments.encoded(data))
-
-    def list_dir(self, path: StrPath = ".", *, mark_directories: bool = False) -> list[str]:
-        """The sorted names in a directory, as a command would see them. Marked ones end in /."""
-        return files.list_names(self._link, arguments.path(path), mark_directories)
+    def usage(self) -> Usage:
+        return Usage(*self._link.ask(GetUsage(), Value).value)
 
     def why(self, action: Literal["read", "write", "exec", "connect"], target: StrPath) -> Verdict:
         """The rule that decides an action, as `jail why` prints it."""
@@ -276,16 +282,16 @@ def run(
     text: bool = False,
     **more: Any,
 ) -> Result[Any]:
-    """Run one command in a fresh jail. Takes input, check, cancel, and the options of `Jail`."""
+    """Run one command in a fresh jail. Takes the keywords of `Jail` and of `Jail.run`."""
     arguments.check_names("run", more, OneShotArguments, "text", "profile", "workspace")
     own: dict[str, Any] = {
-        name: more.pop(name) for name in ("input", "check", "cancel") if name in more
+        name: more.pop(name) for name in arguments.Capturing.__annotations__ if name in more
     }
     call = Call.of("run", command, text, own)
     call.run.last = True
     with interrupts.deferred():
         owner = Owner(options.request(profile, workspace, more))
         try:
-            return call.checked(exchange.run(owner, call.run, call.input, text, call.cancel))
+            return call.checked(call.perform(owner))
         finally:
             owner.close(wait=False)

@@ -4,22 +4,38 @@ import collections
 import contextlib
 import os
 import threading
-from typing import Any, Self, Unpack
+import weakref
+from collections.abc import Callable
+from typing import Any, Self, TypedDict, Unpack
 
 from jail import interrupts
+from jail.api import arguments
 from jail.api.arguments import Call
-from jail.api.jail import Runner
-from jail.client import exchange
+from jail.api.jail import Jail, Runner
 from jail.errors import JailError, ProfileError, SetupError, host_failures
 from jail.owner.owner import Owner
 from jail.policy import options
-from jail.policy.options import Options, ProfileLike, StrPath
+from jail.policy.options import Limits, Options, ProfileLike, Request, StrPath
 from jail.protocol.launcher import Spawn
 from jail.result import Result
 
 
+class _Labels(TypedDict, total=False):
+    agent_id: str | None
+    task_id: str | None
+    on_alert: Callable[[dict[str, Any]], object] | None
+
+
+class LeaseOptions(Limits, _Labels, total=False):
+    """What one lease may change. It cannot add a grant."""
+
+
+# The owner keeps these, so a jail that is already built can take new ones.
+_ADJUSTABLE = {"timeout", "max_output", *_Labels.__annotations__}
+
+
 class Pool(Runner):
-    """Keeps `size` fresh jails ready. When none is, `run` builds its own rather than wait."""
+    """Keeps `size` fresh jails ready. When none is, a call builds its own rather than wait."""
 
     def __init__(
         self,
@@ -34,21 +50,94 @@ class Pool(Runner):
         self._request, self._size = options.request(profile, workspace, grants, "Pool"), size
         if self._request.hooks.resume:
             raise ProfileError("resume: a stage takes one jail at a time; use a Jail, not a Pool")
-        self._spares: collections.deque[Owner] = collections.deque()
-        self._spent: collections.deque[Owner] = collections.deque()
-        self._busy: set[Owner] = set()
-        self._work, self._open, self._opener = threading.Event(), True, os.getpid()
-        with contextlib.ExitStack() as undo:
-            for _ in range(size):
-                self._spares.append(undo.enter_context(self._spare()))
-            undo.pop_all()
-        self._keeper = threading.Thread(target=self._keep, name="jail-pool", daemon=True)
-        self._keeper.start()
+        self._open = True
+        self._by_process: dict[int, _Supply] = {}
+        with interrupts.deferred():
+            self._by_process[os.getpid()] = _Supply(self._request, size, fill_now=True)
+
+    @property
+    def _supply(self) -> "_Supply":
+        """A forked worker gets spares and a thread of its own, and leaves its parent's alone."""
+        self._refuse_if_closed()
+        if (pid := os.getpid()) not in self._by_process:
+            fresh = _Supply(self._request, self._size, fill_now=False)
+            if self._by_process.setdefault(pid, fresh) is not fresh:  # Another thread was first.
+                fresh.close()
+        return self._by_process[pid]
 
     @property
     def ready(self) -> int:
         """How many spares are waiting."""
-        return len(self._spares)
+        supply = self._by_process.get(os.getpid())
+        return len(supply.spares) if supply else 0
+
+    def _refuse_if_closed(self) -> None:
+        if not self._open:
+            raise SetupError("the pool is closed")
+
+    def _lend(self, supply: "_Supply", owner: Owner) -> None:
+        supply.lent.add(owner)
+        if not self._open:  # `close` may have looked before we joined.
+            owner.close()
+            self._refuse_if_closed()
+
+    def _run(self, call: Call) -> Result[Any]:
+        call.run.last = True
+        with interrupts.deferred():
+            supply = self._supply
+            self._lend(supply, owner := supply.take())
+            try:
+                return call.perform(owner)
+            finally:
+                supply.dispose(owner)
+
+    def take(self, **lease: Unpack[LeaseOptions]) -> Jail:
+        """A fresh jail, which is the caller's until it closes it, and is never used again.
+
+        A limit other than `timeout` and `max_output` has a jail built on the spot.
+        """
+        arguments.check_names("Pool.take", lease, LeaseOptions)
+        asked = options.adjusted(self._request, lease)
+        with interrupts.deferred():
+            supply = self._supply
+            if all(name in _ADJUSTABLE or value is None for name, value in lease.items()):
+                (owner := supply.take()).adjust(asked)
+                supply.refill()
+            else:
+                owner = Owner(asked)
+            self._lend(supply, owner)
+            return Jail._of(owner)
+
+    def close(self) -> None:
+        """End the spares, and every jail that is still running a command or taken."""
+        with interrupts.deferred():
+            self._open = False
+            if supply := self._by_process.get(os.getpid()):
+                supply.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _Supply:
+    """One process's spares, and the thread that builds them and clears up used jails."""
+
+    def __init__(self, request: Request, size: int, *, fill_now: bool) -> None:
+        self._request, self._size = request, size
+        self.spares: collections.deque[Owner] = collections.deque()
+        self.lent: weakref.WeakSet[Owner] = weakref.WeakSet()
+        self._spent: collections.deque[Owner] = collections.deque()
+        self._work, self._open = threading.Event(), True
+        if fill_now:
+            with contextlib.ExitStack() as undo:
+                for _ in range(size):
+                    self.spares.append(undo.enter_context(self._spare()))
+                undo.pop_all()
+        self._thread = threading.Thread(target=self._keep_filled, name="jail-pool", daemon=True)
+        self._thread.start()
 
     def _spare(self) -> Owner:
         """A launcher's first spawn faults in many pages, so have it fail to run a directory."""
@@ -57,69 +146,48 @@ class Pool(Runner):
             owner.launcher.ask(Spawn([b"/"], {}, "/")).close()
         return owner
 
-    def _keep(self) -> None:
+    def _keep_filled(self) -> None:
         while self._open:
             self._work.wait()
             self._work.clear()
-            with contextlib.suppress(JailError):  # The next `run` meets the same error itself.
-                while self._spent or (self._open and len(self._spares) < self._size):
+            with contextlib.suppress(JailError):  # The next call meets the same error itself.
+                while self._spent or (self._open and len(self.spares) < self._size):
                     if self._spent:
                         self._spent.popleft().close()
                     else:
-                        self._spares.append(self._spare())
+                        self.spares.append(self._spare())
 
-    def _take(self) -> Owner:
+    def refill(self) -> None:
+        self._work.set()
+
+    def take(self) -> Owner:
         """A spare, unless anything that its plan was made from has changed since."""
-        while self._opener == os.getpid():  # A forked worker would share spares with its parent.
+        while True:
             try:
-                spare = self._spares.popleft()
+                spare = self.spares.popleft()
             except IndexError:
-                break
+                return Owner(self._request)
             if spare.alive and spare.plan.host.unchanged():
                 spare.workspace_watch.reset()
                 if spare.stage:
                     spare.stage.restart_clock()
                 return spare
             self._spent.append(spare)
-        return Owner(self._request)
 
-    def _run(self, call: Call) -> Result[Any]:
-        self._refuse_if_closed()
-        call.run.last = True
-        with interrupts.deferred():
-            owner = self._take()
-            self._busy.add(owner)
-            try:
-                self._refuse_if_closed()  # `close` may have looked at `_busy` before we joined it.
-                return exchange.run(owner, call.run, call.input, call.text, call.cancel)
-            finally:
-                if owner.launcher.is_vacated and self._open and self._opener == os.getpid():
-                    self._spent.append(owner)  # Nothing of the command's is left to wait for.
-                else:
-                    owner.close()
-                self._busy.discard(owner)
-                self._work.set()
-
-    def _refuse_if_closed(self) -> None:
-        if not self._open:
-            raise SetupError("the pool is closed")
+    def dispose(self, owner: Owner) -> None:
+        if owner.launcher.is_vacated and self._open:
+            self._spent.append(owner)  # Nothing of the command's is left to wait for.
+        else:
+            owner.close()
+        self.refill()
 
     def close(self) -> None:
-        """End the spares, and any command that is still running."""
-        with interrupts.deferred():
-            self._open = False
-            busy = list(self._busy)
-            if self._opener == os.getpid():
-                for owner in busy:
-                    owner.launcher.kill()
-                self._work.set()
-                self._keeper.join()
-            for owner in (*busy, *self._spares.copy(), *self._spent.copy()):
-                owner.close()
-            self._spares.clear()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        self._open = False
+        lent = list(self.lent.copy())
+        for owner in lent:
+            owner.launcher.kill()
+        self.refill()
+        self._thread.join()
+        for owner in (*lent, *self.spares.copy(), *self._spent.copy()):
+            owner.close()
+        self.spares.clear()

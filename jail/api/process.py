@@ -1,19 +1,42 @@
 """A command that runs on while the caller holds its pipes."""
 
 import contextlib
+import errno
+import fcntl
+import io
 import os
 import signal
+import struct
+import termios
 import threading
 import weakref
-from typing import IO, Self
+from typing import IO, Any, Self
 
 from jail import interrupts
 from jail.client import exchange
 from jail.client.driver import drive
 from jail.client.link import Link
 from jail.errors import host_failures
-from jail.protocol.client import Run
+from jail.protocol.client import NewTerminal, Run
 from jail.result import Denial, Result
+
+
+class _TerminalOutput(io.FileIO):
+    """A pty ends in EIO, where a pipe ends in no data."""
+
+    def readinto(self, buffer: Any) -> int | None:
+        try:
+            return super().readinto(buffer)
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            return 0
+
+    def readall(self) -> bytes:
+        return io.RawIOBase.readall(self)  # By way of `read`.
+
+    def read(self, size: int | None = -1) -> bytes:
+        return io.RawIOBase.read(self, -1 if size is None else size) or b""
 
 
 class Process:
@@ -25,11 +48,18 @@ class Process:
     result: Result[bytes] | None
     """Set once it has ended and `wait` or `poll` has seen that. Its output fields are empty."""
 
-    def __init__(self, link: Link, run: Run) -> None:
+    def __init__(self, link: Link, run: Run, terminal: bool = False) -> None:
+        self._terminal: IO[bytes] | None = None
         self.result, self._lock, self._waiters = None, threading.RLock(), 0
         with interrupts.deferred(), contextlib.ExitStack() as undo:
             with host_failures("start the command"), contextlib.ExitStack() as theirs:
-                stdio = self._open_nothing(undo) if run.detach else self._open_pipes(undo, theirs)
+                if terminal:
+                    stdio = self._open_terminal(link, undo, theirs)
+                    run = run.replace(terminal=0, terminal_env=(("TERM", "xterm-256color"),))
+                elif run.detach:
+                    stdio = self._open_nothing(undo)
+                else:
+                    stdio = self._open_pipes(undo, theirs)
                 self._command = undo.enter_context(link.start(run.replace(announce=True), stdio))
             drive(self._command, until_started=True)
             self.poll()
@@ -48,6 +78,29 @@ class Process:
             stdio.append(writer)
         self.stdout, self.stderr = outputs
         return stdio
+
+    def _open_terminal(
+        self, link: Link, ours: contextlib.ExitStack, theirs: contextlib.ExitStack
+    ) -> list[int]:
+        """All output comes on `stdout`, so `stderr` is a pipe that is closed at its far end."""
+        master, slave = link.request(NewTerminal())[1]
+        theirs.callback(os.close, slave)
+        self._terminal = ours.enter_context(os.fdopen(master, "rb", buffering=0))
+        self._open_nothing(ours)
+        self.stdin.close()
+        self.stdout.close()
+        self.stdin = ours.enter_context(os.fdopen(os.dup(master), "wb", buffering=0))
+        self.stdout = ours.enter_context(io.BufferedReader(_TerminalOutput(os.dup(master))))
+        self.resize(24, 80)
+        return [slave] * 3
+
+    def resize(self, rows: int, columns: int) -> None:
+        """Change the size of its terminal, which sends it SIGWINCH."""
+        if self._terminal is None:
+            raise ValueError("the command has no terminal: spawn it with terminal=True")
+        if not (0 < rows < 65536 and 0 < columns < 65536):
+            raise ValueError("rows and columns must be from 1 to 65535")
+        fcntl.ioctl(self._terminal, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
 
     def _open_nothing(self, ours: contextlib.ExitStack) -> list[int]:
         """A detached command has /dev/null, so our pipes are closed at their far ends."""
@@ -115,6 +168,8 @@ class Process:
         self.wait()
         for stream in (self.stdin, self.stdout, self.stderr):
             stream.close()
+        if self._terminal:
+            self._terminal.close()
 
     def __enter__(self) -> Self:
         return self

@@ -5,23 +5,16 @@ import re
 import stat
 
 from jail.errors import JailError
-from jail.plan import grants, programs
+from jail.linux import mounts
+from jail.plan import user_paths
 from jail.plan.host import Resolved
-from jail.plan.rules import within
 
 _DESCRIPTOR_LINK = re.compile(r"/proc/\d+/fd/\d+")
 
 
 def check(given: str, workspace: str | None = None) -> tuple[Resolved, bool]:
     """Where `given` leads, and whether a jail could have written there. Raises if it is unsafe."""
-    draft = programs.outside_a_plan()
-    host = draft.host
-    if workspace is not None:
-        draft.tainted.append(host.resolve(workspace).path)
-    found = host.resolve(given if os.path.isabs(given) else os.path.join(os.getcwd(), given))
-    grants.refuse_planted(draft, found, given)
-    if any(within(found.path, host.resolve(state).path) for state in host.state_dirs):
-        raise JailError(f"refusing to write {found.path}: it is jail's own state")
+    found, draft = user_paths.resolve(given, "write", workspace)
     tainted = draft.is_tainted(found.path) and not _is_open_descriptor(found)
     if tainted and found.mode and not found.is_file:
         raise _not_regular(given)
@@ -59,7 +52,7 @@ def _is_open_descriptor(found: Resolved) -> bool:
 def _open(path: str, mode: int, tainted: bool) -> int:
     """A jail that still runs may swap any part of `path` after the check, so follow no link."""
     parent, name = os.path.split(path)
-    directory = open_directory(parent)
+    directory = mounts.open_path(parent)
     flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NOCTTY
     if tainted:
         flags |= os.O_NONBLOCK  # Or a FIFO would wait for its reader.
@@ -77,15 +70,3 @@ def _open(path: str, mode: int, tainted: bool) -> int:
             return os.dup(file.fileno())
     finally:
         os.close(directory)
-
-
-def open_directory(path: str) -> int:
-    flags = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
-    fd = os.open("/", flags)
-    for name in filter(None, path.split("/")):
-        parent = fd
-        try:
-            fd = os.open(name, flags, dir_fd=parent)
-        finally:
-            os.close(parent)
-    return fd

@@ -1,8 +1,10 @@
 """Running a command to its end: feeding it its input and capturing its output."""
 
+import codecs
 import os
 import select
 import signal
+from collections.abc import Callable
 from typing import Any
 
 from jail import interrupts
@@ -40,15 +42,37 @@ def result_of(
     )
 
 
+OnOutput = Callable[[Any], object]  # It is given bytes, or str with `text`.
+
+
+class _Output(Capture):
+    """A stream that is captured, and also handed to a callback as it comes."""
+
+    def __init__(self, cap: int | None, callback: OnOutput | None, text: bool) -> None:
+        super().__init__(cap)
+        self._callback, self._decoder = callback, None
+        if callback and text:
+            self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def take(self, chunk: bytes, *, is_last: bool = False) -> None:
+        self.add(chunk)
+        if self._callback:
+            piece = self._decoder.decode(chunk, is_last) if self._decoder else chunk
+            if piece:
+                self._callback(piece)
+
+
 class _Streams(Pump):
     """Our ends of a command's pipes."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.captures: dict[int, Capture] = {}
+        self.captures: dict[int, _Output] = {}
         self._input = memoryview(b"")
 
-    def start(self, link: Link, run: Run, data: memoryview | None) -> Command:
+    def start(
+        self, link: Link, run: Run, data: memoryview | None, outputs: list[_Output]
+    ) -> Command:
         theirs: list[int] = []
         try:
             with host_failures("start the command"):
@@ -56,11 +80,11 @@ class _Streams(Pump):
                     reader, writer = os.pipe()
                     theirs.append(reader)
                     self.waiting[writer], self._input = select.POLLOUT, data
-                for _ in ("stdout", "stderr"):
+                for output in outputs:
                     reader, writer = os.pipe()
                     theirs.append(writer)
                     self.waiting[reader] = select.POLLIN
-                    self.captures[reader] = Capture(link.max_output)
+                    self.captures[reader] = output
                 command = link.start(run, theirs)
         finally:
             close_all(theirs)
@@ -72,7 +96,7 @@ class _Streams(Pump):
         if fd not in self.captures:
             self._feed(fd)
         elif chunk := pipes.read(fd):
-            self.captures[fd].add(chunk)
+            self.captures[fd].take(chunk)
         elif chunk is not None:
             self._close(fd)
 
@@ -95,9 +119,11 @@ class _Streams(Pump):
         held = []
         for fd in self.captures.keys() & self.waiting.keys():
             chunks = list(pipes.leftovers(fd))
-            self.captures[fd].add(b"".join(chunks))
+            self.captures[fd].take(b"".join(chunks))
             if b"" not in chunks:
                 held.append(fd)
+        for output in self.captures.values():
+            output.take(b"", is_last=True)
         return held
 
     def close(self) -> None:
@@ -110,11 +136,13 @@ def run(
     data: memoryview | None = None,
     text: bool = False,
     cancel: Cancellation | None = None,
+    callbacks: tuple[OnOutput | None, OnOutput | None] = (None, None),
 ) -> Result[Any]:
+    outputs = [_Output(link.max_output, callback, text) for callback in callbacks]
     with interrupts.deferred():
         streams = _Streams()
         try:
-            with streams.start(link, request, data) as command:
+            with streams.start(link, request, data, outputs) as command:
                 _wait(command, streams, cancel)
                 if held := streams.take_leftovers():
                     link.request(DiscardOutput(), held)

@@ -10,7 +10,8 @@ _USE_THE_PROXY = "the program must use the proxy in $HTTPS_PROXY"
 
 
 def port(plan: Plan, number: int) -> Hint | None:
-    if not 0 < number < 65536 or number in (*plan.spec.listen, *plan.profile.publish):
+    published = (own for _, own in plan.profile.published_ports)
+    if not 0 < number < 65536 or number in (*plan.spec.listen, *published):
         return None
     cause = "the jail has a loopback of its own"
     advice = f"if the server is the host's and the command may use it, add --allow-port {number}"

@@ -1,4 +1,4 @@
-"""Descriptors that the confined launcher opens for the owner.
+"""The file calls that the confined launcher makes for the owner.
 
 It has a command's mounts, identity and Landlock rules, so the kernel decides each open exactly as
 it would for a command. Being outside the pid namespace, it has no /proc/self to be led to.
@@ -12,7 +12,15 @@ import stat
 from jail.linux import terminals
 from jail.linux.descriptors import close_all
 from jail.protocol.channel import Channel
-from jail.protocol.launcher import NotOpened, Opened, OpenPath, OpenPty, OpenSocket
+from jail.protocol.launcher import (
+    NotOpened,
+    Opened,
+    OpenPath,
+    OpenPty,
+    OpenSocket,
+    PathCall,
+    Returned,
+)
 from jail.protocol.message import Message
 
 _NEVER_WAIT = os.O_NONBLOCK | os.O_NOCTTY
@@ -20,6 +28,9 @@ _NEVER_WAIT = os.O_NONBLOCK | os.O_NOCTTY
 
 def answer(channel: Channel, request: Message) -> None:
     try:
+        if isinstance(request, PathCall):
+            channel.offer(Returned(_call(request)))
+            return
         fds = _open(request)
     except OSError as error:
         channel.offer(NotOpened(error.errno or errno.EINVAL))
@@ -28,6 +39,31 @@ def answer(channel: Channel, request: Message) -> None:
     else:
         channel.offer(Opened(), fds)
         close_all(fds)
+
+
+def _call(request: PathCall) -> object:
+    path = request.path
+    os.umask(request.umask)
+    match request.call:
+        case "stat" | "lstat":
+            found = os.stat(path, follow_symlinks=request.call == "stat")
+            text = os.readlink(path) if stat.S_ISLNK(found.st_mode) else None
+            return found.st_mode, found.st_size, found.st_mtime, text
+        case "mode":
+            return os.stat(path).st_mode if os.path.exists(path) else None
+        case "mkdir":
+            os.mkdir(path)
+        case "makedirs":
+            os.makedirs(path)
+        case "rmdir":
+            os.rmdir(path)
+        case "unlink":
+            os.unlink(path)
+        case "rename":
+            os.rename(path, request.other)
+        case "symlink":
+            os.symlink(request.other, path)
+    return None
 
 
 def _open(request: Message) -> list[int]:

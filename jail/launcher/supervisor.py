@@ -27,8 +27,10 @@ from jail.protocol.launcher import (
     GateRefused,
     JailEnded,
     Limit,
+    MeasureUsage,
     NotSpawned,
     OomKillsSeen,
+    Returned,
     SendSignal,
     SetDirectoryMode,
     SetPlainMode,
@@ -145,7 +147,10 @@ class Supervisor:
             close_all(fds[1:])
         else:
             with Channel.adopt(fds[0]) as channel:
-                handles.answer(channel, request)
+                if isinstance(request, MeasureUsage):
+                    channel.offer(Returned(self._watchdog.totals()))
+                else:
+                    handles.answer(channel, request)
 
     def _spawn(self, spawn: Spawn, channel: Channel, stdio: list[int]) -> None:
         child = self._start_child(spawn, [self._null] * (3 - len(stdio)) + stdio)

@@ -85,6 +85,12 @@ class Watchdog:
         self.due = time.monotonic() + wait if busy or self.usage else None
         return breach
 
+    def totals(self) -> tuple[float, int, int]:
+        """The jail's CPU time so far, and its memory and processes now."""
+        sample = self._sample()
+        memory = sum(map(_share, sample.values())) + _scratch_bytes()
+        return _cpu_time(sample), memory, len(sample)
+
     def _sample(self) -> dict[int, Usage]:
         sample = {}
         for pid in processes.pids():
@@ -124,9 +130,7 @@ class Watchdog:
         return Breach(limit, max(by_tag, key=by_tag.__getitem__, default=None))
 
     def _check_memory(self) -> Breach | None:
-        scratch = os.statvfs("/dev/shm")
-        in_files = (scratch.f_blocks - scratch.f_bfree) * scratch.f_frsize
-        room = (self.limits.memory or 0) - in_files
+        room = (self.limits.memory or 0) - _scratch_bytes()
         if sum(usage.memory for usage in self.usage.values()) <= room:
             return None
         # RSS counts a shared page once for each process, so confirm with the slower PSS.
@@ -143,9 +147,7 @@ class Watchdog:
     def _throttle(self) -> Breach | None:
         """Hold the jail to its share by stopping it until it has earned what it used."""
         cpus, now = self.limits.cpus or 0, time.monotonic()
-        reaped = resource.getrusage(resource.RUSAGE_CHILDREN)
-        total = sum(usage.cpu for usage in self.usage.values()) + reaped.ru_utime + reaped.ru_stime
-        total += sum(psutil.Process(1).cpu_times()[2:4])  # Orphans, which init reaped.
+        total = _cpu_time(self.usage)
         owed = self._debt + max(0, total - self._cpu) - cpus * (now - self._cpu_at)
         self._debt, self._cpu, self._cpu_at = max(owed, -cpus * _CPU_BURST), total, now
         if self._debt <= 0:
@@ -173,6 +175,17 @@ class Watchdog:
     def _resume(self) -> None:
         while self._paused:
             processes.send(self._paused.pop(), signal.SIGCONT)
+
+
+def _scratch_bytes() -> int:
+    scratch = os.statvfs("/dev/shm")
+    return (scratch.f_blocks - scratch.f_bfree) * scratch.f_frsize
+
+
+def _cpu_time(sample: dict[int, Usage]) -> float:
+    reaped = resource.getrusage(resource.RUSAGE_CHILDREN)
+    orphans = sum(psutil.Process(1).cpu_times()[2:4])  # Init reaped those.
+    return sum(usage.cpu for usage in sample.values()) + reaped.ru_utime + reaped.ru_stime + orphans
 
 
 def _living_thread(process: psutil.Process) -> psutil.Process:

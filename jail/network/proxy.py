@@ -41,6 +41,15 @@ def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
     return loop
 
 
+def _listen(port: int) -> socket.socket:
+    try:
+        return socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise SetupError(
+            f"cannot publish port {port}: {os.strerror(error.errno or 0)}; 0:PORT picks a free one"
+        ) from None
+
+
 class Proxy:
     """Make it before the jail: whatever can fail, such as a missing credential, fails here."""
 
@@ -83,6 +92,10 @@ class Proxy:
         self._config = ProxyConfig(connector, secrets, server_context, trust, self.callbacks)
         with _start_lock:
             self._loop = _loop_of(self._pid)
+        self._published = [(own, _listen(host)) for host, own in profile.published_ports]
+        self._sockets = [listener for _, listener in self._published]  # For `close`, until `start`.
+        # The host's port for each of the jail's.
+        self.published = {own: listener.getsockname()[1] for own, listener in self._published}
 
     def start(self, listeners: list[int], agent: Handler | None = None) -> None:
         """Takes over the jail's listeners: each allowed port's, the proxy's, then the agent's."""
@@ -94,13 +107,8 @@ class Proxy:
             handlers.append(self._serve_proxy_client)
         if agent:
             handlers.append(agent)
-        for port in self._profile.publish:
-            try:
-                self._sockets.append(socket.create_server(("127.0.0.1", port)))
-            except OSError as error:
-                raise SetupError(
-                    f"cannot publish port {port}: {os.strerror(error.errno or 0)}"
-                ) from None
+        for port, listener in self._published:
+            self._sockets.append(listener)
             handlers.append(functools.partial(self._forward, "publish", self._inside, port))
         for listener, handler in zip(self._sockets, handlers, strict=True):
             listener.setblocking(False)

@@ -1,4 +1,4 @@
-"""Opening a file for a client. The confined launcher opens it, so the kernel decides."""
+"""A client's file calls. The confined launcher makes them, so the kernel decides."""
 
 import errno
 import os
@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from jail.errors import DeniedError, denied
 from jail.plan import explain
 from jail.policy import values
-from jail.protocol.client import OpenFile
-from jail.protocol.launcher import OpenPath
+from jail.protocol.client import FileCall, OpenFile
+from jail.protocol.launcher import OpenPath, PathCall
 from jail.reasons import Reason
 from jail.result import Verdict
 
@@ -33,10 +33,35 @@ def open_in_jail(owner: "Owner", request: OpenFile) -> int:
         raise
 
 
+def call_in_jail(owner: "Owner", request: FileCall) -> object:
+    name, other, cwd = _expanded(owner, request.path), request.other, owner.plan.start_directory
+    action = "read" if request.call in ("stat", "lstat", "mode") else "write"
+    if request.call == "rename":
+        other = os.path.join(cwd, _expanded(owner, other))
+    if action == "write":
+        target = f"{request.path} -> {request.other}" if other else request.path
+        owner.audit.write(f"file.{request.call}", "medium", "started", target)
+    owner.prepare()
+    try:
+        call = PathCall(request.call, os.path.join(cwd, name), other, request.umask)
+        return owner.launcher.call(call)
+    except OSError as error:
+        failure = _explained(owner, action, name, error)
+        if request.call == "rename" and not isinstance(failure, DeniedError):
+            of_target = _explained(owner, action, other, error)
+            if isinstance(of_target, DeniedError):
+                failure = of_target
+    if isinstance(failure, DeniedError):
+        owner.audit.write(f"file.{request.call}", "high", "refused", name, rule=str(failure))
+    raise failure
+
+
+def _expanded(owner: "Owner", name: str) -> str:
+    return owner.plan.env["HOME"] + name[1:] if name == "~" or name.startswith("~/") else name
+
+
 def _open(owner: "Owner", request: OpenFile) -> int:
-    plan, name = owner.plan_with_layer, request.path
-    if name == "~" or name.startswith("~/"):
-        name = plan.env["HOME"] + name[1:]
+    plan, name = owner.plan_with_layer, _expanded(owner, request.path)
     action = "write" if request.purpose == "write" else "read"
     owner.prepare()
     try:
@@ -59,7 +84,7 @@ def _explained(owner: "Owner", action: str, name: str, error: OSError) -> Except
     """Words for what the kernel has already decided."""
     if error.errno == errno.ENXIO:
         return denied(f"cannot {action} {name}: not a regular file", Reason.NOT_REGULAR)
-    if error.errno != errno.EISDIR:
+    if error.errno not in (errno.EISDIR, errno.EEXIST):
         verdict = explain.file_access(owner.plan_with_layer, action, name)
         if not verdict.allowed:
             return _refusal(action, name, verdict)

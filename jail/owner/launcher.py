@@ -5,6 +5,7 @@ import os
 import select
 import signal
 from collections.abc import Sequence
+from typing import Any
 
 from jail import interrupts
 from jail.errors import SetupError, host_failures
@@ -19,6 +20,7 @@ from jail.protocol.launcher import (
     NotOpened,
     PathMoved,
     Ready,
+    Returned,
 )
 from jail.protocol.message import Message
 
@@ -130,13 +132,21 @@ class Launcher:
 
     def open(self, request: Message) -> list[int]:
         """Descriptors that the launcher opens in the jail. Its refusal is raised as OSError."""
+        return self._answer(request)[1]
+
+    def call(self, request: Message) -> Any:
+        answer, _ = self._answer(request)
+        assert isinstance(answer, Returned)
+        return answer.value
+
+    def _answer(self, request: Message) -> tuple[Message, list[int]]:
         with host_failures("reach the jail"), self.ask(request) as channel:
             answer, fds = channel.receive()
         if answer is None:
             raise self.ended_error()
         if isinstance(answer, NotOpened):
             raise OSError(answer.errno, os.strerror(answer.errno))
-        return fds
+        return answer, fds
 
     def kill(self, cause: JailEnded = _CLOSED) -> None:
         """Kill everything in the jail, without waiting."""

@@ -46,7 +46,7 @@ class Network:
             refuse=self._refuse,
             record=self._record,
         )
-        self.authority = self._proxy.authority
+        self.authority, self.published = self._proxy.authority, self._proxy.published
         self.java_store = b""
         if (stores := plan.network.java_stores) is not None:
             self.java_store = java_store.make(plan.network.bundle + self.authority, stores)

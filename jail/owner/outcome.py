@@ -17,7 +17,6 @@ from jail.result import Denial, Hint, Status, Verdict
 if TYPE_CHECKING:
     from jail.owner.owner import Owner
 
-_OPTIONS = ("timeout", "memory", "cpus", "processes")
 _FORKS = ("clone", "fork", "vfork")
 _LIMIT_OF_ERROR: dict[int, Limit] = {
     errno.EAGAIN: "processes",
@@ -39,15 +38,13 @@ class Ending(NamedTuple):
 
 def _limit(plan: Plan, name: str, timeout: float | None = None) -> Denial:
     value = timeout if name == "timeout" else getattr(plan.spec.limits, name)
-    where = f"--{name}" if name in _OPTIONS else f"limits.{name} in the profile"
+    where = "--" + name.replace("_", "-")
     if value is None:
         rule, hint = "a limit of the host was reached", "free some, and try again"
         return Denial("limit", name, rule, hint, Reason.LIMIT)
     shown = schema.KEYS[f"limits.{name}"].show(value)
     rule = f"the limit of {shown} was reached"
-    fix: tuple[str, ...] = ()
-    if name in _OPTIONS:
-        fix = (where, str(schema.KEYS[f"limits.{name}"].show(value * 2)))
+    fix = (where, str(schema.KEYS[f"limits.{name}"].show(value * 2)))
     return Denial("limit", name, rule, f"raise it with {where}", Reason.LIMIT, fix)
 
 

@@ -14,7 +14,7 @@ from jail import interrupts
 from jail.client.link import Link
 from jail.errors import SetupError, host_failures
 from jail.owner import launcher, planner, requests
-from jail.owner.audit import Audit, new_id
+from jail.owner.audit import Audit, new_id, recorder
 from jail.owner.command import OwnedCommand
 from jail.owner.covers import Covers
 from jail.owner.launcher import Launcher
@@ -101,8 +101,8 @@ class Owner(Link):
         if self.plan.is_staged:
             from jail.owner.stage import OpenStage
 
-            recorder = None if self.asked.hooks.verifying else self.audit.recorder
-            self.stage = OpenStage(self.plan, self.id, recorder, self.asked.hooks.resume)
+            records = None if self.asked.hooks.verifying else self.audit.recorder
+            self.stage = OpenStage(self.plan, self.id, records, self.asked.hooks.resume)
             parts.callback(self.stage.finish)
             supplied = supplied._replace(upper_directory=self.stage.stored.directory)
         if self.plan.profile.has_lasting_home:
@@ -142,9 +142,20 @@ class Owner(Link):
             "JAIL_NAME": hooks.name,
             "JAIL_AGENT_ID": hooks.agent_id,
             "JAIL_TASK_ID": hooks.task_id,
-            "JAIL_PUBLISHED": " ".join(map(str, profile.publish)),
+            "JAIL_PUBLISHED": " ".join(f"{host}:{own}" for own, host in self.published.items()),
         }
         return {name: value for name, value in labels.items() if value}
+
+    def adjust(self, asked: Request) -> None:
+        """Give an unused jail other labels and callbacks, timeout and `max_output`."""
+        self.asked, self.plan = asked, self.plan._replace(profile=asked.profile)
+        self.audit.recorder = recorder(asked, self.plan.host.state_dir, self.id)
+        if self.stage:
+            self.stage.relabel(self.audit.recorder)
+
+    @property
+    def published(self) -> dict[int, int]:
+        return self.network.published if self.network else {}
 
     @property
     def plan_with_layer(self) -> Plan:

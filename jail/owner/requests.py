@@ -14,9 +14,11 @@ from jail.protocol.client import (
     DiscardOutput,
     Done,
     EndCell,
+    FileCall,
     Fork,
     ForkPrepared,
     GetProfile,
+    GetUsage,
     NewTerminal,
     OpenFile,
     ProfileInForce,
@@ -24,9 +26,10 @@ from jail.protocol.client import (
     Report,
     Snapshot,
     SnapshotMade,
+    Value,
     Why,
 )
-from jail.protocol.launcher import Drain, OpenPty
+from jail.protocol.launcher import Drain, MeasureUsage, OpenPty
 from jail.protocol.message import Message
 
 if TYPE_CHECKING:
@@ -45,6 +48,12 @@ def answer(owner: "Owner", request: Message, fds: Sequence[int]) -> tuple[Messag
             from jail.owner import files
 
             return Done(), [files.open_in_jail(owner, request)]
+        case FileCall():
+            from jail.owner import files
+
+            return Value(files.call_in_jail(owner, request)), []
+        case GetUsage():
+            return Value(owner.launcher.call(MeasureUsage())), []
         case Describe():
             return _description(owner), []
         case GetProfile():
@@ -83,6 +92,7 @@ def _description(owner: "Owner") -> Description:
         enforced=owner.launcher.enforced,
         stage=owner.stage.id if owner.stage else None,
         max_output=owner.max_output,
+        published=owner.published,
     )
 
 

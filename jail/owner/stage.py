@@ -94,6 +94,10 @@ class OpenStage:
             for path in stage.set_aside
         )
 
+    def relabel(self, recorder: Recorder) -> None:
+        self._recorder, self.stored.facts["who"] = recorder, recorder.who
+        self.stored.save()
+
     def restart_clock(self) -> None:
         """For a jail that was built ahead: what the host did until now is no conflict."""
         self.stored.facts["began_ns"] = time.time_ns()

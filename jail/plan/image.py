@@ -106,7 +106,11 @@ class ImageRoot:
             above = [found.path]
             while above[-1] != "/" and not self._tree.mode(above[-1]):
                 above.append(os.path.dirname(above[-1]))
-            if not found.mode and is_unmounted(rules, found.path) and stat.S_ISDIR(self._tree.mode(above[-1])):
+            if (
+                not found.mode
+                and is_unmounted(rules, found.path)
+                and stat.S_ISDIR(self._tree.mode(above[-1]))
+            ):
                 yield from _with_parents(found.path)
             elif not found.is_dir and wanted == system.HOME:  # In place of what is in its way.
                 yield from _with_parents(wanted)

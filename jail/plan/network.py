@@ -45,7 +45,7 @@ def _has_value(draft: Draft, credential: Credential) -> bool:
 
 
 def add(draft: Draft, profile: Profile) -> Network:
-    for port in set(profile.ports) & set(profile.publish):
+    for port in set(profile.ports) & {own for _, own in profile.published_ports}:
         raise ProfileError(f"port {port} cannot be both allowed and published")
     for key, hosts in (("allow", profile.allow_hosts), ("deny", profile.deny_hosts)):
         if "any" in hosts:
@@ -57,7 +57,7 @@ def add(draft: Draft, profile: Profile) -> Network:
     from jail.plan import clients
     from jail.policy.hosts import Destination, Pattern
 
-    taken = {*profile.ports, *profile.publish}
+    taken = {*profile.ports, *(own for _, own in profile.published_ports)}
     port = next(port for port in range(_FIRST_PORT, 65536) if port not in taken)
     named = (Destination(Pattern.parse(text).host, 0) for text in profile.reachable)
     for_loopback = profile.ask or any(destination.is_loopback for destination in named)

@@ -16,7 +16,20 @@ Approval = bool | Literal["always"]  # An answer about a host. "always" is kept 
 NO_DIRECTORY = "/nonexistent"  # Stands for a current directory that is gone, and is not needed.
 
 
-class Options(TypedDict, total=False):
+class Limits(TypedDict, total=False):
+    """None leaves the profile's limit, and "none" lifts it."""
+
+    timeout: float | str | None
+    memory: int | str | None
+    cpus: float | str | None
+    processes: int | str | None
+    max_output: int | str | None
+    open_files: int | str | None
+    file_size: int | str | None
+    tmp_size: int | str | None
+
+
+class Options(Limits, total=False):
     """Keyword arguments named as on the command line. None leaves the profile's value."""
 
     read: Sequence[StrPath]
@@ -32,14 +45,9 @@ class Options(TypedDict, total=False):
     env: Mapping[str, str] | None
     allow_host: Sequence[str]
     allow_port: Sequence[int]
-    publish: Sequence[int]
+    publish: Sequence[int | str]
     ask: Callable[[str, int], Approval] | bool | None
     ssh_agent: bool | None
-    timeout: float | str | None
-    memory: int | str | None
-    cpus: float | str | None
-    processes: int | str | None
-    max_output: int | str | None
     scratch: bool
     stage: bool
     resume: str | None
@@ -65,11 +73,7 @@ _PROFILE_KEYS = {
     "allow_port": "network.ports",
     "publish": "network.publish",
     "ssh_agent": "network.ssh_agent",
-    "timeout": "limits.timeout",
-    "memory": "limits.memory",
-    "cpus": "limits.cpus",
-    "processes": "limits.processes",
-    "max_output": "limits.max_output",
+    **{name: f"limits.{name}" for name in Limits.__annotations__},
 }
 
 
@@ -119,14 +123,10 @@ def request(
 ) -> Request:
     check_keywords(method, options, Options.__annotations__)
     base = profile if isinstance(profile, Profile) else Profile.load(profile)
-    changes = {
-        schema.KEYS[key].field: schema.checked(schema.KEYS[key].check, options[name], name)
-        for name, key in _PROFILE_KEYS.items()
-        if options.get(name) is not None
-    }
+    changes = _profile_changes(options)
     if base.allow_exec is None:
         changes.pop("allow_exec", None)  # Grants only add, and "any" already has them all.
-    ask = None if _is_switch(options.get("ask")) else _callback(options, "ask")
+    ask = None if _is_switch(options.get("ask")) else callback(options, "ask")
     if ask is not None or options.get("ask"):
         changes["ask"] = True
     if options.get("scratch") is not None and schema.checked(
@@ -151,12 +151,30 @@ def request(
             ask,
             label(options, "agent_id"),
             label(options, "task_id"),
-            on_alert=_callback(options, "on_alert"),
+            on_alert=callback(options, "on_alert"),
             resume=resume,
         ),
         observe=schema.checked(values.flag, options.get("explain") or False, "explain"),
         cwd=None if cwd is None else schema.checked(values.path, cwd, "cwd"),
         needs_ssh_agent=changes.get("ssh_agent", False),
+    )
+
+
+def _profile_changes(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        schema.KEYS[key].field: schema.checked(schema.KEYS[key].check, options[name], name)
+        for name, key in _PROFILE_KEYS.items()
+        if options.get(name) is not None
+    }
+
+
+def adjusted(asked: Request, options: Mapping[str, Any]) -> Request:
+    """`asked` with other limits, labels and callbacks."""
+    hooks: dict[str, Any] = {name: label(options, name) for name in ("agent_id", "task_id")}
+    hooks |= {name: callback(options, name) for name in options if name.startswith("on_")}
+    return asked._replace(
+        profile=updated(asked.profile, _profile_changes(options)),
+        hooks=asked.hooks._replace(**{k: v for k, v in hooks.items() if v is not None}),
     )
 
 
@@ -182,11 +200,13 @@ def _resume(value: object) -> str | None:
     )
 
 
-def _callback(options: Mapping[str, Any], name: str) -> Callable[..., Any] | None:
+def callback(
+    options: Mapping[str, Any], name: str, awaits: bool = False
+) -> Callable[..., Any] | None:
     function: Callable[..., Any] | None = options.get(name)
     if function is not None and not callable(function):
         raise ProfileError(f"{name}: {values.shown(function)} is not a function")
-    if inspect.iscoroutinefunction(function):  # Nothing would await it, so it would never run.
+    if function and not awaits and inspect.iscoroutinefunction(function):  # It would never run.
         raise ProfileError(f"{name}: jail does not await it, so it cannot be an async function")
     return function
 

@@ -74,7 +74,7 @@ class Profile:
     allow_hosts: tuple[str, ...] = ()
     deny_hosts: tuple[str, ...] = ()
     ports: tuple[int, ...] = ()
-    publish: tuple[int, ...] = ()
+    publish: tuple[int | str, ...] = ()
     ask: bool = False
     ssh_agent: bool = False
     credentials: tuple[Credential, ...] = ()
@@ -104,6 +104,12 @@ class Profile:
     @property
     def has_lasting_home(self) -> bool:
         return self.home != "private"
+
+    @property
+    def published_ports(self) -> tuple[tuple[int, int], ...]:
+        """Each entry of `publish` as the host's port and the jail's."""
+        entries = (str(entry).split(":") for entry in self.publish)
+        return tuple((int(ports[0]), int(ports[-1])) for ports in entries)
 
     @property
     def has_network(self) -> bool:

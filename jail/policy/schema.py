@@ -58,7 +58,7 @@ KEYS = {
     "network.allow": Key("allow_hosts", values.list_of(values.host)),
     "network.deny": Key("deny_hosts", values.list_of(values.host)),
     "network.ports": Key("ports", values.list_of(values.port)),
-    "network.publish": Key("publish", values.list_of(values.port)),
+    "network.publish": Key("publish", values.list_of(values.published_port)),
     "network.ask": Key("ask", values.flag),
     "network.ssh_agent": Key("ssh_agent", values.flag),
     "network.credentials": Key(

@@ -262,6 +262,15 @@ def port(value: object) -> int:
     return number
 
 
+def published_port(value: object) -> int | str:
+    """A port, or `HOST:JAIL` where the two differ. Host port 0 picks a free one."""
+    if not isinstance(value, str) or ":" not in value:
+        return port(value)
+    outer, _, inner = value.partition(":")
+    on_host, in_jail = 0 if outer == "0" else port(outer), port(inner)
+    return in_jail if on_host == in_jail else f"{on_host}:{in_jail}"
+
+
 def host(value: object) -> str:
     return _host(text(value))
 

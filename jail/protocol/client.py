@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from types import CodeType
     from typing import Any, Literal
 
+    from jail.protocol.launcher import FileCallName
     from jail.result import Status
 
     PackedDenial = tuple[Any, ...]
@@ -146,7 +147,24 @@ class ForkPrepared(Message):
     warnings: list[str]
 
 
+class FileCall(Message):
+    """The answer is a `Value`. `other` is a rename's new path, or a link's text."""
+
+    call: FileCallName
+    path: str
+    other: str = ""
+    umask: int = 0o022
+
+
+class Value(Message):
+    value: Any
+
+
 # Facts about the jail.
+
+
+class GetUsage(Message):
+    """The answer is a `Value`, with the fields of a `Usage`."""
 
 
 class Describe(Message):
@@ -160,6 +178,7 @@ class Description(Message):
     enforced: dict[str, str]
     stage: str | None
     max_output: int | None
+    published: dict[int, int]
 
 
 class GetProfile(Message):

@@ -8,6 +8,9 @@ from typing import Any, Literal
 
 from jail.protocol.message import Message
 
+FileCallName = Literal[
+    "stat", "lstat", "mode", "mkdir", "makedirs", "rmdir", "unlink", "rename", "symlink"
+]
 Limit = Literal["timeout", "memory", "cpus", "processes", "tmp_size", "file_size", "open_files"]
 Packed = tuple[Any, ...]  # A record of spec.py, as plain tuples.
 
@@ -161,6 +164,19 @@ class OpenPath(Message):
     umask: int = 0o022
 
 
+class PathCall(Message):
+    """The answer is `Returned` or `NotOpened`."""
+
+    call: FileCallName
+    path: str
+    other: str = ""
+    umask: int = 0o022
+
+
+class MeasureUsage(Message):
+    """The answer is `Returned`, with the fields of a `Usage`."""
+
+
 class OpenPty(Message):
     pass
 
@@ -171,6 +187,10 @@ class OpenSocket(Message):
 
 class Opened(Message):
     pass
+
+
+class Returned(Message):
+    value: Any
 
 
 class NotOpened(Message):

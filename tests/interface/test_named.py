@@ -315,7 +315,7 @@ def test_ps_shows_names_labels_and_ports_and_kill_frees_the_name(named, cli):
 
     assert eventually(page) == b"TODO: write\n"
     (row,) = (line for line in cli("ps").stdout.splitlines() if name in line)
-    assert {name, port, "agent=ann", "task=7"} <= set(row.split())
+    assert {name, f"{port}:{port}", "agent=ann", "task=7"} <= set(row.split())
     assert cli("kill", name).returncode == 0 and eventually(lambda: have_ended([owner]))
     assert records(cli, "jail")[-1]["outcome"] == "died" and os.listdir(names.directory()) == []
 

@@ -253,8 +253,8 @@ def test_a_pool_uses_each_jail_once():
 
 def test_a_stale_spare_is_not_used(ws):
     with jail.Pool("dev", ws, size=2) as pool:
-        (ws / ".env").write_text("canary")
         make_repository(ws)
+        (ws / ".env").write_text("canary")
         result = sh(pool, "cat .env; touch .git/hooks/pre-commit")
         assert result.stdout == "" and result.exit_code == 1
         assert eventually(lambda: pool.ready == 2)

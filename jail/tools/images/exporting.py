@@ -16,6 +16,7 @@ from jail.cli import output
 from jail.errors import JailError
 from jail.imagestore import changes, layers, store
 from jail.imagestore.layers import Entry
+from jail.linux import mounts
 from jail.stage.tree import is_whiteout
 from jail.tools.images import config
 from jail.tools.images.flattening import OPAQUE, WHITEOUT
@@ -35,7 +36,7 @@ def export(state_dir: str, name: str, destination: str, progress: Callable[[int]
         raise JailError(f"{destination} exists; remove it, or name another place")
     directory, last = os.path.split(target)
     with contextlib.ExitStack() as stack:
-        parent = output.open_directory(directory)
+        parent = mounts.open_path(directory)
         stack.callback(os.close, parent)
         image = stack.enter_context(store.Hold(state_dir, store.find(state_dir, name))).image
         work = stack.enter_context(changes.work_directory(state_dir))

@@ -34,7 +34,7 @@ def ps(as_json: bool) -> None:
             jail["processes"],
             f"{jail['cpu_time']:.1f}s",
             f"{jail['memory'] / 2**20:.0f}M",
-            ",".join(map(str, jail["published"])) or "-",
+            ",".join("{host}:{jail}".format_map(ports) for ports in jail["published"]) or "-",
             " ".join(f"{key}={jail[f'{key}_id']}" for key in _LABELS if jail[f"{key}_id"]) or "-",
             jail["workspace"],
             "; ".join(map(shlex.join, jail["commands"]))[:200] or "(idle)",

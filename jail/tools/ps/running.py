@@ -51,12 +51,13 @@ def describe(jail: Running) -> dict[str, Any]:
             memory += process.memory_info().rss
             if process.parent() not in jail.members:
                 commands.append(process.cmdline())
+    ports = (pair.partition(":") for pair in jail.labels.get("JAIL_PUBLISHED", "").split())
     return {
         "id": jail.id,
         "name": jail.labels.get("JAIL_NAME"),
         "agent_id": jail.labels.get("JAIL_AGENT_ID"),
         "task_id": jail.labels.get("JAIL_TASK_ID"),
-        "published": [int(port) for port in jail.labels.get("JAIL_PUBLISHED", "").split()],
+        "published": [{"host": int(host), "jail": int(own)} for host, _, own in ports],
         "profile": jail.labels["JAIL_PROFILE"],
         "workspace": jail.labels["JAIL_WORKSPACE"],
         "pid": jail.init.pid,

@@ -62,7 +62,7 @@ def credentials(plan: Plan) -> list[str]:
     ] + (more if len(visible) > _MOST_NAMED else [])
 
 
-def worst_case(plan: Plan, enforced: dict[str, str], published: tuple[int, ...]) -> list[str]:
+def worst_case(plan: Plan, enforced: dict[str, str], published: tuple[int | str, ...]) -> list[str]:
     """`published` is given apart, since verify's own jails publish nothing."""
     profile, keys = plan.profile, schema.to_document(plan.profile)
 

@@ -1,124 +1,29 @@
 """`AsyncJail`: the same jail for asyncio."""
 
-import asyncio
-import concurrent.futures
-import contextlib
-import os
-import threading
 from collections.abc import Callable, Generator
-from typing import IO, TYPE_CHECKING, Any, Literal, Self, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 from jail.api import arguments
-from jail.api.arguments import Call, RunArguments, SpawnArguments
+from jail.api.arguments import SpawnArguments
+from jail.api.async_process import AsyncProcess
+from jail.api.async_runner import AsyncRunner
+from jail.api.files import MAX_DOWNLOAD
 from jail.api.jail import Jail
 from jail.api.process import Process
 from jail.client import files
-from jail.client.driver import Cancellation
 from jail.errors import SetupError
 from jail.policy import options
 from jail.policy.calls import Argv, Timeout
 from jail.policy.options import Options, ProfileLike, StrPath
 from jail.policy.profile import Profile
-from jail.result import Result, Verdict
+from jail.result import FileInfo, Transfer, Usage, Verdict
 from jail.threads import in_thread
 
 if TYPE_CHECKING:
     from jail.imagestore.store import Image
 
-_TIME_TO_DIE = 12.0
 
-
-async def run_in_thread(run: Callable[[Call], Result[Any]], call: Call) -> Result[Any]:
-    """Cancelling this kills the command, and waits until its tree is gone."""
-    cancel = call.cancel or Cancellation()
-    work = asyncio.ensure_future(in_thread(lambda: run(call._replace(cancel=cancel))))
-    work.add_done_callback(lambda _: work.cancelled() or work.exception())  # Marks it as seen.
-    try:
-        return call.checked(await asyncio.shield(work))
-    except asyncio.CancelledError:
-        cancel.cancel()
-        await asyncio.wait([work], timeout=_TIME_TO_DIE)
-        raise
-
-
-class _Pipe:
-    """A pipe for an event loop to own.
-
-    uvloop closes the descriptor and then the file object too. By then another thread may have
-    been given the same number, so this closes only what is still its pipe.
-    """
-
-    def __init__(self, file: IO[bytes]) -> None:
-        with file:
-            self._fd = os.dup(file.fileno())
-        self._identity = os.fstat(self._fd)
-
-    def fileno(self) -> int:
-        return self._fd
-
-    def close(self) -> None:
-        fd, self._fd = self._fd, -1
-        with contextlib.suppress(OSError):
-            if os.path.samestat(os.fstat(fd), self._identity):
-                os.close(fd)
-
-
-class AsyncProcess:
-    """Made by `AsyncJail.spawn`. Its streams are asyncio's."""
-
-    stdin: asyncio.StreamWriter
-    stdout: asyncio.StreamReader
-    stderr: asyncio.StreamReader
-
-    def __init__(self, process: Process) -> None:
-        self._process = process
-        self._exit_code: concurrent.futures.Future[int] = concurrent.futures.Future()
-        self._exit_code.set_running_or_notify_cancel()  # So that no waiter can cancel it.
-        threading.Thread(target=self._wait_in_thread, name="jail-process", daemon=True).start()
-
-    def _wait_in_thread(self) -> None:
-        try:
-            self._exit_code.set_result(self._process.wait())
-        except Exception as error:
-            self._exit_code.set_exception(error)
-
-    async def _connect(self) -> None:
-        loop = asyncio.get_running_loop()
-        self.stdout = await self._reader(self._process.stdout)
-        self.stderr = await self._reader(self._process.stderr)
-        protocol = asyncio.StreamReaderProtocol(asyncio.StreamReader())
-        transport, _ = await loop.connect_write_pipe(lambda: protocol, _Pipe(self._process.stdin))
-        self.stdin = asyncio.StreamWriter(transport, protocol, None, loop)
-
-    async def _reader(self, pipe: IO[bytes]) -> asyncio.StreamReader:
-        reader = asyncio.StreamReader()
-        protocol = asyncio.StreamReaderProtocol(reader)
-        await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, _Pipe(pipe))
-        return reader
-
-    @property
-    def result(self) -> Result[bytes] | None:
-        return self._process.result
-
-    @property
-    def returncode(self) -> int | None:
-        return self._process.returncode
-
-    async def wait(self) -> int:
-        """Return the exit code. Cancelling the wait leaves the command running."""
-        return await asyncio.wrap_future(self._exit_code)
-
-    def send_signal(self, number: int) -> None:
-        self._process.send_signal(number)
-
-    def terminate(self) -> None:
-        self._process.terminate()
-
-    def kill(self) -> None:
-        self._process.kill()
-
-
-class AsyncJail:
+class AsyncJail(AsyncRunner):
     """`Jail` for asyncio. Cancelling `run` kills that command's tree.
 
     It opens in `async with`, or when it or its `open()` is awaited.
@@ -136,6 +41,12 @@ class AsyncJail:
         self._opened: Jail | None = None
 
     @classmethod
+    def _opening(cls, open_jail: Callable[[], Jail]) -> Self:
+        unopened = cls()
+        unopened._open = open_jail
+        return unopened
+
+    @classmethod
     def start(
         cls,
         name: str,
@@ -146,17 +57,14 @@ class AsyncJail:
         **grants: Unpack[Options],
     ) -> Self:
         """As `Jail.start`. Await it, or use it in `async with`."""
-        unopened = cls()
-        unopened._open = lambda: Jail.start(name, profile, workspace, idle=idle, **grants)
+        unopened = cls._opening(lambda: Jail.start(name, profile, workspace, idle=idle, **grants))
         unopened._undo = Jail.stop
         return unopened
 
     @classmethod
     def connect(cls, name: str) -> Self:
         """As `Jail.connect`. Await it, or use it in `async with`."""
-        unopened = cls()
-        unopened._open = lambda: Jail.connect(name)
-        return unopened
+        return cls._opening(lambda: Jail.connect(name))
 
     @classmethod
     def of(cls, jail: Jail) -> Self:
@@ -205,24 +113,12 @@ class AsyncJail:
         return self.blocking.stage
 
     @property
+    def published(self) -> dict[int, int]:
+        return self.blocking.published
+
+    @property
     def closed(self) -> bool:
         return self._opened is None or self._opened.closed
-
-    @overload
-    async def run(
-        self, command: Argv, *, text: Literal[False] = False, **more: Unpack[RunArguments]
-    ) -> Result[bytes]: ...
-    @overload
-    async def run(
-        self, command: Argv, *, text: Literal[True], **more: Unpack[RunArguments]
-    ) -> Result[str]: ...
-    @overload
-    async def run(
-        self, command: Argv, *, text: bool, **more: Unpack[RunArguments]
-    ) -> Result[Any]: ...
-    async def run(self, command: Argv, *, text: bool = False, **more: Any) -> Result[Any]:
-        call = Call.of("AsyncJail.run", command, text, more)
-        return await run_in_thread(self.blocking._run, call)
 
     async def spawn(self, command: Argv, **overrides: Unpack[SpawnArguments]) -> AsyncProcess:
         arguments.check_names("AsyncJail.spawn", overrides, SpawnArguments)
@@ -245,6 +141,44 @@ class AsyncJail:
         return await in_thread(
             lambda: self.blocking.list_dir(path, mark_directories=mark_directories)
         )
+
+    async def stat(self, path: StrPath, *, follow_links: bool = True) -> FileInfo:
+        return await in_thread(lambda: self.blocking.stat(path, follow_links=follow_links))
+
+    async def exists(self, path: StrPath) -> bool:
+        return await in_thread(lambda: self.blocking.exists(path))
+
+    async def make_dir(self, path: StrPath, *, parents: bool = True, exist_ok: bool = True) -> None:
+        await in_thread(lambda: self.blocking.make_dir(path, parents=parents, exist_ok=exist_ok))
+
+    async def remove(
+        self, path: StrPath, *, recursive: bool = False, missing_ok: bool = False
+    ) -> None:
+        await in_thread(
+            lambda: self.blocking.remove(path, recursive=recursive, missing_ok=missing_ok)
+        )
+
+    async def rename(self, path: StrPath, target: StrPath) -> None:
+        await in_thread(lambda: self.blocking.rename(path, target))
+
+    async def upload(self, source: StrPath, target: StrPath = ".") -> Transfer:
+        return await in_thread(lambda: self.blocking.upload(source, target))
+
+    async def download(
+        self,
+        source: StrPath,
+        target: StrPath,
+        *,
+        max_size: int | str = MAX_DOWNLOAD,
+        max_entries: int = files.MAX_ENTRIES,
+    ) -> Transfer:
+        download = self.blocking.download
+        return await in_thread(
+            lambda: download(source, target, max_size=max_size, max_entries=max_entries)
+        )
+
+    async def usage(self) -> Usage:
+        return await in_thread(self.blocking.usage)
 
     async def why(
         self, action: Literal["read", "write", "exec", "connect"], target: StrPath

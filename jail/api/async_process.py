@@ -1,0 +1,98 @@
+"""`AsyncProcess`: a spawned command with asyncio's streams."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import errno
+import os
+import threading
+from typing import IO
+
+from jail.api.process import Process
+from jail.result import Result
+
+
+class _OutputProtocol(asyncio.StreamReaderProtocol):
+    def connection_lost(self, error: Exception | None) -> None:
+        is_end_of_pty = isinstance(error, OSError) and error.errno == errno.EIO
+        super().connection_lost(None if is_end_of_pty else error)
+
+
+class _Pipe:
+    """A pipe for an event loop to own.
+
+    uvloop closes the descriptor and then the file object too. By then another thread may have
+    been given the same number, so this closes only what is still its pipe.
+    """
+
+    def __init__(self, file: IO[bytes]) -> None:
+        with file:
+            self._fd = os.dup(file.fileno())
+        self._identity = os.fstat(self._fd)
+
+    def fileno(self) -> int:
+        return self._fd
+
+    def close(self) -> None:
+        fd, self._fd = self._fd, -1
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.fstat(fd), self._identity):
+                os.close(fd)
+
+
+class AsyncProcess:
+    """Made by `AsyncJail.spawn`. Its streams are asyncio's."""
+
+    stdin: asyncio.StreamWriter
+    stdout: asyncio.StreamReader
+    stderr: asyncio.StreamReader
+
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        self._exit_code: concurrent.futures.Future[int] = concurrent.futures.Future()
+        self._exit_code.set_running_or_notify_cancel()  # So that no waiter can cancel it.
+        threading.Thread(target=self._wait_in_thread, name="jail-process", daemon=True).start()
+
+    def _wait_in_thread(self) -> None:
+        try:
+            self._exit_code.set_result(self._process.wait())
+        except Exception as error:
+            self._exit_code.set_exception(error)
+
+    async def _connect(self) -> None:
+        loop = asyncio.get_running_loop()
+        self.stdout = await self._reader(self._process.stdout)
+        self.stderr = await self._reader(self._process.stderr)
+        protocol = asyncio.StreamReaderProtocol(asyncio.StreamReader())
+        transport, _ = await loop.connect_write_pipe(lambda: protocol, _Pipe(self._process.stdin))
+        self.stdin = asyncio.StreamWriter(transport, protocol, None, loop)
+
+    async def _reader(self, pipe: IO[bytes]) -> asyncio.StreamReader:
+        reader = asyncio.StreamReader()
+        protocol = _OutputProtocol(reader)
+        await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, _Pipe(pipe))
+        return reader
+
+    @property
+    def result(self) -> Result[bytes] | None:
+        return self._process.result
+
+    @property
+    def returncode(self) -> int | None:
+        return self._process.returncode
+
+    async def wait(self) -> int:
+        """Return the exit code. Cancelling the wait leaves the command running."""
+        return await asyncio.wrap_future(self._exit_code)
+
+    def resize(self, rows: int, columns: int) -> None:
+        self._process.resize(rows, columns)
+
+    def send_signal(self, number: int) -> None:
+        self._process.send_signal(number)
+
+    def terminate(self) -> None:
+        self._process.terminate()
+
+    def kill(self) -> None:
+        self._process.kill()

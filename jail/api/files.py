@@ -1,0 +1,88 @@
+"""The file methods of `Jail` and `AsyncJail`. The kernel resolves each path inside the jail."""
+
+import errno
+
+from jail.api import arguments
+from jail.client import files
+from jail.client.link import Link
+from jail.policy import schema, values
+from jail.policy.options import StrPath
+from jail.result import FileInfo, Transfer
+
+MAX_DOWNLOAD = 1 << 30
+
+
+class FileMethods:
+    """Each does what a command could do, and raises DeniedError or the usual OSError."""
+
+    _link: Link
+
+    def read_file(self, path: StrPath, *, max_size: int = files.MAX_READ) -> bytes:
+        """Read a regular file."""
+        return files.read(self._link, arguments.path(path), max_size)
+
+    def write_file(self, path: StrPath, data: str | bytes) -> None:
+        """Replace a file's content, making its parents if need be."""
+        files.write(self._link, arguments.path(path), arguments.encoded(data))
+
+    def list_dir(self, path: StrPath = ".", *, mark_directories: bool = False) -> list[str]:
+        """The sorted names in a directory. Marked ones end in /."""
+        return files.list_names(self._link, arguments.path(path), mark_directories)
+
+    def stat(self, path: StrPath, *, follow_links: bool = True) -> FileInfo:
+        return files.stat(self._link, arguments.path(path), follow_links)
+
+    def exists(self, path: StrPath) -> bool:
+        """As `os.path.exists` in a command: what the jail does not have does not exist."""
+        return files.mode(self._link, arguments.path(path)) is not None
+
+    def make_dir(self, path: StrPath, *, parents: bool = True, exist_ok: bool = True) -> None:
+        files.make_dir(self._link, arguments.path(path), parents, exist_ok)
+
+    def remove(self, path: StrPath, *, recursive: bool = False, missing_ok: bool = False) -> None:
+        """Remove a file, a link or an empty directory; with `recursive`, any directory."""
+        try:
+            files.remove(self._link, arguments.path(path), recursive)
+        except FileNotFoundError:
+            if not missing_ok:
+                raise
+
+    def rename(self, path: StrPath, target: StrPath) -> None:
+        """As `mv -T`: between mounts it copies, and then removes."""
+        from jail.client.copying import Bounds, Copy, JailTree
+
+        old, new = arguments.path(path), arguments.path(target)
+        try:
+            files.call(self._link, "rename", old, new)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            tree = JailTree(self._link)
+            if Copy(tree, tree, Bounds()).run(old, new, tree.info(old)).skipped:
+                raise  # Some of it exists only under the old name.
+            files.remove(self._link, old, recursive=True)
+
+    def upload(self, source: StrPath, target: StrPath = ".") -> Transfer:
+        """Copy a host file in, or a host directory's content into the directory `target`."""
+        from jail.api import transfers
+
+        return transfers.upload(self._link, arguments.path(source), arguments.path(target))
+
+    def download(
+        self,
+        source: StrPath,
+        target: StrPath,
+        *,
+        max_size: int | str = MAX_DOWNLOAD,
+        max_entries: int = files.MAX_ENTRIES,
+    ) -> Transfer:
+        """Copy a file out, or a directory's content into the host directory `target`.
+
+        Nothing is written outside `target`. `skipped` lists what was unsafe to bring.
+        """
+        from jail.api import transfers
+        from jail.client.copying import Bounds
+
+        bounds = Bounds(schema.checked(values.size(0), max_size, "max_size"), max_entries)
+        paths = arguments.path(source), arguments.path(target)
+        return transfers.download(self._link, *paths, bounds)

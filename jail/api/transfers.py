@@ -1,0 +1,136 @@
+"""`upload` and `download`: the host's side of a copy. What a jail made is hostile here."""
+
+import contextlib
+import itertools
+import os
+import stat
+from collections.abc import Iterator
+from typing import IO
+
+from jail.client import files
+from jail.client.copying import Bounds, Copy, JailTree, Skip
+from jail.client.link import Link
+from jail.errors import JailError
+from jail.linux import mounts, status
+from jail.plan import untrusted, user_paths
+from jail.plan.rules import within
+from jail.result import FileInfo, Transfer
+
+
+@contextlib.contextmanager
+def _parent(path: str) -> Iterator[tuple[int, str]]:
+    """The directory of `path`, reached through no link, and the name in it."""
+    directory, name = os.path.split(path)
+    fd = mounts.open_path(directory)
+    try:
+        yield fd, name
+    except OSError as error:
+        error.filename = path
+        raise
+    finally:
+        os.close(fd)
+
+
+class _HostTree:
+    """At and below `top`. A jail may be changing these same files, so no link is ever followed."""
+
+    def __init__(self, top: str) -> None:
+        self._top, self._umask = top, status.umask()
+        self._is_recorded = False
+
+    def info(self, path: str) -> FileInfo:
+        with _parent(path) as (directory, name):
+            found = os.lstat(name, dir_fd=directory)
+            text = os.readlink(name, dir_fd=directory) if stat.S_ISLNK(found.st_mode) else None
+        return FileInfo._of(found.st_mode, found.st_size, found.st_mtime, text)
+
+    def _open(self, path: str, flags: int) -> int:
+        with _parent(path) as (directory, name):
+            return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory)
+
+    def names(self, path: str) -> list[str]:
+        fd = self._open(path, os.O_DIRECTORY)
+        try:
+            return sorted(os.listdir(fd))
+        finally:
+            os.close(fd)
+
+    def reading(self, path: str) -> IO[bytes]:
+        return open(self._open(path, os.O_RDONLY), "rb")
+
+    def _admit(self, path: str) -> None:
+        """Call before making `path`. Later runs must know that a jail chose what is there."""
+        if path != self._top and os.path.basename(path).lower() == ".git":
+            raise Skip("your git would run what it names; download it by its own name if you must")
+        if not self._is_recorded and self._top in (path, os.path.dirname(path)):
+            if path == self._top and os.path.isdir(path):
+                return  # The user's own directory. Each of its new entries is recorded.
+            untrusted.add([path])
+            self._is_recorded = path == self._top
+
+    def make_dir(self, path: str) -> None:
+        self._admit(path)
+        with _parent(path) as (directory, name):
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(name, dir_fd=directory)
+            if not stat.S_ISDIR(os.lstat(name, dir_fd=directory).st_mode):
+                raise Skip("the host has something else of that name")
+
+    def make_link(self, path: str, text: str) -> None:
+        """Only `..` at the start can be judged: after a name, it may climb out of another link."""
+        parts = text.split("/")
+        climbs = len(list(itertools.takewhile(lambda part: part == "..", parts)))
+        depth = path.removeprefix(self._top).count("/") - 1
+        if text.startswith("/") or ".." in parts[climbs:] or climbs > depth:
+            raise Skip("a link that may lead out of the target")
+        with self._replacing(path) as (directory, temporary):
+            os.symlink(text, temporary, dir_fd=directory)
+
+    @contextlib.contextmanager
+    def writing(self, path: str, info: FileInfo) -> Iterator[IO[bytes]]:
+        mode = (info.mode & 0o755 | 0o600) & ~self._umask
+        with self._replacing(path) as (directory, temporary):
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            with open(os.open(temporary, flags, mode, dir_fd=directory), "wb") as file:
+                yield file
+
+    @contextlib.contextmanager
+    def _replacing(self, path: str) -> Iterator[tuple[int, str]]:
+        """A rename never writes through a link or a second name, and never leaves half a file."""
+        self._admit(path)
+        temporary = f".jail-download-{os.urandom(6).hex()}"
+        with _parent(path) as (directory, name):
+            try:
+                yield directory, temporary
+                os.rename(temporary, name, src_dir_fd=directory, dst_dir_fd=directory)
+            except BaseException as error:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(temporary, dir_fd=directory)
+                if isinstance(error, IsADirectoryError):
+                    raise Skip("the host has a directory of that name") from None
+                raise
+
+
+def upload(link: Link, source: str, target: str) -> Transfer:
+    top = user_paths.resolve(os.path.expanduser(source), "upload")[0].path
+    host = _HostTree(top)
+    info = host.info(top)
+    if info.kind == "file" and (target.endswith("/") or files.is_dir(link, target)):
+        target = os.path.join(target, os.path.basename(source))
+    return Copy(host, JailTree(link), Bounds()).run(top, target, info)
+
+
+def download(link: Link, source: str, target: str, bounds: Bounds) -> Transfer:
+    info = files.stat(link, source, follow_links=True)
+    target = os.path.expanduser(target)
+    if info.kind == "file" and (target.endswith("/") or os.path.isdir(target)):
+        target = os.path.join(target, os.path.basename(source))
+    found, draft = user_paths.resolve(target, "write")
+    ours = (draft.host.resolve(path).path for path in (draft.host.home, *draft.host.state_dirs))
+    if any(within(path, found.path) for path in ours):
+        raise JailError(
+            f"refusing to download into {found.path}: the jail could name your own settings there; "
+            "give a directory below it"
+        )
+    os.makedirs(os.path.dirname(found.path), exist_ok=True)
+    return Copy(JailTree(link), _HostTree(found.path), bounds).run(source, found.path, info)

@@ -1,0 +1,149 @@
+"""Copying a tree between a jail and the host, one file at a time and in constant memory."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from typing import IO, NamedTuple, Protocol
+
+from jail.client import files
+from jail.client.link import Link
+from jail.errors import DeniedError, denied
+from jail.reasons import Reason
+from jail.result import FileInfo, Transfer
+
+_DEEPEST = 100
+
+
+class Skip(Exception):
+    """One entry is left out, for this reason, and the rest go on."""
+
+
+class Tree(Protocol):
+    def info(self, path: str) -> FileInfo: ...
+    def names(self, path: str) -> list[str]: ...
+    def reading(self, path: str) -> IO[bytes]: ...
+    def make_dir(self, path: str) -> None: ...
+    def make_link(self, path: str, text: str) -> None: ...
+    def writing(
+        self, path: str, info: FileInfo
+    ) -> contextlib.AbstractContextManager[IO[bytes]]: ...
+
+
+class JailTree:
+    """Each step is opened by the launcher, as a command would open it."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    def info(self, path: str) -> FileInfo:
+        return files.stat(self._link, path, follow_links=False)
+
+    def names(self, path: str) -> list[str]:
+        return files.list_names(self._link, path, mark_directories=False)
+
+    def reading(self, path: str) -> IO[bytes]:
+        return open(files.open_file(self._link, path, "read"), "rb")
+
+    def make_dir(self, path: str) -> None:
+        files.make_dir(self._link, path, parents=True, exist_ok=True)
+
+    def make_link(self, path: str, text: str) -> None:
+        try:
+            files.call(self._link, "symlink", path, text)
+        except FileExistsError:
+            files.call(self._link, "unlink", path)
+            files.call(self._link, "symlink", path, text)
+
+    @contextlib.contextmanager
+    def writing(self, path: str, info: FileInfo) -> Iterator[IO[bytes]]:
+        with open(files.open_file(self._link, path, "write", info.size), "wb") as file:
+            file.truncate()
+            yield file
+            os.fchmod(file.fileno(), info.mode & 0o777)
+
+
+class Bounds(NamedTuple):
+    size: int | None = None
+    entries: int | None = None
+
+
+class _Limited:
+    """A file that the jail may still be appending to, read up to the size that was counted."""
+
+    def __init__(self, file: IO[bytes], size: int) -> None:
+        self._file, self.left = file, size
+
+    def read(self, most: int = -1) -> bytes:
+        chunk = self._file.read(self.left if most < 0 else min(most, self.left))
+        self.left -= len(chunk)
+        return chunk
+
+
+class Copy:
+    def __init__(self, source: Tree, sink: Tree, bounds: Bounds) -> None:
+        self._source, self._sink, self._bounds = source, sink, bounds
+        self._files = self._size = self._entries = 0
+        self._skipped: list[tuple[str, str]] = []
+
+    def run(self, path: str, target: str, info: FileInfo) -> Transfer:
+        try:
+            self._copy(path, target, info, depth=0)
+        except Skip as why:
+            raise denied(f"cannot copy {path}: {why}", Reason.NOT_REGULAR) from None
+        return Transfer(self._files, self._size, self._skipped)
+
+    def _copy(self, path: str, target: str, info: FileInfo, depth: int) -> None:
+        self._entries += 1
+        if self._bounds.entries is not None and self._entries > self._bounds.entries:
+            raise _too_large(path, f"more than max_entries, {self._bounds.entries}")
+        if info.kind == "directory":
+            self._copy_directory(path, target, depth)
+        elif info.kind == "file":
+            self._copy_file(path, target, info, depth)
+        elif info.link is not None:
+            self._sink.make_link(target, info.link)
+        else:
+            raise Skip("not a regular file")
+
+    def _copy_directory(self, path: str, target: str, depth: int) -> None:
+        if depth > _DEEPEST:
+            raise _too_large(path, f"more than {_DEEPEST} directories deep")
+        with _skipping_refusals(depth):
+            names = self._source.names(path)
+        self._sink.make_dir(target)
+        for name in names:
+            inner = os.path.join(path, name)
+            try:
+                with _skipping_refusals(depth + 1):
+                    info = self._source.info(inner)
+                self._copy(inner, os.path.join(target, name), info, depth + 1)
+            except Skip as why:
+                self._skipped.append((inner, str(why)))
+
+    def _copy_file(self, path: str, target: str, info: FileInfo, depth: int) -> None:
+        if self._bounds.size is not None and self._size + info.size > self._bounds.size:
+            raise _too_large(path, f"more than max_size, {self._bounds.size} bytes in all")
+        with _skipping_refusals(depth):
+            reader = self._source.reading(path)
+        with reader, self._sink.writing(target, info) as writer:
+            shutil.copyfileobj(limited := _Limited(reader, info.size), writer)
+            writer.flush()
+            os.utime(writer.fileno(), (info.modified, info.modified))
+        self._files += 1
+        self._size += info.size - limited.left
+
+
+@contextlib.contextmanager
+def _skipping_refusals(depth: int) -> Iterator[None]:
+    """What was asked for by name must come. What lies below it may be hidden, or gone by now."""
+    try:
+        yield
+    except (DeniedError, FileNotFoundError) as error:
+        if depth == 0 or (isinstance(error, DeniedError) and error.reason == Reason.TOO_LARGE):
+            raise
+        raise Skip(str(error)) from None
+
+
+def _too_large(path: str, why: str) -> DeniedError:
+    return denied(f"cannot copy {path}: {why}", Reason.TOO_LARGE)

@@ -1,0 +1,147 @@
+"""The file methods do what a command could, and `download` trusts nothing that it brings."""
+
+import os
+import stat
+import tracemalloc
+
+import pytest
+from support import sh, tree
+
+import jail
+
+
+@pytest.fixture
+def j():
+    with jail.Jail("dev") as opened:
+        yield opened
+
+
+def script(j, text):
+    j.run(["sh", "-ec", text], check=True)
+
+
+def test_a_download_stays_inside_its_target(j, tmp_path, secret):
+    target = tmp_path / "results"
+    target.mkdir()
+    (target / "was-link").symlink_to(secret)
+    (target / "was-dir-link").symlink_to(secret.parent)
+    os.link(secret, target / "was-hard")
+    script(
+        j,
+        f"""mkdir -p /tmp/o/d/e /tmp/o/.git /tmp/o/was-dir-link; cd /tmp/o
+        for f in was-link was-hard was-dir-link/secret .git/config d/e/ok; do echo new > $f; done
+        ln -s {secret} absolute; ln -s ../outside/secret up; ln -s ../.. d/e/top
+        ln -s d/e/top/../outside/secret chain; ln -s e/ok d/fine; mkfifo fifo; chmod 777 d/e/ok""",
+    )
+    before = tree(secret.parent)
+    done = j.download("/tmp/o", target)
+    assert tree(secret.parent) == before
+    skipped = {os.path.basename(path) for path, _ in done.skipped}
+    assert skipped == {"absolute", "up", "chain", "fifo", ".git", "was-dir-link"}
+    for name in ("was-link", "was-hard", "d/fine", "d/e/top/d/e/ok"):
+        assert (target / name).read_text() == "new\n"
+    assert stat.S_IMODE((target / "d/e/ok").stat().st_mode) & ~0o755 == 0
+    assert (done.files, done.size) == (3, 12)
+
+
+def test_a_download_is_bounded(j, tmp_path):
+    script(j, "mkdir /tmp/o; cd /tmp/o; truncate -s 30M a b; mkdir -p ../deep/$(seq -s/ 110)")
+    for source, bound in (("o", {"max_size": "40M"}), ("o", {"max_entries": 2}), ("deep", {})):
+        with pytest.raises(jail.DeniedError) as caught:
+            j.download(f"/tmp/{source}", tmp_path / "results", **bound)
+        assert caught.value.reason == jail.Reason.TOO_LARGE
+    tracemalloc.start()
+    assert j.download("/tmp/o", tmp_path / "results").size == 60 << 20
+    j.upload(tmp_path / "results", "/tmp/o")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4 << 20
+
+
+def test_what_was_downloaded_stays_untrusted(j, tmp_path, home, cli):
+    script(j, "mkdir -p /tmp/o/bin; echo x > /tmp/o/bin/bwrap; echo x > /tmp/o/.bashrc")
+    j.download("/tmp/o", tmp_path / "results")
+    assert str(tmp_path / "results") in cli("untrusted").stdout
+    with pytest.raises(jail.JailError, match="your own settings"):
+        j.download("/tmp/o", home)
+    assert not (home / ".bashrc").exists()
+    assert j.download("/tmp/o/bin/bwrap", home).files == 1 and (home / "bwrap").exists()
+
+
+def test_a_planted_link_redirects_no_transfer(ws, secret):
+    sh(f"ln -s {secret.parent} out; mkdir case; ln -s {secret} case/input; echo x > case/real")
+    with jail.Jail("dev") as j:
+        for transfer in (lambda: j.download("README.md", "out/"), lambda: j.upload("out", "/tmp")):
+            with pytest.raises(jail.JailError, match="link"):
+                transfer()
+        assert j.upload("case", "/tmp/case").files == 1
+        assert j.stat("/tmp/case/input", follow_links=False).link == str(secret)
+        assert not j.exists("/tmp/case/input") and j.read_file("/tmp/case/real") == b"x\n"
+    assert os.listdir(secret.parent) == ["secret"]
+
+
+def test_a_tree_goes_in_and_comes_out_the_same(j, tmp_path):
+    source = tmp_path / "source"
+    (source / "a/empty").mkdir(parents=True)
+    (source / "a/run").write_text("#!/bin/sh\n")
+    (source / "a/run").chmod(0o755)
+    (source / os.fsdecode(b"odd \xff\n")).write_bytes(bytes(range(256)))
+    (source / "link").symlink_to("a/run")
+    j.upload(source, "/tmp/in")
+    assert j.download("/tmp/in", tmp_path / "back/again").skipped == []
+    assert tree(tmp_path / "back/again") == tree(source)
+    j.upload(source / "a/run", "/tmp")
+    assert j.run(["/tmp/run"]).exit_code == 0
+
+
+def test_a_hidden_file_is_not_downloaded_as_empty(ws, tmp_path):
+    (ws / ".env").write_text("KEY=1")
+    with jail.Jail() as j:
+        assert [path for path, _ in j.download(".", tmp_path / "copy").skipped] == ["./.env"]
+    assert os.listdir(tmp_path / "copy") == ["README.md"]
+
+
+CHANGES = {
+    "make_dir": lambda j: j.make_dir("a/b"),
+    "remove": lambda j: j.remove("README.md"),
+    "rename": lambda j: j.rename("README.md", "other"),
+    "move out": lambda j: j.rename("README.md", "/tmp/other"),
+    "upload": lambda j: j.upload("README.md", "copy"),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_each_method_obeys_the_grants(change, ws):
+    before = tree(ws)
+    with jail.Jail("reader") as j, pytest.raises(PermissionError) as caught:
+        change(j)
+    assert caught.value.reason == jail.Reason.READ_ONLY and tree(ws) == before
+    with jail.Jail("dev") as j:
+        change(j)
+    assert tree(ws) != before
+
+
+def test_the_methods_behave_as_the_calls_do(j, ws, secret):
+    j.write_file("d/e/f", "abc")
+    script(j, "ln -s d link")
+    info = j.stat("link/e/f")
+    assert (info.kind, info.size, info.modified) == ("file", 3, (ws / "d/e/f").stat().st_mtime)
+    assert j.exists("d") and not j.exists("absent") and not j.exists(secret)
+    for error, call in (
+        (FileNotFoundError, lambda: j.stat("absent")),
+        (FileNotFoundError, lambda: j.remove("absent")),
+        (FileNotFoundError, lambda: j.make_dir("x/y", parents=False)),
+        (FileExistsError, lambda: j.make_dir("d", exist_ok=False)),
+        (FileExistsError, lambda: j.make_dir("d/e/f")),
+        (OSError, lambda: j.remove("d")),
+        (OSError, lambda: j.remove(".", recursive=True)),
+        (jail.DeniedError, lambda: j.stat(secret)),
+    ):
+        with pytest.raises(error):
+            call()
+    j.remove("link/", recursive=True)
+    j.remove("link", missing_ok=True)
+    j.rename("d", "/tmp/moved")
+    assert j.read_file("/tmp/moved/e/f") == b"abc" and j.list_dir() == ["README.md"]
+    j.remove("/tmp/moved", recursive=True)
+    assert not j.exists("/tmp/moved")
