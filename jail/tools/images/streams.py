@@ -18,6 +18,8 @@ BYTES_PER_ENTRY = 16 << 10
 _LEAST, _MOST, _RATIO = 1 << 30, 64 << 30, 100
 _MAX_HEADER = 64 << 10
 _LONG_HEADERS = (b"x", b"X", b"g", b"L", b"K")  # tarfile reads these into memory whole.
+_AtEndMark = tarfile.EOFHeaderError  # type: ignore[attr-defined]
+_AtEndOfFile = tarfile.EmptyHeaderError  # type: ignore[attr-defined]
 _ADVICE = "; if you expect that, raise it with --max-size"
 
 
@@ -123,11 +125,10 @@ def open_tar(file: IO[bytes], *, may_lack_end: bool = False) -> tarfile.TarFile:
             try:
                 return super().fromtarfile(archive)
             except tarfile.HeaderError as error:
-                kind = type(error).__name__  # tarfile does not export these classes.
-                if kind == "EOFHeaderError":
+                if isinstance(error, _AtEndMark):
                     raise
-                if kind == "EmptyHeaderError" and may_lack_end:
-                    raise tarfile.EOFHeaderError from None  # type: ignore[attr-defined]
+                if isinstance(error, _AtEndOfFile) and may_lack_end:
+                    raise _AtEndMark from None
                 raise JailError(f"it is not a tar archive, or is cut short ({error})") from None
 
         def _proc_member(self, archive: tarfile.TarFile) -> Any:
