@@ -142,10 +142,13 @@ def test_a_later_layer_leaves_a_files_other_names_alone(tmp_path):
     assert files(image) == {"a": b"new", "b": b"old"}
 
 
-def test_a_hundred_layers_become_one(tmp_path):
-    layers = [layer(entry(f"{n}", b"x"), entry("last", b"%d" % n)) for n in range(100)]
-    image = jail.import_image(layout(tmp_path / "oci", *layers, compress=zstandard.compress), "x")
-    assert len(image.layers) == 1 and len(files(image)) == 101 and files(image)["last"] == b"99"
+def test_a_hundred_layers_run_with_their_environment_and_directory(tmp_path):
+    busybox = layer(entry("opt/bin/sh", Path(images.BUSYBOX).read_bytes(), mode=0o755))
+    layers = [layer(entry(f"app/{n}", b"x"), entry("last", b"%d\n" % n)) for n in range(99)]
+    jail.import_image(layout(tmp_path / "oci", busybox, *layers, settings=SETTINGS), "x")
+    script = "read last < /last; set -- *; echo $# $last $A $PWD"
+    result = jail.run(["sh", "-c", script], "task", image="x", text=True)
+    assert result.stdout == "99 98 b=c /app\n", result.stderr
 
 
 def test_one_of_several_images_is_chosen_by_tag(oci):
@@ -268,6 +271,23 @@ def test_umoci_accepts_an_export_with_its_deletions(oci, ws, cli):
         process = json.loads((ws / f"{source}.bundle/config.json").read_text())["process"]
         assert process["cwd"] == "/app" and "A=b=c" in process["env"]
     assert files(jail.import_image("out.tar", "back")) == expected
+
+
+def test_a_real_snapshot_is_exported_as_its_jail_saw_it(ws, cli):
+    script = "rm /bin/ls; rm -r /var/d; mkdir /var/d; echo new > /var/d/new"
+
+    def fill(root):
+        (images.tiny_tree(root) / "var/d").mkdir()
+        (root / "var/d/old").touch()
+
+    with jail.Jail("task", image=images.imported(fill, "base")) as opened:
+        opened.run(["sh", "-ec", script], check=True)
+        opened.snapshot("changed")
+    assert cli("images", "export", "changed", "out").returncode == 0
+    subprocess.run([program("umoci"), "unpack", "--rootless", "--image", "out", "b"], check=True)
+    found = files(ws / "b/rootfs")
+    assert found["var/d/new"] == b"new\n" and "usr/bin/cat" in found
+    assert "var/d/old" not in found and "usr/bin/ls" not in found
 
 
 @pytest.mark.slow
