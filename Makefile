@@ -59,6 +59,7 @@ self-check: dev
 bench: dev
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/renames.py
+	$(BIN)/python benchmarks/images.py
 
 soak: dev
 	SOAK=1 $(BIN)/pytest -q --durations=8 tests/soak tests/interface/test_days_of_work.py

@@ -27,6 +27,7 @@ _MODULES = {
     "grants": "jail.cli.grants",
     "homes": "jail.cli.homes",
     "images": "jail.cli.images",
+    "prune": "jail.tools.prune.cli",
     "audit": "jail.cli.audit",
     "untrusted": "jail.cli.untrusted",
     "ps": "jail.tools.ps.cli",
@@ -56,7 +57,7 @@ def commands(ctx: click.Context) -> None:
     """Run untrusted commands in a closed-by-default jail."""
     # These use the state directory without making a plan, which would check it.
     name = ctx.invoked_subcommand or ""
-    if name in ("stop", "homes", "images", "grants") or _MODULES.get(name) in (
+    if name in ("stop", "homes", "images", "grants", "prune") or _MODULES.get(name) in (
         "jail.cli.stages",
         "jail.cli.audit",
     ):

@@ -46,6 +46,7 @@ SHARED = (
     Option("--open-files", "1024", "Descriptors of each process."),
     Option("--file-size", "256M", "Size of each file."),
     Option("--tmp-size", "128M", "Size of /tmp and a private home together."),
+    Option("--disk", "5G", "Its stage, scratch workspace, home and image layer together."),
     Option("--max-output", "1M", "Keep only the start and end of more."),
     Option("--explain", None, "Trace file calls, and report which were refused."),
     Option("--user", "NAME", "Run as this host user (root only)."),

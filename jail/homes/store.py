@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from subprocess import CompletedProcess
 
 VERSION = 1
-_REMOVED = ".removed-"  # No home's name starts with a dot.
+REMOVED = ".removed-"  # No home's name starts with a dot.
 
 
 class Listed(NamedTuple):
@@ -112,7 +112,7 @@ def listing(state_dir: str) -> list[Listed]:
         homes = [Stored(state_dir, name) for name in names(state_dir)]
         states = [(home, home.is_in_use(), home.last_used()) for home in homes]
     return [
-        Listed(home.name, home.workspace(), _size(home), time.time() if in_use else used, in_use)
+        Listed(home.name, home.workspace(), size(home.files), time.time() if in_use else used, in_use)
         for home, in_use, used in states
     ]
 
@@ -129,17 +129,17 @@ def remove(state_dir: str, name: str) -> None:
         if home.is_in_use():
             raise JailError(f"the home {name} is in use; end its jails first (see `jail ps`)")
         # Renamed first, so that no jail is ever given half a home.
-        os.rename(home.directory, doomed := f"{store}/{_REMOVED}{os.urandom(8).hex()}")
+        os.rename(home.directory, doomed := f"{store}/{REMOVED}{os.urandom(8).hex()}")
     # With whatever an interrupted removal left.
-    trees = [f"{store}/{each}" for each in os.listdir(store) if each.startswith(_REMOVED)]
+    trees = [f"{store}/{each}" for each in os.listdir(store) if each.startswith(REMOVED)]
     _coreutils("chmod", "-Rf", "u+rwX", "--", *trees)
     problem = _coreutils("rm", "-rf", "--", *trees).stderr
     if os.path.lexists(doomed) and problem:
         raise JailError(f"could not delete all of {doomed}: {os.fsdecode(problem[-200:]).strip()}")
 
 
-def _size(home: Stored) -> int:
-    kibibytes = _coreutils("du", "-sk", "--", home.files).stdout.partition(b"\t")[0]
+def size(path: str) -> int:
+    kibibytes = _coreutils("du", "-sk", "--", path).stdout.partition(b"\t")[0]
     return int(kibibytes or 0) * 1024
 
 

@@ -10,7 +10,7 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jail.errors import JailError, SetupError
@@ -212,9 +212,27 @@ def collect(state_dir: str) -> None:
                     os.rename(f"{top}/work/{entry}", f"{doomed}/{entry}")
 
 
-def _unneeded_layers(state_dir: str) -> set[str]:
+def rubbish(state_dir: str) -> list[str]:
+    """The directories that `collect` would delete."""
+    if not os.path.isdir(store.directory(state_dir)):
+        return []
+    with _locked(state_dir) as top:
+        unnamed = set(_digests(state_dir)) - set(_named(state_dir).values())
+        dead = {digest for digest in unnamed if _is_unused(store.record_path(state_dir, digest))}
+        work = (f"{top}/work/{entry}" for entry in os.listdir(f"{top}/work"))
+        unneeded = (f"{top}/layers/{entry}" for entry in _unneeded_layers(state_dir, dead))
+        return [*unneeded, *filter(_is_unused, work)]
+
+
+def _is_unused(path: str) -> bool:
+    with contextlib.suppress(FileNotFoundError), _if_unused(path) as unused:
+        return unused
+    return False
+
+
+def _unneeded_layers(state_dir: str, dead: Iterable[str] = ()) -> set[str]:
     unneeded = set(os.listdir(f"{store.directory(state_dir)}/layers"))
-    for digest in _digests(state_dir):
+    for digest in set(_digests(state_dir)).difference(dead):
         try:
             unneeded -= set(map(store.layer_id, store.read(state_dir, digest).layers))
         except SetupError:  # A later release's image may need any of them.

@@ -40,6 +40,12 @@ def tag(pid: int) -> int | None:
     return int(fields[1]) if fields and fields[1].isdigit() else None
 
 
+def bytes_written(pid: int) -> int:
+    """To disk, with those of the children that it has reaped. 0 if it cannot be known."""
+    fields = _read(pid, "io").partition(b"\nwrite_bytes:")[2].split(None, 1)
+    return int(fields[0]) if fields else 0
+
+
 def _stat(pid: int) -> list[bytes]:
     """The fields of /proc/PID/stat that follow the name. Empty if the process has gone."""
     return _read(pid, "stat").rpartition(b")")[2].split()

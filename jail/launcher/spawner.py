@@ -35,6 +35,7 @@ class Spawner:
 
     def __init__(self, spec: Spec, stacked_filter: bytes | None) -> None:
         self._filter = stacked_filter
+        self.file_size: int | None = None  # A lower limit, for the commands that start next.
         few_files = (spec.limits.open_files or confine.ROOMY_OPEN_FILES) < confine.ROOMY_OPEN_FILES
         self._open_files = spec.limits.open_files if few_files else None
         ceiling = resource.getrlimit(TAG_LIMIT)[1]
@@ -57,7 +58,7 @@ class Spawner:
     def spawn(self, order: Spawn, stdio: Sequence[int]) -> Child:
         """Raises OSError as execvp does, unless the result has an `exec_report` to tell of that."""
         os.umask(order.umask)
-        if order.code or self._filter or self._open_files or processes.pids():
+        if order.code or self._filter or self._open_files or self.file_size or processes.pids():
             return self._fork(order, stdio)
         pid = _search_path(order, lambda path: self._posix_spawn(path, order, stdio))
         return Child(pid, None)
@@ -97,6 +98,7 @@ class Spawner:
             if self._open_files:  # Ours would close at exec, but the limit must leave it room.
                 close_others([report])
                 confine.lower(resource.RLIMIT_NOFILE, self._open_files)
+            confine.lower(resource.RLIMIT_FSIZE, self.file_size)
             if self._filter:
                 seccomp.load(self._filter)
             if order.code:

@@ -12,7 +12,10 @@ import select
 import signal
 import time
 
+from jail.errors import SetupError
 from jail.launcher import assisting, handles, processes
+from jail.launcher.disk import SLACK, DiskLimit
+from jail.launcher.disk_keeper import DiskKeeper
 from jail.launcher.drain import Drainer
 from jail.launcher.loop import Loop
 from jail.launcher.spawner import Child, Spawner
@@ -22,6 +25,7 @@ from jail.linux.descriptors import close_all
 from jail.protocol.channel import Channel
 from jail.protocol.launcher import (
     CopyUp,
+    DiskRefused,
     Drain,
     Exited,
     GateRefused,
@@ -30,6 +34,7 @@ from jail.protocol.launcher import (
     MeasureUsage,
     NotSpawned,
     OomKillsSeen,
+    OpenPath,
     Returned,
     SendSignal,
     SetDirectoryMode,
@@ -58,6 +63,8 @@ class _Command:
         self.reaped: tuple[int, resource.struct_rusage] | None = None  # With its wait status.
         self.ended_by: Limit | None = None
         self.refused: dict[str, None] = {}
+        self.met_disk_limit = False
+        self.is_measured: bool | None = None  # False while the look at what it wrote is under way.
         self.peak_memory = 0
         self.cpu_time = 0.0
 
@@ -71,6 +78,7 @@ class Supervisor:
         init_pidfd: int,
         spawner: Spawner,
         watchdog: Watchdog,
+        disk: DiskLimit | None,
     ) -> None:
         self._control, self._server = control, server
         self._spawner, self._watchdog = spawner, watchdog
@@ -87,6 +95,9 @@ class Supervisor:
         self._refusals_waiting.register(server, select.POLLIN)
         self._loop = Loop()
         self._drainer = Drainer(self._loop)
+        self._keeper = DiskKeeper(disk, lambda tag: self._end(tag, "disk")) if disk else None
+        if disk:
+            self._loop.watch(disk.meter.fileno(), self._take_disk_usage)
         self._loop.watch(control.fileno(), self._take_request)
         self._loop.watch(server.fileno(), self._take_refusals)
         self._loop.watch(owner_pidfd, lambda: self._stop("the process that opened it has ended"))
@@ -125,6 +136,32 @@ class Supervisor:
                 command.cpu_time = max(command.cpu_time, sum(usage.cpu for usage in own))
             if breach:
                 self._end_culprit(breach)
+            if self._keeper:
+                self._keeper.tick(self._watchdog.usage)
+
+    def _take_disk_usage(self) -> None:
+        assert self._keeper is not None
+        dead = {tag: c.reaped[1].ru_oublock * 512 for tag, c in self._commands.items() if c.reaped}
+        try:
+            self._keeper.take_answer(self._watchdog.usage, dead)
+        except SetupError as error:
+            self._stop(str(error))
+        if self._keeper.disk.is_runaway:
+            self._stop("its commands went on writing beyond limits.disk")
+
+    def _is_measured(self, command: _Command) -> bool:
+        """Whether the disk limit has seen what a command wrote. If not, it is finished later."""
+        if self._keeper is None or command.is_measured is not None:
+            return command.is_measured is not False
+
+        def go_on() -> None:
+            command.is_measured = True
+            self._finish(command)
+
+        command.is_measured = not self._keeper.disk.wants_last_look(command.tag)
+        if not command.is_measured:
+            self._keeper.disk.look(go_on)
+        return command.is_measured
 
     def _end_culprit(self, breach: Breach) -> None:
         if breach.tag is None and self._killings:  # The tree that is being killed explains it.
@@ -145,6 +182,8 @@ class Supervisor:
         elif isinstance(request, Spawn):
             self._spawn(request, Channel.adopt(fds[0]), fds[1:])
             close_all(fds[1:])
+        elif self._keeper and isinstance(request, OpenPath) and request.purpose == "write":
+            self._keeper.open_to_write(Channel.adopt(fds[0]), request)
         else:
             with Channel.adopt(fds[0]) as channel:
                 if isinstance(request, MeasureUsage):
@@ -153,6 +192,8 @@ class Supervisor:
                     handles.answer(channel, request)
 
     def _spawn(self, spawn: Spawn, channel: Channel, stdio: list[int]) -> None:
+        is_disk_full = self._keeper is not None and self._keeper.disk.is_over
+        self._spawner.file_size = SLACK if is_disk_full else None
         child = self._start_child(spawn, [self._null] * (3 - len(stdio)) + stdio)
         if isinstance(child, NotSpawned):
             channel.offer(child)
@@ -162,6 +203,7 @@ class Supervisor:
         command = _Command(child, self._spawner.tag, channel, spawn)
         self._commands[command.tag] = command
         self._started += 1
+        command.met_disk_limit = is_disk_full
         self._loop.watch(command.pidfd, lambda: self._take_exit(command))
         self._loop.watch(channel.fileno(), lambda: self._take_signal(command))
         self._watchdog.wake()
@@ -225,6 +267,8 @@ class Supervisor:
         for tag, killing in list(self._killings.items()):
             if killing.advance():
                 del self._killings[tag]
+                if self._keeper:
+                    self._keeper.note_killed(tag)
                 command = self._commands.get(tag)
                 if command and not command.exited:  # It has changed its tag.
                     with contextlib.suppress(ProcessLookupError):
@@ -242,6 +286,9 @@ class Supervisor:
                 news, fds = self._server.receive(wait=False)
                 if isinstance(news, GateRefused):
                     self._note_refusal(news)
+                elif isinstance(news, DiskRefused):
+                    if command := self._commands.get(news.tag):
+                        command.met_disk_limit = True
                 elif isinstance(news, SetDirectoryMode | SetPlainMode | CopyUp):
                     assisting.assist(self._loop, news, fds)
                 else:  # Nobody would answer the filter, or clear up.
@@ -278,6 +325,8 @@ class Supervisor:
             self._reap(command)
         if not command.reaped or command.tag in self._killings or not self._open:
             return
+        if not self._is_measured(command):
+            return
         if self._refusals_waiting.poll(0):
             self._take_refusals()
         if command.exec_error is None:
@@ -307,6 +356,8 @@ class Supervisor:
         met: list[Limit] = []
         if self._watchdog.met_process_limit(failed=bool(status)):
             met.append("processes")
+        if status and command.met_disk_limit:
+            met.append("disk")
         if status and _scratch_is_full():
             met.append("tmp_size")
         return Exited(

@@ -47,7 +47,7 @@ class Watchdog:
             for name in ("memory", "cpus", "processes")
             if getattr(limits, name) and name not in cgroup.mechanisms
         }
-        self._interval = 0.01 if self._ours else 0.05
+        self._interval = 0.01 if self._ours or limits.disk else 0.05
         self.oom_kills = cgroup.oom_kills()
         self._paused: list[int] = []
         self._debt = self._debt_at_pause = self._cpu = 0.0

@@ -4,11 +4,12 @@ Each workspace has one JSON file in STATE/grants, which no jail sees. Writers ta
 it whole, so readers need no lock.
 """
 
+import contextlib
 import hashlib
 import json
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from jail.errors import SetupError
 from jail.linux import inodes, locks
@@ -58,6 +59,21 @@ class Answers:
             file.flush()
             os.fsync(file.fileno())
         os.replace(new, self._file)
+
+
+def orphaned(state_dir: str) -> Iterator[tuple[str, str]]:
+    """Each file of answers whose workspace is gone or was replaced, with that workspace."""
+    directory = f"{state_dir}/grants"
+    for name in os.listdir(directory) if os.path.isdir(directory) else ():
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+            with open(path := f"{directory}/{name}", "rb") as file:
+                workspace = json.load(file)["workspace"]
+            try:
+                is_current = Answers(state_dir, workspace)._file == path
+            except (FileNotFoundError, NotADirectoryError):
+                is_current = False
+            if not is_current:
+                yield path, workspace
 
 
 def are_kept(plan: Plan) -> bool:

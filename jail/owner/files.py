@@ -66,7 +66,7 @@ def _open(owner: "Owner", request: OpenFile) -> int:
     owner.prepare()
     try:
         path = os.path.join(plan.start_directory, name)
-        fd = owner.launcher.open(OpenPath(path, request.purpose, request.umask))[0]
+        fd = owner.launcher.open(OpenPath(path, request.purpose, request.umask, request.size))[0]
     except OSError as error:
         raise _explained(owner, action, name, error) from None
     try:
@@ -82,6 +82,9 @@ def _open(owner: "Owner", request: OpenFile) -> int:
 
 def _explained(owner: "Owner", action: str, name: str, error: OSError) -> Exception:
     """Words for what the kernel has already decided."""
+    if error.errno == errno.EDQUOT and (limit := owner.plan.spec.limits.disk):
+        rule = f"it does not fit in limits.disk, {values.show_size(limit)}"
+        return denied(f"cannot {action} {name}: {rule}", Reason.LIMIT)
     if error.errno == errno.ENXIO:
         return denied(f"cannot {action} {name}: not a regular file", Reason.NOT_REGULAR)
     if error.errno not in (errno.EISDIR, errno.EEXIST):

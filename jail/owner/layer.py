@@ -70,6 +70,20 @@ class OpenLayer:
             hold.release()
 
 
+def abandoned(state_dir: str) -> list[str]:
+    """The layers that `sweep` would delete."""
+    top, found = directory(state_dir), []
+    if os.path.isdir(top):
+        with locks.directory(top):
+            for name in os.listdir(top):
+                with contextlib.suppress(FileNotFoundError):
+                    fd = os.open(f"{top}/{name}", os.O_DIRECTORY | os.O_NOFOLLOW)
+                    if locks.try_acquire(fd, fcntl.LOCK_EX):
+                        found.append(f"{top}/{name}")
+                    locks.release(fd)
+    return found
+
+
 def sweep(state_dir: str) -> None:
     """Delete the layers whose owners were killed."""
     top, abandoned = directory(state_dir), {}

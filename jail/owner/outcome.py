@@ -77,7 +77,11 @@ def is_grave(denial: Denial) -> bool:
 def exited(plan: Plan, name: str, timeout: float | None, report: Exited) -> Ending:
     code = os.waitstatus_to_exitcode(report.wait_status)
     met = [report.ended_by, *report.limits_met] if report.ended_by else list(report.limits_met)
-    if code in (-signal.SIGXFSZ, 128 + signal.SIGXFSZ) and plan.profile.file_size:
+    if (
+        code in (-signal.SIGXFSZ, 128 + signal.SIGXFSZ)
+        and plan.profile.file_size
+        and "disk" not in met
+    ):
         met.append("file_size")
     denials = [_limit(plan, each, timeout) for each in dict.fromkeys(met)]
     denials += (syscall(plan, call) for call in report.refused)
@@ -86,6 +90,8 @@ def exited(plan: Plan, name: str, timeout: float | None, report: Exited) -> Endi
         return ending._replace(status="timeout", exit_code=124)
     if report.ended_by == "memory":
         return ending._replace(status="memory", exit_code=137)
+    if report.ended_by == "disk":  # Even if it finished before it could be killed.
+        return ending._replace(status="signaled", exit_code=137)
     if code < 0:
         return ending._replace(status="signaled", exit_code=128 - code)
     if code == 128 and plan.outer_repository and os.path.basename(name) in ("git", "sh", "bash"):

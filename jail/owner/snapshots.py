@@ -48,9 +48,9 @@ def fork(owner: "Owner") -> tuple[Request, list[str], int]:
     if profile.has_lasting_home:
         shared.append(f"the home {profile.home}")
     warnings = [f"a fork writes to {what} together with its parent" for what in shared]
-    if profile.publish:
-        warnings.append("a fork publishes no port, as its parent has them")
-        asked = asked._replace(profile=dataclasses.replace(asked.profile, publish=()))
+    if profile.publish:  # The parent has the host's ports, so the fork takes free ones.
+        publish = tuple(f"0:{inside}" for _, inside in profile.published_ports)
+        asked = asked._replace(profile=dataclasses.replace(asked.profile, publish=publish))
     labels = Hooks(agent_id=asked.hooks.agent_id, task_id=asked.hooks.task_id)
     return asked._replace(hooks=labels), warnings, hold.fd
 

@@ -170,6 +170,7 @@ def plan(request: Request, host: Host) -> Plan:
     renames = Renames.GIT if git_configs else Renames.NONE
     if any(step.layers for step in steps):
         renames = Renames.STAGE
+    disk = _disk_limit(draft, profile)
     spec = Spec(
         bwrap=bwrap,
         holder=bubblewrap.holder(draft, system_dirs),
@@ -185,10 +186,11 @@ def plan(request: Request, host: Host) -> Plan:
             request.observe,
             renames=renames.value,
             apparent_root=profile.root,
+            disk=disk,
             has_devices=bool(profile.devices),
             ids=None if profile.root else (who.uid, who.gid),
         ),
-        limits=_limits(profile),
+        limits=_limits(profile)._replace(disk=disk),
         require=_required_layers(profile),
         cwd=cwd,
         listen=(*profile.ports, *filter(None, [egress.proxy_port])),
@@ -269,6 +271,17 @@ def _own_files(draft: Draft, rules: Rules, profile: Profile) -> Iterator[tuple[s
     yield from ((path, Step(StepKind.LINK, path, text)) for path, text in links.items())
     for path, text in draft.files.items():
         yield path, Step(draft.file_kinds.get(path, StepKind.FILE), path, text)
+
+
+def _disk_limit(draft: Draft, profile: Profile) -> int | None:
+    if profile.image or profile.has_lasting_home or profile.workspace_mode in ("stage", "scratch"):
+        return profile.disk
+    if profile.disk:
+        draft.warnings.append(
+            "limits.disk bounds nothing here: it covers a stage, a scratch workspace, a home that "
+            "lasts and an image's layer, but not the host's own directories"
+        )
+    return None
 
 
 def _limits(profile: Profile) -> Limits:

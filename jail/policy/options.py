@@ -26,6 +26,7 @@ class Limits(TypedDict, total=False):
     max_output: int | str | None
     open_files: int | str | None
     file_size: int | str | None
+    disk: int | str | None
     tmp_size: int | str | None
 
 

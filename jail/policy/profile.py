@@ -65,6 +65,7 @@ class Profile:
     processes: int | None = 64
     open_files: int | None = 1024
     file_size: int | None = 256 << 20
+    disk: int | None = None
     tmp_size: int | None = 128 << 20
     max_output: int | None = 1 << 20
 

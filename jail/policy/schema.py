@@ -51,6 +51,7 @@ KEYS = {
     "limits.processes": Key("processes", values.count(1)),
     "limits.open_files": Key("open_files", values.count(8)),
     "limits.file_size": Key("file_size", values.size(1), values.show_size),
+    "limits.disk": Key("disk", values.size(1 << 20), values.show_size),
     "limits.tmp_size": Key("tmp_size", values.size(4096), values.show_size),
     "limits.max_output": Key("max_output", values.size(1), values.show_size),
     "syscalls.allow": Key("allow_syscalls", values.list_of(syscalls.grantable)),

@@ -11,7 +11,9 @@ from jail.protocol.message import Message
 FileCallName = Literal[
     "stat", "lstat", "mode", "mkdir", "makedirs", "rmdir", "unlink", "rename", "symlink"
 ]
-Limit = Literal["timeout", "memory", "cpus", "processes", "tmp_size", "file_size", "open_files"]
+Limit = Literal[
+    "timeout", "memory", "cpus", "processes", "disk", "tmp_size", "file_size", "open_files"
+]
 Packed = tuple[Any, ...]  # A record of spec.py, as plain tuples.
 
 # Building a jail: from the owner to the fork server, and the answers.
@@ -162,6 +164,7 @@ class OpenPath(Message):
     path: str
     purpose: Literal["read", "write", "list"]
     umask: int = 0o022
+    size: int = 0  # Of what will be written.
 
 
 class PathCall(Message):
@@ -197,6 +200,21 @@ class NotOpened(Message):
     errno: int
 
 
+# Between a launcher and its disk meter.
+
+
+class MeasureDisk(Message):
+    init: int
+
+
+class DiskMeasured(Message):
+    used: int
+
+
+class DiskNotMeasured(Message):
+    reason: str
+
+
 # Between a launcher and the fork server.
 
 
@@ -207,6 +225,12 @@ class SeccompListener(Message):
 class GateRefused(Message):
     tag: int
     name: str
+
+
+class DiskRefused(Message):
+    """A command asked fallocate for more than the whole limit."""
+
+    tag: int
 
 
 class SetDirectoryMode(Message):

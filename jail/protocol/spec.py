@@ -119,6 +119,7 @@ class Limits(NamedTuple):
     open_files: int | None
     file_size: int | None
     tmp_size: int | None
+    disk: int | None = None
 
 
 class Renames(enum.IntEnum):
@@ -137,6 +138,7 @@ class Syscalls(NamedTuple):
     observe: bool = False  # Trace file calls, for --explain and `jail learn`.
     renames: int = Renames.NONE.value
     apparent_root: bool = False
+    disk: int | None = None  # `Limits.disk`, which fallocate could pass between two looks.
     has_devices: bool = False
     ids: tuple[int, int] | None = None  # The only uid and gid that exist in the jail.
 

@@ -24,6 +24,7 @@ _SET_ID = stat.S_ISUID | stat.S_ISGID
 _CREATES = os.O_CREAT | (os.O_TMPFILE & ~os.O_DIRECTORY)
 _NETLINK_AUDIT = 9
 _TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
+_RESERVE_SPACE = (0x40305828, 0x4030582A, 0x40305839)  # The ioctls that do what fallocate does.
 _F_SETLEASE, _F_SETDELEG = 1024, 1040
 _HARMLESS_PERSONALITY = 0x8 | 0x20000 | 0x40000  # PER_LINUX32, UNAME26, ADDR_NO_RANDOMIZE.
 _MODE_ARGUMENT = {"creat": 1, "chmod": 1, "fchmod": 1, "mknod": 1}
@@ -117,7 +118,7 @@ def _guard(name: str, policy: Syscalls) -> Iterator[Case]:
     elif name == "socket":
         yield from _socket()
     elif name == "ioctl":
-        yield from _any_request_but(_TIOCSTI, _TIOCLINUX)
+        yield from _any_request_but(_TIOCSTI, _TIOCLINUX, *(_RESERVE_SPACE if policy.disk else ()))
     elif name == "fcntl":
         yield from _any_request_but(_F_SETLEASE, _F_SETDELEG)
     elif name == "personality":
@@ -142,6 +143,8 @@ def rules(policy: Syscalls, refusal: str) -> Iterator[tuple[str, str, tuple[Test
         for name in sorted(names):
             yes, no = "trace" if name in traced else "allow", refusal
             if name in renames:  # A call has one action, so the tracer does not see these.
+                yes = "notify"
+            if name == "fallocate" and policy.disk and refusal == "notify":
                 yes = "notify"
             if name in policy.deny:
                 yield name, no, ()

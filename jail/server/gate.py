@@ -6,6 +6,8 @@ come here too: renames that may need help (assistance.py), and opens that may be
 (thread_names.py).
 """
 
+import contextlib
+import errno
 import resource
 import stat
 import time
@@ -13,11 +15,12 @@ import time
 from jail.launcher.processes import TAG_LIMIT
 from jail.linux import seccomp
 from jail.protocol.channel import Channel
-from jail.protocol.launcher import GateRefused
+from jail.protocol.launcher import DiskRefused, GateRefused
 from jail.server import thread_names
 from jail.server.assistance import MODE_ARGUMENT, Assistance
 
 _SET_ID = stat.S_ISUID | stat.S_ISGID
+_FALLOC_FL_PUNCH_HOLE, _ALLOCATED_PER_SECOND = 2, 1 << 30
 _BURST, _PER_SECOND = 1000.0, 2000.0
 _COST_OF_A_LOOK = 0.05  # At a call that needs no help, in refusals.
 
@@ -34,6 +37,7 @@ class Gate:
     ):
         self._opens = opens
         self.assistance = assistance
+        self.disk: int | None = None  # The limit, if fallocate comes here for its sake.
         self.listener = listener
         self._launcher, self._link, self._names = launcher, link, names
         seccomp.wake_in_place(listener)
@@ -49,6 +53,8 @@ class Gate:
         if call.pid == self._launcher:
             seccomp.answer(self.listener, call, proceed=True)
             return 0
+        if name == "fallocate" and self.disk:
+            return self._allocate(call, self.disk)
         if name in MODE_ARGUMENT and call.arguments[MODE_ARGUMENT[name]] & _SET_ID:
             if self.assistance.chmod(name, call):
                 return self._penalty()
@@ -65,6 +71,19 @@ class Gate:
         self._report(call.pid, name)
         seccomp.answer(self.listener, call, proceed=False)
         return self._penalty()
+
+    def _allocate(self, call: seccomp.Notification, limit: int) -> float:
+        """fallocate takes gigabytes in a moment, so it is slowed to the pace of writing."""
+        _, mode, _, length = call.arguments[:4]
+        if mode & _FALLOC_FL_PUNCH_HOLE:
+            length = 0
+        if length > limit:
+            with contextlib.suppress(OSError):
+                self._link.offer(DiskRefused(resource.prlimit(call.pid, TAG_LIMIT)[1]))
+            seccomp.finish(self.listener, call, errno.EDQUOT)
+            return self._penalty()
+        seccomp.answer(self.listener, call, proceed=True)
+        return max(self._penalty(_COST_OF_A_LOOK), min(length / _ALLOCATED_PER_SECOND, 1.0))
 
     def _report(self, pid: int, name: str) -> None:
         """Sent before the answer, so the launcher has it by the time the command ends."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from jail.errors import SetupError
 from jail.launcher import home, image_root, lockdown, tree
 from jail.launcher.confine import confine
+from jail.launcher.disk import DiskLimit
 from jail.launcher.spawner import Spawner
 from jail.launcher.supervisor import Supervisor
 from jail.launcher.watchdog import Watchdog
@@ -33,6 +34,7 @@ class Job(NamedTuple):
     server: Channel
     owner: int  # A pidfd of the process that opened the jail.
     trace: int | None  # The tracer's file, if the spec asks for one.
+    disk_meter: Channel | None
 
 
 def launch(job: Job) -> None:
@@ -57,6 +59,7 @@ def launch(job: Job) -> None:
         spec, job.supplied, stored, init, job.bubblewrap
     )
     watchdog = Watchdog(spec.limits, cgroup, is_root)
+    disk = DiskLimit(spec, job.disk_meter, init) if job.disk_meter else None
     overrides_modes = spec.syscalls.apparent_root and job.supplied.overrides_modes
     has_pids_max = "processes" in cgroup.mechanisms
     confine(spec, job.filters, ruleset, job.server, has_pids_max, overrides_modes)
@@ -67,7 +70,7 @@ def launch(job: Job) -> None:
     job.control.send(Ready(enforced, init, job.filters.listens), [pidfd, *listeners])
     close_all(listeners)
     try:
-        Supervisor(job.control, job.server, job.owner, pidfd, spawner, watchdog).serve()
+        Supervisor(job.control, job.server, job.owner, pidfd, spawner, watchdog, disk).serve()
     except Exception as error:
         job.control.offer(JailEnded(f"its launcher failed: {type(error).__name__}: {error}"))
 
@@ -134,6 +137,8 @@ def _enforced(spec: Spec, abi: int, loaders_barred: bool) -> dict[str, str]:
     layers["network"] = "namespace+proxy" if spec.listen else "namespace"
     if abi >= landlock.SOCKETS_ABI:
         layers["unix_sockets"] = "landlock"
+    if spec.limits.disk:
+        layers["disk"] = "watchdog"
     for limit, how in (("open_files", "rlimit"), ("file_size", "rlimit"), ("tmp_size", "tmpfs")):
         if getattr(spec.limits, limit):
             layers[limit] = how

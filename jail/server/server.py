@@ -1,6 +1,7 @@
 """The fork server: forks a launcher for each jail, and clears up after it."""
 
 import contextlib
+import functools
 import gc
 import os
 import resource
@@ -118,6 +119,16 @@ class Server:
             helpers.start(self._loop, "jail-snapshot", work, fds)
         close_all(fds)
 
+    def _start_disk_meter(self, spec: Spec, supplied: Supplied) -> Channel:
+        """Returns the launcher's end. The meter ends when that closes."""
+        from jail.server import disk_meter
+
+        near, far = Channel.pair()
+        with far:
+            work = functools.partial(disk_meter.serve, far, spec, supplied)
+            helpers.start(self._loop, "jail-disk", work, [far.fileno()])
+        return near
+
     def _delete_layer(self, path: str) -> None:
         """For an owner that was killed. Should this fail too, the next jail's sweep has it."""
         from jail.imagestore import changes
@@ -140,14 +151,26 @@ class Server:
         spec, supplied = Spec.unpacked(request.spec), Supplied(*request.supplied)
         filters = filter.choose(spec.syscalls)
         link, far = Channel.pair()
-        with far:
+        meter = self._start_disk_meter(spec, supplied) if spec.limits.disk else None
+        with far, meter or contextlib.nullcontext():
             bubblewrap = bwrap.Bubblewrap(spec, request.labels)
             job = launch.Job(
-                spec, supplied, bubblewrap, filters, self._cgroups, control, far, owner, trace
+                spec,
+                supplied,
+                bubblewrap,
+                filters,
+                self._cgroups,
+                control,
+                far,
+                owner,
+                trace,
+                meter,
             )
             keep = [far.fileno(), owner, *bubblewrap.descriptors()]
             if trace is not None:
                 keep.append(trace)
+            if meter:
+                keep.append(meter.fileno())
             try:
                 child = self._fork(lambda: launch.launch(job), control, keep)
             except OSError:
@@ -205,6 +228,7 @@ class Server:
             assistance = Assistance(self._loop, fds[0], child.link, spec.syscalls)
             opens = thread_names.trapped_opens(spec.syscalls)
             child.gate = Gate(fds[0], child.pid, child.link, names, assistance, opens)
+            child.gate.disk = spec.limits.disk if "fallocate" not in spec.syscalls.deny else None
             self._watch_gate(child)
         elif isinstance(news, OomKillsSeen):
             child.oom_kills_seen = news.count

@@ -17,7 +17,7 @@ VERSION = 2
 _READABLE = (1, 2)
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _ID = re.compile(r"[0-9a-f]{12}")
-_DISCARDED = ".discarded"
+DISCARDED = ".discarded"
 # What overlayfs leaves in a stage that nothing was written to, deepest first.
 _WHEN_EMPTY = ("upper", "work/work", "work")
 
@@ -159,7 +159,7 @@ class Stored:
 
     def remove(self) -> None:
         """Renamed first, so that a half-removed stage is never taken for one with fewer changes."""
-        os.rename(self.directory, doomed := self.directory + _DISCARDED)
+        os.rename(self.directory, doomed := self.directory + DISCARDED)
         with contextlib.suppress(OSError):
             _remove_volatile_mark(doomed)
             for name in _WHEN_EMPTY:
@@ -186,7 +186,7 @@ def _remove_discarded(stages: str) -> None:
     """With coreutils, which copes with any depth and any modes that a command may have left."""
     import subprocess
 
-    trees = [f"{stages}/{name}" for name in os.listdir(stages) if name.endswith(_DISCARDED)]
+    trees = [f"{stages}/{name}" for name in os.listdir(stages) if name.endswith(DISCARDED)]
     env = {"PATH": f"{os.defpath}:/run/current-system/sw/bin"}
     for command in (["chmod", "-Rf", "u+rwX"], ["rm", "-rf"]):
         subprocess.run([*command, "--", *trees], env=env, cwd="/", capture_output=True)
@@ -206,5 +206,5 @@ def _sweep(state_dir: str) -> None:
                     stage.remove()
             finally:
                 os.close(lock)
-    if any(name.endswith(_DISCARDED) for name in os.listdir(f"{state_dir}/stages")):
+    if any(name.endswith(DISCARDED) for name in os.listdir(f"{state_dir}/stages")):
         _remove_discarded(f"{state_dir}/stages")

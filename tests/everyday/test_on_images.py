@@ -1,5 +1,6 @@
 """Working in a jail on an image."""
 
+import contextlib
 import json
 import os
 import shlex
@@ -12,7 +13,7 @@ from support import JAIL, sh
 
 import jail
 from jail import places
-from jail.imagestore import changes, store
+from jail.imagestore import changes, copying, store
 
 
 def on_top(name, fill=lambda root: None, **config):
@@ -167,3 +168,37 @@ def test_apt_and_pip_install_real_packages(site, serve, tmp_path):
     assert result.exit_code == 0, result.stdout + result.stderr
     assert result.stdout.endswith("7\n440\n755\n"), result.stdout + result.stderr
     assert not result.denials
+
+
+@pytest.mark.slow
+def test_from_a_registry_to_sixteen_forks(site, serve, tmp_path):
+    fill_mirror(site, tmp_path, "cron", "jq", "sudo")
+    mirror = f"localhost:{serve().port}"
+    with images.registry(tmp_path / "registry") as registry:
+        images.push(images.debian_tarball(), f"{registry}/debian:12")
+        debian = jail.import_image(f"docker://{registry}/debian:12", "debian")
+    imported = list(map(copying.fingerprint, debian.layers))
+    install = f"""export DEBIAN_FRONTEND=noninteractive
+        rm -rf /etc/apt/sources.list.d/* /etc/apt/apt.conf.d/*proxy*
+        echo 'deb [trusted=yes] http://{mirror}/ ./' > /etc/apt/sources.list
+        apt-get update; apt-get install -y --no-install-recommends cron jq sudo"""
+    with contextlib.ExitStack() as stack:
+        parent = stack.enter_context(
+            jail.Jail("task", image="debian", root=True, allow_host=[mirror], disk="1G")
+        )
+        parent.run(["sh", "-ec", install], check=True)
+        snapshot = parent.snapshot("with-tools")
+        stored = list(map(copying.fingerprint, snapshot.layers))
+        forks = [stack.enter_context(parent.fork()) for _ in range(16)]
+        for n, fork in enumerate(forks):
+            change = f"touch /usr/mine-{n}; echo {n} >> /usr/share/both; rm /usr/sbin/cron"
+            fork.run(["sh", "-ec", change], check=True)
+        for n, fork in enumerate(forks):
+            look = "ls /usr/mine-*; sudo jq . /usr/share/both; getent group crontab | cut -d: -f1"
+            seen = fork.run(["sh", "-ec", look], text=True, check=True)
+            assert seen.stdout == f"/usr/mine-{n}\n{n}\ncrontab\n"
+            assert fork.profile.image == snapshot.digest
+    assert sh("ls /usr/sbin/cron /usr/mine-*", "task", image="with-tools").stdout == "/usr/sbin/cron\n"
+    assert sh("command -v jq", "task", image="debian").exit_code != 0
+    assert list(map(copying.fingerprint, debian.layers)) == imported
+    assert list(map(copying.fingerprint, snapshot.layers)) == stored

@@ -1,0 +1,91 @@
+"""What in the state directory is old or left over, and not in use."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from jail.api.stages import Stage
+from jail.homes import store as homes
+from jail.imagestore import changes
+from jail.owner import answers, layer
+from jail.stage import store as stages
+from jail.stage import usage
+
+
+class Item(NamedTuple):
+    kind: str
+    name: str
+    size: int  # Bytes on disk that removing it alone would free.
+    last_used: float
+    workspace: str | None
+    remove: Callable[[], object]  # Raises JailError if a jail has taken it up since.
+
+
+def unwanted(state_dir: str, before: float) -> list[Item]:
+    """`before` is a time of last use. It spares nothing that a killed process left."""
+    aged = (*_stages(state_dir), *_homes(state_dir), *_images(state_dir), *_answers(state_dir))
+    return [*(item for item in aged if item.last_used < before), *_leftovers(state_dir)]
+
+
+def _stages(state_dir: str) -> Iterator[Item]:
+    for stage in stages.stored(state_dir):
+        found = usage.of(stage)
+        if not found.in_use:
+            discard = partial(_discard, stage.id)
+            yield Item("stage", stage.id, found.size, found.last_used, stage.workspace, discard)
+
+
+def _discard(stage_id: str) -> None:
+    """As `jail discard`, which first takes back an apply that was killed half way."""
+    Stage(stage_id).discard()
+
+
+def _homes(state_dir: str) -> Iterator[Item]:
+    for home in homes.listing(state_dir):
+        if not home.in_use:
+            remove = partial(homes.remove, state_dir, home.name)
+            yield Item("home", home.name, home.size, home.last_used, home.workspace, remove)
+
+
+def _images(state_dir: str) -> Iterator[Item]:
+    for image in changes.listing(state_dir):
+        if image.name and not image.in_use:
+            remove = partial(changes.remove, state_dir, image.name)
+            yield Item("image", image.name, image.own_size, image.last_used, None, remove)
+
+
+def _answers(state_dir: str) -> Iterator[Item]:
+    for path, workspace in answers.orphaned(state_dir):
+        with contextlib.suppress(FileNotFoundError):
+            found, name = os.stat(path), os.path.basename(path)[:12]
+            remove = partial(os.unlink, path)
+            yield Item("answers", name, found.st_size, found.st_mtime, workspace, remove)
+
+
+def _leftovers(state_dir: str) -> Iterator[Item]:
+    """Trees that nothing will ever take up again."""
+    for path in (*layer.abandoned(state_dir), *_half_removed(state_dir)):
+        with contextlib.suppress(FileNotFoundError):
+            name, used = os.path.relpath(path, state_dir), os.stat(path).st_mtime
+            yield Item("leftover", name, homes.size(path), used, None, partial(_delete, path))
+    if rubbish := changes.rubbish(state_dir):
+        size, collect = sum(map(homes.size, rubbish)), partial(changes.collect, state_dir)
+        used = os.stat(f"{state_dir}/images").st_mtime
+        yield Item("leftover", "images without a name", size, used, None, collect)
+
+
+def _half_removed(state_dir: str) -> Iterator[str]:
+    for part in ("stages", "homes"):
+        with contextlib.suppress(FileNotFoundError):
+            for name in os.listdir(f"{state_dir}/{part}"):
+                is_stage = part == "stages" and name.endswith(stages.DISCARDED)
+                if is_stage or name.startswith(homes.REMOVED):
+                    yield f"{state_dir}/{part}/{name}"
+
+
+def _delete(path: str) -> None:
+    changes.delete(path)
+    with contextlib.suppress(FileNotFoundError):
+        os.rmdir(path)  # If anything is left, this says so.

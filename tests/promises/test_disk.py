@@ -1,0 +1,109 @@
+"""`limits.disk`. Each command stops by itself after a few hundred megabytes."""
+
+import time
+
+import images
+import psutil
+import pytest
+from support import eventually, py, sh
+
+import jail
+
+FILL = "for n in $(seq 40); do head -c 5000000 /dev/zero > {}/f$n; sleep 0.01; done"
+
+
+def is_refused(result):
+    found = [(denial.kind, denial.target, denial.reason) for denial in result.denials]
+    return result.exit_code != 0 and found == [("limit", "disk", jail.Reason.LIMIT)]
+
+
+@pytest.mark.parametrize("place", ["scratch", "stage", "home", "image"])
+def test_disk(place):
+    options, where = {
+        "scratch": ({"scratch": True}, "."),
+        "stage": ({"stage": True}, "."),
+        "home": ({"home": "mine"}, "~"),
+        "image": ({"scratch": True, "image": images.tiny()}, "/usr"),
+    }[place]
+    with jail.Jail("dev", disk="20M", **options) as j:
+        small = ["sh", "-c", f"head -c 5000000 /dev/zero > {where}/small"]
+        assert j.run(small).exit_code == 0
+        result = j.run(["sh", "-c", FILL.format(where)])
+        assert is_refused(result) and result.enforced["disk"] == "watchdog"
+        assert j.run(["sh", "-c", f"test ! -e {where}/f40"]).exit_code == 0
+        assert is_refused(j.run(["sh", "-c", f"head -c 5000000 /dev/zero > {where}/more"]))
+        assert j.run(["sh", "-c", f"rm {where}/f* {where}/more"]).exit_code == 0
+        assert j.run(small).exit_code == 0
+
+
+WAYS = {
+    "empty files": "for n in range(3000): open(str(n), 'w').close()",
+    "a shut directory": "os.mkdir('d'); f = open('d/f', 'wb'); os.chmod('d', 0); f.write(DATA)",
+    "a deleted file": "f = open('f', 'wb'); os.unlink('f'); f.write(DATA); time.sleep(WAIT)",
+    "a nameless file": "os.write(os.open('.', os.O_TMPFILE | 1), DATA); time.sleep(WAIT)",
+    "one fallocate": "os.posix_fallocate(os.open('f', os.O_CREAT | 1), 0, len(DATA))",
+    "many fallocates": "for n in range(9): os.posix_fallocate(os.open(str(n), 65), 0, 1 << 20)",
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_no_way_round(way):
+    code = "import os, time; DATA = bytes(9 << 20); WAIT = {}\n" + WAYS[way]
+    assert is_refused(py(code.format(20), scratch=True, disk="4M"))
+    assert py(code.format(0.1), scratch=True, disk="40M").exit_code == 0
+
+
+def test_holes_links_and_tmp_do_not_count():
+    script = (
+        "truncate -s 1G holes; head -c 3M /dev/zero > a; ln a b; ln a c;"
+        "exec 3> /tmp/t; rm /tmp/t; head -c 9M /dev/zero >&3; sleep 0.2"
+    )
+    assert sh(script, scratch=True, disk="4M").exit_code == 0
+
+
+def test_only_the_writer_is_ended():
+    with jail.Jail("task", disk="10M") as j:
+        bystander = j.spawn(["sh", "-c", "while :; do sleep 0.01; done"])
+        assert is_refused(j.run(["sh", "-c", FILL.format(".")]))
+        j.run(["sleep", "0.1"], check=True)
+        assert bystander.poll() is None
+
+
+def test_write_file():
+    with jail.Jail("task", disk="4M") as j:
+        for _ in range(8):
+            j.write_file("same", bytes(1 << 20))
+        j.write_file("/tmp/elsewhere", bytes(5 << 20))
+        with pytest.raises(jail.DeniedError, match=r"limits\.disk"):
+            j.write_file("big", bytes(4 << 20))
+
+
+def test_a_home_that_is_too_full_already_can_be_cleared():
+    sh("head -c 9M /dev/zero > ~/big", home="mine")
+    assert is_refused(sh("head -c 2M /dev/zero > ~/more", home="mine", disk="4M"))
+    assert sh("rm ~/big", home="mine", disk="4M").exit_code == 0
+
+
+def meters():
+    return [p for p in psutil.Process().children(recursive=True) if p.name() == "jail-disk"]
+
+
+def test_the_meter_rests_with_the_jail_and_the_jail_ends_with_the_meter():
+    eventually(lambda: not meters())
+    with jail.Jail("task", disk="100G") as j:
+        j.spawn(["sleep", "60"])
+        [meter] = meters()
+
+        def rests():
+            before = meter.num_ctx_switches()
+            time.sleep(0.3)
+            return meter.num_ctx_switches() == before
+
+        eventually(rests)
+        meter.kill()
+        eventually(lambda: j.closed)
+
+
+def test_it_says_so_where_it_bounds_nothing():
+    result = sh("true", disk="4M")
+    assert "disk" not in result.enforced and "bounds nothing" in result.warnings[0]
