@@ -33,8 +33,10 @@ def test_cpythons_own_tests_pass(module, public_directory):
         text=True,
         **NOBODY,
     )
+    user = "nobody" if NOBODY else None
+    # With more descriptors than this, test_no_leaking cannot use them up, and skips itself.
     inside = jail.run(
-        command, "dev", text=True, user="nobody" if NOBODY else None, workspace=public_directory
+        command, "dev", text=True, user=user, workspace=public_directory, open_files=1024
     )
     assert passed(outside.stdout), outside.stderr
     assert passed(outside.stdout) <= passed(inside.stdout)  # No promise forbids any of them.
