@@ -63,7 +63,8 @@ def image(guest: str) -> Path:
 
 def _for_everyone(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
     entry.mode = 0o755 if entry.mode & 0o100 else 0o644
-    return None if "__pycache__" in entry.name else entry
+    # jail's bytecode spares a guest with the same Python from compiling it under emulation.
+    return None if "__pycache__" in entry.name and not entry.name.startswith("jail/") else entry
 
 
 def _pack(path: Path, script: str) -> None:
