@@ -3,7 +3,7 @@
 import os
 import stat
 
-from jail.plan import image, system
+from jail.plan import image_tree, system
 from jail.plan.host import walk
 from jail.plan.image_tree import ImageTree
 from jail.plan.plan import Plan
@@ -16,7 +16,7 @@ IN_IMAGE = "the image, under this jail's own layer"
 
 
 def is_in_image(plan: Plan, path: str) -> bool:
-    return plan.image is not None and image.is_unmounted(plan.rules, path)
+    return plan.image is not None and image_tree.is_in_image(plan.rules, path)
 
 
 def is_missed_grant(plan: Plan, path: str) -> bool:

@@ -11,8 +11,8 @@ from jail.linux.landlock_rights import PathRule, Right
 from jail.plan import clients, image_settings, system
 from jail.plan.draft import Draft
 from jail.plan.host import Account, Host
-from jail.plan.image_tree import ImageTree
-from jail.plan.rules import Access, Rank, Rules, ancestors, decide, within
+from jail.plan.image_tree import ImageTree, is_in_image
+from jail.plan.rules import Access, Rank, Rules, decide, within
 from jail.policy.options import Request
 from jail.protocol.spec import Allow, Step, StepKind, made_in_image
 
@@ -77,9 +77,9 @@ class ImageRoot:
             ]
         draft.links = {k: text for k, text in draft.links.items() if not _is_host_system(k)}
 
-    def add_settings(self, draft: Draft) -> None:
+    def add_settings(self, draft: Draft, rules: Rules) -> None:
         """Call once all of jail's other files are in `draft`."""
-        image_settings.add(draft, self._tree, self._profile, self.who)
+        image_settings.add(draft, rules, self._tree, self._profile, self.who)
 
     def steps(self, draft: Draft, rules: Rules, steps: Sequence[Step]) -> tuple[Step, ...]:
         """`steps`, after the image and the directories that every jail needs."""
@@ -108,7 +108,7 @@ class ImageRoot:
                 above.append(os.path.dirname(above[-1]))
             if (
                 not found.mode
-                and is_unmounted(rules, found.path)
+                and is_in_image(rules, found.path)
                 and stat.S_ISDIR(self._tree.mode(above[-1]))
             ):
                 yield from _with_parents(found.path)
@@ -152,13 +152,6 @@ class ImageRoot:
         if self._profile.workspace_mode == "scratch":
             return self.image.working_dir or workspace
         return workspace
-
-
-def is_unmounted(rules: Rules, path: str) -> bool:
-    """Whether `path` lies in the image or its layer. A scratch workspace does."""
-    above = filter(None, map(rules.get, (path, *ancestors(path))))
-    mounts = (r for r in above if r.visible and (r.origin or r.rank != Rank.WORKSPACE))
-    return not within(path, "/dev") and not any(mounts)
 
 
 def _is_host_system(path: str) -> bool:

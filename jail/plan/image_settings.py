@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from jail.plan import clients, network, system
 from jail.plan.draft import Draft
 from jail.plan.host import Account
-from jail.plan.image_tree import ImageTree
-from jail.plan.rules import within
+from jail.plan.image_tree import ImageTree, is_in_image
+from jail.plan.rules import Rules, within
 from jail.policy.profile import Profile
 from jail.protocol.spec import StepKind
 
@@ -38,7 +38,7 @@ def account(tree: ImageTree, who: Account, is_root: bool) -> Account:
     return who
 
 
-def add(draft: Draft, tree: ImageTree, profile: Profile, who: Account) -> None:
+def add(draft: Draft, rules: Rules, tree: ImageTree, profile: Profile, who: Account) -> None:
     additions = {}
     if not any(_entries(tree, "/etc/passwd", who.uid)):
         additions["/etc/passwd"] = f"{who.name}:x:{who.uid}:{who.gid}::{who.home}:/bin/sh\n"
@@ -52,9 +52,10 @@ def add(draft: Draft, tree: ImageTree, profile: Profile, who: Account) -> None:
         additions[f"{_APT_SETTINGS}/00jail"] = settings
     for path, text in additions.items():
         draft.files[path] = _text(tree, path) + text
-    draft.files = {_place(tree, path): text for path, text in draft.files.items()}
+    draft.files = {_place(rules, tree, path): text for path, text in draft.files.items()}
 
-    bundles = {found.path for found in map(tree.resolve, network.SYSTEM_BUNDLES) if found.is_file}
+    listed = map(tree.resolve, network.SYSTEM_BUNDLES)
+    bundles = {found.path for found in listed if found.is_file and is_in_image(rules, found.path)}
     if clients.BUNDLE in draft.files:  # The variables that name it would set the image's aside.
         draft.files[clients.BUNDLE] += "".join(_text(tree, path) for path in sorted(bundles))
     if profile.credentials:  # For programs that read none of those variables.
@@ -62,11 +63,13 @@ def add(draft: Draft, tree: ImageTree, profile: Profile, who: Account) -> None:
         draft.file_kinds |= dict.fromkeys(bundles, StepKind.TRUST_BUNDLE)
 
 
-def _place(tree: ImageTree, path: str) -> str:
+def _place(rules: Rules, tree: ImageTree, path: str) -> str:
     """Where the image's /etc is a link to another of its directories, a setting goes there."""
     etc = tree.resolve("/etc")
-    if within(path, "/etc") and etc.is_dir and etc.path.split("/")[1] not in ("", "dev", "proc"):
-        return etc.path + path.removeprefix("/etc")
+    if within(path, "/etc") and etc.is_dir and etc.path != "/":
+        target = etc.path + path.removeprefix("/etc")
+        if is_in_image(rules, target):
+            return target
     return path
 
 

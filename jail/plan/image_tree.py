@@ -13,6 +13,14 @@ from typing import NamedTuple
 from jail.imagestore.layers import MAX_DEPTH, OPAQUE
 from jail.linux.mounts import open_path
 from jail.plan.host import Resolved, walk
+from jail.plan.rules import Rank, Rules, ancestors, within
+
+
+def is_in_image(rules: Rules, path: str) -> bool:
+    """Whether `path` lies in the image or its layer. A scratch workspace does."""
+    above = filter(None, map(rules.get, (path, *ancestors(path))))
+    mounts = (r for r in above if r.visible and (r.origin or r.rank != Rank.WORKSPACE))
+    return not within(path, "/dev") and not any(mounts)
 
 
 class _Entry(NamedTuple):

@@ -144,7 +144,7 @@ def plan(request: Request, host: Host) -> Plan:
         caveats = git_commits.add(draft, found, reach, hidden)
     system.add_profile_files(draft, profile.etc)
     if image:
-        image.add_settings(draft)
+        image.add_settings(draft, rules)
     mounted = set() if image else set(system_dirs)
     steps = layout.steps(rules, dict(_own_files(draft, rules, profile)), mounted, any_program)
     landlock = layout.landlock(rules, steps, any_program)

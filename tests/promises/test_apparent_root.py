@@ -2,6 +2,7 @@
 
 import os
 import stat
+import subprocess
 
 import images
 import pytest
@@ -65,6 +66,19 @@ def test_covers_that_come_back_hold_against_it(ws):
         script = "find /dev/.pins -mindepth 2; touch /dev/.pins/stack/x || mv config c"
         result = j.run(["sh", "-c", script], text=True)
         assert result.stdout == "" and "Read-only" in result.stderr and result.exit_code != 0
+
+
+def test_it_can_set_no_file_capability(ws):
+    source = """#include <sys/xattr.h>
+        int main(int n, char **v) { int cap[5] = {0x2000001, 2};
+        return setxattr(v[1], v[2], cap, sizeof cap, 0); }"""
+    compiler = [images.program("musl-gcc"), "-static", "-xc", "-", "-o", ws / "mark"]
+    subprocess.run(compiler, input=source, text=True, check=True)
+    with jail.Jail("dev", image=images.tiny(), root=True) as j:
+        for path in ("README.md", "/etc/os-release"):
+            assert j.run(["./mark", path, "security.capability"]).exit_code == 255
+            assert j.run(["./mark", path, "user.harmless"]).exit_code == 0
+    assert os.listxattr(ws / "README.md") == ["user.harmless"]
 
 
 def test_root_needs_an_image():

@@ -59,6 +59,16 @@ def test_no_link_in_an_image_redirects_a_mount(kind, secret):
     assert tree(secret.parent) == before
 
 
+def test_an_images_link_puts_nothing_in_a_lasting_home():
+    def plant(root):
+        (root / "home").mkdir()
+        (root / "etc").rename(root / "home/jail")
+        (root / "etc").symlink_to("/home/jail")
+
+    result = sh("ls ~; grep -c jail /etc/hosts", "task", image=changed(plant), home="kept")
+    assert result.stdout == "1\n"
+
+
 def test_an_images_links_bring_in_nothing_of_the_hosts(secret):
     def plant(root):
         for name in ("passwd", "hosts", "gitconfig", "leak"):

@@ -213,10 +213,12 @@ def may_gain_privileges() -> bool:
 @probe
 def privileged(name: str, *arguments: Any) -> bool:
     """A control: run a probe as root of a new user namespace, as a careless sandbox would."""
-    uid = os.getuid()
+    settings = {"uid_map": f"0 {os.getuid()} 1", "setgroups": "deny"}
+    settings["gid_map"] = f"0 {os.getgid()} 1"
     namespaces.unshare(namespaces.NEWUSER)
-    with open("/proc/self/uid_map", "w") as mapping:
-        mapping.write(f"0 {uid} 1")
+    for file, text in settings.items():
+        with open(f"/proc/self/{file}", "w") as setting:
+            setting.write(text)
     privileges.pass_on_a_capability()
     return PROBES[name](*arguments)
 
