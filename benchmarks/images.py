@@ -47,11 +47,15 @@ def launches(top: Path, podman: list[str] | None) -> None:
         if podman:
             plain(["tar", "-C", str(root), "-cf", f"{root}.tar", "."])
             plain([*podman, "import", f"{root}.tar", name])
-            run = ["run", "--rm", "--pull=never", "--network=none", "--cgroups=disabled"]
-            works["podman run --rm"] = partial(plain, [*podman, *run, name, "/bin/true"])
+            run = ["run", "--rm", "--pull=never", "--network=none"]
+            command = [*podman, *run, name, "/bin/true"]
+            if (tried := subprocess.run(command, capture_output=True, text=True)).returncode:
+                print(f"podman is left out, as it cannot run a container: {tried.stderr.strip()}")
+            else:
+                works["podman run --rm"] = partial(plain, command)
         works["jail.run"] = partial(jail.run, ["/bin/true"], "task", image=name, check=True)
         title = f"A fresh jail from an image of {size / MB:.0f} MB"
-        report(title, interleaved(works, ROUNDS, rest), 0.1 if podman else None)
+        report(title, interleaved(works, ROUNDS, rest), 0.1 if len(works) > 1 else None)
 
 
 def forks(state: Path) -> None:
@@ -90,6 +94,8 @@ def rootless_podman(top: Path, stack: contextlib.ExitStack) -> list[str] | None:
     (top / "run").mkdir(0o700)
     podman = ["env", f"XDG_RUNTIME_DIR={top}/run", f"HOME={top}", "podman"]
     podman += [f"--root={top}/podman", "--storage-driver=overlay", "--events-backend=none"]
+    if shutil.which("runc"):  # crun refuses a host that has both versions of cgroups.
+        podman.append("--runtime=runc")
     tried = subprocess.run([*podman, "unshare", "true"], capture_output=True, text=True)
     if tried.returncode:
         print(f"podman is left out, as it cannot run rootless here: {tried.stderr.strip()}")

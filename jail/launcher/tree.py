@@ -180,8 +180,9 @@ def attach(steps: Sequence[Step], trees: dict[int, int], supplied: Supplied) -> 
         elif step.kind in (StepKind.PROTECT, StepKind.PIN):
             mount_on_itself(step.target, read_only=step.kind == StepKind.PROTECT)
         elif step.kind not in (StepKind.OVERLAY, StepKind.IMAGE):  # Those are in place.
-            if step.target.startswith(inherited):  # A fork's parent may have left a link there.
-                os.close(_open(f"{os.path.dirname(step.target)}/."))
+            # Parents come first, so no link is followed on the way to this one.
+            if step.target.startswith(inherited) and os.path.islink(step.target):
+                raise SetupError(f"cannot mount below {step.target}: the parent jail made it a link")
             with contextlib.suppress(FileExistsError):  # Bubblewrap made it, as with /dev/shm.
                 make(step, supplied)
     for number, tree in trees.items():

@@ -193,3 +193,12 @@ def test_what_cannot_be_forked(profile, options, message):
 def test_a_shared_writable_grant_is_named(secret, caplog):
     with jail.Jail("task", mount=[f"{secret.parent}:/logs:rw"]) as parent, parent.fork():
         assert "/logs:rw together with its parent" in caplog.text
+
+
+def test_a_parents_link_does_not_redirect_a_forks_mount(secret):
+    with jail.Jail("task", mount=[f"{secret.parent}:/workspace/a/b"], publish=["0:8000"]) as parent:
+        with parent.fork() as fork:
+            assert fork.list_dir("a/b") == ["secret"] and fork.published != parent.published
+        out(parent, "mv a old; ln -s /tmp a")
+        with pytest.raises(jail.SetupError, match="made it a link"):
+            parent.fork()
