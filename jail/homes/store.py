@@ -112,7 +112,9 @@ def listing(state_dir: str) -> list[Listed]:
         homes = [Stored(state_dir, name) for name in names(state_dir)]
         states = [(home, home.is_in_use(), home.last_used()) for home in homes]
     return [
-        Listed(home.name, home.workspace(), size(home.files), time.time() if in_use else used, in_use)
+        Listed(
+            home.name, home.workspace(), size(home.files), time.time() if in_use else used, in_use
+        )
         for home, in_use, used in states
     ]
 

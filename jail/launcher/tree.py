@@ -182,7 +182,9 @@ def attach(steps: Sequence[Step], trees: dict[int, int], supplied: Supplied) -> 
         elif step.kind not in (StepKind.OVERLAY, StepKind.IMAGE):  # Those are in place.
             # Parents come first, so no link is followed on the way to this one.
             if step.target.startswith(inherited) and os.path.islink(step.target):
-                raise SetupError(f"cannot mount below {step.target}: the parent jail made it a link")
+                raise SetupError(
+                    f"cannot mount below {step.target}: the parent jail made it a link"
+                )
             with contextlib.suppress(FileExistsError):  # Bubblewrap made it, as with /dev/shm.
                 make(step, supplied)
     for number, tree in trees.items():

@@ -198,7 +198,9 @@ def test_from_a_registry_to_sixteen_forks(site, serve, tmp_path):
             seen = fork.run(["sh", "-ec", look], text=True, check=True)
             assert seen.stdout == f"/usr/mine-{n}\n{n}\ncrontab\n"
             assert fork.profile.image == snapshot.digest
-    assert sh("ls /usr/sbin/cron /usr/mine-*", "task", image="with-tools").stdout == "/usr/sbin/cron\n"
+    assert (
+        sh("ls /usr/sbin/cron /usr/mine-*", "task", image="with-tools").stdout == "/usr/sbin/cron\n"
+    )
     assert sh("command -v jq", "task", image="debian").exit_code != 0
     assert list(map(copying.fingerprint, debian.layers)) == imported
     assert list(map(copying.fingerprint, snapshot.layers)) == stored

@@ -4,7 +4,7 @@ import os
 import time
 
 import images
-from support import sh
+from support import eventually, have_ended, sh
 
 import jail
 from jail import places
@@ -66,3 +66,12 @@ def test_leftovers_and_the_answers_of_deleted_workspaces(cli, home, ws, tmp_path
     assert done.returncode == 0 and str(gone) in done.stdout
     assert not any(path.exists() for path in left) and secret.exists()
     assert len(list(state.glob("grants/*"))) == 1 and Answers(str(state), str(ws)).load()
+
+
+def test_what_a_killed_named_jail_left(cli, named, home):
+    named("--scratch", name="alive")
+    (owner := named("--scratch", name="dead")).kill()
+    eventually(lambda: have_ended([owner]))
+    assert "named/dead" in cli("prune", "--yes").stdout
+    assert {path.stem for path in home.glob(".local/state/jail/named/*")} == {"alive"}
+    assert cli("exec", "alive", "--", "touch", "a").returncode == 0

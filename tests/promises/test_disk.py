@@ -84,6 +84,20 @@ def test_a_home_that_is_too_full_already_can_be_cleared():
     assert sh("rm ~/big", home="mine", disk="4M").exit_code == 0
 
 
+def test_a_jail_that_goes_on_adding_is_ended():
+    with jail.Jail("task", disk="4M") as j:
+        for turn in range(300):
+            script = f"for n in 1 2 3 4 5; do fallocate -l 1M {turn}-$n; done"
+            if j.run(["sh", "-c", script]).aborted:
+                break
+        assert j.closed
+
+
+def test_a_tree_too_deep_to_measure_ends_the_jail():
+    result = sh("mkdir -p " + "d/" * 600, scratch=True, disk="40M")
+    assert result.aborted and "nested more than" in result.warnings[-1]
+
+
 def meters():
     return [p for p in psutil.Process().children(recursive=True) if p.name() == "jail-disk"]
 

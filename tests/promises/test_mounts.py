@@ -120,3 +120,14 @@ def test_scratch_goes_after_a_kill(home):
 def test_scratch_refuses_what_needs_a_project(option):
     with pytest.raises(jail.ProfileError, match="scratch workspace"):
         sh("true", scratch=True, **option)
+
+
+def test_a_mount_of_a_staged_workspace_writes_to_the_stage(ws):
+    (ws / ".env").write_text("canary")
+    result = sh("cat /in/.env; touch /in/new; ls new", stage=True, mount=[".:/in:rw"])
+    assert result.stdout == "new\n" and not (ws / "new").exists()
+
+
+def test_jails_state_stays_hidden_in_a_mount():
+    result = sh("ls /in/state; ls -A /in/state/jail", scratch=True, mount=["~/.local:/in:rw"])
+    assert (result.exit_code, result.stdout) == (0, "jail\n")

@@ -49,7 +49,9 @@ def _age(given: str) -> float:
     if given in ("0", "0s", "0m", "0h", "0d"):
         return 0
     seconds: float | None = schema.checked(values.duration, given, "--older-than")
-    return seconds or 0
+    if seconds is None:
+        raise click.UsageError("--older-than takes a duration such as 7d, or 0 for any age.")
+    return seconds
 
 
 def _row(item: Item) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """What in the state directory is old or left over, and not in use."""
 
 import contextlib
+import glob
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,6 +11,7 @@ from jail.api.stages import Stage
 from jail.homes import store as homes
 from jail.imagestore import changes
 from jail.owner import answers, layer
+from jail.protocol import claim
 from jail.stage import store as stages
 from jail.stage import usage
 
@@ -26,7 +28,8 @@ class Item(NamedTuple):
 def unwanted(state_dir: str, before: float) -> list[Item]:
     """`before` is a time of last use. It spares nothing that a killed process left."""
     aged = (*_stages(state_dir), *_homes(state_dir), *_images(state_dir), *_answers(state_dir))
-    return [*(item for item in aged if item.last_used < before), *_leftovers(state_dir)]
+    old = (item for item in aged if item.last_used < before)
+    return [*old, *_leftovers(state_dir), *_names_of_dead_jails(state_dir)]
 
 
 def _stages(state_dir: str) -> Iterator[Item]:
@@ -74,6 +77,15 @@ def _leftovers(state_dir: str) -> Iterator[Item]:
         size, collect = sum(map(homes.size, rubbish)), partial(changes.collect, state_dir)
         used = os.stat(f"{state_dir}/images").st_mtime
         yield Item("leftover", "images without a name", size, used, None, collect)
+
+
+def _names_of_dead_jails(state_dir: str) -> Iterator[Item]:
+    for path in glob.glob(f"{glob.escape(state_dir)}/named/*.lock"):
+        name = os.path.basename(path).removesuffix(".lock")
+        with contextlib.suppress(FileNotFoundError), open(path, "rb") as lock:
+            if claim.holder(lock.fileno()) is None:
+                used, clear = os.stat(path).st_mtime, partial(claim.clear_stale, name)
+                yield Item("leftover", f"named/{name}", 0, used, None, clear)
 
 
 def _half_removed(state_dir: str) -> Iterator[str]:
