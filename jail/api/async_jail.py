@@ -1,5 +1,7 @@
 """`AsyncJail`: the same jail for asyncio."""
 
+import asyncio
+import functools
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
@@ -73,9 +75,14 @@ class AsyncJail(AsyncRunner):
         twin._open, twin._opened = lambda: jail, jail
         return twin
 
+    @functools.cached_property
+    def _one_opener(self) -> asyncio.Lock:
+        return asyncio.Lock()
+
     async def open(self) -> Self:
-        if self.closed:
-            self._opened = await in_thread(self._open, self._undo)
+        async with self._one_opener:
+            if self.closed:
+                self._opened = await in_thread(self._open, self._undo)
         return self
 
     def __await__(self) -> Generator[Any, None, Self]:
@@ -131,7 +138,7 @@ class AsyncJail(AsyncRunner):
             raise
         return process
 
-    async def read_file(self, path: StrPath, *, max_size: int = files.MAX_READ) -> bytes:
+    async def read_file(self, path: StrPath, *, max_size: int | str = files.MAX_READ) -> bytes:
         return await in_thread(lambda: self.blocking.read_file(path, max_size=max_size))
 
     async def write_file(self, path: StrPath, data: str | bytes) -> None:

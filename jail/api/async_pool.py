@@ -1,5 +1,6 @@
 """`AsyncPool`: the same pool for asyncio."""
 
+import asyncio
 from collections.abc import Generator
 from typing import Any, Self, Unpack
 
@@ -27,10 +28,12 @@ class AsyncPool(AsyncRunner):
         options.check_keywords("AsyncPool", grants, Options.__annotations__)
         self._open = lambda: Pool(profile, workspace, size=size, **grants)
         self._opened: Pool | None = None
+        self._one_opener = asyncio.Lock()
 
     async def open(self) -> Self:
-        if self._opened is None:
-            self._opened = await in_thread(self._open, Pool.close)
+        async with self._one_opener:
+            if self._opened is None:
+                self._opened = await in_thread(self._open, Pool.close)
         return self
 
     def __await__(self) -> Generator[Any, None, Self]:

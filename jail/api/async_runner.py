@@ -36,7 +36,10 @@ class AsyncRunner:
     async def run(self, command: Argv, *, text: bool = False, **more: Any) -> Result[Any]:
         """Cancelling this kills the command, and waits until its tree is gone."""
         call = Call.of(f"{type(self).__name__}.run", command, text, more, awaits=True)
-        cancel, runner = call.cancel or Cancellation(), self.blocking
+        # The caller's Cancellation may serve other calls, which must outlive this task.
+        shared, cancel, runner = call.cancel, Cancellation(), self.blocking
+        if shared:
+            shared._add_follower(cancel)
         on_stdout, on_stderr = (_on_the_loop(callback, cancel) for callback in call.callbacks)
         call = call._replace(cancel=cancel, callbacks=(on_stdout, on_stderr))
         work = asyncio.ensure_future(in_thread(lambda: runner._run(call)))
@@ -47,6 +50,9 @@ class AsyncRunner:
             cancel.cancel()
             await asyncio.wait([work], timeout=_TIME_TO_DIE)
             raise
+        finally:
+            if shared:
+                shared._followers.discard(cancel)
 
 
 def _on_the_loop(callback: OnOutput | None, cancel: Cancellation) -> OnOutput | None:

@@ -1,6 +1,7 @@
 """The file methods of `Jail` and `AsyncJail`. The kernel resolves each path inside the jail."""
 
 import errno
+import sys
 
 from jail.api import arguments
 from jail.client import files
@@ -17,9 +18,10 @@ class FileMethods:
 
     _link: Link
 
-    def read_file(self, path: StrPath, *, max_size: int = files.MAX_READ) -> bytes:
+    def read_file(self, path: StrPath, *, max_size: int | str = files.MAX_READ) -> bytes:
         """Read a regular file."""
-        return files.read(self._link, arguments.path(path), max_size)
+        most = schema.checked(values.size(0), max_size, "max_size")
+        return files.read(self._link, arguments.path(path), sys.maxsize if most is None else most)
 
     def write_file(self, path: StrPath, data: str | bytes) -> None:
         """Replace a file's content, making its parents if need be."""
@@ -49,7 +51,7 @@ class FileMethods:
 
     def rename(self, path: StrPath, target: StrPath) -> None:
         """As `mv -T`: between mounts it copies, and then removes."""
-        from jail.client.copying import Bounds, Copy, JailTree
+        from jail.client.copying import move
 
         old, new = arguments.path(path), arguments.path(target)
         try:
@@ -57,10 +59,7 @@ class FileMethods:
         except OSError as error:
             if error.errno != errno.EXDEV:
                 raise
-            tree = JailTree(self._link)
-            if Copy(tree, tree, Bounds()).run(old, new, tree.info(old)).skipped:
-                raise  # Some of it exists only under the old name.
-            files.remove(self._link, old, recursive=True)
+            move(self._link, old, new)
 
     def upload(self, source: StrPath, target: StrPath = ".") -> Transfer:
         """Copy a host file in, or a host directory's content into the directory `target`."""
@@ -79,6 +78,7 @@ class FileMethods:
         """Copy a file out, or a directory's content into the host directory `target`.
 
         Nothing is written outside `target`. `skipped` lists what was unsafe to bring.
+        To merge a directory into one that has content, end `source` with a slash.
         """
         from jail.api import transfers
         from jail.client.copying import Bounds

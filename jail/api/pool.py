@@ -175,7 +175,8 @@ class _Supply:
             self._spent.append(spare)
 
     def dispose(self, owner: Owner) -> None:
-        if owner.launcher.is_vacated and self._open:
+        # Many callers can outrun the one thread, and each spent jail holds descriptors.
+        if owner.launcher.is_vacated and self._open and len(self._spent) < self._size:
             self._spent.append(owner)  # Nothing of the command's is left to wait for.
         else:
             owner.close()

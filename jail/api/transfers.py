@@ -1,6 +1,7 @@
 """`upload` and `download`: the host's side of a copy. What a jail made is hostile here."""
 
 import contextlib
+import errno
 import itertools
 import os
 import stat
@@ -87,7 +88,7 @@ class _HostTree:
             os.symlink(text, temporary, dir_fd=directory)
 
     @contextlib.contextmanager
-    def writing(self, path: str, info: FileInfo) -> Iterator[IO[bytes]]:
+    def writing(self, path: str, info: FileInfo, source: IO[bytes]) -> Iterator[IO[bytes]]:
         mode = (info.mode & 0o755 | 0o600) & ~self._umask
         with self._replacing(path) as (directory, temporary):
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
@@ -120,6 +121,17 @@ def upload(link: Link, source: str, target: str) -> Transfer:
     return Copy(host, JailTree(link), Bounds()).run(top, target, info)
 
 
+def _refuse_unasked_merge(source: str, target: str) -> None:
+    """The jail chooses what `source` is. Asked for one file, it must not get to name many."""
+    is_named_as_directory = os.path.basename(source) in ("", ".", "..")
+    if not is_named_as_directory and os.path.isdir(target) and os.listdir(target):
+        raise IsADirectoryError(
+            errno.EISDIR,
+            f"{source!r} is a directory, and {target!r} is not empty; "
+            f"to merge the one into the other, download {source + '/'!r}",
+        )
+
+
 def download(link: Link, source: str, target: str, bounds: Bounds) -> Transfer:
     info = files.stat(link, source, follow_links=True)
     target = os.path.expanduser(target)
@@ -132,5 +144,7 @@ def download(link: Link, source: str, target: str, bounds: Bounds) -> Transfer:
             f"refusing to download into {found.path}: the jail could name your own settings there; "
             "give a directory below it"
         )
+    if info.kind == "directory":
+        _refuse_unasked_merge(source, found.path)
     os.makedirs(os.path.dirname(found.path), exist_ok=True)
     return Copy(JailTree(link), _HostTree(found.path), bounds).run(source, found.path, info)

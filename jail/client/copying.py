@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import stat
 from collections.abc import Iterator
 from typing import IO, NamedTuple, Protocol
 
@@ -13,6 +14,7 @@ from jail.reasons import Reason
 from jail.result import FileInfo, Transfer
 
 _DEEPEST = 100
+_FARTHEST_TIME = float(1 << 62)  # As a float, the kernel's last second rounds up out of range.
 
 
 class Skip(Exception):
@@ -26,7 +28,7 @@ class Tree(Protocol):
     def make_dir(self, path: str) -> None: ...
     def make_link(self, path: str, text: str) -> None: ...
     def writing(
-        self, path: str, info: FileInfo
+        self, path: str, info: FileInfo, source: IO[bytes]
     ) -> contextlib.AbstractContextManager[IO[bytes]]: ...
 
 
@@ -56,11 +58,32 @@ class JailTree:
             files.call(self._link, "symlink", path, text)
 
     @contextlib.contextmanager
-    def writing(self, path: str, info: FileInfo) -> Iterator[IO[bytes]]:
-        with open(files.open_file(self._link, path, "write", info.size), "wb") as file:
+    def writing(self, path: str, info: FileInfo, source: IO[bytes]) -> Iterator[IO[bytes]]:
+        """In place where it can be, since a granted file may be a mount that nothing replaces."""
+        if self._is_in_the_way(path):
+            files.call(self._link, "unlink", path)
+        with contextlib.ExitStack() as opened:
+            file = opened.enter_context(self._open_to_write(path, info))
+            found = os.fstat(file.fileno())
+            if os.path.samestat(found, os.fstat(source.fileno())):
+                raise Skip("the source and the target are the same file")
+            if found.st_nlink > 1:  # Its other names must keep their content.
+                files.call(self._link, "unlink", path)
+                file = opened.enter_context(self._open_to_write(path, info))
             file.truncate()
             yield file
             os.fchmod(file.fileno(), info.mode & 0o777)
+
+    def _open_to_write(self, path: str, info: FileInfo) -> IO[bytes]:
+        return open(files.open_file(self._link, path, "write", info.size), "wb")
+
+    def _is_in_the_way(self, path: str) -> bool:
+        """A link, which would redirect the write, or a file that is read-only."""
+        try:
+            found = self.info(path)
+        except (DeniedError, OSError):  # It is absent, or opening it will say what is wrong.
+            return False
+        return found.link is not None or (found.kind == "file" and not found.mode & stat.S_IWUSR)
 
 
 class Bounds(NamedTuple):
@@ -126,12 +149,32 @@ class Copy:
             raise _too_large(path, f"more than max_size, {self._bounds.size} bytes in all")
         with _skipping_refusals(depth):
             reader = self._source.reading(path)
-        with reader, self._sink.writing(target, info) as writer:
+        with reader, self._sink.writing(target, info, reader) as writer:
             shutil.copyfileobj(limited := _Limited(reader, info.size), writer)
             writer.flush()
-            os.utime(writer.fileno(), (info.modified, info.modified))
+            modified = max(-_FARTHEST_TIME, min(info.modified, _FARTHEST_TIME))
+            os.utime(writer.fileno(), (modified, modified))
         self._files += 1
         self._size += info.size - limited.left
+
+
+def move(link: Link, old: str, new: str) -> None:
+    """Rename between mounts. The copy takes its name by a real rename, so the kernel judges it."""
+    tree, name = JailTree(link), f".jail-move-{os.urandom(6).hex()}"
+    old_directory, old_name = os.path.split(old.rstrip("/"))
+    new_directory, new_name = os.path.split(new.rstrip("/"))
+    temporary = os.path.join(new_directory, name)
+    try:
+        if skipped := Copy(tree, tree, Bounds()).run(old, temporary, tree.info(old)).skipped:
+            path, why = skipped[0]
+            raise denied(f"cannot move {path} to another mount: {why}", Reason.NOT_REGULAR)
+        if old_name == new_name and files.mode(link, os.path.join(old_directory, name)):
+            return  # One directory is mounted twice, so both names are the same file.
+        files.call(link, "rename", temporary, new)
+    finally:
+        with contextlib.suppress(DeniedError, OSError):
+            files.remove(link, temporary, recursive=True)
+    files.remove(link, old, recursive=True)
 
 
 @contextlib.contextmanager

@@ -22,6 +22,7 @@ class Cancellation:
     def __init__(self) -> None:
         self._cancelled = False
         self._ends = os.pipe()
+        self._followers: set[Cancellation] = set()  # Cancelled with this one.
 
     @property
     def cancelled(self) -> bool:
@@ -31,6 +32,13 @@ class Cancellation:
         if not self._cancelled:
             self._cancelled = True
             os.write(self._ends[1], b"\0")
+            for follower in self._followers.copy():
+                follower.cancel()
+
+    def _add_follower(self, follower: Cancellation) -> None:
+        self._followers.add(follower)
+        if self._cancelled:
+            follower.cancel()
 
     def wait(self, timeout: float | None = None) -> bool:
         """Returns whether it was cancelled in time."""

@@ -5,6 +5,7 @@ import json
 import os
 import urllib.request
 
+import images
 import pytest
 from support import PYTHON, eventually, holding, marker, sleeping
 
@@ -196,3 +197,60 @@ def test_every_limit_is_a_keyword():
     with jail.Jail("dev", **given) as j:
         assert {name: getattr(j.profile, name) for name in given} == given
         assert j.run(["sh", "-c", "ulimit -n"]).stdout == b"300\n"
+
+
+def test_cancelling_a_task_spares_others_that_share_its_cancellation():
+    async def main():
+        shared, mark = jail.Cancellation(), marker()
+        async with jail.AsyncJail("dev") as j:
+            first, second = (
+                asyncio.create_task(j.run(["sleep", mark], cancel=shared)) for _ in range(2)
+            )
+            assert await asyncio.to_thread(eventually, lambda: len(sleeping(mark)) == 2)
+            first.cancel()
+            await asyncio.wait([first])
+            assert not shared.cancelled and len(sleeping(mark)) == 1
+            shared.cancel()
+            assert (await second).status == "signaled"
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("kind", [jail.AsyncJail, jail.AsyncPool])
+def test_tasks_that_open_it_at_once_share_one(kind):
+    async def opened(shared):
+        return (await shared.open()).blocking
+
+    async def main():
+        shared = kind("dev")
+        first, second = await asyncio.gather(opened(shared), opened(shared))
+        await shared.close()
+        assert first is second
+
+    asyncio.run(main())
+
+
+def test_a_pool_follows_an_image_that_was_replaced():
+    with jail.Pool("task", image=images.tiny("base"), size=1) as pool:
+        images.shell_less("base")
+        assert pool.run(["/hello"]).stdout == b"hello\n"
+
+
+@pytest.mark.parametrize("kind", ["scratch", "image", "named", "user"])
+def test_files_go_in_and_out_of_each_kind_of_jail(kind, tmp_path, named):
+    (source := tmp_path / "case/sub").mkdir(parents=True)
+    (source / "f").write_text("in\n")
+    if kind == "named":
+        named("--scratch")
+        j = jail.Jail.connect("work")
+    elif kind == "image":
+        j = jail.Jail("task", image=images.tiny(), root=True)
+    else:  # Only root can name another user.
+        j = jail.Jail("task", user="nobody" if kind == "user" and os.getuid() == 0 else None)
+    with j:
+        j.upload(source.parent, "case")
+        j.run(["sh", "-ec", "echo out >> case/sub/f; touch case/sub/g"], check=True)
+        j.rename("case", "/tmp/case")
+        assert j.download("/tmp/case/", tmp_path / "back").files == 2
+        assert j.read_file("/tmp/case/sub/f", max_size="1K") == b"in\nout\n"
+    assert (tmp_path / "back/sub/f").read_text() == "in\nout\n"

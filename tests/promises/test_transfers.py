@@ -34,7 +34,7 @@ def test_a_download_stays_inside_its_target(j, tmp_path, secret):
         ln -s d/e/top/../outside/secret chain; ln -s e/ok d/fine; mkfifo fifo; chmod 777 d/e/ok""",
     )
     before = tree(secret.parent)
-    done = j.download("/tmp/o", target)
+    done = j.download("/tmp/o/", target)
     assert tree(secret.parent) == before
     skipped = {os.path.basename(path) for path, _ in done.skipped}
     assert skipped == {"absolute", "up", "chain", "fifo", ".git", "was-dir-link"}
@@ -48,10 +48,10 @@ def test_a_download_is_bounded(j, tmp_path):
     script(j, "mkdir /tmp/o; cd /tmp/o; truncate -s 30M a b; mkdir -p ../deep/$(seq -s/ 110)")
     for source, bound in (("o", {"max_size": "40M"}), ("o", {"max_entries": 2}), ("deep", {})):
         with pytest.raises(jail.DeniedError) as caught:
-            j.download(f"/tmp/{source}", tmp_path / "results", **bound)
+            j.download(f"/tmp/{source}/", tmp_path / "results", **bound)
         assert caught.value.reason == jail.Reason.TOO_LARGE
     tracemalloc.start()
-    assert j.download("/tmp/o", tmp_path / "results").size == 60 << 20
+    assert j.download("/tmp/o/", tmp_path / "results").size == 60 << 20
     j.upload(tmp_path / "results", "/tmp/o")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -145,3 +145,53 @@ def test_the_methods_behave_as_the_calls_do(j, ws, secret):
     assert j.read_file("/tmp/moved/e/f") == b"abc" and j.list_dir() == ["README.md"]
     j.remove("/tmp/moved", recursive=True)
     assert not j.exists("/tmp/moved")
+
+
+def test_the_jail_cannot_pass_a_directory_off_as_the_file_that_was_asked_for(j, tmp_path):
+    (mine := tmp_path / "mine").mkdir()
+    (mine / "grade.py").write_text("mine")
+    script(j, "mkdir /tmp/report.txt; echo theirs > /tmp/report.txt/grade.py")
+    with pytest.raises(IsADirectoryError, match=r"/tmp/report\.txt/"):
+        j.download("/tmp/report.txt", mine)
+    assert (mine / "grade.py").read_text() == "mine"
+    with pytest.raises(NotADirectoryError):
+        j.download("/tmp/report.txt/grade.py/", mine)
+    assert j.download("/tmp/report.txt/", mine).files == 1
+
+
+def test_a_file_of_any_date_is_downloaded(j, tmp_path):
+    script(j, f"echo x > /tmp/late; touch -d @{2**63 - 1} /tmp/late")
+    assert j.download("/tmp/late", tmp_path / "late").files == 1
+
+
+def test_an_upload_onto_itself_loses_nothing(j, ws):
+    before = tree(ws)
+    with pytest.raises(jail.DeniedError, match="same file"):
+        j.upload("README.md")
+    assert [path for path, _ in j.upload(".").skipped] == [str(ws / "README.md")]
+    assert tree(ws) == before
+
+
+def test_an_upload_replaces_links_and_read_only_files(j, tmp_path):
+    (source := tmp_path / "tests").mkdir()
+    for name in "abcd":
+        (source / name).write_text(name)
+    script(j, "mkdir /tmp/t; cd /tmp/t; touch a d; ln -s a b; ln a c; chmod 444 d")
+    assert j.upload(source, "/tmp/t").files == 4
+    assert [j.read_file(f"/tmp/t/{name}") for name in "abcd"] == [b"a", b"b", b"c", b"d"]
+
+
+def test_a_rename_between_mounts_is_like_any_other(j, ws):
+    script(j, "mkdir d /tmp/full; echo new > d/f; echo old > /tmp/full/f; ln -s full/f /tmp/link")
+    with pytest.raises(OSError, match="not empty"):
+        j.rename("d", "/tmp/full")
+    j.rename("d/f", "/tmp/link")
+    assert (j.read_file("/tmp/link"), j.read_file("/tmp/full/f")) == (b"new\n", b"old\n")
+    assert not [name for name in j.list_dir("/tmp") if name.startswith(".jail")]
+
+
+def test_a_rename_between_two_mounts_of_one_directory_loses_nothing(ws):
+    before = tree(ws)
+    with jail.Jail("dev", mount=[f"{ws}:/again:rw"]) as j:
+        j.rename("README.md", "/again/README.md")
+    assert tree(ws) == before
