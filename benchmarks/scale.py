@@ -1,11 +1,17 @@
-"""Whether cost stays put as things grow: the workspace, the audit log, the number of jails."""
+"""Whether cost stays put as things grow: the workspace, the audit log, the number of jails.
+
+`scale.py capacity` measures only how many jails this host can hold and hand out.
+"""
 
 import contextlib
 import os
+import resource
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -54,25 +60,104 @@ def audit_log(top: Path) -> None:
         print(f"  audit {words[0]}: {spent:.1f} s, peak {peak:.0f} MB  target 200 MB: {verdict}")
 
 
-def idle_memory(top: Path, count: int = 100) -> None:
-    def total() -> int:
-        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-        return sum(process.memory_full_info().pss for process in family)
+def held() -> dict[str, float]:
+    """What this process and its jails hold. Only root can read a launcher's PSS."""
+    caller = psutil.Process()
+    family = [caller, *caller.children(recursive=True)]
+    amounts: dict[str, float] = {
+        "descriptors in the caller": caller.num_fds(),
+        "processes and threads": sum(process.num_threads() for process in family),
+    }
+    if os.geteuid() == 0:
+        servers = caller.children()
+        amounts["descriptors in the fork server"] = sum(server.num_fds() for server in servers)
+        amounts["MB of PSS"] = sum(process.memory_full_info().pss for process in family) / 1e6
+    return amounts
 
-    if os.geteuid() != 0:
-        print("\nAn idle jail: not measured, as only root can read a launcher's PSS")
-        return
+
+def kinds_of_jail(top: Path) -> dict[str, tuple[str, dict[str, object]]]:
+    (top / "root/bin").mkdir(parents=True)
+    shutil.copy("/bin/busybox", top / "root/bin/true")  # From busybox-static.
+    (top / "project").mkdir()
+    subprocess.run(["git", "init", "-q", top / "project"], check=True)
+    return {
+        "scratch": ("task", {}),
+        "image": ("task", {"image": jail.import_image(top / "root", "scale").name}),
+        "scratch, with a proxy": ("task", {"allow_host": ["example.com"]}),
+        "dev, in a repository": ("dev", {"workspace": top / "project"}),
+    }
+
+
+def idle_cost(profile: str, options: dict[str, object], count: int = 100) -> dict[str, float]:
     with contextlib.ExitStack() as stack:
-        stack.enter_context(jail.Jail("dev", top / "small"))
-        before = total()
+        stack.enter_context(jail.Jail(profile, **options)).run(["true"], check=True)
+        time.sleep(1)  # So that earlier jails have gone.
+        before = held()
         for _ in range(count):
-            stack.enter_context(jail.Jail("dev", top / "small")).run(["true"], check=True)
-        each = (total() - before) / count / 1e6
-    print(f"\nAn idle jail: {each:.1f} MB of PSS  target 5 MB: {'met' if each <= 5 else 'MISSED'}")
+            stack.enter_context(jail.Jail(profile, **options)).run(["true"], check=True)
+        return {name: (amount - before[name]) / count for name, amount in held().items()}
+
+
+def leases_a_second(profile: str, options: dict[str, object], count: int = 200) -> float:
+    """Back to back, so that building and clearing up count."""
+
+    def lease(_: int) -> None:
+        with pool.take() as j:
+            j.write_file("input", "x")
+            j.run(["true"], check=True)
+            j.read_file("input")
+
+    workers = 2 * len(os.sched_getaffinity(0))
+    with ThreadPoolExecutor(workers) as threads:
+        with jail.Pool(profile, size=workers, **options) as pool:
+            began = time.monotonic()
+            list(threads.map(lease, range(count)))
+        return count / (time.monotonic() - began)
+
+
+def ceilings(each: dict[str, float]) -> dict[str, float]:
+    """How many idle jails each limit of this host would allow, if nothing else used it."""
+
+    def setting(name: str) -> int:
+        return int(Path("/proc/sys", name.replace(".", "/")).read_text())
+
+    tasks, descriptors = each["processes and threads"], each["descriptors in the caller"]
+    found = {"ulimit -n": resource.getrlimit(resource.RLIMIT_NOFILE)[0] / descriptors}
+    if in_server := each.get("descriptors in the fork server"):
+        found["ulimit -Hn"] = resource.getrlimit(resource.RLIMIT_NOFILE)[1] / in_server
+    if (most := resource.getrlimit(resource.RLIMIT_NPROC)[0]) != resource.RLIM_INFINITY:
+        found["ulimit -u"] = most / tasks
+    for name in ("kernel.pid_max", "kernel.threads-max"):
+        found[name] = setting(name) / tasks
+    for kind, used in {"user": 2, "mnt": 2, "pid": 1, "net": 1}.items():  # At most.
+        found[f"user.max_{kind}_namespaces"] = setting(f"user.max_{kind}_namespaces") / used
+    if "MB of PSS" in each:
+        found["available memory"] = psutil.virtual_memory().available / 1e6 / each["MB of PSS"]
+    return found
+
+
+def capacity(top: Path) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    print(f"\nCapacity, with {len(os.sched_getaffinity(0))} cores at load {os.getloadavg()[0]:.1f}")
+    for name, (profile, options) in kinds_of_jail(top).items():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        each, rate = idle_cost(profile, options), leases_a_second(profile, options)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+        print(f"  {name}: {rate:.0f} leases a second")
+        print("    each idle jail: " + ", ".join(f"{n:.1f} {what}" for what, n in each.items()))
+        if pss := each.get("MB of PSS"):
+            print(f"    target 5 MB: {'met' if pss <= 5 else 'MISSED'}")
+        lowest = sorted(ceilings(each).items(), key=lambda item: item[1])
+        print("    jails allowed by " + ", ".join(f"{what}: {n:,.0f}" for what, n in lowest))
+    instances = Path("/proc/sys/fs/inotify/max_user_instances").read_text().strip()
+    print(f"  inotify instances, one for each caller and each jail with patterns: {instances}")
 
 
 if __name__ == "__main__":
+    sections = {each.__name__: each for each in (launch_by_workspace, capacity, audit_log)}
+    if sys.argv[1:] not in ([], ["capacity"]):
+        sys.exit("usage: scale.py [capacity]")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["XDG_STATE_HOME"] = f"{scratch}/state"
-        for section in (launch_by_workspace, idle_memory, audit_log):
-            section(Path(scratch))
+        for name in sys.argv[1:] or sections:
+            sections[name](Path(scratch))
