@@ -33,8 +33,8 @@ _PRIVATE_STEMS = """
 apk apt conda containers dnf docker dpkg flatpak gem git npm pacman pip rpm yarn yum zypp
 apparmor appstream binfmt ca-certificates cloud cni dbus debconf dconf environment firejail
 firewalld grub initramfs-tools iproute kernel modprobe modules-load netplan NetworkManager
-os-release PackageKit pam pki polkit pulse rancher runit security selinux ssh ssl sysconfig sysctl systemd
-sysusers tmpfiles udev X
+os-release PackageKit pam pki polkit pulse rancher runit security selinux ssh ssl sysconfig sysctl
+systemd sysusers tmpfiles udev X
 """
 _PRIVATE_NAME = re.compile(
     r"settings.*\.xml|(auth|pip)\.conf.*|\.?(npm|net|yarn|gem|conda)rc|private|.*~"
