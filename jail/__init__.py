@@ -25,7 +25,7 @@ if TYPE_CHECKING:
         StageError,
     )
     from jail.imagestore.store import Image
-    from jail.policy.profile import Profile
+    from jail.api.profile import Profile
     from jail.reasons import Reason
     from jail.result import Denial, FileInfo, Hint, Result, Transfer, Usage, Verdict
     from jail.stage.changes import Change
@@ -73,7 +73,7 @@ __all__ = [
 # Each name is imported at first use: the fork server and the command line need few of them.
 _MODULES = {
     "errors": "CommandError DeniedError JailError ProfileError SetupError StageError",
-    "policy.profile": "Profile",
+    "api.profile": "Profile",
     "reasons": "Reason",
     "result": "Denial FileInfo Transfer Usage Hint Result Verdict",
     "client.driver": "Cancellation",

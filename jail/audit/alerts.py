@@ -3,7 +3,6 @@
 import _thread
 import contextlib
 import os
-import socket
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,6 +29,8 @@ def to_logger(text: str) -> None:
 def to_journal(alert: Alert) -> None:
     if "JOURNAL_STREAM" not in os.environ:
         return
+    import socket
+
     entry = {"MESSAGE": message(alert), "PRIORITY": 4, "SYSLOG_IDENTIFIER": "jail"}
     entry |= {f"JAIL_{k.upper()}": alert[k] for k in ("action", "agent_id", "task_id") if alert[k]}
     text = "".join(f"{name}={printable(str(value))}\n" for name, value in entry.items())

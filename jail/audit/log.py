@@ -8,17 +8,17 @@ import _thread
 import errno
 import fcntl
 import functools
-import hashlib
 import io
-import json
 import os
 import struct
 import time
 import weakref
 import zlib
+from _json import encode_basestring_ascii
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from jail.digests import sha256
 from jail.audit import lock
 
 T = TypeVar("T")
@@ -34,10 +34,12 @@ _HEAD = struct.Struct("<QQQ64s")
 _COUNTER = struct.Struct("<QII")  # The window's start, the key's CRC, the count.
 _COUNTERS, _COUNTERS_AT = 240, 256
 # json.dumps builds an encoder at each call, which would be a third of the cost of a record.
+# With these, an ordinary command does not even import json.
 _ENCODERS: dict[type, Callable[[Any], str]] = {
-    str: json.encoder.encode_basestring_ascii,
+    str: encode_basestring_ascii,
     int: repr,
     float: repr,
+    type(None): lambda _: "null",
 }
 
 
@@ -63,13 +65,19 @@ def rotated(folder: str) -> list[str]:
 
 
 def digest_of(line: bytes) -> bytes:
-    return hashlib.sha256(line[:-HASH_SUFFIX]).hexdigest().encode()
+    return sha256(line[:-HASH_SUFFIX]).hexdigest().encode()
+
+
+def _dumps(value: object) -> str:
+    import json
+
+    return json.dumps(value)
 
 
 def fields(**values: Any) -> str:
     """Part of a record, encoded. What many records share is encoded once."""
     return ",".join(
-        [f'"{key}":{_ENCODERS.get(type(v), json.dumps)(v)}' for key, v in values.items()]
+        [f'"{key}":{_ENCODERS.get(type(v), _dumps)(v)}' for key, v in values.items()]
     )
 
 
@@ -168,7 +176,7 @@ class Log:
             last += 1
             line = f'{{"version":{VERSION},"seq":{last},"time":"{now}",{body},"prev":"'.encode()
             line += digest + b'"'
-            digest = hashlib.sha256(line).hexdigest().encode()
+            digest = sha256(line).hexdigest().encode()
             data += b'%s,"hash":"%s"}\n' % (line, digest)
         if (written := os.write(files.log, data)) < len(data):
             os.ftruncate(files.log, found.st_size)
@@ -204,6 +212,8 @@ def _count(files: _Files, key: int) -> int:
 
 def _recovered(fd: int, head: Head, size: int) -> tuple[Head, bytes]:
     """The chain's real end after a writer died or the file was cut, and a torn line's newline."""
+    import json
+
     tail = os.pread(fd, 2 * MAX_RECORD, max(0, size - 2 * MAX_RECORD))
     for line in reversed(tail.split(b"\n")):
         if line[-66:-2] == digest_of(line + b"\n"):

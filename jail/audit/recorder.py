@@ -1,7 +1,6 @@
 """What goes into a record, and which records raise an alert."""
 
 import errno
-import json
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -73,6 +72,8 @@ class Recorder:
             self._append(body)
         finally:
             if risk == "high":
+                import json
+
                 self._alert(json.loads(f"{{{body}}}"))
         if outcome == "refused":
             self._count("refusals")

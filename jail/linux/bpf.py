@@ -1,4 +1,4 @@
-"""Compiling a syscall filter with pyseccomp. Importing this module runs ldconfig twice."""
+"""Compiling a syscall filter with pyseccomp. Its import runs ldconfig twice: see sonames.py."""
 
 import errno
 import os

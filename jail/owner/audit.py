@@ -1,25 +1,24 @@
 """The audit records of one open jail."""
 
 import contextlib
-import dataclasses
 import functools
-import hashlib
 import os
 import shlex
 import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from jail.digests import sha256
 from jail.audit.recorder import MAX_TEXT, Recorder, redacted
 from jail.errors import SetupError
 from jail.plan.plan import Plan
 from jail.policy import executed
 from jail.policy.options import Request
 from jail.policy.profile import Profile
-from jail.result import Denial
 
 if TYPE_CHECKING:
     from jail.owner.outcome import Ending
+    from jail.result import Denial
 
 Listing = dict[str, tuple[int, int]]
 
@@ -33,8 +32,8 @@ def new_id() -> str:
 def digest(profile: Profile) -> str:
     """Of everything that is granted. Variables count by name, so it gives no value away."""
     names = tuple((name, "") for name, _ in profile.env_set)
-    grants = dataclasses.replace(profile, name="", sources=(), description="", env_set=names)
-    return hashlib.sha256(ascii(grants).encode()).hexdigest()[:16]
+    grants = profile._replace(name="", sources=(), description="", env_set=names)
+    return sha256(ascii(grants).encode()).hexdigest()[:16]
 
 
 def recorder(request: Request, state_dir: str, jail_id: str | None) -> Recorder:
@@ -81,7 +80,7 @@ class Audit:
         return line
 
     def refused(
-        self, denial: Denial, command_id: str | None = None, *, grave: bool = False
+        self, denial: "Denial", command_id: str | None = None, *, grave: bool = False
     ) -> None:
         """The refusal has happened, so a log that cannot be written changes nothing."""
         risk = "high" if grave or denial.kind == "network" else "medium"

@@ -2,7 +2,6 @@
 added to when the host's edits call for more."""
 
 import contextlib
-import dataclasses
 import os
 import select
 import socket
@@ -176,7 +175,7 @@ class Covers:
     def _restrictions_now(self) -> list[Rule]:
         """A saved file can restrict others: git's config names scripts, and a link has a target."""
         # Not the search for .env files: it would now find those that the jail itself has edited.
-        profile = dataclasses.replace(self._request.profile, hide_dotenv=False)
+        profile = self._request.profile._replace(hide_dotenv=False)
         try:
             now = planner.current(self._request._replace(profile=profile), afresh=True)
         except JailError:  # The next jail will report it. This one keeps the covers that it has.

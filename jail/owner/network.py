@@ -1,7 +1,6 @@
 """An owner's side of its proxy: starting it, and remembering what it refused."""
 
 import collections
-import dataclasses
 import itertools
 import socket
 
@@ -36,7 +35,7 @@ class Network:
             self._answers = Answers(plan.host.state_dir, plan.workspace)
             self._answers.load()  # A file that cannot be read stops the launch, and says why.
         self._proxy = Proxy(
-            dataclasses.replace(plan.profile, credentials=plan.network.credentials),
+            plan.profile._replace(credentials=plan.network.credentials),
             bundle=plan.network.bundle,
             direct=hooks.verifying,
             ask=self._ask if hooks.ask and plan.profile.ask else None,

@@ -1,5 +1,7 @@
 """From the launcher's report to a status, an exit code and the reasons for them."""
 
+from __future__ import annotations
+
 import errno
 import os
 import shlex
@@ -12,10 +14,12 @@ from jail.policy import executed, schema, syscalls
 from jail.protocol.client import Report
 from jail.protocol.launcher import Exited, JailEnded, Limit
 from jail.reasons import Reason
-from jail.result import Denial, Hint, Status, Verdict
 
 if TYPE_CHECKING:
     from jail.owner.owner import Owner
+
+    # A command that succeeds needs none of these dataclasses, which are slow to load.
+    from jail.result import Denial, Hint, Status
 
 _FORKS = ("clone", "fork", "vfork")
 _LIMIT_OF_ERROR: dict[int, Limit] = {
@@ -37,6 +41,8 @@ class Ending(NamedTuple):
 
 
 def _limit(plan: Plan, name: str, timeout: float | None = None) -> Denial:
+    from jail.result import Denial
+
     value = timeout if name == "timeout" else getattr(plan.spec.limits, name)
     where = "--" + name.replace("_", "-")
     if value is None:
@@ -49,6 +55,8 @@ def _limit(plan: Plan, name: str, timeout: float | None = None) -> Denial:
 
 
 def syscall(plan: Plan, name: str) -> Denial:
+    from jail.result import Denial
+
     if name in plan.profile.deny_syscalls:
         hint = "remove it from that list"
         return Denial("syscall", name, "listed in syscalls.deny", hint, Reason.DENIED)
@@ -118,6 +126,7 @@ def aborted(plan: Plan, end: JailEnded, timeout: float | None) -> Ending:
 
 def not_spawned(plan: Plan, name: str, cwd: str, env: Mapping[str, str], code: int) -> Ending:
     from jail.plan import explain
+    from jail.result import Denial, Hint, Verdict
 
     if limit := _LIMIT_OF_ERROR.get(code):
         return Ending("denied", 126, [_limit(plan, limit)])
@@ -172,6 +181,8 @@ def with_hints(report: Report, plan: Plan, cwd: str, search: str | None, output:
     """Add the likely causes of a failure. `search` is the command's PATH."""
     if report.exit_code == 0 and not report.denials:
         return report
+    from jail.result import Denial
+
     denials = list(map(Denial._unpacked, report.denials))
     nested = any(map(_is_nesting, denials))  # An agent may well exit 0 after that.
     if not nested and (report.exit_code == 0 or report.status in ("denied", "not_found")):

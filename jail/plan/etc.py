@@ -36,7 +36,7 @@ firewalld grub initramfs-tools iproute kernel modprobe modules-load netplan Netw
 os-release PackageKit pam pki polkit pulse rancher runit security selinux ssh ssl sysconfig sysctl
 systemd sysusers tmpfiles udev X
 """
-_PRIVATE_NAME = re.compile(
+_PRIVATE_NAME = (
     r"settings.*\.xml|(auth|pip)\.conf.*|\.?(npm|net|yarn|gem|conda)rc|private|.*~"
     r"|.*(secret|passw|credential|token|licen[sc]e).*|.*\.(key|pem|p12|pfx|jks|keytab|env|bak)"
 )
@@ -50,13 +50,13 @@ _SECRET_WORDS = (
     b"key",
     b"@",
 )
-_SECRET = re.compile(
+_SECRET = (
     rb"(passw(or)?d|passphrase|secret|token|credentials?|_auth"
     rb"|(api|access|secret|license)[_.-]?key)"
     rb"[\"']?\s*[=:>]\s*[\"']?[^\s\"'<]"
     rb"|private key-|^\s*password\s+\S+\s*$|://[^/\s@\"'<>]{1,200}@"
 )
-_END_OF_STEM = re.compile(r"-?\d|[.@]|(?<=...)rc$")
+_END_OF_STEM = r"-?\d|[.@]|(?<=...)rc$"
 _KNOWN_TABLE = "/public_suffix_list.dat"  # Not text. Leaving it out would split a JDK's mount.
 _LARGEST_COPY = 1 << 14
 _LARGEST_FILE = 1 << 18
@@ -127,7 +127,7 @@ def small_files_copied(host: Host, steps: tuple[Step, ...], rules: Rules) -> tup
 
 def _stem(name: str) -> str:
     """`java-17-openjdk` gives java, `chromium.d` chromium, and `nanorc` nano."""
-    return _END_OF_STEM.split(name, maxsplit=1)[0]
+    return re.split(_END_OF_STEM, name, maxsplit=1)[0]
 
 
 def _configuration(host: Host) -> Iterator[str]:
@@ -180,7 +180,7 @@ class _PublicParts:
 
     def is_all_public(self, path: str) -> bool:
         """If it is not, its public parts are added to `paths` and `links`."""
-        if path in self._own or _PRIVATE_NAME.fullmatch(os.path.basename(path).lower()):
+        if path in self._own or re.fullmatch(_PRIVATE_NAME, os.path.basename(path).lower()):
             return False
         mode = self._host.mode(path)
         if stat.S_ISLNK(mode):  # In the jail it leads only to what is granted anyway.
@@ -214,7 +214,7 @@ def _may_hold_secret(content: bytes) -> bool:
         return True
     text = content.lower()
     lines = {line for word in _SECRET_WORDS for line in _lines_with(word, text)}
-    return any(_SECRET.search(line) for line in lines if not line.lstrip().startswith(b"#"))
+    return any(re.search(_SECRET, line) for line in lines if not line.lstrip().startswith(b"#"))
 
 
 def _lines_with(word: bytes, text: bytes) -> Iterator[bytes]:

@@ -1,6 +1,5 @@
 """A jail's network: its proxy's port, its credentials, and the authorities that it trusts."""
 
-import dataclasses
 import os
 import re
 from typing import NamedTuple
@@ -35,7 +34,7 @@ def without_unset_credentials(draft: Draft, profile: Profile) -> Profile:
     kept = tuple(c for c in profile.credentials if not c.optional or _has_value(draft, c))
     if kept == profile.credentials:
         return profile
-    return dataclasses.replace(profile, credentials=kept)
+    return profile._replace(credentials=kept)
 
 
 def _has_value(draft: Draft, credential: Credential) -> bool:

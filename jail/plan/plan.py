@@ -23,15 +23,11 @@ from jail.plan import (
     scratch,
     secrets,
     system,
-    toolchains,
-    tools,
 )
 from jail.plan.draft import Draft
-from jail.plan.git import commits as git_commits
 from jail.plan.git import hidden as git_hidden
 from jail.plan.git import planning as git
 from jail.plan.git.repositories import Repository
-from jail.plan.git.scopes import Reach
 from jail.plan.host import Account, Host
 from jail.plan.rules import Rule, Rules, decide, relocate, settle, within
 from jail.plan.ssh import planning as ssh
@@ -66,7 +62,7 @@ class Plan(NamedTuple):
     repositories: tuple[Repository, ...] = ()  # Those whose settings were gone through.
     gitlinks: tuple[str, ...] = ()  # Where their indexes expect more, present or not.
     hidden_in_git: tuple[git_hidden.Hidden, ...] = ()
-    git_caveats: git_commits.Caveats = git_commits.Caveats()
+    git_caveats: git.Caveats = git.Caveats()
     loaders: frozenset[str] = frozenset()  # Executable, but not to be run as programs.
     searched: "Searched | None" = None  # What the profile's patterns looked for, if it has any.
     image: "Image | None" = None
@@ -112,9 +108,18 @@ def plan(request: Request, host: Host) -> Plan:
         from jail.plan import dotenv
 
         dotenv.add(draft, found)
-    tools.add(draft, () if image else profile.tools, system_dirs)
-    on_path = toolchains.add(draft, system_dirs) if profile.toolchains and not image else []
+    if profile.tools and not image:
+        from jail.plan import tools
+
+        tools.add(draft, profile.tools, system_dirs)
+    if profile.toolchains:
+        from jail.plan import toolchains
+
+        on_path = [] if image else toolchains.add(draft, system_dirs)
     if has_git := _allows(profile, "git"):
+        from jail.plan.git import commits as git_commits
+        from jail.plan.git.scopes import Reach
+
         git_commits.add_time_zone(draft)
     allowed = programs.add(draft, profile.allow_exec or (), account)
     profile = network.without_unset_credentials(draft, profile)
@@ -135,7 +140,7 @@ def plan(request: Request, host: Host) -> Plan:
     placed = list(relocate(draft.rules, draft.workspace, cwd if has_workspace else draft.workspace))
     rules = settle(mounts.place(draft, placed, cwd) if profile.mounts else placed)
     mounts.check_mount_points(draft, rules)
-    hidden, caveats = tuple[git_hidden.Hidden, ...](), git_commits.Caveats()
+    hidden, caveats = tuple[git_hidden.Hidden, ...](), git.Caveats()
     if has_git:
         hidden = tuple(git_hidden.find(draft, found, rules))
         granted = _granted_variables(draft, profile)
@@ -224,7 +229,7 @@ def plan(request: Request, host: Host) -> Plan:
         scratch_image=scratch_image,
         image=image.image if image else None,
         image_start=image.start_directory(cwd) if image else None,
-        git_caveats=caveats if found.can_write else git_commits.Caveats(),
+        git_caveats=caveats if found.can_write else git.Caveats(),
     )
 
 

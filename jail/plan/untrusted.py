@@ -6,12 +6,12 @@ That a file exists is all that a launch asks, once for each ancestor of a path. 
 """
 
 import contextlib
-import hashlib
 import os
 import shlex
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from jail.digests import sha256
 from jail import places
 from jail.errors import SetupError
 from jail.plan.host import Host
@@ -44,7 +44,7 @@ def outermost(paths: Iterable[str]) -> list[str]:
 
 
 def _names(machine: Machine, tree: str) -> list[str]:
-    names = [_BY_PATH + hashlib.sha256(os.fsencode(tree)).hexdigest()]
+    names = [_BY_PATH + sha256(os.fsencode(tree)).hexdigest()]
     if identity := machine.directory_identity(tree):
         names.append(_BY_IDENTITY + identity)
     return names
@@ -84,7 +84,7 @@ class Record:
 
 def _approval(host: Host, file: str) -> str:
     content = os.fsencode(file) + b"\0" + host.read(file, MAX_BYTES)
-    return _APPROVED + hashlib.sha256(content).hexdigest()
+    return _APPROVED + sha256(content).hexdigest()
 
 
 def is_approved(host: Host, file: str) -> bool:

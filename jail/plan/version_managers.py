@@ -1,6 +1,5 @@
 """What a version manager needs in order to choose the version that it chooses outside."""
 
-import json
 import os
 import re
 from collections.abc import Iterator
@@ -141,6 +140,8 @@ def _only_versions(draft: Draft, paths: list[str]) -> str:
             enabled += _versions(document.get("settings", {}).get(_MISE_SETTING))
         except (ValueError, AttributeError):
             draft.warnings.append(f"{path} is malformed, so mise's shims may run other versions")
+    import json
+
     lines = [f"{json.dumps(name)} = {json.dumps(versions)}" for name, versions in tools.items()]
     if enabled:
         lines += ["[settings]", f"{_MISE_SETTING} = {json.dumps(enabled)}"]

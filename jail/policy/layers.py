@@ -3,12 +3,11 @@
 import functools
 import os
 import stat
-import tomllib
 from typing import Any, NamedTuple
 
 from jail import places
 from jail.errors import ProfileError
-from jail.policy import schema, values
+from jail.policy import documents, schema, values
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
@@ -82,7 +81,7 @@ def _read(path: str, chain: tuple[str, ...]) -> tuple[Layer, ...]:
 @functools.lru_cache(maxsize=64)
 def _parse(path: str, data: bytes) -> tuple[str | None, tuple[tuple[str, Any], ...]]:
     try:
-        document = tomllib.loads(data.decode("utf-8-sig"))
+        document = dict(documents.parse(data))
     except UnicodeDecodeError:
         raise ProfileError(f"{path}: not UTF-8 text; save it as UTF-8") from None
     except ValueError as error:

@@ -1,6 +1,5 @@
 """The options that the command line and the Python API share, laid over a profile."""
 
-import inspect
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -205,9 +204,13 @@ def callback(
     options: Mapping[str, Any], name: str, awaits: bool = False
 ) -> Callable[..., Any] | None:
     function: Callable[..., Any] | None = options.get(name)
-    if function is not None and not callable(function):
+    if function is None:
+        return None
+    import inspect
+
+    if not callable(function):
         raise ProfileError(f"{name}: {values.shown(function)} is not a function")
-    if function and not awaits and inspect.iscoroutinefunction(function):  # It would never run.
+    if not awaits and inspect.iscoroutinefunction(function):  # It would never run.
         raise ProfileError(f"{name}: jail does not await it, so it cannot be an async function")
     return function
 

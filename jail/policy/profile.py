@@ -3,11 +3,11 @@
 import functools
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
 from typing import Any
 
 from jail.errors import ProfileError
 from jail.policy import layers, schema, values
+from jail.policy.deferred import Frozen, dataclass
 from jail.policy.values import Credential as Credential
 
 _CHECKS: dict[str, Callable[[Any], Any]] = {key.field: key.check for key in schema.KEYS.values()}
@@ -23,7 +23,7 @@ _MAY_BE_NONE = frozenset(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Profile:
+class Profile(Frozen):
     """An immutable, fully resolved profile. Make one with `Profile.load`.
 
     The defaults grant nothing but a read-only workspace. A limit of None is lifted. However it
@@ -137,4 +137,4 @@ def updated(profile: Profile, changes: Mapping[str, Any]) -> Profile:
     for field, new in changes.items():
         old = getattr(profile, field)
         merged[field] = old + new if isinstance(old, tuple) and isinstance(new, tuple) else new
-    return replace(profile, **merged) if merged else profile
+    return profile._replace(**merged) if merged else profile

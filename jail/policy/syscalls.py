@@ -4,6 +4,7 @@ import functools
 import os
 
 from jail import places
+from jail.policy import documents
 
 
 def list_path() -> str:
@@ -13,10 +14,8 @@ def list_path() -> str:
 @functools.cache
 def groups() -> dict[str, frozenset[str]]:
     """The names under each verdict of the list: allow, guard, refuse, quiet and absent."""
-    import tomllib
-
     with open(list_path(), "rb") as file:
-        document = tomllib.load(file)
+        document = documents.parse(file.read())
     return {
         verdict: frozenset(name for group in table.values() for name in group["calls"].split())
         for verdict, table in document.items()

@@ -16,6 +16,7 @@ from jail.server import diagnosis
 
 PATIENCE = 15.0
 _OPTIONAL_FLAGS = ("--disable-userns",)
+_LARGEST_BINARY = 1 << 20
 _flags: dict[tuple[str, int], tuple[str, ...]] = {}
 
 
@@ -23,17 +24,32 @@ def optional_flags(program: str) -> tuple[str, ...]:
     """The newer flags that this bubblewrap lists in its help. Asked once for each binary."""
     key = (program, os.stat(program).st_ctime_ns)
     if key not in _flags:
-        ours, theirs = socket.socketpair()
-        with ours:
-            with theirs:
-                pid = _spawn([program, "--help"], [theirs.fileno()] * 3, None)
-            try:
-                text = _read(ours.fileno(), b"\0", time.monotonic() + PATIENCE)
-            finally:
-                os.killpg(pid, signal.SIGKILL)
-                os.waitpid(pid, 0)
-        _flags[key] = tuple(flag for flag in _OPTIONAL_FLAGS if flag.encode() in text)
+        _flags[key] = _listed_in(_binary(program)) or _listed_in(_help(program))
     return _flags[key]
+
+
+def _listed_in(text: bytes) -> tuple[str, ...]:
+    return tuple(flag for flag in _OPTIONAL_FLAGS if flag.encode() in text)
+
+
+def _binary(program: str) -> bytes:
+    """It holds the help's text, and reading that is quicker than running it. A script has none."""
+    with contextlib.suppress(OSError), open(program, "rb") as file:
+        if file.read(4) == b"\x7fELF":
+            return file.read(_LARGEST_BINARY)
+    return b""
+
+
+def _help(program: str) -> bytes:
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs:
+            pid = _spawn([program, "--help"], [theirs.fileno()] * 3, None)
+        try:
+            return _read(ours.fileno(), b"\0", time.monotonic() + PATIENCE)
+        finally:
+            os.killpg(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
 
 
 def _spawn(

@@ -13,7 +13,7 @@ from collections.abc import Callable
 import psutil
 
 from jail.launcher.loop import Loop
-from jail.linux import privileges
+from jail.linux import privileges, sonames
 from jail.linux.calls import pidfd_open
 from jail.linux.descriptors import close_all, close_others, readable
 from jail.protocol.channel import Channel
@@ -323,4 +323,5 @@ def serve(requests: Channel) -> None:
     privileges.set_name("jail-server")
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    sonames.load_pyseccomp()
     Server(requests).serve()

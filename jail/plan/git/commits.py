@@ -15,7 +15,7 @@ from jail.plan.git import settings as git_settings
 from jail.plan.git import signing as git_signing
 from jail.plan.git.config import Reader, Setting
 from jail.plan.git.hidden import Hidden
-from jail.plan.git.planning import Found
+from jail.plan.git.planning import Caveats, Found
 from jail.plan.git.scopes import Reach
 from jail.plan.rules import Access, within
 
@@ -63,13 +63,6 @@ _MAX_FILE = 1 << 16
 _COMMIT_HOOKS = ("pre-commit", "prepare-commit-msg", "commit-msg", "pre-merge-commit")
 # Gives git what the index has for a covered file. A writable one belongs to another repository.
 _KEEP_INDEXED = "if test -w %f; then cat; else cat >/dev/null; git cat-file blob :0:%f; fi"
-
-
-class Caveats(NamedTuple):
-    """How a commit, or a tag, that is made in the jail differs from one made outside."""
-
-    commit: tuple[str, ...] = ()
-    tag: tuple[str, ...] = ()
 
 
 def add_time_zone(draft: Draft) -> None:

@@ -10,7 +10,6 @@ from jail.plan.git import config as git_config
 from jail.plan.git import state as git_state
 from jail.plan.git.config import Reader
 from jail.plan.git.index import Index
-from jail.plan.git.protection import Protection
 from jail.plan.git.repositories import Repository, Search, git_dir_of, pointer
 from jail.plan.host import Account, Resolved
 from jail.plan.rules import Access, Rank, ancestors, within
@@ -27,6 +26,13 @@ class Found(NamedTuple):
     can_write: bool
 
 
+class Caveats(NamedTuple):
+    """How a commit, or a tag, that is made in the jail differs from one made outside."""
+
+    commit: tuple[str, ...] = ()
+    tag: tuple[str, ...] = ()
+
+
 def add(draft: Draft, mode: str, account: Account) -> Found:
     reader = Reader(draft)
     if mode not in ("none", "scratch"):
@@ -35,6 +41,7 @@ def add(draft: Draft, mode: str, account: Account) -> Found:
     trees = list(dict.fromkeys(writable))
     if not trees:
         return Found(reader, [], {}, [], [], can_write=False)
+    from jail.plan.git.protection import Protection
 
     # The user's other shells may lack the variables that choose different files.
     outer = [git_config.system_file(reader.program), *git_config.default_global_files(draft.host)]

@@ -3,6 +3,7 @@
 import os
 import re
 
+from jail.digests import sha256
 from jail.plan import programs
 from jail.plan.git import config as git_config
 from jail.plan.git.config import Setting
@@ -109,9 +110,7 @@ def executing_settings(config_file: str) -> dict[str, tuple[str, ...]]:
 
 
 def _digest(host: Host, file: str) -> str:
-    import hashlib
-
     content = host.read(file, git_config.MAX_SIZE + 1)
     if len(content) > git_config.MAX_SIZE:  # The rest is unknown, so it never counts as the same.
         return os.urandom(8).hex()
-    return hashlib.sha256(content).hexdigest()[:16]
+    return sha256(content).hexdigest()[:16]

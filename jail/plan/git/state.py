@@ -5,17 +5,17 @@ workspace on record as once writable, and the fact not yet there.
 """
 
 import contextlib
-import hashlib
 import os
 from collections.abc import Iterable
 
+from jail.digests import sha256
 from jail.plan.host import Host
 
 _MAX_REMEMBERED = 64
 
 
 def _file(host: Host, kind: str, *key: str) -> str:
-    digest = hashlib.sha256(os.fsencode("\0".join(key))).hexdigest()
+    digest = sha256(os.fsencode("\0".join(key))).hexdigest()
     return f"{host.resolve(host.state_dir).path}/git-v1/{kind}-{digest}"
 
 
