@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from jail.api.jail import Jail, run
     from jail.api.pool import Pool
     from jail.api.process import Process
+    from jail.api.profile import Profile
     from jail.api.stages import Applied, Stage, stages
     from jail.client.driver import Cancellation
     from jail.errors import (
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
         StageError,
     )
     from jail.imagestore.store import Image
-    from jail.api.profile import Profile
     from jail.reasons import Reason
     from jail.result import Denial, FileInfo, Hint, Result, Transfer, Usage, Verdict
     from jail.stage.changes import Change

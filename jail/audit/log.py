@@ -18,8 +18,8 @@ from _json import encode_basestring_ascii
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from jail.digests import sha256
 from jail.audit import lock
+from jail.digests import sha256
 
 T = TypeVar("T")
 
@@ -76,9 +76,7 @@ def _dumps(value: object) -> str:
 
 def fields(**values: Any) -> str:
     """Part of a record, encoded. What many records share is encoded once."""
-    return ",".join(
-        [f'"{key}":{_ENCODERS.get(type(v), _dumps)(v)}' for key, v in values.items()]
-    )
+    return ",".join([f'"{key}":{_ENCODERS.get(type(v), _dumps)(v)}' for key, v in values.items()])
 
 
 @functools.lru_cache(maxsize=1)

@@ -8,8 +8,8 @@ import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jail.digests import sha256
 from jail.audit.recorder import MAX_TEXT, Recorder, redacted
+from jail.digests import sha256
 from jail.errors import SetupError
 from jail.plan.plan import Plan
 from jail.policy import executed

@@ -4,9 +4,9 @@ added to when the host's edits call for more."""
 import contextlib
 import os
 import select
-import socket
 import threading
 import time
+from _socket import SHUT_RDWR  # `socket` is slow to import.
 from collections.abc import Iterable
 
 from jail.errors import JailError, SetupError
@@ -204,11 +204,11 @@ class Covers:
         """The fork server ends a jail whose owner hangs up."""
         assert self._keeper is not None
         self.failure = f"its covers could not be kept: {reason}"
-        self._keeper.socket.shutdown(socket.SHUT_RDWR)
+        self._keeper.socket.shutdown(SHUT_RDWR)
 
     def close(self) -> None:
         if self._keeper is not None and self._pid == os.getpid():
-            self._keeper.socket.shutdown(socket.SHUT_RDWR)
+            self._keeper.socket.shutdown(SHUT_RDWR)
             if self._thread is not threading.current_thread():  # The collector can run us there.
                 self._thread.join(1)
             with self._lock:

@@ -149,7 +149,7 @@ def not_spawned(plan: Plan, name: str, cwd: str, env: Mapping[str, str], code: i
 
 
 def report(
-    owner: "Owner",
+    owner: Owner,
     command_id: str,
     ending: Ending,
     duration: float,

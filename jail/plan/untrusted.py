@@ -11,8 +11,8 @@ import shlex
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from jail.digests import sha256
 from jail import places
+from jail.digests import sha256
 from jail.errors import SetupError
 from jail.plan.host import Host
 from jail.plan.machine import Machine

@@ -6,7 +6,6 @@ What cannot be passed on becomes a caveat, which the user gets if the jail makes
 import os
 import re
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
 
 from jail.plan.draft import Draft
 from jail.plan.git import config as git_config
