@@ -152,10 +152,15 @@ class _Supply:
             self._work.clear()
             with contextlib.suppress(JailError):  # The next call meets the same error itself.
                 while self._spent or (self._open and len(self.spares) < self._size):
-                    if self._spent:
-                        self._spent.popleft().close()
-                    else:
-                        self.spares.append(self._spare())
+                    self._replace_spent()
+
+    def _replace_spent(self) -> None:
+        """The kernel takes the used jails down while a new one is being built."""
+        with contextlib.ExitStack() as ending:
+            while self._spent:
+                ending.enter_context(self._spent.popleft()).launcher.kill()
+            if self._open and len(self.spares) < self._size:
+                self.spares.append(self._spare())
 
     def refill(self) -> None:
         self._work.set()

@@ -21,6 +21,10 @@ class Loop:
         if self._handlers.pop(fd, None):
             self._epoll.unregister(fd)
 
+    def stays_idle(self, seconds: float) -> bool:
+        """Wait for an event, without handling it. Unlike `step`, for less than a millisecond."""
+        return not select.select([self._epoll], [], [], seconds)[0]
+
     def step(self, timeout: float | None) -> None:
         """Handle one event. Only one: a handler may close a descriptor that another is for."""
         for fd, events in self._epoll.poll(

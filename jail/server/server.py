@@ -264,9 +264,10 @@ class Server:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(child.bubblewrap, signal.SIGKILL)
         self._dying[child] = began = time.monotonic()
-        # Most jails are gone at once. One that has gigabytes to free must not hold up the others.
+        # Most jails are gone at once, so wait for that while no other jail needs anything.
         while not self._clear_up_if_gone(child) and time.monotonic() < began + _QUICK_DEATH:
-            time.sleep(0.0002)
+            if not self._loop.stays_idle(0.0002):
+                break
 
     def _cause_of_death(self, child: _Child, number: int) -> JailEnded:
         if number == signal.SIGKILL and self._cgroups.oom_kills(child.pid) > child.oom_kills_seen:
