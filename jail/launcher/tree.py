@@ -6,6 +6,7 @@ planted can redirect a mount. Files and directories are made only in a tmpfs of 
 
 import contextlib
 import errno
+import functools
 import os
 import stat
 from collections.abc import Callable, Sequence
@@ -41,6 +42,7 @@ def _open(path: str) -> int:
         raise
 
 
+@functools.cache
 def _attributes(flags: Allow) -> int:
     attributes = NOSUID
     for flag, attribute in _UNLESS_ALLOWED.items():

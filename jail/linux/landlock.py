@@ -1,5 +1,6 @@
 """Landlock: see landlock(7)."""
 
+import functools
 import os
 import stat
 import struct
@@ -52,10 +53,16 @@ class Ruleset(NamedTuple):
 
     def allowed(self, groups: Right, is_dir: bool) -> int:
         """A rule's rights, less those that this kernel would reject on such a file."""
-        rights = 0
-        for group in groups:
-            rights |= _RIGHTS[group] & self.handled
+        rights = _rights_in(groups) & self.handled
         return rights if is_dir else rights & _FILE_RIGHTS
+
+
+@functools.cache  # Going through a Flag takes longer than adding the rule.
+def _rights_in(groups: Right) -> int:
+    rights = 0
+    for group in groups:
+        rights |= _RIGHTS[group]
+    return rights
 
 
 def fit(kernel_abi: int) -> Ruleset:

@@ -6,6 +6,9 @@ import os
 libc = ctypes.CDLL(None, use_errno=True)
 _syscall = libc.syscall
 _syscall.restype = ctypes.c_long
+# A void pointer is a whole register wide, and ctypes makes one of an int, bytes or None.
+_syscall.argtypes = [ctypes.c_long, *[ctypes.c_void_p] * 6]
+_UNUSED = (None,) * 6
 
 # Calls from 424 up have one number on every architecture.
 _NUMBERS = {
@@ -48,8 +51,7 @@ if (_column := {"x86_64": 0, "aarch64": 1}.get(os.uname().machine)) is not None:
 def syscall(call: str | int, *arguments: int | bytes | None, about: str | None = None) -> int:
     """Make a system call, by name or number. `about` is the path to blame in an error."""
     number = _NUMBERS[call] if isinstance(call, str) else call
-    words = [ctypes.c_long(value) if isinstance(value, int) else value for value in arguments]
-    result: int = _syscall(ctypes.c_long(number), *words)
+    result: int = _syscall(number, *arguments, *_UNUSED[len(arguments) :])
     if result < 0:
         code = ctypes.get_errno()
         raise OSError(code, f"{call}: {os.strerror(code)}", about)

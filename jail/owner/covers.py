@@ -16,7 +16,6 @@ from jail.owner.audit import Audit
 from jail.owner.executed_files import ExecutedFiles
 from jail.owner.launcher import Launcher
 from jail.plan import covers as planned
-from jail.plan.plan import Plan
 from jail.plan.rules import Access, Rank, Rule, ancestors
 from jail.policy.options import Request
 from jail.protocol.channel import Channel
@@ -38,9 +37,10 @@ _PATIENCE = 60.0
 class Covers:
     """Make one before the jail is built, so that no replacement falls in between."""
 
-    def __init__(self, request: Request, plan: Plan, audit: Audit) -> None:
+    def __init__(self, request: Request, prepared: planner.Prepared, audit: Audit) -> None:
+        plan = prepared.plan
         self._request, self._plan, self._audit = request, plan, audit
-        self.by_target = planned.of(plan)
+        self.by_target = dict(prepared.covers)
         self._directories = {
             directory
             for cover in self.by_target.values()

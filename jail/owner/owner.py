@@ -70,8 +70,7 @@ class Owner(Link):
         # Other programs may be changing the workspace, so a plan can be stale when it arrives.
         for attempt in range(_ATTEMPTS):
             with contextlib.ExitStack() as parts:
-                self.plan = planner.prepared(self.asked, afresh=attempt > 0)
-                launched = self._launch(parts)
+                launched = self._launch(planner.prepared(self.asked, afresh=attempt > 0), parts)
                 if isinstance(launched, Launcher):
                     self._close_parts = weakref.finalize(self, parts.pop_all().close)
                     return
@@ -79,10 +78,13 @@ class Owner(Link):
             raise SetupError(f"{launched.path} kept changing while the jail was being built")
         raise SetupError("the launcher keeps dying; try `jail doctor`")
 
-    def _launch(self, parts: contextlib.ExitStack) -> Launcher | PathMoved | None:
+    def _launch(
+        self, prepared: planner.Prepared, parts: contextlib.ExitStack
+    ) -> Launcher | PathMoved | None:
         """`parts` closes in reverse: first the jail, then its proxy, its stage and its covers."""
+        self.plan = prepared.plan
         self.audit = Audit(self.asked, self.plan, self.id)
-        self.covers = Covers(self.asked, self.plan, self.audit)
+        self.covers = Covers(self.asked, prepared, self.audit)
         parts.callback(self.covers.close)
         self.stage = self.network = None
         supplied = Supplied()
@@ -120,7 +122,7 @@ class Owner(Link):
             supplied = supplied._replace(
                 authority=self.network.authority, java_store=self.network.java_store
             )
-        request = Launch(self.plan.spec.packed(), tuple(supplied), self._labels())
+        request = Launch(prepared.packed_spec, tuple(supplied), self._labels())
         trace = self.trace.fd if self.trace else self.asked.hooks.observations
         launched = launcher.launch(request, trace)
         if isinstance(launched, Launcher):

@@ -2,21 +2,33 @@
 
 import contextlib
 import os
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from jail import places
 from jail.errors import SetupError
-from jail.plan import own_code, programs, secrets, untrusted
+from jail.plan import covers, own_code, programs, secrets, untrusted
 from jail.plan.hard_links import HardLinks
 from jail.plan.host import Host
 from jail.plan.plan import Plan, plan
 from jail.plan.rules import Access
 from jail.policy.options import Hooks, Request
+from jail.protocol.spec import Cover
 from jail.text import printable
+
+
+class Prepared(NamedTuple):
+    """A plan, with what every jail that is built from it would otherwise work out again."""
+
+    plan: Plan
+    covers: Mapping[str, Cover]
+    packed_spec: bytes
 
 
 class _Planned(NamedTuple):
     plan: Plan
+    covers: Mapping[str, Cover]
+    packed_spec: bytes
     writable: list[str]  # With a staged workspace, as `apply` brings the jail's files into it.
     hard_links: HardLinks
 
@@ -40,7 +52,9 @@ def _planned(request: Request, afresh: bool) -> _Planned:
     writable = untrusted.outermost(
         p for p, rule in by_origin.items() if rule.access == Access.WRITE
     )
-    _plans[request] = known = _Planned(made, writable, HardLinks(made, by_origin))
+    hard_links = HardLinks(made, by_origin)
+    known = _Planned(made, covers.of(made), made.spec.packed(), writable, hard_links)
+    _plans[request] = known
     return known
 
 
@@ -54,7 +68,7 @@ def current(request: Request, *, afresh: bool = False) -> Plan:
     return _with_hard_links(_planned(request, afresh))
 
 
-def prepared(request: Request, *, afresh: bool = False) -> Plan:
+def prepared(request: Request, *, afresh: bool = False) -> Prepared:
     """The current plan, with its directories in place and its writable trees on record."""
     make_state_dir()  # Before planning: only what exists can be hidden.
     known = _planned(request, afresh)
@@ -65,7 +79,7 @@ def prepared(request: Request, *, afresh: bool = False) -> Plan:
     if known.plan.create:
         known = _planned(request, True)
     _record(known)
-    return _with_hard_links(known)
+    return Prepared(_with_hard_links(known), known.covers, known.packed_spec)
 
 
 def make_state_dir() -> None:

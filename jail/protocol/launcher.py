@@ -22,7 +22,7 @@ Packed = tuple[Any, ...]  # A record of spec.py, as plain tuples.
 class Launch(Message):
     """With a pidfd of the owner, and a file for the tracer if the spec asks for one."""
 
-    spec: Packed
+    spec: bytes  # From `Spec.packed`.
     supplied: Packed
     labels: dict[str, str]  # For `jail ps`.
 

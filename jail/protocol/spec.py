@@ -1,6 +1,8 @@
 """The part of a plan that the launcher carries out. `packed` makes it fit for marshal."""
 
 import enum
+import functools
+import marshal
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -166,7 +168,7 @@ class Spec(NamedTuple):
     def image(self) -> Step | None:
         return next((step for step in self.steps if step.kind == StepKind.IMAGE), None)
 
-    def packed(self) -> tuple[Any, ...]:
+    def packed(self) -> bytes:
         plain: dict[str, Any] = self._asdict()
         plain["steps"] = tuple(
             (kind.value, target, source, flags.value, layers)
@@ -174,11 +176,12 @@ class Spec(NamedTuple):
         )
         plain["landlock"] = tuple((path, rights.value) for path, rights in self.landlock)
         plain["syscalls"], plain["limits"] = tuple(self.syscalls), tuple(self.limits)
-        return tuple(plain.values())
+        return marshal.dumps(tuple(plain.values()))
 
-    @classmethod
-    def unpacked(cls, plain: tuple[Any, ...]) -> "Spec":
-        spec = cls(*plain)
+    @staticmethod
+    @functools.lru_cache(maxsize=4)  # A caller mostly asks for the same jail again.
+    def unpacked(packed: bytes) -> "Spec":
+        spec = Spec(*marshal.loads(packed))
         return spec._replace(
             steps=tuple(
                 Step(StepKind(kind), target, source, Allow(flags), layers)

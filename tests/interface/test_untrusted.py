@@ -98,10 +98,10 @@ def test_other_workspaces_do_not_make_a_plan_stale(tmp_path):
     from jail.policy import options
 
     request = options.request("dev", None, {})
-    first = planner.prepared(request)
+    first = planner.prepared(request).plan
     (tmp_path / "other").mkdir()
     sh("true", workspace=tmp_path / "other")
-    assert planner.prepared(request).host is first.host
+    assert planner.prepared(request).plan.host is first.host
 
 
 def test_a_skipped_toolchain_says_why(cli, tools):

@@ -169,7 +169,7 @@ def test_the_trust_bundle_is_a_step_with_certificates_only():
 
 def test_a_spec_and_its_covers_survive_marshal():
     made = planned(REPOSITORY, workspace_mode="stage", allow_hosts=("example.com",))
-    arrived = Spec.unpacked(marshal.loads(marshal.dumps(made.spec.packed())))
+    arrived = Spec.unpacked(made.spec.packed())
     assert repr(arrived) == repr(made.spec)  # A plain string would equal its enum.
     cover = covers.of(planned(REPOSITORY))[f"{WS}/.git/config"]
     assert repr(Cover.unpacked(marshal.loads(marshal.dumps(cover.packed())))) == repr(cover)
