@@ -34,6 +34,10 @@ class Counted:
 
     def __init__(self, spec: Spec) -> None:
         mounts = {s.target: is_stored(s, spec.overlay) for s in spec.steps if s.kind in _MOUNTS}
+        if overlay := spec.overlay:  # A grant above the workspace brings the stage with it.
+            for step in spec.steps:
+                if step.kind == StepKind.BIND and overlay.target.startswith(f"{step.source}/"):
+                    mounts.setdefault(step.target + overlay.target.removeprefix(step.source), True)
         self._mounts = mounts | {"/dev": False}
         self.top = next(path for path in mounts if mounts[path])
 

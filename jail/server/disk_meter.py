@@ -10,6 +10,7 @@ import stat
 from collections.abc import Iterator
 
 from jail.launcher.disk import LEAST_PER_FILE, Counted
+from jail.linux import mappings
 from jail.protocol.channel import Channel
 from jail.protocol.launcher import DiskMeasured, DiskNotMeasured, MeasureDisk
 from jail.protocol.spec import Spec, Supplied
@@ -84,13 +85,9 @@ def _in_deleted_files(proc: str, counted: Counted) -> int:
 
 
 def _held(process: str, counted: Counted) -> Iterator[tuple[int, int]]:
-    with open(f"{process}/maps", errors="replace") as maps:
-        for line in maps:
-            if line.endswith(f"{_DELETED}\n"):
-                span, rights, _, _, inode, path = line.split(maxsplit=5)
-                if rights.endswith("s") and path in counted:
-                    start, end = span.split("-")
-                    yield int(inode), int(end, 16) - int(start, 16)
+    for mapping in mappings.shared(process):
+        if mapping.path.endswith(_DELETED) and mapping.path in counted:
+            yield mapping.inode, mapping.size
     for number in os.listdir(f"{process}/fd"):
         with contextlib.suppress(FileNotFoundError):
             path = os.readlink(link := f"{process}/fd/{number}")

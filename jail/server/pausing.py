@@ -11,12 +11,12 @@ import time
 from collections.abc import Iterator
 
 from jail.errors import JailError
-from jail.linux import ptrace
+from jail.linux import mappings, ptrace
+from jail.linux.calls import memfd_create
 
 _PATIENCE = 10.0
 _LAST_OF_BUBBLEWRAP = 2
 _IN_VFORK = (b"kernel_clone", b"wait_for_vfork_done")
-_IN_MEMORY = (b"/dev/", b"/memfd:", b"/SYSV", b"/tmp/", b"/var/tmp/")
 
 
 def _read(path: str) -> bytes:
@@ -103,12 +103,19 @@ class Pause:
 
     def has_shared_mappings(self) -> bool:
         """Whether a command can write to a file on disk without changing the file's times."""
+        in_memory = self._devices_in_memory()
         for pid in self._commands():
-            for line in _read(f"{self._proc}/{pid}/maps").splitlines():
-                _, rights, *_, path = line.split(maxsplit=5)
-                if rights[1:2] + rights[3:] == b"ws" and not path.startswith(_IN_MEMORY):
-                    return True
+            with contextlib.suppress(OSError):  # It has ended.
+                for mapping in mappings.shared(f"{self._proc}/{pid}"):
+                    if mapping.is_writable and mapping.device not in in_memory:
+                        return True
         return False
+
+    def _devices_in_memory(self) -> set[int]:
+        """That of the jail's /tmp and /dev/shm, and the kernel's own for anonymous memory."""
+        with open(memfd_create("sample"), "rb") as anonymous:
+            found = os.stat(f"/proc/{self._init}/root/dev/shm"), os.fstat(anonymous.fileno())
+        return {each.st_dev for each in found}
 
     def end(self) -> None:
         """The traced threads go on when this process exits."""

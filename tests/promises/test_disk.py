@@ -53,6 +53,26 @@ def test_no_way_round(way):
     assert py(code.format(0.1), scratch=True, disk="40M").exit_code == 0
 
 
+@pytest.mark.parametrize("way", ["write", "mount"])
+def test_a_stage_counts_inside_a_wider_grant(way, tmp_path, monkeypatch):
+    (inner := tmp_path / "outer/inner").mkdir(parents=True)
+    monkeypatch.chdir(inner)
+    grant, path = (inner.parent, inner) if way == "write" else ("..:/in:rw", "/in/inner")
+    with jail.Jail("dev", stage=True, disk="4M", **{way: [grant]}) as j:
+        j.write_file(f"{path}/../beside", bytes(5 << 20))
+        with pytest.raises(jail.DeniedError, match=r"limits\.disk"):
+            j.write_file(f"{path}/big", bytes(5 << 20))
+
+
+def test_an_odd_name_of_a_mapped_file_is_measured():
+    code = (
+        "import mmap, os, time\n"
+        "fd = os.open('a\\rb', os.O_CREAT | os.O_RDWR); os.write(fd, bytes(4096))\n"
+        "m = mmap.mmap(fd, 0); os.unlink('a\\rb'); time.sleep(0.5)"
+    )
+    assert py(code, scratch=True, disk="4M").exit_code == 0
+
+
 def test_holes_links_and_tmp_do_not_count():
     script = (
         "truncate -s 1G holes; head -c 3M /dev/zero > a; ln a b; ln a c;"
@@ -94,7 +114,7 @@ def test_a_jail_that_goes_on_adding_is_ended():
 
 
 def test_a_tree_too_deep_to_measure_ends_the_jail():
-    result = sh("mkdir -p " + "d/" * 600, scratch=True, disk="40M")
+    result = sh(f"mkdir -p {'d/' * 600}; sleep 20", scratch=True, disk="40M")
     assert result.aborted and "nested more than" in result.warnings[-1]
 
 

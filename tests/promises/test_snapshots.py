@@ -115,12 +115,13 @@ def test_nothing_is_written_during_the_copy(explain):
         eventually(lambda: int(parent.read_file("f000")) > turns[0] + 1)
 
 
-def test_a_write_through_a_mapping_reaches_the_next_fork():
+@pytest.mark.parametrize("workspace", ["/workspace", "/tmp/work"])
+def test_a_write_through_a_mapping_reaches_the_next_fork(workspace, profile):
     code = (
         "import mmap, sys\nf = open('db', 'w+b'); f.truncate(1); m = mmap.mmap(f.fileno(), 1)\n"
         "for line in sys.stdin: m[0] = ord(line[0]); print(flush=True)"
     )
-    with jail.Jail("task") as parent:
+    with jail.Jail(profile(f'[workspace]\nmount_at = "{workspace}"', "task")) as parent:
         writer = parent.spawn(["python3", "-c", code])
         for letter in (b"a", b"b"):
             writer.stdin.write(letter + b"\n")
@@ -128,6 +129,17 @@ def test_a_write_through_a_mapping_reaches_the_next_fork():
             writer.stdout.readline()
             with parent.fork() as fork:
                 assert fork.read_file("db") == letter
+
+
+def test_an_odd_name_of_a_mapped_file_stops_no_fork():
+    code = (
+        "import mmap\nf = open('a\\rb', 'w+b'); f.truncate(1)\n"
+        "m = mmap.mmap(f.fileno(), 1, mmap.MAP_PRIVATE); input('\\n')"
+    )
+    with jail.Jail("task") as parent:
+        parent.spawn(["python3", "-uc", code]).stdout.readline()
+        with parent.fork() as fork:
+            assert fork.list_dir(".") == ["a\rb"]
 
 
 def chain(length):
