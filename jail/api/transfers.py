@@ -14,6 +14,7 @@ from jail.client.link import Link
 from jail.errors import JailError
 from jail.linux import mounts, status
 from jail.plan import untrusted, user_paths
+from jail.plan.host import Host
 from jail.plan.rules import within
 from jail.result import FileInfo, Transfer
 
@@ -35,8 +36,8 @@ def _parent(path: str) -> Iterator[tuple[int, str]]:
 class _HostTree:
     """At and below `top`. A jail may be changing these same files, so no link is ever followed."""
 
-    def __init__(self, top: str) -> None:
-        self._top, self._umask = top, status.umask()
+    def __init__(self, top: str, state_dirs: list[str]) -> None:
+        self._top, self._state_dirs, self._umask = top, state_dirs, status.umask()
         self._is_recorded = False
 
     def info(self, path: str) -> FileInfo:
@@ -50,6 +51,8 @@ class _HostTree:
             return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory)
 
     def names(self, path: str) -> list[str]:
+        if path in self._state_dirs:
+            raise Skip("jail's own state")
         fd = self._open(path, os.O_DIRECTORY)
         try:
             return sorted(os.listdir(fd))
@@ -112,9 +115,13 @@ class _HostTree:
                 raise
 
 
+def _state_dirs(host: Host) -> list[str]:
+    return [host.resolve(path).path for path in host.state_dirs]
+
+
 def upload(link: Link, source: str, target: str) -> Transfer:
-    top = user_paths.resolve(os.path.expanduser(source), "upload")[0].path
-    host = _HostTree(top)
+    found, draft = user_paths.resolve(os.path.expanduser(source), "upload")
+    host = _HostTree(top := found.path, _state_dirs(draft.host))
     info = host.info(top)
     if info.kind == "file" and (target.endswith("/") or files.is_dir(link, target)):
         target = os.path.join(target, os.path.basename(source))
@@ -138,8 +145,8 @@ def download(link: Link, source: str, target: str, bounds: Bounds) -> Transfer:
     if info.kind == "file" and (target.endswith("/") or os.path.isdir(target)):
         target = os.path.join(target, os.path.basename(source))
     found, draft = user_paths.resolve(target, "write")
-    ours = (draft.host.resolve(path).path for path in (draft.host.home, *draft.host.state_dirs))
-    if any(within(path, found.path) for path in ours):
+    state_dirs, home = _state_dirs(draft.host), draft.host.resolve(draft.host.home).path
+    if any(within(path, found.path) for path in (home, *state_dirs)):
         raise JailError(
             f"refusing to download into {found.path}: the jail could name your own settings there; "
             "give a directory below it"
@@ -147,4 +154,5 @@ def download(link: Link, source: str, target: str, bounds: Bounds) -> Transfer:
     if info.kind == "directory":
         _refuse_unasked_merge(source, found.path)
     os.makedirs(os.path.dirname(found.path), exist_ok=True)
-    return Copy(JailTree(link), _HostTree(found.path), bounds).run(source, found.path, info)
+    host = _HostTree(found.path, state_dirs)
+    return Copy(JailTree(link), host, bounds).run(source, found.path, info)

@@ -195,3 +195,12 @@ def test_a_rename_between_two_mounts_of_one_directory_loses_nothing(ws):
     with jail.Jail("dev", mount=[f"{ws}:/again:rw"]) as j:
         j.rename("README.md", "/again/README.md")
     assert tree(ws) == before
+
+
+def test_an_upload_leaves_out_jails_own_state(home):
+    sh("echo login > ~/token", home="other")
+    (home / ".local/notes").write_text("mine")
+    with jail.Jail("dev", scratch=True) as j:
+        done = j.upload(home / ".local", "copy")
+        assert done.skipped == [(f"{home}/.local/state/jail", "jail's own state")]
+        assert j.run(["find", "copy", "-type", "f"]).stdout == b"copy/notes\n"
