@@ -41,7 +41,8 @@ class Arrivals:
         self._closer = weakref.finalize(self, os.close, self._fd)
         self._search, self._known = search, set(planned)
         self._watches: dict[int, dict[str, State]] = {}  # A bind mount gives one watch two paths.
-        self._roots = {root: _identity(root) for root, _ in search.starts()}
+        # A granted file holds no match, so the host may replace it, as an editor does.
+        self._roots = {root: _identity(root) for root, _ in search.starts() if os.path.isdir(root)}
         try:
             walk = self._walk()
             walk.everything()

@@ -70,12 +70,12 @@ class WorkspaceWatch:
         return snapshot
 
     def _is_writable(self, path: str) -> bool:
+        if self._plan.is_staged and within(path, self._plan.workspace):
+            return False
         for name in names_in_jail(self._plan.rules, path):
             if (rule := decide(self._plan.rules, name)) and rule.access == Access.WRITE:
                 return True
         if within(path, self._plan.workspace) and self._plan.profile.has_host_workspace:
-            if self._plan.is_staged:
-                return False
             path = self._plan.spec.cwd + path.removeprefix(self._plan.workspace)
         rule = decide(self._plan.rules, path)
         return rule is not None and rule.access == Access.WRITE

@@ -32,8 +32,9 @@ def added(plan: Plan, rule: Rule) -> list[Cover]:
     return covers
 
 
-def _is_staged(plan: Plan, target: str) -> bool:
-    return plan.is_staged and within(target, plan.spec.cwd)
+def _is_staged(plan: Plan, source: str) -> bool:
+    """By the host path, since a mount can show the stage elsewhere, or other files inside it."""
+    return plan.is_staged and within(source, plan.workspace)
 
 
 def _cover(plan: Plan, target: str, kind: CoverKind, outer: Rule) -> Cover:
@@ -42,14 +43,16 @@ def _cover(plan: Plan, target: str, kind: CoverKind, outer: Rule) -> Cover:
         if above.host_path(grant.path) != grant.origin:  # One of `files.mounts` begins here.
             break
         grant = above
-    return Cover(target, kind, outer.host_path(target), grant.path, _is_staged(plan, target))
+    source = outer.host_path(target)
+    return Cover(target, kind, source, grant.path, _is_staged(plan, source))
 
 
 def _existing(plan: Plan, rule: Rule) -> Cover | None:
-    if _is_staged(plan, rule.path):  # It is mounted on the overlay, where the host cannot rename.
-        return None
     kind, outer = layout.cover_kind(rule, plan.rules), enclosing(plan.rules, rule.path)
-    return _cover(plan, rule.path, kind, outer) if kind and outer else None
+    if not kind or not outer:
+        return None
+    cover = _cover(plan, rule.path, kind, outer)
+    return None if cover.staged else cover  # The host cannot rename what is on an overlay.
 
 
 def _for_future_file(plan: Plan, rule: Rule) -> Iterator[Cover]:
@@ -58,6 +61,8 @@ def _for_future_file(plan: Plan, rule: Rule) -> Iterator[Cover]:
         targets.add(plan.spec.cwd + rule.path.removeprefix(plan.workspace))
     for target in targets:
         outer = decide(plan.rules, target)
+        if outer and outer.mount_at == target and outer.rank > rule.rank:
+            continue  # A mount of that exact path lifts the rule at its target.
         granted = outer and outer.from_host and outer.host_path(target) == rule.path
         if outer and granted and (outer.access == Access.WRITE or not rule.visible):
             yield _cover(plan, target, CoverKind(rule.access), outer)

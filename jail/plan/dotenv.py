@@ -49,7 +49,7 @@ def add(draft: Draft, git: Found) -> None:
 
 
 def _is_granted(draft: Draft, path: str) -> bool:
-    return any(rule.path == path and rule.rank > Rank.SAFEGUARD for rule in draft.rules)
+    return any(rule.path == path and rule.rank > Rank.SAFEGUARD for rule in draft.rules_in_place)
 
 
 def _tracked(draft: Draft, git: Found, paths: set[str]) -> Iterator[tuple[str, bool]]:

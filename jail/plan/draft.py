@@ -39,6 +39,11 @@ class Draft:
         self._record = untrusted.Record(host)
         self._explained: set[str] = set()  # The trees that `accepts` has warned of.
 
+    @property
+    def rules_in_place(self) -> list[Rule]:
+        """All but those of `files.mounts`, which grant nothing under their host paths."""
+        return [rule for rule in self.rules if not rule.mount_at]
+
     def add_options(self, variable: str, *words: str) -> None:
         """For `runtimes.JVM_OPTIONS` and its like. The user's own value is appended, and wins."""
         self.options.setdefault(variable, []).extend(words)

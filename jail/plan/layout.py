@@ -126,11 +126,11 @@ def in_place(ordered: tuple[Step, ...], rules: Rules, staged: str | None) -> Ite
     """The steps, with each protected or pinned path mounted on itself instead of from the host.
 
     The launcher then covers whichever file has the name by then, even if the host has just saved
-    a new one. That cannot happen below `staged`, which is an overlay.
+    a new one. That cannot happen below the host's `staged`, which is an overlay.
     """
     for step in ordered:
         kind = None
-        if step.kind == StepKind.BIND and not (staged and within(step.target, staged)):
+        if step.kind == StepKind.BIND and not (staged and within(step.source, staged)):
             rule = rules[step.target]
             # An allowed program keeps its own mount, as the grant around it is noexec.
             kind = None if rule.code else cover_kind(rule, rules)

@@ -8,7 +8,7 @@ from jail.errors import ProfileError
 from jail.plan import system
 from jail.plan.draft import Draft
 from jail.plan.host import Host
-from jail.plan.rules import Access, Rank, ancestors, within
+from jail.plan.rules import Access, Rank, Rule, ancestors, within
 from jail.plan.search import KEYS, Entry, Search, Searched, Walk
 from jail.policy import patterns
 from jail.policy.options import Request
@@ -23,7 +23,9 @@ def add(draft: Draft, request: Request) -> None:
     entries = list(_entries(draft, request.profile))
     hidden = {rule.path for rule in draft.rules if rule.access == Access.HIDE}
     hidden |= {draft.host.resolve(path).path for path in draft.host.state_dirs}
-    search = Search(entries, _roots(draft, entries), hidden)
+    mounted = {rule.path for rule in draft.rules if rule.mount_at}
+    mounted -= {rule.path for rule in draft.rules_in_place if _is_grant(rule)}
+    search = Search(entries, _roots(draft, entries), hidden, mounted)
     dependencies = Dependencies(draft.host)
     walk = Walk(search, lambda directory, _: dependencies.add(directory), draft.host.machine)
     walk.everything()
@@ -63,12 +65,18 @@ def _entries(draft: Draft, profile: Profile) -> Iterator[Entry]:
             yield Entry(given, access, pattern, base.path)
 
 
+def _is_grant(rule: Rule) -> bool:
+    return rule.access in (Access.READ, Access.WRITE) and rule.rank >= Rank.WORKSPACE
+
+
 def _roots(draft: Draft, entries: list[Entry]) -> dict[str, bool]:
     """The grants, and where patterns start outside them, as in a toolchain or in /usr."""
-    granted: dict[str, bool] = {}
-    for rule in sorted(draft.rules, key=lambda rule: rule.rank):
-        if rule.access in (Access.READ, Access.WRITE) and rule.rank >= Rank.WORKSPACE:
-            granted[rule.path] = rule.access == Access.WRITE
+    in_place = sorted(filter(_is_grant, draft.rules_in_place), key=lambda rule: rule.rank)
+    granted = {rule.path: rule.access == Access.WRITE for rule in in_place}
+    # A read-only mount takes nothing away from another grant of the same files.
+    writable = [rule.path for rule in draft.rules if rule.access == Access.WRITE]
+    for mount in (rule for rule in draft.rules if rule.mount_at):
+        granted[mount.path] = any(within(mount.path, tree) for tree in writable)
     others: dict[str, bool] = {}
     for base in sorted(
         {e.base for e in entries if e.access == Access.HIDE and not e.pattern.negated}

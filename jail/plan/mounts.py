@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from jail.errors import ProfileError
 from jail.plan import system
 from jail.plan.draft import Draft
-from jail.plan.rules import Access, Rank, Rule, Rules, ancestors, enclosing, within
+from jail.plan.rules import Access, Rank, Rule, Rules, ancestors, enclosing, restriction, within
 
 _RESTRICTIONS = (Access.HIDE, Access.BLANK, Access.PROTECT, Access.PIN)
 _JAILS_OWN = ("/proc", "/dev", "/etc", "/tmp", "/var/tmp", "/dev/shm", system.HOME)
@@ -37,12 +37,10 @@ def _rules_of(mount: Rule, rules: list[Rule]) -> Iterator[Rule]:
     """What narrows a grant under its host path narrows it here too. Nothing widens it."""
     yield mount
     for rule in rules:
-        if not within(rule.path, mount.path) or rule.mount_at:
-            continue
-        if rule.access in _RESTRICTIONS:
-            yield rule
-        elif rule.access == Access.READ and rule.rank >= Rank.READ and rule.path != mount.path:
-            yield Rule(rule.path, Access.PROTECT, rule.why, Rank.READ, rule.is_dir, rule.origin)
+        if rule.access == Access.READ and rule.path == mount.path:
+            continue  # The mount names that very path, and says whether it is writable.
+        if within(rule.path, mount.path) and (narrower := restriction(rule)):
+            yield narrower
 
 
 def _refuse_collision(

@@ -163,7 +163,7 @@ def plan(request: Request, host: Host) -> Plan:
     if agent:
         landlock += (PathRule(ssh.AGENT_SOCKET, Right.CONNECT),)
     is_staged = profile.workspace_mode == "stage"
-    steps = tuple(layout.in_place(steps, rules, cwd if is_staged else None))
+    steps = tuple(layout.in_place(steps, rules, draft.workspace if is_staged else None))
     steps = git_hidden.adjusted(steps, hidden, rules)
     if any_program and not image:
         steps = etc.small_files_copied(host, steps, rules)

@@ -26,7 +26,7 @@ def add(draft: Draft) -> None:
 
 
 def _granted(draft: Draft) -> list[Rule]:
-    return [rule for rule in draft.rules if rule.from_host]
+    return [rule for rule in draft.rules_in_place if rule.from_host]
 
 
 def _usual_stores(draft: Draft) -> list[str]:

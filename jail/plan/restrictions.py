@@ -1,5 +1,6 @@
 """What the profile hides and protects."""
 
+import os
 from collections.abc import Iterable, Iterator
 
 from jail.errors import ProfileError
@@ -10,6 +11,8 @@ from jail.policy.patterns import is_pattern
 
 
 def add(draft: Draft, request: Request) -> None:
+    _refuse_mount_targets(draft, "workspace.protect", request.profile.protect)
+    _refuse_mount_targets(draft, "files.hide", request.profile.hide)
     for given in _names(draft, request.profile.protect):
         draft.restrict(
             draft.locate(given), Access.PROTECT, f"workspace.protect has {given}", Rank.READ
@@ -33,6 +36,19 @@ def add(draft: Draft, request: Request) -> None:
         from jail.plan import matches
 
         matches.add(draft, request)
+
+
+def _refuse_mount_targets(draft: Draft, key: str, entries: tuple[str, ...]) -> None:
+    """An entry that names a mount's files as the jail sees them would cover nothing."""
+    moved = [rule for rule in draft.rules if rule.mount_at not in ("", rule.path)]
+    for mount in sorted(moved, key=lambda rule: rule.mount_at, reverse=True):  # Deepest first.
+        for given in entries:
+            path = os.path.normpath(draft.locate(given))
+            if within(path, mount.mount_at) and not draft.host.resolve(path).mode:
+                raise ProfileError(
+                    f"{key} takes host paths, but {given} lies in the mount at {mount.mount_at}; "
+                    f"write {mount.path}{path.removeprefix(mount.mount_at)}"
+                )
 
 
 def _names(draft: Draft, entries: Iterable[str]) -> Iterator[str]:

@@ -142,11 +142,24 @@ def names_in_jail(rules: Rules, on_host: str) -> set[str]:
     }
 
 
+def restriction(rule: Rule) -> Rule | None:
+    """What `rule` takes away from a wider grant that shows its files by a second path."""
+    if rule.mount_at:
+        return None
+    if rule.access in (Access.HIDE, Access.BLANK, Access.PROTECT, Access.PIN):
+        return rule
+    if rule.access == Access.READ and rule.rank >= Rank.WORKSPACE:
+        return Rule(rule.path, Access.PROTECT, rule.why, Rank.READ, rule.is_dir, rule.origin)
+    return None
+
+
 def relocate(rules: Iterable[Rule], workspace: str, mount_at: str) -> Iterator[Rule]:
     """Move the workspace's rules to `mount_at`. Restrictions also stay under the host name."""
     for rule in rules:
         moves = rule.origin is not None and within(rule.path, workspace) and mount_at != workspace
-        if moves:
-            yield rule._replace(path=mount_at + rule.path[len(workspace) :])
-        if not moves or rule.access in (Access.HIDE, Access.BLANK, Access.PROTECT, Access.PIN):
+        if not moves:
             yield rule
+            continue
+        yield rule._replace(path=mount_at + rule.path[len(workspace) :])
+        if left_behind := restriction(rule):
+            yield left_behind

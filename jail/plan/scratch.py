@@ -21,9 +21,8 @@ def add(draft: Draft, profile: Profile, path: str) -> None:
             "a scratch workspace is no project, so it cannot have a project's home; "
             "choose --home NAME or --home private"
         )
-    for rule in draft.rules:
-        is_grant = rule.access in (Access.READ, Access.WRITE) and not rule.mount_at
-        if is_grant and within(path, rule.path):
+    for rule in draft.rules_in_place:
+        if rule.access in (Access.READ, Access.WRITE) and within(path, rule.path):
             raise ProfileError(
                 f"the scratch workspace {path} collides with a grant ({rule.why}); "
                 "move it with workspace.mount_at, or the grant with --mount"

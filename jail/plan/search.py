@@ -44,8 +44,14 @@ class Entry(NamedTuple):
 class Search:
     """What to look for, and where. It never changes, so jails can share it."""
 
-    def __init__(self, entries: list[Entry], roots: Mapping[str, bool], hidden: set[str]) -> None:
-        """`roots` says of each tree whether it is writable. `hidden` needs no search."""
+    def __init__(
+        self, entries: list[Entry], roots: Mapping[str, bool], hidden: set[str], mounted: set[str]
+    ) -> None:
+        """`roots` says of each tree whether it is writable. `hidden` needs no search.
+
+        The roots in `mounted` are granted only at other paths, so at their own they can match.
+        """
+        self.mounted = mounted - hidden
         self.entries, self.roots, self.skipped = entries, roots, hidden | roots.keys()
         self._hidden = hidden
         self._globs: list[tuple[Glob | str | None, ...]] = [
@@ -181,14 +187,15 @@ class Walk:
             return
         path = f"{directory}/{name}"
         self.used.update(self._search.entries[number].given for number in matched)
-        if path in self._search.skipped:
+        is_skipped = path in self._search.skipped
+        if is_skipped and path not in self._search.mounted:
             return
         if entry := self._search.deciding(matched, inside):
             self._add(path, is_dir, entry, state)
             if entry.access == Access.HIDE:
                 return
             inside = self._search.only(Access.HIDE, inside)
-        if inside:
+        if inside and not is_skipped:  # A root has a search of its own.
             self._pending.append((path, inside))
 
     def _add(self, path: str, is_dir: bool, entry: Entry, state: State) -> None:

@@ -50,7 +50,7 @@ def add_profile_files(draft: Draft, files: tuple[tuple[str, str], ...]) -> None:
     """`files.etc`. Call after all else that jail puts into /etc."""
     for name, text in files:
         path = f"/etc/{name}"
-        granted = (rule.path for rule in draft.rules if rule.from_host)
+        granted = (rule.path for rule in draft.rules_in_place if rule.from_host)
         for other in (*draft.files, *draft.links, *granted):
             if within(path, other) or within(other, path):
                 raise ProfileError(f"files.etc: {name} collides with the jail's {other}")

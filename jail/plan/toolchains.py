@@ -47,7 +47,7 @@ def add(draft: Draft, system_dirs: list[str]) -> list[str]:
 
 
 def _is_granted(draft: Draft, path: str) -> bool:
-    return any(rule.rank == Rank.READ and within(path, rule.path) for rule in draft.rules)
+    return any(rule.rank == Rank.READ and within(path, rule.path) for rule in draft.rules_in_place)
 
 
 def _add_directory(installations: Installations, directory: str) -> list[str]:

@@ -116,7 +116,7 @@ def _add_mise(draft: Draft, root: str) -> None:
             if path == own or not host.resolve(path).is_file:
                 continue
             trusted.append(directory)
-            if not any(within(path, rule.path) for rule in draft.rules if rule.origin):
+            if not any(within(path, rule.path) for rule in draft.rules_in_place if rule.origin):
                 draft.files[path] = _only_versions(draft, [path])
                 draft.rules.append(Rule(path, Access.READ, _MISE_COPY, Rank.SYSTEM, is_dir=False))
     draft.variables["MISE_GLOBAL_CONFIG_FILE"] = _MISE_GLOBAL

@@ -4,9 +4,10 @@ import json
 import os
 import subprocess
 import sys
+import time
 
 import pytest
-from support import eventually, make_repository, sh
+from support import eventually, git, make_repository, sh
 
 import jail
 
@@ -131,3 +132,108 @@ def test_a_mount_of_a_staged_workspace_writes_to_the_stage(ws):
 def test_jails_state_stays_hidden_in_a_mount():
     result = sh("ls /in/state; ls -A /in/state/jail", scratch=True, mount=["~/.local:/in:rw"])
     assert (result.exit_code, result.stdout) == (0, "jail\n")
+
+
+@pytest.fixture
+def inner(data, monkeypatch):
+    """A workspace inside `data`, so that a grant of `data` shows it by a second path."""
+    (path := data / "inner").mkdir()
+    (path / "fixed").mkdir()
+    monkeypatch.chdir(path)
+    return path
+
+
+@pytest.fixture(params=["mount", "mount_at"])
+def second_path(request, data, inner, profile):
+    """`second_path(mode)` gives a profile, and where its jails see `inner` once more."""
+
+    def make(mode):
+        if request.param == "mount":
+            body = f'[workspace]\nmode = "{mode}"\n[files]\nmounts = ["{data}:/in:rw"]'
+            return profile(body), "/in/inner"
+        body = f'[workspace]\nmode = "{mode}"\nmount_at = "/work"\n[files]\nwrite = ["{data}"]'
+        return profile(body), inner
+
+    return make
+
+
+def test_what_is_read_only_stays_so_by_a_second_path(second_path, inner, data):
+    reading, path = second_path("read")
+    sh(f"touch {path}/new {path}/../beside", reading)
+    assert not (inner / "new").exists() and (data / "beside").exists()
+    writing, path = second_path("write")
+    sh(f"touch {path}/new {path}/fixed/new", writing, read=["fixed"])
+    assert (inner / "new").exists() and not (inner / "fixed/new").exists()
+
+
+def is_covered_once_saved(j, on_host, in_jail):
+    """Whether a running command comes to see the host's new `open`, but not its new `.env`."""
+    script = f"echo; while read _; do echo $(cat {in_jail}/.env {in_jail}/open); done"
+    reader = j.spawn(["sh", "-c", script])
+    reader.stdout.readline()
+    time.sleep(0.3)  # Past jail's first look, so that only its watch can notice.
+    for name in (".env", "open"):
+        (on_host / "saved").write_text(name)
+        (on_host / "saved").rename(on_host / name)
+
+    def seen():
+        reader.stdin.write(b"\n")
+        reader.stdin.flush()
+        return reader.stdout.readline()
+
+    return eventually(lambda: seen() == b"open\n", patience=10)
+
+
+def test_a_late_secret_is_covered_by_a_second_path_to_a_stage(second_path, inner):
+    staging, path = second_path("stage")
+    with jail.Jail(staging) as j:
+        assert is_covered_once_saved(j, inner, path)
+
+
+def test_a_saved_secret_is_covered_in_a_mount_inside_a_stage(data, ws):
+    (ws / "vendor").mkdir()
+    (data / ".env").write_text("old")
+    with jail.Jail("dev", stage=True, mount=[f"{data}:{ws}/vendor"], hide=[data / ".env"]) as j:
+        assert is_covered_once_saved(j, data, "vendor")
+
+
+@pytest.mark.parametrize("viewed", ["", "sub", "sub/a.lock"])
+@pytest.mark.parametrize("writable", ["workspace", "mount"])
+def test_a_read_only_view_switches_off_no_protect_pattern(writable, viewed, ws, data, profile):
+    top, inside, mount = (ws, ".", []) if writable == "workspace" else (data, "/in", [":/in:rw"])
+    (top / "sub").mkdir()
+    (top / "sub/a.lock").write_text("kept")
+    sh(
+        f"cd {inside}/sub; echo x > b; echo x > a.lock",
+        profile(f'[workspace]\nprotect = ["{top}/**/*.lock"]'),
+        mount=[*(f"{top}{rest}" for rest in mount), f"{top / viewed}:/view"],
+    )
+    assert (top / "sub/a.lock").read_text() == "kept" and (top / "sub/b").exists()
+
+
+def test_a_mounted_match_is_open_at_its_target_alone(ws):
+    (ws / "k.pem").write_text("key")
+    with jail.Jail("dev", hide=["*.pem"], mount=["k.pem:/k"]) as j:
+        for _ in range(2):
+            assert j.run(["cat", "k.pem"]).stdout == b""
+            assert j.run(["cat", "/k"]).stdout == b"key"
+            (ws / "saved").write_text("key")
+            (ws / "saved").rename(ws / "k.pem")
+
+
+@pytest.mark.parametrize("key", ["[files]\nhide", "[workspace]\nprotect"])
+@pytest.mark.parametrize("name", ["a", "a*"])
+def test_a_restriction_by_a_mounts_target_is_refused(key, name, data, profile):
+    mount = [f"{data}:/in:rw"]
+    with pytest.raises(jail.ProfileError, match="host paths") as refusal:
+        sh("true", profile(f'{key} = ["/in/{name}"]'), mount=mount)
+    advised = str(refusal.value).split()[-1]
+    sh("echo two > /in/a; touch /in/b", profile(f'{key} = ["{advised}"]'), mount=mount)
+    assert (data / "a").read_text() == "one" and (data / "b").exists()
+
+
+def test_a_mount_of_its_repository_leaves_a_worktree_working(data, ws):
+    make_repository(data)
+    (ws / "README.md").unlink()
+    git("worktree", "add", "-q", ws, cwd=data)
+    assert sh("git log --format=%s", mount=[f"{data}:/main:rw"]).stdout == "first\n"

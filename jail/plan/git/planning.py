@@ -107,7 +107,7 @@ def _grant_linked(draft: Draft, reader: Reader, mode: str, account: Account) -> 
         rule.access in (Access.WRITE, access)
         and rule.rank > Rank.SYSTEM
         and within(named.path, rule.path)
-        for rule in draft.rules
+        for rule in draft.rules_in_place
     )
     if is_granted:
         return
