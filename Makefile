@@ -58,6 +58,7 @@ self-check: dev
 
 bench: dev
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/idle.py
 	$(BIN)/python benchmarks/renames.py
 	$(BIN)/python benchmarks/images.py
 

@@ -81,6 +81,11 @@ class DiskLimit:
         allowed = max(self.limit, _LEAST_BEFORE_GIVING_UP)
         return self._first_excess > 0 and self.used > self._first_excess + allowed
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether all that the jail has written is measured, so that ticks can pause."""
+        return not self._busy and not self._looks
+
     def _free_now(self) -> int:
         """On the whole filesystem, with each inode at its least cost."""
         found = os.statvfs(self.counted.top)

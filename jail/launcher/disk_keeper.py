@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from jail.launcher import handles, processes
 from jail.launcher.disk import LEAST_PER_FILE, DiskLimit
-from jail.launcher.watchdog import Usage
+from jail.launcher.sampling import Usage
 from jail.protocol.channel import Channel
 from jail.protocol.launcher import NotOpened, OpenPath
 

@@ -18,6 +18,7 @@ from jail.launcher.disk import SLACK, DiskLimit
 from jail.launcher.disk_keeper import DiskKeeper
 from jail.launcher.drain import Drainer
 from jail.launcher.loop import Loop
+from jail.launcher.sampling import Peak
 from jail.launcher.spawner import Child, Spawner
 from jail.launcher.watchdog import Breach, Watchdog
 from jail.linux.calls import pidfd_open, pidfd_send_signal
@@ -30,6 +31,7 @@ from jail.protocol.launcher import (
     Exited,
     GateRefused,
     JailEnded,
+    JailRan,
     Limit,
     MeasureUsage,
     NotSpawned,
@@ -42,6 +44,7 @@ from jail.protocol.launcher import (
     Spawn,
     Spawned,
     SyscallRefused,
+    WatchingActivity,
 )
 
 _SPARE_DESCRIPTORS = 40  # The launcher's own, and room to take a request and to read /proc.
@@ -65,7 +68,7 @@ class _Command:
         self.refused: dict[str, None] = {}
         self.met_disk_limit = False
         self.is_measured: bool | None = None  # False while the look at what it wrote is under way.
-        self.peak_memory = 0
+        self.peak = Peak()
         self.cpu_time = 0.0
 
 
@@ -129,15 +132,20 @@ class Supervisor:
             if command.deadline and command.deadline <= now:
                 self._end(command.tag, "timeout")
         if self._watchdog.due and self._watchdog.due <= now:
-            breach = self._watchdog.tick(busy=bool(self._commands))
-            for command in self._commands.values():
-                own = [usage for usage in self._watchdog.usage.values() if usage.tag == command.tag]
-                command.peak_memory = max(command.peak_memory, sum(usage.memory for usage in own))
-                command.cpu_time = max(command.cpu_time, sum(usage.cpu for usage in own))
-            if breach:
-                self._end_culprit(breach)
-            if self._keeper:
-                self._keeper.tick(self._watchdog.usage)
+            self._sample()
+
+    def _sample(self) -> None:
+        breach = self._watchdog.tick()
+        for command in self._commands.values():
+            own = [usage for usage in self._watchdog.usage.values() if usage.tag == command.tag]
+            command.peak.note(own, self._watchdog.shared.held_by(command.tag))
+            command.cpu_time = max(command.cpu_time, sum(usage.cpu for usage in own))
+        if breach:
+            self._end_culprit(breach)
+        if self._keeper:
+            self._keeper.tick(self._watchdog.usage)
+        is_settled = not breach and (self._keeper is None or self._keeper.disk.is_settled)
+        self._watchdog.schedule(has_commands=bool(self._commands), may_rest=is_settled)
 
     def _take_disk_usage(self) -> None:
         assert self._keeper is not None
@@ -286,6 +294,10 @@ class Supervisor:
                 news, fds = self._server.receive(wait=False)
                 if isinstance(news, GateRefused):
                     self._note_refusal(news)
+                elif isinstance(news, JailRan):
+                    self._watchdog.look_soon()
+                elif isinstance(news, WatchingActivity):
+                    self._watchdog.rest.note_watched(news.pids)
                 elif isinstance(news, DiskRefused):
                     if command := self._commands.get(news.tag):
                         command.met_disk_limit = True
@@ -347,10 +359,10 @@ class Supervisor:
         return (killed or alone) and self._watchdog.new_oom_kill()
 
     def _report(self, command: _Command, status: int, rusage: resource.struct_rusage) -> Exited:
-        peak = command.peak_memory
+        peak = command.peak.memory
         # A child starts out with its parent's high-water mark, so only a higher one is its own.
         if rusage.ru_maxrss > self._own_peak + 4096:
-            peak = max(peak, rusage.ru_maxrss * 1024)
+            peak = max(peak, rusage.ru_maxrss * 1024 - command.peak.files)
         if not peak and self._started == 1:
             peak = self._watchdog.cgroup.peak_memory()
         met: list[Limit] = []

@@ -271,3 +271,24 @@ class OomKillsSeen(Message):
     """So that the fork server does not blame these if the launcher is killed later."""
 
     count: int
+
+
+class WatchActivity(Message):
+    """To the fork server: look every `interval` seconds whether the jail's processes have run."""
+
+    init: int
+    interval: float
+
+
+class WatchingActivity(Message):
+    """The answer: from now on, a `JailRan` follows whenever one of these has run."""
+
+    pids: list[int]  # As the jail numbers them.
+
+
+class JailRan(Message):
+    pass
+
+
+class StopWatching(Message):
+    pass

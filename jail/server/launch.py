@@ -9,6 +9,7 @@ from jail.errors import SetupError
 from jail.launcher import home, image_root, lockdown, tree
 from jail.launcher.confine import confine
 from jail.launcher.disk import DiskLimit
+from jail.launcher.resting import Rest
 from jail.launcher.spawner import Spawner
 from jail.launcher.supervisor import Supervisor
 from jail.launcher.watchdog import Watchdog
@@ -58,7 +59,7 @@ def launch(job: Job) -> None:
     pidfd, listeners, loaders_barred = _build_and_enter(
         spec, job.supplied, stored, init, job.bubblewrap
     )
-    watchdog = Watchdog(spec.limits, cgroup, is_root)
+    watchdog = Watchdog(spec.limits, cgroup, is_root, Rest(job.server, init))
     disk = DiskLimit(spec, job.disk_meter, init) if job.disk_meter else None
     overrides_modes = spec.syscalls.apparent_root and job.supplied.overrides_modes
     has_pids_max = "processes" in cgroup.mechanisms

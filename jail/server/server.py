@@ -24,9 +24,12 @@ from jail.protocol.launcher import (
     Launch,
     OomKillsSeen,
     SeccompListener,
+    StopWatching,
+    WatchActivity,
 )
 from jail.protocol.spec import Cover, Spec, Supplied
 from jail.server import bwrap, cgroups, filter, helpers, launch, thread_names
+from jail.server.activity import Activity
 from jail.server.assistance import Assistance
 from jail.server.covers import CoverKeeper
 from jail.server.gate import Gate
@@ -62,6 +65,7 @@ class Server:
         self._resting: dict[_Child, float] = {}
         self._dying: dict[_Child, float] = {}  # With the time at which each was killed.
         self._watches = Watches(self._loop)
+        self._activity = Activity()
         self._keepers: list[CoverKeeper] = []
         self._cgroups = cgroups.Parents.find()
 
@@ -71,6 +75,8 @@ class Server:
         self._loop.watch(self._requests.fileno(), self._take_request)
         while self._open or self._children:
             self._loop.step(self._time_to_wait())
+            if self._activity.due and self._activity.due <= time.monotonic():
+                self._activity.look()
             for keeper in self._keepers:
                 if keeper.due and keeper.due <= time.monotonic():
                     keeper.look()
@@ -84,6 +90,8 @@ class Server:
     def _time_to_wait(self) -> float | None:
         now = time.monotonic()
         times = [*self._resting.values(), *(keeper.due for keeper in self._keepers if keeper.due)]
+        if self._activity.due:
+            times.append(self._activity.due)
         if self._dying:
             times.append(now + 0.002)
         return min(times) - now if times else None
@@ -232,6 +240,10 @@ class Server:
             self._watch_gate(child)
         elif isinstance(news, OomKillsSeen):
             child.oom_kills_seen = news.count
+        elif isinstance(news, WatchActivity):
+            self._activity.watch(child.link, child.pid, news)
+        elif isinstance(news, StopWatching):
+            self._activity.forget(child.link)
         else:
             self._loop.forget(child.link.fileno())
 
@@ -257,6 +269,7 @@ class Server:
         self._loop.forget(child.pidfd)
         if child.link:
             self._loop.forget(child.link.fileno())
+            self._activity.forget(child.link)
         code = os.waitstatus_to_exitcode(os.waitpid(child.pid, 0)[1])
         if code < 0:
             child.control.offer(self._cause_of_death(child, -code))
