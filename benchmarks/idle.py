@@ -11,7 +11,7 @@ import psutil
 
 import jail
 
-JAILS, SECONDS, TARGET = 50, 15, 2.0
+JAILS, SECONDS, TARGET = 50, 30, 2.0
 LIMIT = 128  # MB.
 # It prints a dot for each MB, and stops by itself at 1 GB.
 WAKE_AND_FILL = """

@@ -90,6 +90,7 @@ class Supervisor:
         self._retry_at: float | None = None  # When to go on with killing and reaping.
         self._most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._oom_kills_told = 0
+        self._alarm: int | None = None  # Readable if the fork server is late to look at the jail.
         self._own_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         self._null = os.open("/dev/null", os.O_RDWR)  # The jail's: root could chmod the host's.
         self._started = 0
@@ -297,7 +298,7 @@ class Supervisor:
                 elif isinstance(news, JailRan):
                     self._watchdog.look_soon()
                 elif isinstance(news, WatchingActivity):
-                    self._watchdog.rest.note_watched(news.pids)
+                    self._take_watching(news, fds)
                 elif isinstance(news, DiskRefused):
                     if command := self._commands.get(news.tag):
                         command.met_disk_limit = True
@@ -306,6 +307,21 @@ class Supervisor:
                 else:  # Nobody would answer the filter, or clear up.
                     self._stop("its fork server died")
                     return
+
+    def _take_watching(self, answer: WatchingActivity, fds: list[int]) -> None:
+        if fds and self._alarm is None:
+            self._alarm = fds.pop()
+            self._loop.watch(self._alarm, self._take_alarm)
+        close_all(fds)
+        self._watchdog.rest.note_watched(answer)
+        self._watchdog.look_soon()
+
+    def _take_alarm(self) -> None:
+        assert self._alarm is not None
+        self._loop.forget(self._alarm)
+        os.close(self._alarm)
+        self._alarm = None
+        self._watchdog.wake()
 
     def _note_refusal(self, refusal: GateRefused) -> None:
         command = self._commands.get(refusal.tag)

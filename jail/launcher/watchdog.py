@@ -23,7 +23,7 @@ _CORES = os.cpu_count() or 1
 _FASTEST_FILL = _CORES * (16 << 30)  # Bytes a second, with every core clearing huge pages.
 # Seconds between looks: the least, the most for a jail that runs, and the most that it runs unseen.
 _SHORTEST, _WHILE_RUNNING, _LONGEST = 0.01, 0.05, 0.25
-_WHILE_RESTING = 15.0  # The kernel can add to a sleeping process, as by making its pages huge.
+_WHILE_RESTING = 30.0  # The kernel can add to a sleeping process, as by making its pages huge.
 _BUSY = 0.2  # Of one core.
 
 
@@ -71,7 +71,7 @@ class Watchdog:
         return self._refused_forks > before
 
     def wake(self) -> None:
-        """A command has started."""
+        """A command has started, or the fork server has stopped looking."""
         self.rest.end()
         soon = time.monotonic() + self._shortest
         self.due = min(self.due or soon, soon)

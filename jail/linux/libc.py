@@ -43,6 +43,8 @@ _BY_MACHINE = {
     "inotify_init1": (294, 26),
     "inotify_add_watch": (254, 27),
     "inotify_rm_watch": (255, 28),
+    "timerfd_create": (283, 85),
+    "timerfd_settime": (286, 86),
 }
 if (_column := {"x86_64": 0, "aarch64": 1}.get(os.uname().machine)) is not None:
     _NUMBERS |= {name: numbers[_column] for name, numbers in _BY_MACHINE.items()}

@@ -276,13 +276,19 @@ class OomKillsSeen(Message):
 class WatchActivity(Message):
     """To the fork server: look every `interval` seconds whether the jail's processes have run."""
 
+    serial: int
     init: int
     interval: float
 
 
 class WatchingActivity(Message):
-    """The answer: from now on, a `JailRan` follows whenever one of these has run."""
+    """The answer: from now on, a `JailRan` follows whenever one of these has run.
 
+    It brings a descriptor that turns readable if the fork server fails to look in time. It comes
+    again, with no pids and no descriptor, once one of them has ended.
+    """
+
+    serial: int  # The request's.
     pids: list[int]  # As the jail numbers them.
 
 

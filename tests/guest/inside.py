@@ -12,6 +12,17 @@ JAIL = Path("/usr/local/bin/jail")
 ENVIRONMENT = {"CI": "true", "PYTHONUNBUFFERED": "1"}
 CONFINED = ["tests/guest/confined", "tests/promises"]
 QUICK = [CONFINED[0], "tests/promises/test_limits.py", "tests/promises/test_lifetime.py"]
+# Outside the guests these meet the watchdog, which must give the same verdicts as cgroup v2.
+QUICK += [
+    f"tests/promises/test_memory.py::{test}"
+    for test in (
+        "test_what_is_shared_counts_once[host-forks]",
+        "test_what_is_shared_counts_once[host-SharedMemory]",
+        "test_what_is_held_counts_wherever_it_is[host-memfd]",
+        "test_what_is_held_counts_wherever_it_is[host-detached segments]",
+        "test_a_mapped_file_does_not_count[host]",
+    )
+]
 APPARMOR = ["tests/guest/apparmor", "tests/guest/confined/test_verify.py", "tests/promises"]
 # arm64 is slow to emulate: these promises rest on call numbers, structures and the loader.
 PLAIN = [

@@ -1,6 +1,7 @@
 """Promise 10: the watchdog counts memory as a cgroup does. Both meet the same workloads."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -34,7 +35,8 @@ def out_of_sight(hide):
 """
 LIVES = {
     "forks": "data = b'x' * (FITS * MB); forks(4)",
-    "mapped scratch file": "view = touch(fill(open('/dev/shm/f', 'w+b', buffering=0), FITS))",
+    "SharedMemory": "from multiprocessing.shared_memory import SharedMemory\n"
+    "block = SharedMemory(create=True, size=FITS * MB); block.buf[::4096] = b'x' * FITS * 256",
     "mapped memfd": "view = touch(memfd(FITS)); forks(2)",
     "attached segment": "segment(FITS); forks(2)",
     "shared mapping": "view = fill(mmap.mmap(-1, FITS * MB), FITS); forks(2); view[::4096]",
@@ -68,7 +70,12 @@ def run(cli, under):
     def run(code, linger):
         code = f"{PRELUDE}\n{code}\ntime.sleep({linger})"
         options = ("--json", "-p", "dev", "--memory", f"{LIMIT}M")
-        return json.loads(cli("run", *options, PYTHON, "-Ic", code, under=under).stdout)
+        result = json.loads(cli("run", *options, PYTHON, "-Ic", code, under=under).stdout)
+        if under:
+            assert result["enforced"]["memory"] == "watchdog"
+        elif os.environ.get("TEST_GUEST") in ("login", "service"):
+            assert result["enforced"]["memory"] == "cgroup2"
+        return result
 
     return run
 

@@ -8,6 +8,11 @@ import sys
 import pytest
 from support import PYTHON, without_cgroups
 
+from jail.linux.descriptors import close_all
+from jail.protocol.channel import Channel
+from jail.protocol.launcher import WatchActivity
+from jail.server.activity import Activity
+
 # It waits until its launcher has not woken for half a second, and only then lets the command go on.
 CALLER = """
 import json, sys, time, jail, psutil
@@ -22,8 +27,14 @@ with jail.Jail("dev", **json.loads(sys.argv[1])) as opened:
             break
     else:
         sys.exit("the launcher never rested")
-    open("go", "w").close()
-    printed = command.stdout.read().decode()
+    (server,) = [process for process in family if process.name() == "jail-server"]
+    if sys.argv[4] == "stopped":
+        server.suspend()
+    try:
+        open("go", "w").close()
+        printed = command.stdout.read().decode()
+    finally:
+        server.resume()
     command.wait(30)
     print(json.dumps([command.result.status, printed]))
 """
@@ -37,10 +48,10 @@ print((time.process_time() - used) / (time.monotonic() - start))
 
 @pytest.fixture(params=["host", "no-cgroups"])
 def after_a_rest(request, ws):
-    def run(code, **limits):
+    def run(code, server="running", **limits):
         os.mkfifo(ws / "go")
         under = without_cgroups() if request.param == "no-cgroups" else []
-        words = [json.dumps(limits), PYTHON, f"import os, threading, time\n{code}"]
+        words = [json.dumps(limits), PYTHON, f"import os, threading, time\n{code}", server]
         return json.loads(subprocess.check_output([*under, sys.executable, "-c", CALLER, *words]))
 
     return run
@@ -59,9 +70,38 @@ def test_memory_is_caught_after_a_rest(after_a_rest, code):
     assert after_a_rest(code, memory="64M")[0] == "memory"
 
 
+def test_a_stopped_fork_server_leaves_no_jail_unwatched(after_a_rest):
+    assert after_a_rest(HOLD, server="stopped", memory="64M")[0] == "memory"
+
+
+def test_processes_are_counted_after_a_rest(after_a_rest):
+    code = "for _ in range(20): os.fork() or (time.sleep(3), os._exit(0))\n"
+    assert after_a_rest(code + "time.sleep(3); print('survived')", processes=8)[1] == ""
+
+
 def test_a_rest_saves_up_no_cpu(after_a_rest):
     assert float(after_a_rest(SPIN, cpus=0.1)[1]) < 0.25
 
 
-def test_a_jail_with_a_disk_limit_rests_too(after_a_rest):
-    assert after_a_rest("print('woke')", disk="64M", home="kept")[1] == "woke\n"
+def test_disk_is_measured_after_a_rest(after_a_rest):
+    code = "print('woke', flush=True); open(os.path.expanduser('~/f'), 'wb').write(bytes(9 << 20))"
+    code += "; time.sleep(5); print('survived')"
+    assert after_a_rest(code, disk="4M", home="kept")[1] == "woke\n"
+
+
+def test_the_end_of_a_watched_process_ends_the_watch():
+    """Its pid in the jail may be a new process's by the time that the launcher looks."""
+    script = "sleep 30 & echo; read line; kill $!; wait; echo; read line"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    activity, (near, far) = Activity(), Channel.pair()
+    with near, far, subprocess.Popen(["sh", "-c", script], **pipes) as parent:
+        parent.stdout.readline()
+        activity.watch(near, parent.pid, WatchActivity(7, parent.pid, 0.01))
+        answer, fds = far.receive(wait=False)
+        close_all(fds)
+        assert answer.pids
+        parent.stdin.write(b"\n")
+        parent.stdout.readline()
+        activity.look()
+        answer, _ = far.receive(wait=False)
+        assert (answer.serial, answer.pids, activity.due) == (7, [], None)
