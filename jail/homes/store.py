@@ -13,14 +13,11 @@ import json
 import os
 import re
 import time
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from jail.errors import JailError, SetupError
-from jail.linux import inodes, locks
+from jail.linux import coreutils, inodes, locks
 from jail.policy import values
-
-if TYPE_CHECKING:
-    from subprocess import CompletedProcess
 
 VERSION = 1
 REMOVED = ".removed-"  # No home's name starts with a dot.
@@ -113,7 +110,11 @@ def listing(state_dir: str) -> list[Listed]:
         states = [(home, home.is_in_use(), home.last_used()) for home in homes]
     return [
         Listed(
-            home.name, home.workspace(), size(home.files), time.time() if in_use else used, in_use
+            home.name,
+            home.workspace(),
+            coreutils.size(home.files),
+            time.time() if in_use else used,
+            in_use,
         )
         for home, in_use, used in states
     ]
@@ -134,20 +135,6 @@ def remove(state_dir: str, name: str) -> None:
         os.rename(home.directory, doomed := f"{store}/{REMOVED}{os.urandom(8).hex()}")
     # With whatever an interrupted removal left.
     trees = [f"{store}/{each}" for each in os.listdir(store) if each.startswith(REMOVED)]
-    _coreutils("chmod", "-Rf", "u+rwX", "--", *trees)
-    problem = _coreutils("rm", "-rf", "--", *trees).stderr
+    problem = coreutils.remove(*trees)
     if os.path.lexists(doomed) and problem:
-        raise JailError(f"could not delete all of {doomed}: {os.fsdecode(problem[-200:]).strip()}")
-
-
-def size(path: str) -> int:
-    kibibytes = _coreutils("du", "-sk", "--", path).stdout.partition(b"\t")[0]
-    return int(kibibytes or 0) * 1024
-
-
-def _coreutils(*command: str) -> "CompletedProcess[bytes]":
-    """These follow no link, and cope with a tree of any depth."""
-    import subprocess
-
-    env = {"PATH": f"{os.defpath}:/run/current-system/sw/bin"}
-    return subprocess.run(command, env=env, cwd="/", capture_output=True)
+        raise JailError(f"could not delete all of {doomed}: {problem[-200:].strip()}")

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from jail.errors import JailError, SetupError
 from jail.imagestore import layers, store
 from jail.imagestore.store import Hold, Image
-from jail.linux import locks
+from jail.linux import coreutils, locks
 
 
 class Listed(NamedTuple):
@@ -241,18 +241,11 @@ def _unneeded_layers(state_dir: str, dead: Iterable[str] = ()) -> set[str]:
 
 
 def delete(path: str) -> None:
-    """coreutils follow no link, and cope with a tree of any depth."""
     with contextlib.suppress(OSError):
         os.rmdir(path)
         return
-    import subprocess
-
-    def run(*command: str) -> int:
-        env = {"PATH": f"{os.defpath}:/run/current-system/sw/bin"}
-        return subprocess.run(command, env=env, cwd="/", capture_output=True).returncode
-
-    if run("rm", "-rf", "--", path) != 0:
+    if coreutils.run("rm", "-rf", "--", path).returncode != 0:
         # Only directories, since a file may have another name in a layer that stays.
         locked = ("-type", "d", "!", "-perm", "-700")
-        run("find", path, *locked, "-execdir", "chmod", "u+rwx", "{}", ";")
-        run("rm", "-rf", "--", path)
+        coreutils.run("find", path, *locked, "-execdir", "chmod", "u+rwx", "{}", ";")
+        coreutils.run("rm", "-rf", "--", path)

@@ -14,7 +14,7 @@ import stat
 import threading
 
 from jail.imagestore.store import Hold
-from jail.linux import locks
+from jail.linux import coreutils, locks
 from jail.plan.plan import Plan
 
 _FEW_ENTRIES, _FEW_BYTES = 200, 4 << 20  # What the caller may be kept waiting for.
@@ -109,8 +109,7 @@ def _delete(path: str, lock: int) -> None:
             return
     actions = [(os.POSIX_SPAWN_DUP2, lock, 0)]  # It keeps other sweeps away.
     quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
-    env = {"PATH": f"{os.defpath}:/run/current-system/sw/bin"}
-    argv = ["sh", "-c", _DELETE, "jail-delete", path]
+    argv, env = ["sh", "-c", _DELETE, "jail-delete", path], coreutils.ENVIRONMENT
     pid = os.posix_spawn("/bin/sh", argv, env, file_actions=[*actions, *quiet], setpgroup=0)
     _thread.start_new_thread(_reap, (pid,))
 

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jail.errors import StageError
+from jail.linux import coreutils
 
 VERSION = 2
 _READABLE = (1, 2)
@@ -183,13 +184,8 @@ def _remove_volatile_mark(directory: str) -> None:
 
 
 def _remove_discarded(stages: str) -> None:
-    """With coreutils, which copes with any depth and any modes that a command may have left."""
-    import subprocess
-
     trees = [f"{stages}/{name}" for name in os.listdir(stages) if name.endswith(DISCARDED)]
-    env = {"PATH": f"{os.defpath}:/run/current-system/sw/bin"}
-    for command in (["chmod", "-Rf", "u+rwX"], ["rm", "-rf"]):
-        subprocess.run([*command, "--", *trees], env=env, cwd="/", capture_output=True)
+    coreutils.remove(*trees)
 
 
 def _sweep(state_dir: str) -> None:

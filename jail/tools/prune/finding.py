@@ -10,6 +10,7 @@ from typing import NamedTuple
 from jail.api.stages import Stage
 from jail.homes import store as homes
 from jail.imagestore import changes
+from jail.linux import coreutils
 from jail.owner import answers, layer
 from jail.protocol import claim
 from jail.stage import store as stages
@@ -72,9 +73,9 @@ def _leftovers(state_dir: str) -> Iterator[Item]:
     for path in (*layer.abandoned(state_dir), *_half_removed(state_dir)):
         with contextlib.suppress(FileNotFoundError):
             name, used = os.path.relpath(path, state_dir), os.stat(path).st_mtime
-            yield Item("leftover", name, homes.size(path), used, None, partial(_delete, path))
+            yield Item("leftover", name, coreutils.size(path), used, None, partial(_delete, path))
     if rubbish := changes.rubbish(state_dir):
-        size, collect = sum(map(homes.size, rubbish)), partial(changes.collect, state_dir)
+        size, collect = sum(map(coreutils.size, rubbish)), partial(changes.collect, state_dir)
         used = os.stat(f"{state_dir}/images").st_mtime
         yield Item("leftover", "images without a name", size, used, None, collect)
 
