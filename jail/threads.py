@@ -1,6 +1,7 @@
 """Awaiting a blocking call."""
 
 import asyncio
+import contextvars
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -15,12 +16,13 @@ async def in_thread(work: Callable[[], T], undo: Callable[[T], None] | None = No
     Not the loop's executor: its few workers would queue many jails behind each other, and one
     stuck lookup or question would keep the caller from exiting.
     """
+    context = contextvars.copy_context()  # It holds the caller's current span.
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
     def perform() -> None:
         try:
-            future.set_result(work())
+            future.set_result(context.run(work))
         except BaseException as error:
             future.set_exception(error)
 

@@ -13,7 +13,7 @@ import weakref
 from typing import IO, Any, Self
 
 from jail import interrupts
-from jail.client import exchange
+from jail.client import exchange, observing
 from jail.client.driver import drive
 from jail.client.link import Link
 from jail.errors import host_failures
@@ -60,7 +60,8 @@ class Process:
                     stdio = self._open_nothing(undo)
                 else:
                     stdio = self._open_pipes(undo, theirs)
-                self._command = undo.enter_context(link.start(run.replace(announce=True), stdio))
+                run = run.replace(announce=True)
+                self._command = undo.enter_context(observing.start(link, run, stdio))
             drive(self._command, until_started=True)
             self.poll()
             undo.pop_all()

@@ -42,15 +42,15 @@ def send(
     alert: Alert, say: Callable[[str], None] | None, callback: Callable[[Alert], object] | None
 ) -> None:
     to_journal(alert)
-    with _logging_failure("printing an alert"):
+    with logging_failure("printing an alert"):
         (say or to_logger)(message(alert))
     if callback:
-        with _logging_failure("the on_alert callback"):
+        with logging_failure("the on_alert callback"):
             callback(alert)
 
 
 @contextlib.contextmanager
-def _logging_failure(what: str) -> Iterator[None]:
+def logging_failure(what: str) -> Iterator[None]:
     try:
         yield
     except BaseException as error:

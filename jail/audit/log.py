@@ -149,25 +149,29 @@ class Log:
         self._path = f"{self._folder}/{CURRENT}"
         self._files = _Files(state_dir)
 
-    def append(self, *bodies: str) -> None:
-        """Each body is the result of `fields`. Raises OSError unless all are written whole."""
-        while not (self._files.pid == os.getpid() and self._files.locked(self._append, bodies)):
+    def append(self, *bodies: str) -> bytes:
+        """Each body is the result of `fields`. Returns the lines, or raises OSError."""
+        while True:
+            if self._files.pid == os.getpid():
+                written = self._files.locked(self._append, bodies)
+                if written is not None:
+                    return written
             self._files = _Files(self._state_dir)
 
-    def _append(self, files: _Files, bodies: tuple[str, ...]) -> bool:
-        """False if the file was rotated or removed, and must be opened again."""
+    def _append(self, files: _Files, bodies: tuple[str, ...]) -> bytes | None:
+        """None if the file was rotated or removed, and must be opened again."""
         try:
             found = os.stat(self._path)
         except FileNotFoundError:
-            return False
+            return None
         if found.st_ino != files.inode:
-            return False
+            return None
         head, data = Head.read(files.head), b""
         if found.st_size != head.size:
             head, data = _recovered(files.log, head, found.st_size)
         if found.st_size >= SEGMENT_BYTES:
             self._rotate(files, head)
-            return False
+            return None
         seconds, nanos = divmod(time.time_ns(), 10**9)
         now, (first, last, _, digest) = f"{_second(seconds)}.{nanos // 1000:06}Z", head
         for body in bodies:
@@ -180,7 +184,7 @@ class Log:
             os.ftruncate(files.log, found.st_size)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self._path)
         os.pwrite(files.head, _HEAD.pack(first, last, found.st_size + written, digest), 0)
-        return True
+        return data
 
     def _rotate(self, files: _Files, head: Head) -> None:
         # A stale `head` is noticed by its size, which the new file must not match by chance.

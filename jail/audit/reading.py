@@ -20,7 +20,7 @@ class Line(NamedTuple):
     record: Record | None  # None if it does not parse.
 
 
-def _parsed(raw: bytes) -> Record | None:
+def parsed(raw: bytes) -> Record | None:
     try:
         record = json.loads(raw)
     except (ValueError, RecursionError):
@@ -58,7 +58,7 @@ class Reader(contextlib.ExitStack):
             name, number = os.path.basename(file.name), 0
             while left > 0 and (raw := file.readline(min(left, log.MAX_RECORD))):
                 left, number = left - len(raw), number + 1
-                yield Line(f"{name}:{number}", raw, _parsed(raw))
+                yield Line(f"{name}:{number}", raw, parsed(raw))
 
 
 class Filter(NamedTuple):

@@ -43,7 +43,9 @@ class Recorder:
         who: Mapping[str, Any],
         say: Callable[[str], None] | None = None,
         callback: Callable[[alerts.Alert], object] | None = None,
+        on_record: Callable[[dict[str, Any]], object] | None = None,
     ) -> None:
+        self._on_record = on_record
         self._state_dir, self.who, self._say, self._callback = state_dir, who, say, callback
         self._common = log.fields(**who)
         self._alerted: set[tuple[str, str]] = set()
@@ -57,13 +59,17 @@ class Recorder:
 
     def _append(self, *bodies: str) -> None:
         try:
-            log.shared(self._state_dir).append(*bodies)
+            written = log.shared(self._state_dir).append(*bodies)
         except OSError as error:
             place = printable(log.directory(self._state_dir))
             why = error.strerror
             if not isinstance(error, lock.LockTimeout):
                 why = f"{why}; {_FIXES.get(error.errno, _FREE_SPACE)}"
             raise SetupError(f"cannot write the audit log in {place}: {why}") from error
+        if self._on_record:  # The log's lock is free again, so no other jail waits for this.
+            for line in filter(None, written.split(b"\n")):
+                with alerts.logging_failure("the on_record callback"):
+                    self._on_record(json.loads(line))
 
     def write(self, action: str, risk: str, outcome: str, target: str, **more: Any) -> None:
         """Raises SetupError if the record cannot be written."""

@@ -1,17 +1,22 @@
 """`jail audit`."""
 
+import contextlib
 import datetime
 import re
+import select
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import click
 
 from jail import places
-from jail.audit.reading import RISKS, Chain, Filter, Reader
+from jail.audit.following import Follower
+from jail.audit.reading import RISKS, Chain, Filter, Reader, Record
 from jail.cli import console, output
 from jail.policy import values
 
+_FOLLOW_EVERY_MS = 250
 _ISO_DATE = re.compile(r"\d{4}-|\d{4}W|\d{8}($|[T ]\d)")
 
 
@@ -25,6 +30,10 @@ def _moment(ctx: click.Context, param: click.Parameter, text: str | None) -> str
             f"{values.shown(text)} is neither an age with its unit, such as 30m, 2h or 7d, nor a "
             "date or time, such as 2030-01-31 or 2030-01-31T09:00."
         ) from None
+    return _as_in_the_log(at)
+
+
+def _as_in_the_log(at: datetime.datetime) -> str:
     return at.isoformat(timespec="microseconds").replace("+00:00", "Z")
 
 
@@ -59,17 +68,43 @@ def audit() -> None:
 @audit.command()
 @_filters
 @click.option("--json", "as_json", is_flag=True, help="Print whole records, one a line.")
-def show(as_json: bool, **wanted: str | None) -> None:
+@click.option("-f", "--follow", is_flag=True, help="Go on printing records as they are written.")
+def show(as_json: bool, follow: bool, **wanted: str | None) -> None:
     """Print records, oldest first."""
-    accepts = Filter(**wanted).accepts
+    chosen = Filter(**wanted)
+    print_record = console.show_json if as_json else _print_line
+    if follow:
+        _follow(chosen, print_record)
+        return
     with Reader(places.state_dir()) as reader:
-        for record in filter(accepts, filter(None, (line.record for line in reader.lines()))):
-            if as_json:
-                console.show_json(record)
-                continue
-            keys = ("time", "risk", "agent_id", "task_id", "action", "outcome", "target")
-            cells = (str(record.get(key) or "-") for key in keys)
-            console.show("{:.19}Z {:<6} {} {} {:<8} {:<9} {}".format(*cells))
+        for line in reader.lines():
+            if line.record and chosen.accepts(line.record):
+                print_record(line.record)
+
+
+def _print_line(record: Record) -> None:
+    keys = ("time", "risk", "agent_id", "task_id", "action", "outcome", "target")
+    cells = (str(record.get(key) or "-") for key in keys)
+    console.show("{:.19}Z {:<6} {} {} {:<8} {:<9} {}".format(*cells))
+
+
+def _follow(chosen: Filter, print_record: Callable[[Record], None]) -> None:
+    """Returns once --until has passed, or nobody reads our output any more."""
+    hangup = select.poll()
+    hangup.register(sys.stdout, 0)  # poll(2) reports an error or a hangup without being asked.
+    last: int | None = None
+    with contextlib.closing(Follower(places.state_dir())) as follower:
+        while True:
+            now = _as_in_the_log(datetime.datetime.now(datetime.UTC))
+            for record in follower.new_records():
+                if last is not None and record["seq"] != last + 1:
+                    console.say(f"the log jumps from record {last} to record {record['seq']}")
+                last = record["seq"]
+                if chosen.accepts(record):
+                    print_record(record)
+            sys.stdout.flush()
+            if (chosen.until and now > chosen.until) or hangup.poll(_FOLLOW_EVERY_MS):
+                return
 
 
 @audit.command()

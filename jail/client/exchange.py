@@ -9,7 +9,7 @@ from typing import Any
 
 from jail import interrupts
 from jail.capture import Capture
-from jail.client import pipes
+from jail.client import observing, pipes
 from jail.client.driver import Cancellation, Pump, drive
 from jail.client.link import Command, Link
 from jail.errors import host_failures
@@ -85,7 +85,7 @@ class _Streams(Pump):
                     theirs.append(writer)
                     self.waiting[reader] = select.POLLIN
                     self.captures[reader] = output
-                command = link.start(run, theirs)
+                command = observing.start(link, run, theirs)
         finally:
             close_all(theirs)
         for fd in self.waiting:

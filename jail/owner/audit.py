@@ -40,7 +40,7 @@ def recorder(request: Request, state_dir: str, jail_id: str | None) -> Recorder:
     hooks, profile = request.hooks, request.profile
     who = {"agent_id": hooks.agent_id, "task_id": hooks.task_id, "jail": jail_id}
     who |= {"profile": profile.name, "profile_digest": digest(profile)}
-    return Recorder(state_dir, who, hooks.say, hooks.on_alert)
+    return Recorder(state_dir, who, hooks.say, hooks.on_alert, hooks.on_record)
 
 
 def _longest_first(variables: Iterable[tuple[str, str]]) -> tuple[tuple[str, str], ...]:
@@ -112,6 +112,10 @@ class Audit:
             if denial.kind != "syscall":  # Those were recorded as they happened.
                 self.refused(denial, command_id)
         details: dict[str, Any] = {"exit_code": ending.exit_code, "duration": round(duration, 6)}
+        if ending.cpu_time is not None:
+            details["cpu_time"] = round(ending.cpu_time, 6)
+        if ending.peak_memory is not None:
+            details["peak_memory"] = ending.peak_memory
         if ending.aborted:
             details["aborted"] = True
         for name, stream in zip(("stdout", "stderr"), output, strict=True):

@@ -93,6 +93,9 @@ def _description(owner: "Owner") -> Description:
         stage=owner.stage.id if owner.stage else None,
         max_output=owner.max_output,
         published=owner.published,
+        profile=owner.plan.profile.name,
+        agent_id=owner.audit.recorder.who["agent_id"],
+        task_id=owner.audit.recorder.who["task_id"],
     )
 
 

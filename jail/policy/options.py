@@ -56,6 +56,7 @@ class Options(Limits, total=False):
     agent_id: str | None
     task_id: str | None
     on_alert: Callable[[dict[str, Any]], object] | None
+    on_record: Callable[[dict[str, Any]], object] | None
 
 
 _PROFILE_KEYS = {
@@ -85,6 +86,7 @@ class Hooks(NamedTuple):
     task_id: str | None = None
     name: str | None = None  # Of a named jail.
     on_alert: Callable[[dict[str, Any]], object] | None = None
+    on_record: Callable[[dict[str, Any]], object] | None = None
     say: Callable[[str], None] | None = None  # Shows an alert, in place of `logging`.
     observations: int | None = None  # With `Request.observe`, a descriptor to note paths in.
     takes_stored_answers: bool = True  # If the profile asks.
@@ -152,6 +154,7 @@ def request(
             label(options, "agent_id"),
             label(options, "task_id"),
             on_alert=callback(options, "on_alert"),
+            on_record=callback(options, "on_record"),
             resume=resume,
         ),
         observe=schema.checked(values.flag, options.get("explain") or False, "explain"),

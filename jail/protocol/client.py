@@ -179,6 +179,9 @@ class Description(Message):
     stage: str | None
     max_output: int | None
     published: dict[int, int]
+    profile: str
+    agent_id: str | None
+    task_id: str | None
 
 
 class GetProfile(Message):
