@@ -2,10 +2,10 @@
 
 import functools
 
-from jail import Cancellation, Jail, Profile, Result
-from jail.agents import reply, tool
+from jail import Jail, Profile, Result
+from jail.agents import outputs, reply, tool
 from jail.agents.reply import Reply
-from jail.agents.tool import Arguments, Tool
+from jail.agents.tool import Arguments, Call, Tool
 from jail.text import printable
 
 _TRUNCATED = "[the output passed the sandbox's limit, so its middle was left out]"
@@ -23,7 +23,8 @@ def offered(jail: Jail, room: int) -> list[Tool]:
         "timeout": tool.timeout_parameter(profile.timeout),
     }
     perform = functools.partial(_perform, jail, room)
-    return [Tool("run_command", _description(profile), parameters, ("command",), perform)]
+    about = _description(profile)
+    return [Tool("run_command", about, parameters, ("command",), perform, outputs.RUN_COMMAND)]
 
 
 def _description(profile: Profile) -> str:
@@ -41,7 +42,7 @@ def _description(profile: Profile) -> str:
     )
 
 
-def _perform(jail: Jail, room: int, arguments: Arguments, cancel: Cancellation) -> Reply:
+def _perform(jail: Jail, room: int, arguments: Arguments, call: Call) -> Reply:
     limit = jail.profile.timeout
     seconds = tool.timeout(arguments, limit)
     result = jail.run(
@@ -50,7 +51,9 @@ def _perform(jail: Jail, room: int, arguments: Arguments, cancel: Cancellation) 
         input=arguments.get("input"),
         timeout=seconds,
         text=True,
-        cancel=cancel,
+        cancel=call.cancel,
+        on_stdout=call.on_output,
+        on_stderr=call.on_output,
     )
     failed = result.exit_code != 0
     # Neither stream may crowd out the other, but each gets the room that the other leaves.
@@ -58,16 +61,29 @@ def _perform(jail: Jail, room: int, arguments: Arguments, cancel: Cancellation) 
     stdout = reply.shortened(result.stdout, out_room)
     stderr = reply.shortened(result.stderr, room - len(stdout))
     denials = (d for d in result.denials if (d.kind, d.target) != ("limit", "timeout"))
-    text = reply.lines(
-        f"Exit code {result.exit_code}",
-        tool.timed_out(seconds, limit) if seconds and result.status == "timeout" else "",
-        f"stdout:\n{stdout}" if stdout else "",
-        f"stderr:\n{stderr}" if stderr else "",
+    timed_out = tool.timed_out(seconds, limit) if seconds and result.status == "timeout" else ""
+    notes = reply.lines(
         _TRUNCATED if result.truncated else "",
         reply.explanation(denials, failed, result.hints),
         _warnings(result),
     )
-    return Reply(text, failed)
+    text = reply.lines(
+        f"Exit code {result.exit_code}",
+        timed_out,
+        f"stdout:\n{stdout}" if stdout else "",
+        f"stderr:\n{stderr}" if stderr else "",
+        notes,
+    )
+    data = {
+        "status": result.status,
+        "exit_code": result.exit_code,
+        "stdout": stdout,
+        "stderr": stderr,
+        "truncated": result.truncated or (stdout, stderr) != (result.stdout, result.stderr),
+        "duration": result.duration,
+        "notes": reply.lines(timed_out, notes),
+    }
+    return Reply(text, failed, data=data)
 
 
 def _warnings(result: Result[str]) -> str:

@@ -9,8 +9,9 @@ import select
 import signal
 import sys
 import time
+from collections.abc import Callable
 
-from jail import Cancellation, Jail
+from jail import Jail
 from jail.agents.cell import Cell, Garbled
 from jail.result import Denial, Result
 
@@ -58,10 +59,10 @@ class Kernel:
     def _queue(self, message: object) -> None:
         self._unsent += json.dumps(message).encode() + b"\n"
 
-    def follow(self, cell: Cell, seconds: float | None, cancel: Cancellation) -> bool:
+    def follow(self, cell: Cell, seconds: float | None, is_cancelled: Callable[[], bool]) -> bool:
         """Collect output. False if time ran out first; raises EOFError or Garbled if it broke."""
         deadline = time.monotonic() + (seconds or math.inf)
-        while not cell.done and not cancel.cancelled and time.monotonic() < deadline:
+        while not cell.done and not is_cancelled() and time.monotonic() < deadline:
             alive = self.alive  # Asked first, so that its last words are still read.
             if not self._exchange(cell) and not alive:
                 raise EOFError
@@ -93,7 +94,7 @@ class Kernel:
         for _ in range(_INTERRUPTS):
             self._process.send_signal(signal.SIGINT)
             with contextlib.suppress(EOFError, Garbled):
-                if self.follow(cell, _TIME_TO_STOP, Cancellation()):
+                if self.follow(cell, _TIME_TO_STOP, lambda: False):
                     return True
         return False
 

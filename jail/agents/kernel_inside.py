@@ -1,8 +1,16 @@
 """Runs in the jail, on the jail's Python: a Jupyter kernel, and a thread that relays for it.
 
 It is sent as source and imports nothing of ours. One process, so `exec.spawn = false` can hold.
-A line in is {"cell", "code"}. A line out is {"cell", "kind", "data"}, where kind is text, error,
-image or done. Cell 0 is the start-up. Cells can tamper with all of this, so the host trusts none.
+A line in is {"cell", "code"}. A line out is {"cell", "kind", "data"}, and `data` is a string:
+
+    stdout, stderr, traceback    a piece of that text
+    error_name, error_value      of the exception
+    png, html, json, plain       a form of the next result; png comes first, and plain in pieces
+    too_long                     in place of a form that no line can hold
+    display, value               the end of a result
+    done                         the end of the cell
+
+Cell 0 is the start-up. Cells can tamper with all of this, so the host trusts none of it.
 """
 
 import contextlib
@@ -16,7 +24,7 @@ import traceback
 from typing import Any
 
 PIECE = 1 << 16
-LONGEST_IMAGE = 5 << 20
+LONGEST_FORM = 5 << 20  # As escaped in a line.
 
 
 class Relay:
@@ -39,7 +47,7 @@ class Relay:
         try:
             work(*arguments)
         except BaseException:
-            self.say("error", traceback.format_exc())
+            self.say("traceback", traceback.format_exc())
             os._exit(1)
         os._exit(0)
 
@@ -100,15 +108,31 @@ class Relay:
 
     def forward(self, kind: str, content: Any) -> None:
         if kind == "stream":
-            self.say("text", content["text"])
+            self.say("stderr" if content["name"] == "stderr" else "stdout", content["text"])
         elif kind == "error":
-            self.say("error", "\n".join(content["traceback"]) or content["ename"])
+            self.send("error_name", str(content["ename"])[:PIECE])
+            self.send("error_value", str(content["evalue"])[:PIECE])
+            self.say("traceback", "\n".join(content["traceback"]) or content["ename"])
         elif kind in ("execute_result", "display_data", "update_display_data"):
-            shown = content.get("data", {})
-            if "image/png" in shown:
-                self.send("image", str(shown["image/png"])[:LONGEST_IMAGE])
-            elif "text/plain" in shown:
-                self.say("text", f"{shown['text/plain']}\n")
+            self.send_forms(content.get("data", {}))
+            self.send("value" if kind == "execute_result" else "display")
+
+    def send_forms(self, shown: Any) -> None:
+        if "image/png" in shown:
+            self.send("png", str(shown["image/png"])[:LONGEST_FORM])
+        if "text/html" in shown:
+            self.send_whole("html", str(shown["text/html"]))
+        if "application/json" in shown:
+            self.send_whole("json", json.dumps(shown["application/json"]))
+        if "text/plain" in shown:
+            self.send("plain")  # Even an empty text is a form.
+            self.say("plain", str(shown["text/plain"]))
+
+    def send_whole(self, kind: str, text: str) -> None:
+        if len(text) <= LONGEST_FORM and len(json.dumps(text)) <= LONGEST_FORM:
+            self.send(kind, text)
+        else:
+            self.send("too_long")
 
 
 if __name__ == "__main__":

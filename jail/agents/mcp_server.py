@@ -1,5 +1,6 @@
 """A Toolbox as an MCP server on stdio. The only module that imports the `mcp` SDK."""
 
+import asyncio
 import base64
 from typing import Any
 
@@ -8,14 +9,17 @@ from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 
 import jail
+from jail.agents.mcp_progress import Progress
 from jail.agents.reply import Reply
 from jail.agents.tool import Tool
 from jail.agents.toolbox import Toolbox
 
 _INSTRUCTIONS = (
-    "These tools share one sandbox, which lasts as long as this connection. Its policy is set by "
-    "the operator, and no tool can change it."
+    "These tools share one sandbox, which {lifetime}. Its policy is set by the operator, and no "
+    "tool can change it."
 )
+_OWN = "lasts as long as this connection"
+_NAMED = "outlasts this connection, and which others may be using"
 
 
 def _described(tool: Tool, has_network: bool) -> types.Tool:
@@ -23,7 +27,11 @@ def _described(tool: Tool, has_network: bool) -> types.Tool:
         read_only_hint=tool.read_only, open_world_hint=has_network and not tool.read_only
     )
     return types.Tool(
-        name=tool.name, description=tool.description, input_schema=tool.schema(), annotations=hints
+        name=tool.name,
+        description=tool.description,
+        input_schema=tool.schema(),
+        output_schema=tool.output_schema,
+        annotations=hints,
     )
 
 
@@ -32,7 +40,10 @@ def _result(reply: Reply) -> types.CallToolResult:
     for image in reply.images:
         data = base64.b64encode(image).decode()
         content.append(types.ImageContent(type="image", data=data, mime_type="image/png"))
-    return types.CallToolResult(content=content, is_error=reply.is_error)
+    result = types.CallToolResult(content=content, is_error=reply.is_error)
+    if reply.data is not None:
+        result.structured_content = reply.data
+    return result
 
 
 async def serve(toolbox: Toolbox) -> None:
@@ -44,12 +55,19 @@ async def serve(toolbox: Toolbox) -> None:
         return types.ListToolsResult(tools=tools)
 
     async def call_tool(context: Any, params: types.CallToolRequestParams) -> types.CallToolResult:
-        return _result(await toolbox.areply(params.name, params.arguments))
+        progress = Progress()  # The SDK sends nothing to a client that gave no progress token.
+        sending = asyncio.create_task(progress.send(context.session.report_progress))
+        try:
+            reply = await toolbox.areply(params.name, params.arguments, on_output=progress.add)
+        finally:
+            if not sending.cancel():
+                sending.exception()  # The client has gone, which the SDK finds out for itself.
+        return _result(reply)
 
     server: Server[Any] = Server(
         "jail",
         version=jail.__version__,
-        instructions=_INSTRUCTIONS,
+        instructions=_INSTRUCTIONS.format(lifetime=_NAMED if toolbox._jail.name else _OWN),
         on_list_tools=list_tools,
         on_call_tool=call_tool,
     )

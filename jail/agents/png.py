@@ -7,7 +7,7 @@ from collections.abc import Iterator
 MAX_BYTES = 3 << 20
 MAX_SIDE = 8000
 MAX_PIXELS = 16_000_000
-_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _KEPT = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
 # For each colour type: samples in a pixel, and the depths that it may have.
 _COLOURS = {
@@ -23,7 +23,7 @@ def cleaned(data: bytes) -> bytes:
     """The same picture with nothing but its pixels. Raises ValueError."""
     if len(data) > MAX_BYTES:
         raise ValueError(f"larger than {MAX_BYTES >> 20} MiB")
-    if not data.startswith(_SIGNATURE):
+    if not data.startswith(SIGNATURE):
         raise ValueError("not a PNG")
     chunks = [chunk for chunk in _chunks(data) if chunk[4:8] in _KEPT]
     kinds = [chunk[4:8] for chunk in chunks]
@@ -32,11 +32,11 @@ def cleaned(data: bytes) -> bytes:
         raise ValueError("its chunks are out of order")
     pixels = b"".join(chunk[8:-4] for chunk in chunks if chunk[4:8] == b"IDAT")
     _check_rows(pixels, *_shape(chunks[0][8:-4], b"PLTE" in kinds))
-    return b"".join([_SIGNATURE, *chunks])
+    return b"".join([SIGNATURE, *chunks])
 
 
 def _chunks(data: bytes) -> Iterator[bytes]:
-    start, chunk = len(_SIGNATURE), b""
+    start, chunk = len(SIGNATURE), b""
     while chunk[4:8] != b"IEND":
         size = 12 + int.from_bytes(data[start : start + 4])
         chunk, start = data[start : start + size], start + size

@@ -1,7 +1,8 @@
 """What a model is told."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from jail.result import Denial, Hint
 from jail.text import printable
@@ -18,15 +19,26 @@ _POLICY = (
 
 @dataclass(frozen=True)
 class Reply:
-    """The outcome of one tool call. `images` are PNG files."""
+    """The outcome of one tool call. `images` are PNG files, and `data` is the text as JSON fields.
+
+    There is no `data` if the tool did not run.
+    """
 
     text: str
     is_error: bool = False
     images: tuple[bytes, ...] = ()
+    data: dict[str, Any] | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         # A file name that is not UTF-8 must not stop the reply from being sent as JSON.
-        object.__setattr__(self, "text", self.text.encode(errors="backslashreplace").decode())
+        object.__setattr__(self, "text", _encodable(self.text))
+        if self.data:
+            texts = {k: _encodable(v) for k, v in self.data.items() if isinstance(v, str)}
+            object.__setattr__(self, "data", self.data | texts)
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
 
 
 def refusal(*reasons: object) -> str:

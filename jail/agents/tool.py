@@ -17,14 +17,22 @@ class BadCall(Exception):
     """The model's mistake, in words that let it try again."""
 
 
+class Call(NamedTuple):
+    """How a caller stops a tool, and sees its output as it comes."""
+
+    cancel: Cancellation
+    on_output: Callable[[str], object] | None = None
+
+
 class Tool(NamedTuple):
-    """The first parameter is what the call is about. `perform` gives up once its event is set."""
+    """The first parameter is what the call is about."""
 
     name: str
     description: str
     parameters: Mapping[str, Mapping[str, Any]]
     required: tuple[str, ...]
-    perform: Callable[[Arguments, Cancellation], Reply]
+    perform: Callable[[Arguments, Call], Reply]
+    output_schema: dict[str, Any]
     read_only: bool = False
 
     def schema(self) -> dict[str, Any]:

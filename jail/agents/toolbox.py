@@ -10,15 +10,16 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Literal, Self
 
 from jail import AsyncJail, Cancellation, Jail, Reason
-from jail.agents import command_tool, file_tools, kernel, reply
-from jail.agents.python_tool import Interpreter
+from jail.agents import command_tool, file_tools, kernel, python_tool, reply
+from jail.agents.interpreter import Interpreter
 from jail.agents.reply import Reply
-from jail.agents.tool import Arguments, BadCall, Tool
+from jail.agents.tool import Arguments, BadCall, Call, Tool
 from jail.errors import DeniedError, JailError, ProfileError
 from jail.text import printable
 from jail.threads import in_thread
 
 Approver = Callable[[str, dict[str, Any]], bool | Awaitable[bool]]
+OnOutput = Callable[[str], object] | None
 Loop = asyncio.AbstractEventLoop | None
 
 _WITHHELD = {
@@ -48,13 +49,11 @@ class Toolbox:
         self._jail, self._approve = opened, approve
         self._calls: set[Cancellation] = set()
         self._changed = threading.Condition()
-        python = kernel.find_python(opened)
-        self._interpreter = Interpreter(opened, python, max_chars) if python else None
-        tools = [
-            *command_tool.offered(opened, max_chars),
-            *file_tools.offered(opened, max_chars),
-            *([self._interpreter.tool()] if self._interpreter else []),
-        ]
+        tools = [*command_tool.offered(opened, max_chars), *file_tools.offered(opened, max_chars)]
+        self._interpreter = None
+        if python := kernel.find_python(opened):
+            self._interpreter = Interpreter(opened, python=python, max_output=8 * max_chars)
+            tools.append(python_tool.offered(self._interpreter, opened.profile.timeout, max_chars))
         self._tools = {tool.name: tool for tool in tools}
 
     @property
@@ -81,21 +80,26 @@ class Toolbox:
         """Run a tool, given a dict or JSON. Bad input and refusals are text, not exceptions."""
         return _as_text(self.reply(name, arguments))
 
-    def reply(self, name: str, arguments: object = None) -> Reply:
-        """As `call`, with the figures and whether it failed."""
-        return self._reply(name, arguments, Cancellation(), None)
+    def reply(self, name: str, arguments: object = None, *, on_output: OnOutput = None) -> Reply:
+        """As `call`, with the figures and whether it failed.
+
+        `on_output` gets what a command or cell prints, as it comes.
+        """
+        return self._reply(name, arguments, Call(Cancellation(), on_output), None)
 
     async def acall(self, name: str, arguments: object = None) -> str:
         """`call` for asyncio. Cancelling it kills the command, or interrupts the cell."""
         return _as_text(await self.areply(name, arguments))
 
-    async def areply(self, name: str, arguments: object = None) -> Reply:
-        """`reply` for asyncio."""
-        cancel, loop = Cancellation(), asyncio.get_running_loop()
+    async def areply(
+        self, name: str, arguments: object = None, *, on_output: OnOutput = None
+    ) -> Reply:
+        """`reply` for asyncio. `on_output` is called in another thread."""
+        call, loop = Call(Cancellation(), on_output), asyncio.get_running_loop()
         try:
-            return await in_thread(lambda: self._reply(name, arguments, cancel, loop))
+            return await in_thread(lambda: self._reply(name, arguments, call, loop))
         finally:
-            cancel.cancel()
+            call.cancel.cancel()
 
     def close(self) -> None:
         """Cancel the calls in progress and end the Python kernel. Closing the jail does too."""
@@ -123,14 +127,14 @@ class Toolbox:
                 self._calls.remove(cancel)
                 self._changed.notify_all()
 
-    def _reply(self, name: object, given: object, cancel: Cancellation, loop: Loop) -> Reply:
+    def _reply(self, name: object, given: object, call: Call, loop: Loop) -> Reply:
         try:
-            with self._tracked(cancel):
+            with self._tracked(call.cancel):
                 tool = self._find(name)
                 arguments = tool.checked(given)
-                if not self._approved(tool, arguments, cancel, loop):
+                if not self._approved(tool, arguments, call.cancel, loop):
                     return Reply(f"Refused: the operator did not approve this {tool.name}.", True)
-                return tool.perform(arguments, cancel)
+                return tool.perform(arguments, call)
         except DeniedError as error:
             return Reply(reply.refusal(_worded(error)), True)
         except (BadCall, JailError, OSError, UnicodeError) as error:

@@ -18,8 +18,9 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@options.jail_options()
-def mcp(**given: Any) -> int:
+@options.jail_options(table=options.RESUMING)
+@click.option("--name", metavar="NAME", help="Serve this named jail, with the grants that it has.")
+def mcp(name: str | None, **given: Any) -> int:
     """Serve one jail's tools to an MCP client, on stdin and stdout."""
     import asyncio
 
@@ -27,8 +28,10 @@ def mcp(**given: Any) -> int:
     from jail.agents import Toolbox
     from jail.cli.asking import ask
 
+    if name is not None:
+        _refuse_options(given)
     keywords = options.keywords(given)
-    if options.request(given).profile.ask:
+    if name is None and options.request(given).profile.ask:
         keywords["ask"] = ask  # On /dev/tty, never on stdio.
     try:
         from jail.agents.mcp_server import serve
@@ -44,7 +47,7 @@ def mcp(**given: Any) -> int:
             asyncio.get_running_loop().add_signal_handler(number, leave, number)
         await serve(toolbox)
 
-    with Jail(**keywords) as jail:
+    with Jail(**keywords) if name is None else Jail.connect(name) as jail:
         toolbox = Toolbox(jail)
         _announce(jail, toolbox)
         try:
@@ -56,6 +59,17 @@ def mcp(**given: Any) -> int:
     return 0
 
 
+def _refuse_options(given: dict[str, Any]) -> None:
+    """Even one that repeats a default: `-p reader` would not make the named jail a reader."""
+    source = click.get_current_context().get_parameter_source
+    for option in given:
+        if source(option) is not click.core.ParameterSource.DEFAULT:
+            raise click.UsageError(
+                f"--{option.replace('_', '-')} cannot go with --name: a named jail keeps the "
+                "options that `jail start` gave it."
+            )
+
+
 def _announce(jail: "Jail", toolbox: "Toolbox") -> None:
     console.say(f"serving {', '.join(toolbox.names)} under profile {jail.profile.name}")
     if "run_python" in toolbox.names or not jail.why("exec", "python3").allowed:
@@ -65,11 +79,13 @@ def _announce(jail: "Jail", toolbox: "Toolbox") -> None:
     else:
         option = "--read" if jail.profile.allow_exec is None else "--allow-exec"
         fix = f"grant this one with {option} {shlex.quote(sys.prefix)}"
+        if jail.name:
+            fix += ", as an option of `jail start`"
     console.say(f"run_python needs a Python in the jail that has ipykernel: {fix}")
 
 
 def _finish(jail: "Jail", toolbox: "Toolbox") -> None:
     toolbox.close()
     jail.close()
-    if stage := jail.stage:
+    if (stage := jail.stage) and not jail.name:  # A named jail goes on in its stage.
         console.say_staged(stage)

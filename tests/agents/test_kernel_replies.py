@@ -2,23 +2,12 @@
 
 import base64
 import json
-import struct
-import zlib
 
 import pytest
+from pictures import chunk, picture
 
 from jail.agents import png
-from jail.agents.cell import MAX_IMAGES, Cell, Garbled
-
-
-def chunk(kind, body=b""):
-    return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
-
-
-def picture(width=2, height=2, rows=None, extra=b"", colour=0):
-    header = chunk(b"IHDR", struct.pack(">IIBB3x", width, height, 8, colour))
-    pixels = chunk(b"IDAT", zlib.compress(rows or bytes(height * (1 + width))))
-    return b"\x89PNG\r\n\x1a\n" + header + extra + pixels + chunk(b"IEND")
+from jail.agents.cell import MAX_IMAGES, MAX_RESULTS, Cell, Garbled
 
 
 def line(kind, data="", cell=1):
@@ -54,9 +43,9 @@ def test_a_bad_picture_is_rejected(fault):
 
 def test_lines_may_arrive_in_any_pieces():
     cell = Cell(1, 100)
-    for byte in line("text", "é\n\ud800") + line("error", "\x1b[31mred") + line("done"):
+    for byte in line("stdout", "é\n\ud800") + line("traceback", "\x1b[31mred") + line("done"):
         cell.feed(bytes([byte]))
-    assert (cell.shown("text", 100), cell.shown("error", 100)) == ("é\n?", "red")
+    assert (cell.text("stdout"), cell.error().traceback) == ("é\n?", "red")
     assert cell.done and cell.failed
 
 
@@ -64,12 +53,12 @@ def test_lines_may_arrive_in_any_pieces():
     "data",
     [
         b"[]\n",
-        line("text", ["a"]),
+        line("stdout", ["a"]),
         line("pickle"),
-        line("text", cell=2),
-        line("done") + line("text"),
-        line("text", "x").replace(b'"x"', b'"\xff"'),
-        line("text", "x").replace(b'"x"', b'"x", "more": "y"'),
+        line("stdout", cell=2),
+        line("done") + line("stdout"),
+        line("stdout", "x").replace(b'"x"', b'"\xff"'),
+        line("stdout", "x").replace(b'"x"', b'"x", "more": "y"'),
     ],
 )
 def test_anything_else_breaks_the_protocol(data):
@@ -79,5 +68,37 @@ def test_anything_else_breaks_the_protocol(data):
 
 def test_figures_are_counted():
     cell = Cell(1, 100)
-    cell.feed(line("image", base64.b64encode(picture()).decode()) * 20)
-    assert cell.images == [picture()] * MAX_IMAGES and "of 20 figures" in cell.figure_notes()
+    cell.feed((line("plain", "x") + line("display")) * 100)
+    cell.feed((line("png", base64.b64encode(picture()).decode()) + line("display")) * 20)
+    assert [result.png for result in cell.results[MAX_RESULTS:]] == [picture()] * MAX_IMAGES
+    assert "of 20 figures" in cell.figure_notes()[0]
+
+
+def test_results_are_bounded_but_the_value_is_kept():
+    cell = Cell(1, 100)
+    cell.feed((line("html", "x" * 100_000) + line("plain", "x") + line("display")) * 100)
+    cell.feed((line("plain", "v" * 101) + line("value")) * 100)
+    assert len(cell.results) == MAX_RESULTS + 1 and cell.results[-1].is_value
+    assert sum(len(result.html or "") for result in cell.results) <= 4 << 20
+    assert cell.value == "v" * 100 and cell.truncated() == ("output", "results", "value")
+
+
+BAD_JSON = {
+    "broken": "{",
+    "nan": "[NaN]",
+    "infinite": "1e999",
+    "digits": "1" * 5000,
+    "surrogate": '{"\\ud800": 1}',
+    "deep": "[" * 60 + "]" * 60,
+    "deeper": "[" * 100_000,
+    "large": json.dumps([0] * 400_000),
+}
+
+
+@pytest.mark.parametrize("fault", BAD_JSON)
+def test_json_that_could_hurt_the_caller_is_left_out(fault):
+    cell = Cell(1, 100)
+    cell.feed(line("json", BAD_JSON[fault]) + line("display"))
+    cell.feed(line("json", '{"a": [1]}') + line("display"))
+    assert [result.json for result in cell.results] == [{"a": [1]}]
+    assert cell.truncated() == ("results",)

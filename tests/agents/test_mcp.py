@@ -11,6 +11,7 @@ import subprocess
 import sys
 
 import pytest
+from pictures import chunk, picture
 from support import JAIL, eventually, marker, need, sleeping
 
 import jail
@@ -155,3 +156,80 @@ def test_the_extras_are_not_imported_until_they_are_used():
     code = "import sys, jail.agents, jail.cli.mcp; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "jail.agents" in loaded and not {"mcp", "zmq", "ipykernel", "pydantic"} & set(loaded)
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+def test_progress_comes_while_it_runs_and_results_have_fields(ws, mode):
+    need(importlib.util.find_spec("ipykernel"), "the python extra")
+    script = r"printf 'wait\033[2Jing'; until rm go 2>/dev/null; do sleep 0.05; done; echo e >&2"
+    code = """
+import os, time
+print('waiting', flush=True)
+while not os.path.exists('go'): time.sleep(0.05)
+display({'text/html': '<p>', 'application/json': {'a': 1}}, raw=True); 42
+"""
+
+    async def conversation(client):
+        async def call(name, **arguments):
+            notes = []
+
+            async def on_progress(progress, total, message):
+                notes.append((progress, message or ""))
+                if "wait" in (message or ""):
+                    (ws / "go").touch()
+
+            result = await client.call_tool(name, arguments, progress_callback=on_progress)
+            await client.session.validate_tool_result(name, result)  # Failures too.
+            assert notes == sorted(notes) and not any("\x1b" in text for _, text in notes)
+            return result.structured_content
+
+        assert all(tool.output_schema for tool in (await client.list_tools()).tools)
+        ran = await call("run_command", command=["sh", "-c", script], timeout=20)
+        assert (ran["exit_code"], ran["stdout"], ran["stderr"]) == (0, "wait\x1b[2Jing", "e\n")
+        late = await call("run_command", command=["sleep", "30"], timeout=0.05)
+        assert late["status"] == "timeout" and "Timed out" in late["notes"]
+        cell = await call("run_python", code=code, timeout=20)
+        assert (cell["value"], cell["stdout"], cell["error"]) == ("42", "waiting\n", None)
+        assert cell["results"] == [{"is_value": False, "html": "<p>", "json": {"a": 1}}]
+        assert (await call("run_python", code="1 / 0"))["error"]["name"] == "ZeroDivisionError"
+        flood = await call("run_python", code="print('x' * 10**5); 'y' * 10**5")
+        assert flood["truncated"] and len(json.dumps(flood)) < 31_000
+        assert await call("write_file", path="a", content="é") == {"path": "a", "bytes": 2}
+        assert (await call("read_file", path="a"))["content"] == "é"
+        assert (await call("list_dir"))["entries"] == ["README.md", "a", "go"]
+
+    talk(["-p", "dev", *OURS], conversation, mode=mode)
+
+
+def test_an_image_file_is_checked_image_content(ws):
+    (ws / "good.png").write_bytes(picture(extra=chunk(b"tEXt", b"a\0b")) + b"<script>")
+    (ws / "bomb.png").write_bytes(picture(rows=bytes(10**7)))
+
+    async def conversation(client):
+        return [await client.call_tool("read_file", {"path": p}) for p in ("good.png", "bomb.png")]
+
+    good, bomb = talk([], conversation)
+    assert base64.b64decode(good.content[1].data) == picture() and not good.is_error
+    assert bomb.is_error and [block.type for block in bomb.content] == ["text"]
+
+
+def test_it_serves_a_named_jail_and_leaves_it_running(cli):
+    write = {"path": "/tmp/left", "content": "by mcp"}
+    opened = jail.Jail.start("served", "dev", idle=60)
+    try:
+        assert not talk(["--name", "served"], lambda c: c.call_tool("write_file", write)).is_error
+        assert opened.read_file("/tmp/left") == b"by mcp"
+        for option in (["-p", "reader"], ["--read", "/usr"], ["--resume", "last"]):
+            refused = cli("mcp", "--name", "served", *option)
+            assert refused.returncode == 125 and "cannot go with --name" in refused.stderr
+    finally:
+        opened.stop()
+    gone = cli("mcp", "--name", "served")
+    assert (gone.returncode, gone.stdout) == (125, "") and "served" in gone.stderr
+
+
+def test_it_resumes_a_stage(ws):
+    jail.run(["sh", "-c", "printf staged >new"], "dev", stage=True)
+    options = ["-p", "dev", "--resume", "last"]
+    read = talk(options, lambda client: client.call_tool("read_file", {"path": "new"}))
+    assert read.content[0].text == "staged" and not (ws / "new").exists()
