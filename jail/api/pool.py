@@ -24,6 +24,7 @@ class _Labels(TypedDict, total=False):
     agent_id: str | None
     task_id: str | None
     on_alert: Callable[[dict[str, Any]], object] | None
+    on_record: Callable[[dict[str, Any]], object] | None
 
 
 class LeaseOptions(Limits, _Labels, total=False):

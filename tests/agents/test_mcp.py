@@ -228,6 +228,26 @@ def test_it_serves_a_named_jail_and_leaves_it_running(cli):
     assert (gone.returncode, gone.stdout) == (125, "") and "served" in gone.stderr
 
 
+def test_a_named_jail_runs_cells_and_may_stop_under_the_server():
+    need(importlib.util.find_spec("ipykernel"), "the python extra")
+    opened = jail.Jail.start("served", "dev", read=[sys.prefix, sys.base_prefix], idle=60)
+
+    async def conversation(client):
+        cell = await client.call_tool("run_python", {"code": "open('/tmp/left').read()"})
+        assert cell.structured_content["value"] == "'by python'"
+        opened.stop()
+        calls = {"run_python": {"code": "1"}, "run_command": {"command": ["true"]}, "list_dir": {}}
+        for name, arguments in calls.items():
+            late = await client.call_tool(name, arguments)
+            assert late.is_error and late.structured_content is None
+
+    try:
+        opened.write_file("/tmp/left", b"by python")
+        talk(["--name", "served"], conversation)
+    finally:
+        opened.stop()
+
+
 def test_it_resumes_a_stage(ws):
     jail.run(["sh", "-c", "printf staged >new"], "dev", stage=True)
     options = ["-p", "dev", "--resume", "last"]

@@ -1,5 +1,6 @@
 """Records as they are written: `on_record` and `jail audit show --follow`."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -37,6 +38,38 @@ def test_a_result_record_has_cpu_time_and_peak_memory(cli):
     assert seen[-1]["cpu_time"] == pytest.approx(result.cpu_time, abs=1e-5) and result.cpu_time > 0
     assert seen[-1]["peak_memory"] == result.peak_memory > 64 << 20
     assert seen[-1]["version"] == 1 and cli("audit", "check").returncode == 0
+
+
+@pytest.mark.parametrize("limits", [{}, {"tmp_size": "8M"}], ids=["a spare", "built on the spot"])
+def test_a_leases_on_record_gets_that_lease_alone(serve, limits):
+    server, of_pool, of_lease = serve(), [], []
+    grants = {"stage": True, "allow_host": [server.host], "on_record": of_pool.append}
+    with jail.Pool("dev", size=1, **grants) as pool:
+        with pool.take(task_id="7", on_record=of_lease.append, **limits) as j:
+            j.run(["sh", "-c", f"curl -s {server.url}/hello >new"])
+        with pool.take(task_id="8") as j:
+            j.run(["true"])
+        with pytest.raises(jail.ProfileError, match="on_record"):
+            pool.take(on_record="print")
+    assert {"command", "network", "result", "stage"} <= {record["action"] for record in of_lease}
+    assert {record["task_id"] for record in of_lease} == {"7"}
+    assert {record["task_id"] for record in of_pool} == {"8"}
+
+
+def test_an_async_lease_and_its_fork_have_on_record():
+    seen = []
+
+    async def main():
+        async with (
+            jail.AsyncPool("dev", scratch=True, size=1) as pool,
+            pool.take(task_id="lease", on_record=seen.append) as j,
+        ):
+            await j.run(["true"])
+            with j.blocking.fork(task_id="fork") as forked:
+                forked.run(["true"])
+
+    asyncio.run(main())
+    assert [r["task_id"] for r in seen if r["action"] == "result"] == ["lease", "fork"]
 
 
 def test_a_raising_on_record_is_logged(caplog):

@@ -31,6 +31,8 @@ def test_a_stored_version_1_log_still_opens_and_grows(cli, home):
     )
     jail.run(["true"])
     assert cli("audit", "check").stdout == "ok: 4 records\n"
+    followed = cli("audit", "show", "--follow", "--until", "0.001s", "--json").stdout.splitlines()
+    assert ["cpu_time" in line for line in followed] == [False, False, False, True]
 
 
 def test_the_report_in_a_browser(cli, tmp_path):

@@ -106,6 +106,15 @@ def test_a_named_jails_client_has_spans(otel):
     assert (span.attributes["jail.name"], span.attributes["jail.agent_id"]) == ("traced", "a")
 
 
+def test_a_lease_has_its_own_labels_and_a_terminal_has_a_span(otel):
+    with jail.Pool("dev", size=1, task_id="pool") as pool:
+        pool.run(["true"])
+        with pool.take(task_id="lease") as j:
+            assert j.spawn(["tty"], terminal=True).wait() == 0
+    spans = [(span.name, span.attributes["jail.task_id"]) for span in otel.spans()]
+    assert spans == [("true", "pool"), ("tty", "lease")]
+
+
 def test_profile_labels_are_bounded(otel, monkeypatch):
     monkeypatch.setattr("jail.otel._MOST_PROFILES", 1)
     for name in ("a", "b", "c"):
