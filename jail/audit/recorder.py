@@ -67,6 +67,8 @@ class Recorder:
                 why = f"{why}; {_FIXES.get(error.errno, _FREE_SPACE)}"
             raise SetupError(f"cannot write the audit log in {place}: {why}") from error
         if self._on_record:  # The log's lock is free again, so no other jail waits for this.
+            import json  # Not at the top: every `jail run` would pay for it.
+
             for line in filter(None, written.split(b"\n")):
                 with alerts.logging_failure("the on_record callback"):
                     self._on_record(json.loads(line))
