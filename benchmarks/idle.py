@@ -29,10 +29,10 @@ def spent(family: list[psutil.Process]) -> tuple[float, int]:
     return seconds, sum(thread.num_ctx_switches().voluntary for thread in threads)
 
 
-def idle(workspace: str) -> None:
+def idle(workspace: str, memory: str) -> None:
     with contextlib.ExitStack() as stack:
         for _ in range(JAILS):
-            opened = stack.enter_context(jail.Jail("dev", workspace, memory="512M", cpus=1))
+            opened = stack.enter_context(jail.Jail("dev", workspace, memory=memory, cpus=1))
             opened.spawn(["sleep", "600"])
         time.sleep(2)
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
@@ -41,7 +41,7 @@ def idle(workspace: str) -> None:
         after = spent(family[::-1])
         mechanism = opened.run(["true"]).enforced["memory"]
     share, wakes = (after[0] - before[0]) / SECONDS * 100, (after[1] - before[1]) / SECONDS
-    print(f"\n{JAILS} jails, each with one sleeping process (limits by {mechanism})")
+    print(f"\n{JAILS} jails, each with one sleeping process ({memory}, by {mechanism})")
     verdict = "met" if share <= TARGET else "MISSED"
     print(f"  {share:.2f}% of one core, {wakes:.0f} wake-ups a second  target 2%: {verdict}")
 
@@ -59,6 +59,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["XDG_STATE_HOME"] = f"{scratch}/state"
         os.mkdir(workspace := f"{scratch}/workspace")
-        for section in (idle, overshoot):
-            section(workspace)
+        for memory in ("4G", "512M", "128M"):  # The nearer the limit, the more often jail looks.
+            idle(workspace, memory)
             sys.stdout.flush()
+        overshoot(workspace)

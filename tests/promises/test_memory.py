@@ -60,7 +60,8 @@ DIES = {
 }
 
 
-@pytest.fixture(params=["host", "no-cgroups"])
+# `slow` spares the runs as an ordinary user, who has no cgroup. Root and the guests run both.
+@pytest.fixture(params=[pytest.param("host", marks=pytest.mark.slow), "no-cgroups"])
 def under(request):
     return without_cgroups() if request.param == "no-cgroups" else []
 

@@ -46,7 +46,8 @@ print((time.process_time() - used) / (time.monotonic() - start))
 """
 
 
-@pytest.fixture(params=["host", "no-cgroups"])
+# `slow` spares the runs as an ordinary user, who has no cgroup. Root and the guests run both.
+@pytest.fixture(params=[pytest.param("host", marks=pytest.mark.slow), "no-cgroups"])
 def after_a_rest(request, ws):
     def run(code, server="running", **limits):
         os.mkfifo(ws / "go")
