@@ -3,7 +3,7 @@
 import base64
 import posixpath
 
-from jail import AsyncJail, Jail
+from jail import AsyncJail, Jail, Reason
 from jail.agents import adapting
 from jail.errors import DeniedError, ProfileError
 from jail.result import Result
@@ -29,9 +29,12 @@ class JailBackend(BaseSandbox):
 
     BaseSandbox would read and edit with Python scripts. The file methods need no program, say why
     they refuse, and are audited by path, so only glob, grep and delete are left to it.
+
+    Uploads and downloads take paths relative to the workspace, unless `relative_paths` is False.
     """
 
-    def __init__(self, jail: Jail | AsyncJail) -> None:
+    def __init__(self, jail: Jail | AsyncJail, *, relative_paths: bool = True) -> None:
+        self._relative_paths = relative_paths
         self._jail, self._async = adapting.both(jail)
 
     @property
@@ -70,12 +73,25 @@ class JailBackend(BaseSandbox):
     def read(self, file_path: str, offset: int = 0, limit: int = 2000) -> protocol.ReadResult:
         try:
             if utils._get_backend_read_file_type(file_path) != "text":
-                data = base64.b64encode(self._jail.read_file(file_path, max_size=MAX_BINARY_BYTES))
-                return protocol.ReadResult(None, {"content": data.decode(), "encoding": "base64"})
+                return self._read_binary(file_path)
             text = self._jail.read_file(file_path).decode(errors="replace")
         except _FAILURES as error:
             return protocol.ReadResult(error=_explain(error))
-        return utils.slice_read_response({"content": text, "encoding": "utf-8"}, offset, limit)
+        page = utils.slice_read_response({"content": text, "encoding": "utf-8"}, offset, limit)
+        if page.file_data and page.next_offset is not None:  # A sandbox's pages join with newlines.
+            page.file_data["content"] = page.file_data["content"].removesuffix("\n")
+        return page
+
+    def _read_binary(self, path: str) -> protocol.ReadResult:
+        try:
+            data = base64.b64encode(self._jail.read_file(path, max_size=MAX_BINARY_BYTES))
+        except DeniedError as error:
+            if error.reason is not Reason.TOO_LARGE:
+                raise
+            # The SDK's suite requires these words.
+            limit = f"maximum preview size of {MAX_BINARY_BYTES} bytes"
+            return protocol.ReadResult(error=f"File '{path}': Binary file exceeds {limit}")
+        return protocol.ReadResult(None, {"content": data.decode(), "encoding": "base64"})
 
     def write(self, file_path: str, content: str) -> protocol.WriteResult:
         try:
@@ -91,6 +107,9 @@ class JailBackend(BaseSandbox):
             text = self._jail.read_file(file_path).decode()
             if text.count("\r\n") == text.count("\n") > 0:  # `read` showed the model plain ones.
                 old_string, new_string = _crlf(old_string), _crlf(new_string)
+            if old_string and not replace_all and (count := text.count(old_string)) > 1:
+                advice = "Give more of its context, or use replace_all=True."
+                return protocol.EditResult(f"The string appears multiple times ({count}). {advice}")
             edited = utils.perform_string_replacement(text, old_string, new_string, replace_all)
             if isinstance(edited, str):
                 return protocol.EditResult(error=edited)
@@ -118,6 +137,8 @@ class JailBackend(BaseSandbox):
         return [self._download(path) for path in paths]
 
     def _upload(self, path: str, data: bytes) -> protocol.FileUploadResponse:
+        if not (self._relative_paths or posixpath.isabs(path)):
+            return protocol.FileUploadResponse(path, "invalid_path")
         try:
             self._jail.write_file(path, data)
         except _FAILURES as error:
@@ -125,6 +146,8 @@ class JailBackend(BaseSandbox):
         return protocol.FileUploadResponse(path)
 
     def _download(self, path: str) -> protocol.FileDownloadResponse:
+        if not (self._relative_paths or posixpath.isabs(path)):
+            return protocol.FileDownloadResponse(path, error="invalid_path")
         try:
             return protocol.FileDownloadResponse(path, self._jail.read_file(path))
         except _FAILURES as error:
@@ -141,7 +164,11 @@ def _code(error: Exception) -> str:
 
 
 def _explain(error: Exception) -> str:
-    return adapting.refusal(error) if isinstance(error, DeniedError) else str(error)
+    if isinstance(error, DeniedError) and error.reason and error.reason.is_policy:
+        return adapting.refusal(error)
+    if isinstance(error, FileNotFoundError):
+        return f"not found: {error}"
+    return str(error)
 
 
 def _crlf(text: str) -> str:

@@ -135,7 +135,7 @@ def test_line_endings_pages_and_images(ws):
     (ws / "dos.txt").write_bytes(b"a\r\nb\r\nc\r\n")
     (ws / "a.png").write_bytes(b"\x89PNG\xff")
     with jail.Jail("dev") as j:
-        assert backend(j).read("dos.txt", 1, 1).file_data["content"] == "b\n"
+        assert backend(j).read("dos.txt", 1, 1).file_data["content"] == "b"
         assert backend(j).edit("dos.txt", "a\nb", "x\ny").occurrences == 1
         assert base64.b64decode(backend(j).read("a.png").file_data["content"]) == b"\x89PNG\xff"
     assert (ws / "dos.txt").read_bytes() == b"x\r\ny\r\nc\r\n"

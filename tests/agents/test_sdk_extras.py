@@ -34,7 +34,12 @@ def test_the_example_runs(package, example, refusal):
 
 @pytest.mark.parametrize(
     ("package", "module", "extra"),
-    [("deepagents", "deepagents", "deepagents"), ("agents", "openai_agents", "openai-agents")],
+    [
+        ("deepagents", "deepagents", "deepagents"),
+        ("agents", "openai_agents", "openai-agents"),
+        ("inspect_ai", "inspect_ai", "inspect"),
+        ("pydantic_ai", "pydantic_ai", "pydantic-ai"),
+    ],
 )
 def test_a_missing_extra_is_named(package, module, extra):
     absent = f"import sys; sys.modules[{package!r}] = None; "

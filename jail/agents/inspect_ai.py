@@ -1,0 +1,199 @@
+"""The sandbox type "jail" for Inspect, which finds this module through its entry point."""
+
+import contextlib
+import errno
+import os
+import pwd
+from collections.abc import AsyncIterator, Iterator
+from typing import Any, Literal, Self, overload
+
+from jail import AsyncJail, Reason
+from jail.agents import adapting
+from jail.errors import DeniedError, ProfileError, SetupError
+from jail.result import Result
+
+with adapting.extra("inspect", "inspect_ai"):
+    from inspect_ai.util import (
+        ExecResult,
+        OutputLimitExceededError,
+        SandboxEnvironment,
+        SandboxEnvironmentLimits,
+        SandboxTimeoutError,
+        SandboxUnavailableError,
+        SandboxUserUnsupportedError,
+        sandbox,
+        sandboxenv,
+    )
+
+import anyio
+from pydantic import BaseModel
+
+__all__ = ["JailConfig", "JailSandbox", "fork"]
+
+
+class JailConfig(BaseModel, frozen=True, extra="forbid"):
+    """Each sample's jail. Grants and limits go in the profile, a name or a path."""
+
+    profile: str = "task"
+    image: str | None = None
+    root: bool | None = None
+
+
+@sandboxenv(name="jail")
+class JailSandbox(SandboxEnvironment):
+    """One sample's jail, which `jail` holds."""
+
+    def __init__(self, jail: AsyncJail) -> None:
+        super().__init__()
+        self.jail = jail
+
+    @classmethod
+    def config_deserialize(cls, config: dict[str, Any]) -> JailConfig:
+        return JailConfig(**config)
+
+    @classmethod
+    def default_concurrency(cls) -> int:
+        return 2 * len(os.sched_getaffinity(0))
+
+    def default_polling_interval(self) -> float:
+        return 0.2
+
+    @classmethod
+    async def sample_init(
+        cls, task_name: str, config: BaseModel | str | None, metadata: dict[str, str]
+    ) -> dict[str, SandboxEnvironment]:
+        chosen = _config(config)
+        # Always a scratch workspace: samples that shared a directory could read each other's work.
+        opened = await AsyncJail(
+            chosen.profile, scratch=True, image=chosen.image, root=chosen.root, task_id=task_name
+        )
+        return {"default": cls(opened)}
+
+    @classmethod
+    async def sample_cleanup(
+        cls,
+        task_name: str,
+        config: BaseModel | str | None,
+        environments: dict[str, SandboxEnvironment],
+        interrupted: bool,
+    ) -> None:
+        for environment in environments.values():
+            await environment.as_type(cls)._close()
+
+    async def _close(self) -> None:
+        with anyio.CancelScope(shield=True):  # An interrupt has already cancelled the sample.
+            await self.jail.close()
+
+    @contextlib.asynccontextmanager
+    async def fork(self) -> AsyncIterator[Self]:
+        """A sandbox with a copy of this one's files, and none of its processes."""
+        forked = type(self)(await self.jail.fork())
+        try:
+            yield forked
+        finally:
+            await forked._close()
+
+    async def exec(
+        self,
+        cmd: list[str],
+        input: str | bytes | None = None,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        user: str | None = None,
+        timeout: int | None = None,
+        timeout_retry: bool = True,
+        concurrency: bool = True,
+    ) -> ExecResult[str]:
+        try:
+            self._check_user(user)
+            limit = adapting.shorter(self.jail.blocking, timeout)
+            result = await self.jail.run(
+                cmd, input=input, cwd=cwd, env=env, timeout=limit, text=True
+            )
+        except ProfileError as error:  # A model wrote the command, so this must not end the sample.
+            return ExecResult(False, adapting.UNSTARTED, "", f"jail: {error}")
+        except SetupError as error:
+            raise SandboxUnavailableError(str(error)) from error
+        return self._exec_result(result)
+
+    def _exec_result(self, result: Result[str]) -> ExecResult[str]:
+        remarks = adapting.remarks(result)
+        if result.aborted:
+            raise SandboxUnavailableError("; ".join(result.warnings))
+        if result.status == "timeout":
+            output = result.stdout + result.stderr
+            raise SandboxTimeoutError(remarks.strip(), output, reason="command")
+        if result.status == "denied":
+            raise PermissionError(errno.EACCES, remarks.strip())
+        if result.truncated:
+            limit = f"{self.jail.profile.max_output} bytes"
+            raise OutputLimitExceededError(limit, result.stdout + result.stderr)
+        succeeded = result.exit_code == 0
+        return ExecResult(succeeded, result.exit_code, result.stdout, result.stderr + remarks)
+
+    async def write_file(
+        self, file: str, contents: str | bytes, *, user: str | None = None
+    ) -> None:
+        with _file_errors(file):
+            self._check_user(user)
+            await self.jail.write_file(file, contents)
+
+    @overload
+    async def read_file(
+        self, file: str, text: Literal[True] = True, *, user: str | None = None
+    ) -> str: ...
+    @overload
+    async def read_file(
+        self, file: str, text: Literal[False], *, user: str | None = None
+    ) -> bytes: ...
+    async def read_file(
+        self, file: str, text: bool = True, *, user: str | None = None
+    ) -> str | bytes:
+        limits = SandboxEnvironmentLimits
+        with _file_errors(file):
+            self._check_user(user)
+            try:
+                data = await self.jail.read_file(file, max_size=limits.MAX_READ_FILE_SIZE)
+            except DeniedError as error:
+                if error.reason is Reason.TOO_LARGE:
+                    raise OutputLimitExceededError(limits.MAX_READ_FILE_SIZE_STR, None) from error
+                raise
+        return data.decode() if text else data
+
+    def _check_user(self, user: str | None) -> None:
+        if user is None:
+            return
+        uid = 0 if self.jail.profile.root else os.getuid()
+        with contextlib.suppress(KeyError):
+            if user == str(uid) or user == pwd.getpwuid(uid).pw_name:
+                return
+        raise SandboxUserUnsupportedError(f"a jail has one user, uid {uid}; it cannot be {user!r}")
+
+
+def fork(name: str | None = None) -> contextlib.AbstractAsyncContextManager[JailSandbox]:
+    """For a scorer: the sample's files, where nothing that the agent left running can reach."""
+    current: JailSandbox = sandbox(name).as_type(JailSandbox)
+    return current.fork()
+
+
+def _config(config: BaseModel | str | None) -> JailConfig:
+    if config is None:
+        return JailConfig()
+    if isinstance(config, str):
+        return JailConfig(profile=config)
+    if isinstance(config, JailConfig):
+        return config
+    raise ProfileError(f"a jail takes a profile or a JailConfig, not a {type(config).__name__}")
+
+
+@contextlib.contextmanager
+def _file_errors(path: str) -> Iterator[None]:
+    """Inspect shows these types to the model. Any other would end the sample."""
+    try:
+        yield
+    except DeniedError as error:
+        raise PermissionError(errno.EACCES, str(error), path) from error
+    except ProfileError as error:
+        raise FileNotFoundError(errno.ENOENT, str(error), path) from error
+    except SetupError as error:
+        raise SandboxUnavailableError(str(error)) from error

@@ -1,0 +1,59 @@
+"""The SDKs' own suites. Those packages may call home, so each runs with nothing but loopback."""
+
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from support import need
+
+SUITES = Path(__file__).parents[1] / "conformance"
+DOCS = Path(__file__).parents[2] / "docs/sdk-adapters.md"
+ONLY_LOOPBACK = ["bwrap", "--unshare-net", "--die-with-parent", "--dev-bind", "/", "/"]
+OFFLINE = {
+    "ANTHROPIC_API_KEY": "fake",
+    "OPENAI_API_KEY": "fake",
+    "LANGSMITH_TRACING": "false",
+    "LOGFIRE_SEND_TO_LOGFIRE": "false",
+    "OTEL_SDK_DISABLED": "true",
+}
+SKIPPED_FOR_ROOT = {"test_permission_denied_uses_builtin_error"}
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize(
+    ("suite", "package", "at_least"),
+    [
+        ("deepagents", "langchain_tests", 86),
+        ("inspect", "inspect_ai", 50),
+        ("inspect_eval", "inspect_ai", 10),
+        ("pydantic_ai", "pydantic_ai", 50),
+    ],
+)
+def test_the_suite_passes_but_for_the_documented_tests(suite, package, at_least, tmp_path):
+    need(importlib.util.find_spec(package), package)
+    report = tmp_path / "report.xml"
+    options = ["-q", "--tb=short", f"--junitxml={report}", f"--basetemp={tmp_path}/inner"]
+    done = subprocess.run(
+        [*ONLY_LOOPBACK, sys.executable, "-m", "pytest", *options, SUITES / f"suite_{suite}.py"],
+        env={name: os.environ[name] for name in ("HOME", "PATH", "CI") if name in os.environ}
+        | OFFLINE,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
+    print(done.stdout, done.stderr)
+    assert done.returncode == 0
+    cases = ElementTree.parse(report).findall(".//testcase")
+    assert len(cases) >= at_least
+
+    def named(kind):
+        found = [case for case in cases if case.find(f"skipped[@type='{kind}']") is not None]
+        return {case.get("name").partition("[")[0] for case in found}
+
+    assert named("pytest.skip") <= (SKIPPED_FOR_ROOT if os.getuid() == 0 else set())
+    assert named("pytest.xfail") <= set(re.findall(r"`(test_\w+)`", DOCS.read_text()))

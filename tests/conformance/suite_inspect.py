@@ -1,0 +1,22 @@
+"""Inspect's self_check, on the sandbox that its entry point registers."""
+
+import pytest
+from inspect_ai.util import SandboxUserUnsupportedError
+from inspect_ai.util._sandbox.registry import registry_find_sandboxenv
+from inspect_ai.util._sandbox.self_check import *  # noqa: F403
+
+# An AssertionError, where the jail's one user is root and `adduser` fails.
+SECOND_USER = "needs a second user", (SandboxUserUnsupportedError, AssertionError)
+CANNOT_PASS = {
+    "test_exec_as_user": SECOND_USER,
+    "test_read_file_as_user": SECOND_USER,
+    "test_write_file_as_user": SECOND_USER,
+}
+
+
+@pytest.fixture(scope="module")
+async def sandbox_env():
+    kind = registry_find_sandboxenv("jail")
+    environments = await kind.sample_init("self_check", None, {})
+    yield environments["default"]
+    await kind.sample_cleanup("self_check", None, environments, False)
