@@ -1,14 +1,9 @@
 """Facts from /proc/PID/status."""
 
-import os
-
 
 def _field(pid: int | str, name: bytes) -> list[bytes]:
-    fd = os.open(f"/proc/{pid}/status", os.O_RDONLY)
-    try:
-        text = os.read(fd, 1 << 16)
-    finally:
-        os.close(fd)
+    with open(f"/proc/{pid}/status", "rb", buffering=0) as file:
+        text = file.read(1 << 16)
     return text.partition(b"\n%s:" % name)[2].partition(b"\n")[0].split()
 
 
