@@ -6,12 +6,15 @@ import os
 import socket
 import stat
 from collections.abc import Callable, Container, Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from jail.linux import namespaces as ns
 from jail.linux import seccomp
 from jail.protocol.spec import Renames, Syscalls
 from jail.server import assistance, thread_names
+
+if TYPE_CHECKING:
+    from jail.linux.bpf import Override
 
 Test = tuple[int, int, int]  # Argument index, mask, value.
 Case = tuple[bool, tuple[Test, ...]]  # Whether the call is allowed when all of the tests hold.
@@ -22,7 +25,9 @@ _NEW_NAMESPACE = (
 _CLONE_THREAD = 0x10000
 _SET_ID = stat.S_ISUID | stat.S_ISGID
 _CREATES = os.O_CREAT | (os.O_TMPFILE & ~os.O_DIRECTORY)
-_NETLINK_AUDIT = 9
+_FAMILIES = (int(socket.AF_UNIX), int(socket.AF_INET), int(socket.AF_INET6))
+_AF_NETLINK = int(socket.AF_NETLINK)
+_NETLINK_ROUTE, _NETLINK_AUDIT = 0, 9  # The first lists the interfaces.
 _TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
 _RESERVE_SPACE = (0x40305828, 0x4030582A, 0x40305839)  # The ioctls that do what fallocate does.
 _F_SETLEASE, _F_SETDELEG = 1024, 1040
@@ -63,19 +68,6 @@ def _none_of(index: int, mask: int) -> Iterator[Case]:
     yield from ((False, ((index, bit, bit),)) for bit in _bits(mask))
 
 
-def other_than(index: int, values: set[int]) -> Iterator[Test]:
-    """Tests that between them match every other int. libseccomp has no `else`."""
-    for bit in range(32):
-        mask = _INT >> bit << bit
-        prefixes = {value & mask for value in values}
-        yield from ((index, mask, p) for p in sorted({p ^ 1 << bit for p in prefixes} - prefixes))
-
-
-def _any_request_but(*refused: int) -> Iterator[Case]:
-    yield from ((False, ((1, _INT, request),)) for request in refused)
-    yield from ((True, (test,)) for test in other_than(1, set(refused)))
-
-
 def _open(flags: int) -> Iterator[Case]:
     yield True, ((flags + 1, _SET_ID, 0),)
     for mode_bit in _bits(_SET_ID):
@@ -85,12 +77,8 @@ def _open(flags: int) -> Iterator[Case]:
 
 
 def _socket() -> Iterator[Case]:
-    families = {int(socket.AF_UNIX), int(socket.AF_INET), int(socket.AF_INET6)}
-    netlink = (0, _INT, int(socket.AF_NETLINK))
-    yield from ((True, ((0, _INT, family),)) for family in sorted(families))
-    yield from ((False, (test,)) for test in other_than(0, families | {netlink[2]}))
-    yield True, (netlink, (2, _INT, 0))  # NETLINK_ROUTE, which lists the interfaces.
-    yield from ((False, (netlink, test)) for test in other_than(2, {0}))
+    yield from ((True, ((0, _INT, family),)) for family in _FAMILIES)
+    yield True, ((0, _INT, _AF_NETLINK), (2, _INT, _NETLINK_ROUTE))
 
 
 def _personality() -> Iterator[Case]:
@@ -117,10 +105,8 @@ def _guard(name: str, policy: Syscalls) -> Iterator[Case]:
         yield True, ((0, _INT, int(socket.AF_UNIX)),)
     elif name == "socket":
         yield from _socket()
-    elif name == "ioctl":
-        yield from _any_request_but(_TIOCSTI, _TIOCLINUX, *(_RESERVE_SPACE if policy.disk else ()))
-    elif name == "fcntl":
-        yield from _any_request_but(_F_SETLEASE, _F_SETDELEG)
+    elif name in ("ioctl", "fcntl"):
+        yield True, ()  # But for `_exceptions`.
     elif name == "personality":
         yield from _personality()
     elif name == "seccomp":
@@ -130,6 +116,22 @@ def _guard(name: str, policy: Syscalls) -> Iterator[Case]:
             yield True, ()
     else:
         yield from _none_of(_MODE_ARGUMENT.get(name, 2), _SET_ID)
+
+
+def _exceptions(policy: Syscalls, refusal: str) -> Iterator["Override"]:
+    """Refusals that come before the rules.
+
+    libseccomp has no `else`. As rules these would take 140, and a third of the time to compile.
+    """
+    from jail.linux.bpf import Override
+
+    for request in (_TIOCSTI, _TIOCLINUX, *(_RESERVE_SPACE if policy.disk else ())):
+        yield Override("ioctl", refusal, equal=((1, request),))
+    for request in (_F_SETLEASE, _F_SETDELEG):
+        yield Override("fcntl", refusal, equal=((1, request),))
+    known = tuple((0, family) for family in (*_FAMILIES, _AF_NETLINK))
+    yield Override("socket", refusal, unequal=known)
+    yield Override("socket", refusal, equal=((0, _AF_NETLINK),), unequal=((2, _NETLINK_ROUTE),))
 
 
 def rules(policy: Syscalls, refusal: str) -> Iterator[tuple[str, str, tuple[Test, ...]]]:
@@ -173,16 +175,16 @@ def compiled(policy: Syscalls, notify: bool) -> Filter:
                     bpf.Override(name, "eperm", unequal=((i, own), (i, _INT))) for i in indexes
                 )
     if policy.apparent_root:  # useradd and PAM give up on EPERM, but not on a kernel without audit.
-        audit = ((0, int(socket.AF_NETLINK)), (2, _NETLINK_AUDIT))
+        audit = ((0, _AF_NETLINK), (2, _NETLINK_AUDIT))
         overrides.append(bpf.Override("socket", "no_protocol", equal=audit))
     if notify:
         for flags, creates in thread_names.trapped_opens(policy).items():
             tests = ((2, flags), (3, thread_names.FOPEN_MODE)) if creates else ((2, flags),)
             overrides.append(bpf.Override("openat", "notify", equal=tests))
+    overrides += _exceptions(policy, "notify" if notify else "eperm")
     program, names = _compiled_rules(policy._replace(has_devices=False, ids=None), notify)
-    return Filter(
-        bpf.compile_overrides(overrides) + program, names | {bpf.number("openat"): "openat"}
-    )
+    overridden = {bpf.number(each.name): each.name for each in overrides if each.action == "notify"}
+    return Filter(bpf.compile_overrides(overrides) + program, names | overridden)
 
 
 @functools.lru_cache(maxsize=32)

@@ -85,6 +85,8 @@ SIGHAND = 0x800  # Invalid without CLONE_VM, so no process is made.
         (("ioctl", -1, HIGH | 0x5412), ("ioctl", -1, HIGH | 0x5413)),
         *[(("socket", family, -1), ("socket", 2, -1)) for family in (17, 38, 40, HIGH | 40)],
         (("socket", 16, -1, 12), ("socket", 16, -1, 0)),
+        (("socket", HIGH | 16, -1, HIGH | 12), ("socket", HIGH | 16, -1, HIGH)),
+        *[(("fcntl", -1, request), ("fcntl", -1, 1025)) for request in (1024, 1040, HIGH | 1024)],
         (("fchmod", -1, 0o4755), ("fchmod", -1, 0o1755)),
         (("fchmodat", -1, 0, 0o2755), ("fchmodat", -1, 0, 0o755)),
         (("mknodat", -1, 0, 0o104755), ("mknodat", -1, 0, 0o100755)),
@@ -94,8 +96,9 @@ SIGHAND = 0x800  # Invalid without CLONE_VM, so no process is made.
     ],
 )
 def test_dangerous_arguments_are_refused(refused, twin):
-    found, _ = errors([refused, twin])
+    found, result = errors([refused, twin])
     assert found[0] == errno.EPERM
+    assert [denial.target for denial in result.denials if denial.kind == "syscall"] == [refused[0]]
     assert found[1] == unjailed([twin])[0] != errno.EPERM
 
 

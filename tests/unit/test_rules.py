@@ -14,7 +14,6 @@ from jail.plan.rules import Access, Rank, Rule, decide, settle, within
 from jail.policy import options
 from jail.protocol.spec import Allow, StepKind
 from jail.server import diagnosis
-from jail.server.filter import other_than
 
 RANKS = {Access.WRITE: Rank.WRITE, Access.READ: Rank.READ, Access.HIDE: Rank.HIDE}
 paths = st.lists(st.sampled_from(["a", "b", "a-b"]), min_size=1, max_size=4).map(
@@ -50,13 +49,6 @@ def test_the_mounts_give_what_the_rules_say_and_make_nothing_on_the_host(rules, 
     if step and step.kind == StepKind.BIND:
         got = Access.WRITE if Allow.WRITE in step.flags else Access.READ
     assert got == (rule.access if rule else "hide")
-
-
-@given(st.sets(st.integers(0, 2**32 - 1), min_size=1, max_size=5), st.integers(0, 2**64 - 1))
-def test_other_than_matches_exactly_the_rest(listed, value):
-    for candidate in (value, *listed, *(v ^ 1 for v in listed)):
-        matches = [1 for _, mask, wanted in other_than(0, listed) if candidate & mask == wanted]
-        assert len(matches) == (candidate & 0xFFFFFFFF not in listed)
 
 
 @given(st.lists(st.binary(max_size=30)), st.integers(1, 60))
