@@ -24,6 +24,11 @@ from jail.protocol.spec import Spec
 _RESET_SIGNALS = tuple(map(int, signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}))
 
 
+def ignored_signals() -> list[int]:
+    """A command would inherit these. The fork server looks once, for all of its launchers."""
+    return [number for number in _RESET_SIGNALS if signal.getsignal(number) == signal.SIG_IGN]
+
+
 class Child(NamedTuple):
     pid: int  # In the launcher's namespace.
     # A pipe that ends when the child has executed, or holds its errno. None if it already has.
@@ -33,7 +38,7 @@ class Child(NamedTuple):
 class Spawner:
     """Make one before the launcher leaves the host's /proc."""
 
-    def __init__(self, spec: Spec, stacked_filter: bytes | None) -> None:
+    def __init__(self, spec: Spec, stacked_filter: bytes | None, ignored: list[int]) -> None:
         self._filter = stacked_filter
         self.file_size: int | None = None  # A lower limit, for the commands that start next.
         few_files = (spec.limits.open_files or confine.ROOMY_OPEN_FILES) < confine.ROOMY_OPEN_FILES
@@ -42,7 +47,7 @@ class Spawner:
         self.tag = 1 << 40 if ceiling == resource.RLIM_INFINITY else ceiling  # The latest issued.
         self._oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
         self._own_score = os.read(self._oom_score, 16)
-        self._ignored = [n for n in _RESET_SIGNALS if signal.getsignal(n) == signal.SIG_IGN]
+        self._ignored = ignored
         self._sessions = SessionSpawner(self._ignored)
 
     def _with_new_tag(self, start: Callable[[], int]) -> int:

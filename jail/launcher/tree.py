@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 
 from jail.errors import SetupError
 from jail.linux import mounts, namespaces
+from jail.linux.descriptors import write_all
 from jail.linux.mounts import NODEV, NOEXEC, NOSUID, RDONLY
 from jail.protocol.spec import Allow, Spec, Step, StepKind, Supplied, made_in_home, made_in_image
 
@@ -151,8 +152,9 @@ def gather(steps: Sequence[Step], tmp_size: int | None, apparent_root: bool) -> 
 def _write_stand_in(name: str, step: Step, directory: int) -> None:
     """For a tracked file it has the committed content and mode, so that git sees no change."""
     mode = 0o555 if Allow.EXECUTE in step.flags else 0o444
-    with open(os.open(name, os.O_WRONLY | os.O_CREAT, mode, dir_fd=directory), "wb") as file:
-        file.write(os.fsencode(step.source))
+    fd = os.open(name, os.O_WRONLY | os.O_CREAT, mode, dir_fd=directory)
+    write_all(fd, os.fsencode(step.source))
+    os.close(fd)
 
 
 def _restrict(path: str, attributes: int, *, recursive: bool = True) -> None:
@@ -268,7 +270,7 @@ def make(step: Step, supplied: Supplied) -> None:
 
 def _write(path: str, content: str | bytes) -> None:
     fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
-    os.write(fd, os.fsencode(content))
+    write_all(fd, os.fsencode(content))
     os.close(fd)
 
 

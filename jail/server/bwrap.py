@@ -15,6 +15,7 @@ from jail.protocol.spec import Spec
 from jail.server import diagnosis
 
 PATIENCE = 15.0
+_CHILD_PID = re.compile(rb'"child-pid": *(\d+)')  # Here, or each launcher would compile it.
 _OPTIONAL_FLAGS = ("--disable-userns",)
 _LARGEST_BINARY = 1 << 20
 _flags: dict[tuple[str, int], tuple[str, ...]] = {}
@@ -101,6 +102,14 @@ def _read(fd: int, until: bytes, deadline: float, idle: Callable[[], None] = lam
     return data
 
 
+def _has_ids(pid: int) -> bool:
+    try:
+        with open(f"/proc/{pid}/gid_map", "rb", buffering=0) as file:
+            return bool(file.read(1))
+    except OSError:
+        return False
+
+
 class Bubblewrap:
     """A jail's namespaces, held open by a `cat` that reads the lifeline.
 
@@ -147,10 +156,10 @@ class Bubblewrap:
         """The pid of the jail's init, as soon as its user namespace has ids."""
         with self._info:
             info = _read(self._info.fileno(), b"}", self._deadline, self._end_if_orphaned)
-        if not (match := re.search(rb'"child-pid": *(\d+)', info)):
+        if not (match := _CHILD_PID.search(info)):
             self.wait_until_ready()
             raise SetupError(diagnosis.explain("it did not name its child"))
-        while not diagnosis.read(f"/proc/{int(match[1])}/gid_map"):
+        while not _has_ids(int(match[1])):
             self._end_if_orphaned()
             if _wait(self._lifeline.fileno(), 0.001, self._deadline):
                 break

@@ -31,6 +31,7 @@ class Job(NamedTuple):
     bubblewrap: bwrap.Bubblewrap
     filters: Filters
     cgroups: cgroups.Parents
+    ignored_signals: list[int]
     control: Channel
     server: Channel
     owner: int  # A pidfd of the process that opened the jail.
@@ -48,7 +49,7 @@ def launch(job: Job) -> None:
     ruleset = landlock.fit(landlock.abi())
     _check_requirements(spec, ruleset.abi, job.cgroups)
     cgroup = job.cgroups.create(spec.limits)
-    spawner = Spawner(spec, job.filters.command)
+    spawner = Spawner(spec, job.filters.command, job.ignored_signals)
     cgroup.join()
     tree.enter_upper_directory(spec, job.supplied)
     stored = home.open_directories(spec, job.supplied)

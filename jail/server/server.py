@@ -13,6 +13,7 @@ from collections.abc import Callable
 import psutil
 
 from jail.launcher.loop import Loop
+from jail.launcher.spawner import ignored_signals
 from jail.linux import privileges, sonames
 from jail.linux.calls import pidfd_open
 from jail.linux.descriptors import close_all, close_others, readable
@@ -68,6 +69,7 @@ class Server:
         self._activity = Activity()
         self._keepers: list[CoverKeeper] = []
         self._cgroups = cgroups.Parents.find()
+        self._ignored_signals = ignored_signals()
 
     def serve(self) -> None:
         self._cgroups.sweep()
@@ -168,6 +170,7 @@ class Server:
                 bubblewrap,
                 filters,
                 self._cgroups,
+                self._ignored_signals,
                 control,
                 far,
                 owner,
