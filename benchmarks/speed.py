@@ -2,28 +2,32 @@
 
 import compileall
 import os
+import statistics
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
+import floors
 import peers
 import tunnel
-from timing import interleaved, plain, report, rest
+from timing import Work, interleaved, plain, report, rest
 
 import jail
 
 BARE = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "true"]
+SPARES, BATCH = 4, 50
 
 
 def open_jail() -> None:
-    with jail.Jail() as reader, jail.Jail("dev") as dev:
+    with jail.Jail() as reader, jail.Jail("dev") as dev, floors.relayed() as relayed:
         works = {
             "subprocess.run": lambda: plain(["true"]),
             "jail.Jail, reader": lambda: reader.run(["true"], check=True),
             "jail.Jail, dev": lambda: dev.run(["true"], check=True),
         }
-        report("`true` in an open jail", interleaved(works, 2000), 1.2)
+        report("`true` in an open jail", interleaved(works | relayed, 2000), 1.25)
     # Apart, since a peer that forks this process slows whatever runs next.
     if found := peers.working(peers.libraries()):
         baseline = {"subprocess.run": works["subprocess.run"]}
@@ -32,32 +36,57 @@ def open_jail() -> None:
 
 def fresh_jail() -> None:
     bare = {"bare bwrap": lambda: plain(BARE)}
-    works = bare | {"jail.run": lambda: jail.run(["true"], check=True)}
+    works = bare | {"jail.run": lambda: jail.run(["true"], check=True)} | floors.bubblewrap()
     report("`true` in a fresh jail", interleaved(works, 200, rest), 2.0)
     if found := peers.working(peers.libraries()):
         report("The same with peers", interleaved(bare | found, 100, rest))
 
 
+def wait_until_full(spares: jail.Pool) -> None:
+    while spares.ready < SPARES:
+        time.sleep(0.001)
+
+
 def pool() -> None:
-    with jail.Pool(size=4) as spares:
+    with jail.Pool(size=SPARES) as spares, jail.Jail() as opened, floors.relayed() as relayed:
 
         def refilled() -> None:
-            while spares.ready < 4:
-                time.sleep(0.001)
+            wait_until_full(spares)
             rest()
 
         works = {
             "bare bwrap": lambda: plain(BARE),
             "jail.Pool": lambda: spares.run(["true"], check=True),
+            "an open jail": lambda: opened.run(["true"], check=True),
+            "subprocess.run": lambda: plain(["true"]),
         }
+        works |= relayed | floors.plan_check()
         report("`true` from a ready pool", interleaved(works, 200, refilled), 0.35)
-        works["jail.run"] = lambda: jail.run(["true"], check=True)
-        for name, work in works.items():
-            refilled()
-            began = time.perf_counter()
-            for _ in range(300):
+
+
+def back_to_back() -> None:
+    """Each batch ends with a full pool, as it began, so that it pays for all of its jails."""
+    with jail.Pool(size=SPARES) as spares:
+
+        def batch(work: Work) -> None:
+            for _ in range(BATCH):
                 work()
-            print(f"  sustained, {name}: {300 / (time.perf_counter() - began):.0f} a second")
+            wait_until_full(spares)
+
+        works = {
+            "bare bwrap": lambda: plain(BARE),
+            "jail.Pool": lambda: spares.run(["true"], check=True),
+            "jail.run": lambda: jail.run(["true"], check=True),
+        }
+        works |= floors.bubblewrap()
+        times = interleaved({name: partial(batch, work) for name, work in works.items()}, 7, rest)
+    print("\nFresh jails back to back")
+    rates = {name: BATCH / statistics.median(samples) for name, samples in times.items()}
+    for name, rate in rates.items():
+        ratio, verdict = rate / rates["bare bwrap"], ""
+        if name == "jail.Pool":
+            verdict = f"target 0.6x: {'met' if ratio >= 0.6 else 'MISSED'}"
+        print(f"  {name:<26}{rate:6.0f} a second  {ratio:5.2f}x  {verdict}", flush=True)
 
 
 def process() -> None:
@@ -112,6 +141,7 @@ SECTIONS = {
     "open": open_jail,
     "fresh": fresh_jail,
     "pool": pool,
+    "rate": back_to_back,
     "process": process,
     "named": named,
     "work": real_work,
