@@ -49,6 +49,7 @@ class AsyncProcess:
 
     def __init__(self, process: Process) -> None:
         self._process = process
+        self._outputs: list[asyncio.ReadTransport] = []
         self._exit_code: concurrent.futures.Future[int] = concurrent.futures.Future()
         self._exit_code.set_running_or_notify_cancel()  # So that no waiter can cancel it.
         threading.Thread(target=self._wait_in_thread, name="jail-process", daemon=True).start()
@@ -70,7 +71,9 @@ class AsyncProcess:
     async def _reader(self, pipe: IO[bytes]) -> asyncio.StreamReader:
         reader = asyncio.StreamReader()
         protocol = _OutputProtocol(reader)
-        await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, _Pipe(pipe))
+        loop = asyncio.get_running_loop()
+        transport, _ = await loop.connect_read_pipe(lambda: protocol, _Pipe(pipe))
+        self._outputs.append(transport)
         return reader
 
     @property
@@ -96,3 +99,13 @@ class AsyncProcess:
 
     def kill(self) -> None:
         self._process.kill()
+
+    async def close(self) -> None:
+        """Kill it if it is running, wait for it, and close its pipes."""
+        self.kill()
+        await self.wait()
+        if not self.stdin.is_closing():
+            self.stdin.transport.abort()
+        for transport in self._outputs:
+            transport.close()
+        self._process.close()

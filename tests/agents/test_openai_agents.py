@@ -4,11 +4,14 @@ import asyncio
 import importlib.util
 import io
 import json
+import os
 import tarfile
 from pathlib import Path
 
+import images
+import psutil
 import pytest
-from support import need
+from support import eventually, marker, need, sleeping
 
 import jail
 
@@ -21,10 +24,10 @@ def offline(monkeypatch):
     need(importlib.util.find_spec("agents"), "agent-jail[openai-agents]")
 
 
-def client(opened):
+def client(opened, **options):
     from jail.agents.openai_agents import JailSandboxClient
 
-    return JailSandboxClient(opened)
+    return JailSandboxClient(opened, **options)
 
 
 def shell(cmd, **more):
@@ -217,3 +220,192 @@ def test_a_snapshot_that_would_be_restored_is_refused(tmp_path):
 
     with jail.Jail("dev") as j, pytest.raises(jail.ProfileError, match="not snapshotted"):
         asyncio.run(client(j).create(snapshot=LocalSnapshot(id="a", base_path=tmp_path)))
+
+
+def in_session(work, profile="dev", **options):
+    async def main():
+        async with jail.AsyncJail(profile, **options) as j, await client(j).create() as session:
+            return await work(session)
+
+    return asyncio.run(main())
+
+
+def test_a_model_talks_to_a_terminal(monkeypatch):
+    from agents.sandbox.session import pty_types
+    from agents.testing import function_call
+
+    def typed(chars):
+        arguments = {"session_id": 1234, "chars": chars, "yield_time_ms": 30_000}
+        return function_call("write_stdin", arguments, call_id="")
+
+    monkeypatch.setattr(pty_types, "allocate_pty_process_id", lambda used: 1234)
+    script = "test -t 0 && read n && echo got $((n * 7)); exit 3"
+    with jail.Jail("dev") as j:
+        started, answered, late, bad = act(
+            j,
+            shell(script, tty=True, yield_time_ms=0),
+            typed("6\n"),
+            typed("7\n"),
+            shell("echo \0", tty=True),
+        )
+    assert "running with session ID 1234" in started
+    assert "got 42" in answered and "code 3" in answered
+    assert "write_stdin failed" in late and "NUL" in bad
+
+
+def test_a_terminal_keeps_to_the_profiles_limits():
+    async def work(session):
+        return await session.pty_exec_start("yes", tty=True, yield_time_s=30, timeout=1000)
+
+    update = in_session(work, timeout=1, max_output=1000)
+    assert update.process_id is None and len(update.output) < 2000
+    assert b"output was cut" in update.output and b"limit of 1s" in update.output
+
+
+def test_terminals_end_with_their_session_and_leave_no_descriptor():
+    mark = marker()
+
+    async def main():
+        async with jail.AsyncJail("dev") as j:
+            await j.run(["true"])
+            before = psutil.Process().num_fds()
+            async with await client(j).create() as session:
+                await session.pty_exec_start(f"sleep {mark}", tty=True, yield_time_s=0)
+                assert eventually(lambda: sleeping(mark))
+                left = await session.pty_exec_start("trap '' HUP; sleep 60 & echo hi", tty=True)
+                assert (left.exit_code, left.output.strip()) == (0, b"hi")
+            assert eventually(lambda: not sleeping(mark))
+            await asyncio.sleep(0)
+            assert eventually(lambda: psutil.Process().num_fds() <= before, 5)
+
+    asyncio.run(main())
+
+
+def test_file_operations_need_no_program(ws, profile):
+    from agents.sandbox.errors import ExecNonZeroError
+
+    async def main(j):
+        session = await client(j).create()
+        await session.mkdir("a/b", parents=True)
+        await session.mv("README.md", "a/two\nlines")
+        listed = [(entry.path, entry.kind.value) for entry in await session.ls("a")]
+        assert listed == [(f"{ws}/a/b", "directory"), (f"{ws}/a/two\nlines", "file")]
+        for failing in (session.mkdir("a"), session.rm("a"), session.mv("a", "c"), session.ls("c")):
+            with pytest.raises(ExecNonZeroError):
+                await failing
+        with pytest.raises(ExecNonZeroError, match=POLICY):
+            await session.rm("kept")
+        await session.rm("a", recursive=True)
+        await session.rm("a", recursive=True)
+
+    (ws / "kept").touch()
+    with jail.Jail(profile('exec.allow = ["true"]\nworkspace.protect = ["kept"]')) as j:
+        assert j.run(["mkdir", "a"]).status == "denied"
+        asyncio.run(main(j))
+    assert os.listdir(ws) == ["kept"]
+
+
+def test_a_free_port_is_exposed_by_the_hosts_number():
+    async def main(j):
+        return await (await client(j).create()).resolve_exposed_port(8000)
+
+    with jail.Jail("dev", publish=["0:8000"]) as j:
+        assert asyncio.run(main(j)).port == j.published[8000] != 8000
+
+
+@pytest.fixture
+def store(tmp_path):
+    from agents.sandbox.snapshot import LocalSnapshotSpec
+
+    return LocalSnapshotSpec(base_path=tmp_path / "snapshots")
+
+
+def visit(store, script, saved=None, **options):
+    """Runs a script in a new jail's session. Returns its output, and the state as saved."""
+    from agents.sandbox import Manifest
+    from agents.sandbox.entries import File
+
+    async def main(ours):
+        if saved:
+            session = await ours.resume(ours.deserialize_session_state(saved))
+        else:
+            session = await ours.create(manifest=Manifest(entries={"a": File(content=b"first")}))
+        try:
+            await session.start()
+            output = (await session.exec(script)).stdout.decode()
+        finally:
+            await session.aclose()
+        return output, json.loads(json.dumps(ours.serialize_session_state(session.state)))
+
+    with jail.Jail("task", **options) as j:
+        return asyncio.run(main(client(j, snapshots=store)))
+
+
+@pytest.mark.parametrize("on_image", [False, True])
+def test_a_session_resumes_from_its_snapshot_in_another_jail(store, on_image):
+    options = {"image": images.tiny()} if on_image else {}
+    _, saved = visit(store, "rm a; echo 'echo ran' >s; chmod +x s; ln -s s link", **options)
+    assert visit(store, "ls; ./link; rm s", saved, **options)[0] == "link\ns\nran\n"
+    assert visit(store, "ls", saved, **options)[0] == "link\n"
+    with pytest.raises(jail.ProfileError, match="snapshots="):
+        visit(None, "ls", saved, **options)
+
+
+def test_without_snapshots_a_new_scratch_workspace_gets_the_manifest_again():
+    _, saved = visit(None, "echo edited >a")
+    assert visit(None, "cat a", saved)[0] == "first"
+
+
+def test_the_runner_stores_a_snapshot_and_starts_from_one(store):
+    with jail.Jail("task") as j:
+        asyncio.run(converse({"client": client(j, snapshots=store)}, shell("echo kept >a")))
+    [stored] = store.base_path.iterdir()
+    with jail.Jail("task") as j:
+        j.write_file("stale\nname", "")
+        sandbox = {"client": client(j, snapshots=store), "snapshot": store.build(stored.stem)}
+        assert asyncio.run(converse(sandbox, shell("ls; cat a")))[0].endswith("Output:\na\nkept\n")
+    with jail.Jail("dev") as j, pytest.raises(jail.ProfileError, match="scratch=True"):
+        client(j, snapshots=store)
+
+
+def test_restoring_cannot_empty_a_host_directory(store, secret):
+    with jail.Jail("task") as j:
+        mount = f"{secret.parent}:{j.workspace}/data:rw"
+    with pytest.raises(jail.ProfileError, match="no writable grant"):
+        visit(store, "true", mount=[mount])
+
+
+def test_saved_state_cannot_name_a_host_path(store, secret):
+    private = secret.with_name("private.tar")
+    private.write_bytes(content := images.layer(images.entry("a", b"canary-secret")))
+    _, saved = visit(store, "true")
+    saved["snapshot"] |= {"base_path": str(secret.parent), "id": "private"}
+    assert visit(store, "cat a", saved)[0] == "first" and private.read_bytes() == content
+    (store.base_path / "private.tar").write_bytes(content)
+    assert visit(store, "cat a", saved)[0] == "canary-secret"
+    saved["snapshot"]["id"] = "../outside/private"
+    with pytest.raises(jail.ProfileError, match="snapshot's id"):
+        visit(store, "cat a", saved)
+
+
+def test_a_hostile_snapshot_stays_in_the_jail_and_a_failed_one_is_kept(store, secret):
+    from agents.sandbox.errors import ExecNonZeroError
+
+    _, saved = visit(store, "true")
+    [stored] = store.base_path.iterdir()
+    hostile = images.layer(
+        images.symlink("out", secret.parent),
+        images.entry("out/secret", b"changed"),
+        images.entry(f"../../../..{secret}", b"changed"),
+        images.hard_link("second", secret),
+    )
+    stored.write_bytes(hostile)
+    with pytest.raises(ExecNonZeroError):
+        visit(store, "true", saved)
+    assert secret.read_text() == "canary-secret" and stored.read_bytes() == hostile
+
+
+def test_an_endless_snapshot_is_refused(monkeypatch):
+    monkeypatch.setattr("jail.agents.openai_session._MAX_ARCHIVE", 4 << 20)
+    with open("/dev/zero", "rb") as endless, pytest.raises(jail.ProfileError, match="4 MiB"):
+        in_session(lambda session: session.hydrate_workspace(endless))
