@@ -37,6 +37,7 @@ def test_the_example_runs(package, example, refusal):
     [
         ("deepagents", "deepagents", "deepagents"),
         ("agents", "openai_agents", "openai-agents"),
+        ("harbor", "harbor", "harbor"),
         ("inspect_ai", "inspect_ai", "inspect"),
         ("pydantic_ai", "pydantic_ai", "pydantic-ai"),
     ],
