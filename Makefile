@@ -1,12 +1,13 @@
 VENV ?= .venv
 BIN = $(VENV)/bin
+PLAIN = $(VENV)/plain
 # The first Python that is new enough. The system's comes first: its headers are installed.
 PYTHONS = /usr/bin/python3 python3 python3.14 python3.13 python3.12 python3.11
 PYTHON ?= $(firstword $(foreach python,$(PYTHONS),$(shell $(python) -c \
 	'import sys; sys.version_info >= (3, 11) and print(sys.executable)' 2>/dev/null)) python3)
 SOURCES = $(shell find jail profiles -type f ! -name '*.pyc')
 
-.PHONY: install dev venv demo test test-guest lint self-check bench parsed soak clean
+.PHONY: install dev venv demo test test-guest lint self-check bench bench-speed parsed soak clean
 
 # jail alone. After `make dev` there is nothing to add.
 install: $(if $(wildcard $(VENV)/installed),$(VENV)/installed,$(VENV)/core)
@@ -56,8 +57,21 @@ lint: dev
 self-check: dev
 	$(BIN)/jail run -p dev -- sh -ec '$(BIN)/pytest -q tests/unit; $(BIN)/ruff check .; $(BIN)/mypy'
 
-bench: dev
-	$(BIN)/python benchmarks/speed.py
+# Start-up is timed on a plain installation: an editable one slows even `python -c pass`.
+$(PLAIN)/copied: setup.cfg $(SOURCES) | $(VENV)/installed
+	$(BIN)/python -m venv --without-pip $(PLAIN)
+	$(BIN)/pip --python $(PLAIN)/bin/python install --quiet .
+	rm -rf build
+	touch $@
+
+$(PLAIN)/node_modules: | $(PLAIN)/copied
+	npm install --prefix $(PLAIN) --ignore-scripts --no-audit --no-fund @openai/codex@0.177.3
+
+# For example: make bench-speed SECTIONS='process named'
+bench-speed: $(PLAIN)/copied $(PLAIN)/node_modules
+	$(PLAIN)/bin/python benchmarks/speed.py $(SECTIONS)
+
+bench: dev bench-speed
 	$(BIN)/python benchmarks/idle.py
 	$(BIN)/python benchmarks/renames.py
 	$(BIN)/python benchmarks/images.py

@@ -4,7 +4,9 @@ import contextlib
 import json
 import os
 import shutil
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 from timing import Work, plain
 
@@ -34,9 +36,30 @@ def libraries() -> Iterator[tuple[str, Work]]:
         yield "nono-py", with_nono
 
 
-def programs(scratch: str) -> Iterator[tuple[str, Work]]:
-    if firejail := shutil.which("firejail"):
-        yield "firejail", lambda: plain([firejail, "--quiet", "--net=none", "true"])
+def firejail() -> Iterator[tuple[str, Work]]:
+    if program := shutil.which("firejail"):
+        yield "firejail", lambda: plain([program, "--quiet", "--net=none", "true"])
+    else:
+        print("(firejail is not installed)")
+
+
+def codex(home: str) -> Iterator[tuple[str, Work]]:
+    """The native program that `make bench` installs, without the Node script that starts it.
+
+    It is an agent and may call home, so it gets a network namespace with only loopback, an empty
+    home and no keys. That namespace is not its own cost, so it is also timed alone.
+    """
+    found = Path(sys.prefix).glob("node_modules/@openai/codex-linux-*/vendor/*/bin/codex")
+    if not (program := next(found, None)):
+        print("(Codex is not installed)")
+        return
+    offline = ["unshare", "--map-current-user", "--net"]
+    env = {"PATH": "/usr/bin:/bin", "HOME": home, "CODEX_HOME": home}
+    yield "Codex", lambda: plain([*offline, str(program), "sandbox", "--", "true"], env)
+    yield "of which its namespace", lambda: plain([*offline, "true"], env)
+
+
+def sandbox_runtime(scratch: str) -> Iterator[tuple[str, Work]]:
     if srt := shutil.which("srt"):
         settings = {
             "network": {"allowedDomains": [], "deniedDomains": []},

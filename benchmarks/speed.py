@@ -18,6 +18,23 @@ import jail
 
 BARE = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "true"]
 SPARES, BATCH = 4, 50
+SCRIPT = str(Path(sys.executable).with_name("jail"))
+# What `jail run` would cost if none of its own code took any time.
+RUN_FLOOR = f"""
+import gc
+gc.disable()
+import ctypes, os, sys, types
+sonames = {{"c": "libc.so.6", "seccomp": "libseccomp.so.2"}}  # As jail does, to spare ldconfig.
+ctypes.util = sys.modules["ctypes.util"] = types.SimpleNamespace(find_library=sonames.get)
+import typing, psutil, prctl, pyseccomp
+os._exit(os.waitpid(os.posix_spawnp("bwrap", {BARE}, os.environ), 0)[1] != 0)
+"""
+# The same for `jail exec`: the modules for a socket, and an unjailed `true`.
+EXEC_FLOOR = """
+import os, _socket, select
+os._exit(os.waitpid(os.posix_spawnp("true", ["true"], os.environ), 0)[1] != 0)
+"""
+EXEC_IMPORTS = "import gc, os; gc.disable(); import jail.cli.main, jail.cli.exec; os._exit(0)"
 
 
 def open_jail() -> None:
@@ -89,27 +106,37 @@ def back_to_back() -> None:
         print(f"  {name:<26}{rate:6.0f} a second  {ratio:5.2f}x  {verdict}", flush=True)
 
 
+def python(code: str) -> Work:
+    return lambda: plain([sys.executable, "-c", code])
+
+
 def process() -> None:
-    compileall.compile_dir(os.path.dirname(jail.__file__), quiet=1)  # As installing it does.
-    script = Path(sys.executable).with_name("jail")
-    works = {
-        "import click": lambda: plain([sys.executable, "-c", "import click"]),
-        "jail run -- true": lambda: plain([str(script), "run", "--", "true"]),
+    works = peers.working(peers.firejail())
+    target = 1.0 if works else None
+    works |= {
+        "python -c pass": python("pass"),
+        "floor: libraries, bwrap": python(RUN_FLOOR),
+        "jail run -- true": lambda: plain([SCRIPT, "run", "--", "true"]),
+        "the same, -p dev": lambda: plain([SCRIPT, "run", "-p", "dev", "--", "true"]),
     }
-    works |= peers.working(peers.programs(os.getcwd()))
-    report("The whole process", interleaved(works, 50, rest), 1.5)
+    with tempfile.TemporaryDirectory() as home:
+        works |= peers.working(peers.codex(home)) | peers.working(peers.sandbox_runtime(home))
+        report("The whole process", interleaved(works, 50, rest), target)
 
 
 def named() -> None:
-    compileall.compile_dir(os.path.dirname(jail.__file__), quiet=1)
-    script = str(Path(sys.executable).with_name("jail"))
     works = {
-        "python -c pass": lambda: plain([sys.executable, "-c", "pass"]),
-        "jail exec NAME -- true": lambda: plain([script, "exec", "bench", "--", "true"]),
+        "python -c pass": python("pass"),
+        "floor: no jail at all": python(EXEC_FLOOR),
+        "its imports alone": python(EXEC_IMPORTS),
+        "jail exec NAME -- true": lambda: plain([SCRIPT, "exec", "bench", "--", "true"]),
     }
     started = jail.Jail.start("bench", "dev", idle="1m")
     try:
-        report("The whole process, with a named jail", interleaved(works, 100, rest), 1.5)
+        with tempfile.TemporaryDirectory() as home:
+            works |= peers.working(peers.codex(home))
+            times = interleaved(works, 100, rest)
+        report("The whole process, with a named jail", times, 1.5)
     finally:
         started.stop()
 
@@ -149,6 +176,7 @@ SECTIONS = {
 }
 
 if __name__ == "__main__":
+    compileall.compile_dir(os.path.dirname(jail.__file__), quiet=1)  # As installing it does.
     with tempfile.TemporaryDirectory() as state, tempfile.TemporaryDirectory() as workspace:
         os.chdir(workspace)
         # First, so that no baseline pays for a search of PATH.
