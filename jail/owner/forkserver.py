@@ -8,6 +8,19 @@ import sys
 import time
 
 _NEEDED = ("psutil", "prctl", "_prctl", "pyseccomp")
+# Both processes need these, and what they import. Loaded before the fork, they are loaded once.
+_SHARED = (
+    "signal",
+    "threading",
+    "weakref",
+    "jail.linux.descriptors",
+    "jail.linux.inotify",
+    "jail.plan.rules",
+    "jail.policy.syscalls",
+    "jail.protocol.channel",
+    "jail.protocol.launcher",
+    "jail.protocol.spec",
+)
 
 
 class _Server:
@@ -47,6 +60,8 @@ def _pair() -> tuple[int, int]:
 def start_by_fork() -> None:
     """For the command line alone, which has no threads yet and so can be forked."""
     global _current
+    for module in _SHARED:
+        __import__(module)
     near, far = _pair()
     try:
         pid = os.fork()

@@ -66,6 +66,7 @@ def test_a_plain_run_loads_nothing_heavy(ws, tmp_path, profile):
     assert not (caller | server) & set(NOWHERE.split())
     assert not caller & set(NOT_IN_THE_CALLER.split())
     assert "jail.plan.plan" not in server
+    assert not server & {"typing", "re", "ctypes", "jail.protocol.spec"}  # Loaded before the fork.
     if profile == "reader":
         assert not caller & set(NOT_FOR_READER.split())
 
