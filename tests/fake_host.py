@@ -136,6 +136,10 @@ class FakeMachine(Machine):
         files = {name: self.files[f"{directory}/{name}"] for name, _ in self.entries(directory)}
         return [(name, f.content.decode()) for name, f in files.items() if stat.S_ISLNK(f.mode)]
 
+    def regular_files(self, directory):
+        names = [name for name, _ in self.entries(directory)]
+        return [name for name in names if stat.S_ISREG(self.files[f"{directory}/{name}"].mode)]
+
     def entries(self, directory, *, enter=False):
         if not self._find(directory)[1].mode & stat.S_IRUSR:
             raise _error(errno.EACCES, directory)

@@ -4,6 +4,7 @@ Every jail gets the few files that the C library and TLS need. One that may run 
 gets the configuration of installed packages, found by a rule (docs/everyday.md states it).
 """
 
+import functools
 import os
 import re
 import stat
@@ -77,9 +78,7 @@ def add_base(draft: Draft, any_program: bool) -> None:
 
 def _hide_private_files(draft: Draft, directory: str) -> None:
     """People keep a server's key beside its certificate, and a jail of root's could read it."""
-    for name in draft.host.names(directory):
-        if name.endswith(".0"):  # One of OpenSSL's many links.
-            continue
+    for name in draft.host.regular_files(directory):
         try:
             mode = draft.host.machine.lstat(path := f"{directory}/{name}").st_mode
         except OSError:
@@ -125,6 +124,7 @@ def small_files_copied(host: Host, steps: tuple[Step, ...], rules: Rules) -> tup
     )
 
 
+@functools.lru_cache(maxsize=4096)
 def _stem(name: str) -> str:
     """`java-17-openjdk` gives java, `chromium.d` chromium, and `nanorc` nano."""
     return re.split(_END_OF_STEM, name, maxsplit=1)[0]
@@ -208,6 +208,7 @@ class _PublicParts:
         return False
 
 
+@functools.lru_cache(maxsize=256)  # Each new workspace is planned afresh, with the same /etc.
 def _may_hold_secret(content: bytes) -> bool:
     """What is too large to read, or is not text, is taken to."""
     if len(content) >= _LARGEST_FILE or b"\0" in content:

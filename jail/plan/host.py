@@ -78,8 +78,18 @@ class Host:
     def resolve(self, path: str) -> Resolved:
         """Follow an absolute path as the kernel would, noting each link."""
         if path not in self._resolved:
-            self._resolved[path] = walk(self._spend(path), self._files.mode, self._readlink)
+            self._resolved[path] = self._follow(self._spend(path))
         return self._resolved[path]
+
+    def _follow(self, path: str) -> Resolved:
+        """Most paths are a plain name in a directory that is known, as those on PATH are."""
+        directory, _, name = path.rpartition("/")
+        known = self._resolved.get(directory)
+        if known and known.is_dir and name not in ("", ".", ".."):
+            child = f"{known.path.rstrip('/')}/{name}"
+            if not stat.S_ISLNK(mode := self._files.mode(child)):
+                return Resolved(child, mode, known.links)
+        return walk(path, self._files.mode, self._readlink)
 
     def exists(self, path: str) -> bool:
         """Whether anything has this name. Its directories must not be links."""
@@ -131,6 +141,14 @@ class Host:
             return dict(sorted(self.machine.links(directory)))
         except OSError:
             return {}
+
+    def regular_files(self, directory: str) -> list[str]:
+        """The names of the regular files in `directory`, a path without links."""
+        self._files.note_content(directory)
+        try:
+            return sorted(self.machine.regular_files(directory))
+        except OSError:
+            return []
 
     def names(self, directory: str, limit: int = 1024) -> list[str]:
         found = self.resolve(directory)

@@ -101,6 +101,10 @@ class Machine:
         with os.scandir(directory) as found:
             return [(entry.name, os.readlink(entry.path)) for entry in found if entry.is_symlink()]
 
+    def regular_files(self, directory: str) -> list[str]:
+        with os.scandir(directory) as found:
+            return [entry.name for entry in found if entry.is_file(follow_symlinks=False)]
+
     def entries(
         self, directory: str, *, enter: bool = False
     ) -> Generator[tuple[str, bool], None, None]:

@@ -46,7 +46,7 @@ class Snapshot:
     def mode(self, path: str) -> int:
         """Remember which file `path` names, and return its mode, or 0 if there is none."""
         if path not in self._modes:
-            directory, mark, self._modes[path] = os.path.dirname(path), None, 0
+            directory, mark, self._modes[path] = path.rpartition("/")[0] or "/", None, 0
             try:
                 found = self._lstat(path)
                 mark, self._modes[path] = _mark_of(found, False), found.st_mode

@@ -66,10 +66,15 @@ class Record:
         if others_only:
             del self._folders[0]
         self._answers: dict[str, bool] = {}
+        self._trees_above: dict[str, str | None] = {}  # For the names in each directory.
 
     def tree_of(self, path: str) -> str | None:
         """The outermost recorded tree that holds `path`, whose directories must not be links."""
-        return next(filter(self._has, reversed([path, *ancestors(path)])), None)
+        directory = path.rpartition("/")[0]
+        if directory not in self._trees_above:
+            outermost_first = reversed(list(ancestors(path)))
+            self._trees_above[directory] = next(filter(self._has, outermost_first), None)
+        return self._trees_above[directory] or (path if self._has(path) else None)
 
     def _has(self, tree: str) -> bool:
         if tree not in self._answers:

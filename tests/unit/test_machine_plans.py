@@ -136,6 +136,12 @@ def test_a_key_among_the_certificates_is_hidden():
     assert shows(made, "/etc/ssl/certs/ca.pem") and not shows(made, "/etc/ssl/certs/own.pem")
 
 
+def test_a_private_file_is_found_among_any_number_of_certificates():
+    links = {f"/etc/ssl/certs/{number:08x}.0": link("ca.pem") for number in range(1100)}
+    made = dev(links | {"/etc/ssl/certs/ca.pem": "", "/etc/ssl/certs/own.pem": Special(0o100600)})
+    assert shows(made, "/etc/ssl/certs/ca.pem") and not shows(made, "/etc/ssl/certs/own.pem")
+
+
 def test_a_secret_that_is_added_later_makes_the_plan_stale():
     made = dev(TOOL)
     made.host.machine.put("/etc/tool/main.conf", "password = hunter2")

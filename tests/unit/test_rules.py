@@ -71,6 +71,9 @@ def test_resolving_agrees_with_realpath(ws, names):
     found = Host().resolve(path)
     assert bool(found.mode) == os.path.exists(path)
     assert not found.mode or found.path == os.path.realpath(path)
+    host = Host()  # One that knows each directory on the way takes a short cut.
+    steps = [host.resolve("/".join([str(ws), *names[:end]])) for end in range(len(names) + 1)]
+    assert steps[-1] == found
 
 
 @given(st.lists(st.tuples(st.integers(6, 900), st.integers(0, 2**64 - 1)), max_size=8))
