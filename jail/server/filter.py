@@ -229,12 +229,20 @@ def choose(policy: Syscalls) -> Filters:
     return Filters(compiled(bearable, False), False, stacked)
 
 
-def warm_up(is_idle: Callable[[], bool]) -> None:
+def warm_up(has_request: Callable[[float], bool]) -> None:
     """Compile the shipped profiles' filters while the caller is still planning.
 
     That hides most of the cost without a cache on disk, which would be part of the boundary.
+    `has_request` waits for as many seconds as it is given.
     """
-    for roomy, renames in ((False, Renames.NONE), (True, Renames.GIT), (True, Renames.NONE)):
-        if is_idle():
-            with contextlib.suppress(Exception):  # The request will meet it again, and report it.
-                choose(Syscalls((), (), spawn=roomy, any_program=roomy, renames=renames.value))
+    likely = (
+        (0.0, False, Renames.NONE),
+        # A request for `reader` comes about now, and should not wait for a filter of `dev`'s.
+        (0.01, True, Renames.GIT),
+        (0.0, True, Renames.NONE),
+    )
+    for pause, roomy, renames in likely:
+        if has_request(pause):
+            return
+        with contextlib.suppress(Exception):  # The request will meet it again, and report it.
+            choose(Syscalls((), (), spawn=roomy, any_program=roomy, renames=renames.value))

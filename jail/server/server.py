@@ -73,7 +73,7 @@ class Server:
 
     def serve(self) -> None:
         self._cgroups.sweep()
-        filter.warm_up(lambda: not self._requests.readable(0))
+        filter.warm_up(self._requests.readable)
         self._loop.watch(self._requests.fileno(), self._take_request)
         while self._open or self._children:
             self._loop.step(self._time_to_wait())
