@@ -34,7 +34,7 @@ EXEC_FLOOR = """
 import os, _socket, select
 os._exit(os.waitpid(os.posix_spawnp("true", ["true"], os.environ), 0)[1] != 0)
 """
-EXEC_IMPORTS = "import gc, os; gc.disable(); import jail.cli.main, jail.cli.exec; os._exit(0)"
+IMPORTS = "import gc, os; gc.disable(); import jail.cli.main, {}; os._exit(0)"
 
 
 def open_jail() -> None:
@@ -116,6 +116,8 @@ def process() -> None:
     works |= {
         "python -c pass": python("pass"),
         "floor: libraries, bwrap": python(RUN_FLOOR),
+        "the caller's imports": python(IMPORTS.format("jail.cli.execution")),
+        "the fork server's": python(IMPORTS.format("jail.server.server")),
         "jail run -- true": lambda: plain([SCRIPT, "run", "--", "true"]),
         "the same, -p dev": lambda: plain([SCRIPT, "run", "-p", "dev", "--", "true"]),
     }
@@ -128,7 +130,7 @@ def named() -> None:
     works = {
         "python -c pass": python("pass"),
         "floor: no jail at all": python(EXEC_FLOOR),
-        "its imports alone": python(EXEC_IMPORTS),
+        "its imports alone": python(IMPORTS.format("jail.cli.exec")),
         "jail exec NAME -- true": lambda: plain([SCRIPT, "exec", "bench", "--", "true"]),
     }
     started = jail.Jail.start("bench", "dev", idle="1m")
