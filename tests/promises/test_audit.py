@@ -30,6 +30,9 @@ def test_a_command_that_cannot_be_recorded_does_not_run(cli, ws, folder):
         )
 
     assert cli("run", "-p", "dev", "touch", "first").returncode == 0
+    with jail.Jail() as j:  # The limit binds every file, so it must leave room for the plan.
+        while (folder / "audit.jsonl").stat().st_size < 1 << 18:
+            j.run(["true"], check=True)
     done = cli("run", "-p", "dev", "touch", "second", preexec_fn=full_disk)
     assert done.returncode == 125 and "audit log" in done.stderr and not (ws / "second").exists()
     assert cli("audit", "check").returncode == 0
