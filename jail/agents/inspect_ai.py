@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import pwd
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, Literal, Self, overload
 
@@ -46,6 +45,7 @@ class JailSandbox(SandboxEnvironment):
     def __init__(self, jail: AsyncJail) -> None:
         super().__init__()
         self.jail = jail
+        self._user: list[str] = []
 
     @classmethod
     def config_deserialize(cls, config: dict[str, Any]) -> JailConfig:
@@ -105,7 +105,7 @@ class JailSandbox(SandboxEnvironment):
         concurrency: bool = True,
     ) -> ExecResult[str]:
         try:
-            self._check_user(user)
+            await self._check_user(user)
             limit = adapting.shorter(self.jail.blocking, timeout)
             result = await self.jail.run(
                 cmd, input=input, cwd=cwd, env=env, timeout=limit, text=True
@@ -135,7 +135,7 @@ class JailSandbox(SandboxEnvironment):
         self, file: str, contents: str | bytes, *, user: str | None = None
     ) -> None:
         with _file_errors(file):
-            self._check_user(user)
+            await self._check_user(user)
             await self.jail.write_file(file, contents)
 
     @overload
@@ -151,7 +151,7 @@ class JailSandbox(SandboxEnvironment):
     ) -> str | bytes:
         limits = SandboxEnvironmentLimits
         with _file_errors(file):
-            self._check_user(user)
+            await self._check_user(user)
             try:
                 data = await self.jail.read_file(file, max_size=limits.MAX_READ_FILE_SIZE)
             except DeniedError as error:
@@ -160,14 +160,19 @@ class JailSandbox(SandboxEnvironment):
                 raise
         return data.decode() if text else data
 
-    def _check_user(self, user: str | None) -> None:
-        if user is None:
-            return
-        uid = 0 if self.jail.profile.root else os.getuid()
-        with contextlib.suppress(KeyError):
-            if user == str(uid) or user == pwd.getpwuid(uid).pw_name:
-                return
-        raise SandboxUserUnsupportedError(f"a jail has one user, uid {uid}; it cannot be {user!r}")
+    async def _check_user(self, user: str | None) -> None:
+        if user is not None and user not in await self._user_spellings():
+            raise SandboxUserUnsupportedError(f"a jail has one user, and it is not {user!r}")
+
+    async def _user_spellings(self) -> list[str]:
+        """The uid and the name inside, which need not be the caller's: root's jail is not root."""
+        if self.jail.profile.root:
+            return ["0", "root"]
+        if not self._user:
+            limit = adapting.shorter(self.jail.blocking, 30)
+            said = await self.jail.run(["sh", "-c", "id -u; id -un"], timeout=limit, text=True)
+            self._user = said.stdout.split()
+        return self._user
 
 
 def fork(name: str | None = None) -> contextlib.AbstractAsyncContextManager[JailSandbox]:

@@ -21,7 +21,6 @@ OFFLINE = {
     "LOGFIRE_SEND_TO_LOGFIRE": "false",
     "OTEL_SDK_DISABLED": "true",
 }
-SKIPPED_FOR_ROOT = {"test_permission_denied_uses_builtin_error"}
 
 
 @pytest.mark.timeout(400)
@@ -55,5 +54,5 @@ def test_the_suite_passes_but_for_the_documented_tests(suite, package, at_least,
         found = [case for case in cases if case.find(f"skipped[@type='{kind}']") is not None]
         return {case.get("name").partition("[")[0] for case in found}
 
-    assert named("pytest.skip") <= (SKIPPED_FOR_ROOT if os.getuid() == 0 else set())
+    assert not named("pytest.skip")
     assert named("pytest.xfail") <= set(re.findall(r"`(test_\w+)`", DOCS.read_text()))

@@ -5,8 +5,7 @@ from inspect_ai.util import SandboxUserUnsupportedError
 from inspect_ai.util._sandbox.registry import registry_find_sandboxenv
 from inspect_ai.util._sandbox.self_check import *  # noqa: F403
 
-# An AssertionError, where the jail's one user is root and `adduser` fails.
-SECOND_USER = "needs a second user", (SandboxUserUnsupportedError, AssertionError)
+SECOND_USER = "needs a second user", SandboxUserUnsupportedError
 CANNOT_PASS = {
     "test_exec_as_user": SECOND_USER,
     "test_read_file_as_user": SECOND_USER,

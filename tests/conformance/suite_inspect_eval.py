@@ -166,7 +166,12 @@ async def test_failures_have_inspects_types():
     environments = await JailSandbox.sample_init("types", "dev", {})
     box = environments["default"]
     try:
-        assert (await box.exec(["mkfifo", "fifo"], user=str(os.getuid()))).success
+        assert (await box.exec(["mkfifo", "fifo"])).success
+        for option in ("-u", "-un"):
+            own = (await box.exec(["id", option])).stdout.strip()
+            assert (await box.exec(["true"], user=own)).success
+        with pytest.raises(SandboxUserUnsupportedError):  # Also when the caller is root.
+            await box.exec(["true"], user="root")
         assert (await box.exec(["absent"])).returncode == 127
         assert not (await box.exec(["echo", "\0"])).success
         assert "absent" in (await box.exec(["true"], cwd="absent")).stderr
