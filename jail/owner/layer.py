@@ -138,9 +138,6 @@ class _SmallTree:
         if not stat.S_ISDIR(found.st_mode):
             os.unlink(entry.name, dir_fd=directory)
             return True
-        with contextlib.suppress(OSError):  # Most are mount points, with nothing in them.
-            os.rmdir(entry.name, dir_fd=directory)
-            return True
         fd = os.open(entry.name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=directory)
         try:
             os.chmod(f"/proc/self/fd/{fd}", 0o700)
