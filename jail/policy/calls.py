@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 
-from jail.errors import ProfileError
+from jail.errors import ProfileError, host_failures
 from jail.linux import status
 from jail.policy import options, schema, values
 from jail.protocol.client import Run
@@ -20,12 +20,14 @@ def checked(
 ) -> Run:
     if timeout is not None:
         timeout = schema.checked(values.duration, timeout, "timeout") or "none"
+    with host_failures("read the umask"):
+        umask = status.umask()
     return Run(
         argv=options.command(argv),
         cwd=None if cwd is None else schema.checked(values.path, cwd, "cwd"),
         env=() if env is None else schema.checked(values.variables, env, "env"),
         timeout=timeout,
-        umask=status.umask(),
+        umask=umask,
     )
 
 
