@@ -205,7 +205,8 @@ class Supervisor:
         self._spawner.file_size = SLACK if is_disk_full else None
         child = self._start_child(spawn, [self._null] * (3 - len(stdio)) + stdio)
         if isinstance(child, NotSpawned):
-            channel.offer(child)
+            if self._open:  # Else the jail's end is the cause, and the owner reports that.
+                channel.offer(child)
             channel.close()
             self._watchdog.met_process_limit(failed=False)  # So that the next is not blamed.
             return

@@ -303,3 +303,29 @@ def test_file_errors_have_their_usual_types_and_a_reason(ws, secret):
             assert isinstance(caught.value, PermissionError) == reason.is_policy
         assert j.why("write", "README.md").reason == jail.Reason.READ_ONLY
         assert j.why("read", "README.md").allowed
+
+
+def test_a_command_that_meets_a_dying_jail_is_not_blamed_on_memory():
+    """A fork fails with ENOMEM once the jail's init is exiting."""
+    mark = marker()
+    with jail.Jail("dev") as j:
+        sleeper = j.spawn(["sleep", mark])
+        launcher = launcher_of(mark)
+        sleeper.kill()
+        sleeper.wait()
+        time.sleep(0.3)  # Until the watchdog has taken its last look.
+        init = psutil.Process(j._link.launcher.init_pid)
+
+        def kill_the_jail_and_resume():
+            try:
+                init.kill()
+                eventually(lambda: not init.is_running() or init.status() == psutil.STATUS_ZOMBIE)
+            finally:
+                launcher.resume()
+
+        launcher.suspend()  # So that it finds the request ahead of the news of init's death.
+        assert eventually(lambda: launcher.status() == psutil.STATUS_STOPPED)
+        (timer := threading.Timer(0.5, kill_the_jail_and_resume)).start()
+        result = j.run(["true"])
+        timer.join()
+    assert (result.exit_code, result.aborted, result.denials) == (137, True, [])
