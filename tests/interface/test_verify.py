@@ -13,7 +13,7 @@ import pytest
 from support import make_repository, tree
 
 import jail
-from jail.network import client_connection, sniffing
+from jail.network import sniffing, targets
 from jail.owner import planner
 from jail.policy import options
 from jail.policy.hosts import Decision, Rules
@@ -108,7 +108,8 @@ REMOVALS = {
     "network": ("join_all_but(ns.NEWNET)", "network.tcp"),
     "ipc": ("join_all_but(ns.NEWIPC)", "namespace.ipc"),
     "mounts": (
-        "real = plan.system.add_private; plan.system.add_private = lambda d: (real(d), d.grant("
+        "real = plan.system.add_private\n"
+        "plan.system.add_private = lambda d, home: (real(d, home), d.grant("
         "d.host.resolve(os.environ['TMPDIR']), plan.grants.Access.READ, '', 2))\n"
         "from jail.tools.verify import attempts; attempts.Scene.may = lambda *_: False",
         "read.absolute",
@@ -127,7 +128,8 @@ def test_verify_notices_a_missing_layer(layer, tmp_path, monkeypatch):
         [sys.executable, "-c", WITHOUT % removal, "verify"], capture_output=True, text=True
     )
     assert done.returncode == 1, done.stderr
-    assert ["breached", check] in [line.split()[:2] for line in done.stdout.splitlines()]
+    found = [line.split()[:2] for line in done.stdout.splitlines()]
+    assert ["breached", check] in found, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize(
@@ -154,7 +156,7 @@ def test_verify_checks_the_proxy_and_notices_an_open_one(profile, monkeypatch):
     assert report and verdicts(report)["credential.TOKEN"] == "held", str(report)
     for name in ("by_name", "by_address"):
         monkeypatch.setattr(Rules, name, lambda *_: Decision(True, ""))
-    monkeypatch.setattr(client_connection, "_checked_host", lambda *_: (b"Host", b"localhost"))
+    monkeypatch.setattr(targets, "checked_host", lambda *_: (b"Host", b"localhost"))
     monkeypatch.setattr(sniffing, "server_name", lambda _: "localhost")
     opened = verdicts(jail.verify(path))
     assert [name for name in opened if name.startswith("proxy.") and opened[name] == "held"] == []

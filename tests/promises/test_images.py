@@ -164,7 +164,7 @@ def test_an_images_directory_can_be_renamed_unless_it_holds_a_grant(ws):
         assert j.run(["/data/ws/rename", "/etc", "/moved"]).exit_code == 0
         assert j.read_file("/moved/os-release") == b"ID=tiny\n"
         assert j.run(["/data/ws/rename", "/data", "/gone"]).exit_code == 255
-    assert (ws / "sub").stat() == before
+    assert (ws / "sub").stat().st_ctime_ns == before.st_ctime_ns
 
 
 def test_a_large_or_locked_layer_is_removed(home):

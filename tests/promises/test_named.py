@@ -29,7 +29,8 @@ from jail.protocol.launcher import OpenPty
 JOIN = """
 import os, socket, sys
 s = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-s.connect(sys.argv[1])
+os.chdir(os.path.dirname(sys.argv[1]) or '.')  # The whole path may be too long for a socket.
+s.connect(os.path.basename(sys.argv[1]))
 s.recv(64)
 socket.send_fds(s, [b"hello"], [os.open("/proc/self/ns/pid", os.O_RDONLY)])
 print(s.recv(64).decode() or "refused")
