@@ -11,7 +11,13 @@ TOP = Path("/opt/jail")
 JAIL = Path("/usr/local/bin/jail")
 ENVIRONMENT = {"CI": "true", "PYTHONUNBUFFERED": "1"}
 CONFINED = ["tests/guest/confined", "tests/promises"]
-QUICK = [CONFINED[0], "tests/promises/test_limits.py", "tests/promises/test_lifetime.py"]
+QUICK = [
+    "tests/guest/confined/test_verify.py::test_verify_passes_for_every_shipped_profile[dev]",
+    "tests/guest/confined/test_verify.py::test_verify_passes_for_every_shipped_profile[reader]",
+    "tests/guest/confined/test_cgroup2.py",
+    "tests/promises/test_limits.py",
+    "tests/promises/test_lifetime.py",
+]
 # Outside the guests these meet the watchdog, which must give the same verdicts as cgroup v2.
 QUICK += [
     f"tests/promises/test_memory.py::{test}"
