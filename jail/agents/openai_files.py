@@ -62,13 +62,13 @@ class Files(BaseSandboxSession):
             return found
 
     def _entry(self, path: Path, info: FileInfo) -> FileEntry:
-        is_root = self._async.profile.root
+        owner, group = (0, 0) if self._async.profile.root else _ids_inside()
         mode = info.mode | stat.S_IFDIR if info.kind == "directory" else info.mode
         return FileEntry(
             path=str(path),
             permissions=Permissions.from_mode(mode),
-            owner="0" if is_root else str(os.getuid()),
-            group="0" if is_root else str(os.getgid()),
+            owner=str(owner),
+            group=str(group),
             size=info.size,
             kind=_KINDS.get(info.kind, EntryKind.OTHER),
         )
@@ -121,3 +121,10 @@ def _explained(failure: errors.SandboxError, cause: Exception) -> errors.Sandbox
     failure.message = _reason(cause)
     failure.args = (failure.message,)
     return failure
+
+
+def _ids_inside() -> tuple[int, int]:
+    """A jail keeps its caller's user and group, unless they are root's."""
+    if os.getuid() == 0:
+        return 1000, 1000
+    return os.getuid(), os.getgid() or os.getuid()

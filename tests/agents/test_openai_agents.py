@@ -409,3 +409,14 @@ def test_an_endless_snapshot_is_refused(monkeypatch):
     monkeypatch.setattr("jail.agents.openai_session._MAX_ARCHIVE", 4 << 20)
     with open("/dev/zero", "rb") as endless, pytest.raises(jail.ProfileError, match="4 MiB"):
         in_session(lambda session: session.hydrate_workspace(endless))
+
+
+def test_ls_names_the_owner_that_a_command_sees():
+    async def main(j):
+        session = await client(j).create()
+        (entry,) = await session.ls("README.md")
+        seen = j.run(["stat", "-c", "%u %g", "README.md"], text=True).stdout
+        assert [entry.owner, entry.group] == seen.split()
+
+    with jail.Jail("dev") as j:
+        asyncio.run(main(j))
