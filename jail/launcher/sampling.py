@@ -67,7 +67,10 @@ def tags(usages: Mapping[int, Usage]) -> dict[int, int]:
 
 def cpu_time(usages: Mapping[int, Usage]) -> float:
     reaped = resource.getrusage(resource.RUSAGE_CHILDREN)
-    orphans = sum(psutil.Process(1).cpu_times()[2:4])  # Init reaped those.
+    try:
+        orphans = sum(psutil.Process(1).cpu_times()[2:4])  # Init reaped those.
+    except psutil.NoSuchProcess:  # The jail was killed, which the supervisor is about to hear.
+        orphans = 0
     return sum(usage.cpu for usage in usages.values()) + reaped.ru_utime + reaped.ru_stime + orphans
 
 

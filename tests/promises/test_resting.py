@@ -5,9 +5,11 @@ import os
 import subprocess
 import sys
 
+import psutil
 import pytest
 from support import PYTHON, without_cgroups
 
+from jail.launcher import sampling
 from jail.linux.descriptors import close_all
 from jail.protocol.channel import Channel
 from jail.protocol.launcher import WatchActivity
@@ -106,3 +108,11 @@ def test_the_end_of_a_watched_process_ends_the_watch():
         activity.look()
         answer, _ = far.receive(wait=False)
         assert (answer.serial, answer.pids, activity.due) == (7, [], None)
+
+
+def test_a_sample_outlives_the_jails_init(monkeypatch):
+    def gone(pid):
+        raise psutil.NoSuchProcess(pid)
+
+    monkeypatch.setattr(psutil, "Process", gone)
+    assert sampling.cpu_time({}) == pytest.approx(sum(os.times()[2:4]), abs=0.1)
