@@ -111,6 +111,9 @@ def _guard(name: str, policy: Syscalls) -> Iterator[Case]:
         yield from _personality()
     elif name == "seccomp":
         yield from _none_of(1, seccomp.NEW_LISTENER)
+    elif name == "fchmodat2":
+        # With a set-id bit it is absent. libc then falls back to a call that the gate can help.
+        yield True, ((2, _SET_ID, 0),)
     elif name == "memfd_create":
         if policy.any_program or name in policy.allow:
             yield True, ()

@@ -102,6 +102,13 @@ def test_dangerous_arguments_are_refused(refused, twin):
     assert found[1] == unjailed([twin])[0] != errno.EPERM
 
 
+def test_fchmodat2_with_a_set_id_bit_sends_libc_to_the_older_calls():
+    """Only those get the gate's help, and glibc's lchmod tries them only after ENOSYS."""
+    found, result = errors([("fchmodat2", -1, 0, mode, 0) for mode in (0o2755, 0o4755, 0o755)])
+    plain = unjailed([("fchmodat2", -1, 0, 0o755, 0)])
+    assert found == [errno.ENOSYS, errno.ENOSYS, *plain] and not result.denials
+
+
 def test_a_foreign_abi_is_killed():
     x32_getpid = 0x40000000 | 39
     result = py(CALL % [[x32_getpid]])
