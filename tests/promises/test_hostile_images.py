@@ -134,6 +134,18 @@ def test_the_unpacker_is_confined(secret, listener, ws, tmp_path):
     assert json.loads(said) == [["make a socket", "fork", *granted], granted]
 
 
+def test_a_warning_from_the_unpackers_python_does_not_stall_an_import(monkeypatch):
+    def unpack_with(code):
+        warn = "import signal, sys; signal.alarm(20); print('a warning', file=sys.stderr)"
+        monkeypatch.setattr(confinement, "command", lambda *given: real(*given, f"{warn}; {code}"))
+
+    real, source = confinement.command, tarball(layer(entry("a", b"content")))
+    unpack_with("raise KeyError('the cause')")
+    assert "the cause" in refusal(source)
+    unpack_with(confinement._START)
+    assert Path(jail.import_image(source, "x").layers[0], "a").read_bytes() == b"content"
+
+
 def test_a_planted_link_or_program_is_not_used(secret, ws, cli, monkeypatch):
     plant = f"mkdir bin real; printf '#!/bin/sh\\ntouch {secret}.ran' > bin/tar; chmod +x bin/tar"
     assert sh(f"{plant}; cp bin/tar bin/bwrap; ln -s {secret.parent} root").exit_code == 0

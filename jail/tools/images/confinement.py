@@ -5,6 +5,7 @@ namespaces, no network and no capability. It sees the system's programs, Python 
 read-only, and can write one empty directory. Once loaded, it can only make calls on files.
 """
 
+import collections
 import contextlib
 import functools
 import json
@@ -28,6 +29,7 @@ utimensat mmap munmap mremap mprotect madvise brk futex getrandom getpid clock_g
 rt_sigaction rt_sigprocmask rt_sigreturn sigaltstack exit exit_group
 """
 _MAX_LINE = 8 * config.MAX_JSON
+_OTHER_LINES_KEPT = 10
 _START = "import sys; sys.path.append('/code'); import jail.tools.images.unpacker as u; u.main()"
 
 
@@ -60,6 +62,15 @@ def system_call_filter() -> bytes:
     return bpf.compile_filter((name, "allow", ()) for name in _CALLS.split())
 
 
+def _why_it_ended(last_lines: list[str]) -> JailError:
+    if not last_lines:
+        return JailError("the unpacker was killed, perhaps for lack of memory")
+    for line in last_lines:
+        if line.startswith("bwrap:"):
+            return SetupError(diagnosis.explain(line))
+    return JailError(f"the unpacker failed: {last_lines[-1]!r}")
+
+
 class Unpacker:
     """Everything that it says is hostile, in case the source has taken it over."""
 
@@ -72,19 +83,18 @@ class Unpacker:
             os.write(self._input.fileno(), json.dumps(message).encode() + b"\n")
 
     def _receive(self) -> dict[str, Any]:
-        line = self._output.readline(_MAX_LINE)
-        if not line:
-            raise JailError("the unpacker was killed, perhaps for lack of memory")
-        try:
-            message = dict(json.loads(line))
-        except (ValueError, TypeError, RecursionError):
-            said = (line + self._output.read(1 << 16)).decode(errors="replace").strip()
-            if said.startswith("bwrap:"):
-                raise SetupError(diagnosis.explain(said[:500])) from None
-            raise JailError(f"the unpacker failed: {said.splitlines()[-1:]!s:.500}") from None
-        if "error" in message:
-            raise JailError(f"{message['error']!s:.1000}")
-        return message
+        """Other lines, such as a warning from Python, matter only if no message follows them."""
+        other_lines = collections.deque[str](maxlen=_OTHER_LINES_KEPT)
+        while line := self._output.readline(_MAX_LINE):
+            try:
+                message = dict(json.loads(line))
+            except (ValueError, TypeError, RecursionError):
+                other_lines.append(line[:500].decode(errors="replace").strip())
+                continue
+            if "error" in message:
+                raise JailError(f"{message['error']!s:.1000}")
+            return message
+        raise _why_it_ended(list(other_lines))
 
     def config(self) -> config.Config:
         return config.parse(self._receive().get("config"))
