@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from jail.client import files
-from jail.client.copying import Bounds, Copy, JailTree, Skip
+from jail.client.copying import Bounds, Copy, Identity, JailTree, Skip
 from jail.client.link import Link
 from jail.errors import JailError
 from jail.linux import mounts, status
@@ -45,6 +45,11 @@ class _HostTree:
             found = os.lstat(name, dir_fd=directory)
             text = os.readlink(name, dir_fd=directory) if stat.S_ISLNK(found.st_mode) else None
         return FileInfo._of(found.st_mode, found.st_size, found.st_mtime, text)
+
+    def identity(self, path: str) -> Identity:
+        with _parent(path) as (directory, name):
+            found = os.lstat(name, dir_fd=directory)
+        return found.st_dev, found.st_ino
 
     def _open(self, path: str, flags: int) -> int:
         with _parent(path) as (directory, name):

@@ -16,6 +16,8 @@ from jail.result import FileInfo, Transfer
 _DEEPEST = 100
 _FARTHEST_TIME = float(1 << 62)  # As a float, the kernel's last second rounds up out of range.
 
+Identity = tuple[int, int]  # A directory's device and inode, which are the same in every mount.
+
 
 class Skip(Exception):
     """One entry is left out, for this reason, and the rest go on."""
@@ -23,6 +25,7 @@ class Skip(Exception):
 
 class Tree(Protocol):
     def info(self, path: str) -> FileInfo: ...
+    def identity(self, path: str) -> Identity: ...
     def names(self, path: str) -> list[str]: ...
     def reading(self, path: str) -> IO[bytes]: ...
     def make_dir(self, path: str) -> None: ...
@@ -40,6 +43,10 @@ class JailTree:
 
     def info(self, path: str) -> FileInfo:
         return files.stat(self._link, path, follow_links=False)
+
+    def identity(self, path: str) -> Identity:
+        device, inode = files.call(self._link, "identity", path)
+        return device, inode
 
     def names(self, path: str) -> list[str]:
         return files.list_names(self._link, path, mark_directories=False)
@@ -108,6 +115,7 @@ class Copy:
         self._source, self._sink, self._bounds = source, sink, bounds
         self._files = self._size = self._entries = 0
         self._skipped: list[tuple[str, str]] = []
+        self._being_filled: list[Identity] = []  # The target's directories, from the top to here.
 
     def run(self, path: str, target: str, info: FileInfo) -> Transfer:
         try:
@@ -133,8 +141,11 @@ class Copy:
         if depth > _DEEPEST:
             raise _too_large(path, f"more than {_DEEPEST} directories deep")
         with _skipping_refusals(depth):
+            if self._being_filled and self._source.identity(path) in self._being_filled:
+                raise Skip("a directory cannot be copied into itself")
             names = self._source.names(path)
         self._sink.make_dir(target)
+        self._being_filled.append(self._sink.identity(target))
         for name in names:
             inner = os.path.join(path, name)
             try:
@@ -143,6 +154,7 @@ class Copy:
                 self._copy(inner, os.path.join(target, name), info, depth + 1)
             except Skip as why:
                 self._skipped.append((inner, str(why)))
+        self._being_filled.pop()
 
     def _copy_file(self, path: str, target: str, info: FileInfo, depth: int) -> None:
         if self._bounds.size is not None and self._size + info.size > self._bounds.size:
@@ -165,7 +177,10 @@ def move(link: Link, old: str, new: str) -> None:
     new_directory, new_name = os.path.split(new.rstrip("/"))
     temporary = os.path.join(new_directory, name)
     try:
-        if skipped := Copy(tree, tree, Bounds()).run(old, temporary, tree.info(old)).skipped:
+        if (info := tree.info(old)).kind == "directory":
+            # Made first, so that the copy meets it if it lies in `old`, which is removed below.
+            tree.make_dir(temporary)
+        if skipped := Copy(tree, tree, Bounds()).run(old, temporary, info).skipped:
             path, why = skipped[0]
             raise denied(f"cannot move {path} to another mount: {why}", Reason.NOT_REGULAR)
         if old_name == new_name and files.mode(link, os.path.join(old_directory, name)):

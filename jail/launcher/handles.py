@@ -51,6 +51,9 @@ def _call(request: PathCall) -> object:
             return found.st_mode, found.st_size, found.st_mtime, text
         case "mode":
             return os.stat(path).st_mode if os.path.exists(path) else None
+        case "identity":
+            found = os.stat(path)
+            return found.st_dev, found.st_ino
         case "mkdir":
             os.mkdir(path)
         case "makedirs":

@@ -35,7 +35,7 @@ def open_in_jail(owner: "Owner", request: OpenFile) -> int:
 
 def call_in_jail(owner: "Owner", request: FileCall) -> object:
     name, other, cwd = _expanded(owner, request.path), request.other, owner.plan.start_directory
-    action = "read" if request.call in ("stat", "lstat", "mode") else "write"
+    action = "read" if request.call in ("stat", "lstat", "mode", "identity") else "write"
     if request.call == "rename":
         other = os.path.join(cwd, _expanded(owner, other))
     if action == "write":

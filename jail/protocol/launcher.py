@@ -9,7 +9,7 @@ from typing import Any, Literal
 from jail.protocol.message import Message
 
 FileCallName = Literal[
-    "stat", "lstat", "mode", "mkdir", "makedirs", "rmdir", "unlink", "rename", "symlink"
+    "stat", "lstat", "mode", "identity", "mkdir", "makedirs", "rmdir", "unlink", "rename", "symlink"
 ]
 Limit = Literal[
     "timeout", "memory", "cpus", "processes", "disk", "tmp_size", "file_size", "open_files"

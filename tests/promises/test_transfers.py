@@ -172,6 +172,21 @@ def test_an_upload_onto_itself_loses_nothing(j, ws):
     assert tree(ws) == before
 
 
+@pytest.mark.parametrize("method", ["upload", "download"])
+def test_a_copy_into_its_own_source_leaves_out_the_target(method, j, ws):
+    script(j, "mkdir -p d/e; echo x > d/e/f")
+    for _ in range(2):  # The second time, the target has content.
+        done = getattr(j, method)("d/", "d/e/copy")
+        assert done.files == 1 and [os.path.basename(path) for path, _ in done.skipped] == ["copy"]
+        assert os.listdir(ws / "d/e/copy/e") == ["f"]
+
+
+def test_an_upload_that_a_link_leads_into_its_source_ends(j, ws):
+    script(j, f"mkdir -p d/e/in /tmp/t; echo x > d/e/f; ln -s {ws}/d/e/in /tmp/t/e")
+    assert [path for path, _ in j.upload("d", "/tmp/t").skipped] == [str(ws / "d/e/in")]
+    assert os.listdir(ws / "d/e/in") == ["f"]
+
+
 def test_an_upload_replaces_links_and_read_only_files(j, tmp_path):
     (source := tmp_path / "tests").mkdir()
     for name in "abcd":
@@ -195,6 +210,19 @@ def test_a_rename_between_two_mounts_of_one_directory_loses_nothing(ws):
     with jail.Jail("dev", mount=[f"{ws}:/again:rw"]) as j:
         j.rename("README.md", "/again/README.md")
     assert tree(ws) == before
+
+
+@pytest.mark.parametrize("target", ["/again/d/new", "/again/d/e/new"])
+def test_a_rename_into_itself_through_another_mount_loses_nothing(target, ws):
+    (ws / "d/e").mkdir(parents=True)
+    (ws / "d/f").write_text("x")
+    before = tree(ws)
+    with jail.Jail("dev", mount=[f"{ws}:/again:rw"]) as j:
+        with pytest.raises(jail.DeniedError, match="into itself"):
+            j.rename("d", target)
+        assert tree(ws) == before
+        j.rename("d", "/again/beside")
+    assert (ws / "beside/f").read_text() == "x"
 
 
 def test_an_upload_leaves_out_jails_own_state(home):
