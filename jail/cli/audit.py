@@ -52,9 +52,9 @@ def _filters(function: Callable[..., Any]) -> Callable[..., Any]:
     for option in (
         click.option("--until", metavar="TIME", callback=_moment, help="As --since."),
         click.option("--since", metavar="TIME", callback=_moment, help="An age (2h) or ISO time."),
-        click.option("--risk", type=click.Choice(RISKS), help="This class or higher."),
-        click.option("--task-id", "--task", "task_id", metavar="ID"),
-        click.option("--agent-id", "--agent", "agent_id", metavar="ID"),
+        click.option("--risk", type=click.Choice(RISKS), help="This risk or higher."),
+        click.option("--task-id", "--task", "task_id", metavar="ID", help="Only this task's."),
+        click.option("--agent-id", "--agent", "agent_id", metavar="ID", help="Only this agent's."),
     ):
         function = option(function)
     return function
@@ -131,6 +131,7 @@ def check() -> int:
     metavar="FILE.html",
     required=True,
     type=click.Path(dir_okay=False, readable=False),
+    help="Where to write it.",
 )
 def report(file: str, **wanted: str | None) -> None:
     """Write one self-contained HTML page."""

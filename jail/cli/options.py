@@ -15,11 +15,11 @@ TAKES_A_COMMAND = {"allow_interspersed_args": False}
 
 
 SHARED = (
-    Option("-p --profile", "NAME|FILE", "What the jail grants."),
+    Option("-p --profile", "NAME|FILE", "What the jail grants; see `jail profiles list`."),
     Option(
         "-w --workspace",
         "DIR",
-        "Where the command starts, and relative paths too.  [default: here]",
+        "The directory to work on. Relative paths start there.  [default: here]",
     ),
     plain.CWD,
     Option("--read", "PATH", "Also let it read PATH.", True),
@@ -34,7 +34,7 @@ SHARED = (
     plain.ENV,
     Option("--allow-host", "HOST[:PORT]", "Let it reach this host, through the proxy.", True),
     Option("--allow-port", "PORT", "Let it reach this port of your loopback.", True),
-    Option("--publish", "[HOST:]PORT", "Offer its port on your loopback; 0:PORT picks one.", True),
+    Option("--publish", "[OUTSIDE:]PORT", "Offer PORT on your loopback; 0:PORT picks one.", True),
     Option("--ask", None, "Ask on the terminal about other hosts."),
     Option("--ssh-agent", None, "Let ssh use your agent and known hosts; keys stay outside."),
     Option("--scratch", None, "An empty workspace that goes with the jail."),

@@ -16,7 +16,7 @@ from jail.stage.changes import Change
 from jail.text import printable
 
 _workspace = click.option(
-    "-w", "--workspace", metavar="DIR", default=".", help="Whose newest stage to use without an ID."
+    "-w", "--workspace", metavar="DIR", default=".", help="Without an ID, use its last stage."
 )
 _json = click.option("--json", "as_json", is_flag=True, help="Print a list of objects.")
 _id = click.argument("stage_id", metavar="[ID]", required=False)
@@ -55,7 +55,7 @@ def _count(stage: Stage) -> int | None:
 @click.option("-w", "--workspace", metavar="DIR", help="Only this workspace's.")
 @_json
 def stages(workspace: str | None, as_json: bool) -> None:
-    """List the stages that wait for review, newest first."""
+    """List the stages that wait for review, the last used first."""
     keys = ("id", "created", "changes", "agent_id", "task_id", "workspace")
     rows = [
         (
@@ -135,13 +135,17 @@ def _say_what_was_set_aside(stage: Stage) -> None:
         console.say(f"kept {path}: the host changed that file while an apply was unfinished")
 
 
+def _counted(count: int) -> str:
+    return "1 change" if count == 1 else f"{count} changes"
+
+
 def _confirm(changes: list[Change]) -> bool:
     for change in changes:
         console.show(
             f"{change.action:<8}{change.path}" + "  (the host would execute it)" * change.executed
         )
     sys.stdout.flush()
-    os.write(2, f"jail: apply {len(changes)} changes? [y/N] ".encode())
+    os.write(2, f"jail: apply {_counted(len(changes))}? [y/N] ".encode())
     answer = sys.stdin.readline() if sys.stdin else ""
     if not answer:
         os.write(2, b"\n")
@@ -165,7 +169,7 @@ def apply(words: tuple[str, ...], workspace: str, yes: bool) -> int:
     for change, why in done.left:
         if not isinstance(why, reasons.Declined):
             console.say(f"left out {change.path}: {why}")
-    console.show(f"applied {len(done.applied)} changes from stage {stage.id}")
+    console.show(f"applied {_counted(len(done.applied))} from stage {stage.id}")
     return int(any(not isinstance(why, reasons.ByRule) for _, why in done.left))
 
 

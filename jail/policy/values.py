@@ -263,7 +263,7 @@ def port(value: object) -> int:
 
 
 def published_port(value: object) -> int | str:
-    """A port, or `HOST:JAIL` where the two differ. Host port 0 picks a free one."""
+    """A port, or `OUTSIDE:PORT` where the two differ. Outside port 0 picks a free one."""
     if not isinstance(value, str) or ":" not in value:
         return port(value)
     outer, _, inner = value.partition(":")

@@ -45,7 +45,7 @@ def ps(as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("jail_id", metavar="ID")
+@click.argument("jail_id", metavar="ID|NAME")
 def kill(jail_id: str) -> int:
     """End a running jail and everything in it. Give its name, or the start of its id."""
     jails = list(running.jails())
