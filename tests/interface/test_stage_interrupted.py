@@ -24,7 +24,7 @@ changing = ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.chmod", "os.sy
 sys.addaudithook(lambda event, _: event in changing and count())
 real = libc._syscall
 def syscall(number, *words):
-    if number.value == libc._NUMBERS.get("renameat2"): count()
+    if number == libc._NUMBERS.get("renameat2"): count()
     return real(number, *words)
 libc._syscall = syscall
 stage.apply()
