@@ -113,6 +113,13 @@ def test_a_failure_says_what_was_left_out(sshd, home, settings, said):
     assert "localhost:22" in result.stderr and said in result.stderr
 
 
+def test_a_value_that_cannot_be_copied_is_named(sshd, home):
+    (home / ".ssh/config").write_text('Host box\nUser "two words"\n')
+    result = granted(sshd, "ssh -G -o User=given box")
+    assert "ssh setting `user` is not used" in result.warnings[0]
+    assert "user given\n" in result.stdout
+
+
 def test_settings_that_a_jail_could_have_written_are_not_used(sshd, home, ws):
     (ws / "config").write_text(alias(sshd))
     (home / ".ssh/config").symlink_to(ws / "config")

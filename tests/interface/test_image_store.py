@@ -151,6 +151,17 @@ def test_a_hundred_layers_run_with_their_environment_and_directory(tmp_path):
     assert result.stdout == "99 98 b=c /app\n", result.stderr
 
 
+def test_several_images_without_tags_are_refused(oci):
+    layout(oci, layer(entry("other")), tag="v2")
+    index = json.loads((oci / "index.json").read_text())
+    for manifest in index["manifests"]:
+        del manifest["annotations"]
+        manifest.pop("platform", None)
+    (oci / "index.json").write_text(json.dumps(index))
+    with pytest.raises(jail.JailError, match="none has a tag"):
+        jail.import_image(oci, "one")
+
+
 def test_one_of_several_images_is_chosen_by_tag(oci):
     layout(oci, layer(entry("other")), tag="v2")
     with pytest.raises(jail.JailError, match=r"several images \(latest, v2\).*PATH:TAG"):

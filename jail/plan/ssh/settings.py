@@ -127,9 +127,15 @@ class Copier:
             return [self._known_hosts(words)]
         if keyword == "identitiesonly":
             self._has_identities_only = True
-        if keyword in _PLAIN_KEYWORDS and _is_plain(words):
-            return [" ".join([keyword, *words])]
-        return []
+        if keyword not in _PLAIN_KEYWORDS:
+            return []
+        if not _is_plain(words):
+            self._draft.warnings.append(
+                f"your ssh setting `{keyword}` is not used: its value has a space, a quote or "
+                "another special character; give it with `ssh -o`"
+            )
+            return []
+        return [" ".join([keyword, *words])]
 
     def _identity(self, path: str) -> str:
         """Ssh looks for the `.pub` beside a key that is missing, and then asks the agent."""

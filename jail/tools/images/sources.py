@@ -150,7 +150,9 @@ def _oci(opener: Opener, tag: str | None) -> Source:
         entries = _for_this_machine(entries)
         if len({entry["digest"] for entry in entries}) > 1 and any(map(tags, entries)):
             raise _several([name for entry in entries for name in tags(entry)])
-        manifest = _described(opener, entries[0])
+        if len({entry["digest"] for entry in entries if not entry.get("platform")}) > 1:
+            raise JailError("it holds several images, and none has a tag to choose it by")
+        manifest = _described(opener, entries[0])  # Of one platform's variants, OCI says the first.
         if "manifests" not in manifest:
             layers = [(_blob_name(each), each["digest"]) for each in manifest["layers"] or []]
             facts = _described(opener, manifest["config"])
