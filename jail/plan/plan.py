@@ -138,6 +138,10 @@ def plan(request: Request, host: Host) -> Plan:
         cwd = _mount_point(profile, scratch.DEFAULT_PATH, system_dirs)
         scratch.add(draft, profile, cwd)
     placed = list(relocate(draft.rules, draft.workspace, cwd if has_workspace else draft.workspace))
+    if has_workspace and cwd != draft.workspace:
+        from jail.plan import shadowed
+
+        placed = shadowed.leave_out(draft, placed, cwd)
     rules = settle(mounts.place(draft, placed, cwd) if profile.mounts else placed)
     mounts.check_mount_points(draft, rules)
     hidden, caveats = tuple[git_hidden.Hidden, ...](), git.Caveats()

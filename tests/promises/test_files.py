@@ -136,6 +136,37 @@ def test_mount_at_moves_the_workspace_and_its_restrictions(ws, profile):
     assert (ws / "new").exists() and (ws / "README.md").read_text() == "TODO: write\n"
 
 
+def test_mount_at_lies_over_what_the_host_has_there(ws, tmp_path, profile):
+    (tmp_path / "place/data").mkdir(parents=True)
+    for name in ("hidden", "data/hidden", "data/open"):
+        (tmp_path / "place" / name).write_text(name)
+    place = tmp_path / "place"
+    moved = profile(f'[workspace]\nmount_at = "{place}"')
+    hide = [place / "hidden", place / "data/hidden"]
+    assert sh("ls", moved, hide=hide).stdout == "README.md\n"
+    for granted in (place, place / "data"):
+        with pytest.raises(jail.ProfileError, match=f"mount_at: {place} collides with {granted} "):
+            sh("true", moved, read=[granted])
+    (ws / "data").mkdir()
+    assert sh("cat data/*", moved, read=[place / "data"], hide=hide).stdout == "data/open"
+
+
+def test_mount_at_may_be_above_the_workspace(ws, profile):
+    (ws / ".env").write_text("canary")
+    result = sh("cat .env README.md", profile(f'[workspace]\nmount_at = "{ws.parent}"'))
+    assert result.stdout == "TODO: write\n"
+
+
+def test_mount_at_names_a_program_that_it_lies_over(tmp_path, profile, monkeypatch):
+    (tmp_path / "place/bin").mkdir(parents=True)
+    (tool := tmp_path / "place/bin/tool").write_text("#!/bin/sh\necho ran")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tool.parent}:{os.environ['PATH']}")
+    assert sh("tool").stdout == "ran\n"
+    result = sh("tool", profile(f'[workspace]\nmount_at = "{tmp_path}/place"'))
+    assert result.exit_code == 127 and "puts the workspace there" in " ".join(result.warnings)
+
+
 def test_without_a_workspace_nothing_of_it_is_there(ws, profile):
     result = sh(f"pwd; cat {ws}/README.md", profile('[workspace]\nmode = "none"'))
     assert result.stdout == "/home/jail\n"
