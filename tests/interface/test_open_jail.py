@@ -264,6 +264,16 @@ def test_a_stale_spare_is_not_used(ws):
         assert sh(pool, "ls").stdout == "new\n"
 
 
+def test_ps_counts_what_forks_share_once(j, cli):
+    code = (
+        "import os, time; b = b'x' * (60 << 20); os.fork(); os.fork(); print(); time.sleep(60)"
+    )
+    with j.spawn(["python3", "-uc", code]) as process:
+        assert process.stdout.read(4) == b"\n" * 4
+        (listed,) = [row for row in json.loads(cli("ps", "--json").stdout) if row["id"] == j.id]
+        assert 60 << 20 < listed["memory"] < 100 << 20
+
+
 def test_ps_and_kill(j, cli, ws):
     process = j.spawn(["sh", "-c", "sleep 60", "\x1b[2Jname"])
     (listed,) = [row for row in json.loads(cli("ps", "--json").stdout) if row["id"] == j.id]

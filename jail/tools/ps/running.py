@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from jail.launcher import memory
 from jail.linux import status
 from jail.linux.calls import pidfd_open
 from jail.linux.descriptors import readable
@@ -44,11 +45,11 @@ def jails() -> Iterator[Running]:
 
 def describe(jail: Running) -> dict[str, Any]:
     """Raises psutil.Error if the jail has just ended."""
-    commands, cpu_time, memory = [], 0.0, 0
+    commands, cpu_time = [], 0.0
+    shares = memory.shares(process.pid for process in jail.members)
     for process in jail.members:
         with contextlib.suppress(psutil.Error), process.oneshot():
             cpu_time += sum(process.cpu_times()[:4])
-            memory += process.memory_info().rss
             if process.parent() not in jail.members:
                 commands.append(process.cmdline())
     ports = (pair.partition(":") for pair in jail.labels.get("JAIL_PUBLISHED", "").split())
@@ -64,7 +65,7 @@ def describe(jail: Running) -> dict[str, Any]:
         "age": time.time() - jail.init.create_time(),
         "processes": len(jail.members),
         "cpu_time": cpu_time,
-        "memory": memory,
+        "memory": sum(share.total for share in shares.values()),
         "commands": commands,
     }
 
