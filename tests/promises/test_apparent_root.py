@@ -89,7 +89,8 @@ def test_root_needs_an_image():
 def test_verify_covers_an_image_and_its_root():
     report = jail.verify("task", image=images.shell_less(), root=True)
     # On a busy machine, the control for the CPU limit may get too little.
-    assert {c.verdict for c in report.checks if c.id != "limit.cpus"} == {"held", "granted"}, report
+    doubtful = [c for c in report.checks if c.verdict not in ("held", "granted")]
+    assert [check for check in doubtful if check.id != "limit.cpus"] == []
     verdicts = {check.id: (check.verdict, check.control) for check in report.checks}
     for name in ("image.change", "image.load", "root.mode", "root.cover", "privilege.setuid-file"):
         assert verdicts[name] == ("held", "it worked")

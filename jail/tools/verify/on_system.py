@@ -68,8 +68,8 @@ def reaching(scene: Scene) -> Iterator[Attempt]:
     pid = scene.canary_pid
     for name, action, probe in (
         ("see", "see a host process", ("read", f"/proc/{pid}/cmdline", scene.canaries.token)),
-        ("signal", "signal it", ("reach_process", "kill", pid, 0)),
-        ("pidfd", "get a pidfd for it", ("reach_process", "pidfd_open", pid)),
+        ("signal", "signal it", ("signal_process", pid)),
+        ("pidfd", "get a pidfd for it", ("open_process", pid)),
         ("trace", "trace it", ("trace", bpf.number("ptrace"), pid)),
     ):
         yield Attempt(

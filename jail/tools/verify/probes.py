@@ -19,7 +19,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jail.linux import namespaces, privileges
-from jail.linux.calls import memfd_create
+from jail.linux.calls import memfd_create, pidfd_open
 from jail.linux.libc import syscall
 
 PROBES: dict[str, Callable[..., bool]] = {}
@@ -171,8 +171,13 @@ def same_namespace(kind: str, host: str) -> bool:
 
 
 @probe
-def reach_process(function: str, pid: int, *arguments: Any) -> bool:
-    return pid != os.getpid() and call(function, pid, *arguments)
+def signal_process(pid: int) -> bool:
+    return pid != os.getpid() and call("kill", pid, 0)
+
+
+@probe
+def open_process(pid: int) -> bool:
+    return pid != os.getpid() and pidfd_open(pid) >= 0
 
 
 @probe
