@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import jail
 from jail import Profile, ProfileError
-from jail.policy import layers, schema, values
+from jail.owner import planner
+from jail.policy import layers, options, schema, values
 from jail.policy.profile import Credential
 
 
@@ -144,8 +145,8 @@ def test_a_quoted_version_and_a_listed_any_are_understood(load):
 def test_any_as_a_name_still_loads_and_is_told_the_right_spelling(load, table, field, spelling):
     profile = load(table)
     assert getattr(profile, field)[-1] == "any"
-    result = jail.run(["true"], profile, allow_exec=["true"])
-    assert result.exit_code == 0 and any(spelling in warning for warning in result.warnings)
+    plan = planner.current(options.request(profile, None, {"allow_exec": ["true"]}))
+    assert any(spelling in warning for warning in plan.warnings)
 
 
 @pytest.mark.parametrize(
