@@ -13,14 +13,14 @@ from timing import Work, plain
 _SYSTEM = [path for path in ("/usr", "/lib", "/lib64", "/bin", "/etc") if os.path.exists(path)]
 
 
-def libraries() -> Iterator[tuple[str, Work]]:
-    """These make a new sandbox for each call, without namespaces."""
-    true = shutil.which("true") or "true"
+def libraries(*command: str, read: str = "/usr") -> Iterator[tuple[str, Work]]:
+    """These make a new sandbox for each call, without namespaces. It can also read `read`."""
+    argv, readable = list(command) or [shutil.which("true") or "true"], [*_SYSTEM, read]
     with contextlib.suppress(ImportError):
         import sandlock
 
         def with_sandlock() -> None:
-            assert sandlock.Sandbox(fs_readable=_SYSTEM).run([true]).success
+            assert sandlock.Sandbox(fs_readable=readable).run(argv).success
 
         yield "sandlock", with_sandlock
     with contextlib.suppress(ImportError):
@@ -28,10 +28,10 @@ def libraries() -> Iterator[tuple[str, Work]]:
 
         def with_nono() -> None:
             grants = nono_py.CapabilitySet()
-            for path in _SYSTEM:
+            for path in readable:
                 grants.allow_path(path, nono_py.AccessMode.READ)
             grants.block_network()
-            assert nono_py.sandboxed_exec(grants, [true], cwd="/usr").exit_code == 0
+            assert nono_py.sandboxed_exec(grants, argv, cwd=read).exit_code == 0
 
         yield "nono-py", with_nono
 

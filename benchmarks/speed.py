@@ -152,7 +152,7 @@ def real_work() -> None:
         Path(f"m{number}.c").write_text(f"#include <stdio.h>\n{body}")
     scripts = {
         "300 execs": "for n in $(seq 300); do /bin/true; done",
-        "grep over 20,000 files": "grep -r absent tree || true",
+        "grep over 20,000 files": f"grep -r absent {os.getcwd()}/tree; test $? = 1",
         "A C build": "gcc -O1 -shared -fPIC m*.c -o out.so",
     }
     env = {"PATH": "/usr/bin:/bin", "LANG": "C.UTF-8"}
@@ -164,6 +164,10 @@ def real_work() -> None:
                 "jail.Jail, dev": lambda command=command: j.run(command, env=env, check=True),
             }
             report(title, interleaved(works, 15), 1.05)
+    grep = ["/bin/sh", "-c", f"export LANG=C.UTF-8; {scripts['grep over 20,000 files']}"]
+    if others := dict(peers.libraries(*grep, read=os.getcwd())):
+        works = {"unjailed": lambda: plain(grep, env), **others}
+        report("The same grep with peers", interleaved(works, 15))
 
 
 SECTIONS = {
