@@ -165,7 +165,7 @@ def real_work() -> None:
             }
             report(title, interleaved(works, 15), 1.05)
     grep = ["/bin/sh", "-c", f"export LANG=C.UTF-8; {scripts['grep over 20,000 files']}"]
-    if others := dict(peers.libraries(*grep, read=os.getcwd())):
+    if others := peers.working(peers.libraries(*grep, read=os.getcwd())):
         works = {"unjailed": lambda: plain(grep, env), **others}
         report("The same grep with peers", interleaved(works, 15))
 
