@@ -139,7 +139,14 @@ def test_the_template_runs_workers_through_a_limit_a_crash_and_a_stop():
 
 
 def as_client(state, *words):
-    command = ["runuser", "-u", "jail-worker", "--", "env", f"STATE_DIRECTORY=/var/lib/{state}"]
+    command = [
+        "/sbin/runuser",
+        "-u",
+        "jail-worker",
+        "--",
+        "env",
+        f"STATE_DIRECTORY=/var/lib/{state}",
+    ]
     streams = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
     return subprocess.run([*command, JAIL, *words], cwd="/", **streams)
 
