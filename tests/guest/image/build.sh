@@ -18,12 +18,14 @@ bootstrap() {
 }
 
 install_with_systemd() {
+    # For the promises about images and ssh, which the foreign guest does not run.
+    packages+=,busybox-static,gcc,libc6-dev,musl-tools,openssh-client,openssh-server
     [[ $suite == bookworm ]] || packages+=,apparmor,apparmor-profiles
     bootstrap --variant=apt --include="$packages"
     install -m 644 "$here/job.service" root/etc/systemd/system/
     systemctl --quiet --root=root enable job.service
     systemctl --quiet --root=root mask getty.target timers.target e2scrub_reap.service \
-        ldconfig.service apparmor.service
+        ldconfig.service apparmor.service ssh.service
     touch root/etc/.updated root/var/.updated
 
     # The kernel is unpacked rather than installed: it boots with no initrd and needs two modules.
