@@ -163,9 +163,10 @@ def test_the_named_template_serves_clients_through_a_crash_and_a_stop():
     assert score(unit) <= 3.0
     os.kill(int(show(unit, "MainPID")), 9)
     assert eventually(lambda: inside("test", "-e", "/tmp/kept") == 1, 300), journal(unit)
+    assert show(unit, "NRestarts") == "1"  # Now, since systemd forgets a unit that has stopped.
     assert as_client("jail-named", "stop", "work").returncode == 0
     assert eventually(lambda: show(unit, "ActiveState") == "inactive"), journal(unit)
-    assert (show(unit, "Result"), show(unit, "NRestarts")) == ("success", "1")
+    assert show(unit, "Result") == "success"
 
 
 @pytest.mark.parametrize("delegates", [False, True])
