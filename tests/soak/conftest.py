@@ -27,6 +27,14 @@ def cgroups():
                     yield path.name
 
 
+def descriptors(process):
+    """Without the one inotify instance that a fork server opens when first needed, and keeps."""
+    with contextlib.suppress(OSError):
+        if "anon_inode:inotify" in map(os.readlink, Path(f"/proc/{process.pid}/fd").iterdir()):
+            return process.num_fds() - 1
+    return process.num_fds()
+
+
 def holdings():
     """Everything of ours that a jail could leave behind."""
     me = psutil.Process()
@@ -34,7 +42,7 @@ def holdings():
     with open("/proc/self/mountinfo") as mounts:
         return {
             "processes": sorted(process.name() for process in family),
-            "descriptors": [process.num_fds() for process in (me, *family)],
+            "descriptors": [me.num_fds(), *map(descriptors, family)],
             "cgroups": set(cgroups()),
             "mounts": len(mounts.readlines()),
             "temporary files": os.listdir(tempfile.gettempdir()),
