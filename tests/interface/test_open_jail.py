@@ -265,9 +265,7 @@ def test_a_stale_spare_is_not_used(ws):
 
 
 def test_ps_counts_what_forks_share_once(j, cli):
-    code = (
-        "import os, time; b = b'x' * (60 << 20); os.fork(); os.fork(); print(); time.sleep(60)"
-    )
+    code = "import os, time; b = b'x' * (60 << 20); os.fork(); os.fork(); print(); time.sleep(60)"
     with j.spawn(["python3", "-uc", code]) as process:
         assert process.stdout.read(4) == b"\n" * 4
         (listed,) = [row for row in json.loads(cli("ps", "--json").stdout) if row["id"] == j.id]
