@@ -153,7 +153,7 @@ class Process:
 
     def send_signal(self, number: int) -> None:
         """Signal its process group."""
-        with self._lock:
+        with interrupts.deferred(), self._lock:
             self._command.send_signal(signal.Signals(number))
 
     def terminate(self) -> None:
@@ -165,12 +165,13 @@ class Process:
 
     def close(self) -> None:
         """Kill it if it is running, wait for it, and close its pipes."""
-        self.kill()
-        self.wait()
-        for stream in (self.stdin, self.stdout, self.stderr):
-            stream.close()
-        if self._terminal:
-            self._terminal.close()
+        with interrupts.deferred():
+            self.kill()
+            self.wait()
+            for stream in (self.stdin, self.stdout, self.stderr):
+                stream.close()
+            if self._terminal:
+                self._terminal.close()
 
     def __enter__(self) -> Self:
         return self
