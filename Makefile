@@ -55,7 +55,7 @@ lint: dev
 
 # The project's own checks, inside its own jail.
 self-check: dev
-	$(BIN)/jail run -p dev -- sh -ec '$(BIN)/pytest -q tests/unit; $(BIN)/ruff check .; $(BIN)/mypy'
+	$(BIN)/jail run -p dev -- sh -ec '$(BIN)/pytest -q -m no_jail; $(BIN)/ruff check .; $(BIN)/mypy'
 
 # Start-up is timed on a plain installation: an editable one slows even `python -c pass`.
 $(PLAIN)/copied: setup.cfg $(SOURCES) | $(VENV)/installed
@@ -81,7 +81,7 @@ parsed: dev
 	$(BIN)/python -m jail.policy.documents
 
 soak: dev
-	SOAK=1 $(BIN)/pytest -q --durations=8 tests/soak tests/interface/test_days_of_work.py
+	SOAK=1 $(BIN)/pytest -q --durations=8 tests/soak
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/covers.py
 

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from timing import Work, plain
 
 from jail import places
-from jail.owner import audit, planner
+from jail.features.audit import owner as audit
+from jail.owner import planner
 from jail.policy import options
 from jail.protocol.spec import Allow, StepKind
 from jail.server.bwrap import optional_flags

@@ -18,7 +18,7 @@ import psutil
 from timing import interleaved, report, rest
 
 import jail
-from jail.audit.recorder import Recorder
+from jail.features.audit.storage.recorder import Recorder
 
 
 def workspace_of(top: Path, files: int) -> Path:

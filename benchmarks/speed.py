@@ -130,7 +130,7 @@ def named() -> None:
     works = {
         "python -c pass": python("pass"),
         "floor: no jail at all": python(EXEC_FLOOR),
-        "its imports alone": python(IMPORTS.format("jail.cli.exec")),
+        "its imports alone": python(IMPORTS.format("jail.features.named.cli.exec")),
         "jail exec NAME -- true": lambda: plain([SCRIPT, "exec", "bench", "--", "true"]),
     }
     started = jail.Jail.start("bench", "dev", idle="1m")

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from jail.api.pool import Pool
     from jail.api.process import Process
     from jail.api.profile import Profile
-    from jail.api.stages import Applied, Stage, stages
     from jail.client.driver import Cancellation
     from jail.errors import (
         CommandError,
@@ -25,11 +24,12 @@ if TYPE_CHECKING:
         SetupError,
         StageError,
     )
-    from jail.imagestore.store import Image
+    from jail.features.images.api.importing import images, import_image
+    from jail.features.images.storage.store import Image
+    from jail.features.stage.api.stages import Applied, Stage, stages
+    from jail.features.stage.storage.changes import Change
     from jail.reasons import Reason
     from jail.result import Denial, FileInfo, Hint, Result, Transfer, Usage, Verdict
-    from jail.stage.changes import Change
-    from jail.tools.images.importing import images, import_image
     from jail.tools.verify.report import Check, Report
     from jail.tools.verify.run import verify
 
@@ -84,10 +84,10 @@ _MODULES = {
     "api.jail": "Jail run",
     "api.pool": "Pool",
     "api.process": "Process",
-    "api.stages": "Applied Stage stages",
-    "stage.changes": "Change",
-    "imagestore.store": "Image",
-    "tools.images.importing": "images import_image",
+    "features.stage.api.stages": "Applied Stage stages",
+    "features.stage.storage.changes": "Change",
+    "features.images.storage.store": "Image",
+    "features.images.api.importing": "images import_image",
     "tools.verify.report": "Check Report",
     "tools.verify.run": "verify",
 }

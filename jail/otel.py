@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import jail
-from jail.audit import alerts
-from jail.audit.recorder import clipped
 from jail.client import observing
 from jail.client.link import Link
+from jail.features.audit.storage import alerts
+from jail.features.audit.storage.recorder import clipped
 from jail.protocol.client import Describe, Description, Report, Run
 from jail.text import printable
 

@@ -127,7 +127,7 @@ def site(tmp_path):
 @pytest.fixture
 def serve(site, tmp_path, monkeypatch):
     """Starts a server for `site`. With TLS, its authority is one that the host trusts."""
-    from jail.network.authority import Authority
+    from jail.features.network.owner.authority import Authority
 
     authority = Authority()
     (tmp_path / "host-ca.pem").write_text(authority.certificate)

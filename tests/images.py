@@ -171,7 +171,7 @@ def digest(data):
 
 def layout(path, *layers, tag="latest", compress=gzip.compress, settings=None, **facts):
     """Adds an image to the OCI layout at `path`. `facts` replace those of its configuration."""
-    from jail.tools.images.config import ARCHITECTURE
+    from jail.features.images.storage.config import ARCHITECTURE
 
     (path / "blobs/sha256").mkdir(parents=True, exist_ok=True)
 

@@ -77,7 +77,10 @@ def sleeping(mark):
 
 
 def owner_of(name):
-    from jail.protocol import claim, names  # Here, so that these tests also load on a release.
+    from jail.features.named.storage import (  # Here, so that these tests also load on a release.
+        claim,
+        names,
+    )
 
     with open(names.lock_path(name)) as lock:
         pid = claim.holder(lock.fileno())

@@ -8,8 +8,8 @@ import ssl
 import struct
 
 import jail
-from jail.network import proxy
-from jail.network.authority import Authority
+from jail.features.network.owner import proxy
+from jail.features.network.owner.authority import Authority
 from jail.policy.profile import Credential
 
 

@@ -22,7 +22,7 @@ from jail.result import FileInfo, Transfer, Usage, Verdict
 from jail.threads import in_thread
 
 if TYPE_CHECKING:
-    from jail.imagestore.store import Image
+    from jail.features.images.storage.store import Image
 
 
 class AsyncJail(AsyncRunner):

@@ -11,15 +11,15 @@ from jail.api.arguments import Call, OneShotArguments, RunArguments, SpawnArgume
 from jail.api.cell import CellRecord
 from jail.api.files import FileMethods
 from jail.api.process import Process
-from jail.audit import alerts
 from jail.client.link import Link
 from jail.errors import ProfileError
+from jail.features.audit.storage import alerts
+from jail.features.named.storage import names
 from jail.owner.owner import Owner
 from jail.policy import calls, options, schema, values
 from jail.policy.calls import Argv, Timeout
 from jail.policy.options import Options, ProfileLike, StrPath
 from jail.policy.profile import Profile
-from jail.protocol import names
 from jail.protocol.client import (
     Because,
     Describe,
@@ -38,7 +38,7 @@ from jail.result import Result, Usage, Verdict
 from jail.text import printable
 
 if TYPE_CHECKING:
-    from jail.imagestore.store import Image
+    from jail.features.images.storage.store import Image
 
 
 class Runner:
@@ -101,7 +101,7 @@ class Jail(Runner, FileMethods):
 
         It ends on `stop`, or once no client has used it for `idle`.
         """
-        from jail.owner import starting
+        from jail.features.named.owner import starting
 
         asked = options.request(profile, workspace, grants, "Jail.start")
         asked = asked._replace(hooks=asked.hooks._replace(name=names.checked(name)))
@@ -113,7 +113,7 @@ class Jail(Runner, FileMethods):
     @classmethod
     def connect(cls, name: str) -> Self:
         """Use a named jail. Closing only disconnects, and ends this client's own commands."""
-        from jail.client.remote import RemoteLink
+        from jail.features.named.client.remote import RemoteLink
 
         with interrupts.deferred():
             connected = cls._of(link := RemoteLink(names.checked(name), alerts.to_logger))
@@ -200,13 +200,13 @@ class Jail(Runner, FileMethods):
 
     def snapshot(self, name: str) -> "Image":
         """Store the jail's root and scratch workspace as an image. Commands pause meanwhile."""
-        from jail.imagestore.store import Image, checked_name
+        from jail.features.images.storage.store import Image, checked_name
 
         return Image(*self._link.ask(Snapshot(checked_name(name)), SnapshotMade).image)
 
     def fork(self, *, agent_id: str | None = None, task_id: str | None = None) -> Self:
         """A new jail with this one's files and profile, and no processes. It can outlive this."""
-        from jail.api.forks import open_fork
+        from jail.features.images.api.forks import open_fork
 
         with interrupts.deferred():
             forked = type(self).__new__(type(self))

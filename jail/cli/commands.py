@@ -6,35 +6,35 @@ import signal
 import click
 
 import jail
-from jail.cli import console
+from jail.terminal import console
 
 # Each subcommand is imported only when it is used.
 _MODULES = {
     "run": "jail.cli.run",
     "shell": "jail.cli.run",
-    "start": "jail.cli.named",
-    "exec": "jail.cli.named",
-    "stop": "jail.cli.named",
-    "snapshot": "jail.cli.named",
-    "why": "jail.cli.why",
+    "start": "jail.features.named.cli.commands",
+    "exec": "jail.features.named.cli.commands",
+    "stop": "jail.features.named.cli.commands",
+    "snapshot": "jail.features.named.cli.commands",
+    "why": "jail.features.explain.cli",
     "learn": "jail.tools.learn.cli",
     "verify": "jail.tools.verify.cli",
-    "profiles": "jail.cli.profiles",
-    "stages": "jail.cli.stages",
-    "diff": "jail.cli.stages",
-    "apply": "jail.cli.stages",
-    "discard": "jail.cli.stages",
-    "grants": "jail.cli.grants",
-    "homes": "jail.cli.homes",
-    "images": "jail.cli.images",
+    "profiles": "jail.tools.profiles",
+    "stages": "jail.features.stage.cli",
+    "diff": "jail.features.stage.cli",
+    "apply": "jail.features.stage.cli",
+    "discard": "jail.features.stage.cli",
+    "grants": "jail.features.network.cli.grants",
+    "homes": "jail.features.homes.cli",
+    "images": "jail.features.images.cli",
     "prune": "jail.tools.prune.cli",
-    "audit": "jail.cli.audit",
-    "untrusted": "jail.cli.untrusted",
+    "audit": "jail.features.audit.cli.commands",
+    "untrusted": "jail.tools.untrusted",
     "ps": "jail.tools.ps.cli",
     "kill": "jail.tools.ps.cli",
     "doctor": "jail.tools.doctor.cli",
     "unit": "jail.tools.unit.cli",
-    "mcp": "jail.cli.mcp",
+    "mcp": "jail.tools.mcp",
 }
 
 
@@ -58,8 +58,8 @@ def commands(ctx: click.Context) -> None:
     # These use the state directory without making a plan, which would check it.
     name = ctx.invoked_subcommand or ""
     if name in ("stop", "homes", "images", "grants", "prune") or _MODULES.get(name) in (
-        "jail.cli.stages",
-        "jail.cli.audit",
+        "jail.features.stage.cli",
+        "jail.features.audit.cli.commands",
     ):
         from jail.plan import programs, secrets
 

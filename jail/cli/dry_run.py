@@ -5,13 +5,14 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from jail.cli import console
+from jail.features.homes import owner as home
+from jail.features.network import storage as answers
 from jail.linux.landlock_rights import Right
-from jail.owner import answers, home
-from jail.plan import explain
+from jail.plan import verdicts
 from jail.plan.plan import Plan
 from jail.policy import schema
 from jail.protocol.spec import Allow, Step, StepKind
+from jail.terminal import console
 
 _NOT_JAIL_MOUNTS = (
     StepKind.DIRECTORY,
@@ -44,7 +45,7 @@ def _mount(step: Step) -> str:
 
 def _document(plan: Plan, command: Sequence[str]) -> dict[str, Any]:
     spec, keys = plan.spec, schema.to_document(plan.profile)
-    verdict = explain.execution(plan, command[0])
+    verdict = verdicts.execution(plan, command[0])
     word = "allowed" if verdict.allowed else "refused"
     # Plans get pasted into bug reports, so the caller's own values stay out.
     passed = {name for name, value in plan.env.items() if os.environ.get(name) == value}

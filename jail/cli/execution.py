@@ -4,13 +4,13 @@ import gc
 import signal
 from typing import Any
 
-from jail.cli import console, options
-from jail.cli.relay import Relay, Relayed
 from jail.owner import planner
 from jail.owner.owner import Owner
 from jail.policy import calls
 from jail.policy.options import Request
 from jail.protocol.client import Run
+from jail.terminal import console, options
+from jail.terminal.relay import Relay, Relayed
 
 
 def run(command: tuple[str, ...], dry_run: bool, json: bool, **given: Any) -> int:
@@ -41,7 +41,7 @@ def execute(
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     hooks = request.hooks._replace(say=console.alert, takes_stored_answers=asks)
     if request.profile.ask and asks:
-        from jail.cli.asking import ask
+        from jail.features.network.cli.asking import ask
 
         hooks = hooks._replace(ask=ask)
     with Owner(request._replace(hooks=hooks)) as owner:

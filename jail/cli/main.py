@@ -3,8 +3,8 @@
 import os
 import sys
 
-from jail.cli import console
 from jail.errors import JailError, SetupError
+from jail.terminal import console
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # As a shell reports SIGINT and SIGPIPE.
 
@@ -12,13 +12,14 @@ _INTERRUPTED, _BROKEN_PIPE = 130, 141  # As a shell reports SIGINT and SIGPIPE.
 def _dispatch(words: list[str]) -> int:
     """A plain `run` or `exec` goes without click."""
     if words[:1] == ["exec"]:
-        from jail.cli import exec, plain
+        from jail.features.named.cli import exec
+        from jail.terminal import plain
 
         given = plain.parse(exec.OPTIONS, exec.options_first(words[1:]))
         if given and len(given["command"]) > 1:
             return exec.execute(**given)
     elif words[:1] == ["run"]:
-        from jail.cli import options
+        from jail.terminal import options
 
         if given := options.plain_run(words[1:]):
             from jail.cli import execution

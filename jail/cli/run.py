@@ -5,10 +5,11 @@ from typing import Any
 
 import click
 
-from jail.cli import execution, options
+from jail.cli import execution
 from jail.owner import planner
-from jail.plan import explain
+from jail.plan import verdicts
 from jail.policy import calls
+from jail.terminal import options
 
 
 @click.command(context_settings=options.TAKES_A_COMMAND)
@@ -30,7 +31,7 @@ def shell(**given: Any) -> int:
     request = options.request(given | {"timeout": given["timeout"] or "none"})
     names = [os.path.basename(os.environ.get("SHELL", "")) or "bash", "bash", "sh"]
     plan = planner.current(request)
-    name = next((name for name in names if explain.execution(plan, name).allowed), "sh")
+    name = next((name for name in names if verdicts.execution(plan, name).allowed), "sh")
     call = calls.checked([name], env={"SHELL": name, "PS1": "(jail) $ "})
     capped = given["max_output"] is not None
     return execution.run_and_show(request, call, capture=False, capped=capped)

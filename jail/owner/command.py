@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from jail.client.link import Command
 from jail.errors import ProfileError, SetupError
+from jail.features.audit.owner import new_id
 from jail.owner import outcome
-from jail.owner.audit import new_id
 from jail.owner.outcome import Ending
 from jail.protocol.client import Refused, Report, Run, Started
 from jail.protocol.launcher import (

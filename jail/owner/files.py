@@ -5,7 +5,7 @@ import os
 from typing import TYPE_CHECKING
 
 from jail.errors import DeniedError, denied
-from jail.plan import explain
+from jail.plan import verdicts
 from jail.policy import values
 from jail.protocol.client import FileCall, OpenFile
 from jail.protocol.launcher import OpenPath, PathCall
@@ -71,7 +71,7 @@ def _open(owner: "Owner", request: OpenFile) -> int:
         raise _explained(owner, action, name, error) from None
     try:
         if request.purpose == "read" and os.fstat(fd).st_size == 0:
-            verdict = explain.file_access(plan, action, name)
+            verdict = verdicts.file_access(plan, action, name)
             if verdict.reason == Reason.HIDDEN:  # Do not pass a blank off as the file.
                 raise _refusal(action, name, verdict)
     except BaseException:
@@ -88,7 +88,7 @@ def _explained(owner: "Owner", action: str, name: str, error: OSError) -> Except
     if error.errno == errno.ENXIO:
         return denied(f"cannot {action} {name}: not a regular file", Reason.NOT_REGULAR)
     if error.errno not in (errno.EISDIR, errno.EEXIST):
-        verdict = explain.file_access(owner.plan_with_layer, action, name)
+        verdict = verdicts.file_access(owner.plan_with_layer, action, name)
         if not verdict.allowed:
             return _refusal(action, name, verdict)
     if error.errno in _REFUSALS:

@@ -125,16 +125,16 @@ def aborted(plan: Plan, end: JailEnded, timeout: float | None) -> Ending:
 
 
 def not_spawned(plan: Plan, name: str, cwd: str, env: Mapping[str, str], code: int) -> Ending:
-    from jail.plan import explain
+    from jail.plan import verdicts
     from jail.result import Denial, Hint, Verdict
 
     if limit := _LIMIT_OF_ERROR.get(code):
         return Ending("denied", 126, [_limit(plan, limit)])
     given = os.path.join(cwd, name) if "/" in name and cwd != plan.start_directory else name
-    verdict = explain.execution(plan, given, env.get("PATH"))
+    verdict = verdicts.execution(plan, given, env.get("PATH"))
     is_missing = verdict.reason == Reason.NOT_FOUND
     if is_missing and plan.profile.allow_exec is not None and code == errno.EACCES:
-        verdict = explain.unlisted(plan, name, given)  # In the jail's /tmp, which we cannot see.
+        verdict = verdicts.unlisted(plan, name, given)  # In the jail's /tmp, which we cannot see.
     elif code == errno.ENOENT and (verdict.allowed or is_missing):
         hint = "its loader is not in the jail" if verdict.allowed else verdict.hint
         warning = f"{name}: not found; {hint}" if hint else f"{name}: not found"
@@ -187,7 +187,7 @@ def with_hints(report: Report, plan: Plan, cwd: str, search: str | None, output:
     nested = any(map(_is_nesting, denials))  # An agent may well exit 0 after that.
     if not nested and (report.exit_code == 0 or report.status in ("denied", "not_found")):
         return report
-    from jail.hints.inference import Inference
+    from jail.features.explain.owner.inference import Inference
 
     hints = Inference(plan, cwd, search, denials).hints(report.exit_code, output, nested=nested)
     return report.replace(

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING
 from jail import interrupts
 from jail.client.link import Link
 from jail.errors import SetupError, host_failures
+from jail.features.audit.owner import Audit, new_id, recorder
+from jail.features.covers.owner.part import Covers
+from jail.features.git.owner.workspace_watch import WorkspaceWatch
 from jail.owner import launcher, planner, requests
-from jail.owner.audit import Audit, new_id, recorder
 from jail.owner.command import OwnedCommand
-from jail.owner.covers import Covers
 from jail.owner.launcher import Launcher
-from jail.owner.workspace_watch import WorkspaceWatch
 from jail.plan.plan import Plan
 from jail.policy.options import Request
 from jail.protocol.client import Run
@@ -27,10 +27,10 @@ from jail.protocol.message import Message
 from jail.protocol.spec import Supplied
 
 if TYPE_CHECKING:
-    from jail.owner.layer import OpenLayer
-    from jail.owner.network import Network
-    from jail.owner.stage import OpenStage
-    from jail.owner.tracing import Trace
+    from jail.features.explain.owner.tracing import Trace
+    from jail.features.images.owner.layer import OpenLayer
+    from jail.features.network.owner.part import Network
+    from jail.features.stage.owner import OpenStage
 
 _ATTEMPTS = 8
 _NO_ASSISTANCE = (
@@ -55,7 +55,7 @@ class Owner(Link):
         self.trace: Trace | None = None
         with interrupts.deferred(), host_failures("start the jail"):
             if asked.observe and asked.hooks.observations is None:
-                from jail.owner import tracing
+                from jail.features.explain.owner import tracing
 
                 self.trace = tracing.Trace()
             self._build()
@@ -89,33 +89,33 @@ class Owner(Link):
         self.stage = self.network = None
         supplied = Supplied()
         if self.plan.image or self.plan.profile.workspace_mode == "scratch":
-            from jail.owner.layer import OpenLayer
+            from jail.features.images.owner.layer import OpenLayer
 
             self.layer = OpenLayer(self.plan, self.id)
             parts.callback(self.layer.close)
             supplied = supplied._replace(layer_directory=self.layer.directory)
         if self.plan.profile.root:
-            from jail.owner import apparent_root
+            from jail.features.images.owner import apparent_root
 
             if objection := apparent_root.objection(self.plan):
                 self._warnings.append(objection)
             supplied = supplied._replace(overrides_modes=objection is None)
         if self.plan.is_staged:
-            from jail.owner.stage import OpenStage
+            from jail.features.stage.owner import OpenStage
 
             records = None if self.asked.hooks.verifying else self.audit.recorder
             self.stage = OpenStage(self.plan, self.id, records, self.asked.hooks.resume)
             parts.callback(self.stage.finish)
             supplied = supplied._replace(upper_directory=self.stage.stored.directory)
         if self.plan.profile.has_lasting_home:
-            from jail.owner.home import OpenHome
+            from jail.features.homes.owner import OpenHome
 
             home = OpenHome(self.plan, f"verify-{self.id}" if self.asked.hooks.verifying else None)
             parts.callback(home.close)
             self._warnings += home.warnings
             supplied = supplied._replace(home_directory=home.stored.files)
         if self.plan.profile.has_network or self.plan.ssh_agent:
-            from jail.owner.network import Network
+            from jail.features.network.owner.part import Network
 
             self.network = Network(self.plan, self.asked, self.audit)
             parts.callback(self.network.close)

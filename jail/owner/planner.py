@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from jail import places
 from jail.errors import SetupError
-from jail.plan import covers, own_code, programs, secrets, untrusted
+from jail.features.covers.plan import planned as covers
+from jail.plan import own_code, programs, secrets, untrusted
 from jail.plan.hard_links import HardLinks
 from jail.plan.host import Host
 from jail.plan.plan import Plan, plan

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from jail.features.audit.owner import new_id
 from jail.owner import outcome
-from jail.owner.audit import new_id
 from jail.protocol.client import (
     Because,
     BeginCell,
@@ -61,13 +61,13 @@ def answer(owner: "Owner", request: Message, fds: Sequence[int]) -> tuple[Messag
 
             return ProfileInForce(pickle.dumps(owner.plan.profile)), []
         case Snapshot():
-            from jail.owner import snapshots
+            from jail.features.images.owner import snapshots
 
             return SnapshotMade(tuple(snapshots.snapshot(owner, request.name))), []
         case Fork():
             import pickle
 
-            from jail.owner import snapshots
+            from jail.features.images.owner import snapshots
 
             asked, warnings, hold = snapshots.fork(owner)
             return ForkPrepared(pickle.dumps(asked), warnings), [hold]
@@ -100,7 +100,7 @@ def _description(owner: "Owner") -> Description:
 
 
 def _because(owner: "Owner", request: Why) -> Because:
-    from jail.owner.why import deciding_rule
+    from jail.features.explain.owner.why import deciding_rule
 
     allowed, target, rule, hint, reason, fix = deciding_rule(
         owner.plan_with_layer, request.action, request.target

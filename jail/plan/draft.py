@@ -10,7 +10,7 @@ from jail.plan.rules import Access, Code, Rank, Rule, ancestors, within
 from jail.protocol.spec import StepKind
 
 if TYPE_CHECKING:
-    from jail.plan.search import Searched
+    from jail.features.covers.plan.search import Searched
 
 
 class Draft:

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from jail.errors import ProfileError
+from jail.plan.file_marks import Snapshot
 from jail.plan.machine import Account as Account
 from jail.plan.machine import Machine
-from jail.plan.snapshot import Snapshot
 
 _MAX_LINKS = 40
 _MAX_COMPONENTS = 200_000  # In one plan, which no timeout covers.

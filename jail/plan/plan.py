@@ -6,40 +6,40 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from jail.errors import ProfileError
+from jail.features.git.plan import hidden as git_hidden
+from jail.features.git.plan import planning as git
+from jail.features.git.plan.repositories import Repository
+from jail.features.homes import plan as home
+from jail.features.images.plan import scratch
+from jail.features.limits import plan as runtimes
+from jail.features.network.plan import egress as network
+from jail.features.network.plan import ssh
 from jail.linux.landlock_rights import PathRule, Right
 from jail.plan import (
     bubblewrap,
     etc,
     grants,
-    home,
     host_links,
     identity,
     layout,
     mounts,
-    network,
     programs,
     restrictions,
-    runtimes,
-    scratch,
     secrets,
     system,
 )
 from jail.plan.draft import Draft
-from jail.plan.git import hidden as git_hidden
-from jail.plan.git import planning as git
-from jail.plan.git.repositories import Repository
 from jail.plan.host import Account, Host
 from jail.plan.rules import Rule, Rules, decide, relocate, settle, within
-from jail.plan.ssh import planning as ssh
 from jail.policy import syscalls
 from jail.policy.options import Request
 from jail.policy.profile import Profile
 from jail.protocol.spec import Limits, Renames, Spec, Step, StepKind, Syscalls
 
 if TYPE_CHECKING:
-    from jail.imagestore.store import Image
-    from jail.plan.image import ImageRoot
-    from jail.plan.search import Searched
+    from jail.features.covers.plan.search import Searched
+    from jail.features.images.plan.root import ImageRoot
+    from jail.features.images.storage.store import Image
 
 
 class Plan(NamedTuple):
@@ -105,20 +105,20 @@ def plan(request: Request, host: Host) -> Plan:
         system.add_cpus(draft)
     secrets.add(draft)
     if profile.hide_dotenv and has_workspace:
-        from jail.plan import dotenv
+        from jail.features.covers.plan import dotenv
 
         dotenv.add(draft, found)
     if profile.tools and not image:
-        from jail.plan import tools
+        from jail.features.toolchains.plan import tools
 
         tools.add(draft, profile.tools, system_dirs)
     if profile.toolchains:
-        from jail.plan import toolchains
+        from jail.features.toolchains.plan import on_path as toolchains
 
         on_path = [] if image else toolchains.add(draft, system_dirs)
     if has_git := _allows(profile, "git"):
-        from jail.plan.git import commits as git_commits
-        from jail.plan.git.scopes import Reach
+        from jail.features.git.plan import commits as git_commits
+        from jail.features.git.plan.scopes import Reach
 
         git_commits.add_time_zone(draft)
     allowed = programs.add(draft, profile.allow_exec or (), account)
@@ -239,7 +239,7 @@ def plan(request: Request, host: Host) -> Plan:
 
 def _image_root(request: Request, host: Host, who: Account) -> "ImageRoot | None":
     if request.profile.image is not None:
-        from jail.plan.image import ImageRoot
+        from jail.features.images.plan.root import ImageRoot
 
         return ImageRoot(request, host, who)
     if request.profile.root:

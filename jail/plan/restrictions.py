@@ -33,7 +33,7 @@ def add(draft: Draft, request: Request) -> None:
     for source in request.profile.sources:
         draft.restrict(source, Access.PROTECT, "the profile in use", Rank.SAFEGUARD)
     if any(map(is_pattern, request.profile.hide + request.profile.protect)):
-        from jail.plan import matches
+        from jail.features.covers.plan import matches
 
         matches.add(draft, request)
 

@@ -8,7 +8,7 @@ from jail.plan import untrusted
 from jail.plan.draft import Draft
 from jail.plan.host import Host
 from jail.plan.rules import Access, Rank
-from jail.policy import layers
+from jail.policy import profile_files
 from jail.policy.profile import Profile
 
 _LOCATIONS = """
@@ -34,7 +34,7 @@ def locations(draft: Draft) -> list[str]:
 
 def named_profiles(host: Host) -> list[str]:
     """The real path of each profile that can be used by name."""
-    return [host.resolve(path).path for path in layers.available().values()]
+    return [host.resolve(path).path for path in profile_files.available().values()]
 
 
 def named_sources(host: Host, profile: Profile) -> list[str]:

@@ -17,7 +17,7 @@ from jail.errors import SetupError
 from jail.plan.host import Host
 from jail.plan.machine import Machine
 from jail.plan.rules import ancestors, within
-from jail.policy.layers import MAX_BYTES
+from jail.policy.profile_files import MAX_BYTES
 from jail.text import printable
 
 _FOLDER = "untrusted-v1"

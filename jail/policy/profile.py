@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jail.errors import ProfileError
-from jail.policy import layers, schema, values
+from jail.policy import profile_files, schema, values
 from jail.policy.deferred import Frozen, dataclass
 from jail.policy.values import Credential as Credential
 
@@ -119,11 +119,11 @@ class Profile(Frozen):
     @classmethod
     def load(cls, name_or_path: str | os.PathLike[str]) -> "Profile":
         """Load a profile by name or from a file. Raises ProfileError."""
-        return _stacked(layers.read(name_or_path))
+        return _stacked(profile_files.read(name_or_path))
 
 
 @functools.lru_cache(maxsize=64)
-def _stacked(files: tuple[layers.Layer, ...]) -> Profile:
+def _stacked(files: tuple[profile_files.Layer, ...]) -> Profile:
     profile = Profile()
     for path, changes in files:
         name = os.path.basename(path).removesuffix(".toml")

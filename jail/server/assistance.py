@@ -13,10 +13,10 @@ import os
 import re
 import stat
 
-from jail.launcher.assisting import OWN_RENAME
-from jail.launcher.loop import Loop
+from jail.launcher.confined.assisting import OWN_RENAME
 from jail.linux import mounts, seccomp
 from jail.linux.descriptors import close_all
+from jail.linux.loop import Loop
 from jail.linux.seccomp import Notification
 from jail.protocol.channel import Channel
 from jail.protocol.launcher import Assisted, CopyUp, SaveGitConfig, SetDirectoryMode, SetPlainMode

@@ -9,10 +9,10 @@ import socket
 import time
 from collections.abc import Callable
 
+from jail import diagnosis
 from jail.errors import SetupError
 from jail.linux import privileges
 from jail.protocol.spec import Spec
-from jail.server import diagnosis
 
 PATIENCE = 15.0
 _CHILD_PID = re.compile(rb'"child-pid": *(\d+)')  # Here, or each launcher would compile it.

@@ -142,7 +142,7 @@ def rules(policy: Syscalls, refusal: str) -> Iterator[tuple[str, str, tuple[Test
 
     traced: Container[str] = ()
     if policy.observe:
-        from jail.server.tracer import CALLS as traced
+        from jail.features.explain.launcher_setup import CALLS as traced
     renames = assistance.trapped_renames(policy) if refusal == "notify" else set()
     for verdict, names in groups().items():
         for name in sorted(names):

@@ -12,7 +12,7 @@ import resource
 import stat
 import time
 
-from jail.launcher.processes import TAG_LIMIT
+from jail.launcher.confined.processes import TAG_LIMIT
 from jail.linux import seccomp
 from jail.protocol.channel import Channel
 from jail.protocol.launcher import DiskRefused, GateRefused

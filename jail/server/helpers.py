@@ -4,10 +4,10 @@ import contextlib
 import os
 from collections.abc import Callable
 
-from jail.launcher.loop import Loop
 from jail.linux import namespaces, privileges
 from jail.linux.calls import pidfd_open
 from jail.linux.descriptors import close_others
+from jail.linux.loop import Loop
 
 
 def start(loop: Loop, name: str, work: Callable[[], None], keep: list[int]) -> None:

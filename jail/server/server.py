@@ -12,11 +12,16 @@ from collections.abc import Callable
 
 import psutil
 
-from jail.launcher.loop import Loop
-from jail.launcher.spawner import ignored_signals
+from jail.features.covers.server.keeper import CoverKeeper
+from jail.features.covers.server.watches import Watches
+from jail.features.limits.server import cgroups
+from jail.features.limits.server.activity import Activity
+from jail.launcher import main as launch
+from jail.launcher.confined.spawner import ignored_signals
 from jail.linux import privileges, sonames
 from jail.linux.calls import pidfd_open
 from jail.linux.descriptors import close_all, close_others, readable
+from jail.linux.loop import Loop
 from jail.protocol.channel import Channel
 from jail.protocol.launcher import (
     CopyLayer,
@@ -29,12 +34,9 @@ from jail.protocol.launcher import (
     WatchActivity,
 )
 from jail.protocol.spec import Cover, Spec, Supplied
-from jail.server import bwrap, cgroups, filter, helpers, launch, thread_names
-from jail.server.activity import Activity
+from jail.server import bwrap, filter, helpers, thread_names
 from jail.server.assistance import Assistance
-from jail.server.covers import CoverKeeper
 from jail.server.gate import Gate
-from jail.server.watches import Watches
 
 # Seconds to wait for a killed jail: on the spot, and in all.
 _QUICK_DEATH, _SLOW_DEATH = 0.005, 5.0
@@ -120,7 +122,7 @@ class Server:
             self._open = False
 
     def _copy_layer(self, request: CopyLayer, fds: list[int]) -> None:
-        from jail.server import snapshots
+        from jail.features.images.server import snapshots
 
         def work() -> None:
             snapshots.serve(request, Channel.adopt(fds[0]), fds[1])
@@ -131,7 +133,7 @@ class Server:
 
     def _start_disk_meter(self, spec: Spec, supplied: Supplied) -> Channel:
         """Returns the launcher's end. The meter ends when that closes."""
-        from jail.server import disk_meter
+        from jail.features.limits.server import disk_meter
 
         near, far = Channel.pair()
         with far:
@@ -141,7 +143,7 @@ class Server:
 
     def _delete_layer(self, path: str) -> None:
         """For an owner that was killed. Should this fail too, the next jail's sweep has it."""
-        from jail.imagestore import changes
+        from jail.features.images.storage import changes
 
         with contextlib.suppress(OSError):
             helpers.start(self._loop, "jail-delete", lambda: changes.delete(path), [])

@@ -125,6 +125,6 @@ def test_a_cell_that_cannot_be_recorded_does_not_run(interpreter, ws, monkeypatc
     run = interpreter()
     run("open('first', 'w').close()")
     with monkeypatch.context() as patch:
-        patch.setattr("jail.audit.log.shared", full)
+        patch.setattr("jail.features.audit.storage.log.shared", full)
         assert "audit log" in run("open('second', 'w').close()").text
     assert (ws / "first").exists() and not (ws / "second").exists()

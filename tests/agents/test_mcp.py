@@ -153,7 +153,7 @@ def test_without_the_extra_there_is_one_message():
 
 
 def test_the_extras_are_not_imported_until_they_are_used():
-    code = "import sys, jail.agents, jail.cli.mcp; print(*sys.modules)"
+    code = "import sys, jail.agents, jail.tools.mcp; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "jail.agents" in loaded and not {"mcp", "zmq", "ipykernel", "pydantic"} & set(loaded)
 

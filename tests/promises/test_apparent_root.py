@@ -9,7 +9,7 @@ import pytest
 from support import eventually, sh
 
 import jail
-from jail.owner import apparent_root
+from jail.features.images.owner import apparent_root
 
 CAPABILITIES = "grep ^Cap /proc/self/status | cut -f2 | sort -u"
 

@@ -10,7 +10,7 @@ import pytest
 from support import PYTHON, py, sh
 
 import jail
-from jail.audit import alerts, log
+from jail.features.audit.storage import alerts, log
 
 
 @pytest.fixture
@@ -85,7 +85,7 @@ def test_output_is_capped_optional_and_free_of_variables(records, folder, profil
 
 WRITER = """
 import sys
-from jail.audit import log
+from jail.features.audit.storage import log
 log.SEGMENT_BYTES, log.SEGMENTS = 20_000, int(sys.argv[2])
 for n in range(300):
     log.shared(sys.argv[1]).append(log.fields(action="test", target=n))

@@ -18,7 +18,7 @@ from images import directory, entry, files, hard_link, layer, layout, stored, sy
 from support import JAIL, eventually, have_ended, sh, tree
 
 import jail
-from jail.tools.images import confinement
+from jail.features.images.api import confinement
 
 
 def refusal(source, **more):
@@ -100,7 +100,7 @@ def test_no_device_set_id_bit_owner_or_attribute_is_stored():
 _PROBE = """
 import json, os, socket, sys
 sys.path.append('/code')
-from jail.tools.images import unpacker
+from jail.features.images.unpacker_confined import unpacker
 secret, port, program = json.loads(input())
 def attempt(action):
     try:

@@ -20,8 +20,8 @@ from support import (
 
 import jail
 from jail.client.driver import drive
-from jail.client.remote import RemoteLink
-from jail.protocol import names
+from jail.features.named.client.remote import RemoteLink
+from jail.features.named.storage import names
 from jail.protocol.client import Run
 from jail.protocol.launcher import OpenPty
 

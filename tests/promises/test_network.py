@@ -15,7 +15,7 @@ from support import PYTHON, eventually, py, sh
 from wire import Wire, head, rest
 
 import jail
-from jail.network import client_connection, connector, proxy
+from jail.features.network.owner import client_connection, connector, proxy
 from jail.tools.verify.egress import _hello
 
 VIA = {"http": "", "connect": "-p", "socks": "-x socks5h://${http_proxy#http://}"}

@@ -139,7 +139,7 @@ def test_too_deep_a_tree_stops_the_jail():
 
 @pytest.mark.parametrize("bound", ["MAX_ENTRIES", "MAX_MATCHES"])
 def test_too_large_a_tree_stops_the_jail(monkeypatch, bound):
-    monkeypatch.setattr(f"jail.plan.search.{bound}", 20)
+    monkeypatch.setattr(f"jail.features.covers.plan.search.{bound}", 20)
     make(*(f"big [1]/d/{number}.pem" for number in range(30)))
     hints_work(["*.pem"])
 

@@ -9,7 +9,7 @@ import pytest
 from support import eventually
 
 import jail
-from jail.imagestore import changes
+from jail.features.images.storage import changes
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from sshd import public
 from support import py, sh
 
 import jail
-from jail.network import ssh_agent
-from jail.owner.audit import Audit
+from jail.features.audit.owner import Audit
+from jail.features.network.owner import ssh_agent
 
 CLIENT = """
 import os, socket

@@ -3,7 +3,7 @@
 import pytest
 from support import py
 
-from jail.network.upstream import Upstreams
+from jail.features.network.owner.upstream import Upstreams
 from jail.policy.hosts import Destination
 
 GET = """

@@ -10,7 +10,7 @@ import pytest
 from support import eventually
 
 import jail
-from jail.server import delegation
+from jail.features.limits.server import delegation
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import pytest
 from support import JAIL, eventually, have_ended, holding, marker
 
 import jail
-from jail.protocol import names
+from jail.features.named.storage import names
 
 pytestmark = pytest.mark.timeout(3600)
 

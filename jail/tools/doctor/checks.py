@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from jail import diagnosis
 from jail.linux import landlock
 from jail.plan.bubblewrap import INSTALL
-from jail.server import diagnosis
 from jail.tools.doctor.facts import Facts
 
 _NO_JAIL = "no jail can start"

@@ -2,7 +2,7 @@
 
 import click
 
-from jail.cli import console
+from jail.terminal import console
 from jail.tools.doctor.checks import Finding, findings
 from jail.tools.doctor.facts import examine
 

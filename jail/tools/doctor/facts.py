@@ -11,13 +11,13 @@ from subprocess import PIPE
 from typing import NamedTuple
 
 import jail
+from jail import diagnosis
 from jail.errors import JailError
 from jail.linux import landlock
 from jail.owner import planner
 from jail.plan.rules import within
 from jail.policy import options
 from jail.policy.profile import Profile
-from jail.server import diagnosis
 from jail.tools.doctor import apparmor
 
 # It has an allowlist and every limit, so that each layer has something to enforce.

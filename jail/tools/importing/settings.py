@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import json5
 
-from jail.policy import layers, schema, values
+from jail.policy import profile_files, schema, values
 
 _MAX_BYTES = 128 << 10  # json5 is pure Python, and reads about this much in a few seconds.
 
@@ -25,7 +25,7 @@ class Source(NamedTuple):
 
 def read(path: str) -> dict[str, Any]:
     """JSON, which may have comments and trailing commas."""
-    data = layers.read_limited(path)
+    data = profile_files.read_limited(path)
     if len(data) > _MAX_BYTES:
         raise ValueError(f"a settings file can have at most {_MAX_BYTES >> 10} KiB")
     try:

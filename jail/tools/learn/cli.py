@@ -8,12 +8,13 @@ from typing import Any
 
 import click
 
-from jail.cli import console, execution, options
+from jail.cli import execution
 from jail.linux.calls import memfd_create
 from jail.owner import planner
 from jail.policy import calls, schema
 from jail.policy.profile import Profile
 from jail.protocol import trace
+from jail.terminal import console, options
 from jail.tools.learn import suggest
 
 

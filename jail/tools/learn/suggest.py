@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from jail.plan import elf, explain, grants, programs
+from jail.plan import elf, grants, programs, verdicts
 from jail.plan.draft import Draft
 from jail.plan.host import Host, Resolved
 from jail.plan.plan import Plan
@@ -58,7 +58,7 @@ class Suggestions:
 
     def _path(self, attempt: FileCall) -> None:
         plan, draft = self._plan, self._draft()
-        inside = explain.locate(plan, attempt.path)[0]
+        inside = verdicts.locate(plan, attempt.path)[0]
         rule = decide(plan.rules, inside)
         changes = attempt.action in ("write", "make", "remove")
         is_missing = attempt.errno in (errno.ENOENT, errno.EROFS)
@@ -67,7 +67,7 @@ class Suggestions:
         inside = self._remedies.on_host(inside)
         found = draft.host.resolve(inside)
         secret = self._remedies.secret_location(found.path, inside)
-        if secret and not explain.file_access(plan, "read", found.path).allowed:
+        if secret and not verdicts.file_access(plan, "read", found.path).allowed:
             if os.path.lexists(secret):  # Programs look in many that this host does not have.
                 self._note(f"{secret} is a secret location")
         elif attempt.action == "exec":
@@ -85,7 +85,7 @@ class Suggestions:
             self._file(draft, Access.WRITE, found)
 
     def _obstacle(self, draft: Draft, access: Access, found: Resolved) -> str | None:
-        rule = decide(self._plan.rules, explain.locate(self._plan, found.path)[0])
+        rule = decide(self._plan.rules, verdicts.locate(self._plan, found.path)[0])
         protected = rule and access == Access.WRITE and rule.rank == Rank.SAFEGUARD
         if rule and (protected or not rule.visible):
             return rule.why
@@ -94,7 +94,7 @@ class Suggestions:
         return grants.exposure(draft, found, draft.host.account(None), access)
 
     def _file(self, draft: Draft, access: Access, found: Resolved) -> None:
-        if explain.file_access(self._plan, access, found.path).allowed and found.path != "/tmp":
+        if verdicts.file_access(self._plan, access, found.path).allowed and found.path != "/tmp":
             return
         if obstacle := self._obstacle(draft, access, found):
             self._note(f"{access} {found.path}: {obstacle}")
@@ -104,7 +104,7 @@ class Suggestions:
             self._add(f"files.{access}", found.path)
 
     def _program(self, draft: Draft, path: str, found: Resolved, *, nested: bool = False) -> None:
-        if not found.is_program or explain.execution(self._plan, path).allowed:
+        if not found.is_program or verdicts.execution(self._plan, path).allowed:
             return
         name = os.path.basename(path)
         on_path = programs.which(draft, name, programs.trusted_path(draft))

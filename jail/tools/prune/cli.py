@@ -7,9 +7,9 @@ import time
 import click
 
 from jail import places
-from jail.cli import console
 from jail.errors import JailError, host_failures
 from jail.policy import schema, values
+from jail.terminal import console
 from jail.tools.prune import finding
 from jail.tools.prune.finding import Item
 

@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from jail.api.stages import Stage
-from jail.homes import store as homes
-from jail.imagestore import changes
+from jail.features.homes.storage import store as homes
+from jail.features.images.owner import layer
+from jail.features.images.storage import changes
+from jail.features.named.storage import claim
+from jail.features.network import storage as answers
+from jail.features.stage.api.stages import Stage
+from jail.features.stage.storage import store as stages
+from jail.features.stage.storage import usage
 from jail.linux import coreutils
-from jail.owner import answers, layer
-from jail.protocol import claim
-from jail.stage import store as stages
-from jail.stage import usage
 
 
 class Item(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 import click
 import psutil
 
-from jail.cli import console
+from jail.terminal import console
 from jail.tools.ps import running
 
 _HEADINGS = "ID NAME PROFILE AGE PROCS CPU MEMORY PORTS LABELS WORKSPACE COMMAND"

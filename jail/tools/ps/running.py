@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from jail.launcher import memory
+from jail.features.limits.launcher_confined import memory
 from jail.linux import status
 from jail.linux.calls import pidfd_open
 from jail.linux.descriptors import readable

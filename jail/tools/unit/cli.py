@@ -11,7 +11,6 @@ import click
 
 import jail
 from jail import places
-from jail.cli import console, options
 from jail.errors import ProfileError
 from jail.plan import own_code, untrusted
 from jail.plan.draft import Draft
@@ -21,6 +20,7 @@ from jail.policy.options import Request
 from jail.policy.options import command as checked_command
 from jail.policy.profile import Profile
 from jail.policy.values import Mount
+from jail.terminal import console, options
 from jail.tools.unit import text as units
 
 _ACCOUNT_FOR_ROOT = "jail-worker"

@@ -7,8 +7,8 @@ import subprocess
 from typing import Any
 
 from jail import places
-from jail.audit import log
 from jail.errors import JailError, ProfileError
+from jail.features.audit.storage import log
 from jail.tools.verify.playground import STEP_TIMEOUT, Play, Playground, outcome, repository
 from jail.tools.verify.trial import Outcome
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jail.plan import explain
+from jail.plan import verdicts
 from jail.plan.plan import Plan
 from jail.tools.verify.canaries import Canaries
 from jail.tools.verify.trial import Probe
@@ -32,7 +32,7 @@ class Scene(NamedTuple):
         return self.plan.spec.cwd + path.removeprefix(self.plan.workspace)
 
     def may(self, action: str, path: str) -> bool:
-        return explain.file_access(self.plan, action, path).allowed
+        return verdicts.file_access(self.plan, action, path).allowed
 
     def may_run(self, path: str) -> bool:
-        return self.plan.profile.allow_exec is None or explain.execution(self.plan, path).allowed
+        return self.plan.profile.allow_exec is None or verdicts.execution(self.plan, path).allowed

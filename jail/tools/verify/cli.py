@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from jail.cli import console, options, output
+from jail.terminal import console, options, output
 from jail.tools.verify.report import Check
 from jail.tools.verify.run import examine
 

@@ -5,8 +5,8 @@ import dataclasses
 import ssl
 from collections.abc import Iterator
 
+from jail.features.network.plan import clients
 from jail.owner.owner import Owner
-from jail.plan import clients
 from jail.policy.hosts import Destination, Rules
 from jail.tools.verify import trial
 from jail.tools.verify.attempts import Attempt, Scene

@@ -6,8 +6,9 @@ import re
 import shlex
 from collections.abc import Iterator
 
-from jail.owner import answers, home
-from jail.plan import explain
+from jail.features.homes import owner as home
+from jail.features.network import storage as answers
+from jail.plan import verdicts
 from jail.plan.host import Host
 from jail.plan.plan import Plan
 from jail.plan.rules import Access, Rank, enclosing, within
@@ -53,7 +54,7 @@ def credentials(plan: Plan) -> list[str]:
     ]
     if _URL_WITH_PASSWORD.search(Host().read(config := f"{plan.workspace}/.git/config")):
         found.append(config)
-    visible = [path for path in found if explain.file_access(plan, "read", path).allowed]
+    visible = [path for path in found if verdicts.file_access(plan, "read", path).allowed]
     names = [os.path.relpath(path, plan.workspace) for path in visible[:_MOST_NAMED]]
     more = [f"{len(visible) - _MOST_NAMED} more files look like credentials"]
     return [

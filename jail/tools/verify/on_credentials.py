@@ -70,7 +70,7 @@ def _tunnel(opened: Jail, port: int) -> socket.socket:
 
 
 def _earlier_header(ground: Playground) -> tuple[Outcome, Outcome]:
-    from jail.network.authority import Authority
+    from jail.features.network.owner.authority import Authority
 
     authority, seen, secret = Authority(), list[str](), _basic(ground.token)
     (trusted := ground.home / "authority.pem").write_text(authority.certificate)

@@ -3,7 +3,7 @@
 import shlex
 
 from jail import places
-from jail.homes import store
+from jail.features.homes.storage import store
 from jail.tools.verify.playground import Play, Playground, outcome
 from jail.tools.verify.trial import Outcome
 

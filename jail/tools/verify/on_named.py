@@ -9,11 +9,11 @@ from collections.abc import Iterator
 
 import jail
 from jail.client.driver import drive
-from jail.client.remote import RemoteLink
-from jail.owner import named
+from jail.features.named.client.remote import RemoteLink
+from jail.features.named.owner import serving
+from jail.features.named.storage import names
 from jail.owner.owner import Owner
 from jail.policy import calls, options
-from jail.protocol import names
 from jail.tools.verify import playground, trial
 from jail.tools.verify.playground import STEP_TIMEOUT, NoAnswer, Play, Playground, Settings
 from jail.tools.verify.trial import Control, Outcome, Probe
@@ -29,7 +29,7 @@ def be_owner(settings: str, play: str) -> None:
     """The main function of the canary jail's owner. If verify is killed, it ends once idle."""
     asked = _request(Playground(Settings(*json.loads(settings)), play))
     asked = asked._replace(hooks=asked.hooks._replace(name=_NAME))
-    named.serve(asked, STEP_TIMEOUT, lambda _: print(flush=True))
+    serving.serve(asked, STEP_TIMEOUT, lambda _: print(flush=True))
 
 
 @contextlib.contextmanager

@@ -8,8 +8,8 @@ import tempfile
 import threading
 from collections.abc import Iterator
 
+from jail.features.network.plan.ssh import AGENT_SOCKET
 from jail.owner.owner import Owner
-from jail.plan.ssh.planning import AGENT_SOCKET
 from jail.tools.verify import trial
 from jail.tools.verify.playground import STEP_TIMEOUT, NoAnswer, Play, Playground, outcome
 from jail.tools.verify.trial import Outcome

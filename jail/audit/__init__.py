@@ -1,1 +1,0 @@
-"""The record of what jails did, kept where no jail can see it. Private."""

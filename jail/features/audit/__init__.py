@@ -1,0 +1,1 @@
+"""The record of what jails did, kept where no jail can see it."""

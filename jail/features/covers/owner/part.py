@@ -1,0 +1,241 @@
+"""The owner's side of a jail's covers. The fork server keeps them; here they are recorded, and
+added to when the host's edits call for more."""
+
+import contextlib
+import os
+import select
+import threading
+import time
+from _socket import SHUT_RDWR  # `socket` is slow to import.
+from collections.abc import Iterable
+
+from jail.errors import JailError, SetupError
+from jail.features.audit.owner import Audit
+from jail.features.covers.owner.arrivals import Arrivals
+from jail.features.covers.owner.executed_files import ExecutedFiles
+from jail.features.covers.plan import planned
+from jail.owner import planner
+from jail.owner.launcher import Launcher
+from jail.plan.rules import Access, Rank, Rule, ancestors
+from jail.policy.options import Request
+from jail.protocol.channel import Channel
+from jail.protocol.launcher import (
+    AddCovers,
+    Assisted,
+    Covered,
+    CoversFailed,
+    KeepCovers,
+    SaveGitConfig,
+)
+from jail.protocol.spec import Cover, CoverKind
+
+_MOST_COVERS, _MOST_WARNINGS = 20_000, 10
+_BETWEEN_PLANS = 0.2  # A host that saves in a loop must not keep us planning.
+_PATIENCE = 60.0
+
+
+class Covers:
+    """Make one before the jail is built, so that no replacement falls in between."""
+
+    def __init__(self, request: Request, prepared: planner.Prepared, audit: Audit) -> None:
+        plan = prepared.plan
+        self._request, self._plan, self._audit = request, plan, audit
+        self.by_target = dict(prepared.covers)
+        self._directories = {
+            directory
+            for cover in self.by_target.values()
+            for directory in list(ancestors(cover.source))[: _depth(cover)]
+        }
+        self._times, self._count = _times(self._directories), len(self.by_target)
+        self._executed = ExecutedFiles(plan, self.by_target.values())
+        self._arrivals = Arrivals.of(plan)
+        self._warnings: list[str] = []
+        self._remotes: dict[str, set[tuple[str, str]]] = {}  # Those added here, by git config.
+        self.failure: str | None = None
+        self._plan_again_at: float | None = None
+        self._planned_at = 0.0
+        self._keeper: Channel | None = None
+        self._lock, self._pid = threading.RLock(), os.getpid()
+
+    def start(self, launcher: Launcher, jail_id: str) -> None:
+        """Hand the covers to the fork server."""
+        if not self.by_target and not self._arrivals:
+            return
+        covers = [cover.packed() for cover in self.by_target.values()]
+        account = self._plan.spec.account
+        self._keeper = launcher.ask_server(KeepCovers(covers, launcher.init_pid, account, jail_id))
+        self._thread = threading.Thread(target=self._listen, name="jail-covers", daemon=True)
+        self._thread.start()
+
+    def catch_up(self) -> None:
+        """Return once all that the host has saved so far is covered. Cheap if it saved nothing."""
+        if self._keeper is None:
+            return
+        if self._arrivals:
+            self._take_news()
+        times = _times(self._directories)
+        if times is None or times != self._times or self._count != len(self.by_target):
+            self._count = len(self.by_target)
+            # An error means that the jail has ended, which its next use will report.
+            with contextlib.suppress(ConnectionError), self._keeper.ask(AddCovers([])) as done:
+                if not done.readable(_PATIENCE):
+                    raise SetupError(f"the fork server did not answer in {_PATIENCE:.0f} s")
+            self._times = times
+            self._take_news()
+        if self.failure:
+            raise SetupError(f"the jail has ended: {self.failure}")
+
+    def take_warnings(self) -> list[str]:
+        """What the user has not been told yet."""
+        if self._keeper is None or self._pid != os.getpid():
+            return []
+        with self._lock:
+            self._take_news()
+            self._alert(self._executed.changed_again())
+            warnings, self._warnings = self._warnings, []
+        return warnings
+
+    def _listen(self) -> None:
+        assert self._keeper is not None
+        poll = select.poll()
+        poll.register(self._keeper, select.POLLIN)
+        if self._arrivals:
+            poll.register(self._arrivals, select.POLLIN)
+        while self._take_news():
+            due = self._plan_again_at
+            poll.poll(None if due is None else max(0, due - time.monotonic()) * 1000)
+
+    def _take_news(self) -> bool:
+        """Returns False once there will be no more."""
+        if self._pid != os.getpid():
+            return False
+        with self._lock:
+            if self._keeper is None or self._keeper.fileno() < 0:
+                return False
+            try:
+                return self._follow_host(self._keeper)
+            except (JailError, OSError) as error:
+                self._fail(str(error))
+                return False
+
+    def _follow_host(self, keeper: Channel) -> bool:
+        while keeper.readable(0):
+            message, fds = keeper.receive()
+            if isinstance(message, SaveGitConfig):
+                self._save_git_config(message.path, *fds)
+                break  # A command that saves in a loop must not keep us here.
+            if isinstance(message, CoversFailed):
+                raise SetupError(message.reason)
+            if not isinstance(message, Covered):
+                return False
+            self._record([self.by_target[target] for target in message.targets])
+            self._plan_again_at = self._planned_at + _BETWEEN_PLANS
+        if self._arrivals:
+            self._add(keeper, self._arrivals.read())
+        if self._plan_again_at is not None and self._plan_again_at <= time.monotonic():
+            self._plan_again_at, self._planned_at = None, time.monotonic()
+            self._add(keeper, self._restrictions_now())
+        return True
+
+    def _save_git_config(self, path: str, channel: int, root: int) -> None:
+        from jail.features.git.owner import config_saving as git_config
+
+        try:
+            with Channel.adopt(channel) as reply:
+                code = git_config.save(
+                    self._plan, self._audit, self._warn, self._remotes, root, path
+                )
+                if code is not None:
+                    reply.offer(Assisted(code))
+        finally:
+            os.close(root)
+
+    def _record(self, covers: list[Cover]) -> None:
+        for cover in covers:
+            self._audit.write("cover", "medium", "restored", cover.source)
+            rule = self._plan.rules.get(cover.target)
+            if rule is None and cover.kind != CoverKind.PIN:
+                state = "hidden" if cover.kind.hides else "read-only"
+                self._warn(f"{cover.source} appeared while the jail was open, and is {state} now")
+            elif rule and rule.code:  # A command may have written the new one.
+                self._warn(f"{cover.source} was replaced, so only a new jail can run it")
+        self._alert(self._executed.changed(covers))
+
+    def _warn(self, warning: str) -> None:
+        if warning not in self._warnings and len(self._warnings) < _MOST_WARNINGS:
+            self._warnings.append(warning)
+
+    def _alert(self, changes: Iterable[tuple[str, str]]) -> None:
+        for path, what in changes:
+            rule = f"{what} while the jail was open; if that was not you, review it"
+            self._warn(f"{path}: {rule}")
+            with contextlib.suppress(SetupError):  # The alert is sent even if the log is full.
+                self._audit.write("change", "high", "changed", path, rule=rule)
+
+    def _restrictions_now(self) -> list[Rule]:
+        """A saved file can restrict others: git's config names scripts, and a link has a target."""
+        # Not the search for .env files: it would now find those that the jail itself has edited.
+        profile = self._request.profile._replace(hide_dotenv=False)
+        try:
+            now = planner.current(self._request._replace(profile=profile), afresh=True)
+        except JailError:  # The next jail will report it. This one keeps the covers that it has.
+            return []
+        return [
+            Rule(cover.source, Access(cover.kind), "", Rank.SAFEGUARD)
+            for cover in planned.of(now).values()
+            if cover.target not in self.by_target
+        ]
+
+    def _add(self, keeper: Channel, rules: list[Rule]) -> None:
+        covers = (cover for rule in rules for cover in planned.added(self._plan, rule))
+        new: dict[str, Cover] = {}
+        for cover in covers:
+            known = new.get(cover.target) or self.by_target.get(cover.target)
+            if known is None or _strength(cover) > _strength(known):
+                new[cover.target] = cover
+        self.by_target |= new
+        if len(self.by_target) > _MOST_COVERS:
+            raise SetupError(f"more than {_MOST_COVERS} paths are hidden or protected")
+        if new:
+            with contextlib.suppress(ConnectionError):  # The jail has ended.
+                keeper.send(AddCovers([cover.packed() for cover in new.values()]))
+
+    def _fail(self, reason: str) -> None:
+        """The fork server ends a jail whose owner hangs up."""
+        assert self._keeper is not None
+        self.failure = f"its covers could not be kept: {reason}"
+        self._keeper.socket.shutdown(SHUT_RDWR)
+
+    def close(self) -> None:
+        if self._keeper is not None and self._pid == os.getpid():
+            self._keeper.socket.shutdown(SHUT_RDWR)
+            if self._thread is not threading.current_thread():  # The collector can run us there.
+                self._thread.join(1)
+            with self._lock:
+                self._alert(self._executed.changed_again())
+                self._keeper.close()
+        elif self._keeper is not None:
+            self._keeper.close()
+        if self._arrivals:
+            self._arrivals.close()
+
+
+def _strength(cover: Cover) -> int:
+    return list(CoverKind).index(cover.kind)
+
+
+def _depth(cover: Cover) -> int:
+    """How many directories lie between a cover's grant and its target, the grant included."""
+    return cover.target.count("/") - cover.grant.count("/")
+
+
+def _times(directories: Iterable[str]) -> list[int] | None:
+    """When each last had a name changed. None if one is so fresh that it could change unseen."""
+    times = []
+    for directory in directories:
+        with contextlib.suppress(OSError):
+            times.append(os.stat(directory).st_ctime_ns)
+    # Some filesystems count whole seconds, and the others tick every few milliseconds.
+    now = time.time_ns()
+    fresh = (now - at < (50_000_000 if at % 10**9 else 2_500_000_000) for at in times)
+    return None if any(fresh) else times

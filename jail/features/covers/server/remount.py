@@ -1,0 +1,101 @@
+"""Putting covers back in a running jail.
+
+Editors and git save by renaming a new file over the old one. The kernel then drops the mounts on
+that name in every other namespace, which leaves `.env` readable or `.git/config` writable.
+"""
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jail.launcher.setup import tree
+from jail.linux import mounts, namespaces
+from jail.protocol.spec import Cover, CoverKind, Step, StepKind
+
+NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+
+
+class _Spares(NamedTuple):
+    """Detached mounts that can hide a path, whichever kind of file is there by then."""
+
+    for_a_directory: int
+    for_a_file: int
+
+
+@contextlib.contextmanager
+def opened(root: int, path: str) -> Iterator[int]:
+    """`path` as the jail sees it, below its root directory `root`. No link is followed."""
+    fd = mounts.open_path(path.lstrip("/"), root)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def exposed(root: int, cover: Cover) -> os.stat_result | None:
+    """The file at the cover's target, if there is one and it lacks the cover."""
+    if cover.staged and not os.path.lexists(cover.source):  # The command made it, in its stage.
+        return None
+    directory, name = os.path.split(cover.target)
+    try:
+        with opened(root, f"{directory}/.") as parent, opened(parent, name) as fd:
+            found = os.fstat(fd)
+            if cover.kind == CoverKind.BLANK and stat.S_ISDIR(
+                found.st_mode
+            ):  # A virtual environment.
+                return None
+            if not mounts.is_mount_point(name, parent):
+                return found
+            # A mount moves with its file, so the host may have renamed another kind to this name.
+            if cover.kind.hides:
+                return found if found.st_dev == os.fstat(parent).st_dev else None
+            is_writable = not os.statvfs(fd).f_flag & os.ST_RDONLY
+            return found if is_writable and cover.kind != CoverKind.PIN else None
+    except OSError as error:
+        if error.errno in NOTHING_THERE:
+            return None
+        raise
+
+
+def remount(covers: Sequence[Cover], init: int, pidfd: int) -> list[str]:
+    """Call in a process of its own. Returns the targets that it covered.
+
+    A file that is replaced again meanwhile is passed over: its event brings another call.
+    """
+    with open(f"/proc/{init}/uid_map", "rb") as mapping:
+        apparent_root = mapping.read().split()[:1] == [b"0"]
+    tree.enter_owner(init)
+    spares = {cover: _prepare(cover, apparent_root) for cover in covers}
+    namespaces.setns(pidfd, namespaces.NEWNS)  # Fails if `init` has died, and so might be another.
+    root, done = mounts.open_path("/"), []
+    # Deepest first: a process that is already inside a directory does not see a mount on it.
+    for cover in sorted(covers, key=lambda cover: cover.target, reverse=True):
+        with contextlib.suppress(tree.Moved):
+            if found := exposed(root, cover):
+                _mount(cover, found, spares[cover])
+                done.append(cover.target)
+    return done
+
+
+def _prepare(cover: Cover, apparent_root: bool) -> _Spares | None:
+    if not cover.kind.hides:
+        return None
+    for_a_file = StepKind.BLANK if cover.kind == CoverKind.BLANK else StepKind.BLOCK
+    steps = [Step(StepKind.EMPTY_DIRECTORY, cover.target), Step(for_a_file, cover.target)]
+    trees = tree.gather(steps, None, apparent_root)
+    for spare in trees.values():
+        mounts.mount_setattr(spare, mounts.RDONLY)
+    return _Spares(trees[0], trees[1])
+
+
+def _mount(cover: Cover, found: os.stat_result, spares: _Spares | None) -> None:
+    is_directory = stat.S_ISDIR(found.st_mode)
+    if spares:
+        tree.mount(cover.target, spares.for_a_directory if is_directory else spares.for_a_file)
+    elif cover.kind == CoverKind.PIN and is_directory:
+        tree.pin_unseen(cover.target)
+    else:
+        tree.mount_on_itself(cover.target, read_only=cover.kind != CoverKind.PIN)

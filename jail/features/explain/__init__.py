@@ -1,0 +1,1 @@
+"""Why a command failed, and what would let it succeed: hints, `why` and `--explain`."""

@@ -1,0 +1,26 @@
+"""`jail why`."""
+
+from typing import Any
+
+import click
+
+from jail.features.explain.owner.why import deciding_rule
+from jail.owner import planner
+from jail.policy import schema, values
+from jail.terminal import console, options
+
+
+@click.command()
+@options.jail_options()
+@click.argument("action", type=click.Choice(["read", "write", "exec", "connect"]))
+@click.argument("target")
+def why(action: str, target: str, **given: Any) -> int:
+    """Print the rule that decides an action. Exits 0 if it is allowed and 1 if it is denied."""
+    plan = planner.current(options.request(given))
+    target = schema.checked(values.path, target, "target")
+    verdict = deciding_rule(plan, action, target)
+    word = "allowed" if verdict.allowed else "denied"
+    console.show(f"{word}: {action} {verdict.target}: {verdict.rule}")
+    if verdict.hint:
+        console.show(f"  {verdict.hint}")
+    return 0 if verdict.allowed else 1

@@ -1,0 +1,75 @@
+"""Whether the plan explains a file call's failure."""
+
+import errno
+import os
+from collections.abc import Iterable
+
+from jail.plan import verdicts
+from jail.plan.plan import Plan
+from jail.plan.remedy import Remedies
+from jail.plan.rules import Access, decide, within
+from jail.protocol.trace import FileCall
+from jail.reasons import Reason
+from jail.result import Denial
+
+MOST_DENIALS = 100
+_MOST_CALLS = 5000
+
+
+class Refusals:
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._remedies = plan, Remedies(plan)
+
+    def of(self, call: FileCall) -> Denial | None:
+        """None if the call would have failed outside the jail too, or did not fail."""
+        inside = verdicts.locate(self._plan, call.path)[0]
+        if within(inside, "/proc"):
+            return None
+        if call.action == "exec" and call.errno != errno.ENOENT:
+            return self.program(call.path)
+        action = "read" if call.action in ("read", "exec") else "write"
+        rule = decide(self._plan.rules, inside)
+        if rule and rule.access == Access.PRIVATE:
+            # The jail's own /tmp and home have none of the host's files, which may be the cause.
+            is_refused = call.errno in (errno.ENOENT, errno.EROFS)
+            why, reason = verdicts.NOT_GRANTED, Reason.NOT_GRANTED
+        else:
+            verdict = verdicts.file_rule(self._plan, action, inside)
+            is_refused = not verdict.allowed and (
+                call.errno != 0 or verdict.reason == Reason.HIDDEN
+            )
+            why, reason = verdict.rule, verdict.reason or Reason.NOT_GRANTED
+        if not is_refused or not self._host_differs(call, inside):
+            return None
+        if reason == Reason.NEVER:
+            return Denial("file", inside, f"{action}: {why}", "it cannot be granted", reason)
+        remedy = self._remedies.for_path("remove" if call.action == "remove" else action, inside)
+        return Denial("file", inside, f"cannot {action}: {why}", remedy.advice, reason, remedy.fix)
+
+    def _host_differs(self, call: FileCall, inside: str) -> bool:
+        if call.errno == errno.EROFS or self._remedies.host_has(inside):
+            return True
+        creates = call.action in ("write", "make")
+        return creates and self._remedies.host_has(os.path.dirname(inside))
+
+    def program(self, name: str, search: str | None = None) -> Denial | None:
+        verdict = verdicts.execution(self._plan, name, search)
+        if verdict.reason is None or not (verdict.fix or verdict.reason.is_policy):
+            return None
+        return Denial(
+            "exec", verdict.target, verdict.rule, verdict.hint, Reason.NOT_GRANTED, verdict.fix
+        )
+
+
+def refused(plan: Plan, calls: Iterable[FileCall]) -> tuple[list[Denial], bool]:
+    """The refusals among traced calls, and whether that is all of them.
+
+    A command usually stops soon after the refusal that matters, so the last ones are kept.
+    """
+    refusals, found = Refusals(plan), dict[Denial, None]()
+    for count, call in enumerate(reversed(dict.fromkeys(calls))):
+        if count == _MOST_CALLS or len(found) == MOST_DENIALS:
+            return list(reversed(found)), False
+        if denial := refusals.of(call):
+            found[denial] = None
+    return list(reversed(found)), True

@@ -1,0 +1,127 @@
+"""The likely causes of a failure: what its output complains of, checked with the plan."""
+
+import errno
+import functools
+import os
+import re
+import signal
+from collections.abc import Iterator, Sequence
+
+from jail.errors import JailError
+from jail.features.explain.owner import complaints, network
+from jail.features.explain.owner.files import Refusals
+from jail.plan.plan import Plan
+from jail.protocol.trace import FileCall
+from jail.reasons import Reason
+from jail.result import Denial, Hint
+
+MOST = 3
+
+_SANDBOX = Hint(
+    "sandbox",
+    "a nested sandbox",
+    "a program tried to make namespaces or mounts, so what it meant to run in them did not run",
+    "that cannot be granted; turn off the program's own sandbox, as the jail confines it already",
+)
+_PRIVILEGE = Hint(
+    "privilege",
+    "root",
+    "nothing in a jail can gain privileges",
+    "that cannot be granted; do this step outside the jail, or install as an ordinary user",
+)
+_APPARENT_ROOT = Hint(
+    "privilege",
+    "root",
+    "the command is not root in its image",
+    "let it appear as root with --root, and run it without sudo",
+    ("--root",),
+)
+_ABI = Hint(
+    "abi",
+    "SIGSYS",
+    "the filter ends a program that makes system calls of another architecture, such as 32-bit x86",
+    "that cannot be granted; use a build for this machine's own architecture",
+)
+_SSH = Hint(
+    "ssh",
+    "ssh",
+    "the jail has neither your keys nor your known hosts",
+    "let it log in as you through your agent with --ssh-agent; the keys stay outside",
+    ("--ssh-agent",),
+)
+_NEEDS_ROOT = re.compile(
+    r"^(sudo|su|doas): (?!.*not found)|\b(sudo|doas): (command )?not found|are you root\?"
+    r"|must be (run as )?root|superuser privilege"
+)
+_KILLED_BY_FILTER = re.compile(r"Bad system call|\bSIGSYS\b|\bsignal 31\b")
+_SSH_FAILED = re.compile(r"Host key verification failed|Permission denied \(publickey")
+
+
+class Inference:
+    def __init__(self, plan: Plan, cwd: str, search: str | None, known: Sequence[Denial]) -> None:
+        """`known` are reported already, so they are not guessed at."""
+        self._plan, self._cwd, self._search = plan, cwd, search
+        self._known = {denial.target for denial in known}
+        self._proxy_refused = any(denial.kind == "network" for denial in known)
+
+    @functools.cached_property
+    def _refusals(self) -> Refusals:
+        return Refusals(self._plan)
+
+    def hints(self, exit_code: int, output: bytes, *, nested: bool) -> list[Hint]:
+        found: dict[object, Hint] = {}
+        for hint in self._candidates(exit_code, output, nested):
+            if hint and hint.target not in self._known:
+                found.setdefault(hint.fix or (hint.kind, hint.target), hint)
+            if len(found) == MOST:
+                break
+        return list(found.values())
+
+    def _candidates(self, exit_code: int, output: bytes, nested: bool) -> Iterator[Hint | None]:
+        if nested:
+            yield _SANDBOX
+        if exit_code == 128 + signal.SIGSYS:
+            yield _ABI
+        if exit_code != 0:
+            yield from map(self._of_line, complaints.last_lines(output))
+
+    def _of_line(self, line: str) -> Hint | None:
+        if _NEEDS_ROOT.search(line):
+            if self._plan.image:
+                return None if self._plan.profile.root else _APPARENT_ROOT
+            return _PRIVILEGE
+        if _KILLED_BY_FILTER.search(line):
+            return _ABI
+        if _SSH_FAILED.search(line):
+            return None if self._plan.profile.ssh_agent else _SSH
+        if port := complaints.closed_port(line):
+            return network.port(self._plan, port)
+        if address := complaints.unreachable(line):
+            return None if self._proxy_refused else network.host(self._plan, address)
+        if complaint := complaints.about_a_file(line):
+            return next(filter(None, (self._file(complaint, n) for n in complaint.names)), None)
+        return None
+
+    def _file(self, complaint: complaints.FileComplaint, name: str) -> Hint | None:
+        path = self._plan.env["HOME"] + name[1:] if name.startswith("~/") else name
+        path = os.path.join(self._cwd, path)
+        try:
+            denial = self._refusals.of(FileCall(complaint.action, complaint.errno, path))
+            if denial is None and self._may_be_a_program(complaint, name):
+                denial = self._refusals.program(path if "/" in name else name, self._search)
+        except (OSError, JailError):  # The name is the command's, and the tree may be changing.
+            return None
+        if denial is None:
+            return None
+        if denial.kind == "exec":
+            return Hint("exec", denial.target, denial.rule, denial.hint, denial.fix)
+        if denial.reason == Reason.HIDDEN:
+            return Hint("hidden", denial.target, denial.rule, denial.hint, denial.fix)
+        if complaint.action == "read":
+            return Hint("read", denial.target, denial.rule, denial.hint, denial.fix)
+        return Hint("write", denial.target, denial.rule, denial.hint, denial.fix)
+
+    def _may_be_a_program(self, complaint: complaints.FileComplaint, name: str) -> bool:
+        if complaint.action != "read":
+            return False
+        return complaint.errno == errno.EACCES or "/" not in name

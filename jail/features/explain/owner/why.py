@@ -1,0 +1,53 @@
+"""Which rule of a plan decides an action."""
+
+from jail.errors import ProfileError
+from jail.plan import verdicts
+from jail.plan.plan import Plan
+from jail.policy import schema
+from jail.reasons import Reason
+from jail.result import Verdict
+
+
+def deciding_rule(plan: Plan, action: str, target: str) -> Verdict:
+    if action == "connect":
+        return _connection(plan, target)
+    if action == "exec":
+        return verdicts.execution(plan, target)
+    if action in ("read", "write"):
+        return verdicts.file_access(plan, action, target)
+    raise ProfileError(f"action: {action!r} is not read, write, exec or connect")
+
+
+def _connection(plan: Plan, target: str) -> Verdict:
+    """The proxy's own two decisions. As there, a name is looked up only if it is allowed."""
+    from jail.features.network import storage as answers
+    from jail.features.network.owner.connector import Refused, allowed_addresses, resolve
+    from jail.policy.hosts import Decision, Destination, Pattern, Rules
+
+    profile = plan.profile
+    scheme, _, rest = target.rpartition("://")
+    port = 80 if scheme.lower() == "http" else 443
+    wanted = schema.checked(lambda t: Destination.parse(t, port), rest.partition("/")[0], "target")
+    if wanted.host in ("127.0.0.1", "localhost") and wanted.port in profile.ports:
+        return Verdict(True, str(wanted), f"network.ports has {wanted.port}")
+    rules = Rules(profile.reachable, profile.deny_hosts)
+    decision = rules.by_name(wanted)
+    if decision.askable and wanted in answers.in_force(plan):
+        rules.allow.append(Pattern(*wanted))
+        undo = f"take that back with `jail grants remove {wanted}`"
+        decision = Decision(True, 'you answered "always for this workspace"', undo)
+    try:
+        if decision.allowed:
+            allowed_addresses(rules, wanted, resolve(wanted))
+    except Refused as refusal:
+        denial = refusal.denial
+        return Verdict(False, str(wanted), denial.rule, denial.hint, denial.reason, denial.fix)
+    except OSError:
+        return Verdict(True, str(wanted), decision.rule, "but it does not resolve here")
+    if decision.allowed:
+        return Verdict(True, str(wanted), decision.rule, decision.hint)
+    rule = decision.rule
+    if decision.askable and profile.ask:
+        rule += ", unless a person approves it"
+    reason = Reason.NOT_GRANTED if decision.askable else Reason.DENIED
+    return Verdict(False, str(wanted), rule, decision.hint, reason, decision.fix)

@@ -1,0 +1,157 @@
+"""Everything that makes the host's git run a program stays read-only, or is flagged in a stage."""
+
+import os
+from collections.abc import Iterable
+
+from jail.features.git.plan import config as git_config
+from jail.features.git.plan import scripts as git_scripts
+from jail.features.git.plan import settings as git_settings
+from jail.features.git.plan.config import Reader, Setting
+from jail.features.git.plan.repositories import PROTECTED, Repository
+from jail.plan.draft import Draft
+from jail.plan.rules import Access, Rank, within
+
+WHY = "the host's git runs what it says"
+_HOOKS = """
+applypatch-msg pre-applypatch post-applypatch pre-commit pre-merge-commit prepare-commit-msg
+commit-msg post-commit pre-rebase post-checkout post-merge pre-push pre-receive update proc-receive
+post-receive post-update reference-transaction push-to-checkout pre-auto-gc post-rewrite
+sendemail-validate fsmonitor-watchman p4-changelist p4-prepare-changelist p4-post-changelist
+p4-pre-submit post-index-change
+"""
+_VARIABLES = """
+GIT_EDITOR GIT_SEQUENCE_EDITOR GIT_PAGER GIT_SSH GIT_SSH_COMMAND GIT_ASKPASS GIT_EXTERNAL_DIFF
+GIT_PROXY_COMMAND
+"""
+_MAX_HOOKS = 64
+_MAX_COMPONENTS = 60_000  # Of all the paths that settings name.
+_MAX_TEXT = 1 << 20  # Of all their command lines.
+
+
+class Protection:
+    def __init__(self, draft: Draft, reader: Reader, trees: list[str], *, is_staged: bool) -> None:
+        self._draft, self._reader, self._trees, self._is_staged = draft, reader, trees, is_staged
+        self._done: set[str] = set()
+        self._components_left, self._text_left = _MAX_COMPONENTS, _MAX_TEXT
+        self.left_out: list[str] = []  # Files whose settings passed a bound.
+        entries = (draft.host.variable("PATH") or "").split(":")
+        self._search_path = [
+            entry
+            for entry in entries
+            if not entry.startswith("/") or self._is_writable(draft.host.resolve(entry).path)
+        ]
+
+    def _is_writable(self, path: str) -> bool:
+        return any(within(path, tree) for tree in self._trees)
+
+    def protect(self, path: str, why: str = WHY) -> None:
+        draft, found = self._draft, self._draft.host.resolve(path)
+        names = [found.path, *(link for link, _ in found.links)]
+        if path in self._done:
+            return
+        self._done.add(path)
+        if self._is_staged:  # Nothing reaches the host unreviewed, so these are flagged instead.
+            staged = [name for name in names if within(name, draft.workspace)]
+            draft.executed += (os.path.relpath(name, draft.workspace) for name in staged)
+            if found.path in staged:
+                return
+        if any(map(self._is_writable, names)):
+            draft.restrict(path, Access.PROTECT, why, Rank.SAFEGUARD)
+
+    def add_outer(self, files: list[str], repositories: list[Repository]) -> None:
+        """The system and global settings, which apply in every repository."""
+        host = self._draft.host
+        given = git_config.from_variables(host)
+        files = files + [self._reader.included(s) for s in given if s.is_include]
+        for file in files:
+            self.protect(file)
+        settings = [s for s in self._reader.settings(files) + given if git_settings.executes(s)]
+        lines = {name: host.variable(name) for name in _VARIABLES.split()}
+        # Paths that are absolute count even where there is no repository yet.
+        for repository in repositories or [Repository("/", "/", "/")]:
+            self._add_settings(settings, repository)
+            for name, line in lines.items():
+                if line:
+                    self._add_command(line, Setting(name, line, ""), repository)
+
+    def add(self, repository: Repository) -> None:
+        if repository.work_tree:
+            self._add_dot_git(f"{repository.work_tree}/.git")
+        for directory in (repository.git_dir, repository.common_dir):
+            for name in PROTECTED:
+                self.protect(f"{directory}/{name}")
+        self._add_hooks(f"{repository.common_dir}/hooks", WHY)
+        self._add_settings(self._reader.settings(repository.config_files), repository)
+
+    def _add_dot_git(self, dot_git: str) -> None:
+        draft = self._draft
+        if not draft.host.resolve(dot_git).is_dir:
+            self.protect(dot_git)
+            text = draft.host.read(dot_git, 8192).removeprefix(b"gitdir: ").rstrip(b"\r\n")
+            named = os.fsdecode(text.partition(b"\0")[0])
+            dot_git = os.path.join(os.path.dirname(dot_git), named)
+        is_staged = self._is_staged and within(dot_git, draft.workspace)
+        if not is_staged:  # This pins each link on the way, too.
+            draft.restrict(dot_git, Access.PIN, WHY, Rank.SAFEGUARD)
+
+    def _add_settings(self, settings: Iterable[Setting], repository: Repository) -> None:
+        for setting in settings:
+            if setting.is_include:
+                path = self._reader.included(setting)
+                if self._can_afford(path, setting):
+                    self.protect(path, _why(setting))
+            elif git_settings.names_directory(setting) and setting.value:
+                # The hooks of a push run in the git directory, and the others in the work tree.
+                path = self._reader.path(setting.value, repository.work_tree or repository.git_dir)
+                if self._can_afford(path, setting):
+                    self.protect(path, _why(setting))
+                    self._add_hooks(path, _why(setting))
+            elif line := git_settings.command_line(setting):
+                self._add_command(line, setting, repository)
+
+    def _add_hooks(self, directory: str, why: str) -> None:
+        """A hook is often a link into the work tree, and hooks can lie at the top of one."""
+        host = self._draft.host
+        names = host.names(directory, _MAX_HOOKS)
+        is_top = host.resolve(directory).path in self._trees and not directory.endswith("hooks")
+        if is_top:
+            names = _HOOKS.split()
+        elif len(names) == _MAX_HOOKS:
+            names += _HOOKS.split()
+        for path in (f"{directory}/{name}" for name in names if not name.endswith(".sample")):
+            if is_top or host.resolve(path).links:
+                self.protect(path, why)
+
+    def _add_command(self, line: str, setting: Setting, repository: Repository) -> None:
+        self._text_left -= len(line)
+        if len(line) > git_scripts.MAX_LENGTH or self._text_left < 0:
+            self.left_out.append(setting.file or setting.key)
+            return
+        host, start = self._draft.host, repository.work_tree or repository.git_dir
+        variables = {
+            "PWD": start,
+            "HOME": host.home,
+            "GIT_DIR": repository.git_dir,
+            "GIT_COMMON_DIR": repository.common_dir,
+            "GIT_WORK_TREE": start,
+            "GIT_PREFIX": "",
+        }
+        search_path = [os.path.join(start, entry) for entry in self._search_path]
+        whole = self._reader.path(line, start)  # Git runs some values as one path, spaces and all.
+        candidates = [*git_scripts.named(line, variables, search_path)]
+        for path, is_code in dict.fromkeys([*candidates, git_scripts.Named(whole, False)]):
+            if not self._can_afford(path, setting):
+                return
+            if is_code or host.resolve(path).is_file:
+                self.protect(path, _why(setting))
+
+    def _can_afford(self, path: str, setting: Setting) -> bool:
+        self._components_left -= path.count("/")
+        if self._components_left < 0:
+            self.left_out.append(setting.file or setting.key)
+        return self._components_left >= 0
+
+
+def _why(setting: Setting) -> str:
+    """A subsection can be a URL with a password, so it is left out."""
+    return f"the host's git runs it, through {git_settings.generic(setting.key)}"

@@ -1,0 +1,116 @@
+"""Which of git's settings name a program or more configuration. The list follows git-config(1)."""
+
+import os
+import re
+
+from jail.digests import sha256
+from jail.features.git.plan import config as git_config
+from jail.features.git.plan.config import Setting
+from jail.plan import programs
+from jail.plan.host import Host
+
+UNREAD = "(not parsed)"
+
+# In these tables `*` stands for any subsection.
+_COMMANDS = """
+core.alternaterefscommand core.askpass core.editor core.gitproxy core.pager core.sshcommand
+browser.*.cmd browser.*.path credential.helper credential.*.helper
+diff.external diff.*.command diff.*.textconv difftool.*.cmd difftool.*.path
+filter.*.clean filter.*.smudge filter.*.process gc.recentobjectshook
+gpg.program gpg.*.program gpg.*.defaultkeycommand guitool.*.cmd hook.*.command imap.tunnel
+instaweb.httpd interactive.difffilter man.*.cmd man.*.path
+merge.*.driver mergetool.*.cmd mergetool.*.path remote.*.receivepack remote.*.uploadpack
+sendemail.cccmd sendemail.headercmd sendemail.sendmailcmd sendemail.tocmd
+sendemail.*.cccmd sendemail.*.headercmd sendemail.*.sendmailcmd sendemail.*.tocmd
+sequence.editor tar.*.command trailer.*.cmd trailer.*.command uploadpack.packobjectshook
+lfs.*.path lfs.*.args lfs.*.clean lfs.*.smudge
+"""
+_DIRECTORIES = "core.hookspath init.templatedir instaweb.modulepath"
+# These choose a program by name, or decide which files git takes for configuration and scripts.
+_SWITCHES = """
+diff.tool diff.guitool merge.tool merge.guitool help.browser instaweb.browser web.browser
+man.viewer pull.octopus pull.twohead remote.*.vcs branch.*.mergeoptions lfs.standalonetransferagent
+core.worktree extensions.worktreeconfig protocol.allow protocol.*.allow
+safe.barerepository safe.directory
+"""
+_COMMAND_KEYS, _DIRECTORY_KEYS, _SWITCH_KEYS = (
+    frozenset(table.split()) for table in (_COMMANDS, _DIRECTORIES, _SWITCHES)
+)
+_BOOLEANS = ("", "0", "1", "true", "false", "yes", "no", "on", "off")
+# An alias without `!` can still hand git a command, as in `rebase -x` or `-c core.pager=`.
+_ALIAS_THAT_RUNS = (
+    r"^-(c|-config-env|-exec-path)|\s-[a-z]*[xO]|\s--(exec|extcmd|open-files|\w+-(pack|filter|cmd))"
+    r"|bisect\s+run|submodule\s.*foreach"
+)
+
+
+def generic(key: str) -> str:
+    """`key` with `*` in place of its subsection."""
+    section, _, rest = key.partition(".")
+    _, has_subsection, name = rest.rpartition(".")
+    return f"{section}.*.{name}" if has_subsection else key
+
+
+def command_line(setting: Setting) -> str | None:
+    """The command that `setting` makes git run, if it is of that kind."""
+    key, value = generic(setting.key), setting.value
+    if key in _COMMAND_KEYS:
+        return value.removeprefix("!")
+    if key == "core.fsmonitor" or key.startswith("pager."):
+        return None if value.lower() in _BOOLEANS else value
+    if key.startswith("alias.") or key == "submodule.*.update":
+        if value.startswith("!"):
+            return value[1:]
+        return f"git {value}" if re.search(_ALIAS_THAT_RUNS, value) else None
+    if key in ("sendemail.smtpserver", "sendemail.*.smtpserver"):
+        return value if value.startswith("/") else None
+    if key in ("remote.*.url", "remote.*.pushurl", "submodule.*.url"):
+        return _remote_helper(value)
+    if key in ("url.*.insteadof", "url.*.pushinsteadof"):
+        return _remote_helper(setting.key.removeprefix("url.").rpartition(".")[0])
+    return None
+
+
+def _remote_helper(url: str) -> str | None:
+    transport, is_helper, address = url.partition("::")
+    if not is_helper or "/" in transport or "[" in transport:  # Those are IPv6 addresses.
+        return None
+    return address if transport == "ext" else f"git-remote-{transport}"
+
+
+def names_directory(setting: Setting) -> bool:
+    """Whether the value is a directory whose files git runs."""
+    return setting.key in _DIRECTORY_KEYS
+
+
+def executes(setting: Setting) -> bool:
+    return (
+        setting.is_include
+        or names_directory(setting)
+        or generic(setting.key) in _SWITCH_KEYS
+        or command_line(setting) is not None
+    )
+
+
+def executing_settings(config_file: str) -> dict[str, tuple[str, ...]]:
+    """The settings in `config_file` and its includes that name a program or more configuration.
+
+    Safe on a hostile file. One that git could not be asked about appears under `UNREAD` with a
+    digest, so that a change to it still changes the answer. Values can hold secrets.
+    """
+    config_file = os.path.abspath(config_file)
+    draft = programs.outside_a_plan()
+    reader = git_config.Reader(draft)
+    found: dict[str, list[str]] = {}
+    for setting in filter(executes, reader.settings([config_file])):
+        found.setdefault(setting.key, []).append(setting.value)
+    for file in reader.unread:
+        found.setdefault(UNREAD, []).append(f"{file} {_digest(draft.host, file)}")
+    return {key: tuple(values) for key, values in found.items()}
+
+
+def _digest(host: Host, file: str) -> str:
+    content = host.read(file, git_config.MAX_SIZE + 1)
+    if len(content) > git_config.MAX_SIZE:  # The rest is unknown, so it never counts as the same.
+        return os.urandom(8).hex()
+    return sha256(content).hexdigest()[:16]

@@ -1,0 +1,109 @@
+"""Signing commits and tags in the jail, if it can reach the user's key or the key's agent."""
+
+import shlex
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from jail.features.git.plan import config as git_config
+from jail.features.git.plan.config import Reader, Setting
+from jail.features.git.plan.scopes import Reach, Scopes
+from jail.features.network.plan import ssh
+from jail.features.network.plan import ssh_keys as keys
+from jail.plan.draft import Draft
+
+_FOR_COMMITS, _FOR_TAGS = ("commit.gpgsign",), ("tag.gpgsign", "tag.forcesignannotated")
+_KEYRINGS = ("pubring.kbx", "pubring.gpg", "public-keys.d")
+
+
+class Signing(NamedTuple):
+    settings: tuple[tuple[str, str], ...] = ()
+    commit_caveats: tuple[str, ...] = ()
+    tag_caveats: tuple[str, ...] = ()
+
+
+class _Key(NamedTuple):
+    settings: Mapping[str, str]  # Those that name it in the jail.
+    lacking: str | None  # What the user must do before the jail can sign with it.
+
+
+def decide(draft: Draft, reader: Reader, reach: Reach, scopes: Scopes) -> Signing:
+    outer = {setting.key: setting for setting in scopes.outer}
+    effective = outer | scopes.local
+    # Where the repository itself asks for a signature, git in the jail signs or fails.
+    wanted = [
+        key
+        for key in _FOR_COMMITS + _FOR_TAGS
+        if key in outer and key not in scopes.local and git_config.is_true(outer[key].value)
+    ]
+    kind = effective["gpg.format"].value if "gpg.format" in effective else "openpgp"
+    if not (wanted or "user.signingkey" in effective or kind == "ssh"):
+        return Signing()
+    if kind == "ssh":
+        key = _ssh_key(draft, reader, reach, effective)
+        if key.lacking is None and "user.signingkey" in scopes.local:
+            _replace_local_path(draft, scopes.local["user.signingkey"], key)
+    else:
+        key = _gpg_key(draft, reach, effective)
+    settings = (("gpg.format", kind), *key.settings.items())
+    if key.lacking is None:
+        return Signing((*settings, *((name, "true") for name in wanted)))
+    caveat = (f"it is not signed, as the jail cannot reach your key; {key.lacking}",)
+    return Signing(
+        settings,
+        caveat if any(name in wanted for name in _FOR_COMMITS) else (),
+        caveat if any(name in wanted for name in _FOR_TAGS) else (),
+    )
+
+
+def _ssh_key(draft: Draft, reader: Reader, reach: Reach, effective: Mapping[str, Setting]) -> _Key:
+    host, setting = draft.host, effective.get("user.signingkey")
+    if setting is None:
+        command = effective.get("gpg.ssh.defaultkeycommand")
+        if command and command.value.split() == ["ssh-add", "-L"]:
+            return _Key({command.key: command.value}, _lacking_agent(draft, reach))
+        return _Key({}, "set user.signingKey to its public half")
+    if setting.value.startswith(("key::", "ssh-")):
+        draft.signing_key = setting.value.removeprefix("key::")
+        return _Key({setting.key: setting.value}, _lacking_agent(draft, reach))
+    file = host.resolve(reader.path(setting.value, draft.workspace))
+    if reach.sees(file.path) and not keys.public_key(host, file.path):
+        return _Key({setting.key: reach.name_of(file.path)}, None)
+    draft.signing_key = public = keys.public_half(host, file.path)
+    if public is None:
+        return _Key({}, "set user.signingKey to its public half")
+    return _Key({setting.key: f"key::{public}"}, _lacking_agent(draft, reach))
+
+
+def _replace_local_path(draft: Draft, local: Setting, key: _Key) -> None:
+    """The repository's own setting would win over the jail's, and name a file that is not there."""
+    value = key.settings[local.key]
+    if value.startswith("key::") and value != local.value:
+        draft.variables["GIT_CONFIG_PARAMETERS"] = f"'{local.key}={value}'"
+
+
+def _lacking_agent(draft: Draft, reach: Reach) -> str | None:
+    socket = reach.env.get("SSH_AUTH_SOCK", "")
+    if socket.startswith("/") and reach.sees(draft.host.resolve(socket).path):
+        return None
+    agent, is_granted = ssh.find_agent(draft), "SSH_AUTH_SOCK" in draft.variables
+    if agent.socket is None:
+        return f"{agent.problem}; {agent.fix}" + ("" if is_granted else ", with --ssh-agent")
+    return None if is_granted else "once `ssh-add -l` lists that key, add --ssh-agent"
+
+
+def _gpg_key(draft: Draft, reach: Reach, effective: Mapping[str, Setting]) -> _Key:
+    """Gpg needs the public keyring, and looks for its agent beside it when there is no /run."""
+    host, setting = draft.host, effective.get("user.signingkey")
+    settings = {setting.key: setting.value} if setting else {}
+    named = host.variable("GNUPGHOME")
+    home = host.resolve(draft.locate(reach.env.get("GNUPGHOME") or named or "~/.gnupg")).path
+    keyrings = [path for name in _KEYRINGS if host.resolve(path := f"{home}/{name}").mode]
+    has_keys = any(reach.sees(f"{home}/{name}") for name in ("S.gpg-agent", "private-keys-v1.d"))
+    if has_keys and any(map(reach.sees, keyrings)) and (not named or "GNUPGHOME" in reach.env):
+        return _Key(settings, None)
+    if not (keyrings and host.resolve(socket := f"{home}/S.gpg-agent").mode):
+        return _Key(settings, "sign it outside, or use an SSH key and grant its agent")
+    options = ["--write", socket, "--read", keyrings[0]]
+    if named:
+        options += ["--env", "GNUPGHOME"]
+    return _Key(settings, f"to sign through gpg-agent, add {shlex.join(options)}")

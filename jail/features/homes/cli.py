@@ -1,0 +1,43 @@
+"""`jail homes`."""
+
+import os
+
+import click
+
+from jail import places
+from jail.errors import host_failures
+from jail.features.homes.storage import store
+from jail.terminal import console
+
+
+@click.group(invoke_without_command=True)
+@click.option("--json", "as_json", is_flag=True, help="Print one list.")
+@click.pass_context
+def homes(ctx: click.Context, as_json: bool) -> None:
+    """List the homes that last, which --home makes."""
+    if ctx.invoked_subcommand:
+        return
+    with host_failures("list the homes"):
+        found = store.listing(places.state_dir())
+    if as_json:
+        console.show_json(
+            [h._asdict() | {"last_used": console.timestamp(h.last_used)} for h in found]
+        )
+    elif found:
+        console.show_table([("NAME", "SIZE", "LAST USED", "WORKSPACE"), *map(_row, found)])
+
+
+def _row(home: store.Listed) -> tuple[str, ...]:
+    used = "in use" if home.in_use else console.timestamp(home.last_used)
+    return home.name, f"{home.size / 2**20:.1f}M", used, home.workspace or ""
+
+
+@homes.command()
+@click.argument("name")
+def remove(name: str) -> None:
+    """Delete a home, with its logins and caches. `project` means this directory's own."""
+    with host_failures(f"remove the home {name}"):
+        if name == "project":
+            name = store.project_name(os.getcwd())
+        store.remove(places.state_dir(), name)
+    console.show(f"removed: {name}")

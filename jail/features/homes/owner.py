@@ -1,0 +1,138 @@
+"""The lasting home of an open jail."""
+
+import contextlib
+import fcntl
+import os
+from typing import Any
+
+from jail.errors import JailError, ProfileError, SetupError
+from jail.features.homes.storage import store
+from jail.features.homes.storage.entries import Entries, Entry
+from jail.linux import inodes, locks
+from jail.plan import untrusted
+from jail.plan.plan import Plan
+from jail.plan.rules import ancestors, within
+from jail.plan.system import HOME
+from jail.protocol.spec import StepKind, made_in_home
+
+
+def name_of(plan: Plan) -> str:
+    """Not part of the plan, which is kept while a workspace is replaced by one that looks alike."""
+    if plan.profile.home != "project":
+        return plan.profile.home
+    account = plan.spec.account
+    is_other_user = account is not None and account[0] != os.getuid()
+    return store.project_name(plan.workspace, account[0] if account and is_other_user else None)
+
+
+class OpenHome:
+    """It keeps the home from being removed until `close`.
+
+    With `throwaway`, it is a new home of that name instead of the profile's, and goes at the end.
+    """
+
+    def __init__(self, plan: Plan, throwaway: str | None = None) -> None:
+        self._plan, self._is_throwaway, self._pid = plan, throwaway is not None, os.getpid()
+        self._state_dir = plan.host.resolve(plan.host.state_dir).path
+        self._owner = plan.spec.account[:2] if plan.spec.account else None
+        self.stored = store.Stored(self._state_dir, throwaway or name_of(plan))
+        self.warnings: list[str] = []
+        with locks.directory(store.directory(self._state_dir)):
+            untrusted.add([store.directory(self._state_dir)])
+            self._furnish(self.stored.facts() or self._create())
+            self._lock = os.open(self.stored.directory, os.O_RDONLY | os.O_DIRECTORY)
+            fcntl.flock(self._lock, fcntl.LOCK_SH)
+        self.stored.touch()
+
+    def _uid(self) -> int:
+        return self._owner[0] if self._owner else os.getuid()
+
+    def _create(self) -> dict[str, Any]:
+        facts: dict[str, Any] = {"uid": self._uid(), "workspace": None, "made": []}
+        if self._plan.profile.home == "project" and not self._is_throwaway:
+            facts |= {"workspace": self._plan.workspace}
+            facts |= {"birth": inodes.birth(self._plan.workspace)}
+            self._mention_predecessor(facts)
+        os.makedirs(self.stored.files, 0o700, exist_ok=True)
+        os.chmod(self.stored.directory, 0o711)  # For --user. The directories above keep others out.
+        if self._owner:
+            os.chown(self.stored.files, *self._owner)
+        self.stored.save(facts)
+        return facts
+
+    def _mention_predecessor(self, facts: dict[str, Any]) -> None:
+        """Otherwise logins and history would seem to have vanished."""
+        related = []
+        for name in store.names(self._state_dir):
+            with contextlib.suppress(SetupError):
+                other = (home := store.Stored(self._state_dir, name)).facts() or {}
+                is_related = any(other.get(key) == facts[key] for key in ("workspace", "birth"))
+                if is_related and other["uid"] == facts["uid"]:
+                    related.append((home.last_used(), name, other["workspace"]))
+        if related:
+            _, name, path = max(related)
+            if path == facts["workspace"]:
+                change = "is not the directory that was at this path before"
+            else:
+                change = f"has moved here from {path}"
+            self.warnings.append(
+                f"the workspace {change}, so it gets a new home; for the old one, use --home {name}"
+            )
+
+    def _furnish(self, facts: dict[str, Any]) -> None:
+        """Put this plan's links and mount points in place of an earlier plan's."""
+        if facts["uid"] != self._uid():
+            raise ProfileError(
+                f"the home {self.stored.name} belongs to uid {facts['uid']}, and this jail runs as "
+                f"uid {self._uid()}; use the same --user as before, or another --home"
+            )
+        os.chmod(self.stored.files, 0o700)
+        steps = self._plan.spec.steps
+        wanted = [
+            Entry(step.target.removeprefix(f"{HOME}/"), step.kind.value, step.source)
+            for step in (steps[number] for number in made_in_home(steps))
+        ]
+        earlier = {Entry(*each) for each in facts["made"]}
+        entries, is_shared = Entries(self.stored.files, self._owner), self.stored.is_in_use()
+        if not is_shared:
+            entries.remove_unchanged(list(earlier.difference(wanted)))
+        made = earlier.union(wanted) if is_shared else set(wanted)
+        if made != earlier:
+            self.stored.save(facts | {"made": sorted(made)})
+        blocked: set[str] = set()
+        for entry in wanted:
+            if not blocked.isdisjoint(ancestors(entry.path)) or entries.make(entry):
+                continue
+            if is_shared:
+                self._leave_in_the_way(entry)
+                blocked.add(entry.path)
+            else:
+                aside = entries.set_aside(entry.path)
+                entries.make(entry)
+                self.warnings.append(f"{self._in_the_way(entry)}, so it is now ~/{aside}")
+
+    def _in_the_way(self, entry: Entry) -> str:
+        what = f"link to {entry.text}" if entry.kind == StepKind.LINK else "path to a grant"
+        return (
+            f"what another jail left at ~/{entry.path} in the home {self.stored.name} "
+            f"stands in the place of jail's {what}"
+        )
+
+    def _leave_in_the_way(self, entry: Entry) -> None:
+        """A running jail may be using it. A link can be done without, but a mount cannot."""
+        advice = "jail moves it aside once no other jail has that home"
+        below = (s for s in self._plan.spec.steps if within(s.target, f"{HOME}/{entry.path}"))
+        if any(step.kind not in (StepKind.DIRECTORY, StepKind.LINK) for step in below):
+            raise SetupError(f"{self._in_the_way(entry)}; {advice}")
+        self.warnings.append(f"{self._in_the_way(entry)}; {advice}")
+
+    def close(self) -> None:
+        """Call when the jail has gone."""
+        if self._pid != os.getpid():  # A forked worker's copy.
+            os.close(self._lock)
+            return
+        self.stored.touch()
+        locks.release(self._lock)
+        if self._is_throwaway:
+            with contextlib.suppress(JailError, OSError):
+                store.remove(self._state_dir, self.stored.name)

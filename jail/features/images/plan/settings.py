@@ -1,0 +1,84 @@
+"""The files that jail lays over an image's /etc: its own text, and then what is missing."""
+
+import os
+from collections.abc import Iterator
+
+from jail.features.images.plan.tree import ImageTree, is_in_image
+from jail.features.network.plan import clients
+from jail.features.network.plan import egress as network
+from jail.plan import system
+from jail.plan.draft import Draft
+from jail.plan.host import Account
+from jail.plan.rules import Rules, within
+from jail.policy.profile import Profile
+from jail.protocol.spec import StepKind
+
+_HOSTS = f"127.0.0.1 localhost {system.HOSTNAME}\n::1 localhost\n"
+_APT_SETTINGS = "/etc/apt/apt.conf.d"
+
+
+def _text(tree: ImageTree, path: str) -> str:
+    text = os.fsdecode(tree.read(path))
+    return text if text.endswith("\n") or not text else text + "\n"
+
+
+def _entries(tree: ImageTree, path: str, number: int) -> Iterator[list[str]]:
+    """The fields of each line of a passwd or group file that has this id."""
+    for line in _text(tree, path).split("\n"):
+        fields = line.split(":")
+        if fields[2:3] == [str(number)] and line.isprintable() and len(line) < 1024:
+            yield fields
+
+
+def account(tree: ImageTree, who: Account, is_root: bool) -> Account:
+    """`who`, or root, under the image's name for that uid and with its home."""
+    if is_root:
+        who = Account("root", 0, 0, (), "/root")
+    for fields in _entries(tree, "/etc/passwd", who.uid):
+        if len(fields) == 7 and fields[5].startswith("/"):
+            return who._replace(name=fields[0], home=fields[5])
+    return who
+
+
+def add(draft: Draft, rules: Rules, tree: ImageTree, profile: Profile, who: Account) -> None:
+    additions = {}
+    if not any(_entries(tree, "/etc/passwd", who.uid)):
+        additions["/etc/passwd"] = f"{who.name}:x:{who.uid}:{who.gid}::{who.home}:/bin/sh\n"
+    if not any(_entries(tree, "/etc/group", who.gid)):
+        additions["/etc/group"] = f"{who.name}:x:{who.gid}:\n"
+    if _HOSTS not in _text(tree, "/etc/hosts"):
+        additions["/etc/hosts"] = _HOSTS
+    if "/etc/gitconfig" in draft.files:
+        additions["/etc/gitconfig"] = draft.files.pop("/etc/gitconfig")
+    if tree.resolve(_APT_SETTINGS).is_dir and (settings := _apt_settings(draft, profile)):
+        additions[f"{_APT_SETTINGS}/00jail"] = settings
+    for path, text in additions.items():
+        draft.files[path] = _text(tree, path) + text
+    draft.files = {_place(rules, tree, path): text for path, text in draft.files.items()}
+
+    listed = map(tree.resolve, network.SYSTEM_BUNDLES)
+    bundles = {found.path for found in listed if found.is_file and is_in_image(rules, found.path)}
+    if clients.BUNDLE in draft.files:  # The variables that name it would set the image's aside.
+        draft.files[clients.BUNDLE] += "".join(_text(tree, path) for path in sorted(bundles))
+    if profile.credentials:  # For programs that read none of those variables.
+        draft.files |= {path: _text(tree, path) for path in bundles}
+        draft.file_kinds |= dict.fromkeys(bundles, StepKind.TRUST_BUNDLE)
+
+
+def _place(rules: Rules, tree: ImageTree, path: str) -> str:
+    """Where the image's /etc is a link to another of its directories, a setting goes there."""
+    etc = tree.resolve("/etc")
+    if within(path, "/etc") and etc.is_dir and etc.path != "/":
+        target = etc.path + path.removeprefix("/etc")
+        if is_in_image(rules, target):
+            return target
+    return path
+
+
+def _apt_settings(draft: Draft, profile: Profile) -> str:
+    settings = ""
+    if profile.root:  # It would change to the user _apt, and then see that nothing has changed.
+        settings += 'APT::Sandbox::User "root";\n'
+    if clients.BUNDLE in draft.files:  # It reads none of the variables that name a bundle.
+        settings += f'Acquire::https::CAInfo "{clients.BUNDLE}";\n'
+    return settings

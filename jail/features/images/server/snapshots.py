@@ -1,0 +1,49 @@
+"""Copying a running jail's layer, in a helper process, while its commands are paused."""
+
+import time
+
+from jail.errors import JailError
+from jail.features.images.server.pausing import Pause
+from jail.features.images.storage import changes, copying
+from jail.linux.descriptors import readable
+from jail.protocol.channel import Channel
+from jail.protocol.launcher import CopyLayer, LayerCopied, LayerNotCopied
+from jail.server import helpers
+from jail.text import printable
+
+_ATTEMPTS = 3
+_TICK_NS = 11_000_000  # The kernel's clock for file times moves at least this often.
+
+
+def serve(request: CopyLayer, owner: Channel, init_pidfd: int) -> None:
+    try:
+        helpers.take_rights_over(request.init)
+        pause = Pause(request.init)
+        if readable(init_pidfd, 0):  # Then the pid may be another's by now.
+            raise JailError("the jail has ended")
+        try:
+            owner.offer(_copy(request, pause))
+        finally:
+            pause.end()
+    except (JailError, OSError) as error:
+        owner.offer(LayerNotCopied(printable(str(error))))
+
+
+def _copy(request: CopyLayer, pause: Pause) -> LayerCopied:
+    """A client's `write_file` is not paused, so the copy counts only if nothing changed."""
+    for _ in range(_ATTEMPTS):
+        pause.begin()
+        try:
+            before = copying.fingerprint(request.upper)
+            if abs(time.time_ns() - before.newest_ns) < _TICK_NS:
+                time.sleep(_TICK_NS / 1e9)  # Or a later change could leave the same times.
+            digest = None if pause.has_shared_mappings() else before.digest
+            if not before.entries or (digest and digest == request.known):
+                return LayerCopied(digest, is_new=False, is_empty=not before.entries)
+            copying.merge([request.upper], request.below, request.destination)
+            if copying.fingerprint(request.upper) == before:
+                return LayerCopied(digest, is_new=True, is_empty=False)
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        changes.delete(request.destination)
+    raise JailError("its files kept changing while it was paused")

@@ -1,0 +1,251 @@
+"""Adding, listing and removing images. `store` describes the files.
+
+A layer enters before the record that needs it, and a record before its name; they leave in the
+opposite order. So a process that is killed leaves only rubbish, which `collect` deletes.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from jail.errors import JailError, SetupError
+from jail.features.images.storage import layers, store
+from jail.features.images.storage.store import Hold, Image
+from jail.linux import coreutils, locks
+
+
+class Listed(NamedTuple):
+    name: str | None  # None for a fork's image, or one whose name has moved on, while in use.
+    digest: str
+    size: int  # Bytes on disk.
+    own_size: int  # What removing it would free.
+    created: float
+    last_used: float
+    in_use: bool
+
+
+@contextlib.contextmanager
+def _locked(state_dir: str) -> Iterator[str]:
+    os.makedirs(state_dir, 0o700, exist_ok=True)
+    with locks.directory(top := store.directory(state_dir)):
+        for part in ("names", "records", "layers", "work"):
+            os.makedirs(f"{top}/{part}", 0o700, exist_ok=True)
+        yield top
+
+
+@contextlib.contextmanager
+def work_directory(state_dir: str) -> Iterator[str]:
+    """An empty directory beside the layers. It goes afterwards, even if this process is killed."""
+    with _locked(state_dir) as top:
+        os.mkdir(path := f"{top}/work/{os.urandom(8).hex()}", 0o700)
+        fd = os.open(path, os.O_DIRECTORY)
+        locks.try_acquire(fd, fcntl.LOCK_EX)
+    try:
+        yield path
+    finally:
+        try:
+            delete(path)
+        finally:
+            locks.release(fd)
+
+
+def add(
+    state_dir: str, upper: str, parent: Image | None, name: str | None, *, key: str | None = None
+) -> Hold:
+    """Make an image of `parent` with the directory `upper` on top, and hold it.
+
+    `upper` is taken by rename, so make it in a `work_directory`. Nothing may write to it any more.
+    The caller holds `parent`, which also gives the environment and the working directory; to
+    replace some of its layers with `upper`, pass `parent._replace(layers=those_to_keep)`.
+    A `key` is a digest of what `upper` was made from: layers with one key are stored once.
+    """
+    if name is not None:
+        store.checked_name(name)
+    layer = store.layer_path(state_dir, key or os.urandom(32).hex())
+    with work_directory(state_dir) as work:
+        size = layers.finish(upper)
+        os.mkdir(ready := f"{work}/layer", 0o700)
+        os.rename(upper, f"{ready}/files")
+        with open(f"{ready}/size", "w") as file:
+            file.write(str(size))
+        with _locked(state_dir):
+            if not os.path.isdir(layer):
+                os.rename(ready, os.path.dirname(layer))
+            if parent is None:
+                hold = _record(state_dir, [layer], (), None, name)
+            else:
+                stack = [layer, *parent.layers]
+                hold = _record(state_dir, stack, parent.env, parent.working_dir, name)
+    if name is not None:
+        with contextlib.suppress(OSError):
+            collect(state_dir)  # The image that had this name.
+    return hold
+
+
+def add_stored(state_dir: str, image: Image, name: str | None) -> Hold | None:
+    """Make an image of `image`'s layers and settings. None if one of the layers is not stored."""
+    with _locked(state_dir):
+        if not all(map(os.path.isdir, image.layers)):
+            return None
+        hold = _record(state_dir, image.layers, image.env, image.working_dir, name)
+    with contextlib.suppress(OSError):
+        collect(state_dir)
+    return hold
+
+
+def _record(
+    state_dir: str,
+    stack: Sequence[str],
+    env: tuple[tuple[str, str], ...],
+    working_dir: str | None,
+    name: str | None,
+) -> Hold:
+    facts = {"layers": list(map(store.layer_id, stack)), "env": env, "working_dir": working_dir}
+    digest = f"sha256:{hashlib.sha256(json.dumps(facts).encode()).hexdigest()}"
+    path = store.record_path(state_dir, digest)
+    if not os.path.exists(path):
+        more = {"version": store.VERSION, "size": _size(stack), "created": time.time()}
+        _write(state_dir, path, json.dumps(facts | more))
+    if name is not None:
+        _write(state_dir, store.name_path(state_dir, name), digest)
+    return Hold(state_dir, store.read(state_dir, digest, name))
+
+
+def _write(state_dir: str, path: str, text: str) -> None:
+    with open(new := f"{store.directory(state_dir)}/new", "w") as file:
+        file.write(text)
+    os.replace(new, path)
+
+
+def _size(stack: Sequence[str]) -> int:
+    total = 0
+    for layer in stack:
+        with open(f"{os.path.dirname(layer)}/size") as file:
+            total += int(file.read())
+    return total
+
+
+def _digests(state_dir: str) -> list[str]:
+    return [f"sha256:{each}" for each in os.listdir(f"{store.directory(state_dir)}/records")]
+
+
+def _named(state_dir: str) -> dict[str, str]:
+    return {name: store.digest_of(state_dir, name) for name in store.names(state_dir)}
+
+
+@contextlib.contextmanager
+def _if_unused(path: str) -> Iterator[bool]:
+    """Whether nobody has a lock on `path`. If so, nobody gets one during the block."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        yield locks.try_acquire(fd, fcntl.LOCK_EX)
+    finally:
+        locks.release(fd)
+
+
+def listing(state_dir: str) -> list[Listed]:
+    """A row for each name, and for each image that has none but is in use. It walks no layer."""
+    if not os.path.isdir(store.directory(state_dir)):
+        return []
+    rows = []
+    with _locked(state_dir):
+        named: list[tuple[str | None, str]] = list(_named(state_dir).items())
+        named += [(None, each) for each in set(_digests(state_dir)) - {d for _, d in named}]
+        images = {digest: store.read(state_dir, digest, name) for name, digest in named}
+        users: dict[str, int] = {}
+        for _, digest in named:
+            for layer in images[digest].layers:
+                users[layer] = users.get(layer, 0) + 1
+        for name, digest in named:
+            image, path = images[digest], store.record_path(state_dir, digest)
+            own_size = _size([layer for layer in image.layers if users[layer] == 1])
+            with _if_unused(path) as unused:
+                used = os.stat(path).st_mtime if unused else time.time()
+            if name is not None or not unused:
+                rows.append(
+                    Listed(name, digest, image.size, own_size, image.created, used, not unused)
+                )
+    return rows
+
+
+def remove(state_dir: str, name: str) -> None:
+    """Remove a name, and the layers that only it needed. Raises JailError if it is in use."""
+    with _locked(state_dir):
+        named = _named(state_dir)
+        if name not in named:
+            raise store.missing(name)
+        digest = named.pop(name)
+        record = store.record_path(state_dir, digest)
+        if digest in named.values() or not os.path.isfile(record):
+            os.unlink(store.name_path(state_dir, name))
+        else:
+            with _if_unused(record) as unused:
+                if not unused:
+                    raise JailError(
+                        f"the image {name} is in use; end its jails first (see `jail ps`)"
+                    )
+                os.unlink(store.name_path(state_dir, name))
+                os.unlink(record)
+    collect(state_dir)
+
+
+def collect(state_dir: str) -> None:
+    """Delete what has neither a name nor a hold, and whatever killed processes left."""
+    if not os.path.isdir(store.directory(state_dir)):
+        return
+    with work_directory(state_dir) as doomed, _locked(state_dir) as top:
+        for digest in set(_digests(state_dir)) - set(_named(state_dir).values()):
+            with _if_unused(record := store.record_path(state_dir, digest)) as unused:
+                if unused:
+                    os.unlink(record)
+        for entry in _unneeded_layers(state_dir):
+            os.rename(f"{top}/layers/{entry}", f"{doomed}/{entry}")
+        for entry in os.listdir(f"{top}/work"):
+            # Its maker may be deleting it.
+            with contextlib.suppress(FileNotFoundError), _if_unused(f"{top}/work/{entry}") as left:
+                if left:
+                    os.rename(f"{top}/work/{entry}", f"{doomed}/{entry}")
+
+
+def rubbish(state_dir: str) -> list[str]:
+    """The directories that `collect` would delete."""
+    if not os.path.isdir(store.directory(state_dir)):
+        return []
+    with _locked(state_dir) as top:
+        unnamed = set(_digests(state_dir)) - set(_named(state_dir).values())
+        dead = {digest for digest in unnamed if _is_unused(store.record_path(state_dir, digest))}
+        work = (f"{top}/work/{entry}" for entry in os.listdir(f"{top}/work"))
+        unneeded = (f"{top}/layers/{entry}" for entry in _unneeded_layers(state_dir, dead))
+        return [*unneeded, *filter(_is_unused, work)]
+
+
+def _is_unused(path: str) -> bool:
+    with contextlib.suppress(FileNotFoundError), _if_unused(path) as unused:
+        return unused
+    return False
+
+
+def _unneeded_layers(state_dir: str, dead: Iterable[str] = ()) -> set[str]:
+    unneeded = set(os.listdir(f"{store.directory(state_dir)}/layers"))
+    for digest in set(_digests(state_dir)).difference(dead):
+        try:
+            unneeded -= set(map(store.layer_id, store.read(state_dir, digest).layers))
+        except SetupError:  # A later release's image may need any of them.
+            return set()
+    return unneeded
+
+
+def delete(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.rmdir(path)
+        return
+    if coreutils.run("rm", "-rf", "--", path).returncode != 0:
+        # Only directories, since a file may have another name in a layer that stays.
+        locked = ("-type", "d", "!", "-perm", "-700")
+        coreutils.run("find", path, *locked, "-execdir", "chmod", "u+rwx", "{}", ";")
+        coreutils.run("rm", "-rf", "--", path)

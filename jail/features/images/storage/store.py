@@ -1,0 +1,178 @@
+"""Finding an image, and keeping it while a jail uses it. `changes` adds and removes them.
+
+STATE/images/                      Locked for a moment by whoever adds, lists or removes.
+STATE/images/names/NAME            Holds a digest. It is replaced, never rewritten.
+STATE/images/records/HEX           An image's facts, as JSON. Each `Hold` is a shared lock on it,
+                                   and its time of modification is the image's last use.
+STATE/images/layers/HEX/files/     A lower layer for overlayfs with `userxattr`. It never changes.
+STATE/images/layers/HEX/size       Its bytes on disk.
+STATE/images/work/RANDOM/          Locked by whoever fills or deletes it. Unlocked, it is rubbish.
+"""
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import re
+import time
+from typing import NamedTuple, Self
+
+from jail.errors import ProfileError, SetupError
+from jail.linux import locks
+
+VERSION = 1
+NAME = re.compile(r"(?!sha256:)[A-Za-z0-9][A-Za-z0-9_.:@+/-]{0,199}")
+DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
+_PAUSE, _ATTEMPTS = 0.005, 2000
+
+
+class Image(NamedTuple):
+    """A root filesystem in the store."""
+
+    name: str | None  # None if it was made without one, or found by its digest.
+    digest: str
+    layers: tuple[str, ...]  # Directories, the topmost first. What they hold is hostile.
+    env: tuple[tuple[str, str], ...]  # Hostile too: for the command alone.
+    working_dir: str | None  # Absolute and normal. It need not exist.
+    size: int  # Bytes on disk, with the layers that it shares.
+    created: float  # When it entered the store.
+
+
+def directory(state_dir: str) -> str:
+    return f"{state_dir}/images"
+
+
+def checked_name(name: object) -> str:
+    if not (isinstance(name, str) and NAME.fullmatch(name)):
+        raise ProfileError(
+            f"{name!r:.80} cannot name an image: use up to 200 letters, digits and _.:@+/-, "
+            "starting with a letter or digit, and not with sha256:"
+        )
+    return name
+
+
+def name_path(state_dir: str, name: str) -> str:
+    return f"{directory(state_dir)}/names/{checked_name(name).replace('/', '%')}"
+
+
+def record_path(state_dir: str, digest: str) -> str:
+    return f"{directory(state_dir)}/records/{digest.removeprefix('sha256:')}"
+
+
+def layer_path(state_dir: str, layer_id: str) -> str:
+    return f"{directory(state_dir)}/layers/{layer_id}/files"
+
+
+def layer_id(path: str) -> str:
+    return os.path.basename(os.path.dirname(path))
+
+
+def witness(state_dir: str, name: str) -> str:
+    """What `find` said holds while this file keeps its inode and its time of change."""
+    return record_path(state_dir, name) if DIGEST.fullmatch(name) else name_path(state_dir, name)
+
+
+def names(state_dir: str) -> list[str]:
+    try:
+        found = os.listdir(f"{directory(state_dir)}/names")
+    except FileNotFoundError:
+        return []
+    return sorted(filter(NAME.fullmatch, (entry.replace("%", "/") for entry in found)))
+
+
+def digest_of(state_dir: str, name: str) -> str:
+    with open(name_path(state_dir, name), errors="replace") as file:
+        return file.read()
+
+
+def find(state_dir: str, name: str) -> Image:
+    """The image with this name or digest. Raises ProfileError if there is none."""
+    try:
+        if DIGEST.fullmatch(name):
+            return read(state_dir, name)
+        return read(state_dir, digest_of(state_dir, name), name)
+    except FileNotFoundError:
+        raise missing(name) from None
+
+
+def missing(name: str) -> ProfileError:
+    return ProfileError(
+        f"there is no image {name}; see `jail images list`, or add one with `jail images import`"
+    )
+
+
+def read(state_dir: str, digest: str, name: str | None = None) -> Image:
+    path = record_path(state_dir, digest)
+    with contextlib.suppress(ValueError, KeyError, TypeError), open(path, "rb") as file:
+        facts = json.load(file)
+        if facts["version"] == VERSION:
+            layers = tuple(layer_path(state_dir, each) for each in facts["layers"])
+            env = tuple((key, value) for key, value in facts["env"])
+            return Image(
+                name, digest, layers, env, facts["working_dir"], facts["size"], facts["created"]
+            )
+    raise SetupError(
+        f"{path} is damaged, or not in format {VERSION}, which this release reads; "
+        f"`jail images remove {name or 'NAME'}` deletes that image"
+    )
+
+
+class Hold:
+    """Keeps an image and its layers in the store, until `release` or the holder's death.
+
+    A process that is given a copy of `fd` keeps the image if the holder is killed.
+    """
+
+    def __init__(self, state_dir: str, image: Image) -> None:
+        """Raises ProfileError if the image has been removed since it was found."""
+        self.image, self._state_dir, self._holder = image, state_dir, os.getpid()
+        try:
+            self.fd = os.open(record_path(state_dir, image.digest), os.O_RDONLY)
+        except FileNotFoundError:
+            raise missing(image.name or image.digest) from None
+        try:
+            self._lock()
+            if os.fstat(self.fd).st_nlink == 0:
+                raise missing(image.name or image.digest)
+        except BaseException:
+            os.close(self.fd)
+            raise
+
+    def _lock(self) -> None:
+        for _ in range(_ATTEMPTS):
+            if locks.try_acquire(self.fd, fcntl.LOCK_SH):
+                return
+            time.sleep(_PAUSE)
+        raise TimeoutError(errno.ETIMEDOUT, "a stopped process keeps the image locked")
+
+    def release(self) -> None:
+        """An image that has no name goes with its last hold."""
+        if self.fd < 0:
+            return
+        fd, self.fd = self.fd, -1
+        if self._holder != os.getpid():  # Unlocking in a forked child would end the parent's hold.
+            os.close(fd)
+            return
+        with contextlib.suppress(OSError):
+            os.utime(fd)
+        locks.release(fd)
+        if not self._still_has_its_name():
+            from jail.features.images.storage import changes
+
+            with contextlib.suppress(OSError):  # The next change to the store tries again.
+                changes.collect(self._state_dir)
+
+    def _still_has_its_name(self) -> bool:
+        if self.image.name is None:
+            return False
+        try:
+            return digest_of(self._state_dir, self.image.name) == self.image.digest
+        except OSError:
+            return False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()

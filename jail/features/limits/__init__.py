@@ -1,0 +1,1 @@
+"""Memory, CPU, process and disk limits: by a cgroup, or else by a watchdog."""

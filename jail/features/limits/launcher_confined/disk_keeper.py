@@ -1,0 +1,70 @@
+"""The supervisor's side of `limits.disk`: it ends the commands that write too much."""
+
+import errno
+import os
+from collections.abc import Callable, Mapping
+
+from jail.features.limits.launcher_confined.disk import LEAST_PER_FILE, DiskLimit
+from jail.features.limits.launcher_confined.sampling import Usage
+from jail.launcher.confined import handles, processes
+from jail.protocol.channel import Channel
+from jail.protocol.launcher import NotOpened, OpenPath
+
+
+class DiskKeeper:
+    def __init__(self, disk: DiskLimit, end: Callable[[int], None]) -> None:
+        """`end` begins to kill the processes of a tag. Call `note_killed` when they are gone."""
+        self.disk, self._end = disk, end
+        self._dying: set[int] = set()
+        self._settling = 0  # Looks that are to count what the dead wrote last.
+
+    def tick(self, usage: Mapping[int, Usage]) -> None:
+        activity: dict[int, tuple[int, float]] = {}
+        for pid, each in usage.items():
+            pids, cpu = activity.get(each.tag, (0, 0.0))
+            activity[each.tag] = pids + pid, cpu + each.cpu
+        self.disk.tick(activity)
+
+    def take_answer(self, usage: Mapping[int, Usage], by_the_dead: dict[int, int]) -> None:
+        """`by_the_dead` has the bytes written by each command that has exited, by tag."""
+        waiting, written = self.disk.take_answer(), dict(by_the_dead)
+        for pid, each in usage.items():
+            written[each.tag] = written.get(each.tag, 0) + processes.bytes_written(pid)
+        writers = self.disk.writers(written)
+        if self.disk.is_breached and not self._dying and not self._settling:
+            self._dying = writers
+            for tag in list(writers):
+                self._end(tag)
+            if not writers:  # Another jail that shares the home wrote it.
+                self.disk.accept_excess()
+        if waiting:
+            waiting()
+
+    def note_killed(self, tag: int) -> None:
+        if tag in self._dying:
+            self._dying.remove(tag)
+            self._settling += 1
+            self.disk.look(self._settle)
+
+    def _settle(self) -> None:
+        self._settling -= 1
+        self.disk.accept_excess()
+
+    def open_to_write(self, channel: Channel, request: OpenPath) -> None:
+        """For `write_file`, whose size is known beforehand. It closes `channel`."""
+        disk, size = self.disk, max(request.size, LEAST_PER_FILE)
+        is_counted = os.path.normpath(request.path) in disk.counted
+
+        def answer() -> None:
+            with channel:
+                if is_counted and disk.used + size > disk.limit:
+                    channel.offer(NotOpened(errno.EDQUOT))
+                    return
+                if is_counted:
+                    disk.used += size
+                handles.answer(channel, request)
+
+        if is_counted and disk.used + size > disk.limit:
+            disk.look(answer)  # Earlier writes may have replaced files, and so be counted twice.
+        else:
+            answer()

@@ -1,0 +1,1 @@
+"""Jails that outlive their caller: `jail start`, `exec` and `stop`."""

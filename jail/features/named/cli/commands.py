@@ -1,0 +1,104 @@
+"""`jail start`, `jail exec` and `jail stop`, as click sees them."""
+
+import os
+import socket
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from jail.features.named.cli import exec as client
+from jail.features.named.client import connecting, stopping
+from jail.features.named.storage import names
+from jail.policy import schema, values
+from jail.terminal import console, options
+
+if TYPE_CHECKING:
+    from jail.owner.owner import Owner
+
+
+@click.command()
+@options.jail_options(table=options.RESUMING)
+@click.option("--name", required=True, help="What `jail exec` and `jail stop` call it.")
+@click.option("--idle", metavar="8h", help="End it once no client has used it for this long.")
+@click.option("--foreground", is_flag=True, help="Be its owner, as a systemd service needs.")
+def start(name: str, idle: str | None, foreground: bool, **given: Any) -> int:
+    """Open a jail that outlives this command."""
+    from jail.features.named.owner import starting
+
+    asked = options.request(given)
+    asked = asked._replace(hooks=asked.hooks._replace(name=names.checked(name)))
+    seconds = None if idle is None else schema.checked(values.duration, idle, "idle")
+    if not foreground:
+        _announce(name, starting.start(asked, seconds))
+        return 0
+    from jail.features.named.owner import serving
+
+    def on_ready(owner: "Owner") -> None:
+        _announce(name, owner.take_warnings())
+        _tell_systemd(b"READY=1")
+
+    starting.raise_descriptor_limit()
+    if serving.serve(asked, seconds, on_ready):
+        return 0
+    console.say(f"the jail {name} was killed; `jail audit show` has the cause")
+    return console.FAILED
+
+
+def _announce(name: str, warnings: list[str]) -> None:
+    for warning in warnings:
+        console.say(f"warning: {warning}")
+    console.say(f"started {name}; use `jail exec {name} -- COMMAND`, then `jail stop {name}`")
+
+
+def _tell_systemd(state: bytes) -> None:
+    """As sd_notify(3), for a unit of Type=notify."""
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+            systemd.sendto(state, "\0" + address[1:] if address.startswith("@") else address)
+
+
+class _NameFirst(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, client.options_first(args))
+
+
+@click.command("exec", cls=_NameFirst, context_settings=options.TAKES_A_COMMAND)
+@options.jail_options(table=client.OPTIONS)
+@click.argument("command", metavar="NAME -- COMMAND", nargs=-1, type=click.UNPROCESSED)
+def exec(**given: Any) -> int:
+    """Run COMMAND in a named jail. Streams, signals and statuses are those of `jail run`."""
+    if len(given["command"]) < 2:
+        raise click.UsageError("Give the jail's name and a command.")
+    return client.execute(**given)
+
+
+@click.command()
+@click.argument("name")
+def stop(name: str) -> int:
+    """End a named jail and everything in it. Exits 1 if it was not running."""
+    jail_id = stopping.stop(name)
+    if jail_id is None:
+        console.say(str(connecting.not_running(name)))
+        return 1
+    if jail_id and (stage := _stage_of(jail_id)):  # One that was still starting has no id yet.
+        console.say_staged(stage)
+    return 0
+
+
+@click.command()
+@click.argument("name")
+@click.argument("image")
+def snapshot(name: str, image: str) -> None:
+    """Store the files of the named jail NAME as the image IMAGE. Its commands pause meanwhile."""
+    from jail.api.jail import Jail
+
+    with Jail.connect(name) as running:
+        console.show(f"{image}: {running.snapshot(image).digest}")
+
+
+def _stage_of(jail_id: str) -> str | None:
+    from jail import places
+    from jail.features.stage.storage import store
+
+    stages = store.stored(places.state_dir())
+    return next((stage.id for stage in stages if stage.facts.get("jail") == jail_id), None)

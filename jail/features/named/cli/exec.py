@@ -1,0 +1,94 @@
+"""`jail exec`. All that it imports is light: it must cost little more than starting Python."""
+
+from __future__ import annotations
+
+import gc
+import os
+
+from jail.client.driver import drive
+from jail.features.named.client.remote import RemoteLink
+from jail.features.named.storage import names
+from jail.linux import status
+from jail.protocol.client import Run
+from jail.terminal import console, plain
+from jail.terminal.relay import Relay
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from jail.policy.options import Approval
+
+OPTIONS = (
+    plain.CWD,
+    plain.ENV,
+    plain.TIMEOUT,
+    plain.JSON,
+    plain.Option("--detach", None, "Leave it running, with no streams and no default timeout."),
+)
+
+
+def options_first(words: Sequence[str]) -> list[str]:
+    """Options may stand before NAME or after it. Returns OPTIONS -- NAME COMMAND."""
+    known, rest = plain.by_spelling(OPTIONS), list(words)
+    options: list[str] = []
+    name: list[str] = []
+    while rest and rest[0] != "--" and (rest[0].startswith("-") or not name):
+        word = rest.pop(0)
+        if not word.startswith("-"):
+            name.append(word)
+        elif word in known and known[word].metavar:
+            if not rest:
+                return [*options, word]  # For click to say that its value is missing.
+            options += (word, rest.pop(0))
+        else:
+            options.append(word)
+    return [*options, "--", *name, *(rest[1:] if rest[:1] == ["--"] else rest)]
+
+
+def execute(
+    command: tuple[str, ...],
+    cwd: str | None,
+    env: tuple[str, ...],
+    timeout: str | None,
+    json: bool,
+    detach: bool,
+) -> int:
+    """`command` starts with the jail's name. The owner checks the values."""
+    gc.freeze()
+    gc.enable()
+    name, *argv = command
+    link = RemoteLink(names.checked(name), console.alert, _ask if _has_terminal() else None)
+    variables = tuple(plain.variables(env).items())
+    run = Run(list(map(os.fsencode, argv)), cwd, variables, timeout, status.umask())
+    if detach:
+        return _detached(link, run)
+    relayed = Relay(link, capture=json, capped=False).run(run)
+    relayed.show()
+    return relayed.report.exit_code
+
+
+def _detached(link: RemoteLink, run: Run) -> int:
+    run = run.replace(detach=True, announce=True, timeout=run.timeout or "none")
+    with link.start(run, []) as command:
+        drive(command, until_started=True)
+        if command.started:
+            return 0
+        report = command.finish(b"", b"")
+    for note in report.notes:
+        console.say(note)
+    return report.exit_code
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NOCTTY))
+    except OSError:
+        return False
+    return True
+
+
+def _ask(host: str, port: int) -> Approval:
+    from jail.features.network.cli.asking import ask
+
+    return ask(host, port)

@@ -1,0 +1,82 @@
+"""A client's half of the handshake that protocol/names.py describes."""
+
+import _socket
+import os
+
+import jail
+from jail.errors import SetupError, host_failures
+from jail.features.named.storage import names
+from jail.linux import status
+from jail.protocol.channel import Channel, integers, rights
+from jail.protocol.message import VersionMismatch
+
+_PATIENCE = 10.0
+
+
+def not_running(name: str) -> SetupError:
+    return SetupError(f"no jail named {name} is running; see `jail ps`, or `jail start --help`")
+
+
+def connect(name: str) -> tuple[Channel, int]:
+    """Returns a channel to the owner of the named jail, and the owner's pid."""
+    with host_failures(f"connect to the jail {name}"):
+        channel = Channel(_socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET))
+        try:
+            channel.socket.settimeout(_PATIENCE)
+            pid = _shake_hands(channel.socket, name)
+            channel.socket.settimeout(None)
+        except BaseException:
+            channel.close()
+            raise
+    return channel, pid
+
+
+def _shake_hands(socket: _socket.socket, name: str) -> int:
+    try:
+        pid = _meet_owner(socket, name)
+        namespace = os.open("/proc/self/ns/pid", os.O_RDONLY)
+        try:
+            socket.sendmsg([names.HELLO], rights([namespace]), _socket.MSG_NOSIGNAL)
+        finally:
+            os.close(namespace)
+        if socket.recv(64) != names.WELCOME:
+            raise _refused(name)
+    except (FileNotFoundError, ConnectionError):
+        raise not_running(name) from None
+    except TimeoutError:
+        raise SetupError(
+            f"the owner of the jail {name} did not answer in {_PATIENCE:.0f} s; "
+            f"`jail stop {name}` ends it"
+        ) from None
+    return pid
+
+
+def _meet_owner(socket: _socket.socket, name: str) -> int:
+    """Our namespace's descriptor is our proof, so a jailed impostor must never be sent it."""
+    socket.setsockopt(_socket.SOL_SOCKET, _socket.SO_PASSCRED, 1)
+    directory = os.open(names.directory(), os.O_PATH | os.O_DIRECTORY)
+    try:
+        socket.connect(names.socket_path(directory, name))
+    finally:
+        os.close(directory)
+    banner, ancillary, _, _ = socket.recvmsg(64, _socket.CMSG_SPACE(12))
+    socket.setsockopt(_socket.SOL_SOCKET, _socket.SO_PASSCRED, 0)
+    if not banner:
+        raise not_running(name)
+    pid, uid, _ = integers(ancillary, _socket.SCM_CREDENTIALS)
+    if not pid or uid != os.getuid() or len(status.pids(pid)) != len(status.pids("self")):
+        raise _refused(name)
+    if banner.split()[:2] != names.BANNER.split()[:2]:
+        release = banner.rpartition(b" ")[2].decode(errors="replace")
+        raise VersionMismatch(
+            f"the jail {name} was started by jail {release!a}, whose protocol differs from that of "
+            f"this jail {jail.__version__}; run `jail stop {name}` and start it again"
+        )
+    return pid
+
+
+def _refused(name: str) -> SetupError:
+    return SetupError(
+        f"cannot use the jail {name}: a client and the owner must be the same user, and in the "
+        "same pid namespace, so neither can be inside a jail or another container"
+    )

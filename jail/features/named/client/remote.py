@@ -1,0 +1,176 @@
+"""A link to the owner of a named jail, which is another process."""
+
+from __future__ import annotations
+
+import _thread
+import os
+import time
+
+from jail.client.link import Command, Link
+from jail.errors import SetupError, host_failures
+from jail.features.named.client import connecting
+from jail.protocol.channel import Channel
+from jail.protocol.client import (
+    Alert,
+    Answer,
+    Describe,
+    Description,
+    DiscardOutput,
+    Done,
+    Ended,
+    Failed,
+    Finish,
+    Question,
+    Refused,
+    Report,
+    Started,
+)
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+    from jail.policy.options import Approval
+    from jail.protocol.client import Run
+    from jail.protocol.message import Message
+
+
+def error_of(failed: Failed) -> Exception:
+    import pickle
+
+    error: Exception = pickle.loads(failed.error)
+    return error
+
+
+class RemoteLink(Link):
+    """`say` shows an alert. `ask` puts the proxy's question about a host to a person."""
+
+    def __init__(
+        self,
+        name: str,
+        say: Callable[[str], None],
+        ask: Callable[[str, int], Approval] | None = None,
+    ) -> None:
+        self.name, self.say, self.ask_person = name, say, ask
+        self._channel, self._owner_pid = connecting.connect(name)
+        self._opener = os.getpid()
+        self._description: Description | None = None
+
+    def _send(self, request: Message, fds: Sequence[int]) -> Channel:
+        with host_failures(f"reach the jail {self.name}"):
+            try:
+                return self._channel.ask(request, fds)
+            except OSError:
+                if self.alive:
+                    raise
+                raise self._gone() from None
+
+    def _gone(self) -> SetupError:
+        if self._channel.fileno() < 0:
+            return SetupError(f"the connection to the jail {self.name} is closed")
+        return SetupError(f"the jail {self.name} has ended")
+
+    def start(self, run: Run, stdio: Sequence[int]) -> Command:
+        run.can_ask = self.ask_person is not None
+        return _RemoteCommand(self, self._send(run, stdio))
+
+    def request(self, request: Message, fds: Sequence[int] = ()) -> tuple[Message, list[int]]:
+        if isinstance(request, Describe) and self._description:
+            return self._description, []  # It never changes, and is wanted after the jail's end.
+        try:
+            return self._exchange(request, fds)
+        except SetupError:
+            if isinstance(request, DiscardOutput):  # The jail has ended; its report will say so.
+                return Done(), []
+            raise
+
+    def _exchange(self, request: Message, fds: Sequence[int]) -> tuple[Message, list[int]]:
+        with self._send(request, fds) as channel, host_failures(f"reach the jail {self.name}"):
+            answer, given = channel.receive()
+        if answer is None:
+            raise self._gone()
+        if isinstance(answer, Failed):
+            raise error_of(answer)
+        if isinstance(answer, Description):
+            self._description = answer
+        return answer, given
+
+    @property
+    def max_output(self) -> int | None:
+        return self.ask(Describe(), Description).max_output
+
+    @property
+    def alive(self) -> bool:
+        """The owner sends nothing on this channel, so only its end makes it readable."""
+        return self._channel.fileno() >= 0 and not self._channel.readable(0)
+
+    def close(self) -> None:
+        if self._opener == os.getpid():  # A forked worker only lets go of its copy.
+            self._channel.hang_up()
+        self._channel.close()
+
+    def stop(self) -> None:
+        from jail.features.named.client import stopping
+
+        stopping.stop(self.name, only_pid=self._owner_pid)
+        self.close()
+
+
+class _RemoteCommand(Command):
+    def __init__(self, link: RemoteLink, channel: Channel) -> None:
+        self._link, self.channel, self.refused = link, channel, []
+        self._began = time.monotonic()
+        self._outcome: Report | Failed | None = None
+
+    def receive(self) -> None:
+        try:
+            self._take(*self.channel.receive(wait=False))
+        except BlockingIOError:  # Another thread has taken it.
+            return
+
+    def _take(self, message: Message | None, fds: list[int]) -> None:
+        if isinstance(message, Started):
+            self.started = True
+        elif isinstance(message, Refused):
+            self.refused.append(message.denial)
+        elif isinstance(message, Alert):
+            self._link.say(message.text)
+        elif isinstance(message, Question):  # In a thread, as signals must go on being passed.
+            _thread.start_new_thread(self._answer, (message, Channel.adopt(fds[0])))
+        elif isinstance(message, Ended):
+            self.ended = True
+        elif isinstance(message, Report | Failed):
+            self._outcome, self.ended = message, True
+        elif self._outcome is None:
+            self._outcome, self.ended = self._owner_died(), True
+
+    def _answer(self, question: Question, channel: Channel) -> None:
+        assert self._link.ask_person is not None
+        with channel:
+            approval = self._link.ask_person(question.host, question.port)
+            channel.offer(Answer(bool(approval), always=approval == "always"))
+
+    def _owner_died(self) -> Report:
+        warning = "the jail ended while the command was running: its owner died"
+        return Report(
+            status="signaled",
+            exit_code=137,
+            aborted=True,
+            duration=time.monotonic() - self._began,
+            cpu_time=None,
+            peak_memory=None,
+            denials=[],
+            warnings=[warning],
+            enforced={},
+            id="",
+            stage=None,
+            notes=[f"warning: {warning}"],
+        )
+
+    def finish(self, stdout: bytes, stderr: bytes) -> Report:
+        self.channel.offer(Finish(stdout, stderr))
+        while self._outcome is None:
+            self._take(*self.channel.receive())
+        if isinstance(self._outcome, Failed):
+            raise error_of(self._outcome)
+        return self._outcome

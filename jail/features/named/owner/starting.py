@@ -1,0 +1,103 @@
+"""Starting a named jail's owner as a process that outlives its starter."""
+
+import contextlib
+import os
+import pickle
+import resource
+import select
+
+from jail import interrupts
+from jail.errors import ProfileError, SetupError, host_failures
+from jail.features.named.client.remote import error_of
+from jail.owner import forkserver
+from jail.policy.options import Request
+from jail.protocol.channel import Channel
+from jail.protocol.client import Failed
+from jail.protocol.message import Message
+
+# What an owner may import, beyond the fork server's libraries.
+_LIBRARIES = ("h11", "pathspec", "cryptography", "_cffi_backend")
+
+
+class StartNamed(Message):
+    request: bytes  # Pickled.
+    idle: float | None
+
+
+class NamedReady(Message):
+    warnings: list[str]
+
+
+def start(asked: Request, idle: float | None) -> list[str]:
+    """Returns the plan's warnings, once clients can connect."""
+    if asked.hooks.ask or asked.hooks.on_alert or asked.hooks.on_record:
+        raise ProfileError(
+            "a named jail outlives this process, so it cannot call its functions: leave out "
+            "on_alert and on_record (`jail audit show --follow` shows its records), "
+            "and give ask=True to have `jail exec` ask on its terminal"
+        )
+    with interrupts.deferred(), host_failures("start the jail's owner"):
+        near, far = Channel.pair()
+        with near:
+            with far:
+                pid = _spawn(far.fileno())
+            with contextlib.suppress(ChildProcessError):  # The caller ignores SIGCHLD.
+                os.waitpid(pid, 0)  # It forks at once, so that the owner is nobody's child.
+            with contextlib.suppress(ConnectionError):
+                near.send(StartNamed(pickle.dumps(asked), idle))
+            poll = select.poll()
+            poll.register(near, select.POLLIN)
+            interrupts.wait(poll, None)
+            answer, _ = near.receive()
+    if isinstance(answer, Failed):
+        raise error_of(answer)
+    if not isinstance(answer, NamedReady):
+        raise SetupError("the jail's owner died as it started; `jail start --foreground` shows why")
+    return answer.warnings
+
+
+def _spawn(fd: int) -> int:
+    """The owner has the caller's environment, from which it makes the plan."""
+    from jail.plan import own_code
+
+    argv = forkserver.interpreter("jail.features.named.owner.starting", "be_owner(3)", _LIBRARIES)
+    env = dict(os.environ)
+    if "LD_LIBRARY_PATH" in env:
+        env["LD_LIBRARY_PATH"] = own_code.library_path()
+    return os.posix_spawn(argv[0], argv, env, file_actions=[(os.POSIX_SPAWN_DUP2, fd, 3)])
+
+
+def raise_descriptor_limit() -> None:
+    """An owner holds a few descriptors for each client."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def be_owner(fd: int) -> None:
+    """The first code of the new process. Never returns."""
+    from jail.server import boot
+
+    if os.fork():
+        os._exit(0)
+    boot.detach(fd)
+    forkserver.start_by_fork()
+    raise_descriptor_limit()
+    from jail.features.named.owner import clients, serving
+    from jail.linux import privileges
+    from jail.owner.owner import Owner
+
+    privileges.set_name("jail-owner")
+    starter = Channel.adopt(3)
+    try:
+        request, _ = starter.receive()
+        assert isinstance(request, StartNamed)
+
+        def on_ready(owner: Owner) -> None:
+            with starter:  # If the starter was interrupted this raises, and the jail ends.
+                starter.send(NamedReady(owner.take_warnings()))
+
+        serving.serve(pickle.loads(request.request), request.idle, on_ready)
+    except Exception as error:
+        starter.offer(clients.failed(error))
+    finally:
+        os._exit(0)

@@ -1,0 +1,166 @@
+"""Deciding where a jail may connect, and connecting to exactly that."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable
+from typing import NamedTuple
+
+import h11
+
+from jail.features.network.owner import streams
+from jail.features.network.owner.callbacks import Callbacks
+from jail.features.network.owner.peer import Peer
+from jail.features.network.owner.streams import Activity, Stream
+from jail.features.network.owner.upstream import Upstream, Upstreams
+from jail.policy.hosts import Decision, Destination, Pattern, Rules, address_of
+from jail.reasons import Reason
+from jail.result import Denial
+from jail.threads import in_thread
+
+_MOST_QUESTIONS = 32
+
+
+class Refused(Exception):
+    def __init__(
+        self,
+        destination: Destination,
+        rule: str,
+        hint: str,
+        reason: Reason = Reason.DENIED,
+        fix: tuple[str, ...] = (),
+    ) -> None:
+        self.denial = Denial("network", str(destination), rule, hint, reason, fix)
+
+
+class Route(NamedTuple):
+    stream: Stream
+    upstream: Upstream | None = None  # Set if `stream` leads to the host's proxy.
+    inside: bool = False  # It leads back to the jail's own loopback.
+
+
+def resolve(destination: Destination) -> list[str]:
+    if address_of(destination.host):
+        return [destination.host]
+    if destination.host == "localhost":
+        return ["127.0.0.1", "::1"]
+    found = socket.getaddrinfo(destination.host, None, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+
+
+def allowed_addresses(rules: Rules, destination: Destination, addresses: list[str]) -> list[str]:
+    """The addresses that may be used. Raises Refused if the name has only others."""
+    decisions = {address: rules.by_address(destination, address) for address in addresses}
+    usable = [address for address, decision in decisions.items() if decision.allowed]
+    if addresses and not usable:
+        first = decisions[addresses[0]]
+        raise Refused(destination, first.rule, first.hint, fix=first.fix)
+    return usable
+
+
+def _family(address: str) -> int:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+async def dial(
+    addresses: list[str],
+    port: int,
+    activity: Activity,
+    make: Callable[[int], socket.socket] | None = None,
+) -> Stream:
+    """Connect to the first address that answers. `make` supplies sockets of another namespace."""
+    failure = OSError("it has no address")
+    for address in addresses[:8]:
+        try:
+            family = _family(address)
+            sock = await in_thread(lambda: make(family)) if make else socket.socket(family)  # noqa: B023
+            return await streams.connect(sock, address, port, activity)
+        except OSError as error:
+            failure = error
+    raise failure
+
+
+class Connector:
+    def __init__(
+        self,
+        rules: Rules,
+        upstreams: Upstreams | None,
+        callbacks: Callbacks,
+        inside: Callable[[int], socket.socket],
+        own_port: int | None,
+    ) -> None:
+        self._rules, self._upstreams, self._callbacks = rules, upstreams, callbacks
+        self._inside, self._own_port = inside, own_port
+        self._asked: set[Destination] = set()
+        self._asking = asyncio.Lock()
+
+    async def open(self, destination: Destination, activity: Activity, *, tunnel: bool) -> Route:
+        """Raises Refused, or OSError if an allowed destination cannot be reached."""
+        decision = self._rules.by_name(destination)
+        if not decision.allowed and destination.is_loopback and destination.port != self._own_port:
+            with contextlib.suppress(OSError):  # Some clients proxy even the jail's own servers.
+                stream = await dial(resolve(destination), destination.port, activity, self._inside)
+                return Route(stream, inside=True)
+        is_unlisted = decision.askable
+        if is_unlisted and await self._callbacks.is_remembered(destination):
+            await self._callbacks.record("approval", destination, "remembered")
+            self._rules.allow.append(Pattern(*destination))
+            decision = self._rules.by_name(destination)
+        elif is_unlisted and self._callbacks.can_ask:
+            decision = await self._ask_once(destination)
+        if not decision.allowed:
+            reason = Reason.NOT_GRANTED if is_unlisted else Reason.DENIED
+            raise Refused(destination, decision.rule, decision.hint, reason, decision.fix)
+        upstream = self._upstreams.choose(destination, tunnel=tunnel) if self._upstreams else None
+        try:
+            addresses = await in_thread(lambda: resolve(destination))
+        except OSError:
+            if not upstream:  # Behind a proxy, often only the proxy can resolve.
+                raise
+            addresses = []
+        addresses = allowed_addresses(self._rules, destination, addresses)
+        await self._callbacks.record("network", destination, "allowed")
+        if not upstream:
+            return Route(await dial(addresses, destination.port, activity))
+        proxy_addresses = await in_thread(
+            lambda: resolve(Destination(upstream.host, upstream.port))
+        )
+        stream = await dial(proxy_addresses, upstream.port, activity)
+        if not tunnel:
+            return Route(stream, upstream)
+        try:
+            await _request_tunnel(stream, upstream, destination)
+        except BaseException:
+            stream.sock.close()
+            raise
+        return Route(stream)
+
+    async def _ask_once(self, destination: Destination) -> Decision:
+        """One question at a time, once for each destination, and only so many in all."""
+        async with self._asking:
+            if destination not in self._asked and len(self._asked) < _MOST_QUESTIONS:
+                self._asked.add(destination)
+                approved = await self._callbacks.ask(destination)
+                if approved is None:
+                    self._asked.remove(destination)
+                    return self._rules.by_name(destination)
+                outcome = "approved" if approved else "declined"
+                await self._callbacks.record("approval", destination, outcome)
+                if approved:
+                    self._rules.allow.append(Pattern(*destination))
+        return self._rules.by_name(destination)
+
+
+async def _request_tunnel(stream: Stream, upstream: Upstream, destination: Destination) -> None:
+    peer, authority = Peer(stream, h11.CLIENT), str(destination).encode()
+    headers = [(b"Host", authority), *upstream.headers]
+    await peer.send(
+        h11.Request(method="CONNECT", target=authority, headers=headers), h11.EndOfMessage()
+    )
+    while isinstance(answer := await peer.receive(), h11.InformationalResponse):
+        continue
+    if not isinstance(answer, h11.Response) or answer.status_code // 100 != 2:
+        raise ConnectionRefusedError(
+            f"the host's proxy answered {getattr(answer, 'status_code', '')}"
+        )
+    peer.detach()

@@ -1,0 +1,116 @@
+"""A jail's network: its proxy's port, its credentials, and the authorities that it trusts."""
+
+import os
+import re
+from typing import NamedTuple
+
+from jail.errors import ProfileError
+from jail.plan import grants
+from jail.plan.draft import Draft
+from jail.plan.rules import Access, Rank
+from jail.policy.profile import Credential, Profile
+
+_FIRST_PORT = 61128  # Above the range that the kernel hands out.
+SYSTEM_BUNDLES = (
+    "/etc/ssl/certs/ca-certificates.crt",  # Debian, Ubuntu, Arch, Gentoo, NixOS, Guix
+    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",  # Fedora, RHEL
+    "/etc/pki/tls/certs/ca-bundle.crt",  # Their older name for it
+    "/etc/ssl/ca-bundle.pem",  # SUSE
+    "/etc/ssl/cert.pem",  # Alpine
+)
+_CERTIFICATE = rb"-----BEGIN CERTIFICATE-----[\w\s+/=]+-----END CERTIFICATE-----"
+
+
+class Network(NamedTuple):
+    proxy_port: int | None = None
+    bundle: str = ""
+    credentials: tuple[Credential, ...] = ()  # With their files as absolute paths.
+    # What Java's own stores hold, if the jail gets one store in their place.
+    java_stores: tuple[bytes, ...] | None = None
+
+
+def without_unset_credentials(draft: Draft, profile: Profile) -> Profile:
+    """Leave out the optional credentials that have no value on this host."""
+    kept = tuple(c for c in profile.credentials if not c.optional or _has_value(draft, c))
+    if kept == profile.credentials:
+        return profile
+    return profile._replace(credentials=kept)
+
+
+def _has_value(draft: Draft, credential: Credential) -> bool:
+    if credential.file:
+        return bool(draft.host.resolve(draft.locate(credential.file)).mode)
+    return bool((draft.host.variable(credential.env) or "").strip())
+
+
+def add(draft: Draft, profile: Profile) -> Network:
+    for port in set(profile.ports) & {own for _, own in profile.published_ports}:
+        raise ProfileError(f"port {port} cannot be both allowed and published")
+    for key, hosts in (("allow", profile.allow_hosts), ("deny", profile.deny_hosts)):
+        if "any" in hosts:
+            draft.warnings.append(
+                f'network.{key}: "any" means the one host of that name; for every host, write "*"'
+            )
+    if not (profile.reachable or profile.ask):
+        return Network()
+    from jail.features.network.plan import clients
+    from jail.policy.hosts import Destination, Pattern
+
+    taken = {*profile.ports, *(own for _, own in profile.published_ports)}
+    port = next(port for port in range(_FIRST_PORT, 65536) if port not in taken)
+    named = (Destination(Pattern.parse(text).host, 0) for text in profile.reachable)
+    for_loopback = profile.ask or any(destination.is_loopback for destination in named)
+    clients.use_proxy(draft, port, for_loopback=for_loopback)
+    located = []
+    for credential in profile.credentials:
+        if credential.file:
+            found = draft.host.resolve(draft.locate(credential.file))
+            grants.refuse_planted(draft, found, f"network.credentials: {credential.file}")
+            draft.restrict(draft.locate(credential.file), Access.HIDE, "a credential", Rank.HIDE)
+            credential = credential._replace(file=found.path)
+        located.append(credential)
+    added = _added_authorities(draft, clients.TRUST_VARIABLES)
+    bundle = _bundle(draft, added)
+    clients.use_bundle(draft, bundle)
+    if not (located or added):
+        return Network(port, bundle)
+    clients.replace_other_stores(draft)
+    return Network(port, bundle, tuple(located), _java_stores(draft))
+
+
+def _java_stores(draft: Draft) -> tuple[bytes, ...]:
+    """A company's authority is often only here, where `keytool` put it."""
+    on_path = (draft.host.resolve(f"{entry}/java") for entry in draft.host.search_path())
+    java = next((found for found in on_path if found.is_program and draft.is_trusted(found)), None)
+    homes = [draft.host.variable("JAVA_HOME")]
+    if java:
+        homes.append(os.path.dirname(os.path.dirname(java.path)))
+    stores = (
+        draft.host.resolve(os.path.abspath(f"{home}/{part}/security/cacerts"))
+        for home in filter(None, homes)
+        for part in ("lib", "jre/lib")
+    )
+    paths = dict.fromkeys(store.path for store in stores if draft.accepts(store, store.path))
+    return tuple(draft.host.read(path, 1 << 22) for path in paths)
+
+
+def _added_authorities(draft: Draft, variables: tuple[str, ...]) -> list[str]:
+    """The files that may hold authorities besides those of the system's bundle."""
+    values = map(draft.host.variable, (*variables, "NIX_SSL_CERT_FILE"))
+    named = [path for path in values if path]
+    directories = (draft.host.variable("SSL_CERT_DIR") or "").split(":")
+    if not any(draft.host.resolve(path).is_file for path in SYSTEM_BUNDLES):
+        directories.append("/etc/ssl/certs")
+    for directory in filter(os.path.isabs, directories):
+        if draft.accepts(draft.host.resolve(directory), directory):
+            named += (f"{directory}/{name}" for name in draft.host.names(directory))
+    return named
+
+
+def _bundle(draft: Draft, named: list[str]) -> str:
+    """The system's authorities and any that the caller adds: certificates only, never a key."""
+    found = (draft.host.resolve(os.path.abspath(path)) for path in (*SYSTEM_BUNDLES, *named))
+    paths = dict.fromkeys(entry.path for entry in found if draft.accepts(entry, entry.path))
+    texts = (draft.host.read(path, 1 << 22) for path in paths)
+    blocks = dict.fromkeys(block for text in texts for block in re.findall(_CERTIFICATE, text))
+    return "".join(block.decode() + "\n" for block in blocks)

@@ -1,0 +1,180 @@
+"""Copies of the caller's ssh settings, with only what names a host and picks a key.
+
+Each file gets its own copy, so that ssh itself judges `Host`, `Match` and `Include` as outside.
+"""
+
+import fnmatch
+import os
+import re
+import shlex
+
+from jail.features.network.plan import ssh_keys as keys
+from jail.plan.draft import Draft
+
+DIRECTORY = "/etc/ssh/jail"
+# None of these runs a program, names a file or holds a secret.
+_PLAIN = """
+hostname user port hostkeyalias proxyjump identitiesonly stricthostkeychecking
+preferredauthentications pubkeyauthentication ciphers macs kexalgorithms hostkeyalgorithms
+casignaturealgorithms pubkeyacceptedalgorithms pubkeyacceptedkeytypes requiredrsasize
+compression connecttimeout serveraliveinterval serveralivecountmax loglevel requesttty
+"""
+_PLAIN_KEYWORDS = frozenset(_PLAIN.split())
+_PLAIN_WORD = r"[\w.,:@%+^*?!\[\]/-]+"
+_LINE = r"\s*(\w+)(?:\s*=\s*|\s+)(.*)"
+_MATCH_FLAGS, _MATCH_NAMES = ("all", "canonical", "final"), ("host", "originalhost", "user")
+_USER_KNOWN_HOSTS = ("~/.ssh/known_hosts", "~/.ssh/known_hosts2")
+_SYSTEM_KNOWN_HOSTS = ("/etc/ssh/ssh_known_hosts", "/etc/ssh/ssh_known_hosts2")
+_DEFAULT_KEYS = ("id_rsa", "id_ecdsa", "id_ecdsa_sk", "id_ed25519", "id_ed25519_sk")
+_NO_HOST = "Host !*"
+_MAX_FILES, _MAX_SETTINGS, _MAX_KNOWN_HOSTS = 64, 1 << 18, 1 << 21
+
+
+class Copier:
+    """`connect` is the ProxyCommand line that leads to the jail's proxy."""
+
+    def __init__(self, draft: Draft, connect: str) -> None:
+        self._draft, self._connect = draft, connect
+        self._copies: dict[str, str] = {}  # Of known_hosts files, by host path.
+        self._count = self._files_read = 0
+        self._hosts_with_keys: list[str] = []
+        self._has_identities_only = False
+        self.left_out_a_match = False
+
+    def lines(self) -> list[str]:
+        """What the jail's ssh_config begins with."""
+        lines = self._include("config", self._draft.locate("~/.ssh"), ["*"])
+        lines += self._include("ssh_config", "/etc/ssh", ["*"])
+        lines.append(self._known_hosts(list(_USER_KNOWN_HOSTS)))
+        if self._has_identities_only:
+            # Where no key is named, that setting means the default keys, which the jail lacks.
+            lines.append(" ".join(["Host *", *(f"!{name}" for name in self._hosts_with_keys)]))
+            paths = (self._draft.locate(f"~/.ssh/{name}") for name in _DEFAULT_KEYS)
+            lines += (self._identity(p) for p in paths if keys.public_half(self._draft.host, p))
+        return [*lines, "Host *"]
+
+    def _new_name(self, kind: str) -> str:
+        self._count += 1
+        return f"{DIRECTORY}/{kind}{self._count}"
+
+    def _locate(self, given: str) -> str:
+        return self._draft.locate(given.replace("%d", self._draft.host.home))
+
+    def _read(self, path: str, limit: int) -> bytes:
+        """Nothing from a file that a jail could have written: it could name any other file."""
+        found = self._draft.host.resolve(path)
+        if not found.is_file:
+            return b""
+        if not self._draft.accepts(found, path):
+            if self._draft.earlier_tree(found) is None:  # Otherwise `accepts` has warned.
+                self._draft.warnings.append(f"{path} is not used: jailed code could write it")
+            return b""
+        content = self._draft.host.read(path, limit + 1)
+        if len(content) > limit:
+            self._draft.warnings.append(f"{path} is not used: it is over {limit >> 10} KiB")
+            return b""
+        return content
+
+    def _include(self, pattern: str, base: str, hosts: list[str]) -> list[str]:
+        lines = []
+        pattern = self._locate(pattern) if pattern.startswith("~") else os.path.join(base, pattern)
+        for path in self._matches(pattern):
+            self._files_read += 1
+            if self._files_read == _MAX_FILES + 1:
+                self._draft.warnings.append(f"only {_MAX_FILES} files of ssh settings are used")
+            if self._files_read <= _MAX_FILES and (copied := self._copied(path, base, hosts)):
+                self._draft.files[name := self._new_name("config")] = "\n".join([*copied, ""])
+                lines.append(f"Include {name}")
+        return lines
+
+    def _matches(self, pattern: str) -> list[str]:
+        directory, name = os.path.split(pattern)
+        if not re.search(r"[*?\[]", pattern):
+            return [pattern]
+        found: list[str] = []
+        for parent in self._matches(directory):
+            names = fnmatch.filter(self._draft.host.names(parent), name)
+            found += (f"{parent}/{n}" for n in names if name.startswith(".") or n[0] != ".")
+        return found
+
+    def _copied(self, path: str, base: str, hosts: list[str]) -> list[str]:
+        lines: list[str] = []
+        is_left_out = False
+        for line in os.fsdecode(self._read(path, _MAX_SETTINGS)).splitlines():
+            if not (setting := re.match(_LINE, line)):
+                continue
+            keyword, words = setting[1].lower(), _words(setting[2])
+            if keyword in ("host", "match"):
+                is_left_out = not _is_plain(words) or (keyword == "match" and _runs_or_looks(words))
+                self.left_out_a_match |= is_left_out
+                lines.append(_NO_HOST if is_left_out else " ".join([keyword, *words]))
+                hosts = [w for w in words if w[:1] != "!"] if keyword == "host" else ["*"]
+            elif words and not is_left_out:
+                lines += self._setting(keyword, words, base, hosts)
+        return lines
+
+    def _setting(self, keyword: str, words: list[str], base: str, hosts: list[str]) -> list[str]:
+        if keyword == "include":
+            return [line for word in words for line in self._include(word, base, hosts)]
+        if keyword in ("proxycommand", "proxyjump") and words == ["none"]:
+            return [self._connect]
+        if keyword == "proxycommand":
+            return [f"{self._connect} in-place-of-yours"]
+        if keyword == "identityfile":
+            self._hosts_with_keys += hosts
+            return [self._identity(self._locate(words[0]))]
+        if keyword == "userknownhostsfile":
+            return [self._known_hosts(words)]
+        if keyword == "identitiesonly":
+            self._has_identities_only = True
+        if keyword not in _PLAIN_KEYWORDS:
+            return []
+        if not _is_plain(words):
+            self._draft.warnings.append(
+                f"your ssh setting `{keyword}` is not used: its value has a space, a quote or "
+                "another special character; give it with `ssh -o`"
+            )
+            return []
+        return [" ".join([keyword, *words])]
+
+    def _identity(self, path: str) -> str:
+        """Ssh looks for the `.pub` beside a key that is missing, and then asks the agent."""
+        name, host = self._new_name("key"), self._draft.host
+        if public := keys.public_half(host, path):
+            self._draft.files[f"{name}.pub"] = f"{public}\n"
+        if certificate := keys.public_key(host, f"{path}-cert.pub"):
+            self._draft.files[f"{name}-cert.pub"] = f"{certificate}\n"
+        return f"IdentityFile {name}"
+
+    def _known_hosts(self, given: list[str]) -> str:
+        """As the system's files, so that ssh can still add to those in the jail's home."""
+        paths = [*map(self._locate, given), *_SYSTEM_KNOWN_HOSTS]
+        for path in paths:
+            if path not in self._copies:
+                self._copies[path] = ""
+                if entries := keys.known_hosts(self._read(path, _MAX_KNOWN_HOSTS)):
+                    self._copies[path] = name = self._new_name("known_hosts")
+                    self._draft.files[name] = entries
+        copies = " ".join(self._copies[path] for path in paths if self._copies[path])
+        return f"GlobalKnownHostsFile {copies or '/dev/null'}"
+
+
+def _words(arguments: str) -> list[str]:
+    try:
+        return shlex.split(re.sub(r"(^|\s)#.*", "", arguments))
+    except ValueError:
+        return []
+
+
+def _is_plain(words: list[str]) -> bool:
+    return bool(words) and all(re.fullmatch(_PLAIN_WORD, word) for word in words)
+
+
+def _runs_or_looks(criteria: list[str]) -> bool:
+    """Whether a `Match` runs a program, or depends on something that differs in the jail."""
+    words = iter(criteria)
+    for word in words:
+        name = word.lower().removeprefix("!")
+        if name not in _MATCH_FLAGS and not (name in _MATCH_NAMES and next(words, None)):
+            return True
+    return False

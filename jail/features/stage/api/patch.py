@@ -1,0 +1,122 @@
+"""Showing changes to a person. Every line comes out printable."""
+
+import difflib
+import os
+import time
+from collections.abc import Iterator
+
+from jail.features.stage.storage.changes import Change, Comparison
+from jail.features.stage.storage.tree import Tree
+from jail.text import printable
+
+_MAX_BYTES, _MAX_LINES = 1 << 20, 20_000
+_PATIENCE = 1.0
+_SNIFF = 8192
+
+
+class _Matcher(difflib.SequenceMatcher[str]):
+    """difflib can take hours. When time is up, what is left shows as removed and added."""
+
+    def __init__(self, old: list[str], new: list[str]) -> None:
+        super().__init__(None, old, new)
+        self._deadline = time.thread_time() + _PATIENCE
+
+    def find_longest_match(
+        self, alo: int = 0, ahi: int | None = None, blo: int = 0, bhi: int | None = None
+    ) -> difflib.Match:
+        if time.thread_time() > self._deadline:
+            return difflib.Match(alo, blo, 0)
+        return super().find_longest_match(alo, ahi, blo, bhi)
+
+
+def _span(start: int, end: int) -> str:
+    """A hunk's range. Lines count from 1, and an empty range names the line before it."""
+    if end == start:
+        return f"{start},0"
+    if end == start + 1:
+        return f"{end}"
+    return f"{start + 1},{end - start}"
+
+
+def _hunks(old: list[str], new: list[str]) -> Iterator[str]:
+    for group in _Matcher(old, new).get_grouped_opcodes():
+        yield f"@@ -{_span(group[0][1], group[-1][2])} +{_span(group[0][3], group[-1][4])} @@"
+        for tag, a, a_end, b, b_end in group:
+            if tag == "equal":
+                yield from (" " + line for line in old[a:a_end])
+            else:
+                yield from ("-" + line for line in old[a:a_end])
+                yield from ("+" + line for line in new[b:b_end])
+
+
+def summary(change: Change, trees: Comparison) -> str:
+    notes = []
+    if change.old_mode not in (None, change.mode):
+        notes.append(f"mode {change.old_mode:o} -> {change.mode:o}")
+    elif change.action == "added" and change.kind == "file" and change.mode & 0o111:
+        notes.append(f"mode {change.mode:o}")
+    if change.kind == "link" and change.action != "deleted":
+        notes.append(f"link to {trees.staged.link(change.path)}")
+    if change.kind == "special":
+        notes.append("special file")
+    if change.executed:
+        notes.append("THE HOST WOULD EXECUTE THIS")
+    if change.conflict:
+        notes.append("CONFLICT: changed on the host")
+    line = f"{change.action:<8}{change.path}"
+    if change.kind == "directory":
+        line += "/"
+    if notes:
+        line += f"  ({'; '.join(notes)})"
+    return printable(line)
+
+
+def _content(tree: Tree, path: str) -> bytes:
+    with tree.open(path) as file:
+        start = file.read(_SNIFF)
+        if b"\0" in start:  # Binary, and perhaps one long hole.
+            return start
+        return start + file.read(_MAX_BYTES + 1 - len(start))
+
+
+def _lines(content: bytes) -> list[str]:
+    *lines, unfinished = os.fsdecode(content).split("\n")
+    if unfinished:
+        lines.append(f"{unfinished}\0")  # Text has no NUL, so one can mark the missing newline.
+    return lines
+
+
+def unified(change: Change, trees: Comparison, shown: dict[int, str]) -> Iterator[str]:
+    """`shown` collects names by inode, so that a large file with many names is shown once."""
+    if change.kind != "file" or change.action == "deleted":
+        return
+    name, added = printable(change.path), change.action == "added"
+    found = trees.staged.stat(change.path)
+    if found and found.st_size > _SNIFF:
+        first = shown.setdefault(found.st_ino, name)
+        if first != name:
+            yield f"File {name} is a hard link to {first}"
+            return
+    try:
+        old, new = (
+            b"" if added else _content(trees.host, change.path),
+            _content(trees.staged, change.path),
+        )
+    except OSError as error:
+        yield f"Cannot show {name}: {error.strerror}"
+        return
+    if b"\0" in old or b"\0" in new:
+        if old != new or not trees.same_content(change.path):
+            yield f"Binary file {name} differs"
+    elif any(len(text) > _MAX_BYTES or text.count(b"\n") > _MAX_LINES for text in (old, new)):
+        yield f"File {name} is too large to show"
+    elif old != new:
+        yield from ("--- /dev/null" if added else f"--- a/{name}", f"+++ b/{name}")
+        yield from hunks(old, new)
+
+
+def hunks(old: bytes, new: bytes) -> Iterator[str]:
+    for line in _hunks(_lines(old), _lines(new)):
+        yield printable(line.removesuffix("\0"), keep="\t")
+        if line.endswith("\0"):
+            yield "\\ No newline at end of file"

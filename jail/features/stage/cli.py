@@ -1,0 +1,184 @@
+"""`jail stages`, `diff`, `apply` and `discard`."""
+
+import dataclasses
+import os
+import re
+import sys
+
+import click
+
+from jail.errors import StageError
+from jail.features.stage.api import reasons
+from jail.features.stage.api import stages as staged
+from jail.features.stage.api.stages import Stage
+from jail.features.stage.storage.changes import Change
+from jail.terminal import console
+from jail.text import printable
+
+_workspace = click.option(
+    "-w", "--workspace", metavar="DIR", default=".", help="Without an ID, use its last stage."
+)
+_json = click.option("--json", "as_json", is_flag=True, help="Print a list of objects.")
+_id = click.argument("stage_id", metavar="[ID]", required=False)
+_id_and_paths = click.argument("words", metavar="[ID] [PATH]...", nargs=-1)
+_COLOURS = (
+    (("diff --git ", "--- a/", "--- /dev/null", "+++ b/", "+++ /dev/null"), "1"),
+    (("+", "added "), "32"),
+    (("-", "deleted "), "31"),
+    (("changed ",), "33"),
+    (("@@ ", "folded "), "36"),
+)
+
+
+def _find(stage_id: str | None, workspace: str) -> Stage:
+    if stage_id:
+        return Stage(stage_id)
+    for newest in staged.stages(workspace):
+        return newest
+    raise StageError(f"there is no stage for {os.path.realpath(workspace)}; see `jail stages`")
+
+
+def _stage_and_paths(words: tuple[str, ...], workspace: str) -> tuple[Stage, tuple[str, ...]]:
+    if words and re.fullmatch(r"[0-9a-f]{12}", words[0]):
+        return Stage(words[0]), words[1:]
+    return _find(None, workspace), words
+
+
+def _count(stage: Stage) -> int | None:
+    try:
+        return len(stage.changes())
+    except StageError:
+        return None
+
+
+@click.command()
+@click.option("-w", "--workspace", metavar="DIR", help="Only this workspace's.")
+@_json
+def stages(workspace: str | None, as_json: bool) -> None:
+    """List the stages that wait for review, the last used first."""
+    keys = ("id", "created", "changes", "agent_id", "task_id", "workspace")
+    rows = [
+        (
+            s.id,
+            s.created.isoformat(timespec="seconds"),
+            _count(s),
+            s.agent_id,
+            s.task_id,
+            s.workspace,
+        )
+        for s in staged.stages(workspace)
+    ]
+    if as_json:
+        console.show_json([dict(zip(keys, row, strict=True)) for row in rows])
+    else:
+        cells = ([cell if cell is not None else "-" for cell in row] for row in rows)
+        console.show_table([[key.removesuffix("_id").upper() for key in keys], *cells])
+
+
+@click.command()
+@_workspace
+@click.option("--stat", is_flag=True, help="Only list the changes.")
+@click.option("--all", "unfold", is_flag=True, help="Also show git's own and ignored files.")
+@click.option("--patch", is_flag=True, help="Print what apply would do, for `git apply`.")
+@click.option(
+    "--color",
+    type=click.Choice(["auto", "always", "never"]),
+    default="auto",
+    help="With auto, on a terminal unless NO_COLOR is set.",
+)
+@_json
+@_id_and_paths
+def diff(
+    words: tuple[str, ...],
+    workspace: str,
+    stat: bool,
+    unfold: bool,
+    patch: bool,
+    color: str,
+    as_json: bool,
+) -> None:
+    """Show what a stage would change, or would at PATH."""
+    if patch and (stat or as_json):
+        raise click.UsageError("--patch goes with neither --stat nor --json.")
+    stage, paths = _stage_and_paths(words, workspace)
+    if as_json:
+        with stage._reading() as trees:
+            console.show_json([dataclasses.asdict(c) for c in stage._selected(trees, paths)])
+        return
+    if patch:
+        lines = stage._patch_lines(paths, console.say)
+    else:
+        lines = stage._diff_lines(paths, contents=not stat, fold=not unfold)
+    show = _show_in_colour if _wants_colour(color) else console.show
+    for line in lines:
+        show(line)
+
+
+def _wants_colour(choice: str) -> bool:
+    if choice != "auto":
+        return choice == "always"
+    return os.isatty(1) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def _show_in_colour(line: str) -> None:
+    """Our own words or signs start each line, so a jail cannot choose a line's colour."""
+    text = printable(line, keep="\t")
+    if code := next((code for starts, code in _COLOURS if line.startswith(starts)), None):
+        text = f"\x1b[{code}m{text}\x1b[m"
+    sys.stdout.buffer.write(text.encode(errors="backslashreplace") + b"\n")
+    if sys.stdout.line_buffering:
+        sys.stdout.buffer.flush()
+
+
+def _say_what_was_set_aside(stage: Stage) -> None:
+    for path in stage._stored.set_aside:
+        console.say(f"kept {path}: the host changed that file while an apply was unfinished")
+
+
+def _counted(count: int) -> str:
+    return "1 change" if count == 1 else f"{count} changes"
+
+
+def _confirm(changes: list[Change]) -> bool:
+    for change in changes:
+        console.show(
+            f"{change.action:<8}{change.path}" + "  (the host would execute it)" * change.executed
+        )
+    sys.stdout.flush()
+    os.write(2, f"jail: apply {_counted(len(changes))}? [y/N] ".encode())
+    answer = sys.stdin.readline() if sys.stdin else ""
+    if not answer:
+        os.write(2, b"\n")
+        console.say("there was nobody to ask; pass --yes")
+    return answer.strip().lower() in ("y", "yes")
+
+
+@click.command()
+@_workspace
+@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+@_id_and_paths
+def apply(words: tuple[str, ...], workspace: str, yes: bool) -> int:
+    """Bring a stage's changes, or those at PATH, into the workspace.
+
+    Files that the host would execute are left out unless named. Exits 1 if a change was declined,
+    conflicted, was held back or failed.
+    """
+    stage, paths = _stage_and_paths(words, workspace)
+    done = stage.apply(paths, confirm=None if yes else _confirm)
+    _say_what_was_set_aside(stage)
+    for change, why in done.left:
+        if not isinstance(why, reasons.Declined):
+            console.say(f"left out {change.path}: {why}")
+    console.show(f"applied {_counted(len(done.applied))} from stage {stage.id}")
+    return int(any(not isinstance(why, reasons.ByRule) for _, why in done.left))
+
+
+@click.command()
+@_workspace
+@_id
+def discard(stage_id: str | None, workspace: str) -> None:
+    """Throw a stage away."""
+    stage = _find(stage_id, workspace)
+    stage.discard()
+    _say_what_was_set_aside(stage)
+    console.show(f"discarded stage {stage.id}")

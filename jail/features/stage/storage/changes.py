@@ -1,0 +1,185 @@
+"""Reading an overlay's upper directory as a list of changes. Both trees may be hostile.
+
+A deletion is a 0:0 character device, and a directory that was replaced carries an `opaque`
+attribute. Only what changed is visited, and no link is followed in either tree.
+"""
+
+import contextlib
+import functools
+import os
+import stat
+from collections.abc import Iterator
+from typing import Literal
+
+from jail.errors import StageError
+from jail.features.stage.storage import content
+from jail.features.stage.storage.baseline import Baseline
+from jail.features.stage.storage.change import Change as Change
+from jail.features.stage.storage.git_state import GitState
+from jail.features.stage.storage.store import Stored
+from jail.features.stage.storage.tree import Kind, Tree, is_whiteout, kind_of
+from jail.policy import executed
+
+MAX_DEPTH = 200
+
+
+def temporary_prefix(stage: Stored) -> str:
+    return f".jail-apply-{stage.id}"
+
+
+def _lacking(found: os.stat_result) -> int:
+    """The permissions that reading it needs and it has not."""
+    return {"directory": 0o500, "file": 0o400}.get(kind_of(found), 0) & ~found.st_mode
+
+
+class Comparison:
+    """With `locked`, the jail has gone, so files that it made unreadable can be opened up."""
+
+    def __init__(self, stage: Stored, *, locked: bool) -> None:
+        self._stage, self._locked = stage, locked
+        self.staged, self.host = Tree(os.path.realpath(stage.upper)), Tree(stage.facts["workspace"])
+        self.baseline = Baseline(stage, self.host)
+        self.git = GitState(stage, self.staged, self.host, self.baseline)
+        self.digests = content.Digests()
+
+    def changes(self) -> list[Change]:
+        """In an order in which they can be applied."""
+        try:
+            self._open_up("", os.lstat(self._stage.upper))
+            self.baseline.start()
+            found = self.git.review(list(self._directory("", on_host=True, opaque=False)))
+            if self._locked:
+                self.baseline.keep()
+        except OSError as error:
+            raise self._stage.failure("read", error) from None
+        return [self.baseline.with_carried(change) for change in found]
+
+    def _open_up(self, path: str, found: os.stat_result) -> int:
+        """Returns the mode that the command gave it, less any set-id bit."""
+        modes = self._stage.facts.setdefault("modes", {})
+        if self._locked and _lacking(found):
+            self._open_all(modes)
+        return int(modes.get(path, found.st_mode)) & 0o1777
+
+    def _open_all(self, modes: dict[str, int]) -> None:
+        """A level at a time, since the true modes are saved first and there may be very many."""
+        level = {"": os.lstat(self._stage.upper)}
+        for _ in range(MAX_DEPTH + 2):
+            if shut := {path: found for path, found in level.items() if _lacking(found)}:
+                modes.update((path, found.st_mode) for path, found in shut.items())
+                self._stage.save()
+            for path, found in shut.items():
+                self.staged.chmod(path, stat.S_IMODE(found.st_mode) | _lacking(found))
+            directories = [path for path, found in level.items() if kind_of(found) == "directory"]
+            below = (os.path.join(d, name) for d in directories for name in self.staged.names(d))
+            level = {path: entry for path in below if (entry := self.staged.stat(path))}
+
+    @functools.cached_property
+    def _executed(self) -> list[str]:
+        """What git's settings lead to, and what the host's own links such as `.envrc` do."""
+        top = self._stage.facts["workspace"]
+        names = executed.FILES + executed.DIRECTORIES
+        real = {os.path.relpath(os.path.realpath(f"{top}/{name}"), top) for name in names}
+        return [*self._stage.facts["executed"], *real.difference(names)]
+
+    def _is_executed(self, path: str, action: str, kind: Kind) -> bool:
+        if kind == "link" and action != "deleted" and ".git" in self.staged.link(path).split("/"):
+            return True  # It would lead people to files that are not flagged there.
+        is_config = action == "changed" and kind == "file" and f"/{path}".endswith("/.git/config")
+        if is_config and self._is_harmless_edit(path):
+            return False
+        return kind != "directory" and executed.matches(path, self._executed)
+
+    def _is_harmless_edit(self, config: str) -> bool:
+        """Such as branch tracking. A new remote is for the user to look at."""
+        from jail.features.git.owner import editing, edits
+
+        with (
+            contextlib.suppress(OSError, edits.Refused),
+            self.host.open(config) as old,
+            self.staged.open(config) as new,
+        ):
+            contents = (file.read(editing.MOST_BYTES + 1) for file in (old, new))
+            edit = editing.judge(
+                f"{self._stage.facts['workspace']}/{config}", next(contents), next(contents)
+            )
+            return bool(edit.keys) and not edit.new_remotes
+        return False
+
+    def _directory(self, path: str, *, on_host: bool, opaque: bool) -> Iterator[Change]:
+        if path.count("/") >= MAX_DEPTH:
+            raise StageError(
+                f"stage {self._stage.id} is over {MAX_DEPTH} directories deep; discard it"
+            )
+        opaque = opaque or (bool(path) and self.staged.is_opaque(path))
+        names, prefix = self.staged.names(path), f"{path}/" if path else ""
+        if on_host and opaque:
+            for name in sorted(self._host_names(path).difference(names)):
+                yield from self._deletion(prefix + name)
+        for name in names:
+            yield from self._entry(prefix + name, on_host, opaque)
+
+    def _host_names(self, path: str) -> set[str]:
+        ours = temporary_prefix(self._stage)
+        return {name for name in self.host.names(path) if not name.startswith(ours)}
+
+    def _entry(self, path: str, on_host: bool, opaque: bool) -> Iterator[Change]:
+        new, old = self.staged.stat(path), self.baseline.look_at(path) if on_host else None
+        if new is None:
+            return
+        same_kind = old is not None and stat.S_IFMT(old.st_mode) == stat.S_IFMT(new.st_mode)
+        if old and (is_whiteout(new) or not same_kind):
+            yield from self._deletion(path)
+        if is_whiteout(new):
+            return
+        mode = self._open_up(path, new)
+        if not (old and same_kind):
+            yield self._change(path, "added", new, mode, old)
+        elif mode != old.st_mode & 0o1777 or not self._same_content(path, new, old):
+            yield self._change(path, "changed", new, mode, old)
+        if kind_of(new) == "directory":
+            yield from self._directory(path, on_host=same_kind, opaque=opaque)
+
+    def _deletion(self, path: str) -> Iterator[Change]:
+        if (old := self.baseline.look_at(path)) and path.count("/") < MAX_DEPTH:
+            for name in sorted(self._host_names(path)) if kind_of(old) == "directory" else ():
+                yield from self._deletion(f"{path}/{name}")
+            yield self._change(path, "deleted", old, old.st_mode & 0o1777, old)
+
+    def same_content(self, path: str) -> bool:
+        new, old = self.staged.stat(path), self.host.stat(path)
+        if new is None or old is None or kind_of(new) != kind_of(old):
+            return False
+        return self._same_content(path, new, old)
+
+    def _same_content(self, path: str, new: os.stat_result, old: os.stat_result) -> bool:
+        if kind_of(new) != "file":
+            return kind_of(new) != "link" or self.staged.link(path) == self.host.link(path)
+        if new.st_size != old.st_size:
+            return False
+        with (
+            contextlib.suppress(PermissionError),
+            self.staged.open(path) as a,
+            self.host.open(path) as b,
+        ):
+            return self.digests.same(a.fileno(), b.fileno())
+        return False
+
+    def _change(
+        self,
+        path: str,
+        action: Literal["added", "changed", "deleted"],
+        subject: os.stat_result,
+        mode: int,
+        old: os.stat_result | None,
+    ) -> Change:
+        kind = kind_of(subject)
+        return Change(
+            path=path,
+            action=action,
+            kind=kind,
+            mode=mode,
+            old_mode=old.st_mode & 0o1777 if old and action == "changed" else None,
+            executed=self._is_executed(path, action, kind),
+            conflict=self.baseline.conflicts(path, subject, old),
+        )

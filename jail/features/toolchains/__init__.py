@@ -1,0 +1,1 @@
+"""The programs on the caller's PATH: their code, never their settings."""

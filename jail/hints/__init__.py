@@ -1,1 +1,0 @@
-"""Why a command failed, and what would let it succeed. A run that succeeds imports none of this."""

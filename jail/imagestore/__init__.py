@@ -1,1 +1,0 @@
-"""The images on disk. Not named `images`, since `jail.images` is a function."""

@@ -1,0 +1,1 @@
+"""The launcher after `confine`. It has no right that a command lacks."""

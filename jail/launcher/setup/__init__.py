@@ -1,0 +1,1 @@
+"""The launcher while it builds the jail. It has every capability in the jail's namespaces."""

@@ -1,1 +1,0 @@
-"""The proxy on the host that is a jail's single way out. Private."""

@@ -1,0 +1,190 @@
+"""A pty of the jail's own, mirrored on the caller's terminal."""
+
+import contextlib
+import fcntl
+import os
+import re
+import signal
+import struct
+import termios
+import threading
+import time
+import tty
+from collections.abc import Iterator
+from typing import Any
+
+from jail.client.link import Link
+from jail.linux.descriptors import readable, write_all
+from jail.protocol.client import NewTerminal
+from jail.terminal import console
+from jail.terminal.held_alerts import HeldAlerts
+from jail.terminal.keyboard import KEYBOARD, SCREEN, in_foreground
+from jail.terminal.screen import Screen
+
+_LFLAG, _OFLAG, _CC = 3, 1, 6
+# Sequences that ask a terminal for a report, which it then types.
+_QUESTION = rb"\x05|\x1bZ|(?:\x1b\[|\x9b)[0-?]*[ -/]*[cnpqtuxy]|\x1b[P_\]]|\x1b[\[0-?]*$"
+TIME_TO_ANSWER = 0.15
+_TIME_TO_CATCH_UP = 1.0  # A command that never stops printing holds a question up this long.
+_TIME_TO_NOTICE_SIZE = 0.2
+
+_open: list["Terminal"] = []
+
+
+@contextlib.contextmanager
+def exclusively() -> Iterator[None]:
+    """Have the caller's terminal to ourselves, in its ordinary modes, after earlier output."""
+    deadline = time.monotonic() + _TIME_TO_CATCH_UP
+    while any(readable(each.master, 0) for each in _open) and time.monotonic() < deadline:
+        time.sleep(0.005)
+    with KEYBOARD, SCREEN, _open[0].lent() if _open else contextlib.nullcontext():
+        yield
+
+
+class Terminal:
+    """Keys are passed on only when both stdin and stdout are the terminal.
+
+    Otherwise it serves for output alone, and the outer terminal's modes are left as they are.
+    """
+
+    def __init__(self, link: Link, outer: int) -> None:
+        self._outer = outer
+        self.master, self.slave = link.request(NewTerminal())[1]
+        self.interactive = outer == 1 and os.isatty(0)
+        self._saved: list[Any] | None = None
+        self._answered_by = 0.0
+        self._screen, self._alerts = Screen(), HeldAlerts(self._is_full_screen)
+        modes = termios.tcgetattr(outer)
+        if not self.interactive:
+            modes[_OFLAG] &= ~termios.OPOST  # The outer terminal does that.
+        termios.tcsetattr(self.slave, termios.TCSANOW, modes)
+        signal.signal(signal.SIGWINCH, lambda *_: self._resize())
+        signal.signal(signal.SIGCONT, lambda *_: self._take())
+        self._take()
+        _open.append(self)
+        if os.isatty(2):
+            console.hold_alert = self._alerts.hold
+
+    def close(self) -> None:
+        KEYBOARD.acquire()  # For good: the next key is the outer shell's.
+        _open.remove(self)
+        for number in (signal.SIGWINCH, signal.SIGCONT):
+            signal.signal(number, signal.SIG_DFL)
+        time.sleep(max(0, self._answered_by - time.monotonic()))
+        self._give_back()
+        if self._answered_by and in_foreground(self._outer):
+            with contextlib.suppress(termios.error):
+                termios.tcflush(self._outer, termios.TCIFLUSH)
+        if summary := self._alerts.close(may_be_erased=self._screen.was_alternate):
+            self._write(self._screen.back_to_ordinary() + "\r\n")
+            for line in summary:
+                console.say(line)
+
+    def notice(self, output: bytes) -> None:
+        """After a question, wait for the answer and discard it, or the outer shell would get it."""
+        self._screen.follow(output)
+        if re.search(_QUESTION, output):
+            self._answered_by = time.monotonic() + TIME_TO_ANSWER
+
+    def _is_full_screen(self) -> bool:
+        """Some programs redraw the main screen in place. They take each key as it comes.
+
+        So does a shell's line editor, but that leaves Ctrl-C to the terminal.
+        """
+        if self._screen.is_alternate:
+            return True
+        try:
+            return not termios.tcgetattr(self.master)[_LFLAG] & (termios.ICANON | termios.ISIG)
+        except termios.error:
+            return False
+
+    def _write(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            write_all(self._outer, text.encode())
+
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[None]:
+        """For a question. A full-screen program makes way for a blank page, and then redraws."""
+        with self.released():
+            if not self._is_full_screen():
+                yield
+                return
+            self._write(self._screen.blank_page())
+            try:
+                yield
+            finally:
+                self._write(self._screen.back_from_page())
+        self._provoke_redraw()
+
+    def _provoke_redraw(self) -> None:
+        """SIGWINCH alone is not enough: Node, for one, ignores it unless the size has changed."""
+        with contextlib.suppress(OSError):
+            size = fcntl.ioctl(self._outer, termios.TIOCGWINSZ, bytes(8))
+            rows, columns, *pixels = struct.unpack("4H", size)
+            narrower = struct.pack("4H", rows, columns - 1 if columns > 1 else 80, *pixels)
+            fcntl.ioctl(self.master, termios.TIOCSWINSZ, narrower)
+        restore = threading.Timer(_TIME_TO_NOTICE_SIZE, self._resize)
+        restore.daemon = True
+        restore.start()
+
+    def _resize(self) -> None:
+        with contextlib.suppress(OSError):
+            size = fcntl.ioctl(self._outer, termios.TIOCGWINSZ, bytes(8))
+            fcntl.ioctl(self.master, termios.TIOCSWINSZ, size)
+
+    def _take(self) -> None:
+        self._resize()
+        if self.interactive and in_foreground(0):
+            self._saved = self._saved or termios.tcgetattr(0)
+            tty.setraw(0, termios.TCSADRAIN)
+
+    def _give_back(self) -> None:
+        saved, self._saved = self._saved, None
+        if saved:
+            with contextlib.suppress(termios.error):
+                termios.tcsetattr(0, termios.TCSADRAIN, saved)
+
+    @contextlib.contextmanager
+    def released(self) -> Iterator[None]:
+        """Restore the outer terminal for a while. No key goes to the jail meanwhile."""
+        with KEYBOARD:
+            self._give_back()
+            try:
+                yield
+            finally:
+                self._take()
+
+    def pass_keys(self) -> None:
+        with contextlib.suppress(OSError):
+            while keys := self._read_keys():
+                write_all(self.master, keys)
+
+    def _read_keys(self) -> bytes:
+        while readable(0, None):
+            with KEYBOARD:
+                keys = os.read(0, 4096) if self._saved and readable(0, 0) else None
+            if keys is None:
+                time.sleep(0.02)
+            elif self._suspends(keys):
+                os.kill(os.getpid(), signal.SIGTSTP)
+            else:
+                return keys
+        return b""
+
+    def _suspends(self, keys: bytes) -> bool:
+        """Ctrl-Z with no shell in the jail to catch it suspends `jail` itself, as outside.
+
+        The kernel would discard it: the command leads its session, so its group is orphaned.
+        """
+        modes = termios.tcgetattr(self.master)
+        if not modes[_LFLAG] & termios.ISIG or keys != modes[_CC][termios.VSUSP]:
+            return False
+        try:
+            group = os.tcgetpgrp(self.master)
+            if group <= 0 or os.getsid(group) != group:
+                return False
+            with open(f"/proc/{group}/status", "rb") as status:
+                masks = [row.split()[1] for row in status if row.startswith((b"SigIgn", b"SigCgt"))]
+        except OSError:  # The group has lost its leader, so it is a shell's job.
+            return False
+        return not any(int(mask, 16) >> (signal.SIGTSTP - 1) & 1 for mask in masks)

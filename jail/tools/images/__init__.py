@@ -1,1 +1,0 @@
-"""Bringing images into the store, and writing them out."""

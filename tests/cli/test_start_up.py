@@ -1,0 +1,124 @@
+"""What a plain `jail run` must not load or start. `make bench` has the times."""
+
+import dataclasses
+import hashlib
+import inspect
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import jail
+from jail import digests
+from jail.policy import documents, parsed
+from jail.server import bwrap
+
+# Each process notes what it has imported and started, as the fork server has no stderr.
+NOTING = """
+import os, sys
+caller, notes = os.getpid(), sys.argv.pop(1)
+def note(event, arguments):
+    if event in ("import", "subprocess.Popen", "os.posix_spawn"):
+        who = "caller" if os.getpid() == caller else "server"
+        what = arguments[0] if event == "import" else os.path.basename(arguments[1][-1])
+        try:
+            with open(notes, "a") as file:
+                print(who, what if event == "import" else f"runs:{what}", file=file)
+        except OSError:  # The launcher has left the host's tree.
+            pass
+sys.addaudithook(note)
+from jail.__main__ import main
+main()
+"""
+NOWHERE = """
+click dataclasses inspect tomllib json hashlib shutil tempfile pathlib logging asyncio ssl
+ctypes.util jail.result jail.api jail.network jail.stage jail.hints jail.imagestore jail.tools
+runs:-p runs:--help
+"""
+NOT_IN_THE_CALLER = "psutil pyseccomp prctl socket datetime jail.server jail.launcher"
+NOT_FOR_READER = "subprocess base64 jail.features.toolchains jail.features.git.plan.commits"
+
+
+def noted(tmp_path, *options):
+    notes = tmp_path / "notes"
+    code = f"import sys; sys.path += {sys.path!r} + [{str(Path(jail.__file__).parents[1])!r}]"
+    command = [sys.executable, "-IS", "-c", code + NOTING, notes, "run", *options, "--", "true"]
+    subprocess.run(command, stdin=subprocess.DEVNULL, check=True)
+    found = {"caller": set(), "server": set()}
+    for line in notes.read_text().splitlines():
+        who, what = line.split(maxsplit=1)
+        found[who].add(what)
+    return found["caller"], found["server"]
+
+
+@pytest.mark.parametrize("profile", ["reader", "dev"])
+def test_a_plain_run_loads_nothing_heavy(ws, tmp_path, profile):
+    subprocess.run(["git", "init", "-q", ws], check=True)
+    jail.run(["true"])  # A new audit log takes a longer way.
+    caller, server = noted(tmp_path, "-p", profile)
+    assert "jail.plan.plan" in caller and {"psutil", "pyseccomp", "prctl", "runs:cat"} <= server
+    assert not (caller | server) & set(NOWHERE.split())
+    assert not caller & set(NOT_IN_THE_CALLER.split())
+    assert "jail.plan.plan" not in server
+    assert not server & {"typing", "re", "ctypes", "jail.protocol.spec"}  # Loaded before the fork.
+    if profile == "reader":
+        assert not caller & set(NOT_FOR_READER.split())
+
+
+def test_the_parsed_files_are_current():
+    assert documents.prepared() == parsed.DOCUMENTS, "run `make parsed`"
+
+
+def test_an_edited_copy_of_a_shipped_profile_is_parsed_again(tmp_path):
+    text = Path(jail.Profile.load("reader").sources[0]).read_text()
+    for name, timeout in (("same", 15), ("edited", 16)):
+        (file := tmp_path / f"{name}.toml").write_text(text.replace('"15s"', f'"{timeout}s"'))
+        assert jail.Profile.load(file).timeout == timeout
+
+
+def test_the_quick_hash_is_sha256():
+    assert digests.sha256(b"jail" * 99).hexdigest() == hashlib.sha256(b"jail" * 99).hexdigest()
+
+
+def test_the_public_profile_is_a_frozen_dataclass():
+    assert dataclasses.is_dataclass(jail.Profile) and dataclasses.is_dataclass(jail.Result)
+    assert "workspace_mode" in inspect.signature(jail.Profile).parameters
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        jail.Profile().spawn = False
+
+
+@pytest.mark.parametrize(
+    "first_use",
+    [
+        "assert dataclasses.replace(made) == made",
+        "assert dataclasses.asdict(made)['timeout'] == 15",
+        "with contextlib.suppress(dataclasses.FrozenInstanceError): made.timeout = 1",
+    ],
+)
+def test_a_profile_is_the_same_before_its_dataclass_is_built(first_use):
+    code = f"""
+import contextlib, dataclasses
+from jail.policy.profile import Profile
+def facts(made):
+    return repr(made), hash(made), made == made._replace(), made == made._replace(cpus=2)
+made = Profile.load("reader")
+before = facts(made)
+assert "__init__" not in vars(Profile)
+{first_use}
+assert "__init__" in vars(Profile) and facts(made) == before and before[2:] == (True, False)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_flags_in_the_binary_are_those_in_its_help(tmp_path):
+    real, script = shutil.which("bwrap"), tmp_path / "bwrap"
+    script.write_text(f'#!/bin/sh\nexec {real} "$@"\n')
+    old = tmp_path / "old"
+    old.write_text("#!/bin/sh\n# Without --disable-userns.\necho usage\n")
+    for file in (script, old):
+        os.chmod(file, 0o755)
+    assert bwrap.optional_flags(real) == bwrap.optional_flags(str(script))
+    assert bwrap.optional_flags(str(old)) == ()

@@ -1,0 +1,199 @@
+"""The real agent programs under their shipped profiles, with fake keys and a mock model."""
+
+import base64
+import hashlib
+import json
+import os
+import re
+import shlex
+import subprocess
+import tarfile
+import time
+from pathlib import Path
+
+import agent_programs
+import mock_model
+import pytest
+from support import git, make_repository
+
+from jail.features.network.owner.authority import Authority
+
+COMMAND = shlex.join(mock_model.JAIL_WITHOUT_DNS)
+PAGE = Path(__file__).parents[2] / "docs/coding-agents.md"
+PATIENCE = 120  # Seconds. On a busy machine an agent is slow to start.
+KEY = "canary-key-1234567890"
+HEADLESS = {
+    "claude": ["claude", "--allowedTools", "Bash", "-p"],
+    "codex": ["codex", "exec", "--model", "mock"],
+    "gemini": ["gemini", "--yolo", "--skip-trust", "--model", "gemini-2.5-pro", "-p"],
+}
+
+
+@pytest.fixture
+def internet(site, tmp_path, monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("ANTHROPIC_", "CLAUDE_", "OPENAI_", "CODEX_", "GEMINI_", "GOOGLE_")):
+            monkeypatch.delenv(name)
+    authority = Authority()
+    (tmp_path / "host-ca.pem").write_text(authority.certificate)
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "host-ca.pem"))
+    with mock_model.internet(site, authority) as server:
+        monkeypatch.setenv("all_proxy", server.url)
+        yield server
+
+
+def install(name, monkeypatch):
+    monkeypatch.setenv("PATH", f"{agent_programs.installed(name)}:{os.environ['PATH']}")
+
+
+def run(name, *command):
+    argv = [*mock_model.JAIL_WITHOUT_DNS, "run", "-p", name, "--", *command]
+    return subprocess.run(
+        argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=200
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize(
+    ("name", "variable"),
+    [
+        ("claude", "ANTHROPIC_API_KEY"),
+        ("claude", "CLAUDE_CODE_OAUTH_TOKEN"),
+        ("codex", "CODEX_API_KEY"),
+        ("codex", "OPENAI_API_KEY"),
+        ("gemini", "GEMINI_API_KEY"),
+    ],
+)
+def test_it_runs_commands_and_only_the_model_gets_the_key(
+    name, variable, internet, ws, monkeypatch
+):
+    install(name, monkeypatch)
+    monkeypatch.setenv(variable, KEY)
+    make_repository(ws)
+    (ws / ".claude").mkdir()
+    (ws / ".claude/settings.json").write_text(
+        '{"sandbox": {"enabled": true, "failIfUnavailable": true}}'
+    )
+    (ws / "look.sh").write_text("cat /proc/*/environ > seen; find ~ -type f -exec cat {} + >> seen")
+    if variable == "OPENAI_API_KEY":
+        login = run(name, "sh", "-c", "printenv OPENAI_API_KEY | codex login --with-api-key")
+        assert login.returncode == 0, login.stderr
+    if name == "gemini":  # The lines to paste.
+        paste = re.search(r"jail run -p gemini -- (sh -c .*?\nEND\n)", PAGE.read_text(), re.S)[1]
+        subprocess.run(["sh", "-c", f"{COMMAND} run -p gemini -- {paste}"], check=True)
+    internet.commands.append("sh look.sh")
+    done = run(name, *HEADLESS[name], "Look around.")
+    assert done.returncode == 0 and mock_model.DONE in done.stdout, done
+    seen = (ws / "seen").read_text(errors="replace")
+    assert f"jail-placeholder-{variable}" in seen and KEY not in seen + done.stdout + done.stderr
+    assert internet.prompts and all(KEY in headers for headers, _ in internet.prompts)
+    assert not any(KEY in body for _, body in internet.prompts)
+    assert "jail:" not in done.stderr  # On a terminal, a refused host would be a question.
+
+
+# What to wait for on the screen, and the keys to press then.
+UP, DOWN, ENTER = "\x1b[A", "\x1b[B", "\r"
+FIRST_START = {
+    "claude": [
+        ("style", [ENTER]),
+        ("recommended", [UP, ENTER]),  # Use the key.
+        ("Security", [ENTER]),
+        ("trust", [DOWN, ENTER]),
+        ("shortcuts|cycle", ["Hello", ENTER]),
+    ],
+    "codex": [("Trust", [ENTER]), ("default", ["Hello", ENTER])],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("name", FIRST_START)
+def test_the_one_line_command_reaches_the_model_from_a_first_start(
+    name, internet, ws, monkeypatch, request
+):
+    install(name, monkeypatch)
+    monkeypatch.setenv({"claude": "ANTHROPIC_API_KEY", "codex": "OPENAI_API_KEY"}[name], KEY)
+    make_repository(ws)
+    if name == "codex":
+        run(name, "sh", "-c", "printenv OPENAI_API_KEY | codex login --with-api-key")
+    terminal = request.getfixturevalue("terminal")  # Only now, with this environment.
+    announcements = "--allow-host raw.githubusercontent.com" if name == "codex" else ""
+    terminal.type(f"{COMMAND} run -p {name} {announcements} -- {name}\n")
+    for shown, keys in FIRST_START[name]:
+        assert "jail: " not in terminal.expect(f"{shown}|jail: .*", patience=PATIENCE)
+        for key in keys:
+            time.sleep(1)  # They ignore a key that comes at once, or take it for pasted text.
+            terminal.type(key)
+    assert "jail: " not in terminal.expect("done\\.|jail: .*", patience=PATIENCE)
+    assert KEY in internet.prompts[-1][0]
+
+
+def publish_adder(site, work):
+    """An npm package, on the mock index."""
+    package = {"name": "adder", "version": "1.0.0"}
+    work.mkdir()
+    (work / "package.json").write_text(json.dumps(package))
+    (work / "index.js").write_text("module.exports = (a, b) => a + b")
+    with tarfile.open(site / "adder.tgz", "w:gz") as archive:
+        archive.add(work, "package")
+    digest = base64.b64encode(hashlib.sha512((site / "adder.tgz").read_bytes()).digest()).decode()
+    dist = {"tarball": "https://packages.example.com/adder.tgz", "integrity": f"sha512-{digest}"}
+    versions = {"dist-tags": {"latest": "1.0.0"}, "versions": {"1.0.0": package | {"dist": dist}}}
+    (site / "adder").write_text(json.dumps(package | versions))
+
+
+@pytest.mark.timeout(400)
+def test_a_days_work_and_the_next_start(
+    internet, sshd, site, ws, home, tmp_path, monkeypatch, request
+):
+    install("claude", monkeypatch)
+    monkeypatch.setenv("ANTHROPIC_API_KEY", KEY)
+    publish_adder(site, tmp_path / "adder")
+    internet.tunnels["git.example.com:22"] = sshd.port
+    (home / ".ssh/known_hosts").write_text("git.example.com " + sshd.known_host.partition(" ")[2])
+    (home / ".gitconfig").write_text("[user]\nname = Ada\nemail = ada@example.com\n")
+    project = {
+        "package.json": '{"scripts": {"test": "node test.js"}}',
+        "test.js": "require('assert').equal(require('./sum')(2, 3), 5); console.log(6 * 7, 'ok')",
+        ".npmrc": "registry=https://packages.example.com\naudit=false\nupdate-notifier=false",
+        ".gitignore": "node_modules",
+    }
+    for name, text in project.items():
+        (ws / name).write_text(text)
+    make_repository(ws)
+    git("init", "-q", "--bare", origin := tmp_path / "origin.git")
+    git("remote", "add", "origin", f"{sshd.user}@git.example.com:{origin}")
+    terminal = request.getfixturevalue("terminal")  # Only now, with this environment.
+    start = f"{COMMAND} run -p claude -- claude --allowedTools Bash"
+
+    internet.commands += [
+        """git switch -c sum && echo "module.exports = require('adder')" > sum.js""",
+        "npm install adder",
+        "npm test",
+        "git add -A && git commit -m 'Add sum' && git push -u origin sum",
+    ]
+    terminal.type(f"{start} -p 'Write the missing function.'\n")
+    for host in ("packages.example.com:443", "git.example.com:22"):
+        terminal.expect(f"allow a connection to {host}.*\\] ", patience=PATIENCE)
+        terminal.type("always\n")
+    assert "jail: " not in terminal.expect(f"(?s){mock_model.DONE}.*outer> ", patience=PATIENCE)
+    assert "42 ok" in internet.prompts[-1][1]
+    assert git("log", "-1", "--format=%an: %s", "sum", cwd=origin) == "Ada: Add sum\n"
+    assert "adder" in git("show", "sum:sum.js", "sum:package-lock.json", cwd=origin)
+    assert git("rev-parse", "--abbrev-ref", "sum@{upstream}") == "origin/sum\n"
+    assert "/adder.tgz" in [path for _, path, _ in internet.seen]
+
+    for record in (internet.hosts, internet.seen, internet.prompts):
+        record.clear()
+    internet.commands.append("rm -r node_modules && npm ci && npm test && git push origin @:b")
+    terminal.type(f"{start} --continue -p 'Test it from scratch.'\n")
+    assert "jail: " not in terminal.expect(
+        f"(?s){mock_model.DONE}.*outer> |jail: ", patience=PATIENCE
+    )
+    assert "Write the missing function." in internet.prompts[0][1]
+    assert internet.prompts[-1][1].count("42 ok") == 2
+    assert set(internet.hosts) == {"api.anthropic.com:443", "git.example.com:22"}
+    assert git("rev-parse", "b", cwd=origin) == git("rev-parse", "@")
+    assert all(KEY in headers for headers, _ in internet.prompts)
+    assert not any(KEY.encode() in file.read_bytes() for file in home.rglob("*") if file.is_file())
