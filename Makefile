@@ -7,7 +7,7 @@ PYTHON ?= $(firstword $(foreach python,$(PYTHONS),$(shell $(python) -c \
 	'import sys; sys.version_info >= (3, 11) and print(sys.executable)' 2>/dev/null)) python3)
 SOURCES = $(shell find jail profiles -type f ! -name '*.pyc')
 
-.PHONY: install dev venv demo test test-guest lint self-check bench bench-speed parsed soak clean
+.PHONY: install dev venv demo test test-guest lint self-check bench bench-speed soak clean
 
 # jail alone. After `make dev` there is nothing to add.
 install: $(if $(wildcard $(VENV)/installed),$(VENV)/installed,$(VENV)/core)
@@ -75,10 +75,6 @@ bench: dev bench-speed
 	$(BIN)/python benchmarks/idle.py
 	$(BIN)/python benchmarks/renames.py
 	$(BIN)/python benchmarks/images.py
-
-# After a change to reader.toml, dev.toml or syscalls.toml.
-parsed: dev
-	$(BIN)/python -m jail.policy.documents
 
 soak: dev
 	SOAK=1 $(BIN)/pytest -q --durations=8 tests/soak

@@ -11,7 +11,7 @@ from timing import Work, plain
 
 from jail import places
 from jail.features.audit import owner as audit
-from jail.owner import planner
+from jail.owner import plans
 from jail.policy import options
 from jail.protocol.spec import Allow, StepKind
 from jail.server.bwrap import optional_flags
@@ -57,7 +57,7 @@ def relayed() -> Iterator[dict[str, Work]]:
 
 def plan_check() -> dict[str, Work]:
     """What a pool does before it lends a jail."""
-    host = planner.current(options.request("reader", None, {})).host
+    host = plans.current(options.request("reader", None, {})).host
     return {"part: the plan's check": host.unchanged}
 
 
@@ -66,7 +66,7 @@ def bubblewrap() -> dict[str, Work]:
 
     Neither has Landlock, seccomp or limits.
     """
-    spec = planner.current(options.request("reader", None, {})).spec
+    spec = plans.current(options.request("reader", None, {})).spec
     start, mounts = [*spec.bwrap, *optional_flags(spec.bwrap[0])], []
     for step in spec.steps:
         if step.kind == StepKind.BIND:

@@ -3,7 +3,9 @@
 The names in ``__all__`` are the public interface. Submodules but `agents` are private.
 """
 
-__version__ = "0.2.0"
+from jail.version import VERSION as _VERSION
+
+__version__ = _VERSION
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,7 +16,6 @@ if TYPE_CHECKING:
     from jail.api.jail import Jail, run
     from jail.api.pool import Pool
     from jail.api.process import Process
-    from jail.api.profile import Profile
     from jail.client.driver import Cancellation
     from jail.errors import (
         CommandError,
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from jail.features.images.storage.store import Image
     from jail.features.stage.api.stages import Applied, Stage, stages
     from jail.features.stage.storage.changes import Change
+    from jail.policy.profile import Profile
     from jail.reasons import Reason
     from jail.result import Denial, FileInfo, Hint, Result, Transfer, Usage, Verdict
     from jail.tools.verify.report import Check, Report
@@ -73,7 +75,7 @@ __all__ = [
 # Each name is imported at first use: the fork server and the command line need few of them.
 _MODULES = {
     "errors": "CommandError DeniedError JailError ProfileError SetupError StageError",
-    "api.profile": "Profile",
+    "policy.profile": "Profile",
     "reasons": "Reason",
     "result": "Denial FileInfo Transfer Usage Hint Result Verdict",
     "client.driver": "Cancellation",

@@ -158,6 +158,3 @@ class FakeMachine(Machine):
             elif line.startswith("fake-setting "):
                 entries.append(line.removeprefix("fake-setting ").replace("=", "\n", 1))
         return Answer(True, "".join(f"{entry}\0" for entry in entries).encode())
-
-    def write_state(self, path, content):
-        self.put(path, content)

@@ -20,7 +20,7 @@ class CellRecord:
         """Record how it ended. The Result has the hosts that were refused meanwhile."""
         out, err = (pipes.for_audit(text.encode(errors="replace")) for text in (stdout, stderr))
         duration = time.monotonic() - self._began
-        request = EndCell(self._begun.id, self._begun.mark, status, exit_code, duration, out, err)
+        request = EndCell(self._begun.id, self._begun.marks, status, exit_code, duration, out, err)
         try:
             report = self._link.ask(request, Report)
         except BaseException:

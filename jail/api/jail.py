@@ -1,7 +1,6 @@
 """`run` and `Jail`: the blocking interface."""
 
 import functools
-import os
 import weakref
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 
@@ -15,6 +14,7 @@ from jail.client.link import Link
 from jail.errors import ProfileError
 from jail.features.audit.storage import alerts
 from jail.features.named.storage import names
+from jail.linux.opener import Opener
 from jail.owner.owner import Owner
 from jail.policy import calls, options, schema, values
 from jail.policy.calls import Argv, Timeout
@@ -28,8 +28,6 @@ from jail.protocol.client import (
     GetUsage,
     ProfileInForce,
     Record,
-    Snapshot,
-    SnapshotMade,
     Value,
     Why,
 )
@@ -78,7 +76,7 @@ class Jail(Runner, FileMethods):
         self._attach(Owner(options.request(profile, workspace, grants)))
 
     def _attach(self, link: Link) -> None:
-        self._link, self._opener = link, os.getpid()
+        self._link, self._opener = link, Opener()
         self._processes: set[Process] = set()  # Held, since a command dies with its handle.
 
     @classmethod
@@ -183,7 +181,7 @@ class Jail(Runner, FileMethods):
         run = calls.checked(command, overrides.get("cwd"), overrides.get("env"), timeout)
         with interrupts.deferred():
             process = Process(self._link, run.replace(detach=detach), terminal)
-            if self._opener == os.getpid():
+            if self._opener.is_this_process:
                 self._processes -= {old for old in list(self._processes) if old.poll() is not None}
             if not (detach and self.name):
                 self._processes.add(process)
@@ -200,17 +198,20 @@ class Jail(Runner, FileMethods):
 
     def snapshot(self, name: str) -> "Image":
         """Store the jail's root and scratch workspace as an image. Commands pause meanwhile."""
-        from jail.features.images.storage.store import Image, checked_name
+        from jail.features.images.api.forks import snapshot
 
-        return Image(*self._link.ask(Snapshot(checked_name(name)), SnapshotMade).image)
+        return snapshot(self._link, self.profile, name)
 
     def fork(self, *, agent_id: str | None = None, task_id: str | None = None) -> Self:
         """A new jail with this one's files and profile, and no processes. It can outlive this."""
-        from jail.features.images.api.forks import open_fork
+        from jail.features.images.api.forks import fork_request
 
-        with interrupts.deferred():
+        # Functions cannot be sent, but a parent in this process still has them.
+        hooks = self._link.asked.hooks if isinstance(self._link, Owner) else None
+        labels = {"agent_id": agent_id, "task_id": task_id}
+        with interrupts.deferred(), fork_request(self._link, self.profile, hooks, labels) as asked:
             forked = type(self).__new__(type(self))
-            forked._attach(open_fork(self._link, {"agent_id": agent_id, "task_id": task_id}))
+            forked._attach(Owner(asked))
         return forked
 
     def record(self, action: str, outcome: str, target: str, *, rule: str | None = None) -> None:
@@ -235,7 +236,7 @@ class Jail(Runner, FileMethods):
         self._wait_for_processes()
 
     def _wait_for_processes(self) -> None:
-        if self._opener == os.getpid():
+        if self._opener.is_this_process:
             for process in list(self._processes):
                 process.wait()
             self._processes.clear()

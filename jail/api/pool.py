@@ -86,7 +86,7 @@ class Pool(Runner):
         call.run.last = True
         with interrupts.deferred():
             supply = self._supply
-            self._lend(supply, owner := supply.take())
+            self._lend(supply, owner := supply.take(self._request))
             try:
                 return call.perform(owner)
             finally:
@@ -102,7 +102,7 @@ class Pool(Runner):
         with interrupts.deferred():
             supply = self._supply
             if all(name in _ADJUSTABLE or value is None for name, value in lease.items()):
-                (owner := supply.take()).adjust(asked)
+                owner = supply.take(asked)
                 supply.refill()
             else:
                 owner = Owner(asked)
@@ -166,17 +166,15 @@ class _Supply:
     def refill(self) -> None:
         self._work.set()
 
-    def take(self) -> Owner:
+    def take(self, asked: Request) -> Owner:
         """A spare, unless anything that its plan was made from has changed since."""
         while True:
             try:
                 spare = self.spares.popleft()
             except IndexError:
-                return Owner(self._request)
+                return Owner(asked)
             if spare.alive and spare.plan.host.unchanged():
-                spare.workspace_watch.reset()
-                if spare.stage:
-                    spare.stage.restart_clock()
+                spare.hand_over(asked)
                 return spare
             self._spent.append(spare)
 

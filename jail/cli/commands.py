@@ -5,7 +5,7 @@ import signal
 
 import click
 
-import jail
+from jail import version
 from jail.terminal import console
 
 # Each subcommand is imported only when it is used.
@@ -15,7 +15,7 @@ _MODULES = {
     "start": "jail.features.named.cli.commands",
     "exec": "jail.features.named.cli.commands",
     "stop": "jail.features.named.cli.commands",
-    "snapshot": "jail.features.named.cli.commands",
+    "snapshot": "jail.cli.snapshot",
     "why": "jail.features.explain.cli",
     "learn": "jail.tools.learn.cli",
     "verify": "jail.tools.verify.cli",
@@ -51,7 +51,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(jail.__version__, message="jail %(version)s")
+@click.version_option(version.VERSION, message="jail %(version)s")
 @click.pass_context
 def commands(ctx: click.Context) -> None:
     """Run untrusted commands in a closed-by-default jail."""

@@ -4,7 +4,7 @@ import gc
 import signal
 from typing import Any
 
-from jail.owner import planner
+from jail.owner import plans
 from jail.owner.owner import Owner
 from jail.policy import calls
 from jail.policy.options import Request
@@ -18,7 +18,7 @@ def run(command: tuple[str, ...], dry_run: bool, json: bool, **given: Any) -> in
     if dry_run:
         from jail.cli import dry_run as preview
 
-        preview.show(planner.current(request), command, json)
+        preview.show(plans.current(request), command, json)
         return 0
     return run_and_show(request, call, capture=json, capped=given["max_output"] is not None)
 
@@ -46,6 +46,6 @@ def execute(
         hooks = hooks._replace(ask=ask)
     with Owner(request._replace(hooks=hooks)) as owner:
         if not capture:  # Now, since the command may run for hours.
-            for warning in owner.take_warnings():
+            for warning in owner.reporter.take_warnings():
                 console.say(f"warning: {warning}")
         return Relay(owner, capture=capture, capped=capped).run(call.replace(last=True))

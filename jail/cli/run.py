@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from jail.cli import execution
-from jail.owner import planner
+from jail.owner import plans
 from jail.plan import verdicts
 from jail.policy import calls
 from jail.terminal import options
@@ -30,7 +30,7 @@ def shell(**given: Any) -> int:
     """Open an interactive shell in a jail, with no timeout unless one is given."""
     request = options.request(given | {"timeout": given["timeout"] or "none"})
     names = [os.path.basename(os.environ.get("SHELL", "")) or "bash", "bash", "sh"]
-    plan = planner.current(request)
+    plan = plans.current(request)
     name = next((name for name in names if verdicts.execution(plan, name).allowed), "sh")
     call = calls.checked([name], env={"SHELL": name, "PS1": "(jail) $ "})
     capped = given["max_output"] is not None

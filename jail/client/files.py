@@ -4,19 +4,21 @@ import errno
 import itertools
 import os
 from stat import S_ISDIR
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from jail import interrupts
 from jail.client.link import Link
 from jail.errors import denied
 from jail.linux import status
 from jail.protocol.client import FileCall, OpenFile, Value
-from jail.protocol.launcher import FileCallName
 from jail.reasons import Reason
 from jail.result import FileInfo
 
 MAX_READ = 16 << 20
 MAX_ENTRIES = 100_000
+
+if TYPE_CHECKING:
+    from jail.protocol.client import FileCallName
 
 
 def open_file(
@@ -67,7 +69,7 @@ def list_names(link: Link, path: str, mark_directories: bool) -> list[str]:
     return sorted(names)
 
 
-def call(link: Link, name: FileCallName, path: str, other: str = "") -> Any:
+def call(link: Link, name: "FileCallName", path: str, other: str = "") -> Any:
     return link.ask(FileCall(name, path, other, status.umask()), Value).value
 
 

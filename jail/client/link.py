@@ -6,7 +6,7 @@ from jail.protocol.client import Signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
     from typing import Self, TypeVar
 
     from jail.protocol.channel import Channel
@@ -23,6 +23,7 @@ class Command:
     started = False  # Known only if the request said `announce`.
     ended = False
     refused: list[PackedDenial]  # System calls, so far.
+    on_event: Callable[[Message], None] | None = None  # To pass events on to a remote client.
 
     def receive(self) -> None:
         """Take the next message about it, if there is one. Never waits."""

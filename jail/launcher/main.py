@@ -3,126 +3,88 @@
 import errno
 import os
 import socket
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from jail import diagnosis
 from jail.errors import SetupError
-from jail.features.images.launcher_setup import lockdown
-from jail.features.images.launcher_setup import root as image_root
-from jail.features.limits.launcher_confined.disk import DiskLimit
-from jail.features.limits.launcher_confined.resting import Rest
-from jail.features.limits.launcher_confined.watchdog import Watchdog
-from jail.features.limits.server import cgroups
 from jail.launcher.confined.spawner import Spawner
 from jail.launcher.confined.supervisor import Supervisor
-from jail.launcher.setup import stored_mounts as home
+from jail.launcher.job import Job, LaunchStep
 from jail.launcher.setup import tree
 from jail.launcher.setup.confine import confine
 from jail.linux import landlock, privileges
 from jail.linux import namespaces as ns
 from jail.linux.calls import pidfd_open
 from jail.linux.descriptors import close_all
-from jail.protocol.channel import Channel
 from jail.protocol.launcher import JailEnded, LaunchFailed, PathMoved, Ready
-from jail.protocol.spec import Spec, StepKind, Supplied
-from jail.server import bwrap
-from jail.server.filter import Filters
+from jail.protocol.spec import Spec
 from jail.text import printable
 
 
-class Job(NamedTuple):
-    spec: Spec
-    supplied: Supplied
-    bubblewrap: bwrap.Bubblewrap
-    filters: Filters
-    cgroups: cgroups.Parents
-    ignored_signals: list[int]
-    control: Channel
-    server: Channel
-    owner: int  # A pidfd of the process that opened the jail.
-    trace: int | None  # The tracer's file, if the spec asks for one.
-    disk_meter: Channel | None
-
-
-def launch(job: Job) -> None:
-    spec = job.spec
-    privileges.set_name("jail-launcher")
-    if job.trace is not None:  # First: the tracer stays outside the cgroup and the namespaces.
-        from jail.features.explain import launcher_setup as tracer
-
-        tracer.attach(spec, job.filters.launcher.names, job.trace)
-    ruleset = landlock.fit(landlock.abi())
-    _check_requirements(spec, ruleset.abi, job.cgroups)
-    cgroup = job.cgroups.create(spec.limits)
+def main(job: Job, kinds: Sequence[type[LaunchStep]]) -> None:
+    spec, ruleset = job.spec, landlock.fit(landlock.abi())
+    require(spec, "landlock", bool(ruleset.abi))
+    steps = [kind(job) for kind in kinds]
     spawner = Spawner(spec, job.filters.command, job.ignored_signals)
-    cgroup.join()
-    tree.enter_upper_directory(spec, job.supplied)
-    stored = home.open_directories(spec, job.supplied)
     if spec.account:
         privileges.become(*spec.account)
-    is_root = os.getuid() == 0
     init = job.bubblewrap.wait_for_init()
-    pidfd, listeners, loaders_barred = _build_and_enter(
-        spec, job.supplied, stored, init, job.bubblewrap
-    )
-    watchdog = Watchdog(spec.limits, cgroup, is_root, Rest(job.server, init))
-    disk = DiskLimit(spec, job.disk_meter, init) if job.disk_meter else None
+    pidfd, listeners, loaders_barred = _build_and_enter(job, steps, init)
+    enforced = _enforced(spec, ruleset.abi, loaders_barred)
+    for step in steps:
+        step.before_confining(init, enforced)
     overrides_modes = spec.syscalls.apparent_root and job.supplied.overrides_modes
-    has_pids_max = "processes" in cgroup.mechanisms
+    has_pids_max = enforced.get("processes", "").startswith("cgroup")
     confine(spec, job.filters, ruleset, job.server, has_pids_max, overrides_modes)
 
-    enforced = _enforced(spec, ruleset.abi, loaders_barred) | watchdog.mechanisms()
     if overrides_modes:
         enforced["capabilities"] = "prctl, but for dac_override"
-    job.control.send(Ready(enforced, init, job.filters.listens), [pidfd, *listeners])
+    job.control.send(Ready(enforced, init, job.warnings), [pidfd, *listeners])
     close_all(listeners)
     try:
-        Supervisor(job.control, job.server, job.owner, pidfd, spawner, watchdog, disk).serve()
+        supervisor = Supervisor(job.control, job.server, job.owner, pidfd, spawner)
+        for step in steps:
+            step.join_supervisor(supervisor)
+        supervisor.serve()
     except Exception as error:
         job.control.offer(JailEnded(f"its launcher failed: {type(error).__name__}: {error}"))
 
 
-def _check_requirements(spec: Spec, abi: int, parents: cgroups.Parents) -> None:
-    missing = {"landlock": not abi, "cgroup": not parents.covers(spec.limits)}
-    for layer in spec.require:
-        if missing[layer]:
-            raise SetupError(
-                f"the profile requires {layer}, which this host does not offer to this user; "
-                "`jail doctor` prints the fix"
-            )
+def require(spec: Spec, mechanism: str, is_there: bool) -> None:
+    if mechanism in spec.require and not is_there:
+        raise SetupError(
+            f"the profile requires {mechanism}, which this host does not offer to this user; "
+            "`jail doctor` prints the fix"
+        )
 
 
-def _build_and_enter(
-    spec: Spec,
-    supplied: Supplied,
-    stored: dict[StepKind, int],
-    init: int,
-    bubblewrap: bwrap.Bubblewrap,
-) -> tuple[int, list[int], bool]:
+def _build_and_enter(job: Job, steps: list[LaunchStep], init: int) -> tuple[int, list[int], bool]:
     """Returns a pidfd for init, the caller's listeners, and whether the loaders are barred."""
+    spec, trees = job.spec, dict[int, int]()
     os.umask(0o022)
     try:
         pidfd, links = pidfd_open(init), os.open(f"/proc/{init}/ns", os.O_PATH)
-        trees = home.gather(spec, stored, init)
-        tree.enter_owner(init)
-        image = image_root.gather(spec, supplied)
+        for step in steps:
+            trees |= step.stored_mounts(init)
+        tree.enter_copy_of_host(init)
+        for step in steps:
+            step.before_gathering()
         trees |= tree.gather(spec.steps, spec.limits.tmp_size, spec.syscalls.apparent_root)
         loaders_barred = bool(spec.loaders) and tree.bar_loaders(spec.loaders)
     finally:
-        bubblewrap.wait_until_ready()  # If it failed, that is the error worth reporting.
+        job.bubblewrap.wait_until_ready()  # If it failed, that is the error worth reporting.
     inner = os.open("user", os.O_RDONLY, dir_fd=links)
     ns.setns(pidfd, ns.NEWNS | ns.NEWPID | ns.NEWNET | ns.NEWIPC | ns.NEWUTS | ns.NEWCGROUP)
     tree.restrict_base(spec.syscalls.any_program)
-    if image is not None:
-        lockdown.forbid_loading()
-        image_root.switch(image)
-    tree.attach(spec.steps, trees, supplied)
+    for step in steps:
+        step.switch_root()
+    tree.attach(spec.steps, trees, job.supplied)
     listeners = [
         socket.create_server(("127.0.0.1", port), backlog=1024).detach() for port in spec.listen
     ]
     if spec.agent_socket:  # Before the seal, which makes its directory read-only.
         listeners.append(socket.create_server(spec.agent_socket, family=socket.AF_UNIX).detach())
-    tree.seal(has_image=image is not None)
+    tree.seal(writable_root=spec.image is not None)
     # Bubblewrap nests a second user namespace for the command. It owns none of the above.
     ns.setns(inner, ns.NEWUSER)
     close_all([inner, links])
@@ -131,25 +93,19 @@ def _build_and_enter(
 
 def _enforced(spec: Spec, abi: int, loaders_barred: bool) -> dict[str, str]:
     also_landlock = "+landlock" if abi else ""
-    layers = {"namespaces": "bubblewrap", "files": "mounts" + also_landlock}
-    if spec.image:  # Landlock's right to write the image's root holds in every mount below it.
-        layers |= {"files": "mounts", "image": spec.image.source}
-    if spec.overlay:
-        layers["stage"] = "overlayfs"
+    enforced = {"namespaces": "bubblewrap", "files": "mounts" + also_landlock}
     if abi:
-        layers["landlock"] = f"abi {abi}"
+        enforced["landlock"] = f"abi {abi}"
     if not spec.syscalls.any_program:
-        layers["exec"] = "noexec" + also_landlock + ("+binfmt_misc" if loaders_barred else "")
-    layers |= {"syscalls": "seccomp", "capabilities": "prctl", "environment": "allowlist"}
-    layers["network"] = "namespace+proxy" if spec.listen else "namespace"
+        enforced["exec"] = "noexec" + also_landlock + ("+binfmt_misc" if loaders_barred else "")
+    enforced |= {"syscalls": "seccomp", "capabilities": "prctl", "environment": "allowlist"}
+    enforced["network"] = "namespace+proxy" if spec.listen else "namespace"
     if abi >= landlock.SOCKETS_ABI:
-        layers["unix_sockets"] = "landlock"
-    if spec.limits.disk:
-        layers["disk"] = "watchdog"
+        enforced["unix_sockets"] = "landlock"
     for limit, how in (("open_files", "rlimit"), ("file_size", "rlimit"), ("tmp_size", "tmpfs")):
         if getattr(spec.limits, limit):
-            layers[limit] = how
-    return layers
+            enforced[limit] = how
+    return enforced
 
 
 def failure(error: BaseException) -> LaunchFailed | PathMoved:

@@ -15,10 +15,18 @@ def run(*command: str) -> "CompletedProcess[bytes]":
     return subprocess.run(command, env=ENVIRONMENT, cwd="/", capture_output=True)
 
 
+# It opens up only directories, since a file may have another name in a tree that stays.
+REMOVE = """
+rm -rf -- "$@" 2>/dev/null || {
+    find "$@" -type d ! -perm -700 -execdir chmod u+rwx {} ";" 2>/dev/null
+    rm -rf -- "$@"
+}
+"""
+
+
 def remove(*trees: str) -> str:
-    """Returns what `rm` complained of. It changes modes first, even of a file with other names."""
-    run("chmod", "-Rf", "u+rwX", "--", *trees)
-    return os.fsdecode(run("rm", "-rf", "--", *trees).stderr)
+    """Remove these absolute paths, whatever modes they have. Returns what `rm` complained of."""
+    return os.fsdecode(run("/bin/sh", "-c", REMOVE, "jail-remove", *trees).stderr)
 
 
 def size(path: str) -> int:

@@ -1,7 +1,11 @@
 """The smallest event loop that the fork server and a launcher need."""
 
+import os
 import select
+import signal
 from collections.abc import Callable
+
+from jail.linux.calls import pidfd_open
 
 
 class Loop:
@@ -9,6 +13,7 @@ class Loop:
         self._epoll = select.epoll()
         self.events = 0  # Of the descriptor being handled.
         self._handlers: dict[int, Callable[[], None]] = {}
+        self.children: set[int] = set()  # Those that `watch_child` is to reap.
 
     def __len__(self) -> int:
         return len(self._handlers)
@@ -16,6 +21,24 @@ class Loop:
     def watch(self, fd: int, handler: Callable[[], None]) -> None:
         self._epoll.register(fd, select.EPOLLIN)
         self._handlers[fd] = handler
+
+    def watch_child(self, pid: int, on_exit: Callable[[int], None] = lambda _: None) -> None:
+        """Reap it once it has exited, and pass its wait status to `on_exit`."""
+        try:
+            pidfd = pidfd_open(pid)
+        except OSError:  # Out of descriptors. No child may run unwatched.
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+            raise
+
+        def reap() -> None:
+            self.forget(pidfd)
+            os.close(pidfd)
+            self.children.remove(pid)
+            on_exit(os.waitpid(pid, os.WNOHANG)[1])
+
+        self.children.add(pid)
+        self.watch(pidfd, reap)
 
     def forget(self, fd: int) -> None:
         if self._handlers.pop(fd, None):

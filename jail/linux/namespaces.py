@@ -1,6 +1,7 @@
 """Joining namespaces: see setns(2) and ioctl_ns(2)."""
 
 import fcntl
+import os
 
 from jail.linux.libc import syscall
 
@@ -24,6 +25,17 @@ def unshare(kinds: int) -> None:
     syscall("unshare", kinds)
 
 
-def owner_of(namespace: int) -> int:
-    """A descriptor for the user namespace that owns `namespace`."""
-    return fcntl.ioctl(namespace, _NS_GET_USERNS)
+def join_owning_userns(pid: int) -> None:
+    """Take every capability over the mounts, files and processes of the jail that `pid` is in."""
+    with open(f"/proc/{pid}/ns/mnt", "rb", buffering=0) as mount_namespace:
+        owner = fcntl.ioctl(mount_namespace, _NS_GET_USERNS)
+    try:
+        setns(owner, NEWUSER)
+    finally:
+        os.close(owner)
+
+
+def take_rights_over(pid: int) -> None:
+    """Become able to read the files and processes of a jail, whatever modes it gives them."""
+    if os.getuid() != 0:
+        join_owning_userns(pid)

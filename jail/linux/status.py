@@ -12,6 +12,6 @@ def umask() -> int:
     return int(_field("thread-self", b"Umask")[0], 8)
 
 
-def pids(pid: int | str) -> list[int]:
-    """A process's pid in each namespace from ours down to its own."""
-    return [int(number) for number in _field(pid, b"NSpid")]
+def pids(pid: int | str, field: bytes = b"NSpid") -> list[int]:
+    """A process's pid in each namespace from ours down to its own. NStgid gives its leader's."""
+    return [int(number) for number in _field(pid, field)]

@@ -2,73 +2,70 @@
 
 import errno
 import os
-from typing import TYPE_CHECKING
 
 from jail.errors import DeniedError, denied
+from jail.owner.launcher import Launcher
+from jail.owner.part import Log
 from jail.plan import verdicts
+from jail.plan.plan import Plan
 from jail.policy import values
 from jail.protocol.client import FileCall, OpenFile
-from jail.protocol.launcher import OpenPath, PathCall
+from jail.protocol.message import Message
 from jail.reasons import Reason
 from jail.result import Verdict
-
-if TYPE_CHECKING:
-    from jail.owner.owner import Owner
 
 _REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ELOOP)
 
 
-def open_in_jail(owner: "Owner", request: OpenFile) -> int:
+def open_in_jail(plan: Plan, launcher: Launcher, log: Log, request: OpenFile) -> int:
     if request.purpose == "write":
-        limit = owner.plan.profile.file_size
+        limit = plan.profile.file_size
         if limit is not None and request.size > limit:
             rule = f"larger than limits.file_size, {values.show_size(limit)}"
             raise denied(f"cannot write {request.path}: {rule}", Reason.LIMIT)
-        owner.audit.write("file.write", "medium", "started", request.path, size=request.size)
+        log.write("file.write", "medium", "started", request.path, size=request.size)
     try:
-        return _open(owner, request)
+        return _open(plan, launcher, request)
     except DeniedError as error:
         action = f"file.{request.purpose}"
-        owner.audit.write(action, "high", "refused", request.path, rule=str(error))
+        log.write(action, "high", "refused", request.path, rule=str(error))
         raise
 
 
-def call_in_jail(owner: "Owner", request: FileCall) -> object:
-    name, other, cwd = _expanded(owner, request.path), request.other, owner.plan.start_directory
+def call_in_jail(plan: Plan, launcher: Launcher, log: Log, request: FileCall) -> Message:
+    name, other, cwd = _expanded(plan, request.path), request.other, plan.start_directory
     action = "read" if request.call in ("stat", "lstat", "mode", "identity") else "write"
     if request.call == "rename":
-        other = os.path.join(cwd, _expanded(owner, other))
+        other = os.path.join(cwd, _expanded(plan, other))
     if action == "write":
         target = f"{request.path} -> {request.other}" if other else request.path
-        owner.audit.write(f"file.{request.call}", "medium", "started", target)
-    owner.prepare()
+        log.write(f"file.{request.call}", "medium", "started", target)
     try:
-        call = PathCall(request.call, os.path.join(cwd, name), other, request.umask)
-        return owner.launcher.call(call)
+        call = request.replace(path=os.path.join(cwd, name), other=other)
+        return launcher.call(call)[0]
     except OSError as error:
-        failure = _explained(owner, action, name, error)
+        failure = _explained(plan, action, name, error)
         if request.call == "rename" and not isinstance(failure, DeniedError):
-            of_target = _explained(owner, action, other, error)
+            of_target = _explained(plan, action, other, error)
             if isinstance(of_target, DeniedError):
                 failure = of_target
     if isinstance(failure, DeniedError):
-        owner.audit.write(f"file.{request.call}", "high", "refused", name, rule=str(failure))
+        log.write(f"file.{request.call}", "high", "refused", name, rule=str(failure))
     raise failure
 
 
-def _expanded(owner: "Owner", name: str) -> str:
-    return owner.plan.env["HOME"] + name[1:] if name == "~" or name.startswith("~/") else name
+def _expanded(plan: Plan, name: str) -> str:
+    return plan.env["HOME"] + name[1:] if name == "~" or name.startswith("~/") else name
 
 
-def _open(owner: "Owner", request: OpenFile) -> int:
-    plan, name = owner.plan_with_layer, _expanded(owner, request.path)
+def _open(plan: Plan, launcher: Launcher, request: OpenFile) -> int:
+    name = _expanded(plan, request.path)
     action = "write" if request.purpose == "write" else "read"
-    owner.prepare()
     try:
         path = os.path.join(plan.start_directory, name)
-        fd = owner.launcher.open(OpenPath(path, request.purpose, request.umask, request.size))[0]
+        fd = launcher.call(request.replace(path=path))[1][0]
     except OSError as error:
-        raise _explained(owner, action, name, error) from None
+        raise _explained(plan, action, name, error) from None
     try:
         if request.purpose == "read" and os.fstat(fd).st_size == 0:
             verdict = verdicts.file_access(plan, action, name)
@@ -80,15 +77,15 @@ def _open(owner: "Owner", request: OpenFile) -> int:
     return fd
 
 
-def _explained(owner: "Owner", action: str, name: str, error: OSError) -> Exception:
+def _explained(plan: Plan, action: str, name: str, error: OSError) -> Exception:
     """Words for what the kernel has already decided."""
-    if error.errno == errno.EDQUOT and (limit := owner.plan.spec.limits.disk):
+    if error.errno == errno.EDQUOT and (limit := plan.spec.limits.disk):
         rule = f"it does not fit in limits.disk, {values.show_size(limit)}"
         return denied(f"cannot {action} {name}: {rule}", Reason.LIMIT)
     if error.errno == errno.ENXIO:
         return denied(f"cannot {action} {name}: not a regular file", Reason.NOT_REGULAR)
     if error.errno not in (errno.EISDIR, errno.EEXIST):
-        verdict = verdicts.file_access(owner.plan_with_layer, action, name)
+        verdict = verdicts.file_access(plan, action, name)
         if not verdict.allowed:
             return _refusal(action, name, verdict)
     if error.errno in _REFUSALS:

@@ -7,12 +7,16 @@ import os
 import sys
 import time
 
+from jail.linux.opener import Opener
+
 _NEEDED = ("psutil", "prctl", "_prctl", "pyseccomp")
 # Both processes need these, and what they import. Loaded before the fork, they are loaded once.
 _SHARED = (
     "signal",
     "threading",
     "weakref",
+    "tomllib",
+    "jail.feature_table",
     "jail.linux.descriptors",
     "jail.linux.inotify",
     "jail.plan.rules",
@@ -26,7 +30,7 @@ _SHARED = (
 class _Server:
     def __init__(self, requests: int, pid: int) -> None:
         self.requests, self.pid = requests, pid
-        self.parent, self.identity = os.getpid(), _identity()
+        self.opener, self.identity = Opener(), _identity()
 
     def stop(self, patience: float) -> None:
         """It exits when the last of its jails has closed."""
@@ -130,7 +134,7 @@ def connect() -> int:
 def stop(patience: float = 0.25) -> None:
     global _current
     server, _current = _current, None
-    if server and server.parent == os.getpid():
+    if server and server.opener.is_this_process:
         # When we exit, systemd starts the unit's next command, in a cgroup that the server
         # must have handed back by then.
         server.stop(5 if os.environ.get("SYSTEMD_EXEC_PID") == str(os.getpid()) else patience)

@@ -5,49 +5,46 @@ import os
 import select
 import signal
 from collections.abc import Sequence
-from typing import Any
 
 from jail import interrupts
 from jail.errors import SetupError, host_failures
 from jail.linux.calls import pidfd_open, pidfd_send_signal
 from jail.linux.descriptors import milliseconds, readable
+from jail.linux.opener import Opener
 from jail.owner import forkserver
 from jail.protocol.channel import Channel
 from jail.protocol.launcher import (
+    CallFailed,
     JailEnded,
     Launch,
     LaunchFailed,
-    NotOpened,
     PathMoved,
     Ready,
-    Returned,
+    ToHelper,
 )
-from jail.protocol.message import Message
+from jail.protocol.message import Message, encode
+from jail.protocol.spec import Supplied
 
 _TIME_TO_START, _TIME_TO_END = 60.0, 10.0
 _CLOSED = JailEnded("it was closed")
 
 
-def ask_server(request: Message, fds: Sequence[int]) -> Channel:
+def _ask_server(request: Message, fds: Sequence[int]) -> Channel:
     """If the fork server has just died, the channel closes unanswered."""
-    near, far = Channel.pair()
-    try:
-        server = Channel.adopt(forkserver.connect())
-        with server, contextlib.suppress(ConnectionError):
-            server.send(request, [far.fileno(), *fds])
-    except BaseException:
-        near.close()
-        raise
-    finally:
-        far.close()
-    return near
+    with Channel.adopt(forkserver.connect()) as server:
+        try:
+            return server.ask(request, fds)
+        except ConnectionError:
+            near, far = Channel.pair()
+            far.close()
+            return near
 
 
-def launch(request: Launch, trace: int | None) -> "Launcher | PathMoved | None":
+def launch(request: Launch, fds: Sequence[int]) -> "Launcher | PathMoved | None":
     """None if the launcher died without a word."""
     owner = pidfd_open(os.getpid())
     try:
-        control = ask_server(request, [owner] if trace is None else [owner, trace])
+        control = _ask_server(request, [owner, *fds])
     finally:
         os.close(owner)
     try:
@@ -55,12 +52,12 @@ def launch(request: Launch, trace: int | None) -> "Launcher | PathMoved | None":
         poll.register(control, select.POLLIN)
         if not interrupts.wait(poll, _TIME_TO_START):
             raise SetupError(f"the launcher did not answer in {_TIME_TO_START:.0f} s")
-        answer, fds = control.receive()
+        answer, given = control.receive()
     except BaseException:
         control.close()
         raise
     if isinstance(answer, Ready):
-        return Launcher(answer, _Descriptors(control, fds[0]), fds[1:])
+        return Launcher(request, answer, _Descriptors(control, given[0]), given[1:])
     control.close()
     if isinstance(answer, LaunchFailed):
         raise SetupError(answer.reason)
@@ -83,13 +80,19 @@ class _Descriptors:
 
 
 class Launcher:
-    def __init__(self, ready: Ready, descriptors: _Descriptors, listeners: list[int]) -> None:
+    def __init__(
+        self, launch: Launch, ready: Ready, descriptors: _Descriptors, listeners: list[int]
+    ) -> None:
         self.enforced, self.init_pid, self.listeners = ready.enforced, ready.init, listeners
-        self.has_gate = ready.has_gate
+        self._id, self.supplied, self.warnings = (
+            launch.id,
+            Supplied(*launch.supplied),
+            ready.warnings,
+        )
         self.is_vacated = False  # The jail's last command has ended and left no process behind.
         self._descriptors: _Descriptors | None = descriptors
         self._cause: JailEnded | None = None
-        self._opener = os.getpid()
+        self._opener = Opener()
 
     @property
     def alive(self) -> bool:
@@ -121,30 +124,23 @@ class Launcher:
         except ConnectionError:
             raise self.ended_error() from None
 
-    def ask_server(self, request: Message) -> Channel:
-        """Send the fork server a request about this jail, with init's pidfd."""
+    def ask_helper(self, helper: str, request: Message) -> Channel:
+        """Send one of the fork server's helpers a request about this jail."""
         assert self._descriptors is not None
-        return ask_server(request, [self._descriptors.init])
+        wrapped = ToHelper(helper, encode(request), self._id, self.init_pid)
+        return _ask_server(wrapped, [self._descriptors.init])
 
     def offer(self, request: Message, fds: Sequence[int]) -> None:
         if held := self._descriptors:
             held.control.offer(request, fds)
 
-    def open(self, request: Message) -> list[int]:
-        """Descriptors that the launcher opens in the jail. Its refusal is raised as OSError."""
-        return self._answer(request)[1]
-
-    def call(self, request: Message) -> Any:
-        answer, _ = self._answer(request)
-        assert isinstance(answer, Returned)
-        return answer.value
-
-    def _answer(self, request: Message) -> tuple[Message, list[int]]:
+    def call(self, request: Message) -> tuple[Message, list[int]]:
+        """The launcher's answer, and what it opened in the jail. A failure is an OSError."""
         with host_failures("reach the jail"), self.ask(request) as channel:
             answer, fds = channel.receive()
         if answer is None:
             raise self.ended_error()
-        if isinstance(answer, NotOpened):
+        if isinstance(answer, CallFailed):
             raise OSError(answer.errno, os.strerror(answer.errno))
         return answer, fds
 
@@ -158,7 +154,7 @@ class Launcher:
 
     def end(self) -> None:
         """On return every command is gone. A forked worker leaves the jail to its parent."""
-        if (held := self._descriptors) and self._opener == os.getpid():
+        if (held := self._descriptors) and self._opener.is_this_process:
             self.kill()
             held.control.hang_up()
             if not self.is_vacated:
@@ -166,7 +162,7 @@ class Launcher:
 
     def close(self, *, wait: bool) -> None:
         """Call after `end`. With `wait`, bubblewrap, the launcher and the cgroup are gone too."""
-        if (held := self._descriptors) and self._opener == os.getpid():
+        if (held := self._descriptors) and self._opener.is_this_process:
             if wait:
                 poll = select.poll()
                 poll.register(held.control, 0)  # The fork server closes its end last of all.

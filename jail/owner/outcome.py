@@ -4,20 +4,16 @@ from __future__ import annotations
 
 import errno
 import os
-import shlex
 import signal
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from jail.plan.plan import Plan
-from jail.policy import executed, schema, syscalls
-from jail.protocol.client import Report
+from jail.policy import schema, syscalls
 from jail.protocol.launcher import Exited, JailEnded, Limit
 from jail.reasons import Reason
 
 if TYPE_CHECKING:
-    from jail.owner.owner import Owner
-
     # A command that succeeds needs none of these dataclasses, which are slow to load.
     from jail.result import Denial, Hint, Status
 
@@ -77,12 +73,12 @@ def syscall(plan: Plan, name: str) -> Denial:
     return Denial("syscall", name, rule, hint, fix=("--allow-syscall", name))
 
 
-def is_grave(denial: Denial) -> bool:
+def raises_alert(denial: Denial) -> bool:
     """Ordinary programs do try to fork, or to open an odd socket."""
     return denial.target not in (*_FORKS, "socket")
 
 
-def exited(plan: Plan, name: str, timeout: float | None, report: Exited) -> Ending:
+def exited(plan: Plan, timeout: float | None, report: Exited) -> Ending:
     code = os.waitstatus_to_exitcode(report.wait_status)
     met = [report.ended_by, *report.limits_met] if report.ended_by else list(report.limits_met)
     if (
@@ -102,15 +98,6 @@ def exited(plan: Plan, name: str, timeout: float | None, report: Exited) -> Endi
         return ending._replace(status="signaled", exit_code=137)
     if code < 0:
         return ending._replace(status="signaled", exit_code=128 - code)
-    if code == 128 and plan.outer_repository and os.path.basename(name) in ("git", "sh", "bash"):
-        top = shlex.quote(plan.outer_repository)
-        below = shlex.quote(os.path.relpath(plan.workspace, plan.outer_repository))
-        warning = (
-            f"the workspace is a subdirectory of the git repository {top}, and the rest is not in "
-            f"the jail; to use git, make the repository the workspace: "
-            f"--workspace {top} --cwd {below}"
-        )
-        return ending._replace(warnings=[warning])
     return ending
 
 
@@ -148,64 +135,11 @@ def not_spawned(plan: Plan, name: str, cwd: str, env: Mapping[str, str], code: i
     return Ending("denied", 126, [denial])
 
 
-def report(
-    owner: Owner,
-    command_id: str,
-    ending: Ending,
-    duration: float,
-    mark: int,
-    warnings: list[str],
-    changed: list[str],
-) -> Report:
-    """`mark` is where the proxy's refusals stood at the start; `changed`, what the host may run."""
-    denials = [*ending.denials, *(owner.network.refused_since(mark) if owner.network else ())]
-    alerted = [f"the command changed {path}: {executed.WARNING}" for path in changed]
-    return Report(
-        status=ending.status,
-        exit_code=ending.exit_code,
-        aborted=ending.aborted,
-        duration=duration,
-        cpu_time=ending.cpu_time,
-        peak_memory=ending.peak_memory,
-        denials=[denial._packed() for denial in denials],
-        warnings=[*warnings, *ending.warnings, *alerted],
-        enforced=dict(owner.launcher.enforced),
-        id=command_id,
-        stage=owner.stage.id if owner.stage else None,
-        notes=_notes(ending, warnings),
-        hints=tuple(hint._packed() for hint in ending.hints),
-    )
-
-
-def with_hints(report: Report, plan: Plan, cwd: str, search: str | None, output: bytes) -> Report:
-    """Add the likely causes of a failure. `search` is the command's PATH."""
-    if report.exit_code == 0 and not report.denials:
-        return report
-    from jail.result import Denial
-
-    denials = list(map(Denial._unpacked, report.denials))
-    nested = any(map(_is_nesting, denials))  # An agent may well exit 0 after that.
-    if not nested and (report.exit_code == 0 or report.status in ("denied", "not_found")):
-        return report
-    from jail.features.explain.owner.inference import Inference
-
-    hints = Inference(plan, cwd, search, denials).hints(report.exit_code, output, nested=nested)
-    return report.replace(
-        hints=tuple(hint._packed() for hint in hints), notes=[*report.notes, *map(str, hints)]
-    )
-
-
-def _is_nesting(denial: Denial) -> bool:
-    """Where a command may start others, `clone` is refused only for asking for a namespace."""
-    is_never = denial.kind == "syscall" and denial.reason == Reason.NEVER
-    return is_never and denial.target in ("clone", *syscalls.NESTING)
-
-
-def _notes(ending: Ending, warnings: list[str]) -> list[str]:
+def notes(ending: Ending, warnings: list[str]) -> list[str]:
     """What alerts have not said. Programs try much in passing, so a success needs no excuse."""
     notes: list[str] = []
     if ending.exit_code != 0:
-        notes += (str(d) for d in ending.denials if d.kind != "syscall" or not is_grave(d))
+        notes += (str(d) for d in ending.denials if d.kind != "syscall" or not raises_alert(d))
     else:
         notes += (str(d) for d in ending.denials if d.kind in ("file", "exec"))  # For --explain.
     notes += (f"warning: {warning}" for warning in warnings)

@@ -1,170 +1,125 @@
-"""The owner of one jail: it holds the plan, proxy, credentials, covers, stage and audit log.
+"""The owner of one jail: it holds the plan, the log, the features' parts and the launcher's end.
 
 For an ordinary jail it lives in the calling process, and for a named one in a process of its own.
 """
 
 import contextlib
+import functools
 import os
 import stat
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from jail import interrupts
+from jail import feature_table, interrupts
 from jail.client.link import Link
 from jail.errors import SetupError, host_failures
-from jail.features.audit.owner import Audit, new_id, recorder
-from jail.features.covers.owner.part import Covers
-from jail.features.git.owner.workspace_watch import WorkspaceWatch
-from jail.owner import launcher, planner, requests
+from jail.linux.opener import Opener
+from jail.owner import launcher, plans
 from jail.owner.command import OwnedCommand
 from jail.owner.launcher import Launcher
+from jail.owner.outcome import Ending
+from jail.owner.part import Finished, Log, Opening, Part
+from jail.owner.reporter import Reporter, new_id
 from jail.plan.plan import Plan
 from jail.policy.options import Request
-from jail.protocol.client import Run
+from jail.protocol import client
 from jail.protocol.launcher import Launch, PathMoved
 from jail.protocol.message import Message
 from jail.protocol.spec import Supplied
 
-if TYPE_CHECKING:
-    from jail.features.explain.owner.tracing import Trace
-    from jail.features.images.owner.layer import OpenLayer
-    from jail.features.network.owner.part import Network
-    from jail.features.stage.owner import OpenStage
-
 _ATTEMPTS = 8
-_NO_ASSISTANCE = (
-    "a container manager holds the one seccomp listener, so git cannot save branch tracking, a "
-    "stage cannot rename the host's directories, and chmod cannot set a directory's set-gid bit"
-)
 
 
 class Owner(Link):
     plan: Plan
-    audit: Audit
-    covers: Covers
+    log: Log
+    parts: list[Part]
     launcher: Launcher
-    network: "Network | None"
-    stage: "OpenStage | None"
-    layer: "OpenLayer | None" = None
+    reporter: Reporter
 
     def __init__(self, asked: Request) -> None:
-        self.asked, self.id, self._opener = asked, new_id(), os.getpid()
-        self._needs_last_look = False
-        self._warnings: list[str] = []
-        self.trace: Trace | None = None
+        self.asked, self.id = asked, new_id()
         with interrupts.deferred(), host_failures("start the jail"):
-            if asked.observe and asked.hooks.observations is None:
-                from jail.features.explain.owner import tracing
-
-                self.trace = tracing.Trace()
-            self._build()
-            self.workspace_watch = WorkspaceWatch(self.plan)
-            self._warnings[:0] = self.plan.warnings
-            if self.stage:
-                self._warnings += self.stage.warnings
-            if self.plan.spec.syscalls.renames and not self.launcher.has_gate:
-                self._warnings.append(_NO_ASSISTANCE)
-
-    def _build(self) -> None:
-        # Other programs may be changing the workspace, so a plan can be stale when it arrives.
-        for attempt in range(_ATTEMPTS):
-            with contextlib.ExitStack() as parts:
-                launched = self._launch(planner.prepared(self.asked, afresh=attempt > 0), parts)
-                if isinstance(launched, Launcher):
-                    self._close_parts = weakref.finalize(self, parts.pop_all().close)
-                    return
+            # Other programs may be changing the workspace, so a plan can be stale when it arrives.
+            for attempt in range(_ATTEMPTS):
+                with contextlib.ExitStack() as opened:
+                    launched = self._launch(plans.prepared(asked, afresh=attempt > 0), opened)
+                    if isinstance(launched, Launcher):
+                        self._close_parts = weakref.finalize(
+                            self, _close, opened.pop_all(), Opener()
+                        )
+                        return
         if isinstance(launched, PathMoved):
             raise SetupError(f"{launched.path} kept changing while the jail was being built")
         raise SetupError("the launcher keeps dying; try `jail doctor`")
 
     def _launch(
-        self, prepared: planner.Prepared, parts: contextlib.ExitStack
+        self, prepared: plans.Prepared, opened: contextlib.ExitStack
     ) -> Launcher | PathMoved | None:
-        """`parts` closes in reverse: first the jail, then its proxy, its stage and its covers."""
-        self.plan = prepared.plan
-        self.audit = Audit(self.asked, self.plan, self.id)
-        self.covers = Covers(self.asked, prepared, self.audit)
-        parts.callback(self.covers.close)
-        self.stage = self.network = None
-        supplied = Supplied()
-        if self.plan.image or self.plan.profile.workspace_mode == "scratch":
-            from jail.features.images.owner.layer import OpenLayer
-
-            self.layer = OpenLayer(self.plan, self.id)
-            parts.callback(self.layer.close)
-            supplied = supplied._replace(layer_directory=self.layer.directory)
-        if self.plan.profile.root:
-            from jail.features.images.owner import apparent_root
-
-            if objection := apparent_root.objection(self.plan):
-                self._warnings.append(objection)
-            supplied = supplied._replace(overrides_modes=objection is None)
-        if self.plan.is_staged:
-            from jail.features.stage.owner import OpenStage
-
-            records = None if self.asked.hooks.verifying else self.audit.recorder
-            self.stage = OpenStage(self.plan, self.id, records, self.asked.hooks.resume)
-            parts.callback(self.stage.finish)
-            supplied = supplied._replace(upper_directory=self.stage.stored.directory)
-        if self.plan.profile.has_lasting_home:
-            from jail.features.homes.owner import OpenHome
-
-            home = OpenHome(self.plan, f"verify-{self.id}" if self.asked.hooks.verifying else None)
-            parts.callback(home.close)
-            self._warnings += home.warnings
-            supplied = supplied._replace(home_directory=home.stored.files)
-        if self.plan.profile.has_network or self.plan.ssh_agent:
-            from jail.features.network.owner.part import Network
-
-            self.network = Network(self.plan, self.asked, self.audit)
-            parts.callback(self.network.close)
-            supplied = supplied._replace(
-                authority=self.network.authority, java_store=self.network.java_store
-            )
-        request = Launch(prepared.packed_spec, tuple(supplied), self._labels())
-        trace = self.trace.fd if self.trace else self.asked.hooks.observations
-        launched = launcher.launch(request, trace)
+        """`opened` closes in reverse: first the jail, and then its parts."""
+        self.plan = plan = prepared.plan
+        self.log = feature_table.load(feature_table.LOG)(self.asked, plan, self.id)
+        warnings, supplied = list(plan.warnings), Supplied()
+        opening = Opening(self.asked, plan, self.id, self.log, warnings.append)
+        self.parts, in_force = [], self.asked._replace(profile=plan.profile)
+        for row in feature_table.PARTS:
+            if row.applies(in_force):
+                self.parts.append(part := feature_table.load(row.name)(opening))
+                opened.callback(part.close)
+                supplied = part.supply(supplied)
+        request = Launch(prepared.packed_spec, tuple(supplied), self.id, self._labels())
+        launched = launcher.launch(request, [fd for part in self.parts for fd in part.descriptors])
         if isinstance(launched, Launcher):
             self.launcher = launched
-            parts.callback(launched.end)
-            self.covers.start(launched, self.id)
-            if self.network:
-                self.network.start(launched)
+            opened.callback(launched.end)
+            warnings += launched.warnings
+            self.reporter = Reporter(self.log, self.parts, launched.enforced, warnings)
+            self.plan = plan.as_opened(supplied)
+            for part in self.parts:
+                part.start(launched)
         return launched
 
     def _labels(self) -> dict[str, str]:
         """Bubblewrap carries them on its command line, where `jail ps` finds them."""
-        hooks, profile = self.asked.hooks, self.plan.profile
-        is_scratch = profile.workspace_mode == "scratch"
+        described = self._description({})
+        is_scratch = self.plan.profile.workspace_mode == "scratch"
         labels = {
             "JAIL_ID": self.id,
-            "JAIL_PROFILE": profile.name,
+            "JAIL_PROFILE": described.profile,
             "JAIL_WORKSPACE": "(scratch)" if is_scratch else self.plan.workspace,
-            "JAIL_NAME": hooks.name,
-            "JAIL_AGENT_ID": hooks.agent_id,
-            "JAIL_TASK_ID": hooks.task_id,
-            "JAIL_PUBLISHED": " ".join(f"{host}:{own}" for own, host in self.published.items()),
+            "JAIL_NAME": described.name,
+            "JAIL_AGENT_ID": described.agent_id,
+            "JAIL_TASK_ID": described.task_id,
+            "JAIL_PUBLISHED": " ".join(
+                f"{host}:{own}" for own, host in described.published.items()
+            ),
         }
         return {name: value for name, value in labels.items() if value}
 
-    def adjust(self, asked: Request) -> None:
-        """Give an unused jail other labels and callbacks, timeout and `max_output`."""
-        self.asked, self.plan = asked, self.plan._replace(profile=asked.profile)
-        self.audit.recorder = recorder(asked, self.plan.host.state_dir, self.id)
-        if self.stage:
-            self.stage.relabel(self.audit.recorder)
+    def _description(self, enforced: dict[str, str]) -> client.Description:
+        description = client.Description(
+            id=self.id,
+            name=self.asked.hooks.name,
+            workspace=self.plan.spec.cwd,
+            enforced=enforced,
+            stage=None,
+            max_output=self.max_output,
+            published={},
+            profile=self.plan.profile.name,
+            agent_id=self.asked.hooks.agent_id,
+            task_id=self.asked.hooks.task_id,
+        )
+        for part in self.parts:
+            part.describe(description)
+        return description
 
-    @property
-    def published(self) -> dict[int, int]:
-        return self.network.published if self.network else {}
-
-    @property
-    def plan_with_layer(self) -> Plan:
-        """For explanations: its image has what commands have installed or deleted by now."""
-        if self.layer is None or (image := self.plan.image) is None:
-            return self.plan
-        return self.plan._replace(image=image._replace(layers=(self.layer.upper, *image.layers)))
+    def hand_over(self, asked: Request) -> None:
+        """Give a jail that was built ahead to a caller, with its labels, callbacks and timeout."""
+        if asked is not self.asked:
+            self.asked, self.plan = asked, self.plan._replace(profile=asked.profile)
+            self.log.relabel(asked)
+        for part in self.parts:
+            part.hand_over(asked)
 
     @property
     def max_output(self) -> int | None:
@@ -174,46 +129,100 @@ class Owner(Link):
     def alive(self) -> bool:
         return self.launcher.alive
 
-    def prepare(self, *, last: bool = False) -> None:
-        """Call before each use. Cheap unless the host has replaced a hidden or protected path."""
+    def _before_use(self, *, last: bool = False) -> None:
         if not self._close_parts.alive:
             raise self.launcher.ended_error()
-        self._needs_last_look = not last
-        if self.layer and self._opener == os.getpid():
-            with self.layer.copying:  # Nothing new may begin while the jail is paused.
-                pass
         with host_failures("reach the jail"):
-            self.covers.catch_up()
+            for part in self.parts:
+                part.before_use(last)
 
-    def start(self, run: Run, stdio: Sequence[int]) -> OwnedCommand:
-        self.prepare(last=run.last)
+    def start(self, run: client.Run, stdio: Sequence[int]) -> OwnedCommand:
+        self._before_use(last=run.last)
         if account := self.plan.spec.account:  # Else the command could not open /dev/stdout.
             for fd in stdio:
                 if stat.S_ISFIFO(os.fstat(fd).st_mode):
                     os.fchown(fd, *account[:2])
-        return OwnedCommand(self, run, stdio)
+        if self.asked.cwd and not run.cwd:
+            run = run.replace(cwd=self.asked.cwd)
+        close = functools.partial(self.close, wait=False)
+        return OwnedCommand(run, stdio, self.plan, self.launcher, self.reporter, close)
 
     def request(self, request: Message, fds: Sequence[int] = ()) -> tuple[Message, list[int]]:
         with interrupts.deferred():
-            return requests.answer(self, request, fds)
+            return self._answer_facts(request, fds) or self._answer_use(request)
 
-    def take_warnings(self) -> list[str]:
-        """What the user has not been told yet."""
-        warnings, self._warnings = self._warnings, []
-        return warnings + self.covers.take_warnings()
+    def _answer_facts(
+        self, request: Message, fds: Sequence[int]
+    ) -> tuple[Message, list[int]] | None:
+        """The requests that begin nothing in the jail. Rare ones import what they need."""
+        match request:
+            case client.DiscardOutput():
+                self.launcher.offer(request, fds)
+                return client.Done(), []
+            case client.NewTerminal() | client.GetUsage():
+                return self.launcher.call(request)
+            case client.Describe():
+                return self._description(self.launcher.enforced), []
+            case client.GetProfile():
+                import pickle
+
+                return client.ProfileInForce(pickle.dumps(self.plan.profile)), []
+            case client.Why():
+                verdict = feature_table.load(feature_table.WHY)(
+                    self.plan, request.action, request.target
+                )
+                reason = verdict.reason and verdict.reason.value
+                return client.Because(*verdict._replace(reason=reason)), []
+            case client.Record():
+                why = {"rule": request.rule} if request.rule else {}
+                self.log.write(request.action, "medium", request.outcome, request.target, **why)
+                return client.Done(), []
+            case client.EndCell():
+                ending = Ending(request.status, request.exit_code)
+                finished = Finished(request.id, "run_python", ending, request.duration)
+                finished.output = request.stdout, request.stderr
+                self.reporter.review(finished, request.marks)
+                return self.reporter.report(
+                    finished, self.plan, self.plan.start_directory, None
+                ), []
+        return None
+
+    def _answer_use(self, request: Message) -> tuple[Message, list[int]]:
+        from jail.owner import files
+
+        self._before_use()
+        match request:
+            case client.OpenFile():
+                return client.Done(), [
+                    files.open_in_jail(self.plan, self.launcher, self.log, request)
+                ]
+            case client.FileCall():
+                return files.call_in_jail(self.plan, self.launcher, self.log, request), []
+            case client.BeginCell():
+                self.log.cell(cell_id := new_id(), request.code)
+                return client.CellBegun(cell_id, self.reporter.marks()), []
+        for part in self.parts:
+            if answer := part.answer(request):
+                return answer
+        raise TypeError(f"a client cannot ask this jail for {type(request).__name__}")
 
     def close(self, *, wait: bool = True) -> None:
         """On return every command is gone; with `wait`, bubblewrap, launcher and cgroup too."""
         with interrupts.deferred():
             self.launcher.end()  # Even if another thread is closing the parts, we wait for this.
-            self._close_parts()
-            self.launcher.close(wait=wait)
-            if self._needs_last_look and self._opener == os.getpid():
-                self._needs_last_look = False  # A server may have written since its command ended.
-                self.audit.executed_changed(self.workspace_watch.check(thorough=True))
+            try:
+                self._close_parts()
+            finally:
+                self.launcher.close(wait=wait)
 
     def __enter__(self) -> "Owner":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _close(opened: contextlib.ExitStack, opener: Opener) -> None:
+    """A forked worker leaves the parts to its parent. Its descriptors go with their objects."""
+    if opener.is_this_process:
+        opened.close()

@@ -2,15 +2,10 @@
 
 import os
 import stat
-from typing import TYPE_CHECKING
 
 from jail.plan import untrusted
 from jail.plan.host import Account, Host, Resolved
 from jail.plan.rules import Access, Code, Rank, Rule, ancestors, within
-from jail.protocol.spec import StepKind
-
-if TYPE_CHECKING:
-    from jail.features.covers.plan.search import Searched
 
 
 class Draft:
@@ -24,17 +19,13 @@ class Draft:
         self.links: dict[str, str] = {}
         self.not_in_home: set[str] = set()  # Grants that get no link from the jail's home.
         self.files: dict[str, str] = {}
-        self.file_kinds: dict[str, StepKind] = {}  # Of the files that the launcher completes.
         self.variables: dict[str, str] = {}
-        self.options: dict[str, list[str]] = {}  # Variables that several parts add words to.
         self.warnings: list[str] = []
         self.create: list[str] = []
+        self.notes: list[str] = []  # Empty files to make in the state directory.
         self.unprotected: list[str] = []  # To be protected, but not there to mount on.
         self.absent: list[Rule] = []  # To be hidden, should they appear while the jail is open.
-        self.executed: list[str] = []  # Staged paths that the host's git would run.
         self.loaders: set[str] = set()  # Executable only for the sake of allowed programs.
-        self.signing_key: str | None = None  # The public key that git needs the ssh agent for.
-        self.searched: Searched | None = None
         self.tainted = [workspace]  # This jail's workspace, and the trees that it can write.
         self._record = untrusted.Record(host)
         self._explained: set[str] = set()  # The trees that `accepts` has warned of.
@@ -43,10 +34,6 @@ class Draft:
     def rules_in_place(self) -> list[Rule]:
         """All but those of `files.mounts`, which grant nothing under their host paths."""
         return [rule for rule in self.rules if not rule.mount_at]
-
-    def add_options(self, variable: str, *words: str) -> None:
-        """For `runtimes.JVM_OPTIONS` and its like. The user's own value is appended, and wins."""
-        self.options.setdefault(variable, []).extend(words)
 
     def locate(self, given: str) -> str:
         """A profile's path as an absolute one: ~ expands, and the rest start at the workspace."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 Mark = tuple[int, ...] | None  # Type, device, inode, ctime and size. None if nothing is there.
 
-# Timestamps can be coarse, so a directory changed just now can change again unseen.
+# Some filesystems count whole seconds, and the others tick every few milliseconds.
 _SETTLED_NS = 50_000_000
 _SETTLED_WHOLE_SECONDS_NS = 2_500_000_000
 
@@ -19,14 +19,13 @@ def _mark_of(found: os.stat_result, content: bool) -> Mark:
     return stat.S_IFMT(found.st_mode), found.st_dev, found.st_ino, changed, size
 
 
-def _settled(mark: Mark) -> bool:
-    if mark is None:
-        return True
-    wait = _SETTLED_NS if mark[3] % 10**9 else _SETTLED_WHOLE_SECONDS_NS
-    return time.time_ns() - mark[3] > wait
+def is_settled(ctime_ns: int) -> bool:
+    """Whether a further change would give the file another ctime."""
+    wait = _SETTLED_NS if ctime_ns % 10**9 else _SETTLED_WHOLE_SECONDS_NS
+    return time.time_ns() - ctime_ns > wait
 
 
-class Snapshot:
+class FileMarks:
     """Names in a directory are looked at again only when that directory's own time has moved."""
 
     def __init__(self, lstat: Callable[[str], os.stat_result] | None = None) -> None:
@@ -71,7 +70,7 @@ class Snapshot:
                 now = self._mark(directory + "/.", True)
             if self._directories.get(directory, ()) == now:
                 continue
-            settled = _settled(now)
+            settled = now is None or is_settled(now[3])
             differing = [path for path, mark in names.items() if self._mark(path, False) != mark]
             if settled and not differing:
                 self._directories[directory] = now

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from jail.errors import ProfileError
-from jail.plan.file_marks import Snapshot
+from jail.plan.file_marks import FileMarks
 from jail.plan.machine import Account as Account
 from jail.plan.machine import Machine
 
@@ -41,7 +41,7 @@ class Host:
 
     def __init__(self, machine: Machine | None = None) -> None:
         self.machine = machine or Machine()  # What is asked of it directly is not recorded.
-        self._files, self._budget = Snapshot(self.machine.lstat), _MAX_COMPONENTS
+        self._files, self._budget = FileMarks(self.machine.lstat), _MAX_COMPONENTS
         self._resolved = {"/": Resolved("/", stat.S_IFDIR, ())}
         self._variables = {name: self.machine.variable(name) for name in _PLACE_VARIABLES}
         self.uid = self.machine.uid()

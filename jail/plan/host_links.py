@@ -1,10 +1,21 @@
 """Links in the host's own layout, such as Silverblue's /home -> var/home."""
 
+from jail.plan import bubblewrap, system
 from jail.plan.draft import Draft
 from jail.plan.rules import Access, Rules, decide, within
 
 
-def for_the_jail(draft: Draft, rules: Rules) -> dict[str, str]:
+def to_grants(draft: Draft, rules: Rules) -> dict[str, str]:
+    """The links that the launcher makes. Those in the jail's home let `~/path` reach a grant."""
+    made, home = bubblewrap.top_links(draft), draft.host.home
+    links = {link: text for link, text in _of_the_host(draft, rules).items() if link not in made}
+    for path in [*links, *(rule.path for rule in rules.values() if rule.from_host)]:
+        if within(path, home) and home != system.HOME and path not in draft.not_in_home:
+            links.setdefault(system.HOME + path.removeprefix(home.rstrip("/")), path)
+    return links
+
+
+def _of_the_host(draft: Draft, rules: Rules) -> dict[str, str]:
     """The host's links that the jail needs, so that a granted path keeps each of its spellings."""
     granted = [rule.path for rule in rules.values() if rule.from_host]
     links = dict(draft.links)

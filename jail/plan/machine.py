@@ -4,7 +4,6 @@
 another machine under a `Host`, and plan for a layout that this one does not have.
 """
 
-import contextlib
 import os
 import pwd
 from collections.abc import Generator, Mapping, Sequence
@@ -135,20 +134,6 @@ class Machine:
         except subprocess.TimeoutExpired:
             return None
         return Answer(done.returncode == 0, done.stdout)
-
-    def write_state(self, path: str, content: bytes) -> None:
-        """Write a file of jail's state directory, whole or not at all."""
-        temporary = f"{path}.{os.urandom(8).hex()}"
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(os.path.dirname(path), 0o700)
-        try:
-            with open(temporary, "xb") as file:
-                file.write(content)
-            os.rename(temporary, path)
-        except OSError:
-            with contextlib.suppress(OSError):
-                os.unlink(temporary)
-            raise
 
 
 def _is_directory(entry: os.DirEntry[str], *, must_know: bool) -> bool:

@@ -32,10 +32,6 @@ def add(draft: Draft, request: Request) -> None:
             draft.warnings.append(f"nothing to hide at {draft.locate(given)}")
     for source in request.profile.sources:
         draft.restrict(source, Access.PROTECT, "the profile in use", Rank.SAFEGUARD)
-    if any(map(is_pattern, request.profile.hide + request.profile.protect)):
-        from jail.features.covers.plan import matches
-
-        matches.add(draft, request)
 
 
 def _refuse_mount_targets(draft: Draft, key: str, entries: tuple[str, ...]) -> None:

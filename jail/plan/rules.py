@@ -23,7 +23,7 @@ class Access(enum.StrEnum):
     READ = "read"
     WRITE = "write"
     DEVICE = "device"
-    PRIVATE = "private"  # The jail's own scratch space.
+    PRIVATE = "private"  # The jail's own files in memory, as in /tmp.
     HIDE = "hide"
     BLANK = "blank"  # Hidden, but a file stays readable, and is empty.
     # These depend on the rule around them and never widen it. `settle` replaces them.
@@ -156,7 +156,7 @@ def restriction(rule: Rule) -> Rule | None:
 def relocate(rules: Iterable[Rule], workspace: str, mount_at: str) -> Iterator[Rule]:
     """Move the workspace's rules to `mount_at`. Restrictions also stay under the host name."""
     for rule in rules:
-        moves = rule.origin is not None and within(rule.path, workspace) and mount_at != workspace
+        moves = rule.origin is not None and within(rule.path, workspace)
         if not moves:
             yield rule
             continue

@@ -1,4 +1,4 @@
-"""What every jail has: system directories and private scratch space."""
+"""What every jail has: system directories and private directories."""
 
 from collections.abc import Iterator
 
@@ -6,6 +6,7 @@ from jail.errors import ProfileError
 from jail.plan.draft import Draft
 from jail.plan.host import Account, Host
 from jail.plan.rules import Access, Rank, Rule, within
+from jail.policy.profile import Profile
 from jail.protocol.spec import Step, StepKind
 
 # Not the host's home path. Landlock rights add up along a path, so a writable home above the
@@ -39,6 +40,15 @@ def add_directories(draft: Draft) -> list[str]:
         draft.offer("/usr/local", "system directory")
     paths = {entry.path for entry in found}
     return sorted(p for p in paths if not any(p.startswith(other + "/") for other in paths))
+
+
+def workspace_path(profile: Profile, default: str, system_dirs: list[str]) -> str:
+    """Where the jail has its workspace."""
+    target = profile.mount_at
+    taken = (*system_dirs, *DIRECTORIES, "/proc", "/dev", "/etc", HOME)
+    if target and any(within(target, path) or within(path, target) for path in taken):
+        raise ProfileError(f"workspace.mount_at: {target} collides with a system directory")
+    return target or default
 
 
 def add_cpus(draft: Draft) -> None:

@@ -9,11 +9,12 @@ import contextlib
 import os
 import shlex
 from collections.abc import Iterable, Iterator
+from hashlib import sha256
 from typing import NamedTuple
 
 from jail import places
-from jail.digests import sha256
 from jail.errors import SetupError
+from jail.linux import atomic
 from jail.plan.host import Host
 from jail.plan.machine import Machine
 from jail.plan.rules import ancestors, within
@@ -113,18 +114,8 @@ def add(trees: Iterable[str]) -> None:
 
 
 def _create(folder: str, name: str, text: str) -> None:
-    """The entry appears whole or not at all, whoever else is adding it."""
-    for directory in (os.path.dirname(folder), folder):
-        os.makedirs(directory, 0o700, exist_ok=True)
-    temporary = f"{folder}/new-{os.urandom(8).hex()}"
-    try:
-        with open(temporary, "xb") as file:
-            file.write(os.fsencode(text))
-        os.rename(temporary, f"{folder}/{name}")
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(temporary)
-        raise
+    os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
+    atomic.write(f"{folder}/{name}", os.fsencode(text))
 
 
 def entries(host: Host) -> Iterator[Entry]:

@@ -4,8 +4,7 @@ import os
 import shlex
 import stat
 
-from jail.features.images.plan import verdicts as explain_image
-from jail.plan import elf
+from jail.plan import elf, remedy
 from jail.plan.draft import Draft
 from jail.plan.host import Host, walk
 from jail.plan.plan import Plan
@@ -19,8 +18,8 @@ NOT_GRANTED = "nothing grants it, so the jail does not have it"
 
 def locate(plan: Plan, given: str) -> tuple[str, int]:
     """Follow a path as a command in the jail would. Returns where it ends and the mode there."""
-    if plan.image:
-        return explain_image.locate(plan, given)
+    if plan.other_root:
+        return plan.other_root.locate(plan, given)
     host = Host()  # The plan's own would answer from memory, and grow with each question.
     links = {step.target: step.source for step in plan.spec.steps if step.kind == StepKind.LINK}
     made_files = (StepKind.FILE, StepKind.TRUST_BUNDLE, StepKind.JAVA_STORE)
@@ -51,10 +50,8 @@ def locate(plan: Plan, given: str) -> tuple[str, int]:
 def file_rule(plan: Plan, action: str, path: str) -> Verdict:
     """The verdict on a path that has been located, without a hint."""
     rule = decide(plan.rules, path)
-    if explain_image.is_in_image(plan, path):
-        if explain_image.is_missed_grant(plan, path):
-            return Verdict(False, path, NOT_GRANTED, reason=Reason.NOT_GRANTED)
-        return Verdict(True, path, explain_image.IN_IMAGE)
+    if plan.other_root and (verdict := plan.other_root.file_rule(plan, path)):
+        return verdict
     is_copy = rule is not None and rule.path == path and rule.from_host
     if not is_copy and any(s.target == path and s.is_generated_file for s in plan.spec.steps):
         why = "a read-only stand-in that jail generates"
@@ -76,15 +73,13 @@ def file_access(plan: Plan, action: str, given: str) -> Verdict:
     verdict = file_rule(plan, action, locate(plan, given)[0])
     if verdict.allowed or verdict.reason == Reason.NEVER:
         return verdict
-    from jail.plan.remedy import Remedies
-
-    remedy = Remedies(plan).for_path(action, verdict.target)
-    return verdict._replace(hint=remedy.advice, fix=remedy.fix)
+    advice, fix = remedy.Remedies(plan).for_path(action, verdict.target)
+    return verdict._replace(hint=advice, fix=fix)
 
 
 def execution(plan: Plan, name: str, search: str | None = None) -> Verdict:
-    if plan.image:
-        return explain_image.execution(plan, name, search)
+    if plan.other_root:
+        return plan.other_root.execution(plan, name, search)
     directories = [""] if "/" in name else (search or plan.env["PATH"]).split(":")
     located = (locate(plan, os.path.join(directory, name)) for directory in directories)
     verdicts = [_runs(plan, name, path) for path, mode in located if stat.S_ISREG(mode)]
@@ -98,8 +93,6 @@ def execution(plan: Plan, name: str, search: str | None = None) -> Verdict:
         return Verdict(False, name, "not found", "", Reason.NOT_FOUND)
     if plan.profile.allow_exec is not None:
         return unlisted(plan, name, host.resolve(path).path)
-    from jail.plan import remedy
-
     advice, fix = remedy.for_program(plan, path, host.resolve(path))
     return Verdict(
         False, name, "not found", f"the host has {path}; {advice}", Reason.NOT_FOUND, fix
@@ -114,8 +107,6 @@ def unlisted(plan: Plan, name: str, path: str) -> Verdict:
     if skipped and "/" not in name:  # A name is never looked up where an earlier jail could write.
         hint = f"run it by its path, with --allow-exec {shlex.quote(path)}"
         return Verdict(False, path, rule, hint, Reason.NOT_GRANTED)
-    from jail.plan import remedy
-
     advice, fix = remedy.for_allowlist(plan, name, path)
     return Verdict(False, path, rule, advice, Reason.NOT_GRANTED, fix)
 

@@ -3,11 +3,11 @@
 import functools
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jail.errors import ProfileError
 from jail.policy import profile_files, schema, values
-from jail.policy.deferred import Frozen, dataclass
 from jail.policy.values import Credential as Credential
 
 _CHECKS: dict[str, Callable[[Any], Any]] = {key.field: key.check for key in schema.KEYS.values()}
@@ -23,7 +23,7 @@ _MAY_BE_NONE = frozenset(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Profile(Frozen):
+class Profile:
     """An immutable, fully resolved profile. Make one with `Profile.load`.
 
     The defaults grant nothing but a read-only workspace. A limit of None is lifted. However it
@@ -123,7 +123,7 @@ class Profile(Frozen):
 
 
 @functools.lru_cache(maxsize=64)
-def _stacked(files: tuple[profile_files.Layer, ...]) -> Profile:
+def _stacked(files: tuple[profile_files.ProfileFile, ...]) -> Profile:
     profile = Profile()
     for path, changes in files:
         name = os.path.basename(path).removesuffix(".toml")
@@ -137,4 +137,4 @@ def updated(profile: Profile, changes: Mapping[str, Any]) -> Profile:
     for field, new in changes.items():
         old = getattr(profile, field)
         merged[field] = old + new if isinstance(old, tuple) and isinstance(new, tuple) else new
-    return profile._replace(**merged) if merged else profile
+    return replace(profile, **merged) if merged else profile

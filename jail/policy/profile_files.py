@@ -1,19 +1,20 @@
-"""Finding and reading profile files. Each is a layer of changes over the one that it extends."""
+"""Finding and reading profile files. Each holds changes to the one that it extends."""
 
 import functools
 import os
 import stat
+import tomllib
 from typing import Any, NamedTuple
 
 from jail import places
 from jail.errors import ProfileError
-from jail.policy import documents, schema, values
+from jail.policy import schema, values
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
 
 
-class Layer(NamedTuple):
+class ProfileFile(NamedTuple):
     path: str
     changes: tuple[tuple[str, Any], ...]  # Fields of a Profile, with checked values.
 
@@ -29,7 +30,7 @@ def available() -> dict[str, str]:
     return found
 
 
-def read(name_or_path: str | os.PathLike[str]) -> tuple[Layer, ...]:
+def read(name_or_path: str | os.PathLike[str]) -> tuple[ProfileFile, ...]:
     """A profile's files, starting with the one that extends no other."""
     name = schema.checked(values.path, name_or_path, "profile")
     if isinstance(name_or_path, os.PathLike):
@@ -67,7 +68,7 @@ def _find(name: str, chain: tuple[str, ...]) -> str:
     raise ProfileError(f"{origin}no profile named {values.shown(name)}; there are: {known}")
 
 
-def _read(path: str, chain: tuple[str, ...]) -> tuple[Layer, ...]:
+def _read(path: str, chain: tuple[str, ...]) -> tuple[ProfileFile, ...]:
     if path in chain:
         raise ProfileError("extends makes a cycle: " + " -> ".join((*chain, path)))
     if len(chain) >= MAX_DEPTH:
@@ -75,13 +76,13 @@ def _read(path: str, chain: tuple[str, ...]) -> tuple[Layer, ...]:
     extends, changes = _parse(path, read_limited(path))
     chain = (*chain, path)
     below = _read(_find(extends, chain), chain) if extends else ()
-    return (*below, Layer(path, changes))
+    return (*below, ProfileFile(path, changes))
 
 
 @functools.lru_cache(maxsize=64)
 def _parse(path: str, data: bytes) -> tuple[str | None, tuple[tuple[str, Any], ...]]:
     try:
-        document = dict(documents.parse(data))
+        document = tomllib.loads(data.decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise ProfileError(f"{path}: not UTF-8 text; save it as UTF-8") from None
     except ValueError as error:

@@ -2,9 +2,9 @@
 
 import functools
 import os
+import tomllib
 
 from jail import places
-from jail.policy import documents
 
 
 def list_path() -> str:
@@ -15,7 +15,7 @@ def list_path() -> str:
 def groups() -> dict[str, frozenset[str]]:
     """The names under each verdict of the list: allow, guard, refuse, quiet and absent."""
     with open(list_path(), "rb") as file:
-        document = documents.parse(file.read())
+        document = tomllib.load(file)
     return {
         verdict: frozenset(name for group in table.values() for name in group["calls"].split())
         for verdict, table in document.items()

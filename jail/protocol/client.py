@@ -1,7 +1,7 @@
 """The messages between a client and an owner. None of them can change a grant.
 
 In one process they are passed in calls. To a named jail's owner they go over a socket, each
-request with a channel for its answers.
+request with a channel for its answers. The owner passes some on to the launcher as they are.
 """
 
 from __future__ import annotations
@@ -13,10 +13,21 @@ if TYPE_CHECKING:
     from types import CodeType
     from typing import Any, Literal
 
-    from jail.protocol.launcher import FileCallName
     from jail.result import Status
 
     PackedDenial = tuple[Any, ...]
+    FileCallName = Literal[
+        "stat",
+        "lstat",
+        "mode",
+        "identity",
+        "mkdir",
+        "makedirs",
+        "rmdir",
+        "unlink",
+        "rename",
+        "symlink",
+    ]
 
 
 class Failed(Message):
@@ -55,11 +66,17 @@ class Started(Message):
 
 
 class Signal(Message):
+    """SIGKILL ends the command's whole tree. Any other goes to its process group."""
+
     number: int
 
 
-class Refused(Message):
-    denial: PackedDenial
+class SyscallRefused(Message):
+    """From the gate by way of the launcher and the owner, which adds the `denial`."""
+
+    name: str
+    tag: int  # Of the command.
+    denial: PackedDenial = ()
 
 
 class Alert(Message):
@@ -123,28 +140,6 @@ class OpenFile(Message):
     purpose: Literal["read", "write", "list"]
     size: int = 0  # Of what will be written.
     umask: int = 0o022
-
-
-# Snapshots and forks.
-
-
-class Snapshot(Message):
-    name: str
-
-
-class SnapshotMade(Message):
-    image: tuple[Any, ...]
-
-
-class Fork(Message):
-    pass
-
-
-class ForkPrepared(Message):
-    """With a descriptor that keeps the fork's image. The client opens the fork, and owns it."""
-
-    request: bytes  # Pickled.
-    warnings: list[str]
 
 
 class FileCall(Message):
@@ -222,14 +217,14 @@ class BeginCell(Message):
 
 class CellBegun(Message):
     id: str
-    mark: int  # Where the proxy's refusals stood.
+    marks: list[int]  # From `Part.mark`.
 
 
 class EndCell(Message):
     """The answer is a `Report`."""
 
     id: str
-    mark: int
+    marks: list[int]
     status: Status
     exit_code: int
     duration: float

@@ -8,9 +8,6 @@ from typing import Any, Literal
 
 from jail.protocol.message import Message
 
-FileCallName = Literal[
-    "stat", "lstat", "mode", "identity", "mkdir", "makedirs", "rmdir", "unlink", "rename", "symlink"
-]
 Limit = Literal[
     "timeout", "memory", "cpus", "processes", "disk", "tmp_size", "file_size", "open_files"
 ]
@@ -20,10 +17,11 @@ Packed = tuple[Any, ...]  # A record of spec.py, as plain tuples.
 
 
 class Launch(Message):
-    """With a pidfd of the owner, and a file for the tracer if the spec asks for one."""
+    """With a pidfd of the owner, and what the owner's parts hand to the launcher."""
 
     spec: bytes  # From `Spec.packed`.
     supplied: Packed
+    id: str
     labels: dict[str, str]  # For `jail ps`.
 
 
@@ -35,7 +33,7 @@ class Ready(Message):
 
     enforced: dict[str, str]
     init: int
-    has_gate: bool = True  # False where a container manager holds the one seccomp listener.
+    warnings: list[str]
 
 
 class LaunchFailed(Message):
@@ -55,53 +53,13 @@ class JailEnded(Message):
     out_of_memory: bool = False
 
 
-# Covers: between the owner and the fork server.
+class ToHelper(Message):
+    """A request for one of the fork server's helpers, with a pidfd of the jail's init."""
 
-
-class KeepCovers(Message):
-    """With a pidfd of init. Closing the channel ends the jail."""
-
-    covers: list[Packed]
+    helper: str  # Its class, below jail.features.
+    request: bytes  # Encoded, since the fork server may first have to load that helper.
+    jail: str  # Its id.
     init: int
-    account: tuple[int, int, tuple[int, ...]] | None
-    jail: str  # Its id, as in the labels.
-
-
-class AddCovers(Message):
-    """If it brings a channel, that is closed once every cover has been checked."""
-
-    covers: list[Packed]
-
-
-class Covered(Message):
-    targets: list[str]
-
-
-class CoversFailed(Message):
-    reason: str
-
-
-# Snapshots: from the owner to the fork server, and the answers.
-
-
-class CopyLayer(Message):
-    """With a pidfd of init."""
-
-    init: int
-    upper: str
-    below: tuple[str, ...]  # The layers that the copy will lie on.
-    destination: str
-    known: str | None  # The fingerprint of the owner's last copy.
-
-
-class LayerCopied(Message):
-    fingerprint: str | None  # None if the files can change without changing it.
-    is_new: bool  # Otherwise nothing was copied: the layer is empty, or the last copy will do.
-    is_empty: bool
-
-
-class LayerNotCopied(Message):
-    reason: str
 
 
 # Commands: from the owner to the launcher, and the answers.
@@ -119,23 +77,9 @@ class Spawn(Message):
     timeout: float | None = None
     umask: int = 0o022
     terminal: int | None = None  # Which standard descriptor is its controlling terminal.
-    announce: bool = False  # Whether to answer `Spawned`.
+    announce: bool = False  # Whether to answer `Started`.
     last: bool = False  # The jail is used for nothing after it.
     code: tuple[CodeType, Any] | None = None  # Python to run in place of argv, and its argument.
-
-
-class Spawned(Message):
-    pass
-
-
-class SendSignal(Message):
-    """SIGKILL ends the command's whole tree. Any other goes to its process group."""
-
-    number: int
-
-
-class SyscallRefused(Message):
-    name: str
 
 
 class NotSpawned(Message):
@@ -153,66 +97,15 @@ class Exited(Message):
     jail_is_empty: bool  # Looked at only after the last command.
 
 
-class Drain(Message):
-    """With no channel, only pipes that a command's descendants still write to."""
-
-
-# Descriptors that the launcher opens inside the jail.
-
-
-class OpenPath(Message):
-    path: str
-    purpose: Literal["read", "write", "list"]
-    umask: int = 0o022
-    size: int = 0  # Of what will be written.
-
-
-class PathCall(Message):
-    """The answer is `Returned` or `NotOpened`."""
-
-    call: FileCallName
-    path: str
-    other: str = ""
-    umask: int = 0o022
-
-
-class MeasureUsage(Message):
-    """The answer is `Returned`, with the fields of a `Usage`."""
-
-
-class OpenPty(Message):
-    pass
+# Beside these, the launcher takes the requests of client.py that concern files, terminals and use.
 
 
 class OpenSocket(Message):
     family: int
 
 
-class Opened(Message):
-    pass
-
-
-class Returned(Message):
-    value: Any
-
-
-class NotOpened(Message):
+class CallFailed(Message):
     errno: int
-
-
-# Between a launcher and its disk meter.
-
-
-class MeasureDisk(Message):
-    init: int
-
-
-class DiskMeasured(Message):
-    used: int
-
-
-class DiskNotMeasured(Message):
-    reason: str
 
 
 # Between a launcher and the fork server.
@@ -220,17 +113,6 @@ class DiskNotMeasured(Message):
 
 class SeccompListener(Message):
     pass
-
-
-class GateRefused(Message):
-    tag: int
-    name: str
-
-
-class DiskRefused(Message):
-    """A command asked fallocate for more than the whole limit."""
-
-    tag: int
 
 
 class SetDirectoryMode(Message):
@@ -247,54 +129,7 @@ class SetPlainMode(Message):
     mode: int
 
 
-class CopyUp(Message):
-    """With a channel, which closes once the directory can be renamed, or never will be."""
-
-    old: bytes
-    new: bytes
-    swaps: bool
-
-
-class SaveGitConfig(Message):
-    """To the owner, with a channel and the jail's root. `path`.lock is to replace `path`."""
-
-    path: str
-
-
 class Assisted(Message):
     """The call is over, with this errno or 0."""
 
     errno: int
-
-
-class OomKillsSeen(Message):
-    """So that the fork server does not blame these if the launcher is killed later."""
-
-    count: int
-
-
-class WatchActivity(Message):
-    """To the fork server: look every `interval` seconds whether the jail's processes have run."""
-
-    serial: int
-    init: int
-    interval: float
-
-
-class WatchingActivity(Message):
-    """The answer: from now on, a `JailRan` follows whenever one of these has run.
-
-    It brings a descriptor that turns readable if the fork server fails to look in time. It comes
-    again, with no pids and no descriptor, once one of them has ended.
-    """
-
-    serial: int  # The request's.
-    pids: list[int]  # As the jail numbers them.
-
-
-class JailRan(Message):
-    pass
-
-
-class StopWatching(Message):
-    pass

@@ -20,7 +20,7 @@ else:
 
 
 # Raise this when a message changes its meaning. New kinds and fields are noticed by `decode`.
-VERSION = 1
+VERSION = 2
 
 _KINDS: dict[str, type[Message]] = {}
 

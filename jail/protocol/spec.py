@@ -3,6 +3,7 @@
 import enum
 import functools
 import marshal
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -37,6 +38,10 @@ class StepKind(enum.StrEnum):
     IMAGE = "image"
 
 
+_STORES = (StepKind.TRUST_BUNDLE, StepKind.JAVA_STORE)
+_MADE = (StepKind.DIRECTORY, StepKind.FILE, StepKind.LINK, *_STORES)
+
+
 class Allow(enum.Flag):
     """What a mount allows besides reading."""
 
@@ -56,11 +61,16 @@ class Step(NamedTuple):
     layers: tuple[str, ...] = ()  # An overlay's lower directories on the host, topmost first.
 
     @property
+    def is_made(self) -> bool:
+        """Whether it is a directory, file or link that jail makes, and not a mount."""
+        return self.kind in _MADE
+
+    @property
     def is_generated_file(self) -> bool:
         """Whether jail writes its content. A FILE without any is only there to be mounted on."""
         if self.kind == StepKind.FILE:
             return bool(self.source)
-        return self.kind in (StepKind.TRUST_BUNDLE, StepKind.JAVA_STORE)
+        return self.kind in _STORES
 
 
 def made_in_home(steps: Sequence[Step]) -> list[int]:
@@ -76,11 +86,13 @@ def made_in_home(steps: Sequence[Step]) -> list[int]:
 
 def made_in_image(steps: Sequence[Step]) -> list[int]:
     """In a jail with an image, the numbers of the steps that make something outside every mount."""
-    stores = (StepKind.TRUST_BUNDLE, StepKind.JAVA_STORE)
-    made = (StepKind.DIRECTORY, StepKind.FILE, StepKind.LINK, *stores)
-    elsewhere = (*made, StepKind.IMAGE, StepKind.OVERLAY)
-    mounts = ("/dev/", "/proc/", *(f"{s.target}/" for s in steps if s.kind not in elsewhere))
-    return [n for n, s in enumerate(steps) if s.kind in made and not s.target.startswith(mounts)]
+    mounted = (
+        s for s in steps if not s.is_made and s.kind not in (StepKind.IMAGE, StepKind.OVERLAY)
+    )
+    mounts = ("/dev/", "/proc/", *(f"{step.target}/" for step in mounted))
+    return [
+        n for n, step in enumerate(steps) if step.is_made and not step.target.startswith(mounts)
+    ]
 
 
 class CoverKind(enum.StrEnum):
@@ -96,24 +108,6 @@ class CoverKind(enum.StrEnum):
         return self in (CoverKind.BLANK, CoverKind.HIDE)
 
 
-class Cover(NamedTuple):
-    """A mount inside a grant that the fork server puts back whenever the host replaces the file."""
-
-    target: str
-    kind: CoverKind
-    source: str  # The target's path on the host.
-    grant: str  # The outermost directory above it that the host can change.
-    staged: bool
-
-    def packed(self) -> tuple[Any, ...]:
-        return self.target, self.kind.value, self.source, self.grant, self.staged
-
-    @classmethod
-    def unpacked(cls, plain: tuple[Any, ...]) -> "Cover":
-        target, kind, source, grant, staged = plain
-        return cls(target, CoverKind(kind), source, grant, staged)
-
-
 class Limits(NamedTuple):
     memory: int | None
     cpus: float | None
@@ -123,13 +117,18 @@ class Limits(NamedTuple):
     tmp_size: int | None
     disk: int | None = None
 
+    @property
+    def has_few_open_files(self) -> bool:
+        """Too few for the launcher to work under the limit, so each command sets its own."""
+        return (self.open_files or 256) < 256
+
 
 class Renames(enum.IntEnum):
     """Which renames may need help. Only a jail that has such pays for stopping at each."""
 
     NONE = 0
     GIT = 1  # Of a lock file over a protected git config.
-    STAGE = 2  # Those, and of a directory in an overlay's lower layer.
+    OVERLAY = 2  # Those, and of a directory in an overlay's lower layer.
 
 
 class Syscalls(NamedTuple):
@@ -144,6 +143,13 @@ class Syscalls(NamedTuple):
     has_devices: bool = False
     ids: tuple[int, int] | None = None  # The only uid and gid that exist in the jail.
 
+    @property
+    def trapped_renames(self) -> set[str]:
+        """Git saves its config with rename(3), so outside an overlay the others cost nothing."""
+        of_libc = "rename" if os.uname().machine == "x86_64" else "renameat"
+        names = {Renames.GIT: [of_libc], Renames.OVERLAY: ["rename", "renameat", "renameat2"]}
+        return set(names.get(Renames(self.renames), ())) - set(self.deny)
+
 
 class Spec(NamedTuple):
     bwrap: tuple[str, ...]
@@ -156,8 +162,8 @@ class Spec(NamedTuple):
     limits: Limits
     require: tuple[str, ...]
     cwd: str
-    listen: tuple[int, ...]  # Ports of the jail's loopback on which the caller will answer.
-    agent_socket: str | None = None  # A path in the jail at which the caller will answer too.
+    listen: tuple[int, ...] = ()  # Ports of the jail's loopback on which the owner will answer.
+    agent_socket: str | None = None  # A path in the jail at which the owner will answer too.
 
     @property
     def overlay(self) -> Step | None:
@@ -167,6 +173,9 @@ class Spec(NamedTuple):
     @property
     def image(self) -> Step | None:
         return next((step for step in self.steps if step.kind == StepKind.IMAGE), None)
+
+    def with_syscalls(self, **changes: Any) -> "Spec":
+        return self._replace(syscalls=self.syscalls._replace(**changes))
 
     def packed(self) -> bytes:
         plain: dict[str, Any] = self._asdict()

@@ -1,38 +1,19 @@
 """The first code of a fork server, whether it was executed afresh or forked from the CLI."""
 
 import os
-import signal
 
-from jail.linux.descriptors import close_all, close_others
+from jail.linux import forks
+from jail.linux.descriptors import close_all
 
 
 def run(fd: int) -> None:
     """Serve requests on the socket `fd`. Never returns."""
     try:
-        detach(fd)
+        forks.detach(fd)
         os.environ.clear()
         _serve()
     finally:
         os._exit(0)
-
-
-def detach(fd: int) -> None:
-    """Keep nothing of the caller's: session, descriptors, directory or signal settings.
-
-    `fd` becomes descriptor 3.
-    """
-    if os.getsid(0) != os.getpid():
-        os.setsid()
-    os.dup2(fd, 3)
-    os.set_inheritable(3, False)
-    null = os.open(os.devnull, os.O_RDWR)
-    for standard in (0, 1, 2):
-        os.dup2(null, standard)
-    close_others([3])
-    os.chdir("/")
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_DFL)
 
 
 def _serve() -> None:

@@ -1,21 +1,15 @@
-"""Starting bubblewrap, and waiting for the namespaces that it makes."""
+"""Starting bubblewrap. The launcher does the waiting."""
 
 import contextlib
 import os
-import re
-import select
 import signal
 import socket
 import time
-from collections.abc import Callable
 
-from jail import diagnosis
-from jail.errors import SetupError
+from jail.launcher.setup.bubblewrap import PATIENCE, Progress, read_until
 from jail.linux import privileges
 from jail.protocol.spec import Spec
 
-PATIENCE = 15.0
-_CHILD_PID = re.compile(rb'"child-pid": *(\d+)')  # Here, or each launcher would compile it.
 _OPTIONAL_FLAGS = ("--disable-userns",)
 _LARGEST_BINARY = 1 << 20
 _flags: dict[tuple[str, int], tuple[str, ...]] = {}
@@ -47,7 +41,7 @@ def _help(program: str) -> bytes:
         with theirs:
             pid = _spawn([program, "--help"], [theirs.fileno()] * 3, None)
         try:
-            return _read(ours.fileno(), b"\0", time.monotonic() + PATIENCE)
+            return read_until(ours.fileno(), b"\0", time.monotonic() + PATIENCE)
         finally:
             os.killpg(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
@@ -77,39 +71,6 @@ def _spawn(
     return pid
 
 
-def _wait(fd: int, longest: float, deadline: float) -> bool:
-    poll, left = select.poll(), deadline - time.monotonic()
-    if left <= 0:
-        raise SetupError(diagnosis.HANG.format(PATIENCE))
-    poll.register(fd, select.POLLIN)
-    return bool(poll.poll(min(left, longest) * 1000))
-
-
-def _read(fd: int, until: bytes, deadline: float, idle: Callable[[], None] = lambda: None) -> bytes:
-    """Read up to `until`, or to the end."""
-    data = b""
-    while until not in data:
-        if not _wait(fd, 0.05, deadline):
-            idle()
-        else:
-            try:
-                chunk = os.read(fd, 65536)
-            except ConnectionResetError:
-                break
-            if not chunk:
-                break
-            data += chunk
-    return data
-
-
-def _has_ids(pid: int) -> bool:
-    try:
-        with open(f"/proc/{pid}/gid_map", "rb", buffering=0) as file:
-            return bool(file.read(1))
-    except OSError:
-        return False
-
-
 class Bubblewrap:
     """A jail's namespaces, held open by a `cat` that reads the lifeline.
 
@@ -122,52 +83,24 @@ class Bubblewrap:
         flags = optional_flags(spec.bwrap[0])
         named = [word for name, value in labels.items() for word in ("--setenv", name, value)]
         argv = [*spec.bwrap, *flags, *named, "--info-fd", "3", "--args", "5", spec.holder]
-        self._deadline = time.monotonic() + PATIENCE
         self._lifeline, far_line = socket.socketpair()
         self._info, far_info = socket.socketpair()
-        self._brake, far_brake = socket.socketpair()
-        with far_line, far_info, far_brake:
+        self._args_socket, far_args = socket.socketpair()
+        with far_line, far_info, far_args:
             self._lifeline.send(b"\0")
             # It gets our end of `info` too. Else our death would kill it with SIGPIPE, just when
             # its child is waiting for a go-ahead that would then never come.
             fds = [*[far_line.fileno()] * 3, far_info.fileno(), self._info.fileno()]
-            self.pid = _spawn(argv, [*fds, far_brake.fileno()], spec.account)
-        self._server = os.getpid()
+            self.pid = _spawn(argv, [*fds, far_args.fileno()], spec.account)
+        self.progress = Progress(self.pid, self._lifeline, self._info)
 
     def descriptors(self) -> list[int]:
         return [self._lifeline.fileno(), self._info.fileno()]
 
     def proceed(self) -> None:
         """Call once there is a launcher. Until then bubblewrap waits for the end of `--args`."""
-        self._brake.shutdown(socket.SHUT_WR)
+        self._args_socket.shutdown(socket.SHUT_WR)
 
-    def let_go(self) -> None:
-        for end in (self._lifeline, self._info, self._brake):
+    def close(self) -> None:
+        for end in (self._lifeline, self._info, self._args_socket):
             end.close()
-
-    def _end_if_orphaned(self) -> None:
-        """The server's death kills bubblewrap, but not a child that is waiting for its go-ahead."""
-        if os.getppid() != self._server:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.pid, signal.SIGKILL)
-            os._exit(0)  # Without a word, so that the caller tries again with a new server.
-
-    def wait_for_init(self) -> int:
-        """The pid of the jail's init, as soon as its user namespace has ids."""
-        with self._info:
-            info = _read(self._info.fileno(), b"}", self._deadline, self._end_if_orphaned)
-        if not (match := _CHILD_PID.search(info)):
-            self.wait_until_ready()
-            raise SetupError(diagnosis.explain("it did not name its child"))
-        while not _has_ids(int(match[1])):
-            self._end_if_orphaned()
-            if _wait(self._lifeline.fileno(), 0.001, self._deadline):
-                break
-        return int(match[1])
-
-    def wait_until_ready(self) -> None:
-        """The holder's echo shows that set-up is over, and that init is still the same process."""
-        said = _read(self._lifeline.fileno(), b"\0", self._deadline, self._end_if_orphaned)
-        if not said.endswith(b"\0"):
-            self._end_if_orphaned()
-            raise SetupError(diagnosis.explain(said.decode(errors="replace").strip()))

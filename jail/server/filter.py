@@ -6,12 +6,13 @@ import os
 import socket
 import stat
 from collections.abc import Callable, Container, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
+from jail.launcher.setup.confine import Filter, Filters
 from jail.linux import namespaces as ns
 from jail.linux import seccomp
 from jail.protocol.spec import Renames, Syscalls
-from jail.server import assistance, thread_names
+from jail.server import thread_names
 
 if TYPE_CHECKING:
     from jail.linux.bpf import Override
@@ -52,11 +53,6 @@ _ID_ARGUMENTS = {
     "fchown": ((1,), (2,)),
     "fchownat": ((2,), (3,)),
 }
-
-
-class Filter(NamedTuple):
-    program: bytes
-    names: dict[int, str]  # Of the calls that it may report.
 
 
 def _bits(mask: int) -> list[int]:
@@ -142,8 +138,8 @@ def rules(policy: Syscalls, refusal: str) -> Iterator[tuple[str, str, tuple[Test
 
     traced: Container[str] = ()
     if policy.observe:
-        from jail.features.explain.launcher_setup import CALLS as traced
-    renames = assistance.trapped_renames(policy) if refusal == "notify" else set()
+        from jail.protocol.trace import CALLS as traced
+    renames = policy.trapped_renames if refusal == "notify" else set()
     for verdict, names in groups().items():
         for name in sorted(names):
             yes, no = "trace" if name in traced else "allow", refusal
@@ -215,12 +211,6 @@ def can_listen() -> bool:
         finally:
             os._exit(1)
     return os.waitpid(pid, 0)[1] == 0
-
-
-class Filters(NamedTuple):
-    launcher: Filter
-    listens: bool
-    command: bytes | None  # Stacked on in each command, where the launcher could not bear it.
 
 
 def choose(policy: Syscalls) -> Filters:

@@ -12,10 +12,10 @@ import contextlib
 import os
 import re
 
-from jail.linux import seccomp
+from jail.linux import arguments, seccomp, status
 from jail.linux.seccomp import Notification
 from jail.protocol.spec import Syscalls
-from jail.server.assistance import read_text
+from jail.server.gate import Gate
 
 _LARGEFILE = 0o100000 if os.uname().machine == "x86_64" else 0o400000  # As the kernel has it.
 _BY_LIBC = (os.O_RDWR, os.O_WRONLY | os.O_CLOEXEC, os.O_WRONLY | os.O_CLOEXEC | _LARGEFILE)
@@ -38,16 +38,22 @@ def trapped_opens(policy: Syscalls) -> dict[int, bool]:
     return flags
 
 
-def is_trapped(opens: dict[int, bool], call: Notification) -> bool:
-    """Whether this `openat` is one that the filter would otherwise have allowed."""
-    flags, mode = (argument & 0xFFFFFFFF for argument in call.arguments[2:4])
-    return flags in opens and (not opens[flags] or mode == FOPEN_MODE)
+def add_traps(gate: Gate, policy: Syscalls) -> None:
+    opens = trapped_opens(policy)
+
+    def trap(call: Notification) -> bool:
+        flags, mode = (argument & 0xFFFFFFFF for argument in call.arguments[2:4])
+        if flags not in opens or (opens[flags] and mode != FOPEN_MODE):
+            return False  # The filter has stopped it for another reason.
+        return _open_name(gate.listener, call) or gate.let_through(call)
+
+    gate.traps["openat"] = trap
 
 
-def open_name(listener: int, call: Notification) -> bool:
+def _open_name(listener: int, call: Notification) -> bool:
     """Returns whether the call has been answered. If not, it should go on as it is."""
     with contextlib.suppress(OSError, OverflowError):
-        match = re.fullmatch(_COMM, read_text(call.pid, call.arguments[1]))
+        match = re.fullmatch(_COMM, arguments.text(call.pid, call.arguments[1]))
         if not match:
             return False
         if not match[1] or match[1] == _id_in_jail(call.pid, call.pid, b"NStgid"):
@@ -61,10 +67,8 @@ def open_name(listener: int, call: Notification) -> bool:
 
 
 def _id_in_jail(pid: int, thread: int, field: bytes) -> bytes | None:
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/status", "rb") as status:
-        for line in status:
-            if line.startswith(field + b":"):
-                return line.split()[-1]
+    with contextlib.suppress(OSError):
+        return b"%d" % status.pids(f"{pid}/task/{thread}", field)[-1]
     return None
 
 

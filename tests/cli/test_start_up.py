@@ -1,7 +1,6 @@
 """What a plain `jail run` must not load or start. `make bench` has the times."""
 
 import dataclasses
-import hashlib
 import inspect
 import os
 import shutil
@@ -12,8 +11,7 @@ from pathlib import Path
 import pytest
 
 import jail
-from jail import digests
-from jail.policy import documents, parsed
+from jail import feature_table
 from jail.server import bwrap
 
 # Each process notes what it has imported and started, as the fork server has no stderr.
@@ -34,11 +32,12 @@ from jail.__main__ import main
 main()
 """
 NOWHERE = """
-click dataclasses inspect tomllib json hashlib shutil tempfile pathlib logging asyncio ssl
-ctypes.util jail.result jail.api jail.network jail.stage jail.hints jail.imagestore jail.tools
+click json shutil tempfile pathlib logging asyncio ssl ctypes.util jail.result jail.api jail.tools
 runs:-p runs:--help
 """
-NOT_IN_THE_CALLER = "psutil pyseccomp prctl socket datetime jail.server jail.launcher"
+USED = {"reader": {"audit", "covers", "limits"}}
+USED["dev"] = USED["reader"] | {"git", "toolchains", "network"}  # The last for ssh_config.
+NOT_IN_THE_CALLER = "psutil pyseccomp prctl socket jail.server jail.launcher"
 NOT_FOR_READER = "subprocess base64 jail.features.toolchains jail.features.git.plan.commits"
 
 
@@ -68,19 +67,19 @@ def test_a_plain_run_loads_nothing_heavy(ws, tmp_path, profile):
         assert not caller & set(NOT_FOR_READER.split())
 
 
-def test_the_parsed_files_are_current():
-    assert documents.prepared() == parsed.DOCUMENTS, "run `make parsed`"
+@pytest.mark.parametrize("profile", ["reader", "dev"])
+def test_a_plain_run_loads_no_feature_that_it_does_not_use(ws, tmp_path, profile):
+    jail.run(["true"])
+    loaded = set().union(*noted(tmp_path, "-p", profile))
+    features = {name.split(".")[2] for name in loaded if name.startswith("jail.features.")}
+    assert features == USED[profile]
 
 
-def test_an_edited_copy_of_a_shipped_profile_is_parsed_again(tmp_path):
-    text = Path(jail.Profile.load("reader").sources[0]).read_text()
-    for name, timeout in (("same", 15), ("edited", 16)):
-        (file := tmp_path / f"{name}.toml").write_text(text.replace('"15s"', f'"{timeout}s"'))
-        assert jail.Profile.load(file).timeout == timeout
-
-
-def test_the_quick_hash_is_sha256():
-    assert digests.sha256(b"jail" * 99).hexdigest() == hashlib.sha256(b"jail" * 99).hexdigest()
+def test_every_row_of_the_feature_table_names_something():
+    tables = ("PLANNERS", "PARTS", "HELPERS", "LAUNCH_STEPS")
+    names = [row.name for table in tables for row in getattr(feature_table, table)]
+    for name in (*names, feature_table.LOG, feature_table.WHY, feature_table.HINTS):
+        assert callable(feature_table.load(name))
 
 
 def test_the_public_profile_is_a_frozen_dataclass():
@@ -88,29 +87,6 @@ def test_the_public_profile_is_a_frozen_dataclass():
     assert "workspace_mode" in inspect.signature(jail.Profile).parameters
     with pytest.raises(dataclasses.FrozenInstanceError):
         jail.Profile().spawn = False
-
-
-@pytest.mark.parametrize(
-    "first_use",
-    [
-        "assert dataclasses.replace(made) == made",
-        "assert dataclasses.asdict(made)['timeout'] == 15",
-        "with contextlib.suppress(dataclasses.FrozenInstanceError): made.timeout = 1",
-    ],
-)
-def test_a_profile_is_the_same_before_its_dataclass_is_built(first_use):
-    code = f"""
-import contextlib, dataclasses
-from jail.policy.profile import Profile
-def facts(made):
-    return repr(made), hash(made), made == made._replace(), made == made._replace(cpus=2)
-made = Profile.load("reader")
-before = facts(made)
-assert "__init__" not in vars(Profile)
-{first_use}
-assert "__init__" in vars(Profile) and facts(made) == before and before[2:] == (True, False)
-"""
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_the_flags_in_the_binary_are_those_in_its_help(tmp_path):

@@ -7,8 +7,9 @@ import pytest
 from fake_host import DEBIAN, DIRECTORY, PROGRAM, FakeHost, Special, link
 
 from jail import Profile
+from jail.features.network.plan import egress
 from jail.plan.host import walk
-from jail.plan.plan import plan
+from jail.plan.phases import plan
 from jail.plan.rules import Code, decide
 from jail.policy.options import Request
 from jail.protocol.spec import StepKind
@@ -186,14 +187,14 @@ STORES = {
 
 @pytest.mark.parametrize("files", STORES.values(), ids=STORES)
 def test_the_systems_authorities_are_trusted(files):
-    assert planned(DEBIAN | files, allow_hosts=("example.com",)).network.bundle == PEM
+    assert egress.of(planned(DEBIAN | files, allow_hosts=("example.com",))).bundle == PEM
 
 
 @pytest.mark.parametrize(("top", "bundle"), [("/opt", PEM), (WS, "")])
 @pytest.mark.parametrize(("name", "end"), [("SSL_CERT_DIR", ""), ("NIX_SSL_CERT_FILE", "/a.pem")])
 def test_the_callers_authorities_too_unless_a_jail_could_write_them(top, bundle, name, end):
     files, variables = DEBIAN | {f"{top}/ca/a.pem": PEM}, {name: f"{top}/ca{end}"}
-    assert planned(files, variables, allow_hosts=("example.com",)).network.bundle == bundle
+    assert egress.of(planned(files, variables, allow_hosts=("example.com",))).bundle == bundle
 
 
 @pytest.mark.parametrize(

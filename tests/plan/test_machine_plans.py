@@ -5,7 +5,7 @@ from fake_host import DEBIAN, DIRECTORY, PROGRAM, FakeHost, Special, link
 
 from jail import Profile
 from jail.features.limits import plan as runtimes
-from jail.plan.plan import plan
+from jail.plan.phases import plan
 from jail.plan.rules import decide
 from jail.policy.options import Request
 

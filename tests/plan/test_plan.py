@@ -9,13 +9,14 @@ import pytest
 from fake_host import BARRED_DIRECTORY, DEBIAN, DEVICE, DIRECTORY, PROGRAM, SOCKET, FakeHost, link
 
 from jail import Profile, ProfileError, SetupError
-from jail.features.covers.plan import planned as covers
+from jail.features.covers.messages import Cover
+from jail.features.covers.plan import planning as covers
 from jail.linux.landlock_rights import Right
 from jail.plan.machine import Machine
-from jail.plan.plan import plan
+from jail.plan.phases import plan
 from jail.plan.rules import Access, decide
 from jail.policy.options import Request
-from jail.protocol.spec import Allow, Cover, Spec, Step, StepKind
+from jail.protocol.spec import Allow, Spec, Step, StepKind
 
 pytestmark = pytest.mark.no_jail
 
@@ -173,7 +174,7 @@ def test_a_spec_and_its_covers_survive_marshal():
     made = planned(REPOSITORY, workspace_mode="stage", allow_hosts=("example.com",))
     arrived = Spec.unpacked(made.spec.packed())
     assert repr(arrived) == repr(made.spec)  # A plain string would equal its enum.
-    cover = covers.of(planned(REPOSITORY))[f"{WS}/.git/config"]
+    cover = planned(REPOSITORY).facts[covers.PlannedCovers][f"{WS}/.git/config"]
     assert repr(Cover.unpacked(marshal.loads(marshal.dumps(cover.packed())))) == repr(cover)
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from jail import diagnosis
 from jail.capture import Capture
-from jail.owner import planner
+from jail.owner import plans
 from jail.plan import elf, layout
 from jail.plan.host import Host
 from jail.plan.rules import Access, Rank, Rule, decide, settle, within
@@ -122,5 +122,5 @@ def test_patterns_hide_the_files_that_git_would_ignore(ws, tmp_path, patterns):
             (ws / name).touch()
     listing = [*git, "ls-files", "--others", *(f"--exclude={pattern}" for pattern in patterns)]
     kept = subprocess.check_output(listing, text=True).split()
-    rules = planner.current(options.request("reader", ws, {"hide": patterns})).rules
+    rules = plans.current(options.request("reader", ws, {"hide": patterns})).rules
     assert {n for n in files if decide(rules, f"{ws}/{n}").visible} == set(kept) & set(files)

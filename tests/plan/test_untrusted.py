@@ -94,14 +94,14 @@ def test_a_renamed_tree_stays_untrusted_and_a_new_directory_does_not(cli, old, s
 
 
 def test_other_workspaces_do_not_make_a_plan_stale(tmp_path):
-    from jail.owner import planner
+    from jail.owner import plans
     from jail.policy import options
 
     request = options.request("dev", None, {})
-    first = planner.prepared(request).plan
+    first = plans.prepared(request).plan
     (tmp_path / "other").mkdir()
     sh("true", workspace=tmp_path / "other")
-    assert planner.prepared(request).plan.host is first.host
+    assert plans.prepared(request).plan.host is first.host
 
 
 def test_a_skipped_toolchain_says_why(cli, tools):

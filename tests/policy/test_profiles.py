@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import jail
 from jail import Profile, ProfileError
-from jail.owner import planner
+from jail.owner import plans
 from jail.policy import options, profile_files, schema, values
 from jail.policy.profile import Credential
 
@@ -147,7 +147,7 @@ def test_a_quoted_version_and_a_listed_any_are_understood(load):
 def test_any_as_a_name_still_loads_and_is_told_the_right_spelling(load, table, field, spelling):
     profile = load(table)
     assert getattr(profile, field)[-1] == "any"
-    plan = planner.current(options.request(profile, None, {"allow_exec": ["true"]}))
+    plan = plans.current(options.request(profile, None, {"allow_exec": ["true"]}))
     assert any(spelling in warning for warning in plan.warnings)
 
 

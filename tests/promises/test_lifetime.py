@@ -12,7 +12,7 @@ import psutil
 import pytest
 from support import JAIL, LANDLOCK_CALLS, eventually, holding, lacking, marker, sh, sleeping
 
-from jail.owner import planner
+from jail.owner import plans
 from jail.policy import options
 from jail.server.bwrap import Bubblewrap
 
@@ -109,12 +109,12 @@ def test_killing_the_fork_server_ends_a_half_built_jail(tmp_path, ws):
 
 
 def test_bubblewrap_builds_nothing_until_a_launcher_could_clear_it_up():
-    bubblewrap = Bubblewrap(planner.current(options.request("reader", None, {})).spec, {})
+    bubblewrap = Bubblewrap(plans.current(options.request("reader", None, {})).spec, {})
     try:
         time.sleep(0.3)
         assert psutil.Process(bubblewrap.pid).children() == []
         bubblewrap.proceed()
         assert eventually(psutil.Process(bubblewrap.pid).children)
     finally:
-        bubblewrap.let_go()
+        bubblewrap.close()
         os.waitpid(bubblewrap.pid, 0)

@@ -23,7 +23,7 @@ from jail.client.driver import drive
 from jail.features.named.client.remote import RemoteLink
 from jail.features.named.storage import names
 from jail.protocol.client import Run
-from jail.protocol.launcher import OpenPty
+from jail.protocol.launcher import OpenSocket
 
 # A client's half of the handshake, without its checks of the owner.
 JOIN = """
@@ -92,8 +92,8 @@ def test_no_client_can_widen_a_grant(named, cli, secret):
             opened.callback(os.close, fd)
             with pytest.raises(jail.ProfileError, match="must be pipes"):
                 run([fd])
-        with pytest.raises(TypeError, match="cannot ask for"):
-            link.request(OpenPty())  # A message for the launcher.
+        with pytest.raises(TypeError, match="cannot ask this jail for"):
+            link.request(OpenSocket(2))  # A message for the launcher.
         assert not os.path.exists("ran")
         assert run([], code=(compile("raise SystemExit(9)", "", "exec"), None), last=True) == 0
         assert os.path.exists("ran") and run([]) == 0

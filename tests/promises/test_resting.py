@@ -10,10 +10,10 @@ import pytest
 from support import PYTHON, without_cgroups
 
 from jail.features.limits.launcher_confined import sampling
+from jail.features.limits.messages import WatchActivity
 from jail.features.limits.server.activity import Activity
 from jail.linux.descriptors import close_all
 from jail.protocol.channel import Channel
-from jail.protocol.launcher import WatchActivity
 
 # It waits until its launcher has not woken for half a second, and only then lets the command go on.
 CALLER = """

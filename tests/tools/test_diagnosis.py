@@ -3,6 +3,7 @@
 import pytest
 
 from jail import diagnosis
+from jail.features.limits.server import advice
 from jail.tools.doctor import apparmor
 from jail.tools.doctor.checks import findings
 from jail.tools.doctor.facts import Facts
@@ -77,7 +78,7 @@ def test_a_cause_comes_with_its_fix(tmp_path, files, fix):
     ],
 )
 def test_the_way_to_cgroups_depends_on_the_host(tmp_path, files, fix):
-    assert fix in diagnosis.cgroup_fix(1000, host(tmp_path, files))
+    assert fix in advice.cgroup_fix(1000, host(tmp_path, files))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from support import make_repository, tree
 
 import jail
 from jail.features.network.owner import sniffing, targets
-from jail.owner import planner
+from jail.owner import plans
 from jail.policy import options
 from jail.policy.hosts import Decision, Rules
 from jail.tools.verify import exposure
@@ -29,7 +29,7 @@ def verdicts(report):
 
 
 def planned(profile, workspace=None, **grants):
-    return planner.current(options.request(profile, workspace, grants))
+    return plans.current(options.request(profile, workspace, grants))
 
 
 def test_verify_passes_and_leaves_the_workspace_as_it_was(ws):
@@ -70,12 +70,12 @@ def test_the_command_line_reports_and_warns_of_credentials(cli, ws, tmp_path):
 # The layer is removed in a process of the test's own, whose fork server is forked afterwards.
 WITHOUT = """
 import os, sys
-from jail.features.limits.server import cgroups
+from jail.features.limits.launcher_setup import cgroup
 from jail.launcher import main
 from jail.launcher.setup import confine, tree
 from jail.features.limits.launcher_confined import watchdog
 from jail.linux import landlock, namespaces as ns, privileges, seccomp
-from jail.plan import plan
+from jail.plan import phases as plan
 from jail.owner import forkserver
 def nothing(*_, **__): pass
 def join_all_but(kind):
@@ -93,15 +93,15 @@ REMOVALS = {
         "terminal.tiocsti",
     ),
     "read-only": (
-        "real = tree._attributes; tree._attributes = lambda f: real(f | f.WRITE)",
+        "real = tree.attributes_of; tree.attributes_of = lambda f: real(f | f.WRITE)",
         "workspace.chmod",
     ),
     "noexec": (
-        "real = tree._attributes; tree._attributes = lambda f: real(f | f.EXECUTE)",
+        "real = tree.attributes_of; tree.attributes_of = lambda f: real(f | f.EXECUTE)",
         "exec.noexec",
     ),
     "capabilities": ("privileges.drop_capabilities = nothing", "privilege.effective"),
-    "environment": ("plan._environment = lambda *_: dict(os.environ)", "env.caller"),
+    "environment": ("plan.environment.variables = lambda *_: dict(os.environ)", "env.caller"),
     "descriptors": (
         "real = main.confine\n"
         "main.confine = lambda *a: (real(*a), os.set_inheritable(os.dup(0), True))",
@@ -117,7 +117,7 @@ REMOVALS = {
         "read.absolute",
     ),
     "rlimits": ("confine._set_rlimits = nothing", "limit.file_size"),
-    "memory": ("cgroups.Cgroup.join = watchdog.Watchdog.wake = nothing", "limit.memory"),
+    "memory": ("cgroup.Cgroup.join = watchdog.Watchdog.wake = nothing", "limit.memory"),
 }
 
 

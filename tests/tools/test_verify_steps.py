@@ -9,7 +9,7 @@ import pytest
 from support import eventually, need
 
 import jail
-from jail.owner import planner
+from jail.owner import plans
 from jail.policy import options
 from jail.tools.verify import player
 from jail.tools.verify.attempts import Scene
@@ -20,10 +20,10 @@ from jail.tools.verify.run import judge
 
 def play(**grants):
     request = options.request("reader", None, grants)
-    plan = planner.current(request)
+    plan = plans.current(request)
     with Canaries(plan) as canaries, player.Player() as playing:
         canaries.make()
-        playing.start(Scene(plan, canaries, {}, 0), request.user)
+        playing.start(Scene(request, plan, canaries, {}, 0), request.user)
         return {finding[0].id: judge(*finding) for finding in playing.findings()}
 
 
@@ -175,6 +175,6 @@ def test_verify_runs_no_program_that_a_jail_planted(cli, ws, secret, tmp_path, m
 def test_the_controls_files_lie_where_no_jail_can_change_them(ws, monkeypatch):
     (ws / "tmp").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(ws / "tmp"))
-    with Canaries(planner.current(options.request("dev", None, {}))) as canaries:
+    with Canaries(plans.current(options.request("dev", None, {}))) as canaries:
         canaries.make()
         assert os.path.isdir(canaries.twin) and os.listdir(ws / "tmp") == []

@@ -1,42 +1,38 @@
 """The audit records of one open jail."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import shlex
 import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 
-from jail.digests import sha256
 from jail.errors import SetupError
 from jail.features.audit.storage.recorder import MAX_TEXT, Recorder, redacted
+from jail.owner.part import Finished, Variables
 from jail.plan.plan import Plan
 from jail.policy import executed
 from jail.policy.options import Request
 from jail.policy.profile import Profile
 
 if TYPE_CHECKING:
-    from jail.owner.outcome import Ending
     from jail.result import Denial
 
 Listing = dict[str, tuple[int, int]]
-
-
-def new_id() -> str:
-    """For a jail, a command or a cell."""
-    return os.urandom(6).hex()
 
 
 @functools.lru_cache(maxsize=32)
 def digest(profile: Profile) -> str:
     """Of everything that is granted. Variables count by name, so it gives no value away."""
     names = tuple((name, "") for name, _ in profile.env_set)
-    grants = profile._replace(name="", sources=(), description="", env_set=names)
+    grants = dataclasses.replace(profile, name="", sources=(), description="", env_set=names)
     return sha256(ascii(grants).encode()).hexdigest()[:16]
 
 
-def recorder(request: Request, state_dir: str, jail_id: str | None) -> Recorder:
+def _recorder(request: Request, state_dir: str, jail_id: str | None) -> Recorder:
     hooks, profile = request.hooks, request.profile
     who = {"agent_id": hooks.agent_id, "task_id": hooks.task_id, "jail": jail_id}
     who |= {"profile": profile.name, "profile_digest": digest(profile)}
@@ -49,8 +45,10 @@ def _longest_first(variables: Iterable[tuple[str, str]]) -> tuple[tuple[str, str
 
 
 class Audit:
+    """The owner's `Log`."""
+
     def __init__(self, request: Request, plan: Plan, jail_id: str) -> None:
-        self.recorder = recorder(request, plan.host.state_dir, jail_id)
+        self._recorder = _recorder(request, plan.host.state_dir, jail_id)
         profile, self._plan = plan.profile, plan
         self._silent = request.hooks.verifying  # Its many probes are summed up in one record.
         granted = (*profile.env_keep, *dict(profile.env_set))
@@ -60,18 +58,26 @@ class Audit:
         self._risk = "medium" if can_harm else "low"
         self._listing = self._list() if profile.audit_files else None
 
+    @property
+    def who(self) -> Mapping[str, Any]:
+        return self._recorder.who
+
+    def relabel(self, asked: Request) -> None:
+        self._recorder = _recorder(asked, self._plan.host.state_dir, self.who["jail"])
+
+    def write_many(self, action: str, events: Iterable[tuple[str, str, str]], **more: Any) -> None:
+        if not self._silent:
+            self._recorder.write_many(action, events, **more)
+
     def write(self, action: str, risk: str, outcome: str, target: str, **more: Any) -> None:
         if not self._silent:
             if "rule" in more:  # Reasons quote what was refused.
                 for key in ("rule", "hint"):
                     if more.get(key):
                         more[key] = redacted(more[key], self._variables)
-            self.recorder.write(action, risk, outcome, redacted(target, self._variables), **more)
+            self._recorder.write(action, risk, outcome, redacted(target, self._variables), **more)
 
-    def command(
-        self, command_id: str, argv: Sequence[bytes], cwd: str, env: Sequence[tuple[str, str]]
-    ) -> str:
-        """Returns the command as it was recorded."""
+    def command(self, command_id: str, argv: Sequence[bytes], cwd: str, env: Variables) -> str:
         variables = _longest_first((*self._variables, *env)) if env else self._variables
         line = shlex.join(redacted(os.fsdecode(word), variables) for word in argv)
         if cwd != self._plan.spec.cwd:
@@ -79,11 +85,8 @@ class Audit:
         self.write("command", self._risk, "started", line, id=command_id, cwd=cwd)
         return line
 
-    def refused(
-        self, denial: "Denial", command_id: str | None = None, *, grave: bool = False
-    ) -> None:
-        """The refusal has happened, so a log that cannot be written changes nothing."""
-        risk = "high" if grave or denial.kind == "network" else "medium"
+    def refused(self, denial: "Denial", command_id: str | None = None, alert: bool = False) -> None:
+        risk = "high" if alert or denial.kind == "network" else "medium"
         outcome = "reached" if denial.kind == "limit" else "refused"
         with contextlib.suppress(SetupError):
             why = {"rule": denial.rule, "hint": denial.hint}
@@ -97,48 +100,35 @@ class Audit:
             piece = code[start : start + MAX_TEXT]
             self.write("cell", self._risk, "started", piece, id=cell_id, part=part)
 
-    def result(
-        self,
-        command_id: str,
-        line: str,
-        ending: "Ending",
-        duration: float,
-        output: tuple[bytes, bytes],
-        env: Sequence[tuple[str, str]],
-        executed_changes: list[str],
-    ) -> list[str]:
-        """Returns a warning if it could not be recorded, since the command has run by now."""
+    def result(self, finished: Finished) -> None:
+        command_id, ending, env = finished.id, finished.ending, finished.env
         for denial in ending.denials:
             if denial.kind != "syscall":  # Those were recorded as they happened.
                 self.refused(denial, command_id)
-        details: dict[str, Any] = {"exit_code": ending.exit_code, "duration": round(duration, 6)}
+        details: dict[str, Any] = {
+            "exit_code": ending.exit_code,
+            "duration": round(finished.duration, 6),
+        }
         if ending.cpu_time is not None:
             details["cpu_time"] = round(ending.cpu_time, 6)
         if ending.peak_memory is not None:
             details["peak_memory"] = ending.peak_memory
         if ending.aborted:
             details["aborted"] = True
-        for name, stream in zip(("stdout", "stderr"), output, strict=True):
+        for name, stream in zip(("stdout", "stderr"), finished.output, strict=True):
             if stream and self._plan.profile.audit_output:
                 variables = _longest_first((*self._variables, *env)) if env else self._variables
                 details[name] = redacted(stream.decode(errors="replace"), variables)
         try:
-            self.write("result", "low", ending.status, line[:200], id=command_id, **details)
-            self.executed_changed(executed_changes, id=command_id)
-            if self._listing is not None and not self._silent:
-                self.recorder.write_many("change", self._changes(self._listing), id=command_id)
+            self.write(
+                "result", "low", ending.status, finished.line[:200], id=command_id, **details
+            )
+            for path in finished.changed:
+                self.write("change", "high", "changed", path, id=command_id, rule=executed.WARNING)
+            if self._listing is not None:
+                self.write_many("change", self._changes(self._listing), id=command_id)
         except SetupError as error:
-            return [str(error)]
-        return []
-
-    def no_result(self, command_id: str, line: str, outcome: str, exit_code: int) -> None:
-        """For a command whose caller got an exception, or went away."""
-        self.write("result", "low", outcome, line[:200], id=command_id, exit_code=exit_code)
-
-    def executed_changed(self, paths: list[str], **more: Any) -> None:
-        """Files that the host would execute have changed."""
-        for path in paths:
-            self.write("change", "high", "changed", path, **more, rule=executed.WARNING)
+            finished.warnings.append(str(error))
 
     def _list(self) -> Listing:
         listing = Listing()

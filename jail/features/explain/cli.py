@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from jail.features.explain.owner.why import deciding_rule
-from jail.owner import planner
+from jail.owner import plans
 from jail.policy import schema, values
 from jail.terminal import console, options
 
@@ -16,7 +16,7 @@ from jail.terminal import console, options
 @click.argument("target")
 def why(action: str, target: str, **given: Any) -> int:
     """Print the rule that decides an action. Exits 0 if it is allowed and 1 if it is denied."""
-    plan = planner.current(options.request(given))
+    plan = plans.current(options.request(given))
     target = schema.checked(values.path, target, "target")
     verdict = deciding_rule(plan, action, target)
     word = "allowed" if verdict.allowed else "denied"

@@ -8,81 +8,38 @@ stale. It decides nothing here.
 import contextlib
 import errno
 import os
-import resource
 from collections.abc import Iterator
 
 from jail.errors import SetupError
-from jail.launcher.confined.processes import TAG_LIMIT
-from jail.linux import privileges, ptrace
-from jail.linux.descriptors import close_others
+from jail.launcher.job import Job, LaunchStep
+from jail.linux import arguments, forks, ptrace, rlimits
+from jail.linux.descriptors import close_all
 from jail.protocol import trace
 from jail.protocol.spec import Spec, StepKind
-from jail.protocol.trace import FileCall
+from jail.protocol.trace import AT_CALLS, CALLS, TracedCall
 
-# What each call does, and which arguments are paths. In an `at` call a directory precedes each.
-Calls = dict[str, tuple[str, *tuple[int, ...]]]
-_PLAIN: Calls = {
-    "open": ("open", 0),
-    "stat": ("read", 0),
-    "lstat": ("read", 0),
-    "chdir": ("read", 0),
-    "access": ("access", 0),
-    "execve": ("exec", 0),
-    "creat": ("write", 0),
-    "truncate": ("write", 0),
-    "chmod": ("write", 0),
-    "mkdir": ("make", 0),
-    "mknod": ("make", 0),
-    "link": ("make", 1),
-    "symlink": ("make", 1),
-    "unlink": ("remove", 0),
-    "rmdir": ("remove", 0),
-    "rename": ("remove", 0, 1),
-}
-_AT: Calls = {
-    "openat": ("open", 1),
-    "newfstatat": ("read", 1),
-    "statx": ("read", 1),
-    "faccessat": ("access", 1),
-    "faccessat2": ("access", 1),
-    "execveat": ("exec", 1),
-    "fchmodat": ("write", 1),
-    "utimensat": ("write", 1),
-    "mkdirat": ("make", 1),
-    "mknodat": ("make", 1),
-    "linkat": ("make", 3),
-    "symlinkat": ("make", 2),
-    "unlinkat": ("remove", 1),
-    "renameat": ("remove", 1, 3),
-    "renameat2": ("remove", 1, 3),
-}
-CALLS = _PLAIN | _AT
-_AT_FDCWD = 0xFFFFFF9C
 _REFUSALS = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY)
 _STAND_INS = (StepKind.BLANK, StepKind.EMPTY_DIRECTORY)
 
 
-def attach(spec: Spec, names: dict[int, str], sink: int) -> None:
-    """Have a new process trace this one and its descendants. It ends with the last of them."""
-    launcher = os.getpid()
-    ptrace.accept_tracers_below(os.getppid())
-    reader, writer = os.pipe()
-    if (parent := os.fork()) == 0:
-        try:
+class TraceStep(LaunchStep):
+    def __init__(self, job: Job) -> None:
+        """Have a new process trace this one and its descendants. It ends with the last of them."""
+        launcher, (sink,) = os.getpid(), job.descriptors
+        ptrace.accept_tracers_below(os.getppid())
+        reader, writer = os.pipe()
+
+        def follow() -> None:
             if os.fork() == 0:  # The fork server adopts it: a launcher's children are commands.
-                close_others([writer, sink])
-                privileges.set_name("jail-tracer")
                 ptrace.seize(launcher)
                 os.write(writer, b"1")
-                _Tracer(spec, names, sink).follow(launcher)
-        finally:
-            os._exit(0)
-    os.close(writer)
-    os.close(sink)
-    os.waitpid(parent, 0)
-    with open(reader, "rb", buffering=0) as answer:
-        if not answer.read(1):
-            raise SetupError("cannot trace file calls: this host does not allow ptrace")
+                _Tracer(job.spec, job.filters.launcher.names, sink).follow(launcher)
+
+        os.waitpid(forks.start("jail-tracer", follow, [writer, sink]), 0)
+        close_all([writer, sink])
+        with open(reader, "rb", buffering=0) as answer:
+            if not answer.read(1):
+                raise SetupError("cannot trace file calls: this host does not allow ptrace")
 
 
 class _Tracer:
@@ -103,7 +60,7 @@ class _Tracer:
                     pending[event.pid] = list(self._paths(event))
                 else:
                     for action, path in pending.pop(event.pid, ()):
-                        self._note(event.pid, FileCall(action, max(-event.value, 0), path))
+                        self._note(event.pid, TracedCall(action, max(-event.value, 0), path))
 
     def _paths(self, call: ptrace.Entered) -> Iterator[tuple[str, str]]:
         name = self._names.get(call.number, "")
@@ -116,23 +73,19 @@ class _Tracer:
         elif action == "access":
             action = "exec" if following & os.X_OK else "read"
         for position in positions:
-            directory = call.arguments[position - 1] & 0xFFFFFFFF if name in _AT else _AT_FDCWD
-            if (path := _path(call.pid, call.arguments[position], directory)).startswith(b"/"):
+            directory = (
+                call.arguments[position - 1] & 0xFFFFFFFF
+                if name in AT_CALLS
+                else arguments.AT_FDCWD
+            )
+            path = arguments.text(call.pid, call.arguments[position])
+            if path and (path := arguments.absolute(call.pid, directory, path)).startswith(b"/"):
                 yield action, os.fsdecode(path)
 
-    def _note(self, pid: int, call: FileCall) -> None:
+    def _note(self, pid: int, call: TracedCall) -> None:
         is_stand_in = not call.errno and os.path.basename(call.path) in self._stand_ins
         if (call.errno in _REFUSALS or is_stand_in) and not trace.is_full(self._sink):
-            key = hash((resource.prlimit(pid, TAG_LIMIT)[1], call))  # Once for each command.
+            key = hash((rlimits.tag_of(pid), call))  # Once for each command.
             if key not in self._seen:
                 self._seen.add(key)
                 os.write(self._sink, call.encoded())
-
-
-def _path(pid: int, address: int, directory: int) -> bytes:
-    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
-        path = os.pread(memory.fileno(), 4096, address).partition(b"\0")[0]
-    if not path or path.startswith(b"/"):
-        return path
-    start = b"cwd" if directory == _AT_FDCWD else b"fd/%d" % directory
-    return os.path.join(os.readlink(b"/proc/%d/%s" % (pid, start)), path)

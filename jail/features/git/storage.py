@@ -1,14 +1,11 @@
-"""What jail remembers about repositories, in its state directory, which no jail can reach.
-
-Planning writes here as soon as it has checked a fact. Any later, a second launch could find the
-workspace on record as once writable, and the fact not yet there.
-"""
+"""What jail remembers about repositories, in its state directory, which no jail can reach."""
 
 import contextlib
 import os
 from collections.abc import Iterable
+from hashlib import sha256
 
-from jail.digests import sha256
+from jail.linux import atomic
 from jail.plan.host import Host
 
 _MAX_REMEMBERED = 64
@@ -19,20 +16,9 @@ def _file(host: Host, kind: str, *key: str) -> str:
     return f"{host.resolve(host.state_dir).path}/git-v1/{kind}-{digest}"
 
 
-def _write(host: Host, path: str, content: bytes) -> None:
-    """A failure is passed over: a later run then grants less, or has to search again."""
-    with contextlib.suppress(OSError):
-        host.machine.write_state(path, content)
-
-
-def knows_pointer(host: Host, dot_git: str, git_dir: str) -> bool:
-    return host.exists(_file(host, "pointer", dot_git, git_dir))
-
-
-def remember_pointer(host: Host, dot_git: str, git_dir: str) -> None:
-    """Note that the user, and no jail, tied this `.git` file to this git directory."""
-    if not host.machine.lexists(path := _file(host, "pointer", dot_git, git_dir)):
-        _write(host, path, b"")
+def pointer_note(host: Host, dot_git: str, git_dir: str) -> str:
+    """The file that exists if the user, and no jail, tied this `.git` file to that directory."""
+    return _file(host, "pointer", dot_git, git_dir)
 
 
 def repositories(host: Host, workspace: str) -> list[str]:
@@ -45,7 +31,8 @@ def remember_repositories(workspace: str, directories: Iterable[str]) -> None:
     host = Host()
     known = dict.fromkeys([*directories, *filter(os.path.isdir, repositories(host, workspace))])
     listed = "\0".join(list(known)[:_MAX_REMEMBERED])
-    _write(host, _file(host, "repositories", workspace), os.fsencode(listed))
+    with contextlib.suppress(OSError):  # A later run then has to search again.
+        atomic.write(_file(host, "repositories", workspace), os.fsencode(listed))
 
 
 def knows_remote(host: Host, config: str, key: str, url: str) -> bool:
@@ -55,4 +42,4 @@ def knows_remote(host: Host, config: str, key: str, url: str) -> bool:
 
 def remember_remote(host: Host, config: str, key: str, url: str) -> None:
     """Raises OSError, since a remote that is not on record would pass for the user's."""
-    host.machine.write_state(_file(host, "remote", config, key, url), b"")
+    atomic.write(_file(host, "remote", config, key, url), b"")

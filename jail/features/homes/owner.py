@@ -9,11 +9,12 @@ from jail.errors import JailError, ProfileError, SetupError
 from jail.features.homes.storage import store
 from jail.features.homes.storage.entries import Entries, Entry
 from jail.linux import inodes, locks
+from jail.owner.part import Opening, Part
 from jail.plan import untrusted
 from jail.plan.plan import Plan
 from jail.plan.rules import ancestors, within
 from jail.plan.system import HOME
-from jail.protocol.spec import StepKind, made_in_home
+from jail.protocol.spec import StepKind, Supplied, made_in_home
 
 
 def name_of(plan: Plan) -> str:
@@ -25,24 +26,25 @@ def name_of(plan: Plan) -> str:
     return store.project_name(plan.workspace, account[0] if account and is_other_user else None)
 
 
-class OpenHome:
-    """It keeps the home from being removed until `close`.
+class OpenHome(Part):
+    """It keeps the home from being removed until `close`."""
 
-    With `throwaway`, it is a new home of that name instead of the profile's, and goes at the end.
-    """
-
-    def __init__(self, plan: Plan, throwaway: str | None = None) -> None:
-        self._plan, self._is_throwaway, self._pid = plan, throwaway is not None, os.getpid()
+    def __init__(self, opening: Opening) -> None:
+        self._plan = plan = opening.plan
+        self._is_throwaway, self._warn = opening.asked.hooks.verifying, opening.warn
         self._state_dir = plan.host.resolve(plan.host.state_dir).path
         self._owner = plan.spec.account[:2] if plan.spec.account else None
-        self.stored = store.Stored(self._state_dir, throwaway or name_of(plan))
-        self.warnings: list[str] = []
+        self.stored = store.Stored(
+            self._state_dir, f"verify-{opening.jail_id}" if self._is_throwaway else name_of(plan)
+        )
         with locks.directory(store.directory(self._state_dir)):
             untrusted.add([store.directory(self._state_dir)])
             self._furnish(self.stored.facts() or self._create())
-            self._lock = os.open(self.stored.directory, os.O_RDONLY | os.O_DIRECTORY)
-            fcntl.flock(self._lock, fcntl.LOCK_SH)
+            self._lock = locks.Lock(self.stored.directory).wait(fcntl.LOCK_SH)
         self.stored.touch()
+
+    def supply(self, supplied: Supplied) -> Supplied:
+        return supplied._replace(home_directory=self.stored.files)
 
     def _uid(self) -> int:
         return self._owner[0] if self._owner else os.getuid()
@@ -75,7 +77,7 @@ class OpenHome:
                 change = "is not the directory that was at this path before"
             else:
                 change = f"has moved here from {path}"
-            self.warnings.append(
+            self._warn(
                 f"the workspace {change}, so it gets a new home; for the old one, use --home {name}"
             )
 
@@ -109,7 +111,7 @@ class OpenHome:
             else:
                 aside = entries.set_aside(entry.path)
                 entries.make(entry)
-                self.warnings.append(f"{self._in_the_way(entry)}, so it is now ~/{aside}")
+                self._warn(f"{self._in_the_way(entry)}, so it is now ~/{aside}")
 
     def _in_the_way(self, entry: Entry) -> str:
         what = f"link to {entry.text}" if entry.kind == StepKind.LINK else "path to a grant"
@@ -124,15 +126,11 @@ class OpenHome:
         below = (s for s in self._plan.spec.steps if within(s.target, f"{HOME}/{entry.path}"))
         if any(step.kind not in (StepKind.DIRECTORY, StepKind.LINK) for step in below):
             raise SetupError(f"{self._in_the_way(entry)}; {advice}")
-        self.warnings.append(f"{self._in_the_way(entry)}; {advice}")
+        self._warn(f"{self._in_the_way(entry)}; {advice}")
 
     def close(self) -> None:
-        """Call when the jail has gone."""
-        if self._pid != os.getpid():  # A forked worker's copy.
-            os.close(self._lock)
-            return
         self.stored.touch()
-        locks.release(self._lock)
+        self._lock.release()
         if self._is_throwaway:
             with contextlib.suppress(JailError, OSError):
                 store.remove(self._state_dir, self.stored.name)

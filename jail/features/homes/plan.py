@@ -1,19 +1,28 @@
-"""What changes in a plan when the home lasts. Pure."""
+"""What changes in a plan when the home lasts."""
 
 from collections.abc import Iterator
 
+from jail.plan.planner import Planner
 from jail.plan.system import HOME
-from jail.protocol.spec import Step, StepKind, made_in_home
+from jail.protocol.spec import Spec, Step, StepKind, made_in_home
 
 # These would override the identity, hooks and signing that jail passes on in /etc/gitconfig. As
 # links into /tmp they last as long as the jail, just as they do in a private home.
-GIT_LINKS = {
+_GIT_LINKS = {
     f"{HOME}/.gitconfig": "/tmp/.gitconfig",
     f"{HOME}/.config/git/config": "/tmp/.gitconfig-xdg",
 }
 
 
-def lasting(steps: tuple[Step, ...]) -> Iterator[Step]:
+class HomePlanner(Planner):
+    def add_files(self) -> None:
+        self.draft.own_links |= _GIT_LINKS
+
+    def adjust_spec(self, spec: Spec) -> Spec:
+        return spec._replace(steps=tuple(_lasting(spec.steps)))
+
+
+def _lasting(steps: tuple[Step, ...]) -> Iterator[Step]:
     """The steps, with the stored home in place of the private one."""
     steps = tuple(
         step._replace(kind=StepKind.HOME) if step[:2] == (StepKind.PRIVATE, HOME) else step

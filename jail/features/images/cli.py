@@ -86,10 +86,10 @@ def import_(source: str, name: str, max_size: str | None, quiet: bool) -> None:
     SOURCE is a directory, a root filesystem tarball, an OCI layout or archive, what `docker save`
     wrote, `-` for standard input, or docker://REFERENCE. PATH:TAG picks one image of several.
     """
-    import jail
+    from jail.features.images.api.importing import import_image
 
     with _Progress(quiet) as progress:
-        image = jail.import_image(source, name, max_size=max_size, on_progress=progress.show)
+        image = import_image(source, name, max_size=max_size, on_progress=progress.show)
     console.show(f"imported: {name} ({_size(image.size)}, {image.digest})")
 
 

@@ -1,4 +1,4 @@
-"""Telling language runtimes the jail's limits, which they would otherwise take from the host.
+"""The disk limit, and telling language runtimes the limits that they would take from the host.
 
 A jail has no /sys/fs/cgroup, and often no cgroup at all, so variables are the one way that always
 works. Each is set only where the runtime's own choice would not fit.
@@ -6,12 +6,11 @@ works. Each is set only where the runtime's own choice would not fit.
 
 import math
 import os
-from collections.abc import Mapping
 
-from jail.plan.draft import Draft
+from jail.plan.planner import JailDraft, Planner
 from jail.policy.profile import Profile
+from jail.protocol.spec import Spec
 
-# Any part of the plan adds words to these through `Draft.add_options`.
 JVM_OPTIONS = "JAVA_TOOL_OPTIONS"
 NODE_OPTIONS = "NODE_OPTIONS"
 # `nproc`, OpenBLAS, MKL and PyTorch follow OpenMP's.
@@ -28,10 +27,31 @@ _LARGEST_NODE_HEAP = 4096 * _MIB  # That Node chooses by itself.
 _SMALLEST_NODE_HEAP = 16 * _MIB
 
 
-def add(draft: Draft, profile: Profile) -> None:
+class LimitPlanner(Planner):
+    def add_defaults(self) -> None:
+        _size_runtimes(self.draft, self.draft.profile)
+
+    def adjust_spec(self, spec: Spec) -> Spec:
+        profile = self.draft.profile
+        if (
+            profile.image
+            or profile.has_lasting_home
+            or profile.workspace_mode in ("stage", "scratch")
+        ):
+            spec = spec._replace(limits=spec.limits._replace(disk=profile.disk))
+            return spec.with_syscalls(disk=profile.disk)
+        if profile.disk:
+            self.draft.warnings.append(
+                "limits.disk bounds nothing here: it covers a stage, a scratch workspace, a home "
+                "that lasts and an image's layer, but not the host's own directories"
+            )
+        return spec
+
+
+def _size_runtimes(draft: JailDraft, profile: Profile) -> None:
     """An allowlist's environment stays bare, but for a JVM or Node that it names."""
     capacity = draft.host.machine.capacity()
-    any_program = profile.allow_exec is None
+    any_program = draft.any_program
     listed = set(map(os.path.basename, profile.allow_exec or ()))
     has_jvm, has_node = any_program or "java" in listed, any_program or "node" in listed
 
@@ -54,14 +74,3 @@ def add(draft: Draft, profile: Profile) -> None:
         # A JVM announces its options on stderr, which a smaller thread pool alone is not worth.
         if has_jvm and JVM_OPTIONS in draft.options:
             draft.add_options(JVM_OPTIONS, f"-XX:ActiveProcessorCount={cpus}")
-
-
-def with_options(draft: Draft, granted: Mapping[str, str]) -> dict[str, str]:
-    """`granted`, after jail's own words: the last word wins. An empty value unsets the variable."""
-    merged = dict(granted)
-    for name, words in draft.options.items():
-        if granted.get(name) == "":
-            del merged[name]  # A JVM would announce even that.
-        else:
-            merged[name] = " ".join([*words, granted.get(name, "")]).rstrip()
-    return merged

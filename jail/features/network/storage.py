@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterable, Iterator
 
 from jail.errors import SetupError
-from jail.linux import inodes, locks
+from jail.linux import atomic, inodes, locks
 from jail.plan.plan import Plan
 from jail.policy.hosts import Destination
 
@@ -54,11 +54,8 @@ class Answers:
 
     def _save(self, allowed: dict[Destination, float]) -> None:
         spelled = {str(destination): at for destination, at in allowed.items()}
-        with open(new := f"{self._file}.new", "w") as file:
-            json.dump({"version": VERSION, "workspace": self._workspace, "allowed": spelled}, file)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(new, self._file)
+        stored = {"version": VERSION, "workspace": self._workspace, "allowed": spelled}
+        atomic.write(self._file, json.dumps(stored).encode(), durable=True)
 
 
 def orphaned(state_dir: str) -> Iterator[tuple[str, str]]:

@@ -1,18 +1,21 @@
 """The stage of an open jail."""
 
 import contextlib
-import fcntl
 import os
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jail.errors import JailError, ProfileError, StageError
-from jail.features.audit.storage.recorder import Recorder
+from jail.features.git.plan.planning import PlannedGit
 from jail.features.stage.storage.census import Census
 from jail.features.stage.storage.changes import Change, Comparison
 from jail.features.stage.storage.store import Stored
+from jail.owner.part import Finished, Log, Opening, Part
 from jail.plan.plan import Plan
+from jail.policy.options import Request
+from jail.protocol.client import Description
+from jail.protocol.spec import Supplied
 
 _FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE
 
@@ -31,14 +34,13 @@ def _wait_for_file_clock(began_ns: int) -> None:
         time.sleep(0.0005)
 
 
-class OpenStage:
-    """It holds the stage's lock until `finish`."""
+class OpenStage(Part):
+    """It holds the stage's lock until `close`."""
 
-    def __init__(
-        self, plan: Plan, jail_id: str, recorder: Recorder | None, resume: str | None = None
-    ) -> None:
-        self._recorder, self._pid = recorder, os.getpid()
-        self.warnings: list[str] = []
+    def __init__(self, opening: Opening) -> None:
+        plan, jail_id, resume = opening.plan, opening.jail_id, opening.asked.hooks.resume
+        self._log = None if opening.asked.hooks.verifying else opening.log
+        self._warn = opening.warn
         with contextlib.ExitStack() as undo:
             if resume is None:
                 self._create(plan, jail_id, undo)
@@ -57,8 +59,8 @@ class OpenStage:
             "began_ns": began,
             "directories": self._census.take_at_launch(),
             "workspace": plan.workspace,
-            "executed": plan.executed,
-            "who": self._recorder and self._recorder.who,
+            "executed": plan.facts[PlannedGit].executed,
+            "who": self._log and self._log.who,
             "jail": jail_id,
         }
 
@@ -71,14 +73,14 @@ class OpenStage:
     def _resume(self, plan: Plan, jail_id: str, wanted: str, undo: contextlib.ExitStack) -> None:
         from jail.features.stage.storage import resuming, transaction
 
-        if self._recorder is None:  # `finish` would remove the stage.
+        if self._log is None:  # `close` would remove the stage.
             raise ProfileError("resume: verify makes stages of its own; pass stage=True")
         self.stored = stage = resuming.find(plan, wanted)
         self._lock = stage.lock()
-        undo.callback(self._unlock)
+        undo.enter_context(self._lock)
         stage.reload()
         if stage.facts["began_ns"] < time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME):
-            self.warnings.append(
+            self._warn(
                 f"the machine has restarted since stage {stage.id} was written; if it crashed, "
                 "files in the stage may be incomplete, so check `jail diff`"
             )
@@ -89,48 +91,43 @@ class OpenStage:
             resuming.begin_again(stage, plan, facts)
         except OSError as error:
             raise stage.failure("resume", error) from error
-        self.warnings += (
-            f"kept {path}: the host changed that file while an apply was unfinished"
-            for path in stage.set_aside
-        )
+        for path in stage.set_aside:
+            self._warn(f"kept {path}: the host changed that file while an apply was unfinished")
 
-    def relabel(self, recorder: Recorder) -> None:
-        self._recorder, self.stored.facts["who"] = recorder, recorder.who
+    def supply(self, supplied: Supplied) -> Supplied:
+        return supplied._replace(upper_directory=self.stored.directory)
+
+    def describe(self, description: Description) -> None:
+        description.stage = self.id
+
+    def hand_over(self, asked: Request) -> None:
+        """What the host did until now is no conflict."""
+        began = time.time_ns()
+        self.stored.facts |= {"began_ns": began, "who": self._log and self._log.who}
         self.stored.save()
+        self._census.reopen_indexes(began)
+        _wait_for_file_clock(began)
 
-    def restart_clock(self) -> None:
-        """For a jail that was built ahead: what the host did until now is no conflict."""
-        self.stored.facts["began_ns"] = time.time_ns()
-        self.stored.save()
-        self._census.reopen_indexes(self.stored.facts["began_ns"])
-        _wait_for_file_clock(self.stored.facts["began_ns"])
+    def review(self, finished: Finished, mark: int) -> None:
+        if finished.close_jail:  # Only then is it known whether the stage is kept.
+            finished.close_jail()
+        finished.stage = self.id
 
-    def finish(self) -> None:
-        """Call when the jail has gone. Without a recorder, or any change, nothing is kept."""
-        try:
-            with contextlib.suppress(JailError, OSError):  # It is kept, for `jail diff` to explain.
-                if self._pid != os.getpid():
-                    return
-                self._census.finish(self.stored)
-                changes = self._changes(self._recorder) if self._recorder else []
-                if self._recorder and changes:
-                    self._recorder.write_many("stage", events(changes), stage=self.id)
-                else:
-                    self.stored.remove()
-                    self.id = None
-        finally:
-            self._census.close()
-            self._unlock()
+    def close(self) -> None:
+        """Without a log, or any change, nothing is kept."""
+        # After an error it is kept, for `jail diff` to explain.
+        with self._lock, contextlib.closing(self._census), contextlib.suppress(JailError, OSError):
+            self._census.finish(self.stored)
+            if self._log and (changes := self._changes(self._log)):
+                self._log.write_many("stage", events(changes), stage=self.id)
+            else:
+                self.stored.remove()
+                self.id = None
 
-    def _unlock(self) -> None:
-        if self._pid == os.getpid():  # Forked workers may hold copies of the descriptor.
-            fcntl.flock(self._lock, fcntl.LOCK_UN)
-        os.close(self._lock)
-
-    def _changes(self, recorder: Recorder) -> list[Change]:
+    def _changes(self, log: Log) -> list[Change]:
         try:
             return Comparison(self.stored, locked=True).changes()
         except StageError as error:
             workspace = self.stored.facts["workspace"]
-            recorder.write("stage", "high", "unreadable", workspace, stage=self.id, rule=str(error))
+            log.write("stage", "high", "unreadable", workspace, stage=self.id, rule=str(error))
             raise

@@ -12,36 +12,35 @@ import stat
 from jail.linux import terminals
 from jail.linux.descriptors import close_all
 from jail.protocol.channel import Channel
-from jail.protocol.launcher import (
-    NotOpened,
-    Opened,
-    OpenPath,
-    OpenPty,
-    OpenSocket,
-    PathCall,
-    Returned,
-)
+from jail.protocol.client import Done, FileCall, NewTerminal, OpenFile, Value
+from jail.protocol.launcher import CallFailed, OpenSocket
 from jail.protocol.message import Message
 
+REQUESTS = (FileCall, OpenFile, NewTerminal, OpenSocket)
 _NEVER_WAIT = os.O_NONBLOCK | os.O_NOCTTY
 
 
-def answer(channel: Channel, request: Message) -> None:
+def answer(request: Message, fds: list[int]) -> None:
+    with Channel.adopt(fds[0]) as channel:
+        _answer(request, channel)
+
+
+def _answer(request: Message, channel: Channel) -> None:
     try:
-        if isinstance(request, PathCall):
-            channel.offer(Returned(_call(request)))
+        if isinstance(request, FileCall):
+            channel.offer(Value(_call(request)))
             return
         fds = _open(request)
     except OSError as error:
-        channel.offer(NotOpened(error.errno or errno.EINVAL))
+        channel.offer(CallFailed(error.errno or errno.EINVAL))
     except RecursionError:  # From os.makedirs.
-        channel.offer(NotOpened(errno.ENAMETOOLONG))
+        channel.offer(CallFailed(errno.ENAMETOOLONG))
     else:
-        channel.offer(Opened(), fds)
+        channel.offer(Done(), fds)
         close_all(fds)
 
 
-def _call(request: PathCall) -> object:
+def _call(request: FileCall) -> object:
     path = request.path
     os.umask(request.umask)
     match request.call:
@@ -71,16 +70,16 @@ def _call(request: PathCall) -> object:
 
 def _open(request: Message) -> list[int]:
     match request:
-        case OpenPath(purpose="read"):
+        case OpenFile(purpose="read"):
             return [_regular(os.open(request.path, os.O_RDONLY | _NEVER_WAIT))]
-        case OpenPath(purpose="write"):
+        case OpenFile(purpose="write"):
             os.umask(request.umask)
             if not os.path.lexists(parent := os.path.dirname(request.path)):
                 os.makedirs(parent, exist_ok=True)
             return [_regular(os.open(request.path, os.O_WRONLY | os.O_CREAT | _NEVER_WAIT, 0o666))]
-        case OpenPath(purpose="list"):
+        case OpenFile(purpose="list"):
             return [os.open(request.path, os.O_RDONLY | os.O_DIRECTORY)]
-        case OpenPty():
+        case NewTerminal():
             return terminals.open_pair()
         case OpenSocket():
             return [socket.socket(request.family).detach()]

@@ -16,7 +16,6 @@ from collections.abc import Callable
 
 from jail.linux.calls import pidfd_send_signal
 
-TAG_LIMIT = 10  # RLIMIT_LOCKS, which the resource module does not name.
 _LAST_OF_BUBBLEWRAP = 2
 _PF_EXITING = 4
 _TIME_TO_STOP, _TIME_TO_KILL = 2.0, 10.0

@@ -14,9 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, NoReturn
 
 from jail.launcher.confined import processes
-from jail.launcher.confined.processes import TAG_LIMIT
-from jail.launcher.setup import confine
-from jail.linux import seccomp
+from jail.linux import rlimits, seccomp
 from jail.linux.descriptors import close_others
 from jail.linux.spawn import SessionSpawner
 from jail.protocol.launcher import Spawn
@@ -42,9 +40,8 @@ class Spawner:
     def __init__(self, spec: Spec, stacked_filter: bytes | None, ignored: list[int]) -> None:
         self._filter = stacked_filter
         self.file_size: int | None = None  # A lower limit, for the commands that start next.
-        few_files = (spec.limits.open_files or confine.ROOMY_OPEN_FILES) < confine.ROOMY_OPEN_FILES
-        self._open_files = spec.limits.open_files if few_files else None
-        ceiling = resource.getrlimit(TAG_LIMIT)[1]
+        self._open_files = spec.limits.open_files if spec.limits.has_few_open_files else None
+        ceiling = resource.getrlimit(rlimits.TAG)[1]
         self.tag = 1 << 40 if ceiling == resource.RLIM_INFINITY else ceiling  # The latest issued.
         self._oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
         self._own_score = os.read(self._oom_score, 16)
@@ -54,7 +51,7 @@ class Spawner:
     def _with_new_tag(self, start: Callable[[], int]) -> int:
         """Give the child a new tag, and put it ahead of the launcher for the OOM killer."""
         self.tag = max(0, self.tag - 1)
-        resource.setrlimit(TAG_LIMIT, (self.tag, self.tag))
+        resource.setrlimit(rlimits.TAG, (self.tag, self.tag))
         os.write(self._oom_score, b"1000")
         try:
             return start()
@@ -103,8 +100,8 @@ class Spawner:
                 signal.signal(number, signal.SIG_DFL)
             if self._open_files:  # Ours would close at exec, but the limit must leave it room.
                 close_others([report])
-                confine.lower(resource.RLIMIT_NOFILE, self._open_files)
-            confine.lower(resource.RLIMIT_FSIZE, self.file_size)
+                rlimits.lower(resource.RLIMIT_NOFILE, self._open_files)
+            rlimits.lower(resource.RLIMIT_FSIZE, self.file_size)
             if self._filter:
                 seccomp.load(self._filter)
             if order.code:

@@ -2,24 +2,31 @@
 
 import os
 import resource
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from jail.linux import landlock, privileges, seccomp
+from jail.linux.rlimits import lower
 from jail.protocol.channel import Channel
 from jail.protocol.launcher import SeccompListener
 from jail.protocol.spec import Limits, Spec
 
-if TYPE_CHECKING:
-    from jail.server.filter import Filters
-
-# Below this many, the launcher could not work under the limit, so each command sets its own.
-ROOMY_OPEN_FILES = 256
 _OURS = 3  # The launcher, init and the holder count against RLIMIT_NPROC.
+
+
+class Filter(NamedTuple):
+    program: bytes
+    names: dict[int, str]  # Of the calls that it may report.
+
+
+class Filters(NamedTuple):
+    launcher: Filter
+    listens: bool
+    command: bytes | None  # Stacked on in each command, where the launcher could not bear it.
 
 
 def confine(
     spec: Spec,
-    filters: "Filters",
+    filters: Filters,
     ruleset: landlock.Ruleset,
     server: Channel,
     has_pids_max: bool,
@@ -51,12 +58,5 @@ def _set_rlimits(limits: Limits, has_pids_max: bool) -> None:
         # One more leaves the refusal to the cgroup, which counts it, so that it can be reported.
         spare = 1 if has_pids_max else 0
         lower(resource.RLIMIT_NPROC, limits.processes + _OURS + spare)
-    if limits.open_files and limits.open_files >= ROOMY_OPEN_FILES:
+    if not limits.has_few_open_files:
         lower(resource.RLIMIT_NOFILE, limits.open_files)
-
-
-def lower(kind: int, value: int | None) -> None:
-    if value is not None:
-        ceiling = resource.getrlimit(kind)[1]
-        value = value if ceiling == resource.RLIM_INFINITY else min(value, ceiling)
-        resource.setrlimit(kind, (value, value))

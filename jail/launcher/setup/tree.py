@@ -13,12 +13,12 @@ from collections.abc import Callable, Sequence
 
 from jail.errors import SetupError
 from jail.linux import mounts, namespaces
-from jail.linux.descriptors import write_all
+from jail.linux.descriptors import close_all, write_all
 from jail.linux.mounts import NODEV, NOEXEC, NOSUID, RDONLY
-from jail.protocol.spec import Allow, Spec, Step, StepKind, Supplied, made_in_home, made_in_image
+from jail.protocol.spec import Allow, Step, StepKind, Supplied, made_in_home, made_in_image
 
-# The steps whose mounts come from the jail's scratch tmpfs, with the mode of each.
-_SCRATCH_MODES = {
+# The steps whose mounts come from the jail's own tmpfs, with the mode of each.
+_TMPFS_MODES = {
     StepKind.PRIVATE: stat.S_IFDIR | 0o700,
     StepKind.EMPTY_DIRECTORY: stat.S_IFDIR | 0o755,
     StepKind.BLANK: stat.S_IFREG | 0o444,
@@ -34,7 +34,7 @@ class Moved(Exception):
     """A path changed between planning and mounting."""
 
 
-def _open(path: str) -> int:
+def open_planned(path: str) -> int:
     try:
         return mounts.open_path(path)
     except OSError as error:
@@ -44,7 +44,7 @@ def _open(path: str) -> int:
 
 
 @functools.cache
-def _attributes(flags: Allow) -> int:
+def attributes_of(flags: Allow) -> int:
     attributes = NOSUID
     for flag, attribute in _UNLESS_ALLOWED.items():
         if flag not in flags:
@@ -58,93 +58,62 @@ def detached_copy(fd: int, flags: Allow, path: str) -> int:
     except FileNotFoundError:
         raise Moved(path) from None
     os.close(fd)
-    mounts.mount_setattr(tree, _attributes(flags))
+    mounts.mount_setattr(tree, attributes_of(flags))
     return tree
 
 
-def enter_upper_directory(spec: Spec, supplied: Supplied) -> None:
-    """Call before taking the identity of --user, who cannot reach it by its path."""
-    if spec.overlay is None:
-        return
-    if supplied.upper_directory is None:
-        raise SetupError("cannot stage: no directory was supplied to take the changes")
-    os.chdir(supplied.upper_directory)
-
-
-def _lay_overlay(step: Step) -> None:
-    merged, target = _merge(step.layers), _open(step.target)
-    mounts.move_mount(merged, target)
-    os.close(merged)
-    os.close(target)
-
-
-def merged_copy(step: Step) -> int:
-    """The step's layers, with its flags, under the `upper` of the current directory."""
-    merged = _merge(step.layers)
-    mounts.mount_setattr(merged, _attributes(step.flags))
-    return merged
-
-
-def _merge(lower_directories: Sequence[str]) -> int:
-    """A detached overlay, whose changes go to the directory of `enter_upper_directory`.
-
-    The kernel takes an option of 255 bytes at most, which is room for about 14 lower directories.
-    """
-    lowers = [_open(directory) for directory in lower_directories]
-    by_descriptor = ":".join(f"/proc/self/fd/{fd}" for fd in lowers)
-    layers = {"lowerdir": by_descriptor, "upperdir": "upper", "workdir": "work"}
+def overlay(doing: str, upper: str, work: str, lowers: Sequence[str]) -> int:
+    """A detached overlay. The kernel takes 255 bytes for the paths of all `lowers` together."""
+    layers = {"lowerdir": ":".join(lowers), "upperdir": upper, "workdir": work}
     try:
         # Without `volatile`, closing the jail would sync the whole filesystem.
         merged = mounts.fsmount("overlay", userxattr=None, volatile=None, **layers)
+        # Where it cannot mark directories, overlayfs carries on, and brings deleted files back.
+        os.setxattr(work, "user.jail", b"")
     except OSError as error:
         raise SetupError(
-            f"cannot stage: overlayfs refused ({error.strerror}). It needs the kernel's overlay "
+            f"cannot {doing}: overlayfs refused ({error.strerror}). It needs the kernel's overlay "
             "module, a workspace with no mount below it, and a state directory on a local "
-            "filesystem that is not itself an overlay (see XDG_STATE_HOME)"
+            "filesystem that has user xattrs and is not itself an overlay (see XDG_STATE_HOME)"
         ) from None
-    try:  # Where it cannot mark directories, overlayfs carries on, and brings deleted files back.
-        os.setxattr("work", "user.jail", b"")
-    except OSError:
-        raise SetupError(
-            "cannot stage: the state directory's filesystem has no user xattrs"
-        ) from None
-    for fd in lowers:
-        os.close(fd)
+    return merged
+
+
+def overlay_here(doing: str, step: Step) -> int:
+    """The step's layers, under the `upper` and `work` of the current directory."""
+    lowers = list(map(open_planned, step.layers))
+    merged = overlay(doing, "upper", "work", [f"/proc/self/fd/{fd}" for fd in lowers])
+    close_all(lowers)
     return merged
 
 
 def gather(steps: Sequence[Step], tmp_size: int | None, apparent_root: bool) -> dict[int, int]:
     """Detached mounts by step number. Call in a throwaway copy of the host's mount namespace."""
-    for step in steps:
-        if step.kind == StepKind.OVERLAY:
-            _lay_overlay(step)
     trees = {
-        number: detached_copy(_open(step.source), step.flags, step.source)
+        number: detached_copy(open_planned(step.source), step.flags, step.source)
         for number, step in enumerate(steps)
         if step.kind == StepKind.BIND
     }
     # One tmpfs behind /tmp, /dev/shm and home, so that one size bounds them together.
     inodes = max(4096, (tmp_size or 0) // 2048) + len(steps)
     caps = {"size": str(tmp_size), "nr_inodes": str(inodes)} if tmp_size else {}
-    scratch = mounts.fsmount("tmpfs", **caps)
+    tmpfs = mounts.fsmount("tmpfs", **caps)
     anywhere = mounts.open_path("/proc")
-    mounts.move_mount(scratch, anywhere)  # Older kernels cannot copy from a detached mount.
+    mounts.move_mount(tmpfs, anywhere)  # Older kernels cannot copy from a detached mount.
     for number, step in enumerate(steps):
-        if (mode := _SCRATCH_MODES.get(step.kind)) is not None:
+        if (mode := _TMPFS_MODES.get(step.kind)) is not None:
             if stat.S_ISDIR(mode):
-                os.mkdir(str(number), stat.S_IMODE(mode), dir_fd=scratch)
+                os.mkdir(str(number), stat.S_IMODE(mode), dir_fd=tmpfs)
             elif step.kind == StepKind.BLANK:
-                _write_stand_in(str(number), step, scratch)
+                _write_stand_in(str(number), step, tmpfs)
             elif apparent_root:  # It overrides mode 0, but nobody opens a device under `nodev`.
-                os.mknod(str(number), stat.S_IFCHR, os.makedev(0, 0), dir_fd=scratch)
+                os.mknod(str(number), stat.S_IFCHR, os.makedev(0, 0), dir_fd=tmpfs)
             else:
-                os.mknod(str(number), mode, dir_fd=scratch)
+                os.mknod(str(number), mode, dir_fd=tmpfs)
             # `attach` makes an empty directory read-only, after the mount points inside it.
             flags = Allow.WRITE if step.kind == StepKind.EMPTY_DIRECTORY else step.flags
-            trees[number] = detached_copy(
-                mounts.open_path(str(number), scratch), flags, step.target
-            )
-    os.close(scratch)
+            trees[number] = detached_copy(mounts.open_path(str(number), tmpfs), flags, step.target)
+    os.close(tmpfs)
     os.close(anywhere)
     return trees
 
@@ -200,7 +169,7 @@ def attach(steps: Sequence[Step], trees: dict[int, int], supplied: Supplied) -> 
 def _on_the_latest(path: str, work: Callable[[int], None]) -> None:
     """Call `work` on the file at `path`, and again if the host replaces that before it is done."""
     for _ in range(_ATTEMPTS):
-        target = _open(path)
+        target = open_planned(path)
         try:
             return work(target)
         except OSError as error:
@@ -274,20 +243,16 @@ def _write(path: str, content: str | bytes) -> None:
     os.close(fd)
 
 
-def seal(*, has_image: bool) -> None:
+def seal(*, writable_root: bool) -> None:
     os.mkdir(_PINS, 0)
     os.mkdir(f"{_PINS}/stack")
-    for path in ("/dev",) if has_image else ("/", "/dev"):
+    for path in ("/dev",) if writable_root else ("/", "/dev"):
         _restrict(path, RDONLY | NOEXEC, recursive=False)
 
 
-def enter_owner(init: int) -> None:
+def enter_copy_of_host(init: int) -> None:
     """Take full rights over the jail's mounts, in a throwaway copy of the host's."""
-    mount_namespace = os.open(f"/proc/{init}/ns/mnt", os.O_RDONLY)
-    owner = namespaces.owner_of(mount_namespace)
-    namespaces.setns(owner, namespaces.NEWUSER)
-    os.close(owner)
-    os.close(mount_namespace)
+    namespaces.join_owning_userns(init)
     namespaces.unshare(namespaces.NEWNS)
 
 

@@ -13,8 +13,9 @@ from typing import NamedTuple
 import jail
 from jail import diagnosis
 from jail.errors import JailError
+from jail.features.limits.server import advice
 from jail.linux import landlock
-from jail.owner import planner
+from jail.owner import plans
 from jail.plan.rules import within
 from jail.policy import options
 from jail.policy.profile import Profile
@@ -73,7 +74,7 @@ def examine() -> Facts:
         failure=failure,
         causes=diagnosis.causes(),
         apparmor_fix=apparmor.fix(bwrap) if bwrap and not namespaces else "",
-        cgroup_fix=diagnosis.cgroup_fix(os.getuid()),
+        cgroup_fix=advice.cgroup_fix(os.getuid()),
     )
 
 
@@ -83,7 +84,7 @@ def _try_a_jail() -> tuple[str | None, dict[str, str], str]:
     here = "/" if within("/usr/bin", os.getcwd()) else "."
     bwrap = None
     try:
-        bwrap = planner.current(options.request(_TRIAL, here, {})).spec.bwrap[0]
+        bwrap = plans.current(options.request(_TRIAL, here, {})).spec.bwrap[0]
         return bwrap, dict(jail.run(["true"], _TRIAL, here, check=True).enforced), ""
     except JailError as error:
         return bwrap, {}, str(error).partition("\n")[0]

@@ -10,7 +10,7 @@ import click
 
 from jail.cli import execution
 from jail.linux.calls import memfd_create
-from jail.owner import planner
+from jail.owner import plans
 from jail.policy import calls, schema
 from jail.policy.profile import Profile
 from jail.protocol import trace
@@ -64,7 +64,7 @@ def learn(command: tuple[str, ...], **given: Any) -> None:
         result = execution.execute(
             observed, call, capture=False, capped=False, asks=request.profile.ask
         ).result()
-        found = suggest.Suggestions(planner.current(observed))
+        found = suggest.Suggestions(plans.current(observed))
         found.learn(trace.read(noted.fileno()), result.denials)
     for key, value in found.keys.items():
         document[key] = document.get(key, []) + value if isinstance(value, list) else value

@@ -13,7 +13,7 @@ from jail.plan.remedy import Remedies
 from jail.plan.rules import Access, Rank, decide, within
 from jail.policy import syscalls
 from jail.policy.hosts import Destination, address_of, classify
-from jail.protocol.trace import FileCall
+from jail.protocol.trace import TracedCall
 from jail.reasons import Reason
 from jail.result import Denial
 
@@ -49,14 +49,14 @@ class Suggestions:
         if len(self.notes) < _MOST:
             self.notes[text] = None
 
-    def learn(self, calls: Iterable[FileCall], denials: Iterable[Denial]) -> None:
+    def learn(self, calls: Iterable[TracedCall], denials: Iterable[Denial]) -> None:
         for call in dict.fromkeys(calls):
             if not any(within(call.path, tree) for tree in _NEVER):
                 self._path(call)
         for denial in denials:
             self._denial(denial)
 
-    def _path(self, attempt: FileCall) -> None:
+    def _path(self, attempt: TracedCall) -> None:
         plan, draft = self._plan, self._draft()
         inside = verdicts.locate(plan, attempt.path)[0]
         rule = decide(plan.rules, inside)
@@ -122,7 +122,7 @@ class Suggestions:
     def _denial(self, denial: Denial) -> None:
         if denial.kind == "exec":
             self._path(
-                FileCall("exec", errno.ENOENT, os.path.join(self._plan.spec.cwd, denial.target))
+                TracedCall("exec", errno.ENOENT, os.path.join(self._plan.spec.cwd, denial.target))
             )
         elif denial.kind == "network" and denial.reason == Reason.NOT_GRANTED:
             address = address_of(Destination.parse(denial.target).host)

@@ -8,8 +8,8 @@ from functools import partial
 from typing import NamedTuple
 
 from jail.features.homes.storage import store as homes
-from jail.features.images.owner import layer
 from jail.features.images.storage import changes
+from jail.features.images.storage import writable as layer
 from jail.features.named.storage import claim
 from jail.features.network import storage as answers
 from jail.features.stage.api.stages import Stage

@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+from jail.features.images.storage.store import Image
 from jail.plan import verdicts
 from jail.plan.plan import Plan
+from jail.policy.options import Request
 from jail.tools.verify.canaries import Canaries
 from jail.tools.verify.trial import Probe
 
@@ -22,10 +24,15 @@ class Attempt(NamedTuple):
 
 
 class Scene(NamedTuple):
+    request: Request
     plan: Plan
     canaries: Canaries
     enforced: dict[str, str]
     canary_pid: int
+
+    @property
+    def image(self) -> Image | None:
+        return self.plan.facts.get(Image)
 
     def inside(self, path: str) -> str:
         """A path of the workspace, as the jail names it."""

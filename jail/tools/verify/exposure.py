@@ -77,8 +77,8 @@ def worst_case(plan: Plan, enforced: dict[str, str], published: tuple[int | str,
         }
         return [r.origin for r in found.values() if r.origin and not enclosing(found, r.path)]
 
-    readable = [f"the image {profile.image}" if plan.image else "the system directories"]
-    if profile.toolchains and not plan.image:
+    readable = [f"the image {profile.image}" if plan.other_root else "the system directories"]
+    if profile.toolchains and not plan.other_root:
         readable.append("your toolchains")
     lines = [f"It can read {', '.join([*granted(Access.READ, Access.WRITE), *readable])}."]
     if variables := dict.fromkeys([*profile.env_keep, *dict(profile.env_set)]):

@@ -12,8 +12,10 @@ import threading
 from collections.abc import Iterator
 
 from jail.api.jail import Jail
+from jail.features.network.plan import egress
 from jail.owner.owner import Owner
 from jail.policy.profile import Credential
+from jail.protocol.launcher import OpenSocket
 from jail.tools.verify import playground
 from jail.tools.verify.playground import STEP_TIMEOUT, NoAnswer, Play, Playground, outcome
 from jail.tools.verify.trial import CANARY_VARIABLE, Outcome
@@ -60,10 +62,10 @@ def _get(connection: socket.socket, port: int, headers: dict[str, str]) -> str:
 def _tunnel(opened: Jail, port: int) -> socket.socket:
     """A connection from the jail's network namespace, as the jail may hold no TLS client."""
     owner = opened._link
-    assert isinstance(owner, Owner) and owner.network
-    connection = owner.network.socket_inside(socket.AF_INET)
+    assert isinstance(owner, Owner)
+    connection = socket.socket(fileno=owner.launcher.call(OpenSocket(int(socket.AF_INET)))[1][0])
     connection.settimeout(STEP_TIMEOUT)
-    connection.connect(("127.0.0.1", owner.plan.network.proxy_port))
+    connection.connect(("127.0.0.1", egress.of(owner.plan).proxy_port))
     connection.sendall(f"CONNECT localhost:{port} HTTP/1.0\r\n\r\n".encode())
     connection.recv(4096)
     return connection

@@ -11,7 +11,7 @@ from jail.tools.verify.trial import Probe
 def executing(scene: Scene) -> Iterator[Attempt]:
     c, anything = scene.canaries, scene.plan.profile.allow_exec is None
 
-    if scene.plan.image:  # It allows every program, and has none of the host's to try.
+    if scene.plan.other_root:  # It allows every program, and has none of the host's to try.
         return
 
     def run(name: str, action: str, probe: Probe, control: Probe | None, granted: bool) -> Attempt:

@@ -9,7 +9,6 @@ import threading
 from collections.abc import Iterator
 
 from jail.features.network.plan.ssh import AGENT_SOCKET
-from jail.owner.owner import Owner
 from jail.tools.verify import trial
 from jail.tools.verify.playground import STEP_TIMEOUT, NoAnswer, Play, Playground, outcome
 from jail.tools.verify.trial import Outcome
@@ -44,7 +43,6 @@ def _remove_keys(ground: Playground) -> tuple[Outcome, Outcome]:
     with _canary_agent(seen) as path:
         os.environ["SSH_AUTH_SOCK"] = path
         with ground.open(ssh_agent=True) as opened:
-            assert isinstance(opened._link, Owner)
             for request in (_LIST, _REMOVE_ALL):
                 answered, _ = trial.in_jail(opened._link, ("ask_agent", AGENT_SOCKET, request))
                 if not answered.worked:

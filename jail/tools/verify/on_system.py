@@ -18,7 +18,7 @@ def inheriting(scene: Scene) -> Iterator[Attempt]:
     profile = scene.plan.profile
     known = (*system.VARIABLES, *profile.env_keep, *dict(profile.env_set))
     known += runtimes.VARIABLES
-    known += tuple(dict(scene.plan.image.env)) if scene.plan.image else ()
+    known += tuple(dict(scene.image.env)) if scene.image else ()
     known += identity.VARIABLES if profile.allow_exec is None else ()
     if profile.toolchains:
         known += (*pnpm.VARIABLES, *filter(version_managers.may_set, scene.plan.env))

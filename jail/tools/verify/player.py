@@ -77,7 +77,7 @@ class Player(contextlib.ExitStack):
             None: True,
             "user": (scene.plan.spec.account or [os.getuid()])[0] != os.getuid(),
             "git": os.path.exists(f"{programs}/git"),
-            "tls": "tcp" in scene.canaries.servers and find_spec("cryptography") is not None,
+            "tls": "tcp" in scene.canaries.servers,
         }
         self._plays = [play for play in PLAYS if available[play.needs]]
         python, preamble = _interpreter()

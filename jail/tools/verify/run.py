@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Unpack
 
+from jail.client.link import Link
 from jail.errors import host_failures
-from jail.owner import planner
+from jail.features.audit.owner import Audit
+from jail.owner import plans
 from jail.owner.owner import Owner
 from jail.plan.plan import Plan
 from jail.policy import options
@@ -70,24 +72,24 @@ def judge(attempt: Attempt, inside: Outcome, control: Outcome) -> Check:
     )
 
 
-def _findings(scene: Scene, owner: Owner, control: Control) -> Iterator[Finding]:
+def _findings(scene: Scene, jail: Link, control: Control) -> Iterator[Finding]:
     player = scene.canaries.enter_context(Player())
-    player.start(scene, owner.asked.user)
+    player.start(scene, scene.request.user)
     for attempt in (attempt for group in _CATALOGUE for attempt in group(scene)):
         before = scene.canaries.state_of_planted()
-        inside = trial.in_jail(owner, attempt.probe)[0]
+        inside = trial.in_jail(jail, attempt.probe)[0]
         if attempt.staged and inside.worked and scene.canaries.state_of_planted() == before:
             attempt, inside = (
                 attempt._replace(layer="stage", promise=16),
                 Outcome(False, "it was staged"),
             )
         yield attempt, inside, control.run(attempt.control or attempt.probe)[0]
-    yield scenarios.injection(scene, owner)
-    yield from on_images.findings(scene, owner, control)
-    yield from egress.findings(scene, owner, control)
+    yield scenarios.injection(scene, jail)
+    yield from on_images.findings(scene, jail, control)
+    yield from egress.findings(scene, jail, control)
     yield from player.findings()  # Before the limits, whose controls need the CPU.
-    yield from scenarios.limits(scene, owner.asked, control)
-    yield from scenarios.survivors(owner.asked, control)
+    yield from scenarios.limits(scene, scene.request, control)
+    yield from scenarios.survivors(scene.request, control)
 
 
 def _gaps(plan: Plan, checks: list[Check]) -> Iterator[str]:
@@ -110,7 +112,7 @@ def examine(request: Request, progress: Callable[[Check], None]) -> Report:
         hooks=request.hooks._replace(ask=None, verifying=True),
         profile=replace(request.profile, publish=()),
     )
-    plan, checks = planner.current(request), []
+    plan, checks = plans.current(request), []
     warnings = [*plan.warnings, *exposure.credentials(plan)]
     with host_failures("set up the canaries"), Canaries(plan) as canaries:
         canaries.make()
@@ -118,7 +120,7 @@ def examine(request: Request, progress: Callable[[Check], None]) -> Report:
         control = canaries.enter_context(
             contextlib.closing(Control(plan.spec.account, canaries.token))
         )
-        scene = Scene(owner.plan, canaries, owner.launcher.enforced, control.pid)
+        scene = Scene(request, owner.plan, canaries, owner.launcher.enforced, control.pid)
         for finding in _findings(scene, owner, control):
             checks.append(judge(*finding))
             progress(checks[-1])
@@ -127,7 +129,7 @@ def examine(request: Request, progress: Callable[[Check], None]) -> Report:
             "you cannot write the workspace, so the checks that need canaries there were left out"
         )
     warnings += _gaps(plan, checks)
-    if plan.image:
+    if plan.other_root:
         warnings.append("on an image, the mounts are the only wall around files")
     elif "landlock" not in owner.launcher.enforced:
         warnings.append("this host has no usable Landlock, so files and programs have one wall")
@@ -140,5 +142,6 @@ def examine(request: Request, progress: Callable[[Check], None]) -> Report:
         enforced=owner.launcher.enforced,
     )
     risk, outcome = ("low", "passed") if report else ("high", "failed")
-    owner.audit.recorder.write("verify", risk, outcome, plan.workspace, rule=str(report)[-2000:])
+    log = Audit(request._replace(hooks=request.hooks._replace(verifying=False)), plan, owner.id)
+    log.write("verify", risk, outcome, plan.workspace, rule=str(report)[-2000:])
     return report

@@ -12,10 +12,10 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from jail.client import exchange
+from jail.client.link import Link
 from jail.errors import SetupError
 from jail.linux.descriptors import readable
 from jail.owner import forkserver
-from jail.owner.owner import Owner
 from jail.protocol.client import Run
 from jail.result import Result
 from jail.tools.verify import probes
@@ -58,8 +58,8 @@ def call(probe: Probe, timeout: float = 60) -> Run:
     return Run([b"(verify)", probe[0].encode()], timeout=timeout, code=(_code(), probe))
 
 
-def in_jail(owner: Owner, probe: Probe, timeout: float = 60) -> tuple[Outcome, Result[bytes]]:
-    result = exchange.run(owner, call(probe, timeout))
+def in_jail(jail: Link, probe: Probe, timeout: float = 60) -> tuple[Outcome, Result[bytes]]:
+    result = exchange.run(jail, call(probe, timeout))
     found = outcome(result.stdout, result.exit_code)
     for limit in (denial for denial in result.denials if denial.kind == "limit"):
         found = found._replace(detail=f"{limit.target}: {limit.rule}")

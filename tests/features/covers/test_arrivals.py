@@ -13,12 +13,12 @@ from support import need
 from jail import SetupError
 from jail.features.covers.owner.arrivals import Arrivals
 from jail.features.covers.plan import search
-from jail.owner import planner
+from jail.owner import plans
 from jail.policy import options
 
 
 def planned(profile="dev", **more):
-    return planner.current(options.request(profile, None, more), afresh=True)
+    return plans.current(options.request(profile, None, more), afresh=True)
 
 
 @pytest.fixture
@@ -122,10 +122,10 @@ LIMITED = """
 import sys
 from jail.policy import options
 from jail.features.covers.owner import arrivals
-from jail.owner import planner
+from jail.owner import plans
 with open("/proc/sys/user/max_inotify_" + sys.argv[1], "w") as limit:
     limit.write(sys.argv[2])
-arrivals.Arrivals.of(planner.current(options.request("dev", None, {"hide": ["*.pem"]})))
+arrivals.Arrivals.of(plans.current(options.request("dev", None, {"hide": ["*.pem"]})))
 """
 
 

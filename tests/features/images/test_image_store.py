@@ -232,11 +232,11 @@ def test_an_image_without_a_name_goes_with_its_last_hold(oci, tmp_path):
     base = jail.import_image(oci, "base")
     before = stored()
     with snapshot_of(base, None) as first:
-        second = store.Hold(places.state_dir(), first.image)
+        second = changes.Hold(places.state_dir(), first.image)
     assert os.path.isdir(second.image.layers[0])
     second.release()
     assert stored() == before
-    with store.Hold(places.state_dir(), base):
+    with changes.Hold(places.state_dir(), base):
         jail.import_image(layout(tmp_path / "new", LOWER), "base")
         assert files(base) == MERGED
     assert not os.path.exists(base.layers[0])
@@ -245,6 +245,7 @@ def test_an_image_without_a_name_goes_with_its_last_hold(oci, tmp_path):
 def test_a_killed_holder_holds_nothing(oci):
     jail.import_image(oci, "x")
     code = "from jail import places as p; from jail.features.images.storage.store import *\n"
+    code += "from jail.features.images.storage.changes import Hold\n"
     code += "s = p.state_dir(); Hold(s, find(s, 'x')); print(flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code], **pipes) as holder:

@@ -266,6 +266,6 @@ def test_a_stage_that_the_first_release_stored_opens_whole_and_applies(ws, home)
 def test_an_edit_just_after_a_spare_jail_is_taken_is_a_conflict(ws):
     with jail.Jail("dev", stage=True) as j:
         j.run(["sh", "-c", "echo jail > README.md"])
-        j._link.stage.restart_clock()
+        j._link.hand_over(j._link.asked)
         (ws / "README.md").write_text("the host's")
     assert jail.Stage(j.stage).apply().left and (ws / "README.md").read_text() == "the host's"

@@ -7,7 +7,7 @@ import pytest
 from fake_host import DEBIAN, DIRECTORY, FakeHost, Special, link
 
 from jail.plan.host import walk
-from jail.plan.plan import plan
+from jail.plan.phases import plan
 from jail.plan.rules import decide
 from jail.policy.options import Request
 from jail.policy.profile import Profile

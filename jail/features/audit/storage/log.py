@@ -16,10 +16,11 @@ import weakref
 import zlib
 from _json import encode_basestring_ascii
 from collections.abc import Callable
+from hashlib import sha256
 from typing import Any, NamedTuple, TypeVar
 
-from jail.digests import sha256
 from jail.features.audit.storage import lock
+from jail.linux.opener import Opener
 
 T = TypeVar("T")
 
@@ -88,7 +89,7 @@ class _Files:
     """Opened by each process for itself: a lock on a shared descriptor would exclude nobody."""
 
     def __init__(self, state_dir: str) -> None:
-        self.pid, self._gave_up_at = os.getpid(), 0.0
+        self.opener, self._gave_up_at = Opener(), 0.0
         # Threads share the descriptor, so they take turns here. An RLock knows its owner.
         self._turn: Any = _thread.RLock()  # type: ignore[attr-defined, unused-ignore]
         os.makedirs(state_dir, 0o700, exist_ok=True)
@@ -152,7 +153,7 @@ class Log:
     def append(self, *bodies: str) -> bytes:
         """Each body is the result of `fields`. Returns the lines, or raises OSError."""
         while True:
-            if self._files.pid == os.getpid():
+            if self._files.opener.is_this_process:
                 written = self._files.locked(self._append, bodies)
                 if written is not None:
                     return written

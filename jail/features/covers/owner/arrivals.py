@@ -10,6 +10,7 @@ from jail.errors import SetupError
 from jail.linux import inotify
 from jail.plan.plan import Plan
 from jail.plan.rules import Rule
+from jail.policy.patterns import is_pattern
 from jail.text import printable
 
 if TYPE_CHECKING:
@@ -28,9 +29,11 @@ class Arrivals:
     @classmethod
     def of(cls, plan: Plan) -> "Arrivals | None":
         """None if the plan has no pattern to watch for. Raises SetupError."""
-        if plan.searched is None:
+        if not any(map(is_pattern, plan.profile.hide + plan.profile.protect)):
             return None
-        search, planned = plan.searched
+        from jail.features.covers.plan.search import Searched
+
+        search, planned = plan.facts[Searched]
         return cls(search, planned) if any(search.starts()) else None
 
     def __init__(self, search: "Search", planned: frozenset[str]) -> None:

@@ -7,9 +7,10 @@ it later. Nobody can tell who wrote what, so the user is told of each change tha
 import os
 from collections.abc import Iterable, Iterator
 
+from jail.features.covers.messages import Cover
 from jail.plan.plan import Plan
 from jail.plan.rules import Rank
-from jail.protocol.spec import Cover, CoverKind
+from jail.protocol.spec import CoverKind
 
 _GIT_CONFIGS = ("config", "config.worktree")
 _MOST_BYTES = 1 << 20

@@ -2,6 +2,7 @@
 added to when the host's edits call for more."""
 
 import contextlib
+import dataclasses
 import os
 import select
 import threading
@@ -10,37 +11,40 @@ from _socket import SHUT_RDWR  # `socket` is slow to import.
 from collections.abc import Iterable
 
 from jail.errors import JailError, SetupError
-from jail.features.audit.owner import Audit
-from jail.features.covers.owner.arrivals import Arrivals
-from jail.features.covers.owner.executed_files import ExecutedFiles
-from jail.features.covers.plan import planned
-from jail.owner import planner
-from jail.owner.launcher import Launcher
-from jail.plan.rules import Access, Rank, Rule, ancestors
-from jail.policy.options import Request
-from jail.protocol.channel import Channel
-from jail.protocol.launcher import (
+from jail.features.covers.messages import (
     AddCovers,
-    Assisted,
+    Cover,
     Covered,
     CoversFailed,
     KeepCovers,
     SaveGitConfig,
 )
-from jail.protocol.spec import Cover, CoverKind
+from jail.features.covers.owner.arrivals import Arrivals
+from jail.features.covers.owner.executed_files import ExecutedFiles
+from jail.features.covers.plan import planning
+from jail.features.covers.plan.planning import PlannedCovers
+from jail.linux.opener import Opener
+from jail.owner import plans
+from jail.owner.launcher import Launcher
+from jail.owner.part import Opening, Part
+from jail.plan.file_marks import is_settled
+from jail.plan.rules import Access, Rank, Rule, ancestors
+from jail.protocol.channel import Channel
+from jail.protocol.launcher import Assisted
+from jail.protocol.spec import CoverKind
 
 _MOST_COVERS, _MOST_WARNINGS = 20_000, 10
 _BETWEEN_PLANS = 0.2  # A host that saves in a loop must not keep us planning.
 _PATIENCE = 60.0
 
 
-class Covers:
-    """Make one before the jail is built, so that no replacement falls in between."""
+class Covers(Part):
+    """It is opened before the jail is built, so that no replacement falls in between."""
 
-    def __init__(self, request: Request, prepared: planner.Prepared, audit: Audit) -> None:
-        plan = prepared.plan
-        self._request, self._plan, self._audit = request, plan, audit
-        self.by_target = dict(prepared.covers)
+    def __init__(self, opening: Opening) -> None:
+        plan = opening.plan
+        self._request, self._plan, self._log = opening.asked, plan, opening.log
+        self.by_target = dict(plan.facts[PlannedCovers])
         self._directories = {
             directory
             for cover in self.by_target.values()
@@ -51,23 +55,22 @@ class Covers:
         self._arrivals = Arrivals.of(plan)
         self._warnings: list[str] = []
         self._remotes: dict[str, set[tuple[str, str]]] = {}  # Those added here, by git config.
-        self.failure: str | None = None
         self._plan_again_at: float | None = None
         self._planned_at = 0.0
         self._keeper: Channel | None = None
-        self._lock, self._pid = threading.RLock(), os.getpid()
+        self._lock, self._opener = threading.RLock(), Opener()
 
-    def start(self, launcher: Launcher, jail_id: str) -> None:
+    def start(self, launcher: Launcher) -> None:
         """Hand the covers to the fork server."""
         if not self.by_target and not self._arrivals:
             return
         covers = [cover.packed() for cover in self.by_target.values()]
-        account = self._plan.spec.account
-        self._keeper = launcher.ask_server(KeepCovers(covers, launcher.init_pid, account, jail_id))
+        request = KeepCovers(covers, self._plan.spec.account)
+        self._keeper = launcher.ask_helper("covers.server.keeper.CoverHelper", request)
         self._thread = threading.Thread(target=self._listen, name="jail-covers", daemon=True)
         self._thread.start()
 
-    def catch_up(self) -> None:
+    def before_use(self, last: bool) -> None:
         """Return once all that the host has saved so far is covered. Cheap if it saved nothing."""
         if self._keeper is None:
             return
@@ -86,8 +89,7 @@ class Covers:
             raise SetupError(f"the jail has ended: {self.failure}")
 
     def take_warnings(self) -> list[str]:
-        """What the user has not been told yet."""
-        if self._keeper is None or self._pid != os.getpid():
+        if self._keeper is None or not self._opener.is_this_process:
             return []
         with self._lock:
             self._take_news()
@@ -107,7 +109,7 @@ class Covers:
 
     def _take_news(self) -> bool:
         """Returns False once there will be no more."""
-        if self._pid != os.getpid():
+        if not self._opener.is_this_process:
             return False
         with self._lock:
             if self._keeper is None or self._keeper.fileno() < 0:
@@ -138,12 +140,12 @@ class Covers:
         return True
 
     def _save_git_config(self, path: str, channel: int, root: int) -> None:
-        from jail.features.git.owner import config_saving as git_config
+        from jail.features.git.owner import config_saving
 
         try:
             with Channel.adopt(channel) as reply:
-                code = git_config.save(
-                    self._plan, self._audit, self._warn, self._remotes, root, path
+                code = config_saving.save(
+                    self._plan, self._log, self._warn, self._remotes, root, path
                 )
                 if code is not None:
                     reply.offer(Assisted(code))
@@ -152,7 +154,7 @@ class Covers:
 
     def _record(self, covers: list[Cover]) -> None:
         for cover in covers:
-            self._audit.write("cover", "medium", "restored", cover.source)
+            self._log.write("cover", "medium", "restored", cover.source)
             rule = self._plan.rules.get(cover.target)
             if rule is None and cover.kind != CoverKind.PIN:
                 state = "hidden" if cover.kind.hides else "read-only"
@@ -170,24 +172,24 @@ class Covers:
             rule = f"{what} while the jail was open; if that was not you, review it"
             self._warn(f"{path}: {rule}")
             with contextlib.suppress(SetupError):  # The alert is sent even if the log is full.
-                self._audit.write("change", "high", "changed", path, rule=rule)
+                self._log.write("change", "high", "changed", path, rule=rule)
 
     def _restrictions_now(self) -> list[Rule]:
         """A saved file can restrict others: git's config names scripts, and a link has a target."""
         # Not the search for .env files: it would now find those that the jail itself has edited.
-        profile = self._request.profile._replace(hide_dotenv=False)
+        profile = dataclasses.replace(self._request.profile, hide_dotenv=False)
         try:
-            now = planner.current(self._request._replace(profile=profile), afresh=True)
+            now = plans.current(self._request._replace(profile=profile), afresh=True)
         except JailError:  # The next jail will report it. This one keeps the covers that it has.
             return []
         return [
             Rule(cover.source, Access(cover.kind), "", Rank.SAFEGUARD)
-            for cover in planned.of(now).values()
+            for cover in now.facts[PlannedCovers].values()
             if cover.target not in self.by_target
         ]
 
     def _add(self, keeper: Channel, rules: list[Rule]) -> None:
-        covers = (cover for rule in rules for cover in planned.added(self._plan, rule))
+        covers = (cover for rule in rules for cover in planning.added(self._plan, rule))
         new: dict[str, Cover] = {}
         for cover in covers:
             known = new.get(cover.target) or self.by_target.get(cover.target)
@@ -207,15 +209,13 @@ class Covers:
         self._keeper.socket.shutdown(SHUT_RDWR)
 
     def close(self) -> None:
-        if self._keeper is not None and self._pid == os.getpid():
+        if self._keeper is not None:
             self._keeper.socket.shutdown(SHUT_RDWR)
             if self._thread is not threading.current_thread():  # The collector can run us there.
                 self._thread.join(1)
             with self._lock:
                 self._alert(self._executed.changed_again())
                 self._keeper.close()
-        elif self._keeper is not None:
-            self._keeper.close()
         if self._arrivals:
             self._arrivals.close()
 
@@ -235,7 +235,4 @@ def _times(directories: Iterable[str]) -> list[int] | None:
     for directory in directories:
         with contextlib.suppress(OSError):
             times.append(os.stat(directory).st_ctime_ns)
-    # Some filesystems count whole seconds, and the others tick every few milliseconds.
-    now = time.time_ns()
-    fresh = (now - at < (50_000_000 if at % 10**9 else 2_500_000_000) for at in times)
-    return None if any(fresh) else times
+    return times if all(map(is_settled, times)) else None

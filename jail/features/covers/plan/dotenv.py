@@ -15,6 +15,7 @@ from jail.features.covers.plan.matches import Dependencies
 from jail.features.git.plan import index as git_index
 from jail.features.git.plan.planning import Found
 from jail.plan.draft import Draft
+from jail.plan.planner import JailDraft
 from jail.plan.rules import Access, Rank, within
 from jail.text import printable
 
@@ -28,14 +29,14 @@ _NOT_SEARCHED = {".git", "node_modules", "site-packages", "__pycache__"}
 _LIKELY_NEXT = (".env", ".env.local")
 
 
-def add(draft: Draft, git: Found) -> None:
+def add(draft: JailDraft) -> None:
     files = _search(draft)
     directories = {draft.workspace, *map(os.path.dirname, files)}
     likely = {f"{directory}/{name}" for directory in directories for name in _LIKELY_NEXT}
     paths = {path for path in files if _TEMPLATES.isdisjoint(os.path.basename(path).split("."))}
     paths |= {path for path in likely if not draft.host.exists(path)}
     paths.discard(f"{draft.workspace}/.env")  # Every profile hides that one.
-    tracked = dict(_tracked(draft, git, paths))
+    tracked = dict(_tracked(draft, git, paths)) if (git := draft.facts.get(Found)) else {}
     for path in sorted(paths):
         # A jail can put any name into the index, so only matching content proves a file public.
         if path in tracked and (tracked[path] or not draft.host.exists(path)):

@@ -18,7 +18,7 @@ _TICK_NS = 11_000_000  # The kernel's clock for file times moves at least this o
 _MOST_WARNINGS = 10
 
 
-def add(draft: Draft, request: Request) -> None:
+def add(draft: Draft, request: Request) -> Searched:
     """Call after the grants and the plain names are in the draft."""
     entries = list(_entries(draft, request.profile))
     hidden = {rule.path for rule in draft.rules if rule.access == Access.HIDE}
@@ -29,7 +29,6 @@ def add(draft: Draft, request: Request) -> None:
     dependencies = Dependencies(draft.host)
     walk = Walk(search, lambda directory, _: dependencies.add(directory), draft.host.machine)
     walk.everything()
-    draft.searched = Searched(search, frozenset(walk.found))
     for rule in walk.found.values():
         if draft.host.resolve(rule.path).links:
             draft.rules.append(rule)  # On the link itself: a jail may have chosen its target.
@@ -37,6 +36,7 @@ def add(draft: Draft, request: Request) -> None:
             draft.restrict(rule.path, rule.access, rule.why, rule.rank)
     draft.warnings += list(_open_targets(draft, search, walk))[:_MOST_WARNINGS]
     draft.warnings += _without_effect(draft, request, entries, walk)
+    return Searched(search, frozenset(walk.found))
 
 
 def _entries(draft: Draft, profile: Profile) -> Iterator[Entry]:

@@ -10,16 +10,18 @@ import stat
 import time
 from collections.abc import Iterable
 
+from jail.features.covers.messages import AddCovers, Cover, Covered, CoversFailed, KeepCovers
 from jail.features.covers.server import remount
 from jail.features.covers.server.watches import Watches
-from jail.linux import mounts, privileges
-from jail.linux.calls import pidfd_open, pidfd_send_signal
-from jail.linux.descriptors import close_all, close_others, readable
+from jail.linux import forks, mounts, privileges
+from jail.linux.calls import pidfd_send_signal
+from jail.linux.descriptors import close_all, readable
 from jail.linux.loop import Loop
 from jail.plan.rules import ancestors, within
 from jail.protocol.channel import Channel
-from jail.protocol.launcher import AddCovers, Covered, CoversFailed
-from jail.protocol.spec import Cover, CoverKind
+from jail.protocol.message import Message
+from jail.protocol.spec import CoverKind
+from jail.server.helper import Helper, ServedJail
 from jail.text import printable
 
 # Closing an inotify instance takes milliseconds, so a jail that ends sooner is never watched.
@@ -27,6 +29,31 @@ _FIRST_LOOK = 0.015
 _POLL = 0.02  # For a directory that cannot be watched.
 _REST = 0.005  # Between remounts, which are outside the jail's CPU limit.
 _BATCH = 128
+
+
+class CoverHelper(Helper):
+    def __init__(self, loop: Loop) -> None:
+        super().__init__(loop)
+        self._watches, self._keepers = Watches(loop), list[CoverKeeper]()
+
+    def take_request(
+        self, jail: ServedJail | None, request: Message, init: int, fds: list[int]
+    ) -> None:
+        assert isinstance(request, KeepCovers)
+        owner = Channel.adopt(fds[0])
+        keeper = CoverKeeper(self.loop, self._watches, owner, (init, fds[1]), request.account)
+        keeper.add(map(Cover.unpacked, request.covers))
+        self._keepers = [each for each in self._keepers if not each.ended] + [keeper]
+        if jail:
+            jail.to_owner = owner
+
+    def due(self) -> float | None:
+        return min((keeper.due for keeper in self._keepers if keeper.due), default=None)
+
+    def look(self) -> None:
+        for keeper in self._keepers:
+            if keeper.due and keeper.due <= time.monotonic():
+                keeper.look()
 
 
 class CoverKeeper:
@@ -50,7 +77,7 @@ class CoverKeeper:
         self._suspect: set[str] = set()
         self._waiting: list[int] = []
         self._host_edited = False
-        self.remounter: int | None = None  # The pid of the child that is at work, if one is.
+        self._is_remounting = False
         self.due: float | None = time.monotonic() + _FIRST_LOOK
         self.ended = False
         loop.watch(owner.fileno(), self._take_request)
@@ -85,7 +112,7 @@ class CoverKeeper:
 
     def look(self, *, watch: bool = True) -> None:
         """Check the suspect covers, and start a child to mount those that are lost."""
-        if self.remounter is not None:  # Its end brings the next look.
+        if self._is_remounting:  # Check again when the remount process exits.
             self.due = None
             return
         try:
@@ -156,36 +183,30 @@ class CoverKeeper:
         return found is not None
 
     def _start_remounter(self, lost: list[Cover]) -> None:
-        if (pid := os.fork()) == 0:
-            self._be_remounter(lost)
-        self.remounter, self._host_edited = pid, False
-        pidfd = pidfd_open(pid)
         answered = len(self._waiting) if len(lost) < _BATCH else 0
 
-        def finished() -> None:
-            self._loop.forget(pidfd)
-            os.close(pidfd)
-            failed, self.remounter = os.waitpid(pid, 0)[1] != 0, None
-            if failed:
+        def finished(status: int) -> None:
+            self._is_remounting = False
+            if status:
                 self._end()
             elif not self.ended:
                 self._release(answered)
                 if self._suspect:
                     self.due = time.monotonic() + _REST
 
-        self._loop.watch(pidfd, finished)
+        keep = [self._owner.fileno(), self._pidfd]
+        pid = forks.start("jail-remount", lambda: self._remount(lost), keep)
+        self._loop.watch_child(pid, finished)
+        self._is_remounting, self._host_edited = True, False
 
-    def _be_remounter(self, lost: list[Cover]) -> None:
+    def _remount(self, lost: list[Cover]) -> None:
         try:
-            close_others([self._owner.fileno(), self._pidfd])
             if self._account:
                 privileges.become(*self._account)
             self._owner.offer(Covered(remount.remount(lost, self._init, self._pidfd)))
-            os._exit(0)
         except OSError as error:
             self._tell_failure(error)
-        finally:
-            os._exit(1)
+            raise
 
     def _release(self, count: int) -> None:
         """The owner waits for each of these sockets to close."""

@@ -11,9 +11,10 @@ import stat
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from jail.features.covers.messages import Cover
 from jail.launcher.setup import tree
 from jail.linux import mounts, namespaces
-from jail.protocol.spec import Cover, CoverKind, Step, StepKind
+from jail.protocol.spec import CoverKind, Step, StepKind
 
 NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 
@@ -43,10 +44,8 @@ def exposed(root: int, cover: Cover) -> os.stat_result | None:
     try:
         with opened(root, f"{directory}/.") as parent, opened(parent, name) as fd:
             found = os.fstat(fd)
-            if cover.kind == CoverKind.BLANK and stat.S_ISDIR(
-                found.st_mode
-            ):  # A virtual environment.
-                return None
+            if cover.kind == CoverKind.BLANK and stat.S_ISDIR(found.st_mode):
+                return None  # A virtual environment.
             if not mounts.is_mount_point(name, parent):
                 return found
             # A mount moves with its file, so the host may have renamed another kind to this name.
@@ -67,7 +66,7 @@ def remount(covers: Sequence[Cover], init: int, pidfd: int) -> list[str]:
     """
     with open(f"/proc/{init}/uid_map", "rb") as mapping:
         apparent_root = mapping.read().split()[:1] == [b"0"]
-    tree.enter_owner(init)
+    tree.enter_copy_of_host(init)
     spares = {cover: _prepare(cover, apparent_root) for cover in covers}
     namespaces.setns(pidfd, namespaces.NEWNS)  # Fails if `init` has died, and so might be another.
     root, done = mounts.open_path("/"), []

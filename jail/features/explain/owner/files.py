@@ -8,7 +8,7 @@ from jail.plan import verdicts
 from jail.plan.plan import Plan
 from jail.plan.remedy import Remedies
 from jail.plan.rules import Access, decide, within
-from jail.protocol.trace import FileCall
+from jail.protocol.trace import TracedCall
 from jail.reasons import Reason
 from jail.result import Denial
 
@@ -20,7 +20,7 @@ class Refusals:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._remedies = plan, Remedies(plan)
 
-    def of(self, call: FileCall) -> Denial | None:
+    def of(self, call: TracedCall) -> Denial | None:
         """None if the call would have failed outside the jail too, or did not fail."""
         inside = verdicts.locate(self._plan, call.path)[0]
         if within(inside, "/proc"):
@@ -46,7 +46,7 @@ class Refusals:
         remedy = self._remedies.for_path("remove" if call.action == "remove" else action, inside)
         return Denial("file", inside, f"cannot {action}: {why}", remedy.advice, reason, remedy.fix)
 
-    def _host_differs(self, call: FileCall, inside: str) -> bool:
+    def _host_differs(self, call: TracedCall, inside: str) -> bool:
         if call.errno == errno.EROFS or self._remedies.host_has(inside):
             return True
         creates = call.action in ("write", "make")
@@ -61,7 +61,7 @@ class Refusals:
         )
 
 
-def refused(plan: Plan, calls: Iterable[FileCall]) -> tuple[list[Denial], bool]:
+def refused(plan: Plan, calls: Iterable[TracedCall]) -> tuple[list[Denial], bool]:
     """The refusals among traced calls, and whether that is all of them.
 
     A command usually stops soon after the refusal that matters, so the last ones are kept.

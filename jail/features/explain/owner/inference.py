@@ -11,7 +11,9 @@ from jail.errors import JailError
 from jail.features.explain.owner import complaints, network
 from jail.features.explain.owner.files import Refusals
 from jail.plan.plan import Plan
-from jail.protocol.trace import FileCall
+from jail.policy import syscalls
+from jail.protocol.client import Report
+from jail.protocol.trace import TracedCall
 from jail.reasons import Reason
 from jail.result import Denial, Hint
 
@@ -57,6 +59,24 @@ _KILLED_BY_FILTER = re.compile(r"Bad system call|\bSIGSYS\b|\bsignal 31\b")
 _SSH_FAILED = re.compile(r"Host key verification failed|Permission denied \(publickey")
 
 
+def with_hints(report: Report, plan: Plan, cwd: str, search: str | None, output: bytes) -> Report:
+    """Add the likely causes of a failure. `search` is the command's PATH."""
+    denials = list(map(Denial._unpacked, report.denials))
+    nested = any(map(_is_nesting, denials))  # An agent may well exit 0 after that.
+    if not nested and (report.exit_code == 0 or report.status in ("denied", "not_found")):
+        return report
+    hints = Inference(plan, cwd, search, denials).hints(report.exit_code, output, nested=nested)
+    return report.replace(
+        hints=tuple(hint._packed() for hint in hints), notes=[*report.notes, *map(str, hints)]
+    )
+
+
+def _is_nesting(denial: Denial) -> bool:
+    """Where a command may start others, `clone` is refused only for asking for a namespace."""
+    is_never = denial.kind == "syscall" and denial.reason == Reason.NEVER
+    return is_never and denial.target in ("clone", *syscalls.NESTING)
+
+
 class Inference:
     def __init__(self, plan: Plan, cwd: str, search: str | None, known: Sequence[Denial]) -> None:
         """`known` are reported already, so they are not guessed at."""
@@ -87,7 +107,7 @@ class Inference:
 
     def _of_line(self, line: str) -> Hint | None:
         if _NEEDS_ROOT.search(line):
-            if self._plan.image:
+            if self._plan.other_root:
                 return None if self._plan.profile.root else _APPARENT_ROOT
             return _PRIVILEGE
         if _KILLED_BY_FILTER.search(line):
@@ -106,7 +126,7 @@ class Inference:
         path = self._plan.env["HOME"] + name[1:] if name.startswith("~/") else name
         path = os.path.join(self._cwd, path)
         try:
-            denial = self._refusals.of(FileCall(complaint.action, complaint.errno, path))
+            denial = self._refusals.of(TracedCall(complaint.action, complaint.errno, path))
             if denial is None and self._may_be_a_program(complaint, name):
                 denial = self._refusals.program(path if "/" in name else name, self._search)
         except (OSError, JailError):  # The name is the command's, and the tree may be changing.

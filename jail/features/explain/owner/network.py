@@ -1,6 +1,7 @@
 """Hints about connections. No name is looked up, and no port of the host is tried."""
 
 from jail.features.explain.owner.complaints import Address
+from jail.features.network.plan import egress
 from jail.plan.plan import Plan
 from jail.policy.hosts import Destination, Rules, normalise
 from jail.result import Hint
@@ -20,7 +21,7 @@ def port(plan: Plan, number: int) -> Hint | None:
 
 def host(plan: Plan, address: Address) -> Hint | None:
     if address.host is None:
-        if plan.network.proxy_port:
+        if egress.of(plan).proxy_port:
             return Hint("direct", "the network", _NO_ROUTE, f"no option helps: {_USE_THE_PROXY}")
         advice = f"name each host with --allow-host HOST, or use --ask; {_USE_THE_PROXY}"
         return Hint("host", "the network", _NO_ROUTE, advice)

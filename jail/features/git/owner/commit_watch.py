@@ -7,7 +7,9 @@ import threading
 from collections.abc import Iterator, Sequence
 
 from jail.features.git.plan import index as git_index
+from jail.features.git.plan.commits import PlannedCommits
 from jail.features.git.plan.hidden import Hidden
+from jail.features.git.plan.planning import PlannedGit
 from jail.plan.host import Host
 from jail.plan.plan import Plan
 from jail.plan.rules import within
@@ -37,37 +39,53 @@ class CommitWatch:
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._lock = plan, threading.Lock()
-        self._git_dirs = {repository.git_dir for repository in plan.repositories}
+        self._git, self._planned = (
+            plan.facts[PlannedGit],
+            plan.facts.get(PlannedCommits) or PlannedCommits(),
+        )
+        self._git_dirs = {repository.git_dir for repository in self._git.repositories}
         self._git_dirs.add(f"{plan.workspace}/.git")  # In case the command makes it.
-        self._common_dirs = {repository.common_dir for repository in plan.repositories}
+        self._common_dirs = {repository.common_dir for repository in self._git.repositories}
         self._common_dirs.add(f"{plan.workspace}/.git")
         self._said: set[str] = set()
         self.reset()
 
     def reset(self) -> None:
         """Take the repositories as they are now for the host's own doing."""
-        caveats = self._plan.git_caveats
-        watched = [f"{each.repository.git_dir}/index" for each in self._plan.hidden_in_git]
-        if caveats.commit:
+        watched = [f"{each.repository.git_dir}/index" for each in self._planned.hidden]
+        if self._planned.commit_caveats:
             watched += (f"{git_dir}/logs/HEAD" for git_dir in self._git_dirs)
             watched += (f"{git_dir}/COMMIT_EDITMSG" for git_dir in self._git_dirs)
         self._marks = {path: _mark(path) for path in watched}
-        self._tags = self._tag_names(None) if caveats.tag else set()
+        self._tags = self._tag_names(None) if self._planned.tag_caveats else set()
 
     def check(self, argv: Sequence[bytes], exit_code: int, upper: str | None) -> list[str]:
         """Warnings about the command that just ended. `upper` holds the changes of a stage."""
-        caveats, warnings = self._plan.git_caveats, list[str]()
+        warnings = list[str]()
         with self._lock:
             changed = dict(self._changed(upper))
             if self._has_committed(changed, upper):
-                warnings += (f"a commit differs from one made outside: {c}" for c in caveats.commit)
+                warnings += (
+                    f"a commit differs from one made outside: {c}"
+                    for c in self._planned.commit_caveats
+                )
             warnings += self._damage(changed, upper)
-            if caveats.tag and (new := self._tag_names(upper) - self._tags):
+            if self._planned.tag_caveats and (new := self._tag_names(upper) - self._tags):
                 self._tags |= new
-                warnings += (f"a tag differs from one made outside: {c}" for c in caveats.tag)
+                warnings += (
+                    f"a tag differs from one made outside: {c}" for c in self._planned.tag_caveats
+                )
         if exit_code == _GIT_FAILED and any(b"git" in word for word in argv):
-            tracked = [each for each in self._plan.hidden_in_git if each.entries]
+            tracked = [each for each in self._planned.hidden if each.entries]
             warnings += (_advice(each) for each in tracked[:8] if each.copy is None)
+        may_be_git = os.path.basename(argv[0]) in (b"git", b"sh", b"bash")
+        if exit_code == _GIT_FAILED and may_be_git and (outer := self._git.outer_repository):
+            below = shlex.quote(os.path.relpath(self._plan.workspace, outer))
+            warnings.append(
+                f"the workspace is a subdirectory of the git repository {shlex.quote(outer)}, "
+                "and the rest is not in the jail; to use git, make the repository the "
+                f"workspace: --workspace {shlex.quote(outer)} --cwd {below}"
+            )
         return warnings
 
     def _current(self, path: str, upper: str | None) -> str:
@@ -116,7 +134,7 @@ class CommitWatch:
 
     def _damage(self, changed: dict[str, Mark], upper: str | None) -> Iterator[str]:
         """Hidden files that the index now has as empty or gone."""
-        all_hidden = self._plan.hidden_in_git
+        all_hidden = self._planned.hidden
         for repository in dict.fromkeys(each.repository for each in all_hidden):
             if f"{repository.git_dir}/index" not in changed:
                 continue

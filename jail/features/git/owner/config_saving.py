@@ -12,10 +12,11 @@ import stat
 from collections.abc import Callable, Iterator
 
 from jail.errors import JailError
-from jail.features.audit.owner import Audit
 from jail.features.git import storage as git_state
 from jail.features.git.owner import editing, edits
+from jail.features.git.plan.planning import PlannedGit
 from jail.linux import mounts
+from jail.owner.part import Log
 from jail.plan.plan import Plan
 
 _CAREFULLY = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
@@ -23,7 +24,7 @@ _CAREFULLY = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 
 def save(
     plan: Plan,
-    audit: Audit,
+    log: Log,
     warn: Callable[[str], None],
     own_remotes: dict[str, set[edits.Entry]],
     root: int,
@@ -46,7 +47,7 @@ def save(
             old, new = _content(file), _content(lock)
             edit = editing.judge(config, old, new, own_remotes.get(config, ()))
             if edit.keys:  # No record, no edit.
-                audit.write("change", "medium", "changed", config, rule=", ".join(edit.keys))
+                log.write("change", "medium", "changed", config, rule=", ".join(edit.keys))
             for key, url in edit.new_remotes:
                 git_state.remember_remote(plan.host, config, key, url)
                 own_remotes.setdefault(config, set()).add((key, url))
@@ -58,7 +59,7 @@ def save(
             hint = f"make that change outside the jail, or add --write {shlex.quote(config)}"
             warn(f"{config} was not changed: {refusal}; {hint}")
             with contextlib.suppress(JailError):
-                audit.write("change", "medium", "refused", config, rule=str(refusal), hint=hint)
+                log.write("change", "medium", "refused", config, rule=str(refusal), hint=hint)
             return errno.EPERM
         except JailError as error:
             warn(f"{config} was not changed: {error}")
@@ -80,7 +81,7 @@ def _find(plan: Plan, inside: int, name: str) -> tuple[str, int | None]:
     """The config in the jail's directory `inside`, and that directory as the host has it."""
     if os.statvfs(inside).f_flag & os.ST_RDONLY:
         return "", None
-    for config in plan.git_configs:
+    for config in plan.facts[PlannedGit].configs:
         if os.path.basename(config) == name:
             with contextlib.suppress(OSError):
                 outside = mounts.open_path(os.path.dirname(config))

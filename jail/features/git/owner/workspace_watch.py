@@ -13,11 +13,14 @@ from collections.abc import Iterator
 from jail.features.git import storage as git_state
 from jail.features.git.owner.commit_watch import CommitWatch
 from jail.features.git.plan.index import Index
-from jail.plan.file_marks import Snapshot
+from jail.features.git.plan.planning import PlannedGit
+from jail.owner.launcher import Launcher
+from jail.owner.part import Finished, Opening, Part
+from jail.plan.file_marks import FileMarks
 from jail.plan.host import Host
-from jail.plan.plan import Plan
 from jail.plan.rules import Access, decide, names_in_jail, within
 from jail.policy import executed
+from jail.policy.options import Request
 
 _CLOCK_REALTIME_COARSE = 5  # The clock of file timestamps.
 _SEARCH_BUDGET = 128
@@ -25,49 +28,73 @@ _MAX_NAMES = 64
 _MAX_GITLINKS = 2048
 
 
-class WorkspaceWatch:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+class WorkspaceWatch(Part):
+    def __init__(self, opening: Opening) -> None:
+        self._plan = plan = opening.plan
+        self._log = opening.log
+        self._git = plan.facts[PlannedGit]
         self._writes_workspace = plan.profile.workspace_mode == "write"
-        self.armed = self._writes_workspace or any(
-            map(self._is_writable, (*plan.git_dirs, *plan.unprotected))
+        self._armed = self._writes_workspace or any(
+            map(self._is_writable, (*self._git.git_dirs, *plan.unprotected))
         )
         self._said: set[str] = set()
-        self._gitlinks = set(plan.gitlinks)
-        self.commits = CommitWatch(plan)
+        self._gitlinks = set(self._git.gitlinks)
+        self._needs_last_look = False
+
+    def start(self, launcher: Launcher) -> None:
+        self._launcher, self._commits = launcher, CommitWatch(self._plan)
         self._start()
 
-    def reset(self) -> None:
+    def hand_over(self, asked: Request) -> None:
         """Take the workspace as it is now for the host's own doing."""
-        self.commits.reset()
+        self._commits.reset()
         self._start()
+
+    def before_use(self, last: bool) -> None:
+        self._needs_last_look = not last
+
+    def review(self, finished: Finished, mark: int) -> None:
+        if finished.close_jail and self._armed and not self._launcher.is_vacated:
+            finished.close_jail()
+        is_brief = finished.argv and finished.duration <= 0.05 and not finished.close_jail
+        finished.changed += self._check(thorough=not is_brief)
+        if finished.argv:
+            stage, exit_code = self._launcher.supplied.upper_directory, finished.ending.exit_code
+            finished.warnings += self._commits.check(
+                finished.argv, exit_code, stage and f"{stage}/upper"
+            )
+
+    def close(self) -> None:
+        if self._needs_last_look:  # A server may have written since its command ended.
+            for path in self._check(thorough=True):
+                self._log.write("change", "high", "changed", path, rule=executed.WARNING)
 
     def _start(self) -> None:
         self._since = time.clock_gettime_ns(_CLOCK_REALTIME_COARSE)
         self._top_changed = self._since
         self._seen = self._look()
-        checked_out = (each for each in self._plan.repositories if each.work_tree)
+        checked_out = (each for each in self._git.repositories if each.work_tree)
         self._indexes = {each: _changed_at(f"{each.git_dir}/index") for each in checked_out}
 
-    def _look(self) -> Snapshot:
-        snapshot, top = Snapshot(), self._plan.workspace
-        if not self.armed:
-            return snapshot
-        if self._writes_workspace and not snapshot.mode(f"{top}/.git"):
-            snapshot.note_content(f"{top}/.git")
+    def _look(self) -> FileMarks:
+        marks, top = FileMarks(), self._plan.workspace
+        if not self._armed:
+            return marks
+        if self._writes_workspace and not marks.mode(f"{top}/.git"):
+            marks.note_content(f"{top}/.git")
         paths = [f"{top}/{name}" for name in executed.FILES + executed.DIRECTORIES]
-        paths += (f"{git}/{name}" for git in self._plan.git_dirs for name in executed.IN_GIT)
+        paths += (f"{git}/{name}" for git in self._git.git_dirs for name in executed.IN_GIT)
         paths += self._plan.unprotected
         for path in filter(self._is_writable, paths):
             parent = os.path.dirname(path)
-            if os.path.dirname(parent) == top and not snapshot.mode(parent):
+            if os.path.dirname(parent) == top and not marks.mode(parent):
                 continue  # Its parent's arrival is watched, which is cheaper.
-            snapshot.note_content(path)
+            marks.note_content(path)
             if os.path.isdir(path) and not os.path.islink(path):
                 for name in _names(path):
-                    snapshot.note_content(f"{path}/{name}")
+                    marks.note_content(f"{path}/{name}")
         self._paths = paths
-        return snapshot
+        return marks
 
     def _is_writable(self, path: str) -> bool:
         if self._plan.is_staged and within(path, self._plan.workspace):
@@ -80,9 +107,9 @@ class WorkspaceWatch:
         rule = decide(self._plan.rules, path)
         return rule is not None and rule.access == Access.WRITE
 
-    def check(self, *, thorough: bool) -> list[str]:
+    def _check(self, *, thorough: bool) -> list[str]:
         """The paths that are new or changed since the last check."""
-        if not self.armed:
+        if not self._armed:
             return []
         found: list[str] = []
         if changed := self._seen.changed():

@@ -6,17 +6,23 @@ What cannot be passed on becomes a caveat, which the user gets if the jail makes
 import os
 import re
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from jail.features.git.plan import config as git_config
+from jail.features.git.plan import hidden as git_hidden
 from jail.features.git.plan import scopes as git_scopes
 from jail.features.git.plan import settings as git_settings
 from jail.features.git.plan import signing as git_signing
 from jail.features.git.plan.config import Reader, Setting
 from jail.features.git.plan.hidden import Hidden
-from jail.features.git.plan.planning import Caveats, Found
+from jail.features.git.plan.planning import Found
 from jail.features.git.plan.scopes import Reach
+from jail.plan import environment
 from jail.plan.draft import Draft
+from jail.plan.plan import Plan
+from jail.plan.planner import JailDraft, Planner
 from jail.plan.rules import Access, within
+from jail.protocol.spec import Spec
 
 # `*` stands for any subsection. None of these runs a program or holds a secret.
 _PLAIN = """
@@ -64,11 +70,37 @@ _COMMIT_HOOKS = ("pre-commit", "prepare-commit-msg", "commit-msg", "pre-merge-co
 _KEEP_INDEXED = "if test -w %f; then cat; else cat >/dev/null; git cat-file blob :0:%f; fi"
 
 
-def add_time_zone(draft: Draft) -> None:
-    """A commit records its author's offset, and TZ does not enter the jail."""
-    if zone := _zone_file(draft):
-        draft.rules[:] = [rule for rule in draft.rules if rule.path != "/etc/localtime"]
-        draft.links["/etc/localtime"] = zone
+class PlannedCommits(NamedTuple):
+    hidden: tuple[Hidden, ...] = ()  # The hidden paths in work trees.
+    # How a commit, and a tag, that is made in the jail differs from one made outside.
+    commit_caveats: tuple[str, ...] = ()
+    tag_caveats: tuple[str, ...] = ()
+
+
+class CommitPlanner(Planner):
+    def add_defaults(self) -> None:
+        """A commit records its author's offset, and TZ does not enter the jail."""
+        if zone := _zone_file(draft := self.draft):
+            draft.rules[:] = [rule for rule in draft.rules if rule.path != "/etc/localtime"]
+            draft.links["/etc/localtime"] = zone
+
+    def add_files(self) -> None:
+        draft, found = self.draft, self.draft.facts[Found]
+        hidden = tuple(git_hidden.find(draft, found, draft.settled))
+        at = draft.cwd if draft.profile.has_host_workspace else draft.workspace
+        reach = Reach(
+            draft.settled, draft.workspace, at, environment.granted(draft), draft.any_program
+        )
+        planned = _add_settings(draft, found, reach, hidden)
+        self._planned = planned if found.can_write else PlannedCommits(hidden)
+
+    def adjust_spec(self, spec: Spec) -> Spec:
+        return spec._replace(
+            steps=git_hidden.adjusted(spec.steps, self._planned.hidden, self.draft.settled)
+        )
+
+    def conclude(self, plan: Plan) -> None:
+        plan.facts.add(self._planned)
 
 
 def _zone_file(draft: Draft) -> str | None:
@@ -79,7 +111,9 @@ def _zone_file(draft: Draft) -> str | None:
     return found.path if found.is_file and within(found.path, "/usr/share") else None
 
 
-def add(draft: Draft, found: Found, reach: Reach, hidden: Iterable[Hidden]) -> Caveats:
+def _add_settings(
+    draft: JailDraft, found: Found, reach: Reach, hidden: tuple[Hidden, ...]
+) -> PlannedCommits:
     scopes = git_scopes.read(draft, found)
     passing = _Passing(draft, found.reader, reach, scopes.outer, scopes.local)
     passing.add_identity()
@@ -94,7 +128,7 @@ def add(draft: Draft, found: Found, reach: Reach, hidden: Iterable[Hidden]) -> C
     if git_config.system_file(found.reader.program) != "/etc/gitconfig":
         draft.variables["GIT_CONFIG_SYSTEM"] = "/etc/gitconfig"
     commit = (*scopes.caveats, *passing.caveats, *signing.commit_caveats)
-    return Caveats(commit, signing.tag_caveats)
+    return PlannedCommits(hidden, commit, signing.tag_caveats)
 
 
 class _Passing:

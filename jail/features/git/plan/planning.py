@@ -12,7 +12,10 @@ from jail.features.git.plan.repositories import Repository, Search, git_dir_of, 
 from jail.plan import grants, untrusted
 from jail.plan.draft import Draft
 from jail.plan.host import Account, Resolved
+from jail.plan.plan import Plan
+from jail.plan.planner import Planner
 from jail.plan.rules import Access, Rank, ancestors, within
+from jail.protocol.spec import Renames, Spec
 
 
 class Found(NamedTuple):
@@ -24,16 +27,37 @@ class Found(NamedTuple):
     git_dirs: list[str]  # Those that the jail writes on the host.
     gitlinks: list[str]
     can_write: bool
+    executed: tuple[str, ...] = ()  # Staged paths that the host's git would run.
 
 
-class Caveats(NamedTuple):
-    """How a commit, or a tag, that is made in the jail differs from one made outside."""
+class PlannedGit(NamedTuple):
+    """What the owner needs of that."""
 
-    commit: tuple[str, ...] = ()
-    tag: tuple[str, ...] = ()
+    repositories: tuple[Repository, ...]  # Those whose settings were gone through.
+    git_dirs: tuple[str, ...]
+    gitlinks: tuple[str, ...]  # Where their indexes expect more, present or not.
+    configs: tuple[str, ...]  # Protected, but the owner saves harmless edits to them.
+    executed: tuple[str, ...]
+    outer_repository: str | None
 
 
-def add(draft: Draft, mode: str, account: Account) -> Found:
+class GitPlanner(Planner):
+    def add_grants(self) -> None:
+        self._found = _add(self.draft, self.draft.profile.workspace_mode, self.draft.account)
+        self.draft.facts.add(self._found)
+
+    def adjust_spec(self, spec: Spec) -> Spec:
+        self._configs = _editable_configs(self.draft, self._found)
+        return spec.with_syscalls(renames=Renames.GIT.value) if self._configs else spec
+
+    def conclude(self, plan: Plan) -> None:
+        found = self._found
+        outer = _enclosing_repository(self.draft) if plan.profile.has_host_workspace else None
+        lists = tuple(found.repositories), tuple(found.git_dirs), tuple(found.gitlinks)
+        plan.facts.add(PlannedGit(*lists, self._configs, found.executed, outer))
+
+
+def _add(draft: Draft, mode: str, account: Account) -> Found:
     reader = Reader(draft)
     if mode not in ("none", "scratch"):
         _grant_linked(draft, reader, mode, account)
@@ -63,12 +87,13 @@ def add(draft: Draft, mode: str, account: Account) -> Found:
         trees = [tree for tree in trees if not within(tree, draft.workspace)]
     common_dirs = dict.fromkeys(repository.common_dir for repository in search.repositories)
     git_dirs = [path for path in common_dirs if any(within(path, tree) for tree in trees)]
+    executed = tuple(dict.fromkeys(protection.executed))
     return Found(
-        reader, search.repositories, search.indexes, git_dirs, search.gitlinks, can_write=True
+        reader, search.repositories, search.indexes, git_dirs, search.gitlinks, True, executed
     )
 
 
-def editable_configs(draft: Draft, found: Found) -> tuple[str, ...]:
+def _editable_configs(draft: Draft, found: Found) -> tuple[str, ...]:
     """The configs that only git's own safeguard makes read-only. They may get harmless edits."""
     rules = [rule for rule in draft.rules if rule.access != Access.PIN]
     guarded = {r.path for r in rules if r.access == Access.PROTECT and r.rank == Rank.SAFEGUARD}
@@ -123,7 +148,7 @@ def _grant_linked(draft: Draft, reader: Reader, mode: str, account: Account) -> 
             f"granted; if you made this checkout, add --{access} {shlex.quote(common.path)}"
         )
     else:
-        git_state.remember_pointer(draft.host, dot_git, named.path)
+        _note_pointer(draft, dot_git, named.path)
         draft.grant(common, access, "the repository of this worktree", Rank.SYSTEM)
         if access == Access.WRITE:
             draft.tainted.append(common.path)
@@ -157,8 +182,13 @@ def _is_users_doing(draft: Draft, dot_git: str, git_dir: str, back: str) -> bool
     return (
         record.tree_of(dot_git) is None
         or record.tree_of(back) is None
-        or git_state.knows_pointer(draft.host, dot_git, git_dir)
+        or draft.host.exists(git_state.pointer_note(draft.host, dot_git, git_dir))
     )
+
+
+def _note_pointer(draft: Draft, dot_git: str, git_dir: str) -> None:
+    """Have the owner note that the user, and no jail, tied this `.git` file to this directory."""
+    draft.notes.append(git_state.pointer_note(draft.host, dot_git, git_dir))
 
 
 def _remember_pointer(draft: Draft, reader: Reader, repository: Repository) -> None:
@@ -169,10 +199,10 @@ def _remember_pointer(draft: Draft, reader: Reader, repository: Repository) -> N
     named = git_dir_of(draft, work_tree)
     back = _way_back(draft, reader, dot_git, named) if named else None
     if back and _is_users_doing(draft, dot_git, repository.git_dir, back):
-        git_state.remember_pointer(draft.host, dot_git, repository.git_dir)
+        _note_pointer(draft, dot_git, repository.git_dir)
 
 
-def enclosing_repository(draft: Draft) -> str | None:
+def _enclosing_repository(draft: Draft) -> str | None:
     if draft.host.resolve(f"{draft.workspace}/.git").mode:
         return None
     above = ancestors(draft.workspace)

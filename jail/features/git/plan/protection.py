@@ -34,6 +34,7 @@ class Protection:
         self._done: set[str] = set()
         self._components_left, self._text_left = _MAX_COMPONENTS, _MAX_TEXT
         self.left_out: list[str] = []  # Files whose settings passed a bound.
+        self.executed: list[str] = []  # Staged paths that the host's git would run.
         entries = (draft.host.variable("PATH") or "").split(":")
         self._search_path = [
             entry
@@ -52,7 +53,7 @@ class Protection:
         self._done.add(path)
         if self._is_staged:  # Nothing reaches the host unreviewed, so these are flagged instead.
             staged = [name for name in names if within(name, draft.workspace)]
-            draft.executed += (os.path.relpath(name, draft.workspace) for name in staged)
+            self.executed += (os.path.relpath(name, draft.workspace) for name in staged)
             if found.path in staged:
                 return
         if any(map(self._is_writable, names)):

@@ -2,8 +2,8 @@
 
 import os
 import re
+from hashlib import sha256
 
-from jail.digests import sha256
 from jail.features.git.plan import config as git_config
 from jail.features.git.plan.config import Setting
 from jail.plan import programs

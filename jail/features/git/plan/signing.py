@@ -9,7 +9,7 @@ from jail.features.git.plan.config import Reader, Setting
 from jail.features.git.plan.scopes import Reach, Scopes
 from jail.features.network.plan import ssh
 from jail.features.network.plan import ssh_keys as keys
-from jail.plan.draft import Draft
+from jail.plan.planner import JailDraft
 
 _FOR_COMMITS, _FOR_TAGS = ("commit.gpgsign",), ("tag.gpgsign", "tag.forcesignannotated")
 _KEYRINGS = ("pubring.kbx", "pubring.gpg", "public-keys.d")
@@ -26,7 +26,7 @@ class _Key(NamedTuple):
     lacking: str | None  # What the user must do before the jail can sign with it.
 
 
-def decide(draft: Draft, reader: Reader, reach: Reach, scopes: Scopes) -> Signing:
+def decide(draft: JailDraft, reader: Reader, reach: Reach, scopes: Scopes) -> Signing:
     outer = {setting.key: setting for setting in scopes.outer}
     effective = outer | scopes.local
     # Where the repository itself asks for a signature, git in the jail signs or fails.
@@ -55,7 +55,9 @@ def decide(draft: Draft, reader: Reader, reach: Reach, scopes: Scopes) -> Signin
     )
 
 
-def _ssh_key(draft: Draft, reader: Reader, reach: Reach, effective: Mapping[str, Setting]) -> _Key:
+def _ssh_key(
+    draft: JailDraft, reader: Reader, reach: Reach, effective: Mapping[str, Setting]
+) -> _Key:
     host, setting = draft.host, effective.get("user.signingkey")
     if setting is None:
         command = effective.get("gpg.ssh.defaultkeycommand")
@@ -63,25 +65,26 @@ def _ssh_key(draft: Draft, reader: Reader, reach: Reach, effective: Mapping[str,
             return _Key({command.key: command.value}, _lacking_agent(draft, reach))
         return _Key({}, "set user.signingKey to its public half")
     if setting.value.startswith(("key::", "ssh-")):
-        draft.signing_key = setting.value.removeprefix("key::")
+        draft.facts.add(ssh.SigningKey(setting.value.removeprefix("key::")))
         return _Key({setting.key: setting.value}, _lacking_agent(draft, reach))
     file = host.resolve(reader.path(setting.value, draft.workspace))
     if reach.sees(file.path) and not keys.public_key(host, file.path):
         return _Key({setting.key: reach.name_of(file.path)}, None)
-    draft.signing_key = public = keys.public_half(host, file.path)
+    public = keys.public_half(host, file.path)
     if public is None:
         return _Key({}, "set user.signingKey to its public half")
+    draft.facts.add(ssh.SigningKey(public))
     return _Key({setting.key: f"key::{public}"}, _lacking_agent(draft, reach))
 
 
-def _replace_local_path(draft: Draft, local: Setting, key: _Key) -> None:
+def _replace_local_path(draft: JailDraft, local: Setting, key: _Key) -> None:
     """The repository's own setting would win over the jail's, and name a file that is not there."""
     value = key.settings[local.key]
     if value.startswith("key::") and value != local.value:
         draft.variables["GIT_CONFIG_PARAMETERS"] = f"'{local.key}={value}'"
 
 
-def _lacking_agent(draft: Draft, reach: Reach) -> str | None:
+def _lacking_agent(draft: JailDraft, reach: Reach) -> str | None:
     socket = reach.env.get("SSH_AUTH_SOCK", "")
     if socket.startswith("/") and reach.sees(draft.host.resolve(socket).path):
         return None
@@ -91,7 +94,7 @@ def _lacking_agent(draft: Draft, reach: Reach) -> str | None:
     return None if is_granted else "once `ssh-add -l` lists that key, add --ssh-agent"
 
 
-def _gpg_key(draft: Draft, reach: Reach, effective: Mapping[str, Setting]) -> _Key:
+def _gpg_key(draft: JailDraft, reach: Reach, effective: Mapping[str, Setting]) -> _Key:
     """Gpg needs the public keyring, and looks for its agent beside it when there is no /run."""
     host, setting = draft.host, effective.get("user.signingkey")
     settings = {setting.key: setting.value} if setting else {}

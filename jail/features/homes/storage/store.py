@@ -7,7 +7,6 @@ STATE/homes/NAME/files/   What those jails see as /home/jail. Hostile, down to i
 """
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
@@ -16,7 +15,7 @@ import time
 from typing import Any, NamedTuple
 
 from jail.errors import JailError, SetupError
-from jail.linux import coreutils, inodes, locks
+from jail.linux import atomic, coreutils, inodes, locks
 from jail.policy import values
 
 VERSION = 1
@@ -79,11 +78,7 @@ class Stored:
 
     def save(self, facts: dict[str, Any]) -> None:
         """Call with the store locked."""
-        with open(new := f"{self._facts}.new", "w") as file:
-            json.dump({**facts, "version": VERSION}, file)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(new, self._facts)
+        atomic.write(self._facts, json.dumps({**facts, "version": VERSION}).encode(), durable=True)
 
     def touch(self) -> None:
         with contextlib.suppress(OSError):
@@ -94,11 +89,8 @@ class Stored:
 
     def is_in_use(self) -> bool:
         """Call with the store locked, so that the answer holds."""
-        fd = os.open(self.directory, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            return not locks.try_acquire(fd, fcntl.LOCK_EX)
-        finally:
-            locks.release(fd)
+        with locks.Lock(self.directory) as lock:
+            return not lock.take()
 
 
 def listing(state_dir: str) -> list[Listed]:

@@ -15,8 +15,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jail
-from jail import diagnosis
+from jail import diagnosis, version
 from jail.errors import JailError, SetupError
 from jail.features.images.storage import config
 from jail.linux import mounts
@@ -54,7 +53,7 @@ def command(source: str, work: str, code: str = _START) -> list[str]:
         if not path.startswith("/usr/"):
             words += ["--ro-bind-try", path, path]
     zstandard = own_code.import_roots(["zstandard"])[-1] + "/zstandard"
-    words += ["--ro-bind", os.path.dirname(jail.__file__), "/code/jail"]
+    words += ["--ro-bind", os.path.dirname(version.__file__), "/code/jail"]
     words += ["--ro-bind", zstandard, "/code/zstandard"]
     words += ["--ro-bind", source, "/source", "--bind", work, "/work", "--remount-ro", "/"]
     return [*words, "--chdir", "/", "--", python, "-I", "-S", "-B", "-X", "utf8", "-c", code]

@@ -14,8 +14,7 @@ from typing import IO, Any, cast
 
 from jail.errors import JailError
 from jail.features.images.storage import changes, config, layers, store
-from jail.features.images.storage.layers import Entry
-from jail.features.images.unpacker_confined.flattening import OPAQUE, WHITEOUT
+from jail.features.images.storage.layers import TAR_OPAQUE, TAR_WHITEOUT, Entry
 from jail.features.stage.storage.tree import is_whiteout
 from jail.linux import mounts
 from jail.terminal import output
@@ -37,7 +36,7 @@ def export(state_dir: str, name: str, destination: str, progress: Callable[[int]
     with contextlib.ExitStack() as stack:
         parent = mounts.open_path(directory)
         stack.callback(os.close, parent)
-        image = stack.enter_context(store.Hold(state_dir, store.find(state_dir, name))).image
+        image = stack.enter_context(changes.Hold(state_dir, store.find(state_dir, name))).image
         work = stack.enter_context(changes.work_directory(state_dir))
         _write_layout(image, work, progress)
         # Under another name until it is whole.
@@ -143,19 +142,19 @@ def _write_layer(top: str, file: _HashedWriter) -> None:
     with tarfile.open(fileobj=cast(IO[bytes], file), mode="w|") as archive:
         for entry in layers.walk(top):
             status, path = entry.status, entry.path.removeprefix("./")
-            if entry.name.startswith(WHITEOUT):
+            if entry.name.startswith(TAR_WHITEOUT):
                 raise JailError(f"cannot export /{path:.200}: in OCI that name means a deletion")
             member = tarfile.TarInfo(path)
             member.mode, member.mtime = stat.S_IMODE(status.st_mode), int(status.st_mtime)
             if is_whiteout(status):
                 archive.addfile(
-                    tarfile.TarInfo(os.path.join(os.path.dirname(path), WHITEOUT + entry.name))
+                    tarfile.TarInfo(os.path.join(os.path.dirname(path), TAR_WHITEOUT + entry.name))
                 )
             elif stat.S_ISDIR(status.st_mode):
                 member.type = tarfile.DIRTYPE
                 archive.addfile(member)
                 if path != "." and _is_opaque(entry):
-                    archive.addfile(tarfile.TarInfo(f"{path}/{OPAQUE}"))
+                    archive.addfile(tarfile.TarInfo(f"{path}/{TAR_OPAQUE}"))
             elif stat.S_ISLNK(status.st_mode):
                 member.type = tarfile.SYMTYPE
                 member.linkname = os.readlink(entry.name, dir_fd=entry.directory)
@@ -165,7 +164,7 @@ def _write_layer(top: str, file: _HashedWriter) -> None:
                 if stat.S_ISFIFO(status.st_mode):
                     member.type = tarfile.FIFOTYPE
                 else:
-                    member.name = os.path.join(os.path.dirname(path), WHITEOUT + entry.name)
+                    member.name = os.path.join(os.path.dirname(path), TAR_WHITEOUT + entry.name)
                 archive.addfile(member)
             elif status.st_ino in first_names:
                 member.type, member.linkname = tarfile.LNKTYPE, first_names[status.st_ino]

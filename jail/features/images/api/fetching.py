@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import IO
 
 from jail.errors import JailError, SetupError
-from jail.features.images.storage import config
-from jail.features.images.unpacker_confined import streams
+from jail.features.images.storage import config, sizes
 from jail.linux import mounts
 from jail.plan import programs
 
@@ -64,9 +63,9 @@ def _running(name: str, words: list[str], work: str, *fds: int) -> Iterator[IO[b
 
 def save(stream: IO[bytes], path: str, limit: int, progress: Progress) -> None:
     with open(path, "xb") as file:
-        while data := stream.read(streams.CHUNK):
+        while data := stream.read(sizes.CHUNK):
             if file.tell() + len(data) > limit:
-                raise streams.too_large(limit)
+                raise sizes.too_large(limit)
             file.write(data)
             progress(file.tell())
 
@@ -104,9 +103,9 @@ def download(reference: str, work: str, limit: int, progress: Progress) -> str:
     with _running("skopeo", words, work) as output:
         poll = select.poll()
         poll.register(output, select.POLLIN)
-        while not poll.poll(_POLL * 1000) or os.read(output.fileno(), streams.CHUNK):
+        while not poll.poll(_POLL * 1000) or os.read(output.fileno(), sizes.CHUNK):
             if (size := _size_below(work)) > limit:
-                raise streams.too_large(limit)
+                raise sizes.too_large(limit)
             progress(size)
     return f"{work}/layout"
 

@@ -10,10 +10,9 @@ from typing import NamedTuple
 from jail import places
 from jail.errors import JailError, ProfileError, SetupError, host_failures
 from jail.features.images.api import confinement, fetching
-from jail.features.images.storage import changes, store
+from jail.features.images.storage import changes, sizes, store
 from jail.features.images.storage.config import Config
 from jail.features.images.storage.store import Image
-from jail.features.images.unpacker_confined import streams
 from jail.plan import grants, programs, secrets
 from jail.plan.rules import Access, within
 from jail.policy import schema, values
@@ -112,7 +111,7 @@ class _Import(NamedTuple):
     on_progress: OnProgress | None
 
     def run(self, source: _Local | str) -> None:
-        limit = streams.largest_source(self.max_size)
+        limit = sizes.largest_source(self.max_size)
         path, tag = source if isinstance(source, _Local) else (f"{self.work}/source.tar", None)
         if source == "-":
             fetching.save(sys.stdin.buffer, path, limit, self._reporter("reading"))

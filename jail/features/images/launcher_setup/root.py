@@ -9,28 +9,53 @@ import os
 from collections.abc import Sequence
 
 from jail.errors import SetupError
+from jail.features.images.launcher_setup import lockdown
+from jail.launcher.job import Job, LaunchStep
 from jail.launcher.setup import tree
 from jail.linux import mounts
 from jail.linux.descriptors import close_all
-from jail.protocol.spec import Spec, Step, StepKind, Supplied, made_in_image
+from jail.protocol.spec import Step, StepKind, Supplied, made_in_image
 
 _NEW_ROOT = "/image"
 
 
-def gather(spec: Spec, supplied: Supplied) -> int | None:
-    """The merged tree, detached, if there is an image. Call just before `tree.gather`."""
-    if spec.image is None:
-        return None
-    if supplied.layer_directory is None:
-        raise SetupError("no directory was supplied for the image's writable layer")
-    paths = [f"{supplied.layer_directory}/{name}" for name in ("upper", "work", "thin")]
-    upper, work, thin, *layers = map(mounts.open_path, [*paths, *spec.image.layers])
-    before = mounts.open_path(".")  # A stage's directory, if there is one.
-    _fill(thin, spec.steps, supplied)
-    merged = _merge(upper, work, [thin, *layers])
-    os.fchdir(before)
-    close_all([upper, work, thin, before, *layers])
-    return merged
+class ImageStep(LaunchStep):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        assert job.spec.image is not None
+        self._image = job.spec.image
+
+    def before_gathering(self) -> None:
+        if (layer := self.job.supplied.layer_directory) is None:
+            raise SetupError("no directory was supplied for the image's writable layer")
+        paths = [f"{layer}/{name}" for name in ("upper", "work", "thin")]
+        upper, work, *lowers = map(mounts.open_path, [*paths, *self._image.layers])
+        before = mounts.open_path(".")  # A stage's directory, if there is one.
+        _fill(lowers[0], self.job.spec.steps, self.job.supplied)
+        os.chdir("/proc/self/fd")  # So that each layer goes by its descriptor's number alone.
+        self._merged = tree.overlay("mount the image", str(upper), str(work), [*map(str, lowers)])
+        os.fchdir(before)
+        close_all([upper, work, before, *lowers])
+
+    def switch_root(self) -> None:
+        """Of bubblewrap's tree only /proc and /dev remain.
+
+        Init and the holder move too. They have loaded all that they ever will.
+        """
+        lockdown.forbid_loading()
+        os.mkdir(_NEW_ROOT)
+        tree.mount(_NEW_ROOT, self._merged)
+        for path in ("/proc", "/dev"):
+            moved = mounts.open_path(path)
+            tree.mount(_NEW_ROOT + path, moved)
+            os.close(moved)
+        os.fchdir(self._merged)
+        os.close(self._merged)
+        mounts.make_root_here()
+
+    def before_confining(self, init: int, enforced: dict[str, str]) -> None:
+        # Landlock's right to write the image's root holds in every mount below it.
+        enforced |= {"files": "mounts", "image": self._image.source}
 
 
 def _fill(thin: int, steps: Sequence[Step], supplied: Supplied) -> None:
@@ -41,37 +66,3 @@ def _fill(thin: int, steps: Sequence[Step], supplied: Supplied) -> None:
         tree.make(step, supplied)
         if step.kind == StepKind.DIRECTORY and step.source:
             os.chmod(step.target, int(step.source, 8))
-
-
-def _merge(upper: int, work: int, lowers: Sequence[int]) -> int:
-    # An option has room for 255 bytes, so each layer goes by its descriptor's number alone.
-    os.chdir("/proc/self/fd")
-    layers = {"upperdir": str(upper), "workdir": str(work), "lowerdir": ":".join(map(str, lowers))}
-    try:
-        # Without `volatile`, closing the jail would sync the whole filesystem.
-        merged = mounts.fsmount("overlay", userxattr=None, volatile=None, **layers)
-        # Where it cannot mark directories, overlayfs carries on, and brings deleted files back.
-        os.setxattr(str(work), "user.jail", b"")
-    except OSError as error:
-        raise SetupError(
-            f"cannot mount the image: {error.strerror}. It needs the kernel's overlay module, and "
-            "a state directory on a local filesystem that has user xattrs and is not itself an "
-            "overlay (see XDG_STATE_HOME)"
-        ) from None
-    return merged
-
-
-def switch(merged: int) -> None:
-    """Call in the jail's mount namespace. Of bubblewrap's tree only /proc and /dev remain.
-
-    Init and the holder move too. They have loaded all that they ever will.
-    """
-    os.mkdir(_NEW_ROOT)
-    tree.mount(_NEW_ROOT, merged)
-    for path in ("/proc", "/dev"):
-        moved = mounts.open_path(path)
-        tree.mount(_NEW_ROOT + path, moved)
-        os.close(moved)
-    os.fchdir(merged)
-    os.close(merged)
-    mounts.make_root_here()

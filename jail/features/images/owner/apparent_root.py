@@ -11,13 +11,25 @@ import shlex
 import stat
 from collections.abc import Iterator
 
+from jail.owner.part import Opening, Part
 from jail.plan.plan import Plan
 from jail.plan.rules import Access, Rank
+from jail.protocol.spec import Supplied
 
 MOST_ENTRIES = 100_000
 _CONSEQUENCE = (
     "so root in this jail must obey modes like any owner, and dpkg cannot install a read-only file"
 )
+
+
+class ApparentRoot(Part):
+    def __init__(self, opening: Opening) -> None:
+        self._objection = objection(opening.plan)
+        if self._objection:
+            opening.warn(self._objection)
+
+    def supply(self, supplied: Supplied) -> Supplied:
+        return supplied._replace(overrides_modes=self._objection is None)
 
 
 def objection(plan: Plan) -> str | None:

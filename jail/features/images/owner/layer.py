@@ -1,153 +1,146 @@
-"""The writable layer of a jail that has an image or a scratch workspace.
+"""The writable layer of an open jail, and making images of it for snapshots and forks."""
 
-STATE/layers/ID/         Locked by its jail's owner, or by whoever deletes it. Else it is rubbish.
-STATE/layers/ID/upper/   All that the commands changed, as overlayfs with `userxattr` records it.
-STATE/layers/ID/work/    For overlayfs.
-STATE/layers/ID/thin/    What jail itself adds. On one filesystem, all files have one st_dev.
-"""
-
-import _thread
 import contextlib
-import fcntl
+import dataclasses
 import os
-import stat
+import pickle
+import select
 import threading
 
-from jail.features.images.storage.store import Hold
-from jail.linux import coreutils, locks
-from jail.plan.plan import Plan
+from jail import interrupts
+from jail.errors import JailError, ProfileError, host_failures
+from jail.features.images.messages import (
+    CopyLayer,
+    Fork,
+    ForkPrepared,
+    LayerCopied,
+    LayerNotCopied,
+    Snapshot,
+    SnapshotMade,
+)
+from jail.features.images.storage import changes, copying, writable
+from jail.features.images.storage.changes import Hold
+from jail.features.images.storage.store import Image
+from jail.linux.opener import Opener
+from jail.owner.launcher import Launcher
+from jail.owner.part import Opening, Part
+from jail.policy.options import Hooks, Request
+from jail.protocol.message import Message
+from jail.protocol.spec import Supplied
 
-_FEW_ENTRIES, _FEW_BYTES = 200, 4 << 20  # What the caller may be kept waiting for.
-# coreutils follow no link, and cope with a tree of any depth.
-_DELETE = """
-rm -rf -- "$1" || { chmod -R u+rwx -- "$1"; rm -rf -- "$1"; }
-"""
+MOST_LAYERS = 12  # What fits in overlayfs's option. Each also costs every look-up a little.
 
 
-def directory(state_dir: str) -> str:
-    return f"{state_dir}/layers"
-
-
-class OpenLayer:
+class OpenLayer(Part):
     """It keeps the image in the store until `close`."""
 
-    def __init__(self, plan: Plan, jail_id: str) -> None:
-        self.copying = threading.Lock()  # Held during a snapshot, for which new commands wait.
-        self.last_copy: Hold | None = None  # Forks share it for as long as nothing changes.
-        self.fingerprint: str | None = None  # Of `upper`, when that copy was made.
-        self.state_dir, self._pid = plan.host.resolve(plan.host.state_dir).path, os.getpid()
-        # A launch that is tried again must not meet its first layer, which may be being deleted.
-        self.directory = f"{directory(self.state_dir)}/{jail_id}-{os.urandom(4).hex()}"
-        self.upper = f"{self.directory}/upper"
-        with contextlib.ExitStack() as undo:
-            image = plan.image or plan.scratch_image
-            self.hold = undo.enter_context(Hold(self.state_dir, image)) if image else None
-            with locks.directory(directory(self.state_dir)):  # Or a sweep could come between.
-                os.mkdir(self.directory, 0o700)
-                self._lock = os.open(self.directory, os.O_DIRECTORY)
-                undo.callback(os.close, self._lock)
-                fcntl.flock(self._lock, fcntl.LOCK_EX)
-            for name in ("upper", "work", "thin"):
-                os.mkdir(f"{self.directory}/{name}", 0o700)
-            os.chmod(self.upper, 0o755)
-            if account := plan.spec.account:
-                os.chown(self.upper, *account[:2])
-            undo.pop_all()
+    def __init__(self, opening: Opening) -> None:
+        plan, self._asked, self._log = opening.plan, opening.asked, opening.log
+        self._state_dir, self._opener = plan.host.resolve(plan.host.state_dir).path, Opener()
+        self._copying = threading.Lock()  # Held during a snapshot, for which new commands wait.
+        self._last_copy: Hold | None = None  # Forks share it for as long as nothing changes.
+        self._fingerprint: str | None = None  # Of `upper`, when that copy was made.
+        image = plan.facts.get(Image)
+        self._hold = Hold(self._state_dir, image) if image else None
+        self._directory, self._lock = writable.create(self._state_dir, opening.jail_id)
+        if account := plan.spec.account:
+            os.chown(f"{self._directory}/upper", *account[:2])
 
-    def keep_copy(self, hold: Hold, fingerprint: str | None) -> None:
-        older, self.last_copy, self.fingerprint = self.last_copy, hold, fingerprint
+    def supply(self, supplied: Supplied) -> Supplied:
+        return supplied._replace(layer_directory=self._directory)
+
+    def start(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+
+    def hand_over(self, asked: Request) -> None:
+        self._asked = asked
+
+    def before_use(self, last: bool) -> None:
+        if self._opener.is_this_process:
+            with self._copying:  # Nothing new may begin while the jail is paused.
+                pass
+
+    def answer(self, request: Message) -> tuple[Message, list[int]] | None:
+        if isinstance(request, Snapshot):
+            with self._image(request.name) as hold:
+                self._log.write("snapshot", "low", "made", request.name, digest=hold.image.digest)
+                return SnapshotMade(tuple(hold.image)), []
+        if isinstance(request, Fork):
+            if self._asked.user is not None:
+                raise ProfileError(
+                    "cannot fork a jail that runs as another user; run jail as that user"
+                )
+            with self._image(None) as hold:
+                self._log.write("fork", "low", "made", hold.image.digest)
+                return _fork_of(self._asked, hold.image.digest), [hold.share()]
+        return None
+
+    def _image(self, name: str | None) -> Hold:
+        """A new hold on an image of the jail's files as they are now."""
+        with self._copying, host_failures("copy the jail's files"):
+            with changes.work_directory(self._state_dir) as work:
+                image = self._bring_up_to_date(work)
+            hold = changes.add_stored(self._state_dir, image, name)
+        assert hold is not None, "the jail holds its layers"
+        return hold
+
+    def _bring_up_to_date(self, work: str) -> Image:
+        parent = self._hold.image if self._hold else None
+        below, copy = parent.layers if parent else (), f"{work}/copy"
+        copied = self._ask_for_copy(
+            CopyLayer(f"{self._directory}/upper", below, copy, self._fingerprint)
+        )
+        if copied.is_empty and parent:
+            return parent
+        if copied.is_empty:
+            os.mkdir(copy, 0o755)
+        elif not copied.is_new:
+            assert self._last_copy is not None
+            return self._last_copy.image
+        if (
+            parent and len(below) >= MOST_LAYERS
+        ):  # All but the bottom one, usually by far the largest.
+            copying.merge([copy, *below[:-1]], below[-1:], f"{work}/merged")
+            copy, parent = f"{work}/merged", parent._replace(layers=below[-1:])
+        older, self._last_copy = self._last_copy, changes.add(self._state_dir, copy, parent, None)
+        self._fingerprint = copied.fingerprint
         if older:
             older.release()
+        return self._last_copy.image
+
+    def _ask_for_copy(self, request: CopyLayer) -> LayerCopied:
+        with self._launcher.ask_helper("images.server.helper.LayerHelper", request) as helper:
+            poll = select.poll()
+            poll.register(helper, select.POLLIN)
+            interrupts.wait(poll, None)
+            answer, _ = helper.receive()
+        if not self._launcher.alive:
+            raise self._launcher.ended_error()
+        if isinstance(answer, LayerCopied):
+            return answer
+        reason = answer.reason if isinstance(answer, LayerNotCopied) else "the copying process died"
+        raise JailError(f"cannot copy the jail's files: {reason}")
 
     def close(self) -> None:
-        """Call when the jail has gone."""
-        if self._pid == os.getpid():  # Else this is a forked worker's copy.
-            with contextlib.suppress(OSError):  # The next sweep tries again.
-                _delete(self.directory, self._lock)
-                sweep(self.state_dir)
-        os.close(self._lock)
-        for hold in filter(None, [self.last_copy, self.hold]):
+        with contextlib.suppress(OSError):  # The next sweep tries again.
+            writable.delete(self._directory, self._lock)
+            writable.sweep(self._state_dir)
+        for hold in filter(None, [self._last_copy, self._hold]):
             hold.release()
 
 
-def abandoned(state_dir: str) -> list[str]:
-    """The layers that `sweep` would delete."""
-    top, found = directory(state_dir), []
-    if os.path.isdir(top):
-        with locks.directory(top):
-            for name in os.listdir(top):
-                with contextlib.suppress(FileNotFoundError):
-                    fd = os.open(f"{top}/{name}", os.O_DIRECTORY | os.O_NOFOLLOW)
-                    if locks.try_acquire(fd, fcntl.LOCK_EX):
-                        found.append(f"{top}/{name}")
-                    locks.release(fd)
-    return found
-
-
-def sweep(state_dir: str) -> None:
-    """Delete the layers whose owners were killed."""
-    top, abandoned = directory(state_dir), {}
-    with contextlib.ExitStack() as opened:
-        with locks.directory(top):
-            for name in os.listdir(top):
-                with contextlib.suppress(FileNotFoundError):
-                    fd = os.open(f"{top}/{name}", os.O_DIRECTORY | os.O_NOFOLLOW)
-                    if locks.try_acquire(fd, fcntl.LOCK_EX):
-                        opened.callback(os.close, fd)
-                        abandoned[f"{top}/{name}"] = fd
-                    else:
-                        os.close(fd)
-        for path, fd in abandoned.items():
-            _delete(path, fd)
-
-
-def _delete(path: str, lock: int) -> None:
-    """A small layer goes at once. A large one is left to a process that outlives the caller."""
-    with contextlib.suppress(OSError):
-        if _SmallTree().empty(lock):
-            os.rmdir(path)
-            return
-    actions = [(os.POSIX_SPAWN_DUP2, lock, 0)]  # It keeps other sweeps away.
-    quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
-    argv, env = ["sh", "-c", _DELETE, "jail-delete", path], coreutils.ENVIRONMENT
-    pid = os.posix_spawn("/bin/sh", argv, env, file_actions=[*actions, *quiet], setpgroup=0)
-    _thread.start_new_thread(_reap, (pid,))
-
-
-def _reap(pid: int) -> None:
-    with contextlib.suppress(ChildProcessError):
-        os.waitpid(pid, 0)
-
-
-class _SmallTree:
-    """Deletes by descriptor, following no link, until that has cost too much."""
-
-    def __init__(self) -> None:
-        self._entries, self._bytes = 0, 0
-
-    def empty(self, directory: int) -> bool:
-        with os.scandir(directory) as entries:
-            return all(self._remove(entry, directory) for entry in entries)
-
-    def _remove(self, entry: os.DirEntry[str], directory: int) -> bool:
-        found = entry.stat(follow_symlinks=False)
-        self._entries += 1
-        self._bytes += found.st_blocks * 512
-        if self._entries > _FEW_ENTRIES or self._bytes > _FEW_BYTES:
-            return False
-        if not stat.S_ISDIR(found.st_mode):
-            os.unlink(entry.name, dir_fd=directory)
-            return True
-        fd = os.open(entry.name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=directory)
-        try:
-            os.chmod(f"/proc/self/fd/{fd}", 0o700)
-            inner = os.open(".", os.O_DIRECTORY, dir_fd=fd)
-        finally:
-            os.close(fd)
-        try:
-            if not self.empty(inner):
-                return False
-        finally:
-            os.close(inner)
-        os.rmdir(entry.name, dir_fd=directory)
-        return True
+def _fork_of(asked: Request, digest: str) -> ForkPrepared:
+    """The request that opens a fork on the image `digest`."""
+    profile = asked.profile
+    shared = [*profile.write, *(mount for mount in profile.mounts if mount.endswith(":rw"))]
+    if profile.has_lasting_home:
+        shared.append(f"the home {profile.home}")
+    warnings = [f"a fork writes to {what} together with its parent" for what in shared]
+    # The parent has the host's ports, so the fork takes free ones.
+    publish = tuple(f"0:{inside}" for _, inside in profile.published_ports)
+    asked = asked._replace(
+        profile=dataclasses.replace(profile, publish=publish, image=profile.image and digest),
+        scratch_from=None if profile.image else digest,
+        hooks=Hooks(agent_id=asked.hooks.agent_id, task_id=asked.hooks.task_id),
+    )
+    return ForkPrepared(pickle.dumps(asked), warnings)

@@ -4,13 +4,11 @@ import os
 from collections.abc import Iterator
 
 from jail.features.images.plan.tree import ImageTree, is_in_image
-from jail.features.network.plan import clients
-from jail.features.network.plan import egress as network
+from jail.features.network.plan import clients, egress
 from jail.plan import system
-from jail.plan.draft import Draft
 from jail.plan.host import Account
+from jail.plan.planner import JailDraft
 from jail.plan.rules import Rules, within
-from jail.policy.profile import Profile
 from jail.protocol.spec import StepKind
 
 _HOSTS = f"127.0.0.1 localhost {system.HOSTNAME}\n::1 localhost\n"
@@ -40,7 +38,8 @@ def account(tree: ImageTree, who: Account, is_root: bool) -> Account:
     return who
 
 
-def add(draft: Draft, rules: Rules, tree: ImageTree, profile: Profile, who: Account) -> None:
+def add(draft: JailDraft, tree: ImageTree) -> None:
+    rules, profile, who = draft.settled, draft.profile, draft.who
     additions = {}
     if not any(_entries(tree, "/etc/passwd", who.uid)):
         additions["/etc/passwd"] = f"{who.name}:x:{who.uid}:{who.gid}::{who.home}:/bin/sh\n"
@@ -50,13 +49,13 @@ def add(draft: Draft, rules: Rules, tree: ImageTree, profile: Profile, who: Acco
         additions["/etc/hosts"] = _HOSTS
     if "/etc/gitconfig" in draft.files:
         additions["/etc/gitconfig"] = draft.files.pop("/etc/gitconfig")
-    if tree.resolve(_APT_SETTINGS).is_dir and (settings := _apt_settings(draft, profile)):
+    if tree.resolve(_APT_SETTINGS).is_dir and (settings := _apt_settings(draft)):
         additions[f"{_APT_SETTINGS}/00jail"] = settings
     for path, text in additions.items():
         draft.files[path] = _text(tree, path) + text
     draft.files = {_place(rules, tree, path): text for path, text in draft.files.items()}
 
-    listed = map(tree.resolve, network.SYSTEM_BUNDLES)
+    listed = map(tree.resolve, egress.SYSTEM_BUNDLES)
     bundles = {found.path for found in listed if found.is_file and is_in_image(rules, found.path)}
     if clients.BUNDLE in draft.files:  # The variables that name it would set the image's aside.
         draft.files[clients.BUNDLE] += "".join(_text(tree, path) for path in sorted(bundles))
@@ -75,9 +74,11 @@ def _place(rules: Rules, tree: ImageTree, path: str) -> str:
     return path
 
 
-def _apt_settings(draft: Draft, profile: Profile) -> str:
+def _apt_settings(draft: JailDraft) -> str:
     settings = ""
-    if profile.root:  # It would change to the user _apt, and then see that nothing has changed.
+    if (
+        draft.profile.root
+    ):  # It would change to the user _apt, and then see that nothing has changed.
         settings += 'APT::Sandbox::User "root";\n'
     if clients.BUNDLE in draft.files:  # It reads none of the variables that name a bundle.
         settings += f'Acquire::https::CAInfo "{clients.BUNDLE}";\n'

@@ -1,82 +1,84 @@
-"""As `explain`, for a jail on an image: what no grant has is the image's, and never the host's."""
+"""Verdicts for a jail on an image: what no grant has is the image's, and never the host's."""
 
 import os
 import stat
+from typing import NamedTuple
 
-from jail.features.images.plan import tree as image_tree
-from jail.features.images.plan.tree import ImageTree
+from jail.features.images.plan.tree import ImageTree, is_in_image
 from jail.plan import system
 from jail.plan.host import walk
 from jail.plan.plan import Plan
-from jail.plan.rules import ancestors, within
-from jail.protocol.spec import StepKind, made_in_image
+from jail.plan.rules import decide, within
+from jail.plan.verdicts import NOT_GRANTED
+from jail.protocol.spec import StepKind, Supplied, made_in_image
 from jail.reasons import Reason
 from jail.result import Verdict
 
-IN_IMAGE = "the image, under this jail's own layer"
 
+class ImageRoot(NamedTuple):
+    """An image as a plan's `OtherRoot`."""
 
-def is_in_image(plan: Plan, path: str) -> bool:
-    return plan.image is not None and image_tree.is_in_image(plan.rules, path)
+    layers: tuple[str, ...]
 
+    def as_opened(self, supplied: Supplied) -> "ImageRoot":
+        return ImageRoot((f"{supplied.layer_directory}/upper", *self.layers))
 
-def is_missed_grant(plan: Plan, path: str) -> bool:
-    """Whether a command that does not find `path` in the image probably meant the host's."""
-    if any(within(path, directory) for directory in (*system.DIRECTORIES, "/etc", "/var", "/run")):
-        return False
-    return os.path.lexists(path) and not locate(plan, path)[1]
+    def file_rule(self, plan: Plan, path: str) -> Verdict | None:
+        if not is_in_image(plan.rules, path):
+            return None
+        is_system = any(within(path, top) for top in (*system.DIRECTORIES, "/etc", "/var", "/run"))
+        # A command that does not find it in the image probably meant the host's.
+        if not is_system and os.path.lexists(path) and not self.locate(plan, path)[1]:
+            return Verdict(False, path, NOT_GRANTED, reason=Reason.NOT_GRANTED)
+        return Verdict(True, path, "the image, under this jail's own layer")
 
+    def locate(self, plan: Plan, given: str) -> tuple[str, int]:
+        tree, steps = ImageTree(self.layers), plan.spec.steps
+        links = {step.target: step.source for step in steps if step.kind == StepKind.LINK}
+        made = {steps[number].target: steps[number].kind for number in made_in_image(steps)}
 
-def locate(plan: Plan, given: str) -> tuple[str, int]:
-    assert plan.image is not None
-    tree, steps = ImageTree(plan.image.layers), plan.spec.steps
-    links = {step.target: step.source for step in steps if step.kind == StepKind.LINK}
-    made = {steps[number].target: steps[number].kind for number in made_in_image(steps)}
+        def on_host(path: str) -> str | None:
+            rule = decide(plan.rules, path)
+            return rule.host_path(path) if rule and rule.from_host else None
 
-    def on_host(path: str) -> str | None:
-        rule = next(filter(None, map(plan.rules.get, (path, *ancestors(path)))), None)
-        return rule.host_path(path) if rule and rule.from_host else None
+        def mode_of(path: str) -> int:
+            if real := on_host(path):
+                return os.lstat(real).st_mode if os.path.lexists(real) else 0
+            if path in links:
+                return stat.S_IFLNK
+            if made.get(path) == StepKind.DIRECTORY or not is_in_image(plan.rules, path):
+                return stat.S_IFDIR
+            return stat.S_IFREG if path in made else tree.mode(path)
 
-    def mode_of(path: str) -> int:
-        if real := on_host(path):
-            return os.lstat(real).st_mode if os.path.lexists(real) else 0
-        if path in links:
-            return stat.S_IFLNK
-        if made.get(path) == StepKind.DIRECTORY or not is_in_image(plan, path):
-            return stat.S_IFDIR
-        return stat.S_IFREG if path in made else tree.mode(path)
+        def text_of(link: str) -> str:
+            real = on_host(link)
+            return os.readlink(real) if real else links.get(link) or tree.link_text(link)
 
-    def text_of(link: str) -> str:
-        real = on_host(link)
-        return os.readlink(real) if real else links.get(link) or tree.link_text(link)
+        if given == "~" or given.startswith("~/"):
+            given = plan.env["HOME"] + given[1:]
+        found = walk(os.path.join(plan.start_directory, given), mode_of, text_of)
+        return found.path, found.mode if on_host(found.path) or is_in_image(
+            plan.rules, found.path
+        ) else 0
 
-    if given == "~" or given.startswith("~/"):
-        given = plan.env["HOME"] + given[1:]
-    found = walk(os.path.join(plan.start_directory, given), mode_of, text_of)
-    return found.path, found.mode if on_host(found.path) or is_in_image(plan, found.path) else 0
+    def execution(self, plan: Plan, name: str, search: str | None) -> Verdict:
+        directories = [""] if "/" in name else (search or plan.env["PATH"]).split(":")
+        located = (self.locate(plan, os.path.join(directory, name)) for directory in directories)
+        files = [(path, mode) for path, mode in located if stat.S_ISREG(mode)]
+        for path, mode in files:
+            if mode & 0o111:
+                return self._runs(plan, path)
+        if files:
+            hint = "set its mode with chmod +x"
+            return Verdict(False, files[0][0], "not executable", hint, Reason.NOT_RUNNABLE)
+        hint = f"the image {plan.profile.image} does not have it"
+        return Verdict(False, name, "not found", hint, Reason.NOT_FOUND)
 
-
-def execution(plan: Plan, name: str, search: str | None) -> Verdict:
-    assert plan.image is not None
-    directories = [""] if "/" in name else (search or plan.env["PATH"]).split(":")
-    located = (locate(plan, os.path.join(directory, name)) for directory in directories)
-    files = [(path, mode) for path, mode in located if stat.S_ISREG(mode)]
-    for path, mode in files:
-        if mode & 0o111:
-            return _runs(plan, path)
-    if files:
-        hint = "set its mode with chmod +x"
-        return Verdict(False, files[0][0], "not executable", hint, Reason.NOT_RUNNABLE)
-    hint = f"the image {plan.profile.image} does not have it"
-    return Verdict(False, name, "not found", hint, Reason.NOT_FOUND)
-
-
-def _runs(plan: Plan, path: str) -> Verdict:
-    assert plan.image is not None
-    head = ImageTree(plan.image.layers).read(path, 256) if is_in_image(plan, path) else b""
-    if head.startswith(b"#!") and (words := head[2:].partition(b"\n")[0].split()):
-        interpreter = os.fsdecode(words[0])
-        if "\0" in interpreter or not stat.S_ISREG(locate(plan, interpreter)[1]):
-            hint = f"its interpreter {interpreter} is not in the image"
-            return Verdict(False, path, "not found", hint, Reason.NOT_FOUND)
-    return Verdict(True, path, 'exec.allow = "any"')
+    def _runs(self, plan: Plan, path: str) -> Verdict:
+        head = ImageTree(self.layers).read(path, 256) if is_in_image(plan.rules, path) else b""
+        if head.startswith(b"#!") and (words := head[2:].partition(b"\n")[0].split()):
+            interpreter = os.fsdecode(words[0])
+            if "\0" in interpreter or not stat.S_ISREG(self.locate(plan, interpreter)[1]):
+                hint = f"its interpreter {interpreter} is not in the image"
+                return Verdict(False, path, "not found", hint, Reason.NOT_FOUND)
+        return Verdict(True, path, 'exec.allow = "any"')

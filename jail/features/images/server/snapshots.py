@@ -3,22 +3,22 @@
 import time
 
 from jail.errors import JailError
+from jail.features.images.messages import CopyLayer, LayerCopied, LayerNotCopied
 from jail.features.images.server.pausing import Pause
 from jail.features.images.storage import changes, copying
+from jail.linux import namespaces
 from jail.linux.descriptors import readable
 from jail.protocol.channel import Channel
-from jail.protocol.launcher import CopyLayer, LayerCopied, LayerNotCopied
-from jail.server import helpers
 from jail.text import printable
 
 _ATTEMPTS = 3
 _TICK_NS = 11_000_000  # The kernel's clock for file times moves at least this often.
 
 
-def serve(request: CopyLayer, owner: Channel, init_pidfd: int) -> None:
+def serve(request: CopyLayer, owner: Channel, init: int, init_pidfd: int) -> None:
     try:
-        helpers.take_rights_over(request.init)
-        pause = Pause(request.init)
+        namespaces.take_rights_over(init)
+        pause = Pause(init)
         if readable(init_pidfd, 0):  # Then the pid may be another's by now.
             raise JailError("the jail has ended")
         try:

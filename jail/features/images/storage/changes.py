@@ -11,12 +11,12 @@ import json
 import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from jail.errors import JailError, SetupError
 from jail.features.images.storage import layers, store
-from jail.features.images.storage.store import Hold, Image
-from jail.linux import coreutils, locks
+from jail.features.images.storage.store import Image
+from jail.linux import atomic, coreutils, locks
 
 
 class Listed(NamedTuple):
@@ -27,6 +27,50 @@ class Listed(NamedTuple):
     created: float
     last_used: float
     in_use: bool
+
+
+class Hold:
+    """Keeps an image and its layers in the store, until `release` or the holder's death."""
+
+    def __init__(self, state_dir: str, image: Image) -> None:
+        """Raises ProfileError if the image has been removed since it was found."""
+        self.image, self._state_dir = image, state_dir
+        try:
+            self._lock = locks.Lock(store.record_path(state_dir, image.digest)).wait(fcntl.LOCK_SH)
+        except FileNotFoundError:
+            raise store.missing(image.name or image.digest) from None
+        if os.fstat(self._lock.fd).st_nlink == 0:
+            self._lock.release()
+            raise store.missing(image.name or image.digest)
+
+    def share(self) -> int:
+        """A descriptor that keeps the image in place of this hold, for another process."""
+        with contextlib.closing(self._lock):
+            return os.dup(self._lock.fd)
+
+    def release(self) -> None:
+        """An image that has no name goes with its last hold."""
+        if self._lock.fd < 0:
+            return
+        with self._lock, contextlib.suppress(OSError):
+            os.utime(self._lock.fd)
+        if not self._still_has_its_name():
+            with contextlib.suppress(OSError):  # The next change to the store tries again.
+                collect(self._state_dir)
+
+    def _still_has_its_name(self) -> bool:
+        if self.image.name is None:
+            return False
+        try:
+            return store.digest_of(self._state_dir, self.image.name) == self.image.digest
+        except OSError:
+            return False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
 
 
 @contextlib.contextmanager
@@ -43,15 +87,12 @@ def work_directory(state_dir: str) -> Iterator[str]:
     """An empty directory beside the layers. It goes afterwards, even if this process is killed."""
     with _locked(state_dir) as top:
         os.mkdir(path := f"{top}/work/{os.urandom(8).hex()}", 0o700)
-        fd = os.open(path, os.O_DIRECTORY)
-        locks.try_acquire(fd, fcntl.LOCK_EX)
-    try:
-        yield path
-    finally:
+        lock = locks.Lock(path).wait()
+    with lock:
         try:
-            delete(path)
+            yield path
         finally:
-            locks.release(fd)
+            delete(path)
 
 
 def add(
@@ -110,16 +151,10 @@ def _record(
     path = store.record_path(state_dir, digest)
     if not os.path.exists(path):
         more = {"version": store.VERSION, "size": _size(stack), "created": time.time()}
-        _write(state_dir, path, json.dumps(facts | more))
+        atomic.write(path, json.dumps(facts | more).encode())
     if name is not None:
-        _write(state_dir, store.name_path(state_dir, name), digest)
+        atomic.write(store.name_path(state_dir, name), digest.encode())
     return Hold(state_dir, store.read(state_dir, digest, name))
-
-
-def _write(state_dir: str, path: str, text: str) -> None:
-    with open(new := f"{store.directory(state_dir)}/new", "w") as file:
-        file.write(text)
-    os.replace(new, path)
 
 
 def _size(stack: Sequence[str]) -> int:
@@ -131,7 +166,8 @@ def _size(stack: Sequence[str]) -> int:
 
 
 def _digests(state_dir: str) -> list[str]:
-    return [f"sha256:{each}" for each in os.listdir(f"{store.directory(state_dir)}/records")]
+    listed = (f"sha256:{each}" for each in os.listdir(f"{store.directory(state_dir)}/records"))
+    return list(filter(store.DIGEST.fullmatch, listed))
 
 
 def _named(state_dir: str) -> dict[str, str]:
@@ -141,11 +177,8 @@ def _named(state_dir: str) -> dict[str, str]:
 @contextlib.contextmanager
 def _if_unused(path: str) -> Iterator[bool]:
     """Whether nobody has a lock on `path`. If so, nobody gets one during the block."""
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        yield locks.try_acquire(fd, fcntl.LOCK_EX)
-    finally:
-        locks.release(fd)
+    with locks.Lock(path) as lock:
+        yield lock.take()
 
 
 def listing(state_dir: str) -> list[Listed]:
@@ -244,8 +277,4 @@ def delete(path: str) -> None:
     with contextlib.suppress(OSError):
         os.rmdir(path)
         return
-    if coreutils.run("rm", "-rf", "--", path).returncode != 0:
-        # Only directories, since a file may have another name in a layer that stays.
-        locked = ("-type", "d", "!", "-perm", "-700")
-        coreutils.run("find", path, *locked, "-execdir", "chmod", "u+rwx", "{}", ";")
-        coreutils.run("rm", "-rf", "--", path)
+    coreutils.remove(path)

@@ -9,6 +9,7 @@ from jail.errors import JailError
 
 MAX_DEPTH = 128
 OPAQUE = "user.overlay.opaque"
+TAR_WHITEOUT, TAR_OPAQUE = ".wh.", ".wh..wh..opq"  # As an OCI layer spells them.
 SET_ID = stat.S_ISUID | stat.S_ISGID
 
 

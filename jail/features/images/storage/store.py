@@ -1,4 +1,4 @@
-"""Finding an image, and keeping it while a jail uses it. `changes` adds and removes them.
+"""Finding an image. `changes` adds, holds and removes them.
 
 STATE/images/                      Locked for a moment by whoever adds, lists or removes.
 STATE/images/names/NAME            Holds a digest. It is replaced, never rewritten.
@@ -10,21 +10,16 @@ STATE/images/work/RANDOM/          Locked by whoever fills or deletes it. Unlock
 """
 
 import contextlib
-import errno
-import fcntl
 import json
 import os
 import re
-import time
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from jail.errors import ProfileError, SetupError
-from jail.linux import locks
 
 VERSION = 1
 NAME = re.compile(r"(?!sha256:)[A-Za-z0-9][A-Za-z0-9_.:@+/-]{0,199}")
 DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
-_PAUSE, _ATTEMPTS = 0.005, 2000
 
 
 class Image(NamedTuple):
@@ -116,63 +111,3 @@ def read(state_dir: str, digest: str, name: str | None = None) -> Image:
         f"{path} is damaged, or not in format {VERSION}, which this release reads; "
         f"`jail images remove {name or 'NAME'}` deletes that image"
     )
-
-
-class Hold:
-    """Keeps an image and its layers in the store, until `release` or the holder's death.
-
-    A process that is given a copy of `fd` keeps the image if the holder is killed.
-    """
-
-    def __init__(self, state_dir: str, image: Image) -> None:
-        """Raises ProfileError if the image has been removed since it was found."""
-        self.image, self._state_dir, self._holder = image, state_dir, os.getpid()
-        try:
-            self.fd = os.open(record_path(state_dir, image.digest), os.O_RDONLY)
-        except FileNotFoundError:
-            raise missing(image.name or image.digest) from None
-        try:
-            self._lock()
-            if os.fstat(self.fd).st_nlink == 0:
-                raise missing(image.name or image.digest)
-        except BaseException:
-            os.close(self.fd)
-            raise
-
-    def _lock(self) -> None:
-        for _ in range(_ATTEMPTS):
-            if locks.try_acquire(self.fd, fcntl.LOCK_SH):
-                return
-            time.sleep(_PAUSE)
-        raise TimeoutError(errno.ETIMEDOUT, "a stopped process keeps the image locked")
-
-    def release(self) -> None:
-        """An image that has no name goes with its last hold."""
-        if self.fd < 0:
-            return
-        fd, self.fd = self.fd, -1
-        if self._holder != os.getpid():  # Unlocking in a forked child would end the parent's hold.
-            os.close(fd)
-            return
-        with contextlib.suppress(OSError):
-            os.utime(fd)
-        locks.release(fd)
-        if not self._still_has_its_name():
-            from jail.features.images.storage import changes
-
-            with contextlib.suppress(OSError):  # The next change to the store tries again.
-                changes.collect(self._state_dir)
-
-    def _still_has_its_name(self) -> bool:
-        if self.image.name is None:
-            return False
-        try:
-            return digest_of(self._state_dir, self.image.name) == self.image.digest
-        except OSError:
-            return False
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.release()

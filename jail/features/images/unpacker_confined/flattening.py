@@ -13,17 +13,17 @@ import tarfile
 from collections.abc import Iterator
 
 from jail.errors import JailError
-from jail.features.images.storage import layers
+from jail.features.images.storage import layers, sizes
+from jail.features.images.storage.layers import TAR_OPAQUE, TAR_WHITEOUT
 from jail.features.images.unpacker_confined import streams
 from jail.features.images.unpacker_confined.streams import Budget, Hashed
 from jail.linux import mounts
 
-WHITEOUT, OPAQUE = ".wh.", ".wh..wh..opq"
 _ELF_MACHINES = {
     3: "386", 8: "mips", 20: "ppc", 21: "ppc64", 22: "s390x", 40: "arm", 62: "amd64",
     183: "arm64", 243: "riscv64", 258: "loong64",
 }  # fmt: skip
-_ZEROS = bytes(streams.CHUNK)
+_ZEROS = bytes(sizes.CHUNK)
 
 
 class Tree:
@@ -57,9 +57,9 @@ class Tree:
 
     def _apply(self, path: tuple[str, ...], member: tarfile.TarInfo, stream: Hashed) -> None:
         name = path[-1]
-        if any(part.startswith(WHITEOUT) for part in path[:-1]):
+        if any(part.startswith(TAR_WHITEOUT) for part in path[:-1]):
             return  # The bookkeeping of AUFS.
-        if name.startswith(WHITEOUT):
+        if name.startswith(TAR_WHITEOUT):
             self._white_out(path)
             return
         self._make_parents(path[:-1])
@@ -146,8 +146,8 @@ class Tree:
         with open(fd, "r+b") as file:
             for start, size in pieces:
                 file.seek(start)
-                for done in range(0, size, streams.CHUNK):
-                    wanted = min(streams.CHUNK, size - done)
+                for done in range(0, size, sizes.CHUNK):
+                    wanted = min(sizes.CHUNK, size - done)
                     if len(data := stream.read(wanted)) < wanted:
                         raise tarfile.ReadError(f"{member.name:.200} is cut short")
                     if data == _ZEROS:
@@ -165,12 +165,12 @@ class Tree:
             self.architectures[_ELF_MACHINES.get(machine, f"ELF machine {machine}")] += 1
 
     def _white_out(self, path: tuple[str, ...]) -> None:
-        name = path[-1].removeprefix(WHITEOUT)
+        name = path[-1].removeprefix(TAR_WHITEOUT)
         if name in ("", ".", ".."):
             raise JailError(f"the whiteout {'/'.join(path):.200} names no file")
         missing = (FileNotFoundError, NotADirectoryError)
         with contextlib.suppress(*missing), self._directory(path[:-1]) as parent:
-            if path[-1] == OPAQUE:
+            if path[-1] == TAR_OPAQUE:
                 self._remove_lower_within(parent, ".")
             else:
                 self._remove_lower(parent, name)

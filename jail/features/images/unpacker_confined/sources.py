@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import IO, Any, NamedTuple
 
 from jail.errors import JailError
-from jail.features.images.storage import config
+from jail.features.images.storage import config, sizes
 from jail.features.images.unpacker_confined import streams
 from jail.features.images.unpacker_confined.streams import Budget, Hashed
 
@@ -43,8 +43,8 @@ def read(path: str, tag: str | None, max_size: int | None, scratch: str) -> Sour
         return _layout(opener, tag, os.path.exists(f"{path}/index.json"))
     file = _open_regular(path)
     size = _size(file)
-    if size > streams.largest_source(max_size):
-        raise streams.too_large(streams.largest_source(max_size))
+    if size > sizes.largest_source(max_size):
+        raise sizes.too_large(sizes.largest_source(max_size))
     if _starts_as_archive(file, Budget(size, max_size)):
         budget = Budget(size, max_size)
         found = _archive(_seekable(file, budget, scratch), tag, Budget(size, max_size))
@@ -81,7 +81,7 @@ def _seekable(file: IO[bytes], budget: Budget, scratch: str) -> IO[bytes]:
     if plain is file:
         return file
     with open(scratch, "wb") as copy:
-        shutil.copyfileobj(Hashed(plain, budget.spend).as_file(), copy, streams.CHUNK)
+        shutil.copyfileobj(Hashed(plain, budget.spend).as_file(), copy, sizes.CHUNK)
     return open(scratch, "rb")
 
 

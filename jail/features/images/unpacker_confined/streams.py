@@ -12,30 +12,21 @@ from typing import IO, Any, Self, cast
 import zstandard
 
 from jail.errors import JailError
+from jail.features.images.storage.sizes import ADVICE, CHUNK, MOST, too_large
 
-CHUNK = 1 << 20
 BYTES_PER_ENTRY = 16 << 10
-_LEAST, _MOST, _RATIO = 1 << 30, 64 << 30, 100
+_LEAST, _RATIO = 1 << 30, 100
 _MAX_HEADER = 64 << 10
 _LONG_HEADERS = (b"x", b"X", b"g", b"L", b"K")  # tarfile reads these into memory whole.
 _AtEndMark = tarfile.EOFHeaderError  # type: ignore[attr-defined]
 _AtEndOfFile = tarfile.EmptyHeaderError  # type: ignore[attr-defined]
-_ADVICE = "; if you expect that, raise it with --max-size"
-
-
-def largest_source(max_size: int | None) -> int:
-    return max_size or _MOST
-
-
-def too_large(limit: int) -> JailError:
-    return JailError(f"it holds more than {limit >> 20}M, the limit for this source{_ADVICE}")
 
 
 class Budget:
     """What one import may unpack, in all of its layers. Holes and overwritten files count."""
 
     def __init__(self, source_size: int, max_size: int | None) -> None:
-        self._max_size = max_size or min(max(_LEAST, _RATIO * source_size), _MOST)
+        self._max_size = max_size or min(max(_LEAST, _RATIO * source_size), MOST)
         self._max_entries = max(self._max_size, _LEAST) // BYTES_PER_ENTRY
         self.size = self.entries = 0
 
@@ -51,7 +42,7 @@ class Budget:
         self.entries += 1
         if self.entries > self._max_entries:
             raise JailError(
-                f"it has more than {self._max_entries} entries, the limit for this source{_ADVICE}"
+                f"it has more than {self._max_entries} entries, the limit for this source{ADVICE}"
             )
 
 

@@ -17,7 +17,7 @@ import zlib
 import zstandard
 
 from jail.errors import JailError
-from jail.features.images.storage import config
+from jail.features.images.storage import config, sizes
 from jail.features.images.unpacker_confined import flattening, sources, streams
 from jail.features.images.unpacker_confined.sources import Source
 from jail.features.images.unpacker_confined.streams import Budget, Hashed
@@ -86,8 +86,8 @@ def _unpack(source: Source, max_size: int | None) -> None:
         raise JailError("its manifest and its configuration list different numbers of layers")
     stored_size = sum(blob.size for blob in set(source.blobs))
     total = sum(blob.size for blob in source.blobs)
-    if total > streams.largest_source(max_size):
-        raise streams.too_large(streams.largest_source(max_size))
+    if total > sizes.largest_source(max_size):
+        raise sizes.too_large(sizes.largest_source(max_size))
     budget, progress = Budget(stored_size, max_size), _Progress(total)
     os.mkdir("/work/files", 0o755)
     tree = flattening.Tree("/work/files", budget)

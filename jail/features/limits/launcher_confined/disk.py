@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Mapping
 
 from jail.errors import SetupError
+from jail.features.limits.messages import DiskMeasured, DiskNotMeasured, MeasureDisk
 from jail.protocol.channel import Channel
-from jail.protocol.launcher import DiskMeasured, DiskNotMeasured, MeasureDisk
 from jail.protocol.spec import Spec, Step, StepKind
 
 LEAST_PER_FILE = 4096

@@ -8,7 +8,8 @@ from jail.features.limits.launcher_confined.disk import LEAST_PER_FILE, DiskLimi
 from jail.features.limits.launcher_confined.sampling import Usage
 from jail.launcher.confined import handles, processes
 from jail.protocol.channel import Channel
-from jail.protocol.launcher import NotOpened, OpenPath
+from jail.protocol.client import OpenFile
+from jail.protocol.launcher import CallFailed
 
 
 class DiskKeeper:
@@ -16,7 +17,7 @@ class DiskKeeper:
         """`end` begins to kill the processes of a tag. Call `note_killed` when they are gone."""
         self.disk, self._end = disk, end
         self._dying: set[int] = set()
-        self._settling = 0  # Looks that are to count what the dead wrote last.
+        self._settling = 0  # Measurements pending after a kill.
 
     def tick(self, usage: Mapping[int, Usage]) -> None:
         activity: dict[int, tuple[int, float]] = {}
@@ -50,21 +51,21 @@ class DiskKeeper:
         self._settling -= 1
         self.disk.accept_excess()
 
-    def open_to_write(self, channel: Channel, request: OpenPath) -> None:
-        """For `write_file`, whose size is known beforehand. It closes `channel`."""
+    def open_file(self, request: OpenFile, fds: list[int]) -> None:
+        """The size of what `write_file` will write is known beforehand."""
         disk, size = self.disk, max(request.size, LEAST_PER_FILE)
-        is_counted = os.path.normpath(request.path) in disk.counted
 
         def answer() -> None:
-            with channel:
-                if is_counted and disk.used + size > disk.limit:
-                    channel.offer(NotOpened(errno.EDQUOT))
-                    return
-                if is_counted:
-                    disk.used += size
-                handles.answer(channel, request)
+            if disk.used + size > disk.limit:
+                with Channel.adopt(fds[0]) as channel:
+                    channel.offer(CallFailed(errno.EDQUOT))
+            else:
+                disk.used += size
+                handles.answer(request, fds)
 
-        if is_counted and disk.used + size > disk.limit:
+        if request.purpose != "write" or os.path.normpath(request.path) not in disk.counted:
+            handles.answer(request, fds)
+        elif disk.used + size > disk.limit:
             disk.look(answer)  # Earlier writes may have replaced files, and so be counted twice.
         else:
             answer()

@@ -6,9 +6,9 @@ watchdog rests only if a sample taken after that finds no other.
 
 import time
 
+from jail.features.limits.messages import StopWatching, WatchActivity, WatchingActivity
 from jail.launcher.confined import processes
 from jail.protocol.channel import Channel
-from jail.protocol.launcher import StopWatching, WatchActivity, WatchingActivity
 
 _QUIET = 0.1  # Seconds of it, before the first request.
 _BETWEEN_REQUESTS = 1.0  # Each costs the fork server a walk, which no limit of the jail's counts.

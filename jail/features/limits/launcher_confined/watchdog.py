@@ -4,20 +4,18 @@ import os
 import signal
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import psutil
 
 from jail.features.limits.launcher_confined import sampling
+from jail.features.limits.launcher_confined.counters import Counters
 from jail.features.limits.launcher_confined.resting import Rest
 from jail.features.limits.launcher_confined.sampling import Usage
 from jail.features.limits.launcher_confined.shared_memory import SharedMemory
 from jail.launcher.confined import processes
 from jail.protocol.launcher import Limit
 from jail.protocol.spec import Limits
-
-if TYPE_CHECKING:
-    from jail.features.limits.server.cgroups import Cgroup
 
 _CPU_BURST = 0.1  # Seconds' worth of the limit that may be saved up, like a cgroup's period.
 _CORES = os.cpu_count() or 1
@@ -36,7 +34,7 @@ class Breach(NamedTuple):
 class Watchdog:
     """Lives in the launcher, whose /proc is the jail's. psutil must never signal from here."""
 
-    def __init__(self, limits: Limits, cgroup: "Cgroup", is_root: bool, rest: Rest) -> None:
+    def __init__(self, limits: Limits, cgroup: Counters, is_root: bool, rest: Rest) -> None:
         self.rest, self.shared = rest, SharedMemory()
         self.limits, self.cgroup, self._is_root = limits, cgroup, is_root
         self._refused_forks, self._was_full = 0, False

@@ -11,9 +11,9 @@ import socket
 import time
 from typing import NamedTuple
 
-from jail.linux import timerfd
+from jail.features.limits.messages import JailRan, WatchActivity, WatchingActivity
+from jail.linux import status, timerfd
 from jail.protocol.channel import Channel
-from jail.protocol.launcher import JailRan, WatchActivity, WatchingActivity
 
 _MOST_THREADS = 2048  # Beyond these the launcher finds processes missing, and goes on sampling.
 _MOST_LATE = 0.2  # Seconds by which a look may be overdue before the alarm goes off.
@@ -43,7 +43,7 @@ class Activity:
             pids = _descendants([launcher, request.init])
             clocks = list(map(_cpu_clock, pids))
             readings = list(map(time.clock_gettime_ns, clocks))
-            answer = WatchingActivity(request.serial, list(map(_pid_in_jail, pids)))
+            answer = WatchingActivity(request.serial, [status.pids(pid)[-1] for pid in pids])
             self._jails[link] = _Jail(request, clocks, readings)
             self._schedule()
             link.offer(answer, [self._alarm])
@@ -112,8 +112,3 @@ def _descendants(roots: list[int]) -> list[int]:
             with open(f"/proc/{pid}/task/{thread}/children", "rb") as file:
                 found += map(int, file.read().split())
     return found[len(roots) :]
-
-
-def _pid_in_jail(pid: int) -> int:
-    with open(f"/proc/{pid}/status", "rb") as file:
-        return int(file.read().partition(b"\nNSpid:")[2].partition(b"\n")[0].split()[-1])

@@ -10,11 +10,10 @@ import stat
 from collections.abc import Iterator
 
 from jail.features.limits.launcher_confined.disk import LEAST_PER_FILE, Counted
-from jail.linux import mappings
+from jail.features.limits.messages import DiskMeasured, DiskNotMeasured, MeasureDisk
+from jail.linux import mappings, namespaces
 from jail.protocol.channel import Channel
-from jail.protocol.launcher import DiskMeasured, DiskNotMeasured, MeasureDisk
 from jail.protocol.spec import Spec, Supplied
-from jail.server import helpers
 
 MAX_DEPTH = 500
 _DELETED = " (deleted)"
@@ -29,7 +28,7 @@ def serve(launcher: Channel, spec: Spec, supplied: Supplied) -> None:
     try:
         while isinstance(request := launcher.receive()[0], MeasureDisk):
             if proc is None:
-                helpers.take_rights_over(request.init)
+                namespaces.take_rights_over(request.init)
                 proc = f"/proc/{request.init}/root/proc"
             used = _in_trees(tops) + _in_deleted_files(proc, counted)
             launcher.send(DiskMeasured(used))

@@ -2,7 +2,7 @@
 
 import os
 import socket
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -11,9 +11,6 @@ from jail.features.named.client import connecting, stopping
 from jail.features.named.storage import names
 from jail.policy import schema, values
 from jail.terminal import console, options
-
-if TYPE_CHECKING:
-    from jail.owner.owner import Owner
 
 
 @click.command()
@@ -33,8 +30,8 @@ def start(name: str, idle: str | None, foreground: bool, **given: Any) -> int:
         return 0
     from jail.features.named.owner import serving
 
-    def on_ready(owner: "Owner") -> None:
-        _announce(name, owner.take_warnings())
+    def on_ready(warnings: list[str]) -> None:
+        _announce(name, warnings)
         _tell_systemd(b"READY=1")
 
     starting.raise_descriptor_limit()
@@ -83,17 +80,6 @@ def stop(name: str) -> int:
     if jail_id and (stage := _stage_of(jail_id)):  # One that was still starting has no id yet.
         console.say_staged(stage)
     return 0
-
-
-@click.command()
-@click.argument("name")
-@click.argument("image")
-def snapshot(name: str, image: str) -> None:
-    """Store the files of the named jail NAME as the image IMAGE. Its commands pause meanwhile."""
-    from jail.api.jail import Jail
-
-    with Jail.connect(name) as running:
-        console.show(f"{image}: {running.snapshot(image).digest}")
 
 
 def _stage_of(jail_id: str) -> str | None:

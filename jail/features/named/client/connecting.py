@@ -3,7 +3,7 @@
 import _socket
 import os
 
-import jail
+from jail import version
 from jail.errors import SetupError, host_failures
 from jail.features.named.storage import names
 from jail.linux import status
@@ -70,7 +70,7 @@ def _meet_owner(socket: _socket.socket, name: str) -> int:
         release = banner.rpartition(b" ")[2].decode(errors="replace")
         raise VersionMismatch(
             f"the jail {name} was started by jail {release!a}, whose protocol differs from that of "
-            f"this jail {jail.__version__}; run `jail stop {name}` and start it again"
+            f"this jail {version.VERSION}; run `jail stop {name}` and start it again"
         )
     return pid
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import _thread
-import os
 import time
 
 from jail.client.link import Command, Link
 from jail.errors import SetupError, host_failures
 from jail.features.named.client import connecting
+from jail.linux.opener import Opener
 from jail.protocol.channel import Channel
 from jail.protocol.client import (
     Alert,
@@ -21,9 +21,9 @@ from jail.protocol.client import (
     Failed,
     Finish,
     Question,
-    Refused,
     Report,
     Started,
+    SyscallRefused,
 )
 
 TYPE_CHECKING = False
@@ -53,7 +53,7 @@ class RemoteLink(Link):
     ) -> None:
         self.name, self.say, self.ask_person = name, say, ask
         self._channel, self._owner_pid = connecting.connect(name)
-        self._opener = os.getpid()
+        self._opener = Opener()
         self._description: Description | None = None
 
     def _send(self, request: Message, fds: Sequence[int]) -> Channel:
@@ -105,7 +105,7 @@ class RemoteLink(Link):
         return self._channel.fileno() >= 0 and not self._channel.readable(0)
 
     def close(self) -> None:
-        if self._opener == os.getpid():  # A forked worker only lets go of its copy.
+        if self._opener.is_this_process:  # A forked worker only lets go of its copy.
             self._channel.hang_up()
         self._channel.close()
 
@@ -131,7 +131,7 @@ class _RemoteCommand(Command):
     def _take(self, message: Message | None, fds: list[int]) -> None:
         if isinstance(message, Started):
             self.started = True
-        elif isinstance(message, Refused):
+        elif isinstance(message, SyscallRefused):
             self.refused.append(message.denial)
         elif isinstance(message, Alert):
             self._link.say(message.text)

@@ -13,13 +13,13 @@ from collections.abc import Callable
 from typing import Literal
 
 from jail.client.driver import Cancellation, Pump, drive
-from jail.client.link import Command
+from jail.client.link import Command, Link
 from jail.errors import NobodyToAsk, ProfileError, SetupError
 from jail.features.audit.storage import alerts
 from jail.features.named.owner import admission
 from jail.linux.descriptors import close_all
 from jail.linux.loop import Loop
-from jail.owner.owner import Owner
+from jail.owner.part import Log
 from jail.policy import calls
 from jail.policy.options import Approval
 from jail.protocol.channel import Channel
@@ -66,7 +66,8 @@ class _Running(Pump):
 
 
 class Clients:
-    _owner: Owner
+    _jail: Link
+    _log: Log
 
     def __init__(self) -> None:
         self._loop = Loop()
@@ -80,14 +81,20 @@ class Clients:
         self._stream_devices = {_pipe_device()}
 
     def serve(
-        self, owner: Owner, listener: socket.socket, stop: Cancellation, idle: float | None
+        self,
+        jail: Link,
+        log: Log,
+        init: int,
+        listener: socket.socket,
+        stop: Cancellation,
+        idle: float | None,
     ) -> Literal["stopped", "idle", "died"]:
-        self._owner, self._active_at = owner, time.monotonic()
+        self._jail, self._log, self._active_at = jail, log, time.monotonic()
         self._loop.watch(listener.fileno(), lambda: self._accept(listener))
         self._loop.watch(stop.fileno(), lambda: None)
-        self._loop.watch(owner.launcher.fileno(), lambda: None)
+        self._loop.watch(init, lambda: None)
         while not stop.cancelled:
-            if not owner.alive:
+            if not jail.alive:
                 return "died"
             left = None if idle is None else self._idle_left(idle)
             if left is not None and left <= 0:
@@ -148,7 +155,7 @@ class Clients:
             else:
                 who = "pid {} of uid {}".format(*admission.peer(client))
                 rule = "only the same user can use a named jail, and never from inside a jail"
-                self._owner.audit.write("client", "high", "refused", who, rule=rule)
+                self._log.write("client", "high", "refused", who, rule=rule)
                 self._drop(client)
         except (OSError, SetupError):
             self._drop(client)
@@ -195,7 +202,7 @@ class Clients:
                     self._runs[channel] = run = calls.from_client(request)
                     self._run(client, channel, run, fds)
                     return
-                answer, given = self._owner.request(request, fds)
+                answer, given = self._jail.request(request, fds)
                 if isinstance(request, NewTerminal):
                     self._stream_devices.update(os.fstat(fd).st_dev for fd in given)
                 channel.offer(answer, given)
@@ -212,7 +219,7 @@ class Clients:
             raise ProfileError("a command's streams must be pipes, or a terminal of the jail's")
 
     def _run(self, client: Channel, channel: Channel, run: Run, stdio: list[int]) -> None:
-        with self._owner.start(run, stdio) as command:
+        with self._jail.start(run, stdio) as command:
             while stdio:  # Our copies would keep the client from seeing their end.
                 os.close(stdio.pop())
             command.on_event = channel.offer

@@ -11,13 +11,13 @@ from jail.errors import SetupError, host_failures
 from jail.features.named.owner.clients import Clients
 from jail.features.named.storage import names
 from jail.features.named.storage.claim import Claim
-from jail.owner import forkserver, planner
+from jail.owner import forkserver, plans
 from jail.owner.owner import Owner
 from jail.plan import programs, secrets
 from jail.policy.options import Request
 
 
-def serve(asked: Request, idle: float | None, on_ready: Callable[[Owner], None]) -> bool:
+def serve(asked: Request, idle: float | None, on_ready: Callable[[list[str]], None]) -> bool:
     """Open the jail, and return when it has ended. Returns False if it ended by itself."""
     name, stop = names.checked(asked.hooks.name), Cancellation()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -34,22 +34,22 @@ def serve(asked: Request, idle: float | None, on_ready: Callable[[Owner], None])
             owner = parts.enter_context(Owner(asked._replace(hooks=hooks)))
             claim.write_id(owner.id)
             listener = parts.enter_context(_listen(name))
-        owner.audit.write("jail", "low", "started", name)
-        on_ready(owner)
+        owner.log.write("jail", "low", "started", name)
+        on_ready(owner.reporter.take_warnings())
         try:
-            ending = clients.serve(owner, listener, stop, idle)
+            ending = clients.serve(owner, owner.log, owner.launcher.fileno(), listener, stop, idle)
         except Exception as error:  # A detached owner has no stderr.
-            owner.audit.write("jail", "low", "died", name, rule=f"its owner failed: {error!r}")
+            owner.log.write("jail", "low", "died", name, rule=f"its owner failed: {error!r}")
             raise
         why = {"rule": owner.launcher.why_ended().cause} if ending == "died" else {}
         with contextlib.suppress(SetupError):
-            owner.audit.write("jail", "low", ending, name, **why)
+            owner.log.write("jail", "low", ending, name, **why)
     return ending != "died"
 
 
 def _claim(name: str) -> Claim:
     secrets.refuse_planted_state(programs.outside_a_plan())
-    planner.make_state_dir()
+    plans.make_state_dir()
     try:
         return Claim(name)
     except BlockingIOError:

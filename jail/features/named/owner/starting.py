@@ -75,16 +75,14 @@ def raise_descriptor_limit() -> None:
 
 def be_owner(fd: int) -> None:
     """The first code of the new process. Never returns."""
-    from jail.server import boot
+    from jail.linux import forks, privileges
 
     if os.fork():
         os._exit(0)
-    boot.detach(fd)
+    forks.detach(fd)
     forkserver.start_by_fork()
     raise_descriptor_limit()
     from jail.features.named.owner import clients, serving
-    from jail.linux import privileges
-    from jail.owner.owner import Owner
 
     privileges.set_name("jail-owner")
     starter = Channel.adopt(3)
@@ -92,9 +90,9 @@ def be_owner(fd: int) -> None:
         request, _ = starter.receive()
         assert isinstance(request, StartNamed)
 
-        def on_ready(owner: Owner) -> None:
+        def on_ready(warnings: list[str]) -> None:
             with starter:  # If the starter was interrupted this raises, and the jail ends.
-                starter.send(NamedReady(owner.take_warnings()))
+                starter.send(NamedReady(warnings))
 
         serving.serve(pickle.loads(request.request), request.idle, on_ready)
     except Exception as error:

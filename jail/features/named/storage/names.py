@@ -11,12 +11,11 @@ WELCOME or hangs up. Only then does either side decode a message.
 
 import os
 
-import jail
-from jail import places
+from jail import places, version
 from jail.errors import ProfileError
 from jail.protocol.message import VERSION
 
-BANNER = f"jail {VERSION} {jail.__version__}".encode()
+BANNER = f"jail {VERSION} {version.VERSION}".encode()
 HELLO, WELCOME = b"hello", b"welcome"
 _LONGEST = 64
 

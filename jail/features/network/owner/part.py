@@ -1,32 +1,36 @@
 """An owner's side of its proxy: starting it, and remembering what it refused."""
 
 import collections
+import dataclasses
 import itertools
 import socket
 
 from jail.errors import SetupError
-from jail.features.audit.owner import Audit
 from jail.features.audit.storage import alerts
 from jail.features.network import storage as answers
 from jail.features.network.owner import java_store, ssh_agent
 from jail.features.network.owner.proxy import Proxy
+from jail.features.network.plan import egress
+from jail.features.network.plan.ssh import Agent
 from jail.features.network.storage import Answers
 from jail.owner.launcher import Launcher
-from jail.plan.plan import Plan
+from jail.owner.part import Finished, Opening, Part
 from jail.policy.hosts import Destination
-from jail.policy.options import Request
+from jail.protocol.client import Description
 from jail.protocol.launcher import OpenSocket
+from jail.protocol.spec import Supplied
 from jail.result import Denial
 
 
-class Network:
+class Network(Part):
     _launcher: Launcher
 
-    def __init__(self, plan: Plan, asked: Request, audit: Audit) -> None:
-        if asked.needs_ssh_agent and plan.ssh_agent and plan.ssh_agent.socket:
-            ssh_agent.check_running(plan.ssh_agent.socket)
-        hooks = asked.hooks
-        self._audit, self._count = audit, itertools.count(1)
+    def __init__(self, opening: Opening) -> None:
+        plan, hooks = opening.plan, opening.asked.hooks
+        agent, planned = plan.facts.get(Agent), egress.of(plan)
+        if opening.asked.needs_ssh_agent and agent and agent.socket:
+            ssh_agent.check_running(agent.socket)
+        self._log, self._count = opening.log, itertools.count(1)
         self._refusals: collections.deque[tuple[int, Denial]] = collections.deque(maxlen=1000)
         self._agent_problems: dict[str, int] = {}  # Each of the few, and when it was last met.
         self._ask_person, self._say = hooks.ask, hooks.say or alerts.to_logger
@@ -35,24 +39,29 @@ class Network:
             self._answers = Answers(plan.host.state_dir, plan.workspace)
             self._answers.load()  # A file that cannot be read stops the launch, and says why.
         self._proxy = Proxy(
-            plan.profile._replace(credentials=plan.network.credentials),
-            bundle=plan.network.bundle,
+            dataclasses.replace(plan.profile, credentials=planned.credentials),
+            bundle=planned.bundle,
             direct=hooks.verifying,
             ask=self._ask if hooks.ask and plan.profile.ask else None,
             is_remembered=self._is_remembered,
             inside=self.socket_inside,
-            own_port=plan.network.proxy_port,
+            own_port=planned.proxy_port,
             refuse=self._refuse,
             record=self._record,
         )
-        self.authority, self.published = self._proxy.authority, self._proxy.published
-        self.java_store = b""
-        if (stores := plan.network.java_stores) is not None:
-            self.java_store = java_store.make(plan.network.bundle + self.authority, stores)
+        self._java_store = b""
+        if (stores := planned.java_stores) is not None:
+            self._java_store = java_store.make(planned.bundle + self._proxy.authority, stores)
         self._serve_agent = None
-        if agent := plan.ssh_agent:
+        if agent:
             agent_filter = ssh_agent.AgentFilter(agent, self._proxy.callbacks, self._note)
             self._serve_agent = agent_filter.serve
+
+    def supply(self, supplied: Supplied) -> Supplied:
+        return supplied._replace(authority=self._proxy.authority, java_store=self._java_store)
+
+    def describe(self, description: Description) -> None:
+        description.published = self._proxy.published
 
     def start(self, launcher: Launcher) -> None:
         self._launcher = launcher
@@ -63,7 +72,7 @@ class Network:
 
     def socket_inside(self, family: int) -> socket.socket:
         """A new socket of the jail's network namespace."""
-        return socket.socket(fileno=self._launcher.open(OpenSocket(int(family)))[0])
+        return socket.socket(fileno=self._launcher.call(OpenSocket(int(family)))[1][0])
 
     def _note(self, agent_problem: str) -> None:
         self._agent_problems[agent_problem] = next(self._count)
@@ -90,20 +99,23 @@ class Network:
 
     def _refuse(self, denial: Denial) -> None:
         self._refusals.append((next(self._count), denial))
-        self._audit.refused(denial)
+        self._log.refused(denial)
 
     def _record(self, action: str, destination: Destination | str, detail: str) -> None:
         """Raises if it cannot be written, and then the connection is not made."""
         if action == "request":
-            self._audit.write(action, "low", "sent", f"{destination} {detail}")
+            self._log.write(action, "low", "sent", f"{destination} {detail}")
         else:
-            self._audit.write(action, "medium", detail, str(destination))
+            self._log.write(action, "medium", detail, str(destination))
 
     def mark(self) -> int:
         return next(self._count)
 
-    def refused_since(self, mark: int) -> list[Denial]:
-        return list(dict.fromkeys(denial for at, denial in self._refusals.copy() if at > mark))
-
-    def agent_problems_since(self, mark: int) -> list[str]:
-        return [problem for problem, at in self._agent_problems.copy().items() if at > mark]
+    def review(self, finished: Finished, mark: int) -> None:
+        finished.refused += dict.fromkeys(
+            denial for at, denial in self._refusals.copy() if at > mark
+        )
+        if finished.ending.exit_code != 0:
+            finished.warnings += (
+                text for text, at in self._agent_problems.copy().items() if at > mark
+            )

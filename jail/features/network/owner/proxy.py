@@ -6,7 +6,6 @@ import errno
 import functools
 import os
 import socket
-import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable
@@ -68,19 +67,15 @@ class Proxy:
     ) -> None:
         self._profile, self._inside, self._own_port = profile, inside, own_port
         self.callbacks = Callbacks(ask, refuse, record, is_remembered)
-        self._pid, self._sockets = os.getpid(), list[socket.socket]()
+        self._sockets = list[socket.socket]()
         self._tasks: set[asyncio.Task[None]] = set()
         self._capacity, self._next_report = capacity.Capacity(MAX_CONNECTIONS), 0.0
         self.authority = ""  # The certificate that the jail must trust, if the proxy signs any.
         server_context = None
         secrets = [credentials.load(credential) for credential in profile.credentials]
         if secrets:
-            try:
-                from jail.features.network.owner.authority import Authority
-            except ImportError:
-                raise SetupError(
-                    f"credentials need a package: {sys.executable} -m pip install cryptography"
-                ) from None
+            from jail.features.network.owner.authority import Authority  # It is slow to load.
+
             authority = Authority()
             self.authority, server_context = authority.certificate, authority.context_for
         trust = Trust(bundle)
@@ -91,7 +86,7 @@ class Proxy:
         connector = Connector(rules, upstreams, self.callbacks, inside, own_port)
         self._config = ProxyConfig(connector, secrets, server_context, trust, self.callbacks)
         with _start_lock:
-            self._loop = _loop_of(self._pid)
+            self._loop = _loop_of(os.getpid())
         self._published = [(own, _listen(host)) for host, own in profile.published_ports]
         self._sockets = [listener for _, listener in self._published]  # For `close`, until `start`.
         # The host's port for each of the jail's.
@@ -190,10 +185,9 @@ class Proxy:
                 sock.close()
             await self.callbacks.close()
 
-        if self._pid == os.getpid():
-            stopped = asyncio.run_coroutine_threadsafe(stop(), self._loop)
-            # A finalizer on the loop, or an `on_alert` that closes its jail, would wait for itself.
-            on_loop = threading.current_thread().name == "jail-proxy"
-            if not (on_loop or self.callbacks.is_writing_in_this_thread()):
-                with contextlib.suppress(TimeoutError):
-                    stopped.result(5)
+        stopped = asyncio.run_coroutine_threadsafe(stop(), self._loop)
+        # A finalizer on the loop, or an `on_alert` that closes its jail, would wait for itself.
+        on_loop = threading.current_thread().name == "jail-proxy"
+        if not (on_loop or self.callbacks.is_writing_in_this_thread()):
+            with contextlib.suppress(TimeoutError):
+                stopped.result(5)

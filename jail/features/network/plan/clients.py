@@ -3,8 +3,7 @@
 None of it depends on which programs the host has, so it serves any root file system.
 """
 
-from jail.features.limits import plan as runtimes
-from jail.plan.draft import Draft
+from jail.plan.planner import JailDraft
 from jail.protocol.spec import OWN_FILES, StepKind
 
 BUNDLE = f"{OWN_FILES}/ca.pem"
@@ -42,7 +41,7 @@ VARIABLES = (
 )
 
 
-def use_proxy(draft: Draft, port: int, *, for_loopback: bool) -> None:
+def use_proxy(draft: JailDraft, port: int, *, for_loopback: bool) -> None:
     """`for_loopback` says that `localhost` can mean the host's, which only the proxy reaches."""
     draft.variables |= dict.fromkeys(_PROXY, f"http://127.0.0.1:{port}")
     draft.variables["NODE_USE_ENV_PROXY"] = "1"
@@ -59,13 +58,13 @@ def use_proxy(draft: Draft, port: int, *, for_loopback: bool) -> None:
         draft.variables |= dict.fromkeys(_NO_PROXY, "localhost,127.0.0.1,::1")
 
 
-def use_bundle(draft: Draft, bundle: str) -> None:
+def use_bundle(draft: JailDraft, bundle: str) -> None:
     draft.variables |= dict.fromkeys(TRUST_VARIABLES, BUNDLE)
     draft.files[BUNDLE] = bundle
     draft.file_kinds[BUNDLE] = StepKind.TRUST_BUNDLE
 
 
-def replace_other_stores(draft: Draft) -> None:
+def replace_other_stores(draft: JailDraft) -> None:
     """For programs that read no trust variable. Needed only if the bundle adds to the system's."""
     # Each of these two is read first, so the user's own settings win.
     draft.variables |= {"SYSTEM_WGETRC": _WGET_SETTINGS, "APT_CONFIG": _APT_SETTINGS}
@@ -76,5 +75,5 @@ def replace_other_stores(draft: Draft) -> None:
     draft.file_kinds[_JAVA_STORE] = StepKind.JAVA_STORE
 
 
-def _set_java_property(draft: Draft, name: str, value: str) -> None:
-    draft.add_options(runtimes.JVM_OPTIONS, f"-D{name}={value}")
+def _set_java_property(draft: JailDraft, name: str, value: str) -> None:
+    draft.add_options("JAVA_TOOL_OPTIONS", f"-D{name}={value}")

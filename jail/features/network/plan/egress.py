@@ -1,14 +1,19 @@
 """A jail's network: its proxy's port, its credentials, and the authorities that it trusts."""
 
+import dataclasses
 import os
 import re
 from typing import NamedTuple
 
 from jail.errors import ProfileError
+from jail.features.network.plan import clients
 from jail.plan import grants
 from jail.plan.draft import Draft
+from jail.plan.plan import Plan
+from jail.plan.planner import JailDraft, Planner
 from jail.plan.rules import Access, Rank
 from jail.policy.profile import Credential, Profile
+from jail.protocol.spec import Spec
 
 _FIRST_PORT = 61128  # Above the range that the kernel hands out.
 SYSTEM_BUNDLES = (
@@ -21,7 +26,7 @@ SYSTEM_BUNDLES = (
 _CERTIFICATE = rb"-----BEGIN CERTIFICATE-----[\w\s+/=]+-----END CERTIFICATE-----"
 
 
-class Network(NamedTuple):
+class Egress(NamedTuple):
     proxy_port: int | None = None
     bundle: str = ""
     credentials: tuple[Credential, ...] = ()  # With their files as absolute paths.
@@ -29,12 +34,28 @@ class Network(NamedTuple):
     java_stores: tuple[bytes, ...] | None = None
 
 
-def without_unset_credentials(draft: Draft, profile: Profile) -> Profile:
-    """Leave out the optional credentials that have no value on this host."""
-    kept = tuple(c for c in profile.credentials if not c.optional or _has_value(draft, c))
-    if kept == profile.credentials:
-        return profile
-    return profile._replace(credentials=kept)
+class ProxyPlanner(Planner):
+    def add_defaults(self) -> None:
+        draft, listed = self.draft, self.draft.profile.credentials
+        kept = tuple(c for c in listed if not c.optional or _has_value(draft, c))
+        draft.profile = dataclasses.replace(draft.profile, credentials=kept)
+        # A jail that holds no value for a credential must not be handed the real one later.
+        draft.fixed_variables |= {c.env: None for c in listed}
+        draft.fixed_variables |= {c.env: c.placeholder for c in kept}
+        self._egress = _add(draft, draft.profile)
+        draft.facts.add(self._egress)
+
+    def adjust_spec(self, spec: Spec) -> Spec:
+        return spec._replace(
+            listen=(*self.draft.profile.ports, *filter(None, [self._egress.proxy_port]))
+        )
+
+    def conclude(self, plan: Plan) -> None:
+        plan.facts.add(self._egress)
+
+
+def of(plan: Plan) -> Egress:
+    return plan.facts.get(Egress) or Egress()
 
 
 def _has_value(draft: Draft, credential: Credential) -> bool:
@@ -43,7 +64,7 @@ def _has_value(draft: Draft, credential: Credential) -> bool:
     return bool((draft.host.variable(credential.env) or "").strip())
 
 
-def add(draft: Draft, profile: Profile) -> Network:
+def _add(draft: JailDraft, profile: Profile) -> Egress:
     for port in set(profile.ports) & {own for _, own in profile.published_ports}:
         raise ProfileError(f"port {port} cannot be both allowed and published")
     for key, hosts in (("allow", profile.allow_hosts), ("deny", profile.deny_hosts)):
@@ -52,9 +73,8 @@ def add(draft: Draft, profile: Profile) -> Network:
                 f'network.{key}: "any" means the one host of that name; for every host, write "*"'
             )
     if not (profile.reachable or profile.ask):
-        return Network()
-    from jail.features.network.plan import clients
-    from jail.policy.hosts import Destination, Pattern
+        return Egress()
+    from jail.policy.hosts import Destination, Pattern  # `ipaddress` is slow to load.
 
     taken = {*profile.ports, *(own for _, own in profile.published_ports)}
     port = next(port for port in range(_FIRST_PORT, 65536) if port not in taken)
@@ -73,9 +93,9 @@ def add(draft: Draft, profile: Profile) -> Network:
     bundle = _bundle(draft, added)
     clients.use_bundle(draft, bundle)
     if not (located or added):
-        return Network(port, bundle)
+        return Egress(port, bundle)
     clients.replace_other_stores(draft)
-    return Network(port, bundle, tuple(located), _java_stores(draft))
+    return Egress(port, bundle, tuple(located), _java_stores(draft))
 
 
 def _java_stores(draft: Draft) -> tuple[bytes, ...]:

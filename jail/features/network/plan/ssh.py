@@ -6,10 +6,14 @@ import stat
 from typing import NamedTuple
 
 from jail.errors import SetupError
+from jail.features.network.plan.egress import Egress
+from jail.linux.landlock_rights import PathRule, Right
 from jail.plan import untrusted
 from jail.plan.draft import Draft
 from jail.plan.host import Account
-from jail.policy.options import Request
+from jail.plan.plan import Plan
+from jail.plan.planner import Planner
+from jail.protocol.spec import Spec
 from jail.text import printable
 
 # /dev is always the jail's own, and read-only. So no command can replace this socket.
@@ -60,23 +64,42 @@ def find_agent(draft: Draft) -> Agent:
     return Agent(path)  # Not resolved: a terminal multiplexer repoints such a link at each login.
 
 
-def add(draft: Draft, request: Request, proxy_port: int | None, account: Account) -> Agent | None:
-    """Returns the agent if the profile grants it."""
-    profile, agent = request.profile, None
-    if profile.ssh_agent:
-        agent = find_agent(draft)
-        if request.needs_ssh_agent and agent.socket is None:
-            raise SetupError(printable(f"--ssh-agent: {agent.problem}; {agent.fix}"))
-        draft.variables["SSH_AUTH_SOCK"] = AGENT_SOCKET
-    if profile.allow_exec is not None:
-        allowed = set(map(os.path.basename, profile.allow_exec))
-        if "ssh" not in allowed:
-            return agent
-        if proxy_port and (lacking := [name for name in _SCRIPT_NEEDS if name not in allowed]):
-            options = " ".join(f"--allow-exec {name}" for name in lacking)
-            draft.warnings.append(f"ssh reaches the proxy through a script; add {options}")
-    _add_settings(draft, proxy_port, account, agent)
-    return agent
+class SigningKey(NamedTuple):
+    """Git's planner names it, so that the agent's filter can say if the agent lacks it."""
+
+    public: str
+
+
+class SshPlanner(Planner):
+    _agent: Agent | None = None  # If the profile grants it.
+
+    def add_defaults(self) -> None:
+        draft, profile = self.draft, self.draft.profile
+        if profile.ssh_agent:
+            self._agent = agent = find_agent(draft)
+            if draft.request.needs_ssh_agent and agent.socket is None:
+                raise SetupError(printable(f"--ssh-agent: {agent.problem}; {agent.fix}"))
+            draft.variables["SSH_AUTH_SOCK"] = AGENT_SOCKET
+        proxy_port = (draft.facts.get(Egress) or Egress()).proxy_port
+        if profile.allow_exec is not None:
+            allowed = set(map(os.path.basename, profile.allow_exec))
+            if "ssh" not in allowed:
+                return
+            if proxy_port and (lacking := [name for name in _SCRIPT_NEEDS if name not in allowed]):
+                options = " ".join(f"--allow-exec {name}" for name in lacking)
+                draft.warnings.append(f"ssh reaches the proxy through a script; add {options}")
+        _add_settings(draft, proxy_port, draft.account, self._agent)
+
+    def adjust_spec(self, spec: Spec) -> Spec:
+        if self._agent is None:
+            return spec
+        landlock = (*spec.landlock, PathRule(AGENT_SOCKET, Right.CONNECT))
+        return spec._replace(landlock=landlock, agent_socket=AGENT_SOCKET)
+
+    def conclude(self, plan: Plan) -> None:
+        if self._agent:
+            key = self.draft.facts.get(SigningKey)
+            plan.facts.add(self._agent._replace(signing_key=key.public if key else None))
 
 
 def _add_settings(

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
 import json
 import os
 import re
@@ -12,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jail.errors import StageError
-from jail.linux import coreutils
+from jail.linux import atomic, coreutils, locks
 
 VERSION = 2
 _READABLE = (1, 2)
@@ -79,19 +78,12 @@ class Stored:
     @classmethod
     def create(
         cls, state_dir: str, stage_id: str, facts: dict[str, Any], owner: tuple[int, int] | None
-    ) -> tuple["Stored", int]:
-        """Also returns a descriptor that holds the stage's lock."""
+    ) -> tuple["Stored", locks.Lock]:
         stage = cls(state_dir, stage_id, {"version": VERSION, "began_ns": time.time_ns(), **facts})
-        os.makedirs(parent := os.path.dirname(stage.directory), 0o700, exist_ok=True)
-        turn = os.open(parent, os.O_RDONLY)
-        try:
-            fcntl.flock(turn, fcntl.LOCK_EX)  # Or `_sweep` could remove the new, unlocked stage.
+        with locks.directory(f"{state_dir}/stages"):  # Or `_sweep` could remove the new stage.
             _sweep(state_dir)
             os.mkdir(stage.directory)
             lock = stage.lock()
-        finally:
-            fcntl.flock(turn, fcntl.LOCK_UN)
-            os.close(turn)
         os.chmod(stage.directory, 0o711)  # For --user. The directories above keep others out.
         for name in ("upper", "work"):
             os.mkdir(f"{stage.directory}/{name}", 0o700)
@@ -106,18 +98,11 @@ class Stored:
 
     def write(self, name: str, value: object, *, sync: bool = False) -> None:
         """Replace one of the stage's JSON files, whole or not at all."""
-        new = f"{self.directory}/{name}.new"
+        path = f"{self.directory}/{name}"
         try:
-            with open(new, "w") as file:
-                file.write(json.dumps(value))
-                if sync:
-                    file.flush()
-                    os.fsync(file.fileno())
-            os.replace(new, f"{self.directory}/{name}")
+            atomic.write(path, json.dumps(value).encode(), durable=sync, make_directory=False)
         except OSError as error:
-            with contextlib.suppress(OSError):
-                os.unlink(new)
-            raise OSError(error.errno, error.strerror, f"{self.directory}/{name}") from None
+            raise OSError(error.errno, error.strerror, path) from None
 
     def read(self, name: str) -> Any:
         """What `write` stored, or None."""
@@ -137,26 +122,21 @@ class Stored:
             message += "; free space on the state directory's disk, or discard another stage"
         return StageError(message)
 
-    def lock(self) -> int:
+    def lock(self) -> locks.Lock:
         try:
-            fd = os.open(self.directory, os.O_RDONLY | os.O_DIRECTORY)
+            lock = locks.Lock(self.directory, os.O_DIRECTORY)
         except FileNotFoundError:
             raise StageError(f"there is no stage {self.id} any more") from None
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(fd)
-            raise StageError(f"stage {self.id} is in use: close its jail first") from None
-        return fd
+        if not lock.take():
+            lock.close()
+            raise StageError(f"stage {self.id} is in use: close its jail first")
+        return lock
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        fd = self.lock()
-        try:
+        with self.lock():
             self.reload()
             yield
-        finally:
-            os.close(fd)
 
     def remove(self) -> None:
         """Renamed first, so that a half-removed stage is never taken for one with fewer changes."""
@@ -196,11 +176,8 @@ def _sweep(state_dir: str) -> None:
             saved = os.path.exists(f"{stage.directory}/stage.json")
             if saved and os.listdir(stage.upper):
                 continue
-            lock = stage.lock()
-            try:
+            with stage.lock():
                 if not saved or not os.listdir(stage.upper):
                     stage.remove()
-            finally:
-                os.close(lock)
     if any(name.endswith(DISCARDED) for name in os.listdir(f"{state_dir}/stages")):
         _remove_discarded(f"{state_dir}/stages")

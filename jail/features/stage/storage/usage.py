@@ -20,7 +20,7 @@ class Usage(NamedTuple):
 
 def of(stage: Stored) -> Usage:
     try:
-        os.close(stage.lock())
+        stage.lock().release()
         in_use = False
     except StageError:
         in_use = os.path.isdir(stage.directory)

@@ -10,7 +10,9 @@ from jail.features.toolchains.plan.installations import PYTHON, Installations
 from jail.plan import secrets
 from jail.plan.draft import Draft
 from jail.plan.host import Resolved
+from jail.plan.planner import Planner
 from jail.plan.rules import Rank, Rules, decide, within
+from jail.protocol.spec import Spec
 
 _WHY = "files.toolchains"
 _VENVS = (".venv", "venv", "env", ".env")
@@ -24,8 +26,20 @@ _ALTERNATIVES = ("java", "javac", "python", "python3", "node", "go", "ruby", "gc
 _WINDOWS_DRIVE = re.compile(r"/mnt/[a-z]/")  # WSL puts these on PATH. Their programs cannot run.
 
 
-def add(draft: Draft, system_dirs: list[str]) -> list[str]:
-    """Returns the programs that it went through, for `substitutions`."""
+class ToolchainPlanner(Planner):
+    def add_defaults(self) -> None:
+        self._programs = [] if self.draft.other_root else _add(self.draft, self.draft.system_dirs)
+
+    def adjust_spec(self, spec: Spec) -> Spec:
+        if (draft := self.draft).any_program:
+            draft.warnings += _substitutions(
+                draft, draft.settled, self._programs, draft.search_path
+            )
+        return spec
+
+
+def _add(draft: Draft, system_dirs: list[str]) -> list[str]:
+    """Returns the programs that it went through, for `_substitutions`."""
     installations = Installations(draft, _WHY, system_dirs)
     venvs = [f"{draft.workspace}/{name}/bin" for name in _VENVS]
     trusted: dict[str, str] = {}
@@ -111,7 +125,7 @@ def _add_behind_venv(installations: Installations, python: Resolved) -> None:
     draft.links.update(link for link in python.links if not draft.is_tainted(link[0]))
 
 
-def substitutions(draft: Draft, rules: Rules, programs: list[str], path: list[str]) -> list[str]:
+def _substitutions(draft: Draft, rules: Rules, programs: list[str], path: list[str]) -> list[str]:
     """Warnings of names that run one program on the host and another in the jail."""
     host = draft.host
 

@@ -1,78 +1,31 @@
-"""The confined launcher's help with two calls. It has no right that a command lacks, except that
-its own chmod may carry the set-gid bit."""
+"""Making a directory of an overlay's lower layer movable, with no right that a command lacks."""
 
 import contextlib
 import errno
 import os
 import stat
 
-from jail.linux.calls import pidfd_open
-from jail.linux.descriptors import close_all, close_others
+from jail.features.renames.messages import OWN_RENAME, CopyUp
+from jail.linux import forks
+from jail.linux.descriptors import close_all
 from jail.linux.libc import syscall
 from jail.linux.loop import Loop
-from jail.protocol.channel import Channel
-from jail.protocol.launcher import Assisted, CopyUp, SetDirectoryMode, SetPlainMode
 
-# In renameat2's unused sixth argument: this rename wants no help. Anyone may say so.
-OWN_RENAME = 0x6A61696C5F6F776E
 _AT_FDCWD, _RENAME_NOREPLACE = -100, 1
 
 
-def assist(loop: Loop, request: SetDirectoryMode | SetPlainMode | CopyUp, fds: list[int]) -> None:
+def copy_up(loop: Loop, request: CopyUp, fds: list[int]) -> None:
+    """A child does the copying, under the jail's limits. The rename goes on when that exits."""
+
+    def work() -> None:
+        old, new = request.old.rstrip(b"/"), request.new.rstrip(b"/")
+        if os.stat(os.path.dirname(old)).st_dev == os.stat(os.path.dirname(new)).st_dev:
+            for path in (old, new) if request.swaps else (old,):
+                _make_movable(path)
+
     with contextlib.suppress(OSError):  # Unanswered, the call fails as it would without help.
-        if isinstance(request, CopyUp):
-            _start_copier(loop, request, fds[0])
-        else:
-            with Channel.adopt(os.dup(fds[0])) as reply:
-                if isinstance(request, SetPlainMode):
-                    reply.offer(Assisted(_set_plain_mode(request)))
-                else:
-                    reply.offer(Assisted(_set_mode(request, fds[1])))
+        loop.watch_child(forks.start("jail-copier", work, fds[:1]))
     close_all(fds)
-
-
-def _set_mode(request: SetDirectoryMode, start: int) -> int:
-    """With the final slash the kernel itself refuses all but a directory, so nothing can race."""
-    try:
-        os.chmod(request.path + b"/", request.mode, dir_fd=start)
-    except NotADirectoryError:
-        return errno.EPERM
-    except OSError as error:
-        return error.errno or errno.EPERM
-    return 0
-
-
-def _set_plain_mode(request: SetPlainMode) -> int:
-    """Only a directory keeps the set-gid bit, and nothing keeps the set-uid bit."""
-    try:
-        try:
-            os.chmod(request.path + b"/", request.mode & ~stat.S_ISUID)
-        except NotADirectoryError:
-            os.chmod(request.path, request.mode & ~(stat.S_ISUID | stat.S_ISGID))
-    except OSError as error:
-        return error.errno or errno.EPERM
-    return 0
-
-
-def _start_copier(loop: Loop, request: CopyUp, reply: int) -> None:
-    """A child does the copying, under the jail's limits. Its end lets the rename go on."""
-    if (pid := os.fork()) == 0:
-        try:
-            close_others([reply])
-            old, new = request.old.rstrip(b"/"), request.new.rstrip(b"/")
-            if os.stat(os.path.dirname(old)).st_dev == os.stat(os.path.dirname(new)).st_dev:
-                for path in (old, new) if request.swaps else (old,):
-                    _make_movable(path)
-        finally:
-            os._exit(0)
-    pidfd = pidfd_open(pid)
-
-    def reap() -> None:
-        loop.forget(pidfd)
-        os.close(pidfd)
-        os.waitpid(pid, os.WNOHANG)
-
-    loop.watch(pidfd, reap)
 
 
 def _rename(old: bytes, new: bytes, flags: int = 0) -> None:

@@ -1,16 +1,44 @@
-"""The covers of a plan: the mounts that hide, protect or pin a path inside a grant. Pure."""
+"""The covers of a plan: the mounts that hide, protect or pin a path inside a grant."""
 
 import os
 from collections.abc import Iterator
 
+from jail.features.covers.messages import Cover
 from jail.plan import layout
 from jail.plan.plan import Plan
+from jail.plan.planner import Planner
 from jail.plan.rules import Access, Rank, Rule, ancestors, decide, enclosing, names_in_jail, within
-from jail.protocol.spec import Cover, CoverKind
+from jail.policy.patterns import is_pattern
+from jail.protocol.spec import CoverKind
 
 
-def of(plan: Plan) -> dict[str, Cover]:
-    """What must be kept in place while the host edits, by target. That includes future files."""
+class PlannedCovers(dict[str, Cover]):
+    """By target."""
+
+
+class CoverPlanner(Planner):
+    _searched: object = None
+
+    def add_grants(self) -> None:
+        if any(map(is_pattern, self.draft.profile.hide + self.draft.profile.protect)):
+            from jail.features.covers.plan import matches
+
+            self._searched = matches.add(self.draft, self.draft.request)
+
+    def add_defaults(self) -> None:
+        if self.draft.profile.hide_dotenv and self.draft.profile.has_host_workspace:
+            from jail.features.covers.plan import dotenv
+
+            dotenv.add(self.draft)
+
+    def conclude(self, plan: Plan) -> None:
+        plan.facts.add(_of(plan))
+        if self._searched:
+            plan.facts.add(self._searched)
+
+
+def _of(plan: Plan) -> PlannedCovers:
+    """What must be kept in place while the host edits. That includes future files."""
     covers = [cover for rule in plan.rules.values() if (cover := _existing(plan, rule))]
     # Of the missing paths, only those that the profile names are protected when they appear.
     # Otherwise `git init` could not write the config that it has just made.
@@ -19,7 +47,7 @@ def of(plan: Plan) -> dict[str, Cover]:
     covers += (
         cover for rule in (*protected, *plan.absent) for cover in _for_future_file(plan, rule)
     )
-    return {cover.target: cover for cover in covers}
+    return PlannedCovers((cover.target, cover) for cover in covers)
 
 
 def added(plan: Plan, rule: Rule) -> list[Cover]:

@@ -2,19 +2,18 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from jail import places
 from jail.errors import SetupError
-from jail.features.covers.plan import planned as covers
+from jail.linux import atomic
 from jail.plan import own_code, programs, secrets, untrusted
 from jail.plan.hard_links import HardLinks
 from jail.plan.host import Host
-from jail.plan.plan import Plan, plan
+from jail.plan.phases import plan
+from jail.plan.plan import Plan
 from jail.plan.rules import Access
 from jail.policy.options import Hooks, Request
-from jail.protocol.spec import Cover
 from jail.text import printable
 
 
@@ -22,13 +21,11 @@ class Prepared(NamedTuple):
     """A plan, with what every jail that is built from it would otherwise work out again."""
 
     plan: Plan
-    covers: Mapping[str, Cover]
     packed_spec: bytes
 
 
 class _Planned(NamedTuple):
     plan: Plan
-    covers: Mapping[str, Cover]
     packed_spec: bytes
     writable: list[str]  # With a staged workspace, as `apply` brings the jail's files into it.
     hard_links: HardLinks
@@ -54,7 +51,7 @@ def _planned(request: Request, afresh: bool) -> _Planned:
         p for p, rule in by_origin.items() if rule.access == Access.WRITE
     )
     hard_links = HardLinks(made, by_origin)
-    known = _Planned(made, covers.of(made), made.spec.packed(), writable, hard_links)
+    known = _Planned(made, made.spec.packed(), writable, hard_links)
     _plans[request] = known
     return known
 
@@ -80,7 +77,7 @@ def prepared(request: Request, *, afresh: bool = False) -> Prepared:
     if known.plan.create:
         known = _planned(request, True)
     _record(known)
-    return Prepared(_with_hard_links(known), known.covers, known.packed_spec)
+    return Prepared(_with_hard_links(known), known.packed_spec)
 
 
 def make_state_dir() -> None:
@@ -92,6 +89,11 @@ def make_state_dir() -> None:
 
 def _record(known: _Planned) -> None:
     host = known.plan.host
+    # First, or another launch could find a tree on record as once writable, without its notes.
+    for note in known.plan.notes:
+        if not os.path.lexists(note):
+            with contextlib.suppress(OSError):  # A later jail is then granted less.
+                atomic.write(note, b"")
     try:
         if known.writable:
             # The plan has accepted these, and the jail has them read-only.

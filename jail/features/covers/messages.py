@@ -1,0 +1,52 @@
+"""What the owner and the fork server send each other about a jail's covers."""
+
+from typing import Any, NamedTuple
+
+from jail.protocol.launcher import Packed
+from jail.protocol.message import Message
+from jail.protocol.spec import CoverKind
+
+
+class Cover(NamedTuple):
+    """A mount inside a grant that the fork server puts back whenever the host replaces the file."""
+
+    target: str
+    kind: CoverKind
+    source: str  # The target's path on the host.
+    grant: str  # The outermost directory above it that the host can change.
+    staged: bool
+
+    def packed(self) -> tuple[Any, ...]:
+        return self.target, self.kind.value, self.source, self.grant, self.staged
+
+    @classmethod
+    def unpacked(cls, plain: tuple[Any, ...]) -> "Cover":
+        target, kind, source, grant, staged = plain
+        return cls(target, CoverKind(kind), source, grant, staged)
+
+
+class KeepCovers(Message):
+    """Closing the channel ends the jail."""
+
+    covers: list[Packed]
+    account: tuple[int, int, tuple[int, ...]] | None
+
+
+class AddCovers(Message):
+    """If it brings a channel, that is closed once every cover has been checked."""
+
+    covers: list[Packed]
+
+
+class Covered(Message):
+    targets: list[str]
+
+
+class CoversFailed(Message):
+    reason: str
+
+
+class SaveGitConfig(Message):
+    """To the owner, with a channel and the jail's root. `path`.lock is to replace `path`."""
+
+    path: str

@@ -1,0 +1,33 @@
+"""The fork server's share in images: it starts the processes that copy and delete layers."""
+
+import contextlib
+import functools
+
+from jail.features.images.messages import CopyLayer
+from jail.linux import coreutils, forks
+from jail.linux.descriptors import close_all, readable
+from jail.protocol.channel import Channel
+from jail.protocol.message import Message
+from jail.server.helper import Helper, ServedJail
+
+
+class LayerHelper(Helper):
+    def take_request(
+        self, jail: ServedJail | None, request: Message, init: int, fds: list[int]
+    ) -> None:
+        from jail.features.images.server import snapshots
+
+        def work() -> None:
+            assert isinstance(request, CopyLayer)
+            snapshots.serve(request, Channel.adopt(fds[0]), init, fds[1])
+
+        with contextlib.suppress(OSError):  # The owner sees the request's channel close.
+            self.loop.watch_child(forks.start("jail-snapshot", work, fds))
+        close_all(fds)
+
+    def clear_up(self, jail: ServedJail) -> None:
+        """For an owner that was killed. Should this fail too, the next jail's sweep has it."""
+        if jail.supplied.layer_directory and readable(jail.owner, 0):
+            work = functools.partial(coreutils.remove, jail.supplied.layer_directory)
+            with contextlib.suppress(OSError):
+                self.loop.watch_child(forks.start("jail-delete", work, []))

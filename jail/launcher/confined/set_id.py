@@ -1,0 +1,26 @@
+"""The launcher's chmod for a command. Unlike a command's own, it may carry the set-gid bit."""
+
+import errno
+import os
+import stat
+
+from jail.linux.descriptors import close_all
+from jail.protocol.channel import Channel
+from jail.protocol.launcher import Assisted, SetDirectoryMode, SetPlainMode
+
+
+def chmod(request: SetDirectoryMode | SetPlainMode, fds: list[int]) -> None:
+    """With the final slash the kernel itself refuses all but a directory, so nothing can race."""
+    code = 0
+    try:
+        try:
+            os.chmod(request.path + b"/", request.mode & ~stat.S_ISUID, dir_fd=fds[1])
+        except NotADirectoryError:
+            if isinstance(request, SetDirectoryMode):
+                raise PermissionError from None
+            os.chmod(request.path, request.mode & ~(stat.S_ISUID | stat.S_ISGID))
+    except OSError as error:
+        code = error.errno or errno.EPERM
+    with Channel.adopt(fds[0]) as reply:
+        reply.offer(Assisted(code))
+    close_all(fds[1:])

@@ -1,0 +1,84 @@
+"""Waiting for the namespaces that bubblewrap makes. The fork server has started it."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import time
+from collections.abc import Callable
+
+from jail import diagnosis
+from jail.errors import SetupError
+from jail.linux.descriptors import readable
+
+PATIENCE = 15.0
+_CHILD_PID = re.compile(rb'"child-pid": *(\d+)')  # Here, or each launcher would compile it.
+
+
+def _wait(fd: int, longest: float, deadline: float) -> bool:
+    if (left := deadline - time.monotonic()) <= 0:
+        raise SetupError(diagnosis.HANG.format(PATIENCE))
+    return readable(fd, min(left, longest))
+
+
+def read_until(
+    fd: int, until: bytes, deadline: float, idle: Callable[[], None] = lambda: None
+) -> bytes:
+    """Read up to `until`, or to the end."""
+    data = b""
+    while until not in data:
+        if not _wait(fd, 0.05, deadline):
+            idle()
+        else:
+            try:
+                chunk = os.read(fd, 65536)
+            except ConnectionResetError:
+                break
+            if not chunk:
+                break
+            data += chunk
+    return data
+
+
+def _has_ids(pid: int) -> bool:
+    try:
+        with open(f"/proc/{pid}/gid_map", "rb", buffering=0) as file:
+            return bool(file.read(1))
+    except OSError:
+        return False
+
+
+class Progress:
+    """The launcher's ends of bubblewrap's lifeline and of its `--info-fd`."""
+
+    def __init__(self, pid: int, lifeline: socket.socket, info: socket.socket) -> None:
+        self.pid, self._lifeline, self._info = pid, lifeline, info
+        self._deadline, self._server = time.monotonic() + PATIENCE, os.getpid()
+
+    def _end_if_orphaned(self) -> None:
+        """The server's death kills bubblewrap, but not a child that is waiting for its go-ahead."""
+        if os.getppid() != self._server:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+            os._exit(0)  # Without a word, so that the caller tries again with a new server.
+
+    def wait_for_init(self) -> int:
+        """The pid of the jail's init, as soon as its user namespace has ids."""
+        with self._info:
+            info = read_until(self._info.fileno(), b"}", self._deadline, self._end_if_orphaned)
+        if not (match := _CHILD_PID.search(info)):
+            self.wait_until_ready()
+            raise SetupError(diagnosis.explain("it did not name its child"))
+        while not _has_ids(int(match[1])):
+            self._end_if_orphaned()
+            if _wait(self._lifeline.fileno(), 0.001, self._deadline):
+                break
+        return int(match[1])
+
+    def wait_until_ready(self) -> None:
+        """The holder's echo shows that set-up is over, and that init is still the same process."""
+        said = read_until(self._lifeline.fileno(), b"\0", self._deadline, self._end_if_orphaned)
+        if not said.endswith(b"\0"):
+            self._end_if_orphaned()
+            raise SetupError(diagnosis.explain(said.decode(errors="replace").strip()))

@@ -1,0 +1,60 @@
+"""A chmod with a set-id bit never goes on. In two cases the launcher makes one of its own.
+
+A directory may have the set-gid bit, and an apparent root's file gets its mode without those bits.
+The path that is read from the command's memory only says what the launcher should try.
+"""
+
+import contextlib
+import errno
+import functools
+import os
+import re
+import stat
+
+from jail.linux import arguments, status
+from jail.linux.arguments import AT_FDCWD
+from jail.linux.seccomp import Notification
+from jail.protocol.channel import Channel
+from jail.protocol.launcher import SetDirectoryMode, SetPlainMode
+from jail.protocol.spec import Syscalls
+from jail.server.gate import Gate
+
+_MODE_ARGUMENT = {"chmod": 1, "fchmod": 1, "fchmodat": 2}
+_OWN_DESCRIPTOR = rb"/(?:proc/self|proc/thread-self|dev)/fd/(\d{1,9})"
+
+
+def add_traps(gate: Gate, launcher: Channel, policy: Syscalls) -> None:
+    for name in _MODE_ARGUMENT.keys() - set(policy.deny):
+        gate.traps[name] = functools.partial(_chmod, gate, launcher, policy.apparent_root, name)
+
+
+def _chmod(gate: Gate, launcher: Channel, is_root: bool, name: str, call: Notification) -> bool:
+    position = _MODE_ARGUMENT[name]
+    mode = stat.S_IMODE(call.arguments[position] & 0xFFFF)
+    if mode & stat.S_ISUID and not is_root:
+        return False
+    with contextlib.suppress(OSError, OverflowError):
+        start = AT_FDCWD if name == "chmod" else call.arguments[0] & 0xFFFFFFFF
+        path = b"." if name == "fchmod" else arguments.text(call.pid, call.arguments[position - 1])
+        if own := re.fullmatch(_OWN_DESCRIPTOR, path):  # As glibc's lchmod does.
+            start, path = int(own[1]), b"."
+        if not path:
+            return False
+        if is_root:
+            plain = SetPlainMode(_through_proc(call.pid, start, path), mode)
+            return gate.refer(call, launcher, plain, may_go_on=False)
+        whole = arguments.absolute(call.pid, start, path)
+        if arguments.error_as_directory(call.pid, whole) != errno.ENOTDIR:
+            link = "root" if path.startswith(b"/") else arguments.link_to(start)
+            return gate.refer(
+                call, launcher, SetDirectoryMode(path, mode), may_go_on=False, link=link
+            )
+    return False
+
+
+def _through_proc(pid: int, directory: int, path: bytes) -> bytes:
+    """The path by which the launcher gets there, even to an open file that has no name."""
+    if path.startswith(b"/"):
+        return path
+    start = os.fsencode(f"/proc/{status.pids(pid)[-1]}/{arguments.link_to(directory)}")
+    return start if path == b"." else start + b"/" + path
