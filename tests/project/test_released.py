@@ -1,9 +1,9 @@
 """Code and scripts that were written for a release keep working.
 
-samples/released-0.1.0.json describes release 0.1.0, commit b820fb9. Never edit it. With that
-release installed, it was made by
+samples/released-VERSION.json describes a release: 0.1.0 is commit b820fb9, and 0.2.0 is 923fc56.
+Never edit one. With that release installed, each was made by
 
-    python -P tests/project/test_released.py > tests/samples/released-0.1.0.json
+    python -P tests/project/test_released.py > tests/samples/released-VERSION.json
 """
 
 import dataclasses
@@ -19,7 +19,8 @@ import jail
 from jail.cli.commands import commands
 from jail.policy.options import Options
 
-SAMPLE = Path(__file__).parent.parent / "samples/released-0.1.0.json"
+SAMPLES = Path(__file__).parent.parent / "samples"
+RELEASES = ("0.1.0", "0.2.0")
 MODULES = ("jail", "jail.agents")
 SLOW_MODULES = ("jail.agents.deepagents", "jail.agents.openai_agents")
 PROTOCOLS = {
@@ -144,8 +145,10 @@ def breaks(released, now):
         *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_MODULES),
     ],
 )
-def test_every_released_name_is_there_and_compatible(part):
-    released, now = json.loads(SAMPLE.read_text())[part], describe(part)
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_released_name_is_there_and_compatible(release, part):
+    released = json.loads((SAMPLES / f"released-{release}.json").read_text())[part]
+    now = describe(part)
     assert released and [name for name in released if name not in now] == []
     assert [(name, why) for name in released for why in breaks(released[name], now[name])] == []
 
