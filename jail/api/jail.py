@@ -103,7 +103,7 @@ class Jail(Runner, FileMethods):
 
         asked = options.request(profile, workspace, grants, "Jail.start")
         asked = asked._replace(hooks=asked.hooks._replace(name=names.checked(name)))
-        seconds = None if idle is None else schema.checked(values.duration, idle, "idle")
+        seconds = None if idle is None else schema.checked(values.duration_with_unit, idle, "idle")
         for warning in starting.start(asked, seconds):
             alerts.to_logger(printable(f"warning: {warning}"))
         return cls.connect(name)

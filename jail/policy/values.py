@@ -83,6 +83,13 @@ def duration(value: object) -> float | None:
     return None if number is None else float(_bounded(number, value, 0.001, 10**9, " seconds"))
 
 
+def duration_with_unit(value: object) -> float | None:
+    """For a span of hours or days, where `7` hardly means seconds, and `1M` may mean a month."""
+    if isinstance(value, str) and not re.search(r"[A-LN-Za-z]\s*$", value):
+        raise ValueError(f'{shown(value)} needs a clear unit, as in "30m", "8h" or "7d"')
+    return duration(value)
+
+
 def _sum_of_parts(value: str) -> float | None:
     """The seconds in `10 minutes` or `1h30m`. Each part needs a unit, smaller than the last."""
     total, larger, at, spelled = 0.0, float("inf"), 0, value.lower()

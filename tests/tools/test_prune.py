@@ -4,6 +4,7 @@ import os
 import time
 
 import images
+import pytest
 from support import eventually, have_ended, sh
 
 import jail
@@ -75,3 +76,10 @@ def test_what_a_killed_named_jail_left(cli, named, home):
     assert "named/dead" in cli("prune", "--yes").stdout
     assert {path.stem for path in home.glob(".local/state/jail/named/*")} == {"alive"}
     assert cli("exec", "alive", "--", "touch", "a").returncode == 0
+
+
+@pytest.mark.parametrize("age", ["7", "0.001", "0.001 ", "1M"])
+def test_an_age_needs_a_clear_unit(cli, age):
+    sh("touch a", stage=True)
+    done = cli("prune", "--older-than", age, "--yes")
+    assert done.returncode == 125 and "unit" in done.stderr and jail.stages()

@@ -48,7 +48,7 @@ def prune(older_than: str, yes: bool) -> int:
 def _age(given: str) -> float:
     if given in ("0", "0s", "0m", "0h", "0d"):
         return 0
-    seconds: float | None = schema.checked(values.duration, given, "--older-than")
+    seconds: float | None = schema.checked(values.duration_with_unit, given, "--older-than")
     if seconds is None:
         raise click.UsageError("--older-than takes a duration such as 7d, or 0 for any age.")
     return seconds

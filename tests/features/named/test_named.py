@@ -178,6 +178,13 @@ def test_idle_waits_for_a_command_but_not_for_a_server(cli):
     assert records(cli, "jail")[-1]["outcome"] == "idle"
 
 
+def test_idle_needs_a_unit(cli):
+    done = cli("start", "--name", "work", "--idle", "8")
+    assert done.returncode == 125 and "unit" in done.stderr
+    with pytest.raises(jail.ProfileError, match="unit"):
+        jail.Jail.start("work", idle="8")
+
+
 def test_one_of_several_racing_starts_wins(cli):
     with ThreadPoolExecutor(4) as pool:
         starts = list(pool.map(lambda _: cli("start", "-p", "dev", "--name", "work"), range(4)))

@@ -38,12 +38,9 @@ def _as_in_the_log(at: datetime.datetime) -> str:
 
 
 def _time(text: str) -> datetime.datetime:
-    """A bare 2026 or 0800 is no number of seconds here, and 1M may well mean a month."""
     if _ISO_DATE.match(text):
         return datetime.datetime.fromisoformat(text)
-    if not text[-1:].isalpha() or text.endswith("M"):
-        raise ValueError("ambiguous")
-    if (age := values.duration(text)) is None:
+    if (age := values.duration_with_unit(text)) is None:
         raise ValueError("no age")
     return datetime.datetime.now(datetime.UTC) - datetime.timedelta(seconds=age)
 

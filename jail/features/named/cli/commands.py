@@ -24,7 +24,7 @@ def start(name: str, idle: str | None, foreground: bool, **given: Any) -> int:
 
     asked = options.request(given)
     asked = asked._replace(hooks=asked.hooks._replace(name=names.checked(name)))
-    seconds = None if idle is None else schema.checked(values.duration, idle, "idle")
+    seconds = None if idle is None else schema.checked(values.duration_with_unit, idle, "idle")
     if not foreground:
         _announce(name, starting.start(asked, seconds))
         return 0
