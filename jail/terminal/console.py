@@ -30,6 +30,16 @@ def alert(message: str) -> None:
         say(message)
 
 
+def confirm(question: str) -> bool:
+    sys.stdout.flush()
+    os.write(2, f"jail: {printable(question)} [y/N] ".encode(errors="backslashreplace"))
+    answer = sys.stdin.readline() if sys.stdin else ""
+    if not answer:
+        os.write(2, b"\n")
+        say("there was nobody to ask, so nothing was changed; pass --yes")
+    return answer.strip().lower() in ("y", "yes")
+
+
 def timestamp(seconds: float) -> str:
     import time
 

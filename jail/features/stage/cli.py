@@ -19,7 +19,7 @@ _workspace = click.option(
     "-w", "--workspace", metavar="DIR", default=".", help="Without an ID, use its last stage."
 )
 _json = click.option("--json", "as_json", is_flag=True, help="Print a list of objects.")
-_id = click.argument("stage_id", metavar="[ID]", required=False)
+_yes = click.option("-y", "--yes", is_flag=True, help="Do not ask.")
 _id_and_paths = click.argument("words", metavar="[ID] [PATH]...", nargs=-1)
 _COLOURS = (
     (("diff --git ", "--- a/", "--- /dev/null", "+++ b/", "+++ /dev/null"), "1"),
@@ -144,18 +144,12 @@ def _confirm(changes: list[Change]) -> bool:
         console.show(
             f"{change.action:<8}{change.path}" + "  (the host would execute it)" * change.executed
         )
-    sys.stdout.flush()
-    os.write(2, f"jail: apply {_counted(len(changes))}? [y/N] ".encode())
-    answer = sys.stdin.readline() if sys.stdin else ""
-    if not answer:
-        os.write(2, b"\n")
-        console.say("there was nobody to ask; pass --yes")
-    return answer.strip().lower() in ("y", "yes")
+    return console.confirm(f"apply {_counted(len(changes))}?")
 
 
 @click.command()
 @_workspace
-@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+@_yes
 @_id_and_paths
 def apply(words: tuple[str, ...], workspace: str, yes: bool) -> int:
     """Bring a stage's changes, or those at PATH, into the workspace.
@@ -175,10 +169,19 @@ def apply(words: tuple[str, ...], workspace: str, yes: bool) -> int:
 
 @click.command()
 @_workspace
-@_id
-def discard(stage_id: str | None, workspace: str) -> None:
-    """Throw a stage away."""
+@_yes
+@click.argument("stage_id", metavar="[ID]", required=False)
+def discard(stage_id: str | None, workspace: str, yes: bool) -> int:
+    """Throw a stage away. On a terminal it asks first, and exits 1 if you decline."""
     stage = _find(stage_id, workspace)
+    if not yes and os.isatty(0):
+        try:
+            console.show_lines(stage.diff(contents=False, fold=True))
+        except StageError as error:  # An unreadable stage can still be discarded.
+            console.say(str(error))
+        if not console.confirm(f"discard stage {stage.id} of {stage.workspace}?"):
+            return 1
     stage.discard()
     _say_what_was_set_aside(stage)
     console.show(f"discarded stage {stage.id}")
+    return 0

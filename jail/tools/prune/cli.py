@@ -1,6 +1,5 @@
 """`jail prune`."""
 
-import os
 import sys
 import time
 
@@ -66,12 +65,7 @@ def _confirm(found: list[Item]) -> bool:
         console.say("a stage's changes were never applied, and would be lost")
     if "home" in kinds:
         console.say("a home's logins and history would be lost")
-    os.write(2, f"jail: remove these {len(found)}? [y/N] ".encode())
-    answer = sys.stdin.readline() if sys.stdin else ""
-    if not answer:
-        os.write(2, b"\n")
-        console.say("there was nobody to ask, so nothing was removed; pass --yes")
-    return answer.strip().lower() in ("y", "yes")
+    return console.confirm(f"remove these {len(found)}?")
 
 
 def _remove(item: Item) -> bool:

@@ -194,7 +194,7 @@ def test_a_full_state_disk_is_named_and_discard_frees_it(ws, home, tmp_path):
     done = on_a_small_disk(
         state,
         f"""cp -a {tmp_path}/state/. {state}; head -c 3M /dev/zero > {state}/filler 2> /dev/null
-        jail diff --stat; jail apply --yes; jail discard; ls {state}/stages""",
+        jail diff --stat; jail apply --yes; jail discard --yes; ls {state}/stages""",
     )
     assert done.stdout == f"added   new\ndiscarded stage {stage.id}\n"
     assert "No space left" in done.stderr and "free space" in done.stderr
