@@ -6,9 +6,10 @@ import sys
 
 
 def main() -> None:
-    for fd in range(3):  # A closed standard descriptor would be reused for a socket of ours.
-        if not os.path.exists(f"/proc/self/fd/{fd}"):
-            os.open(os.devnull, os.O_RDWR)
+    for fd, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:  # It is closed, so a socket of ours would get its number.
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
+            setattr(sys, name, os.fdopen(fd, "w" if fd else "r", errors="replace", closefd=False))
     if sys.argv[1:2] in (["run"], ["shell"], ["exec"]):
         gc.disable()  # While importing, which makes many objects and no garbage.
     if sys.argv[1:2] in (["run"], ["shell"]):

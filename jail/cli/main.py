@@ -43,7 +43,6 @@ def _status() -> int:
     except JailError as error:
         console.say(str(error))
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return _BROKEN_PIPE
     except OSError as error:
         console.say(f"{error.filename}: {error.strerror}" if error.filename else str(error))
@@ -52,6 +51,10 @@ def _status() -> int:
 
 def main() -> None:
     status = _status()
+    try:
+        sys.stdout.flush()
+    except OSError:  # Python would try again as it exits, print the error and exit 120.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     if sys.argv[1:2] == ["run"]:
         from jail.owner import forkserver
 

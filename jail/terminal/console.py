@@ -33,7 +33,7 @@ def alert(message: str) -> None:
 def confirm(question: str) -> bool:
     sys.stdout.flush()
     os.write(2, f"jail: {printable(question)} [y/N] ".encode(errors="backslashreplace"))
-    answer = sys.stdin.readline() if sys.stdin else ""
+    answer = sys.stdin.readline()
     if not answer:
         os.write(2, b"\n")
         say("there was nobody to ask, so nothing was changed; pass --yes")

@@ -155,3 +155,35 @@ def test_output_that_cannot_be_written_is_a_failure():
     with open("/dev/full", "w") as full:
         done = subprocess.run([*JAIL, "run", "echo", "hi"], stdout=full, stderr=subprocess.PIPE)
     assert done.returncode == 1 and b"No space left" in done.stderr
+
+
+@pytest.mark.parametrize("closed", ["<&-", ">&-", "2>&-", "<&- >&- 2>&-"])
+def test_closed_streams_change_no_status(cli, named, closed):
+    under = ["sh", "-c", f'exec "$@" {closed}', "sh"]
+    for words, status in [
+        ("run -p dev --stage -- touch a", 0),
+        ("run -p dev -- false", 1),
+        ("start -p dev --name work --idle 1m", 0),
+        ("exec work -- false", 1),
+        ("stop work", 0),
+        ("diff --color always", 0),
+        ("apply", 1),
+        ("prune --older-than 0", 0),
+        ("discard", 0),
+        ("audit show --follow --until 0.1s", 0),
+        ("images import - --name empty", 125),
+        ("--help", 0),
+    ]:
+        done = cli(*words.split(), under=under)
+        assert done.returncode == status and "Traceback" not in done.stderr, (words, done.stderr)
+
+
+def test_following_ends_if_stdout_was_never_open(cli):
+    done = cli("audit", "show", "--follow", under=["sh", "-c", 'exec "$@" >&-', "sh"])
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_stdout_that_cannot_be_written_is_one_plain_failure(cli, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    done = cli("stages", under=["sh", "-c", 'exec "$@" >/dev/full', "sh"])
+    assert done.returncode == 125 and len(done.stderr.splitlines()) == 1

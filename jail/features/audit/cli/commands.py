@@ -100,7 +100,8 @@ def _follow(chosen: Filter, print_record: Callable[[Record], None]) -> None:
                 if chosen.accepts(record):
                     print_record(record)
             sys.stdout.flush()
-            if (chosen.until and now > chosen.until) or hangup.poll(_FOLLOW_EVERY_MS):
+            is_over = chosen.until and now > chosen.until
+            if is_over or sys.__stdout__ is None or hangup.poll(_FOLLOW_EVERY_MS):
                 return
 
 
