@@ -84,8 +84,8 @@ def _leftovers(state_dir: str) -> Iterator[Item]:
 def _names_of_dead_jails(state_dir: str) -> Iterator[Item]:
     for path in glob.glob(f"{glob.escape(state_dir)}/named/*.lock"):
         name = os.path.basename(path).removesuffix(".lock")
-        with contextlib.suppress(FileNotFoundError), open(path, "rb") as lock:
-            if claim.holder(lock.fileno()) is None:
+        with contextlib.suppress(FileNotFoundError):
+            if not claim.is_held(name):
                 used, clear = os.stat(path).st_mtime, partial(claim.clear_stale, name)
                 yield Item("leftover", f"named/{name}", 0, used, None, clear)
 

@@ -17,7 +17,9 @@ from support import JAIL, PYTHON, eventually, have_ended, holding, marker, owner
 from terminal import COMMAND
 
 import jail
+from jail import interrupts
 from jail.features.named.client import connecting
+from jail.features.named.owner import serving
 from jail.features.named.storage import names
 
 pytestmark = pytest.mark.usefixtures("named")
@@ -191,6 +193,58 @@ def test_one_of_several_racing_starts_wins(cli):
     assert sorted(done.returncode for done in starts) == [0, 125, 125, 125]
     assert sum("already running" in done.stderr for done in starts) == 3
     assert cli("exec", "work", "true").returncode == 0
+
+
+def test_the_losers_of_a_race_can_connect():
+    def session(_):
+        try:
+            opened = jail.Jail.start("work", "dev", idle="1m")
+        except jail.SetupError as error:
+            assert "already running" in str(error)
+            opened = jail.Jail.connect("work")
+        with opened:
+            return opened.id
+
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(session, range(4)))) == 1
+
+
+@pytest.fixture
+def starting():
+    """A process that has claimed the name `work`, and does not listen."""
+    code = "from jail.features.named.storage.claim import Claim; Claim('work'); print(); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-uc", code], **pipes) as holder:
+        holder.stdout.readline()
+        yield holder
+        holder.kill()
+
+
+def test_a_client_waits_for_a_jail_that_is_starting(starting, named, monkeypatch):
+    def finish_starting(*_):
+        monkeypatch.setattr(interrupts, "wait", wait)
+        starting.kill()
+        starting.wait()
+        named()
+
+    wait = interrupts.wait
+    monkeypatch.setattr(interrupts, "wait", finish_starting)
+    with jail.Jail.connect("work") as j:
+        assert j.name == "work"
+
+
+def test_a_client_learns_that_a_start_is_stuck_or_has_failed(starting, monkeypatch):
+    monkeypatch.setattr(interrupts, "wait", lambda *_: None)
+    with pytest.raises(jail.SetupError, match=r"still starting.*jail stop work"):
+        jail.Jail.connect("work")
+    monkeypatch.setattr(interrupts, "wait", lambda *_: (starting.kill(), starting.wait()))
+    with pytest.raises(jail.SetupError, match="no jail named work"):
+        jail.Jail.connect("work")
+
+
+def test_a_loser_gets_the_name_if_the_winner_fails(starting, monkeypatch):
+    monkeypatch.setattr(interrupts, "wait", lambda *_: (starting.kill(), starting.wait()))
+    serving._claim("work").release()
 
 
 def test_a_stop_never_takes_another_stop_for_the_owner(named, cli):

@@ -1,9 +1,10 @@
-"""A client's half of the handshake that protocol/names.py describes."""
+"""A client's half of the handshake that storage/names.py describes."""
 
 import _socket
 import os
+import select
 
-from jail import version
+from jail import interrupts, version
 from jail.errors import SetupError, host_failures
 from jail.features.named.storage import names
 from jail.linux import status
@@ -11,6 +12,7 @@ from jail.protocol.channel import Channel, integers, rights
 from jail.protocol.message import VersionMismatch
 
 _PATIENCE = 10.0
+_PAUSE, _ATTEMPTS = 0.02, 3000  # A minute.
 
 
 def not_running(name: str) -> SetupError:
@@ -29,6 +31,25 @@ def connect(name: str) -> tuple[Channel, int]:
             channel.close()
             raise
     return channel, pid
+
+
+def reach_owner(socket: _socket.socket, name: str) -> bool:
+    """Connect, after waiting for an owner that is starting or ending. False if there is none."""
+    for _ in range(_ATTEMPTS):
+        try:
+            directory = os.open(names.directory(), os.O_PATH | os.O_DIRECTORY)
+            try:
+                socket.connect(names.socket_path(directory, name))
+                return True
+            finally:
+                os.close(directory)
+        except (FileNotFoundError, ConnectionRefusedError):
+            from jail.features.named.storage import claim
+
+            if not claim.is_held(name):
+                return False
+        interrupts.wait(select.poll(), _PAUSE)
+    raise SetupError(f"the jail {name} is still starting or ending; `jail stop {name}` ends it")
 
 
 def _shake_hands(socket: _socket.socket, name: str) -> int:
@@ -54,11 +75,8 @@ def _shake_hands(socket: _socket.socket, name: str) -> int:
 def _meet_owner(socket: _socket.socket, name: str) -> int:
     """Our namespace's descriptor is our proof, so a jailed impostor must never be sent it."""
     socket.setsockopt(_socket.SOL_SOCKET, _socket.SO_PASSCRED, 1)
-    directory = os.open(names.directory(), os.O_PATH | os.O_DIRECTORY)
-    try:
-        socket.connect(names.socket_path(directory, name))
-    finally:
-        os.close(directory)
+    if not reach_owner(socket, name):
+        raise not_running(name)
     banner, ancillary, _, _ = socket.recvmsg(64, _socket.CMSG_SPACE(12))
     socket.setsockopt(_socket.SOL_SOCKET, _socket.SO_PASSCRED, 0)
     if not banner:

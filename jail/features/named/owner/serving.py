@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from jail.client.driver import Cancellation
 from jail.errors import SetupError, host_failures
+from jail.features.named.client import connecting
 from jail.features.named.owner.clients import Clients
 from jail.features.named.storage import names
 from jail.features.named.storage.claim import Claim
@@ -50,13 +51,15 @@ def serve(asked: Request, idle: float | None, on_ready: Callable[[list[str]], No
 def _claim(name: str) -> Claim:
     secrets.refuse_planted_state(programs.outside_a_plan())
     plans.make_state_dir()
-    try:
-        return Claim(name)
-    except BlockingIOError:
-        raise SetupError(
-            f"a jail named {name} is already running; use it with `jail exec {name} -- COMMAND`, "
-            f"or end it with `jail stop {name}`"
-        ) from None
+    while True:  # If the name's holder fails to start, or is ending, we get the name after all.
+        with contextlib.suppress(BlockingIOError):
+            return Claim(name)
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as probe:
+            if connecting.reach_owner(probe, name):
+                raise SetupError(
+                    f"a jail named {name} is already running; use it with "
+                    f"`jail exec {name} -- COMMAND`, or end it with `jail stop {name}`"
+                )
 
 
 def _listen(name: str) -> socket.socket:

@@ -19,6 +19,13 @@ def holder(lock: int) -> int | None:
     return None if kind == fcntl.F_UNLCK or pid < 0 else int(pid)
 
 
+def is_held(name: str) -> bool:
+    """Never call this in the name's owner: closing the file would release its lock."""
+    with contextlib.suppress(FileNotFoundError), open(names.lock_path(name), "rb") as lock:
+        return holder(lock.fileno()) is not None
+    return False
+
+
 def clear_stale(name: str) -> None:
     """Remove the files of an owner that was killed.
 
