@@ -1,17 +1,20 @@
 """`jail prune`."""
 
 import os
+import subprocess
 import time
 
 import images
 import pytest
-from support import eventually, have_ended, sh
+from support import JAIL, eventually, have_ended, sh
 
 import jail
 from jail import places
 from jail.features.homes.storage import store as homes
 from jail.features.network.storage import Answers
 from jail.policy.hosts import Destination
+from jail.tools.prune import finding
+from jail.tools.prune.cli import prune
 
 
 def remaining():
@@ -83,3 +86,31 @@ def test_an_age_needs_a_clear_unit(cli, age):
     sh("touch a", stage=True)
     done = cli("prune", "--older-than", age, "--yes")
     assert done.returncode == 125 and "unit" in done.stderr and jail.stages()
+
+
+PRUNE = [*JAIL, "prune", "--older-than", "0"]
+
+
+def test_two_prunes_at_once_both_succeed(monkeypatch):
+    def look_then_start_another(*arguments):
+        found = unwanted(*arguments)
+        others.append(subprocess.Popen([*PRUNE, "--yes"], stderr=subprocess.PIPE))
+        others[0].stderr.readline()  # It says that it waits, or it has ended.
+        return found
+
+    sh("touch a", stage=True, home="old")
+    images.tiny("old")
+    unwanted, others = finding.unwanted, []
+    monkeypatch.setattr(finding, "unwanted", look_then_start_another)
+    status = prune.callback("0", yes=True)
+    assert others[0].communicate()[1] == b""
+    assert (status, others[0].returncode, remaining()) == (0, 0, (0, [], []))
+
+
+def test_an_open_question_holds_up_no_other_prune(cli):
+    sh("touch a", stage=True)
+    with subprocess.Popen(PRUNE, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as asking:
+        assert b"would be lost" in asking.stderr.readline()
+        assert "removed: 1" in cli("prune", "--older-than", "0", "--yes").stdout
+        asking.communicate(b"y\n")
+    assert asking.returncode == 0

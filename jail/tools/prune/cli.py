@@ -1,12 +1,17 @@
 """`jail prune`."""
 
+import contextlib
+import fcntl
+import os
 import sys
 import time
+from collections.abc import Iterator
 
 import click
 
 from jail import places
 from jail.errors import JailError, host_failures
+from jail.linux import locks
 from jail.policy import schema, values
 from jail.terminal import console
 from jail.tools.prune import finding
@@ -27,21 +32,32 @@ def prune(older_than: str, yes: bool) -> int:
     Nothing that is in use goes. Exits 1 if something could not be removed.
     """
     before = time.time() - _age(older_than)
-    with host_failures("look through jail's state"):
-        found = finding.unwanted(places.state_dir(), before)
-    if not found:
-        console.show(f"nothing to prune that is older than {older_than}")
-        return 0
-    console.show_table([("KIND", "NAME", "SIZE", "LAST USED", "WORKSPACE"), *map(_row, found)])
-    if not yes:
-        if not _confirm(found):
+    with _unwanted(before) as found:
+        if not found:
+            console.show(f"nothing to prune that is older than {older_than}")
             return 0
-        with host_failures("look through jail's state"):  # The question may have stood for hours.
-            still = {item[:2] for item in finding.unwanted(places.state_dir(), before)}
-        found = [item for item in found if item[:2] in still]
-    removed = [item for item in found if _remove(item)]
-    console.show(f"removed: {len(removed)}")
-    return 0 if removed == found else 1
+        console.show_table([("KIND", "NAME", "SIZE", "LAST USED", "WORKSPACE"), *map(_row, found)])
+        if yes:
+            return _remove_all(found)
+    if not _confirm(found):
+        return 0
+    confirmed = {item[:2] for item in found}
+    with _unwanted(before) as found:  # The question may have stood for hours.
+        return _remove_all([item for item in found if item[:2] in confirmed])
+
+
+@contextlib.contextmanager
+def _unwanted(before: float) -> Iterator[list[Item]]:
+    """Prunes take turns in this block, since even looking locks each item for a moment."""
+    with contextlib.ExitStack() as turn:
+        with host_failures("look through jail's state"):
+            if os.path.isdir(state_dir := places.state_dir()):
+                turn.callback(os.close, lock := os.open(state_dir, os.O_DIRECTORY))
+                if not locks.try_acquire(lock, fcntl.LOCK_EX):
+                    console.say("waiting for another `jail prune`")
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+            found = finding.unwanted(state_dir, before)
+        yield found
 
 
 def _age(given: str) -> float:
@@ -66,6 +82,12 @@ def _confirm(found: list[Item]) -> bool:
     if "home" in kinds:
         console.say("a home's logins and history would be lost")
     return console.confirm(f"remove these {len(found)}?")
+
+
+def _remove_all(found: list[Item]) -> int:
+    removed = sum(map(_remove, found))
+    console.show(f"removed: {removed}")
+    return int(removed < len(found))
 
 
 def _remove(item: Item) -> bool:
