@@ -175,8 +175,9 @@ def test_a_named_jail_and_an_image_in_use(named, cli, state):
     with jail.Jail("task", image="saved") as opened:
         assert opened.read_file("/usr/a") == b"kept\n"
         with pytest.raises(jail.JailError, match="in use"):
-            changes.remove(str(state), "saved")
-    changes.remove(str(state), "saved")
+            changes.remove_name(str(state), "saved")
+    changes.remove_name(str(state), "saved")
+    changes.collect(str(state))
 
 
 def test_asyncio():

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import time
+from unittest import mock
 
 import images
 import pytest
@@ -11,6 +12,8 @@ from support import JAIL, eventually, have_ended, sh
 import jail
 from jail import places
 from jail.features.homes.storage import store as homes
+from jail.features.images import cli as images_cli
+from jail.features.images.storage import changes, store
 from jail.features.network.storage import Answers
 from jail.policy.hosts import Destination
 from jail.tools.prune import finding
@@ -114,3 +117,21 @@ def test_an_open_question_holds_up_no_other_prune(cli):
         assert "removed: 1" in cli("prune", "--older-than", "0", "--yes").stdout
         asking.communicate(b"y\n")
     assert asking.returncode == 0
+
+
+@pytest.mark.parametrize(
+    "remove",
+    [lambda _: prune.callback("0", yes=True), images_cli.remove.callback],
+    ids=["prune", "images remove"],
+)
+def test_each_image_is_read_a_few_times(remove, monkeypatch):
+    state, names = places.state_dir(), [f"image{number}" for number in range(40)]
+    for name in names:
+        with changes.work_directory(state) as work:
+            os.mkdir(f"{work}/upper")
+            changes.add(state, f"{work}/upper", None, name).release()
+    for reader in ("read", "digest_of"):
+        monkeypatch.setattr(store, reader, mock.Mock(wraps=getattr(store, reader)))
+    remove(names)
+    assert store.read.call_count + store.digest_of.call_count < 10 * len(names)
+    assert images.stored() == []

@@ -97,10 +97,13 @@ def import_(source: str, name: str, max_size: str | None, quiet: bool) -> None:
 @click.argument("names", metavar="NAME...", nargs=-1, required=True)
 def remove(names: tuple[str, ...]) -> None:
     """Remove images, and the layers that no other needs."""
-    for name in names:
-        with host_failures(f"remove the image {name}"):
-            changes.remove(places.state_dir(), name)
-        console.show(f"removed: {name}")
+    try:
+        for name in names:
+            with host_failures(f"remove the image {name}"):
+                changes.remove_name(places.state_dir(), name)
+            console.show(f"removed: {name}")
+    finally:
+        changes.collect(places.state_dir())
 
 
 @images.command()

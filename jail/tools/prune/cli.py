@@ -11,6 +11,7 @@ import click
 
 from jail import places
 from jail.errors import JailError, host_failures
+from jail.features.images.storage import changes
 from jail.linux import locks
 from jail.policy import schema, values
 from jail.terminal import console
@@ -86,6 +87,9 @@ def _confirm(found: list[Item]) -> bool:
 
 def _remove_all(found: list[Item]) -> int:
     removed = sum(map(_remove, found))
+    if any(item.kind == "image" for item in found):
+        with host_failures("delete the images' layers"):
+            changes.collect(places.state_dir())
     console.show(f"removed: {removed}")
     return int(removed < len(found))
 

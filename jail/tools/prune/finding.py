@@ -57,7 +57,7 @@ def _homes(state_dir: str) -> Iterator[Item]:
 def _images(state_dir: str) -> Iterator[Item]:
     for image in changes.listing(state_dir):
         if image.name and not image.in_use:
-            remove = partial(changes.remove, state_dir, image.name)
+            remove = partial(changes.remove_name, state_dir, image.name)
             yield Item("image", image.name, image.own_size, image.last_used, None, remove)
 
 

@@ -71,7 +71,8 @@ def test_layouts_and_archives_give_one_image(oci, ws, cli):
         image = jail.import_image(source, "x")
         assert is_the_sample(image), source
         digests.add(image.digest)
-        changes.remove(places.state_dir(), "x")
+        changes.remove_name(places.state_dir(), "x")
+        changes.collect(places.state_dir())
     done = cli(
         "images", "import", "-", "--name", "x", input=(ws / "saved.tar").read_bytes(), text=False
     )
@@ -251,9 +252,10 @@ def test_a_killed_holder_holds_nothing(oci):
     with subprocess.Popen([sys.executable, "-c", code], **pipes) as holder:
         holder.stdout.readline()
         with pytest.raises(jail.JailError, match="in use"):
-            changes.remove(places.state_dir(), "x")
+            changes.remove_name(places.state_dir(), "x")
         holder.kill()
-    changes.remove(places.state_dir(), "x")
+    changes.remove_name(places.state_dir(), "x")
+    changes.collect(places.state_dir())
     assert stored() == []
 
 
@@ -264,7 +266,8 @@ def test_a_later_format_is_refused_and_its_layers_are_kept(oci, tmp_path):
         jail.images()
     jail.import_image(layout(tmp_path / "other", LOWER), "other")
     assert files(image) == MERGED
-    changes.remove(places.state_dir(), "later")
+    changes.remove_name(places.state_dir(), "later")
+    changes.collect(places.state_dir())
     assert [image.name for image in jail.images()] == ["other"]
 
 

@@ -4,6 +4,7 @@ A layer enters before the record that needs it, and a record before its name; th
 opposite order. So a process that is killed leaves only rubbish, which `collect` deletes.
 """
 
+import collections
 import contextlib
 import fcntl
 import hashlib
@@ -190,10 +191,7 @@ def listing(state_dir: str) -> list[Listed]:
         named: list[tuple[str | None, str]] = list(_named(state_dir).items())
         named += [(None, each) for each in set(_digests(state_dir)) - {d for _, d in named}]
         images = {digest: store.read(state_dir, digest, name) for name, digest in named}
-        users: dict[str, int] = {}
-        for _, digest in named:
-            for layer in images[digest].layers:
-                users[layer] = users.get(layer, 0) + 1
+        users = collections.Counter(layer for _, each in named for layer in images[each].layers)
         for name, digest in named:
             image, path = images[digest], store.record_path(state_dir, digest)
             own_size = _size([layer for layer in image.layers if users[layer] == 1])
@@ -206,25 +204,18 @@ def listing(state_dir: str) -> list[Listed]:
     return rows
 
 
-def remove(state_dir: str, name: str) -> None:
-    """Remove a name, and the layers that only it needed. Raises JailError if it is in use."""
+def remove_name(state_dir: str, name: str) -> None:
+    """Raises JailError if the image is in use. Call `collect` after the last, to free the space."""
     with _locked(state_dir):
-        named = _named(state_dir)
-        if name not in named:
-            raise store.missing(name)
-        digest = named.pop(name)
+        try:
+            digest = store.digest_of(state_dir, name)
+        except FileNotFoundError:
+            raise store.missing(name) from None
         record = store.record_path(state_dir, digest)
-        if digest in named.values() or not os.path.isfile(record):
-            os.unlink(store.name_path(state_dir, name))
-        else:
-            with _if_unused(record) as unused:
-                if not unused:
-                    raise JailError(
-                        f"the image {name} is in use; end its jails first (see `jail ps`)"
-                    )
-                os.unlink(store.name_path(state_dir, name))
-                os.unlink(record)
-    collect(state_dir)
+        in_use = os.path.isfile(record) and not _is_unused(record)
+        if in_use and list(_named(state_dir).values()).count(digest) == 1:
+            raise JailError(f"the image {name} is in use; end its jails first (see `jail ps`)")
+        os.unlink(store.name_path(state_dir, name))
 
 
 def collect(state_dir: str) -> None:
