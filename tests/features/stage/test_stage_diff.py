@@ -1,5 +1,6 @@
 """`jail diff`: paths, colour, folding, and a patch that real git takes."""
 
+import cProfile
 import os
 import random
 import shutil
@@ -117,3 +118,22 @@ def test_the_patch_says_what_it_cannot_carry(ws, cli):
     for words in ("empty directory empty", "mode 600 of a", "git's own files"):
         assert words in printed.stderr
     assert printed.stdout.count("diff --git") == 1
+
+
+@pytest.mark.parametrize(
+    "review",
+    [
+        lambda stage, paths: stage.diff(paths, contents=False, fold=True),
+        lambda stage, paths: stage.apply(paths, confirm=lambda _: False),
+    ],
+    ids=["diff", "apply"],
+)
+def test_naming_every_path_costs_little_more_than_naming_none(review):
+    def calls(paths):
+        with cProfile.Profile() as profile:
+            review(stage, paths)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    stage = staged("touch $(seq 500)")
+    review(stage, [])  # Imports do not count.
+    assert calls([str(number + 1) for number in range(500)]) < 3 * calls([])

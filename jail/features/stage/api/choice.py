@@ -10,29 +10,41 @@ from jail.features.stage.api import reasons
 from jail.features.stage.api.moves import Moves
 from jail.features.stage.api.repositories import Repositories
 from jail.features.stage.storage.changes import Change, Comparison
-from jail.plan.rules import ancestors, within
+from jail.plan.rules import ancestors
 from jail.policy import executed
+
+
+def by_path(changes: list[Change], paths: Iterable[str]) -> dict[str, list[Change]]:
+    """Each of `paths`, with the changes at or below it."""
+    found: dict[str, list[Change]] = {path: [] for path in paths}
+    for change in changes if found else ():
+        for path in (change.path, *ancestors(change.path)):
+            if path in found:
+                found[path].append(change)
+    return found
 
 
 def select(changes: list[Change], paths: Sequence[str]) -> list[Change]:
     """The changes at or below `paths`, with those that make way for them."""
     if not paths or "." in paths:
         return changes
-    for path in paths:
-        if not any(within(change.path, path) for change in changes):
+    chosen = set[Change]()
+    for path, below in by_path(changes, paths).items():
+        if not below:
             raise StageError(f"the stage has no change at {path}")
+        chosen.update(below)
     new_directories = {c.path for c in changes if (c.action, c.kind) == ("added", "directory")}
     needed = {above for path in paths for above in ancestors(path)} & new_directories
-    return [c for c in changes if c.path in needed or any(within(c.path, path) for path in paths)]
+    return [change for change in changes if change in chosen or change.path in needed]
 
 
-def _objection(change: Change, paths: Sequence[str]) -> str | None:
+def _objection(change: Change, paths: set[str]) -> str | None:
     if change.conflict:
         return reasons.CONFLICT
     if change.kind == "special" and change.action != "deleted":
         return reasons.SPECIAL
-    named = (p for p in paths if p == change.path or executed.is_hook_directory(p))
-    if change.executed and not any(within(change.path, path) for path in named):
+    hook_directories = filter(executed.is_hook_directory, ancestors(change.path))
+    if change.executed and paths.isdisjoint((change.path, *hook_directories)):
         return reasons.EXECUTED
     return None
 
@@ -43,7 +55,7 @@ class Choice:
     def __init__(
         self, trees: Comparison, paths: Sequence[str], confirmed: set[Change] | None = None
     ) -> None:
-        self._trees, self._paths, self._all = trees, paths, trees.changes()
+        self._trees, self._paths, self._all = trees, set(paths), trees.changes()
         self._left: dict[Change, str] = {}
         self._deletions = {c.path: c for c in self._all if c.action == "deleted"}
         self._additions = {c.path: c for c in self._all if c.action == "added"}
@@ -56,7 +68,7 @@ class Choice:
         for change in self._all:
             if change not in selected:
                 refused.append((change, reasons.UNSELECTED))
-            elif why := _objection(change, paths):
+            elif why := _objection(change, self._paths):
                 refused.append((change, why))
             elif confirmed is not None and change not in confirmed:
                 refused.append((change, reasons.CONFLICT))

@@ -12,10 +12,11 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from jail.features.stage.api.choice import by_path
 from jail.features.stage.storage import git_index
 from jail.features.stage.storage.changes import Change, Comparison
 from jail.plan import programs
-from jail.plan.rules import ancestors, within
+from jail.plan.rules import ancestors
 from jail.text import printable
 
 # Anything else in a git directory is shown, or it would be a place to put files unseen.
@@ -38,8 +39,7 @@ def fold(changes: list[Change], trees: Comparison, workspace: str, named: Sequen
     internal = {c: top for c in harmless if (top := _git_directory(c))}
     outside = [c for c in harmless if ".git" not in c.path.split("/")]
     ignored = _ignored(outside, trees, workspace)
-    for path in named:
-        below = [change for change in changes if within(change.path, path)]
+    for below in by_path(changes, named).values():
         if all(change in internal or change in ignored for change in below):
             for change in below:
                 internal.pop(change, None)
