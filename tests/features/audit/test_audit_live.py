@@ -17,6 +17,7 @@ import jail
 from jail import places
 from jail.features.audit.storage import log
 from jail.features.audit.storage.following import Follower
+from jail.features.audit.storage.reading import Filter
 
 
 def test_on_record_gets_what_the_log_gets(cli, serve):
@@ -128,7 +129,7 @@ def append(count=1, **fields):
 def test_a_follower_sees_each_record_once_across_rotations(monkeypatch):
     monkeypatch.setattr(log, "SEGMENT_BYTES", 1000)
     total, folder = 0, log.directory(places.state_dir())
-    with contextlib.closing(Follower(places.state_dir())) as follower:
+    with contextlib.closing(Follower(places.state_dir(), Filter())) as follower:
 
         def new():
             return [record["seq"] for record in follower.new_records()]

@@ -24,17 +24,16 @@ def _moment(ctx: click.Context, param: click.Parameter, text: str | None) -> str
     if text is None:
         return None
     try:
-        at = _time(text.strip()).astimezone(datetime.UTC)
+        return _as_in_the_log(_time(text.strip()))
     except (ValueError, OverflowError):
         raise click.BadParameter(
             f"{values.shown(text)} is neither an age with its unit, such as 30m, 2h or 7d, nor a "
             "date or time, such as 2030-01-31 or 2030-01-31T09:00."
         ) from None
-    return _as_in_the_log(at)
 
 
 def _as_in_the_log(at: datetime.datetime) -> str:
-    return at.isoformat(timespec="microseconds").replace("+00:00", "Z")
+    return at.astimezone(datetime.UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
 
 
 def _time(text: str) -> datetime.datetime:
@@ -74,7 +73,7 @@ def show(as_json: bool, follow: bool, **wanted: str | None) -> None:
         _follow(chosen, print_record)
         return
     with Reader(places.state_dir()) as reader:
-        for line in reader.lines():
+        for line in reader.lines(chosen):
             if line.record and chosen.accepts(line.record):
                 print_record(line.record)
 
@@ -90,7 +89,7 @@ def _follow(chosen: Filter, print_record: Callable[[Record], None]) -> None:
     hangup = select.poll()
     hangup.register(sys.stdout, 0)  # poll(2) reports an error or a hangup without being asked.
     last: int | None = None
-    with contextlib.closing(Follower(places.state_dir())) as follower:
+    with contextlib.closing(Follower(places.state_dir(), chosen)) as follower:
         while True:
             now = _as_in_the_log(datetime.datetime.now(datetime.UTC))
             for record in follower.new_records():

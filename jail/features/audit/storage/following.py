@@ -5,22 +5,23 @@ moment would hold up every jail.
 """
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator
 from typing import BinaryIO
 
 from jail.features.audit.storage import log, reading
-from jail.features.audit.storage.reading import Record
+from jail.features.audit.storage.reading import Filter, Record
 
 
 class Follower:
-    def __init__(self, state_dir: str) -> None:
-        self._folder = log.directory(state_dir)
+    def __init__(self, state_dir: str, wanted: Filter) -> None:
+        self._folder, self._wanted = log.directory(state_dir), wanted
         self._finished: set[str] = set()  # Rotated files, which never grow again.
         self._current: BinaryIO | None = None  # Positioned after the last whole line that was read.
 
     def new_records(self) -> Iterator[Record]:
-        """Those written since the last call, oldest first. The first call gives the whole log."""
+        """Those written since the last call, oldest first. The caller filters them."""
         with contextlib.ExitStack() as opened:
             # Opened before the listing, so that a rotation in between cannot hide a file.
             current = self._open(log.CURRENT, opened)
@@ -37,6 +38,8 @@ class Follower:
                     same.seek(min(previous.tell(), os.fstat(same.fileno()).st_size))
                 else:
                     files.insert(0, previous)  # It has been deleted, but we can still finish it.
+            elif not self._finished:  # Only the log's start is skipped: a gap would mean a loss.
+                files = list(itertools.dropwhile(self._wanted.skips, files))
             for file in files:
                 yield from _whole_records(file)
             self._finished, self._current = set(names), None

@@ -4,14 +4,16 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from jail.errors import JailError
 from jail.features.audit.storage import lock, log
 
 Record = dict[str, Any]
 RISKS = ("low", "medium", "high")
+_TIME = re.compile(rb'^\{"version":1,"seq":\d+,"time":"([\w:.-]+)"', re.MULTILINE)
 
 
 class Line(NamedTuple):
@@ -33,6 +35,37 @@ def parsed(raw: bytes) -> Record | None:
     return record
 
 
+class Filter(NamedTuple):
+    agent_id: str | None = None
+    task_id: str | None = None
+    risk: str | None = None  # This or higher.
+    since: str | None = None  # Times as the log spells them, which sort as text.
+    until: str | None = None
+
+    def accepts(self, record: Record) -> bool:
+        return (
+            self.agent_id in (None, record.get("agent_id"))
+            and self.task_id in (None, record.get("task_id"))
+            and (self.risk is None or record.get("risk") in RISKS[RISKS.index(self.risk) :])
+            and self.covers(str(record.get("time")))
+        )
+
+    def covers(self, time: str) -> bool:
+        return (self.since or time) <= time <= (self.until or time)
+
+    def skips(self, file: BinaryIO) -> bool:
+        """Whether it is a rotated file whose first and last records put it outside these times.
+
+        A file that shows a backward step of the clock is read. docs/audit.md has the limits.
+        """
+        size = os.fstat(fd := file.fileno()).st_size
+        end = os.pread(fd, log.MAX_RECORD, max(0, size - log.MAX_RECORD))
+        times = [time[1].decode() for time in _TIME.finditer(os.pread(fd, 128, 0) + b"\n" + end)]
+        if file.name.endswith(log.CURRENT) or len(times) < 2 or times != sorted(times):
+            return False
+        return times[-1] < (self.since or times[-1]) or times[0] > (self.until or times[0])
+
+
 class Reader(contextlib.ExitStack):
     """The log as it was when this was made. Writers carry on meanwhile."""
 
@@ -52,30 +85,17 @@ class Reader(contextlib.ExitStack):
             paths = filter(os.path.exists, (f"{folder}/{name}" for name in names))
             self._files = [(self.enter_context(open(p, "rb")), os.path.getsize(p)) for p in paths]
 
-    def lines(self) -> Iterator[Line]:
+    def lines(self, wanted: Filter | None = None) -> Iterator[Line]:
+        """With `wanted`, lines of other times are left out before parsing, which is slow."""
         for file, left in self._files:
+            if wanted and wanted.skips(file):
+                continue
             file.seek(0)
             name, number = os.path.basename(file.name), 0
             while left > 0 and (raw := file.readline(min(left, log.MAX_RECORD))):
                 left, number = left - len(raw), number + 1
-                yield Line(f"{name}:{number}", raw, parsed(raw))
-
-
-class Filter(NamedTuple):
-    agent_id: str | None = None
-    task_id: str | None = None
-    risk: str | None = None  # This or higher.
-    since: str | None = None  # Times as the log spells them, which sort as text.
-    until: str | None = None
-
-    def accepts(self, record: Record) -> bool:
-        time = str(record.get("time"))
-        return (
-            self.agent_id in (None, record.get("agent_id"))
-            and self.task_id in (None, record.get("task_id"))
-            and (self.risk is None or record.get("risk") in RISKS[RISKS.index(self.risk) :])
-            and (self.since or time) <= time <= (self.until or time)
-        )
+                if not (wanted and (time := _TIME.match(raw))) or wanted.covers(time[1].decode()):
+                    yield Line(f"{name}:{number}", raw, parsed(raw))
 
 
 class Chain:
