@@ -53,9 +53,12 @@ def say_staged(stage: str) -> None:
     )
 
 
-def show(line: str = "") -> None:
-    """One line on stdout."""
-    sys.stdout.buffer.write(printable(line, keep="\t").encode(errors="backslashreplace") + b"\n")
+def show(line: str = "", colour: str = "") -> None:
+    """One line on stdout. `colour` is an SGR code, such as 31 for red."""
+    text = printable(line, keep="\t")
+    if colour:
+        text = f"\x1b[{colour}m{text}\x1b[m"
+    sys.stdout.buffer.write(text.encode(errors="backslashreplace") + b"\n")
     if sys.stdout.line_buffering:
         sys.stdout.buffer.flush()
 

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import re
-import sys
 
 import click
 
@@ -13,7 +12,6 @@ from jail.features.stage.api import stages as staged
 from jail.features.stage.api.stages import Stage
 from jail.features.stage.storage.changes import Change
 from jail.terminal import console
-from jail.text import printable
 
 _workspace = click.option(
     "-w", "--workspace", metavar="DIR", default=".", help="Without an ID, use its last stage."
@@ -44,11 +42,13 @@ def _stage_and_paths(words: tuple[str, ...], workspace: str) -> tuple[Stage, tup
     return _find(None, workspace), words
 
 
-def _count(stage: Stage) -> int | None:
+def _row(stage: Stage) -> tuple[object, ...]:
     try:
-        return len(stage.changes())
+        count = len(stage.changes())
     except StageError:
-        return None
+        count = None
+    created = stage.created.isoformat(timespec="seconds")
+    return stage.id, created, count, stage.agent_id, stage.task_id, stage.workspace
 
 
 @click.command()
@@ -57,17 +57,7 @@ def _count(stage: Stage) -> int | None:
 def stages(workspace: str | None, as_json: bool) -> None:
     """List the stages that wait for review, the last used first."""
     keys = ("id", "created", "changes", "agent_id", "task_id", "workspace")
-    rows = [
-        (
-            s.id,
-            s.created.isoformat(timespec="seconds"),
-            _count(s),
-            s.agent_id,
-            s.task_id,
-            s.workspace,
-        )
-        for s in staged.stages(workspace)
-    ]
+    rows = map(_row, staged.stages(workspace))
     if as_json:
         console.show_json([dict(zip(keys, row, strict=True)) for row in rows])
     else:
@@ -109,25 +99,11 @@ def diff(
         lines = stage._patch_lines(paths, console.say)
     else:
         lines = stage._diff_lines(paths, contents=not stat, fold=not unfold)
-    show = _show_in_colour if _wants_colour(color) else console.show
-    for line in lines:
-        show(line)
-
-
-def _wants_colour(choice: str) -> bool:
-    if choice != "auto":
-        return choice == "always"
-    return os.isatty(1) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-
-
-def _show_in_colour(line: str) -> None:
-    """Our own words or signs start each line, so a jail cannot choose a line's colour."""
-    text = printable(line, keep="\t")
-    if code := next((code for starts, code in _COLOURS if line.startswith(starts)), None):
-        text = f"\x1b[{code}m{text}\x1b[m"
-    sys.stdout.buffer.write(text.encode(errors="backslashreplace") + b"\n")
-    if sys.stdout.line_buffering:
-        sys.stdout.buffer.flush()
+    if color == "auto" and os.isatty(1) and not os.environ.get("NO_COLOR"):
+        color = "never" if os.environ.get("TERM") == "dumb" else "always"
+    for line in lines:  # Our own words or signs start each, so a jail cannot choose its colour.
+        codes = (code for starts, code in _COLOURS if line.startswith(starts))
+        console.show(line, next(codes, "") if color == "always" else "")
 
 
 def _say_what_was_set_aside(stage: Stage) -> None:
@@ -141,9 +117,8 @@ def _counted(count: int) -> str:
 
 def _confirm(changes: list[Change]) -> bool:
     for change in changes:
-        console.show(
-            f"{change.action:<8}{change.path}" + "  (the host would execute it)" * change.executed
-        )
+        note = "  (the host would execute it)" if change.executed else ""
+        console.show(f"{change.action:<8}{change.path}{note}")
     return console.confirm(f"apply {_counted(len(changes))}?")
 
 

@@ -86,19 +86,15 @@ def _confirm(found: list[Item]) -> bool:
 
 
 def _remove_all(found: list[Item]) -> int:
-    removed = sum(map(_remove, found))
+    removed = 0
+    for item in found:
+        try:
+            with host_failures("remove it"):
+                item.remove()
+            removed += 1
+        except JailError as error:
+            console.say(f"kept {item.kind} {item.name}: {error}")
     if any(item.kind == "image" for item in found):
-        with host_failures("delete the images' layers"):
-            changes.collect(places.state_dir())
+        changes.collect(places.state_dir())
     console.show(f"removed: {removed}")
     return int(removed < len(found))
-
-
-def _remove(item: Item) -> bool:
-    try:
-        with host_failures("remove it"):
-            item.remove()
-    except JailError as error:
-        console.say(f"kept {item.kind} {item.name}: {error}")
-        return False
-    return True

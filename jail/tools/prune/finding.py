@@ -71,7 +71,10 @@ def _answers(state_dir: str) -> Iterator[Item]:
 
 def _leftovers(state_dir: str) -> Iterator[Item]:
     """Trees that nothing will ever take up again."""
-    for path in (*layer.abandoned(state_dir), *_half_removed(state_dir)):
+    top = glob.escape(state_dir)
+    half_removed = glob.glob(f"{top}/stages/*{stages.DISCARDED}")
+    half_removed += glob.glob(f"{top}/homes/{homes.REMOVED}*")
+    for path in (*layer.abandoned(state_dir), *half_removed):
         with contextlib.suppress(FileNotFoundError):
             name, used = os.path.relpath(path, state_dir), os.stat(path).st_mtime
             yield Item("leftover", name, coreutils.size(path), used, None, partial(_delete, path))
@@ -88,15 +91,6 @@ def _names_of_dead_jails(state_dir: str) -> Iterator[Item]:
             if not claim.is_held(name):
                 used, clear = os.stat(path).st_mtime, partial(claim.clear_stale, name)
                 yield Item("leftover", f"named/{name}", 0, used, None, clear)
-
-
-def _half_removed(state_dir: str) -> Iterator[str]:
-    for part in ("stages", "homes"):
-        with contextlib.suppress(FileNotFoundError):
-            for name in os.listdir(f"{state_dir}/{part}"):
-                is_stage = part == "stages" and name.endswith(stages.DISCARDED)
-                if is_stage or name.startswith(homes.REMOVED):
-                    yield f"{state_dir}/{part}/{name}"
 
 
 def _delete(path: str) -> None:

@@ -207,10 +207,9 @@ def listing(state_dir: str) -> list[Listed]:
 def remove_name(state_dir: str, name: str) -> None:
     """Raises JailError if the image is in use. Call `collect` after the last, to free the space."""
     with _locked(state_dir):
-        try:
-            digest = store.digest_of(state_dir, name)
-        except FileNotFoundError:
-            raise store.missing(name) from None
+        if not (store.NAME.fullmatch(name) and os.path.exists(store.name_path(state_dir, name))):
+            raise store.missing(name)
+        digest = store.digest_of(state_dir, name)
         record = store.record_path(state_dir, digest)
         in_use = os.path.isfile(record) and not _is_unused(record)
         if in_use and list(_named(state_dir).values()).count(digest) == 1:
