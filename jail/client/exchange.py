@@ -59,7 +59,7 @@ class _Output(Capture):
         if self._callback:
             piece = self._decoder.decode(chunk, is_last) if self._decoder else chunk
             if piece:
-                self._callback(piece)
+                interrupts.allowing(self._callback, piece)
 
 
 class _Streams(Pump):

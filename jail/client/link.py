@@ -23,11 +23,15 @@ class Command:
     started = False  # Known only if the request said `announce`.
     ended = False
     refused: list[PackedDenial]  # System calls, so far.
-    on_event: Callable[[Message], None] | None = None  # To pass events on to a remote client.
+    on_event: Callable[[Message], None] | None = None
 
     def receive(self) -> None:
         """Take the next message about it, if there is one. Never waits."""
         raise NotImplementedError
+
+    def tell(self, event: Message) -> None:
+        if self.on_event:
+            self.on_event(event)
 
     def check_deadline(self) -> float | None:
         """Returns the seconds after which to call this again, or None for never."""

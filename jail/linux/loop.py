@@ -12,13 +12,13 @@ class Loop:
     def __init__(self) -> None:
         self._epoll = select.epoll()
         self.events = 0  # Of the descriptor being handled.
-        self._handlers: dict[int, Callable[[], None]] = {}
+        self._handlers: dict[int, Callable[[], object]] = {}
         self.children: set[int] = set()  # Those that `watch_child` is to reap.
 
     def __len__(self) -> int:
         return len(self._handlers)
 
-    def watch(self, fd: int, handler: Callable[[], None]) -> None:
+    def watch(self, fd: int, handler: Callable[[], object]) -> None:
         self._epoll.register(fd, select.EPOLLIN)
         self._handlers[fd] = handler
 

@@ -3,6 +3,8 @@
 import contextlib
 import errno
 import fcntl
+import os
+import re
 import struct
 from typing import NamedTuple
 
@@ -42,6 +44,11 @@ def listen(program: bytes) -> int:
         if error.errno != errno.EINVAL:
             raise
     return load(program, NEW_LISTENER)  # Before Linux 5.19.
+
+
+def outlasts_a_stop() -> bool:
+    """Whether a call that waits for its answer is left to wait when its process is stopped."""
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (5, 19)
 
 
 def receive(listener: int) -> Notification | None:

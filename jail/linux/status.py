@@ -15,3 +15,9 @@ def umask() -> int:
 def pids(pid: int | str, field: bytes = b"NSpid") -> list[int]:
     """A process's pid in each namespace from ours down to its own. NStgid gives its leader's."""
     return [int(number) for number in _field(pid, field)]
+
+
+def signals(pid: int, *fields: bytes) -> set[int]:
+    """Those in any of these masks, such as SigIgn."""
+    masks = [int(_field(pid, field)[0], 16) for field in fields]
+    return {bit + 1 for bit in range(64) for mask in masks if mask >> bit & 1}

@@ -14,9 +14,8 @@ from jail.owner.outcome import Ending
 from jail.owner.part import Finished
 from jail.owner.reporter import Reporter, new_id
 from jail.plan.plan import Plan
-from jail.protocol.client import Report, Run, Started, SyscallRefused
+from jail.protocol.client import Report, Run, Started, Suspended, SyscallRefused
 from jail.protocol.launcher import Exited, JailEnded, NotSpawned, Spawn
-from jail.protocol.message import Message
 
 # The launcher keeps the timeout. If it says nothing for this much longer, the whole jail is ended.
 _GRACE = 12.0
@@ -66,6 +65,7 @@ class OwnedCommand(Command):
             timeout=self._timeout,
             umask=run.umask,
             terminal=run.terminal,
+            job_control=run.job_control,
             announce=run.announce,
             last=run.last,
             code=run.code,
@@ -83,20 +83,18 @@ class OwnedCommand(Command):
             return
         if isinstance(message, Started):
             self.started = True
-            self._tell(Started())
+            self.tell(Started())
+        elif isinstance(message, Suspended):
+            self.tell(message)
         elif isinstance(message, SyscallRefused):
             denial = outcome.syscall(self._plan, message.name)
             self.refused.append(denial._packed())
             self._reporter.log.refused(denial, self.id, outcome.raises_alert(denial))
-            self._tell(message.replace(denial=denial._packed()))
+            self.tell(message.replace(denial=denial._packed()))
         elif isinstance(message, Exited | NotSpawned):
             self._end(message)
         elif not self.ended:
             self._end(self._launcher.why_ended())
-
-    def _tell(self, event: Message) -> None:
-        if self.on_event:
-            self.on_event(event)
 
     def _end(self, final: Exited | NotSpawned | JailEnded) -> None:
         self._final_message, self._ended_at, self.ended = final, time.monotonic(), True

@@ -26,7 +26,7 @@ _BY_PATH, _BY_IDENTITY, _APPROVED = "path-", "inode-", "approved-"
 _MAX_PATH = 1 << 16
 
 
-class Entry(NamedTuple):
+class RecordedTree(NamedTuple):
     path: str
     since: float
 
@@ -118,7 +118,7 @@ def _create(folder: str, name: str, text: str) -> None:
     atomic.write(f"{folder}/{name}", os.fsencode(text))
 
 
-def entries(host: Host) -> Iterator[Entry]:
+def entries(host: Host) -> Iterator[RecordedTree]:
     """Every recorded tree, under the path that it had then. Slow, so not for a launch."""
     for folder in filter(os.path.isdir, _folders(host)):
         for name in os.listdir(folder):
@@ -127,10 +127,10 @@ def entries(host: Host) -> Iterator[Entry]:
                     yield _entry(f"{folder}/{name}")
 
 
-def _entry(file: str) -> Entry:
+def _entry(file: str) -> RecordedTree:
     fd = os.open(file, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
-        return Entry(os.fsdecode(os.read(fd, _MAX_PATH)), os.fstat(fd).st_mtime)
+        return RecordedTree(os.fsdecode(os.read(fd, _MAX_PATH)), os.fstat(fd).st_mtime)
     finally:
         os.close(fd)
 

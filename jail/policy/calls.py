@@ -39,6 +39,7 @@ def from_client(run: Run) -> Run:
         umask=run.umask & 0o777,
         terminal=run.terminal,
         terminal_env=schema.checked(values.variables, dict(run.terminal_env), "env"),
+        job_control=bool(run.job_control),
         announce=bool(run.announce),
         detach=bool(run.detach),
         can_ask=bool(run.can_ask),

@@ -53,6 +53,7 @@ class Run(Message):
     umask: int = 0o022
     terminal: int | None = None  # Which standard descriptor is its controlling terminal.
     terminal_env: tuple[tuple[str, str], ...] = ()  # The profile's variables win over these.
+    job_control: bool = False  # The client suspends itself with the command: see `Suspended`.
     announce: bool = False  # Whether to answer `Started`.
     detach: bool = False  # It runs on when its client has gone.
     can_ask: bool = False  # The client can put a `Question` to a person.
@@ -63,6 +64,10 @@ class Run(Message):
 
 class Started(Message):
     pass
+
+
+class Suspended(Message):
+    """The command has stopped itself, and waits for SIGCONT."""
 
 
 class Signal(Message):

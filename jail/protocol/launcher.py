@@ -77,6 +77,7 @@ class Spawn(Message):
     timeout: float | None = None
     umask: int = 0o022
     terminal: int | None = None  # Which standard descriptor is its controlling terminal.
+    job_control: bool = False
     announce: bool = False  # Whether to answer `Started`.
     last: bool = False  # The jail is used for nothing after it.
     code: tuple[CodeType, Any] | None = None  # Python to run in place of argv, and its argument.
@@ -127,6 +128,12 @@ class SetPlainMode(Message):
 
     path: bytes  # Absolute.
     mode: int
+
+
+class Suspend(Message):
+    """With a channel. A process is sending its own group a SIGTSTP that the kernel may discard."""
+
+    group: int
 
 
 class Assisted(Message):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import signal
 import socket
 import stat
 from collections.abc import Callable, Container, Iterator
@@ -12,7 +13,7 @@ from jail.launcher.setup.confine import Filter, Filters
 from jail.linux import namespaces as ns
 from jail.linux import seccomp
 from jail.protocol.spec import Renames, Syscalls
-from jail.server import thread_names
+from jail.server import suspending, thread_names
 
 if TYPE_CHECKING:
     from jail.linux.bpf import Override
@@ -177,6 +178,8 @@ def compiled(policy: Syscalls, notify: bool) -> Filter:
         audit = ((0, _AF_NETLINK), (2, _NETLINK_AUDIT))
         overrides.append(bpf.Override("socket", "no_protocol", equal=audit))
     if notify:
+        for name, index in suspending.trapped_calls(policy).items():
+            overrides.append(bpf.Override(name, "notify", equal=((index, signal.SIGTSTP),)))
         for flags, creates in thread_names.trapped_opens(policy).items():
             tests = ((2, flags), (3, thread_names.FOPEN_MODE)) if creates else ((2, flags),)
             overrides.append(bpf.Override("openat", "notify", equal=tests))

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jail.client.link import Link
+from jail.linux import status
 from jail.linux.descriptors import readable, write_all
 from jail.protocol.client import NewTerminal
 from jail.terminal import console
@@ -26,17 +27,25 @@ _LFLAG, _OFLAG, _CC = 3, 1, 6
 _QUESTION = rb"\x05|\x1bZ|(?:\x1b\[|\x9b)[0-?]*[ -/]*[cnpqtuxy]|\x1b[P_\]]|\x1b[\[0-?]*$"
 TIME_TO_ANSWER = 0.15
 _TIME_TO_CATCH_UP = 1.0  # A command that never stops printing holds a question up this long.
+_TIME_TO_SUSPEND = 5.0  # For a command that takes Ctrl-Z, to put its screen in order.
 _TIME_TO_NOTICE_SIZE = 0.2
 
 _open: list["Terminal"] = []
 
 
-@contextlib.contextmanager
-def exclusively() -> Iterator[None]:
-    """Have the caller's terminal to ourselves, in its ordinary modes, after earlier output."""
+def _catch_up() -> None:
+    """Return once what commands have written so far is on the screen."""
     deadline = time.monotonic() + _TIME_TO_CATCH_UP
     while any(readable(each.master, 0) for each in _open) and time.monotonic() < deadline:
         time.sleep(0.005)
+    with SCREEN:
+        pass
+
+
+@contextlib.contextmanager
+def exclusively() -> Iterator[None]:
+    """Have the caller's terminal to ourselves, in its ordinary modes, after earlier output."""
+    _catch_up()
     with KEYBOARD, SCREEN, _open[0].lent() if _open else contextlib.nullcontext():
         yield
 
@@ -53,6 +62,7 @@ class Terminal:
         self.interactive = outer == 1 and os.isatty(0)
         self._saved: list[Any] | None = None
         self._answered_by = 0.0
+        self._suspend_key_at: float | None = None
         self._screen, self._alerts = Screen(), HeldAlerts(self._is_full_screen)
         modes = termios.tcgetattr(outer)
         if not self.interactive:
@@ -165,26 +175,32 @@ class Terminal:
                 keys = os.read(0, 4096) if self._saved and readable(0, 0) else None
             if keys is None:
                 time.sleep(0.02)
-            elif self._suspends(keys):
-                os.kill(os.getpid(), signal.SIGTSTP)
-            else:
-                return keys
+                continue
+            modes = termios.tcgetattr(self.master)
+            if keys == modes[_CC][termios.VSUSP]:
+                self._suspend_key_at = time.monotonic()
+                if modes[_LFLAG] & termios.ISIG and self._kernel_would_discard_tstp():
+                    self.suspend()
+                    continue
+            return keys
         return b""
 
-    def _suspends(self, keys: bytes) -> bool:
-        """Ctrl-Z with no shell in the jail to catch it suspends `jail` itself, as outside.
+    def suspend(self) -> None:
+        """The relay's handler does the rest, in the main thread."""
+        _catch_up()
+        os.kill(os.getpid(), signal.SIGTSTP)
 
-        The kernel would discard it: the command leads its session, so its group is orphaned.
-        """
-        modes = termios.tcgetattr(self.master)
-        if not modes[_LFLAG] & termios.ISIG or keys != modes[_CC][termios.VSUSP]:
-            return False
+    def took_ctrl_z(self) -> bool:
+        """Whether the person has just asked for a suspension. It is true once for each key."""
+        at, self._suspend_key_at = self._suspend_key_at, None
+        return at is not None and time.monotonic() < at + _TIME_TO_SUSPEND
+
+    def _kernel_would_discard_tstp(self) -> bool:
+        """So it does if the command's own group is in front, and has no handler: it is orphaned."""
         try:
             group = os.tcgetpgrp(self.master)
             if group <= 0 or os.getsid(group) != group:
                 return False
-            with open(f"/proc/{group}/status", "rb") as status:
-                masks = [row.split()[1] for row in status if row.startswith((b"SigIgn", b"SigCgt"))]
+            return signal.SIGTSTP not in status.signals(group, b"SigIgn", b"SigCgt")
         except OSError:  # The group has lost its leader, so it is a shell's job.
             return False
-        return not any(int(mask, 16) >> (signal.SIGTSTP - 1) & 1 for mask in masks)

@@ -11,12 +11,13 @@ import os
 import select
 import stat
 
+from jail import interrupts
 from jail.capture import Capture
 from jail.client import pipes
-from jail.client.driver import Cancellation, drive
+from jail.client.driver import Cancellation, Pump, drive
 from jail.errors import host_failures
 from jail.linux.descriptors import close_all, write_all
-from jail.protocol.client import DiscardOutput
+from jail.protocol.client import DiscardOutput, Suspended
 from jail.terminal import console, keyboard
 
 TYPE_CHECKING = False
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
     from jail.client.link import Command, Link
     from jail.protocol.client import Report, Run
+    from jail.protocol.message import Message
     from jail.result import Result
     from jail.terminal.pty import Terminal
     from jail.terminal.stdin import Feeder
@@ -101,6 +103,16 @@ class _Output:
             os.close(self.source)
 
 
+class _Signals(Pump):
+    """Ends the wait for the command at each signal, so that its handler runs at once."""
+
+    def __init__(self) -> None:
+        self.waiting = {interrupts.wakeup_descriptor(): select.POLLIN}
+
+    def on_ready(self, fd: int) -> None:
+        os.read(fd, 4096)
+
+
 class Relayed:
     """How a command ended. `output` is None unless it was captured."""
 
@@ -155,11 +167,12 @@ class Relay:
         return Relayed(report, streams if self._capture else None, truncated)
 
     def _wait(self, command: Command) -> None:
+        signals = _Signals()
         self._forward_signals(command)  # First: whoever sees output may answer with a signal.
         ended = Cancellation()
         for output in self._outputs:
             output.start(ended)
-        drive(command)
+        drive(command, signals)
         keyboard.command_has_ended = True
         ended.cancel()
         for number in _FORWARDED:
@@ -178,6 +191,7 @@ class Relay:
                 (name, os.environ[name]) for name in ("TERM", "COLORTERM") if name in os.environ
             ]
             run = run.replace(terminal=shown[0], terminal_env=tuple(kept))
+            run.job_control = self._terminal is not None and self._terminal.interactive
         if 1 not in streams:
             streams[1] = self._pipe(1)
         if 2 not in streams:  # One pipe for `2>&1`, or the two would arrive out of order.
@@ -223,7 +237,9 @@ class Relay:
     def _forward_signals(self, command: Command) -> None:
         def stop_self() -> None:
             signal.signal(signal.SIGTSTP, signal.SIG_DFL)
-            signal.raise_signal(signal.SIGTSTP)
+            # A script or `make` that runs us must stop too, but never at a command's word alone.
+            with_group = self._terminal and self._terminal.took_ctrl_z()
+            os.kill(0 if with_group else os.getpid(), signal.SIGTSTP)
             signal.signal(signal.SIGTSTP, suspend)
 
         def suspend(*_: object) -> None:
@@ -235,6 +251,11 @@ class Relay:
                 stop_self()
             command.send_signal(signal.SIGCONT)
 
+        def on_event(event: Message) -> None:
+            if isinstance(event, Suspended) and self._terminal:
+                self._terminal.suspend()
+
+        command.on_event = on_event
         for number in _FORWARDED:
             if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup
                 signal.signal(number, lambda number, _: command.send_signal(number))

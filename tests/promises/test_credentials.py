@@ -139,3 +139,20 @@ while answer.readline().strip(): pass
 print(answer.read(len(expected)) == expected)
 """
     assert py(code, holding(api)).stdout == "True\n"
+
+
+def test_no_variable_of_one_command_replaces_the_placeholder(cli, named, serve, holding):
+    named("-p", holding(api := serve(tls=True)))
+    script = f"echo $TOKEN $PLAIN; curl -s {BEARER} {api.url}/hello"
+    done = cli("exec", "--env", "TOKEN", "--env", "PLAIN=plain", "work", "--", "sh", "-c", script)
+    assert "plain\nhello" in done.stdout and VALUE not in done.stdout
+    assert authorizations(api) == [f"Bearer {VALUE}"]
+    with jail.Jail(holding(api)) as j:
+        assert VALUE not in j.run(["env"], env={"TOKEN": VALUE}, text=True).stdout
+
+
+def test_an_optional_credential_that_was_not_set_cannot_come_in_later(serve, holding, monkeypatch):
+    path = holding(serve(tls=True), "optional = true")
+    monkeypatch.delenv("TOKEN")
+    with jail.Jail(path) as j, pytest.raises(jail.ProfileError, match="TOKEN is a credential"):
+        j.run(["env"], env={"TOKEN": VALUE})

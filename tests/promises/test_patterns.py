@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -154,3 +155,30 @@ def test_a_directory_that_cannot_be_searched_stops_the_jail(ws, mode):
         hints_work(["*.pem"])
     finally:
         (ws / "locked").chmod(0o700)
+
+
+ODD_DIRECTORIES = {
+    "unreadable": "mkdir -m 0 odd",
+    "deep": "mkdir -p odd/" + "a/" * 110,
+    "long": "mkdir -p odd/" + ("a" * 200 + "/") * 25,
+    "full": "mkdir /tmp/odd; cd /tmp/odd; touch $(seq -f %g.pem 2100); cd -; cp -r /tmp/odd .",
+}
+
+
+@pytest.mark.parametrize("kind", ODD_DIRECTORIES)
+def test_a_directory_that_a_command_makes_unsearchable_is_hidden_and_the_jail_goes_on(ws, kind):
+    if kind == "unreadable" and os.getuid() == 0:
+        pytest.skip("root can read any directory")
+    try:
+        with jail.Jail("dev", hide=["*.pem"]) as j:
+            warnings = j.run(["sh", "-c", ODD_DIRECTORIES[kind]]).warnings
+            make("later.pem", "plain")
+            result = j.run(["cat", "later.pem", "plain"])
+            assert result.stdout == b"data"
+            assert "now cover all of it" in " ".join(warnings + result.warnings)
+            if kind in ("unreadable", "full"):
+                (ws / "odd").chmod(0o700)
+                make("odd/key.pem")
+                assert j.run(["ls", "odd"]).stdout == b""
+    finally:
+        subprocess.run(["sh", "-c", "chmod u+rwx odd; rm -rf odd"], check=True)

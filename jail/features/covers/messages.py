@@ -42,6 +42,12 @@ class Covered(Message):
     targets: list[str]
 
 
+class CoversPolled(Message):
+    """The user has run out of inotify instances or watches."""
+
+    limit: str  # Its name in fs.inotify.
+
+
 class CoversFailed(Message):
     reason: str
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from jail.errors import JailError, ProfileError, SetupError
 from jail.features.homes.storage import store
-from jail.features.homes.storage.entries import Entries, Entry
+from jail.features.homes.storage.entries import Entries, MountPoint
 from jail.linux import inodes, locks
 from jail.owner.part import Opening, Part
 from jail.plan import untrusted
@@ -91,10 +91,10 @@ class OpenHome(Part):
         os.chmod(self.stored.files, 0o700)
         steps = self._plan.spec.steps
         wanted = [
-            Entry(step.target.removeprefix(f"{HOME}/"), step.kind.value, step.source)
+            MountPoint(step.target.removeprefix(f"{HOME}/"), step.kind.value, step.source)
             for step in (steps[number] for number in made_in_home(steps))
         ]
-        earlier = {Entry(*each) for each in facts["made"]}
+        earlier = {MountPoint(*each) for each in facts["made"]}
         entries, is_shared = Entries(self.stored.files, self._owner), self.stored.is_in_use()
         if not is_shared:
             entries.remove_unchanged(list(earlier.difference(wanted)))
@@ -113,14 +113,14 @@ class OpenHome(Part):
                 entries.make(entry)
                 self._warn(f"{self._in_the_way(entry)}, so it is now ~/{aside}")
 
-    def _in_the_way(self, entry: Entry) -> str:
+    def _in_the_way(self, entry: MountPoint) -> str:
         what = f"link to {entry.text}" if entry.kind == StepKind.LINK else "path to a grant"
         return (
             f"what another jail left at ~/{entry.path} in the home {self.stored.name} "
             f"stands in the place of jail's {what}"
         )
 
-    def _leave_in_the_way(self, entry: Entry) -> None:
+    def _leave_in_the_way(self, entry: MountPoint) -> None:
         """A running jail may be using it. A link can be done without, but a mount cannot."""
         advice = "jail moves it aside once no other jail has that home"
         below = (s for s in self._plan.spec.steps if within(s.target, f"{HOME}/{entry.path}"))

@@ -1,6 +1,9 @@
 """A command as the supervisor keeps it, and the point at which limits join the supervisor."""
 
+import contextlib
+import os
 import resource
+import signal
 import time
 from typing import Protocol
 
@@ -18,10 +21,21 @@ class Command:
         self.exec_error: int | None = None
         self.announce, self.last = spawn.announce, spawn.last
         self.deadline = time.monotonic() + spawn.timeout if spawn.timeout else None
-        self.exited = False
+        self.job_control = spawn.job_control
+        self.is_suspended = False  # By its client, or as far as that has been told.
+        self.signals: list[int] = []  # Kept until it has executed, and so has a process group.
+        self.is_ending = self.exited = False
         self.reaped: tuple[int, resource.struct_rusage] | None = None  # With its wait status.
         self.ended_by: Limit | None = None
         self.refused: dict[str, None] = {}
+
+    def send_signals(self) -> None:
+        while self.signals and not self.reaped:  # Until then its pid is certainly its own.
+            number = self.signals.pop(0)
+            if number in (signal.SIGSTOP, signal.SIGCONT):
+                self.is_suspended = number == signal.SIGSTOP
+            with contextlib.suppress(OSError):
+                os.killpg(self.pid, number)
 
 
 class Monitor(Protocol):
@@ -38,6 +52,9 @@ class Monitor(Protocol):
 
     def note_started(self, command: Command | None) -> None:
         """None if it could not be started."""
+
+    def has_paused(self, command: Command) -> bool:
+        """Whether its first process is stopped only to hold it to its share of the CPUs."""
 
     def ran_out_of_memory(self, command: Command, was_killed: bool) -> bool: ...
 

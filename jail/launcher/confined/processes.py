@@ -50,6 +50,17 @@ def _stat(pid: int) -> list[bytes]:
     return _read(pid, "stat").rpartition(b")")[2].split()
 
 
+def state(pid: int) -> bytes:
+    """The kernel's letter, which is X if it has gone."""
+    return (_stat(pid) or [b"X"])[0]
+
+
+def is_in_first_group(pid: int) -> bool:
+    """Whether its process group is that of its session's leader."""
+    group, session = _stat(pid)[2:4]
+    return group == session
+
+
 def init_is_exiting() -> bool:
     """Its pidfd does not tell yet: init ends only once the launcher has reaped every command."""
     fields = _stat(1)

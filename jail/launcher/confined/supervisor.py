@@ -16,6 +16,7 @@ from typing import Any
 from jail.launcher.confined import handles, processes, set_id
 from jail.launcher.confined.command import Command, Monitor
 from jail.launcher.confined.drain import Drainer
+from jail.launcher.confined.job_control import JobControl
 from jail.launcher.confined.spawner import Child, Spawner
 from jail.linux.calls import pidfd_send_signal
 from jail.linux.descriptors import close_all
@@ -30,6 +31,7 @@ from jail.protocol.launcher import (
     SetDirectoryMode,
     SetPlainMode,
     Spawn,
+    Suspend,
 )
 from jail.protocol.message import Message
 
@@ -50,11 +52,13 @@ class Supervisor:
         self.commands: dict[int, Command] = {}  # By tag, and so are the killings.
         self.killings: dict[int, processes.Killing] = {}
         drainer = Drainer(self.loop)
+        self._jobs = JobControl(self.loop, self.commands, lambda c: self.monitor.has_paused(c))
         # For the owner's requests and the fork server's news. Each closes what descriptors come.
         self.handlers: dict[type[Message], Callable[[Any, list[int]], None]] = {
             Spawn: self._spawn,
             DiscardOutput: lambda _, fds: drainer.add(fds),
             SyscallRefused: self._note_refusal,
+            Suspend: self._jobs.suspend,
             SetDirectoryMode: set_id.chmod,
             SetPlainMode: set_id.chmod,
             **dict.fromkeys(handles.REQUESTS, handles.answer),
@@ -115,6 +119,8 @@ class Supervisor:
 
     def _spawn(self, spawn: Spawn, fds: list[int]) -> None:
         channel, stdio = Channel.adopt(fds[0]), fds[1:]
+        if spawn.job_control:
+            self._jobs.begin()
         self._spawner.file_size = self.monitor.file_size()
         child = self._start_child(spawn, [self._null] * (3 - len(stdio)) + stdio)
         close_all(stdio)
@@ -159,6 +165,7 @@ class Supervisor:
             command.exec_error = int(code)
         elif command.announce:
             command.channel.offer(Started())
+        command.send_signals()
 
     def _take_signal(self, command: Command) -> None:
         request, _ = command.channel.receive()
@@ -168,13 +175,15 @@ class Supervisor:
         elif request.number == signal.SIGKILL:
             self.end(command.tag, None)
         else:
-            with contextlib.suppress(OSError):
-                os.killpg(command.pid, request.number)
+            command.signals.append(request.number)
+            if command.exec_report is None:
+                command.send_signals()
 
     def end(self, tag: int, limit: Limit | None) -> None:
         """Kill a command's whole tree. If that cannot be done, the jail itself goes."""
         if command := self.commands.get(tag):
             command.ended_by, command.deadline = command.ended_by or limit, None
+            command.is_ending = True
         if command and not command.reaped:  # Until then its pid is certainly its own.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(command.pid, signal.SIGSTOP)  # Most of it, in one call.

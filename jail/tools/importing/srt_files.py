@@ -20,7 +20,7 @@ ALWAYS_PROTECTED = (
 )
 
 
-class Entry(NamedTuple):
+class PathSetting(NamedTuple):
     key: str
     given: str  # As the profile will spell it, so that it stays portable.
     place: str  # On this host, links followed: only for comparing with the others.
@@ -34,7 +34,7 @@ def _within(path: str, directory: str) -> bool:
     return path == directory or path.startswith(directory.rstrip("/") + "/")
 
 
-def _covering(entries: Iterable[Entry], place: str) -> Entry | None:
+def _covering(entries: Iterable[PathSetting], place: str) -> PathSetting | None:
     """The deepest entry at or above `place`."""
     above = (entry for entry in entries if _within(place, entry.place))
     return max(above, key=lambda entry: len(entry.place), default=None)
@@ -44,7 +44,9 @@ def _home() -> str:
     return os.path.realpath(os.path.expanduser("~"))
 
 
-def _entries(key: str, paths: Iterable[str], workspace: str, notes: list[str]) -> Iterator[Entry]:
+def _entries(
+    key: str, paths: Iterable[str], workspace: str, notes: list[str]
+) -> Iterator[PathSetting]:
     for path in paths:
         given = srt_globs.trimmed(path)
         if srt_globs.is_glob(path):
@@ -57,23 +59,23 @@ def _entries(key: str, paths: Iterable[str], workspace: str, notes: list[str]) -
             yield _entry(key, spelled, os.path.join(workspace, given))
 
 
-def _entry(key: str, given: str, path: str) -> Entry:
+def _entry(key: str, given: str, path: str) -> PathSetting:
     place = os.path.realpath(path)
-    return Entry(key, given, place, place != os.path.normpath(path))
+    return PathSetting(key, given, place, place != os.path.normpath(path))
 
 
 class _Policy(NamedTuple):
     """What sandbox-runtime allows at a place, on Linux."""
 
-    hidden: list[Entry]
-    readable: list[Entry]
-    writable: list[Entry]
-    protected: list[Entry]
+    hidden: list[PathSetting]
+    readable: list[PathSetting]
+    writable: list[PathSetting]
+    protected: list[PathSetting]
 
     def access(self, place: str) -> str:
         hide = _covering(self.hidden, place)
 
-        def reaches(grants: list[Entry]) -> bool:
+        def reaches(grants: list[PathSetting]) -> bool:
             grant = _covering(grants, place)
             return grant is not None and (hide is None or len(grant.place) > len(hide.place))
 
@@ -138,7 +140,9 @@ def translate(
     }
 
 
-def _matches(globs: list[srt_globs.Denial], places: Iterable[str], workspace: str) -> list[Entry]:
+def _matches(
+    globs: list[srt_globs.Denial], places: Iterable[str], workspace: str
+) -> list[PathSetting]:
     """What the globs match at or above a grant, as plain entries: here the grant would win."""
     found = {}
     for place in sorted(places):
@@ -146,11 +150,13 @@ def _matches(globs: list[srt_globs.Denial], places: Iterable[str], workspace: st
             for match in glob.matches_at_or_above(place):
                 inside = _within(match, workspace)
                 given = f"./{os.path.relpath(match, workspace)}" if inside else match
-                found[match] = Entry(glob.key, given, match, False)
+                found[match] = PathSetting(glob.key, given, match, False)
     return list(found.values())
 
 
-def _honoured(grants: list[Entry], sealed: list[Entry], notes: list[str]) -> Iterator[Entry]:
+def _honoured(
+    grants: list[PathSetting], sealed: list[PathSetting], notes: list[str]
+) -> Iterator[PathSetting]:
     for entry in grants:
         if entry.linked:  # Or a planted link would lift the denial of its target.
             notes.append(f"ignored {entry}: it is a link; if you mean {entry.place}, name that")
@@ -184,7 +190,7 @@ def _grants(policy: _Policy, workspace: str, notes: list[str]) -> dict[str, list
     return found
 
 
-def _ungrantable(entry: Entry) -> str | None:
+def _ungrantable(entry: PathSetting) -> str | None:
     if _within(_home(), entry.place):
         return "jail never grants your whole home directory; name what is needed below it"
     if entry.place in ("/tmp", "/var/tmp", "/dev/shm"):
@@ -196,7 +202,7 @@ def _ungrantable(entry: Entry) -> str | None:
     return None
 
 
-def _is_relative(entry: Entry) -> bool:
+def _is_relative(entry: PathSetting) -> bool:
     return not entry.given.startswith(("/", "~"))
 
 

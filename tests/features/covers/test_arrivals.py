@@ -24,7 +24,9 @@ def planned(profile="dev", **more):
 @pytest.fixture
 def watch():
     with contextlib.ExitStack() as stack:
-        yield lambda plan: stack.enter_context(contextlib.closing(Arrivals.of(plan)))
+        yield lambda plan: stack.enter_context(
+            contextlib.closing(Arrivals(plan.facts[search.Searched]))
+        )
 
 
 def make(*names):
@@ -33,12 +35,13 @@ def make(*names):
         Path(name).touch()
 
 
-def news(arrivals):
-    return {os.path.relpath(rule.path): (rule.access, rule.is_dir) for rule in arrivals.read()}
+def news(arrivals, warn=pytest.fail):
+    rules = arrivals.read(warn)
+    return {os.path.relpath(rule.path): (rule.access, rule.is_dir) for rule in rules}
 
 
 def test_plain_names_need_no_watch():
-    assert Arrivals.of(planned(hide=["README.md"])) is None
+    assert planned(hide=["README.md"]).facts.get(search.Searched) is None
 
 
 def test_the_first_read_has_what_came_since_planning(watch):
@@ -100,14 +103,21 @@ def test_a_match_is_found_after_the_queue_overflows(watch):
     assert news(arrivals).keys() == {"d/later.pem"}
 
 
-def test_too_many_matches_are_an_error(watch, monkeypatch):
-    monkeypatch.setattr(search, "MAX_MATCHES", 2)
+def test_past_the_limit_the_fullest_directory_is_covered_whole(watch, monkeypatch):
+    monkeypatch.setattr("jail.features.covers.owner.arrivals.MAX_MATCHES", 4)
+    arrivals, said = watch(planned(hide=["*.pem"])), []
+    make("top.pem", "a/few/1.pem", *(f"a/many/{number}.pem" for number in range(4)))
+    assert news(arrivals, said.append).keys() == {"top.pem", "a/few/1.pem", "a/many"}
+    assert len(said) == 1 and "a/many takes the matches past" in said[0]
+    make("a/many/later.pem", "a/few/2.pem")
+    assert news(arrivals).keys() == {"a/few/2.pem"}
+
+
+def test_the_top_of_a_grant_is_never_covered_whole(watch, monkeypatch):
+    monkeypatch.setattr("jail.features.covers.owner.arrivals.MAX_MATCHES", 2)
     arrivals = watch(planned(hide=["*.pem"]))
-    make("1.pem", "2.pem")
-    assert len(arrivals.read()) == 2
-    make("3.pem")
-    with pytest.raises(SetupError, match="more than 2"):
-        arrivals.read()
+    make("1.pem", "2.pem", "3.pem")
+    assert len(news(arrivals)) == 3
 
 
 def test_a_moved_workspace_is_an_error(watch, ws):
@@ -115,7 +125,7 @@ def test_a_moved_workspace_is_an_error(watch, ws):
     ws.rename(ws.with_name("moved"))
     make("k.pem")
     with pytest.raises(SetupError, match="was moved"):
-        arrivals.read()
+        news(arrivals)
 
 
 LIMITED = """
@@ -125,7 +135,8 @@ from jail.features.covers.owner import arrivals
 from jail.owner import plans
 with open("/proc/sys/user/max_inotify_" + sys.argv[1], "w") as limit:
     limit.write(sys.argv[2])
-arrivals.Arrivals.of(plans.current(options.request("dev", None, {"hide": ["*.pem"]})))
+plan = plans.current(options.request("dev", None, {"hide": ["*.pem"]}))
+arrivals.Arrivals(plan.facts[arrivals.Searched])
 """
 
 

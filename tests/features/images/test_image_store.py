@@ -247,7 +247,7 @@ def test_a_killed_holder_holds_nothing(oci):
     jail.import_image(oci, "x")
     code = "from jail import places as p; from jail.features.images.storage.store import *\n"
     code += "from jail.features.images.storage.changes import Hold\n"
-    code += "s = p.state_dir(); Hold(s, find(s, 'x')); print(flush=True); input()"
+    code += "s = p.state_dir(); held = Hold(s, find(s, 'x')); print(flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code], **pipes) as holder:
         holder.stdout.readline()

@@ -1,20 +1,17 @@
 """Noticing new matches of the `hide` and `protect` patterns while a jail is open."""
 
+import collections
 import errno
 import os
 import stat
 import weakref
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from jail.errors import SetupError
+from jail.features.covers.plan.search import MAX_MATCHES, LaterWalk, Searched, State
 from jail.linux import inotify
-from jail.plan.plan import Plan
-from jail.plan.rules import Rule
-from jail.policy.patterns import is_pattern
+from jail.plan.rules import Rule, ancestors, within
 from jail.text import printable
-
-if TYPE_CHECKING:
-    from jail.features.covers.plan.search import Search, State, Walk
 
 _EVENTS = inotify.CREATE | inotify.MOVED_TO | inotify.ONLYDIR | inotify.DONT_FOLLOW
 _MOST_BATCHES = 128  # In one `read`, so that a busy tree cannot keep it from returning.
@@ -26,39 +23,34 @@ class Arrivals:
     inotify does not say who made a file, so those that the jail makes are reported too.
     """
 
-    @classmethod
-    def of(cls, plan: Plan) -> "Arrivals | None":
-        """None if the plan has no pattern to watch for. Raises SetupError."""
-        if not any(map(is_pattern, plan.profile.hide + plan.profile.protect)):
-            return None
-        from jail.features.covers.plan.search import Searched
-
-        search, planned = plan.facts[Searched]
-        return cls(search, planned) if any(search.starts()) else None
-
-    def __init__(self, search: "Search", planned: frozenset[str]) -> None:
+    def __init__(self, searched: Searched) -> None:
+        """Raises SetupError."""
+        search, planned = searched
         try:
             self._fd = inotify.init()
         except OSError as error:
             raise _cannot_watch(error, "max_user_instances") from None
         self._closer = weakref.finalize(self, os.close, self._fd)
-        self._search, self._known = search, set(planned)
+        self._search, self._planned, self._known = search, planned, set(planned)
+        self._given_up: set[str] = set()  # Covered whole, so what is below them does not count.
         self._watches: dict[int, dict[str, State]] = {}  # A bind mount gives one watch two paths.
         # A granted file holds no match, so the host may replace it, as an editor does.
         self._roots = {root: _identity(root) for root, _ in search.starts() if os.path.isdir(root)}
+        self._first, self._is_open = LaterWalk(search, self._watch), False
         try:
-            walk = self._walk()
-            walk.everything()
+            self._first.everything()
         except BaseException:
             self.close()
             raise
-        self._early = {path: rule for path, rule in walk.found.items() if path not in planned}
+        self._is_open = True
+        for path in planned:
+            self._first.found.pop(path, None)
 
     def fileno(self) -> int:
         """Readable when `read` may have something new. Call `read` once before waiting on it."""
         return self._fd
 
-    def read(self) -> list[Rule]:
+    def read(self, warn: Callable[[str], None]) -> list[Rule]:
         """The matches that have arrived, under their host paths. Never blocks.
 
         A path comes again when another file takes its place, and every match comes again after
@@ -67,27 +59,30 @@ class Arrivals:
         """
         if not self._closer.alive:
             return []
-        walk = self._walk()
+        walk = LaterWalk(self._search, self._watch)
+        walk.found, self._first.found = self._first.found, {}
+        walk.given_up, self._first.given_up = self._first.given_up, {}
         for _ in range(_MOST_BATCHES):
             if not (events := inotify.read(self._fd)):
                 break
             self._check_roots()
             for event in events:
                 self._handle(event, walk)
-        found, self._early = self._early | walk.found, {}
-        rules = [rule for path in sorted(found) if (rule := _as_it_is_now(found[path]))]
-        self._count(rules)
-        return rules
+        self._make_room(walk)
+        for directory, problem in walk.given_up.items():
+            if directory not in self._given_up and not self._is_given_up(directory):
+                warn(printable(f"{directory} {problem}, so the patterns now cover all of it"))
+        self._given_up.update(walk.given_up)
+        paths = sorted(path for path in walk.found if not self._is_given_up(path))
+        return [rule for path in paths if (rule := _as_it_is_now(walk.found[path]))]
+
+    def _is_given_up(self, path: str) -> bool:
+        return not self._given_up.isdisjoint(ancestors(path))
 
     def close(self) -> None:
         self._closer()
 
-    def _walk(self) -> "Walk":
-        from jail.features.covers.plan.search import Walk
-
-        return Walk(self._search, self._watch)
-
-    def _handle(self, event: inotify.Event, walk: "Walk") -> None:
+    def _handle(self, event: inotify.Event, walk: LaterWalk) -> None:
         if event.mask & inotify.Q_OVERFLOW:
             walk.everything()
         elif event.mask & inotify.IGNORED:
@@ -96,11 +91,13 @@ class Arrivals:
             for directory, state in list(self._watches.get(event.watch, {}).items()):
                 walk.one(directory, state, event.name, bool(event.mask & inotify.ISDIR))
 
-    def _watch(self, directory: str, state: "State") -> None:
+    def _watch(self, directory: str, state: State) -> None:
         try:
             watch = inotify.add_watch(self._fd, directory, _EVENTS)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.ENOMEM):
+                if self._is_open:  # The walk then covers the directory.
+                    raise OSError(error.errno, "fs.inotify.max_user_watches is reached") from None
                 raise _cannot_watch(error, "max_user_watches") from None
             raise
         # A directory that was renamed keeps its watch, and loses its old path here.
@@ -114,14 +111,26 @@ class Arrivals:
             if _identity(root) != identity:
                 raise SetupError(f"{printable(root)} was moved or replaced; open a new jail")
 
-    def _count(self, rules: list[Rule]) -> None:
-        from jail.features.covers.plan.search import MAX_MATCHES
-
-        self._known.update(rule.path for rule in rules)
+    def _make_room(self, walk: LaterWalk) -> None:
+        """Each match is a mount, so past the limit the directory with most new ones is covered."""
+        self._known.update(path for path in walk.found if not self._is_given_up(path))
         if len(self._known) > MAX_MATCHES:
             self._known = set(filter(os.path.lexists, self._known))
-        if len(self._known) > MAX_MATCHES:
-            raise SetupError(f"the patterns now match more than {MAX_MATCHES} paths; narrow them")
+        while len(self._known) > MAX_MATCHES:
+            counts = collections.Counter(map(os.path.dirname, self._known - self._planned))
+            for root in self._search.roots:  # A grant cannot be, so its own matches stay mounts.
+                del counts[root]
+            if not counts:
+                return
+            directory, most = counts.most_common(1)[0]
+            if most * 2 < counts.total():
+                directory = walk.largest(counts)
+            problem = f"takes the matches past {MAX_MATCHES}"
+            walk.cannot_finish(problem, directory, self._state_of(directory))
+            self._known = {path for path in self._known if directory not in ancestors(path)}
+
+    def _state_of(self, directory: str) -> State:
+        return next(state for root, state in self._search.starts() if within(directory, root))
 
 
 def _identity(path: str) -> tuple[int, int] | None:
@@ -137,8 +146,8 @@ def _as_it_is_now(rule: Rule) -> Rule | None:
         return rule._replace(is_dir=stat.S_ISDIR(os.lstat(rule.path).st_mode))
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except OSError as error:
-        raise SetupError(printable(f"cannot {rule.access} {rule.path}: {error.strerror}")) from None
+    except OSError:  # A command has closed a directory above it, which the fork server can enter.
+        return rule
 
 
 def _cannot_watch(error: OSError, limit: str) -> SetupError:

@@ -9,6 +9,7 @@ import threading
 import time
 from _socket import SHUT_RDWR  # `socket` is slow to import.
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from jail.errors import JailError, SetupError
 from jail.features.covers.messages import (
@@ -16,10 +17,10 @@ from jail.features.covers.messages import (
     Cover,
     Covered,
     CoversFailed,
+    CoversPolled,
     KeepCovers,
     SaveGitConfig,
 )
-from jail.features.covers.owner.arrivals import Arrivals
 from jail.features.covers.owner.executed_files import ExecutedFiles
 from jail.features.covers.plan import planning
 from jail.features.covers.plan.planning import PlannedCovers
@@ -28,14 +29,20 @@ from jail.owner import plans
 from jail.owner.launcher import Launcher
 from jail.owner.part import Opening, Part
 from jail.plan.file_marks import is_settled
+from jail.plan.plan import Plan
 from jail.plan.rules import Access, Rank, Rule, ancestors
+from jail.policy.patterns import is_pattern
 from jail.protocol.channel import Channel
 from jail.protocol.launcher import Assisted
 from jail.protocol.spec import CoverKind
 
-_MOST_COVERS, _MOST_WARNINGS = 20_000, 10
+if TYPE_CHECKING:
+    from jail.features.covers.owner.arrivals import Arrivals
+
+_MOST_COVERS, _MOST_WARNINGS = 20_000, 20
 _BETWEEN_PLANS = 0.2  # A host that saves in a loop must not keep us planning.
 _PATIENCE = 60.0
+_APPEARED = "appeared while the jail was open"
 
 
 class Covers(Part):
@@ -52,7 +59,7 @@ class Covers(Part):
         }
         self._times, self._count = _times(self._directories), len(self.by_target)
         self._executed = ExecutedFiles(plan, self.by_target.values())
-        self._arrivals = Arrivals.of(plan)
+        self._arrivals = _arrivals(plan)
         self._warnings: list[str] = []
         self._remotes: dict[str, set[tuple[str, str]]] = {}  # Those added here, by git config.
         self._plan_again_at: float | None = None
@@ -128,12 +135,18 @@ class Covers(Part):
                 break  # A command that saves in a loop must not keep us here.
             if isinstance(message, CoversFailed):
                 raise SetupError(message.reason)
+            if isinstance(message, CoversPolled):
+                self._warn(
+                    "inotify is at its limit, so a file that the host replaces is hidden or "
+                    f"protected again later than usual; raise fs.inotify.{message.limit}"
+                )
+                continue
             if not isinstance(message, Covered):
                 return False
             self._record([self.by_target[target] for target in message.targets])
             self._plan_again_at = self._planned_at + _BETWEEN_PLANS
         if self._arrivals:
-            self._add(keeper, self._arrivals.read())
+            self._add(keeper, self._arrivals.read(self._warn))
         if self._plan_again_at is not None and self._plan_again_at <= time.monotonic():
             self._plan_again_at, self._planned_at = None, time.monotonic()
             self._add(keeper, self._restrictions_now())
@@ -158,7 +171,8 @@ class Covers(Part):
             rule = self._plan.rules.get(cover.target)
             if rule is None and cover.kind != CoverKind.PIN:
                 state = "hidden" if cover.kind.hides else "read-only"
-                self._warn(f"{cover.source} appeared while the jail was open, and is {state} now")
+                if len(self._warnings) < _MOST_WARNINGS // 2:  # The rest is for graver ones.
+                    self._warn(f"{cover.source} {_APPEARED}, and is {state} now")
             elif rule and rule.code:  # A command may have written the new one.
                 self._warn(f"{cover.source} was replaced, so only a new jail can run it")
         self._alert(self._executed.changed(covers))
@@ -218,6 +232,16 @@ class Covers(Part):
                 self._keeper.close()
         if self._arrivals:
             self._arrivals.close()
+
+
+def _arrivals(plan: Plan) -> "Arrivals | None":
+    """None if the plan has no pattern to watch for."""
+    if not any(map(is_pattern, plan.profile.hide + plan.profile.protect)):
+        return None
+    from jail.features.covers.owner.arrivals import Arrivals
+    from jail.features.covers.plan.search import Searched
+
+    return Arrivals(plan.facts[Searched]) if any(plan.facts[Searched].search.starts()) else None
 
 
 def _strength(cover: Cover) -> int:

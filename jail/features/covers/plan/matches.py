@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 
 from jail.errors import ProfileError
-from jail.features.covers.plan.search import KEYS, Entry, Search, Searched, Walk
+from jail.features.covers.plan.search import KEYS, PlacedPattern, Search, Searched, Walk
 from jail.plan import system
 from jail.plan.draft import Draft
 from jail.plan.host import Host
@@ -39,7 +39,7 @@ def add(draft: Draft, request: Request) -> Searched:
     return Searched(search, frozenset(walk.found))
 
 
-def _entries(draft: Draft, profile: Profile) -> Iterator[Entry]:
+def _entries(draft: Draft, profile: Profile) -> Iterator[PlacedPattern]:
     """An entry stays a pattern if it also exists as written: a jail can make a file `*.pem`."""
     for access, key in KEYS.items():
         for given in filter(
@@ -62,14 +62,14 @@ def _entries(draft: Draft, profile: Profile) -> Iterator[Entry]:
                 )
             if within(base.path, "/proc") or base.path == "/dev":
                 raise ProfileError(f"{key}: {given} cannot apply: the jail has its own {base.path}")
-            yield Entry(given, access, pattern, base.path)
+            yield PlacedPattern(given, access, pattern, base.path)
 
 
 def _is_grant(rule: Rule) -> bool:
     return rule.access in (Access.READ, Access.WRITE) and rule.rank >= Rank.WORKSPACE
 
 
-def _roots(draft: Draft, entries: list[Entry]) -> dict[str, bool]:
+def _roots(draft: Draft, entries: list[PlacedPattern]) -> dict[str, bool]:
     """The grants, and where patterns start outside them, as in a toolchain or in /usr."""
     in_place = sorted(filter(_is_grant, draft.rules_in_place), key=lambda rule: rule.rank)
     granted = {rule.path: rule.access == Access.WRITE for rule in in_place}
@@ -127,7 +127,7 @@ def _open_targets(draft: Draft, search: Search, walk: Walk) -> Iterator[str]:
 
 
 def _without_effect(
-    draft: Draft, request: Request, entries: list[Entry], walk: Walk
+    draft: Draft, request: Request, entries: list[PlacedPattern], walk: Walk
 ) -> Iterator[str]:
     started = set()
     for given, access, pattern, base in entries:

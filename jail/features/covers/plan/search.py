@@ -23,6 +23,7 @@ MAX_ENTRIES = 2_000_000
 MAX_DEPTH = 100
 MAX_MATCHES = 2048  # Each is a mount, and so is each writable directory above it.
 MAX_CPU_SECONDS = 30
+LONGEST_PATH = 2048  # Of a directory that is named in a message, or covered in place of a search.
 
 KEYS = {Access.HIDE: "files.hide", Access.PROTECT: "workspace.protect"}
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
@@ -32,7 +33,7 @@ _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 State = tuple[tuple[int, int], ...]
 
 
-class Entry(NamedTuple):
+class PlacedPattern(NamedTuple):
     """A pattern of the profile, placed on this host."""
 
     given: str
@@ -45,7 +46,11 @@ class Search:
     """What to look for, and where. It never changes, so jails can share it."""
 
     def __init__(
-        self, entries: list[Entry], roots: Mapping[str, bool], hidden: set[str], mounted: set[str]
+        self,
+        entries: list[PlacedPattern],
+        roots: Mapping[str, bool],
+        hidden: set[str],
+        mounted: set[str],
     ) -> None:
         """`roots` says of each tree whether it is writable. `hidden` needs no search.
 
@@ -109,7 +114,7 @@ class Search:
         only_some = self.entries[number].pattern.directories_only
         return self._globs[number][position:] == (None,) and not only_some
 
-    def _decide(self, matched: tuple[int, ...], inside: State) -> Entry | None:
+    def _decide(self, matched: tuple[int, ...], inside: State) -> PlacedPattern | None:
         """In each list the last match decides, and hiding beats protection."""
         for access in KEYS:
             last = [self.entries[n] for n in matched if self.entries[n].access == access][-1:]
@@ -135,7 +140,9 @@ class Searched(NamedTuple):
 
 
 class Walk:
-    """One bounded pass. Raises SetupError rather than leave a match out."""
+    """One bounded pass. Rather than leave a match out, it calls `cannot_finish`, which raises."""
+
+    counts_matches = True
 
     def __init__(
         self, search: Search, entering: Callable[[str, State], None], machine: Machine | None = None
@@ -161,18 +168,18 @@ class Walk:
     def _descend(self) -> None:
         while self._pending:
             directory, state = self._pending.pop()
-            if directory.count("/") > MAX_DEPTH:
-                problem = f"is more than {MAX_DEPTH} directories deep"
-                raise self._cannot_finish(problem, self._branch(directory), state)
             try:
-                self._list(directory, state)
+                if directory.count("/") > MAX_DEPTH:
+                    self.cannot_finish(
+                        f"is more than {MAX_DEPTH} directories deep", directory, state
+                    )
+                else:
+                    self._list(directory, state)
             except OSError as error:
                 if error.errno == errno.ENAMETOOLONG:
-                    branch = self._branch(directory)
-                    raise self._cannot_finish("holds too long a path", branch, state) from None
-                if error.errno not in _GONE:
-                    problem = f"cannot be searched ({error.strerror})"
-                    raise self._cannot_finish(problem, directory, state) from None
+                    self.cannot_finish("holds too long a path", directory, state)
+                elif error.errno not in _GONE:
+                    self.cannot_finish(f"cannot be searched ({error.strerror})", directory, state)
 
     def _list(self, directory: str, state: State) -> None:
         self._entering(directory, state)
@@ -198,37 +205,39 @@ class Walk:
         if inside and not is_skipped:  # A root has a search of its own.
             self._pending.append((path, inside))
 
-    def _add(self, path: str, is_dir: bool, entry: Entry, state: State) -> None:
+    def _add(self, path: str, is_dir: bool, entry: PlacedPattern, state: State) -> None:
         why = f"{KEYS[entry.access]} has {entry.given}"
         # At this rank, `jail why` advises what does lift it: a grant of the exact path.
         self.found[path] = Rule(path, entry.access, why, Rank.SAFEGUARD, is_dir, path)
         self.used.add(entry.given)
-        if len(self.found) > MAX_MATCHES:
-            branch = self._largest(collections.Counter(map(os.path.dirname, self.found)))
-            raise self._cannot_finish(f"takes the matches past {MAX_MATCHES}", branch, state)
+        if self.counts_matches and len(self.found) > MAX_MATCHES:
+            branch = self.largest(collections.Counter(map(os.path.dirname, self.found)))
+            self.cannot_finish(f"takes the matches past {MAX_MATCHES}", branch, state)
 
     def _spend(self, directory: str, state: State) -> None:
         self._entries += 1
         self._sizes[directory] += 1
-        if self._entries > MAX_ENTRIES:
-            problem = f"takes the search past {MAX_ENTRIES} entries"
-            raise self._cannot_finish(problem, self._largest(self._sizes), state)
-        if self._entries % 64 == 0 and time.thread_time() > self._deadline:
-            problem = f"takes the search past {MAX_CPU_SECONDS} s of CPU time"
-            raise self._cannot_finish(problem, self._largest(self._sizes), state)
+        is_late = self._entries % 64 == 0 and time.thread_time() > self._deadline
+        if is_late or self._entries > MAX_ENTRIES:
+            bound = f"{MAX_CPU_SECONDS} s of CPU time" if is_late else f"{MAX_ENTRIES} entries"
+            self.cannot_finish(f"takes the search past {bound}", self.largest(self._sizes), state)
+            self._entries, self._deadline = 0, time.thread_time() + MAX_CPU_SECONDS
+            self._sizes.clear()
 
     def _branch(self, path: str) -> str:
         """The directory at the top of a root that `path` is in."""
         root = max((root for root in self._search.roots if within(path, root)), key=len)
         return "/".join(path.split("/")[: root.count("/") + 2])
 
-    def _largest(self, sizes: Mapping[str, int]) -> str:
+    def largest(self, sizes: Mapping[str, int]) -> str:
         branches = collections.Counter[str]()
         for directory, size in sizes.items():
             branches[self._branch(directory)] += size
         return branches.most_common(1)[0][0]
 
-    def _cannot_finish(self, problem: str, directory: str, state: State) -> SetupError:
+    def cannot_finish(self, problem: str, directory: str, state: State) -> None:
+        if directory.count("/") > MAX_DEPTH or len(directory) > LONGEST_PATH:
+            directory = self._branch(directory)
         entry = self._search.entries[state[0][0]]
         fix = "narrow the pattern"
         if directory not in self._search.roots:
@@ -238,4 +247,26 @@ class Walk:
                 f"by adding {shlex.quote(exception)} to {KEYS[entry.access]}"
             )
         cause = f"{KEYS[entry.access]}: cannot apply {entry.given} in full: {directory} {problem}"
-        return SetupError(printable(f"{cause}; {fix}"))
+        raise SetupError(printable(f"{cause}; {fix}"))
+
+
+class LaterWalk(Walk):
+    """For an open jail, which one command's odd directory must not end: that is covered whole."""
+
+    counts_matches = False  # `Arrivals` counts them, with those of earlier walks.
+
+    def __init__(self, search: Search, entering: Callable[[str, State], None]) -> None:
+        super().__init__(search, entering)
+        self.given_up: dict[str, str] = {}  # Why, for each such directory.
+
+    def cannot_finish(self, problem: str, directory: str, state: State) -> None:
+        while len(directory) > LONGEST_PATH:
+            directory = os.path.dirname(directory)
+        if directory in self._search.roots:
+            super().cannot_finish(problem, directory, state)
+        access = self._search.entries[state[0][0]].access  # Those that hide come first.
+        self.found[directory] = Rule(
+            directory, access, KEYS[access], Rank.SAFEGUARD, True, directory
+        )
+        self.given_up[directory] = problem
+        self._pending = [each for each in self._pending if not within(each[0], directory)]

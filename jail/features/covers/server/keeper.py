@@ -4,13 +4,21 @@ It is here and not in the caller, which may be busy or suspended while its user 
 """
 
 import contextlib
+import errno
 import os
 import signal
 import stat
 import time
 from collections.abc import Iterable
 
-from jail.features.covers.messages import AddCovers, Cover, Covered, CoversFailed, KeepCovers
+from jail.features.covers.messages import (
+    AddCovers,
+    Cover,
+    Covered,
+    CoversFailed,
+    CoversPolled,
+    KeepCovers,
+)
 from jail.features.covers.server import remount
 from jail.features.covers.server.watches import Watches
 from jail.linux import forks, mounts, privileges
@@ -26,7 +34,8 @@ from jail.text import printable
 
 # Closing an inotify instance takes milliseconds, so a jail that ends sooner is never watched.
 _FIRST_LOOK = 0.015
-_POLL = 0.02  # For a directory that cannot be watched.
+_POLL = 0.02  # At the least, for a directory that cannot be watched.
+_REST_PER_POLL = 30  # In multiples of the CPU time that a poll takes.
 _REST = 0.005  # Between remounts, which are outside the jail's CPU limit.
 _BATCH = 128
 
@@ -77,7 +86,7 @@ class CoverKeeper:
         self._suspect: set[str] = set()
         self._waiting: list[int] = []
         self._host_edited = False
-        self._is_remounting = False
+        self._is_remounting = self._is_polling = False
         self.due: float | None = time.monotonic() + _FIRST_LOOK
         self.ended = False
         loop.watch(owner.fileno(), self._take_request)
@@ -115,10 +124,13 @@ class CoverKeeper:
         if self._is_remounting:  # Check again when the remount process exits.
             self.due = None
             return
+        began = time.thread_time()
         try:
             self._look(watch)
         except OSError as error:
             self._fail(error)
+        if watch and self.due and self._is_polling and not self._is_remounting:
+            self.due += (time.thread_time() - began) * _REST_PER_POLL
 
     def _look(self, watch: bool) -> None:
         if self._root is None:
@@ -154,7 +166,14 @@ class CoverKeeper:
                 except OSError as error:
                     if error.errno not in remount.NOTHING_THERE:
                         unwatched.add(cover.target)
+                        self._tell_unwatched(error)
         return unwatched
+
+    def _tell_unwatched(self, error: OSError) -> None:
+        limits = {errno.EMFILE: "max_user_instances", errno.ENOSPC: "max_user_watches"}
+        if not self._is_polling and error.errno in limits:
+            self._owner.offer(CoversPolled(limits[error.errno]))
+        self._is_polling = self._is_polling or error.errno in limits
 
     def _watch_directory(self, root: int, directory: str, cover: Cover) -> None:
         if cover.staged:  # An overlay does not report what the host does beneath it.

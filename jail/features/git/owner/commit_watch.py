@@ -152,7 +152,7 @@ class CommitWatch:
                     )
 
 
-def _loss(hidden: Hidden, entries: list[git_index.Entry]) -> str | None:
+def _loss(hidden: Hidden, entries: list[git_index.IndexEntry]) -> str | None:
     empty = git_index.blob_id(b"", hidden.repository.hash_name)
     before = {entry.name: entry.object_id for entry in hidden.entries}
     now = {entry.name: entry for entry in entries}

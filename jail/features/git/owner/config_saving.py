@@ -26,7 +26,7 @@ def save(
     plan: Plan,
     log: Log,
     warn: Callable[[str], None],
-    own_remotes: dict[str, set[edits.Entry]],
+    own_remotes: dict[str, set[edits.Setting]],
     root: int,
     path: str,
 ) -> int | None:

@@ -5,14 +5,14 @@ from collections.abc import Container
 
 from jail.features.git import storage as git_state
 from jail.features.git.owner import edits
-from jail.features.git.owner.edits import Author, Entry
+from jail.features.git.owner.edits import Author, Setting
 from jail.features.git.plan import config as git_config
 from jail.plan import programs
 
 MOST_BYTES = 1 << 18
 
 
-def judge(config: str, old: bytes, new: bytes, own_remotes: Container[Entry] = ()) -> edits.Edit:
+def judge(config: str, old: bytes, new: bytes, own_remotes: Container[Setting] = ()) -> edits.Edit:
     """`own_remotes` are the URLs that the same jail has added. Raises edits.Refused."""
     if max(len(old), len(new)) > MOST_BYTES:
         raise edits.Refused(f"it is over {MOST_BYTES >> 10} KB")
@@ -22,7 +22,7 @@ def judge(config: str, old: bytes, new: bytes, own_remotes: Container[Entry] = (
     if before is None or after is None:
         raise edits.Refused("the host's git could not read it")
 
-    def author(entry: Entry) -> Author:
+    def author(entry: Setting) -> Author:
         if entry in own_remotes:
             return Author.THIS_JAIL
         return Author.EARLIER_JAIL if git_state.knows_remote(host, main, *entry) else Author.USER

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from jail.features.git.plan.settings import generic
 
-Entry = tuple[str, str]  # A key, and one of its values.
+Setting = tuple[str, str]  # A key, and one of its values.
 
 _BOOLEAN = r"(?i:true|false|yes|no|on|off|0|1)"
 _NAME = r"\w[\w.-]*"
@@ -58,7 +58,7 @@ class Refused(Exception):
 
 class Edit(NamedTuple):
     keys: list[str]  # Those that changed.
-    new_remotes: list[Entry]  # Each URL that was added, with its key.
+    new_remotes: list[Setting]  # Each URL that was added, with its key.
 
 
 def check_lines(old: str, new: str) -> None:
@@ -69,10 +69,10 @@ def check_lines(old: str, new: str) -> None:
 
 
 def judge(
-    old: Sequence[Entry],
-    new: Sequence[Entry],
-    elsewhere: Sequence[Entry],
-    author: Callable[[Entry], Author],
+    old: Sequence[Setting],
+    new: Sequence[Setting],
+    elsewhere: Sequence[Setting],
+    author: Callable[[Setting], Author],
 ) -> Edit:
     """`elsewhere` has the settings of the other files that git reads. Raises Refused."""
     before, after = collections.Counter(old), collections.Counter(new)
@@ -93,7 +93,9 @@ def judge(
     return Edit(sorted(changed), urls)
 
 
-def _order(entries: Sequence[Entry], others: Container[Entry], changed: set[str]) -> list[Entry]:
+def _order(
+    entries: Sequence[Setting], others: Container[Setting], changed: set[str]
+) -> list[Setting]:
     """The entries that both files have, and whose place could matter."""
     shared = (entry for entry in entries if entry in others)
     return [(key, value) for key, value in shared if key not in changed or not _may_move(key)]
@@ -116,13 +118,13 @@ def _shown(key: str) -> str:
     return (generic(key) if ":" in key else key)[:200]
 
 
-def _urls(entries: Sequence[Entry]) -> Iterator[Entry]:
+def _urls(entries: Sequence[Setting]) -> Iterator[Setting]:
     return (e for e in entries if generic(e[0]) in ("remote.*.url", "remote.*.pushurl"))
 
 
 class _Remotes:
     def __init__(
-        self, known: Sequence[Entry], new: Sequence[Entry], author: Callable[[Entry], Author]
+        self, known: Sequence[Setting], new: Sequence[Setting], author: Callable[[Setting], Author]
     ) -> None:
         authors = {(_subsection(entry[0]), author(entry)) for entry in _urls(known)}
         self._in_use = {value for key, value in known if generic(key) in _NAME_A_REMOTE}

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jail.features.git.plan import index as git_index
-from jail.features.git.plan.index import Entry
+from jail.features.git.plan.index import IndexEntry
 from jail.features.git.plan.planning import Found
 from jail.features.git.plan.repositories import Repository
 from jail.plan.draft import Draft
@@ -20,7 +20,7 @@ class Hidden(NamedTuple):
     repository: Repository
     rule: Rule
     name: str  # From the top of the work tree.
-    entries: tuple[Entry, ...]  # Those at or below it that git compares with the disk.
+    entries: tuple[IndexEntry, ...]  # Those at or below it that git compares with the disk.
     copy: str | None  # Its content, if that is just what the index has.
 
     @property

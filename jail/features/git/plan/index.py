@@ -21,7 +21,7 @@ _MAX_NAME = 4096
 _MAX_SEARCHES, _MAX_MATCHES = 16, 10_000  # Past these, one walk through all entries is quicker.
 
 
-class Entry(NamedTuple):
+class IndexEntry(NamedTuple):
     name: str
     mode: int
     object_id: str
@@ -48,8 +48,8 @@ class Index:
             entries = file.candidates([_GITLINK.to_bytes(4)], [MODE_AT], in_names=False)
             yield from (entry.name for entry in entries if entry.mode == _GITLINK)
 
-    def at_or_below(self, paths: Collection[str]) -> dict[str, list[Entry]]:
-        found: dict[str, dict[str, Entry]] = {path: {} for path in paths}
+    def at_or_below(self, paths: Collection[str]) -> dict[str, list[IndexEntry]]:
+        found: dict[str, dict[str, IndexEntry]] = {path: {} for path in paths}
         needles = [os.fsencode(path) for path in paths]
         for file in reversed(self._files):
             for entry in file.candidates(needles, file.name_offsets, in_names=True):
@@ -83,7 +83,7 @@ class _File:
 
     def candidates(
         self, needles: list[bytes], offsets: list[int], *, in_names: bool
-    ) -> Iterator[Entry]:
+    ) -> Iterator[IndexEntry]:
         """At least the entries that have one of `needles` at one of `offsets`."""
         if len(needles) > _MAX_SEARCHES or (self._is_compressed and in_names):
             return self._walk()
@@ -101,7 +101,7 @@ class _File:
                 return
             yield at
 
-    def _walk(self) -> Iterator[Entry]:
+    def _walk(self) -> Iterator[IndexEntry]:
         at, name = HEADER_SIZE, b""
         for _ in range(int.from_bytes(self.data[8:HEADER_SIZE])):
             if (read := self._entry(at, name)) is None:
@@ -109,7 +109,7 @@ class _File:
             entry, name, at = read
             yield entry
 
-    def _entry(self, start: int, previous: bytes) -> tuple[Entry, bytes, int] | None:
+    def _entry(self, start: int, previous: bytes) -> tuple[IndexEntry, bytes, int] | None:
         """The entry at `start`, its name as bytes, and where the next one starts."""
         raw = raw_entry(self.data, start, self._id_size, previous, self._is_compressed)
         if raw is None:
@@ -121,7 +121,7 @@ class _File:
         flags, more_flags = struct.unpack_from("!HH", data, start + self._flags_at)
         skipped = flags & _ASSUME_UNCHANGED or (flags & _EXTENDED and more_flags & _SKIP_WORKTREE)
         object_id = data[start + ID_AT : start + self._flags_at].hex()
-        return Entry(os.fsdecode(name), mode, object_id, bool(skipped)), name, following
+        return IndexEntry(os.fsdecode(name), mode, object_id, bool(skipped)), name, following
 
 
 def raw_entry(

@@ -13,7 +13,7 @@ from jail.linux.mounts import open_path
 from jail.protocol.spec import StepKind
 
 
-class Entry(NamedTuple):
+class MountPoint(NamedTuple):
     path: str  # From the top of the home.
     kind: str  # The value of DIRECTORY, LINK or FILE, which is an empty one to mount on.
     text: str  # Of a link.
@@ -32,7 +32,7 @@ class Entries:
         finally:
             os.close(fd)
 
-    def remove_unchanged(self, entries: Sequence[Entry]) -> None:
+    def remove_unchanged(self, entries: Sequence[MountPoint]) -> None:
         """What a command has replaced or filled since is the command's, and stays."""
         for entry in sorted(entries, reverse=True):
             with contextlib.suppress(OSError), self._parent(entry.path) as (parent, name):
@@ -41,7 +41,7 @@ class Entries:
                 elif _is_as_made(entry, parent, name):
                     os.unlink(name, dir_fd=parent)
 
-    def make(self, entry: Entry) -> bool:
+    def make(self, entry: MountPoint) -> bool:
         """Returns False if something else has its name. Its directory must have been made."""
         with self._parent(entry.path) as (parent, name):
             try:
@@ -69,7 +69,7 @@ class Entries:
         return path.removesuffix(name) + new
 
 
-def _is_as_made(entry: Entry, parent: int, name: str) -> bool:
+def _is_as_made(entry: MountPoint, parent: int, name: str) -> bool:
     found = os.lstat(name, dir_fd=parent)
     if entry.kind == StepKind.DIRECTORY:
         return stat.S_ISDIR(found.st_mode)

@@ -14,7 +14,7 @@ from typing import IO, Any, cast
 
 from jail.errors import JailError
 from jail.features.images.storage import changes, config, layers, store
-from jail.features.images.storage.layers import TAR_OPAQUE, TAR_WHITEOUT, Entry
+from jail.features.images.storage.layers import TAR_OPAQUE, TAR_WHITEOUT, LayerFile
 from jail.features.stage.storage.tree import is_whiteout
 from jail.linux import mounts
 from jail.terminal import output
@@ -182,7 +182,7 @@ def _write_layer(top: str, file: _HashedWriter) -> None:
                     archive.addfile(member, content)
 
 
-def _is_opaque(entry: Entry) -> bool:
+def _is_opaque(entry: LayerFile) -> bool:
     fd = os.open(entry.name, os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=entry.directory)
     try:
         return layers.OPAQUE in os.listxattr(fd) and os.getxattr(fd, layers.OPAQUE) == b"y"

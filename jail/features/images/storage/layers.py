@@ -13,14 +13,14 @@ TAR_WHITEOUT, TAR_OPAQUE = ".wh.", ".wh..wh..opq"  # As an OCI layer spells them
 SET_ID = stat.S_ISUID | stat.S_ISGID
 
 
-class Entry(NamedTuple):
+class LayerFile(NamedTuple):
     path: str  # From the top, which is itself ".".
     directory: int  # With `name`, how to reach it until the walk goes on.
     name: str
     status: os.stat_result
 
 
-def walk(top: str) -> Iterator[Entry]:
+def walk(top: str) -> Iterator[LayerFile]:
     """Everything in order of name, each directory before it is entered. It follows no link."""
     parent, name = os.path.split(top)
     fd = os.open(parent, os.O_PATH | os.O_DIRECTORY)
@@ -30,11 +30,11 @@ def walk(top: str) -> Iterator[Entry]:
         os.close(fd)
 
 
-def _walk(directory: int, name: str, path: str) -> Iterator[Entry]:
+def _walk(directory: int, name: str, path: str) -> Iterator[LayerFile]:
     if path.count("/") > MAX_DEPTH:
         raise JailError(f"{path:.60}... is more than {MAX_DEPTH} deep, the limit for an image")
     status = os.lstat(name, dir_fd=directory)
-    yield Entry(path, directory, name, status)
+    yield LayerFile(path, directory, name, status)
     if stat.S_ISDIR(status.st_mode):
         fd = os.open(name, os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=directory)
         try:

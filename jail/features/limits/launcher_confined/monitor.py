@@ -46,7 +46,8 @@ class LimitMonitor:
         return self._watchdog.due
 
     def tick(self) -> None:
-        breach = self._watchdog.tick()
+        commands = self._supervisor.commands
+        breach = self._watchdog.tick({tag for tag in commands if commands[tag].is_suspended})
         self._tell_oom_kills()
         for tag, measures in self._measures.items():
             own = [usage for usage in self._watchdog.usage.values() if usage.tag == tag]
@@ -115,6 +116,9 @@ class LimitMonitor:
         self._measures[command.tag] = _Measures(met_disk_limit=bool(self.file_size()))
         self._started += 1
         self._watchdog.wake()
+
+    def has_paused(self, command: Command) -> bool:
+        return self._watchdog.pause.holds_first_process(command.tag)
 
     def ran_out_of_memory(self, command: Command, was_killed: bool) -> bool:
         """A kill that the watchdog has not met yet is this command's, unless others live here."""

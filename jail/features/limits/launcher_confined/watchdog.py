@@ -1,15 +1,13 @@
 """Holding the limits that no cgroup holds, and deciding when the jail must next be looked at."""
 
 import os
-import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import NamedTuple
-
-import psutil
 
 from jail.features.limits.launcher_confined import sampling
 from jail.features.limits.launcher_confined.counters import Counters
+from jail.features.limits.launcher_confined.pausing import Pause
 from jail.features.limits.launcher_confined.resting import Rest
 from jail.features.limits.launcher_confined.sampling import Usage
 from jail.features.limits.launcher_confined.shared_memory import SharedMemory
@@ -51,7 +49,7 @@ class Watchdog:
         self._is_busy = False
         self._not_before = 0.0
         self.oom_kills = cgroup.oom_kills()
-        self._paused: list[int] = []
+        self.pause = Pause()
         self._debt = self._debt_at_pause = self._cpu = 0.0
         self._cpu_at = time.monotonic()
 
@@ -80,8 +78,11 @@ class Watchdog:
         if self.due and self.rest.interval:
             self.due = min(self.due, max(self._not_before, time.monotonic()))
 
-    def tick(self) -> Breach | None:
-        """Take a sample, and hold the limits to it. Call `schedule` afterwards."""
+    def tick(self, suspended: Container[int]) -> Breach | None:
+        """Take a sample, and hold the limits to it. Call `schedule` afterwards.
+
+        `suspended` has the tags of the commands that are to stay stopped.
+        """
         began = time.thread_time()
         self._pids = set(processes.pids())
         before, self.usage = self.usage, sampling.sample(self._pids, self.usage)
@@ -92,14 +93,14 @@ class Watchdog:
             breach = breach or self._check_processes()
         self._count_cpu()
         if "cpus" in self._ours:
-            breach = breach or self._throttle()
+            breach = breach or self._throttle(suspended)
         # The more there is to look at, the less often, so that looking stays cheap.
         self._not_before = time.monotonic() + min((time.thread_time() - began) * 25, _LONGEST)
         return breach
 
     def schedule(self, *, has_commands: bool, may_rest: bool) -> None:
         now, safe = time.monotonic(), self._safe_interval()
-        is_quiet = may_rest and not self._is_busy and not self._paused
+        is_quiet = may_rest and not self._is_busy and not self.pause.is_on
         if not has_commands and not self._pids:
             self.rest.end()
             self.due = None
@@ -115,7 +116,7 @@ class Watchdog:
             times.append((self.limits.memory - self._memory) / _FASTEST_FILL)
         if "cpus" in self._ours and cpus < _CORES:
             times.append(cpus * _CPU_BURST / (_CORES - cpus))
-        if self._paused or self.limits.disk or ("processes" in self._ours and self._is_root):
+        if self.pause.is_on or self.limits.disk or ("processes" in self._ours and self._is_root):
             times.append(0)
         return max(self._shortest, min(times))
 
@@ -176,35 +177,16 @@ class Watchdog:
         saved = max(self._debt - cpus * (elapsed - awake), -cpus * _CPU_BURST)
         self._debt = max(saved + used - cpus * awake, -cpus * _CPU_BURST)
 
-    def _throttle(self) -> Breach | None:
+    def _throttle(self, suspended: Container[int]) -> Breach | None:
         """Hold the jail to its share by stopping it until it has earned what it used."""
-        cpus = self.limits.cpus or 0
         if self._debt <= 0:
-            self._resume()
-        elif not self._paused:
+            self.pause.end(suspended)
+        elif not self.pause.is_overdue:
             self._debt_at_pause = self._debt
-            self._pause()
-        elif self._debt > self._debt_at_pause + 1 + cpus:  # It is waking itself with SIGCONT.
-            self._debt = 0
+            self.pause.extend(self.usage)
+        elif self._debt > self._debt_at_pause + 1 + (self.limits.cpus or 0):
+            self._debt = 0  # It is waking itself with SIGCONT.
             return self._heaviest("cpus", {pid: usage.cpu for pid, usage in self.usage.items()})
         else:
-            self._pause()
+            self.pause.extend(self.usage)
         return None
-
-    def _pause(self) -> None:
-        """A shell stops before its jobs and resumes after them, or it would report them stopped."""
-        for leads in (True, False):
-            running = [
-                pid
-                for pid, usage in self.usage.items()
-                if (usage.parent == 0) == leads and usage.status != psutil.STATUS_STOPPED
-            ]
-            for pid in running:
-                processes.send(pid, signal.SIGSTOP)
-            self._paused += running
-            if leads and running and len(self.usage) > 1:
-                time.sleep(0.002)
-
-    def _resume(self) -> None:
-        while self._paused:
-            processes.send(self._paused.pop(), signal.SIGCONT)

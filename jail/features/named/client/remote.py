@@ -23,6 +23,7 @@ from jail.protocol.client import (
     Question,
     Report,
     Started,
+    Suspended,
     SyscallRefused,
 )
 
@@ -133,6 +134,8 @@ class _RemoteCommand(Command):
             self.started = True
         elif isinstance(message, SyscallRefused):
             self.refused.append(message.denial)
+        elif isinstance(message, Suspended):
+            self.tell(message)
         elif isinstance(message, Alert):
             self._link.say(message.text)
         elif isinstance(message, Question):  # In a thread, as signals must go on being passed.

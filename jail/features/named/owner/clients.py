@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
+from jail import interrupts
 from jail.client.driver import Cancellation, Pump, drive
 from jail.client.link import Command, Link
 from jail.errors import NobodyToAsk, ProfileError, SetupError
@@ -93,6 +94,7 @@ class Clients:
         self._loop.watch(listener.fileno(), lambda: self._accept(listener))
         self._loop.watch(stop.fileno(), lambda: None)
         self._loop.watch(init, lambda: None)
+        self._loop.watch(signals := interrupts.wakeup_descriptor(), lambda: os.read(signals, 4096))
         while not stop.cancelled:
             if not jail.alive:
                 return "died"
