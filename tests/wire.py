@@ -10,6 +10,7 @@ import struct
 import jail
 from jail.features.network.owner import proxy
 from jail.features.network.owner.authority import Authority
+from jail.features.network.owner.callbacks import Callbacks
 from jail.policy.profile import Credential
 
 
@@ -29,13 +30,11 @@ class Wire:
             grants["credentials"] = (Credential(env="TOKEN", hosts=(host,)),)
         self.proxy = proxy.Proxy(
             jail.Profile(**grants),
+            Callbacks(ask, self.denials.append, lambda *_: None, lambda _: False),
             bundle=self.authority.certificate,
             direct=False,
-            ask=ask,
             inside=None,
             own_port=None if forward else self.address[1],
-            refuse=self.denials.append,
-            record=lambda *_: None,
         )
         stack.callback(self.proxy.close)
         self.proxy.start([door.detach()])

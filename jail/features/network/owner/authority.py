@@ -6,14 +6,15 @@ import os
 import ssl
 
 from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from jail.linux.calls import memfd_create
 from jail.policy.hosts import address_of
 
-_PEM = serialization.Encoding.PEM
+_PEM = Encoding.PEM
 
 
 def _name(text: str) -> x509.Name:
@@ -64,12 +65,8 @@ class Authority:
         )
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.set_alpn_protocols(["http/1.1"])
+        private = key.private_bytes(_PEM, PrivateFormat.PKCS8, NoEncryption())
         with open(memfd_create("jail-certificate"), "wb", buffering=0) as file:  # Never on disk.
-            file.write(certificate)
-            file.write(
-                key.private_bytes(
-                    _PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-                )
-            )
+            file.write(certificate + private)
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         return context

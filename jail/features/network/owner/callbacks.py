@@ -25,7 +25,7 @@ class Callbacks:
         ask: Callable[[str, int], bool] | None,
         refuse: Callable[[Denial], None],
         record: Callable[[str, Destination | str, str], None],
-        is_remembered: Callable[[Destination], bool] | None = None,
+        is_remembered: Callable[[Destination], bool],
     ) -> None:
         self._is_remembered = is_remembered
         self._ask, self._refuse, self._record = ask, refuse, record
@@ -50,8 +50,7 @@ class Callbacks:
 
     async def is_remembered(self, destination: Destination) -> bool:
         """Whether a person has allowed it for good."""
-        look_up = self._is_remembered
-        return look_up is not None and await in_thread(lambda: look_up(destination))
+        return await in_thread(lambda: self._is_remembered(destination))
 
     async def refuse(self, denial: Denial) -> None:
         await self._write(lambda: self._refuse(denial), f"could not report {denial}")

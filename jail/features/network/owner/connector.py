@@ -58,10 +58,6 @@ def allowed_addresses(rules: Rules, destination: Destination, addresses: list[st
     return usable
 
 
-def _family(address: str) -> int:
-    return socket.AF_INET6 if ":" in address else socket.AF_INET
-
-
 async def dial(
     addresses: list[str],
     port: int,
@@ -72,7 +68,7 @@ async def dial(
     failure = OSError("it has no address")
     for address in addresses[:8]:
         try:
-            family = _family(address)
+            family = socket.AF_INET6 if ":" in address else socket.AF_INET
             sock = await in_thread(lambda: make(family)) if make else socket.socket(family)  # noqa: B023
             return await streams.connect(sock, address, port, activity)
         except OSError as error:
@@ -122,10 +118,8 @@ class Connector:
         await self._callbacks.record("network", destination, "allowed")
         if not upstream:
             return Route(await dial(addresses, destination.port, activity))
-        proxy_addresses = await in_thread(
-            lambda: resolve(Destination(upstream.host, upstream.port))
-        )
-        stream = await dial(proxy_addresses, upstream.port, activity)
+        proxy_addresses = await in_thread(lambda: resolve(upstream.server))
+        stream = await dial(proxy_addresses, upstream.server.port, activity)
         if not tunnel:
             return Route(stream, upstream)
         try:

@@ -28,8 +28,8 @@ class Exchange:
         request: h11.Request,
         extra: Headers,
         *,
-        inject: Sequence[Secret] = (),
-        conceal: Sequence[Secret] = (),
+        inject: Sequence[Secret],
+        conceal: Sequence[Secret],
     ) -> None:
         self._client, self._server, self._request = client, server, request
         self._extra, self._inject = extra, inject

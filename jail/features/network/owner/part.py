@@ -9,6 +9,7 @@ from jail.errors import SetupError
 from jail.features.audit.storage import alerts
 from jail.features.network import storage as answers
 from jail.features.network.owner import java_store, ssh_agent
+from jail.features.network.owner.callbacks import Callbacks
 from jail.features.network.owner.proxy import Proxy
 from jail.features.network.plan import egress
 from jail.features.network.plan.ssh import Agent
@@ -38,24 +39,20 @@ class Network(Part):
         if answers.are_kept(plan) and hooks.takes_stored_answers and not hooks.verifying:
             self._answers = Answers(plan.host.state_dir, plan.workspace)
             self._answers.load()  # A file that cannot be read stops the launch, and says why.
+        ask = self._ask if hooks.ask and plan.profile.ask else None
+        callbacks = Callbacks(ask, self._refuse, self._record, self._is_remembered)
         self._proxy = Proxy(
             dataclasses.replace(plan.profile, credentials=planned.credentials),
+            callbacks,
             bundle=planned.bundle,
             direct=hooks.verifying,
-            ask=self._ask if hooks.ask and plan.profile.ask else None,
-            is_remembered=self._is_remembered,
             inside=self.socket_inside,
             own_port=planned.proxy_port,
-            refuse=self._refuse,
-            record=self._record,
         )
         self._java_store = b""
         if (stores := planned.java_stores) is not None:
             self._java_store = java_store.make(planned.bundle + self._proxy.authority, stores)
-        self._serve_agent = None
-        if agent:
-            agent_filter = ssh_agent.AgentFilter(agent, self._proxy.callbacks, self._note)
-            self._serve_agent = agent_filter.serve
+        self._agent = ssh_agent.AgentFilter(agent, callbacks, self._note) if agent else None
 
     def supply(self, supplied: Supplied) -> Supplied:
         return supplied._replace(authority=self._proxy.authority, java_store=self._java_store)
@@ -65,7 +62,7 @@ class Network(Part):
 
     def start(self, launcher: Launcher) -> None:
         self._launcher = launcher
-        self._proxy.start(launcher.listeners, self._serve_agent)
+        self._proxy.start(launcher.listeners, self._agent.serve if self._agent else None)
 
     def close(self) -> None:
         self._proxy.close()
@@ -112,10 +109,8 @@ class Network(Part):
         return next(self._count)
 
     def review(self, finished: Finished, mark: int) -> None:
-        finished.refused += dict.fromkeys(
-            denial for at, denial in self._refusals.copy() if at > mark
-        )
+        refused = (denial for at, denial in self._refusals.copy() if at > mark)
+        finished.refused += dict.fromkeys(refused)
         if finished.ending.exit_code != 0:
-            finished.warnings += (
-                text for text, at in self._agent_problems.copy().items() if at > mark
-            )
+            problems = self._agent_problems.copy()
+            finished.warnings += (text for text, at in problems.items() if at > mark)

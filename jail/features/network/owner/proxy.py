@@ -55,36 +55,30 @@ class Proxy:
     def __init__(
         self,
         profile: Profile,
+        callbacks: Callbacks,
         *,
         bundle: str,
         direct: bool,
-        ask: Callable[[str, int], bool] | None,
-        is_remembered: Callable[[Destination], bool] | None = None,
         inside: Callable[[int], socket.socket],
         own_port: int | None,
-        refuse: Callable[[Denial], None],
-        record: Callable[[str, Destination | str, str], None],
     ) -> None:
         self._profile, self._inside, self._own_port = profile, inside, own_port
-        self.callbacks = Callbacks(ask, refuse, record, is_remembered)
-        self._sockets = list[socket.socket]()
+        self._callbacks = callbacks
         self._tasks: set[asyncio.Task[None]] = set()
         self._capacity, self._next_report = capacity.Capacity(MAX_CONNECTIONS), 0.0
         self.authority = ""  # The certificate that the jail must trust, if the proxy signs any.
-        server_context = None
+        server_context, trust = None, Trust(bundle)
         secrets = [credentials.load(credential) for credential in profile.credentials]
         if secrets:
             from jail.features.network.owner.authority import Authority  # It is slow to load.
 
             authority = Authority()
             self.authority, server_context = authority.certificate, authority.context_for
-        trust = Trust(bundle)
-        if secrets:
             trust.load()
         rules = Rules(profile.reachable, profile.deny_hosts)
         upstreams = None if direct or own_port is None else Upstreams()
-        connector = Connector(rules, upstreams, self.callbacks, inside, own_port)
-        self._config = ProxyConfig(connector, secrets, server_context, trust, self.callbacks)
+        connector = Connector(rules, upstreams, callbacks, inside, own_port)
+        self._config = ProxyConfig(connector, secrets, server_context, trust, callbacks)
         with _start_lock:
             self._loop = _loop_of(os.getpid())
         self._published = [(own, _listen(host)) for host, own in profile.published_ports]
@@ -128,9 +122,8 @@ class Proxy:
                 sock, _ = listener.accept()
             except OSError as error:
                 if error.errno == errno.EMFILE:
-                    await self._wait_at_cap(
-                        capacity.out_of_descriptors("the caller has no descriptor left")
-                    )
+                    denial = capacity.out_of_descriptors("the caller has no descriptor left")
+                    await self._wait_at_cap(denial)
                 else:
                     await asyncio.sleep(_RETRY_SECONDS)
             else:
@@ -142,7 +135,7 @@ class Proxy:
         """Clients wait in the kernel's queue. The report repeats, for commands that start later."""
         if time.monotonic() >= self._next_report:
             self._next_report = time.monotonic() + _REPORT_SECONDS
-            await self.callbacks.refuse(denial)
+            await self._callbacks.refuse(denial)
         await asyncio.sleep(_RETRY_SECONDS)
 
     def _finished(self, sock: socket.socket, _: object) -> None:
@@ -170,7 +163,7 @@ class Proxy:
     ) -> None:
         """Join `client` to a loopback port: the host's, or the jail's if `make` is given."""
         async with relay.reset_on_error(client):  # A failure must not look like an empty answer.
-            await self.callbacks.record(action, Destination("127.0.0.1", port), "allowed")
+            await self._callbacks.record(action, Destination("127.0.0.1", port), "allowed")
             far = await dial(_LOOPBACK, port, client.activity, make)
         with far.sock:
             await relay.join(client, far)
@@ -183,11 +176,11 @@ class Proxy:
                 await asyncio.wait(self._tasks)
             for sock in self._sockets:
                 sock.close()
-            await self.callbacks.close()
+            await self._callbacks.close()
 
         stopped = asyncio.run_coroutine_threadsafe(stop(), self._loop)
         # A finalizer on the loop, or an `on_alert` that closes its jail, would wait for itself.
         on_loop = threading.current_thread().name == "jail-proxy"
-        if not (on_loop or self.callbacks.is_writing_in_this_thread()):
+        if not (on_loop or self._callbacks.is_writing_in_this_thread()):
             with contextlib.suppress(TimeoutError):
                 stopped.result(5)

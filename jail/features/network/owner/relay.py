@@ -18,6 +18,7 @@ import h11
 
 from jail.features.network.owner import capacity
 from jail.features.network.owner.streams import Stream, together
+from jail.linux.descriptors import close_all
 from jail.threads import in_thread
 
 Copy = Coroutine[Any, Any, None]
@@ -131,15 +132,13 @@ async def _splice(source: Stream, sink: Stream) -> None:
     if sink.sock.getsockname()[0] in ("127.0.0.1", "::1"):
         with contextlib.suppress(OSError):  # Pacing, as BBR does it, only slows loopback down.
             sink.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
-    owned, stop = contextlib.ExitStack(), threading.Event()
-    with contextlib.ExitStack() as undo:
-        undo.push(owned)
+    stop = threading.Event()
+    with contextlib.ExitStack() as stack:
         reader, writer = os.pipe()
-        owned.callback(os.close, reader)
-        owned.callback(os.close, writer)
+        stack.callback(close_all, (reader, writer))
         # The thread gets duplicates: the loop may close the originals before it sees `stop`.
-        inlet, outlet = (owned.enter_context(s.sock.dup()).fileno() for s in (source, sink))
-        undo.pop_all()
+        inlet, outlet = (stack.enter_context(s.sock.dup()).fileno() for s in (source, sink))
+        owned = stack.pop_all()
 
     def work() -> None:
         with owned:

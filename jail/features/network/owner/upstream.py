@@ -11,8 +11,7 @@ from jail.policy.hosts import Destination, address_of
 
 
 class Upstream(NamedTuple):
-    host: str
-    port: int
+    server: Destination
     headers: list[tuple[bytes, bytes]]
 
 
@@ -34,7 +33,7 @@ def _parse(*names: str) -> Upstream | None:
         raise SetupError(f"${name} is not an http:// proxy, the only kind that jail can chain to")
     login = urllib.parse.unquote_to_bytes(f"{url.username}:{url.password or ''}")
     header = (b"Proxy-Authorization", b"Basic " + base64.b64encode(login))
-    return Upstream(url.hostname, port, [header] if url.username else [])
+    return Upstream(Destination(url.hostname, port), [header] if url.username else [])
 
 
 def _exempts(entry: str, destination: Destination) -> bool:
