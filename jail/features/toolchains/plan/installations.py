@@ -4,8 +4,8 @@ import os
 import re
 
 from jail.plan import elf
-from jail.plan.draft import Draft
 from jail.plan.host import Resolved
+from jail.plan.planner import JailDraft
 from jail.plan.rules import Access, Rank, ancestors, within
 
 # Never `etc`, `var` or all of `conf`, which hold settings and passwords.
@@ -30,15 +30,14 @@ PYTHON = re.compile(r"python3\.\d+t?")
 class Installations:
     """Offers each path once, and none that lies in a directory that it has offered."""
 
-    def __init__(self, draft: Draft, why: str, system_dirs: list[str]) -> None:
+    def __init__(self, draft: JailDraft, why: str) -> None:
         self.draft, self._host, self._why = draft, draft.host, why
-        self._system_dirs = system_dirs
-        self._offered = set(system_dirs)
+        self._offered = set(draft.system_dirs)
         self._programs: set[str] = set()
         self._prefixes: dict[str, bool] = {}
 
     def is_system(self, path: str) -> bool:
-        return any(within(path, directory) for directory in self._system_dirs)
+        return any(within(path, directory) for directory in self.draft.system_dirs)
 
     def is_offered(self, path: str) -> bool:
         return path in self._offered or not self._offered.isdisjoint(ancestors(path))

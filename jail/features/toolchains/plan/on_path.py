@@ -10,8 +10,8 @@ from jail.features.toolchains.plan.installations import PYTHON, Installations
 from jail.plan import secrets
 from jail.plan.draft import Draft
 from jail.plan.host import Resolved
-from jail.plan.planner import Planner
-from jail.plan.rules import Rank, Rules, decide, within
+from jail.plan.planner import JailDraft, Planner
+from jail.plan.rules import Rank, decide, within
 from jail.protocol.spec import Spec
 
 _WHY = "files.toolchains"
@@ -28,19 +28,17 @@ _WINDOWS_DRIVE = re.compile(r"/mnt/[a-z]/")  # WSL puts these on PATH. Their pro
 
 class ToolchainPlanner(Planner):
     def add_defaults(self) -> None:
-        self._programs = [] if self.draft.other_root else _add(self.draft, self.draft.system_dirs)
+        self._programs = [] if self.draft.other_root else _add(self.draft)
 
     def adjust_spec(self, spec: Spec) -> Spec:
-        if (draft := self.draft).any_program:
-            draft.warnings += _substitutions(
-                draft, draft.settled, self._programs, draft.search_path
-            )
+        if self.draft.any_program:
+            self.draft.warnings += _substitutions(self.draft, self._programs)
         return spec
 
 
-def _add(draft: Draft, system_dirs: list[str]) -> list[str]:
+def _add(draft: JailDraft) -> list[str]:
     """Returns the programs that it went through, for `_substitutions`."""
-    installations = Installations(draft, _WHY, system_dirs)
+    installations = Installations(draft, _WHY)
     venvs = [f"{draft.workspace}/{name}/bin" for name in _VENVS]
     trusted: dict[str, str] = {}
     for entry in dict.fromkeys(draft.host.search_path()):
@@ -118,19 +116,17 @@ def _add_behind_venv(installations: Installations, python: Resolved) -> None:
         return
     if any(within(prefix, draft.host.resolve(place).path) for place in secrets.locations(draft)):
         return
-    shared = installations.is_shared(prefix)
-    installations.offer_parts(
-        prefix, f"bin/{name} lib/{name}" if shared else "bin lib lib64 include"
-    )
+    parts = f"bin/{name} lib/{name}" if installations.is_shared(prefix) else "bin lib lib64 include"
+    installations.offer_parts(prefix, parts)
     draft.links.update(link for link in python.links if not draft.is_tainted(link[0]))
 
 
-def _substitutions(draft: Draft, rules: Rules, programs: list[str], path: list[str]) -> list[str]:
+def _substitutions(draft: JailDraft, programs: list[str]) -> list[str]:
     """Warnings of names that run one program on the host and another in the jail."""
-    host = draft.host
+    host, path = draft.host, draft.search_path
 
     def is_visible(found: Resolved) -> bool:
-        rule = decide(rules, found.path)
+        rule = decide(draft.settled, found.path)
         return draft.is_workspace_or_writable(found.path) or bool(rule and rule.from_host)
 
     def candidates(directories: list[str], name: str) -> Iterator[Resolved]:
@@ -152,12 +148,9 @@ def _substitutions(draft: Draft, rules: Rules, programs: list[str], path: list[s
         wanted = next(candidates(outside, name), None)
         used = next(filter(is_visible, candidates(path, name)), None)
         if wanted and used and wanted.path != used.path:
-            advice = "run it by its path" if is_visible(wanted) else _advice(wanted.path)
+            ask_why = f"`jail why read {shlex.quote(wanted.path)}` says why"
+            advice = "run it by its path" if is_visible(wanted) else ask_why
             warnings.append(f"{name} is {used.path} in the jail, not {wanted.path}; {advice}")
     if len(warnings) > _MOST_WARNINGS:
         warnings[_MOST_WARNINGS:] = [f"{len(warnings) - _MOST_WARNINGS} more programs differ"]
     return warnings
-
-
-def _advice(program: str) -> str:
-    return f"`jail why read {shlex.quote(program)}` says why"

@@ -12,21 +12,17 @@ _RECORDED = re.compile(rb'^ *"?storeDir"?: *"?(/[^"\n]*)/v\d+"?,?$', re.MULTILIN
 
 def add(draft: Draft) -> None:
     """Give the jail an empty store of its own at the path of the host's, which it never sees."""
-    recorded = _RECORDED.search(
-        draft.host.read(f"{draft.workspace}/node_modules/.modules.yaml", 1 << 22)
-    )
+    modules = draft.host.read(f"{draft.workspace}/node_modules/.modules.yaml", 1 << 22)
+    recorded = _RECORDED.search(modules)
     # Jailed code can write that file, so it only chooses among the usual places.
     if recorded is None or (store := os.fsdecode(recorded[1])) not in _usual_stores(draft):
         return
     if draft.host.resolve(store).path != store:
         return
-    if not any(within(rule.path, store) or within(store, rule.path) for rule in _granted(draft)):
+    granted = (rule.path for rule in draft.rules_in_place if rule.from_host)
+    if not any(within(path, store) or within(store, path) for path in granted):
         draft.rules.append(Rule(store, Access.PRIVATE, "pnpm's store, private", Rank.SYSTEM))
     draft.variables |= dict.fromkeys(VARIABLES, store)
-
-
-def _granted(draft: Draft) -> list[Rule]:
-    return [rule for rule in draft.rules_in_place if rule.from_host]
 
 
 def _usual_stores(draft: Draft) -> list[str]:

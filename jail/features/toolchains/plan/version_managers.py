@@ -2,6 +2,7 @@
 
 import os
 import re
+import tomllib
 from collections.abc import Iterator
 
 from jail.features.toolchains.plan.installations import Installations
@@ -62,7 +63,7 @@ def _pass(draft: Draft, name: str) -> None:
 
 def _pass_root(draft: Draft, name: str, root: str, default: str) -> None:
     """The default is reached through the jail's home, where the manager can also write."""
-    if root != default and draft.host.variable(name):
+    if root != default:
         _pass(draft, name)
 
 
@@ -126,8 +127,6 @@ def _add_mise(draft: Draft, root: str) -> None:
 
 
 def _only_versions(draft: Draft, paths: list[str]) -> str:
-    import tomllib
-
     tools: dict[str, list[str]] = {}
     enabled: list[str] = []
     for path in paths:
