@@ -122,7 +122,6 @@ class Draft:
     def hide_barred(self) -> None:
         """Call last. After `chmod 0`, what should be hidden or protected would pass for absent."""
         for path in sorted(filter(self.is_workspace_or_writable, self.host.barred)):
-            self.restrict(
-                path, Access.HIDE, "its permissions keep jail from checking it", Rank.HIDE
-            )
-            self.warnings.append(f"{path} is hidden, as its permissions keep jail from checking it")
+            why = "its permissions keep jail from checking it"
+            self.restrict(path, Access.HIDE, why, Rank.HIDE)
+            self.warnings.append(f"{path} is hidden, as {why}")

@@ -26,9 +26,8 @@ def search_path(draft: JailDraft, allowed: programs.Allowed) -> list[str]:
 def granted(draft: JailDraft) -> dict[str, str]:
     """Those that the profile keeps or sets."""
     kept = {name: draft.host.variable(name) for name in draft.profile.env_keep}
-    return {n: value for n, value in kept.items() if value is not None} | dict(
-        draft.profile.env_set
-    )
+    present = {name: value for name, value in kept.items() if value is not None}
+    return present | dict(draft.profile.env_set)
 
 
 def variables(draft: JailDraft) -> dict[str, str]:

@@ -33,7 +33,7 @@ def find_workspace(host: Host, request: Request) -> Resolved:
 
 
 def add(draft: Draft, request: Request, account: Account) -> None:
-    profile = request.profile
+    profile, is_staged = request.profile, request.profile.workspace_mode == "stage"
     mounts = {given: Mount.parse(given) for given in profile.mounts}
     written = (*profile.write, *(mount.source for mount in mounts.values() if mount.writable))
     draft.tainted += (draft.host.resolve(draft.locate(path)).path for path in written)
@@ -46,9 +46,7 @@ def add(draft: Draft, request: Request, account: Account) -> None:
         if problem := exposure(draft, found, account, access):
             hint = "run from a project directory, or name one with --workspace"
             raise ProfileError(f"refusing the workspace {found.path}: {problem}; {hint}")
-        if profile.workspace_mode == "stage" and within(
-            draft.host.resolve(draft.host.state_dir).path, found.path
-        ):
+        if is_staged and within(draft.host.resolve(draft.host.state_dir).path, found.path):
             raise ProfileError(
                 "cannot stage a workspace that holds jail's state; set XDG_STATE_HOME"
             )
@@ -56,8 +54,8 @@ def add(draft: Draft, request: Request, account: Account) -> None:
     lists = (profile.read, Access.READ, Rank.READ), (profile.write, Access.WRITE, Rank.WRITE)
     for paths, access, rank in lists:
         for given in paths:
-            found = _granted(draft, given, access, account)
-            if profile.workspace_mode == "stage" and found.path in draft.create:
+            found = _granted(draft, f"files.{access}", given, access, account)
+            if is_staged and found.path in draft.create:
                 draft.create.remove(found.path)  # The command can make it, in the stage.
                 continue
             draft.grant(found, access, f"files.{access} has {given}", rank)
@@ -75,13 +73,13 @@ def _workspace_access(mode: str) -> Access:
     raise ProfileError(f"workspace.mode: {mode!r} is not a mode")
 
 
-def _granted(draft: Draft, given: str, access: Access, account: Account) -> Resolved:
+def _granted(draft: Draft, key: str, given: str, access: Access, account: Account) -> Resolved:
     found = draft.host.resolve(draft.locate(given))
-    refuse_planted(draft, found, f"files.{access}: {given}")
+    refuse_planted(draft, found, f"{key}: {given}")
     if not found.mode:
-        new_directory = access == Access.WRITE and given.endswith("/")
+        new_directory = key == "files.write" and given.endswith("/")
         if not (new_directory and os.path.dirname(found.path) == draft.workspace):
-            raise ProfileError(f"files.{access}: {found.path} does not exist")
+            raise ProfileError(f"{key}: {found.path} does not exist")
         draft.create.append(found.path)
         found = found._replace(mode=stat.S_IFDIR)
     if problem := exposure(draft, found, account, access):
@@ -91,12 +89,7 @@ def _granted(draft: Draft, given: str, access: Access, account: Account) -> Reso
 
 def _mounted(draft: Draft, given: str, mount: Mount, account: Account) -> Rule:
     access, rank = (Access.WRITE, Rank.WRITE) if mount.writable else (Access.READ, Rank.READ)
-    found = draft.host.resolve(draft.locate(mount.source))
-    refuse_planted(draft, found, f"files.mounts: {mount.source}")
-    if not found.mode:
-        raise ProfileError(f"files.mounts: {found.path} does not exist")
-    if problem := exposure(draft, found, account, access):
-        raise ProfileError(f"refusing to grant {found.path}: {problem}")
+    found = _granted(draft, "files.mounts", mount.source, access, account)
     why = f"files.mounts has {given}"
     return Rule(found.path, access, why, rank, found.is_dir, found.path, mount_at=mount.target)
 

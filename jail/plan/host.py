@@ -42,6 +42,7 @@ class Host:
     def __init__(self, machine: Machine | None = None) -> None:
         self.machine = machine or Machine()  # What is asked of it directly is not recorded.
         self._files, self._budget = FileMarks(self.machine.lstat), _MAX_COMPONENTS
+        self.barred = self._files.barred  # What could not be looked into, for want of permission.
         self._resolved = {"/": Resolved("/", stat.S_IFDIR, ())}
         self._variables = {name: self.machine.variable(name) for name in _PLACE_VARIABLES}
         self.uid = self.machine.uid()
@@ -114,11 +115,6 @@ class Host:
             return self._spend(self.machine.readlink(path))
         except OSError:  # Replaced since the lstat: let it resolve to nothing, as a loop does.
             return path
-
-    @property
-    def barred(self) -> set[str]:
-        """What could not be looked into, for want of permission."""
-        return self._files.barred
 
     def read(self, path: str, limit: int = 1 << 16, offset: int = 0) -> bytes:
         """Part of a regular file, or nothing. Safe on a file that jailed code controls."""

@@ -52,7 +52,7 @@ def add(draft: Draft, who: Account, any_program: bool) -> None:
     draft.files |= {
         "/etc/passwd": "".join(users.values()),
         "/etc/group": "".join(groups.values()),
-        "/etc/hosts": f"127.0.0.1 localhost {system.HOSTNAME}\n::1 localhost\n",
+        "/etc/hosts": system.HOSTS,
         "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
         "/etc/resolv.conf": "",
     }

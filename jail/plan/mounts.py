@@ -53,9 +53,8 @@ def _refuse_collision(
 
     if within(workspace, target) and workspace != system.HOME:
         raise collision(f"the workspace, {workspace}")
-    in_kernel = within(target, "/proc") or (
-        within(target, "/dev") and not within(target, "/dev/shm")
-    )
+    is_device = within(target, "/dev") and not within(target, "/dev/shm")
+    in_kernel = is_device or within(target, "/proc")
     if in_kernel or any(within(path, target) for path in (*_JAILS_OWN, *system.DIRECTORIES)):
         raise collision("a system directory")
     for other in mounts:

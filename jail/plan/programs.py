@@ -128,9 +128,8 @@ def _add_loader(draft: Draft, path: str, search: list[str]) -> bytes:
     mounted = any(r.rank == Rank.SYSTEM and within(found.path, r.path) for r in draft.rules)
     if not (is_loader and mounted and draft.is_trusted(found)):
         return b""
-    draft.grant(
-        found, Access.READ, "the dynamic loader of an allowed program", Rank.PROGRAM, Code.RUN
-    )
+    why = "the dynamic loader of an allowed program"
+    draft.grant(found, Access.READ, why, Rank.PROGRAM, Code.RUN)
     draft.loaders.add(found.path)
     for directory in libraries.standard_directories(draft, found.path):
         libraries.allow(draft, directory, search)

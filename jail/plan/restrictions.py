@@ -14,22 +14,16 @@ def add(draft: Draft, request: Request) -> None:
     _refuse_mount_targets(draft, "workspace.protect", request.profile.protect)
     _refuse_mount_targets(draft, "files.hide", request.profile.hide)
     for given in _names(draft, request.profile.protect):
-        draft.restrict(
-            draft.locate(given), Access.PROTECT, f"workspace.protect has {given}", Rank.READ
-        )
+        why = f"workspace.protect has {given}"
+        draft.restrict(draft.locate(given), Access.PROTECT, why, Rank.READ)
     for given in _names(draft, request.profile.hide):
-        path = draft.host.resolve(draft.locate(given))
-        if not path.links and (
-            path.path == "/" or within(path.path, "/proc") or path.path == "/dev"
-        ):
-            raise ProfileError(
-                f"files.hide: the jail has its own {path.path}, which cannot be hidden"
-            )
-        hidden = draft.restrict(
-            draft.locate(given), Access.HIDE, f"files.hide has {given}", Rank.HIDE
-        )
+        path = draft.locate(given)
+        real, _, links = draft.host.resolve(path)
+        if not links and (real in ("/", "/dev") or within(real, "/proc")):
+            raise ProfileError(f"files.hide: the jail has its own {real}, which cannot be hidden")
+        hidden = draft.restrict(path, Access.HIDE, f"files.hide has {given}", Rank.HIDE)
         if not hidden and given in request.hide_options:
-            draft.warnings.append(f"nothing to hide at {draft.locate(given)}")
+            draft.warnings.append(f"nothing to hide at {path}")
     for source in request.profile.sources:
         draft.restrict(source, Access.PROTECT, "the profile in use", Rank.SAFEGUARD)
 

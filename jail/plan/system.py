@@ -13,20 +13,14 @@ from jail.protocol.spec import Step, StepKind
 # workspace would undo the second wall around a read-only one.
 HOME = "/home/jail"
 HOSTNAME = "jail"
+HOSTS = f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n"
 # All that jail sets itself.
 VARIABLES = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "TMPDIR", "RUSTUP_HOME")
 DEFAULT_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
 DIRECTORIES = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store", "/gnu/store")
 
-_HOST_PROC = ("cmdline", "keys")
-_HOST_PROC_FOR_ROOT = (
-    "timer_list",
-    "kpageflags",
-    "kpagecount",
-    "kpagecgroup",
-    "vmallocinfo",
-    "slabinfo",
-)
+_HOST_PROC = "cmdline keys"
+_HOST_PROC_FOR_ROOT = "timer_list kpageflags kpagecount kpagecgroup vmallocinfo slabinfo"
 _CPU_DESCRIPTIONS = "/sys/devices/system/cpu"
 _DEVICES = "null zero full random urandom tty ptmx pts"
 
@@ -80,9 +74,9 @@ def add_private(draft: Draft, home: str) -> None:
 
 def proc_masks(host: Host, account: Account) -> Iterator[Step]:
     """Blank the files of /proc that describe the host. Most can be read only by root."""
-    names = list(_HOST_PROC)
+    names = _HOST_PROC.split()
     if account.uid == 0:
-        names += _HOST_PROC_FOR_ROOT
+        names += _HOST_PROC_FOR_ROOT.split()
     for name in names:
         if host.resolve(f"/proc/{name}").is_file:
             yield Step(StepKind.BLANK, f"/proc/{name}")

@@ -99,9 +99,7 @@ def is_approved(host: Host, file: str) -> bool:
 
 def approve(host: Host, file: str) -> None:
     """Trust a profile for as long as its content stays the same, whatever tree it is in."""
-    folder, name = _folders(host)[0], _approval(host, file)
-    if not os.path.lexists(f"{folder}/{name}"):
-        _create(folder, name, "")
+    _create(_folders(host)[0], _approval(host, file), "")
 
 
 def add(trees: Iterable[str]) -> None:
@@ -109,13 +107,13 @@ def add(trees: Iterable[str]) -> None:
     folder = f"{places.state_dir()}/{_FOLDER}"
     for tree in trees:
         for name in _names(Machine(), tree):
-            if not os.path.lexists(f"{folder}/{name}"):
-                _create(folder, name, tree if name.startswith(_BY_PATH) else "")
+            _create(folder, name, tree if name.startswith(_BY_PATH) else "")
 
 
 def _create(folder: str, name: str, text: str) -> None:
-    os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
-    atomic.write(f"{folder}/{name}", os.fsencode(text))
+    if not os.path.lexists(f"{folder}/{name}"):
+        os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
+        atomic.write(f"{folder}/{name}", os.fsencode(text))
 
 
 def entries(host: Host) -> Iterator[RecordedTree]:

@@ -16,35 +16,35 @@ from jail.result import Verdict
 NOT_GRANTED = "nothing grants it, so the jail does not have it"
 
 
+def on_host(plan: Plan, path: str) -> str | None:
+    rule = decide(plan.rules, path)
+    return rule.host_path(path) if rule and rule.from_host else None
+
+
 def locate(plan: Plan, given: str) -> tuple[str, int]:
     """Follow a path as a command in the jail would. Returns where it ends and the mode there."""
     if plan.other_root:
         return plan.other_root.locate(plan, given)
-    host = Host()  # The plan's own would answer from memory, and grow with each question.
     links = {step.target: step.source for step in plan.spec.steps if step.kind == StepKind.LINK}
     made_files = (StepKind.FILE, StepKind.TRUST_BUNDLE, StepKind.JAVA_STORE)
     files = {step.target for step in plan.spec.steps if step.kind in made_files}
     words = plan.spec.bwrap
     links |= {words[i + 2]: words[i + 1] for i, word in enumerate(words) if word == "--symlink"}
 
-    def on_host(path: str) -> str | None:
-        rule = decide(plan.rules, path)
-        return rule.host_path(path) if rule and rule.from_host else None
-
     def mode_of(path: str) -> int:
-        if real := on_host(path):
+        if real := on_host(plan, path):
             return os.lstat(real).st_mode if os.path.lexists(real) else 0
         if path in links:
             return stat.S_IFLNK
         return stat.S_IFREG if path in files else stat.S_IFDIR
 
     if given == "~" or given.startswith("~/"):
-        given = host.home + given[1:]
+        given = plan.host.home + given[1:]
     path = os.path.join(plan.spec.cwd, given)
     if plan.profile.mount_at and plan.profile.has_host_workspace and within(path, plan.workspace):
         path = plan.spec.cwd + path[len(plan.workspace) :]
-    found = walk(path, mode_of, lambda link: links.get(link) or os.readlink(on_host(link) or link))
-    return found.path, found.mode if on_host(found.path) else 0
+    found = walk(path, mode_of, lambda p: links.get(p) or os.readlink(on_host(plan, p) or p))
+    return found.path, found.mode if on_host(plan, found.path) else 0
 
 
 def file_rule(plan: Plan, action: str, path: str) -> Verdict:
@@ -77,15 +77,24 @@ def file_access(plan: Plan, action: str, given: str) -> Verdict:
     return verdict._replace(hint=advice, fix=fix)
 
 
+def programs_named(plan: Plan, name: str, search: str | None) -> list[tuple[str, int]]:
+    """The path and mode of each regular file that a command of this name could mean."""
+    directories = [""] if "/" in name else (search or plan.env["PATH"]).split(":")
+    located = (locate(plan, os.path.join(directory, name)) for directory in directories)
+    return [(path, mode) for path, mode in located if stat.S_ISREG(mode)]
+
+
+def not_executable(path: str) -> Verdict:
+    return Verdict(False, path, "not executable", "set its mode with chmod +x", Reason.NOT_RUNNABLE)
+
+
 def execution(plan: Plan, name: str, search: str | None = None) -> Verdict:
     if plan.other_root:
         return plan.other_root.execution(plan, name, search)
-    directories = [""] if "/" in name else (search or plan.env["PATH"]).split(":")
-    located = (locate(plan, os.path.join(directory, name)) for directory in directories)
-    verdicts = [_runs(plan, name, path) for path, mode in located if stat.S_ISREG(mode)]
+    verdicts = [_runs(plan, name, path) for path, _ in programs_named(plan, name, search)]
     if verdicts:
         return next((verdict for verdict in verdicts if verdict.allowed), verdicts[0])
-    host = Host()
+    host = Host()  # The plan's own would answer from memory, and grow with each question.
     entries = [plan.workspace] if "/" in name else host.search_path()
     outside = (os.path.join(entry, name) for entry in entries)
     path = next((path for path in outside if host.resolve(path).is_program), None)
@@ -94,9 +103,8 @@ def execution(plan: Plan, name: str, search: str | None = None) -> Verdict:
     if plan.profile.allow_exec is not None:
         return unlisted(plan, name, host.resolve(path).path)
     advice, fix = remedy.for_program(plan, path, host.resolve(path))
-    return Verdict(
-        False, name, "not found", f"the host has {path}; {advice}", Reason.NOT_FOUND, fix
-    )
+    hint = f"the host has {path}; {advice}"
+    return Verdict(False, name, "not found", hint, Reason.NOT_FOUND, fix)
 
 
 def unlisted(plan: Plan, name: str, path: str) -> Verdict:
@@ -114,13 +122,11 @@ def unlisted(plan: Plan, name: str, path: str) -> Verdict:
 def _runs(plan: Plan, name: str, path: str, depth: int = 0) -> Verdict:
     rule = decide(plan.rules, path)
     assert rule is not None, "a regular file is found only below a rule"
-    if plan.profile.allow_exec is not None and (
-        rule.code != Code.RUN or rule.origin in plan.loaders
-    ):
+    any_program = plan.profile.allow_exec is None
+    if not any_program and (rule.code != Code.RUN or rule.origin in plan.loaders):
         return unlisted(plan, name, path)
     if not os.access(rule.host_path(path), os.X_OK):
-        hint = "set its mode with chmod +x"
-        return Verdict(False, path, "not executable", hint, Reason.NOT_RUNNABLE)
+        return not_executable(path)
     interpreter = elf.needs(Host(), rule.host_path(path)).interpreter
     if interpreter and depth < 4:
         real, mode = locate(plan, interpreter)
@@ -129,6 +135,4 @@ def _runs(plan: Plan, name: str, path: str, depth: int = 0) -> Verdict:
             return Verdict(False, path, "not found", hint, Reason.NOT_FOUND)
         if not (inner := _runs(plan, interpreter, real, depth + 1)).allowed:
             return inner._replace(target=path, rule=f"its interpreter {real} is {inner.rule}")
-    return Verdict(
-        True, path, 'exec.allow = "any"' if plan.profile.allow_exec is None else rule.why
-    )
+    return Verdict(True, path, 'exec.allow = "any"' if any_program else rule.why)

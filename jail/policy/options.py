@@ -131,9 +131,7 @@ def request(
     ask = None if _is_switch(options.get("ask")) else callback(options, "ask")
     if ask is not None or options.get("ask"):
         changes["ask"] = True
-    if options.get("scratch") is not None and schema.checked(
-        values.flag, options["scratch"], "scratch"
-    ):
+    if _given(options, "scratch", values.flag):
         changes["workspace_mode"] = "scratch"
     is_scratch = changes.get("workspace_mode", base.workspace_mode) == "scratch"
     resume = _resume(options.get("resume"))
@@ -143,11 +141,10 @@ def request(
         if is_scratch:
             raise ProfileError("stage: a scratch workspace has no host directory to be applied to")
         changes["workspace_mode"] = "stage"
-    user, cwd = options.get("user"), options.get("cwd")
     return Request(
         updated(base, changes),
         _workspace(workspace, is_scratch),
-        None if user is None else schema.checked(values.text, user, "user"),
+        _given(options, "user", values.text),
         changes.get("hide", ()),
         Hooks(
             ask,
@@ -158,9 +155,13 @@ def request(
             resume=resume,
         ),
         observe=schema.checked(values.flag, options.get("explain") or False, "explain"),
-        cwd=None if cwd is None else schema.checked(values.path, cwd, "cwd"),
+        cwd=_given(options, "cwd", values.path),
         needs_ssh_agent=changes.get("ssh_agent", False),
     )
+
+
+def _given(options: Mapping[str, Any], name: str, check: Callable[[Any], Any]) -> Any:
+    return None if options.get(name) is None else schema.checked(check, options[name], name)
 
 
 def _profile_changes(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -219,8 +220,8 @@ def callback(
 
 
 def label(options: Mapping[str, Any], name: str) -> str | None:
-    label: str | None = options.get(name)
-    if label is not None and len(schema.checked(values.text, label, name)) > 200:
+    label: str | None = _given(options, name, values.text)
+    if label is not None and len(label) > 200:
         raise ProfileError(f"{name}: longer than 200 characters")
     return label
 

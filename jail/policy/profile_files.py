@@ -96,13 +96,10 @@ def _parse(path: str, data: bytes) -> tuple[str | None, tuple[tuple[str, Any], .
     extends = document.pop("extends", None)
     if extends is not None:
         extends = schema.checked(values.path, extends, f"{path}: extends")
-    return extends, tuple(
-        (schema.KEYS[key].field, _value(key, value, f"{path}: {key}"))
-        for key, value in schema.flatten(document, path)
-    )
-
-
-def _value(key: str, value: Any, origin: str) -> Any:
-    if key == "exec.allow" and value == ["any"]:
-        value = "any"
-    return schema.checked(schema.KEYS[key].check, value, origin)
+    changes = []
+    for key, value in schema.flatten(document, path):
+        if key == "exec.allow" and value == ["any"]:
+            value = "any"
+        field, check, *_ = schema.KEYS[key]
+        changes.append((field, schema.checked(check, value, f"{path}: {key}")))
+    return extends, tuple(changes)
