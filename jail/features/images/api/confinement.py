@@ -17,7 +17,7 @@ from typing import Any
 
 from jail import diagnosis, version
 from jail.errors import JailError, SetupError
-from jail.features.images.storage import config
+from jail.features.images.storage import config, layers
 from jail.linux import mounts
 from jail.plan import bubblewrap, own_code, programs, system
 
@@ -115,11 +115,8 @@ class Unpacker:
 @contextlib.contextmanager
 def started(source: str, tag: str | None, max_size: int | None, work: str) -> Iterator[Unpacker]:
     """`source` is a path with no link in it. After the block, nothing writes to `work`."""
-    fd = mounts.open_path(source)
-    try:
+    with layers.closing(mounts.open_path(source)) as fd:
         found = os.fstat(fd)
-    finally:
-        os.close(fd)
     request = {
         "identity": [found.st_dev, found.st_ino],
         "tag": tag,

@@ -14,8 +14,7 @@ from typing import IO, Any, cast
 
 from jail.errors import JailError
 from jail.features.images.storage import changes, config, layers, store
-from jail.features.images.storage.layers import TAR_OPAQUE, TAR_WHITEOUT, LayerFile
-from jail.features.stage.storage.tree import is_whiteout
+from jail.features.images.storage.layers import TAR_OPAQUE, TAR_WHITEOUT
 from jail.linux import mounts
 from jail.terminal import output
 
@@ -34,8 +33,7 @@ def export(state_dir: str, name: str, destination: str, progress: Callable[[int]
         raise JailError(f"{destination} exists; remove it, or name another place")
     directory, last = os.path.split(target)
     with contextlib.ExitStack() as stack:
-        parent = mounts.open_path(directory)
-        stack.callback(os.close, parent)
+        parent = stack.enter_context(layers.closing(mounts.open_path(directory)))
         image = stack.enter_context(changes.Hold(state_dir, store.find(state_dir, name))).image
         work = stack.enter_context(changes.work_directory(state_dir))
         _write_layout(image, work, progress)
@@ -73,12 +71,9 @@ def _copy(source: str, name: str, parent: int) -> None:
             shutil.copyfileobj(original, copy)
         return
     os.mkdir(name, dir_fd=parent)
-    fd = os.open(name, os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
-    try:
+    with layers.entered(name, parent) as fd:
         for child in os.listdir(source):
             _copy(f"{source}/{child}", child, fd)
-    finally:
-        os.close(fd)
 
 
 def _write_layout(image: store.Image, top: str, progress: Callable[[int], object]) -> None:
@@ -146,26 +141,24 @@ def _write_layer(top: str, file: _HashedWriter) -> None:
                 raise JailError(f"cannot export /{path:.200}: in OCI that name means a deletion")
             member = tarfile.TarInfo(path)
             member.mode, member.mtime = stat.S_IMODE(status.st_mode), int(status.st_mtime)
-            if is_whiteout(status):
-                archive.addfile(
-                    tarfile.TarInfo(os.path.join(os.path.dirname(path), TAR_WHITEOUT + entry.name))
-                )
-            elif stat.S_ISDIR(status.st_mode):
+            if stat.S_ISDIR(status.st_mode):
                 member.type = tarfile.DIRTYPE
                 archive.addfile(member)
-                if path != "." and _is_opaque(entry):
-                    archive.addfile(tarfile.TarInfo(f"{path}/{TAR_OPAQUE}"))
+                with layers.entered(entry.name, entry.directory) as fd:
+                    if path != "." and layers.is_opaque(fd):
+                        archive.addfile(tarfile.TarInfo(f"{path}/{TAR_OPAQUE}"))
             elif stat.S_ISLNK(status.st_mode):
                 member.type = tarfile.SYMTYPE
                 member.linkname = os.readlink(entry.name, dir_fd=entry.directory)
                 archive.addfile(member)
-            elif not stat.S_ISREG(status.st_mode):
-                # Tar cannot hold a socket, but it must still cover what the layers below have.
-                if stat.S_ISFIFO(status.st_mode):
-                    member.type = tarfile.FIFOTYPE
-                else:
-                    member.name = os.path.join(os.path.dirname(path), TAR_WHITEOUT + entry.name)
+            elif stat.S_ISFIFO(status.st_mode):
+                member.type = tarfile.FIFOTYPE
                 archive.addfile(member)
+            elif not stat.S_ISREG(status.st_mode):
+                # A whiteout, or a socket: tar cannot hold one, but it must still cover what the
+                # layers below have.
+                whiteout = os.path.join(os.path.dirname(path), TAR_WHITEOUT + entry.name)
+                archive.addfile(tarfile.TarInfo(whiteout))
             elif status.st_ino in first_names:
                 member.type, member.linkname = tarfile.LNKTYPE, first_names[status.st_ino]
                 archive.addfile(member)
@@ -180,11 +173,3 @@ def _write_layer(top: str, file: _HashedWriter) -> None:
                 fd = os.open(entry.name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=entry.directory)
                 with open(fd, "rb") as content:
                     archive.addfile(member, content)
-
-
-def _is_opaque(entry: LayerFile) -> bool:
-    fd = os.open(entry.name, os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=entry.directory)
-    try:
-        return layers.OPAQUE in os.listxattr(fd) and os.getxattr(fd, layers.OPAQUE) == b"y"
-    finally:
-        os.close(fd)

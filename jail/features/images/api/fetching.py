@@ -3,15 +3,15 @@
 import contextlib
 import os
 import re
-import select
 import stat
 import subprocess
 from collections.abc import Callable, Iterator
 from typing import IO
 
 from jail.errors import JailError, SetupError
-from jail.features.images.storage import config, sizes
+from jail.features.images.storage import config, layers, sizes
 from jail.linux import mounts
+from jail.linux.descriptors import readable
 from jail.plan import programs
 
 Progress = Callable[[int], object]  # Is told the bytes so far.
@@ -64,8 +64,7 @@ def _running(name: str, words: list[str], work: str, *fds: int) -> Iterator[IO[b
 def save(stream: IO[bytes], path: str, limit: int, progress: Progress) -> None:
     with open(path, "xb") as file:
         while data := stream.read(sizes.CHUNK):
-            if file.tell() + len(data) > limit:
-                raise sizes.too_large(limit)
+            sizes.check(file.tell() + len(data), limit)
             file.write(data)
             progress(file.tell())
 
@@ -74,14 +73,12 @@ def pack(directory: str, work: str, limit: int, progress: Progress) -> str:
     """Make a tarball of a directory. An unchanged directory gives the same bytes."""
     words = ["--create", "--file=-", "--format=gnu", "--sort=name", "--sparse", "--owner=0"]
     words += ["--group=0", "--numeric-owner", "--one-file-system"]
-    fd = mounts.open_path(directory)  # A running jail may put a link on the way at any moment.
-    try:
+    # A running jail may put a link on the way at any moment.
+    with layers.closing(mounts.open_path(directory)) as fd:
         if not stat.S_ISDIR(os.fstat(fd).st_mode):
             raise JailError("it was replaced while jail opened it")
         with _running("tar", [*words, f"--directory=/proc/self/fd/{fd}", "."], work, fd) as output:
             save(output, f"{work}/source.tar", limit, progress)
-    finally:
-        os.close(fd)
     return f"{work}/source.tar"
 
 
@@ -101,11 +98,9 @@ def download(reference: str, work: str, limit: int, progress: Progress) -> str:
     words = ["copy", "--remove-signatures", "--retry-times=2", *plain, reference, "oci:layout:it"]
     # Not --quiet: if we are killed, skopeo dies of its next line.
     with _running("skopeo", words, work) as output:
-        poll = select.poll()
-        poll.register(output, select.POLLIN)
-        while not poll.poll(_POLL * 1000) or os.read(output.fileno(), sizes.CHUNK):
-            if (size := _size_below(work)) > limit:
-                raise sizes.too_large(limit)
+        while not readable(output.fileno(), _POLL) or os.read(output.fileno(), sizes.CHUNK):
+            size = _size_below(work)
+            sizes.check(size, limit)
             progress(size)
     return f"{work}/layout"
 

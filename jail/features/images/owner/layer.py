@@ -97,9 +97,7 @@ class OpenLayer(Part):
         elif not copied.is_new:
             assert self._last_copy is not None
             return self._last_copy.image
-        if (
-            parent and len(below) >= MOST_LAYERS
-        ):  # All but the bottom one, usually by far the largest.
+        if parent and len(below) >= MOST_LAYERS:  # The bottom one, usually the largest, stays.
             copying.merge([copy, *below[:-1]], below[-1:], f"{work}/merged")
             copy, parent = f"{work}/merged", parent._replace(layers=below[-1:])
         older, self._last_copy = self._last_copy, changes.add(self._state_dir, copy, parent, None)

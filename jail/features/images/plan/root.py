@@ -16,7 +16,7 @@ from jail.plan import system
 from jail.plan.host import Host
 from jail.plan.plan import Plan
 from jail.plan.planner import JailDraft, Planner
-from jail.plan.rules import Access, Rank, Rules, decide, within
+from jail.plan.rules import Access, Rank, Rule, Rules, ancestors, decide, within
 from jail.policy.options import Request
 from jail.protocol.spec import Allow, Spec, Step, StepKind, made_in_image
 
@@ -40,11 +40,10 @@ def _refuse_what_cannot_work(request: Request) -> None:
 
 def _find(host: Host, name: str) -> Image:
     state_dir = host.resolve(host.state_dir).path
-    witness = store.witness(state_dir, name)
     if store.DIGEST.fullmatch(name):
-        host.exists(witness)
-    else:
-        host.read(witness)  # The plan goes stale when the name is given to another image.
+        host.exists(store.record_path(state_dir, name))
+    else:  # The plan goes stale when the name is given to another image.
+        host.read(store.name_path(state_dir, name))
     return store.find(state_dir, name)
 
 
@@ -67,18 +66,14 @@ class ImagePlanner(Planner):
     def before_settling(self) -> None:
         """Take out what jail offers unasked from the host's system."""
         draft = self.draft
-        draft.rules = [
-            rule
-            for rule in draft.rules
-            if not (rule.rank == Rank.SYSTEM and rule.origin and _is_host_system(rule.path))
-        ]
-        if not self._profile.has_lasting_home:  # It lies in the layer, so that snapshots have it.
-            draft.rules = [
-                rule
-                for rule in draft.rules
-                if (rule.path, rule.access) != (system.HOME, Access.PRIVATE)
-            ]
+        draft.rules = [rule for rule in draft.rules if not self._replaces(rule)]
         draft.links = {k: text for k, text in draft.links.items() if not _is_host_system(k)}
+
+    def _replaces(self, rule: Rule) -> bool:
+        if (rule.path, rule.access) == (system.HOME, Access.PRIVATE):
+            # A private home lies in the layer, so that snapshots have it.
+            return not self._profile.has_lasting_home
+        return rule.rank == Rank.SYSTEM and bool(rule.origin) and _is_host_system(rule.path)
 
     def adjust_files(self) -> None:
         draft = self.draft
@@ -109,12 +104,13 @@ class ImagePlanner(Planner):
         needed = sorted(set(needed) - {step.target for step in steps})
         steps = [*(Step(StepKind.DIRECTORY, path) for path in needed), *steps]
         thin = set(made_in_image(steps))
-        fitted = [
-            self._fitted(step) if number in thin else step for number, step in enumerate(steps)
-        ]
-        # Parents first, as the launcher makes them in this order.
-        directories = sorted(s for n, s in enumerate(fitted) if n in thin and _is_directory(s))
-        rest = (s for n, s in enumerate(fitted) if not (n in thin and _is_directory(s)))
+        directories, rest = [], []
+        for number, step in enumerate(steps):
+            if number in thin and step.kind == StepKind.DIRECTORY:
+                directories.append(self._fitted(step))
+            else:
+                rest.append(step)
+        directories.sort()  # Parents first, as the launcher makes them in this order.
         flags = Allow.WRITE | Allow.EXECUTE
         root = Step(StepKind.IMAGE, "/", self.image.digest, flags, self.image.layers)
         return (root, *directories, *rest)
@@ -123,28 +119,19 @@ class ImagePlanner(Planner):
         """The home and the working directory, as far as the image lacks them."""
         for wanted in filter(None, [self.draft.who.home, self.image.working_dir]):
             found = self._tree.resolve(wanted)
-            above = [found.path]
-            while above[-1] != "/" and not self._tree.mode(above[-1]):
-                above.append(os.path.dirname(above[-1]))
-            if (
-                not found.mode
-                and is_in_image(rules, found.path)
-                and stat.S_ISDIR(self._tree.mode(above[-1]))
-            ):
-                yield from _with_parents(found.path)
+            nearest = next(filter(self._tree.mode, [*ancestors(found.path), "/"]))
+            can_make = is_in_image(rules, found.path) and stat.S_ISDIR(self._tree.mode(nearest))
+            if not found.mode and can_make:
+                yield from (found.path, *ancestors(found.path))
             elif not found.is_dir and wanted == system.HOME:  # In place of what is in its way.
-                yield from _with_parents(wanted)
+                yield from (wanted, *ancestors(wanted))
 
     def _fitted(self, step: Step) -> Step:
-        """What jail makes lies above the image, and stands in for whatever that has there."""
+        """A directory of jail's lies above the image, and stands in for whatever that has there."""
         mode = self._tree.mode(step.target)
-        if _is_directory(step) and stat.S_ISDIR(mode):
+        if stat.S_ISDIR(mode):
             return step._replace(source=f"{stat.S_IMODE(mode):o}")
-        if (
-            _is_directory(step)
-            and mode
-            and step.target not in ("/dev", "/proc", "/tmp", "/var/tmp")
-        ):
+        if mode and step.target not in ("/dev", "/proc", "/tmp", "/var/tmp"):
             self.draft.warnings.append(
                 f"the image's {step.target} is not a directory, and no mount follows a link; "
                 "the jail has a directory in its place"
@@ -162,13 +149,3 @@ class ImagePlanner(Planner):
 
 def _is_host_system(path: str) -> bool:
     return any(within(path, directory) for directory in _HOST_SYSTEM)
-
-
-def _is_directory(step: Step) -> bool:
-    return step.kind == StepKind.DIRECTORY
-
-
-def _with_parents(path: str) -> Iterator[str]:
-    while path != "/":
-        yield path
-        path = os.path.dirname(path)

@@ -11,7 +11,6 @@ from jail.plan.planner import JailDraft
 from jail.plan.rules import Rules, within
 from jail.protocol.spec import StepKind
 
-_HOSTS = f"127.0.0.1 localhost {system.HOSTNAME}\n::1 localhost\n"
 _APT_SETTINGS = "/etc/apt/apt.conf.d"
 
 
@@ -45,8 +44,8 @@ def add(draft: JailDraft, tree: ImageTree) -> None:
         additions["/etc/passwd"] = f"{who.name}:x:{who.uid}:{who.gid}::{who.home}:/bin/sh\n"
     if not any(_entries(tree, "/etc/group", who.gid)):
         additions["/etc/group"] = f"{who.name}:x:{who.gid}:\n"
-    if _HOSTS not in _text(tree, "/etc/hosts"):
-        additions["/etc/hosts"] = _HOSTS
+    if system.HOSTS not in _text(tree, "/etc/hosts"):
+        additions["/etc/hosts"] = system.HOSTS
     if "/etc/gitconfig" in draft.files:
         additions["/etc/gitconfig"] = draft.files.pop("/etc/gitconfig")
     if tree.resolve(_APT_SETTINGS).is_dir and (settings := _apt_settings(draft)):
@@ -76,9 +75,7 @@ def _place(rules: Rules, tree: ImageTree, path: str) -> str:
 
 def _apt_settings(draft: JailDraft) -> str:
     settings = ""
-    if (
-        draft.profile.root
-    ):  # It would change to the user _apt, and then see that nothing has changed.
+    if draft.profile.root:  # It would change to the user _apt, then see that nothing has changed.
         settings += 'APT::Sandbox::User "root";\n'
     if clients.BUNDLE in draft.files:  # It reads none of the variables that name a bundle.
         settings += f'Acquire::https::CAInfo "{clients.BUNDLE}";\n'

@@ -7,10 +7,10 @@ link here: `resolve` follows them, with the image as the root.
 import contextlib
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from jail.features.images.storage.layers import MAX_DEPTH, OPAQUE
+from jail.features.images.storage.layers import MAX_DEPTH, closing, is_opaque
 from jail.linux.mounts import open_path
 from jail.plan.host import Resolved, walk
 from jail.plan.rules import Rank, Rules, ancestors, within
@@ -26,22 +26,6 @@ def is_in_image(rules: Rules, path: str) -> bool:
 class _Entry(NamedTuple):
     mode: int  # 0 if nothing is there.
     layers: tuple[str, ...]  # Where it comes from, topmost first. Only a directory has several.
-
-
-@contextlib.contextmanager
-def _opened(path: str) -> Iterator[int]:
-    fd = open_path(path)
-    try:
-        yield fd
-    finally:
-        os.close(fd)
-
-
-def _is_opaque(fd: int) -> bool:
-    try:
-        return os.getxattr(f"/proc/self/fd/{fd}", OPAQUE) == b"y"
-    except OSError:
-        return False
 
 
 class ImageTree:
@@ -63,7 +47,7 @@ class ImageTree:
 
     def link_text(self, path: str) -> str:
         try:
-            with _opened(self._entry(path).layers[0] + path) as fd:
+            with closing(open_path(self._entry(path).layers[0] + path)) as fd:
                 return os.readlink("", dir_fd=fd)
         except OSError:  # Replaced meanwhile: let it resolve to nothing, as a loop does.
             return path
@@ -76,7 +60,7 @@ class ImageTree:
         found = self.resolve(path)
         if found.is_file:
             stored = self._entry(found.path).layers[0] + found.path
-            with contextlib.suppress(OSError), _opened(stored) as fd:
+            with contextlib.suppress(OSError), closing(open_path(stored)) as fd:
                 if stat.S_ISREG(os.fstat(fd).st_mode):
                     with open(f"/proc/self/fd/{fd}", "rb") as file:
                         return file.read(limit)
@@ -86,7 +70,7 @@ class ImageTree:
 def _merge(path: str, layers: Sequence[str]) -> _Entry:
     mode, sources = 0, list[str]()
     for layer in layers:
-        with contextlib.suppress(OSError), _opened(layer + path) as fd:
+        with contextlib.suppress(OSError), closing(open_path(layer + path)) as fd:
             found = os.fstat(fd)
             is_whiteout = stat.S_ISCHR(found.st_mode) and found.st_rdev == 0
             is_dir = stat.S_ISDIR(found.st_mode)
@@ -94,6 +78,6 @@ def _merge(path: str, layers: Sequence[str]) -> _Entry:
                 break
             mode = mode or found.st_mode
             sources.append(layer)
-            if not is_dir or _is_opaque(fd):
+            if not is_dir or is_opaque(f"/proc/self/fd/{fd}"):
                 break
     return _Entry(mode, tuple(sources))

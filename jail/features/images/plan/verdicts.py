@@ -8,8 +8,8 @@ from jail.features.images.plan.tree import ImageTree, is_in_image
 from jail.plan import system
 from jail.plan.host import walk
 from jail.plan.plan import Plan
-from jail.plan.rules import decide, within
-from jail.plan.verdicts import NOT_GRANTED
+from jail.plan.rules import within
+from jail.plan.verdicts import NOT_GRANTED, not_executable, on_host, programs_named
 from jail.protocol.spec import StepKind, Supplied, made_in_image
 from jail.reasons import Reason
 from jail.result import Verdict
@@ -37,12 +37,8 @@ class ImageRoot(NamedTuple):
         links = {step.target: step.source for step in steps if step.kind == StepKind.LINK}
         made = {steps[number].target: steps[number].kind for number in made_in_image(steps)}
 
-        def on_host(path: str) -> str | None:
-            rule = decide(plan.rules, path)
-            return rule.host_path(path) if rule and rule.from_host else None
-
         def mode_of(path: str) -> int:
-            if real := on_host(path):
+            if real := on_host(plan, path):
                 return os.lstat(real).st_mode if os.path.lexists(real) else 0
             if path in links:
                 return stat.S_IFLNK
@@ -51,26 +47,22 @@ class ImageRoot(NamedTuple):
             return stat.S_IFREG if path in made else tree.mode(path)
 
         def text_of(link: str) -> str:
-            real = on_host(link)
+            real = on_host(plan, link)
             return os.readlink(real) if real else links.get(link) or tree.link_text(link)
 
         if given == "~" or given.startswith("~/"):
             given = plan.env["HOME"] + given[1:]
         found = walk(os.path.join(plan.start_directory, given), mode_of, text_of)
-        return found.path, found.mode if on_host(found.path) or is_in_image(
-            plan.rules, found.path
-        ) else 0
+        is_known = on_host(plan, found.path) or is_in_image(plan.rules, found.path)
+        return found.path, found.mode if is_known else 0
 
     def execution(self, plan: Plan, name: str, search: str | None) -> Verdict:
-        directories = [""] if "/" in name else (search or plan.env["PATH"]).split(":")
-        located = (self.locate(plan, os.path.join(directory, name)) for directory in directories)
-        files = [(path, mode) for path, mode in located if stat.S_ISREG(mode)]
+        files = programs_named(plan, name, search)
         for path, mode in files:
             if mode & 0o111:
                 return self._runs(plan, path)
         if files:
-            hint = "set its mode with chmod +x"
-            return Verdict(False, files[0][0], "not executable", hint, Reason.NOT_RUNNABLE)
+            return not_executable(files[0][0])
         hint = f"the image {plan.profile.image} does not have it"
         return Verdict(False, name, "not found", hint, Reason.NOT_FOUND)
 

@@ -60,12 +60,10 @@ class Hold:
                 collect(self._state_dir)
 
     def _still_has_its_name(self) -> bool:
-        if self.image.name is None:
-            return False
-        try:
-            return store.digest_of(self._state_dir, self.image.name) == self.image.digest
-        except OSError:
-            return False
+        name = self.image.name
+        with contextlib.suppress(OSError):
+            return name is not None and store.digest_of(self._state_dir, name) == self.image.digest
+        return False
 
     def __enter__(self) -> Self:
         return self
@@ -118,11 +116,8 @@ def add(
         with _locked(state_dir):
             if not os.path.isdir(layer):
                 os.rename(ready, os.path.dirname(layer))
-            if parent is None:
-                hold = _record(state_dir, [layer], (), None, name)
-            else:
-                stack = [layer, *parent.layers]
-                hold = _record(state_dir, stack, parent.env, parent.working_dir, name)
+            image = parent or Image(None, "", (), (), None, 0, 0)
+            hold = _record(state_dir, image._replace(layers=(layer, *image.layers)), name)
     if name is not None:
         with contextlib.suppress(OSError):
             collect(state_dir)  # The image that had this name.
@@ -134,24 +129,20 @@ def add_stored(state_dir: str, image: Image, name: str | None) -> Hold | None:
     with _locked(state_dir):
         if not all(map(os.path.isdir, image.layers)):
             return None
-        hold = _record(state_dir, image.layers, image.env, image.working_dir, name)
+        hold = _record(state_dir, image, name)
     with contextlib.suppress(OSError):
         collect(state_dir)
     return hold
 
 
-def _record(
-    state_dir: str,
-    stack: Sequence[str],
-    env: tuple[tuple[str, str], ...],
-    working_dir: str | None,
-    name: str | None,
-) -> Hold:
-    facts = {"layers": list(map(store.layer_id, stack)), "env": env, "working_dir": working_dir}
+def _record(state_dir: str, image: Image, name: str | None) -> Hold:
+    """Of `image`, only the layers, the environment and the working directory count."""
+    layer_ids = list(map(store.layer_id, image.layers))
+    facts = {"layers": layer_ids, "env": image.env, "working_dir": image.working_dir}
     digest = f"sha256:{hashlib.sha256(json.dumps(facts).encode()).hexdigest()}"
     path = store.record_path(state_dir, digest)
     if not os.path.exists(path):
-        more = {"version": store.VERSION, "size": _size(stack), "created": time.time()}
+        more = {"version": store.VERSION, "size": _size(image.layers), "created": time.time()}
         atomic.write(path, json.dumps(facts | more).encode())
     if name is not None:
         atomic.write(store.name_path(state_dir, name), digest.encode())
@@ -175,11 +166,8 @@ def _named(state_dir: str) -> dict[str, str]:
     return {name: store.digest_of(state_dir, name) for name in store.names(state_dir)}
 
 
-@contextlib.contextmanager
-def _if_unused(path: str) -> Iterator[bool]:
-    """Whether nobody has a lock on `path`. If so, nobody gets one during the block."""
-    with locks.Lock(path) as lock:
-        yield lock.take()
+def _unnamed(state_dir: str) -> set[str]:
+    return set(_digests(state_dir)) - set(_named(state_dir).values())
 
 
 def listing(state_dir: str) -> list[Listed]:
@@ -189,14 +177,14 @@ def listing(state_dir: str) -> list[Listed]:
     rows = []
     with _locked(state_dir):
         named: list[tuple[str | None, str]] = list(_named(state_dir).items())
-        named += [(None, each) for each in set(_digests(state_dir)) - {d for _, d in named}]
+        named += [(None, each) for each in _unnamed(state_dir)]
         images = {digest: store.read(state_dir, digest, name) for name, digest in named}
         users = collections.Counter(layer for _, each in named for layer in images[each].layers)
         for name, digest in named:
             image, path = images[digest], store.record_path(state_dir, digest)
             own_size = _size([layer for layer in image.layers if users[layer] == 1])
-            with _if_unused(path) as unused:
-                used = os.stat(path).st_mtime if unused else time.time()
+            unused = _is_unused(path)
+            used = os.stat(path).st_mtime if unused else time.time()
             if name is not None or not unused:
                 rows.append(
                     Listed(name, digest, image.size, own_size, image.created, used, not unused)
@@ -222,16 +210,16 @@ def collect(state_dir: str) -> None:
     if not os.path.isdir(store.directory(state_dir)):
         return
     with work_directory(state_dir) as doomed, _locked(state_dir) as top:
-        for digest in set(_digests(state_dir)) - set(_named(state_dir).values()):
-            with _if_unused(record := store.record_path(state_dir, digest)) as unused:
-                if unused:
+        for digest in _unnamed(state_dir):
+            with locks.Lock(record := store.record_path(state_dir, digest)) as lock:
+                if lock.take():
                     os.unlink(record)
         for entry in _unneeded_layers(state_dir):
             os.rename(f"{top}/layers/{entry}", f"{doomed}/{entry}")
         for entry in os.listdir(f"{top}/work"):
             # Its maker may be deleting it.
-            with contextlib.suppress(FileNotFoundError), _if_unused(f"{top}/work/{entry}") as left:
-                if left:
+            with contextlib.suppress(FileNotFoundError), locks.Lock(f"{top}/work/{entry}") as lock:
+                if lock.take():
                     os.rename(f"{top}/work/{entry}", f"{doomed}/{entry}")
 
 
@@ -240,7 +228,7 @@ def rubbish(state_dir: str) -> list[str]:
     if not os.path.isdir(store.directory(state_dir)):
         return []
     with _locked(state_dir) as top:
-        unnamed = set(_digests(state_dir)) - set(_named(state_dir).values())
+        unnamed = _unnamed(state_dir)
         dead = {digest for digest in unnamed if _is_unused(store.record_path(state_dir, digest))}
         work = (f"{top}/work/{entry}" for entry in os.listdir(f"{top}/work"))
         unneeded = (f"{top}/layers/{entry}" for entry in _unneeded_layers(state_dir, dead))
@@ -248,8 +236,8 @@ def rubbish(state_dir: str) -> list[str]:
 
 
 def _is_unused(path: str) -> bool:
-    with contextlib.suppress(FileNotFoundError), _if_unused(path) as unused:
-        return unused
+    with contextlib.suppress(FileNotFoundError), locks.Lock(path) as lock:
+        return lock.take()
     return False
 
 

@@ -19,7 +19,8 @@ from jail.features.images.storage.layers import MAX_DEPTH, OPAQUE
 from jail.text import printable
 
 _FICLONE = 0x40049409
-_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_TO_READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+_TO_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
 class Fingerprint(NamedTuple):
@@ -42,13 +43,9 @@ def merge(sources: Sequence[str], below: Sequence[str], destination: str) -> Non
     """Make `destination`, which on top of `below` shows what `sources` do. Topmost first."""
     os.mkdir(destination, 0o755)
     with contextlib.ExitStack() as stack:
-        top, *opened = (_open(stack, path, None) for path in (destination, *sources, *below))
+        paths = (destination, *sources, *below)
+        top, *opened = (stack.enter_context(layers.entered(path, None)) for path in paths)
         _Copier(top).fill(top, ".", opened[: len(sources)], opened[len(sources) :])
-
-
-def _open(stack: contextlib.ExitStack, name: str, directory: int | None) -> int:
-    stack.callback(os.close, fd := os.open(name, _DIRECTORY, dir_fd=directory))
-    return fd
 
 
 def _status(name: str, directory: int) -> os.stat_result | None:
@@ -58,10 +55,6 @@ def _status(name: str, directory: int) -> os.stat_result | None:
         return None
 
 
-def _is_opaque(directory: int) -> bool:
-    return OPAQUE in os.listxattr(directory) and os.getxattr(directory, OPAQUE) == b"y"
-
-
 def _descend(stack: contextlib.ExitStack, name: str, parents: list[int]) -> tuple[list[int], bool]:
     """The directories that overlayfs would merge, and whether they hide all that lies beneath."""
     merged: list[int] = []
@@ -69,8 +62,8 @@ def _descend(stack: contextlib.ExitStack, name: str, parents: list[int]) -> tupl
         if found := _status(name, parent):
             if not stat.S_ISDIR(found.st_mode):
                 return merged, True
-            merged.append(_open(stack, name, parent))
-            if _is_opaque(merged[-1]):
+            merged.append(stack.enter_context(layers.entered(name, parent)))
+            if layers.is_opaque(merged[-1]):
                 return merged, True
     return merged, False
 
@@ -111,7 +104,7 @@ class _Copier:
             if not sources:
                 raise FileNotFoundError(errno.ENOENT, "it changed while it was being copied")
             os.mkdir(name, 0o700, dir_fd=parent)
-            target = _open(stack, name, parent)
+            target = stack.enter_context(layers.entered(name, parent))
             self.fill(target, path, sources, [] if is_opaque else _descend(stack, name, below)[0])
             if is_opaque:
                 os.setxattr(target, OPAQUE, b"y")
@@ -124,11 +117,10 @@ class _Copier:
             return
         if found.st_nlink > 1:
             self._first_names[found.st_ino] = path
-        with contextlib.ExitStack() as stack:
-            flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
-            stack.callback(os.close, source := os.open(name, flags, dir_fd=directory))
-            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-            stack.callback(os.close, target := os.open(name, flags, 0o600, dir_fd=parent))
+        with (
+            layers.closing(os.open(name, _TO_READ, dir_fd=directory)) as source,
+            layers.closing(os.open(name, _TO_CREATE, 0o600, dir_fd=parent)) as target,
+        ):
             _copy_data(source, target, found.st_size)
             _copy_attributes(source, target)
 

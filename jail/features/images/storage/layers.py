@@ -1,5 +1,7 @@
 """Walking a layer, whose tree is hostile but which nothing writes to any more."""
 
+import contextlib
+import errno
 import os
 import stat
 from collections.abc import Iterator
@@ -20,14 +22,34 @@ class LayerFile(NamedTuple):
     status: os.stat_result
 
 
+@contextlib.contextmanager
+def closing(fd: int) -> Iterator[int]:
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def entered(name: str, parent: int | None) -> contextlib.AbstractContextManager[int]:
+    """A descriptor for a directory, which must not be a link."""
+    return closing(os.open(name, os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent))
+
+
+def is_opaque(directory: int | str) -> bool:
+    """Whether it hides what the layers beneath have at its path."""
+    try:
+        return os.getxattr(directory, OPAQUE) == b"y"
+    except OSError as error:
+        if error.errno not in (errno.ENODATA, errno.ENOTSUP):
+            raise
+        return False
+
+
 def walk(top: str) -> Iterator[LayerFile]:
     """Everything in order of name, each directory before it is entered. It follows no link."""
     parent, name = os.path.split(top)
-    fd = os.open(parent, os.O_PATH | os.O_DIRECTORY)
-    try:
+    with closing(os.open(parent, os.O_PATH | os.O_DIRECTORY)) as fd:
         yield from _walk(fd, name, ".")
-    finally:
-        os.close(fd)
 
 
 def _walk(directory: int, name: str, path: str) -> Iterator[LayerFile]:
@@ -36,12 +58,9 @@ def _walk(directory: int, name: str, path: str) -> Iterator[LayerFile]:
     status = os.lstat(name, dir_fd=directory)
     yield LayerFile(path, directory, name, status)
     if stat.S_ISDIR(status.st_mode):
-        fd = os.open(name, os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=directory)
-        try:
+        with entered(name, directory) as fd:
             for child in sorted(os.listdir(fd)):
                 yield from _walk(fd, child, f"{path}/{child}")
-        finally:
-            os.close(fd)
 
 
 def stored_mode(mode: int, is_directory: bool) -> int:

@@ -10,5 +10,6 @@ def largest_source(max_size: int | None) -> int:
     return max_size or MOST
 
 
-def too_large(limit: int) -> JailError:
-    return JailError(f"it holds more than {limit >> 20}M, the limit for this source{ADVICE}")
+def check(size: int, limit: int) -> None:
+    if size > limit:
+        raise JailError(f"it holds more than {limit >> 20}M, the limit for this source{ADVICE}")

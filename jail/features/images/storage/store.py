@@ -63,11 +63,6 @@ def layer_id(path: str) -> str:
     return os.path.basename(os.path.dirname(path))
 
 
-def witness(state_dir: str, name: str) -> str:
-    """What `find` said holds while this file keeps its inode and its time of change."""
-    return record_path(state_dir, name) if DIGEST.fullmatch(name) else name_path(state_dir, name)
-
-
 def names(state_dir: str) -> list[str]:
     try:
         found = os.listdir(f"{directory(state_dir)}/names")

@@ -10,7 +10,6 @@ import os
 import shutil
 import stat
 import tarfile
-from collections.abc import Iterator
 
 from jail.errors import JailError
 from jail.features.images.storage import layers, sizes
@@ -86,17 +85,12 @@ class Tree:
                 _remove(parent, name)
                 self.left_out.add(path)
 
-    @contextlib.contextmanager
-    def _directory(self, path: tuple[str, ...]) -> Iterator[int]:
+    def _directory(self, path: tuple[str, ...]) -> contextlib.AbstractContextManager[int]:
+        name = os.fsencode("/" + "/".join(path))
         while True:
             # The kernel says "again" if anything on the machine was renamed or mounted meanwhile.
             with contextlib.suppress(BlockingIOError):
-                fd = mounts.open_directory_in(self._root, os.fsencode("/" + "/".join(path)))
-                break
-        try:
-            yield fd
-        finally:
-            os.close(fd)
+                return layers.closing(mounts.open_directory_in(self._root, name))
 
     def _make_parents(self, path: tuple[str, ...]) -> None:
         with contextlib.suppress(FileNotFoundError), self._directory(path):
@@ -113,19 +107,13 @@ class Tree:
                 ) from None
 
     def _link(self, parent: int, path: tuple[str, ...], member: tarfile.TarInfo) -> None:
-        target = _components(member.linkname) or (".",)
+        name, target = path[-1], _components(member.linkname) or (".",)
         if target == path:
             return
-        _remove(parent, path[-1])
+        _remove(parent, name)
         try:
-            with self._directory(target[:-1]) as source:
-                os.link(
-                    target[-1],
-                    path[-1],
-                    src_dir_fd=source,
-                    dst_dir_fd=parent,
-                    follow_symlinks=False,
-                )
+            with self._directory(target[:-1]) as fd:
+                os.link(target[-1], name, src_dir_fd=fd, dst_dir_fd=parent, follow_symlinks=False)
         except FileNotFoundError:
             if target not in self.left_out:
                 raise JailError(
@@ -187,11 +175,8 @@ class Tree:
         return stays
 
     def _remove_lower_within(self, parent: int, name: str) -> bool:
-        fd = os.open(name, os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
-        try:
+        with layers.entered(name, parent) as fd:
             staying = [child for child in os.listdir(fd) if self._remove_lower(fd, child)]
-        finally:
-            os.close(fd)
         return bool(staying)
 
 

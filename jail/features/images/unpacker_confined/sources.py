@@ -36,19 +36,17 @@ class Source(NamedTuple):
     is_bare: bool = False  # A root filesystem: `facts` has its digest as stored, not unpacked.
 
 
-def read(path: str, tag: str | None, max_size: int | None, scratch: str) -> Source:
-    """`scratch` is a file to decompress an archive into."""
+def read(path: str, tag: str | None, max_size: int | None, temporary: str) -> Source:
+    """`temporary` is a file to decompress an archive into."""
     if os.path.isdir(path):
         opener: Opener = lambda name: _open_regular(f"{path}/{name}")  # noqa: E731
         return _layout(opener, tag, os.path.exists(f"{path}/index.json"))
     file = _open_regular(path)
     size = _size(file)
-    if size > sizes.largest_source(max_size):
-        raise sizes.too_large(sizes.largest_source(max_size))
+    sizes.check(size, sizes.largest_source(max_size))
     if _starts_as_archive(file, Budget(size, max_size)):
-        budget = Budget(size, max_size)
-        found = _archive(_seekable(file, budget, scratch), tag, Budget(size, max_size))
-        if found:
+        plain = _seekable(file, Budget(size, max_size), temporary)
+        if found := _archive(plain, tag, Budget(size, max_size)):
             return found
     if tag:
         raise JailError(f"it is a root filesystem, so it has no tag {tag}")
@@ -76,13 +74,13 @@ def _starts_as_archive(file: IO[bytes], budget: Budget) -> bool:
     return False
 
 
-def _seekable(file: IO[bytes], budget: Budget, scratch: str) -> IO[bytes]:
+def _seekable(file: IO[bytes], budget: Budget, temporary: str) -> IO[bytes]:
     plain = streams.decompressed(file, streams.head_of(file))
     if plain is file:
         return file
-    with open(scratch, "wb") as copy:
+    with open(temporary, "wb") as copy:
         shutil.copyfileobj(Hashed(plain, budget.spend).as_file(), copy, sizes.CHUNK)
-    return open(scratch, "rb")
+    return open(temporary, "rb")
 
 
 def _archive(file: IO[bytes], tag: str | None, budget: Budget) -> Source | None:

@@ -12,7 +12,8 @@ from typing import IO, Any, Self, cast
 import zstandard
 
 from jail.errors import JailError
-from jail.features.images.storage.sizes import ADVICE, CHUNK, MOST, too_large
+from jail.features.images.storage import sizes
+from jail.features.images.storage.sizes import ADVICE, CHUNK, MOST
 
 BYTES_PER_ENTRY = 16 << 10
 _LEAST, _RATIO = 1 << 30, 100
@@ -31,8 +32,7 @@ class Budget:
         self.size = self.entries = 0
 
     def expect(self, size: int) -> None:
-        if self.size + size > self._max_size:
-            raise too_large(self._max_size)
+        sizes.check(self.size + size, self._max_size)
 
     def spend(self, size: int) -> None:
         self.expect(size)

@@ -86,8 +86,7 @@ def _unpack(source: Source, max_size: int | None) -> None:
         raise JailError("its manifest and its configuration list different numbers of layers")
     stored_size = sum(blob.size for blob in set(source.blobs))
     total = sum(blob.size for blob in source.blobs)
-    if total > sizes.largest_source(max_size):
-        raise sizes.too_large(sizes.largest_source(max_size))
+    sizes.check(total, sizes.largest_source(max_size))
     budget, progress = Budget(stored_size, max_size), _Progress(total)
     os.mkdir("/work/files", 0o755)
     tree = flattening.Tree("/work/files", budget)
