@@ -1,6 +1,6 @@
 """Whether the watchdog may stop sampling, because the fork server will tell when anything runs.
 
-The fork server's side is server/activity.py. It names the processes that it watches, and the
+The fork server's side is ../server/activity.py. It names the processes that it watches, and the
 watchdog rests only if a sample taken after that finds no other.
 """
 
