@@ -117,12 +117,11 @@ class Launcher:
         return SetupError(f"the jail has ended: {self.why_ended().cause}")
 
     def ask(self, request: Message, fds: Sequence[int] = ()) -> Channel:
-        if (held := self._descriptors) is None or self._cause:
-            raise self.ended_error()
-        try:
-            return held.control.ask(request, fds)
-        except ConnectionError:
-            raise self.ended_error() from None
+        if (held := self._descriptors) and not self._cause:
+            with contextlib.suppress(ConnectionError):
+                return held.control.ask(request, fds)
+        del held  # Or whoever keeps the error would keep the descriptors, in its traceback.
+        raise self.ended_error()
 
     def ask_helper(self, helper: str, request: Message) -> Channel:
         """Send one of the fork server's helpers a request about this jail."""

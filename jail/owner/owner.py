@@ -75,8 +75,13 @@ class Owner(Link):
             warnings += launched.warnings
             self.reporter = Reporter(self.log, self.parts, launched.enforced, warnings)
             self.plan = plan.as_opened(supplied)
-            for part in self.parts:
-                part.start(launched)
+            try:
+                for part in self.parts:
+                    part.start(launched)
+            except BaseException:
+                launched.end()
+                launched.close(wait=False)
+                raise
         return launched
 
     def _labels(self) -> dict[str, str]:

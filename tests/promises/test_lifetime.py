@@ -12,6 +12,7 @@ import psutil
 import pytest
 from support import JAIL, LANDLOCK_CALLS, eventually, holding, lacking, marker, sh, sleeping
 
+import jail
 from jail.owner import plans
 from jail.policy import options
 from jail.server.bwrap import Bubblewrap
@@ -118,3 +119,27 @@ def test_bubblewrap_builds_nothing_until_a_launcher_could_clear_it_up():
     finally:
         bubblewrap.close()
         os.waitpid(bubblewrap.pid, 0)
+
+
+def test_an_error_that_is_kept_keeps_no_descriptor():
+    jail.run(["true"], "dev")
+    before = psutil.Process().num_fds()
+    with pytest.raises(jail.SetupError, match="ended") as kept, jail.Jail("dev") as j:
+        psutil.Process(j._link.launcher.init_pid).kill()
+        eventually(lambda: not j._link.alive)
+        j._link.launcher.why_ended()
+        j.run(["true"])
+    assert psutil.Process().num_fds() <= before and kept.value
+
+
+def test_a_bubblewrap_that_dies_before_its_child_is_noticed(tmp_path, monkeypatch):
+    """Its child keeps the sockets open, as the real one does while it waits for its go-ahead."""
+    mark = marker()
+    (fake := tmp_path / "bin").mkdir()
+    script = f'#!/bin/sh\ntest "$1" = --help && exit\n/bin/sleep {mark} &\n'
+    (fake / "bwrap").write_text(script)
+    (fake / "bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{fake}:{os.environ['PATH']}")
+    with pytest.raises(jail.SetupError, match="without a word"):
+        jail.run(["true"])
+    assert eventually(lambda: not holding(mark))

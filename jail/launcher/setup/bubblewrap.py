@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from jail import diagnosis
 from jail.errors import SetupError
+from jail.linux.calls import pidfd_open
 from jail.linux.descriptors import readable
 
 PATIENCE = 15.0
@@ -57,11 +58,18 @@ class Progress:
         self._deadline, self._server = time.monotonic() + PATIENCE, os.getpid()
 
     def _end_if_orphaned(self) -> None:
-        """The server's death kills bubblewrap, but not a child that is waiting for its go-ahead."""
-        if os.getppid() != self._server:
+        """If bubblewrap dies, with the server or alone, its child waits for ever for a go-ahead."""
+        has_server = os.getppid() == self._server
+        if not has_server or self._has_exited():
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
+        if not has_server:
             os._exit(0)  # Without a word, so that the caller tries again with a new server.
+
+    def _has_exited(self) -> bool:
+        """Its pid is still its own, as the server reaps it only after the launcher."""
+        with open(pidfd_open(self.pid), "rb", buffering=0) as pidfd:
+            return readable(pidfd.fileno(), 0)
 
     def wait_for_init(self) -> int:
         """The pid of the jail's init, as soon as its user namespace has ids."""

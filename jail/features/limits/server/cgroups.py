@@ -1,6 +1,6 @@
 """One cgroup a jail, in the caller's own cgroup or unit, or in a scope that systemd made."""
 
-import contextlib
+import errno
 import os
 import re
 import time
@@ -16,6 +16,7 @@ class Parents:
 
     def __init__(self, places: dict[str, Place], claim: delegation.Claim | None = None) -> None:
         self.places, self._claim, self._swept_at = places, claim, 0.0
+        self.sweep_at: float | None = None
 
     @classmethod
     def find(cls) -> "Parents":
@@ -45,8 +46,11 @@ class Parents:
 
     def remove(self, launcher: int) -> None:
         for place in set(self.places.values()):
-            with contextlib.suppress(OSError):  # If it is busy, the next sweep has it.
+            try:
                 os.rmdir(place.child(launcher))
+            except OSError as error:
+                if error.errno == errno.EBUSY:  # A process is slow to die.
+                    self.sweep_at = time.monotonic() + 1
 
     def sweep_if_due(self) -> None:
         if time.monotonic() > self._swept_at + 1:
@@ -54,7 +58,7 @@ class Parents:
 
     def sweep(self) -> None:
         """Remove the cgroups of launchers that were killed along with their fork server."""
-        self._swept_at = time.monotonic()
+        self._swept_at, self.sweep_at = time.monotonic(), None
         for place in set(self.places.values()):
             for match in filter(None, map(_NAME.fullmatch, os.listdir(place.directory))):
                 if not _is_running(match[1]):

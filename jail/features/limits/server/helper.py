@@ -53,10 +53,13 @@ class LimitHelper(Helper):
             self._activity.forget(jail.link)
 
     def due(self) -> float | None:
-        return self._activity.due
+        return min(filter(None, (self._activity.due, self._cgroups.sweep_at)), default=None)
 
     def look(self) -> None:
-        self._activity.look()
+        if self._activity.due:
+            self._activity.look()
+        if self._cgroups.sweep_at:
+            self._cgroups.sweep_if_due()
 
     def note_launcher_ended(self, jail: ServedJail, code: int) -> JailEnded | None:
         self._activity.forget(jail.link)
