@@ -1,15 +1,13 @@
 """`AsyncInterpreter`: the same interpreter for asyncio."""
 
 import asyncio
-import concurrent.futures
-import inspect
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 from jail import AsyncJail, Cancellation
 from jail.agents.execution import Execution, RichResult
 from jail.agents.interpreter import MAX_OUTPUT, Interpreter
-from jail.threads import in_thread
+from jail.threads import in_thread, on_loop
 
 
 class AsyncInterpreter:
@@ -34,7 +32,7 @@ class AsyncInterpreter:
         """As `Interpreter.run_code`. Cancelling it interrupts the cell."""
         cancel, loop = Cancellation(), asyncio.get_running_loop()
         given = {"on_stdout": on_stdout, "on_stderr": on_stderr, "on_result": on_result}
-        callbacks = {name: _on_loop(callback, loop, cancel) for name, callback in given.items()}
+        callbacks = {name: on_loop(callback, loop, cancel) for name, callback in given.items()}
         try:
             return await in_thread(
                 lambda: self._blocking.run_code(code, timeout=timeout, cancel=cancel, **callbacks)
@@ -50,22 +48,3 @@ class AsyncInterpreter:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
-
-
-def _on_loop(callback: Any, loop: asyncio.AbstractEventLoop, cancel: Cancellation) -> Any:
-    """The reading thread waits for each call, so a flood of output queues nothing on the loop."""
-    if not callable(callback):
-        return callback
-
-    async def call(what: object) -> None:
-        if inspect.isawaitable(answer := callback(what)):
-            await answer
-
-    def call_and_wait(what: object) -> None:
-        future = asyncio.run_coroutine_threadsafe(call(what), loop)
-        while not future.done() and not cancel.cancelled:
-            concurrent.futures.wait([future], timeout=0.1)
-        if not future.cancel():
-            future.result()
-
-    return call_and_wait

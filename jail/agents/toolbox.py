@@ -16,7 +16,7 @@ from jail.agents.reply import Reply
 from jail.agents.tool import Arguments, BadCall, Call, Tool
 from jail.errors import DeniedError, JailError, ProfileError
 from jail.text import printable
-from jail.threads import in_thread
+from jail.threads import in_thread, on_loop
 
 Approver = Callable[[str, dict[str, Any]], bool | Awaitable[bool]]
 OnOutput = Callable[[str], object] | None
@@ -171,14 +171,7 @@ def _settled(answer: object, cancel: Cancellation, loop: Loop) -> object:
         if inspect.iscoroutine(answer):
             answer.close()
         raise TypeError("an async callback needs acall or areply")
-
-    async def awaited() -> object:
-        return await answer
-
-    future = asyncio.run_coroutine_threadsafe(awaited(), loop)
-    while not future.done() and not cancel.wait(0.01):
-        continue
-    return False if future.cancel() else future.result()
+    return on_loop(lambda awaitable: awaitable, loop, cancel)(answer)
 
 
 def _worded(error: Exception) -> str:

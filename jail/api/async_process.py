@@ -1,13 +1,12 @@
 """`AsyncProcess`: a spawned command with asyncio's streams."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import errno
 import os
-import threading
 from typing import IO
 
+from jail import threads
 from jail.api.process import Process
 from jail.result import Result
 
@@ -50,15 +49,7 @@ class AsyncProcess:
     def __init__(self, process: Process) -> None:
         self._process = process
         self._outputs: list[asyncio.ReadTransport] = []
-        self._exit_code: concurrent.futures.Future[int] = concurrent.futures.Future()
-        self._exit_code.set_running_or_notify_cancel()  # So that no waiter can cancel it.
-        threading.Thread(target=self._wait_in_thread, name="jail-process", daemon=True).start()
-
-    def _wait_in_thread(self) -> None:
-        try:
-            self._exit_code.set_result(self._process.wait())
-        except Exception as error:
-            self._exit_code.set_exception(error)
+        self._exit_code = threads.start(process.wait)
 
     async def _connect(self) -> None:
         loop = asyncio.get_running_loop()

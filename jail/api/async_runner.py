@@ -1,17 +1,14 @@
 """Running a command from asyncio: the blocking driver, in a thread."""
 
 import asyncio
-import concurrent.futures
-import inspect
 from typing import Any, Literal, Unpack, overload
 
 from jail.api.arguments import Call, RunArguments
 from jail.api.jail import Runner
 from jail.client.driver import Cancellation
-from jail.client.exchange import OnOutput
 from jail.policy.calls import Argv
 from jail.result import Result
-from jail.threads import in_thread
+from jail.threads import in_thread, on_loop
 
 _TIME_TO_DIE = 12.0
 
@@ -40,7 +37,8 @@ class AsyncRunner:
         shared, cancel, runner = call.cancel, Cancellation(), self.blocking
         if shared:
             shared._add_follower(cancel)
-        on_stdout, on_stderr = (_on_the_loop(callback, cancel) for callback in call.callbacks)
+        loop = asyncio.get_running_loop()
+        on_stdout, on_stderr = (on_loop(callback, loop, cancel) for callback in call.callbacks)
         call = call._replace(cancel=cancel, callbacks=(on_stdout, on_stderr))
         work = asyncio.ensure_future(in_thread(lambda: runner._run(call)))
         work.add_done_callback(lambda _: work.cancelled() or work.exception())  # Marks it as seen.
@@ -53,26 +51,3 @@ class AsyncRunner:
         finally:
             if shared:
                 shared._followers.discard(cancel)
-
-
-def _on_the_loop(callback: OnOutput | None, cancel: Cancellation) -> OnOutput | None:
-    """The driver's thread waits for each chunk, so a slow callback slows the command down."""
-    if callback is None:
-        return None
-    loop = asyncio.get_running_loop()
-
-    async def deliver(chunk: object) -> None:
-        if inspect.isawaitable(returned := callback(chunk)):
-            await returned
-
-    def from_thread(chunk: object) -> None:
-        if cancel.cancelled:
-            return
-        future = asyncio.run_coroutine_threadsafe(deliver(chunk), loop)
-        while not concurrent.futures.wait([future], 0.05).done:
-            if cancel.cancelled:
-                future.cancel()
-                return
-        future.result()
-
-    return from_thread
