@@ -1,7 +1,7 @@
 """Checking the arguments of the public methods."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple, TypedDict
 
 from jail.client import exchange
@@ -46,9 +46,7 @@ class OneShotArguments(Options, Capturing, total=False):
 
 
 def check_names(method: str, given: Mapping[str, Any], kind: type, *more: str) -> None:
-    known: Collection[str] = kind.__annotations__
-    if not given.keys() <= kind.__annotations__.keys():
-        options.check_keywords(method, given, [*known, *more])
+    options.check_keywords(method, given, [*kind.__annotations__, *more])
 
 
 def encoded(data: str | bytes) -> memoryview:

@@ -1,35 +1,46 @@
 """`AsyncJail`: the same jail for asyncio."""
 
-import asyncio
 import functools
-from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from jail.api import arguments
 from jail.api.arguments import SpawnArguments
 from jail.api.async_process import AsyncProcess
 from jail.api.async_runner import AsyncRunner
-from jail.api.files import MAX_DOWNLOAD
-from jail.api.jail import Jail
+from jail.api.jail import Described, Jail
 from jail.api.process import Process
-from jail.client import files
 from jail.errors import SetupError
-from jail.policy import options
 from jail.policy.calls import Argv, Timeout
 from jail.policy.options import Options, ProfileLike, StrPath
 from jail.policy.profile import Profile
-from jail.result import FileInfo, Transfer, Usage, Verdict
+from jail.protocol.client import Description
 from jail.threads import in_thread
 
-if TYPE_CHECKING:
-    from jail.features.images.storage.store import Image
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
-class AsyncJail(AsyncRunner):
+def _threaded(
+    method: Callable[Concatenate[Jail, P], T],
+) -> Callable[Concatenate["AsyncJail", P], Coroutine[Any, Any, T]]:
+    """A method of `Jail` as a coroutine, with the same parameters."""
+
+    @functools.wraps(method)
+    async def call(self: "AsyncJail", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        bound: Callable[P, T] = getattr(self.blocking, method.__name__)  # It may be a subclass's.
+        return await in_thread(lambda: bound(*args, **kwargs))
+
+    return call
+
+
+class AsyncJail(AsyncRunner, Described):
     """`Jail` for asyncio. Cancelling `run` kills that command's tree.
 
     It opens in `async with`, or when it or its `open()` is awaited.
     """
+
+    _opened: Jail | None
 
     def __init__(
         self,
@@ -37,10 +48,8 @@ class AsyncJail(AsyncRunner):
         workspace: StrPath | None = None,
         **grants: Unpack[Options],
     ) -> None:
-        options.check_keywords("AsyncJail", grants, Options.__annotations__)
-        self._open = lambda: Jail(profile, workspace, **grants)
-        self._undo = Jail.close  # For a jail that opens after its opening was cancelled.
-        self._opened: Jail | None = None
+        arguments.check_names("AsyncJail", grants, Options)
+        super().__init__(lambda: Jail(profile, workspace, **grants))
 
     @classmethod
     def _opening(cls, open_jail: Callable[[], Jail]) -> Self:
@@ -71,22 +80,12 @@ class AsyncJail(AsyncRunner):
     @classmethod
     def of(cls, jail: Jail) -> Self:
         """The same open jail, for asyncio."""
-        twin = cls()
-        twin._open, twin._opened = lambda: jail, jail
+        twin = cls._opening(lambda: jail)
+        twin._opened = jail
         return twin
 
-    @functools.cached_property
-    def _one_opener(self) -> asyncio.Lock:
-        return asyncio.Lock()
-
-    async def open(self) -> Self:
-        async with self._one_opener:
-            if self.closed:
-                self._opened = await in_thread(self._open, self._undo)
-        return self
-
-    def __await__(self) -> Generator[Any, None, Self]:
-        return self.open().__await__()
+    def _needs_opening(self) -> bool:
+        return self.closed
 
     @property
     def blocking(self) -> Jail:
@@ -95,33 +94,12 @@ class AsyncJail(AsyncRunner):
             raise SetupError("the jail is not open: use `async with jail.AsyncJail(...) as j`")
         return self._opened
 
-    @property
-    def id(self) -> str:
-        return self.blocking.id
-
-    @property
-    def name(self) -> str | None:
-        return self.blocking.name
+    def _describe(self) -> Description:
+        return self.blocking._describe()
 
     @property
     def profile(self) -> Profile:
         return self.blocking.profile
-
-    @property
-    def workspace(self) -> str:
-        return self.blocking.workspace
-
-    @property
-    def enforced(self) -> dict[str, str]:
-        return self.blocking.enforced
-
-    @property
-    def stage(self) -> str | None:
-        return self.blocking.stage
-
-    @property
-    def published(self) -> dict[int, int]:
-        return self.blocking.published
 
     @property
     def closed(self) -> bool:
@@ -138,80 +116,25 @@ class AsyncJail(AsyncRunner):
             raise
         return process
 
-    async def read_file(self, path: StrPath, *, max_size: int | str = files.MAX_READ) -> bytes:
-        return await in_thread(lambda: self.blocking.read_file(path, max_size=max_size))
-
-    async def write_file(self, path: StrPath, data: str | bytes) -> None:
-        await in_thread(lambda: self.blocking.write_file(path, data))
-
-    async def list_dir(self, path: StrPath = ".", *, mark_directories: bool = False) -> list[str]:
-        return await in_thread(
-            lambda: self.blocking.list_dir(path, mark_directories=mark_directories)
-        )
-
-    async def stat(self, path: StrPath, *, follow_links: bool = True) -> FileInfo:
-        return await in_thread(lambda: self.blocking.stat(path, follow_links=follow_links))
-
-    async def exists(self, path: StrPath) -> bool:
-        return await in_thread(lambda: self.blocking.exists(path))
-
-    async def make_dir(self, path: StrPath, *, parents: bool = True, exist_ok: bool = True) -> None:
-        await in_thread(lambda: self.blocking.make_dir(path, parents=parents, exist_ok=exist_ok))
-
-    async def remove(
-        self, path: StrPath, *, recursive: bool = False, missing_ok: bool = False
-    ) -> None:
-        await in_thread(
-            lambda: self.blocking.remove(path, recursive=recursive, missing_ok=missing_ok)
-        )
-
-    async def rename(self, path: StrPath, target: StrPath) -> None:
-        await in_thread(lambda: self.blocking.rename(path, target))
-
-    async def upload(self, source: StrPath, target: StrPath = ".") -> Transfer:
-        return await in_thread(lambda: self.blocking.upload(source, target))
-
-    async def download(
-        self,
-        source: StrPath,
-        target: StrPath,
-        *,
-        max_size: int | str = MAX_DOWNLOAD,
-        max_entries: int = files.MAX_ENTRIES,
-    ) -> Transfer:
-        download = self.blocking.download
-        return await in_thread(
-            lambda: download(source, target, max_size=max_size, max_entries=max_entries)
-        )
-
-    async def usage(self) -> Usage:
-        return await in_thread(self.blocking.usage)
-
-    async def why(
-        self, action: Literal["read", "write", "exec", "connect"], target: StrPath
-    ) -> Verdict:
-        return await in_thread(lambda: self.blocking.why(action, target))
-
-    async def snapshot(self, name: str) -> "Image":
-        return await in_thread(lambda: self.blocking.snapshot(name))
+    read_file = _threaded(Jail.read_file)
+    write_file = _threaded(Jail.write_file)
+    list_dir = _threaded(Jail.list_dir)
+    stat = _threaded(Jail.stat)
+    exists = _threaded(Jail.exists)
+    make_dir = _threaded(Jail.make_dir)
+    remove = _threaded(Jail.remove)
+    rename = _threaded(Jail.rename)
+    upload = _threaded(Jail.upload)
+    download = _threaded(Jail.download)
+    usage = _threaded(Jail.usage)
+    why = _threaded(Jail.why)
+    snapshot = _threaded(Jail.snapshot)
 
     def fork(self, *, agent_id: str | None = None, task_id: str | None = None) -> Self:
         """As `Jail.fork`. Await it, or use it in `async with`."""
-        unopened = type(self)()
-        unopened._open = lambda: self.blocking.fork(agent_id=agent_id, task_id=task_id)
-        return unopened
-
-    async def close(self) -> None:
-        if self._opened:
-            await in_thread(self._opened.close)
+        return self._opening(lambda: self.blocking.fork(agent_id=agent_id, task_id=task_id))
 
     async def stop(self) -> None:
         if self._opened is None:
             await self.open()
         await in_thread(self.blocking.stop)
-
-    async def __aenter__(self) -> Self:
-        return await self.open()
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()

@@ -1,7 +1,8 @@
-"""Running a command from asyncio: the blocking driver, in a thread."""
+"""What `AsyncJail` and `AsyncPool` share: each drives its blocking twin in a thread."""
 
 import asyncio
-from typing import Any, Literal, Unpack, overload
+from collections.abc import Callable, Generator
+from typing import Any, Literal, Self, Unpack, overload
 
 from jail.api.arguments import Call, RunArguments
 from jail.api.jail import Runner
@@ -14,9 +15,38 @@ _TIME_TO_DIE = 12.0
 
 
 class AsyncRunner:
+    _opened: Runner | None = None
+
+    def __init__(self, open_blocking: Callable[[], Runner]) -> None:
+        self._open, self._one_opener = open_blocking, asyncio.Lock()
+        # For one that opens after its opening was cancelled.
+        self._undo: Callable[[Any], None] = lambda opened: opened.close()
+
     @property
     def blocking(self) -> Runner:
         raise NotImplementedError
+
+    def _needs_opening(self) -> bool:
+        return self._opened is None
+
+    async def open(self) -> Self:
+        async with self._one_opener:
+            if self._needs_opening():
+                self._opened = await in_thread(self._open, self._undo)
+        return self
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.open().__await__()
+
+    async def close(self) -> None:
+        if self._opened:
+            await in_thread(self._opened.close)
+
+    async def __aenter__(self) -> Self:
+        return await self.open()
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
 
     @overload
     async def run(

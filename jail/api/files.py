@@ -1,4 +1,4 @@
-"""The file methods of `Jail` and `AsyncJail`. The kernel resolves each path inside the jail."""
+"""The file methods of `Jail`. The kernel resolves each path inside the jail."""
 
 import errno
 import sys
@@ -10,7 +10,7 @@ from jail.policy import schema, values
 from jail.policy.options import StrPath
 from jail.result import FileInfo, Transfer
 
-MAX_DOWNLOAD = 1 << 30
+_MAX_DOWNLOAD = 1 << 30
 
 
 class FileMethods:
@@ -72,7 +72,7 @@ class FileMethods:
         source: StrPath,
         target: StrPath,
         *,
-        max_size: int | str = MAX_DOWNLOAD,
+        max_size: int | str = _MAX_DOWNLOAD,
         max_entries: int = files.MAX_ENTRIES,
     ) -> Transfer:
         """Copy a file out, or a directory's content into the host directory `target`.

@@ -60,8 +60,52 @@ class Runner:
         call = Call.of(f"{type(self).__name__}.run", command, text, more)
         return call.checked(self._run(call))
 
+    def close(self) -> None:
+        raise NotImplementedError
 
-class Jail(Runner, FileMethods):
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Described:
+    """The properties that `Jail` and `AsyncJail` share."""
+
+    def _describe(self) -> Description:
+        raise NotImplementedError
+
+    @property
+    def id(self) -> str:
+        """As `jail ps` shows it."""
+        return self._describe().id
+
+    @property
+    def name(self) -> str | None:
+        return self._describe().name
+
+    @property
+    def workspace(self) -> str:
+        """Where relative paths start, as the jail names it."""
+        return self._describe().workspace
+
+    @property
+    def enforced(self) -> dict[str, str]:
+        return dict(self._describe().enforced)
+
+    @property
+    def stage(self) -> str | None:
+        """The id of its stage, if it has one. An empty stage is removed when the jail ends."""
+        return self._describe().stage
+
+    @property
+    def published(self) -> dict[int, int]:
+        """For each published port of the jail's, its port on the host's loopback."""
+        return dict(self._describe().published)
+
+
+class Jail(Runner, Described, FileMethods):
     """A jail that stays open, so that /tmp, home and servers last from one command to the next.
 
     Safe to share between threads. The limits other than `timeout` bound all of it together.
@@ -122,15 +166,6 @@ class Jail(Runner, FileMethods):
     def _describe(self) -> Description:
         return self._link.ask(Describe(), Description)
 
-    @property
-    def id(self) -> str:
-        """As `jail ps` shows it."""
-        return self._describe().id
-
-    @property
-    def name(self) -> str | None:
-        return self._describe().name
-
     @functools.cached_property
     def profile(self) -> Profile:
         """The profile in force, options included."""
@@ -138,25 +173,6 @@ class Jail(Runner, FileMethods):
 
         profile: Profile = pickle.loads(self._link.ask(GetProfile(), ProfileInForce).profile)
         return profile
-
-    @property
-    def workspace(self) -> str:
-        """Where relative paths start, as the jail names it."""
-        return self._describe().workspace
-
-    @property
-    def enforced(self) -> dict[str, str]:
-        return dict(self._describe().enforced)
-
-    @property
-    def stage(self) -> str | None:
-        """The id of its stage, if it has one. An empty stage is removed when the jail ends."""
-        return self._describe().stage
-
-    @property
-    def published(self) -> dict[int, int]:
-        """For each published port of the jail's, its port on the host's loopback."""
-        return dict(self._describe().published)
 
     @property
     def closed(self) -> bool:
@@ -210,9 +226,7 @@ class Jail(Runner, FileMethods):
         hooks = self._link.asked.hooks if isinstance(self._link, Owner) else None
         labels = {"agent_id": agent_id, "task_id": task_id}
         with interrupts.deferred(), fork_request(self._link, self.profile, hooks, labels) as asked:
-            forked = type(self).__new__(type(self))
-            forked._attach(Owner(asked))
-        return forked
+            return self._of(Owner(asked))
 
     def record(self, action: str, outcome: str, target: str, *, rule: str | None = None) -> None:
         """Add a record of your own to this jail's audit log, such as an approval."""
@@ -240,12 +254,6 @@ class Jail(Runner, FileMethods):
             for process in list(self._processes):
                 process.wait()
             self._processes.clear()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 @overload

@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 from jail import interrupts
 from jail.api import arguments
@@ -115,12 +115,6 @@ class Pool(Runner):
             self._open = False
             if supply := self._by_process.get(os.getpid()):
                 supply.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 class _Supply:
