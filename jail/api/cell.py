@@ -14,7 +14,7 @@ class CellRecord:
     def __init__(self, link: Link, code: str) -> None:
         self._link, self._began = link, time.monotonic()
         self._begun = link.ask(BeginCell(code), CellBegun)
-        self._observation = observing.begin_cell(link)
+        self._observation = observing.begin(link)
 
     def end(self, status: Status, exit_code: int, stdout: str, stderr: str) -> Result[str]:
         """Record how it ended. The Result has the hosts that were refused meanwhile."""

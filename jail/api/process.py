@@ -2,11 +2,9 @@
 
 import contextlib
 import errno
-import fcntl
 import io
 import os
 import signal
-import struct
 import termios
 import threading
 import weakref
@@ -61,7 +59,7 @@ class Process:
                 else:
                     stdio = self._open_pipes(undo, theirs)
                 run = run.replace(announce=True)
-                self._command = undo.enter_context(observing.start(link, run, stdio))
+                self._command, self._observation = observing.start(link, run, stdio, undo)
             drive(self._command, until_started=True)
             self.poll()
             undo.pop_all()
@@ -101,7 +99,7 @@ class Process:
             raise ValueError("the command has no terminal: spawn it with terminal=True")
         if not (0 < rows < 65536 and 0 < columns < 65536):
             raise ValueError("rows and columns must be from 1 to 65535")
-        fcntl.ioctl(self._terminal, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+        termios.tcsetwinsize(self._terminal, (rows, columns))
 
     def _open_nothing(self, ours: contextlib.ExitStack) -> list[int]:
         """A detached command has /dev/null, so our pipes are closed at their far ends."""
@@ -149,7 +147,8 @@ class Process:
     def _finish(self) -> None:
         with self._lock:
             if self.result is None:
-                self.result = exchange.result_of(self._command.finish(b"", b""), b"", b"")
+                report = self._observation.finish(self._command, b"", b"")
+                self.result = exchange.result_of(report, b"", b"")
 
     def send_signal(self, number: int) -> None:
         """Signal its process group."""

@@ -1,6 +1,7 @@
 """Running a command to its end: feeding it its input and capturing its output."""
 
 import codecs
+import contextlib
 import os
 import select
 import signal
@@ -70,27 +71,23 @@ class _Streams(Pump):
         self.captures: dict[int, _Output] = {}
         self._input = memoryview(b"")
 
-    def start(
-        self, link: Link, run: Run, data: memoryview | None, outputs: list[_Output]
-    ) -> Command:
-        theirs: list[int] = []
-        try:
-            with host_failures("start the command"):
-                if data is not None:
-                    reader, writer = os.pipe()
-                    theirs.append(reader)
-                    self.waiting[writer], self._input = select.POLLOUT, data
-                for output in outputs:
-                    reader, writer = os.pipe()
-                    theirs.append(writer)
-                    self.waiting[reader] = select.POLLIN
-                    self.captures[reader] = output
-                command = observing.start(link, run, theirs)
-        finally:
-            close_all(theirs)
+    def open(
+        self, data: memoryview | None, outputs: list[_Output], theirs: contextlib.ExitStack
+    ) -> list[int]:
+        """Returns the command's ends, which `theirs` closes."""
+        stdio: list[int] = []
+        theirs.callback(close_all, stdio)
+        if data is not None:
+            reader, writer = os.pipe()
+            stdio.append(reader)
+            self.waiting[writer], self._input = select.POLLOUT, data
+        for output in outputs:
+            reader, writer = os.pipe()
+            stdio.append(writer)
+            self.waiting[reader], self.captures[reader] = select.POLLIN, output
         for fd in self.waiting:
             os.set_blocking(fd, False)
-        return command
+        return stdio
 
     def on_ready(self, fd: int) -> None:
         if fd not in self.captures:
@@ -139,18 +136,17 @@ def run(
     callbacks: tuple[OnOutput | None, OnOutput | None] = (None, None),
 ) -> Result[Any]:
     outputs = [_Output(link.max_output, callback, text) for callback in callbacks]
-    with interrupts.deferred():
-        streams = _Streams()
-        try:
-            with streams.start(link, request, data, outputs) as command:
-                _wait(command, streams, cancel)
-                if held := streams.take_leftovers():
-                    link.request(DiscardOutput(), held)
-                out, err = (capture.value() for capture in streams.captures.values())
-                report = command.finish(pipes.for_audit(out), pipes.for_audit(err))
-        finally:
-            streams.close()
-    truncated = any(capture.truncated for capture in streams.captures.values())
+    with interrupts.deferred(), contextlib.ExitStack() as ours:
+        streams = ours.enter_context(contextlib.closing(_Streams()))
+        with host_failures("start the command"), contextlib.ExitStack() as theirs:
+            stdio = streams.open(data, outputs, theirs)
+            command, observation = observing.start(link, request, stdio, ours)
+        _wait(command, streams, cancel)
+        if held := streams.take_leftovers():
+            link.request(DiscardOutput(), held)
+        out, err = (output.value() for output in outputs)
+        report = observation.finish(command, pipes.for_audit(out), pipes.for_audit(err))
+    truncated = any(output.truncated for output in outputs)
     if text:
         return result_of(
             report, out.decode(errors="replace"), err.decode(errors="replace"), truncated
