@@ -1,4 +1,4 @@
-"""What the SDK adapters share."""
+"""What the tools and the SDK adapters share."""
 
 import contextlib
 from collections.abc import Iterator

@@ -3,7 +3,7 @@
 import functools
 
 from jail import Jail, Profile, Result
-from jail.agents import outputs, reply, tool
+from jail.agents import adapting, outputs, reply, tool
 from jail.agents.reply import Reply
 from jail.agents.tool import Arguments, Call, Tool
 from jail.text import printable
@@ -44,7 +44,7 @@ def _description(profile: Profile) -> str:
 
 def _perform(jail: Jail, room: int, arguments: Arguments, call: Call) -> Reply:
     limit = jail.profile.timeout
-    seconds = tool.timeout(arguments, limit)
+    seconds = adapting.shorter(jail, arguments.get("timeout")) or limit
     result = jail.run(
         arguments["command"],
         cwd=arguments.get("cwd") or None,

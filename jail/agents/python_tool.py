@@ -5,7 +5,8 @@ import functools
 import json
 from typing import Any
 
-from jail.agents import outputs, reply, tool
+from jail import Jail
+from jail.agents import adapting, outputs, reply, tool
 from jail.agents.cell import uncoloured
 from jail.agents.execution import Execution
 from jail.agents.interpreter import Interpreter
@@ -19,23 +20,23 @@ _DESCRIPTION = (
 )
 
 
-def offered(interpreter: Interpreter, limit: float | None, room: int) -> Tool:
+def offered(jail: Jail, interpreter: Interpreter, room: int) -> Tool:
     parameters = {
         "code": tool.string("The code of one cell."),
-        "timeout": tool.timeout_parameter(limit),
+        "timeout": tool.timeout_parameter(jail.profile.timeout),
     }
-    perform = functools.partial(_perform, interpreter, limit, room)
+    perform = functools.partial(_perform, jail, interpreter, room)
     return Tool("run_python", _DESCRIPTION, parameters, ("code",), perform, outputs.RUN_PYTHON)
 
 
 def _perform(
-    interpreter: Interpreter, limit: float | None, room: int, arguments: Arguments, call: Call
+    jail: Jail, interpreter: Interpreter, room: int, arguments: Arguments, call: Call
 ) -> Reply:
     if len(code := arguments["code"]) > MAX_CODE:
         raise BadCall(f"code is longer than {MAX_CODE} characters")
     cell = interpreter.run_code(
         code,
-        timeout=tool.timeout(arguments, limit),
+        timeout=adapting.shorter(jail, arguments.get("timeout")),
         on_stdout=call.on_output,
         on_stderr=call.on_output,
         cancel=call.cancel,

@@ -10,7 +10,6 @@ from jail.agents.reply import Reply
 from jail.text import show_duration
 
 Arguments = dict[str, Any]
-_LONGEST_TIMEOUT = 10**9
 
 
 class BadCall(Exception):
@@ -71,13 +70,6 @@ def string(description: str) -> dict[str, Any]:
 def timeout_parameter(limit: float | None) -> dict[str, Any]:
     most = f" The default, and the most, is {limit:g}." if limit else ""
     return {"type": "number", "description": f"Seconds to allow.{most}"}
-
-
-def timeout(arguments: Arguments, limit: float | None) -> float | None:
-    """A model can only shorten the profile's."""
-    if "timeout" not in arguments:
-        return limit
-    return float(max(min(arguments["timeout"], limit or _LONGEST_TIMEOUT), 0.001))
 
 
 def timed_out(seconds: float, limit: float | None) -> str:

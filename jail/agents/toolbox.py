@@ -53,7 +53,7 @@ class Toolbox:
         self._interpreter = None
         if python := kernel.find_python(opened):
             self._interpreter = Interpreter(opened, python=python, max_output=8 * max_chars)
-            tools.append(python_tool.offered(self._interpreter, opened.profile.timeout, max_chars))
+            tools.append(python_tool.offered(opened, self._interpreter, max_chars))
         self._tools = {tool.name: tool for tool in tools}
 
     @property

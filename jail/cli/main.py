@@ -3,7 +3,7 @@
 import os
 import sys
 
-from jail.errors import JailError, SetupError
+from jail.errors import JailError
 from jail.terminal import console
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # As a shell reports SIGINT and SIGPIPE.
@@ -37,11 +37,9 @@ def _status() -> int:
         return status
     except KeyboardInterrupt:
         return _INTERRUPTED
-    except SetupError as error:
-        for line in str(error).split("\n"):  # A cause, then its fixes.
-            console.say(line)
     except JailError as error:
-        console.say(str(error))
+        for line in str(error).split("\n"):  # A SetupError has a cause, then its fixes.
+            console.say(line)
     except BrokenPipeError:
         return _BROKEN_PIPE
     except OSError as error:

@@ -2,12 +2,11 @@
 
 import contextlib
 import os
-import shutil
 import stat
 from collections.abc import Iterator
 from typing import IO, NamedTuple, Protocol
 
-from jail.client import files
+from jail.client import files, pipes
 from jail.client.link import Link
 from jail.errors import DeniedError, denied
 from jail.reasons import Reason
@@ -98,18 +97,6 @@ class Bounds(NamedTuple):
     entries: int | None = None
 
 
-class _Limited:
-    """A file that the jail may still be appending to, read up to the size that was counted."""
-
-    def __init__(self, file: IO[bytes], size: int) -> None:
-        self._file, self.left = file, size
-
-    def read(self, most: int = -1) -> bytes:
-        chunk = self._file.read(self.left if most < 0 else min(most, self.left))
-        self.left -= len(chunk)
-        return chunk
-
-
 class Copy:
     def __init__(self, source: Tree, sink: Tree, bounds: Bounds) -> None:
         self._source, self._sink, self._bounds = source, sink, bounds
@@ -162,12 +149,14 @@ class Copy:
         with _skipping_refusals(depth):
             reader = self._source.reading(path)
         with reader, self._sink.writing(target, info, reader) as writer:
-            shutil.copyfileobj(limited := _Limited(reader, info.size), writer)
+            left = info.size  # What was counted: the jail may still be appending to the file.
+            while chunk := reader.read(min(left, pipes.CHUNK)):
+                left -= writer.write(chunk)
             writer.flush()
             modified = max(-_FARTHEST_TIME, min(info.modified, _FARTHEST_TIME))
             os.utime(writer.fileno(), (modified, modified))
         self._files += 1
-        self._size += info.size - limited.left
+        self._size += info.size - left
 
 
 def move(link: Link, old: str, new: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 
 from jail.text import printable
 
@@ -41,8 +42,6 @@ def confirm(question: str) -> bool:
 
 
 def timestamp(seconds: float) -> str:
-    import time
-
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
