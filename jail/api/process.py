@@ -51,13 +51,12 @@ class Process:
         self.result, self._lock, self._waiters = None, threading.RLock(), 0
         with interrupts.deferred(), contextlib.ExitStack() as undo:
             with host_failures("start the command"), contextlib.ExitStack() as theirs:
+                stdio = self._open_pipes(undo, theirs)
                 if terminal:
                     stdio = self._open_terminal(link, undo, theirs)
                     run = run.replace(terminal=0, terminal_env=(("TERM", "xterm-256color"),))
                 elif run.detach:
-                    stdio = self._open_nothing(undo)
-                else:
-                    stdio = self._open_pipes(undo, theirs)
+                    stdio = []  # It has /dev/null, so our pipes are closed at their far ends.
                 run = run.replace(announce=True)
                 self._command, self._observation = observing.start(link, run, stdio, undo)
             drive(self._command, until_started=True)
@@ -85,7 +84,6 @@ class Process:
         master, slave = link.request(NewTerminal())[1]
         theirs.callback(os.close, slave)
         self._terminal = ours.enter_context(os.fdopen(master, "rb", buffering=0))
-        self._open_nothing(ours)
         self.stdin.close()
         self.stdout.close()
         self.stdin = ours.enter_context(os.fdopen(os.dup(master), "wb", buffering=0))
@@ -100,12 +98,6 @@ class Process:
         if not (0 < rows < 65536 and 0 < columns < 65536):
             raise ValueError("rows and columns must be from 1 to 65535")
         termios.tcsetwinsize(self._terminal, (rows, columns))
-
-    def _open_nothing(self, ours: contextlib.ExitStack) -> list[int]:
-        """A detached command has /dev/null, so our pipes are closed at their far ends."""
-        with contextlib.ExitStack() as unused:
-            self._open_pipes(ours, unused)
-        return []
 
     @property
     def returncode(self) -> int | None:
