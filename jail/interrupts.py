@@ -51,13 +51,14 @@ class deferred:
         try:
             for number in self._handlers:
                 signal.signal(number, self._on_signal)
+            if self._handlers:
+                self.is_open = False
+                deferred.active = self
         except ValueError:  # This is not the main thread, so it is never interrupted.
             return
         except BaseException:  # From a handler.
             self._restore()
             raise
-        if self._handlers:
-            deferred.active, self.is_open = self, False
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         since = self._pending.setdefault(number, time.monotonic())
