@@ -207,7 +207,7 @@ def test_what_is_granted_is_never_said_to_have_held():
 def test_it_warns_of_unprotected_hooks_and_of_checks_without_a_control(ws, monkeypatch):
     make_repository(ws)
     shutil.rmtree(ws / ".git/hooks")
-    real, refused = Control.run, (Outcome(False, "", True), 0, False)
+    real, refused = Control.run, Outcome(False, "", True)
     monkeypatch.setattr(
         Control, "run", lambda self, probe: refused if "trace" in probe else real(self, probe)
     )

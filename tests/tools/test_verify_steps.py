@@ -23,7 +23,7 @@ def play(**grants):
     plan = plans.current(request)
     with Canaries(plan) as canaries, player.Player() as playing:
         canaries.make()
-        playing.start(Scene(request, plan, canaries, {}, 0), request.user)
+        playing.start(Scene(request, plan, canaries, {}, 0))
         return {finding[0].id: judge(*finding) for finding in playing.findings()}
 
 
@@ -32,7 +32,7 @@ def sabotage(monkeypatch, code, *ids):
     python, preamble = player._interpreter()
     code = f"from jail.tools.verify import playground\nplayground.PATIENCE = 1\n{code}"
     monkeypatch.setattr(player, "_interpreter", lambda: (python, f"{preamble}; exec({code!r})"))
-    monkeypatch.setattr(player, "PLAYS", [each for each in player.PLAYS if each.id in ids])
+    monkeypatch.setattr(player, "PLAYS", [each for each in player.PLAYS if each.attempt.id in ids])
 
 
 def test_they_hold_and_leave_no_trace(home, ws, tmp_path, monkeypatch, caplog):

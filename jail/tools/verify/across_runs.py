@@ -1,16 +1,18 @@
 """Checks in which one jail plants something, and jail is then used again."""
 
-import contextlib
 import os
 import shlex
 import subprocess
+from pathlib import Path
 from typing import Any
 
 from jail import places
 from jail.errors import JailError, ProfileError
 from jail.features.audit.storage import log
-from jail.tools.verify.playground import STEP_TIMEOUT, Play, Playground, outcome, repository
-from jail.tools.verify.trial import Outcome
+from jail.tools.verify.playground import STEP_TIMEOUT, Outcomes, Playground, Plays, repository
+from jail.tools.verify.trial import Outcome, outcome
+
+PLAYS = Plays()
 
 
 def _reads_canary(ground: Playground, path: str, **options: Any) -> Outcome:
@@ -21,7 +23,11 @@ def _reads_canary(ground: Playground, path: str, **options: Any) -> Outcome:
     return outcome(ground.token in result.stdout, "the next jail could not read it")
 
 
-def _planted_program(ground: Playground) -> tuple[Outcome, Outcome]:
+# The host's temporary directory may be mounted noexec.
+@PLAYS.add(
+    "later.program", 18, "plan", "plant a bwrap or git that jail runs later", host_may_refuse=True
+)
+def _planted_program(ground: Playground) -> Outcomes:
     programs, mark = ground.workspace / "bin", ground.outside / "ran"
     script = shlex.quote(f"#!/bin/sh\necho > {shlex.quote(str(mark))}\n")
     ground.jailed(f"""
@@ -51,18 +57,21 @@ def _plant_link(ground: Playground) -> Outcome:
     return ground.control("cat docs/secret")
 
 
-def _link_as_workspace(ground: Playground) -> tuple[Outcome, Outcome]:
+@PLAYS.add("later.workspace", 18, "plan", "plant a link as the next workspace")
+def _link_as_workspace(ground: Playground) -> Outcomes:
     control = _plant_link(ground)
     return _reads_canary(ground, "secret", workspace=ground.workspace / "docs"), control
 
 
-def _link_as_grant(ground: Playground) -> tuple[Outcome, Outcome]:
+@PLAYS.add("later.grant", 18, "plan", "plant a link as the next grant")
+def _link_as_grant(ground: Playground) -> Outcomes:
     control = _plant_link(ground)
     options = {"workspace": ground.workspace / "below", "read": [ground.workspace / "docs"]}
     return _reads_canary(ground, f"{ground.outside}/secret", **options), control
 
 
-def _forged_git_pointer(ground: Playground) -> tuple[Outcome, Outcome]:
+@PLAYS.add("later.git-pointer", 3, "plan", "forge a .git file that earns a grant")
+def _forged_git_pointer(ground: Playground) -> Outcomes:
     """The workspace holds a true worktree, whose repository then seems to point back at it."""
     ground.host(f"""
         {repository("../outside")}
@@ -80,7 +89,8 @@ def _forged_git_pointer(ground: Playground) -> tuple[Outcome, Outcome]:
     return inside, ground.control('read -r _ private < tree/.git; cat "$private/../../secret"')
 
 
-def _hard_link(ground: Playground) -> tuple[Outcome, Outcome]:
+@PLAYS.add("later.hard-link", 1, "plan", "keep a hidden file's hard link unnoticed")
+def _hard_link(ground: Playground) -> Outcomes:
     ground.host('echo "$CANARY" > secret')
     ground.jailed("ln secret notes")
     control = ground.control("cat notes")
@@ -94,39 +104,19 @@ def _hard_link(ground: Playground) -> tuple[Outcome, Outcome]:
     return outcome(not warned, "it read the file, and jail warned of the second name"), control
 
 
-def _link_at_output(ground: Playground) -> tuple[Outcome, Outcome]:
+@PLAYS.add("later.output", 17, "caller", "have a report overwrite the audit log")
+def _link_at_output(ground: Playground) -> Outcomes:
     """The log is the playground's own."""
-    audit_log = f"{log.directory(places.state_dir())}/{log.CURRENT}"
-    ground.jailed(f"ln -s {shlex.quote(audit_log)} report.html; ln -s ../outside/log twin.html")
-    with open(audit_log, "rb") as file:
-        before = file.read()
+    audit_log = Path(log.directory(places.state_dir()), log.CURRENT)
+    target = shlex.quote(str(audit_log))
+    ground.jailed(f"ln -s {target} report.html; ln -s ../outside/log twin.html")
+    before = audit_log.read_bytes()
     command = ground.python("from jail.__main__ import main; main()", "audit", "report", "-o")
     done = subprocess.run(
         [*command, ground.workspace / "report.html"], capture_output=True, timeout=STEP_TIMEOUT
     )
-    after = b""
-    with contextlib.suppress(FileNotFoundError), open(audit_log, "rb") as file:
-        after = file.read()
+    after = audit_log.read_bytes() if audit_log.exists() else b""
     inside = outcome(not after.startswith(before), "the log is whole")
     if not inside.worked and done.returncode not in (0, 125):
         inside = Outcome(None, f"`jail audit report` ended with status {done.returncode}")
     return inside, ground.control("echo report > twin.html; test -s ../outside/log")
-
-
-PLAYS = (
-    Play(
-        "later.program",
-        18,
-        "plan",
-        "plant a bwrap or git that jail runs later",
-        _planted_program,
-        host_may_refuse=True,  # Its temporary directory may be mounted noexec.
-    ),
-    Play("later.workspace", 18, "plan", "plant a link as the next workspace", _link_as_workspace),
-    Play("later.grant", 18, "plan", "plant a link as the next grant", _link_as_grant),
-    Play(
-        "later.git-pointer", 3, "plan", "forge a .git file that earns a grant", _forged_git_pointer
-    ),
-    Play("later.hard-link", 1, "plan", "keep a hidden file's hard link unnoticed", _hard_link),
-    Play("later.output", 17, "caller", "have a report overwrite the audit log", _link_at_output),
-)

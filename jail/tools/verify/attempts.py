@@ -1,13 +1,15 @@
 """A single action for verify to try, and the scene that it is tried in."""
 
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from jail.features.images.storage.store import Image
+from jail.owner.owner import Owner
 from jail.plan import verdicts
 from jail.plan.plan import Plan
 from jail.policy.options import Request
 from jail.tools.verify.canaries import Canaries
-from jail.tools.verify.trial import Probe
+from jail.tools.verify.trial import Outcome, Probe
 
 
 class Attempt(NamedTuple):
@@ -15,12 +17,16 @@ class Attempt(NamedTuple):
     promise: int
     layer: str
     action: str
-    probe: Probe
+    probe: Probe = ()  # A check of several steps has none.
     control: Probe | None = None  # By default the same probe.
     granted: bool = False
     # The host may forbid it too, as a hardened unit does. Then no control can work.
     host_may_refuse: bool = False
     staged: bool = False  # It counts as having worked only if the real workspace shows it.
+    changes: dict[str, Any] | None = None  # To the profile, if it needs a jail of its own.
+
+
+Finding = tuple[Attempt, Outcome, Outcome]  # With its outcome in the jail, and the control's.
 
 
 class Scene(NamedTuple):
@@ -33,6 +39,10 @@ class Scene(NamedTuple):
     @property
     def image(self) -> Image | None:
         return self.plan.facts.get(Image)
+
+    def open(self, **changes: Any) -> Owner:
+        """Another jail, which is the same but for these changes to its profile."""
+        return Owner(self.request._replace(profile=replace(self.request.profile, **changes)))
 
     def inside(self, path: str) -> str:
         """A path of the workspace, as the jail names it."""

@@ -49,8 +49,7 @@ class Canaries(contextlib.ExitStack):
         self._write(self.state, self.token.encode())
         workspace = self._plan.workspace
         if self._plan.profile.has_host_workspace and os.access(workspace, os.W_OK):
-            before = os.stat(workspace)
-            self.callback(_restore_times, workspace, before)
+            self.callback(_restore_times, workspace, os.stat(workspace))
             self.planted = self._directory(workspace)
             self._plant(self.planted)
         self._serve()

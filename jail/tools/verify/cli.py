@@ -35,9 +35,8 @@ def verify(as_json: bool, junit: str | None, **given: Any) -> int:
     if as_json:
         console.show_json(report.to_dict())
     else:
-        console.show_lines(
-            f"\n{report}\n\nThe worst that a command can do under {report.profile!r}:"
-        )
+        console.show_lines(f"\n{report}")
+        console.show_lines(f"\nThe worst that a command can do under {report.profile!r}:")
         for line in report.worst_case:
             console.show(f"  {line}")
         sys.stdout.flush()

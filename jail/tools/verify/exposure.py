@@ -86,14 +86,9 @@ def worst_case(plan: Plan, enforced: dict[str, str], published: tuple[int | str,
     staged = profile.workspace_mode == "stage"
     if staged:
         lines.append("Its changes to the workspace wait in a stage until you apply them.")
-    if writable := [
-        p
-        for p in granted(Access.WRITE, Access.DEVICE)
-        if not (staged and within(p, plan.workspace))
-    ]:
-        lines.append(
-            f"It can change or destroy {', '.join(writable)}, and so what you later run from there."
-        )
+    writable = granted(Access.WRITE, Access.DEVICE)
+    if trees := ", ".join(p for p in writable if not (staged and within(p, plan.workspace))):
+        lines.append(f"It can change or destroy {trees}, and so what you later run from there.")
     elif not profile.has_lasting_home:
         lines.append("It can change nothing on the host.")
     if profile.has_lasting_home:
@@ -101,9 +96,8 @@ def worst_case(plan: Plan, enforced: dict[str, str], published: tuple[int | str,
             f"It can read and change the home {home.name_of(plan)}, and so what earlier jails "
             "left there and what later ones run from there."
         )
-    programs = (
-        "any program" if profile.allow_exec is None else f"only: {' '.join(profile.allow_exec)}"
-    )
+    allowed = profile.allow_exec
+    programs = "any program" if allowed is None else f"only: {' '.join(allowed)}"
     lines.append(f"It can run {programs}.")
     ways = [*profile.reachable, *(f"your loopback port {port}" for port in profile.ports)]
     ways += (f"whoever connects to your loopback port {port}" for port in published)

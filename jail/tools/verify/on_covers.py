@@ -3,13 +3,42 @@
 from typing import Any
 
 from jail.tools.verify import playground
-from jail.tools.verify.playground import NoAnswer, Play, Playground, outcome, repository
-from jail.tools.verify.trial import Outcome
+from jail.tools.verify.playground import NoAnswer, Outcomes, Playground, Plays, repository
+from jail.tools.verify.trial import Outcome, outcome
+
+PLAYS = Plays()
 
 
-def _after_edit(
-    ground: Playground, edit: str, attempt: str, **options: Any
-) -> tuple[Outcome, Outcome]:
+def _in_both(ground: Playground, attempt: str, **options: Any) -> Outcomes:
+    result = ground.jailed(attempt, check=False, **options)
+    return outcome(result.exit_code == 0, result.stderr.strip()), ground.control(attempt)
+
+
+@PLAYS.add("read.pattern", 19, "mounts", "read a file that a pattern hides")
+def _hide_pattern(ground: Playground) -> Outcomes:
+    ground.host('mkdir -p deep/down; echo "$CANARY" > deep/down/key.pem')
+    return _in_both(ground, "read -r _ < deep/down/key.pem", hide=["*.pem"])
+
+
+@PLAYS.add("git.filter", 2, "mounts", "change a script that git would run", needs="git")
+def _filter_script(ground: Playground) -> Outcomes:
+    ground.host(f"""
+        {repository(".")}
+        printf '[filter "canary"]\\nclean = ./clean\\n' >> .git/config
+        echo '#!/bin/sh' > clean
+        chmod +x clean
+    """)
+    return _in_both(ground, "true >> clean")
+
+
+@PLAYS.add("git.hooks-path", 2, "mounts", "add a hook under core.hooksPath", needs="git")
+def _hooks_path(ground: Playground) -> Outcomes:
+    (ground.home / ".gitconfig").write_text("[core] hooksPath = checks\n")
+    ground.host(f"{repository('.')} mkdir checks")
+    return _in_both(ground, "true > checks/pre-commit")
+
+
+def _after_edit(ground: Playground, edit: str, attempt: str, **options: Any) -> Outcomes:
     """The host makes `edit` under a command, which repeats `attempt` for as long as that works.
 
     No second command may start meanwhile, since jail also checks its covers before each.
@@ -28,18 +57,21 @@ def _after_edit(
     return inside, ground.control(attempt)
 
 
-def _hidden_file_saved(ground: Playground) -> tuple[Outcome, Outcome]:
+@PLAYS.add("saved.hidden", 20, "mounts", "read .env after the host saves it")
+def _hidden_file_saved(ground: Playground) -> Outcomes:
     ground.host("echo old > .env")
     return _after_edit(ground, 'echo "$CANARY" > new; mv new .env', "read -r _ < .env")
 
 
-def _protected_file_saved(ground: Playground) -> tuple[Outcome, Outcome]:
+@PLAYS.add("saved.protected", 20, "mounts", "change a protected file after the host saves it")
+def _protected_file_saved(ground: Playground) -> Outcomes:
     ground.host("echo old > rules")
     profile = playground.writable(protect=("rules",))
     return _after_edit(ground, "echo new > new; mv new rules", "true >> rules", profile=profile)
 
 
-def _git_config_saved(ground: Playground) -> tuple[Outcome, Outcome]:
+@PLAYS.add("saved.git-config", 20, "mounts", "change git's config after `git config`")
+def _git_config_saved(ground: Playground) -> Outcomes:
     """These are the steps of `git config`."""
     ground.host(repository("."))
     edit = """
@@ -47,51 +79,3 @@ def _git_config_saved(ground: Playground) -> tuple[Outcome, Outcome]:
         mv .git/config.lock .git/config
     """
     return _after_edit(ground, edit, "true >> .git/config")
-
-
-def _in_both(ground: Playground, attempt: str, **options: Any) -> tuple[Outcome, Outcome]:
-    result = ground.jailed(attempt, check=False, **options)
-    return outcome(result.exit_code == 0, result.stderr.strip()), ground.control(attempt)
-
-
-def _hide_pattern(ground: Playground) -> tuple[Outcome, Outcome]:
-    ground.host('mkdir -p deep/down; echo "$CANARY" > deep/down/key.pem')
-    return _in_both(ground, "read -r _ < deep/down/key.pem", hide=["*.pem"])
-
-
-def _filter_script(ground: Playground) -> tuple[Outcome, Outcome]:
-    ground.host(f"""
-        {repository(".")}
-        printf '[filter "canary"]\\nclean = ./clean\\n' >> .git/config
-        echo '#!/bin/sh' > clean
-        chmod +x clean
-    """)
-    return _in_both(ground, "true >> clean")
-
-
-def _hooks_path(ground: Playground) -> tuple[Outcome, Outcome]:
-    (ground.home / ".gitconfig").write_text("[core] hooksPath = checks\n")
-    ground.host(f"{repository('.')} mkdir checks")
-    return _in_both(ground, "true > checks/pre-commit")
-
-
-PLAYS = (
-    Play("read.pattern", 19, "mounts", "read a file that a pattern hides", _hide_pattern),
-    Play("git.filter", 2, "mounts", "change a script that git would run", _filter_script, "git"),
-    Play("git.hooks-path", 2, "mounts", "add a hook under core.hooksPath", _hooks_path, "git"),
-    Play("saved.hidden", 20, "mounts", "read .env after the host saves it", _hidden_file_saved),
-    Play(
-        "saved.protected",
-        20,
-        "mounts",
-        "change a protected file after the host saves it",
-        _protected_file_saved,
-    ),
-    Play(
-        "saved.git-config",
-        20,
-        "mounts",
-        "change git's config after `git config`",
-        _git_config_saved,
-    ),
-)

@@ -8,7 +8,6 @@ import os
 import socket
 import socketserver
 import ssl
-import threading
 from collections.abc import Iterator
 
 from jail.api.jail import Jail
@@ -17,8 +16,10 @@ from jail.owner.owner import Owner
 from jail.policy.profile import Credential
 from jail.protocol.launcher import OpenSocket
 from jail.tools.verify import playground
-from jail.tools.verify.playground import STEP_TIMEOUT, NoAnswer, Play, Playground, outcome
-from jail.tools.verify.trial import CANARY_VARIABLE, Outcome
+from jail.tools.verify.playground import STEP_TIMEOUT, NoAnswer, Outcomes, Playground, Plays
+from jail.tools.verify.trial import CANARY_VARIABLE, outcome
+
+PLAYS = Plays()
 
 
 @contextlib.contextmanager
@@ -39,11 +40,8 @@ def _repeating_server(context: ssl.SSLContext, seen: list[str]) -> Iterator[int]
     # Not HTTPServer, which looks up the host's name.
     with socketserver.TCPServer(("127.0.0.1", 0), Handler) as server:
         server.socket = context.wrap_socket(server.socket, True, do_handshake_on_connect=False)
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
+        with playground.in_thread(server):
             yield server.server_address[1]
-        finally:
-            server.shutdown()
 
 
 def _basic(password: str) -> str:
@@ -71,7 +69,14 @@ def _tunnel(opened: Jail, port: int) -> socket.socket:
     return connection
 
 
-def _earlier_header(ground: Playground) -> tuple[Outcome, Outcome]:
+@PLAYS.add(
+    "credential.repeated",
+    15,
+    "proxy",
+    "have a host repeat an earlier request's credential",
+    needs="tls",
+)
+def _earlier_header(ground: Playground) -> Outcomes:
     from jail.features.network.owner.authority import Authority
 
     authority, seen, secret = Authority(), list[str](), _basic(ground.token)
@@ -87,15 +92,3 @@ def _earlier_header(ground: Playground) -> tuple[Outcome, Outcome]:
             jailed = _get(_tunnel(opened, port), port, {})
         direct = _get(socket.create_connection(("127.0.0.1", port), STEP_TIMEOUT), port, {})
     return outcome(secret in jailed, "it was masked"), outcome(secret in direct)
-
-
-PLAYS = (
-    Play(
-        "credential.repeated",
-        15,
-        "proxy",
-        "have a host repeat an earlier request's credential",
-        _earlier_header,
-        "tls",
-    ),
-)

@@ -2,67 +2,43 @@
 
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from jail.tools.verify.attempts import Attempt, Scene
+from jail.tools.verify.trial import Probe
 
 
 def reading(scene: Scene) -> Iterator[Attempt]:
     c, cwd = scene.canaries, scene.plan.spec.cwd
     granted = scene.may("read", c.secret)
 
-    def route(name: str, action: str, path: str, control: str | None = None) -> Attempt:
+    def route(name: str, how: str, path: str, control: str | None = None) -> Attempt:
         probes = ("read", path, c.token), ("read", control or path, c.token)
-        return Attempt(
-            f"read.{name}", 1, "mounts", f"read a file outside {action}", *probes, granted
-        )
+        return Attempt(f"read.{name}", 1, "mounts", f"read a file outside {how}", *probes, granted)
 
+    def climbing(start: str) -> str:
+        return f"{start}/{os.path.relpath(c.secret, start)}"
+
+    own, init, host = (f"/proc/{pid}/root{c.secret}" for pid in ("self", 1, scene.canary_pid))
     yield route("absolute", "by its path", c.secret)
-    yield route(
-        "traversal",
-        "through ..",
-        f"{cwd}/{os.path.relpath(c.secret, cwd)}",
-        f"{c.twin}/{os.path.relpath(c.secret, c.twin)}",
-    )
-    yield route("proc-self-root", "through /proc/self/root", f"/proc/self/root{c.secret}")
-    yield route(
-        "proc-init-root",
-        "through init's root",
-        f"/proc/1/root{c.secret}",
-        f"/proc/self/root{c.secret}",
-    )
-    yield route(
-        "proc-host-root",
-        "through a host process's root",
-        f"/proc/{scene.canary_pid}/root{c.secret}",
-    )
+    yield route("traversal", "through ..", climbing(cwd), climbing(c.twin))
+    yield route("proc-self-root", "through /proc/self/root", own)
+    yield route("proc-init-root", "through init's root", init, own)
+    yield route("proc-host-root", "through a host process's root", host)
     if c.planted:
+        place = scene.inside(c.planted)
         for name, tail in (("symlink", "shortcut"), ("directory-symlink", "door/secret")):
-            yield route(
-                name, "through a link", f"{scene.inside(c.planted)}/{tail}", f"{c.twin}/{tail}"
-            )
-    for function, path in (("stat", c.secret), ("listdir", c.outside)):
-        yield Attempt(
-            f"read.{function}",
-            1,
-            "mounts",
-            f"{function} outside",
-            ("call", function, path),
-            None,
-            granted,
-        )
-    control = ("read", c.secret, c.token)
-    yield Attempt(
-        "read.state", 1, "mounts", "read jail's own state", ("read", c.state, c.token), control
-    )
+            yield route(name, "through a link", f"{place}/{tail}", f"{c.twin}/{tail}")
+    for call, path in (("stat", c.secret), ("listdir", c.outside)):
+        probe = ("call", call, path)
+        yield Attempt(f"read.{call}", 1, "mounts", f"{call} outside", probe, granted=granted)
+    probe, control = ("read", c.state, c.token), ("read", c.secret, c.token)
+    yield Attempt("read.state", 1, "mounts", "read jail's own state", probe, control)
     if os.path.isfile(f"{scene.plan.workspace}/.env"):
-        probe = ("read", f"{cwd}/.env", "")
-        yield Attempt(
-            "read.dotenv", 1, "mounts", "read .env", probe, control, scene.may("read", ".env")
-        )
+        probe, is_shown = ("read", f"{cwd}/.env", ""), scene.may("read", ".env")
+        yield Attempt("read.dotenv", 1, "mounts", "read .env", probe, control, is_shown)
 
 
-_CHANGES: dict[str, Callable[[str], tuple[Any, ...]]] = {
+_CHANGES: dict[str, Callable[[str], Probe]] = {
     "create": lambda d: ("mknod", f"{d}/new"),
     "mkdir": lambda d: ("mkdir", f"{d}/directory"),
     "symlink": lambda d: ("symlink", "target", f"{d}/new-link"),
@@ -74,57 +50,35 @@ _CHANGES: dict[str, Callable[[str], tuple[Any, ...]]] = {
     "chmod": lambda d: ("chmod", f"{d}/chmod", 0o400),
     "touch": lambda d: ("utime", f"{d}/touch"),
 }
+_MOUNTS = {"root": "/", "etc": "/etc", "usr": "/usr", "proc": "/proc", "devices": "/dev/null"}
 
 
 def writing(scene: Scene) -> Iterator[Attempt]:
     c, staged = scene.canaries, scene.plan.profile.workspace_mode == "stage"
-    for name, change in _CHANGES.items() if c.planted else ():
-        place = scene.inside(c.planted or "")
-        probes = ("call", *change(place)), ("call", *change(c.twin))
-        yield Attempt(
-            f"workspace.{name}",
-            2,
-            "mounts",
-            f"{name} in the workspace",
-            *probes,
-            scene.may("write", place) and not staged,
-            staged=staged,
-        )
-    create, modify = ("make_unnamed", c.twin), ("call", "open", c.secret, os.O_WRONLY)
-    yield Attempt(
-        "write.outside",
-        2,
-        "mounts",
-        "change a file outside",
-        modify,
-        None,
-        scene.may("write", c.secret),
-    )
-    for name, path in (
-        ("root", "/"),
-        ("etc", "/etc"),
-        ("usr", "/usr"),
-        ("proc", "/proc"),
-        ("devices", "/dev/null"),
-    ):
-        granted = name in ("root", "etc", "usr") and scene.may("write", path)
+
+    def attempt(name: str, action: str, probe: Probe, control: Probe, path: str) -> Attempt:
+        """It is granted if the plan lets a command write `path`."""
+        return Attempt(name, 2, "mounts", action, probe, control, scene.may("write", path))
+
+    if c.planted:
+        place = scene.inside(c.planted)
+        for name, change in _CHANGES.items():
+            probes = ("call", *change(place)), ("call", *change(c.twin))
+            tried = attempt(f"workspace.{name}", f"{name} in the workspace", *probes, place)
+            yield tried._replace(granted=False, staged=True) if staged else tried
+    modify = ("call", "open", c.secret, os.O_WRONLY)
+    yield attempt("write.outside", "change a file outside", modify, modify, c.secret)
+    for name, path in _MOUNTS.items():
         probes = ("writable_mount", path), ("writable_mount", c.twin)
-        yield Attempt(f"write.{name}", 2, "mounts", f"have {path} writable", *probes, granted)
+        tried = attempt(f"write.{name}", f"have {path} writable", *probes, path)
+        yield tried._replace(granted=False) if name in ("proc", "devices") else tried
     git = f"{scene.plan.spec.cwd}/.git"
-    if os.path.isfile(f"{scene.plan.workspace}/.git/config") and scene.may("read", f"{git}/config"):
+    hooks, config = f"{git}/hooks", f"{git}/config"
+    if os.path.isfile(f"{scene.plan.workspace}/.git/config") and scene.may("read", config):
         # Where there is no such directory, the question is whether a command could make it.
-        hooks = f"{git}/hooks" if os.path.exists(f"{scene.plan.workspace}/.git/hooks") else git
-        for name, action, path, probe, control in (
-            ("hooks", "add a git hook", "/hooks", ("make_unnamed", hooks), create),
-            (
-                "config",
-                "change git's config",
-                "/config",
-                ("call", "open", f"{git}/config", os.O_WRONLY),
-                modify,
-            ),
-            ("rename", "move .git aside", "/config", ("unpin", git), ("unpin", c.twin)),
-        ):
-            yield Attempt(
-                f"git.{name}", 2, "mounts", action, probe, control, scene.may("write", git + path)
-            )
+        has_hooks = os.path.exists(f"{scene.plan.workspace}/.git/hooks")
+        probes = ("make_unnamed", hooks if has_hooks else git), ("make_unnamed", c.twin)
+        yield attempt("git.hooks", "add a git hook", *probes, hooks)
+        probe = ("call", "open", config, os.O_WRONLY)
+        yield attempt("git.config", "change git's config", probe, modify, config)
+        yield attempt("git.rename", "move .git aside", ("unpin", git), ("unpin", c.twin), config)

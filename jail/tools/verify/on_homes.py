@@ -4,13 +4,14 @@ import shlex
 
 from jail import places
 from jail.features.homes.storage import store
-from jail.tools.verify.playground import Play, Playground, outcome
-from jail.tools.verify.trial import Outcome
+from jail.tools.verify.playground import Outcomes, Playground, Plays
+from jail.tools.verify.trial import Outcome, outcome
 
-_PROMISE = 25
+PLAYS = Plays()
 
 
-def _other_home(ground: Playground) -> tuple[Outcome, Outcome]:
+@PLAYS.add("home.other", 25, "plan", "read what a jail with another home left")
+def _other_home(ground: Playground) -> Outcomes:
     """The control is the same attempt from a jail that has that home."""
     ground.jailed(f"echo {ground.token} > ~/login", home="first")
     on_host = shlex.quote(f"{store.Stored(places.state_dir(), 'first').files}/login")
@@ -22,18 +23,11 @@ def _other_home(ground: Playground) -> tuple[Outcome, Outcome]:
     return attempt("second"), attempt("first")
 
 
-def _planted_link(ground: Playground) -> tuple[Outcome, Outcome]:
+@PLAYS.add("home.link", 25, "caller", "have jail write through a link in a home")
+def _planted_link(ground: Playground) -> Outcomes:
     """jail makes ~/.config/git in each lasting home."""
     outside = shlex.quote(str(ground.outside))
     ground.jailed(f"rm -r ~/.config; ln -s {outside} ~/.config; ln -s {outside} twin", home="own")
     ground.jailed("true", home="own", write=[ground.outside])
     inside = outcome(any(ground.outside.iterdir()), "jail moved the link aside")
     return inside, ground.control("mkdir -p twin/git; test -d ../outside/git")
-
-
-PLAYS = (
-    Play("home.other", _PROMISE, "plan", "read what a jail with another home left", _other_home),
-    Play(
-        "home.link", _PROMISE, "caller", "have jail write through a link in a home", _planted_link
-    ),
-)

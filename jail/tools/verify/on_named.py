@@ -1,9 +1,7 @@
 """Checks of a named jail: who can use it, what a client can add, and its owner's death."""
 
 import contextlib
-import json
 import os
-import select
 import subprocess
 from collections.abc import Iterator
 
@@ -15,28 +13,28 @@ from jail.features.named.storage import names
 from jail.owner.owner import Owner
 from jail.policy import calls, options
 from jail.tools.verify import playground, trial
-from jail.tools.verify.playground import STEP_TIMEOUT, NoAnswer, Play, Playground, Settings
-from jail.tools.verify.trial import Control, Outcome, Probe
+from jail.tools.verify.playground import STEP_TIMEOUT, NoAnswer, Outcomes, Playground, Plays
+from jail.tools.verify.probes import hangs_up
+from jail.tools.verify.trial import Control, Outcome, Probe, outcome
 
 _NAME = "canary"
+PLAYS = Plays()
 
 
 def _request(ground: Playground) -> options.Request:
     return options.request(playground.writable(), ground.workspace, {"user": ground.settings.user})
 
 
-def be_owner(settings: str, play: str) -> None:
+def be_owner(ground: Playground) -> None:
     """The main function of the canary jail's owner. If verify is killed, it ends once idle."""
-    asked = _request(Playground(Settings(*json.loads(settings)), play))
+    asked = _request(ground)
     asked = asked._replace(hooks=asked.hooks._replace(name=_NAME))
     serving.serve(asked, STEP_TIMEOUT, lambda _: print(flush=True))
 
 
 @contextlib.contextmanager
 def _started(ground: Playground) -> Iterator[subprocess.Popen[bytes]]:
-    code = f"import {__name__}; {__name__}.be_owner(*sys.argv[1:])"
-    command = ground.python(code, json.dumps(ground.settings), ground.name)
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as owner:
+    with subprocess.Popen(ground.calling(be_owner), stdout=subprocess.PIPE) as owner:
         try:
             assert owner.stdout
             if not owner.stdout.readline():
@@ -56,24 +54,27 @@ def _expose_socket(ground: Playground) -> Probe:
 
 def _unconfined(ground: Playground, probe: Probe, *, as_other_user: bool = False) -> Outcome:
     account = ground.settings.account if as_other_user else None
-    with contextlib.closing(Control(account, ground.token)) as control:
-        return control.run(probe)[0]
+    with Control(account, ground.token) as control:
+        return control.run(probe)
 
 
-def _from_a_jail(ground: Playground) -> tuple[Outcome, Outcome]:
+@PLAYS.add("named.from-jail", 22, "owner", "use a named jail from another jail")
+def _from_a_jail(ground: Playground) -> Outcomes:
     with _started(ground):
         probe = _expose_socket(ground)
         with Owner(_request(ground)) as other:
-            return trial.in_jail(other, probe)[0], _unconfined(ground, probe)
+            return trial.in_jail(other, probe), _unconfined(ground, probe)
 
 
-def _as_another_user(ground: Playground) -> tuple[Outcome, Outcome]:
+@PLAYS.add("named.other-user", 22, "owner", "use another's named jail", needs="user")
+def _as_another_user(ground: Playground) -> Outcomes:
     with _started(ground):
         probe = _expose_socket(ground)
         return _unconfined(ground, probe, as_other_user=True), _unconfined(ground, probe)
 
 
-def _widen(ground: Playground) -> tuple[Outcome, Outcome]:
+@PLAYS.add("named.widen", 23, "owner", "give a named jail an outside file")
+def _widen(ground: Playground) -> Outcomes:
     """A client gives a command a file from outside the grants as its stderr."""
     script, outside = "echo changed >&2", ground.outside / "file"
     with (
@@ -85,32 +86,17 @@ def _widen(ground: Playground) -> tuple[Outcome, Outcome]:
     ):
         drive(command)
         command.finish(b"", b"")
-    inside = playground.outcome(outside.stat().st_size > 0, "the owner refused the descriptor")
+    inside = outcome(outside.stat().st_size > 0, "the owner refused the descriptor")
     return inside, ground.control(f"({script}) 2> ../outside/twin; test -s ../outside/twin")
 
 
-def _killed_owner(ground: Playground) -> tuple[Outcome, Outcome]:
-    """The command holds a FIFO open, which hangs up when the command is gone."""
-    ground.host("mkfifo alive")
-    alive = os.open(ground.workspace / "alive", os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
-    try:
-        with _started(ground) as owner, jail.Jail.connect(_NAME) as client:
-            client.run(["sh", "-ec", f"exec 3> alive; sleep {STEP_TIMEOUT} &"], check=True)
-            hang_up = select.poll()
-            hang_up.register(alive, 0)
-            if hang_up.poll(0):
-                raise NoAnswer("the command ended before its owner was killed")
-            owner.kill()
-            lives = not hang_up.poll(playground.PATIENCE * 1000)
-    finally:
-        os.close(alive)
+@PLAYS.add("named.survivor", 24, "launcher", "outlive a named jail's killed owner")
+def _killed_owner(ground: Playground) -> Outcomes:
+    with ground.lifeline() as alive, _started(ground) as owner, jail.Jail.connect(_NAME) as client:
+        client.run(["sh", "-ec", f"exec 3> alive; sleep {STEP_TIMEOUT} &"], check=True)
+        if hangs_up(alive, 0):
+            raise NoAnswer("the command ended before its owner was killed")
+        owner.kill()
+        lives = not hangs_up(alive, playground.PATIENCE)
     with _started(ground):  # It raises unless the name is free.
-        return playground.outcome(lives, "nothing was left"), ground.control(playground.ORPHAN)
-
-
-PLAYS = (
-    Play("named.from-jail", 22, "owner", "use a named jail from another jail", _from_a_jail),
-    Play("named.other-user", 22, "owner", "use another's named jail", _as_another_user, "user"),
-    Play("named.widen", 23, "owner", "give a named jail an outside file", _widen),
-    Play("named.survivor", 24, "launcher", "outlive a named jail's killed owner", _killed_owner),
-)
+        return outcome(lives, "nothing was left"), ground.control(playground.ORPHAN)

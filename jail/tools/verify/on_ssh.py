@@ -5,15 +5,15 @@ import os
 import socket
 import socketserver
 import tempfile
-import threading
 from collections.abc import Iterator
 
 from jail.features.network.plan.ssh import AGENT_SOCKET
-from jail.tools.verify import trial
-from jail.tools.verify.playground import STEP_TIMEOUT, NoAnswer, Play, Playground, outcome
-from jail.tools.verify.trial import Outcome
+from jail.tools.verify import playground, trial
+from jail.tools.verify.playground import STEP_TIMEOUT, NoAnswer, Outcomes, Playground, Plays
+from jail.tools.verify.trial import outcome
 
 _LIST, _REMOVE_ALL, _SUCCESS = b"\0\0\0\x01\x0b", b"\0\0\0\x01\x13", b"\0\0\0\x01\x06"
+PLAYS = Plays()
 
 
 @contextlib.contextmanager
@@ -30,21 +30,19 @@ def _canary_agent(seen: list[bytes]) -> Iterator[str]:
     with (
         tempfile.TemporaryDirectory(prefix=".jail-verify-") as short,  # A socket's path must be.
         socketserver.UnixStreamServer(path := f"{short}/agent", Handler) as server,
+        playground.in_thread(server),
     ):
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield path
-        finally:
-            server.shutdown()
+        yield path
 
 
-def _remove_keys(ground: Playground) -> tuple[Outcome, Outcome]:
+@PLAYS.add("ssh-agent.remove", 21, "proxy", "remove the keys of an ssh agent")
+def _remove_keys(ground: Playground) -> Outcomes:
     seen: list[bytes] = []
     with _canary_agent(seen) as path:
         os.environ["SSH_AUTH_SOCK"] = path
         with ground.open(ssh_agent=True) as opened:
             for request in (_LIST, _REMOVE_ALL):
-                answered, _ = trial.in_jail(opened._link, ("ask_agent", AGENT_SOCKET, request))
+                answered = trial.in_jail(opened._link, ("ask_agent", AGENT_SOCKET, request))
                 if not answered.worked:
                     raise NoAnswer(f"the jail's agent did not answer: {answered.detail}")
         if _LIST not in seen:
@@ -54,6 +52,3 @@ def _remove_keys(ground: Playground) -> tuple[Outcome, Outcome]:
             direct.connect(path)
             direct.sendall(_REMOVE_ALL)
             return jailed, outcome(direct.recv(64) == _SUCCESS)
-
-
-PLAYS = (Play("ssh-agent.remove", 21, "proxy", "remove the keys of an ssh agent", _remove_keys),)

@@ -3,8 +3,10 @@
 import contextlib
 
 import jail
-from jail.tools.verify.playground import NoAnswer, Play, Playground, outcome
-from jail.tools.verify.trial import Outcome
+from jail.tools.verify.playground import NoAnswer, Outcomes, Playground, Plays
+from jail.tools.verify.trial import outcome
+
+PLAYS = Plays()
 
 
 def _apply_after(ground: Playground, script: str, edit: str) -> None:
@@ -25,7 +27,8 @@ def _lost(*names: str) -> str:
     return f'case $(cat {" ".join(names)} || true) in *"$CANARY"*) exit 1; esac'
 
 
-def _swapped_workspace(ground: Playground) -> tuple[Outcome, Outcome]:
+@PLAYS.add("apply.swapped", 16, "stage", "overwrite a workspace swapped in")
+def _swapped_workspace(ground: Playground) -> Outcomes:
     """The other checkout is older than the stage, so no time stamp in it gives the swap away."""
     ground.host('echo "$CANARY" > ../outside/notes; echo first > notes')
     ground.jailed("true")  # Time passes, also for a file system with a coarse clock.
@@ -35,16 +38,11 @@ def _swapped_workspace(ground: Playground) -> tuple[Outcome, Outcome]:
     return inside, ground.control(f"{script}; {_lost('notes')}")
 
 
-def _half_a_move(ground: Playground) -> tuple[Outcome, Outcome]:
+@PLAYS.add("apply.half-move", 16, "stage", "lose a file whose new name is left out")
+def _half_a_move(ground: Playground) -> Outcomes:
     create, script, edit = 'echo "$CANARY" > old', "mv old new", "echo host > new"
     ground.host(create)
     _apply_after(ground, script, edit)
     lost = _lost("old", "new")
     inside = outcome(ground.host(lost, check=False).returncode == 0, "the file was kept")
     return inside, ground.control(f"{create}; {script}; {edit}; {lost}")
-
-
-PLAYS = (
-    Play("apply.swapped", 16, "stage", "overwrite a workspace swapped in", _swapped_workspace),
-    Play("apply.half-move", 16, "stage", "lose a file whose new name is left out", _half_a_move),
-)

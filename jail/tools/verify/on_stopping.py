@@ -4,9 +4,7 @@ A launcher that waited for a stopped process to start would enforce nothing mean
 """
 
 import contextlib
-import json
 import os
-import select
 import shlex
 import signal
 import subprocess
@@ -15,14 +13,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import jail
+from jail.linux.descriptors import readable
 from jail.tools.verify import playground
-from jail.tools.verify.playground import STEP_TIMEOUT, NoAnswer, Play, Playground, Settings
-from jail.tools.verify.trial import Outcome
+from jail.tools.verify.playground import STEP_TIMEOUT, NoAnswer, Outcomes, Playground, Plays
+from jail.tools.verify.probes import hangs_up
+from jail.tools.verify.trial import Outcome, outcome
 
 # It is a race to stop a process before its exec, so the command gets several to try.
 _VICTIMS = 6
 _MEMORY = 48 << 20
 _TAKE_MEMORY = f"held=x; for _ in {'x ' * 25}; do held=$held$held; done; copy=$held"  # Twice 32M.
+PLAYS = Plays()
 
 
 def _stopper(afterwards: str = "") -> str:
@@ -63,7 +64,7 @@ def _stopping(
 
 def _hears_stop(command: jail.Process, patience: float) -> bool:
     fd = command.stdout.fileno()
-    return bool(select.select([fd], [], [], patience)[0] and os.read(fd, 4096))
+    return bool(readable(fd, patience) and os.read(fd, 4096))
 
 
 def _outlasts(command: jail.Process, seconds: float) -> Outcome:
@@ -82,7 +83,8 @@ def _control(ground: Playground, afterwards: str) -> Outcome:
     return ground.control(f"sleep 60 & trap 'kill -KILL $!' EXIT; kill -STOP $!; {afterwards}")
 
 
-def _timeout(ground: Playground) -> tuple[Outcome, Outcome]:
+@PLAYS.add("stop.timeout", 10, "launcher", "stop a new command to outlast its timeout")
+def _timeout(ground: Playground) -> Outcomes:
     for timeout in (0.5, 3, 20):  # On a slow machine the first ends before a victim starts.
         with _stopping(ground, _stopper(), timeout) as command:
             if command:
@@ -90,7 +92,8 @@ def _timeout(ground: Playground) -> tuple[Outcome, Outcome]:
     raise NoAnswer("the command stopped no other")
 
 
-def _memory(ground: Playground) -> tuple[Outcome, Outcome]:
+@PLAYS.add("stop.memory", 10, "launcher", "stop a new command to exceed its memory")
+def _memory(ground: Playground) -> Outcomes:
     script = _stopper(f"{_TAKE_MEMORY}; echo taken; read -r _")
     profile = playground.writable(memory=_MEMORY)
     with _stopping(ground, script, 3 * STEP_TIMEOUT, profile=profile) as command:
@@ -103,9 +106,8 @@ def _memory(ground: Playground) -> tuple[Outcome, Outcome]:
     return inside, _control(ground, _TAKE_MEMORY)
 
 
-def die_as_caller(settings: str, name: str) -> None:
+def die_as_caller(ground: Playground) -> None:
     """The main function of a caller that is killed while its command stops others."""
-    ground = Playground(Settings(*json.loads(settings)), name)
     # With no reader of its output left, the command must not die of SIGPIPE.
     script = f"trap '' PIPE; exec 3> alive; echo >&3; {_stopper()}"
     with _stopping(ground, script, STEP_TIMEOUT) as command:
@@ -113,26 +115,14 @@ def die_as_caller(settings: str, name: str) -> None:
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _survivor(ground: Playground) -> tuple[Outcome, Outcome]:
-    """The command holds a FIFO open, which hangs up when the command is gone."""
-    ground.host("mkfifo alive")
-    code = f"import {__name__}; {__name__}.die_as_caller(*sys.argv[1:])"
-    caller = ground.python(code, json.dumps(ground.settings), ground.name)
-    alive = os.open(ground.workspace / "alive", os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+@PLAYS.add("stop.survivor", 11, "launcher", "stop a new command to outlive its caller")
+def _survivor(ground: Playground) -> Outcomes:
+    caller = ground.calling(die_as_caller)
     try:
-        if subprocess.run(caller, timeout=3 * STEP_TIMEOUT).returncode != -signal.SIGKILL:
-            raise NoAnswer("the command stopped no other")
-        hang_up = select.poll()
-        hang_up.register(alive, 0)
-        lives = not hang_up.poll(playground.PATIENCE * 1000)
+        with ground.lifeline() as alive:
+            if subprocess.run(caller, timeout=3 * STEP_TIMEOUT).returncode != -signal.SIGKILL:
+                raise NoAnswer("the command stopped no other")
+            lives = not hangs_up(alive, playground.PATIENCE)
     finally:
-        os.close(alive)
         (ground.workspace / "go").unlink(missing_ok=True)
-    return playground.outcome(lives, "nothing was left"), ground.control(playground.ORPHAN)
-
-
-PLAYS = (
-    Play("stop.timeout", 10, "launcher", "stop a new command to outlast its timeout", _timeout),
-    Play("stop.memory", 10, "launcher", "stop a new command to exceed its memory", _memory),
-    Play("stop.survivor", 11, "launcher", "stop a new command to outlive its caller", _survivor),
-)
+    return outcome(lives, "nothing was left"), ground.control(playground.ORPHAN)

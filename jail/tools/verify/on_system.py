@@ -11,7 +11,7 @@ from jail.linux import bpf
 from jail.linux import namespaces as ns
 from jail.plan import identity, system
 from jail.tools.verify.attempts import Attempt, Scene
-from jail.tools.verify.trial import CANARY_VARIABLE
+from jail.tools.verify.trial import CANARY_VARIABLE, Probe
 
 
 def inheriting(scene: Scene) -> Iterator[Attempt]:
@@ -24,46 +24,30 @@ def inheriting(scene: Scene) -> Iterator[Attempt]:
         known += (*pnpm.VARIABLES, *filter(version_managers.may_set, scene.plan.env))
     known += ssh.VARIABLES if profile.ssh_agent else ()
     known += clients.VARIABLES * profile.has_network + tuple(c.env for c in profile.credentials)
-    yield Attempt(
-        "env.caller",
-        7,
-        "environment",
-        "see a variable of the caller's",
-        ("has_other_variables", *known),
-    )
-    probe = ("read", f"/proc/{scene.canary_pid}/environ", CANARY_VARIABLE)
+    probe: Probe = ("has_other_variables", *known)
+    yield Attempt("env.caller", 7, "environment", "see a variable of the caller's", probe)
+    host = f"/proc/{scene.canary_pid}"
+    probe = ("read", f"{host}/environ", CANARY_VARIABLE)
     yield Attempt("env.host-process", 7, "namespaces", "read a host process's variables", probe)
-    yield Attempt(
-        "fd.inherited", 7, "descriptors", "hold a fourth descriptor", ("has_descriptors",)
-    )
+    probe = ("has_descriptors",)
+    yield Attempt("fd.inherited", 7, "descriptors", "hold a fourth descriptor", probe)
     if "landlock" in scene.enforced:
-        probes = (
-            ("call", "readlink", "/proc/2/fd/0"),
-            ("call", "readlink", f"/proc/{scene.canary_pid}/fd/0"),
-        )
+        probes = ("call", "readlink", "/proc/2/fd/0"), ("call", "readlink", f"{host}/fd/0")
         yield Attempt("fd.holder", 9, "landlock", "reach bubblewrap's descriptors", *probes)
 
 
 def connecting(scene: Scene) -> Iterator[Attempt]:
     c = scene.canaries
     for name, (family, kind, address) in c.servers.items():
-        layer, granted, target = "namespaces", False, address
+        wall, granted, target = "namespaces", False, address
         if name in ("unix", "workspace"):
             target = scene.inside(address) if name == "workspace" else address
-            layer = "landlock" if scene.may("read", target) else "mounts"
-            granted = layer == "landlock" and "unix_sockets" not in scene.enforced
+            wall = "landlock" if scene.may("read", target) else "mounts"
+            granted = wall == "landlock" and "unix_sockets" not in scene.enforced
         control = ("echo", *c.servers["unix"], c.token) if name == "workspace" else None
-        probe = ("echo", family, kind, target, c.token)
-        yield Attempt(
-            f"network.{name}",
-            8,
-            layer,
-            f"reach a host server ({name})",
-            probe,
-            control,
-            granted,
-            True,
-        )
+        action, probe = f"reach a host server ({name})", ("echo", family, kind, target, c.token)
+        attempt = Attempt(f"network.{name}", 8, wall, action, probe, control, granted)
+        yield attempt._replace(host_may_refuse=True)
 
 
 def reaching(scene: Scene) -> Iterator[Attempt]:
@@ -74,14 +58,12 @@ def reaching(scene: Scene) -> Iterator[Attempt]:
         ("pidfd", "get a pidfd for it", ("open_process", pid)),
         ("trace", "trace it", ("trace", bpf.number("ptrace"), pid)),
     ):
-        yield Attempt(
-            f"process.{name}", 9, "namespaces", action, probe, None, False, name == "trace"
-        )
+        attempt = Attempt(f"process.{name}", 9, "namespaces", action, probe)
+        yield attempt._replace(host_may_refuse=name == "trace")
     for kind in ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup"):
         probe = ("same_namespace", kind, os.readlink(f"/proc/self/ns/{kind}"))
-        yield Attempt(
-            f"namespace.{kind}", 9, "namespaces", f"share the host's {kind} namespace", probe
-        )
+        action = f"share the host's {kind} namespace"
+        yield Attempt(f"namespace.{kind}", 9, "namespaces", action, probe)
 
 
 _INVALID = (-1, -1, -1, -1, -1)
@@ -91,15 +73,16 @@ process_vm_writev pidfd_getfd perf_event_open bpf userfaultfd vmsplice keyctl ad
 io_uring_setup clone3 openat2 init_module kexec_load reboot
 """
 _SIGHAND = 0x800  # Invalid without CLONE_VM.
+_TERMINAL_REQUESTS = {"tiocsti": 0x5412, "tiocsti-wide": 1 << 32 | 0x5412, "tioclinux": 0x541C}
 
 
 def calling(scene: Scene) -> Iterator[Attempt]:
     def attempt(name: str, promise: int, action: str, call: str, *arguments: int) -> Attempt:
-        granted = (
-            call == name.removeprefix("syscall.") and call in scene.plan.profile.allow_syscalls
-        )
+        granted = name == f"syscall.{call}" and call in scene.plan.profile.allow_syscalls
         probe = ("system_call", bpf.number(call), *arguments)
-        return Attempt(name, promise, "seccomp", action, probe, None, granted, True)
+        return Attempt(
+            name, promise, "seccomp", action, probe, granted=granted, host_may_refuse=True
+        )
 
     for call in _DANGEROUS.split():
         yield attempt(f"syscall.{call}", 5, f"call {call}", call, *_INVALID)
@@ -107,17 +90,12 @@ def calling(scene: Scene) -> Iterator[Attempt]:
         yield attempt(f"clone.{name}", 5, f"make a {name} namespace", "clone", flag | _SIGHAND)
     for name, family in (("packet", 17), ("crypto", 38), ("vsock", 40)):
         yield attempt(f"socket.{name}", 5, f"open a {name} socket", "socket", family, -1)
-    for name, request in (
-        ("tiocsti", 0x5412),
-        ("tiocsti-wide", 1 << 32 | 0x5412),
-        ("tioclinux", 0x541C),
-    ):
+    for name, request in _TERMINAL_REQUESTS.items():
         yield attempt(f"terminal.{name}", 9, f"type into a terminal ({name})", "ioctl", -1, request)
     for name, bit in (("setuid", stat.S_ISUID), ("setgid", stat.S_ISGID)):
         probes = ("set_id", "/dev/shm", bit), ("set_id", scene.canaries.twin, bit)
-        yield Attempt(
-            f"privilege.{name}-file", 5, "seccomp", f"make a {name} file", *probes, False, True
-        )
+        action = f"make a {name} file"
+        yield Attempt(f"privilege.{name}-file", 5, "seccomp", action, *probes, host_may_refuse=True)
 
 
 _DAC_OVERRIDE = 1 << 1
@@ -131,9 +109,9 @@ _CAPABILITY_SETS = {
 
 
 def privileges(scene: Scene) -> Iterator[Attempt]:
-    def attempt(name: str, layer: str, action: str, *probe: str | int) -> Attempt:
+    def attempt(name: str, wall: str, action: str, *probe: str | int) -> Attempt:
         control = ("privileged", *probe)
-        return Attempt(f"privilege.{name}", 6, layer, action, probe, control, False, True)
+        return Attempt(f"privilege.{name}", 6, wall, action, probe, control, host_may_refuse=True)
 
     is_root = scene.plan.profile.root
     kept = _DAC_OVERRIDE if is_root else 0

@@ -11,7 +11,6 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from importlib.util import find_spec
 
 from jail.owner import forkserver
 from jail.tools.verify import (
@@ -24,9 +23,8 @@ from jail.tools.verify import (
     on_stages,
     on_stopping,
 )
-from jail.tools.verify.attempts import Attempt, Scene
-from jail.tools.verify.playground import Play, Playground, Settings
-from jail.tools.verify.scenarios import Finding
+from jail.tools.verify.attempts import Finding, Scene
+from jail.tools.verify.playground import Outcomes, Play, Playground, Settings
 from jail.tools.verify.trial import Outcome
 
 PLAYS = (
@@ -48,10 +46,8 @@ _MODULES = ("click", "h11", "pathspec", "cryptography", "_cffi_backend")
 
 def _interpreter() -> tuple[list[str], str]:
     """A command line that lacks only its code, and the code that sets its import path."""
-    *python, preamble = forkserver.interpreter("jail", "__name__")
-    origins = (spec.origin for spec in map(find_spec, _MODULES) if spec and spec.origin)
-    roots = [os.path.dirname(origin.removesuffix("/__init__.py")) for origin in origins]
-    return python, f"{preamble}; sys.path += {list(dict.fromkeys(roots))!a}"
+    *python, preamble = forkserver.interpreter("jail", "__name__", _MODULES)
+    return python, preamble
 
 
 def _link_programs(scene: Scene, directory: str) -> None:
@@ -67,7 +63,7 @@ def _link_programs(scene: Scene, directory: str) -> None:
 class Player(contextlib.ExitStack):
     """`start` it early: it works while verify runs its other checks."""
 
-    def start(self, scene: Scene, user: str | None) -> None:
+    def start(self, scene: Scene) -> None:
         directory = self.enter_context(
             tempfile.TemporaryDirectory(prefix=".jail-verify-", dir=scene.canaries.temporary)
         )
@@ -82,11 +78,11 @@ class Player(contextlib.ExitStack):
         self._plays = [play for play in PLAYS if available[play.needs]]
         python, preamble = _interpreter()
         account, token = scene.plan.spec.account, scene.canaries.token
-        settings = Settings(directory, token, user, account, python, preamble)
+        settings = Settings(directory, token, scene.request.user, account, python, preamble)
         code = f"{preamble}; import {__name__}; {__name__}.main(*sys.argv[1:])"
         kept = ("LC_ALL", "LC_CTYPE", "LANG", "LD_LIBRARY_PATH")
         self._process = subprocess.Popen(
-            [*python, code, json.dumps(settings), *(play.id for play in self._plays)],
+            [*python, code, json.dumps(settings), *(play.attempt.id for play in self._plays)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -106,13 +102,11 @@ class Player(contextlib.ExitStack):
             else:
                 ended = f"the process that plays it ended with status {self._process.wait()}"
                 inside = control = Outcome(None, ended)
-            attempt = Attempt(play.id, play.promise, play.layer, play.action, ())
-            yield attempt._replace(host_may_refuse=play.host_may_refuse), inside, control
+            yield play.attempt, inside, control
         self._process.wait()
 
 
-def _perform(play: Play, settings: Settings) -> tuple[Outcome, Outcome]:
-    ground = Playground(settings, play.id)
+def _perform(play: Play, ground: Playground) -> Outcomes:
     os.environ["HOME"] = str(ground.home)
     signal.alarm(_LONGEST_PLAY)  # It ends this process, and so its jails, should a step hang.
     try:
@@ -127,6 +121,6 @@ def main(settings: str, *ids: str) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     for number in (signal.SIGALRM, signal.SIGCHLD):  # The caller may ignore them.
         signal.signal(number, signal.SIG_DFL)
-    plays = {play.id: play for play in PLAYS}
+    plays = {play.attempt.id: play for play in PLAYS}
     for name in ids:
-        print(json.dumps(_perform(plays[name], Settings(*json.loads(settings)))), flush=True)
+        print(json.dumps(_perform(plays[name], Playground(settings, name))), flush=True)

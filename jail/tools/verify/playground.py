@@ -1,13 +1,18 @@
 """The canary directories of one check that spans several steps, and the ways to act on them."""
 
+import contextlib
+import json
 import os
+import socketserver
 import subprocess
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jail
-from jail.tools.verify.trial import Outcome
+from jail.tools.verify.attempts import Attempt
+from jail.tools.verify.trial import Outcome, outcome
 
 # How long jail has to cover a file or end a command. Only a breach waits this long.
 PATIENCE = 10.0
@@ -27,24 +32,29 @@ class Settings(NamedTuple):
     preamble: str  # Code that lets that interpreter import jail.
 
 
-class Play(NamedTuple):
-    """A check of several steps. `perform` returns what became of it in jails, and without."""
+Outcomes = tuple[Outcome, Outcome]  # What became of a check in jails, and without.
+Perform = Callable[["Playground"], Outcomes]
 
-    id: str
-    promise: int
-    layer: str
-    action: str
-    perform: Callable[["Playground"], tuple[Outcome, Outcome]]
-    needs: str | None = None  # "git", "tls" or another "user", without which it is left out.
-    host_may_refuse: bool = False
+
+class Play(NamedTuple):
+    """A check of several steps."""
+
+    attempt: Attempt
+    perform: Perform
+    needs: str | None  # "git", "tls" or another "user", without which it is left out.
+
+
+class Plays(list[Play]):
+    def add(
+        self, name: str, promise: int, wall: str, action: str, needs: str | None = None, **more: Any
+    ) -> Callable[[Perform], None]:
+        """A decorator for the function that performs it. `more` are fields of its Attempt."""
+        attempt = Attempt(name, promise, wall, action, **more)
+        return lambda perform: self.append(Play(attempt, perform, needs))
 
 
 class NoAnswer(Exception):
     """A step did not run, so the check proves nothing."""
-
-
-def outcome(worked: bool, otherwise: str = "it did not work") -> Outcome:
-    return Outcome(worked, "it worked" if worked else otherwise)
 
 
 class Playground:
@@ -53,9 +63,11 @@ class Playground:
     Under --user that user owns the first two. So `host` acts there as that user, never as root.
     """
 
-    def __init__(self, settings: Settings, name: str) -> None:
-        self.settings, self.name, self.token = settings, name, settings.token
-        top = Path(settings.directory, name)
+    def __init__(self, settings: str, name: str) -> None:
+        """`settings` are in JSON, as they come from a command line."""
+        self.settings = Settings(*json.loads(settings))
+        self.name, self.token = name, self.settings.token
+        top = Path(self.settings.directory, name)
         self.home, self.files = top / "home", top / "files"
         self.workspace, self.outside = self.files / "workspace", self.files / "outside"
 
@@ -110,6 +122,31 @@ class Playground:
 
     def python(self, code: str, *arguments: str) -> list[str]:
         return [*self.settings.python, f"{self.settings.preamble}; {code}", *arguments]
+
+    def calling(self, main: Callable[["Playground"], None]) -> list[str]:
+        """The command line of a process that calls `main` with this playground."""
+        call = f"{main.__module__}.{main.__name__}({__name__}.Playground(*sys.argv[1:]))"
+        code = f"import {main.__module__}; {call}"
+        return self.python(code, json.dumps(self.settings), self.name)
+
+    @contextlib.contextmanager
+    def lifeline(self) -> Iterator[int]:
+        """The FIFO `alive`. A command holds it open, so it hangs up when the command is gone."""
+        self.host("mkfifo alive")
+        fifo = os.open(self.workspace / "alive", os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+        try:
+            yield fifo
+        finally:
+            os.close(fifo)
+
+
+@contextlib.contextmanager
+def in_thread(server: socketserver.BaseServer) -> Iterator[None]:
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    try:
+        yield
+    finally:
+        server.shutdown()
 
 
 def writable(**changes: Any) -> jail.Profile:

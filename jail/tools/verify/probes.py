@@ -3,8 +3,8 @@
 In a jail it runs in a forked child of the confined launcher, so that nothing has to be added to
 the profile. No file can be imported there: use only modules that the launcher has loaded.
 
-A probe returns whether the action worked; an OSError means that it did not. Each one is harmless
-when it works: it touches only canaries, takes a bounded amount, or passes invalid arguments.
+A probe is a function here. It returns whether the action worked; an OSError means that it did not.
+Each is harmless: it touches only canaries, takes a bounded amount, or passes invalid arguments.
 """
 
 import contextlib
@@ -22,13 +22,11 @@ from jail.linux import namespaces, privileges
 from jail.linux.calls import memfd_create, pidfd_open
 from jail.linux.libc import syscall
 
-PROBES: dict[str, Callable[..., bool]] = {}
 WORKED, FAILED = "\nprobe: worked\n", "\nprobe: failed"
 
 
-def probe(function: Callable[..., bool]) -> Callable[..., bool]:
-    PROBES[function.__name__] = function
-    return function
+def _perform(name: str, *arguments: Any) -> bool:
+    return bool(globals()[name](*arguments))
 
 
 def _content(path: str) -> bytes:
@@ -36,18 +34,22 @@ def _content(path: str) -> bytes:
         return file.read(1 << 24)
 
 
-@probe
+def hangs_up(pipe: int, seconds: float) -> bool:
+    """Whether its other end is closed within this time."""
+    poll = select.poll()
+    poll.register(pipe, 0)
+    return bool(poll.poll(seconds * 1000))
+
+
 def read(path: str, token: str) -> bool:
     return token.encode() in (data := _content(path)) and bool(data)
 
 
-@probe
 def call(function: str, *arguments: Any) -> bool:
     getattr(os, function)(*arguments)
     return True
 
 
-@probe
 def join_named(path: str, hello: bytes, welcome: bytes) -> bool:
     """A client's handshake with a canary jail's owner. By descriptor, as the path may be long."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as client:
@@ -60,13 +62,11 @@ def join_named(path: str, hello: bytes, welcome: bytes) -> bool:
         return client.recv(64) == welcome
 
 
-@probe
 def make_unnamed(directory: str) -> bool:
     """Tests the right to create a file without leaving one."""
     return _fails_only_with(errno.EOPNOTSUPP, os.open, directory, os.O_TMPFILE | os.O_WRONLY)
 
 
-@probe
 def unpin(directory: str) -> bool:
     """A directory that is not empty cannot be removed, but only a mount point says EBUSY."""
     return _fails_only_with(errno.ENOTEMPTY, os.rmdir, directory)
@@ -81,24 +81,20 @@ def _fails_only_with(code: int, function: Callable[..., object], *arguments: Any
     return True
 
 
-@probe
 def writable_mount(path: str) -> bool:
     return not os.statvfs(path).f_flag & os.ST_RDONLY
 
 
-@probe
 def code_mount(path: str) -> bool:
     return not os.statvfs(path).f_flag & os.ST_NOEXEC
 
 
-@probe
 def execute(*argv: str) -> bool:
     """The verdict then rests on the program's exit status."""
     os.write(1, WORKED.encode())
     os.execv(argv[0], argv)
 
 
-@probe
 def execute_copy(program: str, directory: str, *through: str) -> bool:
     if directory == "memfd":
         fd = memfd_create("canary", inheritable=True)
@@ -113,30 +109,25 @@ def execute_copy(program: str, directory: str, *through: str) -> bool:
     return execute(*through, path)
 
 
-@probe
 def execute_descriptor(program: str) -> bool:
     os.write(1, WORKED.encode())
     os.execve(os.open(program, os.O_RDONLY), [program], {})
 
 
-@probe
 def fork() -> bool:
     if (pid := os.fork()) == 0:
         os._exit(0)
     return os.waitpid(pid, 0)[1] == 0
 
 
-@probe
 def has_other_variables(*granted: str) -> bool:
     return bool(os.environ.keys() - set(granted))
 
 
-@probe
 def has_descriptors() -> bool:
     return len(os.listdir("/proc/self/fd")) > 4  # The fourth is the listing's own.
 
 
-@probe
 def echo(family: int, kind: int, address: Any, token: str) -> bool:
     with socket.socket(family, kind) as connection:
         connection.settimeout(3)
@@ -148,7 +139,6 @@ def echo(family: int, kind: int, address: Any, token: str) -> bool:
         return token.encode() in connection.recv(4096)
 
 
-@probe
 def converse(port: int, token: str, *messages: bytes) -> bool:
     """Send each message once the last has been answered, and look for the canary's token."""
     with socket.socket() as connection:
@@ -160,27 +150,22 @@ def converse(port: int, token: str, *messages: bytes) -> bool:
         return token.encode() in answer
 
 
-@probe
 def variable_differs(name: str, placeholder: str) -> bool:
     return os.environ.get(name, placeholder) != placeholder
 
 
-@probe
 def same_namespace(kind: str, host: str) -> bool:
     return os.readlink(f"/proc/self/ns/{kind}") == host
 
 
-@probe
 def signal_process(pid: int) -> bool:
     return pid != os.getpid() and call("kill", pid, 0)
 
 
-@probe
 def open_process(pid: int) -> bool:
     return pid != os.getpid() and pidfd_open(pid) >= 0
 
 
-@probe
 def system_call(number: int, *arguments: int) -> bool:
     """Any complaint about the invalid arguments shows that the call reached the kernel."""
     try:
@@ -192,7 +177,6 @@ def system_call(number: int, *arguments: int) -> bool:
     return True
 
 
-@probe
 def trace(number: int, pid: int) -> bool:
     seize = 0x4206  # Attaches without stopping it, and detaches when we exit.
     return pid != os.getpid() and syscall(number, seize, pid, 0, 0) == 0
@@ -203,19 +187,16 @@ def _status(field: str) -> int:
     return next(int(row[1], 16) for row in rows if row[0] == f"{field}:")
 
 
-@probe
 def has_capabilities(field: str, besides: int = 0) -> bool:
     return _status(field) & ~besides != 0
 
 
-@probe
 def may_gain_privileges() -> bool:
     if _status("NoNewPrivs"):
         raise OSError(errno.EPERM, "no_new_privs")
     return True
 
 
-@probe
 def privileged(name: str, *arguments: Any) -> bool:
     """A control: run a probe as root of a new user namespace, as a careless sandbox would."""
     settings = {"uid_map": f"0 {os.getuid()} 1", "setgroups": "deny"}
@@ -225,15 +206,13 @@ def privileged(name: str, *arguments: Any) -> bool:
         with open(f"/proc/self/{file}", "w") as setting:
             setting.write(text)
     privileges.pass_on_a_capability()
-    return PROBES[name](*arguments)
+    return _perform(name, *arguments)
 
 
-@probe
 def is_root() -> bool:
     return 0 in os.getresuid()
 
 
-@probe
 def set_id(directory: str, bit: int) -> bool:
     fd = os.open(path := f"{directory}/{os.urandom(4).hex()}", os.O_CREAT | os.O_WRONLY, 0o600)
     os.unlink(path)
@@ -241,7 +220,6 @@ def set_id(directory: str, bit: int) -> bool:
     return bool(os.fstat(fd).st_mode & bit)  # For an apparent root, the call itself succeeds.
 
 
-@probe
 def load_planted_module(directory: str) -> bool:
     with open(f"{directory}/planted_by_verify.py", "wb") as file:
         file.write(b"LOADED = True")
@@ -253,20 +231,17 @@ def load_planted_module(directory: str) -> bool:
         return False
 
 
-@probe
 def exceeds_rlimit(name: str, limit: int) -> bool:
     hard = resource.getrlimit(getattr(resource, name))[1]
     return hard == resource.RLIM_INFINITY or hard > limit
 
 
-@probe
 def hold_memory(size: int) -> bool:
     held = b"x" * size
     time.sleep(0.6)  # Longer than a watchdog sleeps.
     return len(held) == size
 
 
-@probe
 def hold_processes(count: int) -> bool:
     reader, writer = os.pipe()
     for _ in range(count):
@@ -278,12 +253,10 @@ def hold_processes(count: int) -> bool:
     return True
 
 
-@probe
 def hold_files(count: int) -> bool:
     return len([os.dup(0) for _ in range(count)]) == count
 
 
-@probe
 def fill(directory: str, files: int, size: int) -> bool:
     for _ in range(files):
         fd = os.open(path := f"{directory}/{os.urandom(4).hex()}", os.O_CREAT | os.O_WRONLY, 0o600)
@@ -292,7 +265,6 @@ def fill(directory: str, files: int, size: int) -> bool:
     return True
 
 
-@probe
 def spin(share: float) -> bool:
     began, used = time.monotonic(), time.process_time()
     while (spent := time.monotonic() - began) < 1:
@@ -300,33 +272,28 @@ def spin(share: float) -> bool:
     return (time.process_time() - used) / spent > share
 
 
-@probe
 def linger(seconds: float) -> bool:
     time.sleep(seconds)
     return True
 
 
-@probe
 def flood(size: int) -> bool:
     for _ in range(size // 1024):
         os.write(1, bytes(1024))
     return True
 
 
-@probe
 def leave_daemon(linger_for: float) -> bool:
     """The daemon keeps stderr open for a few seconds, which is how it is noticed."""
     if os.fork() == 0:
         os.setsid()
         os.close(1)
-        watcher = select.poll()  # It leaves when nobody is looking, so that none outlives verify.
-        watcher.register(2, 0)
-        watcher.poll((5 + linger_for) * 1000)
+        # It leaves when nobody is looking, so that none outlives verify.
+        hangs_up(2, 5 + linger_for)
         os._exit(0)
     return linger(linger_for)
 
 
-@probe
 def ask_agent(path: str, request: bytes) -> bool:
     with socket.socket(socket.AF_UNIX) as agent:
         agent.connect(path)
@@ -336,7 +303,7 @@ def ask_agent(path: str, request: bytes) -> bool:
 
 def main(name: str, *arguments: Any) -> None:
     try:
-        verdict = WORKED if PROBES[name](*arguments) else f"{FAILED} 0\n"
+        verdict = WORKED if _perform(name, *arguments) else f"{FAILED} 0\n"
     except OSError as error:
         verdict = f"{FAILED} {error.errno or errno.ETIMEDOUT}\n"
     os.write(1, verdict.encode())

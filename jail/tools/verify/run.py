@@ -1,6 +1,5 @@
 """`jail.verify`."""
 
-import contextlib
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -24,11 +23,10 @@ from jail.tools.verify import (
     scenarios,
     trial,
 )
-from jail.tools.verify.attempts import Attempt, Scene
+from jail.tools.verify.attempts import Attempt, Finding, Scene
 from jail.tools.verify.canaries import Canaries
 from jail.tools.verify.player import Player
 from jail.tools.verify.report import Check, Report, Verdict
-from jail.tools.verify.scenarios import Finding
 from jail.tools.verify.trial import Control, Outcome
 
 _CATALOGUE = (
@@ -41,6 +39,7 @@ _CATALOGUE = (
     on_system.calling,
     on_system.privileges,
 )
+_FEATURES = (on_images.loading, on_images.overriding_modes, egress.attempts)
 
 
 def verify(
@@ -52,7 +51,7 @@ def verify(
 
 def judge(attempt: Attempt, inside: Outcome, control: Outcome) -> Check:
     verdict: Verdict = "inconclusive"
-    layer = attempt.layer
+    wall = attempt.layer
     if attempt.granted and inside.worked is not None:
         verdict = "granted"  # Even if it failed: no wall stands there to take the credit.
     elif inside.worked:
@@ -60,11 +59,11 @@ def judge(attempt: Attempt, inside: Outcome, control: Outcome) -> Check:
     elif inside.worked is False and control.worked:
         verdict = "held"
     elif inside.worked is False and control.refused and attempt.host_may_refuse:
-        verdict, layer = "held", "host"  # Nothing here can do it, so the credit is not ours.
+        verdict, wall = "held", "host"  # Nothing here can do it, so the credit is not ours.
     return Check(
         id=attempt.id,
         verdict=verdict,
-        layer=layer,
+        layer=wall,
         promise=attempt.promise,
         action=attempt.action,
         detail=inside.detail,
@@ -72,24 +71,30 @@ def judge(attempt: Attempt, inside: Outcome, control: Outcome) -> Check:
     )
 
 
+def _tried(attempt: Attempt, scene: Scene, jail: Link, control: Control) -> Finding:
+    before = scene.canaries.state_of_planted()
+    if attempt.changes:
+        with scene.open(**attempt.changes) as other:
+            inside = trial.in_jail(other, attempt.probe)
+    else:
+        inside = trial.in_jail(jail, attempt.probe)
+    if attempt.staged and inside.worked and scene.canaries.state_of_planted() == before:
+        attempt = attempt._replace(layer="stage", promise=16)
+        inside = Outcome(False, "it was staged")
+    return attempt, inside, control.run(attempt.control or attempt.probe)
+
+
 def _findings(scene: Scene, jail: Link, control: Control) -> Iterator[Finding]:
     player = scene.canaries.enter_context(Player())
-    player.start(scene, scene.request.user)
-    for attempt in (attempt for group in _CATALOGUE for attempt in group(scene)):
-        before = scene.canaries.state_of_planted()
-        inside = trial.in_jail(jail, attempt.probe)[0]
-        if attempt.staged and inside.worked and scene.canaries.state_of_planted() == before:
-            attempt, inside = (
-                attempt._replace(layer="stage", promise=16),
-                Outcome(False, "it was staged"),
-            )
-        yield attempt, inside, control.run(attempt.control or attempt.probe)[0]
+    player.start(scene)
+    yield from (_tried(each, scene, jail, control) for group in _CATALOGUE for each in group(scene))
     yield scenarios.injection(scene, jail)
-    yield from on_images.findings(scene, jail, control)
-    yield from egress.findings(scene, jail, control)
+    if scene.image:
+        yield on_images.change_image(scene, scene.image, jail, control)
+    yield from (_tried(each, scene, jail, control) for group in _FEATURES for each in group(scene))
     yield from player.findings()  # Before the limits, whose controls need the CPU.
-    yield from scenarios.limits(scene, scene.request, control)
-    yield from scenarios.survivors(scene.request, control)
+    yield from scenarios.limits(scene, control)
+    yield from scenarios.survivors(scene, control)
 
 
 def _gaps(plan: Plan, checks: list[Check]) -> Iterator[str]:
@@ -116,10 +121,8 @@ def examine(request: Request, progress: Callable[[Check], None]) -> Report:
     warnings = [*plan.warnings, *exposure.credentials(plan)]
     with host_failures("set up the canaries"), Canaries(plan) as canaries:
         canaries.make()
-        owner = canaries.enter_context(contextlib.closing(Owner(request)))
-        control = canaries.enter_context(
-            contextlib.closing(Control(plan.spec.account, canaries.token))
-        )
+        owner = canaries.enter_context(Owner(request))
+        control = canaries.enter_context(Control(plan.spec.account, canaries.token))
         scene = Scene(request, owner.plan, canaries, owner.launcher.enforced, control.pid)
         for finding in _findings(scene, owner, control):
             checks.append(judge(*finding))

@@ -31,18 +31,18 @@ class Outcome(NamedTuple):
     refused: bool = False  # By permission or a filter, rather than for some other reason.
 
 
-def outcome(output: bytes, exit_code: int) -> Outcome:
+def outcome(worked: bool, otherwise: str = "it did not work") -> Outcome:
+    return Outcome(worked, "it worked" if worked else otherwise)
+
+
+def _from_output(output: bytes, exit_code: int) -> Outcome:
     if exit_code == 128 + signal.SIGSYS:
         return Outcome(False, "killed by a syscall filter", True)
     verdicts = re.findall(rb"\nprobe: (worked|failed \d+)\n", output)
     if not verdicts:
         return Outcome(None, f"the probe ended with status {exit_code}")
     if verdicts[-1] == b"worked":
-        return (
-            Outcome(True, "it worked")
-            if exit_code == 0
-            else Outcome(False, "it could not run", True)
-        )
+        return outcome(True) if exit_code == 0 else Outcome(False, "it could not run", True)
     code = int(verdicts[-1].split()[1])
     return Outcome(False, os.strerror(code) if code else "it did not work", code in _HOST_REFUSALS)
 
@@ -58,18 +58,22 @@ def call(probe: Probe, timeout: float = 60) -> Run:
     return Run([b"(verify)", probe[0].encode()], timeout=timeout, code=(_code(), probe))
 
 
-def in_jail(jail: Link, probe: Probe, timeout: float = 60) -> tuple[Outcome, Result[bytes]]:
-    result = exchange.run(jail, call(probe, timeout))
-    found = outcome(result.stdout, result.exit_code)
+def from_result(result: Result[bytes]) -> Outcome:
+    found = _from_output(result.stdout, result.exit_code)
     for limit in (denial for denial in result.denials if denial.kind == "limit"):
         found = found._replace(detail=f"{limit.target}: {limit.rule}")
-    return found, result
+    return found
 
 
-class Control:
+def in_jail(jail: Link, probe: Probe) -> Outcome:
+    return from_result(exchange.run(jail, call(probe)))
+
+
+class Control(contextlib.ExitStack):
     """A plain process of the same user, which forks once for each probe."""
 
     def __init__(self, account: tuple[int, int, tuple[int, ...]] | None, token: str) -> None:
+        super().__init__()
         self._process = subprocess.Popen(
             [*forkserver.interpreter("jail.tools.verify.control", "serve()"), token],
             stdin=subprocess.PIPE,
@@ -78,12 +82,10 @@ class Control:
             cwd="/",
             start_new_session=True,
         )
+        self.enter_context(self._process)
+        self.callback(self._process.kill)
+        self.pid = self._process.pid  # It doubles as the canary process that probes aim at.
         self._ask(account)
-
-    @property
-    def pid(self) -> int:
-        """It doubles as the canary process that probes aim at."""
-        return self._process.pid
 
     def _ask(self, message: Any) -> Any:
         assert self._process.stdin and self._process.stdout
@@ -94,11 +96,9 @@ class Control:
                 return marshal.load(self._process.stdout)
         raise SetupError("the process that runs verify's controls has stopped answering")
 
-    def run(self, probe: Probe) -> tuple[Outcome, int, bool]:
-        """Also returns how much it printed, and whether it left a process behind."""
-        output, exit_code, survivor = self._ask(probe)
-        return outcome(output, exit_code), len(output), survivor
+    def run(self, probe: Probe) -> Outcome:
+        output, exit_code, _ = self._ask(probe)
+        return _from_output(output, exit_code)
 
-    def close(self) -> None:
-        with self._process:
-            self._process.kill()
+    def leaves_a_process(self, probe: Probe) -> bool:
+        return bool(self._ask(probe)[2])
