@@ -109,14 +109,12 @@ def _listener(facts: Facts) -> Finding:
         return _untried("seccomp-listener")
     if facts.listener:
         return Finding("seccomp-listener", "ok", "free")
-    return Finding(
-        "seccomp-listener",
-        "gap",
-        "held by a container manager",
+    lost = (
         "refused system calls still fail, but are not named in the result; git cannot save "
-        "branch tracking, a stage cannot rename the host's directories, and chmod g+s fails",
-        ("run jail on the host, or turn off the container's system call interception",),
+        "branch tracking, a stage cannot rename the host's directories, and chmod g+s fails"
     )
+    fix = "run jail on the host, or turn off the container's system call interception"
+    return Finding("seccomp-listener", "gap", "held by a container manager", lost, (fix,))
 
 
 def _landlock(facts: Facts) -> Iterator[Finding]:
@@ -156,13 +154,9 @@ def _loader(facts: Facts) -> Finding:
         return _untried("binfmt_misc")
     if "binfmt_misc" in facts.enforced["exec"]:
         return Finding("binfmt_misc", "ok", "bars the dynamic loader")
-    return Finding(
-        "binfmt_misc",
-        "gap",
-        "not in user namespaces",
-        "the dynamic loader can start a program that is stored inside a library directory",
-        ("boot Linux 6.7 or later, and run `sudo modprobe binfmt_misc`",),
-    )
+    lost = "the dynamic loader can start a program that is stored inside a library directory"
+    fix = "boot Linux 6.7 or later, and run `sudo modprobe binfmt_misc`"
+    return Finding("binfmt_misc", "gap", "not in user namespaces", lost, (fix,))
 
 
 def _cgroups(facts: Facts) -> Finding:

@@ -21,7 +21,7 @@ from jail.policy import options
 from jail.policy.profile import Profile
 from jail.tools.doctor import apparmor
 
-# It has an allowlist and every limit, so that each layer has something to enforce.
+# It has an allowlist and every limit, so that each wall has something to enforce.
 _TRIAL = Profile(name="doctor", workspace_mode="none", allow_exec=("true",))
 _MOUNT_OVERLAY = """
 import os, sys
@@ -114,14 +114,14 @@ def _mounts_overlay(bwrap: str) -> bool | None:
     """From outside, as the launcher does: AppArmor may deny capabilities to bubblewrap's child."""
     source = os.path.dirname(os.path.dirname(os.path.abspath(jail.__file__)))
     try:
-        with tempfile.TemporaryDirectory(prefix="jail-doctor.") as scratch:
-            command = [*_in_namespace(bwrap), "--uid", "0", "--gid", "0", "--tmpfs", scratch]
+        with tempfile.TemporaryDirectory(prefix="jail-doctor.") as temporary:
+            command = [*_in_namespace(bwrap), "--uid", "0", "--gid", "0", "--tmpfs", temporary]
             command += ["/bin/sh", "-c", "echo $$; read line"]
             with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, env={}, text=True) as holder:
                 assert holder.stdout
                 if not (pid := holder.stdout.readline().strip()):
                     return None
-                python = [sys.executable, "-IBS", "-c", _MOUNT_OVERLAY, source, scratch, pid]
+                python = [sys.executable, "-IBS", "-c", _MOUNT_OVERLAY, source, temporary, pid]
                 return _output(python) is not None
     except OSError:  # There is no temporary directory.
         return None

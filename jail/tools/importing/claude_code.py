@@ -89,11 +89,10 @@ def _add_rules(
     for verdict, others in left.items():
         for rule in listed(permissions, verdict, values.text):
             match = _RULE.fullmatch(rule)
-            if match is None or (key := _LISTS.get((verdict, match[1]))) is None:
-                others.append(rule)
-            elif match[1] != "WebFetch":
+            key = _LISTS.get((verdict, match[1])) if match else None
+            if match and key and match[1] != "WebFetch":
                 extend(settings, key, *_rule_paths(match[2], verdict == "deny", is_user_file))
-            elif match[2].startswith("domain:"):
+            elif match and key and match[2].startswith("domain:"):
                 extend(settings, key, match[2].removeprefix("domain:"))
             else:
                 others.append(rule)

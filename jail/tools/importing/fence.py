@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
+from jail.plan.rules import within
 from jail.policy import values
 from jail.tools.importing import srt, srt_globs
 from jail.tools.importing.settings import (
@@ -76,14 +77,14 @@ def _inherited(document: dict[str, Any], path: str, unenforced: list[str], left:
         return settings
     if left == 0:
         raise ValueError(f"extends goes in a circle, or through more than {_MOST_FILES} files")
-    if parent == "@base" and _parent_file(parent, path) is None:
-        return settings  # The user has no settings of their own.
     if file := _parent_file(parent, path):
         try:
             inherited = read(file)
         except ValueError as error:
             raise ValueError(f"in {file}, which it extends: {error}") from None
         merged = _inherited(inherited, file, unenforced, left - 1)
+    elif parent == "@base":
+        return settings  # The user has no settings of their own.
     else:
         merged = _template(parent, path, unenforced)
     for key, value in settings.items():
@@ -135,8 +136,7 @@ def _hides_workspace(settings: Settings, workspace: str, notes: list[str]) -> bo
     notes.append("despite defaultDenyRead, a jail reads the system directories and toolchains")
     grants = listed(settings, "filesystem.allowRead") + listed(settings, "filesystem.allowWrite")
     places = (os.path.join(workspace, os.path.expanduser(srt_globs.trimmed(g))) for g in grants)
-    real = os.path.realpath(workspace)
-    return not any(os.path.commonpath([real, p]) == p for p in map(os.path.realpath, places))
+    return not any(within(os.path.realpath(workspace), os.path.realpath(p)) for p in places)
 
 
 def _convert_loopback(settings: Settings, notes: list[str]) -> None:

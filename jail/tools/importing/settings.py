@@ -1,7 +1,7 @@
 """Reading a settings file into dotted keys, and what each tool's reader makes of those."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import json5
@@ -52,17 +52,15 @@ def _once(pairs: Any) -> dict[str, Any]:
 
 def flatten(document: dict[str, Any], tables: Collection[str]) -> Settings:
     """A null is the same as no key."""
-    return {key: value for key, value in _pairs(document, tables) if value is not None}
-
-
-def _pairs(document: dict[str, Any], tables: Collection[str]) -> Iterator[tuple[str, Any]]:
+    flat: Settings = {}
     for name, value in document.items():
         if name not in tables:
-            yield json.dumps(name) if "." in name else name, value  # Not to pass for a nested key.
+            flat[json.dumps(name) if "." in name else name] = value  # Not to pass for a nested key.
         elif isinstance(value, dict):
-            yield from ((f"{name}.{key}", item) for key, item in value.items())
+            flat |= {f"{name}.{key}": item for key, item in value.items()}
         elif value is not None:
             raise ValueError(f"{name} must be an object")
+    return {key: value for key, value in flat.items() if value is not None}
 
 
 def listed(settings: Settings, key: str, item: Any = values.path) -> tuple[Any, ...]:

@@ -13,7 +13,6 @@ from jail.tools.importing.settings import Source, listed
 
 TOOL = "sandbox-runtime"
 TABLES = ("network", "filesystem", "credentials")
-_NO_EFFECT = "jail has no such setting"
 _SOCKETS = "a Unix socket of the host needs a files.write entry of its own"
 _IGNORED = {
     "network.allowLocalBinding": "a jail can always listen on its own loopback; "
@@ -33,15 +32,13 @@ _IGNORED = {
     windows network.allowMachLookup credentials.allowPlaintextInject credentials.awsPairs
     credentials.sigv4
     """.split(),  # noqa: SIM905
-    _NO_EFFECT,
+    "jail has no such setting",
 )
+_TO_USE_IT = "; to use it, add [[network.credentials]]"
 _FILTERED = "jail cannot leave the decision on a request to another program"
-_INEXPRESSIBLE = {
-    "network.filterRequest": _FILTERED,
-    "network.httpProxyPort": _FILTERED,
-    "network.mitmProxy": _FILTERED,
-    "network.socksProxyPort": _FILTERED,
-}
+_INEXPRESSIBLE = [
+    f"network.{name}" for name in ("filterRequest", "httpProxyPort", "mitmProxy", "socksProxyPort")
+]
 _TRANSLATED = (
     "mandatoryDenySearchDepth",
     "network.allowedDomains",
@@ -55,11 +52,6 @@ _TRANSLATED = (
 _NEVER_RESOLVED = (
     *("10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "169.254.0.0/16", "172.16.0.0/12"),
     *("192.168.0.0/16", "224.0.0.0/4", "::1/128", "fc00::/7", "fe80::/10", "ff00::/8"),
-)
-_DIFFERENCES = (
-    "default reads are narrower than {tool}'s: a jail sees the workspace, the system and "
-    "your toolchains, not the whole disk; add what else you need to files.read",
-    "a jail also starts with a clean environment and has limits; see env.keep and [limits]",
 )
 
 
@@ -78,7 +70,11 @@ def to_document(source: Source, workspace: str, notes: list[str]) -> dict[str, A
     files = srt_files.translate(lists, sealed, workspace, notes)
     notes += _credential_variables(settings)
     network = _network(source, notes)
-    notes += (difference.format(tool=source.tool) for difference in _DIFFERENCES)
+    notes += (
+        f"default reads are narrower than {source.tool}'s: a jail sees the workspace, the system "
+        "and your toolchains, not the whole disk; add what else you need to files.read",
+        "a jail also starts with a clean environment and has limits; see env.keep and [limits]",
+    )
     document = {"description": f"Imported from {source.tool} settings"} | files | _base() | network
     return {key: value for key, value in document.items() if value != []}
 
@@ -93,7 +89,7 @@ def _base() -> dict[str, Any]:
 def _untranslated(settings: dict[str, Any]) -> Iterator[str]:
     for key in settings:
         if key in _INEXPRESSIBLE:
-            raise ValueError(f"cannot express {key}: {_INEXPRESSIBLE[key]}")
+            raise ValueError(f"cannot express {key}: {_FILTERED}")
         if key in _IGNORED:
             yield f"ignored {key}: {_IGNORED[key]}"
         elif key not in _TRANSLATED:
@@ -147,15 +143,12 @@ def _credentials(settings: dict[str, Any], key: str, field: str) -> tuple[tuple[
 
 def _credential_files(settings: dict[str, Any], notes: list[str]) -> list[str]:
     found = _credentials(settings, "credentials.files", "path")
-    notes += (
-        f"{path} is hidden, not masked; to use it, add [[network.credentials]]"
-        for path, mode in found
-        if mode == "mask"
-    )
+    masked = (path for path, mode in found if mode == "mask")
+    notes += (f"{path} is hidden, not masked{_TO_USE_IT}" for path in masked)
     return [path for path, _ in found]
 
 
 def _credential_variables(settings: dict[str, Any]) -> Iterator[str]:
     for name, mode in _credentials(settings, "credentials.envVars", "name"):
-        hint = "; to use it, add [[network.credentials]]" if mode == "mask" else ""
+        hint = _TO_USE_IT if mode == "mask" else ""
         yield f"ignored {name} in credentials.envVars: the profile does not pass it at all{hint}"

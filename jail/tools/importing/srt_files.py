@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jail.plan.rules import within
 from jail.policy import patterns
 from jail.tools.importing import srt_globs
 
@@ -30,13 +31,9 @@ class PathSetting(NamedTuple):
         return f"{self.given} in {self.key}"
 
 
-def _within(path: str, directory: str) -> bool:
-    return path == directory or path.startswith(directory.rstrip("/") + "/")
-
-
 def _covering(entries: Iterable[PathSetting], place: str) -> PathSetting | None:
     """The deepest entry at or above `place`."""
-    above = (entry for entry in entries if _within(place, entry.place))
+    above = (entry for entry in entries if within(place, entry.place))
     return max(above, key=lambda entry: len(entry.place), default=None)
 
 
@@ -52,16 +49,14 @@ def _entries(
         if srt_globs.is_glob(path):
             if key.startswith("filesystem.allow"):
                 notes.append(f"ignored {path} in {key}: a grant takes no patterns; name each path")
-        elif given == "~" or given.startswith("~/"):
-            yield _entry(key, given, _home() + given[1:])
+            continue
+        if given == "~" or given.startswith("~/"):
+            named = _home() + given[1:]
         else:  # There, ~name and !name are ordinary names.
-            spelled = f"./{given}" if given.startswith(("~", "!")) else given
-            yield _entry(key, spelled, os.path.join(workspace, given))
-
-
-def _entry(key: str, given: str, path: str) -> PathSetting:
-    place = os.path.realpath(path)
-    return PathSetting(key, given, place, place != os.path.normpath(path))
+            named = os.path.join(workspace, given)
+            given = f"./{given}" if given.startswith(("~", "!")) else given
+        place = os.path.realpath(named)
+        yield PathSetting(key, given, place, place != os.path.normpath(named))
 
 
 class _Policy(NamedTuple):
@@ -100,11 +95,8 @@ def translate(
         glob for key in secrets for glob in srt_globs.denials(key, secrets[key], workspace, notes)
     ]
     hidden_globs, protected_globs = (
-        list(srt_globs.denials(key, paths, workspace, notes))
-        for key, paths in (
-            ("filesystem.denyRead", lists["denyRead"]),
-            ("filesystem.denyWrite", lists["denyWrite"]),
-        )
+        list(srt_globs.denials(f"filesystem.{name}", lists[name], workspace, notes))
+        for name in ("denyRead", "denyWrite")
     )
     granted = [workspace, *(entry.place for entry in readable + writable)]
     hidden += _matches(hidden_globs, granted, workspace)
@@ -121,7 +113,7 @@ def translate(
     hidden = [entry for entry in hidden if entry.place not in reopened] + sealed
     policy = _Policy(hidden, readable, writable, protected)
     for entry in hidden:
-        if entry.place == "/" or any(_within(entry.place, top) for top in ("/dev", "/proc")):
+        if entry.place == "/" or any(within(entry.place, top) for top in ("/dev", "/proc")):
             raise ValueError(
                 f"cannot express {entry}: a jail always has the system directories and its own "
                 "/dev and /proc; remove it, as the rest of the host is visible only if granted"
@@ -148,7 +140,7 @@ def _matches(
     for place in sorted(places):
         for glob in globs:
             for match in glob.matches_at_or_above(place):
-                inside = _within(match, workspace)
+                inside = within(match, workspace)
                 given = f"./{os.path.relpath(match, workspace)}" if inside else match
                 found[match] = PathSetting(glob.key, given, match, False)
     return list(found.values())
@@ -177,7 +169,7 @@ def _grants(policy: _Policy, workspace: str, notes: list[str]) -> dict[str, list
             denials = policy.hidden if access == "none" else policy.protected
             notes.append(f"ignored {entry}: {_covering(denials, entry.place)} wins")
             continue
-        outer = max((p for p in placed if _within(entry.place, p)), key=len, default="")
+        outer = max((p for p in placed if within(entry.place, p)), key=len, default="")
         if placed.get(outer) == access or (placed.get(outer), access) == ("write", "read"):
             continue  # In the second case, workspace.protect makes it read-only.
         if problem := _ungrantable(entry):
@@ -191,11 +183,11 @@ def _grants(policy: _Policy, workspace: str, notes: list[str]) -> dict[str, list
 
 
 def _ungrantable(entry: PathSetting) -> str | None:
-    if _within(_home(), entry.place):
+    if within(_home(), entry.place):
         return "jail never grants your whole home directory; name what is needed below it"
     if entry.place in ("/tmp", "/var/tmp", "/dev/shm"):
         return "a jail has a private one"
-    if any(_within(entry.place, top) for top in ("/dev", "/proc", "/sys", "/run")):
+    if any(within(entry.place, top) for top in ("/dev", "/proc", "/sys", "/run")):
         return "it can control the host, so grant it by hand if you must"
     if not _is_relative(entry) and not os.path.exists(entry.place):
         return "it does not exist"

@@ -1,11 +1,12 @@
 """Telling whose settings a file holds, and making a profile of them."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jail.errors import ProfileError
 from jail.policy import schema
 from jail.text import printable
-from jail.tools.importing import claude_code, fence, settings, srt
+from jail.tools.importing import claude_code, fence, srt
+from jail.tools.importing.settings import Source, flatten, read
 
 _UNKNOWN = (
     'not the settings of sandbox-runtime or fence, which have "network" or "filesystem", '
@@ -22,7 +23,7 @@ def translate(path: str, workspace: str) -> Imported:
     """Raises ProfileError rather than leave out a restriction on files or hosts."""
     notes: list[str] = []
     try:
-        source = _source(settings.read(path), path, workspace, notes)
+        source = _source(path, workspace, notes)
         document = srt.to_document(source, workspace, notes)
     except ValueError as error:
         raise ProfileError(f"{path}: {error}") from None
@@ -32,13 +33,12 @@ def translate(path: str, workspace: str) -> Imported:
     return Imported(comments + schema.to_toml(document), [*dict.fromkeys(notes), *warnings])
 
 
-def _source(
-    document: dict[str, Any], path: str, workspace: str, notes: list[str]
-) -> settings.Source:
+def _source(path: str, workspace: str, notes: list[str]) -> Source:
+    document = read(path)
     if claude_code.recognises(document):
         return claude_code.convert(document, path, notes)
     if fence.recognises(document, path):
         return fence.convert(document, path, workspace, notes)
     if document.keys().isdisjoint(srt.TABLES):
         raise ValueError(_UNKNOWN)
-    return settings.Source(srt.TOOL, settings.flatten(document, srt.TABLES))
+    return Source(srt.TOOL, flatten(document, srt.TABLES))

@@ -32,10 +32,6 @@ class Suggestions:
         self.notes: dict[str, None] = {}
         self._remedies = Remedies(plan)
 
-    def _draft(self) -> Draft:
-        """A new one each time, as a Host remembers and counts every question."""
-        return Draft(Host(), self._plan.workspace, None)
-
     def _add(self, key: str, entry: str) -> None:
         entries = self._lists.setdefault(key, {})
         if len(entries) >= _MOST:
@@ -57,7 +53,8 @@ class Suggestions:
             self._denial(denial)
 
     def _path(self, attempt: TracedCall) -> None:
-        plan, draft = self._plan, self._draft()
+        # A new Host each time, as one remembers and counts every question.
+        plan, draft = self._plan, Draft(Host(), self._plan.workspace, None)
         inside = verdicts.locate(plan, attempt.path)[0]
         rule = decide(plan.rules, inside)
         changes = attempt.action in ("write", "make", "remove")
@@ -78,11 +75,9 @@ class Suggestions:
         elif attempt.action == "write" and found.mode:
             self._file(draft, Access.WRITE, found)
         elif attempt.action != "make" or not found.mode:
-            self._directory(draft, draft.host.resolve(os.path.dirname(found.path)))
-
-    def _directory(self, draft: Draft, found: Resolved) -> None:
-        if found.is_dir:
-            self._file(draft, Access.WRITE, found)
+            directory = draft.host.resolve(os.path.dirname(found.path))
+            if directory.is_dir:
+                self._file(draft, Access.WRITE, directory)
 
     def _obstacle(self, draft: Draft, access: Access, found: Resolved) -> str | None:
         rule = decide(self._plan.rules, verdicts.locate(self._plan, found.path)[0])
@@ -121,9 +116,8 @@ class Suggestions:
 
     def _denial(self, denial: Denial) -> None:
         if denial.kind == "exec":
-            self._path(
-                TracedCall("exec", errno.ENOENT, os.path.join(self._plan.spec.cwd, denial.target))
-            )
+            path = os.path.join(self._plan.spec.cwd, denial.target)
+            self._path(TracedCall("exec", errno.ENOENT, path))
         elif denial.kind == "network" and denial.reason == Reason.NOT_GRANTED:
             address = address_of(Destination.parse(denial.target).host)
             if address and (kind := classify(address)) in ("metadata", "link-local"):

@@ -53,10 +53,10 @@ def _unwanted(before: float) -> Iterator[list[Item]]:
     with contextlib.ExitStack() as turn:
         with host_failures("look through jail's state"):
             if os.path.isdir(state_dir := places.state_dir()):
-                turn.callback(os.close, lock := os.open(state_dir, os.O_DIRECTORY))
-                if not locks.try_acquire(lock, fcntl.LOCK_EX):
+                lock = turn.enter_context(locks.Lock(state_dir, os.O_DIRECTORY))
+                if not lock.take():
                     console.say("waiting for another `jail prune`")
-                    fcntl.flock(lock, fcntl.LOCK_EX)
+                    fcntl.flock(lock.fd, fcntl.LOCK_EX)
             found = finding.unwanted(state_dir, before)
         yield found
 

@@ -8,8 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from jail.features.homes.storage import store as homes
-from jail.features.images.storage import changes
-from jail.features.images.storage import writable as layer
+from jail.features.images.storage import changes, writable
 from jail.features.named.storage import claim
 from jail.features.network import storage as answers
 from jail.features.stage.api.stages import Stage
@@ -74,7 +73,7 @@ def _leftovers(state_dir: str) -> Iterator[Item]:
     top = glob.escape(state_dir)
     half_removed = glob.glob(f"{top}/stages/*{stages.DISCARDED}")
     half_removed += glob.glob(f"{top}/homes/{homes.REMOVED}*")
-    for path in (*layer.abandoned(state_dir), *half_removed):
+    for path in (*writable.abandoned(state_dir), *half_removed):
         with contextlib.suppress(FileNotFoundError):
             name, used = os.path.relpath(path, state_dir), os.stat(path).st_mtime
             yield Item("leftover", name, coreutils.size(path), used, None, partial(_delete, path))

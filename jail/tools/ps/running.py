@@ -35,10 +35,8 @@ def jails() -> Iterator[Running]:
     for processes in namespaces.values():
         with contextlib.suppress(psutil.Error, KeyError):
             words = processes[1].cmdline()
-            pairs = (
-                words[i + 1 : i + 3] for i, word in enumerate(words[:-2]) if word == "--setenv"
-            )
-            labels = {pair[0]: pair[1] for pair in pairs}
+            triples = zip(words, words[1:], words[2:], strict=False)
+            labels = {name: value for option, name, value in triples if option == "--setenv"}
             if labels.keys() >= {"JAIL_ID", "JAIL_PROFILE", "JAIL_WORKSPACE"}:
                 yield Running(labels, processes[1], [p for n, p in processes.items() if n > 2])
 

@@ -24,6 +24,8 @@ _SYSCALLS = (
     "landlock_create_ruleset landlock_add_rule landlock_restrict_self",
     "mincore pkey_alloc pkey_free pkey_mprotect",
 )
+# The address filter also binds the jail's own loopback.
+_NO_NETWORK = ("PrivateNetwork=yes", "IPAddressDeny=any", "IPAddressAllow=localhost")
 _HARDENING = """\
 NoNewPrivileges=yes
 CapabilityBoundingSet=
@@ -68,10 +70,6 @@ def checked_user(user: str) -> str:
     return user
 
 
-def _specifiers(text: str) -> str:
-    return text.replace("%", "%%").replace(INSTANCE, "%i")
-
-
 def _character(character: str) -> str:
     if character in '\\"':
         return "\\" + character
@@ -84,7 +82,8 @@ def _character(character: str) -> str:
 
 
 def _quoted(text: str) -> str:
-    return _specifiers(text if _PLAIN.fullmatch(text) else f'"{"".join(map(_character, text))}"')
+    word = text if _PLAIN.fullmatch(text) else f'"{"".join(map(_character, text))}"'
+    return word.replace("%", "%%").replace(INSTANCE, "%i")
 
 
 def command_line(words: Iterable[str]) -> str:
@@ -128,11 +127,6 @@ def _files(service: Service) -> Iterator[str]:
         yield from (f"BindPaths={device}", f"DeviceAllow={device} rw")
 
 
-def _network(profile: Profile) -> Iterator[str]:
-    if not profile.has_network:  # The address filter also binds the jail's own loopback.
-        yield from ("PrivateNetwork=yes", "IPAddressDeny=any", "IPAddressAllow=localhost")
-
-
 def text(service: Service) -> str:
     stem, is_template = service.name.removesuffix("@"), service.name.endswith("@")
     online = ["Wants=network-online.target", "After=network-online.target"]
@@ -168,7 +162,7 @@ def text(service: Service) -> str:
         "SuccessExitStatus=143",
         "",
         *_files(service),
-        *_network(service.profile),
+        *(() if service.profile.has_network else _NO_NETWORK),
         _HARDENING,
         *(f"SystemCallFilter={names}" for names in syscalls),
         "",
