@@ -70,12 +70,12 @@ class Audit:
             self._recorder.write_many(action, events, **more)
 
     def write(self, action: str, risk: str, outcome: str, target: str, **more: Any) -> None:
-        if not self._silent:
-            if "rule" in more:  # Reasons quote what was refused.
-                for key in ("rule", "hint"):
-                    if more.get(key):
-                        more[key] = redacted(more[key], self._variables)
-            self._recorder.write(action, risk, outcome, redacted(target, self._variables), **more)
+        if self._silent:
+            return
+        for key in ("rule", "hint"):  # Reasons quote what was refused.
+            if more.get(key):
+                more[key] = redacted(more[key], self._variables)
+        self._recorder.write(action, risk, outcome, redacted(target, self._variables), **more)
 
     def command(self, command_id: str, argv: Sequence[bytes], cwd: str, env: Variables) -> str:
         variables = _longest_first((*self._variables, *env)) if env else self._variables
@@ -105,10 +105,8 @@ class Audit:
         for denial in ending.denials:
             if denial.kind != "syscall":  # Those were recorded as they happened.
                 self.refused(denial, command_id)
-        details: dict[str, Any] = {
-            "exit_code": ending.exit_code,
-            "duration": round(finished.duration, 6),
-        }
+        details: dict[str, Any] = {"exit_code": ending.exit_code}
+        details["duration"] = round(finished.duration, 6)
         if ending.cpu_time is not None:
             details["cpu_time"] = round(ending.cpu_time, 6)
         if ending.peak_memory is not None:
@@ -146,7 +144,7 @@ class Audit:
                         listing[entry.path] = (found.st_mode, found.st_ctime_ns)
         return listing
 
-    def _changes(self, before: Mapping[str, tuple[int, int]]) -> Iterator[tuple[str, str, str]]:
+    def _changes(self, before: Listing) -> Iterator[tuple[str, str, str]]:
         self._listing = after = self._list()
         for path in sorted(before.keys() | after.keys()):
             if path not in after:

@@ -73,11 +73,9 @@ class _Tracer:
         elif action == "access":
             action = "exec" if following & os.X_OK else "read"
         for position in positions:
-            directory = (
-                call.arguments[position - 1] & 0xFFFFFFFF
-                if name in AT_CALLS
-                else arguments.AT_FDCWD
-            )
+            directory = arguments.AT_FDCWD
+            if name in AT_CALLS:
+                directory = call.arguments[position - 1] & 0xFFFFFFFF
             path = arguments.text(call.pid, call.arguments[position])
             if path and (path := arguments.absolute(call.pid, directory, path)).startswith(b"/"):
                 yield action, os.fsdecode(path)

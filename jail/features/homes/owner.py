@@ -21,9 +21,8 @@ def name_of(plan: Plan) -> str:
     """Not part of the plan, which is kept while a workspace is replaced by one that looks alike."""
     if plan.profile.home != "project":
         return plan.profile.home
-    account = plan.spec.account
-    is_other_user = account is not None and account[0] != os.getuid()
-    return store.project_name(plan.workspace, account[0] if account and is_other_user else None)
+    uid = plan.spec.account[0] if plan.spec.account else None
+    return store.project_name(plan.workspace, None if uid == os.getuid() else uid)
 
 
 class OpenHome(Part):
@@ -34,6 +33,7 @@ class OpenHome(Part):
         self._is_throwaway, self._warn = opening.asked.hooks.verifying, opening.warn
         self._state_dir = plan.host.resolve(plan.host.state_dir).path
         self._owner = plan.spec.account[:2] if plan.spec.account else None
+        self._uid = self._owner[0] if self._owner else os.getuid()
         self.stored = store.Stored(
             self._state_dir, f"verify-{opening.jail_id}" if self._is_throwaway else name_of(plan)
         )
@@ -46,11 +46,8 @@ class OpenHome(Part):
     def supply(self, supplied: Supplied) -> Supplied:
         return supplied._replace(home_directory=self.stored.files)
 
-    def _uid(self) -> int:
-        return self._owner[0] if self._owner else os.getuid()
-
     def _create(self) -> dict[str, Any]:
-        facts: dict[str, Any] = {"uid": self._uid(), "workspace": None, "made": []}
+        facts: dict[str, Any] = {"uid": self._uid, "workspace": None, "made": []}
         if self._plan.profile.home == "project" and not self._is_throwaway:
             facts |= {"workspace": self._plan.workspace}
             facts |= {"birth": inodes.birth(self._plan.workspace)}
@@ -83,10 +80,10 @@ class OpenHome(Part):
 
     def _furnish(self, facts: dict[str, Any]) -> None:
         """Put this plan's links and mount points in place of an earlier plan's."""
-        if facts["uid"] != self._uid():
+        if facts["uid"] != self._uid:
             raise ProfileError(
                 f"the home {self.stored.name} belongs to uid {facts['uid']}, and this jail runs as "
-                f"uid {self._uid()}; use the same --user as before, or another --home"
+                f"uid {self._uid}; use the same --user as before, or another --home"
             )
         os.chmod(self.stored.files, 0o700)
         steps = self._plan.spec.steps

@@ -51,10 +51,8 @@ class _Timeline:
         bars = max(self._last // self.span - start + 1, 30)
         width = (_WIDTH - _LEFT) / bars
         for row, (lane, label) in enumerate(_LANES.items(), 1):
-            own, floor = (
-                {bar: n for (name, bar), n in self.counts.items() if name == lane},
-                row * _LANE,
-            )
+            own = {bar: n for (name, bar), n in self.counts.items() if name == lane}
+            floor = row * _LANE
             yield f'<text y="{floor - 4}">{label}</text><path d="M{_LEFT} {floor}H{_WIDTH}"/>'
             for bar, count in own.items():
                 height = max(3, (_LANE - 10) * count / max(own.values()))
@@ -101,16 +99,14 @@ def render(reader: Reader, wanted: Filter) -> str:
     for line in reader.lines():
         chain.feed(line)
         if (record := line.record) and wanted.accepts(record):
-            is_alert = record.get("risk") == "high"
             for lane in _lanes_of(record):
                 timeline.add(lane, record)
                 totals[lane] += 1
             totals["records"] += 1
             if record.get("outcome") == "refused":
                 totals["refusals"] += 1
-            (alerts if is_alert else latest).append(
-                _shortened(record) if len(line.raw) > 4096 else record
-            )
+            kept = alerts if record.get("risk") == "high" else latest
+            kept.append(_shortened(record) if len(line.raw) > 4096 else record)
     chain.finish()
     rows = sorted([*latest, *alerts], key=lambda record: record["seq"], reverse=True)
     with open(os.path.join(os.path.dirname(__file__), "page.html"), encoding="utf-8") as file:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 
-from jail.linux.locks import try_acquire as try_acquire
+from jail.linux.locks import try_acquire
 from jail.text import printable
 
 PATIENCE_SECONDS = 5.0

@@ -20,6 +20,7 @@ from hashlib import sha256
 from typing import Any, NamedTuple, TypeVar
 
 from jail.features.audit.storage import lock
+from jail.linux.locks import try_acquire
 from jail.linux.opener import Opener
 
 T = TypeVar("T")
@@ -119,7 +120,7 @@ class _Files:
     def _acquire(self) -> None:
         began = time.monotonic()
         self._turn.acquire()
-        if lock.try_acquire(self.head, fcntl.LOCK_EX):
+        if try_acquire(self.head, fcntl.LOCK_EX):
             return
         if began < self._gave_up_at:  # The thread ahead of us has done the waiting.
             raise lock.timeout(self.head)

@@ -51,9 +51,7 @@ class Recorder:
         self._alerted: set[tuple[str, str]] = set()
         self._window = 0
 
-    def _body(
-        self, action: str, risk: str, outcome: str, target: str, more: Mapping[str, Any]
-    ) -> str:
+    def _body(self, action: str, risk: str, outcome: str, target: str, **more: Any) -> str:
         own = log.fields(action=action, risk=risk, outcome=outcome, target=clipped(target), **more)
         return f"{own},{self._common}"
 
@@ -75,7 +73,7 @@ class Recorder:
 
     def write(self, action: str, risk: str, outcome: str, target: str, **more: Any) -> None:
         """Raises SetupError if the record cannot be written."""
-        body = self._body(action, risk, outcome, target, more)
+        body = self._body(action, risk, outcome, target, **more)
         try:
             self._append(body)
         finally:
@@ -95,7 +93,7 @@ class Recorder:
             if risk == "high":
                 self.write(action, risk, outcome, target, rule="the host would execute it", **more)
             else:
-                batch.append(self._body(action, risk, outcome, target, more))
+                batch.append(self._body(action, risk, outcome, target, **more))
             if len(batch) == 100:
                 self._append(*batch)
                 batch = []

@@ -15,7 +15,7 @@ from jail.policy import syscalls
 from jail.protocol.client import Report
 from jail.protocol.trace import TracedCall
 from jail.reasons import Reason
-from jail.result import Denial, Hint
+from jail.result import Denial, Hint, HintKind
 
 MOST = 3
 
@@ -125,23 +125,18 @@ class Inference:
     def _file(self, complaint: complaints.FileComplaint, name: str) -> Hint | None:
         path = self._plan.env["HOME"] + name[1:] if name.startswith("~/") else name
         path = os.path.join(self._cwd, path)
+        may_be_a_program = complaint.errno == errno.EACCES or "/" not in name
         try:
             denial = self._refusals.of(TracedCall(complaint.action, complaint.errno, path))
-            if denial is None and self._may_be_a_program(complaint, name):
+            if denial is None and complaint.action == "read" and may_be_a_program:
                 denial = self._refusals.program(path if "/" in name else name, self._search)
         except (OSError, JailError):  # The name is the command's, and the tree may be changing.
             return None
         if denial is None:
             return None
+        kind: HintKind = "read" if complaint.action == "read" else "write"
         if denial.kind == "exec":
-            return Hint("exec", denial.target, denial.rule, denial.hint, denial.fix)
-        if denial.reason == Reason.HIDDEN:
-            return Hint("hidden", denial.target, denial.rule, denial.hint, denial.fix)
-        if complaint.action == "read":
-            return Hint("read", denial.target, denial.rule, denial.hint, denial.fix)
-        return Hint("write", denial.target, denial.rule, denial.hint, denial.fix)
-
-    def _may_be_a_program(self, complaint: complaints.FileComplaint, name: str) -> bool:
-        if complaint.action != "read":
-            return False
-        return complaint.errno == errno.EACCES or "/" not in name
+            kind = "exec"
+        elif denial.reason == Reason.HIDDEN:
+            kind = "hidden"
+        return Hint(kind, denial.target, denial.rule, denial.hint, denial.fix)

@@ -26,9 +26,8 @@ class Trace(Part):
 
     def review(self, finished: Finished, mark: int) -> None:
         ending = finished.ending
-        if (
-            not self._is_ours or ending.cpu_time is None
-        ):  # It is a cell, or it never ran to its end.
+        # Without a CPU time it is a cell, or it never ran to its end.
+        if not self._is_ours or ending.cpu_time is None:
             return
         denials, is_complete = files.refused(self._plan, trace.read(self._fd, mark))
         warnings = list(ending.warnings)

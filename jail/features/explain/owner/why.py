@@ -36,18 +36,16 @@ def _connection(plan: Plan, target: str) -> Verdict:
         rules.allow.append(Pattern(*wanted))
         undo = f"take that back with `jail grants remove {wanted}`"
         decision = Decision(True, 'you answered "always for this workspace"', undo)
+    if not decision.allowed:
+        unless = ", unless a person approves it" if decision.askable and profile.ask else ""
+        reason = Reason.NOT_GRANTED if decision.askable else Reason.DENIED
+        rule = decision.rule + unless
+        return Verdict(False, str(wanted), rule, decision.hint, reason, decision.fix)
     try:
-        if decision.allowed:
-            allowed_addresses(rules, wanted, resolve(wanted))
+        allowed_addresses(rules, wanted, resolve(wanted))
     except Refused as refusal:
         denial = refusal.denial
         return Verdict(False, str(wanted), denial.rule, denial.hint, denial.reason, denial.fix)
     except OSError:
         return Verdict(True, str(wanted), decision.rule, "but it does not resolve here")
-    if decision.allowed:
-        return Verdict(True, str(wanted), decision.rule, decision.hint)
-    rule = decision.rule
-    if decision.askable and profile.ask:
-        rule += ", unless a person approves it"
-    reason = Reason.NOT_GRANTED if decision.askable else Reason.DENIED
-    return Verdict(False, str(wanted), rule, decision.hint, reason, decision.fix)
+    return Verdict(True, str(wanted), decision.rule, decision.hint)

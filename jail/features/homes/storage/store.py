@@ -99,16 +99,11 @@ def listing(state_dir: str) -> list[Listed]:
         return []
     with locks.directory(directory(state_dir)):
         homes = [Stored(state_dir, name) for name in names(state_dir)]
-        states = [(home, home.is_in_use(), home.last_used()) for home in homes]
+        busy = [home for home in homes if home.is_in_use()]
+        used = {home: time.time() if home in busy else home.last_used() for home in homes}
     return [
-        Listed(
-            home.name,
-            home.workspace(),
-            coreutils.size(home.files),
-            time.time() if in_use else used,
-            in_use,
-        )
-        for home, in_use, used in states
+        Listed(home.name, home.workspace(), coreutils.size(home.files), used[home], home in busy)
+        for home in homes
     ]
 
 

@@ -1,4 +1,4 @@
-"""Who may use a named jail: the owner's half of the handshake in protocol/names.py."""
+"""Who may use a named jail: the owner's half of the handshake in storage/names.py."""
 
 import os
 import socket

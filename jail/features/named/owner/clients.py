@@ -9,7 +9,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable
+import weakref
 from typing import Literal
 
 from jail import interrupts
@@ -74,7 +74,7 @@ class Clients:
         self._loop = Loop()
         self._strangers: list[Channel] = []
         self._admitted: set[Channel] = set()
-        self._threads: set[threading.Thread] = set()
+        self._threads = weakref.WeakSet[threading.Thread]()  # Each goes once it has ended.
         self._running: set[_Running] = set()
         # Oldest first, and from before each command starts, so that it misses no alert or question.
         self._runs: dict[Channel, Run] = {}
@@ -179,22 +179,15 @@ class Clients:
             return
         self._active_at = time.monotonic()
         channel, streams = Channel.adopt(fds[0]), fds[1:]
-        work = functools.partial(self._answer, client, request, channel, streams)
-        thread = threading.Thread(target=self._in_thread, args=(work,), daemon=True)
-        self._threads.add(thread)
+        arguments = (client, request, channel, streams)
+        thread = threading.Thread(target=self._answer, args=arguments, daemon=True)
         try:
             thread.start()
+            self._threads.add(thread)
         except RuntimeError as error:  # Only this request fails; the jail has other clients.
-            self._threads.discard(thread)
             close_all(streams)
             with channel:
                 channel.offer(failed(SetupError(f"the jail's owner is too busy: {error}")))
-
-    def _in_thread(self, work: Callable[[], None]) -> None:
-        try:
-            work()
-        finally:
-            self._threads.discard(threading.current_thread())
 
     def _answer(self, client: Channel, request: Message, channel: Channel, fds: list[int]) -> None:
         with channel:

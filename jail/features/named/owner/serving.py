@@ -34,7 +34,8 @@ def serve(asked: Request, idle: float | None, on_ready: Callable[[list[str]], No
             parts.callback(clients.finish)  # Once the jail has gone, they hear how commands ended.
             owner = parts.enter_context(Owner(asked._replace(hooks=hooks)))
             claim.write_id(owner.id)
-            listener = parts.enter_context(_listen(name))
+            listener = parts.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+            _listen(listener, name)
         owner.log.write("jail", "low", "started", name)
         on_ready(owner.reporter.take_warnings())
         try:
@@ -62,17 +63,12 @@ def _claim(name: str) -> Claim:
                 )
 
 
-def _listen(name: str) -> socket.socket:
+def _listen(listener: socket.socket, name: str) -> None:
     directory = os.open(names.directory(), os.O_PATH | os.O_DIRECTORY)
-    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     try:
         listener.bind(path := names.socket_path(directory, name))
         os.chmod(path, 0o600)
-        listener.listen(socket.SOMAXCONN)
-        listener.setblocking(False)
-    except BaseException:
-        listener.close()
-        raise
     finally:
         os.close(directory)
-    return listener
+    listener.listen(socket.SOMAXCONN)
+    listener.setblocking(False)
