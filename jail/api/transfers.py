@@ -13,6 +13,7 @@ from jail.client.copying import Bounds, Copy, Identity, JailTree, Skip
 from jail.client.link import Link
 from jail.errors import JailError
 from jail.linux import mounts, status
+from jail.linux.descriptors import closing
 from jail.plan import untrusted, user_paths
 from jail.plan.host import Host
 from jail.plan.rules import within
@@ -58,11 +59,8 @@ class _HostTree:
     def names(self, path: str) -> list[str]:
         if path in self._state_dirs:
             raise Skip("jail's own state")
-        fd = self._open(path, os.O_DIRECTORY)
-        try:
+        with closing(self._open(path, os.O_DIRECTORY)) as fd:
             return sorted(os.listdir(fd))
-        finally:
-            os.close(fd)
 
     def reading(self, path: str) -> IO[bytes]:
         return open(self._open(path, os.O_RDONLY), "rb")

@@ -10,6 +10,7 @@ from jail import interrupts
 from jail.client.link import Link
 from jail.errors import denied
 from jail.linux import status
+from jail.linux.descriptors import closing
 from jail.protocol.client import FileCall, OpenFile, Value
 from jail.reasons import Reason
 from jail.result import FileInfo
@@ -57,13 +58,10 @@ def list_names(link: Link, path: str, mark_directories: bool) -> list[str]:
     names = []
     with interrupts.deferred():
         fd = open_file(link, path, "list")
-        try:
-            with os.scandir(fd) as entries:
-                for entry in itertools.islice(entries, MAX_ENTRIES + 1):
-                    marked = mark_directories and entry.is_dir(follow_symlinks=False)
-                    names.append(f"{entry.name}/" if marked else entry.name)
-        finally:
-            os.close(fd)
+        with closing(fd), os.scandir(fd) as entries:
+            for entry in itertools.islice(entries, MAX_ENTRIES + 1):
+                marked = mark_directories and entry.is_dir(follow_symlinks=False)
+                names.append(f"{entry.name}/" if marked else entry.name)
     if len(names) > MAX_ENTRIES:
         raise denied(f"cannot list {path}: more than {MAX_ENTRIES} entries", Reason.TOO_LARGE)
     return sorted(names)

@@ -34,6 +34,19 @@ def write_all(fd: int, data: bytes) -> None:
             poll.poll()
 
 
+class closing:
+    """A block at whose end the descriptor is closed. A class, as contextlib is slow to import."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+
+    def __enter__(self) -> int:
+        return self._fd
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._fd)
+
+
 def close_all(fds: Iterable[int]) -> None:
     for fd in fds:
         os.close(fd)

@@ -1,10 +1,12 @@
 """Telling a directory from a later one that reuses its inode number."""
 
+import contextlib
 import ctypes
 import fcntl
 import os
 import struct
 
+from jail.linux.descriptors import closing
 from jail.linux.libc import syscall
 
 _FS_IOC_GETVERSION = 0x80087601  # On x86-64 and on arm64.
@@ -17,10 +19,8 @@ def birth(path: str) -> str:
     Both last through a rename and a reboot, and no process can set them. See statx(2).
     """
     inode, found = os.stat(path).st_ino, ctypes.create_string_buffer(256)
-    try:
+    with contextlib.suppress(OSError):  # Then `found` stays empty.
         syscall("statx", _AT_FDCWD, os.fsencode(path), 0, _STATX_BTIME, ctypes.addressof(found))
-    except OSError:
-        return str(inode)
     if not struct.unpack_from("I", found)[0] & _STATX_BTIME:
         return str(inode)
     seconds, nanoseconds = struct.unpack_from("qI", found, _BTIME_OFFSET)
@@ -32,16 +32,9 @@ def directory_identity(path: str) -> str | None:
 
     ext4, XFS and btrfs give each use of an inode a generation number. tmpfs and NFS do not tell it.
     """
-    try:
-        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    except OSError:
-        return None
-    try:
+    flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+    with contextlib.suppress(OSError), closing(os.open(path, flags)) as fd:
         generation = fcntl.ioctl(fd, _FS_IOC_GETVERSION, bytes(8))
-        if not any(generation):  # Tools that build filesystem images leave it at zero.
-            return None
-        return f"{os.fstatvfs(fd).f_fsid:x}-{os.fstat(fd).st_ino:x}-{generation.hex()}"
-    except OSError:
-        return None
-    finally:
-        os.close(fd)
+        if any(generation):  # Tools that build filesystem images leave it at zero.
+            return f"{os.fstatvfs(fd).f_fsid:x}-{os.fstat(fd).st_ino:x}-{generation.hex()}"
+    return None

@@ -7,6 +7,7 @@ import struct
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from jail.linux.descriptors import closing
 from jail.linux.landlock_rights import PathRule, Right
 from jail.linux.libc import syscall
 from jail.linux.mounts import open_path
@@ -81,12 +82,10 @@ def fit(kernel_abi: int) -> Ruleset:
 def restrict_self(ruleset: Ruleset, rules: Iterable[PathRule]) -> None:
     """Keep only these rights beneath these paths."""
     attr = struct.pack("QQQ", ruleset.handled, 0, ruleset.scopes)
-    ruleset_fd = syscall("landlock_create_ruleset", attr, len(attr), 0)
-    for path, groups in rules:
-        fd = open_path(path)
-        if rights := ruleset.allowed(groups, stat.S_ISDIR(os.fstat(fd).st_mode)):
-            beneath = struct.pack("=Qi", rights, fd)
-            syscall("landlock_add_rule", ruleset_fd, 1, beneath, 0, about=path)
-        os.close(fd)
-    syscall("landlock_restrict_self", ruleset_fd, 0)
-    os.close(ruleset_fd)
+    with closing(syscall("landlock_create_ruleset", attr, len(attr), 0)) as ruleset_fd:
+        for path, groups in rules:
+            with closing(open_path(path)) as fd:
+                if rights := ruleset.allowed(groups, stat.S_ISDIR(os.fstat(fd).st_mode)):
+                    beneath = struct.pack("=Qi", rights, fd)
+                    syscall("landlock_add_rule", ruleset_fd, 1, beneath, 0, about=path)
+        syscall("landlock_restrict_self", ruleset_fd, 0)

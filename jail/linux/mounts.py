@@ -4,6 +4,7 @@ import errno
 import os
 import struct
 
+from jail.linux.descriptors import closing
 from jail.linux.libc import syscall
 
 RDONLY, NOSUID, NODEV, NOEXEC = 1, 2, 4, 8
@@ -68,13 +69,10 @@ def mount_setattr(fd: int, attributes: int, *, recursive: bool = True) -> None:
 
 def fsmount(filesystem: str, **options: str | None) -> int:
     """A detached mount of a new filesystem. An option of None is a flag."""
-    context = syscall("fsopen", filesystem.encode(), 1, about=filesystem)
-    try:
+    with closing(syscall("fsopen", filesystem.encode(), 1, about=filesystem)) as context:
         for key, value in options.items():
             command = _FSCONFIG_SET_FLAG if value is None else _FSCONFIG_SET_STRING
             text = None if value is None else os.fsencode(value)
             syscall("fsconfig", context, command, key.encode(), text, 0, about=key)
         syscall("fsconfig", context, _FSCONFIG_CMD_CREATE, None, None, 0, about=filesystem)
         return syscall("fsmount", context, 1, NOSUID | NODEV, about=filesystem)
-    finally:
-        os.close(context)

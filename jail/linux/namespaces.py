@@ -3,6 +3,7 @@
 import fcntl
 import os
 
+from jail.linux.descriptors import closing
 from jail.linux.libc import syscall
 
 NEWTIME = 0x00000080
@@ -29,10 +30,8 @@ def join_owning_userns(pid: int) -> None:
     """Take every capability over the mounts, files and processes of the jail that `pid` is in."""
     with open(f"/proc/{pid}/ns/mnt", "rb", buffering=0) as mount_namespace:
         owner = fcntl.ioctl(mount_namespace, _NS_GET_USERNS)
-    try:
+    with closing(owner):
         setns(owner, NEWUSER)
-    finally:
-        os.close(owner)
 
 
 def take_rights_over(pid: int) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from jail import interrupts
 from jail.errors import SetupError, host_failures
 from jail.linux.calls import pidfd_open, pidfd_send_signal
-from jail.linux.descriptors import milliseconds, readable
+from jail.linux.descriptors import closing, milliseconds, readable
 from jail.linux.opener import Opener
 from jail.owner import forkserver
 from jail.protocol.channel import Channel
@@ -42,11 +42,8 @@ def _ask_server(request: Message, fds: Sequence[int]) -> Channel:
 
 def launch(request: Launch, fds: Sequence[int]) -> "Launcher | PathMoved | None":
     """None if the launcher died without a word."""
-    owner = pidfd_open(os.getpid())
-    try:
+    with closing(pidfd_open(os.getpid())) as owner:
         control = _ask_server(request, [owner, *fds])
-    finally:
-        os.close(owner)
     try:
         poll = select.poll()
         poll.register(control, select.POLLIN)

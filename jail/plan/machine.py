@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from jail import places
 from jail.linux import inodes
+from jail.linux.descriptors import closing
 
 
 class Account(NamedTuple):
@@ -91,10 +92,8 @@ class Machine:
     def read(self, path: str, limit: int, offset: int) -> bytes:
         """It follows no link at the end, and does not wait if the file has become a FIFO."""
         fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW | os.O_NOCTTY)
-        try:
+        with closing(fd):
             return os.pread(fd, limit, offset)
-        finally:
-            os.close(fd)
 
     def links(self, directory: str) -> list[tuple[str, str]]:
         with os.scandir(directory) as found:
@@ -111,15 +110,12 @@ class Machine:
 
         With `enter`, it is an error if the names can be listed but their files not reached.
         """
-        fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        try:
+        with closing(os.open(directory, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)) as fd:
             if enter:
                 os.stat(".", dir_fd=fd)
             with os.scandir(fd) as entries:
                 for entry in entries:
                     yield entry.name, _is_directory(entry, must_know=enter)
-        finally:
-            os.close(fd)
 
     def run(
         self, command: Sequence[str], env: Mapping[str, str], stdin: bytes, seconds: float

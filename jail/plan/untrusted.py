@@ -15,6 +15,7 @@ from typing import NamedTuple
 from jail import places
 from jail.errors import SetupError
 from jail.linux import atomic
+from jail.linux.descriptors import closing
 from jail.plan.host import Host
 from jail.plan.machine import Machine
 from jail.plan.rules import ancestors, within
@@ -126,11 +127,8 @@ def entries(host: Host) -> Iterator[RecordedTree]:
 
 
 def _entry(file: str) -> RecordedTree:
-    fd = os.open(file, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    try:
+    with closing(os.open(file, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)) as fd:
         return RecordedTree(os.fsdecode(os.read(fd, _MAX_PATH)), os.fstat(fd).st_mtime)
-    finally:
-        os.close(fd)
 
 
 def clear(host: Host, top: str) -> list[str]:

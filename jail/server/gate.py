@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 
 from jail.linux import rlimits, seccomp
+from jail.linux.descriptors import closing
 from jail.linux.loop import Loop
 from jail.linux.seccomp import Notification
 from jail.protocol.channel import Channel
@@ -99,15 +100,12 @@ class Gate:
         """
         if len(self._waiting) >= _MOST_WAITING:
             return False
-        directory = os.open(f"/proc/{call.pid}/{link}", os.O_PATH | os.O_DIRECTORY)
-        try:
+        with closing(os.open(f"/proc/{call.pid}/{link}", os.O_PATH | os.O_DIRECTORY)) as directory:
             if not seccomp.is_waiting(self.listener, call):  # Its pid may be another's by now.
                 return False
             near, far = Channel.pair()
             with far:  # If the offer is lost, `near` just closes.
                 helper.offer(request, [far.fileno(), directory])
-        finally:
-            os.close(directory)
         self._waiting.add(near)
         self._loop.watch(near.fileno(), lambda: self._pass_on(near, call, may_go_on))
         return True

@@ -13,6 +13,7 @@ import os
 import re
 
 from jail.linux import arguments, seccomp, status
+from jail.linux.descriptors import closing
 from jail.linux.seccomp import Notification
 from jail.protocol.spec import Syscalls
 from jail.server.gate import Gate
@@ -75,8 +76,5 @@ def _id_in_jail(pid: int, thread: int, field: bytes) -> bytes | None:
 def _give(listener: int, call: Notification, path: str) -> None:
     """If the caller has ended, and its pid is another's by now, the kernel refuses the answer."""
     flags = call.arguments[2]
-    fd = os.open(path, flags & os.O_ACCMODE)
-    try:
+    with closing(os.open(path, flags & os.O_ACCMODE)) as fd:
         seccomp.finish_with_descriptor(listener, call, fd, flags & os.O_CLOEXEC)
-    finally:
-        os.close(fd)

@@ -6,6 +6,7 @@ import stat
 
 from jail.errors import JailError
 from jail.linux import mounts
+from jail.linux.descriptors import closing
 from jail.plan import user_paths
 from jail.plan.host import Resolved
 
@@ -56,17 +57,14 @@ def _open(path: str, mode: int, tainted: bool) -> int:
     flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NOCTTY
     if tainted:
         flags |= os.O_NONBLOCK  # Or a FIFO would wait for its reader.
-    try:
-        with open(os.open(name, flags, mode, dir_fd=directory), "wb") as file:
-            opened = os.fstat(file.fileno())
-            if not stat.S_ISREG(opened.st_mode):
-                if tainted:
-                    raise _not_regular(path)
-            elif opened.st_nlink > 1:  # The file's other names keep their content.
-                os.unlink(name, dir_fd=directory)
-                return os.open(name, flags | os.O_EXCL, mode, dir_fd=directory)
-            else:
-                file.truncate()
-            return os.dup(file.fileno())
-    finally:
-        os.close(directory)
+    with closing(directory), open(os.open(name, flags, mode, dir_fd=directory), "wb") as file:
+        opened = os.fstat(file.fileno())
+        if not stat.S_ISREG(opened.st_mode):
+            if tainted:
+                raise _not_regular(path)
+        elif opened.st_nlink > 1:  # The file's other names keep their content.
+            os.unlink(name, dir_fd=directory)
+            return os.open(name, flags | os.O_EXCL, mode, dir_fd=directory)
+        else:
+            file.truncate()
+        return os.dup(file.fileno())

@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable
 
 from jail.linux.calls import pidfd_send_signal
+from jail.linux.descriptors import closing
 
 _LAST_OF_BUBBLEWRAP = 2
 _PF_EXITING = 4
@@ -73,12 +74,9 @@ def _is_dead(pid: int) -> bool:
 
 
 def send(pid: int, number: int) -> None:
-    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-        fd = os.open(f"/proc/{pid}", os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            pidfd_send_signal(fd, number)
-        finally:
-            os.close(fd)
+    if_gone = contextlib.suppress(FileNotFoundError, ProcessLookupError)
+    with if_gone, closing(os.open(f"/proc/{pid}", os.O_RDONLY | os.O_DIRECTORY)) as fd:
+        pidfd_send_signal(fd, number)
 
 
 class Killing:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from jail import diagnosis
 from jail.errors import SetupError
 from jail.linux.calls import pidfd_open
-from jail.linux.descriptors import readable
+from jail.linux.descriptors import closing, readable
 
 PATIENCE = 15.0
 _CHILD_PID = re.compile(rb'"child-pid": *(\d+)')  # Here, or each launcher would compile it.
@@ -68,8 +68,8 @@ class Progress:
 
     def _has_exited(self) -> bool:
         """Its pid is still its own, as the server reaps it only after the launcher."""
-        with open(pidfd_open(self.pid), "rb", buffering=0) as pidfd:
-            return readable(pidfd.fileno(), 0)
+        with closing(pidfd_open(self.pid)) as pidfd:
+            return readable(pidfd, 0)
 
     def wait_for_init(self) -> int:
         """The pid of the jail's init, as soon as its user namespace has ids."""

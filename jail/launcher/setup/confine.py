@@ -1,10 +1,10 @@
 """The irreversible steps. Every command inherits all of them."""
 
-import os
 import resource
 from typing import NamedTuple
 
 from jail.linux import landlock, privileges, seccomp
+from jail.linux.descriptors import closing
 from jail.linux.rlimits import lower
 from jail.protocol.channel import Channel
 from jail.protocol.launcher import SeccompListener
@@ -44,9 +44,8 @@ def confine(
         landlock.restrict_self(ruleset, spec.landlock)
     # Last, as it refuses calls that the steps above need.
     if filters.listens:
-        listener = seccomp.listen(filters.launcher.program)
-        server.send(SeccompListener(), [listener])
-        os.close(listener)
+        with closing(seccomp.listen(filters.launcher.program)) as listener:
+            server.send(SeccompListener(), [listener])
     else:
         seccomp.load(filters.launcher.program)
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 
 from jail.errors import SetupError
 from jail.linux import mounts, namespaces
-from jail.linux.descriptors import close_all, write_all
+from jail.linux.descriptors import close_all, closing, write_all
 from jail.linux.mounts import NODEV, NOEXEC, NOSUID, RDONLY
 from jail.protocol.spec import Allow, Step, StepKind, Supplied, made_in_home, made_in_image
 
@@ -98,8 +98,8 @@ def gather(steps: Sequence[Step], tmp_size: int | None, apparent_root: bool) -> 
     inodes = max(4096, (tmp_size or 0) // 2048) + len(steps)
     caps = {"size": str(tmp_size), "nr_inodes": str(inodes)} if tmp_size else {}
     tmpfs = mounts.fsmount("tmpfs", **caps)
-    anywhere = mounts.open_path("/proc")
-    mounts.move_mount(tmpfs, anywhere)  # Older kernels cannot copy from a detached mount.
+    with closing(mounts.open_path("/proc")) as anywhere:
+        mounts.move_mount(tmpfs, anywhere)  # Older kernels cannot copy from a detached mount.
     for number, step in enumerate(steps):
         if (mode := _TMPFS_MODES.get(step.kind)) is not None:
             if stat.S_ISDIR(mode):
@@ -114,22 +114,17 @@ def gather(steps: Sequence[Step], tmp_size: int | None, apparent_root: bool) -> 
             flags = Allow.WRITE if step.kind == StepKind.EMPTY_DIRECTORY else step.flags
             trees[number] = detached_copy(mounts.open_path(str(number), tmpfs), flags, step.target)
     os.close(tmpfs)
-    os.close(anywhere)
     return trees
 
 
 def _write_stand_in(name: str, step: Step, directory: int) -> None:
     """For a tracked file it has the committed content and mode, so that git sees no change."""
-    mode = 0o555 if Allow.EXECUTE in step.flags else 0o444
-    fd = os.open(name, os.O_WRONLY | os.O_CREAT, mode, dir_fd=directory)
-    write_all(fd, os.fsencode(step.source))
-    os.close(fd)
+    _write(name, step.source, 0o555 if Allow.EXECUTE in step.flags else 0o444, directory)
 
 
 def _restrict(path: str, attributes: int, *, recursive: bool = True) -> None:
-    fd = mounts.open_path(path)
-    mounts.mount_setattr(fd, attributes, recursive=recursive)
-    os.close(fd)
+    with closing(mounts.open_path(path)) as fd:
+        mounts.mount_setattr(fd, attributes, recursive=recursive)
 
 
 def restrict_base(any_program: bool) -> None:
@@ -188,13 +183,10 @@ def mount(path: str, tree: int) -> None:
 
 def mount_on_itself(path: str, *, read_only: bool) -> None:
     def work(target: int) -> None:
-        tree = mounts.open_tree(target)
-        try:
+        with closing(mounts.open_tree(target)) as tree:
             if read_only:
                 mounts.mount_setattr(tree, RDONLY)
             mounts.move_mount(tree, target)
-        finally:
-            os.close(tree)
 
     _on_the_latest(path, work)
 
@@ -237,10 +229,9 @@ def make(step: Step, supplied: Supplied) -> None:
         _write(step.target, step.source)
 
 
-def _write(path: str, content: str | bytes) -> None:
-    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
-    write_all(fd, os.fsencode(content))
-    os.close(fd)
+def _write(path: str, content: str | bytes, mode: int = 0o644, dir_fd: int | None = None) -> None:
+    with closing(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=dir_fd)) as fd:
+        write_all(fd, os.fsencode(content))
 
 
 def seal(*, writable_root: bool) -> None:
@@ -266,9 +257,8 @@ def bar_loaders(headers: Sequence[bytes]) -> bool:
         registry = mounts.fsmount("binfmt_misc")
         for number, header in enumerate(headers):
             magic = "".join(f"\\x{byte:02x}" for byte in header)
-            fd = os.open("register", os.O_WRONLY, dir_fd=registry)
-            os.write(fd, f":loader{number}:M::{magic}::/dev/null:".encode())
-            os.close(fd)
+            with closing(os.open("register", os.O_WRONLY, dir_fd=registry)) as fd:
+                os.write(fd, f":loader{number}:M::{magic}::/dev/null:".encode())
     except OSError:
         return False
     return True

@@ -12,7 +12,7 @@ import psutil
 from jail.features.limits.launcher_confined import memory
 from jail.linux import status
 from jail.linux.calls import pidfd_open
-from jail.linux.descriptors import readable
+from jail.linux.descriptors import closing, readable
 
 
 class Running(NamedTuple):
@@ -70,10 +70,7 @@ def describe(jail: Running) -> dict[str, Any]:
 
 def kill(jail: Running) -> None:
     """Kill the jail's init, which takes everything in it along, and wait until it has."""
-    with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
-        pidfd = pidfd_open(jail.init.pid)
-        try:
-            jail.init.kill()
-            readable(pidfd, 10)
-        finally:
-            os.close(pidfd)
+    if_gone = contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError)
+    with if_gone, closing(pidfd_open(jail.init.pid)) as pidfd:
+        jail.init.kill()
+        readable(pidfd, 10)

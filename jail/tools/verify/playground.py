@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jail
+from jail.linux.descriptors import closing
 from jail.tools.verify.attempts import Attempt
 from jail.tools.verify.trial import Outcome, outcome
 
@@ -134,10 +135,8 @@ class Playground:
         """The FIFO `alive`. A command holds it open, so it hangs up when the command is gone."""
         self.host("mkfifo alive")
         fifo = os.open(self.workspace / "alive", os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
-        try:
+        with closing(fifo):
             yield fifo
-        finally:
-            os.close(fifo)
 
 
 @contextlib.contextmanager

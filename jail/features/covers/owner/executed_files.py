@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterable, Iterator
 
 from jail.features.covers.messages import Cover
+from jail.plan.machine import Machine
 from jail.plan.plan import Plan
 from jail.plan.rules import Rank
 from jail.protocol.spec import CoverKind
@@ -70,12 +71,6 @@ class ExecutedFiles:
 
 def _read(path: str) -> bytes:
     try:
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY | os.O_NOFOLLOW)
+        return Machine().read(path, _MOST_BYTES, 0)
     except OSError as error:  # Such as a link in its place, which then counts as a change.
         return str(error).encode()
-    try:
-        return os.pread(fd, _MOST_BYTES, 0)
-    except OSError as error:
-        return str(error).encode()
-    finally:
-        os.close(fd)

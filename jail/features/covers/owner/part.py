@@ -24,6 +24,7 @@ from jail.features.covers.messages import (
 from jail.features.covers.owner.executed_files import ExecutedFiles
 from jail.features.covers.plan import planning
 from jail.features.covers.plan.planning import PlannedCovers
+from jail.linux.descriptors import closing
 from jail.linux.opener import Opener
 from jail.owner import plans
 from jail.owner.launcher import Launcher
@@ -155,15 +156,10 @@ class Covers(Part):
     def _save_git_config(self, path: str, channel: int, root: int) -> None:
         from jail.features.git.owner import config_saving
 
-        try:
-            with Channel.adopt(channel) as reply:
-                code = config_saving.save(
-                    self._plan, self._log, self._warn, self._remotes, root, path
-                )
-                if code is not None:
-                    reply.offer(Assisted(code))
-        finally:
-            os.close(root)
+        with closing(root), Channel.adopt(channel) as reply:
+            code = config_saving.save(self._plan, self._log, self._warn, self._remotes, root, path)
+            if code is not None:
+                reply.offer(Assisted(code))
 
     def _record(self, covers: list[Cover]) -> None:
         for cover in covers:

@@ -23,7 +23,7 @@ from jail.features.covers.server import remount
 from jail.features.covers.server.watches import Watches
 from jail.linux import forks, mounts, privileges
 from jail.linux.calls import pidfd_send_signal
-from jail.linux.descriptors import close_all, readable
+from jail.linux.descriptors import close_all, closing, readable
 from jail.linux.loop import Loop
 from jail.plan.rules import ancestors, within
 from jail.protocol.channel import Channel
@@ -180,12 +180,10 @@ class CoverKeeper:
             fd = mounts.open_path(cover.source.removesuffix(cover.target.removeprefix(directory)))
         else:
             fd = mounts.open_path(f".{directory}/.", root)
-        try:
+        with closing(fd):
             if not stat.S_ISDIR(os.fstat(fd).st_mode):
                 return
             watch = self._watches.add(fd, directory, self._notice)
-        finally:
-            os.close(fd)
         if self._watched.get(directory, watch) != watch:
             self._watches.remove(self._watched[directory], directory, self._notice)
         self._watched[directory] = watch

@@ -8,12 +8,13 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jail.features.covers.messages import Cover
 from jail.launcher.setup import tree
 from jail.linux import mounts, namespaces
+from jail.linux.descriptors import closing
 from jail.protocol.spec import CoverKind, Step, StepKind
 
 NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
@@ -26,14 +27,9 @@ class _Spares(NamedTuple):
     for_a_file: int
 
 
-@contextlib.contextmanager
-def opened(root: int, path: str) -> Iterator[int]:
+def opened(root: int, path: str) -> closing:
     """`path` as the jail sees it, below its root directory `root`. No link is followed."""
-    fd = mounts.open_path(path.lstrip("/"), root)
-    try:
-        yield fd
-    finally:
-        os.close(fd)
+    return closing(mounts.open_path(path.lstrip("/"), root))
 
 
 def exposed(root: int, cover: Cover) -> os.stat_result | None:

@@ -9,6 +9,7 @@ import stat
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from jail.linux.descriptors import closing
 from jail.linux.mounts import open_path
 from jail.protocol.spec import StepKind
 
@@ -26,11 +27,8 @@ class Entries:
     @contextlib.contextmanager
     def _parent(self, path: str) -> Iterator[tuple[int, str]]:
         above, _, name = f"{self._top}/{path}".rpartition("/")
-        fd = open_path(f"{above}/.")
-        try:
+        with closing(open_path(f"{above}/.")) as fd:
             yield fd, name
-        finally:
-            os.close(fd)
 
     def remove_unchanged(self, entries: Sequence[MountPoint]) -> None:
         """What a command has replaced or filled since is the command's, and stays."""
@@ -80,10 +78,7 @@ def _is_as_made(entry: MountPoint, parent: int, name: str) -> bool:
 
 def _unlock(parent: int, name: str) -> None:
     """Give a directory's owner back the rights that a command may have taken away."""
-    fd = os.open(name, os.O_PATH | os.O_NOFOLLOW | os.O_DIRECTORY, dir_fd=parent)
-    try:
+    with closing(os.open(name, os.O_PATH | os.O_NOFOLLOW | os.O_DIRECTORY, dir_fd=parent)) as fd:
         mode = stat.S_IMODE(os.fstat(fd).st_mode)
         if mode & stat.S_IRWXU != stat.S_IRWXU:
             os.chmod(f"/proc/self/fd/{fd}", mode | stat.S_IRWXU)
-    finally:
-        os.close(fd)

@@ -17,8 +17,9 @@ from typing import Any
 
 from jail import diagnosis, version
 from jail.errors import JailError, SetupError
-from jail.features.images.storage import config, layers
+from jail.features.images.storage import config
 from jail.linux import mounts
+from jail.linux.descriptors import closing
 from jail.plan import bubblewrap, own_code, programs, system
 
 _CALLS = """
@@ -115,7 +116,7 @@ class Unpacker:
 @contextlib.contextmanager
 def started(source: str, tag: str | None, max_size: int | None, work: str) -> Iterator[Unpacker]:
     """`source` is a path with no link in it. After the block, nothing writes to `work`."""
-    with layers.closing(mounts.open_path(source)) as fd:
+    with closing(mounts.open_path(source)) as fd:
         found = os.fstat(fd)
     request = {
         "identity": [found.st_dev, found.st_ino],

@@ -16,6 +16,7 @@ from jail.errors import JailError
 from jail.features.images.storage import changes, config, layers, store
 from jail.features.images.storage.layers import TAR_OPAQUE, TAR_WHITEOUT
 from jail.linux import mounts
+from jail.linux.descriptors import closing
 from jail.terminal import output
 
 _TYPE = "application/vnd.oci.image"
@@ -33,7 +34,7 @@ def export(state_dir: str, name: str, destination: str, progress: Callable[[int]
         raise JailError(f"{destination} exists; remove it, or name another place")
     directory, last = os.path.split(target)
     with contextlib.ExitStack() as stack:
-        parent = stack.enter_context(layers.closing(mounts.open_path(directory)))
+        parent = stack.enter_context(closing(mounts.open_path(directory)))
         image = stack.enter_context(changes.Hold(state_dir, store.find(state_dir, name))).image
         work = stack.enter_context(changes.work_directory(state_dir))
         _write_layout(image, work, progress)

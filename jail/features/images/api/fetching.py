@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import IO
 
 from jail.errors import JailError, SetupError
-from jail.features.images.storage import config, layers, sizes
+from jail.features.images.storage import config, sizes
 from jail.linux import mounts
-from jail.linux.descriptors import readable
+from jail.linux.descriptors import closing, readable
 from jail.plan import programs
 
 Progress = Callable[[int], object]  # Is told the bytes so far.
@@ -74,7 +74,7 @@ def pack(directory: str, work: str, limit: int, progress: Progress) -> str:
     words = ["--create", "--file=-", "--format=gnu", "--sort=name", "--sparse", "--owner=0"]
     words += ["--group=0", "--numeric-owner", "--one-file-system"]
     # A running jail may put a link on the way at any moment.
-    with layers.closing(mounts.open_path(directory)) as fd:
+    with closing(mounts.open_path(directory)) as fd:
         if not stat.S_ISDIR(os.fstat(fd).st_mode):
             raise JailError("it was replaced while jail opened it")
         with _running("tar", [*words, f"--directory=/proc/self/fd/{fd}", "."], work, fd) as output:

@@ -13,7 +13,7 @@ from jail.features.images.launcher_setup import lockdown
 from jail.launcher.job import Job, LaunchStep
 from jail.launcher.setup import tree
 from jail.linux import mounts
-from jail.linux.descriptors import close_all
+from jail.linux.descriptors import close_all, closing
 from jail.protocol.spec import Step, StepKind, Supplied, made_in_image
 
 _NEW_ROOT = "/image"
@@ -46,9 +46,8 @@ class ImageStep(LaunchStep):
         os.mkdir(_NEW_ROOT)
         tree.mount(_NEW_ROOT, self._merged)
         for path in ("/proc", "/dev"):
-            moved = mounts.open_path(path)
-            tree.mount(_NEW_ROOT + path, moved)
-            os.close(moved)
+            with closing(mounts.open_path(path)) as moved:
+                tree.mount(_NEW_ROOT + path, moved)
         os.fchdir(self._merged)
         os.close(self._merged)
         mounts.make_root_here()

@@ -10,7 +10,8 @@ import stat
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jail.features.images.storage.layers import MAX_DEPTH, closing, is_opaque
+from jail.features.images.storage.layers import MAX_DEPTH, is_opaque
+from jail.linux.descriptors import closing
 from jail.linux.mounts import open_path
 from jail.plan.host import Resolved, walk
 from jail.plan.rules import Rank, Rules, ancestors, within

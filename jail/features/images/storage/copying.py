@@ -16,6 +16,7 @@ from typing import NamedTuple
 from jail.errors import JailError
 from jail.features.images.storage import layers
 from jail.features.images.storage.layers import MAX_DEPTH, OPAQUE
+from jail.linux.descriptors import closing
 from jail.text import printable
 
 _FICLONE = 0x40049409
@@ -118,8 +119,8 @@ class _Copier:
         if found.st_nlink > 1:
             self._first_names[found.st_ino] = path
         with (
-            layers.closing(os.open(name, _TO_READ, dir_fd=directory)) as source,
-            layers.closing(os.open(name, _TO_CREATE, 0o600, dir_fd=parent)) as target,
+            closing(os.open(name, _TO_READ, dir_fd=directory)) as source,
+            closing(os.open(name, _TO_CREATE, 0o600, dir_fd=parent)) as target,
         ):
             _copy_data(source, target, found.st_size)
             _copy_attributes(source, target)

@@ -1,6 +1,5 @@
 """Walking a layer, whose tree is hostile but which nothing writes to any more."""
 
-import contextlib
 import errno
 import os
 import stat
@@ -8,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jail.errors import JailError
+from jail.linux.descriptors import closing
 
 MAX_DEPTH = 128
 OPAQUE = "user.overlay.opaque"
@@ -22,15 +22,7 @@ class LayerFile(NamedTuple):
     status: os.stat_result
 
 
-@contextlib.contextmanager
-def closing(fd: int) -> Iterator[int]:
-    try:
-        yield fd
-    finally:
-        os.close(fd)
-
-
-def entered(name: str, parent: int | None) -> contextlib.AbstractContextManager[int]:
+def entered(name: str, parent: int | None) -> closing:
     """A descriptor for a directory, which must not be a link."""
     return closing(os.open(name, os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent))
 

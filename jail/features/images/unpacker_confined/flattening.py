@@ -17,6 +17,7 @@ from jail.features.images.storage.layers import TAR_OPAQUE, TAR_WHITEOUT
 from jail.features.images.unpacker_confined import streams
 from jail.features.images.unpacker_confined.streams import Budget, Hashed
 from jail.linux import mounts
+from jail.linux.descriptors import closing
 
 _ELF_MACHINES = {
     3: "386", 8: "mips", 20: "ppc", 21: "ppc64", 22: "s390x", 40: "arm", 62: "amd64",
@@ -90,7 +91,7 @@ class Tree:
         while True:
             # The kernel says "again" if anything on the machine was renamed or mounted meanwhile.
             with contextlib.suppress(BlockingIOError):
-                return layers.closing(mounts.open_directory_in(self._root, name))
+                return closing(mounts.open_directory_in(self._root, name))
 
     def _make_parents(self, path: tuple[str, ...]) -> None:
         with contextlib.suppress(FileNotFoundError), self._directory(path):

@@ -10,6 +10,7 @@ import psutil
 
 from jail.linux import inotify
 from jail.linux.calls import memfd_create
+from jail.linux.descriptors import closing
 
 _NOTICEABLE = 1 << 20
 _LONGEST_BETWEEN_SEARCHES = 1.0
@@ -31,9 +32,8 @@ class SharedMemory:
         self._on_host = 0
         self._searched_at = 0.0
         self._inotify: int | None = None
-        own = memfd_create("device")
-        self._device = os.fstat(own).st_dev
-        os.close(own)
+        with closing(memfd_create("device")) as own:
+            self._device = os.fstat(own).st_dev
 
     def measure(self, tags: Mapping[int, int], *, afresh: bool = False) -> int:
         """All of it, in bytes. `tags` has the tag of each process."""

@@ -6,6 +6,7 @@ import os
 from typing import NamedTuple
 
 from jail.features.limits.launcher_confined.counters import Counters
+from jail.linux.descriptors import closing
 
 CONTROLLERS = {"memory": "memory", "cpus": "cpu", "processes": "pids"}
 _PERIOD = 100_000
@@ -23,11 +24,8 @@ class Place(NamedTuple):
 
 
 def _write(directory: str, name: str, value: object) -> None:
-    fd = os.open(f"{directory}/{name}", os.O_WRONLY)
-    try:
+    with closing(os.open(f"{directory}/{name}", os.O_WRONLY)) as fd:
         os.write(fd, str(value).encode())
-    finally:
-        os.close(fd)
 
 
 class Cgroup:

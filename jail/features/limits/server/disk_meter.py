@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from jail.features.limits.launcher_confined.disk import LEAST_PER_FILE, Counted
 from jail.features.limits.messages import DiskMeasured, DiskNotMeasured, MeasureDisk
 from jail.linux import mappings, namespaces
+from jail.linux.descriptors import closing
 from jail.protocol.channel import Channel
 from jail.protocol.spec import Spec, Supplied
 
@@ -55,7 +56,7 @@ def _in_directory(name: str, parent: int | None, linked: set[int], depth: int) -
         if error.errno in _VANISHED:
             return 0
         raise
-    try:
+    with closing(fd):
         used = 0
         for child in os.listdir(fd):
             try:
@@ -69,8 +70,6 @@ def _in_directory(name: str, parent: int | None, linked: set[int], depth: int) -
                 if found.st_nlink > 1:
                     linked.add(found.st_ino)
         return used
-    finally:
-        os.close(fd)
 
 
 def _in_deleted_files(proc: str, counted: Counted) -> int:

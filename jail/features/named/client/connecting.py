@@ -8,6 +8,7 @@ from jail import interrupts, version
 from jail.errors import SetupError, host_failures
 from jail.features.named.storage import names
 from jail.linux import status
+from jail.linux.descriptors import closing
 from jail.protocol.channel import Channel, integers, rights
 from jail.protocol.message import VersionMismatch
 
@@ -37,12 +38,9 @@ def reach_owner(socket: _socket.socket, name: str) -> bool:
     """Connect, after waiting for an owner that is starting or ending. False if there is none."""
     for _ in range(_ATTEMPTS):
         try:
-            directory = os.open(names.directory(), os.O_PATH | os.O_DIRECTORY)
-            try:
+            with closing(os.open(names.directory(), os.O_PATH | os.O_DIRECTORY)) as directory:
                 socket.connect(names.socket_path(directory, name))
                 return True
-            finally:
-                os.close(directory)
         except (FileNotFoundError, ConnectionRefusedError):
             from jail.features.named.storage import claim
 
@@ -55,11 +53,8 @@ def reach_owner(socket: _socket.socket, name: str) -> bool:
 def _shake_hands(socket: _socket.socket, name: str) -> int:
     try:
         pid = _meet_owner(socket, name)
-        namespace = os.open("/proc/self/ns/pid", os.O_RDONLY)
-        try:
+        with closing(os.open("/proc/self/ns/pid", os.O_RDONLY)) as namespace:
             socket.sendmsg([names.HELLO], rights([namespace]), _socket.MSG_NOSIGNAL)
-        finally:
-            os.close(namespace)
         if socket.recv(64) != names.WELCOME:
             raise _refused(name)
     except (FileNotFoundError, ConnectionError):

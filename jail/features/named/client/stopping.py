@@ -7,7 +7,7 @@ import signal
 from jail.errors import SetupError, host_failures
 from jail.features.named.storage import claim, names
 from jail.linux.calls import pidfd_open, pidfd_send_signal
-from jail.linux.descriptors import readable
+from jail.linux.descriptors import closing, readable
 
 _PATIENCE = 60.0  # A large stage takes a while to sum up.
 
@@ -22,14 +22,12 @@ def stop(name: str, only_pid: int | None = None) -> str | None:
             lock = os.open(names.lock_path(name), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         except FileNotFoundError:
             return None
-        try:
+        with closing(lock):
             pid = claim.holder(lock)
             if pid == 0:
                 raise SetupError(f"the owner of the jail {name} is in another pid namespace")
             was_running = pid is not None and only_pid in (None, pid) and _end(pid, lock)
             jail_id = os.read(lock, 64).decode(errors="replace")
-        finally:
-            os.close(lock)
         claim.clear_stale(name)
     return jail_id if was_running else None
 
@@ -39,7 +37,7 @@ def _end(pid: int, lock: int) -> bool:
         pidfd = pidfd_open(pid)
     except ProcessLookupError:
         return False
-    try:
+    with closing(pidfd):
         if claim.holder(lock) != pid:  # It has just ended, so the pid may be another's by now.
             return False
         with contextlib.suppress(ProcessLookupError):
@@ -48,6 +46,4 @@ def _end(pid: int, lock: int) -> bool:
             if not readable(pidfd, _PATIENCE):
                 pidfd_send_signal(pidfd, signal.SIGKILL)
                 readable(pidfd, _PATIENCE)
-    finally:
-        os.close(pidfd)
     return True

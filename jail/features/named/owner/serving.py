@@ -12,6 +12,7 @@ from jail.features.named.client import connecting
 from jail.features.named.owner.clients import Clients
 from jail.features.named.storage import names
 from jail.features.named.storage.claim import Claim
+from jail.linux.descriptors import closing
 from jail.owner import forkserver, plans
 from jail.owner.owner import Owner
 from jail.plan import programs, secrets
@@ -64,11 +65,8 @@ def _claim(name: str) -> Claim:
 
 
 def _listen(listener: socket.socket, name: str) -> None:
-    directory = os.open(names.directory(), os.O_PATH | os.O_DIRECTORY)
-    try:
+    with closing(os.open(names.directory(), os.O_PATH | os.O_DIRECTORY)) as directory:
         listener.bind(path := names.socket_path(directory, name))
         os.chmod(path, 0o600)
-    finally:
-        os.close(directory)
     listener.listen(socket.SOMAXCONN)
     listener.setblocking(False)

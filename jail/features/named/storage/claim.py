@@ -7,6 +7,7 @@ import struct
 import time
 
 from jail.features.named.storage import names
+from jail.linux.descriptors import closing
 
 _FLOCK = "hhqqi4x"  # struct flock: type, whence, start, length, pid.
 _WHOLE_FILE = struct.pack(_FLOCK, fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
@@ -33,14 +34,12 @@ def clear_stale(name: str) -> None:
     owner and ends it, and a `start` knows to wait.
     """
     with contextlib.suppress(FileNotFoundError, BlockingIOError):
-        lock = os.open(path := names.lock_path(name), os.O_RDWR | os.O_NOFOLLOW)
-        try:
+        path = names.lock_path(name)
+        with closing(os.open(path, os.O_RDWR | os.O_NOFOLLOW)) as lock:
             fcntl.fcntl(lock, fcntl.F_OFD_SETLK, _WHOLE_FILE)
             if os.fstat(lock).st_nlink:
                 _remove_socket(path)
                 os.unlink(path)
-        finally:
-            os.close(lock)
 
 
 def _remove_socket(lock_path: str) -> None:
