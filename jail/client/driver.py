@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-import select
 import time
 
 from jail import interrupts
-from jail.linux.descriptors import readable
+from jail.linux.descriptors import poller, readable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -74,12 +73,10 @@ def drive(
 ) -> bool:
     """Wait for the command to end. Returns False if `timeout` or `cancel` came first."""
     give_up_at = None if timeout is None else time.monotonic() + timeout
-    channel, poll = command.channel.fileno(), select.poll()
     if command.ended:
         return True
-    poll.register(channel, select.POLLIN)
-    if cancel:
-        poll.register(cancel, select.POLLIN)
+    channel = command.channel.fileno()
+    poll = poller(channel, cancel)
     if pump:
         for fd, events in pump.waiting.items():
             poll.register(fd, events)

@@ -9,6 +9,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
+    from _typeshed import FileDescriptorLike
+
 _LONGEST_POLL = 1_000_000.0  # Seconds. More would overflow poll's milliseconds.
 
 
@@ -17,10 +19,17 @@ def milliseconds(seconds: float | None) -> float | None:
     return None if seconds is None else min(max(seconds, 0), _LONGEST_POLL) * 1000
 
 
-def readable(fd: int, timeout: float | None) -> bool:
+def poller(*fds: FileDescriptorLike | None, events: int = select.POLLIN) -> select.poll:
+    """A poll for those that are not None. It reports an error or a hangup whatever the `events`."""
     poll = select.poll()
-    poll.register(fd, select.POLLIN)
-    return bool(poll.poll(milliseconds(timeout)))
+    for fd in fds:
+        if fd is not None:
+            poll.register(fd, events)
+    return poll
+
+
+def readable(fd: FileDescriptorLike, timeout: float | None) -> bool:
+    return bool(poller(fd).poll(milliseconds(timeout)))
 
 
 def write_all(fd: int, data: bytes) -> None:
@@ -29,9 +38,7 @@ def write_all(fd: int, data: bytes) -> None:
         try:
             view = view[os.write(fd, view) :]
         except BlockingIOError:
-            poll = select.poll()
-            poll.register(fd, select.POLLOUT)
-            poll.poll()
+            poller(fd, events=select.POLLOUT).poll()
 
 
 class closing:

@@ -7,6 +7,7 @@ import os
 import sys
 import time
 
+from jail.linux.descriptors import poller
 from jail.linux.opener import Opener
 
 _NEEDED = ("psutil", "prctl", "_prctl", "pyseccomp")
@@ -17,7 +18,6 @@ _SHARED = (
     "weakref",
     "tomllib",
     "jail.feature_table",
-    "jail.linux.descriptors",
     "jail.linux.inotify",
     "jail.plan.rules",
     "jail.policy.syscalls",
@@ -115,14 +115,10 @@ def _start_afresh() -> _Server:
 
 def connect() -> int:
     """A new descriptor for sending requests to a live server that has the caller's identity."""
-    import select
-
     global _current
     with _lock:
         if _current:
-            poll = select.poll()
-            poll.register(_current.requests, 0)
-            died = bool(poll.poll(0))
+            died = bool(poller(_current.requests, events=0).poll(0))
             if died or _current.identity != _identity():
                 stale, _current = _current, None
                 stale.stop(1 if died else 0)

@@ -2,14 +2,13 @@
 
 import contextlib
 import os
-import select
 import signal
 from collections.abc import Sequence
 
 from jail import interrupts
 from jail.errors import SetupError, host_failures
 from jail.linux.calls import pidfd_open, pidfd_send_signal
-from jail.linux.descriptors import closing, milliseconds, readable
+from jail.linux.descriptors import closing, milliseconds, poller, readable
 from jail.linux.opener import Opener
 from jail.owner import forkserver
 from jail.protocol.channel import Channel
@@ -45,9 +44,7 @@ def launch(request: Launch, fds: Sequence[int]) -> "Launcher | PathMoved | None"
     with closing(pidfd_open(os.getpid())) as owner:
         control = _ask_server(request, [owner, *fds])
     try:
-        poll = select.poll()
-        poll.register(control, select.POLLIN)
-        if not interrupts.wait(poll, _TIME_TO_START):
+        if not interrupts.wait(poller(control), _TIME_TO_START):
             raise SetupError(f"the launcher did not answer in {_TIME_TO_START:.0f} s")
         answer, given = control.receive()
     except BaseException:
@@ -159,9 +156,7 @@ class Launcher:
     def close(self, *, wait: bool) -> None:
         """Call after `end`. With `wait`, bubblewrap, the launcher and the cgroup are gone too."""
         if (held := self._descriptors) and self._opener.is_this_process:
-            if wait:
-                poll = select.poll()
-                poll.register(held.control, 0)  # The fork server closes its end last of all.
-                poll.poll(milliseconds(_TIME_TO_END))
+            if wait:  # The fork server closes its end last of all.
+                poller(held.control, events=0).poll(milliseconds(_TIME_TO_END))
             self._cause = self.why_ended()
         self._cause, self._descriptors = self._cause or _CLOSED, None

@@ -16,7 +16,7 @@ from jail.capture import Capture
 from jail.client import pipes
 from jail.client.driver import Cancellation, Pump, drive
 from jail.errors import host_failures
-from jail.linux.descriptors import close_all, write_all
+from jail.linux.descriptors import close_all, poller, write_all
 from jail.protocol.client import DiscardOutput, Suspended
 from jail.terminal import console, keyboard
 
@@ -63,9 +63,7 @@ class _Output:
         self._running.acquire()
 
     def _copy(self, ended: Cancellation) -> None:
-        poll = select.poll()
-        poll.register(self.source, select.POLLIN)
-        poll.register(ended, select.POLLIN)
+        poll = poller(self.source, ended)
         try:
             while self.is_open and poll.poll() and not ended.cancelled:
                 self._pass_on_next()

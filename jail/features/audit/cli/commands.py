@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 import re
-import select
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +12,7 @@ import click
 from jail import places
 from jail.features.audit.storage.following import Follower
 from jail.features.audit.storage.reading import RISKS, Chain, Filter, Reader, Record
+from jail.linux.descriptors import poller
 from jail.policy import values
 from jail.terminal import console, output
 
@@ -86,8 +86,7 @@ def _print_line(record: Record) -> None:
 
 def _follow(chosen: Filter, print_record: Callable[[Record], None]) -> None:
     """Returns once --until has passed, or nobody reads our output any more."""
-    hangup = select.poll()
-    hangup.register(sys.stdout, 0)  # poll(2) reports an error or a hangup without being asked.
+    hangup = poller(sys.stdout, events=0)  # poll(2) reports an error or a hangup unasked.
     last: int | None = None
     with contextlib.closing(Follower(places.state_dir(), chosen)) as follower:
         while True:

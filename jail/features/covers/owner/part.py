@@ -4,7 +4,6 @@ added to when the host's edits call for more."""
 import contextlib
 import dataclasses
 import os
-import select
 import threading
 import time
 from _socket import SHUT_RDWR  # `socket` is slow to import.
@@ -24,7 +23,7 @@ from jail.features.covers.messages import (
 from jail.features.covers.owner.executed_files import ExecutedFiles
 from jail.features.covers.plan import planning
 from jail.features.covers.plan.planning import PlannedCovers
-from jail.linux.descriptors import closing
+from jail.linux.descriptors import closing, poller
 from jail.linux.opener import Opener
 from jail.owner import plans
 from jail.owner.launcher import Launcher
@@ -106,11 +105,7 @@ class Covers(Part):
         return warnings
 
     def _listen(self) -> None:
-        assert self._keeper is not None
-        poll = select.poll()
-        poll.register(self._keeper, select.POLLIN)
-        if self._arrivals:
-            poll.register(self._arrivals, select.POLLIN)
+        poll = poller(self._keeper, self._arrivals)
         while self._take_news():
             due = self._plan_again_at
             poll.poll(None if due is None else max(0, due - time.monotonic()) * 1000)

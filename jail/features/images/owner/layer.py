@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import os
 import pickle
-import select
 import threading
 
 from jail import interrupts
@@ -21,6 +20,7 @@ from jail.features.images.messages import (
 from jail.features.images.storage import changes, copying, writable
 from jail.features.images.storage.changes import Hold
 from jail.features.images.storage.store import Image
+from jail.linux.descriptors import poller
 from jail.linux.opener import Opener
 from jail.owner.launcher import Launcher
 from jail.owner.part import Opening, Part
@@ -108,9 +108,7 @@ class OpenLayer(Part):
 
     def _ask_for_copy(self, request: CopyLayer) -> LayerCopied:
         with self._launcher.ask_helper("images.server.helper.LayerHelper", request) as helper:
-            poll = select.poll()
-            poll.register(helper, select.POLLIN)
-            interrupts.wait(poll, None)
+            interrupts.wait(poller(helper), None)
             answer, _ = helper.receive()
         if not self._launcher.alive:
             raise self._launcher.ended_error()

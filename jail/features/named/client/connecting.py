@@ -2,13 +2,12 @@
 
 import _socket
 import os
-import select
 
 from jail import interrupts, version
 from jail.errors import SetupError, host_failures
 from jail.features.named.storage import names
 from jail.linux import status
-from jail.linux.descriptors import closing
+from jail.linux.descriptors import closing, poller
 from jail.protocol.channel import Channel, integers, rights
 from jail.protocol.message import VersionMismatch
 
@@ -46,7 +45,7 @@ def reach_owner(socket: _socket.socket, name: str) -> bool:
 
             if not claim.is_held(name):
                 return False
-        interrupts.wait(select.poll(), _PAUSE)
+        interrupts.wait(poller(), _PAUSE)
     raise SetupError(f"the jail {name} is still starting or ending; `jail stop {name}` ends it")
 
 

@@ -4,11 +4,11 @@ import contextlib
 import os
 import pickle
 import resource
-import select
 
 from jail import interrupts
 from jail.errors import ProfileError, SetupError, host_failures
 from jail.features.named.client.remote import error_of
+from jail.linux.descriptors import poller
 from jail.owner import forkserver
 from jail.policy.options import Request
 from jail.protocol.channel import Channel
@@ -45,9 +45,7 @@ def start(asked: Request, idle: float | None) -> list[str]:
                 os.waitpid(pid, 0)  # It forks at once, so that the owner is nobody's child.
             with contextlib.suppress(ConnectionError):
                 near.send(StartNamed(pickle.dumps(asked), idle))
-            poll = select.poll()
-            poll.register(near, select.POLLIN)
-            interrupts.wait(poll, None)
+            interrupts.wait(poller(near), None)
             answer, _ = near.receive()
     if isinstance(answer, Failed):
         raise error_of(answer)

@@ -18,7 +18,7 @@ import h11
 
 from jail.features.network.owner import capacity
 from jail.features.network.owner.streams import Stream, together
-from jail.linux.descriptors import close_all
+from jail.linux.descriptors import close_all, poller
 from jail.threads import in_thread
 
 Copy = Coroutine[Any, Any, None]
@@ -166,7 +166,6 @@ def _move(
         try:
             return stream.call(splice, writing=writing)
         except BlockingIOError:
-            poll = select.poll()
-            poll.register(*((sink, select.POLLOUT) if writing else (source, select.POLLIN)))
+            poll = poller(sink, events=select.POLLOUT) if writing else poller(source)
             poll.poll(50)
     raise ConnectionAbortedError
