@@ -2,6 +2,8 @@
 
 import os
 
+from jail.linux import proc
+
 HANG = (
     "bubblewrap did not finish its set-up in {:.0f} s. In a systemd unit, "
     "SystemCallFilter=~@privileged does that: add SystemCallFilter=pivot_root capset sethostname"
@@ -22,26 +24,19 @@ SYSCTL = "user namespaces are off: run `sudo sysctl -w {}={}`"
 _SWITCHES = {"user/max_user_namespaces": 15000, "kernel/unprivileged_userns_clone": 1}
 
 
-def read(path: str) -> str:
-    try:
-        with open(path) as file:
-            return file.read().strip()
-    except OSError:
-        return ""
-
-
 def causes(root: str = "") -> list[str]:
     """What on this host is known to stop bubblewrap, each with its fix."""
     found = [
         SYSCTL.format(name.replace("/", "."), value)
         for name, value in _SWITCHES.items()
-        if read(f"{root}/proc/sys/{name}") == "0"
+        if proc.text(f"{root}/proc/sys/{name}") == "0"
     ]
-    if read(f"{root}/proc/sys/kernel/apparmor_restrict_unprivileged_userns") == "1":
+    if proc.text(f"{root}/proc/sys/kernel/apparmor_restrict_unprivileged_userns") == "1":
         found.append(APPARMOR)
     if in_container(root):
         found.append(CONTAINER)
-    if ".service" in read(f"{root}/proc/self/cgroup").rpartition("user@")[2].partition("/")[2]:
+    cgroup = proc.text(f"{root}/proc/self/cgroup")
+    if ".service" in cgroup.rpartition("user@")[2].partition("/")[2]:
         found.append(UNIT)
     return found
 

@@ -12,7 +12,7 @@ from jail.client import files
 from jail.client.copying import Bounds, Copy, Identity, JailTree, Skip
 from jail.client.link import Link
 from jail.errors import JailError
-from jail.linux import mounts, status
+from jail.linux import mounts, proc
 from jail.linux.descriptors import closing
 from jail.plan import untrusted, user_paths
 from jail.plan.host import Host
@@ -38,7 +38,7 @@ class _HostTree:
     """At and below `top`. A jail may be changing these same files, so no link is ever followed."""
 
     def __init__(self, top: str, state_dirs: list[str]) -> None:
-        self._top, self._state_dirs, self._umask = top, state_dirs, status.umask()
+        self._top, self._state_dirs, self._umask = top, state_dirs, proc.umask()
         self._is_recorded = False
 
     def info(self, path: str) -> FileInfo:

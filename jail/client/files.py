@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from jail import interrupts
 from jail.client.link import Link
 from jail.errors import denied
-from jail.linux import status
+from jail.linux import proc
 from jail.linux.descriptors import closing
 from jail.protocol.client import FileCall, OpenFile, Value
 from jail.reasons import Reason
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 def open_file(
     link: Link, path: str, purpose: Literal["read", "write", "list"], size: int = 0
 ) -> int:
-    return link.request(OpenFile(path, purpose, size, status.umask()))[1][0]
+    return link.request(OpenFile(path, purpose, size, proc.umask()))[1][0]
 
 
 def read(link: Link, path: str, max_size: int) -> bytes:
@@ -68,7 +68,7 @@ def list_names(link: Link, path: str, mark_directories: bool) -> list[str]:
 
 
 def call(link: Link, name: "FileCallName", path: str, other: str = "") -> Any:
-    return link.ask(FileCall(name, path, other, status.umask()), Value).value
+    return link.ask(FileCall(name, path, other, proc.umask()), Value).value
 
 
 def stat(link: Link, path: str, follow_links: bool) -> FileInfo:

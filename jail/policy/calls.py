@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from jail.errors import ProfileError, host_failures
-from jail.linux import status
+from jail.linux import proc
 from jail.policy import options, schema, values
 from jail.protocol.client import Run
 
@@ -21,7 +21,7 @@ def checked(
     if timeout is not None:
         timeout = schema.checked(values.duration, timeout, "timeout") or "none"
     with host_failures("read the umask"):
-        umask = status.umask()
+        umask = proc.umask()
     return Run(
         argv=options.command(argv),
         cwd=None if cwd is None else schema.checked(values.path, cwd, "cwd"),

@@ -10,8 +10,8 @@ from collections.abc import Callable, Container, Iterator
 from typing import TYPE_CHECKING
 
 from jail.launcher.setup.confine import Filter, Filters
+from jail.linux import forks, privileges, proc, seccomp
 from jail.linux import namespaces as ns
-from jail.linux import seccomp
 from jail.protocol.spec import Renames, Syscalls
 from jail.server import suspending, thread_names
 
@@ -201,19 +201,14 @@ def _compiled_rules(policy: Syscalls, notify: bool) -> Filter:
 @functools.cache
 def can_listen() -> bool:
     """A chain of filters has one listener at most, and some container managers hold it."""
-    with open("/proc/self/status", "rb") as status:
-        if b"\nSeccomp:\t0" in status.read():
-            return True
-    if (pid := os.fork()) == 0:
-        try:
-            from jail.linux import privileges
+    if b"\nSeccomp:\t0" in proc.read("self", "status"):
+        return True
 
-            privileges.forbid_new_privileges()
-            seccomp.load(seccomp.ALLOW_ALL, seccomp.NEW_LISTENER)
-            os._exit(0)
-        finally:
-            os._exit(1)
-    return os.waitpid(pid, 0)[1] == 0
+    def listen() -> None:
+        privileges.forbid_new_privileges()
+        seccomp.load(seccomp.ALLOW_ALL, seccomp.NEW_LISTENER)
+
+    return os.waitpid(forks.start("jail-probe", listen, []), 0)[1] == 0
 
 
 def choose(policy: Syscalls) -> Filters:

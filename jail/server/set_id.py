@@ -11,7 +11,7 @@ import os
 import re
 import stat
 
-from jail.linux import arguments, status
+from jail.linux import arguments, proc
 from jail.linux.arguments import AT_FDCWD
 from jail.linux.seccomp import Notification
 from jail.protocol.channel import Channel
@@ -56,5 +56,5 @@ def _through_proc(pid: int, directory: int, path: bytes) -> bytes:
     """The path by which the launcher gets there, even to an open file that has no name."""
     if path.startswith(b"/"):
         return path
-    start = os.fsencode(f"/proc/{status.pids(pid)[-1]}/{arguments.link_to(directory)}")
+    start = os.fsencode(f"/proc/{proc.pids(pid)[-1]}/{arguments.link_to(directory)}")
     return start if path == b"." else start + b"/" + path

@@ -10,7 +10,7 @@ import functools
 import os
 import signal
 
-from jail.linux import seccomp, status
+from jail.linux import proc, seccomp
 from jail.linux.seccomp import Notification
 from jail.protocol.channel import Channel
 from jail.protocol.launcher import Suspend
@@ -43,8 +43,6 @@ def _trap(gate: Gate, launcher: Channel, call: Notification) -> bool:
 
 
 def _would_stop_caller(call: Notification) -> bool:
-    thread, process, group = (
-        status.pids(call.pid, f)[-1] for f in (b"NSpid", b"NStgid", b"NSpgid")
-    )
+    thread, process, group = (proc.pids(call.pid, f)[-1] for f in (b"NSpid", b"NStgid", b"NSpgid"))
     is_own = call.arguments[0] & 0xFFFFFFFF in (0, thread, process, -group & 0xFFFFFFFF)
-    return is_own and signal.SIGTSTP not in status.signals(call.pid, b"SigIgn", b"SigCgt")
+    return is_own and signal.SIGTSTP not in proc.signals(call.pid, b"SigIgn", b"SigCgt")

@@ -12,7 +12,7 @@ import contextlib
 import os
 import re
 
-from jail.linux import arguments, seccomp, status
+from jail.linux import arguments, proc, seccomp
 from jail.linux.descriptors import closing
 from jail.linux.seccomp import Notification
 from jail.protocol.spec import Syscalls
@@ -69,7 +69,7 @@ def _open_name(listener: int, call: Notification) -> bool:
 
 def _id_in_jail(pid: int, thread: int, field: bytes) -> bytes | None:
     with contextlib.suppress(OSError):
-        return b"%d" % status.pids(f"{pid}/task/{thread}", field)[-1]
+        return b"%d" % proc.pids(f"{pid}/task/{thread}", field)[-1]
     return None
 
 

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jail.client.link import Link
-from jail.linux import status
+from jail.linux import proc
 from jail.linux.descriptors import readable, write_all
 from jail.protocol.client import NewTerminal
 from jail.terminal import console
@@ -201,6 +201,6 @@ class Terminal:
             group = os.tcgetpgrp(self.master)
             if group <= 0 or os.getsid(group) != group:
                 return False
-            return signal.SIGTSTP not in status.signals(group, b"SigIgn", b"SigCgt")
+            return signal.SIGTSTP not in proc.signals(group, b"SigIgn", b"SigCgt")
         except OSError:  # The group has lost its leader, so it is a shell's job.
             return False

@@ -14,6 +14,7 @@ import signal
 import time
 from collections.abc import Callable
 
+from jail.linux import proc
 from jail.linux.calls import pidfd_send_signal
 from jail.linux.descriptors import closing
 
@@ -27,49 +28,31 @@ def pids() -> list[int]:
     return [pid for pid in found if pid > _LAST_OF_BUBBLEWRAP]
 
 
-def _read(pid: int, name: str) -> bytes:
-    try:
-        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
-            return file.read(4096)
-    except OSError:
-        return b""
-
-
 def tag(pid: int) -> int | None:
-    fields = _read(pid, "limits").partition(b"Max file locks")[2].split(None, 2)
+    fields = proc.read(pid, "limits").partition(b"Max file locks")[2].split(None, 2)
     return int(fields[1]) if fields and fields[1].isdigit() else None
 
 
 def bytes_written(pid: int) -> int:
     """To disk, with those of the children that it has reaped. 0 if it cannot be known."""
-    fields = _read(pid, "io").partition(b"\nwrite_bytes:")[2].split(None, 1)
+    fields = proc.read(pid, "io").partition(b"\nwrite_bytes:")[2].split(None, 1)
     return int(fields[0]) if fields else 0
-
-
-def _stat(pid: int) -> list[bytes]:
-    """The fields of /proc/PID/stat that follow the name. Empty if the process has gone."""
-    return _read(pid, "stat").rpartition(b")")[2].split()
-
-
-def state(pid: int) -> bytes:
-    """The kernel's letter, which is X if it has gone."""
-    return (_stat(pid) or [b"X"])[0]
 
 
 def is_in_first_group(pid: int) -> bool:
     """Whether its process group is that of its session's leader."""
-    group, session = _stat(pid)[2:4]
+    group, session = proc.stat(pid)[2:4]
     return group == session
 
 
 def init_is_exiting() -> bool:
     """Its pidfd does not tell yet: init ends only once the launcher has reaped every command."""
-    fields = _stat(1)
+    fields = proc.stat(1)
     return not fields or bool(int(fields[6]) & _PF_EXITING)
 
 
 def _is_dead(pid: int) -> bool:
-    fields = _stat(pid)
+    fields = proc.stat(pid)
     return not fields or (fields[0] in b"ZX" and int(fields[17]) <= 1)  # Else threads live on.
 
 

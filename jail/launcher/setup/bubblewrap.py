@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from jail import diagnosis
 from jail.errors import SetupError
+from jail.linux import proc
 from jail.linux.calls import pidfd_open
 from jail.linux.descriptors import closing, readable
 
@@ -42,14 +43,6 @@ def read_until(
     return data
 
 
-def _has_ids(pid: int) -> bool:
-    try:
-        with open(f"/proc/{pid}/gid_map", "rb", buffering=0) as file:
-            return bool(file.read(1))
-    except OSError:
-        return False
-
-
 class Progress:
     """The launcher's ends of bubblewrap's lifeline and of its `--info-fd`."""
 
@@ -78,7 +71,7 @@ class Progress:
         if not (match := _CHILD_PID.search(info)):
             self.wait_until_ready()
             raise SetupError(diagnosis.explain("it did not name its child"))
-        while not _has_ids(int(match[1])):
+        while not proc.read(int(match[1]), "gid_map"):
             self._end_if_orphaned()
             if _wait(self._lifeline.fileno(), 0.001, self._deadline):
                 break

@@ -14,7 +14,7 @@ import jail
 from jail import diagnosis
 from jail.errors import JailError
 from jail.features.limits.server import advice
-from jail.linux import landlock
+from jail.linux import landlock, proc
 from jail.owner import plans
 from jail.plan.rules import within
 from jail.policy import options
@@ -146,7 +146,7 @@ def _libseccomp() -> str | None:
         bpf.compile_filter([("getpid", "notify", ())])
     except Exception:  # pyseccomp raises several kinds, by what is missing or too old.
         return None
-    mapped = diagnosis.read("/proc/self/maps").partition("/libseccomp.so.")[2]
+    mapped = proc.text("/proc/self/maps").partition("/libseccomp.so.")[2]
     return mapped.partition("\n")[0] or "present"
 
 

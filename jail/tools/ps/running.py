@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from jail.features.limits.launcher_confined import memory
-from jail.linux import status
+from jail.linux import proc
 from jail.linux.calls import pidfd_open
 from jail.linux.descriptors import closing, readable
 
@@ -31,7 +31,7 @@ def jails() -> Iterator[Running]:
     for process in psutil.process_iter():
         with contextlib.suppress(OSError):
             namespace = os.readlink(f"/proc/{process.pid}/ns/pid")
-            namespaces[namespace][status.pids(process.pid)[-1]] = process
+            namespaces[namespace][proc.pids(process.pid)[-1]] = process
     for processes in namespaces.values():
         with contextlib.suppress(psutil.Error, KeyError):
             words = processes[1].cmdline()

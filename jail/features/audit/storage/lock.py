@@ -4,6 +4,7 @@ import contextlib
 import os
 import time
 
+from jail.linux import proc
 from jail.linux.locks import try_acquire
 from jail.text import printable
 
@@ -37,11 +38,9 @@ def timeout(fd: int) -> LockTimeout:
     held = f"has held its lock for over {PATIENCE_SECONDS:g} s"
     advice = f"a process that is not visible from here {held}; continue or end that process"
     with contextlib.suppress(OSError):
-        if pid := _holder(fd):
-            with open(f"/proc/{pid}/stat", errors="replace") as file:
-                name, _, rest = file.read().partition("(")[2].rpartition(") ")
-            who = f"process {pid} ({printable(name)})"
-            if rest.startswith("T"):
+        if (pid := _holder(fd)) and (state := proc.state(pid)) != b"X":
+            who = f"process {pid} ({printable(proc.text(f'/proc/{pid}/comm'))})"
+            if state == b"T":
                 advice = f"{who} is stopped and {held}; continue it with `kill -CONT {pid}`"
             else:
                 advice = f"{who} {held}; let it continue, or end it"

@@ -11,20 +11,12 @@ import time
 from collections.abc import Iterator
 
 from jail.errors import JailError
-from jail.linux import mappings, ptrace
+from jail.linux import mappings, proc, ptrace
 from jail.linux.calls import memfd_create
 
 _PATIENCE = 10.0
 _LAST_OF_BUBBLEWRAP = 2
 _IN_VFORK = (b"kernel_clone", b"wait_for_vfork_done")
-
-
-def _read(path: str) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            return file.read()
-    except OSError:
-        return b""
 
 
 def _numbers(directory: str) -> list[int]:
@@ -34,15 +26,10 @@ def _numbers(directory: str) -> list[int]:
         return []
 
 
-def _state(task: str) -> bytes:
-    """Empty if it has gone."""
-    return _read(f"{task}/stat").rpartition(b") ")[2][:1]
-
-
 def _is_at_rest(task: str) -> bool:
     """The parent of a vfork cannot stop, but it waits for its child, which has."""
-    state = _state(task)
-    return state in b"tTZX" or (state == b"D" and _read(f"{task}/wchan") in _IN_VFORK)
+    state = proc.state(task)
+    return state in b"tTZX" or (state == b"D" and proc.read(task, "wchan") in _IN_VFORK)
 
 
 class Pause:
@@ -95,8 +82,7 @@ class Pause:
         except ProcessLookupError:
             return
         except OSError:  # It has a tracer already, or the host allows none.
-            state = _state(f"/proc/{pid}/task/{tid}")
-            if state not in b"tTZX":
+            if proc.state(f"/proc/{pid}/task/{tid}") not in b"tTZX":
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGSTOP)
                     self._signalled.add(pid)

@@ -8,6 +8,8 @@ import re
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
+from jail.linux import proc
+
 _FIELD = re.compile(rb"^(\w+):\s+(\d+) kB$", re.MULTILINE)
 # In smaps: a shared mapping of memory that no path leads to. Its inode, and its share of the pages.
 _NAMELESS = re.compile(
@@ -34,17 +36,8 @@ class Footprint(NamedTuple):
         return self.private + self.shared
 
 
-def _read(pid: int, name: str) -> bytes:
-    """Empty if the process has ended, or has made itself non-dumpable and the file is private."""
-    try:
-        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
-            return file.readall()
-    except OSError:
-        return b""
-
-
 def _sizes(pid: int, name: str) -> dict[bytes, int]:
-    return {field: int(size) * 1024 for field, size in _FIELD.findall(_read(pid, name))}
+    return {field: int(size) * 1024 for field, size in _FIELD.findall(proc.read(pid, name))}
 
 
 def footprint(pid: int) -> Footprint:
@@ -74,7 +67,7 @@ def nameless_shared(pid: int, part: Footprint, counted: Container[int]) -> int:
     """What of `part.shared` is in no object that can be measured whole, as `counted` memfds are."""
     if not part.shared:
         return 0
-    if not (mappings := _read(pid, "smaps")):
+    if not (mappings := proc.read(pid, "smaps")):
         return footprint(pid).shared
     found = _NAMELESS.findall(mappings)
     return sum(int(size) * 1024 for inode, size in found if int(inode) not in counted)

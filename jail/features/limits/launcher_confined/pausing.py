@@ -11,7 +11,7 @@ from collections.abc import Container, Mapping
 
 from jail.features.limits.launcher_confined.sampling import Usage
 from jail.launcher.confined import processes
-from jail.linux import status
+from jail.linux import proc
 
 _STOPS = {signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 _STOPPED, _CANNOT_WAIT = b"Tt", b"TtDZX"
@@ -40,7 +40,7 @@ class Pause:
         """Stop the processes that can be stopped by now. Call it at each sample."""
 
         def is_in(states: bytes, pid: int) -> bool:
-            return pid not in usages or processes.state(usages[pid].living) in states
+            return pid not in usages or proc.state(usages[pid].living) in states
 
         self._began = self._began or time.monotonic()
         deadline = time.monotonic() + _TIME_TO_STOP
@@ -72,8 +72,8 @@ class Pause:
 
     def _continue(self, pid: int, usage: Usage) -> None:
         """SIGCONT discards a stop signal that came meanwhile, as from Ctrl-Z, so send it again."""
-        is_taken = processes.state(usage.living) in _STOPPED and pid not in self._stopped_twice
-        pending = status.signals(pid, b"ShdPnd") & _STOPS
+        is_taken = proc.state(usage.living) in _STOPPED and pid not in self._stopped_twice
+        pending = proc.signals(pid, b"ShdPnd") & _STOPS
         processes.send(pid, signal.SIGCONT)
         for number in pending if is_taken else pending - {signal.SIGSTOP}:  # That may be our own.
             processes.send(pid, number)

@@ -12,7 +12,7 @@ import time
 from typing import NamedTuple
 
 from jail.features.limits.messages import JailRan, WatchActivity, WatchingActivity
-from jail.linux import status, timerfd
+from jail.linux import proc, timerfd
 from jail.protocol.channel import Channel
 
 _MOST_THREADS = 2048  # Beyond these the launcher finds processes missing, and goes on sampling.
@@ -43,7 +43,7 @@ class Activity:
             pids = _descendants([launcher, request.init])
             clocks = list(map(_cpu_clock, pids))
             readings = list(map(time.clock_gettime_ns, clocks))
-            answer = WatchingActivity(request.serial, [status.pids(pid)[-1] for pid in pids])
+            answer = WatchingActivity(request.serial, [proc.pids(pid)[-1] for pid in pids])
             self._jails[link] = _Jail(request, clocks, readings)
             self._schedule()
             link.offer(answer, [self._alarm])

@@ -2,8 +2,9 @@
 
 import os
 
-from jail.diagnosis import in_container, read
+from jail.diagnosis import in_container
 from jail.features.limits.server import delegation
+from jail.linux import proc
 
 
 def cgroup_fix(uid: int, root: str = "") -> str:
@@ -16,9 +17,9 @@ def cgroup_fix(uid: int, root: str = "") -> str:
         )
     if not os.path.exists(f"{root}/sys/fs/cgroup/cgroup.controllers"):
         return "boot with systemd.unified_cgroup_hierarchy=1 on the kernel's command line"
-    if "memory" not in read(f"{root}/sys/fs/cgroup/cgroup.controllers").split():
+    if "memory" not in proc.text(f"{root}/sys/fs/cgroup/cgroup.controllers").split():
         return "boot with cgroup_enable=memory on the kernel's command line"
-    if delegation.in_system_service(read(f"{root}/proc/self/cgroup")):
+    if delegation.in_system_service(proc.text(f"{root}/proc/self/cgroup")):
         return "give this service Delegate=yes and drop ProtectControlGroups, as `jail unit` does"
     if uid == 0:
         return "start jail with `systemd-run --scope -p Delegate=yes`"

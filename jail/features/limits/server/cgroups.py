@@ -7,6 +7,7 @@ import time
 
 from jail.features.limits.launcher_setup.cgroup import CONTROLLERS, Place
 from jail.features.limits.server import delegation
+from jail.linux import proc
 
 _NAME = re.compile(r"jail-\d+-(\d+)")
 
@@ -41,7 +42,7 @@ class Parents:
         if not (place := self.places.get("memory")):
             return 0
         name = "events" if place.version == 2 else "oom_control"
-        events = delegation.words(f"{place.child(launcher)}/memory.{name}")
+        events = proc.text(f"{place.child(launcher)}/memory.{name}").split()
         return int(events[events.index("oom_kill") + 1]) if "oom_kill" in events else 0
 
     def remove(self, launcher: int) -> None:
@@ -66,5 +67,5 @@ class Parents:
 
 
 def _is_running(pid: str) -> bool:
-    state = delegation.words(f"/proc/{pid}/stat")
-    return state[1:2] in (["(jail-launcher)"], ["(jail-server)"]) and state[2] != "Z"
+    is_ours = proc.text(f"/proc/{pid}/comm") in ("jail-launcher", "jail-server")
+    return is_ours and proc.state(pid) not in b"ZX"

@@ -5,18 +5,12 @@ import fcntl
 import os
 import time
 
+from jail.linux import proc
+
 LEAF = "jail-callers"
 _WANTED = ("memory", "pids", "cpu")
 _UNITS = (".service", ".scope")
 _PATIENCE = 10.0
-
-
-def words(path: str) -> list[str]:
-    try:
-        with open(path, errors="replace") as file:
-            return file.read().split()
-    except OSError:
-        return []
 
 
 def _put(path: str, text: str) -> None:
@@ -60,11 +54,11 @@ class Claim:
         return True
 
     def enabled(self) -> list[str]:
-        return words(f"{self.directory}/cgroup.subtree_control")
+        return proc.text(f"{self.directory}/cgroup.subtree_control").split()
 
     def divide(self) -> bool:
         """Empty the directory into a leaf, as the kernel demands before it shares controllers."""
-        offered = words(f"{self.directory}/cgroup.controllers")
+        offered = proc.text(f"{self.directory}/cgroup.controllers").split()
         if "memory" not in offered:  # Without it the write below would make the cgroup threaded.
             return False
         wanted = [name for name in _WANTED if name in offered]
@@ -78,7 +72,7 @@ class Claim:
         return False
 
     def _vacate(self) -> None:
-        for pid in words(f"{self.directory}/cgroup.procs"):
+        for pid in proc.text(f"{self.directory}/cgroup.procs").split():
             if pid == "0":  # One of another pid namespace. Written back, 0 would mean us.
                 continue
             os.makedirs(f"{self.directory}/{LEAF}", exist_ok=True)
@@ -136,7 +130,7 @@ def _is_top(directory: str) -> bool:
 def _has_limits(directory: str) -> bool:
     """If so, a jail beside it would escape them."""
     files = ("memory.max", "memory.high", "pids.max", "cpu.max")
-    return any(words(f"{directory}/{name}")[:1] not in ([], ["max"]) for name in files)
+    return any(proc.text(f"{directory}/{name}").split()[:1] not in ([], ["max"]) for name in files)
 
 
 def _is_delegated(directory: str) -> bool:
@@ -164,7 +158,7 @@ def _new_scope(own: str) -> str | None:
     uid = os.getuid()
     runtime = f"/run/user/{uid}"
     has_manager = os.path.exists(f"{runtime}/bus" if uid else "/run/systemd/system")
-    foreign_pids = words("/proc/1/comm") not in ([], ["systemd"])  # hidepid may hide it.
+    foreign_pids = proc.text("/proc/1/comm") not in ("", "systemd")  # hidepid may hide it.
     if in_system_service(own) or foreign_pids or not has_manager:
         return None
     import subprocess

@@ -8,7 +8,7 @@ import os
 from jail.client.driver import drive
 from jail.features.named.client.remote import RemoteLink
 from jail.features.named.storage import names
-from jail.linux import status
+from jail.linux import proc
 from jail.protocol.client import Run
 from jail.terminal import console, plain
 from jail.terminal.relay import Relay
@@ -60,7 +60,7 @@ def execute(
     name, *argv = command
     link = RemoteLink(names.checked(name), console.alert, _ask if _has_terminal() else None)
     variables = tuple(plain.variables(env).items())
-    run = Run(list(map(os.fsencode, argv)), cwd, variables, timeout, status.umask())
+    run = Run(list(map(os.fsencode, argv)), cwd, variables, timeout, proc.umask())
     if detach:
         return _detached(link, run)
     relayed = Relay(link, capture=json, capped=False).run(run)

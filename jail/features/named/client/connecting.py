@@ -6,7 +6,7 @@ import os
 from jail import interrupts, version
 from jail.errors import SetupError, host_failures
 from jail.features.named.storage import names
-from jail.linux import status
+from jail.linux import proc
 from jail.linux.descriptors import closing, poller
 from jail.protocol.channel import Channel, integers, rights
 from jail.protocol.message import VersionMismatch
@@ -76,7 +76,7 @@ def _meet_owner(socket: _socket.socket, name: str) -> int:
     if not banner:
         raise not_running(name)
     pid, uid, _ = integers(ancillary, _socket.SCM_CREDENTIALS)
-    if not pid or uid != os.getuid() or len(status.pids(pid)) != len(status.pids("self")):
+    if not pid or uid != os.getuid() or len(proc.pids(pid)) != len(proc.pids("self")):
         raise _refused(name)
     if banner.split()[:2] != names.BANNER.split()[:2]:
         release = banner.rpartition(b" ")[2].decode(errors="replace")
