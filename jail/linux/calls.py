@@ -1,8 +1,10 @@
-"""System calls that `os` and `signal` have only in some builds of Python.
+"""System calls that `os` and `signal` lack, or have only in some builds of Python.
 
 conda-forge's, for one, is built against old headers. jail makes these calls itself in every build,
 and ruff refuses Python's own versions.
 """
+
+import os
 
 from jail.linux.libc import syscall
 
@@ -19,6 +21,11 @@ def pidfd_send_signal(pidfd: int, number: int) -> None:
 
 def memfd_create(name: str, *, inheritable: bool = False) -> int:
     return syscall("memfd_create", name.encode(), 0 if inheritable else _MFD_CLOEXEC)
+
+
+def tee(source: int, sink: int, most: int) -> int:
+    """Copy from one pipe to another without consuming. Never blocks; 0 is the end of input."""
+    return syscall("tee", source, sink, most, os.SPLICE_F_NONBLOCK)
 
 
 def close_range(first: int, last: int = 2**32 - 1) -> None:

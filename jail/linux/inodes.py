@@ -1,16 +1,26 @@
-"""Telling a directory from a later one that reuses its inode number."""
+"""Telling a directory from a later one with its inode number, and one change from the next."""
 
 import contextlib
 import ctypes
 import fcntl
 import os
 import struct
+import time
 
 from jail.linux.descriptors import closing
 from jail.linux.libc import syscall
 
 _FS_IOC_GETVERSION = 0x80087601  # On x86-64 and on arm64.
 _AT_FDCWD, _STATX_BTIME, _BTIME_OFFSET = -100, 0x800, 80
+_TICK_NS = 11_000_000  # The kernel's clock for file times moves at least this often.
+
+
+def wait_out_tick(time_ns: int) -> bool:
+    """Sleep while another change could leave a file this same time. Returns whether it slept."""
+    is_fresh = abs(time.time_ns() - time_ns) < _TICK_NS
+    if is_fresh:
+        time.sleep(_TICK_NS / 1e9)
+    return is_fresh
 
 
 def birth(path: str) -> str:

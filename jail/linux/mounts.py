@@ -8,6 +8,7 @@ from jail.linux.descriptors import closing
 from jail.linux.libc import syscall
 
 RDONLY, NOSUID, NODEV, NOEXEC = 1, 2, 4, 8
+NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)  # For an open that follows no link.
 
 _AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
 _OPEN_TREE_CLONE = 1

@@ -6,7 +6,6 @@ import os
 from jail.linux.descriptors import closing
 from jail.linux.libc import syscall
 
-NEWTIME = 0x00000080
 NEWNS = 0x00020000
 NEWCGROUP = 0x02000000
 NEWUTS = 0x04000000

@@ -10,7 +10,7 @@ import prctl
 from jail.linux.libc import syscall
 
 _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE, _PR_CAP_AMBIENT_CLEAR_ALL = 47, 2, 4
-_PR_CAPBSET_DROP, _PR_SET_PTRACER = 24, 0x59616D61
+_PR_CAPBSET_DROP, _PR_SET_PTRACER, _ANY_PROCESS = 24, 0x59616D61, -1
 
 
 def drop_capabilities(*, keep_dac_override: bool = False) -> None:
@@ -69,11 +69,16 @@ def become(uid: int, gid: int, groups: tuple[int, ...]) -> None:
     os.setresuid(uid, uid, uid)
 
 
+def accept_tracers_below(pid: int) -> None:
+    """Under Yama, only an ancestor could otherwise attach. Without Yama this fails, harmlessly."""
+    with contextlib.suppress(OSError):
+        syscall("prctl", _PR_SET_PTRACER, pid, 0, 0, 0)
+
+
 def allow_tracing() -> None:
     """For verify's canary process: let any process of this user trace it, whatever Yama says."""
     prctl.set_dumpable(True)
-    with contextlib.suppress(OSError):  # No Yama.
-        syscall("prctl", _PR_SET_PTRACER, -1, 0, 0, 0)
+    accept_tracers_below(_ANY_PROCESS)
 
 
 def pass_on_a_capability() -> None:

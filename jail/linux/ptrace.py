@@ -15,7 +15,6 @@ _TRACESYSGOOD, _TRACE_CHILDREN, _TRACESECCOMP, _EXITKILL = 0x1, 0x2 | 0x4 | 0x8,
 _EVENT_SECCOMP, _EVENT_STOP = 7, 128
 _SYSCALL_STOP = signal.SIGTRAP | 0x80
 _WALL = 0x40000000
-_PR_SET_PTRACER = 0x59616D61
 _INFO_SIZE = 88
 _INFO_OF_ENTRY, _INFO_OF_EXIT = struct.Struct("24xQ6Q"), struct.Struct("24xq")
 
@@ -29,12 +28,6 @@ class Entered(NamedTuple):
 class Returned(NamedTuple):
     pid: int
     value: int  # A negative errno if the call failed.
-
-
-def accept_tracers_below(pid: int) -> None:
-    """Under Yama, only an ancestor could otherwise attach. Without Yama this fails, harmlessly."""
-    with contextlib.suppress(OSError):
-        syscall("prctl", _PR_SET_PTRACER, pid, 0, 0, 0)
 
 
 def seize(pid: int) -> None:

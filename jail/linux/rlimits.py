@@ -9,6 +9,11 @@ def tag_of(pid: int) -> int:
     return resource.prlimit(pid, TAG)[1]
 
 
+def raise_open_files() -> None:
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
 def lower(kind: int, value: int | None) -> None:
     if value is not None:
         ceiling = resource.getrlimit(kind)[1]

@@ -64,10 +64,8 @@ def receive(listener: int) -> Notification | None:
 
 def answer(listener: int, call: Notification, *, proceed: bool) -> None:
     error, flags = (0, _CONTINUE) if proceed else (-errno.EPERM, 0)
-    try:
+    with contextlib.suppress(FileNotFoundError):  # Its process was interrupted meanwhile.
         fcntl.ioctl(listener, _NOTIF_SEND, struct.pack("QqiI", call.id, 0, error, flags))
-    except FileNotFoundError:  # Its process was interrupted meanwhile.
-        return
 
 
 def finish(listener: int, call: Notification, code: int) -> None:

@@ -1,6 +1,5 @@
 """An owner's handle on its fork server, which is started once and again if it dies."""
 
-import _socket
 import _thread
 import atexit
 import os
@@ -9,6 +8,7 @@ import time
 
 from jail.linux.descriptors import poller
 from jail.linux.opener import Opener
+from jail.protocol.channel import Channel
 
 _NEEDED = ("psutil", "prctl", "_prctl", "pyseccomp")
 # Both processes need these, and what they import. Loaded before the fork, they are loaded once.
@@ -21,7 +21,6 @@ _SHARED = (
     "jail.linux.inotify",
     "jail.plan.rules",
     "jail.policy.syscalls",
-    "jail.protocol.channel",
     "jail.protocol.launcher",
     "jail.protocol.spec",
 )
@@ -55,10 +54,8 @@ def _identity() -> tuple[object, ...]:
 
 
 def _pair() -> tuple[int, int]:
-    near, far = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
-    near.setblocking(True)
-    far.setblocking(True)
-    return near.detach(), far.detach()
+    near, far = Channel.pair()
+    return near.socket.detach(), far.socket.detach()
 
 
 def start_by_fork() -> None:

@@ -137,3 +137,9 @@ class Channel:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def reply(fd: int, answer: Message, fds: Sequence[int] = ()) -> None:
+    """Offer the only answer on the channel that came with a request, and close that."""
+    with Channel.adopt(fd) as channel:
+        channel.offer(answer, fds)

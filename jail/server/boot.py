@@ -17,7 +17,7 @@ def run(fd: int) -> None:
 
 
 def _serve() -> None:
-    from jail.protocol.channel import Channel
+    from jail.protocol.channel import Channel, reply
     from jail.protocol.launcher import LaunchFailed
 
     requests = Channel.adopt(3)
@@ -26,8 +26,7 @@ def _serve() -> None:
     except Exception as error:
         hint = "reinstall agent-jail; README.md lists the system packages"
         while fds := requests.receive()[1]:
-            with Channel.adopt(fds[0]) as control:
-                control.offer(LaunchFailed(f"the launcher cannot start: {error}; {hint}"))
+            reply(fds[0], LaunchFailed(f"the launcher cannot start: {error}; {hint}"))
             close_all(fds[1:])
     else:
         server.serve(requests)

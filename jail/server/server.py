@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import os
-import resource
 import signal
 import time
 
@@ -14,7 +13,7 @@ from jail.launcher import main as launcher
 from jail.launcher.confined.spawner import ignored_signals
 from jail.launcher.job import Job
 from jail.launcher.setup.confine import Filters
-from jail.linux import forks, privileges, sonames
+from jail.linux import forks, privileges, rlimits, sonames
 from jail.linux.descriptors import close_all
 from jail.linux.loop import Loop
 from jail.protocol.channel import Channel
@@ -236,7 +235,6 @@ class Server:
 def serve(requests: Channel) -> None:
     privileges.adopt_orphans()
     privileges.set_name("jail-server")
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    rlimits.raise_open_files()
     sonames.load_pyseccomp()
     Server(requests).serve()

@@ -73,7 +73,7 @@ class Feeder:
         readable(0, None)
         if not _unread(0):  # It has ended, which is common, and spares us loading ctypes.
             return True
-        from jail.linux.pipes import tee
+        from jail.linux.calls import tee
 
         for _ in range(_EXACT_UP_TO // _PAGE):
             readable(0, None)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from jail.errors import SetupError
 from jail.launcher.job import Job, LaunchStep
-from jail.linux import arguments, forks, ptrace, rlimits
+from jail.linux import arguments, forks, privileges, ptrace, rlimits
 from jail.linux.descriptors import close_all
 from jail.protocol import trace
 from jail.protocol.spec import Spec, StepKind
@@ -26,7 +26,7 @@ class TraceStep(LaunchStep):
     def __init__(self, job: Job) -> None:
         """Have a new process trace this one and its descendants. It ends with the last of them."""
         launcher, (sink,) = os.getpid(), job.descriptors
-        ptrace.accept_tracers_below(os.getppid())
+        privileges.accept_tracers_below(os.getppid())
         reader, writer = os.pipe()
 
         def follow() -> None:

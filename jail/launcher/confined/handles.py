@@ -11,7 +11,7 @@ import stat
 
 from jail.linux import terminals
 from jail.linux.descriptors import close_all
-from jail.protocol.channel import Channel
+from jail.protocol.channel import reply
 from jail.protocol.client import Done, FileCall, NewTerminal, OpenFile, Value
 from jail.protocol.launcher import CallFailed, OpenSocket
 from jail.protocol.message import Message
@@ -21,23 +21,19 @@ _NEVER_WAIT = os.O_NONBLOCK | os.O_NOCTTY
 
 
 def answer(request: Message, fds: list[int]) -> None:
-    with Channel.adopt(fds[0]) as channel:
-        _answer(request, channel)
-
-
-def _answer(request: Message, channel: Channel) -> None:
+    result: Message = Done()
+    opened: list[int] = []
     try:
         if isinstance(request, FileCall):
-            channel.offer(Value(_call(request)))
-            return
-        fds = _open(request)
+            result = Value(_call(request))
+        else:
+            opened = _open(request)
     except OSError as error:
-        channel.offer(CallFailed(error.errno or errno.EINVAL))
+        result = CallFailed(error.errno or errno.EINVAL)
     except RecursionError:  # From os.makedirs.
-        channel.offer(CallFailed(errno.ENAMETOOLONG))
-    else:
-        channel.offer(Done(), fds)
-        close_all(fds)
+        result = CallFailed(errno.ENAMETOOLONG)
+    reply(fds[0], result, opened)
+    close_all(opened)
 
 
 def _call(request: FileCall) -> object:

@@ -5,7 +5,7 @@ import os
 import stat
 
 from jail.linux.descriptors import close_all
-from jail.protocol.channel import Channel
+from jail.protocol.channel import reply
 from jail.protocol.launcher import Assisted, SetDirectoryMode, SetPlainMode
 
 
@@ -21,6 +21,5 @@ def chmod(request: SetDirectoryMode | SetPlainMode, fds: list[int]) -> None:
             os.chmod(request.path, request.mode & ~(stat.S_ISUID | stat.S_ISGID))
     except OSError as error:
         code = error.errno or errno.EPERM
-    with Channel.adopt(fds[0]) as reply:
-        reply.offer(Assisted(code))
+    reply(fds[0], Assisted(code))
     close_all(fds[1:])

@@ -38,7 +38,7 @@ def open_planned(path: str) -> int:
     try:
         return mounts.open_path(path)
     except OSError as error:
-        if error.errno in (errno.ENOENT, errno.ELOOP, errno.ENOTDIR):
+        if error.errno in mounts.NOTHING_THERE:
             raise Moved(path) from None
         raise
 

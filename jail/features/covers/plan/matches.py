@@ -1,11 +1,11 @@
 """Rules for what the profile's patterns match. Imported only for a profile that has one."""
 
 import os
-import time
 from collections.abc import Iterator
 
 from jail.errors import ProfileError
 from jail.features.covers.plan.search import KEYS, PlacedPattern, Search, Searched, Walk
+from jail.linux import inodes
 from jail.plan import system
 from jail.plan.draft import Draft
 from jail.plan.host import Host
@@ -14,7 +14,6 @@ from jail.policy import patterns
 from jail.policy.options import Request
 from jail.policy.profile import Profile
 
-_TICK_NS = 11_000_000  # The kernel's clock for file times moves at least this often.
 _MOST_WARNINGS = 10
 
 
@@ -99,11 +98,8 @@ class Dependencies:
     def add(self, directory: str) -> None:
         # Not `Host.names`, whose budget for following links is too small for a large project.
         self._host.depend_on_names(directory)
-        if self._waited:
-            return
-        if time.time_ns() - self._host.machine.lstat(directory).st_ctime_ns < _TICK_NS:
-            self._waited = True
-            time.sleep(_TICK_NS / 1e9)  # Another change within the tick would leave the same time.
+        if not self._waited:
+            self._waited = inodes.wait_out_tick(self._host.machine.lstat(directory).st_ctime_ns)
 
 
 def _open_targets(draft: Draft, search: Search, walk: Walk) -> Iterator[str]:

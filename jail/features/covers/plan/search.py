@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from jail.errors import SetupError
+from jail.linux.mounts import NOTHING_THERE
 from jail.plan.machine import Machine
 from jail.plan.rules import Access, Rank, Rule, within
 from jail.policy.patterns import Glob, Pattern, escaped
@@ -26,7 +27,6 @@ MAX_CPU_SECONDS = 30
 LONGEST_PATH = 2048  # Of a directory that is named in a message, or covered in place of a search.
 
 KEYS = {Access.HIDE: "files.hide", Access.PROTECT: "workspace.protect"}
-_GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 
 # The patterns that can still match below a directory, in the profile's order. Each pair is a
 # pattern's number, and the position of the glob that the directory's entries are to match.
@@ -178,7 +178,7 @@ class Walk:
             except OSError as error:
                 if error.errno == errno.ENAMETOOLONG:
                     self.cannot_finish("holds too long a path", directory, state)
-                elif error.errno not in _GONE:
+                elif error.errno not in NOTHING_THERE:
                     self.cannot_finish(f"cannot be searched ({error.strerror})", directory, state)
 
     def _list(self, directory: str, state: State) -> None:

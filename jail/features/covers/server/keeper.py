@@ -164,7 +164,7 @@ class CoverKeeper:
                         self._watch_directory(root, directory, cover)
                         done.add(directory)
                 except OSError as error:
-                    if error.errno not in remount.NOTHING_THERE:
+                    if error.errno not in mounts.NOTHING_THERE:
                         unwatched.add(cover.target)
                         self._tell_unwatched(error)
         return unwatched

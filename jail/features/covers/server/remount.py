@@ -5,7 +5,6 @@ that name in every other namespace, which leaves `.env` readable or `.git/config
 """
 
 import contextlib
-import errno
 import os
 import stat
 from collections.abc import Sequence
@@ -16,8 +15,6 @@ from jail.launcher.setup import tree
 from jail.linux import mounts, namespaces
 from jail.linux.descriptors import closing
 from jail.protocol.spec import CoverKind, Step, StepKind
-
-NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 
 
 class _Spares(NamedTuple):
@@ -50,7 +47,7 @@ def exposed(root: int, cover: Cover) -> os.stat_result | None:
             is_writable = not os.statvfs(fd).f_flag & os.ST_RDONLY
             return found if is_writable and cover.kind != CoverKind.PIN else None
     except OSError as error:
-        if error.errno in NOTHING_THERE:
+        if error.errno in mounts.NOTHING_THERE:
             return None
         raise
 

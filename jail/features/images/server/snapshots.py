@@ -1,18 +1,15 @@
 """Copying a running jail's layer, in a helper process, while its commands are paused."""
 
-import time
-
 from jail.errors import JailError
 from jail.features.images.messages import CopyLayer, LayerCopied, LayerNotCopied
 from jail.features.images.server.pausing import Pause
 from jail.features.images.storage import changes, copying
-from jail.linux import namespaces
+from jail.linux import inodes, namespaces
 from jail.linux.descriptors import readable
 from jail.protocol.channel import Channel
 from jail.text import printable
 
 _ATTEMPTS = 3
-_TICK_NS = 11_000_000  # The kernel's clock for file times moves at least this often.
 
 
 def serve(request: CopyLayer, owner: Channel, init: int, init_pidfd: int) -> None:
@@ -35,8 +32,7 @@ def _copy(request: CopyLayer, pause: Pause) -> LayerCopied:
         pause.begin()
         try:
             before = copying.fingerprint(request.upper)
-            if abs(time.time_ns() - before.newest_ns) < _TICK_NS:
-                time.sleep(_TICK_NS / 1e9)  # Or a later change could leave the same times.
+            inodes.wait_out_tick(before.newest_ns)
             digest = None if pause.has_shared_mappings() else before.digest
             if not before.entries or (digest and digest == request.known):
                 return LayerCopied(digest, is_new=False, is_empty=not before.entries)

@@ -21,7 +21,7 @@ from jail.features.images.storage import config, sizes
 from jail.features.images.unpacker_confined import flattening, sources, streams
 from jail.features.images.unpacker_confined.sources import Source
 from jail.features.images.unpacker_confined.streams import Budget, Hashed
-from jail.linux import landlock, seccomp
+from jail.linux import landlock, rlimits, seccomp
 from jail.linux.landlock_rights import PathRule, Right
 
 _MEMORY, _CPU_SECONDS = 2 << 30, 3600
@@ -58,8 +58,7 @@ def _confine(program: bytes) -> None:
     for kind, most in ((resource.RLIMIT_AS, _MEMORY), (resource.RLIMIT_CPU, _CPU_SECONDS)):
         with contextlib.suppress(ValueError):  # The caller's own limit is lower.
             resource.setrlimit(kind, (most, most))
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # Each layer is kept open.
+    rlimits.raise_open_files()  # Each layer is kept open.
     if (ruleset := landlock.fit(landlock.abi())).abi:
         landlock.restrict_self(ruleset, [PathRule("/", Right.READ), PathRule("/work", Right.WRITE)])
     seccomp.load(program)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from jail.features.limits.launcher_confined.disk import LEAST_PER_FILE, DiskLimit
 from jail.features.limits.launcher_confined.sampling import Usage
 from jail.launcher.confined import handles, processes
-from jail.protocol.channel import Channel
+from jail.protocol.channel import reply
 from jail.protocol.client import OpenFile
 from jail.protocol.launcher import CallFailed
 
@@ -57,8 +57,7 @@ class DiskKeeper:
 
         def answer() -> None:
             if disk.used + size > disk.limit:
-                with Channel.adopt(fds[0]) as channel:
-                    channel.offer(CallFailed(errno.EDQUOT))
+                reply(fds[0], CallFailed(errno.EDQUOT))
             else:
                 disk.used += size
                 handles.answer(request, fds)

@@ -12,7 +12,7 @@ from jail.features.limits.messages import DiskRefused, JailRan, OomKillsSeen, Wa
 from jail.launcher.confined.command import Command
 from jail.launcher.confined.supervisor import Supervisor
 from jail.linux.descriptors import close_all
-from jail.protocol.channel import Channel
+from jail.protocol.channel import Channel, reply
 from jail.protocol.client import GetUsage, OpenFile, Value
 from jail.protocol.launcher import Exited
 
@@ -73,8 +73,7 @@ class LimitMonitor:
             self._server.offer(OomKillsSeen(self._oom_kills_told))
 
     def _tell_usage(self, _: GetUsage, fds: list[int]) -> None:
-        with Channel.adopt(fds[0]) as channel:
-            channel.offer(Value(self._watchdog.totals()))
+        reply(fds[0], Value(self._watchdog.totals()))
 
     def _take_watching(self, answer: WatchingActivity, fds: list[int]) -> None:
         if fds and self._alarm is None:

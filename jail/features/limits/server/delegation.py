@@ -5,7 +5,7 @@ import fcntl
 import os
 import time
 
-from jail.linux import proc
+from jail.linux import locks, proc
 
 LEAF = "jail-callers"
 _WANTED = ("memory", "pids", "cpu")
@@ -43,15 +43,8 @@ class Claim:
         self.directory = directory
         self._lock = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
         deadline = time.monotonic() + 2  # Any local user could hold the lock for ever.
-        while not self._take(fcntl.LOCK_SH) and time.monotonic() < deadline:
+        while not locks.try_acquire(self._lock, fcntl.LOCK_SH) and time.monotonic() < deadline:
             time.sleep(0.002)
-
-    def _take(self, kind: int) -> bool:
-        try:
-            fcntl.flock(self._lock, kind | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        return True
 
     def enabled(self) -> list[str]:
         return proc.text(f"{self.directory}/cgroup.subtree_control").split()
@@ -90,7 +83,7 @@ class Claim:
         """
         with contextlib.suppress(OSError):
             fcntl.flock(self._lock, fcntl.LOCK_UN)
-            if self._take(fcntl.LOCK_EX):
+            if locks.try_acquire(self._lock, fcntl.LOCK_EX):
                 children = {entry.name for entry in os.scandir(self.directory) if entry.is_dir()}
                 if children - {".control"} == {LEAF}:  # Any other may have limits to lose.
                     self._switch("-", [name for name in self.enabled() if name in _WANTED])

@@ -9,6 +9,7 @@ import click
 from jail.features.named.cli import exec as client
 from jail.features.named.client import connecting, stopping
 from jail.features.named.storage import names
+from jail.linux import rlimits
 from jail.policy import schema, values
 from jail.terminal import console, options
 
@@ -34,7 +35,7 @@ def start(name: str, idle: str | None, foreground: bool, **given: Any) -> int:
         _announce(name, warnings)
         _tell_systemd(b"READY=1")
 
-    starting.raise_descriptor_limit()
+    rlimits.raise_open_files()  # An owner holds a few descriptors for each client.
     if serving.serve(asked, seconds, on_ready):
         return 0
     console.say(f"the jail {name} was killed; `jail audit show` has the cause")

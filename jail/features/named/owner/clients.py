@@ -23,7 +23,7 @@ from jail.linux.loop import Loop
 from jail.owner.part import Log
 from jail.policy import calls
 from jail.policy.options import Approval
-from jail.protocol.channel import Channel
+from jail.protocol.channel import Channel, reply
 from jail.protocol.client import (
     Alert,
     Answer,
@@ -128,8 +128,8 @@ class Clients:
         """Put the proxy's question to the newest client that has a person at it."""
         for channel, run in reversed(self._runs.copy().items()):
             if run.can_ask and not run.detach:
-                with contextlib.suppress(OSError), channel.ask(Question(host, port)) as reply:
-                    answer, _ = reply.receive()
+                with contextlib.suppress(OSError), channel.ask(Question(host, port)) as asked:
+                    answer, _ = asked.receive()
                     if isinstance(answer, Answer):
                         return "always" if answer.allowed and answer.always else answer.allowed
         raise NobodyToAsk
@@ -247,8 +247,7 @@ def _output_from(channel: Channel, patience: float | None) -> Finish:
 
 
 def _tell_mismatch(error: Exception, fds: list[int]) -> None:
-    with Channel.adopt(os.dup(fds[0])) as channel:
-        channel.offer(failed(error))
+    reply(os.dup(fds[0]), failed(error))
 
 
 def _pipe_device() -> int:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import pickle
-import resource
 
 from jail import interrupts
 from jail.errors import ProfileError, SetupError, host_failures
@@ -65,21 +64,15 @@ def _spawn(fd: int) -> int:
     return os.posix_spawn(argv[0], argv, env, file_actions=[(os.POSIX_SPAWN_DUP2, fd, 3)])
 
 
-def raise_descriptor_limit() -> None:
-    """An owner holds a few descriptors for each client."""
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-
-
 def be_owner(fd: int) -> None:
     """The first code of the new process. Never returns."""
-    from jail.linux import forks, privileges
+    from jail.linux import forks, privileges, rlimits
 
     if os.fork():
         os._exit(0)
     forks.detach(fd)
     forkserver.start_by_fork()
-    raise_descriptor_limit()
+    rlimits.raise_open_files()  # An owner holds a few descriptors for each client.
     from jail.features.named.owner import clients, serving
 
     privileges.set_name("jail-owner")
