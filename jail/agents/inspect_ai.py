@@ -12,17 +12,8 @@ from jail.errors import DeniedError, ProfileError, SetupError
 from jail.result import Result
 
 with adapting.extra("inspect", "inspect_ai"):
-    from inspect_ai.util import (
-        ExecResult,
-        OutputLimitExceededError,
-        SandboxEnvironment,
-        SandboxEnvironmentLimits,
-        SandboxTimeoutError,
-        SandboxUnavailableError,
-        SandboxUserUnsupportedError,
-        sandbox,
-        sandboxenv,
-    )
+    from inspect_ai import util
+    from inspect_ai.util import ExecResult, SandboxEnvironment, sandbox, sandboxenv
 
 import anyio
 from pydantic import BaseModel
@@ -113,21 +104,21 @@ class JailSandbox(SandboxEnvironment):
         except ProfileError as error:  # A model wrote the command, so this must not end the sample.
             return ExecResult(False, adapting.UNSTARTED, "", f"jail: {error}")
         except SetupError as error:
-            raise SandboxUnavailableError(str(error)) from error
+            raise util.SandboxUnavailableError(str(error)) from error
         return self._exec_result(result)
 
     def _exec_result(self, result: Result[str]) -> ExecResult[str]:
         remarks = adapting.remarks(result)
         if result.aborted:
-            raise SandboxUnavailableError("; ".join(result.warnings))
+            raise util.SandboxUnavailableError("; ".join(result.warnings))
         if result.status == "timeout":
             output = result.stdout + result.stderr
-            raise SandboxTimeoutError(remarks.strip(), output, reason="command")
+            raise util.SandboxTimeoutError(remarks.strip(), output, reason="command")
         if result.status == "denied":
             raise PermissionError(errno.EACCES, remarks.strip())
         if result.truncated:
             limit = f"{self.jail.profile.max_output} bytes"
-            raise OutputLimitExceededError(limit, result.stdout + result.stderr)
+            raise util.OutputLimitExceededError(limit, result.stdout + result.stderr)
         succeeded = result.exit_code == 0
         return ExecResult(succeeded, result.exit_code, result.stdout, result.stderr + remarks)
 
@@ -149,20 +140,21 @@ class JailSandbox(SandboxEnvironment):
     async def read_file(
         self, file: str, text: bool = True, *, user: str | None = None
     ) -> str | bytes:
-        limits = SandboxEnvironmentLimits
+        limits = util.SandboxEnvironmentLimits
         with _file_errors(file):
             await self._check_user(user)
             try:
                 data = await self.jail.read_file(file, max_size=limits.MAX_READ_FILE_SIZE)
             except DeniedError as error:
                 if error.reason is Reason.TOO_LARGE:
-                    raise OutputLimitExceededError(limits.MAX_READ_FILE_SIZE_STR, None) from error
+                    limit = limits.MAX_READ_FILE_SIZE_STR
+                    raise util.OutputLimitExceededError(limit, None) from error
                 raise
         return data.decode() if text else data
 
     async def _check_user(self, user: str | None) -> None:
         if user is not None and user not in await self._user_spellings():
-            raise SandboxUserUnsupportedError(f"a jail has one user, and it is not {user!r}")
+            raise util.SandboxUserUnsupportedError(f"a jail has one user, and it is not {user!r}")
 
     async def _user_spellings(self) -> list[str]:
         """The uid and the name inside, which need not be the caller's: root's jail is not root."""
@@ -201,4 +193,4 @@ def _file_errors(path: str) -> Iterator[None]:
     except ProfileError as error:
         raise FileNotFoundError(errno.ENOENT, str(error), path) from error
     except SetupError as error:
-        raise SandboxUnavailableError(str(error)) from error
+        raise util.SandboxUnavailableError(str(error)) from error

@@ -20,17 +20,7 @@ from jail.policy import calls, options, schema, values
 from jail.policy.calls import Argv, Timeout
 from jail.policy.options import Options, ProfileLike, StrPath
 from jail.policy.profile import Profile
-from jail.protocol.client import (
-    Because,
-    Describe,
-    Description,
-    GetProfile,
-    GetUsage,
-    ProfileInForce,
-    Record,
-    Value,
-    Why,
-)
+from jail.protocol import client
 from jail.reasons import Reason
 from jail.result import Result, Usage, Verdict
 from jail.text import printable
@@ -73,7 +63,7 @@ class Runner:
 class Described:
     """The properties that `Jail` and `AsyncJail` share."""
 
-    def _describe(self) -> Description:
+    def _describe(self) -> client.Description:
         raise NotImplementedError
 
     @property
@@ -163,15 +153,16 @@ class Jail(Runner, Described, FileMethods):
             connected._describe()  # So that the properties still answer after `close`.
         return connected
 
-    def _describe(self) -> Description:
-        return self._link.ask(Describe(), Description)
+    def _describe(self) -> client.Description:
+        return self._link.ask(client.Describe(), client.Description)
 
     @functools.cached_property
     def profile(self) -> Profile:
         """The profile in force, options included."""
         import pickle
 
-        profile: Profile = pickle.loads(self._link.ask(GetProfile(), ProfileInForce).profile)
+        answer = self._link.ask(client.GetProfile(), client.ProfileInForce)
+        profile: Profile = pickle.loads(answer.profile)
         return profile
 
     @property
@@ -204,11 +195,11 @@ class Jail(Runner, Described, FileMethods):
         return process
 
     def usage(self) -> Usage:
-        return Usage(*self._link.ask(GetUsage(), Value).value)
+        return Usage(*self._link.ask(client.GetUsage(), client.Value).value)
 
     def why(self, action: Literal["read", "write", "exec", "connect"], target: StrPath) -> Verdict:
         """The rule that decides an action, as `jail why` prints it."""
-        said = self._link.ask(Why(action, arguments.path(target)), Because)
+        said = self._link.ask(client.Why(action, arguments.path(target)), client.Because)
         reason = Reason(said.reason) if said.reason else None
         return Verdict(said.allowed, said.target, said.rule, said.hint, reason, said.fix)
 
@@ -230,7 +221,8 @@ class Jail(Runner, Described, FileMethods):
 
     def record(self, action: str, outcome: str, target: str, *, rule: str | None = None) -> None:
         """Add a record of your own to this jail's audit log, such as an approval."""
-        self._link.request(Record(str(action), str(outcome), str(target), rule and str(rule)))
+        record = client.Record(str(action), str(outcome), str(target), rule and str(rule))
+        self._link.request(record)
 
     def record_cell(self, code: str) -> CellRecord:
         """Call before an interpreter in the jail runs `code`, which is then recorded in full."""

@@ -11,16 +11,9 @@ from jail.linux.calls import pidfd_open, pidfd_send_signal
 from jail.linux.descriptors import closing, milliseconds, poller, readable
 from jail.linux.opener import Opener
 from jail.owner import forkserver
+from jail.protocol import launcher as messages
 from jail.protocol.channel import Channel
-from jail.protocol.launcher import (
-    CallFailed,
-    JailEnded,
-    Launch,
-    LaunchFailed,
-    PathMoved,
-    Ready,
-    ToHelper,
-)
+from jail.protocol.launcher import JailEnded, Launch, PathMoved, Ready
 from jail.protocol.message import Message, encode
 from jail.protocol.spec import Supplied
 
@@ -53,7 +46,7 @@ def launch(request: Launch, fds: Sequence[int]) -> "Launcher | PathMoved | None"
     if isinstance(answer, Ready):
         return Launcher(request, answer, _Descriptors(control, given[0]), given[1:])
     control.close()
-    if isinstance(answer, LaunchFailed):
+    if isinstance(answer, messages.LaunchFailed):
         raise SetupError(answer.reason)
     if isinstance(answer, JailEnded) and answer.out_of_memory:
         raise SetupError("the memory limit is too low to build the jail; raise it with --memory")
@@ -120,7 +113,7 @@ class Launcher:
     def ask_helper(self, helper: str, request: Message) -> Channel:
         """Send one of the fork server's helpers a request about this jail."""
         assert self._descriptors is not None
-        wrapped = ToHelper(helper, encode(request), self._id, self.init_pid)
+        wrapped = messages.ToHelper(helper, encode(request), self._id, self.init_pid)
         return _ask_server(wrapped, [self._descriptors.init])
 
     def offer(self, request: Message, fds: Sequence[int]) -> None:
@@ -133,7 +126,7 @@ class Launcher:
             answer, fds = channel.receive()
         if answer is None:
             raise self.ended_error()
-        if isinstance(answer, CallFailed):
+        if isinstance(answer, messages.CallFailed):
             raise OSError(answer.errno, os.strerror(answer.errno))
         return answer, fds
 

@@ -8,6 +8,8 @@ from jail.linux.descriptors import close_all
 from jail.protocol.channel import reply
 from jail.protocol.launcher import Assisted, SetDirectoryMode, SetPlainMode
 
+REQUESTS = (SetDirectoryMode, SetPlainMode)
+
 
 def chmod(request: SetDirectoryMode | SetPlainMode, fds: list[int]) -> None:
     """With the final slash the kernel itself refuses all but a directory, so nothing can race."""

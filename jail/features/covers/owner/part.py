@@ -11,15 +11,8 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from jail.errors import JailError, SetupError
-from jail.features.covers.messages import (
-    AddCovers,
-    Cover,
-    Covered,
-    CoversFailed,
-    CoversPolled,
-    KeepCovers,
-    SaveGitConfig,
-)
+from jail.features.covers import messages
+from jail.features.covers.messages import Cover
 from jail.features.covers.owner.executed_files import ExecutedFiles
 from jail.features.covers.plan import planning
 from jail.features.covers.plan.planning import PlannedCovers
@@ -72,7 +65,7 @@ class Covers(Part):
         if not self.by_target and not self._arrivals:
             return
         covers = [cover.packed() for cover in self.by_target.values()]
-        request = KeepCovers(covers, self._plan.spec.account)
+        request = messages.KeepCovers(covers, self._plan.spec.account)
         self._keeper = launcher.ask_helper("covers.server.keeper.CoverHelper", request)
         self._thread = threading.Thread(target=self._listen, name="jail-covers", daemon=True)
         self._thread.start()
@@ -87,7 +80,10 @@ class Covers(Part):
         if times is None or times != self._times or self._count != len(self.by_target):
             self._count = len(self.by_target)
             # An error means that the jail has ended, which its next use will report.
-            with contextlib.suppress(ConnectionError), self._keeper.ask(AddCovers([])) as done:
+            with (
+                contextlib.suppress(ConnectionError),
+                self._keeper.ask(messages.AddCovers([])) as done,
+            ):
                 if not done.readable(_PATIENCE):
                     raise SetupError(f"the fork server did not answer in {_PATIENCE:.0f} s")
             self._times = times
@@ -126,18 +122,18 @@ class Covers(Part):
     def _follow_host(self, keeper: Channel) -> bool:
         while keeper.readable(0):
             message, fds = keeper.receive()
-            if isinstance(message, SaveGitConfig):
+            if isinstance(message, messages.SaveGitConfig):
                 self._save_git_config(message.path, *fds)
                 break  # A command that saves in a loop must not keep us here.
-            if isinstance(message, CoversFailed):
+            if isinstance(message, messages.CoversFailed):
                 raise SetupError(message.reason)
-            if isinstance(message, CoversPolled):
+            if isinstance(message, messages.CoversPolled):
                 self._warn(
                     "inotify is at its limit, so a file that the host replaces is hidden or "
                     f"protected again later than usual; raise fs.inotify.{message.limit}"
                 )
                 continue
-            if not isinstance(message, Covered):
+            if not isinstance(message, messages.Covered):
                 return False
             self._record([self.by_target[target] for target in message.targets])
             self._plan_again_at = self._planned_at + _BETWEEN_PLANS
@@ -205,7 +201,7 @@ class Covers(Part):
             raise SetupError(f"more than {_MOST_COVERS} paths are hidden or protected")
         if new:
             with contextlib.suppress(ConnectionError):  # The jail has ended.
-                keeper.send(AddCovers([cover.packed() for cover in new.values()]))
+                keeper.send(messages.AddCovers([cover.packed() for cover in new.values()]))
 
     def _fail(self, reason: str) -> None:
         """The fork server ends a jail whose owner hangs up."""

@@ -11,14 +11,8 @@ import stat
 import time
 from collections.abc import Iterable
 
-from jail.features.covers.messages import (
-    AddCovers,
-    Cover,
-    Covered,
-    CoversFailed,
-    CoversPolled,
-    KeepCovers,
-)
+from jail.features.covers import messages
+from jail.features.covers.messages import Cover
 from jail.features.covers.server import remount
 from jail.features.covers.server.watches import Watches
 from jail.linux import forks, mounts, privileges
@@ -48,7 +42,7 @@ class CoverHelper(Helper):
     def take_request(
         self, jail: ServedJail | None, request: Message, init: int, fds: list[int]
     ) -> None:
-        assert isinstance(request, KeepCovers)
+        assert isinstance(request, messages.KeepCovers)
         owner = Channel.adopt(fds[0])
         keeper = CoverKeeper(self.loop, self._watches, owner, (init, fds[1]), request.account)
         keeper.add(map(Cover.unpacked, request.covers))
@@ -104,7 +98,7 @@ class CoverKeeper:
             request, fds = self._owner.receive()
         except OSError:  # Out of descriptors.
             request = None
-        if not isinstance(request, AddCovers):
+        if not isinstance(request, messages.AddCovers):
             self._end()
             return
         self.add(map(Cover.unpacked, request.covers))
@@ -149,7 +143,7 @@ class CoverKeeper:
             self._start_remounter(lost)
             return
         if self._host_edited:
-            self._owner.offer(Covered([]))
+            self._owner.offer(messages.Covered([]))
         self._host_edited = False
         self._release(len(self._waiting))
 
@@ -172,7 +166,7 @@ class CoverKeeper:
     def _tell_unwatched(self, error: OSError) -> None:
         limits = {errno.EMFILE: "max_user_instances", errno.ENOSPC: "max_user_watches"}
         if not self._is_polling and error.errno in limits:
-            self._owner.offer(CoversPolled(limits[error.errno]))
+            self._owner.offer(messages.CoversPolled(limits[error.errno]))
         self._is_polling = self._is_polling or error.errno in limits
 
     def _watch_directory(self, root: int, directory: str, cover: Cover) -> None:
@@ -220,7 +214,7 @@ class CoverKeeper:
         try:
             if self._account:
                 privileges.become(*self._account)
-            self._owner.offer(Covered(remount.remount(lost, self._init, self._pidfd)))
+            self._owner.offer(messages.Covered(remount.remount(lost, self._init, self._pidfd)))
         except OSError as error:
             self._tell_failure(error)
             raise
@@ -232,7 +226,7 @@ class CoverKeeper:
 
     def _tell_failure(self, error: OSError) -> None:
         if not readable(self._pidfd, 0):  # If the jail has ended, that is why.
-            self._owner.offer(CoversFailed(printable(str(error))))
+            self._owner.offer(messages.CoversFailed(printable(str(error))))
 
     def _fail(self, error: OSError) -> None:
         self._tell_failure(error)

@@ -8,15 +8,7 @@ import threading
 
 from jail import interrupts
 from jail.errors import JailError, ProfileError, host_failures
-from jail.features.images.messages import (
-    CopyLayer,
-    Fork,
-    ForkPrepared,
-    LayerCopied,
-    LayerNotCopied,
-    Snapshot,
-    SnapshotMade,
-)
+from jail.features.images import messages
 from jail.features.images.storage import changes, copying, writable
 from jail.features.images.storage.changes import Hold
 from jail.features.images.storage.store import Image
@@ -61,11 +53,11 @@ class OpenLayer(Part):
                 pass
 
     def answer(self, request: Message) -> tuple[Message, list[int]] | None:
-        if isinstance(request, Snapshot):
+        if isinstance(request, messages.Snapshot):
             with self._image(request.name) as hold:
                 self._log.write("snapshot", "low", "made", request.name, digest=hold.image.digest)
-                return SnapshotMade(tuple(hold.image)), []
-        if isinstance(request, Fork):
+                return messages.SnapshotMade(tuple(hold.image)), []
+        if isinstance(request, messages.Fork):
             if self._asked.user is not None:
                 raise ProfileError(
                     "cannot fork a jail that runs as another user; run jail as that user"
@@ -88,7 +80,7 @@ class OpenLayer(Part):
         parent = self._hold.image if self._hold else None
         below, copy = parent.layers if parent else (), f"{work}/copy"
         copied = self._ask_for_copy(
-            CopyLayer(f"{self._directory}/upper", below, copy, self._fingerprint)
+            messages.CopyLayer(f"{self._directory}/upper", below, copy, self._fingerprint)
         )
         if copied.is_empty and parent:
             return parent
@@ -106,15 +98,19 @@ class OpenLayer(Part):
             older.release()
         return self._last_copy.image
 
-    def _ask_for_copy(self, request: CopyLayer) -> LayerCopied:
+    def _ask_for_copy(self, request: messages.CopyLayer) -> messages.LayerCopied:
         with self._launcher.ask_helper("images.server.helper.LayerHelper", request) as helper:
             interrupts.wait(poller(helper), None)
             answer, _ = helper.receive()
         if not self._launcher.alive:
             raise self._launcher.ended_error()
-        if isinstance(answer, LayerCopied):
+        if isinstance(answer, messages.LayerCopied):
             return answer
-        reason = answer.reason if isinstance(answer, LayerNotCopied) else "the copying process died"
+        reason = (
+            answer.reason
+            if isinstance(answer, messages.LayerNotCopied)
+            else "the copying process died"
+        )
         raise JailError(f"cannot copy the jail's files: {reason}")
 
     def close(self) -> None:
@@ -125,7 +121,7 @@ class OpenLayer(Part):
             hold.release()
 
 
-def _fork_of(asked: Request, digest: str) -> ForkPrepared:
+def _fork_of(asked: Request, digest: str) -> messages.ForkPrepared:
     """The request that opens a fork on the image `digest`."""
     profile = asked.profile
     shared = [*profile.write, *(mount for mount in profile.mounts if mount.endswith(":rw"))]
@@ -139,4 +135,4 @@ def _fork_of(asked: Request, digest: str) -> ForkPrepared:
         scratch_from=None if profile.image else digest,
         hooks=Hooks(agent_id=asked.hooks.agent_id, task_id=asked.hooks.task_id),
     )
-    return ForkPrepared(pickle.dumps(asked), warnings)
+    return messages.ForkPrepared(pickle.dumps(asked), warnings)

@@ -9,34 +9,18 @@ from jail.client.link import Command, Link
 from jail.errors import SetupError, host_failures
 from jail.features.named.client import connecting
 from jail.linux.opener import Opener
+from jail.protocol import client
 from jail.protocol.channel import Channel
-from jail.protocol.client import (
-    Alert,
-    Answer,
-    Describe,
-    Description,
-    DiscardOutput,
-    Done,
-    Ended,
-    Failed,
-    Finish,
-    Question,
-    Report,
-    Started,
-    Suspended,
-    SyscallRefused,
-)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
     from jail.policy.options import Approval
-    from jail.protocol.client import Run
     from jail.protocol.message import Message
 
 
-def error_of(failed: Failed) -> Exception:
+def error_of(failed: client.Failed) -> Exception:
     import pickle
 
     error: Exception = pickle.loads(failed.error)
@@ -55,7 +39,7 @@ class RemoteLink(Link):
         self.name, self.say, self.ask_person = name, say, ask
         self._channel, self._owner_pid = connecting.connect(name)
         self._opener = Opener()
-        self._description: Description | None = None
+        self._description: client.Description | None = None
 
     def _send(self, request: Message, fds: Sequence[int]) -> Channel:
         with host_failures(f"reach the jail {self.name}"):
@@ -71,18 +55,18 @@ class RemoteLink(Link):
             return SetupError(f"the connection to the jail {self.name} is closed")
         return SetupError(f"the jail {self.name} has ended")
 
-    def start(self, run: Run, stdio: Sequence[int]) -> Command:
+    def start(self, run: client.Run, stdio: Sequence[int]) -> Command:
         run.can_ask = self.ask_person is not None
         return _RemoteCommand(self, self._send(run, stdio))
 
     def request(self, request: Message, fds: Sequence[int] = ()) -> tuple[Message, list[int]]:
-        if isinstance(request, Describe) and self._description:
+        if isinstance(request, client.Describe) and self._description:
             return self._description, []  # It never changes, and is wanted after the jail's end.
         try:
             return self._exchange(request, fds)
         except SetupError:
-            if isinstance(request, DiscardOutput):  # The jail has ended; its report will say so.
-                return Done(), []
+            if isinstance(request, client.DiscardOutput):
+                return client.Done(), []  # The jail has ended; its report will say so.
             raise
 
     def _exchange(self, request: Message, fds: Sequence[int]) -> tuple[Message, list[int]]:
@@ -90,15 +74,15 @@ class RemoteLink(Link):
             answer, given = channel.receive()
         if answer is None:
             raise self._gone()
-        if isinstance(answer, Failed):
+        if isinstance(answer, client.Failed):
             raise error_of(answer)
-        if isinstance(answer, Description):
+        if isinstance(answer, client.Description):
             self._description = answer
         return answer, given
 
     @property
     def max_output(self) -> int | None:
-        return self.ask(Describe(), Description).max_output
+        return self.ask(client.Describe(), client.Description).max_output
 
     @property
     def alive(self) -> bool:
@@ -121,7 +105,7 @@ class _RemoteCommand(Command):
     def __init__(self, link: RemoteLink, channel: Channel) -> None:
         self._link, self.channel, self.refused = link, channel, []
         self._began = time.monotonic()
-        self._outcome: Report | Failed | None = None
+        self._outcome: client.Report | client.Failed | None = None
 
     def receive(self) -> None:
         try:
@@ -130,32 +114,33 @@ class _RemoteCommand(Command):
             return
 
     def _take(self, message: Message | None, fds: list[int]) -> None:
-        if isinstance(message, Started):
+        if isinstance(message, client.Started):
             self.started = True
-        elif isinstance(message, SyscallRefused):
+        elif isinstance(message, client.SyscallRefused):
             self.refused.append(message.denial)
-        elif isinstance(message, Suspended):
+        elif isinstance(message, client.Suspended):
             self.tell(message)
-        elif isinstance(message, Alert):
+        elif isinstance(message, client.Alert):
             self._link.say(message.text)
-        elif isinstance(message, Question):  # In a thread, as signals must go on being passed.
+        elif isinstance(message, client.Question):
+            # In a thread, as signals must go on being passed.
             _thread.start_new_thread(self._answer, (message, Channel.adopt(fds[0])))
-        elif isinstance(message, Ended):
+        elif isinstance(message, client.Ended):
             self.ended = True
-        elif isinstance(message, Report | Failed):
+        elif isinstance(message, client.Report | client.Failed):
             self._outcome, self.ended = message, True
         elif self._outcome is None:
             self._outcome, self.ended = self._owner_died(), True
 
-    def _answer(self, question: Question, channel: Channel) -> None:
+    def _answer(self, question: client.Question, channel: Channel) -> None:
         assert self._link.ask_person is not None
         with channel:
             approval = self._link.ask_person(question.host, question.port)
-            channel.offer(Answer(bool(approval), always=approval == "always"))
+            channel.offer(client.Answer(bool(approval), always=approval == "always"))
 
-    def _owner_died(self) -> Report:
+    def _owner_died(self) -> client.Report:
         warning = "the jail ended while the command was running: its owner died"
-        return Report(
+        return client.Report(
             status="signaled",
             exit_code=137,
             aborted=True,
@@ -170,10 +155,10 @@ class _RemoteCommand(Command):
             notes=[f"warning: {warning}"],
         )
 
-    def finish(self, stdout: bytes, stderr: bytes) -> Report:
-        self.channel.offer(Finish(stdout, stderr))
+    def finish(self, stdout: bytes, stderr: bytes) -> client.Report:
+        self.channel.offer(client.Finish(stdout, stderr))
         while self._outcome is None:
             self._take(*self.channel.receive())
-        if isinstance(self._outcome, Failed):
+        if isinstance(self._outcome, client.Failed):
             raise error_of(self._outcome)
         return self._outcome

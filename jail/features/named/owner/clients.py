@@ -23,26 +23,17 @@ from jail.linux.loop import Loop
 from jail.owner.part import Log
 from jail.policy import calls
 from jail.policy.options import Approval
+from jail.protocol import client as messages
 from jail.protocol.channel import Channel, reply
-from jail.protocol.client import (
-    Alert,
-    Answer,
-    Ended,
-    Failed,
-    Finish,
-    NewTerminal,
-    Question,
-    Run,
-    Signal,
-)
+from jail.protocol.client import Run
 from jail.protocol.message import Message
 
 _MOST_STRANGERS = 512  # Connections that have not said hello yet.
 _TIME_TO_FINISH = 2.0
 
 
-def failed(error: Exception) -> Failed:
-    return Failed(pickle.dumps(error))
+def failed(error: Exception) -> messages.Failed:
+    return messages.Failed(pickle.dumps(error))
 
 
 class _Running(Pump):
@@ -55,7 +46,7 @@ class _Running(Pump):
 
     def on_ready(self, fd: int) -> None:
         message, _ = self.channel.receive()
-        if isinstance(message, Signal):
+        if isinstance(message, messages.Signal):
             self._command.send_signal(message.number)
         else:
             del self.waiting[fd]
@@ -122,15 +113,16 @@ class Clients:
         if "JOURNAL_STREAM" not in os.environ or os.isatty(2):  # Else the journal has it already.
             alerts.to_logger(text)
         for channel in list(self._runs):
-            channel.offer(Alert(text))
+            channel.offer(messages.Alert(text))
 
     def ask(self, host: str, port: int) -> Approval:
         """Put the proxy's question to the newest client that has a person at it."""
+        question = messages.Question(host, port)
         for channel, run in reversed(self._runs.copy().items()):
             if run.can_ask and not run.detach:
-                with contextlib.suppress(OSError), channel.ask(Question(host, port)) as asked:
+                with contextlib.suppress(OSError), channel.ask(question) as asked:
                     answer, _ = asked.receive()
-                    if isinstance(answer, Answer):
+                    if isinstance(answer, messages.Answer):
                         return "always" if answer.allowed and answer.always else answer.allowed
         raise NobodyToAsk
 
@@ -198,7 +190,7 @@ class Clients:
                     self._run(client, channel, run, fds)
                     return
                 answer, given = self._jail.request(request, fds)
-                if isinstance(request, NewTerminal):
+                if isinstance(request, messages.NewTerminal):
                     self._stream_devices.update(os.fstat(fd).st_dev for fd in given)
                 channel.offer(answer, given)
                 close_all(given)
@@ -224,7 +216,7 @@ class Clients:
                 if client not in self._admitted:
                     running.abandon()
                 drive(command, running)
-                _deliver(channel, Ended())
+                _deliver(channel, messages.Ended())
                 output = _output_from(channel, patience=0 if run.detach else None)
                 _deliver(channel, command.finish(output.stdout, output.stderr))
             finally:
@@ -239,11 +231,11 @@ def _deliver(channel: Channel, message: Message) -> None:
         channel.send(message)
 
 
-def _output_from(channel: Channel, patience: float | None) -> Finish:
+def _output_from(channel: Channel, patience: float | None) -> messages.Finish:
     while channel.readable(patience) and (message := channel.receive()[0]):
-        if isinstance(message, Finish):
+        if isinstance(message, messages.Finish):
             return message
-    return Finish(b"", b"")
+    return messages.Finish(b"", b"")
 
 
 def _tell_mismatch(error: Exception, fds: list[int]) -> None:
