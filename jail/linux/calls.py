@@ -5,6 +5,8 @@ and ruff refuses Python's own versions.
 """
 
 import os
+import struct
+import time
 
 from jail.linux.libc import syscall
 
@@ -26,6 +28,17 @@ def memfd_create(name: str, *, inheritable: bool = False) -> int:
 def tee(source: int, sink: int, most: int) -> int:
     """Copy from one pipe to another without consuming. Never blocks; 0 is the end of input."""
     return syscall("tee", source, sink, most, os.SPLICE_F_NONBLOCK)
+
+
+def timerfd_create() -> int:
+    """A timer that many processes can wait on."""
+    return syscall("timerfd_create", time.CLOCK_MONOTONIC, os.O_CLOEXEC)
+
+
+def timerfd_settime(timer: int, seconds: float) -> None:
+    """The descriptor is unreadable for so long, and readable from then on."""
+    value = struct.pack("4q", 0, 0, *divmod(int(seconds * 1e9), 10**9))
+    syscall("timerfd_settime", timer, 0, value, None)
 
 
 def close_range(first: int, last: int = 2**32 - 1) -> None:

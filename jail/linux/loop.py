@@ -50,8 +50,7 @@ class Loop:
 
     def step(self, timeout: float | None) -> None:
         """Handle one event. Only one: a handler may close a descriptor that another is for."""
-        for fd, events in self._epoll.poll(
-            None if timeout is None else min(max(timeout, 0), 3600), 1
-        ):
+        seconds = None if timeout is None else min(max(timeout, 0), 3600)
+        for fd, events in self._epoll.poll(seconds, 1):
             self.events = events
             self._handlers[fd]()

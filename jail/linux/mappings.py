@@ -21,7 +21,5 @@ def shared(process: str) -> Iterator[Mapping]:
             if rights.endswith(b"s"):
                 start, end = (int(address, 16) for address in span.split(b"-"))
                 major, minor = (int(number, 16) for number in device.split(b":"))
-                name = os.fsdecode(b"".join(path))
-                yield Mapping(
-                    end - start, b"w" in rights, os.makedev(major, minor), int(inode), name
-                )
+                size, name = end - start, os.fsdecode(b"".join(path))
+                yield Mapping(size, b"w" in rights, os.makedev(major, minor), int(inode), name)

@@ -123,11 +123,8 @@ class OwnedCommand(Command):
             self._record_unreported("not_started", 125)
             raise ProfileError(f"cwd: {self._cwd}: {os.strerror(final.errno)}")
         finished = Finished(self.id, self._line, self._ending(), self._ended_at - self._began)
-        finished.argv, finished.env, finished.output = (
-            self._run.argv,
-            self._run.env,
-            (stdout, stderr),
-        )
+        finished.argv, finished.env = self._run.argv, self._run.env
+        finished.output = stdout, stderr
         if self._run.last:
             finished.close_jail = self._close_jail
         self._reporter.review(finished, self._marks)

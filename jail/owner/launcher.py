@@ -71,11 +71,8 @@ class Launcher:
         self, launch: Launch, ready: Ready, descriptors: _Descriptors, listeners: list[int]
     ) -> None:
         self.enforced, self.init_pid, self.listeners = ready.enforced, ready.init, listeners
-        self._id, self.supplied, self.warnings = (
-            launch.id,
-            Supplied(*launch.supplied),
-            ready.warnings,
-        )
+        self._id, self.supplied = launch.id, Supplied(*launch.supplied)
+        self.warnings = ready.warnings
         self.is_vacated = False  # The jail's last command has ended and left no process behind.
         self._descriptors: _Descriptors | None = descriptors
         self._cause: JailEnded | None = None

@@ -44,9 +44,8 @@ def _limit(plan: Plan, name: str, timeout: float | None = None) -> Denial:
     if value is None:
         rule, hint = "a limit of the host was reached", "free some, and try again"
         return Denial("limit", name, rule, hint, Reason.LIMIT)
-    shown = schema.KEYS[f"limits.{name}"].show(value)
-    rule = f"the limit of {shown} was reached"
-    fix = (where, str(schema.KEYS[f"limits.{name}"].show(value * 2)))
+    show = schema.KEYS[f"limits.{name}"].show
+    rule, fix = f"the limit of {show(value)} was reached", (where, str(show(value * 2)))
     return Denial("limit", name, rule, f"raise it with {where}", Reason.LIMIT, fix)
 
 
@@ -81,11 +80,8 @@ def raises_alert(denial: Denial) -> bool:
 def exited(plan: Plan, timeout: float | None, report: Exited) -> Ending:
     code = os.waitstatus_to_exitcode(report.wait_status)
     met = [report.ended_by, *report.limits_met] if report.ended_by else list(report.limits_met)
-    if (
-        code in (-signal.SIGXFSZ, 128 + signal.SIGXFSZ)
-        and plan.profile.file_size
-        and "disk" not in met
-    ):
+    wrote_too_much = code in (-signal.SIGXFSZ, 128 + signal.SIGXFSZ)
+    if wrote_too_much and plan.profile.file_size and "disk" not in met:
         met.append("file_size")
     denials = [_limit(plan, each, timeout) for each in dict.fromkeys(met)]
     denials += (syscall(plan, call) for call in report.refused)

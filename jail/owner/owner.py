@@ -45,9 +45,8 @@ class Owner(Link):
                 with contextlib.ExitStack() as opened:
                     launched = self._launch(plans.prepared(asked, afresh=attempt > 0), opened)
                     if isinstance(launched, Launcher):
-                        self._close_parts = weakref.finalize(
-                            self, _close, opened.pop_all(), Opener()
-                        )
+                        kept = opened.pop_all()
+                        self._close_parts = weakref.finalize(self, _close, kept, Opener())
                         return
         if isinstance(launched, PathMoved):
             raise SetupError(f"{launched.path} kept changing while the jail was being built")
@@ -88,6 +87,7 @@ class Owner(Link):
         """Bubblewrap carries them on its command line, where `jail ps` finds them."""
         described = self._description({})
         is_scratch = self.plan.profile.workspace_mode == "scratch"
+        ports = (f"{host}:{own}" for own, host in described.published.items())
         labels = {
             "JAIL_ID": self.id,
             "JAIL_PROFILE": described.profile,
@@ -95,9 +95,7 @@ class Owner(Link):
             "JAIL_NAME": described.name,
             "JAIL_AGENT_ID": described.agent_id,
             "JAIL_TASK_ID": described.task_id,
-            "JAIL_PUBLISHED": " ".join(
-                f"{host}:{own}" for own, host in described.published.items()
-            ),
+            "JAIL_PUBLISHED": " ".join(ports),
         }
         return {name: value for name, value in labels.items() if value}
 
@@ -173,23 +171,21 @@ class Owner(Link):
 
                 return client.ProfileInForce(pickle.dumps(self.plan.profile)), []
             case client.Why():
-                verdict = feature_table.load(feature_table.WHY)(
-                    self.plan, request.action, request.target
-                )
+                why = feature_table.load(feature_table.WHY)
+                verdict = why(self.plan, request.action, request.target)
                 reason = verdict.reason and verdict.reason.value
                 return client.Because(*verdict._replace(reason=reason)), []
             case client.Record():
-                why = {"rule": request.rule} if request.rule else {}
-                self.log.write(request.action, "medium", request.outcome, request.target, **why)
+                rule = {"rule": request.rule} if request.rule else {}
+                self.log.write(request.action, "medium", request.outcome, request.target, **rule)
                 return client.Done(), []
             case client.EndCell():
                 ending = Ending(request.status, request.exit_code)
                 finished = Finished(request.id, "run_python", ending, request.duration)
                 finished.output = request.stdout, request.stderr
                 self.reporter.review(finished, request.marks)
-                return self.reporter.report(
-                    finished, self.plan, self.plan.start_directory, None
-                ), []
+                report = self.reporter.report(finished, self.plan, self.plan.start_directory, None)
+                return report, []
         return None
 
     def _answer_use(self, request: Message) -> tuple[Message, list[int]]:
@@ -198,9 +194,8 @@ class Owner(Link):
         self._before_use()
         match request:
             case client.OpenFile():
-                return client.Done(), [
-                    files.open_in_jail(self.plan, self.launcher, self.log, request)
-                ]
+                fd = files.open_in_jail(self.plan, self.launcher, self.log, request)
+                return client.Done(), [fd]
             case client.FileCall():
                 return files.call_in_jail(self.plan, self.launcher, self.log, request), []
             case client.BeginCell():

@@ -22,20 +22,15 @@ class Prepared(NamedTuple):
 
     plan: Plan
     packed_spec: bytes
-
-
-class _Planned(NamedTuple):
-    plan: Plan
-    packed_spec: bytes
     writable: list[str]  # With a staged workspace, as `apply` brings the jail's files into it.
     hard_links: HardLinks
 
 
 _MOST = 32
-_plans: dict[Request, _Planned] = {}
+_plans: dict[Request, Prepared] = {}
 
 
-def _planned(request: Request, afresh: bool) -> _Planned:
+def _planned(request: Request, afresh: bool) -> Prepared:
     request = request._replace(hooks=Hooks(), cwd=None)
     known = _plans.get(request)
     if known and not afresh and known.plan.host.unchanged():
@@ -47,16 +42,13 @@ def _planned(request: Request, afresh: bool) -> _Planned:
     widest_last = sorted(made.rules.values(), key=lambda r: (r.visible, r.access == Access.WRITE))
     by_origin = {rule.origin: rule for rule in widest_last if rule.origin}
     made = made._replace(warnings=(*made.warnings, *own_code.warnings(made, by_origin)))
-    writable = untrusted.outermost(
-        p for p, rule in by_origin.items() if rule.access == Access.WRITE
-    )
-    hard_links = HardLinks(made, by_origin)
-    known = _Planned(made, made.spec.packed(), writable, hard_links)
+    writable = untrusted.outermost(p for p, r in by_origin.items() if r.access == Access.WRITE)
+    known = Prepared(made, made.spec.packed(), writable, HardLinks(made, by_origin))
     _plans[request] = known
     return known
 
 
-def _with_hard_links(known: _Planned) -> Plan:
+def _with_hard_links(known: Prepared) -> Plan:
     if found := known.hard_links.warnings():
         return known.plan._replace(warnings=(*known.plan.warnings, *found))
     return known.plan
@@ -77,7 +69,7 @@ def prepared(request: Request, *, afresh: bool = False) -> Prepared:
     if known.plan.create:
         known = _planned(request, True)
     _record(known)
-    return Prepared(_with_hard_links(known), known.packed_spec)
+    return known._replace(plan=_with_hard_links(known))
 
 
 def make_state_dir() -> None:
@@ -87,7 +79,7 @@ def make_state_dir() -> None:
             os.makedirs(state, 0o700)
 
 
-def _record(known: _Planned) -> None:
+def _record(known: Prepared) -> None:
     host = known.plan.host
     # First, or another launch could find a tree on record as once writable, without its notes.
     for note in known.plan.notes:

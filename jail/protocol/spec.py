@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from jail.linux.landlock_rights import PathRule, Right
 
 OWN_FILES = "/run/jail"  # Where a jail with network has its authorities and settings.
+HostIds = tuple[int, int, tuple[int, ...]]  # A uid, a gid and the other groups.
 
 
 class StepKind(enum.StrEnum):
@@ -154,7 +155,7 @@ class Syscalls(NamedTuple):
 class Spec(NamedTuple):
     bwrap: tuple[str, ...]
     holder: str
-    account: tuple[int, int, tuple[int, ...]] | None  # The host identity to take, for --user.
+    account: HostIds | None  # The host identity to take, for --user.
     steps: tuple[Step, ...]
     landlock: tuple[PathRule, ...]
     loaders: tuple[bytes, ...]  # The first bytes of each dynamic loader, under an allowlist.

@@ -8,7 +8,7 @@ import time
 
 from jail.launcher.setup.bubblewrap import PATIENCE, Progress, read_until
 from jail.linux import privileges
-from jail.protocol.spec import Spec
+from jail.protocol.spec import HostIds, Spec
 
 _OPTIONAL_FLAGS = ("--disable-userns",)
 _LARGEST_BINARY = 1 << 20
@@ -47,9 +47,7 @@ def _help(program: str) -> bytes:
             os.waitpid(pid, 0)
 
 
-def _spawn(
-    argv: list[str], fds: list[int], account: tuple[int, int, tuple[int, ...]] | None
-) -> int:
+def _spawn(argv: list[str], fds: list[int], account: HostIds | None) -> int:
     """In a process group of its own, which its init and holder then share."""
     moves = [(fd, number) for number, fd in enumerate(fds)]
     if account is None:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from jail.launcher.setup.confine import Filter, Filters
 from jail.linux import forks, privileges, proc, seccomp
 from jail.linux import namespaces as ns
+from jail.policy.syscalls import groups
 from jail.protocol.spec import Renames, Syscalls
 from jail.server import suspending, thread_names
 
@@ -73,16 +74,6 @@ def _open(flags: int) -> Iterator[Case]:
         yield from ((False, (set_id, (flags, bit, bit))) for bit in _bits(_CREATES))
 
 
-def _socket() -> Iterator[Case]:
-    yield from ((True, ((0, _INT, family),)) for family in _FAMILIES)
-    yield True, ((0, _INT, _AF_NETLINK), (2, _INT, _NETLINK_ROUTE))
-
-
-def _personality() -> Iterator[Case]:
-    yield True, ((0, _INT & ~_HARMLESS_PERSONALITY, 0),)
-    yield True, ((0, _INT, _INT),)  # Only asks.
-
-
 def _clone(spawn: bool) -> Iterator[Case]:
     required = 0 if spawn else _CLONE_THREAD
     yield True, ((0, _NEW_NAMESPACE | required, required),)
@@ -101,11 +92,13 @@ def _guard(name: str, policy: Syscalls) -> Iterator[Case]:
     elif name == "socketpair":
         yield True, ((0, _INT, int(socket.AF_UNIX)),)
     elif name == "socket":
-        yield from _socket()
+        yield from ((True, ((0, _INT, family),)) for family in _FAMILIES)
+        yield True, ((0, _INT, _AF_NETLINK), (2, _INT, _NETLINK_ROUTE))
     elif name in ("ioctl", "fcntl"):
         yield True, ()  # But for `_exceptions`.
     elif name == "personality":
-        yield from _personality()
+        yield True, ((0, _INT & ~_HARMLESS_PERSONALITY, 0),)
+        yield True, ((0, _INT, _INT),)  # Only asks.
     elif name == "seccomp":
         yield from _none_of(1, seccomp.NEW_LISTENER)
     elif name == "fchmodat2":
@@ -135,8 +128,6 @@ def _exceptions(policy: Syscalls, refusal: str) -> Iterator["Override"]:
 
 
 def rules(policy: Syscalls, refusal: str) -> Iterator[tuple[str, str, tuple[Test, ...]]]:
-    from jail.policy.syscalls import groups
-
     traced: Container[str] = ()
     if policy.observe:
         from jail.protocol.trace import CALLS as traced

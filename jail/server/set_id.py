@@ -46,9 +46,8 @@ def _chmod(gate: Gate, launcher: Channel, is_root: bool, name: str, call: Notifi
         whole = arguments.absolute(call.pid, start, path)
         if arguments.error_as_directory(call.pid, whole) != errno.ENOTDIR:
             link = "root" if path.startswith(b"/") else arguments.link_to(start)
-            return gate.refer(
-                call, launcher, SetDirectoryMode(path, mode), may_go_on=False, link=link
-            )
+            request = SetDirectoryMode(path, mode)
+            return gate.refer(call, launcher, request, may_go_on=False, link=link)
     return False
 
 

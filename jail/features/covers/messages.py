@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from jail.protocol.launcher import Packed
 from jail.protocol.message import Message
-from jail.protocol.spec import CoverKind
+from jail.protocol.spec import CoverKind, HostIds
 
 
 class Cover(NamedTuple):
@@ -29,7 +29,7 @@ class KeepCovers(Message):
     """Closing the channel ends the jail."""
 
     covers: list[Packed]
-    account: tuple[int, int, tuple[int, ...]] | None
+    account: HostIds | None
 
 
 class AddCovers(Message):

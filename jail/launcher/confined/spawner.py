@@ -11,7 +11,7 @@ import resource
 import signal
 import termios
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 from jail.launcher.confined import processes
 from jail.linux import rlimits, seccomp
@@ -85,11 +85,8 @@ class Spawner:
         return Child(pid, reader)
 
     def _fork_child(self, order: Spawn, stdio: Sequence[int], report: int) -> int:
-        if (pid := os.fork()) == 0:
-            self._be_child(order, stdio, report)
-        return pid
-
-    def _be_child(self, order: Spawn, stdio: Sequence[int], report: int) -> NoReturn:
+        if pid := os.fork():
+            return pid
         try:
             os.setsid()
             for number, fd in enumerate(stdio):

@@ -65,9 +65,8 @@ class Supervisor:
     def serve(self) -> None:
         while self._open:
             deadlines = (command.deadline for command in self.commands.values())
-            soonest = min(
-                filter(None, [self.monitor.due, self._retry_at, *deadlines]), default=None
-            )
+            times = [self.monitor.due, self._retry_at, *deadlines]
+            soonest = min(filter(None, times), default=None)
             self.loop.step(None if soonest is None else soonest - time.monotonic())
             if soonest is not None and soonest <= time.monotonic():
                 self._keep_time()

@@ -33,9 +33,8 @@ class StoredMount:
             problem, fds, _, _ = socket.recv_fds(near, 4096, 1)
         os.waitpid(child, 0)
         if not fds:
-            raise SetupError(
-                f"cannot mount {self._step.target}: {problem.decode(errors='replace')}"
-            )
+            reason = problem.decode(errors="replace")
+            raise SetupError(f"cannot mount {self._step.target}: {reason}")
         return {self._number: fds[0]}
 
     def _send(self, parent: socket.socket, init: int) -> None:

@@ -12,7 +12,7 @@ import time
 from typing import NamedTuple
 
 from jail.features.limits.messages import JailRan, WatchActivity, WatchingActivity
-from jail.linux import proc, timerfd
+from jail.linux import calls, proc
 from jail.protocol.channel import Channel
 
 _MOST_THREADS = 2048  # Beyond these the launcher finds processes missing, and goes on sampling.
@@ -34,7 +34,7 @@ class Activity:
         self.due: float | None = None
         # Resting launchers wait on this timer, which only looking puts off. So a server that is
         # stopped or held up leaves no jail unwatched.
-        self._alarm, self._alarm_at = timerfd.create(), 0.0
+        self._alarm, self._alarm_at = calls.timerfd_create(), 0.0
 
     def watch(self, link: Channel, launcher: int, request: WatchActivity) -> None:
         """If a process ends meanwhile there is no answer, and the launcher asks again."""
@@ -67,7 +67,7 @@ class Activity:
     def _put_off_alarm(self, next_look: float) -> None:
         if not next_look + _MOST_LATE / 2 < self._alarm_at <= next_look + _MOST_LATE:
             self._alarm_at = next_look + _MOST_LATE
-            timerfd.expire_in(self._alarm, self._interval + _MOST_LATE)
+            calls.timerfd_settime(self._alarm, self._interval + _MOST_LATE)
 
     def look(self) -> None:
         self.due = time.monotonic() + self._interval
