@@ -41,16 +41,7 @@ _PRIVATE_NAME = (
     r"settings.*\.xml|(auth|pip)\.conf.*|\.?(npm|net|yarn|gem|conda)rc|private|.*~"
     r"|.*(secret|passw|credential|token|licen[sc]e).*|.*\.(key|pem|p12|pfx|jks|keytab|env|bak)"
 )
-_SECRET_WORDS = (
-    b"passw",
-    b"passphrase",
-    b"secret",
-    b"token",
-    b"credential",
-    b"_auth",
-    b"key",
-    b"@",
-)
+_SECRET_WORDS = b"passw passphrase secret token credential _auth key @"
 _SECRET = (
     rb"(passw(or)?d|passphrase|secret|token|credentials?|_auth"
     rb"|(api|access|secret|license)[_.-]?key)"
@@ -188,9 +179,8 @@ class _PublicParts:
         if not mode & stat.S_IROTH:
             return False
         if stat.S_ISREG(mode):
-            return path.endswith(_KNOWN_TABLE) or not _may_hold_secret(
-                self._host.read(path, _LARGEST_FILE)
-            )
+            is_known = path.endswith(_KNOWN_TABLE)
+            return is_known or not _may_hold_secret(self._host.read(path, _LARGEST_FILE))
         if not (stat.S_ISDIR(mode) and mode & stat.S_IXOTH):
             return False
         names = self._host.names(path, _MOST_ENTRIES)
@@ -214,7 +204,7 @@ def _may_hold_secret(content: bytes) -> bool:
     if len(content) >= _LARGEST_FILE or b"\0" in content:
         return True
     text = content.lower()
-    lines = {line for word in _SECRET_WORDS for line in _lines_with(word, text)}
+    lines = {line for word in _SECRET_WORDS.split() for line in _lines_with(word, text)}
     return any(re.search(_SECRET, line) for line in lines if not line.lstrip().startswith(b"#"))
 
 

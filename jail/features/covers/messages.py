@@ -1,6 +1,6 @@
 """What the owner and the fork server send each other about a jail's covers."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jail.protocol.launcher import Packed
 from jail.protocol.message import Message
@@ -16,11 +16,11 @@ class Cover(NamedTuple):
     grant: str  # The outermost directory above it that the host can change.
     staged: bool
 
-    def packed(self) -> tuple[Any, ...]:
+    def packed(self) -> Packed:
         return self.target, self.kind.value, self.source, self.grant, self.staged
 
     @classmethod
-    def unpacked(cls, plain: tuple[Any, ...]) -> "Cover":
+    def unpacked(cls, plain: Packed) -> "Cover":
         target, kind, source, grant, staged = plain
         return cls(target, CoverKind(kind), source, grant, staged)
 

@@ -8,7 +8,6 @@ import math
 import os
 
 from jail.plan.planner import JailDraft, Planner
-from jail.policy.profile import Profile
 from jail.protocol.spec import Spec
 
 JVM_OPTIONS = "JAVA_TOOL_OPTIONS"
@@ -29,15 +28,12 @@ _SMALLEST_NODE_HEAP = 16 * _MIB
 
 class LimitPlanner(Planner):
     def add_defaults(self) -> None:
-        _size_runtimes(self.draft, self.draft.profile)
+        _size_runtimes(self.draft)
 
     def adjust_spec(self, spec: Spec) -> Spec:
         profile = self.draft.profile
-        if (
-            profile.image
-            or profile.has_lasting_home
-            or profile.workspace_mode in ("stage", "scratch")
-        ):
+        is_workspace_stored = profile.workspace_mode in ("stage", "scratch")
+        if is_workspace_stored or profile.image or profile.has_lasting_home:
             spec = spec._replace(limits=spec.limits._replace(disk=profile.disk))
             return spec.with_syscalls(disk=profile.disk)
         if profile.disk:
@@ -48,10 +44,10 @@ class LimitPlanner(Planner):
         return spec
 
 
-def _size_runtimes(draft: JailDraft, profile: Profile) -> None:
+def _size_runtimes(draft: JailDraft) -> None:
     """An allowlist's environment stays bare, but for a JVM or Node that it names."""
     capacity = draft.host.machine.capacity()
-    any_program = draft.any_program
+    profile, any_program = draft.profile, draft.any_program
     listed = set(map(os.path.basename, profile.allow_exec or ()))
     has_jvm, has_node = any_program or "java" in listed, any_program or "node" in listed
 

@@ -41,9 +41,8 @@ def add(draft: Draft, request: Request) -> Searched:
 def _entries(draft: Draft, profile: Profile) -> Iterator[PlacedPattern]:
     """An entry stays a pattern if it also exists as written: a jail can make a file `*.pem`."""
     for access, key in KEYS.items():
-        for given in filter(
-            patterns.is_pattern, profile.hide if access == Access.HIDE else profile.protect
-        ):
+        listed = profile.hide if access == Access.HIDE else profile.protect
+        for given in filter(patterns.is_pattern, listed):
             try:
                 pattern = patterns.parse(given)
             except ValueError as error:
@@ -77,9 +76,8 @@ def _roots(draft: Draft, entries: list[PlacedPattern]) -> dict[str, bool]:
     for mount in (rule for rule in draft.rules if rule.mount_at):
         granted[mount.path] = any(within(mount.path, tree) for tree in writable)
     others: dict[str, bool] = {}
-    for base in sorted(
-        {e.base for e in entries if e.access == Access.HIDE and not e.pattern.negated}
-    ):
+    bases = {e.base for e in entries if e.access == Access.HIDE and not e.pattern.negated}
+    for base in sorted(bases):
         if any(within(base, root) for root in (*granted, *others)):
             continue
         is_system = any(within(base, top) for top in (*system.DIRECTORIES, "/etc"))
@@ -110,10 +108,9 @@ def _open_targets(draft: Draft, search: Search, walk: Walk) -> Iterator[str]:
         target = draft.host.resolve(rule.path)
         if not (target.links and target.mode):
             continue
-        roots = {
-            root for root, write in search.roots.items() if write or rule.access == Access.HIDE
-        }
-        covered = hidden if rule.access == Access.HIDE else protected
+        hides = rule.access == Access.HIDE
+        roots = {root for root, writable in search.roots.items() if writable or hides}
+        covered = hidden if hides else protected
         above = {target.path, *ancestors(target.path)}
         if above & roots and not above & covered:
             yield (

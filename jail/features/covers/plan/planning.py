@@ -44,9 +44,8 @@ def _of(plan: Plan) -> PlannedCovers:
     # Otherwise `git init` could not write the config that it has just made.
     named = {os.path.normpath(os.path.join(plan.workspace, path)) for path in plan.profile.protect}
     protected = [Rule(path, Access.PROTECT, "", Rank.READ) for path in named & {*plan.unprotected}]
-    covers += (
-        cover for rule in (*protected, *plan.absent) for cover in _for_future_file(plan, rule)
-    )
+    for rule in (*protected, *plan.absent):
+        covers += _for_future_file(plan, rule)
     return PlannedCovers((cover.target, cover) for cover in covers)
 
 

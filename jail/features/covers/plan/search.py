@@ -170,9 +170,8 @@ class Walk:
             directory, state = self._pending.pop()
             try:
                 if directory.count("/") > MAX_DEPTH:
-                    self.cannot_finish(
-                        f"is more than {MAX_DEPTH} directories deep", directory, state
-                    )
+                    problem = f"is more than {MAX_DEPTH} directories deep"
+                    self.cannot_finish(problem, directory, state)
                 else:
                     self._list(directory, state)
             except OSError as error:
@@ -265,8 +264,7 @@ class LaterWalk(Walk):
         if directory in self._search.roots:
             super().cannot_finish(problem, directory, state)
         access = self._search.entries[state[0][0]].access  # Those that hide come first.
-        self.found[directory] = Rule(
-            directory, access, KEYS[access], Rank.SAFEGUARD, True, directory
-        )
+        why = KEYS[access]
+        self.found[directory] = Rule(directory, access, why, Rank.SAFEGUARD, True, directory)
         self.given_up[directory] = problem
         self._pending = [each for each in self._pending if not within(each[0], directory)]

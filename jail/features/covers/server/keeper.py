@@ -9,7 +9,6 @@ import os
 import signal
 import stat
 import time
-from collections.abc import Iterable
 
 from jail.features.covers import messages
 from jail.features.covers.messages import Cover
@@ -21,8 +20,9 @@ from jail.linux.descriptors import close_all, closing, readable
 from jail.linux.loop import Loop
 from jail.plan.rules import ancestors, within
 from jail.protocol.channel import Channel
+from jail.protocol.launcher import Packed
 from jail.protocol.message import Message
-from jail.protocol.spec import CoverKind
+from jail.protocol.spec import CoverKind, HostIds
 from jail.server.helper import Helper, ServedJail
 from jail.text import printable
 
@@ -45,7 +45,7 @@ class CoverHelper(Helper):
         assert isinstance(request, messages.KeepCovers)
         owner = Channel.adopt(fds[0])
         keeper = CoverKeeper(self.loop, self._watches, owner, (init, fds[1]), request.account)
-        keeper.add(map(Cover.unpacked, request.covers))
+        keeper.add(request.covers)
         self._keepers = [each for each in self._keepers if not each.ended] + [keeper]
         if jail:
             jail.to_owner = owner
@@ -68,7 +68,7 @@ class CoverKeeper:
         watches: Watches,
         owner: Channel,
         init: tuple[int, int],
-        account: tuple[int, int, tuple[int, ...]] | None,
+        account: HostIds | None,
     ) -> None:
         self._loop, self._watches, self._owner, self._account = loop, watches, owner, account
         self._init, self._pidfd = init
@@ -86,8 +86,8 @@ class CoverKeeper:
         loop.watch(owner.fileno(), self._take_request)
         loop.watch(self._pidfd, self._end)
 
-    def add(self, covers: Iterable[Cover]) -> None:
-        for cover in covers:
+    def add(self, covers: list[Packed]) -> None:
+        for cover in map(Cover.unpacked, covers):
             self._covers[cover.target] = cover
             self._suspect.add(cover.target)
             for path in (cover.target, *ancestors(cover.target), "/"):
@@ -101,7 +101,7 @@ class CoverKeeper:
         if not isinstance(request, messages.AddCovers):
             self._end()
             return
-        self.add(map(Cover.unpacked, request.covers))
+        self.add(request.covers)
         if fds:  # The owner is about to start a command, and an event may still be on its way.
             self._waiting += fds
             self._suspect.update(self._covers)
@@ -122,7 +122,8 @@ class CoverKeeper:
         try:
             self._look(watch)
         except OSError as error:
-            self._fail(error)
+            self._tell_failure(error)
+            self._end()
         if watch and self.due and self._is_polling and not self._is_remounting:
             self.due += (time.thread_time() - began) * _REST_PER_POLL
 
@@ -227,10 +228,6 @@ class CoverKeeper:
     def _tell_failure(self, error: OSError) -> None:
         if not readable(self._pidfd, 0):  # If the jail has ended, that is why.
             self._owner.offer(messages.CoversFailed(printable(str(error))))
-
-    def _fail(self, error: OSError) -> None:
-        self._tell_failure(error)
-        self._end()
 
     def _end(self) -> None:
         """A jail whose covers are no longer kept must not run on."""

@@ -42,7 +42,7 @@ class SharedMemory:
         is_stale = now > self._searched_at + _LONGEST_BETWEEN_SEARCHES
         if afresh or is_stale or abs(on_host - self._on_host) > _NOTICEABLE:
             self._on_host, self._searched_at = on_host, now
-            self._system_v = _segment_bytes()
+            self._system_v = sum(_column_sums("shm", b"rss", b"swap"))
             self._find_memfds(tags)
         memfds = sum(memfd.size for memfd in self.memfds.values())
         return _scratch_bytes() + memfds + self._system_v + _queue_and_semaphore_bytes()
@@ -104,10 +104,6 @@ def _column_sums(table: str, *columns: bytes) -> list[int]:
     except FileNotFoundError:  # A kernel without System V IPC.
         return [0] * len(columns)
     return [sum(int(row[index]) for row in rows) for index in map(names.index, columns)]
-
-
-def _segment_bytes() -> int:
-    return sum(_column_sums("shm", b"rss", b"swap"))
 
 
 def _queue_and_semaphore_bytes() -> int:

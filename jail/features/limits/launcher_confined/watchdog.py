@@ -156,9 +156,7 @@ class Watchdog:
         shared = self.shared.measure(tags, afresh=True)
         charges = sampling.charges(self.usage.values(), self.shared.memfds)
         self._memory = shared + sum(charges.values())
-        if self._memory <= limit:
-            return None
-        return self._heaviest("memory", charges)
+        return self._heaviest("memory", charges) if self._memory > limit else None
 
     def _check_processes(self) -> Breach | None:
         """RLIMIT_NPROC does this for everyone but root."""

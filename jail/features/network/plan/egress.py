@@ -46,9 +46,8 @@ class ProxyPlanner(Planner):
         draft.facts.add(self._egress)
 
     def adjust_spec(self, spec: Spec) -> Spec:
-        return spec._replace(
-            listen=(*self.draft.profile.ports, *filter(None, [self._egress.proxy_port]))
-        )
+        proxy_ports = filter(None, [self._egress.proxy_port])
+        return spec._replace(listen=(*self.draft.profile.ports, *proxy_ports))
 
     def conclude(self, plan: Plan) -> None:
         plan.facts.add(self._egress)
@@ -89,7 +88,7 @@ def _add(draft: JailDraft, profile: Profile) -> Egress:
             draft.restrict(draft.locate(credential.file), Access.HIDE, "a credential", Rank.HIDE)
             credential = credential._replace(file=found.path)
         located.append(credential)
-    added = _added_authorities(draft, clients.TRUST_VARIABLES)
+    added = _added_authorities(draft)
     bundle = _bundle(draft, added)
     clients.use_bundle(draft, bundle)
     if not (located or added):
@@ -114,9 +113,9 @@ def _java_stores(draft: Draft) -> tuple[bytes, ...]:
     return tuple(draft.host.read(path, 1 << 22) for path in paths)
 
 
-def _added_authorities(draft: Draft, variables: tuple[str, ...]) -> list[str]:
+def _added_authorities(draft: Draft) -> list[str]:
     """The files that may hold authorities besides those of the system's bundle."""
-    values = map(draft.host.variable, (*variables, "NIX_SSL_CERT_FILE"))
+    values = map(draft.host.variable, (*clients.TRUST_VARIABLES, "NIX_SSL_CERT_FILE"))
     named = [path for path in values if path]
     directories = (draft.host.variable("SSL_CERT_DIR") or "").split(":")
     if not any(draft.host.resolve(path).is_file for path in SYSTEM_BUNDLES):

@@ -10,9 +10,8 @@ from jail.features.network.plan.egress import Egress
 from jail.linux.landlock_rights import PathRule, Right
 from jail.plan import untrusted
 from jail.plan.draft import Draft
-from jail.plan.host import Account
 from jail.plan.plan import Plan
-from jail.plan.planner import Planner
+from jail.plan.planner import JailDraft, Planner
 from jail.protocol.spec import Spec
 from jail.text import printable
 
@@ -88,7 +87,7 @@ class SshPlanner(Planner):
             if proxy_port and (lacking := [name for name in _SCRIPT_NEEDS if name not in allowed]):
                 options = " ".join(f"--allow-exec {name}" for name in lacking)
                 draft.warnings.append(f"ssh reaches the proxy through a script; add {options}")
-        _add_settings(draft, proxy_port, draft.account, self._agent)
+        _add_settings(draft, proxy_port, self._agent)
 
     def adjust_spec(self, spec: Spec) -> Spec:
         if self._agent is None:
@@ -102,9 +101,7 @@ class SshPlanner(Planner):
             plan.facts.add(self._agent._replace(signing_key=key.public if key else None))
 
 
-def _add_settings(
-    draft: Draft, proxy_port: int | None, account: Account, agent: Agent | None
-) -> None:
+def _add_settings(draft: JailDraft, proxy_port: int | None, agent: Agent | None) -> None:
     # With -p and --norc, bash reads no start-up file, which could print into the connection.
     connect = f"ProxyCommand bash --norc -p {_CONNECT_SCRIPT} '%h' %p"
     lines, note = [], "ssh has your keys, known hosts and host aliases only with --ssh-agent"
@@ -115,8 +112,8 @@ def _add_settings(
         lines, note = copier.lines(), ""
         if copier.left_out_a_match:
             note = "a Match section of your ssh settings is left out: the jail cannot judge it"
-    if account.uid == 0:  # Only root has another name in the jail.
-        lines.append(f"User {account.name}")
+    if draft.account.uid == 0:  # Only root has another name in the jail.
+        lines.append(f"User {draft.account.name}")
     if proxy_port is None:  # The jail's own loopback, and --allow-port, need no proxy.
         lines.append("Match !host localhost,127.*,::1")
     draft.files["/etc/ssh/ssh_config"] = "\n".join([*lines, connect, ""])

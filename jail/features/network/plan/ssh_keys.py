@@ -1,7 +1,6 @@
 """The public parts of the caller's ssh files. Nothing else in those files gets out of here."""
 
 import base64
-import binascii
 import re
 
 from jail.plan.host import Host
@@ -44,7 +43,7 @@ def _in_private_key(host: Host, path: str) -> str | None:
             _, data = split_string(data)
         blob, _ = split_string(data[4:])  # After the number of keys, which is always 1.
         line = split_string(blob)[0] + b" " + base64.b64encode(blob)
-    except (ValueError, binascii.Error):
+    except ValueError:  # Bad base64 is one too.
         return None
     return line.decode() if re.fullmatch(_KEY, line) else None
 
