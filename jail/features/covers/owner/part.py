@@ -79,11 +79,9 @@ class Covers(Part):
         times = _times(self._directories)
         if times is None or times != self._times or self._count != len(self.by_target):
             self._count = len(self.by_target)
+            check_all = messages.AddCovers([])
             # An error means that the jail has ended, which its next use will report.
-            with (
-                contextlib.suppress(ConnectionError),
-                self._keeper.ask(messages.AddCovers([])) as done,
-            ):
+            with contextlib.suppress(ConnectionError), self._keeper.ask(check_all) as done:
                 if not done.readable(_PATIENCE):
                     raise SetupError(f"the fork server did not answer in {_PATIENCE:.0f} s")
             self._times = times

@@ -79,9 +79,8 @@ class OpenLayer(Part):
     def _bring_up_to_date(self, work: str) -> Image:
         parent = self._hold.image if self._hold else None
         below, copy = parent.layers if parent else (), f"{work}/copy"
-        copied = self._ask_for_copy(
-            messages.CopyLayer(f"{self._directory}/upper", below, copy, self._fingerprint)
-        )
+        request = messages.CopyLayer(f"{self._directory}/upper", below, copy, self._fingerprint)
+        copied = self._ask_for_copy(request)
         if copied.is_empty and parent:
             return parent
         if copied.is_empty:
@@ -106,11 +105,8 @@ class OpenLayer(Part):
             raise self._launcher.ended_error()
         if isinstance(answer, messages.LayerCopied):
             return answer
-        reason = (
-            answer.reason
-            if isinstance(answer, messages.LayerNotCopied)
-            else "the copying process died"
-        )
+        died = "the copying process died"
+        reason = answer.reason if isinstance(answer, messages.LayerNotCopied) else died
         raise JailError(f"cannot copy the jail's files: {reason}")
 
     def close(self) -> None:

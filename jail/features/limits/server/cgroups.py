@@ -15,22 +15,19 @@ _NAME = re.compile(r"jail-\d+-(\d+)")
 class Parents:
     """Where this user may make cgroups, for each limit."""
 
-    def __init__(self, places: dict[str, Place], claim: delegation.Claim | None = None) -> None:
-        self.places, self._claim, self._swept_at = places, claim, 0.0
+    def __init__(self) -> None:
+        self.places: dict[str, Place] = {}
         self.sweep_at: float | None = None
-
-    @classmethod
-    def find(cls) -> "Parents":
-        own, places = delegation.own_cgroups(), {}
+        self._swept_at, own = 0.0, delegation.own_cgroups()
         for limit, controller in CONTROLLERS.items():
             directory = own.get(controller)
             has_quota = controller != "cpu" or os.path.exists(f"{directory}/cpu.cfs_quota_us")
             if directory and has_quota and os.access(directory, os.W_OK):
-                places[limit] = Place(1, directory)
-        if places or "" not in own or not (claim := delegation.claim(own[""])):
-            return cls(places)
-        place, enabled = Place(2, claim.directory), claim.enabled()
-        return cls({k: place for k, name in CONTROLLERS.items() if name in enabled}, claim)
+                self.places[limit] = Place(1, directory)
+        self._claim = delegation.claim(own[""]) if "" in own and not self.places else None
+        if self._claim:
+            place, enabled = Place(2, self._claim.directory), self._claim.enabled()
+            self.places = {limit: place for limit, name in CONTROLLERS.items() if name in enabled}
 
     def leave(self) -> None:
         """Call once every jail has ended."""

@@ -24,7 +24,7 @@ _FALLOC_FL_PUNCH_HOLE, _ALLOCATED_PER_SECOND = 2, 1 << 30
 class LimitHelper(Helper):
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)
-        self._activity, self._cgroups = Activity(), cgroups.Parents.find()
+        self._activity, self._cgroups = Activity(), cgroups.Parents()
         self._cgroups.sweep()
 
     def prepare(self, jail: ServedJail, until_forked: contextlib.ExitStack) -> Sequence[int]:
