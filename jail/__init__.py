@@ -9,68 +9,39 @@ __version__ = _VERSION
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from jail.api.async_jail import AsyncJail
-    from jail.api.async_pool import AsyncPool
-    from jail.api.async_process import AsyncProcess
-    from jail.api.cell import CellRecord
-    from jail.api.jail import Jail, run
-    from jail.api.pool import Pool
-    from jail.api.process import Process
-    from jail.client.driver import Cancellation
+    from jail.api.async_jail import AsyncJail as AsyncJail
+    from jail.api.async_pool import AsyncPool as AsyncPool
+    from jail.api.async_process import AsyncProcess as AsyncProcess
+    from jail.api.cell import CellRecord as CellRecord
+    from jail.api.jail import Jail as Jail, run as run
+    from jail.api.pool import Pool as Pool
+    from jail.api.process import Process as Process
+    from jail.client.driver import Cancellation as Cancellation
     from jail.errors import (
-        CommandError,
-        DeniedError,
-        JailError,
-        ProfileError,
-        SetupError,
-        StageError,
+        CommandError as CommandError,
+        DeniedError as DeniedError,
+        JailError as JailError,
+        ProfileError as ProfileError,
+        SetupError as SetupError,
+        StageError as StageError,
     )
-    from jail.features.images.api.importing import images, import_image
-    from jail.features.images.storage.store import Image
-    from jail.features.stage.api.stages import Applied, Stage, stages
-    from jail.features.stage.storage.changes import Change
-    from jail.policy.profile import Profile
-    from jail.reasons import Reason
-    from jail.result import Denial, FileInfo, Hint, Result, Transfer, Usage, Verdict
-    from jail.tools.verify.report import Check, Report
-    from jail.tools.verify.run import verify
-
-__all__ = [
-    "Applied",
-    "AsyncJail",
-    "AsyncPool",
-    "AsyncProcess",
-    "Cancellation",
-    "CellRecord",
-    "Change",
-    "Check",
-    "CommandError",
-    "Denial",
-    "DeniedError",
-    "FileInfo",
-    "Hint",
-    "Image",
-    "Jail",
-    "JailError",
-    "Pool",
-    "Process",
-    "Profile",
-    "ProfileError",
-    "Reason",
-    "Report",
-    "Result",
-    "SetupError",
-    "Stage",
-    "StageError",
-    "Transfer",
-    "Usage",
-    "Verdict",
-    "images",
-    "import_image",
-    "run",
-    "stages",
-    "verify",
-]
+    from jail.features.images.api.importing import images as images, import_image as import_image
+    from jail.features.images.storage.store import Image as Image
+    from jail.features.stage.api.stages import Applied as Applied, Stage as Stage, stages as stages
+    from jail.features.stage.storage.changes import Change as Change
+    from jail.policy.profile import Profile as Profile
+    from jail.reasons import Reason as Reason
+    from jail.result import (
+        Denial as Denial,
+        FileInfo as FileInfo,
+        Hint as Hint,
+        Result as Result,
+        Transfer as Transfer,
+        Usage as Usage,
+        Verdict as Verdict,
+    )
+    from jail.tools.verify.report import Check as Check, Report as Report
+    from jail.tools.verify.run import verify as verify
 
 # Each name is imported at first use: the fork server and the command line need few of them.
 _MODULES = {
@@ -95,6 +66,7 @@ _MODULES = {
 }
 
 if not TYPE_CHECKING:
+    __all__ = sorted(" ".join(_MODULES.values()).split())
 
     def __getattr__(name: str) -> object:
         if name == "agents":

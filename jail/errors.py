@@ -75,7 +75,8 @@ class host_failures:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, OSError) and not isinstance(error, JailError):
+        # One without an errno is the caller's own, such as a TimeoutError from an alarm.
+        if isinstance(error, OSError) and error.errno and not isinstance(error, JailError):
             about = f" ({printable(str(error.filename))})" if error.filename else ""
             raise SetupError(f"cannot {self._doing}: {error.strerror or error}{about}") from error
 

@@ -26,6 +26,7 @@ else:
     import _signal as signal  # `signal` imports enum, which `jail exec` has no time for.
 
 _LONGEST_DELAY = 2.0  # After this many seconds, a further signal gets through anywhere.
+_SLICE = 0.1
 _NUMBERS = tuple(signal.valid_signals())
 
 
@@ -107,7 +108,15 @@ def allowing(function: Callable[[Any], T], argument: object) -> T:
 
 
 def wait(poll: select.poll, seconds: float | None) -> list[tuple[int, int]]:
-    return allowing(poll.poll, milliseconds(seconds))
+    """In slices, since a signal that another thread takes does not end the main thread's poll."""
+    until = None if seconds is None else time.monotonic() + seconds
+    block = deferred.active
+    if block is None or block.thread != _thread.get_ident():
+        return poll.poll(milliseconds(seconds))
+    while True:
+        left = _SLICE if until is None else min(until - time.monotonic(), _SLICE)
+        if (ready := allowing(poll.poll, milliseconds(left))) or left < _SLICE:
+            return ready
 
 
 def wakeup_descriptor() -> int:

@@ -53,8 +53,12 @@ class Pool(Runner):
             raise ProfileError("resume: a stage takes one jail at a time; use a Jail, not a Pool")
         self._open = True
         self._by_process: dict[int, _Supply] = {}
-        with interrupts.deferred():
-            self._by_process[os.getpid()] = _Supply(self._request, size, fill_now=True)
+        try:
+            with interrupts.deferred():
+                self._by_process[os.getpid()] = _Supply(self._request, size, fill_now=True)
+        except BaseException:  # From a deferred handler. The caller gets nothing to close.
+            self.close()
+            raise
 
     @property
     def _supply(self) -> "_Supply":

@@ -9,33 +9,27 @@ from jail import version
 from jail.terminal import console
 
 # Each subcommand is imported only when it is used.
-_MODULES = {
-    "run": "jail.cli.run",
-    "shell": "jail.cli.run",
-    "start": "jail.features.named.cli.commands",
-    "exec": "jail.features.named.cli.commands",
-    "stop": "jail.features.named.cli.commands",
-    "snapshot": "jail.cli.snapshot",
-    "why": "jail.features.explain.cli",
-    "learn": "jail.tools.learn.cli",
-    "verify": "jail.tools.verify.cli",
-    "profiles": "jail.tools.profiles",
-    "stages": "jail.features.stage.cli",
-    "diff": "jail.features.stage.cli",
-    "apply": "jail.features.stage.cli",
-    "discard": "jail.features.stage.cli",
-    "grants": "jail.features.network.cli.grants",
-    "homes": "jail.features.homes.cli",
-    "images": "jail.features.images.cli",
-    "prune": "jail.tools.prune.cli",
-    "audit": "jail.features.audit.cli.commands",
-    "untrusted": "jail.tools.untrusted",
-    "ps": "jail.tools.ps.cli",
-    "kill": "jail.tools.ps.cli",
-    "doctor": "jail.tools.doctor.cli",
-    "unit": "jail.tools.unit.cli",
-    "mcp": "jail.tools.mcp",
+_GROUPS = {
+    "jail.cli.run": "run shell",
+    "jail.features.named.cli.commands": "start exec stop",
+    "jail.cli.snapshot": "snapshot",
+    "jail.features.explain.cli": "why",
+    "jail.tools.learn.cli": "learn",
+    "jail.tools.verify.cli": "verify",
+    "jail.tools.profiles": "profiles",
+    "jail.features.stage.cli": "stages diff apply discard",
+    "jail.features.network.cli.grants": "grants",
+    "jail.features.homes.cli": "homes",
+    "jail.features.images.cli": "images",
+    "jail.tools.prune.cli": "prune",
+    "jail.features.audit.cli.commands": "audit",
+    "jail.tools.untrusted": "untrusted",
+    "jail.tools.ps.cli": "ps kill",
+    "jail.tools.doctor.cli": "doctor",
+    "jail.tools.unit.cli": "unit",
+    "jail.tools.mcp": "mcp",
 }
+_MODULES = {name: module for module, names in _GROUPS.items() for name in names.split()}
 
 
 class _Commands(click.Group):

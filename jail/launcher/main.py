@@ -12,8 +12,7 @@ from jail.launcher.confined.supervisor import Supervisor
 from jail.launcher.job import Job, LaunchStep
 from jail.launcher.setup import tree
 from jail.launcher.setup.confine import confine
-from jail.linux import landlock, privileges
-from jail.linux import namespaces as ns
+from jail.linux import landlock, namespaces as ns, privileges
 from jail.linux.calls import pidfd_open
 from jail.linux.descriptors import close_all
 from jail.protocol.launcher import JailEnded, LaunchFailed, PathMoved, Ready

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from jail.errors import ProfileError
 from jail.plan.file_marks import FileMarks
-from jail.plan.machine import Account as Account
-from jail.plan.machine import Machine
+from jail.plan.machine import Account as Account, Machine
 
 _MAX_LINKS = 40
 _MAX_COMPONENTS = 200_000  # In one plan, which no timeout covers.

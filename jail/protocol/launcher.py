@@ -116,18 +116,12 @@ class SeccompListener(Message):
     pass
 
 
-class SetDirectoryMode(Message):
-    """With a channel, and the directory at which a relative path starts."""
+class SetMode(Message):
+    """A chmod with a set-id bit. With a channel, and the directory at which `path` starts."""
 
     path: bytes
     mode: int
-
-
-class SetPlainMode(Message):
-    """For an apparent root: a chmod without its set-id bits. With a channel."""
-
-    path: bytes  # Absolute.
-    mode: int
+    any_file: bool  # For an apparent root, a file gets its mode without those bits.
 
 
 class Suspend(Message):

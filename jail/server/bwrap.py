@@ -11,7 +11,6 @@ from jail.linux import privileges
 from jail.protocol.spec import HostIds, Spec
 
 _OPTIONAL_FLAGS = ("--disable-userns",)
-_LARGEST_BINARY = 1 << 20
 _flags: dict[tuple[str, int], tuple[str, ...]] = {}
 
 
@@ -19,20 +18,9 @@ def optional_flags(program: str) -> tuple[str, ...]:
     """The newer flags that this bubblewrap lists in its help. Asked once for each binary."""
     key = (program, os.stat(program).st_ctime_ns)
     if key not in _flags:
-        _flags[key] = _listed_in(_binary(program)) or _listed_in(_help(program))
+        listed = _help(program)
+        _flags[key] = tuple(flag for flag in _OPTIONAL_FLAGS if flag.encode() in listed)
     return _flags[key]
-
-
-def _listed_in(text: bytes) -> tuple[str, ...]:
-    return tuple(flag for flag in _OPTIONAL_FLAGS if flag.encode() in text)
-
-
-def _binary(program: str) -> bytes:
-    """It holds the help's text, and reading that is quicker than running it. A script has none."""
-    with contextlib.suppress(OSError), open(program, "rb") as file:
-        if file.read(4) == b"\x7fELF":
-            return file.read(_LARGEST_BINARY)
-    return b""
 
 
 def _help(program: str) -> bytes:

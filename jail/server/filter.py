@@ -10,8 +10,7 @@ from collections.abc import Callable, Container, Iterator
 from typing import TYPE_CHECKING
 
 from jail.launcher.setup.confine import Filter, Filters
-from jail.linux import forks, privileges, proc, seccomp
-from jail.linux import namespaces as ns
+from jail.linux import forks, namespaces as ns, privileges, proc, seccomp
 from jail.policy.syscalls import groups
 from jail.protocol.spec import Renames, Syscalls
 from jail.server import suspending, thread_names

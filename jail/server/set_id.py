@@ -15,7 +15,7 @@ from jail.linux import arguments, proc
 from jail.linux.arguments import AT_FDCWD
 from jail.linux.seccomp import Notification
 from jail.protocol.channel import Channel
-from jail.protocol.launcher import SetDirectoryMode, SetPlainMode
+from jail.protocol.launcher import SetMode
 from jail.protocol.spec import Syscalls
 from jail.server.gate import Gate
 
@@ -41,12 +41,12 @@ def _chmod(gate: Gate, launcher: Channel, is_root: bool, name: str, call: Notifi
         if not path:
             return False
         if is_root:
-            plain = SetPlainMode(_through_proc(call.pid, start, path), mode)
+            plain = SetMode(_through_proc(call.pid, start, path), mode, True)
             return gate.refer(call, launcher, plain, may_go_on=False)
         whole = arguments.absolute(call.pid, start, path)
         if arguments.error_as_directory(call.pid, whole) != errno.ENOTDIR:
             link = "root" if path.startswith(b"/") else arguments.link_to(start)
-            request = SetDirectoryMode(path, mode)
+            request = SetMode(path, mode, False)
             return gate.refer(call, launcher, request, may_go_on=False, link=link)
     return False
 

@@ -28,6 +28,7 @@ _QUESTION = rb"\x05|\x1bZ|(?:\x1b\[|\x9b)[0-?]*[ -/]*[cnpqtuxy]|\x1b[P_\]]|\x1b[
 TIME_TO_ANSWER = 0.15
 _TIME_TO_CATCH_UP = 1.0  # A command that never stops printing holds a question up this long.
 _TIME_TO_SUSPEND = 5.0  # For a command that takes Ctrl-Z, to put its screen in order.
+_TIME_TO_TIDY_UP = 0.15  # For the handlers of a command's children, such as a pager.
 _TIME_TO_NOTICE_SIZE = 0.2
 
 _open: list["Terminal"] = []
@@ -165,25 +166,30 @@ class Terminal:
                 self._take()
 
     def pass_keys(self) -> None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, termios.error):
             while keys := self._read_keys():
+                modes = termios.tcgetattr(self.master)
+                is_ctrl_z = keys == modes[_CC][termios.VSUSP]
+                would_stop = (
+                    is_ctrl_z and modes[_LFLAG] & termios.ISIG and self._is_orphan_in_front()
+                )
+                if is_ctrl_z:
+                    self._suspend_key_at = time.monotonic()
                 write_all(self.master, keys)
+                if would_stop:
+                    time.sleep(_TIME_TO_TIDY_UP)
+                    if self._suspend_key_at:  # Else a child's handler has suspended us already.
+                        self.suspend()
 
     def _read_keys(self) -> bytes:
-        while readable(0, None):
+        while True:
+            readable(0, None if self._saved else 0.1)
             with KEYBOARD:
-                keys = os.read(0, 4096) if self._saved and readable(0, 0) else None
-            if keys is None:
-                time.sleep(0.02)
-                continue
-            modes = termios.tcgetattr(self.master)
-            if keys == modes[_CC][termios.VSUSP]:
-                self._suspend_key_at = time.monotonic()
-                if modes[_LFLAG] & termios.ISIG and self._kernel_would_discard_tstp():
-                    self.suspend()
-                    continue
-            return keys
-        return b""
+                if not self._saved and in_foreground(0):  # `fg` sends a running job no SIGCONT.
+                    self._take()
+                if self._saved and readable(0, 0):
+                    return os.read(0, 4096)
+            time.sleep(0.02)
 
     def suspend(self) -> None:
         """The relay's handler does the rest, in the main thread."""
@@ -195,8 +201,8 @@ class Terminal:
         at, self._suspend_key_at = self._suspend_key_at, None
         return at is not None and time.monotonic() < at + _TIME_TO_SUSPEND
 
-    def _kernel_would_discard_tstp(self) -> bool:
-        """So it does if the command's own group is in front, and has no handler: it is orphaned."""
+    def _is_orphan_in_front(self) -> bool:
+        """Whether the command's own group is in front, so that the kernel discards its stop."""
         try:
             group = os.tcgetpgrp(self.master)
             if group <= 0 or os.getsid(group) != group:

@@ -7,8 +7,7 @@ import click
 
 from jail.errors import JailError
 from jail.features.stage.api.stages import stages
-from jail.plan import grants, programs, secrets
-from jail.plan import untrusted as record
+from jail.plan import grants, programs, secrets, untrusted as record
 from jail.plan.host import Host
 from jail.plan.rules import within
 from jail.terminal import console

@@ -33,7 +33,7 @@ main()
 """
 NOWHERE = """
 click json shutil tempfile pathlib logging asyncio ssl ctypes.util jail.result jail.api jail.tools
-runs:-p runs:--help
+runs:-p
 """
 USED = {"reader": {"audit", "covers", "limits"}}
 USED["dev"] = USED["reader"] | {"git", "toolchains", "network"}  # The last for ssh_config.
@@ -89,7 +89,7 @@ def test_the_public_profile_is_a_frozen_dataclass():
         jail.Profile().spawn = False
 
 
-def test_the_flags_in_the_binary_are_those_in_its_help(tmp_path):
+def test_newer_flags_are_used_only_if_the_help_lists_them(tmp_path):
     real, script = shutil.which("bwrap"), tmp_path / "bwrap"
     script.write_text(f'#!/bin/sh\nexec {real} "$@"\n')
     old = tmp_path / "old"

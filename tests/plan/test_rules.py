@@ -3,8 +3,7 @@ import struct
 import subprocess
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from jail import diagnosis
 from jail.capture import Capture

@@ -5,8 +5,7 @@ import graphlib
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import jail
 from jail import Profile, ProfileError

@@ -7,16 +7,7 @@ import socket
 import subprocess
 
 import pytest
-from support import (
-    JAIL,
-    LANDLOCK_CALLS,
-    PYTHON,
-    eventually,
-    have_ended,
-    lacking,
-    marker,
-    sleeping,
-)
+from support import JAIL, LANDLOCK_CALLS, PYTHON, eventually, have_ended, lacking, marker, sleeping
 
 import jail
 from jail.client.driver import drive

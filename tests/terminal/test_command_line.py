@@ -1,7 +1,6 @@
 import click
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from jail.cli.run import run
 from jail.terminal import options

@@ -57,6 +57,27 @@ def test_a_script_that_runs_jail_stops_with_it(terminal, ws):
     suspends_and_resumes(terminal, ws, line)
 
 
+def test_a_handler_below_a_script_runs_first(terminal, ws):
+    handler = "lambda *_: open('handled', 'w')"
+    code = f"import signal\nsignal.signal(signal.SIGTSTP, {handler}); print('ready'); input()"
+    (ws / "pager.py").write_text(code)
+    terminal.type(f"{COMMAND} run -p dev sh -c '{PYTHON} pager.py; :'\n")
+    terminal.expect("ready")
+    terminal.type("\x1a")
+    terminal.expect(r"Stopped[\s\S]*outer> ")
+    terminal.type("fg\n")
+    assert eventually((ws / "handled").exists)
+
+
+def test_keys_arrive_after_a_running_job_is_brought_forward(terminal, ws):
+    terminal.type(f"{COMMAND} run -p dev sh -c 'echo re$0; read key; echo got-$key' ady &\n")
+    terminal.expect("ready")
+    terminal.type("fg\n")
+    terminal.expect("read key")
+    terminal.type("x\n")
+    terminal.expect("got-x")
+
+
 def test_without_ctrl_z_a_command_stops_no_process_of_the_host_but_jail(terminal):
     mark = marker()
     terminal.type(f"sh -c '{COMMAND} run -p dev sh -c \"kill -STOP \\$\\$\"; : {mark}'\n")

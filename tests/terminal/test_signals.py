@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 
 import psutil
 import pytest
@@ -12,6 +13,8 @@ from support import JAIL, eventually, have_ended, marker, sleeping
 
 import jail
 from jail import interrupts
+from jail.errors import host_failures
+from jail.owner.owner import Owner
 
 
 def to_another_thread(process, number):
@@ -74,6 +77,7 @@ with jail.Jail("dev") as j:
             j.run(["true"]); armed = False
         except Late:
             armed, rung = False, rung + 1
+            j.exists("/")  # Or abandoned requests pile up, and use up the descriptors in flight.
     assert rung > 50 and signal.getsignal(signal.SIGALRM) is ring
     assert len(os.listdir("/proc/self/fd")) == before and j.run(["true"]).exit_code == 0
 """
@@ -113,3 +117,32 @@ def test_a_handler_can_end_a_callback(heard):
     with jail.Jail("dev") as j, pytest.raises(TimeoutError):
         j.run(["echo"], on_stdout=callback)
     assert heard == [signal.SIGUSR1]
+
+
+def test_a_signal_that_another_thread_takes_ends_the_wait(heard):
+    timer = threading.Timer(0.5, lambda: signal.pthread_kill(threading.get_ident(), signal.SIGUSR1))
+    mark = marker()
+    with jail.Jail("dev") as j, pytest.raises(TimeoutError):
+        timer.start()
+        j.run(["sh", "-c", f"sleep 20; touch {mark}"])
+    assert not os.path.exists(mark)
+
+
+def test_a_handler_that_raises_as_a_pool_opens_leaves_no_jail(heard, monkeypatch):
+    real, opened = Owner.__init__, []
+
+    def interrupted(self, asked):
+        real(self, asked)
+        opened.append(self)
+        if not heard and threading.current_thread() is threading.main_thread():
+            signal.raise_signal(signal.SIGUSR1)
+
+    monkeypatch.setattr(Owner, "__init__", interrupted)
+    with pytest.raises(TimeoutError):
+        jail.Pool(size=1)
+    assert opened and not any(owner.alive for owner in opened)
+
+
+def test_a_handlers_own_error_is_not_taken_for_the_hosts():
+    with pytest.raises(TimeoutError), host_failures("wait"):
+        raise TimeoutError("alarm")

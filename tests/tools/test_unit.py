@@ -14,8 +14,7 @@ from support import need
 
 import jail
 from jail.cli.run import run
-from jail.tools.unit import cli as command_line
-from jail.tools.unit import text as units
+from jail.tools.unit import cli as command_line, text as units
 
 TEMPLATE = Path(__file__).parents[2] / "systemd/jail-worker@.service"
 WORKER = units.Service(

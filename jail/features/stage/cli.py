@@ -7,8 +7,7 @@ import re
 import click
 
 from jail.errors import StageError
-from jail.features.stage.api import reasons
-from jail.features.stage.api import stages as staged
+from jail.features.stage.api import reasons, stages as staged
 from jail.features.stage.api.stages import Stage
 from jail.features.stage.storage.changes import Change
 from jail.terminal import console

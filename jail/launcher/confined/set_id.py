@@ -6,19 +6,17 @@ import stat
 
 from jail.linux.descriptors import close_all
 from jail.protocol.channel import reply
-from jail.protocol.launcher import Assisted, SetDirectoryMode, SetPlainMode
-
-REQUESTS = (SetDirectoryMode, SetPlainMode)
+from jail.protocol.launcher import Assisted, SetMode
 
 
-def chmod(request: SetDirectoryMode | SetPlainMode, fds: list[int]) -> None:
+def chmod(request: SetMode, fds: list[int]) -> None:
     """With the final slash the kernel itself refuses all but a directory, so nothing can race."""
     code = 0
     try:
         try:
             os.chmod(request.path + b"/", request.mode & ~stat.S_ISUID, dir_fd=fds[1])
         except NotADirectoryError:
-            if isinstance(request, SetDirectoryMode):
+            if not request.any_file:
                 raise PermissionError from None
             os.chmod(request.path, request.mode & ~(stat.S_ISUID | stat.S_ISGID))
     except OSError as error:

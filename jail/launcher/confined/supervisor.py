@@ -23,7 +23,7 @@ from jail.linux.descriptors import close_all
 from jail.linux.loop import Loop
 from jail.protocol.channel import Channel
 from jail.protocol.client import DiscardOutput, Signal, Started, SyscallRefused
-from jail.protocol.launcher import Exited, JailEnded, Limit, NotSpawned, Spawn, Suspend
+from jail.protocol.launcher import Exited, JailEnded, Limit, NotSpawned, SetMode, Spawn, Suspend
 from jail.protocol.message import Message
 
 _SPARE_DESCRIPTORS = 40  # The launcher's own, and room to take a request and to read /proc.
@@ -50,7 +50,7 @@ class Supervisor:
             DiscardOutput: lambda _, fds: drainer.add(fds),
             SyscallRefused: self._note_refusal,
             Suspend: self._jobs.suspend,
-            **dict.fromkeys(set_id.REQUESTS, set_id.chmod),
+            SetMode: set_id.chmod,
             **dict.fromkeys(handles.REQUESTS, handles.answer),
         }
         self._retry_at: float | None = None  # When to go on with killing and reaping.

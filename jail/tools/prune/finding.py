@@ -12,8 +12,7 @@ from jail.features.images.storage import changes, writable
 from jail.features.named.storage import claim
 from jail.features.network import storage as answers
 from jail.features.stage.api.stages import Stage
-from jail.features.stage.storage import store as stages
-from jail.features.stage.storage import usage
+from jail.features.stage.storage import store as stages, usage
 from jail.linux import coreutils
 
 

@@ -16,8 +16,7 @@ from jail.plan import own_code, untrusted
 from jail.plan.draft import Draft
 from jail.plan.host import Host
 from jail.plan.rules import within
-from jail.policy.options import Request
-from jail.policy.options import command as checked_command
+from jail.policy.options import Request, command as checked_command
 from jail.policy.profile import Profile
 from jail.policy.values import Mount
 from jail.terminal import console, options

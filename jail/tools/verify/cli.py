@@ -30,7 +30,7 @@ def verify(as_json: bool, junit: str | None, **given: Any) -> int:
             sys.stdout.flush()
 
     if not as_json:
-        console.show(f"{'VERDICT':<13}{'CHECK':<28}{'LAYER':<8}PROMISE  A COMMAND TRIES TO")
+        console.show(f"{'VERDICT':<13}{'CHECK':<28}{'LAYER':<13}PROMISE  A COMMAND TRIES TO")
     report = examine(request, progress)
     if as_json:
         console.show_json(report.to_dict())

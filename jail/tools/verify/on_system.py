@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from jail.features.limits import plan as runtimes
 from jail.features.network.plan import clients, ssh
 from jail.features.toolchains.plan import pnpm, version_managers
-from jail.linux import bpf
-from jail.linux import namespaces as ns
+from jail.linux import bpf, namespaces as ns
 from jail.plan import identity, system
 from jail.tools.verify.attempts import Attempt, Scene
 from jail.tools.verify.trial import CANARY_VARIABLE, Probe

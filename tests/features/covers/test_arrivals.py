@@ -104,7 +104,7 @@ def test_a_match_is_found_after_the_queue_overflows(watch):
 
 
 def test_past_the_limit_the_fullest_directory_is_covered_whole(watch, monkeypatch):
-    monkeypatch.setattr("jail.features.covers.owner.arrivals.MAX_MATCHES", 4)
+    monkeypatch.setattr("jail.features.covers.owner.arrivals.MAX_MATCHES", 3)
     arrivals, said = watch(planned(hide=["*.pem"])), []
     make("top.pem", "a/few/1.pem", *(f"a/many/{number}.pem" for number in range(4)))
     assert news(arrivals, said.append).keys() == {"top.pem", "a/few/1.pem", "a/many"}
@@ -118,6 +118,8 @@ def test_the_top_of_a_grant_is_never_covered_whole(watch, monkeypatch):
     arrivals = watch(planned(hide=["*.pem"]))
     make("1.pem", "2.pem", "3.pem")
     assert len(news(arrivals)) == 3
+    make("d/4.pem")
+    assert news(arrivals).keys() == {"d/4.pem"}
 
 
 def test_a_moved_workspace_is_an_error(watch, ws):

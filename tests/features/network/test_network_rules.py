@@ -8,8 +8,7 @@ import json
 import urllib.parse
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from jail.features.network.owner import sniffing, socks
 from jail.features.network.owner.mask import Mask

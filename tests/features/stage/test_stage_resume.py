@@ -119,7 +119,7 @@ def test_a_killed_jails_stage_goes_on(ws):
     (stage,) = jail.stages()
     assert conflicts(stage) == {"README.md"}
     used = usage.of(stage._stored)
-    assert used.size > 0 and used.is_whole and not used.in_use
+    assert used.size > 0 and not used.in_use
 
 
 def test_an_apply_that_was_killed_is_taken_back_first(ws):

@@ -120,7 +120,7 @@ class Arrivals:
             counts = collections.Counter(map(os.path.dirname, self._known - self._planned))
             for root in self._search.roots:  # A grant cannot be, so its own matches stay mounts.
                 del counts[root]
-            if not counts:
+            if not counts or len(self._planned) + counts.total() <= MAX_MATCHES:
                 return
             directory, most = counts.most_common(1)[0]
             if most * 2 < counts.total():

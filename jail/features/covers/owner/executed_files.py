@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Iterator
 
 from jail.features.covers.messages import Cover
-from jail.plan.machine import Machine
+from jail.plan.host import Host
 from jail.plan.plan import Plan
 from jail.plan.rules import Rank
 from jail.protocol.spec import CoverKind
@@ -70,7 +70,5 @@ class ExecutedFiles:
 
 
 def _read(path: str) -> bytes:
-    try:
-        return Machine().read(path, _MOST_BYTES, 0)
-    except OSError as error:  # Such as a link in its place, which then counts as a change.
-        return str(error).encode()
+    """A link in the file's place counts as a change."""
+    return b"\0link" if os.path.islink(path) else Host().read(path, _MOST_BYTES)

@@ -91,7 +91,7 @@ class WorkspaceWatch(Part):
                 continue  # Its parent's arrival is watched, which is cheaper.
             marks.note_content(path)
             if os.path.isdir(path) and not os.path.islink(path):
-                for name in _names(path):
+                for name in Host().names(path, _MAX_NAMES):
                     marks.note_content(f"{path}/{name}")
         self._paths = paths
         return marks
@@ -180,7 +180,7 @@ def _is_only_samples(path: str) -> bool:
     """Whether `path` is a sample hook, or a hooks directory that has nothing else."""
     if os.path.basename(path) != "hooks" or os.path.islink(path):
         return executed.is_sample_hook(path) and not os.path.islink(path)
-    names = _names(path)
+    names = Host().names(path, _MAX_NAMES)
     return 0 < len(names) < _MAX_NAMES and all(name.endswith(".sample") for name in names)
 
 
@@ -189,11 +189,3 @@ def _changed_at(path: str) -> int:
         return os.lstat(path).st_ctime_ns
     except OSError:
         return 0
-
-
-def _names(directory: str) -> list[str]:
-    try:
-        with os.scandir(directory) as entries:
-            return [entry.name for entry, _ in zip(entries, range(_MAX_NAMES), strict=False)]
-    except OSError:
-        return []

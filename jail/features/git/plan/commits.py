@@ -8,11 +8,13 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from jail.features.git.plan import config as git_config
-from jail.features.git.plan import hidden as git_hidden
-from jail.features.git.plan import scopes as git_scopes
-from jail.features.git.plan import settings as git_settings
-from jail.features.git.plan import signing as git_signing
+from jail.features.git.plan import (
+    config as git_config,
+    hidden as git_hidden,
+    scopes as git_scopes,
+    settings as git_settings,
+    signing as git_signing,
+)
 from jail.features.git.plan.config import Reader, Setting
 from jail.features.git.plan.hidden import Hidden
 from jail.features.git.plan.planning import Found

@@ -4,6 +4,7 @@
 A search of the bytes runs nothing, and skips the entries that do not match.
 """
 
+import hashlib
 import os
 import stat
 import struct
@@ -160,7 +161,5 @@ def _number(data: bytes, at: int) -> tuple[int, int]:
 
 
 def blob_id(content: bytes, hash_name: str) -> str:
-    import hashlib
-
     blob = b"blob %d\0%s" % (len(content), content)
     return hashlib.new(hash_name, blob, usedforsecurity=False).hexdigest()

@@ -3,9 +3,11 @@
 import os
 from collections.abc import Iterable
 
-from jail.features.git.plan import config as git_config
-from jail.features.git.plan import scripts as git_scripts
-from jail.features.git.plan import settings as git_settings
+from jail.features.git.plan import (
+    config as git_config,
+    scripts as git_scripts,
+    settings as git_settings,
+)
 from jail.features.git.plan.config import Reader, Setting
 from jail.features.git.plan.repositories import PROTECTED, Repository
 from jail.plan.draft import Draft

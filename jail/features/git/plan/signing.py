@@ -7,8 +7,7 @@ from typing import NamedTuple
 from jail.features.git.plan import config as git_config
 from jail.features.git.plan.config import Reader, Setting
 from jail.features.git.plan.scopes import Reach, Scopes
-from jail.features.network.plan import ssh
-from jail.features.network.plan import ssh_keys as keys
+from jail.features.network.plan import ssh, ssh_keys as keys
 from jail.plan.planner import JailDraft
 
 _FOR_COMMITS, _FOR_TAGS = ("commit.gpgsign",), ("tag.gpgsign", "tag.forcesignannotated")

@@ -20,18 +20,8 @@ _LOADING_FUNCTIONS = {
     "_socket": "getprotobyname",
     "socket": "getprotobyname",
 }
-_LOADING_EVENTS = frozenset(
-    {
-        "import",
-        "ctypes.dlopen",
-        "socket.getaddrinfo",
-        "socket.getnameinfo",
-        "socket.gethostbyname",
-        "socket.gethostbyaddr",
-        "socket.getservbyname",
-        "socket.getservbyport",
-    }
-)
+_LOOKUPS = "getaddrinfo getnameinfo gethostbyname gethostbyaddr getservbyname getservbyport"
+_LOADING_EVENTS = {"import", "ctypes.dlopen", *(f"socket.{name}" for name in _LOOKUPS.split())}
 
 
 class Forbidden(RuntimeError):

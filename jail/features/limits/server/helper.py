@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from jail.features.limits.launcher_setup.step import Means
 from jail.features.limits.messages import DiskRefused, OomKillsSeen, StopWatching, WatchActivity
-from jail.features.limits.server import cgroups
+from jail.features.limits.server import cgroup_parents
 from jail.features.limits.server.activity import Activity
 from jail.linux import forks, rlimits, seccomp
 from jail.linux.loop import Loop
@@ -24,7 +24,7 @@ _FALLOC_FL_PUNCH_HOLE, _ALLOCATED_PER_SECOND = 2, 1 << 30
 class LimitHelper(Helper):
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)
-        self._activity, self._cgroups = Activity(), cgroups.Parents()
+        self._activity, self._cgroups = Activity(), cgroup_parents.Parents()
         self._cgroups.sweep()
 
     def prepare(self, jail: ServedJail, until_forked: contextlib.ExitStack) -> Sequence[int]:

@@ -4,7 +4,6 @@ Names are quoted as git quotes them, and content that could steer a terminal goe
 """
 
 import base64
-import hashlib
 import os
 import re
 import zlib
@@ -12,6 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jail.errors import StageError
+from jail.features.git.plan.index import blob_id
 from jail.features.stage.api import patch
 from jail.features.stage.storage.changes import Change, Comparison
 from jail.features.stage.storage.tree import Tree
@@ -115,11 +115,7 @@ def _quoted(name: str) -> str:
 
 
 def _object_id(side: _Side | None, algorithm: str) -> str:
-    digest = hashlib.new(algorithm, usedforsecurity=False)
-    if side is None:
-        return "00" * digest.digest_size
-    digest.update(b"blob %d\0" % len(side.content) + side.content)
-    return digest.hexdigest()
+    return blob_id(side.content, algorithm) if side else "0" * len(blob_id(b"", algorithm))
 
 
 def _is_plain_text(content: bytes) -> bool:

@@ -1,6 +1,7 @@
 """Reading files at the cost of the data in them. Holes and hard links cost a jail nothing."""
 
 import errno
+import hashlib
 import os
 from collections.abc import Iterator
 
@@ -57,8 +58,6 @@ class Digests:
 
     def of(self, fd: int) -> bytes:
         """A hole and written zeros give the same digest."""
-        import hashlib
-
         found = os.fstat(fd)
         key = (found.st_dev, found.st_ino, found.st_size, found.st_ctime_ns)
         if key not in self._known:

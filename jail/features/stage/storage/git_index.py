@@ -5,6 +5,7 @@ configuration beside it may come from a jail.
 """
 
 import contextlib
+import hashlib
 import os
 import struct
 
@@ -37,8 +38,6 @@ def read(fd: int) -> Entries | None:
 
 
 def digest(entries: Entries | None) -> str | None:
-    import hashlib
-
     if entries is None:
         return None
     return hashlib.sha256(ascii(entries).encode()).hexdigest()

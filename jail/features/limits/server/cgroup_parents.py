@@ -1,4 +1,4 @@
-"""One cgroup a jail, in the caller's own cgroup or unit, or in a scope that systemd made."""
+"""Where each launcher makes its cgroup: in the caller's own cgroup or unit, or in a new scope."""
 
 import errno
 import os
