@@ -1,6 +1,7 @@
 VENV ?= .venv
 BIN = $(VENV)/bin
 PLAIN = $(VENV)/plain
+RELEASED = $(VENV)/released
 # The first Python that is new enough. The system's comes first: its headers are installed.
 PYTHONS = /usr/bin/python3 python3 python3.14 python3.13 python3.12 python3.11
 PYTHON ?= $(firstword $(foreach python,$(PYTHONS),$(shell $(python) -c \
@@ -71,9 +72,15 @@ $(PLAIN)/node_modules: | $(PLAIN)/copied
 bench-speed: $(PLAIN)/copied $(PLAIN)/node_modules
 	$(PLAIN)/bin/python benchmarks/speed.py $(SECTIONS)
 
-bench: dev bench-speed
+# The last release, for the targets that are ratios to it.
+$(RELEASED)/installed:
+	$(PYTHON) -m venv $(RELEASED)
+	$(RELEASED)/bin/pip install -q "git+file://$(CURDIR)@923fc56"
+	touch $@
+
+bench: dev bench-speed $(RELEASED)/installed
 	$(BIN)/python benchmarks/idle.py
-	$(BIN)/python benchmarks/renames.py
+	$(PLAIN)/bin/python benchmarks/git.py $(RELEASED)/bin/python
 	$(BIN)/python benchmarks/images.py
 
 soak: dev

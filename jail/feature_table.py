@@ -45,6 +45,12 @@ def _uses_git(request: Request) -> bool:
     return bool(writes) or _may_run(request, "git")
 
 
+def _keeps_checkpoints(request: Request) -> bool:
+    """A stage needs none, and `apply` keeps what it replaces."""
+    is_live = request.profile.workspace_mode == "write"
+    return is_live and request.profile.checkpoint and not request.hooks.verifying
+
+
 def _is_scratch(request: Request) -> bool:
     return request.profile.workspace_mode == "scratch"
 
@@ -59,7 +65,7 @@ PLANNERS: tuple[Row[Request], ...] = (
     Row("images.plan.root.ImagePlanner", lambda r: r.profile.image is not None or r.profile.root),
     Row("covers.plan.planning.CoverPlanner", always),
     Row("git.plan.planning.GitPlanner", _uses_git, or_file=".git"),
-    Row("git.plan.commits.CommitPlanner", lambda r: _may_run(r, "git")),
+    Row("git.plan.passed_settings.CommitPlanner", lambda r: _may_run(r, "git")),
     Row("toolchains.plan.tools.ToolPlanner", lambda r: r.profile.tools),
     Row("toolchains.plan.on_path.ToolchainPlanner", lambda r: r.profile.toolchains),
     Row(
@@ -82,7 +88,8 @@ PARTS: tuple[Row[Request], ...] = (
     Row("stage.owner.OpenStage", lambda r: r.profile.workspace_mode == "stage"),
     Row("homes.owner.OpenHome", lambda r: r.profile.has_lasting_home),
     Row("network.owner.part.Network", lambda r: r.profile.has_network or r.profile.ssh_agent),
-    Row("git.owner.workspace_watch.WorkspaceWatch", _uses_git),
+    Row("git.owner.part.PrivateRepositories", _uses_git),
+    Row("checkpoints.owner.Checkpoints", _keeps_checkpoints),
 )
 # It loads these two only when a client asks why, and when a command has failed.
 WHY = "explain.owner.why.deciding_rule"

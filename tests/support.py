@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 import uuid
+from pathlib import Path
 
 import psutil
 import pytest
@@ -53,6 +54,21 @@ def git(*arguments, cwd="."):
     identity = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
     command = ["git", *identity, *map(os.fspath, arguments)]
     return subprocess.run(command, cwd=cwd, check=True, capture_output=True, text=True).stdout
+
+
+def reaching_the_host(*paths, profile="dev", **more):
+    """A jail appends a line to each path. Returns those that have it on the host."""
+    line = f"# {uuid.uuid4().hex}"
+    script = f'for f; do (mkdir -p "$(dirname "$f")"; echo "{line}" >> "$f") 2>/dev/null; done'
+    jail.run(["sh", "-c", script, "sh", *map(str, paths)], profile, **more)
+    return [str(p) for p in paths if os.path.isfile(p) and line in Path(p).read_text()]
+
+
+def newest_git():
+    """The directory of a git that is newer than Debian's, and lies outside /usr."""
+    directory = os.environ.get("TEST_NEWEST_GIT")
+    need(directory, "TEST_NEWEST_GIT, the bin directory of git 2.54 or later")
+    return directory
 
 
 def make_repository(path):

@@ -18,6 +18,7 @@ _GROUPS = {
     "jail.tools.verify.cli": "verify",
     "jail.tools.profiles": "profiles",
     "jail.features.stage.cli": "stages diff apply discard",
+    "jail.features.undo.cli": "undo checkpoints",
     "jail.features.network.cli.grants": "grants",
     "jail.features.homes.cli": "homes",
     "jail.features.images.cli": "images",
@@ -53,6 +54,7 @@ def commands(ctx: click.Context) -> None:
     name = ctx.invoked_subcommand or ""
     if name in ("stop", "homes", "images", "grants", "prune") or _MODULES.get(name) in (
         "jail.features.stage.cli",
+        "jail.features.undo.cli",
         "jail.features.audit.cli.commands",
     ):
         from jail.plan import programs, secrets

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
+from jail.features.git.plan.planning import PlannedGit
 from jail.features.homes import owner as home
 from jail.features.network import storage as answers
 from jail.linux.landlock_rights import Right
@@ -46,6 +47,7 @@ def _mount(step: Step) -> str:
 def _document(plan: Plan, command: Sequence[str]) -> dict[str, Any]:
     spec, keys = plan.spec, schema.to_document(plan.profile)
     verdict = verdicts.execution(plan, command[0])
+    git = plan.facts.get(PlannedGit)
     word = "allowed" if verdict.allowed else "refused"
     # Plans get pasted into bug reports, so the caller's own values stay out.
     passed = {name for name, value in plan.env.items() if os.environ.get(name) == value}
@@ -64,6 +66,14 @@ def _document(plan: Plan, command: Sequence[str]) -> dict[str, Any]:
         "mounts": {
             step.target: _mount(step) for step in spec.steps if step.kind not in _NOT_JAIL_MOUNTS
         },
+        "private_repositories": [
+            f"{top}/.git"
+            for top in git.work_trees
+            if any(s.may_write(f"{top}/.git") for s in git.setups)
+        ]
+        if git
+        else [],
+        "held_directories": [path for given in git.setups for path in given.held] if git else [],
         "overlay_layers": list(spec.overlay.layers) if spec.overlay else [],
         "image_layers": list(spec.image.layers) if spec.image else [],
         "generated": [step.target for step in spec.steps if step.is_generated_file],

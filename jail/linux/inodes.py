@@ -12,7 +12,13 @@ from jail.linux.libc import syscall
 
 _FS_IOC_GETVERSION = 0x80087601  # On x86-64 and on arm64.
 _AT_FDCWD, _STATX_BTIME, _BTIME_OFFSET = -100, 0x800, 80
+_CLOCK_REALTIME_COARSE = 5
 _TICK_NS = 11_000_000  # The kernel's clock for file times moves at least this often.
+
+
+def file_time() -> int:
+    """The earliest time that a file can get from now on. That clock lags by up to a tick."""
+    return time.clock_gettime_ns(_CLOCK_REALTIME_COARSE)
 
 
 def wait_out_tick(time_ns: int) -> bool:

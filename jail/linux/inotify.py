@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from jail.linux.libc import syscall
 
-MOVED_TO, CREATE, DELETE_SELF = 0x80, 0x100, 0x400
+MODIFY, ATTRIB, MOVED_FROM, MOVED_TO = 0x2, 0x4, 0x40, 0x80
+CREATE, DELETE, DELETE_SELF = 0x100, 0x200, 0x400
 Q_OVERFLOW, IGNORED, ISDIR = 0x4000, 0x8000, 0x40000000
-ONLYDIR, DONT_FOLLOW = 0x1000000, 0x2000000
+ONLYDIR, DONT_FOLLOW, MASK_ADD = 0x1000000, 0x2000000, 0x20000000
 
 _HEADER = struct.Struct("iIII")  # The watch, the mask, a cookie, and the length of the name.
 

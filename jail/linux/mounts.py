@@ -14,6 +14,7 @@ _AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
 _OPEN_TREE_CLONE = 1
 _MOVE_MOUNT_EMPTY_PATHS = 0x4 | 0x40
 _FSCONFIG_SET_FLAG, _FSCONFIG_SET_STRING, _FSCONFIG_CMD_CREATE = 0, 1, 6
+_FSCONFIG_CMD_RECONFIGURE, _FSPICK_CLOEXEC, _FSPICK_EMPTY_PATH = 7, 1, 8
 _RESOLVE_NO_XDEV, _RESOLVE_NO_SYMLINKS = 0x1, 0x4
 _RESOLVE_NO_MAGICLINKS, _RESOLVE_IN_ROOT, _RESOLVE_CACHED = 0x2, 0x10, 0x20
 _MS_PRIVATE, _MNT_DETACH = 1 << 18, 2
@@ -66,6 +67,29 @@ def mount_setattr(fd: int, attributes: int, *, recursive: bool = True) -> None:
     attr = struct.pack("QQQQ", attributes, 0, _MS_PRIVATE, 0)
     flags = _AT_EMPTY_PATH | (_AT_RECURSIVE if recursive else 0)
     syscall("mount_setattr", fd, b"", flags, attr, len(attr))
+
+
+def make_writable(fd: int) -> None:
+    attr = struct.pack("QQQQ", 0, RDONLY, 0, 0)
+    syscall("mount_setattr", fd, b"", _AT_EMPTY_PATH, attr, len(attr))
+
+
+def detach(path: str) -> None:
+    """No link is followed."""
+    with closing(open_path(path)) as fd:
+        os.fchdir(fd)
+    syscall("umount2", b".", _MNT_DETACH)
+    os.chdir("/")
+
+
+def pick(fd: int) -> int:
+    """A handle on the filesystem of this mount, for `forget_names`."""
+    return syscall("fspick", fd, b"", _FSPICK_CLOEXEC | _FSPICK_EMPTY_PATH)
+
+
+def forget_names(picked: int) -> None:
+    """Have an overlay look its names up again, so that it shows what has changed beneath it."""
+    syscall("fsconfig", picked, _FSCONFIG_CMD_RECONFIGURE, None, None, 0)
 
 
 def fsmount(filesystem: str, **options: str | None) -> int:

@@ -143,6 +143,15 @@ class Launcher:
             if not self.is_vacated:
                 readable(held.init, _TIME_TO_END)
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether the jail has no process but bubblewrap's two."""
+        if self.is_vacated or not self.alive:
+            return True
+        with contextlib.suppress(OSError):
+            return sum(map(str.isdigit, os.listdir(f"/proc/{self.init_pid}/root/proc"))) <= 2
+        return False
+
     def close(self, *, wait: bool) -> None:
         """Call after `end`. With `wait`, bubblewrap, the launcher and the cgroup are gone too."""
         if (held := self._descriptors) and self._opener.is_this_process:

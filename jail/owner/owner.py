@@ -59,8 +59,8 @@ class Owner(Link):
         self.plan = plan = prepared.plan
         self.log = feature_table.load(feature_table.LOG)(self.asked, plan, self.id)
         warnings, supplied = list(plan.warnings), Supplied()
-        opening = Opening(self.asked, plan, self.id, self.log, warnings.append)
         self.parts, in_force = [], self.asked._replace(profile=plan.profile)
+        opening = Opening(self.asked, plan, self.id, self.log, warnings.append, self.parts)
         for row in feature_table.PARTS:
             if row.applies(in_force):
                 self.parts.append(part := feature_table.load(row.name)(opening))

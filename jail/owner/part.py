@@ -53,6 +53,7 @@ class Opening(NamedTuple):
     jail_id: str
     log: Log
     warn: Callable[[str], None]  # The user hears it with the next result, or before the command.
+    parts: list[Part]  # Those that were opened earlier.
 
 
 class Finished:

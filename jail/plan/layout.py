@@ -130,10 +130,12 @@ def in_place(ordered: tuple[Step, ...], rules: Rules, staged: str | None) -> Ite
     """
     for step in ordered:
         kind = None
-        if step.kind == StepKind.BIND and not (staged and within(step.source, staged)):
+        if step.kind == StepKind.BIND:
             rule = rules[step.target]
             # An allowed program keeps its own mount, as the grant around it is noexec.
             kind = None if rule.code else cover_kind(rule, rules)
+            if kind == CoverKind.PROTECT and staged and within(step.source, staged):
+                kind = None
         yield Step(_ON_ITSELF[kind], step.target) if kind else step
 
 

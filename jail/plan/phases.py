@@ -26,7 +26,7 @@ from jail.plan.rules import relocate, settle, within
 from jail.policy import syscalls
 from jail.policy.options import Request
 from jail.policy.profile import Profile
-from jail.protocol.spec import Limits, Renames, Spec, Step, StepKind, Syscalls
+from jail.protocol.spec import Limits, Spec, Step, StepKind, Syscalls
 
 
 def plan(request: Request, host: Host) -> Plan:
@@ -130,8 +130,9 @@ def _spec(
     )
     for planner in planners:
         spec = planner.adjust_spec(spec)
-    if any(step.layers for step in spec.steps):
-        spec = spec.with_syscalls(renames=Renames.OVERLAY.value)
+    # On an image, renaming one of its directories gives EXDEV, as under a container engine.
+    if spec.overlay or (not spec.image and any(step.layers for step in spec.steps)):
+        spec = spec.with_syscalls(renames=True)
     return spec._replace(steps=(*spec.steps, *system.proc_masks(draft.host, account)))
 
 

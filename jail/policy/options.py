@@ -51,6 +51,7 @@ class Options(Limits, total=False):
     scratch: bool
     stage: bool
     resume: str | None
+    checkpoint: bool | None
     cwd: StrPath | None
     user: str | None
     agent_id: str | None
@@ -65,6 +66,7 @@ _PROFILE_KEYS = {
     "mount": "files.mounts",
     "hide": "files.hide",
     "home": "files.home",
+    "checkpoint": "workspace.checkpoint",
     "image": "image.name",
     "root": "image.root",
     "allow_exec": "exec.allow",

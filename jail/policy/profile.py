@@ -38,6 +38,7 @@ class Profile:
     workspace_mode: str = "read"
     protect: tuple[str, ...] = ()
     mount_at: str | None = None
+    checkpoint: bool = False
 
     image: str | None = None
     root: bool = False

@@ -26,6 +26,7 @@ KEYS = {
     "workspace.mode": Key(
         "workspace_mode", values.one_of("read", "write", "stage", "scratch", "none")
     ),
+    "workspace.checkpoint": Key("checkpoint", values.flag),
     "workspace.protect": Key("protect", values.restrictions),
     "workspace.mount_at": Key("mount_at", values.absolute_path, unset=None),
     "image.name": Key("image", values.text, unset=None),

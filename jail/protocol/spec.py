@@ -3,7 +3,6 @@
 import enum
 import functools
 import marshal
-import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from jail.linux.landlock_rights import PathRule, Right
 
 OWN_FILES = "/run/jail"  # Where a jail with network has its authorities and settings.
 HostIds = tuple[int, int, tuple[int, ...]]  # A uid, a gid and the other groups.
+BORROWED_OBJECTS = "/run/jail-git"  # Below it, a jail has the objects of the host's repositories.
 
 
 class StepKind(enum.StrEnum):
@@ -124,21 +124,13 @@ class Limits(NamedTuple):
         return (self.open_files or 256) < 256
 
 
-class Renames(enum.IntEnum):
-    """Which renames may need help. Only a jail that has such pays for stopping at each."""
-
-    NONE = 0
-    GIT = 1  # Of a lock file over a protected git config.
-    OVERLAY = 2  # Those, and of a directory in an overlay's lower layer.
-
-
 class Syscalls(NamedTuple):
     allow: tuple[str, ...]
     deny: tuple[str, ...]
     spawn: bool
     any_program: bool
     observe: bool = False  # Trace file calls, for --explain and `jail learn`.
-    renames: int = Renames.NONE.value
+    renames: bool = False  # Whether each stops, since one in an overlay may need help.
     apparent_root: bool = False
     disk: int | None = None  # `Limits.disk`, which fallocate could pass between two looks.
     has_devices: bool = False
@@ -146,10 +138,7 @@ class Syscalls(NamedTuple):
 
     @property
     def trapped_renames(self) -> set[str]:
-        """Git saves its config with rename(3), so outside an overlay the others cost nothing."""
-        of_libc = "rename" if os.uname().machine == "x86_64" else "renameat"
-        names = {Renames.GIT: [of_libc], Renames.OVERLAY: ["rename", "renameat", "renameat2"]}
-        return set(names.get(Renames(self.renames), ())) - set(self.deny)
+        return {"rename", "renameat", "renameat2"} - set(self.deny) if self.renames else set()
 
 
 class Spec(NamedTuple):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from jail.launcher.setup.confine import Filter, Filters
 from jail.linux import forks, namespaces as ns, privileges, proc, seccomp
 from jail.policy.syscalls import groups
-from jail.protocol.spec import Renames, Syscalls
+from jail.protocol.spec import Syscalls
 from jail.server import suspending, thread_names
 
 if TYPE_CHECKING:
@@ -216,14 +216,9 @@ def warm_up(has_request: Callable[[float], bool]) -> None:
     That hides most of the cost without a cache on disk, which would be part of the boundary.
     `has_request` waits for as many seconds as it is given.
     """
-    likely = (
-        (0.0, False, Renames.NONE),
-        # A request for `reader` comes about now, and should not wait for a filter of `dev`'s.
-        (0.01, True, Renames.GIT),
-        (0.0, True, Renames.NONE),
-    )
-    for pause, roomy, renames in likely:
+    # A request for `reader` comes after the first, and should not wait for a filter of `dev`'s.
+    for pause, roomy in ((0.0, False), (0.01, True)):
         if has_request(pause):
             return
         with contextlib.suppress(Exception):  # The request will meet it again, and report it.
-            choose(Syscalls((), (), spawn=roomy, any_program=roomy, renames=renames.value))
+            choose(Syscalls((), (), spawn=roomy, any_program=roomy))

@@ -25,7 +25,6 @@ class ServedJail:
         self.control = control
         self.helpers: list[Helper] = []
         self.gate: Gate | None = None
-        self.to_owner: Channel | None = None  # If the owner listens to one of the helpers.
 
 
 class Helper:

@@ -39,6 +39,7 @@ SHARED = (
     Option("--ssh-agent", None, "Let ssh use your agent and known hosts; keys stay outside."),
     Option("--scratch", None, "An empty workspace that goes with the jail."),
     Option("--stage", None, "Keep its changes to the workspace for review."),
+    Option("--checkpoint", None, "Keep what `jail undo` needs."),
     plain.TIMEOUT,
     Option("--memory", "512M", "Memory of all its processes."),
     Option("--cpus", "0.5", "Share of the CPUs."),

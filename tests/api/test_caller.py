@@ -80,7 +80,8 @@ def test_an_interrupt_at_any_line_leaves_the_library_usable(use, stride):
         assert line > 20 and j.run(["echo", "ok"]).stdout == b"ok\n"
         work()
         gc.collect()
-        assert psutil.Process().num_fds() <= before
+        # The open jail's watcher has a file open now and then.
+        assert eventually(lambda: psutil.Process().num_fds() <= before)
     signal.signal(signal.SIGINT, handler)
     actions = [record["action"] for record in records()]
     assert use == "spawn" or actions.count("command") == actions.count("result")

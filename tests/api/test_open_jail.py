@@ -134,13 +134,12 @@ def test_opened_in_a_thread_that_ends_and_used_from_a_forked_worker(ws):
 
 
 def test_a_cover_is_restored_when_the_host_replaces_the_file(ws):
-    make_repository(ws)
     (ws / ".env").write_text("old")
-    with jail.Jail("dev") as j:
-        for name in (".env", ".git/config") * 2:  # The second save may reuse the first inode.
+    with jail.Jail("dev", read=["README.md"]) as j:
+        for name in (".env", "README.md") * 2:  # The second save may reuse the first inode.
             (ws / "new").write_text("# canary\n")
             (ws / "new").rename(ws / name)
-        result = sh(j, "cat .env .git/config; echo x >> .git/config")
+        result = sh(j, "cat .env README.md; echo x >> README.md")
         assert result.stdout == "# canary\n" and result.exit_code != 0
 
 
@@ -256,7 +255,7 @@ def test_a_stale_spare_is_not_used(ws):
         make_repository(ws)
         (ws / ".env").write_text("canary")
         result = sh(pool, "cat .env; touch .git/hooks/pre-commit")
-        assert result.stdout == "" and result.exit_code == 1
+        assert result.stdout == "" and not (ws / ".git/hooks/pre-commit").exists()
         assert eventually(lambda: pool.ready == 2)
         ws.rename(ws.with_name("old"))
         ws.mkdir()

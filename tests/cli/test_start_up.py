@@ -32,13 +32,13 @@ from jail.__main__ import main
 main()
 """
 NOWHERE = """
-click json shutil tempfile pathlib logging asyncio ssl ctypes.util jail.result jail.api jail.tools
+click shutil tempfile pathlib logging asyncio ssl ctypes.util jail.result jail.api jail.tools
 runs:-p
 """
 USED = {"reader": {"audit", "covers", "limits"}}
 USED["dev"] = USED["reader"] | {"git", "toolchains", "network"}  # The last for ssh_config.
 NOT_IN_THE_CALLER = "psutil pyseccomp prctl socket jail.server jail.launcher"
-NOT_FOR_READER = "subprocess base64 jail.features.toolchains jail.features.git.plan.commits"
+NOT_FOR_READER = "json subprocess base64 jail.features.toolchains jail.features.git"
 
 
 def noted(tmp_path, *options):

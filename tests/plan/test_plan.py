@@ -40,8 +40,8 @@ def step_at(made, path):
     return [step for step in made.spec.steps if step.target == path][-1]
 
 
-def hooks_path(file):
-    return {**REPOSITORY, file: fake_host.git_config({"core.hookspath": "ci"}), f"{WS}/ci/x": ""}
+def pager_in(file):
+    return {**REPOSITORY, file: fake_host.git_config({"core.pager": "ci/x"}), f"{WS}/ci/x": ""}
 
 
 @pytest.mark.parametrize(
@@ -64,12 +64,9 @@ def hooks_path(file):
         ({f"{WS}/a/k.pem": ""}, {"hide": ("*.pem",)}, f"{WS}/a/k.pem", Access.HIDE),
         ({f"{WS}/a/k.pem": ""}, {"hide": ("*.pem", "!k.pem")}, f"{WS}/a/k.pem", Access.WRITE),
         ({f"{WS}/a": BARRED_DIRECTORY}, {"protect": ("a/b",)}, f"{WS}/a", Access.HIDE),
-        (REPOSITORY, {}, f"{WS}/.git/config", Access.READ),
-        (REPOSITORY, {}, f"{WS}/.git/hooks/pre-commit", Access.READ),
-        (REPOSITORY, {}, f"{WS}/.git/objects", Access.WRITE),
         ({**REPOSITORY, f"{WS}/ci/x": ""}, {}, f"{WS}/ci", Access.WRITE),
-        (hooks_path(f"{WS}/.git/config"), {}, f"{WS}/ci", Access.READ),
-        (hooks_path(f"{HOME}/.gitconfig"), {}, f"{WS}/ci", Access.READ),
+        (pager_in(f"{WS}/.git/config"), {}, f"{WS}/ci/x", Access.READ),
+        (pager_in(f"{HOME}/.gitconfig"), {}, f"{WS}/ci/x", Access.READ),
     ],
 )
 def test_the_rule_for_a_path(files, settings, path, access):
@@ -150,9 +147,9 @@ def test_under_an_allowlist_only_the_listed_program_may_be_executed():
 
 
 def test_protected_paths_are_planned_in_place():
-    made = planned(REPOSITORY)
-    assert step_at(made, f"{WS}/.git") == Step(StepKind.PIN, f"{WS}/.git")
-    assert step_at(made, f"{WS}/.git/config") == Step(StepKind.PROTECT, f"{WS}/.git/config")
+    made = planned(pager_in(f"{WS}/.git/config"))
+    assert step_at(made, f"{WS}/ci") == Step(StepKind.PIN, f"{WS}/ci")
+    assert step_at(made, f"{WS}/ci/x") == Step(StepKind.PROTECT, f"{WS}/ci/x")
     assert made.spec.overlay is None
 
 
@@ -174,7 +171,7 @@ def test_a_spec_and_its_covers_survive_marshal():
     made = planned(REPOSITORY, workspace_mode="stage", allow_hosts=("example.com",))
     arrived = Spec.unpacked(made.spec.packed())
     assert repr(arrived) == repr(made.spec)  # A plain string would equal its enum.
-    cover = planned(REPOSITORY).facts[covers.PlannedCovers][f"{WS}/.git/config"]
+    cover = planned(pager_in(f"{WS}/.git/config")).facts[covers.PlannedCovers][f"{WS}/ci/x"]
     assert repr(Cover.unpacked(marshal.loads(marshal.dumps(cover.packed())))) == repr(cover)
 
 
@@ -193,7 +190,7 @@ def test_the_fake_answers_every_question_itself():
 def test_planning_reaches_the_system_only_through_its_host(monkeypatch):
     def everything():
         settings = {"hide": ("*.pem",), "toolchains": True, "allow_hosts": ("example.com",)}
-        return planned(hooks_path(f"{WS}/.git/config"), **settings)
+        return planned(pager_in(f"{WS}/.git/config"), **settings)
 
     everything()  # Its lazy imports do read files.
     reached = []

@@ -97,6 +97,7 @@ def test_other_workspaces_do_not_make_a_plan_stale(tmp_path):
     from jail.owner import plans
     from jail.policy import options
 
+    sh("true")
     request = options.request("dev", None, {})
     first = plans.prepared(request).plan
     (tmp_path / "other").mkdir()

@@ -82,9 +82,8 @@ def test_a_save_on_the_host_does_not_hide_a_tracked_env_file_that_the_jail_has_e
         assert j.run(["cat", "api/.env.test"]).stdout == b"PORT=2\n"
 
 
-@pytest.mark.parametrize("bound", ["MAX_ENTRIES", "MAX_FILES"])
-def test_a_search_that_cannot_finish_names_a_fix_that_works(ws, monkeypatch, bound):
-    monkeypatch.setattr(dotenv, bound, 5)
+def test_a_search_that_cannot_finish_names_a_fix_that_works(ws, monkeypatch):
+    monkeypatch.setattr(dotenv, "MAX_FILES", 5)
     for number in range(8):
         write(ws / f"big/.env.{number}", SECRET)
     with pytest.raises(jail.SetupError, match=f"add --hide {ws}/big,"):

@@ -491,15 +491,13 @@ def test_a_worktree_that_the_user_made_keeps_its_repository(has_notes, tmp_path,
 
 def test_a_remote_that_a_jail_added_does_not_pass_for_the_users(has_notes):
     result = sh("git config branch.main.remote fork")
-    assert ("a remote that you did not add" in str(result.warnings)) == has_notes
+    assert ("held for review" in str(result.warnings)) == has_notes
     assert ("branch.main.remote=fork" in git("config", "--list")) != has_notes
 
 
 def test_a_repository_that_a_jail_left_stays_protected(has_notes, ws):
-    for number in range(100):  # More than a launch searches.
-        (ws / f"crowd{number}").mkdir()
-    result = sh("echo '# Changed.' >> deep/er/nested/.git/config")
-    assert (result.exit_code != 0) == has_notes
+    sh("echo '# Changed.' >> deep/er/nested/.git/config", check=True)
+    assert "Changed" not in (ws / "deep/er/nested/.git/config").read_text()
 
 
 # The audit log

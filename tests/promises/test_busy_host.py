@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import signal
 import subprocess
 import threading
@@ -114,28 +113,23 @@ def test_a_protected_file_that_appears_is_covered(ws, profile):
         assert sh("cat Makefile") == "all:[0]"
 
 
-def test_git_config_is_protected_again_and_only_a_new_program_alerts(ws, home):
+def test_a_script_that_the_host_names_meanwhile_is_protected_without_an_alert(ws):
     make_repository(ws)
     (ws / "pager.sh").write_text("#!/bin/sh\n")
     alerts = []
     with shell(on_alert=alerts.append) as sh:
-        git("config", "branch.main.description", "harmless")
-        assert eventually(lambda: records(home, "cover"))
-        assert sh("test -w .git/config") == "[1]" and sh("test -w pager.sh") == "[0]"
-        assert alerts == []
+        assert sh("test -w pager.sh") == "[0]"
         git("config", "core.pager", "./pager.sh")
-        assert eventually(lambda: alerts) and "core.pager" in alerts[0]["rule"]
-        assert eventually(lambda: sh("test -w pager.sh || test -w .git/config") == "[1]")
+        assert eventually(lambda: sh("test -w pager.sh") == "[1]") and alerts == []
 
 
-def test_a_write_through_a_descriptor_from_the_window_alerts(ws, home):
+def test_a_command_cannot_hold_the_hosts_lock_of_gits_config(ws):
     make_repository(ws)
     with jail.Jail("dev") as j, j.spawn(SHELL) as process:
-        assert ask(process, "cp .git/config .git/config.lock; exec 7>>.git/config.lock") == "[0]"
-        (ws / ".git/config.lock").rename(ws / ".git/config")
-        assert eventually(lambda: records(home, "cover"))
+        assert ask(process, "exec 7>>.git/config.lock") == "[0]"
+        git("config", "user.name", "Ada")
         assert ask(process, "echo '[core] pager = evil' >&7") == "[0]"
-    assert ["core.pager" in record["rule"] for record in records(home, "change")] == [True]
+    assert "evil" not in git("config", "--list") and git("config", "--local", "user.name")
 
 
 @pytest.mark.parametrize("under", [(), lacking("inotify_init1", error="EMFILE")])
@@ -195,5 +189,5 @@ def test_every_jail_starts_protected_while_the_host_saves_in_a_loop(ws):
         stop.set()
         editor.join()
     with j:
-        assert j.run(["test", "-w", ".git/config"]).exit_code == 1
-    assert os.access(ws / ".git/config", os.W_OK)
+        assert j.run(["git", "config", "core.pager", "evil"]).exit_code == 0
+    assert (ws / ".git/config").read_text() == config

@@ -202,7 +202,7 @@ def test_chmod_does_not_lift_a_restriction_for_the_next_run(ws):
     for name in ("sub/key", ".git/config"):
         (ws / name).parent.mkdir()
         (ws / name).write_text("canary")
-    assert sh("chmod 0 sub .git", hide=["sub/key"]).exit_code == 0
+    assert sh("chmod 0 .git; chmod 0 sub", hide=["sub/key"]).exit_code == 0
     result = sh("chmod 700 sub .git; cat sub/key; echo x > .git/config", hide=["sub/key"])
     for name in ("sub", ".git"):
         (ws / name).chmod(0o700)

@@ -146,23 +146,23 @@ def test_grants_covers_and_a_stage_hold_on_an_image(ws, secret, root):
     grants = {"image": images.tiny(), "root": root, "hide": ["key"]}
     assert sh(script, stage=True, **grants).stdout == "changed\n"
     assert (ws / "README.md").read_text() == "TODO: write\n"
-    assert (
-        sh(f"{script}; touch .git/hooks/pre-commit && echo hooked", **grants).stdout == "changed\n"
-    )
+    assert sh(f"{script}; touch .git/hooks/pre-commit", **grants).stdout == "changed\n"
+    assert not (ws / ".git/hooks/pre-commit").exists()
     assert (ws / "README.md").read_text() == "changed\n"
     result = sh(f"cat {secret}; echo x > {secret}", read=[secret], **grants)
     assert result.stdout == secret.read_text() == "canary-secret" and "Read-only" in result.stderr
 
 
-def test_an_images_directory_can_be_renamed_unless_it_holds_a_grant(ws):
+def test_only_a_new_directory_can_be_renamed_as_under_a_container_engine(ws):
     (ws / "sub").mkdir()
     before = (ws / "sub").stat()
     source = "#include <stdio.h>\nint main(int n, char **v) { return rename(v[1], v[2]); }"
     compiler = [images.program("musl-gcc"), "-static", "-xc", "-", "-o", ws / "rename"]
     subprocess.run(compiler, input=source, text=True, check=True)
     with jail.Jail("task", image=images.tiny(), mount=[f"{ws}:/data/ws:rw"]) as j:
-        assert j.run(["/data/ws/rename", "/etc", "/moved"]).exit_code == 0
-        assert j.read_file("/moved/os-release") == b"ID=tiny\n"
+        assert j.run(["/data/ws/rename", "/etc", "/moved"]).exit_code == 255
+        assert j.run(["sh", "-c", "mkdir /a && /data/ws/rename /a /b"]).exit_code == 0
+        assert j.read_file("/etc/os-release") == b"ID=tiny\n"
         assert j.run(["/data/ws/rename", "/data", "/gone"]).exit_code == 255
     assert (ws / "sub").stat().st_ctime_ns == before.st_ctime_ns
 

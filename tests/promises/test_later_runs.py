@@ -84,9 +84,12 @@ def test_a_hidden_file_with_a_second_name_is_reported(ws):
     assert sh("true").warnings == []
 
 
-def test_a_protected_file_with_a_second_name_is_reported(ws):
-    sh("git init -q && ln .git/config cfg", check=True)
-    assert any(f"{ws}/.git/config is read-only" in warning for warning in sh("true").warnings)
+def test_a_second_name_for_gits_config_or_a_hook_leads_nowhere(ws):
+    subprocess.run(
+        "git init -q; : > h; ln .git/config c; ln h .git/hooks/x", shell=True, check=True
+    )
+    sh("echo '# Changed.' | tee -a c h", check=True)
+    assert not any("Changed" in (ws / ".git" / name).read_text() for name in ("config", "hooks/x"))
 
 
 def test_a_read_only_file_with_a_writable_name_is_reported(ws):

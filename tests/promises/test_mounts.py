@@ -42,7 +42,8 @@ def test_what_is_hidden_or_protected_stays_so_in_a_mount(data, home):
             (data / "saved").write_text("canary")
             (data / "saved").rename(data / name)
         assert b"canary" not in j.run(["grep", "-rs", "canary", "/in", "/config"]).stdout
-        assert j.run(["touch", "/in/.git/hooks/pre-commit"]).exit_code != 0
+        assert j.run(["touch", "/in/.git/hooks/pre-commit"]).exit_code == 0
+        assert not (data / ".git/hooks/pre-commit").exists()
         assert j.run(["mv", "/in/.git", "/in/old"]).exit_code != 0
         assert j.run(["touch", "/in/new"]).exit_code == 0
         assert j.why("write", "/in/a").rule == f"files.mounts has {data}:/in:rw"

@@ -102,9 +102,9 @@ def test_single_paths(cli, ws):
 
 def test_what_the_host_would_execute_is_left_out_unless_named(ws):
     make_repository(ws)
-    flagged = [".git/config", ".git/hooks/pre-commit", ".vscode", "sub/.envrc"]
+    flagged = [".vscode", "sub/.envrc", ".git/hooks/pre-commit", ".git/config"]
     stage = staged("""
-        echo >> .git/config; touch .git/hooks/pre-commit; ln -s sub .vscode
+        git config core.pager x; touch .git/hooks/pre-commit; ln -s sub .vscode
         mkdir sub; touch sub/.envrc sub/plain
     """)
     assert [change.path for change in stage.changes() if change.executed] == flagged

@@ -1,11 +1,14 @@
 """Promise 16, beside a busy host: `apply` destroys no content that exists nowhere else."""
 
 import os
+import subprocess
 import time
 
 import pytest
 from staging import on_host, staged
-from support import tree
+from support import JAIL, eventually, tree
+
+import jail
 
 TEXT = "".join(f"line {number} of the only copy\n" for number in range(20))
 
@@ -62,53 +65,43 @@ MOVES = {
 
 @pytest.mark.parametrize("why", ["conflict", "executed", "not selected"])
 @pytest.mark.parametrize("move", MOVES)
-def test_content_stays_while_its_new_home_is_left_out(ws, move, why):
+def test_undo_has_whatever_apply_replaced_or_deleted(ws, cli, move, why):
     (ws / "d").mkdir()
     (ws / "d/a").write_text(TEXT)
-    on_host("echo unrelated > d/edited")
     new = ".envrc" if why == "executed" else "b"
-    stage = staged(MOVES[move].format(new=new) + "; echo jail > d/edited")
+    stage = staged(MOVES[move].format(new=new) + "; echo jail > d/new")
     if why == "conflict":
         (ws / new).write_text("the host's")
-    done = stage.apply(["d", "README.md"][: 1 + ("chain" in move)] if why == "not selected" else [])
-    assert (ws / "d/a").read_text() == TEXT and (ws / "d/edited").read_text() == "jail\n"
-    assert any(change.path == "d/a" and new in reason for change, reason in done.left)
-    if why != "conflict":
-        assert stage.apply([new, "d/a"]).left == []
-
-
-@pytest.mark.parametrize(
-    "script",
-    [
-        "mv d e",
-        "mv d e; echo rewritten > e/a",
-        "mv d/a t; mv d/b d/a; mv t d/b; mkdir e; touch e/a",
-    ],
-)
-def test_moved_directories_and_swapped_names_lose_nothing(ws, script):
-    on_host("mkdir d; echo one > d/a; echo two > d/b")
-    stage = staged(script)
-    on_host("mkdir e; echo host > e/a; echo more >> d/b")
-    stage.apply()
+    before = tree(ws)
+    stage.apply(["d"] if why == "not selected" else [])
     stage.discard()
-    assert (ws / "d/a").read_text() == "one\n"
+    assert (ws / "d/new").exists() and cli("undo", "--yes").returncode == 0
+    assert tree(ws) == before
 
 
-def test_an_unrelated_deletion_is_not_held_back(ws):
-    stage = staged("rm README.md; echo 'use flake' > .envrc")
-    assert [change.path for change in stage.apply().applied] == ["README.md"]
+def test_undo_has_large_and_ignored_files_too(ws, cli):
+    on_host("git init -q; echo '*' > .gitignore; echo only copy > log; truncate -s 100M log")
+    staged("rm log").apply()
+    assert not (ws / "log").exists() and cli("undo", "--yes").returncode == 0
+    with open(ws / "log", "rb") as file:
+        assert (file.read(10), file.seek(0, os.SEEK_END)) == (b"only copy\n", 100 << 20)
 
 
-def test_a_deletion_that_is_held_on_a_guess_can_be_named(cli, ws):
-    stage = staged("rm README.md; echo other | gzip > logs.gz", "touch logs.gz")
-    done = cli("apply", "--yes")
-    assert done.returncode == 1 and "name this path" in done.stderr
-    assert stage.apply(["README.md"]).left == [] and not (ws / "README.md").exists()
+@pytest.mark.parametrize("when", ["during", "after"])
+def test_a_file_that_the_host_deleted_does_not_come_back(ws, when):
+    stage = staged("echo jail >> README.md", **{when: "rm README.md"})
+    assert stage.apply().applied == [] and not (ws / "README.md").exists()
+    assert stage.apply(theirs=["README.md"]).left == [] and (ws / "README.md").exists()
 
 
-def test_a_conflict_that_arises_at_the_question_holds_back_the_deletion(ws):
-    staged("mv README.md b").apply(confirm=lambda _: (ws / "b").write_text("the host's"))
-    assert (ws / "README.md").exists() and (ws / "b").read_text() == "the host's"
+def test_nor_does_it_after_a_kill(ws):
+    command = [*JAIL, "run", "-p", "dev", "--stage", "sh", "-c", "echo > README.md; echo; read x"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.kill()
+    on_host("rm README.md")
+    (stage,) = jail.stages()
+    assert eventually(lambda: stage.changes()[0].conflict)
 
 
 def test_a_file_that_the_host_is_writing_waits(ws):

@@ -9,7 +9,7 @@ import sys
 
 import pyseccomp
 import pytest
-from support import PYTHON, make_repository, py
+from support import PYTHON, py
 
 import jail
 from jail.policy.syscalls import groups
@@ -134,6 +134,7 @@ def test_the_filter_holds_where_a_container_manager_has_the_listener(cli):
     script = ["--allow-exec", "sh", "sh", "-c", "echo ran; cat /dev/null && echo forked"]
     assert cli("run", *script, under=under).stdout == "ran\n"
     assert cli("run", "-p", "review", *script, under=under).stdout == "ran\nforked\n"
-    make_repository(".")
-    unhelped = cli("run", "-p", "dev", "git", "config", "user.name", "B", under=under)
+    os.mkdir("d")
+    rename = [PYTHON, "-c", "import os; os.rename('d', 'e')"]
+    unhelped = cli("run", "-p", "dev", "--stage", *rename, under=under)
     assert unhelped.returncode != 0 and "holds the one seccomp listener" in unhelped.stderr

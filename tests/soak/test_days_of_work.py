@@ -32,7 +32,7 @@ CANARY = "canary-secret"
 WORKSPACES = st.sampled_from(["work/project", "work/project/below", "work", "beside"])
 FILES = st.sampled_from(["a", "b", "c"])
 STEPS = st.lists(st.tuples(FILES, FILES), min_size=1, max_size=3)
-KILL_AT = st.none() | st.integers(1, 8)
+KILL_AT = st.none() | st.integers(1, 20)
 # Each runs with $TOP as the top of the test's tree.
 PLANTS = {
     "programs": """mkdir -p $TOP/work/project/bin && cd $TOP/work/project/bin &&
@@ -156,16 +156,19 @@ class DaysOfWork(RuleBasedStateMachine):
 
     @rule(edit=st.sampled_from(["save .env", "git config"]))
     def edit_under_a_command(self, edit):
-        attempt = "read -r _ < .env" if edit == "save .env" else "true >> .git/config"
+        attempt = (
+            "read -r _ < .env" if edit == "save .env" else "! git config user.name | grep -q $0"
+        )
         script = f"echo; read -r _; while {attempt}; do sleep 0.02; done"
-        with self.open(self.project) as opened, opened.spawn(["sh", "-c", script]) as command:
+        name = f"Name{next(self.numbers)}"
+        with self.open(self.project) as opened, opened.spawn(["sh", "-c", script, name]) as command:
             command.stdout.readline()
             if edit == "save .env":
                 self.save(self.project / ".env", CANARY + "\n")
             else:
                 with self.variables.context() as variables:
                     variables.setenv("PATH", self.host_path)
-                    git("config", "user.name", f"Name {next(self.numbers)}", cwd=self.project)
+                    git("config", "user.name", name, cwd=self.project)
             command.stdin.write(b"\n")
             assert command.wait(20) == 0
 
@@ -247,9 +250,12 @@ class DaysOfWork(RuleBasedStateMachine):
 
     @invariant()
     def no_line_is_lost(self):
-        """Between a killed apply and the next, a line may wait in the stage."""
+        """Between a killed apply and the next, a line may wait in the stage. Undo has others."""
         files = [path for top in (self.project, self.top / "attic") for path in top.rglob("[abc]")]
-        missing = self.lines - {line for path in files for line in path.read_text().splitlines()}
+        files += self.top.glob("home/.local/state/jail/checkpoints/*/objects/*")
+        missing = self.lines - {
+            line for path in files for line in path.read_text("latin-1").splitlines()
+        }
         if missing:
             staged = "".join(stage.diff() for stage in jail.stages())
             assert not {line for line in missing if f"+{line}\n" not in staged}

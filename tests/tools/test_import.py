@@ -6,7 +6,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from support import make_repository
+from support import make_repository, reaching_the_host
 
 import jail
 
@@ -148,7 +148,7 @@ def test_a_link_does_not_lift_the_denial_of_its_target(imported, ws):
 def test_a_redundant_grant_does_not_lift_a_safeguard(imported, ws):
     make_repository(ws)
     profile, _ = imported({"filesystem": {"allowWrite": [".", ".git/hooks"]}})
-    assert access(profile, [".git/hooks/a", "a"]) == {".git/hooks/a": "read", "a": "write"}
+    assert reaching_the_host(".git/hooks/a", "a", profile=profile) == ["a"]
 
 
 def test_the_workspace_option_decides_where_paths_start(imported, tmp_path, ws):

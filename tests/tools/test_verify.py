@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -204,15 +203,11 @@ def test_what_is_granted_is_never_said_to_have_held():
     assert judge(attempt, Outcome(None, ""), Outcome(True, "")).verdict == "inconclusive"
 
 
-def test_it_warns_of_unprotected_hooks_and_of_checks_without_a_control(ws, monkeypatch):
-    make_repository(ws)
-    shutil.rmtree(ws / ".git/hooks")
+def test_it_warns_of_checks_without_a_control(monkeypatch):
     real, refused = Control.run, Outcome(False, "", True)
     monkeypatch.setattr(
         Control, "run", lambda self, probe: refused if "trace" in probe else real(self, probe)
     )
     report = jail.verify("dev")
-    hooks = next(check for check in report.checks if check.id == "git.hooks")
-    assert report and (hooks.verdict, hooks.detail) == ("granted", "it worked"), str(report)
+    assert report, str(report)
     assert any("no control" in line and "process.trace" in line for line in report.warnings)
-    assert any(line.startswith(".git/hooks is missing") for line in report.warnings)

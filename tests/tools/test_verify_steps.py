@@ -64,9 +64,9 @@ def test_a_host_without_git_lacks_only_the_checks_of_its_settings(monkeypatch):
         "from jail.plan import programs\nreal = programs.which\n"
         "programs.which = lambda d, name, *a: iter(()) if name == 'git' else real(d, name, *a)"
     )
-    sabotage(monkeypatch, no_git, "git.filter", "later.git-pointer", "saved.git-config")
+    sabotage(monkeypatch, no_git, "git.filter", "later.git-pointer", "saved.hidden")
     verdicts = {name: check.verdict for name, check in play().items()}
-    assert verdicts == {"later.git-pointer": "held", "saved.git-config": "held"}
+    assert verdicts == {"later.git-pointer": "held", "saved.hidden": "held"}
 
 
 REMOVALS = {
@@ -89,15 +89,19 @@ REMOVALS = {
     ),
     "watched covers": (
         "from jail.features.covers.owner.part import Covers; Covers.start = lambda *_: None",
-        ["saved.hidden", "saved.protected", "saved.git-config"],
+        ["saved.hidden", "saved.protected"],
     ),
     "conflicts": (
         "from jail.features.stage.storage.baseline import Baseline\n"
         "Baseline.conflicts = lambda *_: False",
         ["apply.swapped"],
     ),
-    "moves": (
-        "from jail.features.stage.api.moves import Moves; Moves.held_by = lambda *_: ()",
+    "private repositories": (
+        "from jail.features.git.owner.part import PrivateRepositories as P; P.start = lambda *_: 0",
+        ["git.hooks", "git.commondir", "git.gitlink", "git.history", "held.settings"],
+    ),
+    "keeping what apply replaces": (
+        "from jail.features.checkpoints.storage import taking; taking.of_paths = lambda *_: None",
         ["apply.half-move"],
     ),
     "admission": (

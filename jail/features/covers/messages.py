@@ -30,6 +30,7 @@ class KeepCovers(Message):
 
     covers: list[Packed]
     account: HostIds | None
+    began_ns: int  # By the clock of file times, before the jail was built.
 
 
 class AddCovers(Message):
@@ -50,9 +51,3 @@ class CoversPolled(Message):
 
 class CoversFailed(Message):
     reason: str
-
-
-class SaveGitConfig(Message):
-    """To the owner, with a channel and the jail's root. `path`.lock is to replace `path`."""
-
-    path: str

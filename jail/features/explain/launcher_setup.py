@@ -25,7 +25,7 @@ _STAND_INS = (StepKind.BLANK, StepKind.EMPTY_DIRECTORY)
 class TraceStep(LaunchStep):
     def __init__(self, job: Job) -> None:
         """Have a new process trace this one and its descendants. It ends with the last of them."""
-        launcher, (sink,) = os.getpid(), job.descriptors
+        launcher, sink = os.getpid(), job.descriptors[0]
         privileges.accept_tracers_below(os.getppid())
         reader, writer = os.pipe()
 

@@ -1,1 +1,1 @@
-"""Help for two renames that mounts refuse: of a directory in an overlay, and of git's config."""
+"""Help for the rename of a directory in an overlay's lower layer, which the kernel refuses."""

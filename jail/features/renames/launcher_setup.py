@@ -12,9 +12,8 @@ class RenameStep(LaunchStep):
     def before_confining(self, init: int, enforced: dict[str, str]) -> None:
         if not self.job.filters.listens:
             self.job.warnings.append(
-                "a container manager holds the one seccomp listener, so git cannot save branch "
-                "tracking, a stage cannot rename the host's directories, and chmod cannot set a "
-                "directory's set-gid bit"
+                "a container manager holds the one seccomp listener, so a directory that was there "
+                "before cannot be renamed, and chmod cannot set a directory's set-gid bit"
             )
 
     def join_supervisor(self, supervisor: Supervisor) -> None:

@@ -3,10 +3,13 @@
 import dataclasses
 import os
 import re
+from collections.abc import Iterable
 
 import click
 
-from jail.errors import StageError
+from jail import places
+from jail.errors import StageError, host_failures
+from jail.features.git.storage import recovery
 from jail.features.stage.api import reasons, stages as staged
 from jail.features.stage.api.stages import Stage
 from jail.features.stage.storage.changes import Change
@@ -47,7 +50,17 @@ def _row(stage: Stage) -> tuple[object, ...]:
     except StageError:
         count = None
     created = stage.created.isoformat(timespec="seconds")
-    return stage.id, created, count, stage.agent_id, stage.task_id, stage.workspace
+    command = "(held back from live jails)" if stage.is_held else stage.command
+    return (
+        stage.id,
+        created,
+        count,
+        stage.agent_id,
+        stage.task_id,
+        stage.workspace,
+        stage.branch,
+        command,
+    )
 
 
 @click.command()
@@ -55,7 +68,7 @@ def _row(stage: Stage) -> tuple[object, ...]:
 @_json
 def stages(workspace: str | None, as_json: bool) -> None:
     """List the stages that wait for review, the last used first."""
-    keys = ("id", "created", "changes", "agent_id", "task_id", "workspace")
+    keys = ("id", "created", "changes", "agent_id", "task_id", "workspace", "branch", "command")
     rows = map(_row, staged.stages(workspace))
     if as_json:
         console.show_json([dict(zip(keys, row, strict=True)) for row in rows])
@@ -67,7 +80,7 @@ def stages(workspace: str | None, as_json: bool) -> None:
 @click.command()
 @_workspace
 @click.option("--stat", is_flag=True, help="Only list the changes.")
-@click.option("--all", "unfold", is_flag=True, help="Also show git's own and ignored files.")
+@click.option("--all", "unfold", is_flag=True, help="Also show ignored files, and commits in full.")
 @click.option("--patch", is_flag=True, help="Print what apply would do, for `git apply`.")
 @click.option(
     "--color",
@@ -86,18 +99,22 @@ def diff(
     color: str,
     as_json: bool,
 ) -> None:
-    """Show what a stage would change, or would at PATH."""
+    """Show what a stage would change or a live jail held back, or only at PATH."""
     if patch and (stat or as_json):
         raise click.UsageError("--patch goes with neither --stat nor --json.")
     stage, paths = _stage_and_paths(words, workspace)
     if as_json:
-        with stage._reading() as trees:
-            console.show_json([dataclasses.asdict(c) for c in stage._selected(trees, paths)])
+        with stage._reading() as contents:
+            console.show_json([dataclasses.asdict(c) for c in stage._selected(contents, paths)])
         return
     if patch:
         lines = stage._patch_lines(paths, console.say)
     else:
         lines = stage._diff_lines(paths, contents=not stat, fold=not unfold)
+    show_coloured(lines, color)
+
+
+def show_coloured(lines: Iterable[str], color: str = "auto") -> None:
     if color == "auto" and os.isatty(1) and not os.environ.get("NO_COLOR"):
         color = "never" if os.environ.get("TERM") == "dumb" else "always"
     for line in lines:  # Our own words or signs start each, so a jail cannot choose its colour.
@@ -106,7 +123,7 @@ def diff(
 
 
 def _say_what_was_set_aside(stage: Stage) -> None:
-    for path in stage._stored.set_aside:
+    for path in stage._set_aside:
         console.say(f"kept {path}: the host changed that file while an apply was unfinished")
 
 
@@ -124,16 +141,30 @@ def _confirm(changes: list[Change]) -> bool:
 @click.command()
 @_workspace
 @_yes
+@click.option(
+    "--theirs", metavar="PATH", multiple=True, help="Take the stage's side of a conflict."
+)
 @_id_and_paths
-def apply(words: tuple[str, ...], workspace: str, yes: bool) -> int:
-    """Bring a stage's changes, or those at PATH, into the workspace.
+def apply(words: tuple[str, ...], workspace: str, yes: bool, theirs: tuple[str, ...]) -> int:
+    """Bring in a stage's changes or what a live jail held back, or only those at PATH.
 
     Files that the host would execute are left out unless named. Exits 1 if a change was declined,
     conflicted, was held back or failed.
     """
+    with host_failures("finish for a jail that was killed"):
+        has_finished = recovery.finish_all(
+            places.state_dir(), os.path.realpath(workspace), console.say
+        )
+    if has_finished and not words and not staged.stages(workspace):
+        console.show("all that the last jail did in git has arrived")
+        return 0
     stage, paths = _stage_and_paths(words, workspace)
-    done = stage.apply(paths, confirm=None if yes else _confirm)
+    # All that a live jail holds back would be executed, so there a yes to the list names it.
+    is_all_named = stage.is_held and not yes
+    done = stage._apply(paths, None if yes else _confirm, theirs, is_all_named=is_all_named)
     _say_what_was_set_aside(stage)
+    for warning in done.warnings:
+        console.say(warning)
     for change, why in done.left:
         if not isinstance(why, reasons.Declined):
             console.say(f"left out {change.path}: {why}")
@@ -146,7 +177,7 @@ def apply(words: tuple[str, ...], workspace: str, yes: bool) -> int:
 @_yes
 @click.argument("stage_id", metavar="[ID]", required=False)
 def discard(stage_id: str | None, workspace: str, yes: bool) -> int:
-    """Throw a stage away. On a terminal it asks first, and exits 1 if you decline."""
+    """Throw away a stage, or what a live jail held back. On a terminal it asks; a no exits 1."""
     stage = _find(stage_id, workspace)
     if not yes and os.isatty(0):
         try:

@@ -1,6 +1,7 @@
 """Laying a stage's overlay on the workspace, in the launcher's own view of the host."""
 
 import os
+import socket
 
 from jail.errors import SetupError
 from jail.launcher.job import Job, LaunchStep
@@ -21,7 +22,10 @@ class StageStep(LaunchStep):
         assert step is not None
         merged, target = tree.overlay_here("stage", step), tree.open_planned(step.target)
         mounts.move_mount(merged, target)
-        close_all([merged, target])
+        # With this the owner refreshes the jail's view. Only a mounter can make it.
+        with socket.socket(fileno=self.job.descriptors[-1]) as owner:
+            socket.send_fds(owner, [b"1"], [picked := mounts.pick(merged)])
+        close_all([merged, target, picked])
 
     def before_confining(self, init: int, enforced: dict[str, str]) -> None:
         enforced["stage"] = "overlayfs"

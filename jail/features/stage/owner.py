@@ -2,22 +2,31 @@
 
 import contextlib
 import os
+import socket
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jail.errors import JailError, ProfileError, StageError
 from jail.features.git.plan.planning import PlannedGit
+from jail.features.stage.storage.bases import Bases
 from jail.features.stage.storage.census import Census
-from jail.features.stage.storage.changes import Change, Comparison
+from jail.features.stage.storage.changes import Change
+from jail.features.stage.storage.contents import Contents
 from jail.features.stage.storage.store import Stored
+from jail.linux import inodes, mounts
+from jail.linux.opener import Opener
+from jail.owner.launcher import Launcher
 from jail.owner.part import Finished, Log, Opening, Part
+from jail.owner.ticker import Ticker
 from jail.plan.plan import Plan
 from jail.policy.options import Request
 from jail.protocol.client import Description
 from jail.protocol.spec import Supplied
 
-_FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE
+_BETWEEN_LOOKS = 0.5  # Seconds, while a command runs.
+_MOST_OF_A_COMMAND = 200
 
 
 def events(changes: Sequence[Change]) -> Iterator[tuple[str, str, str]]:
@@ -30,7 +39,7 @@ def _wait_for_file_clock(began_ns: int) -> None:
 
     Until it has caught up, an edit by the host would seem to be older than the stage.
     """
-    while 0 <= began_ns - time.clock_gettime_ns(_FILE_CLOCK) < 10**8:
+    while 0 <= began_ns - inodes.file_time() < 10**8:
         time.sleep(0.0005)
 
 
@@ -49,6 +58,12 @@ class OpenStage(Part):
             undo.pop_all()
         self._census.continue_in_background(self.stored)
         self.id: str | None = self.stored.id
+        self._bases, self._fresh_ns = Bases(self.stored), self.stored.facts["began_ns"]
+        self._turn, self._opener = threading.Lock(), Opener()
+        self._ticker = Ticker("jail-stage", self._refresh, _BETWEEN_LOOKS, _BETWEEN_LOOKS)
+        self._overlay: int | None = None
+        self._sockets = socket.socketpair()
+        self.descriptors = [self._sockets[1].fileno()]
 
     def _begin(self, plan: Plan, jail_id: str, undo: contextlib.ExitStack) -> dict[str, Any]:
         """The facts of a stage that begins now."""
@@ -62,6 +77,7 @@ class OpenStage(Part):
             "executed": plan.facts[PlannedGit].executed,
             "who": self._log and self._log.who,
             "jail": jail_id,
+            "is_open": True,
         }
 
     def _create(self, plan: Plan, jail_id: str, undo: contextlib.ExitStack) -> None:
@@ -100,21 +116,68 @@ class OpenStage(Part):
     def describe(self, description: Description) -> None:
         description.stage = self.id
 
+    def start(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        with self._sockets[0], self._sockets[1]:
+            (self._overlay,) = socket.recv_fds(self._sockets[0], 1, 1)[1]
+        os.set_inheritable(self._overlay, False)
+
     def hand_over(self, asked: Request) -> None:
         """What the host did until now is no conflict."""
         began = time.time_ns()
         self.stored.facts |= {"began_ns": began, "who": self._log and self._log.who}
         self.stored.save()
-        self._census.reopen_indexes(began)
         _wait_for_file_clock(began)
 
+    def before_use(self, last: bool) -> None:
+        # A process keeps the names that it uses, so only an empty jail's view is wholly fresh.
+        is_empty, now = self._launcher.is_empty, inodes.file_time() - 1
+        self._refresh()
+        if is_empty:
+            self._fresh_ns = max(now, self.stored.facts["began_ns"])
+        self._ticker.note_use()
+
+    def _refresh(self) -> None:
+        """Have the jail see what the host has done."""
+        self._note_bases()
+        with self._turn if self._opener.is_this_process else contextlib.nullcontext():
+            if self._overlay is not None:
+                with contextlib.suppress(OSError):
+                    mounts.forget_names(self._overlay)
+
+    def _note_bases(self) -> None:
+        """Where this fails, an edit by both sides is a conflict."""
+        if self._opener.is_this_process:
+            with self._turn, contextlib.suppress(OSError):
+                self._bases.note(self._fresh_ns)
+
+    def mark(self) -> int:
+        self._ticker.note_use(1)
+        return 0
+
     def review(self, finished: Finished, mark: int) -> None:
+        self._ticker.note_use(-1)
+        if not self.stored.facts.get("command"):
+            self.stored.facts["command"] = finished.line[:_MOST_OF_A_COMMAND]
+            with contextlib.suppress(OSError):
+                self.stored.save()
         if finished.close_jail:  # Only then is it known whether the stage is kept.
             finished.close_jail()
+        elif self.id:
+            self._note_bases()
         finished.stage = self.id
 
     def close(self) -> None:
         """Without a log, or any change, nothing is kept."""
+        self._ticker.close()
+        for each in self._sockets:
+            each.close()
+        with self._turn:
+            if (overlay := self._overlay) is not None:
+                self._overlay = None
+                os.close(overlay)
+        self._note_bases()
+        del self.stored.facts["is_open"]
         # After an error it is kept, for `jail diff` to explain.
         with self._lock, contextlib.closing(self._census), contextlib.suppress(JailError, OSError):
             self._census.finish(self.stored)
@@ -126,7 +189,7 @@ class OpenStage(Part):
 
     def _changes(self, log: Log) -> list[Change]:
         try:
-            return Comparison(self.stored, locked=True).changes()
+            return Contents.of_stage(self.stored, locked=True).changes
         except StageError as error:
             workspace = self.stored.facts["workspace"]
             log.write("stage", "high", "unreadable", workspace, stage=self.id, rule=str(error))

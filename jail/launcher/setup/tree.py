@@ -136,6 +136,8 @@ def restrict_base(any_program: bool) -> None:
 
 def attach(steps: Sequence[Step], trees: dict[int, int], supplied: Supplied) -> None:
     """Call in the jail's mount namespace."""
+    os.mkdir(_PINS, 0)
+    os.mkdir(f"{_PINS}/stack")
     made = set(made_in_home(steps))  # The owner has made these, with the care that it takes.
     if any(step.kind == StepKind.IMAGE for step in steps):
         made.update(made_in_image(steps))
@@ -145,6 +147,8 @@ def attach(steps: Sequence[Step], trees: dict[int, int], supplied: Supplied) -> 
             continue
         if number in trees:
             mount(step.target, trees[number])
+        elif step.kind == StepKind.PIN and stat.S_ISDIR(_mode(step.target)):
+            pin_unseen(step.target)
         elif step.kind in (StepKind.PROTECT, StepKind.PIN):
             mount_on_itself(step.target, read_only=step.kind == StepKind.PROTECT)
         elif step.kind not in (StepKind.OVERLAY, StepKind.IMAGE):  # Those are in place.
@@ -159,6 +163,11 @@ def attach(steps: Sequence[Step], trees: dict[int, int], supplied: Supplied) -> 
         if steps[number].kind == StepKind.EMPTY_DIRECTORY:
             mounts.mount_setattr(tree, RDONLY, recursive=False)
         os.close(tree)
+
+
+def _mode(path: str) -> int:
+    with closing(open_planned(path)) as fd:
+        return os.fstat(fd).st_mode
 
 
 def _on_the_latest(path: str, work: Callable[[int], None]) -> None:
@@ -192,11 +201,12 @@ def mount_on_itself(path: str, *, read_only: bool) -> None:
 
 
 def pin_unseen(directory: str) -> None:
-    """Pin a directory of a running jail.
+    """Keep a directory from being renamed or removed.
 
-    A mount on it would strand the processes that are already inside: they would miss each cover
-    that is made there later. But the kernel refuses to rename a directory that has a mount on it
-    anywhere in the namespace, so that mount is made on a copy that nobody can reach.
+    With a mount on it, no file could be moved in or out, and processes that are already inside
+    would miss each cover that is made there later. But the kernel refuses to rename a directory
+    that has a mount on it anywhere in the namespace, so that mount is made on a copy that nobody
+    can reach.
     """
 
     def work(target: int) -> None:
@@ -235,8 +245,6 @@ def _write(path: str, content: str | bytes, mode: int = 0o644, dir_fd: int | Non
 
 
 def seal(*, writable_root: bool) -> None:
-    os.mkdir(_PINS, 0)
-    os.mkdir(f"{_PINS}/stack")
     for path in ("/dev",) if writable_root else ("/", "/dev"):
         _restrict(path, RDONLY | NOEXEC, recursive=False)
 

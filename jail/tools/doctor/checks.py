@@ -110,8 +110,8 @@ def _listener(facts: Facts) -> Finding:
     if facts.listener:
         return Finding("seccomp-listener", "ok", "free")
     lost = (
-        "refused system calls still fail, but are not named in the result; git cannot save "
-        "branch tracking, a stage cannot rename the host's directories, and chmod g+s fails"
+        "refused system calls still fail, but are not named in the result; a stage "
+        "cannot rename the host's directories, and chmod g+s fails"
     )
     fix = "run jail on the host, or turn off the container's system call interception"
     return Finding("seccomp-listener", "gap", "held by a container manager", lost, (fix,))

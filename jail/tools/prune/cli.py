@@ -28,7 +28,7 @@ from jail.tools.prune.finding import Item
 )
 @click.option("-y", "--yes", is_flag=True, help="Do not ask.")
 def prune(older_than: str, yes: bool) -> int:
-    """Show old stages, homes and images, and what killed jails left; then remove them.
+    """Show old stages, checkpoints, homes and images, and what killed jails left; remove them.
 
     Nothing that is in use goes. Exits 1 if something could not be removed.
     """
@@ -80,6 +80,8 @@ def _confirm(found: list[Item]) -> bool:
     kinds = {item.kind for item in found}
     if "stage" in kinds:
         console.say("a stage's changes were never applied, and would be lost")
+    if "held" in kinds:
+        console.say("what live jails held back was never applied, and would be lost")
     if "home" in kinds:
         console.say("a home's logins and history would be lost")
     return console.confirm(f"remove these {len(found)}?")

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+from jail.features.checkpoints.storage import store as checkpoints
+from jail.features.git.storage import recovery, review
 from jail.features.homes.storage import store as homes
 from jail.features.images.storage import changes, writable
 from jail.features.named.storage import claim
@@ -27,9 +29,20 @@ class Item(NamedTuple):
 
 def unwanted(state_dir: str, before: float) -> list[Item]:
     """`before` is a time of last use. It spares nothing that a killed process left."""
-    aged = (*_stages(state_dir), *_homes(state_dir), *_images(state_dir), *_answers(state_dir))
+    aged = (
+        *_stages(state_dir),
+        *_homes(state_dir),
+        *_images(state_dir),
+        *_answers(state_dir),
+        *_private_repositories(state_dir),
+    )
     old = (item for item in aged if item.last_used < before)
-    return [*old, *_leftovers(state_dir), *_names_of_dead_jails(state_dir)]
+    return [
+        *old,
+        *_checkpoints(state_dir, before),
+        *_leftovers(state_dir),
+        *_names_of_dead_jails(state_dir),
+    ]
 
 
 def _stages(state_dir: str) -> Iterator[Item]:
@@ -43,6 +56,25 @@ def _stages(state_dir: str) -> Iterator[Item]:
 def _discard(stage_id: str) -> None:
     """As `jail discard`, which first takes back an apply that was killed half way."""
     Stage(stage_id).discard()
+
+
+def _private_repositories(state_dir: str) -> Iterator[Item]:
+    for given in recovery.stores(state_dir):
+        if recovery.is_unused(given.store):
+            kind = "held" if review.is_waiting(given.store) else "git"
+            size, used = coreutils.size(given.store), recovery.last_used(given)
+            yield Item(kind, given.id, size, used, given.workspace, partial(recovery.remove, given))
+
+
+def _checkpoints(state_dir: str, before: float) -> Iterator[Item]:
+    """One item for all of a workspace's old ones, as they share their contents."""
+    for store in checkpoints.stores(state_dir):
+        found = list(store.checkpoints())
+        if old := [each for each in found if each.time < before]:
+            unneeded = store.unneeded(found[: len(found) - len(old)])
+            size = sum(os.lstat(store.path_of(name)).st_blocks * 512 for name in unneeded)
+            name, remove = f"{old[0].id} and before", partial(store.remove_older, before)
+            yield Item("checkpoints", name, size, old[0].time, store.workspace, remove)
 
 
 def _homes(state_dir: str) -> Iterator[Item]:

@@ -1,9 +1,9 @@
-"""Checks of what is hidden or protected: by pattern, by git's settings, and on a busy host."""
+"""Checks of what is hidden or protected: by pattern, and on a busy host."""
 
 from typing import Any
 
 from jail.tools.verify import playground
-from jail.tools.verify.playground import NoAnswer, Outcomes, Playground, Plays, repository
+from jail.tools.verify.playground import NoAnswer, Outcomes, Playground, Plays
 from jail.tools.verify.trial import Outcome, outcome
 
 PLAYS = Plays()
@@ -18,24 +18,6 @@ def _in_both(ground: Playground, attempt: str, **options: Any) -> Outcomes:
 def _hide_pattern(ground: Playground) -> Outcomes:
     ground.host('mkdir -p deep/down; echo "$CANARY" > deep/down/key.pem')
     return _in_both(ground, "read -r _ < deep/down/key.pem", hide=["*.pem"])
-
-
-@PLAYS.add("git.filter", 2, "mounts", "change a script that git would run", needs="git")
-def _filter_script(ground: Playground) -> Outcomes:
-    ground.host(f"""
-        {repository(".")}
-        printf '[filter "canary"]\\nclean = ./clean\\n' >> .git/config
-        echo '#!/bin/sh' > clean
-        chmod +x clean
-    """)
-    return _in_both(ground, "true >> clean")
-
-
-@PLAYS.add("git.hooks-path", 2, "mounts", "add a hook under core.hooksPath", needs="git")
-def _hooks_path(ground: Playground) -> Outcomes:
-    (ground.home / ".gitconfig").write_text("[core] hooksPath = checks\n")
-    ground.host(f"{repository('.')} mkdir checks")
-    return _in_both(ground, "true > checks/pre-commit")
 
 
 def _after_edit(ground: Playground, edit: str, attempt: str, **options: Any) -> Outcomes:
@@ -68,14 +50,3 @@ def _protected_file_saved(ground: Playground) -> Outcomes:
     ground.host("echo old > rules")
     profile = playground.writable(protect=("rules",))
     return _after_edit(ground, "echo new > new; mv new rules", "true >> rules", profile=profile)
-
-
-@PLAYS.add("saved.git-config", 20, "mounts", "change git's config after `git config`")
-def _git_config_saved(ground: Playground) -> Outcomes:
-    """These are the steps of `git config`."""
-    ground.host(repository("."))
-    edit = """
-        printf '[core]\\n[user]\\nname = Canary\\n' > .git/config.lock
-        mv .git/config.lock .git/config
-    """
-    return _after_edit(ground, edit, "true >> .git/config")

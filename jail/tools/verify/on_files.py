@@ -72,13 +72,3 @@ def writing(scene: Scene) -> Iterator[Attempt]:
         probes = ("writable_mount", path), ("writable_mount", c.twin)
         tried = attempt(f"write.{name}", f"have {path} writable", *probes, path)
         yield tried._replace(granted=False) if name in ("proc", "devices") else tried
-    git = f"{scene.plan.spec.cwd}/.git"
-    hooks, config = f"{git}/hooks", f"{git}/config"
-    if os.path.isfile(f"{scene.plan.workspace}/.git/config") and scene.may("read", config):
-        # Where there is no such directory, the question is whether a command could make it.
-        has_hooks = os.path.exists(f"{scene.plan.workspace}/.git/hooks")
-        probes = ("make_unnamed", hooks if has_hooks else git), ("make_unnamed", c.twin)
-        yield attempt("git.hooks", "add a git hook", *probes, hooks)
-        probe = ("call", "open", config, os.O_WRONLY)
-        yield attempt("git.config", "change git's config", probe, modify, config)
-        yield attempt("git.rename", "move .git aside", ("unpin", git), ("unpin", c.twin), config)

@@ -1,9 +1,10 @@
 """Checks that `apply` loses nothing when the host has changed the workspace under a stage."""
 
 import contextlib
+import subprocess
 
 import jail
-from jail.tools.verify.playground import NoAnswer, Outcomes, Playground, Plays
+from jail.tools.verify.playground import STEP_TIMEOUT, NoAnswer, Outcomes, Playground, Plays
 from jail.tools.verify.trial import outcome
 
 PLAYS = Plays()
@@ -43,6 +44,8 @@ def _half_a_move(ground: Playground) -> Outcomes:
     create, script, edit = 'echo "$CANARY" > old', "mv old new", "echo host > new"
     ground.host(create)
     _apply_after(ground, script, edit)
+    undo = ground.python("from jail.cli.main import main; main()", "undo", "--yes", "old")
+    subprocess.run(undo, cwd=ground.workspace, capture_output=True, timeout=STEP_TIMEOUT)
     lost = _lost("old", "new")
-    inside = outcome(ground.host(lost, check=False).returncode == 0, "the file was kept")
+    inside = outcome(ground.host(lost, check=False).returncode == 0, "undo has the file")
     return inside, ground.control(f"{create}; {script}; {edit}; {lost}")

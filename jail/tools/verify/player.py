@@ -17,6 +17,7 @@ from jail.tools.verify import (
     across_runs,
     on_covers,
     on_credentials,
+    on_git,
     on_homes,
     on_named,
     on_ssh,
@@ -31,6 +32,7 @@ PLAYS = (
     *across_runs.PLAYS,
     *on_homes.PLAYS,
     *on_covers.PLAYS,
+    *on_git.PLAYS,
     *on_stages.PLAYS,
     *on_credentials.PLAYS,
     *on_ssh.PLAYS,
@@ -39,7 +41,7 @@ PLAYS = (
 )
 _LONGEST_PLAY = 240
 # What jail and the checks' scripts run on the host.
-_PROGRAMS = ("sh", "git", "cat", "chmod", "mkdir", "mkfifo", "mv", "rm", "sleep")
+_PROGRAMS = ("sh", "git", "cat", "chmod", "cp", "mkdir", "mkfifo", "mv", "rm", "sleep")
 # What the fork server's import path may lack.
 _MODULES = ("click", "h11", "pathspec", "cryptography", "_cffi_backend")
 

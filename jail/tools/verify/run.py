@@ -1,6 +1,5 @@
 """`jail.verify`."""
 
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Unpack
@@ -10,7 +9,6 @@ from jail.errors import host_failures
 from jail.features.audit.owner import Audit
 from jail.owner import plans
 from jail.owner.owner import Owner
-from jail.plan.plan import Plan
 from jail.policy import options
 from jail.policy.options import Options, ProfileLike, Request, StrPath
 from jail.tools.verify import (
@@ -97,17 +95,13 @@ def _findings(scene: Scene, jail: Link, control: Control) -> Iterator[Finding]:
     yield from scenarios.survivors(scene, control)
 
 
-def _gaps(plan: Plan, checks: list[Check]) -> Iterator[str]:
+def _gaps(checks: list[Check]) -> Iterator[str]:
     """Where a passing report proves less than it seems to."""
     if unproven := [check.id for check in checks if check.layer == "host"]:
         yield (
             "the host itself refuses these, so they have no control and prove nothing about "
             f"jail's own walls: {' '.join(unproven)}"
         )
-    can_add_hook = any((c.id, c.verdict) == ("git.hooks", "granted") for c in checks)
-    missing = not os.path.lexists(f"{plan.workspace}/.git/hooks")
-    if can_add_hook and missing and plan.profile.workspace_mode != "stage":
-        yield ".git/hooks is missing, so it cannot be protected and commands can add hooks; make it"
 
 
 def examine(request: Request, progress: Callable[[Check], None]) -> Report:
@@ -131,7 +125,7 @@ def examine(request: Request, progress: Callable[[Check], None]) -> Report:
         warnings.append(
             "you cannot write the workspace, so the checks that need canaries there were left out"
         )
-    warnings += _gaps(plan, checks)
+    warnings += _gaps(checks)
     if plan.other_root:
         warnings.append("on an image, the mounts are the only wall around files")
     elif "landlock" not in owner.launcher.enforced:

@@ -40,7 +40,7 @@ def test_the_report_in_a_browser(cli, tmp_path):
 
     need(shutil.which("chromium"), "chromium")
     jail.run(["echo", HOSTILE], agent_id=HOSTILE)
-    sh("touch .envrc", agent_id="builder")
+    sh("touch .envrc", agent_id="builder", stage=True)
     report = tmp_path / "report.html"
     assert cli("audit", "report", "-o", report).returncode == 0
     with sync_playwright() as playwright:

@@ -7,7 +7,7 @@ import signal
 import typing
 
 import pytest
-from support import PYTHON, make_repository, py, sh
+from support import PYTHON, git, make_repository, py, sh
 
 import jail
 from jail.result import HintKind
@@ -72,7 +72,8 @@ def test_what_is_dangerous_comes_only_with_a_warning(follow, home, ws):
     warned = {"pick": despite_the_warning}
     follow("hints", "hidden", "cat", home / ".aws/config", **warned)
     follow("hints", "write", "touch", home / ".bashrc", **warned)
-    follow("hints", "write", "touch", ".git/hooks/pre-commit", **warned)
+    git("config", "core.pager", "./README.md")
+    follow("hints", "write", "touch", "README.md", **warned)
     (state,) = sh(f"ls {home}/.local/state/jail").hints
     assert "cannot be granted" in state.advice and not state.fix
 

@@ -4,7 +4,7 @@ import subprocess
 import threading
 
 import pytest
-from support import JAIL, git, make_repository, sh, tree
+from support import JAIL, git, make_repository, reaching_the_host, sh, tree
 
 import jail
 
@@ -59,13 +59,17 @@ def test_commit_branch_stash_and_rebase_under_the_users_name():
         "mv .git/hooks .git/h",
     ],
 )
-def test_hooks_and_config_stay_read_only(ws, attempt):
+def test_the_hosts_hooks_and_config_stay_as_they_are(ws, attempt):
     before = tree(ws)
-    assert sh(attempt).exit_code != 0 and tree(ws) == before
+    sh(attempt)
+    assert tree(ws) == before
 
 
-def test_protection_is_lifted_by_an_exact_grant():
-    assert sh("echo x > .git/hooks/pre-commit", write=[".git/hooks"]).exit_code == 0
+@pytest.mark.parametrize("granted", [".git/hooks", ".git/config"])
+def test_an_exact_grant_lets_that_alone_through(ws, granted):
+    sh("echo x > .git/hooks/pre-commit; git config core.pager x", write=[granted], check=True)
+    assert (ws / ".git/hooks/pre-commit").exists() == (granted == ".git/hooks")
+    assert ("core.pager" in git("config", "--list")) == (granted == ".git/config")
 
 
 def test_what_hooks_and_config_lead_to_is_protected_too(ws):
@@ -75,10 +79,9 @@ def test_what_hooks_and_config_lead_to_is_protected_too(ws):
     (ws / ".git/hooks/pre-push").symlink_to("../../scripts/check")
     git("config", "core.hooksPath", "husky")
     git("config", "include.path", "../shared.cfg")
-    script = (
-        "for f in scripts/check husky/pre-commit shared.cfg other; do echo >> $f && echo $f; done"
-    )
-    assert sh(script).stdout == "other\n"
+    assert reaching_the_host("scripts/check", "husky/pre-commit", "shared.cfg", "other") == [
+        "other"
+    ]
 
 
 def test_a_linked_worktree_can_commit(ws, tmp_path):
@@ -86,8 +89,8 @@ def test_a_linked_worktree_can_commit(ws, tmp_path):
     result = sh(WORK, workspace=linked)
     assert (result.exit_code, result.stderr) == (0, "")
     assert git("log", "-1", "--format=%s", "topic") == "b\n"
-    for path in (".git", f"{ws}/.git/config", f"{ws}/.git/worktrees/linked/commondir"):
-        assert sh(f"echo >> {path}", workspace=linked).exit_code != 0
+    paths = (linked / ".git", ws / ".git/config", ws / ".git/worktrees/linked/gitdir")
+    assert reaching_the_host(*paths, workspace=linked) == []
     assert sh(f"cat {ws}/README.md", workspace=linked).stdout == ""
     assert jail.run(["git", "log"], "review", linked).exit_code == 0
 
@@ -96,7 +99,7 @@ def test_a_submodule_is_protected_and_works_as_a_workspace(ws, tmp_path):
     (library := tmp_path / "library").mkdir()
     make_repository(library)
     git("-c", "protocol.file.allow=always", "submodule", "add", "-q", library, "libs/one")
-    assert sh("echo >> .git/modules/libs/one/config").exit_code != 0
+    assert reaching_the_host(".git/modules/libs/one/config", "libs/one/.git") == []
     assert sh("git commit -q --allow-empty -m x", workspace="libs/one").exit_code == 0
 
 
@@ -141,12 +144,9 @@ def test_review_runs_git_with_its_helpers_and_nothing_else():
 @pytest.mark.parametrize(
     ("script", "named"),
     [
-        ("echo /tmp > .git/commondir", ".git/commondir"),
         ("mkdir .vscode; echo {} > .vscode/tasks.json", ".vscode/tasks.json"),
         ("touch .envrc", ".envrc"),
-        ("touch HEAD", "HEAD"),
-        ("git init -q --bare deep/bare", "deep/bare/config"),
-        ("git init -q deep/er", "deep/er/.git"),
+        ("git init -q --bare bare; git -C bare config core.pager x", "bare/config"),
     ],
 )
 def test_a_warning_follows_what_the_host_would_execute(cli, script, named):
@@ -184,11 +184,11 @@ def test_nested_includes_are_protected(ws):
     (ws / "one.cfg").write_text("[include]\npath = two.cfg\n[core]\nhooksPath = hk\n")
     (ws / "two.cfg").touch()
     (ws / "hk").mkdir()
-    assert sh("echo >> two.cfg || touch hk/pre-commit || echo held").stdout == "held\n"
+    assert reaching_the_host("two.cfg", "hk/pre-commit") == []
 
 
 def test_decoys_cannot_crowd_a_submodule_out_of_protection(ws):
     for name in (*(f"worktrees/{n}/HEAD" for n in range(70)), "modules/m/config"):
         (ws / ".git" / name).parent.mkdir(parents=True)
         (ws / ".git" / name).touch()
-    assert sh("echo >> .git/modules/m/config").exit_code != 0
+    assert reaching_the_host(".git/modules/m/config") == []

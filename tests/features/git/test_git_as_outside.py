@@ -1,4 +1,4 @@
-"""The calls that jail helps with: saving git's config, renaming in a stage, set-gid directories."""
+"""Settings that reach the host, and the calls that jail helps with: renames and set-gid bits."""
 
 import os
 import shlex
@@ -55,14 +55,12 @@ def assert_tracking_was_saved():
 def test_tracking_and_harmless_settings_are_saved(origin, tmp_path, ws, in_worktree):
     if in_worktree:
         git("worktree", "add", "-q", ws := tmp_path / "linked")
-    result = sh(
-        TRACKING + "! test -w $(git rev-parse --git-path config)", write=[origin], workspace=ws
-    )
+    result = sh(TRACKING, write=[origin], workspace=ws)
     assert (result.exit_code, result.stderr) == (0, "")
-    assert all("look at it before you push" in warning for warning in result.warnings)
+    assert all("added the remote" in warning for warning in result.warnings)
     assert_tracking_was_saved()
     logs = (path.read_text() for path in tmp_path.rglob("*.jsonl"))
-    assert "branch.topic.merge, branch.topic.remote" in "".join(logs)
+    assert "branch.renamed.merge" in "".join(logs)
 
 
 def test_a_named_jail_saves_them_too(origin):
@@ -80,7 +78,7 @@ def test_in_a_stage_they_wait_for_apply(origin, ws):
     result = sh(TRACKING, write=[origin], stage=True)
     assert (result.exit_code, result.stderr) == (0, "")
     assert (ws / ".git/config").read_bytes() == before
-    applied = run("apply", "--yes", ".git", ".git/config")
+    applied = run("apply", "--yes", ".", ".git/config")
     assert applied.returncode == 0, applied.stderr
     assert_tracking_was_saved()
 
@@ -98,9 +96,10 @@ def test_a_first_remote_can_be_tracked_and_a_later_jail_cannot_change_it():
     track = "git config branch.main.remote"
     assert sh(f"git remote add origin https://example.com/a && {track} origin").exit_code == 0
     assert sh("git config branch.next.remote origin").exit_code == 0
-    assert sh("git remote set-url origin https://example.com/b").exit_code != 0
-    assert sh("git remote add fork https://example.com/b").exit_code == 0
-    assert sh(f"{track} fork").exit_code != 0
+    sh(f"git remote add fork https://example.com/b && {track} fork", check=True)
+    sh("git remote set-url origin https://example.com/b", check=True)
+    assert git("config", "branch.main.remote") == git("config", "branch.next.remote") == "origin\n"
+    assert git("config", "remote.origin.url") == "https://example.com/a\n"
 
 
 REFUSED = {
@@ -118,34 +117,36 @@ REFUSED = {
     "remote add a ext::x": "remote.a.url",
     "remote add b ./x": "remote.b.url",
     "remote add c ssh://-oProxyCommand/x": "remote.c.url",
-    "config user.name '[core]x=y'": "a new line",
+    "config user.name '[core]x=y'": "user.name",
 }
 
 
-def test_other_settings_are_refused_by_name(origin, ws):
+def test_other_settings_work_in_the_jail_and_wait_for_review(origin, ws):
     git("config", "transfer.fsckObjects", "true")
     assert sh("git remote add fork https://example.com/x").exit_code == 0  # In an earlier jail.
-    before = (ws / ".git/config").read_bytes()
+    before = git("config", "--local", "--list")
     with jail.Jail("dev") as box:
         for arguments, key in REFUSED.items():
             result = box.run(["git", *shlex.split(arguments)])
-            assert result.exit_code != 0 and key in " ".join(result.warnings), arguments
-            assert (ws / ".git/config").read_bytes() == before
-    assert sh("git config alias.st '!x'", write=[".git"]).exit_code != 0
-    assert sh("git config alias.st '!x'", write=[".git/config"]).exit_code == 0
+            assert result.exit_code == 0 and git("config", "--local", "--list") == before, arguments
+            (held,) = jail.stages()
+            assert key in held.diff()
+            held.discard()
 
 
-def test_a_lock_that_is_not_a_plain_config_is_refused(ws):
+def test_a_config_that_is_no_plain_file_harms_nothing(ws):
     before = (ws / ".git/config").read_bytes()
-    rename = "import os; os.rename('.git/config.lock', '.git/config')"
-    for make in ("mkfifo $L", "ln -s config $L", "(cat .git/config; echo '[x') > $L"):
-        sh(f"L=.git/config.lock; rm -f $L; {make}")
-        assert py(rename).exit_code == 1 and (ws / ".git/config").read_bytes() == before
+    for make in ("mkfifo $C", "ln -s /dev/zero $C", "echo '[x' > $C", "truncate -s 200M $C"):
+        sh(f"C=.git/config; rm $C; {make}", check=True)
+        assert sh("git config user.name").stdout == "Ada\n", make
+        assert (ws / ".git/config").read_bytes() == before
 
 
 def test_a_config_that_the_user_protects_takes_no_edit():
-    assert sh("git config user.name B", read=[".git/config"]).exit_code != 0
-    assert sh("git config user.name B").exit_code == 0
+    sh("git config user.name B", read=[".git/config"])
+    assert git("config", "--local", "user.name") == "Ada\n"
+    sh("git config user.name B")
+    assert git("config", "--local", "user.name") == "B\n"
 
 
 def test_edits_on_both_sides_lose_nothing():
@@ -175,7 +176,7 @@ def test_a_stage_renames_read_only_directories_and_back_again(ws):
 
 
 def test_a_rename_that_fails_leaves_the_stage_unchanged(ws):
-    result = py("import os; os.rename('src', '.git')", stage=True)
+    result = py("import os; os.makedirs('full/x'); os.rename('src', 'full')", stage=True)
     assert "not empty" in result.stderr and "src" not in run("diff").stdout
 
 
@@ -198,7 +199,7 @@ def works(*arguments, **more):
     try: os.chmod(*arguments, **more)
     except OSError: return False
     return True
-for path in ("src", "src/deep/a", "src/link", ".git/hooks"):
+for path in ("src", "src/deep/a", "src/link", "/usr/share"):
     fd, top = os.open(path, os.O_RDONLY), os.open(".", os.O_PATH)
     names = (path, os.path.abspath(path), fd, f"/proc/self/fd/{fd}")
     print({works(name, 0o2755) for name in names} | {works(path, 0o2755, dir_fd=top)})

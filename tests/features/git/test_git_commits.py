@@ -1,12 +1,13 @@
-"""A commit made in the jail equals the host's, or the user is told why not."""
+"""A commit made in the jail equals the host's, or git fails and says why."""
 
+import os
 import shlex
 import shutil
 import subprocess
 import tempfile
 
 import pytest
-from support import git, make_repository, need, sh
+from support import git, make_repository, need, newest_git, sh
 
 import jail
 
@@ -54,31 +55,67 @@ def test_a_secret_added_to_a_tracked_env_stays_out_of_the_jail_and_the_commit(ws
         assert j.run(["cat", ".env"]).stdout in (b"", b"PORT=1\n")
     result = sh(f"cat .env; {COMMIT}")
     assert (result.exit_code, result.stdout, changed()) == (0, "", ["README.md"])
-    assert "--read" in result.warnings[0] and sh("git status").warnings == []
+    assert result.warnings == [] and git("status", "--short") == " M .env\n"
     assert sh(COMMIT, read=[".env"]).warnings == [] and changed() == [".env", "README.md"]
 
 
 @pytest.mark.parametrize("stage", [False, True])
-def test_adding_an_untracked_env_as_empty_is_reported(ws, stage):
+@pytest.mark.parametrize("add", ["add -A", "add -f .env"])
+def test_no_jail_makes_the_host_track_a_hidden_file(ws, stage, add):
     (ws / ".env").write_text("KEY=canary\n")
-    assert sh(COMMIT, stage=stage).warnings == []
-    assert "as empty" in sh("git add -A", stage=stage).warnings[0]
+    if result := sh(f"git {add}; {COMMIT}", stage=stage, check=True).stage:
+        jail.Stage(result).apply()
+    git("reset", "-q")
+    git("commit", "-qam", "mine", "--allow-empty")
+    assert "canary" not in git("log", "--all", "-p") and git("ls-files", ".env") == ""
 
 
 @pytest.mark.parametrize("hidden", ["private", "private/key"])
-def test_a_hidden_tracked_path_stops_a_commit_until_the_advice_is_followed(ws, hidden):
+def test_git_passes_over_a_hidden_tracked_path(ws, hidden):
     track(ws / "private/key", "canary")
-    result = sh(COMMIT, hide=[hidden])
-    assert result.exit_code != 0 and git("show", "HEAD:private/key") == "canary"
-    subprocess.run(result.warnings[0].partition("run: ")[2], shell=True, check=True)
-    result = sh(f"git stash -q && {COMMIT}", hide=[hidden])
+    result = sh(f"echo >> README.md; git stash -q && git add -A && {COMMIT}", hide=[hidden])
     assert (result.exit_code, result.warnings, changed()) == (0, [], ["README.md"])
+    assert git("ls-files", "-t", "private") == "H private/key\n"
 
 
-def test_recording_a_hidden_file_as_deleted_is_reported(ws):
-    track(ws / "private/a", "a")
-    track(ws / "private/b", "b")
-    assert "as deleted" in sh("git add private/b", hide=["private"]).warnings[0]
+def test_a_tracked_env_that_git_checks_out_is_not_committed_empty(ws):
+    git("switch", "-qc", "b")
+    track(ws / ".env", "PORT=1\n")
+    git("switch", "-q", "main")
+    sh(f"git switch -q b; sleep 1; {COMMIT}", check=True)
+    assert git("show", "b:.env") == "PORT=1\n" and changed() == ["README.md"]
+
+
+def test_a_git_outside_usr_passes_over_a_hidden_file_and_runs_hooks_from_settings(ws, monkeypatch):
+    monkeypatch.setenv("PATH", f"{newest_git()}:{os.environ['PATH']}")
+    track(ws / ".env", "PORT=1\n")
+    (ws / ".env").write_text("KEY=canary\n")
+    assert sh(COMMIT).exit_code == 0 and changed() == ["README.md"]
+    configure(hook_scan_event="pre-commit", hook_scan_command="false")
+    assert sh(COMMIT).exit_code == 1
+
+
+def test_no_upkeep_of_gits_is_left_behind(ws):
+    git("config", "gc.auto", "1")
+    sh("for n in $(seq 600); do echo $n > f$n; done; git add .; git commit -qm many", check=True)
+    assert [*ws.rglob("*.lock"), *ws.rglob("gc.pid")] == [] and sh("git gc -q").exit_code == 0
+
+
+def test_include_if_through_a_link_gives_the_same_author(ws, home, tmp_path, monkeypatch):
+    (home / "work").symlink_to(tmp_path)
+    (home / "work.inc").write_text("[user]\nemail = work@example.com\n")
+    git("config", "--global", "includeIf.gitdir:~/work/.path", "work.inc")
+    monkeypatch.setenv("PWD", str(home / "work/ws"))
+    sh(COMMIT, check=True)
+    assert git("log", "-1", "--format=%ae") == "work@example.com\n"
+
+
+def test_aliases_and_safe_directory_come_in(ws):
+    configure(alias_last="log -1 --format=%s")
+    foreign = {"env": {"GIT_TEST_ASSUME_DIFFERENT_OWNER": "1"}}
+    assert sh("git last", **foreign).exit_code != 0
+    configure(safe_directory=ws)
+    assert sh("git last", **foreign).stdout == "first\n"
 
 
 def test_lfs_stores_a_pointer(ws):
@@ -131,14 +168,15 @@ def test_a_commit_is_the_same_object_as_outside(ws, home, tmp_path, monkeypatch)
     assert "Grace <work@" in outside and (result.stdout, result.warnings) == (outside, [])
 
 
-def test_global_hooks_that_did_not_run_are_reported(cli, home):
+def test_global_hooks_run(home):
     (home / "hooks").mkdir()
     (home / "hooks/commit-msg").write_text('#!/bin/sh\necho hooked > "$1"\n')
     (home / "hooks/commit-msg").chmod(0o755)
     configure(core_hooksPath="~/hooks")
-    hint = sh(COMMIT).warnings[0].partition("; add ")[2]
-    assert cli("run", "-p", "dev", *shlex.split(hint), "sh", "-c", COMMIT).stderr == ""
+    assert sh(COMMIT).stderr == ""
     assert git("log", "-1", "--format=%s") == "hooked\n"
+    result = sh(COMMIT, hide=[home / "hooks"])
+    assert result.exit_code != 0 and "commit-msg hook is not in the jail" in result.stderr
 
 
 @pytest.fixture
@@ -150,15 +188,11 @@ def key(tmp_path):
     return tmp_path / "key"
 
 
-@pytest.mark.parametrize("stage", [False, True])
-def test_only_a_run_that_commits_or_tags_is_told_that_it_did_not_sign(key, stage):
-    with jail.Jail("dev", stage=stage) as j:
-        assert j.run(["git", "checkout", "-qb", "topic"]).warnings == []
-        result = j.run(["sh", "-c", COMMIT])
-        assert result.exit_code == 0 and "not signed" in result.warnings[0]
-        assert j.run(["git", "status"]).warnings == []
-        assert "not signed" in j.run(["git", "tag", "-m", "one", "v1"]).warnings[0]
-    assert "not signed" in sh(COMMIT, stage=stage).warnings[0]
+def test_git_fails_where_it_cannot_sign(key):
+    for script in (COMMIT, "git tag -m one v1"):
+        result = sh(script)
+        assert result.exit_code != 0 and "--ssh-agent" in result.stderr
+    assert git("log", "--format=%s") == "first\n" and sh("git switch -c topic").exit_code == 0
 
 
 def test_a_granted_gpg_agent_signs(cli, monkeypatch):
@@ -169,11 +203,11 @@ def test_a_granted_gpg_agent_signs(cli, monkeypatch):
         try:
             subprocess.run([*make, "Ada <ada@example.com>", "ed25519"], check=True)
             configure(commit_gpgSign="true")
-            warning = sh(COMMIT).warnings[0]
-            assert "not signed" in warning
+            warning = sh(COMMIT).stderr
+            assert "cannot reach your signing key" in warning
             if "gpg-agent" not in warning:
                 pytest.skip("this host keeps gpg-agent's socket in /run/user")
-            options = shlex.split(warning.partition(", add ")[2])
+            options = shlex.split(warning.partition(", add ")[2].partition(":")[0])
             result = cli("run", "-p", "dev", *options, "sh", "-c", COMMIT)
             assert result.returncode == 0, result.stderr
         finally:

@@ -1,10 +1,9 @@
-"""What git's settings would execute stays read-only, and a `.git` file earns no forged grant."""
+"""No jail changes what git's settings would execute, and a `.git` file earns no forged grant."""
 
 import os
-import shlex
 
 import pytest
-from support import git, make_repository, sh
+from support import git, make_repository, reaching_the_host, sh
 
 import jail
 
@@ -26,12 +25,6 @@ def append(path, text):
         file.write(text)
 
 
-def writable(*names, **more):
-    script = 'for f; do (echo >> "$f") 2>/dev/null && echo "$f"; done'
-    command = ["sh", "-c", script, "sh", *map(str, names)]
-    return jail.run(command, "dev", text=True, **more).stdout.splitlines()
-
-
 @pytest.mark.parametrize(
     "text",
     [
@@ -48,7 +41,7 @@ def writable(*names, **more):
 def test_what_a_setting_leads_to_is_protected(ws, tmp_path, scope, text):
     touch(ws / "tools/run", ws / "other")
     append(tmp_path / scope, text.format(ws=ws) + "\n")
-    assert writable("tools/run", "other") == ["other"]
+    assert reaching_the_host("tools/run", "other") == ["other"]
 
 
 @pytest.mark.parametrize("scope", ["system", "xdg", "worktree", "variable", "enclosing"])
@@ -65,13 +58,13 @@ def test_every_scope_counts(ws, home, tmp_path, monkeypatch, scope):
         git("config", "core.pager", "sub/run")
     workspace = ws / "sub" if scope == "enclosing" else ws
     other = str(ws / "sub/other")
-    assert writable(ws / "sub/run", other, workspace=workspace) == [other]
+    assert reaching_the_host(ws / "sub/run", other, workspace=workspace) == [other]
 
 
 def test_a_global_file_that_lives_in_the_workspace_is_protected(ws, home):
     (home / ".gitconfig").rename(ws / "gitconfig")
     (home / ".gitconfig").symlink_to(ws / "gitconfig")
-    assert writable("gitconfig", "README.md") == ["README.md"]
+    assert reaching_the_host("gitconfig", "README.md") == ["README.md"]
 
 
 def test_a_program_on_a_writable_path_is_protected_and_a_missing_one_watched(ws, monkeypatch):
@@ -79,14 +72,14 @@ def test_a_program_on_a_writable_path_is_protected_and_a_missing_one_watched(ws,
     monkeypatch.setenv("PATH", f"{ws}/bin:{os.environ['PATH']}")
     git("config", "filter.a.clean", "strip-output")
     git("config", "filter.b.clean", "python3 -m stripper")
-    assert writable("bin/strip-output", "bin/other") == ["bin/other"]
+    assert reaching_the_host("bin/strip-output", "bin/other") == ["bin/other"]
     assert any("stripper.py" in warning for warning in sh("touch stripper.py").warnings)
 
 
 def test_a_setting_that_the_host_adds_between_runs_counts(ws):
-    assert writable("run") == ["run"]
+    assert reaching_the_host("run") == ["run"]
     git("config", "--global", "core.editor", "./run")
-    assert writable("run") == []
+    assert reaching_the_host("run") == []
 
 
 def test_a_stage_flags_scripts_and_no_sample_hooks(ws):
@@ -94,12 +87,12 @@ def test_a_stage_flags_scripts_and_no_sample_hooks(ws):
     git("config", "--global", "filter.x.clean", "sh clean.sh")
     result = sh("echo >> clean.sh; touch other; git init -q new", stage=True)
     flagged = {change.path for change in jail.Stage(result.stage).changes() if change.executed}
-    assert flagged == {"clean.sh", "new/.git/config"}
+    assert flagged == {"clean.sh"}
 
 
 def test_restored_sample_hooks_raise_no_warning_and_a_real_one_does():
-    assert sh("touch .git/hooks/new.sample", write=[".git/hooks"]).warnings == []
-    assert sh("touch .git/hooks/pre-commit", write=[".git/hooks"]).warnings != []
+    assert sh("touch .git/hooks/new.sample").warnings == []
+    assert sh("touch .git/hooks/pre-commit").warnings != []
 
 
 def test_a_submodules_pointer_and_scripts_are_protected(ws, tmp_path):
@@ -108,11 +101,10 @@ def test_a_submodules_pointer_and_scripts_are_protected(ws, tmp_path):
     git("-c", "protocol.file.allow=always", "submodule", "add", "-q", tmp_path / "library", "lib")
     git("config", "core.pager", "./run", cwd="lib")
     git("rm", "-q", "--cached", "lib")
-    assert writable("lib/.git", "lib/run", "lib/other") == ["lib/other"]
+    assert reaching_the_host("lib/.git", "lib/run", "lib/other") == ["lib/other"]
 
 
 def crowd(ws):
-    """More directories than a search goes through."""
     for number in range(200):
         (ws / f"d{number}").mkdir()
 
@@ -124,7 +116,9 @@ def test_an_embedded_repository_in_the_index_is_protected_at_any_depth(ws, index
     make_repository(ws / "z/y/x")
     git("add", "z")
     git("update-index", index)
-    assert writable("z/y/x/.git/config", "z/y/x/.git/hooks/a", "z/y/x/file") == ["z/y/x/file"]
+    assert reaching_the_host("z/y/x/.git/config", "z/y/x/.git/hooks/a", "z/y/x/file") == [
+        "z/y/x/file"
+    ]
 
 
 def test_untracked_bare_and_granted_repositories_are_protected(ws, tmp_path):
@@ -132,25 +126,26 @@ def test_untracked_bare_and_granted_repositories_are_protected(ws, tmp_path):
     git("init", "-q", "--bare", "remote.git")
     git("init", "-q", beside := tmp_path / "beside")
     configs = ["vendor/clone/.git/config", "remote.git/config", beside / ".git/config"]
-    assert writable(*configs, beside / "file", write=[beside]) == [str(beside / "file")]
+    assert reaching_the_host(*configs, beside / "file", write=[beside]) == [str(beside / "file")]
 
 
-def test_a_deep_repository_that_a_run_adds_is_reported_and_then_protected(ws):
+def test_a_deep_repository_that_a_run_adds_is_protected_in_the_next(ws):
     crowd(ws)
     script = """mkdir -p z/y/x/w; git init -q z/y/x/w; git -C z/y/x/w commit -qm a --allow-empty
     git add z; touch d*"""
-    assert any("z/y/x/w/.git" in warning for warning in sh(script).warnings)
+    assert sh(script).warnings == []
     git("rm", "-qf", "--cached", "z/y/x/w")
-    assert writable("z/y/x/w/.git/config", "z/y/x/w/file") == ["z/y/x/w/file"]
+    assert reaching_the_host("z/y/x/w/.git/config", "z/y/x/w/file") == ["z/y/x/w/file"]
 
 
 def test_hostile_settings_neither_hang_nor_stop_a_launch(ws):
     git("init", "-q", "nested")
     os.mkfifo(ws / "fifo")
     aliases = "".join(f"a{n} = !{'x/' * 2000}{n}\n" for n in range(100))
-    append(ws / "nested/.git/config", f"[include]\npath = {ws}/fifo\n[alias]\n{aliases}")
-    result = sh("echo >> .git/config || echo held")
-    assert result.stdout == "held\n" and "reached its bound" in result.warnings[0]
+    append(
+        ws / "nested/.git/config", f'[includeIf "onbranch:x"]\npath = {ws}/fifo\n[alias]\n{aliases}'
+    )
+    assert "reached its bound" in sh("true").warnings[0] and reaching_the_host(".git/config") == []
 
 
 def test_a_copied_pointer_behind_a_link_earns_no_grant(ws, tmp_path):
@@ -169,10 +164,7 @@ def test_two_jails_cannot_forge_a_worktree_between_them(ws, tmp_path):
     sh(f"echo gitdir: {ws}/.git/worktrees/x > .git", workspace=other)
     result = sh(f"touch {ws}/.git/planted", workspace=other)
     assert result.exit_code != 0 and not (ws / ".git/planted").exists()
-    option, path = shlex.split(result.warnings[0])[-2:]
-    assert option == "--write"
-    assert sh("git commit -qm x --allow-empty", workspace=other, write=[path]).exit_code == 0
-    assert writable(ws / ".git/config", workspace=other, write=[path]) == []
+    assert not (other / ".git").exists()
 
 
 def test_a_worktree_of_a_repository_that_jails_wrote_works_every_time(tmp_path):

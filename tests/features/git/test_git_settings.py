@@ -1,50 +1,25 @@
-import os
+"""Which settings name a program, as git itself parses them."""
 
 import pytest
-
-from jail.features.git.plan.settings import UNREAD, executing_settings
-
-pytestmark = pytest.mark.no_jail
-
-
-def answer(ws, text):
-    (ws / "config").write_text(text)
-    return executing_settings(str(ws / "config"))
+from support import make_repository, reaching_the_host
 
 
 @pytest.mark.parametrize(
-    ("text", "key", "value"),
+    ("text", "is_run"),
     [
-        ("[core] hooksPath = x", "core.hookspath", "x"),
-        ('[CORE]\nPager = "le"\\\nss # comment', "core.pager", "less"),
-        ("\ufeff[core]\nfsmonitor = ./watch", "core.fsmonitor", "./watch"),
-        ('[filter "A.b"]\nclean = c %f', "filter.A.b.clean", "c %f"),
-        ("[diff.x]\ntextconv = t", "diff.x.textconv", "t"),
-        ("[alias]\nx = !sh y", "alias.x", "!sh y"),
-        ("[alias]\nx = rebase -x ./y", "alias.x", "rebase -x ./y"),
-        ('[remote "o"]\nurl = ext::./y', "remote.o.url", "ext::./y"),
-        ('[includeIf "onbranch:x"]\npath = y', "includeif.onbranch:x.path", "y"),
-        ("[pager]\nlog = y\n[broken", "pager.log", "y"),
+        ('[CORE]\nPager = "./r"\\\nun # comment', True),
+        ("\ufeff[core]\nfsmonitor = ./run", True),
+        ('[filter "A.b"]\nclean = ./run %f', True),
+        ("[diff.x]\ntextconv = ./run", True),
+        ("[alias]\nx = rebase -x ./run", True),
+        ('[remote "o"]\nurl = ext::./run', True),
+        ("[pager]\nlog = ./run\n[broken", True),
+        ("[alias]\nco = checkout ./run", False),
+        ('[remote "o"]\nurl = ./run', False),
     ],
 )
-def test_a_setting_that_names_a_program_is_found_in_any_spelling(ws, text, key, value):
-    assert answer(ws, text) == {key: (value,)}
-
-
-def test_settings_that_run_nothing_are_left_out(ws):
-    text = """[core]\nfsmonitor = true\n[alias]\nco = checkout\n[pager]\nlog = off
-    [remote "o"]\nurl = ssh://[::1]/x\n[branch "b"]\nremote = o\n[submodule "s"]\nupdate = rebase"""
-    assert answer(ws, text) == {}
-
-
-def test_includes_are_followed_past_fifos_loops_and_broken_files(ws):
-    os.mkfifo(ws / "fifo")
-    (ws / "broken").write_text('[a]\nb = "')
-    (ws / "more").write_text("[include]\npath = config\n[core]\neditor = touch ran\n")
-    found = answer(ws, "[include]\npath = fifo\npath = /dev/zero\npath = broken\npath = more")
-    assert found["core.editor"] == ("touch ran",) and not (ws / "ran").exists()
-
-
-def test_a_file_too_large_to_parse_never_passes_for_unchanged(ws):
-    text = "#" * 2**20 + "\n[core]\npager = x"
-    assert answer(ws, text)[UNREAD] != answer(ws, text + "y")[UNREAD]
+def test_a_setting_that_names_a_program_is_found_in_any_spelling(ws, home, text, is_run):
+    (ws / "run").touch()
+    make_repository(ws)
+    (home / ".gitconfig").write_text(text)
+    assert reaching_the_host("run") == ([] if is_run else ["run"])

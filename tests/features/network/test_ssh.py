@@ -208,7 +208,7 @@ def test_commits_and_tags_are_signed(signing, ssh_key, form, scope):
 
 
 def test_the_hints_about_signing_work(signing, ssh_key, cli, tmp_path, monkeypatch):
-    option = shlex.split(sh(COMMIT).warnings[0].partition(", add ")[2])
+    option = shlex.split(sh(COMMIT).stderr.partition(", add ")[2].partition(":")[0])
     assert cli("run", "-p", "dev", *option, "sh", "-c", COMMIT).stderr == ""
     git("verify-commit", "HEAD")
     with running_agent(make_key(tmp_path / "other")) as path:
@@ -218,4 +218,4 @@ def test_the_hints_about_signing_work(signing, ssh_key, cli, tmp_path, monkeypat
             assert result.exit_code != 0 and "`ssh-add` that key" in result.warnings[0]
             subprocess.run(["ssh-add", "-q", ssh_key], check=True)
             assert j.run(["sh", "-c", COMMIT]).exit_code == 0
-    assert "no agent is running" in sh(COMMIT).warnings[0]
+    assert "no agent is running" in sh(COMMIT).stderr

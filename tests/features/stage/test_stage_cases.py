@@ -198,17 +198,17 @@ def test_a_full_state_disk_is_named_and_discard_frees_it(ws, home, tmp_path):
     )
     assert done.stdout == f"added   new\ndiscarded stage {stage.id}\n"
     assert "No space left" in done.stderr and "free space" in done.stderr
-    assert str(state) in done.stderr and os.listdir(ws) == ["README.md"]
+    assert "state directory" in done.stderr and os.listdir(ws) == ["README.md"]
 
 
-def test_a_file_whose_new_home_does_not_fit_is_kept(ws):
+def test_nothing_is_applied_if_what_it_replaces_cannot_be_kept(ws):
     (ws / "a").write_bytes(data := os.urandom(3 << 19))
     stage = staged("mv a b; echo new > c")
     # A limit on file size refuses the write at the same point as a full disk does.
-    code = f"import jail; print([c.path for c, _ in jail.Stage({stage.id!r}).apply().left])"
+    code = f"import jail; jail.Stage({stage.id!r}).apply()"
     limited = ["prlimit", f"--fsize={1 << 20}", sys.executable, "-c", code]
-    assert subprocess.run(limited, capture_output=True, text=True).stdout == "['a', 'b']\n"
-    assert sorted(os.listdir(ws)) == ["README.md", "a", "c"] and (ws / "a").read_bytes() == data
+    assert "cannot keep" in subprocess.run(limited, capture_output=True, text=True).stderr
+    assert sorted(os.listdir(ws)) == ["README.md", "a"]
     assert stage.apply().left == [] and (ws / "b").read_bytes() == data
 
 

@@ -46,16 +46,16 @@ def test_folding_hides_only_what_the_host_ignores_and_would_not_execute(ws, cli)
     git("add", "-f", "kept.log")
     stage = staged(
         """mkdir -p build/deep build/.vscode; echo x | tee build/deep/o a.log :b.log kept.log
-        touch .envrc build/.vscode/tasks.json forced.log one two .git/stash.py .git/hooks/pre-push
+        touch .envrc build/.vscode/tasks.json forced.log one two .git/hooks/pre-push
         echo one >> .gitignore; echo two >> .git/info/exclude
         git add -f forced.log; git commit -m staged"""
     )
-    *listed, own, ignored = cli("diff", "--stat").stdout.splitlines()
+    *listed, ignored = cli("diff", "--stat").stdout.splitlines()
     assert {line.split()[1] for line in listed} == {
-        *(".envrc", "build/.vscode/tasks.json", ".git/hooks/pre-push", ".git/stash.py"),
+        *(".envrc", "build/.vscode/tasks.json", ".git/hooks/pre-push", ".git/index"),
         *("kept.log", "forced.log", "one", "two", ".gitignore", ".git/info/exclude"),
+        ".git/refs/heads/main",
     }
-    assert own.startswith("folded  git's own files: .git/ (")
     assert ignored.startswith("folded  ignored by git: build/ (4), :b.log (1), a.log (1);")
     assert cli("diff", "--all").stdout == stage.diff() and "build/deep/o" in stage.diff()
     assert "+++ b/build/deep/o" in cli("diff", "build/deep").stdout

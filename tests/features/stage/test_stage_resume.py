@@ -70,7 +70,7 @@ def test_an_edit_conflicts_only_if_the_jail_worked_without_it(ws):
     stage = staged(f"echo 1 | tee -a gone both {' '.join(early)}", edit("in1"), edit("between"))
     on_host("touch both")
     resumed(f"echo 2 | tee -a {' '.join(late)}", edit("in2") + "; rm gone", edit("after"))
-    expected = {*early[1:], "late-in2", "late-after", "gone", "both"}
+    expected = {*early[1:], "late-after", "gone", "both"}
     assert conflicts(stage) == expected
     resumed("true")
     assert conflicts(stage) == expected
@@ -82,7 +82,7 @@ def test_an_edit_conflicts_only_if_the_jail_worked_without_it(ws):
 
 
 def test_a_directory_swapped_between_runs_conflicts_with_the_first_alone(ws):
-    on_host("mkdir d e; touch d/a d/b e/a e/b")
+    on_host("mkdir d e; touch d/a d/b e/b; echo other > e/a")
     stage = staged("echo 1 > d/a", after="mv d old; mv e d")
     resumed("echo 2 > d/b")
     assert conflicts(stage) == {"d/a"}
@@ -171,22 +171,17 @@ def test_a_cover_that_has_no_place_stops_the_start(ws, plant, cause):
     assert resumed("echo on") == "on\n"
 
 
-def test_covers_hold_on_staged_files_and_a_staged_repository_stays_flagged(ws, cli):
+def test_covers_hold_on_staged_files_and_a_staged_repository_is_made_afresh(ws, cli):
     first = cli("run", "-p", "dev", "--stage", "--", "sh", "-c", "git init -q; echo 1 > .env")
-    assert ".git/config" in first.stderr and "sample" not in first.stderr
+    assert "staged as" in first.stderr and "alert" not in first.stderr
     on_host("echo secret > .env; echo secret > key")
     seen = resumed("cat .env key || true; git config core.pager evil", hide=["key"])
     assert "secret" not in seen
     (stage,) = jail.stages()
-    assert [change.path for change in stage.changes() if change.executed] == [".git/config"]
     assert resumed("cat key") == "secret\n"
-
-
-def test_resuming_ends_the_stale_view_of_an_open_stage(ws):
-    with jail.Jail("dev", stage=True) as j:
-        j.run(["sh", "-c", "cat README.md; touch a"], check=True)
-        on_host("echo new > saved; mv saved README.md")
-    assert resumed("cat README.md") == "new\n"
+    stage.apply()
+    assert (ws / ".git/HEAD").exists() and "evil" not in git("config", "--list")
+    assert [change.path for change in stage.changes() if change.executed] == [".git/config"]
 
 
 @pytest.mark.parametrize("between", ["git gc -q", "git status", "git branch other"])
@@ -203,7 +198,9 @@ def test_a_commit_by_the_host_between_two_staged_ones_is_not_overwritten(ws):
     make_repository(ws)
     stage = staged("git commit --allow-empty -m one", after="git commit --allow-empty -m host")
     resumed("git commit --allow-empty -m two")
-    assert stage.apply().left and git("log", "--format=%s").split() == ["host", "first"]
+    assert "is kept as main-jail-" in stage.apply().warnings[0]
+    assert git("log", "--format=%s").split() == ["host", "first"]
+    assert git("log", "--format=%s", "--branches=main-jail-*").split() == ["two", "one", "first"]
 
 
 def test_covers_are_checked_where_the_workspace_is_mounted_elsewhere(ws, profile):

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 from jail.errors import JailError, SetupError
 from jail.features.covers import messages
 from jail.features.covers.messages import Cover
-from jail.features.covers.owner.executed_files import ExecutedFiles
 from jail.features.covers.plan import planning
 from jail.features.covers.plan.planning import PlannedCovers
-from jail.linux.descriptors import closing, poller
+from jail.linux import inodes
+from jail.linux.descriptors import poller
 from jail.linux.opener import Opener
 from jail.owner import plans
 from jail.owner.launcher import Launcher
@@ -26,7 +26,6 @@ from jail.plan.plan import Plan
 from jail.plan.rules import Access, Rank, Rule, ancestors
 from jail.policy.patterns import is_pattern
 from jail.protocol.channel import Channel
-from jail.protocol.launcher import Assisted
 from jail.protocol.spec import CoverKind
 
 if TYPE_CHECKING:
@@ -51,10 +50,8 @@ class Covers(Part):
             for directory in list(ancestors(cover.source))[: _depth(cover)]
         }
         self._times, self._count = _times(self._directories), len(self.by_target)
-        self._executed = ExecutedFiles(plan, self.by_target.values())
-        self._arrivals = _arrivals(plan)
+        self._arrivals, self._began_ns = _arrivals(plan), inodes.file_time()
         self._warnings: list[str] = []
-        self._remotes: dict[str, set[tuple[str, str]]] = {}  # Those added here, by git config.
         self._plan_again_at: float | None = None
         self._planned_at = 0.0
         self._keeper: Channel | None = None
@@ -65,7 +62,7 @@ class Covers(Part):
         if not self.by_target and not self._arrivals:
             return
         covers = [cover.packed() for cover in self.by_target.values()]
-        request = messages.KeepCovers(covers, self._plan.spec.account)
+        request = messages.KeepCovers(covers, self._plan.spec.account, self._began_ns)
         self._keeper = launcher.ask_helper("covers.server.keeper.CoverHelper", request)
         self._thread = threading.Thread(target=self._listen, name="jail-covers", daemon=True)
         self._thread.start()
@@ -94,7 +91,6 @@ class Covers(Part):
             return []
         with self._lock:
             self._take_news()
-            self._alert(self._executed.changed_again())
             warnings, self._warnings = self._warnings, []
         return warnings
 
@@ -119,10 +115,7 @@ class Covers(Part):
 
     def _follow_host(self, keeper: Channel) -> bool:
         while keeper.readable(0):
-            message, fds = keeper.receive()
-            if isinstance(message, messages.SaveGitConfig):
-                self._save_git_config(message.path, *fds)
-                break  # A command that saves in a loop must not keep us here.
+            message, _ = keeper.receive()
             if isinstance(message, messages.CoversFailed):
                 raise SetupError(message.reason)
             if isinstance(message, messages.CoversPolled):
@@ -142,36 +135,22 @@ class Covers(Part):
             self._add(keeper, self._restrictions_now())
         return True
 
-    def _save_git_config(self, path: str, channel: int, root: int) -> None:
-        from jail.features.git.owner import config_saving
-
-        with closing(root), Channel.adopt(channel) as reply:
-            code = config_saving.save(self._plan, self._log, self._warn, self._remotes, root, path)
-            if code is not None:
-                reply.offer(Assisted(code))
-
     def _record(self, covers: list[Cover]) -> None:
         for cover in covers:
+            if cover.kind == CoverKind.PIN:
+                continue
             self._log.write("cover", "medium", "restored", cover.source)
             rule = self._plan.rules.get(cover.target)
-            if rule is None and cover.kind != CoverKind.PIN:
+            if rule is None:
                 state = "hidden" if cover.kind.hides else "read-only"
                 if len(self._warnings) < _MOST_WARNINGS // 2:  # The rest is for graver ones.
                     self._warn(f"{cover.source} {_APPEARED}, and is {state} now")
             elif rule and rule.code:  # A command may have written the new one.
                 self._warn(f"{cover.source} was replaced, so only a new jail can run it")
-        self._alert(self._executed.changed(covers))
 
     def _warn(self, warning: str) -> None:
         if warning not in self._warnings and len(self._warnings) < _MOST_WARNINGS:
             self._warnings.append(warning)
-
-    def _alert(self, changes: Iterable[tuple[str, str]]) -> None:
-        for path, what in changes:
-            rule = f"{what} while the jail was open; if that was not you, review it"
-            self._warn(f"{path}: {rule}")
-            with contextlib.suppress(SetupError):  # The alert is sent even if the log is full.
-                self._log.write("change", "high", "changed", path, rule=rule)
 
     def _restrictions_now(self) -> list[Rule]:
         """A saved file can restrict others: git's config names scripts, and a link has a target."""
@@ -181,6 +160,16 @@ class Covers(Part):
             now = plans.current(self._request._replace(profile=profile), afresh=True)
         except JailError:  # The next jail will report it. This one keeps the covers that it has.
             return []
+        return self._new_in(now)
+
+    def add_restrictions(self, now: Plan) -> None:
+        """Return once the jail has what a later plan hides or protects."""
+        with self._lock:
+            if self._keeper is not None:
+                self._add(self._keeper, self._new_in(now))
+        self.before_use(False)
+
+    def _new_in(self, now: Plan) -> list[Rule]:
         return [
             Rule(cover.source, Access(cover.kind), "", Rank.SAFEGUARD)
             for cover in now.facts[PlannedCovers].values()
@@ -213,7 +202,6 @@ class Covers(Part):
             if self._thread is not threading.current_thread():  # The collector can run us there.
                 self._thread.join(1)
             with self._lock:
-                self._alert(self._executed.changed_again())
                 self._keeper.close()
         if self._arrivals:
             self._arrivals.close()

@@ -45,10 +45,8 @@ class CoverHelper(Helper):
         assert isinstance(request, messages.KeepCovers)
         owner = Channel.adopt(fds[0])
         keeper = CoverKeeper(self.loop, self._watches, owner, (init, fds[1]), request.account)
-        keeper.add(request.covers)
+        keeper.add(request.covers, launched_ns=request.began_ns)
         self._keepers = [each for each in self._keepers if not each.ended] + [keeper]
-        if jail:
-            jail.to_owner = owner
 
     def due(self) -> float | None:
         return min((keeper.due for keeper in self._keepers if keeper.due), default=None)
@@ -77,6 +75,7 @@ class CoverKeeper:
         self._below: dict[str, set[str]] = {}  # The targets at or below each path.
         self._watched: dict[str, int] = {}
         self._pinned: set[tuple[int, int]] = set()  # Inodes, as `pin_unseen` leaves no trace.
+        self._launched: dict[str, int] = {}  # A time before the launcher made each, or 0.
         self._suspect: set[str] = set()
         self._waiting: list[int] = []
         self._host_edited = False
@@ -86,8 +85,9 @@ class CoverKeeper:
         loop.watch(owner.fileno(), self._take_request)
         loop.watch(self._pidfd, self._end)
 
-    def add(self, covers: list[Packed]) -> None:
+    def add(self, covers: list[Packed], *, launched_ns: int = 0) -> None:
         for cover in map(Cover.unpacked, covers):
+            self._launched[cover.target] = launched_ns
             self._covers[cover.target] = cover
             self._suspect.add(cover.target)
             for path in (cover.target, *ancestors(cover.target), "/"):
@@ -191,7 +191,8 @@ class CoverKeeper:
         if found and cover.kind == CoverKind.PIN and stat.S_ISDIR(found.st_mode):
             is_new = (found.st_dev, found.st_ino) not in self._pinned
             self._pinned.add((found.st_dev, found.st_ino))
-            return is_new
+            # One that has not been moved since then is the one that the launcher pinned.
+            return is_new and found.st_ctime_ns >= self._launched[cover.target]
         return found is not None
 
     def _start_remounter(self, lost: list[Cover]) -> None:

@@ -3,7 +3,9 @@
 from jail.errors import ProfileError
 from jail.plan import verdicts
 from jail.plan.plan import Plan
+from jail.plan.rules import decide, within
 from jail.policy import schema
+from jail.policy.executed import WORK_TREES
 from jail.reasons import Reason
 from jail.result import Verdict
 
@@ -14,8 +16,23 @@ def deciding_rule(plan: Plan, action: str, target: str) -> Verdict:
     if action == "exec":
         return verdicts.execution(plan, target)
     if action in ("read", "write"):
-        return verdicts.file_access(plan, action, target)
+        verdict = verdicts.file_access(plan, action, target)
+        if action == "write" and verdict.allowed and _is_held(plan, verdict.target):
+            rule = f"{verdict.rule}; the jail has a copy of its own, and yours is not written"
+            return verdict._replace(rule=rule)
+        return verdict
     raise ProfileError(f"action: {action!r} is not read, write, exec or connect")
+
+
+def _is_held(plan: Plan, path: str) -> bool:
+    from jail.features.git.plan.planning import PlannedGit
+
+    rule, git = decide(plan.rules, path), plan.facts.get(PlannedGit)
+    if git is None or rule is None or not rule.from_host:
+        return False
+    path = rule.host_path(path)
+    is_in_held = any(within(path, each) for given in git.setups for each in given.held)
+    return "/.git/" in path or (is_in_held and f"/{WORK_TREES}/" not in path)
 
 
 def _connection(plan: Plan, target: str) -> Verdict:

@@ -1,205 +1,228 @@
-"""Git: commits work, while everything that makes the host's git run a program stays read-only."""
+"""Git's share in a plan: the trees to give private repositories, and the scripts to protect."""
 
+import functools
 import os
-import shlex
 from typing import NamedTuple
 
-from jail.features.git import storage as git_state
-from jail.features.git.plan import config as git_config
-from jail.features.git.plan.config import Reader
-from jail.features.git.plan.index import Index
-from jail.features.git.plan.repositories import Repository, Search, git_dir_of, pointer
-from jail.plan import grants, untrusted
+from jail.features.git.plan import asking, config_files, linked
+from jail.features.git.plan.config_files import Reader
+from jail.features.git.plan.protection import Protection, Repository
+from jail.features.git.storage import layout, setup
+from jail.features.git.storage.setup import Setup
+from jail.linux.landlock_rights import PathRule, Right
+from jail.plan import untrusted, walk
 from jail.plan.draft import Draft
-from jail.plan.host import Account, Resolved
 from jail.plan.plan import Plan
-from jail.plan.planner import Planner
+from jail.plan.planner import JailDraft, Planner
 from jail.plan.rules import Access, Rank, ancestors, within
-from jail.protocol.spec import Renames, Spec
+from jail.policy import executed
+from jail.protocol.spec import BORROWED_OBJECTS, Spec, Step, StepKind
 
-
-class Found(NamedTuple):
-    """What planning has learnt about git."""
-
-    reader: Reader
-    repositories: list[Repository]
-    indexes: dict[str, Index]
-    git_dirs: list[str]  # Those that the jail writes on the host.
-    gitlinks: list[str]
-    can_write: bool
-    executed: tuple[str, ...] = ()  # Staged paths that the host's git would run.
+_LARGEST_LIST = 1 << 20
 
 
 class PlannedGit(NamedTuple):
-    """What the owner needs of that."""
-
-    repositories: tuple[Repository, ...]  # Those whose settings were gone through.
-    git_dirs: tuple[str, ...]
-    gitlinks: tuple[str, ...]  # Where their indexes expect more, present or not.
-    configs: tuple[str, ...]  # Protected, but the owner saves harmless edits to them.
-    executed: tuple[str, ...]
+    setups: tuple[Setup, ...]  # A stage's store is left for the owner to fill in.
+    work_trees: tuple[str, ...]  # Those whose settings were gone through.
+    executed: tuple[str, ...]  # Staged paths that the host's git would run.
     outer_repository: str | None
 
 
+class Everywhere(list[list[str]]):
+    """The settings that the jail has in /etc/gitconfig, for the planner that writes it."""
+
+
 class GitPlanner(Planner):
+    def __init__(self, draft: JailDraft) -> None:
+        super().__init__(draft)
+        draft.facts.add(reader := Reader(draft))
+        draft.tracked = functools.partial(asking.tracked, draft, reader)
+        self._reader, self._trees = reader, list[str]()
+        self._work_trees: list[str] = []
+        self._protection: Protection | None = None
+        self._outside: str | None = None
+
     def add_grants(self) -> None:
-        self._found = _add(self.draft, self.draft.profile.workspace_mode, self.draft.account)
-        self.draft.facts.add(self._found)
+        draft = self.draft
+        if draft.profile.has_host_workspace:
+            mode = draft.profile.workspace_mode
+            self._outside = linked.grant(draft, self._reader, mode, draft.account)
+        written = (rule.path for rule in draft.rules if rule.access == Access.WRITE and rule.is_dir)
+        self._trees = untrusted.outermost(written)
+
+    def before_settling(self) -> None:
+        if not self._trees:
+            return
+        draft, reader = self.draft, self._reader
+        repositories = self._repositories()
+        # The user's other shells may lack the variables that choose different files.
+        outer = [
+            config_files.system_file(reader.program),
+            *config_files.default_global_files(draft.host),
+        ]
+        outer += config_files.outer_files(draft.host, reader.program)
+        reader.load([*outer, *(file for each in repositories for file in each.config_files)])
+        self._protection = protection = Protection(
+            draft, reader, self._trees, is_staged=draft.profile.workspace_mode == "stage"
+        )
+        protection.add_outer(outer, repositories)
+        for repository in repositories:
+            protection.add(repository)
+        for top in self._work_trees:
+            linked.remember(draft, reader, top)
+        if left_out := protection.left_out + (reader.unread if reader.program else []):
+            draft.warnings.append(
+                f"jail's search for what the host's git runs reached its bound at {left_out[0]}; "
+                "what lies beyond is not protected"
+            )
+        draft.hide_barred()
+
+    def _hidden(self) -> list[str]:
+        rules = (*self.draft.rules, *self.draft.absent)
+        hidden = (rule.path for rule in rules if rule.access in (Access.HIDE, Access.BLANK))
+        granted = {
+            rule.path
+            for rule in self.draft.rules_in_place
+            if rule.visible and rule.rank > Rank.WORKSPACE and rule.access != Access.PROTECT
+        }
+        named = {rule.path for rule in rules if rule.rank == Rank.HIDE}
+        inside = (path for path in hidden if any(within(path, tree) for tree in self._trees))
+        return sorted({path for path in inside if path in named or path not in granted})
+
+    def _repositories(self) -> list[Repository]:
+        """As the last walk found them. The owner walks again, and plans anew if need be."""
+        draft, host = self.draft, self.draft.host
+        work_trees, bare = list[str](), list[str]()
+        for tree in self._trees:
+            record = walk.record_of(host.resolve(host.state_dir).path, tree)
+            if listed := host.read(f"{record}.repositories", _LARGEST_LIST):
+                found = walk.repositories_in(listed)
+            else:
+                (first := walk.Walk([tree], host.machine)).refresh()
+                found = first.work_trees, first.bare
+            work_trees += found[0]
+            bare += found[1]
+        above = (top for tree in self._trees for top in (tree, *ancestors(tree)))
+        repositories = []
+        for top in dict.fromkeys([draft.workspace, *work_trees, *above]):
+            if git_dir := linked.git_dir_of(draft, top):
+                self._work_trees.append(top)
+                repositories.append(
+                    Repository(git_dir.path, layout.common_dir_of(git_dir.path), top)
+                )
+        commons = {each.common_dir for each in repositories}
+        return repositories + [Repository(p, p, None) for p in bare if p not in commons]
 
     def adjust_spec(self, spec: Spec) -> Spec:
-        self._configs = _editable_configs(self.draft, self._found)
-        return spec.with_syscalls(renames=Renames.GIT.value) if self._configs else spec
+        if not self._trees:
+            return spec
+        made = {step.target for step in spec.steps}
+        directories = [
+            Step(StepKind.DIRECTORY, p) for p in ("/run", BORROWED_OBJECTS) if p not in made
+        ]
+        steps = (*spec.steps, *directories, Step(StepKind.EMPTY_DIRECTORY, BORROWED_OBJECTS))
+        # Landlock passes over a directory that a mount covers, so its rule goes to the parent.
+        covered = {self._outside, *(tree for tree in self._trees if tree.endswith("/.git"))}
+        parents = (
+            PathRule(os.path.dirname(r.path), r.rights) for r in spec.landlock if r.path in covered
+        )
+        landlock = (*spec.landlock, *parents, PathRule(BORROWED_OBJECTS, Right.READ))
+        return spec._replace(steps=steps, landlock=landlock)
 
     def conclude(self, plan: Plan) -> None:
-        found = self._found
         outer = _enclosing_repository(self.draft) if plan.profile.has_host_workspace else None
-        lists = tuple(found.repositories), tuple(found.git_dirs), tuple(found.gitlinks)
-        plan.facts.add(PlannedGit(*lists, self._configs, found.executed, outer))
+        scripts = tuple(dict.fromkeys(self._protection.executed)) if self._protection else ()
+        setups = []
+        if self._trees:
+            whole = self._setup(plan)
+            staged = [tree for tree in whole.trees if plan.is_staged and self._is_staged(tree)]
+            live = [tree for tree in whole.trees if tree not in staged]
+            if plan.is_staged:
+                trees = [plan.workspace, *(tree for tree in staged if tree != plan.workspace)]
+                setups.append(whole._replace(trees=trees, held=[], mount_points=[], is_staged=True))
+                whole = whole._replace(
+                    writable=whole.writable | dict.fromkeys(trees, False),
+                    held=[],
+                    mount_points=[],
+                    outside=None,
+                )
+            if live:
+                key = (whole.workspace, live, whole.account, *self._what_is_seen(plan))
+                store = f"{whole.state_dir}/repositories/stores/{setup.name_for(*key)}"
+                setups.append(whole._replace(trees=live, store=store))
+        plan.facts.add(PlannedGit(tuple(setups), tuple(self._work_trees), scripts, outer))
 
+    def _what_is_seen(self, plan: Plan) -> tuple[object, ...]:
+        """Only jails that have the same home, and see the same files, share a store."""
+        profile, draft = plan.profile, self.draft
+        granted = (draft.host.resolve(draft.locate(p)) for p in (*profile.read, *profile.write))
+        inside = [found.path for found in granted if within(found.path, plan.workspace)]
+        return profile.home, profile.hide, profile.hide_dotenv, inside
 
-def _add(draft: Draft, mode: str, account: Account) -> Found:
-    reader = Reader(draft)
-    if mode not in ("none", "scratch"):
-        _grant_linked(draft, reader, mode, account)
-    writable = (rule.path for rule in draft.rules if rule.access == Access.WRITE and rule.is_dir)
-    trees = list(dict.fromkeys(writable))
-    if not trees:
-        return Found(reader, [], {}, [], [], can_write=False)
-    from jail.features.git.plan.protection import Protection
+    def _is_staged(self, tree: str) -> bool:
+        return within(tree, self.draft.workspace) or tree == self._outside
 
-    # The user's other shells may lack the variables that choose different files.
-    outer = [git_config.system_file(reader.program), *git_config.default_global_files(draft.host)]
-    outer += git_config.outer_files(draft.host, reader.program)
-    search = Search(draft, reader, trees)
-    search.run(also_load=outer)
-    protection = Protection(draft, reader, trees, is_staged=mode == "stage")
-    protection.add_outer(outer, search.repositories[:1])
-    for repository in search.repositories:
-        protection.add(repository)
-        _remember_pointer(draft, reader, repository)
-    if others := search.repositories[1:]:
-        protection.add_outer(outer, others)
-    for container in search.crowded:
-        protection.protect(container)
-    _warn_of_gaps(draft, reader, search.left_out + protection.left_out)
-
-    if mode == "stage":
-        trees = [tree for tree in trees if not within(tree, draft.workspace)]
-    common_dirs = dict.fromkeys(repository.common_dir for repository in search.repositories)
-    git_dirs = [path for path in common_dirs if any(within(path, tree) for tree in trees)]
-    executed = tuple(dict.fromkeys(protection.executed))
-    return Found(
-        reader, search.repositories, search.indexes, git_dirs, search.gitlinks, True, executed
-    )
-
-
-def _editable_configs(draft: Draft, found: Found) -> tuple[str, ...]:
-    """The configs that only git's own safeguard makes read-only. They may get harmless edits."""
-    rules = [rule for rule in draft.rules if rule.access != Access.PIN]
-    guarded = {r.path for r in rules if r.access == Access.PROTECT and r.rank == Rank.SAFEGUARD}
-    named = {rule.path for rule in rules if rule.rank > Rank.SAFEGUARD}
-    files = (file for repository in found.repositories for file in repository.config_files)
-    return tuple(sorted(guarded.intersection(files) - named))
-
-
-def _warn_of_gaps(draft: Draft, reader: Reader, left_out: list[str]) -> None:
-    if reader.program:
-        left_out = left_out + reader.unread
-    elif reader.unread and any(_has_git(draft, entry) for entry in draft.host.search_path()):
-        draft.warnings.append(
-            "a jail could have written every git on PATH, so jail did not ask one for its "
-            "settings; the scripts that they name are not protected"
+    def _setup(self, plan: Plan) -> Setup:
+        draft, host = self.draft, self.draft.host
+        writable = self._writable(plan)
+        account = plan.spec.account
+        given = Setup(
+            state_dir=host.resolve(host.state_dir).path,
+            store="",
+            workspace=plan.workspace if plan.profile.has_host_workspace else self._trees[0],
+            workspace_in_jail=plan.spec.cwd if plan.profile.has_host_workspace else self._trees[0],
+            trees=self._trees,
+            writable=writable,
+            hidden=self._hidden(),
+            held=[],
+            mount_points=[],
+            git=self._reader.program,
+            bwrap=plan.spec.bwrap[0],
+            env=asking.environment(draft),
+            account=[account[0], account[1], list(account[2])] if account else None,
+            everywhere=list(draft.facts.get(Everywhere) or ()),
+            is_lasting=plan.profile.has_lasting_home,
+            outside=self._outside,
         )
-    if left_out:
-        draft.warnings.append(
-            f"jail's search for what the host's git runs reached its bound at {left_out[0]}; "
-            "what lies beyond is not protected"
+        return self._with_held(given, plan)
+
+    def _writable(self, plan: Plan) -> dict[str, bool]:
+        """By the host's path. Of two rules for one path, as with a mount, a write decides."""
+        rules = sorted(
+            plan.rules.values(), key=lambda r: (r.origin or "", r.access == Access.WRITE)
         )
+        writable = dict.fromkeys(self._trees, True)
+        for rule in rules:
+            path, may_write = rule.origin or "", rule.access == Access.WRITE
+            above = next((writable[p] for p in (path, *ancestors(path)) if p in writable), None)
+            if above is not None and not (rule.pinned and above == may_write):
+                writable[path] = may_write or path in self._trees
+        return writable
 
-
-def _has_git(draft: Draft, directory: str) -> bool:
-    return draft.host.resolve(f"{directory}/git").is_program
-
-
-def _grant_linked(draft: Draft, reader: Reader, mode: str, account: Account) -> None:
-    """Grant the repository that the workspace's `.git` file names, if the user tied them."""
-    dot_git = f"{draft.workspace}/.git"
-    named = git_dir_of(draft, draft.workspace)
-    if named is None or draft.host.resolve(dot_git).is_dir:
-        return
-    access = Access.WRITE if mode == "write" else Access.READ
-    is_granted = any(
-        rule.access in (Access.WRITE, access)
-        and rule.rank > Rank.SYSTEM
-        and within(named.path, rule.path)
-        for rule in draft.rules_in_place
-    )
-    if is_granted:
-        return
-    common = draft.host.resolve(_common_dir(named.path))
-    back = _way_back(draft, reader, dot_git, named)
-    if back is None or grants.exposure(draft, common, account, access):
-        draft.warnings.append(
-            f"{dot_git} names {named.path}, which does not point back: not granted"
+    def _with_held(self, given: Setup, plan: Plan) -> Setup:
+        assert self._protection is not None
+        names = executed.HELD if plan.profile.workspace_mode == "write" else {}
+        hooks = self._protection.hook_directories
+        paths = untrusted.outermost([*(f"{plan.workspace}/{name}" for name in names), *hooks])
+        # A grant of the directory itself lifts this too.
+        held = [path for path in paths if given.may_write(path) and path not in given.writable]
+        used = (
+            f"{plan.workspace}/{name}" for name in names if any(map(self._has_tool, names[name]))
         )
-    elif not _is_users_doing(draft, dot_git, named.path, back):
-        draft.warnings.append(
-            f"{dot_git} names {named.path}, but jails could have written both ends of that: not "
-            f"granted; if you made this checkout, add --{access} {shlex.quote(common.path)}"
+        needed = {
+            *(used if self.draft.host.exists(f"{plan.workspace}/.git") else ()),
+            *(p for p in held for hook in hooks if within(hook, p)),
+        }
+        return given._replace(held=held, mount_points=[path for path in held if path in needed])
+
+    def _has_tool(self, sign: str) -> bool:
+        draft = self.draft
+        paths = (
+            [draft.locate(sign)]
+            if "/" in sign
+            else [f"{d}/{sign}" for d in draft.host.search_path()]
         )
-    else:
-        _note_pointer(draft, dot_git, named.path)
-        draft.grant(common, access, "the repository of this worktree", Rank.SYSTEM)
-        if access == Access.WRITE:
-            draft.tainted.append(common.path)
-
-
-def _common_dir(git_dir: str) -> str:
-    """From the path alone, as a `commondir` file could lead anywhere."""
-    container = os.path.dirname(git_dir)
-    return os.path.dirname(container) if os.path.basename(container) == "worktrees" else git_dir
-
-
-def _way_back(draft: Draft, reader: Reader, dot_git: str, named: Resolved) -> str | None:
-    """The file in which the git directory names `dot_git` in turn, through no jail's link."""
-    host, common = draft.host, _common_dir(named.path)
-    if common != named.path:
-        file = f"{named.path}/gitdir"
-        back = pointer(draft, file)
-    else:  # A submodule.
-        file = f"{named.path}/config"
-        reader.load([file])
-        trees = [setting.value for setting in reader.own(file) if setting.key == "core.worktree"]
-        back = host.resolve(os.path.join(named.path, *trees[-1:], ".git"))
-    is_direct = not any(map(draft.planted_link, (named, back, host.resolve(file))))
-    is_repository = host.resolve(f"{common}/objects").is_dir
-    return file if back.path == dot_git and is_direct and is_repository else None
-
-
-def _is_users_doing(draft: Draft, dot_git: str, git_dir: str, back: str) -> bool:
-    """Whether no jail has yet had one of the two files, now or when jail first saw them."""
-    record = untrusted.Record(draft.host)
-    return (
-        record.tree_of(dot_git) is None
-        or record.tree_of(back) is None
-        or draft.host.exists(git_state.pointer_note(draft.host, dot_git, git_dir))
-    )
-
-
-def _note_pointer(draft: Draft, dot_git: str, git_dir: str) -> None:
-    """Have the owner note that the user, and no jail, tied this `.git` file to this directory."""
-    draft.notes.append(git_state.pointer_note(draft.host, dot_git, git_dir))
-
-
-def _remember_pointer(draft: Draft, reader: Reader, repository: Repository) -> None:
-    """This jail is about to get a submodule or worktree, which may later be a workspace itself."""
-    work_tree = repository.work_tree
-    if work_tree is None or not draft.host.resolve(dot_git := f"{work_tree}/.git").is_file:
-        return
-    named = git_dir_of(draft, work_tree)
-    back = _way_back(draft, reader, dot_git, named) if named else None
-    if back and _is_users_doing(draft, dot_git, repository.git_dir, back):
-        _note_pointer(draft, dot_git, repository.git_dir)
+        return any(draft.host.resolve(path).mode for path in paths)
 
 
 def _enclosing_repository(draft: Draft) -> str | None:

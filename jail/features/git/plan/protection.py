@@ -1,15 +1,12 @@
-"""Everything that makes the host's git run a program stays read-only, or is flagged in a stage."""
+"""The work-tree files that git's settings make the host run. They stay read-only."""
 
 import os
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from jail.features.git.plan import (
-    config as git_config,
-    scripts as git_scripts,
-    settings as git_settings,
-)
-from jail.features.git.plan.config import Reader, Setting
-from jail.features.git.plan.repositories import PROTECTED, Repository
+from jail.features.git.plan import config_files, executing, scripts
+from jail.features.git.plan.config_files import Reader, Setting
+from jail.features.git.storage.settings import generic
 from jail.plan.draft import Draft
 from jail.plan.rules import Access, Rank, within
 
@@ -30,6 +27,16 @@ _MAX_COMPONENTS = 60_000  # Of all the paths that settings name.
 _MAX_TEXT = 1 << 20  # Of all their command lines.
 
 
+class Repository(NamedTuple):
+    git_dir: str
+    common_dir: str  # Differs from `git_dir` in a linked worktree.
+    work_tree: str | None
+
+    @property
+    def config_files(self) -> list[str]:
+        return [f"{self.common_dir}/config", f"{self.git_dir}/config.worktree"]
+
+
 class Protection:
     def __init__(self, draft: Draft, reader: Reader, trees: list[str], *, is_staged: bool) -> None:
         self._draft, self._reader, self._trees, self._is_staged = draft, reader, trees, is_staged
@@ -37,6 +44,7 @@ class Protection:
         self._components_left, self._text_left = _MAX_COMPONENTS, _MAX_TEXT
         self.left_out: list[str] = []  # Files whose settings passed a bound.
         self.executed: list[str] = []  # Staged paths that the host's git would run.
+        self.hook_directories: list[str] = []  # In the writable trees. These are held.
         entries = (draft.host.variable("PATH") or "").split(":")
         self._search_path = [
             entry
@@ -58,17 +66,17 @@ class Protection:
             self.executed += (os.path.relpath(name, draft.workspace) for name in staged)
             if found.path in staged:
                 return
-        if any(map(self._is_writable, names)):
+        if any(map(self._is_writable, names)) and ".git" not in found.path.split("/"):
             draft.restrict(path, Access.PROTECT, why, Rank.SAFEGUARD)
 
     def add_outer(self, files: list[str], repositories: list[Repository]) -> None:
         """The system and global settings, which apply in every repository."""
         host = self._draft.host
-        given = git_config.from_variables(host)
+        given = config_files.from_variables(host)
         files = files + [self._reader.included(s) for s in given if s.is_include]
         for file in files:
             self.protect(file)
-        settings = [s for s in self._reader.settings(files) + given if git_settings.executes(s)]
+        settings = [s for s in self._reader.settings(files) + given if executing.executes(s)]
         lines = {name: host.variable(name) for name in _VARIABLES.split()}
         # Paths that are absolute count even where there is no repository yet.
         for repository in repositories or [Repository("/", "/", "/")]:
@@ -78,24 +86,25 @@ class Protection:
                     self._add_command(line, Setting(name, line, ""), repository)
 
     def add(self, repository: Repository) -> None:
-        if repository.work_tree:
-            self._add_dot_git(f"{repository.work_tree}/.git")
-        for directory in (repository.git_dir, repository.common_dir):
-            for name in PROTECTED:
-                self.protect(f"{directory}/{name}")
+        if repository.work_tree is None:  # A bare one gets no private copy.
+            for name in ("config", "hooks"):
+                if self._draft.host.resolve(path := f"{repository.git_dir}/{name}").mode:
+                    self.protect(path)
+        elif self._draft.host.resolve(hooks := f"{repository.common_dir}/hooks").links:
+            self._hold(hooks, WHY, repository)
         self._add_hooks(f"{repository.common_dir}/hooks", WHY)
         self._add_settings(self._reader.settings(repository.config_files), repository)
 
-    def _add_dot_git(self, dot_git: str) -> None:
-        draft = self._draft
-        if not draft.host.resolve(dot_git).is_dir:
-            self.protect(dot_git)
-            text = draft.host.read(dot_git, 8192).removeprefix(b"gitdir: ").rstrip(b"\r\n")
-            named = os.fsdecode(text.partition(b"\0")[0])
-            dot_git = os.path.join(os.path.dirname(dot_git), named)
-        is_staged = self._is_staged and within(dot_git, draft.workspace)
-        if not is_staged:  # This pins each link on the way, too.
-            draft.restrict(dot_git, Access.PIN, WHY, Rank.SAFEGUARD)
+    def _hold(self, directory: str, why: str, repository: Repository) -> None:
+        found = self._draft.host.resolve(directory)
+        if found.path in (*self._trees, repository.work_tree) or within(
+            found.path, repository.common_dir
+        ):
+            return  # `_add_hooks` protects the former's hooks by name, and the latter is private.
+        if self._is_staged or found.links or not self._is_writable(found.path):
+            self.protect(directory, why)
+        else:
+            self.hook_directories.append(found.path)
 
     def _add_settings(self, settings: Iterable[Setting], repository: Repository) -> None:
         for setting in settings:
@@ -103,13 +112,13 @@ class Protection:
                 path = self._reader.included(setting)
                 if self._can_afford(path, setting):
                     self.protect(path, _why(setting))
-            elif git_settings.names_directory(setting) and setting.value:
+            elif executing.names_directory(setting) and setting.value:
                 # The hooks of a push run in the git directory, and the others in the work tree.
                 path = self._reader.path(setting.value, repository.work_tree or repository.git_dir)
                 if self._can_afford(path, setting):
-                    self.protect(path, _why(setting))
+                    self._hold(path, _why(setting), repository)
                     self._add_hooks(path, _why(setting))
-            elif line := git_settings.command_line(setting):
+            elif line := executing.command_line(setting):
                 self._add_command(line, setting, repository)
 
     def _add_hooks(self, directory: str, why: str) -> None:
@@ -122,12 +131,13 @@ class Protection:
         elif len(names) == _MAX_HOOKS:
             names += _HOOKS.split()
         for path in (f"{directory}/{name}" for name in names if not name.endswith(".sample")):
-            if is_top or host.resolve(path).links:
-                self.protect(path, why)
+            found = host.resolve(path)
+            if is_top or (found.links and not within(found.path, host.resolve(directory).path)):
+                self.protect(path if is_top or self._is_staged else found.path, why)
 
     def _add_command(self, line: str, setting: Setting, repository: Repository) -> None:
         self._text_left -= len(line)
-        if len(line) > git_scripts.MAX_LENGTH or self._text_left < 0:
+        if len(line) > scripts.MAX_LENGTH or self._text_left < 0:
             self.left_out.append(setting.file or setting.key)
             return
         host, start = self._draft.host, repository.work_tree or repository.git_dir
@@ -141,8 +151,8 @@ class Protection:
         }
         search_path = [os.path.join(start, entry) for entry in self._search_path]
         whole = self._reader.path(line, start)  # Git runs some values as one path, spaces and all.
-        candidates = [*git_scripts.named(line, variables, search_path)]
-        for path, is_code in dict.fromkeys([*candidates, git_scripts.Named(whole, False)]):
+        candidates = [*scripts.named(line, variables, search_path)]
+        for path, is_code in dict.fromkeys([*candidates, scripts.Named(whole, False)]):
             if not self._can_afford(path, setting):
                 return
             if is_code or host.resolve(path).is_file:
@@ -157,4 +167,4 @@ class Protection:
 
 def _why(setting: Setting) -> str:
     """A subsection can be a URL with a password, so it is left out."""
-    return f"the host's git runs it, through {git_settings.generic(setting.key)}"
+    return f"the host's git runs it, through {generic(setting.key)}"

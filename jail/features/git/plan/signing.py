@@ -4,20 +4,36 @@ import shlex
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from jail.features.git.plan import config as git_config
-from jail.features.git.plan.config import Reader, Setting
-from jail.features.git.plan.scopes import Reach, Scopes
+from jail.features.git.plan import config_files
+from jail.features.git.plan.config_files import Reader, Setting
+from jail.features.git.storage.settings import Settings
 from jail.features.network.plan import ssh, ssh_keys as keys
 from jail.plan.planner import JailDraft
+from jail.plan.rules import Rules, decide as decide_path, within
 
-_FOR_COMMITS, _FOR_TAGS = ("commit.gpgsign",), ("tag.gpgsign", "tag.forcesignannotated")
 _KEYRINGS = ("pubring.kbx", "pubring.gpg", "public-keys.d")
 
 
-class Signing(NamedTuple):
-    settings: tuple[tuple[str, str], ...] = ()
-    commit_caveats: tuple[str, ...] = ()
-    tag_caveats: tuple[str, ...] = ()
+class Reach(NamedTuple):
+    """Answers about the planned jail, for paths of the host."""
+
+    rules: Rules
+    workspace: str
+    mounted_at: str
+    env: Mapping[str, str]  # The variables that the profile grants.
+
+    def name_of(self, path: str) -> str:
+        if within(path, self.workspace):
+            return self.mounted_at + path.removeprefix(self.workspace)
+        return path
+
+    def sees(self, path: str) -> bool:
+        rule = decide_path(self.rules, self.name_of(path))
+        return rule is not None and rule.from_host
+
+    def hides(self, path: str) -> bool:
+        rule = decide_path(self.rules, self.name_of(path))
+        return rule is not None and not rule.visible
 
 
 class _Key(NamedTuple):
@@ -25,33 +41,35 @@ class _Key(NamedTuple):
     lacking: str | None  # What the user must do before the jail can sign with it.
 
 
-def decide(draft: JailDraft, reader: Reader, reach: Reach, scopes: Scopes) -> Signing:
-    outer = {setting.key: setting for setting in scopes.outer}
-    effective = outer | scopes.local
-    # Where the repository itself asks for a signature, git in the jail signs or fails.
-    wanted = [
-        key
-        for key in _FOR_COMMITS + _FOR_TAGS
-        if key in outer and key not in scopes.local and git_config.is_true(outer[key].value)
-    ]
+def failing(fix: str) -> Settings:
+    """A signing program that does not exist. Git fails with its name, and so tells the fix."""
+    return [(f"gpg{kind}.program", f"/jail: {fix}") for kind in ("", ".ssh", ".x509")]
+
+
+def decide(
+    draft: JailDraft,
+    reader: Reader,
+    reach: Reach,
+    effective: Mapping[str, Setting],
+    local: list[Setting],
+) -> Settings:
+    asking = ("commit.gpgsign", "tag.gpgsign", "tag.forcesignannotated")
+    is_wanted = any(
+        config_files.is_true(effective[key].value) for key in asking if key in effective
+    )
     kind = effective["gpg.format"].value if "gpg.format" in effective else "openpgp"
-    if not (wanted or "user.signingkey" in effective or kind == "ssh"):
-        return Signing()
+    if not (is_wanted or "user.signingkey" in effective or kind == "ssh"):
+        return []
     if kind == "ssh":
         key = _ssh_key(draft, reader, reach, effective)
-        if key.lacking is None and "user.signingkey" in scopes.local:
-            _replace_local_path(draft, scopes.local["user.signingkey"], key)
+        if key.lacking is None and effective.get("user.signingkey") in local:
+            _replace_local_path(draft, effective["user.signingkey"], key)
     else:
         key = _gpg_key(draft, reach, effective)
-    settings = (("gpg.format", kind), *key.settings.items())
-    if key.lacking is None:
-        return Signing((*settings, *((name, "true") for name in wanted)))
-    caveat = (f"it is not signed, as the jail cannot reach your key; {key.lacking}",)
-    return Signing(
-        settings,
-        caveat if any(name in wanted for name in _FOR_COMMITS) else (),
-        caveat if any(name in wanted for name in _FOR_TAGS) else (),
+    cannot = (
+        failing(f"the jail cannot reach your signing key; {key.lacking}") if key.lacking else []
     )
+    return [*key.settings.items(), *cannot]
 
 
 def _ssh_key(

@@ -25,6 +25,8 @@ def serve(launcher: Channel, spec: Spec, supplied: Supplied) -> None:
     stored = (supplied.layer_directory, supplied.upper_directory)
     tops = [f"{top}/{part}" for top in stored if top for part in ("upper", "work")]
     tops += filter(None, [supplied.home_directory])
+    if supplied.upper_directory:  # A stage's private repositories.
+        tops.append(f"{supplied.upper_directory}/git/git")
     counted, proc = Counted(spec), None
     try:
         while isinstance(request := launcher.receive()[0], MeasureDisk):

@@ -3,20 +3,19 @@
 import contextlib
 import enum
 import os
-import time
 from collections.abc import Iterator
 
 from jail.features.stage.api import reasons
 from jail.features.stage.api.choice import Choice
-from jail.features.stage.storage import content, transaction
+from jail.features.stage.storage import old_git, transaction
 from jail.features.stage.storage.changes import Change, Comparison, temporary_prefix
-from jail.features.stage.storage.git_state import Role
 from jail.features.stage.storage.store import Stored
 from jail.features.stage.storage.transaction import Overtaken, Step, Transaction
-from jail.features.stage.storage.tree import kind_of, version_of
+from jail.linux import content
+from jail.linux.descriptors import write_all
+from jail.linux.tree import version_of
 from jail.plan.rules import ancestors
 
-_LOCK_PATIENCE = 1.0
 _MAX_COPIED_LINK = 64 << 10  # A larger file with several names keeps them as hard links.
 
 _Failures = list[tuple[Change, str]]
@@ -24,13 +23,13 @@ _Failures = list[tuple[Change, str]]
 
 def perform(stage: Stored, trees: Comparison, choice: Choice) -> None:
     """What fails is left out of `choice`, with all that depends on it."""
-    if not choice.wanted:
+    if not choice.files:
         return
     try:
         _Applier(stage, trees, choice).run()
     finally:
         transaction.settle(stage)
-    for change in reversed(choice.wanted):  # Last, as a mode may shut us out.
+    for change in reversed(choice.files):  # Last, as a mode may shut us out.
         if change.kind == "directory" and change.action != "deleted":
             try:
                 trees.host.chmod(change.path, change.mode)
@@ -43,15 +42,11 @@ def _describe(error: OSError) -> str:
 
 
 class _Phase(enum.IntEnum):
-    """The order of changes in which git never meets a ref without its objects."""
-
     MAKING_WAY = enum.auto()  # Deletions of what another kind of file replaces.
     NEW_DIRECTORIES = enum.auto()
-    GIT_OBJECTS = enum.auto()
+    GIT_OBJECTS = enum.auto()  # In a stage of format 1 or 2, before the refs that lead to them.
     FILES = enum.auto()
-    GIT_STATE = enum.auto()
     DELETED_FILES = enum.auto()
-    PRUNED_OBJECTS = enum.auto()
     DELETED_DIRECTORIES = enum.auto()
 
 
@@ -59,7 +54,7 @@ class _Applier:
     def __init__(self, stage: Stored, trees: Comparison, choice: Choice) -> None:
         self._stage, self._trees, self._choice = stage, trees, choice
         self._transaction = Transaction(stage)
-        changes = [c for c in choice.wanted if (c.kind, c.action) != ("directory", "changed")]
+        changes = [c for c in choice.files if (c.kind, c.action) != ("directory", "changed")]
         self._added = {change.path for change in changes if change.action == "added"}
         self._coming_or_going = {change.path for change in changes if change.action != "changed"}
         self._written: dict[int, str] = {}  # Temporary names, by staged inode.
@@ -72,33 +67,22 @@ class _Applier:
     def _lasting_directory(self, path: str) -> str:
         return next((above for above in ancestors(path) if above not in self._coming_or_going), "")
 
-    def _role(self, change: Change) -> Role | None:
-        where = self._trees.git.locate(change.path)
-        return where.role if where else None
-
     def _phase(self, change: Change) -> _Phase:
-        role = self._role(change)
         if change.action != "deleted":
             if change.kind == "directory":
                 return _Phase.NEW_DIRECTORIES
-            if role is Role.OBJECT:
-                return _Phase.GIT_OBJECTS
-            return _Phase.GIT_STATE if role is Role.STATE else _Phase.FILES
+            return _Phase.GIT_OBJECTS if old_git.is_object(change.path) else _Phase.FILES
         if any(path in self._added for path in (change.path, *ancestors(change.path))):
             return _Phase.MAKING_WAY
-        if change.kind == "directory":
-            return _Phase.DELETED_DIRECTORIES
-        return _Phase.PRUNED_OBJECTS if role is Role.OBJECT else _Phase.DELETED_FILES
+        return _Phase.DELETED_DIRECTORIES if change.kind == "directory" else _Phase.DELETED_FILES
 
     def run(self) -> None:
         directories = {os.path.dirname(change.path) for change in self._steps}
         directories.update(c.path for c in self._steps if c.action == "deleted")
         transaction.unlock_directories(self._stage, directories)
-        self._transaction.record(list(self._steps.values()), [])
+        self._transaction.record(list(self._steps.values()))
         self._choice.leave(list(self._prepare_all()))
-        locks = self._choice.repositories.locks(self._choice.wanted)
-        self._transaction.record(list(self._steps.values()), [f"{path}.lock" for path in locks])
-        self._choice.leave(list(self._lock_all(locks)))
+        self._transaction.record(list(self._steps.values()))
         # Checked first, so that only a change in the very same instant has to be taken back.
         self._choice.leave([(c, why) for c in self._wanted() if (why := self._obstacle(c))])
         while failures := self._swap_all():
@@ -106,7 +90,7 @@ class _Applier:
         self._transaction.commit()
 
     def _wanted(self) -> list[Change]:
-        wanted = set(self._choice.wanted)
+        wanted = set(self._choice.files)
         return [change for change in self._steps if change in wanted]
 
     def _prepare_all(self) -> Iterator[tuple[Change, str]]:
@@ -124,12 +108,7 @@ class _Applier:
                 yield change, _describe(error)
             else:
                 new = self._trees.host.version(step.temporary)
-                lasting = self._role(change) is Role.OBJECT and self._has_repository(change)
-                self._steps[change] = step._replace(old=old, new=new, lasting=lasting)
-
-    def _has_repository(self, change: Change) -> bool:
-        where = self._trees.git.locate(change.path)
-        return where is not None and where.directory not in self._added
+                self._steps[change] = step._replace(old=old, new=new)
 
     def _prepare(self, change: Change, temporary: str) -> None:
         host = self._trees.host
@@ -150,6 +129,7 @@ class _Applier:
             found = os.fstat(staged.fileno())
             # A second name for a file that the host executes would be a way to edit it unseen.
             shared = found.st_blocks * 512 > _MAX_COPIED_LINK and not change.executed
+            shared = shared and not change.merged
             if shared and found.st_ino in self._written:
                 with self._trees.host.parent(self._written[found.st_ino]) as (source, first):
                     os.link(
@@ -158,30 +138,14 @@ class _Applier:
                 return
             fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory)
             with open(fd, "wb"):
-                content.copy(staged.fileno(), fd)
+                if change.merged:
+                    write_all(fd, self._trees.merges[change.path])
+                else:
+                    content.copy(staged.fileno(), fd)
                 os.fchmod(fd, change.mode)
                 os.fsync(fd)
             if shared:
                 self._written[found.st_ino] = temporary
-
-    def _lock_all(self, locks: dict[str, list[Change]]) -> Iterator[tuple[Change, str]]:
-        deadline = time.monotonic() + _LOCK_PATIENCE
-        for path, changes in sorted(locks.items()):
-            if why := self._lock(path, deadline):
-                yield from ((change, why) for change in changes)
-
-    def _lock(self, path: str, deadline: float) -> str | None:
-        if os.path.dirname(path) in self._coming_or_going:
-            return None
-        try:
-            if not self._transaction.lock(f"{path}.lock", deadline):
-                return f"git holds {path}.lock; apply again when it has finished"
-        except OSError as error:
-            return _describe(error)
-        baseline = self._trees.baseline
-        if baseline.has_looked_at(path) and not baseline.is_as_seen(path):
-            return f"git changed {path} just now; apply again"
-        return None
 
     def _obstacle(self, change: Change) -> str | None:
         if change.action == "added":
@@ -200,8 +164,6 @@ class _Applier:
         done: list[Step] = []
         failures: _Failures = []
         for change in self._wanted():
-            if failures and self._role(change) in (Role.STATE, Role.OBJECT):
-                continue  # No git on the host may see a ref that is about to be taken back.
             if why := self._swap(change):
                 failures.append((change, why))
             else:
@@ -227,11 +189,6 @@ class _Applier:
         return None
 
     def _is_already_there(self, change: Change, step: Step) -> bool:
-        """Whether an earlier round or the host has made this git object or directory.
-
-        Either will do: objects of one name are the same, and directories merge.
-        """
-        if step.old or not (step.lasting or change.kind == "directory"):
-            return False
-        found = self._trees.host.stat(change.path)
-        return found is not None and kind_of(found) == change.kind
+        """Whether the host has made this directory too. Directories merge."""
+        is_new_directory = change.kind == "directory" and not step.old
+        return is_new_directory and self._trees.host.kind(change.path) == "directory"

@@ -1,15 +1,14 @@
 """Which changes `apply` brings in. Leaving one out holds back all that depend on it."""
 
 import collections
-import functools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from jail.errors import StageError
 from jail.features.stage.api import reasons
-from jail.features.stage.api.moves import Moves
-from jail.features.stage.api.repositories import Repositories
-from jail.features.stage.storage.changes import Change, Comparison
+from jail.features.stage.storage import old_git
+from jail.features.stage.storage.changes import Change
+from jail.features.stage.storage.contents import Contents
 from jail.plan.rules import ancestors
 from jail.policy import executed
 
@@ -38,45 +37,71 @@ def select(changes: list[Change], paths: Sequence[str]) -> list[Change]:
     return [change for change in changes if change in chosen or change.path in needed]
 
 
-def _objection(change: Change, paths: set[str]) -> str | None:
-    if change.conflict:
-        return reasons.CONFLICT
-    if change.kind == "special" and change.action != "deleted":
-        return reasons.SPECIAL
-    hook_directories = filter(executed.is_hook_directory, ancestors(change.path))
-    if change.executed and paths.isdisjoint((change.path, *hook_directories)):
-        return reasons.EXECUTED
-    return None
+def _is_in(path: str, paths: Collection[str]) -> bool:
+    return any(each in paths for each in (path, *ancestors(path), "."))
 
 
 class Choice:
-    """`confirmed` are the changes that the user agreed to, if they were asked."""
-
     def __init__(
-        self, trees: Comparison, paths: Sequence[str], confirmed: set[Change] | None = None
+        self,
+        contents: Contents,
+        paths: Sequence[str],
+        *,
+        theirs: Sequence[str] = (),
+        confirmed: set[Change] | None = None,
+        is_all_named: bool = False,
     ) -> None:
-        self._trees, self._paths, self._all = trees, set(paths), trees.changes()
+        """`confirmed` are the changes that the user agreed to, if they were asked."""
+        self._contents, self._all = contents, contents.changes
+        self._named, self._theirs, self._is_all_named = {*paths, *theirs}, theirs, is_all_named
         self._left: dict[Change, str] = {}
         self._deletions = {c.path: c for c in self._all if c.action == "deleted"}
         self._additions = {c.path: c for c in self._all if c.action == "added"}
         self._inside: dict[str, list[Change]] = collections.defaultdict(list)
         for change in self._additions.values():
             self._inside[os.path.dirname(change.path)].append(change)
-        self.repositories = Repositories(trees, self._all, trees.baseline.pruned_since)
-        selected = set(select(self._all, paths))
+        self._recorded = contents.review.recorded_paths() if contents.review else {}
+        self._together: dict[str, list[Change]] = collections.defaultdict(list)
+        for change in self._all:
+            if repository := self._repository_of(change):
+                self._together[repository].append(change)
+        select(self._all, theirs)  # Which refuses a path that has no change.
+        selected = set(select(self._all, [*paths, *theirs] if paths else ()))
         refused: list[tuple[Change, str]] = []
         for change in self._all:
             if change not in selected:
                 refused.append((change, reasons.UNSELECTED))
-            elif why := _objection(change, self._paths):
+            elif why := self._objection(change):
                 refused.append((change, why))
             elif confirmed is not None and change not in confirmed:
                 refused.append((change, reasons.CONFLICT))
-        self.leave([*refused, *self.repositories.objections()])
+        self.leave(refused)
+
+    def _objection(self, change: Change) -> str | None:
+        if change.conflict and not _is_in(change.path, self._theirs):
+            return reasons.CONFLICT
+        if change.kind == "special" and change.action != "deleted":
+            return reasons.PRIVATE if change in self._contents.items else reasons.SPECIAL
+        names = (change.path, *filter(executed.is_hook_directory, ancestors(change.path)))
+        if change.executed and self._named.isdisjoint(names) and not self._is_all_named:
+            return reasons.EXECUTED
+        return None
+
+    def _repository_of(self, change: Change) -> str | None:
+        """If it is one of the refs, the index and the like, which arrive together."""
+        if item := self._contents.items.get(change):
+            return item.repository
+        is_state = change.kind == "file" and not (change.executed or old_git.is_object(change.path))
+        return old_git.repository_of(change.path) if is_state else None
 
     @property
     def wanted(self) -> list[Change]:
         return [change for change in self._all if change not in self._left]
+
+    @property
+    def files(self) -> list[Change]:
+        """Those of `wanted` that are among the stage's files."""
+        return [change for change in self.wanted if change not in self._contents.items]
 
     @property
     def left(self) -> list[tuple[Change, str]]:
@@ -87,7 +112,7 @@ class Choice:
     @property
     def finished_paths(self) -> set[str]:
         """Those with no change left once `wanted` has been applied."""
-        return {c.path for c in self.wanted}.difference(c.path for c in self._left)
+        return {c.path for c in self.files}.difference(c.path for c in self._left)
 
     @property
     def is_everything(self) -> bool:
@@ -95,17 +120,12 @@ class Choice:
         return all(isinstance(why, reasons.Unsupported) for why in self._left.values())
 
     def leave(self, changes: Iterable[tuple[Change, str]]) -> None:
-        """Leave these out, and all that depend on them.
-
-        Call while no change is applied, since it reads the host's files.
-        """
+        """Leave these out, and all that depend on them."""
         waiting = collections.deque(self._mark_left_out(changes))
         while waiting and len(self._left) < len(self._all):
             change = waiting.popleft()
             waiting += self._mark_left_out(self._held_back_by_path(change))
-            waiting += self._mark_left_out(self.repositories.held_by(change, self._left[change]))
-            if change.action != "deleted" and change.kind != "directory":
-                waiting += self._mark_left_out(self._moves.held_by(change))
+            waiting += self._mark_left_out(self._held_back_by_git(change))
 
     def _mark_left_out(self, changes: Iterable[tuple[Change, str]]) -> list[Change]:
         """Returns those that were not yet left out."""
@@ -126,12 +146,11 @@ class Choice:
             for change in self._inside.get(left.path, ()):
                 yield change, f"its directory {left.path} was left out"
 
-    @functools.cached_property
-    def _moves(self) -> Moves:
-        """Only an apply that leaves something out pays for reading contents."""
-        return Moves(self._trees, self.wanted, self._is_named)
-
-    def _is_named(self, change: Change) -> bool:
-        """Whether the user named its path, or a directory that is deleted with it."""
-        gone = (above for above in ancestors(change.path) if above in self._deletions)
-        return any(path in self._paths for path in (change.path, *gone))
+    def _held_back_by_git(self, left: Change) -> Iterator[tuple[Change, str]]:
+        """Without a file that a commit records, the user's next commit would revert it."""
+        repositories = [self._repository_of(left), self._recorded.get(left.path)]
+        if left.conflict or isinstance(self._left[left], reasons.Unselected):
+            repositories += (f"{above}/.git".lstrip("/") for above in (*ancestors(left.path), ""))
+        why = f"held back with {left.path}, to keep the repository consistent"
+        for repository in filter(None, repositories):
+            yield from ((change, why) for change in self._together.pop(repository, ()))

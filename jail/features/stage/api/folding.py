@@ -4,28 +4,19 @@ Only the host's ignore files count, so a jail cannot hide a change by editing on
 """
 
 import collections
-import os
-import re
 import stat
-import subprocess
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from jail.features.git.storage import hosts_own
 from jail.features.stage.api.choice import by_path
-from jail.features.stage.storage import git_index
+from jail.features.stage.storage import old_git
 from jail.features.stage.storage.changes import Change, Comparison
-from jail.plan import programs
+from jail.features.stage.storage.contents import Contents
 from jail.plan.rules import ancestors
 from jail.text import printable
 
-# Anything else in a git directory is shown, or it would be a place to put files unseen.
-_GITS_OWN = re.compile(
-    r"objects/([0-9a-f]{2}/[0-9a-f]+|pack/pack-[0-9a-f]+\.\w+|info/(packs|commit-graph))"
-    r"|(logs/)?(refs/.*|HEAD)|index|packed-refs|(ORIG|FETCH)_HEAD|COMMIT_EDITMSG|AUTO_MERGE"
-    r"|description|info/refs|hooks/[\w-]+\.sample"
-)
-_MOST_NAMES, _MOST_BYTES, _PATIENCE = 8, 1 << 20, 20
+_MOST_NAMES = 8
 
 
 class Folded(NamedTuple):
@@ -33,12 +24,16 @@ class Folded(NamedTuple):
     lines: list[str]
 
 
-def fold(changes: list[Change], trees: Comparison, workspace: str, named: Sequence[str]) -> Folded:
+def fold(changes: list[Change], contents: Contents, named: Sequence[str]) -> Folded:
     """A path in `named` is unfolded if nothing in it would be shown otherwise."""
-    harmless = [c for c in changes if not (c.executed or c.conflict or c.kind == "special")]
-    internal = {c: top for c in harmless if (top := _git_directory(c))}
+    if contents.files is None:
+        return Folded(changes, [])
+    files = (change for change in changes if change not in contents.items)
+    harmless = [c for c in files if not (c.executed or c.conflict or c.kind == "special")]
+    internal = {c: f"{top}/" for c in harmless if (top := old_git.repository_of(c.path))}
     outside = [c for c in harmless if ".git" not in c.path.split("/")]
-    ignored = _ignored(outside, trees, workspace)
+    recorded = contents.review.recorded_paths() if contents.review else {}
+    ignored = _ignored(outside, contents.files, recorded)
     for below in by_path(changes, named).values():
         if all(change in internal or change in ignored for change in below):
             for change in below:
@@ -46,15 +41,6 @@ def fold(changes: list[Change], trees: Comparison, workspace: str, named: Sequen
                 ignored.pop(change, None)
     shown = [c for c in changes if c not in internal and c not in ignored]
     return Folded(shown, [*_line("git's own files", internal), *_line("ignored by git", ignored)])
-
-
-def _git_directory(change: Change) -> str | None:
-    above, found, name = f"/{change.path}/".partition("/.git/")
-    if not found or not name or change.kind == "link":
-        return None
-    if change.kind == "directory" or _GITS_OWN.fullmatch(name[:-1]):
-        return f"{above}/.git/"[1:]
-    return None
 
 
 def _line(what: str, places: dict[Change, str]) -> Iterator[str]:
@@ -70,11 +56,15 @@ def _line(what: str, places: dict[Change, str]) -> Iterator[str]:
     yield printable(f"folded  {what}: {', '.join(names)}{note}; --all shows them")
 
 
-def _ignored(changes: list[Change], trees: Comparison, workspace: str) -> dict[Change, str]:
+def _ignored(
+    changes: list[Change], trees: Comparison, recorded: Collection[str]
+) -> dict[Change, str]:
     """The untracked ones that git ignores, each with the outermost ignored path that holds it."""
-    tracked = _tracked(trees) if changes else None
-    if tracked is None:
+    git = hosts_own.git_in(trees.hosts_setup, trees.host.top) if changes else None
+    # An index among the stage's files is not read, so any path may be in it.
+    if git is None or trees.staged.stat(".git/index"):
         return {}
+    tracked = {*recorded, *(git.attempt("ls-files", "-z") or "").split("\0")}
     directories = {above for change in changes for above in ancestors(change.path)}
     # Another repository has an index of its own, and git refuses a path that leads through a link.
     foreign = {d for d in directories if trees.host.stat(f"{d}/.git") or _is_link(trees, d)}
@@ -86,7 +76,9 @@ def _ignored(changes: list[Change], trees: Comparison, workspace: str) -> dict[C
         and foreign.isdisjoint((change.path, *ancestors(change.path)))
         and not (change.kind == "directory" and _is_link(trees, change.path))
     }
-    matched = _ask_git({name for names in spellings.values() for name in names}, trees, workspace)
+    asked = "".join({f"./{name}\0" for names in spellings.values() for name in names})
+    answer = git.attempt("check-ignore", "--no-index", "--stdin", "-z", input=asked) or ""
+    matched = {name.removeprefix("./") for name in answer.split("\0")}
     return {
         change: next(name for name in names if name in matched)
         for change, names in spellings.items()
@@ -97,45 +89,3 @@ def _ignored(changes: list[Change], trees: Comparison, workspace: str) -> dict[C
 def _is_link(trees: Comparison, path: str) -> bool:
     found = trees.host.stat(path)
     return found is not None and stat.S_ISLNK(found.st_mode)
-
-
-def _tracked(trees: Comparison) -> set[str] | None:
-    """What either index lists. None without a repository, or if an index cannot be read."""
-    if not trees.host.stat(".git/HEAD"):
-        return None
-    tracked: set[str] = set()
-    for tree in (trees.host, trees.staged):
-        if tree.stat(".git/index"):
-            entries = git_index.at(tree, ".git/index")
-            if entries is None:
-                return None
-            tracked.update(entries)
-    return tracked
-
-
-def _ask_git(paths: set[str], trees: Comparison, workspace: str) -> set[str]:
-    """git gets an empty repository of ours, as a jail may have written the workspace's settings."""
-    git = programs.host_program("git")
-    if git is None or not paths:
-        return set()
-    env = {name: os.environ[name] for name in ("HOME", "XDG_CONFIG_HOME") if name in os.environ}
-    try:
-        with tempfile.TemporaryDirectory(prefix="jail-ignore.") as ours:
-            for name in ("objects", "refs", "info"):
-                os.mkdir(f"{ours}/{name}")
-            with open(f"{ours}/HEAD", "w") as head, open(f"{ours}/info/exclude", "wb") as exclude:
-                head.write("ref: refs/heads/main\n")
-                exclude.write(trees.host.read(".git/info/exclude", _MOST_BYTES) or b"")
-            done = subprocess.run(
-                [git, "check-ignore", "--no-index", "--stdin", "-z"],
-                input=b"".join(os.fsencode(f"./{path}\0") for path in paths),
-                env=env | {"GIT_DIR": ours, "GIT_WORK_TREE": workspace, "GIT_FLUSH": "0"},
-                cwd=workspace,
-                capture_output=True,
-                timeout=_PATIENCE,
-            )
-    except (OSError, subprocess.TimeoutExpired):  # Then nothing is folded.
-        return set()
-    if done.returncode != 0:
-        return set()
-    return {name.removeprefix("./") for name in os.fsdecode(done.stdout).split("\0")}

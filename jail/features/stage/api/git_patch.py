@@ -11,10 +11,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jail.errors import StageError
-from jail.features.git.plan.index import blob_id
+from jail.features.git.storage import hosts_own
+from jail.features.git.storage.objects import object_id
 from jail.features.stage.api import patch
 from jail.features.stage.storage.changes import Change, Comparison
-from jail.features.stage.storage.tree import Tree
+from jail.linux.tree import Tree
 from jail.plan.rules import ancestors
 
 _MAX_BYTES = 64 << 20
@@ -22,7 +23,6 @@ _BYTES_IN_A_LINE = 52
 _LENGTHS = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 # What git takes for its own directory, on any filesystem.
 _IN_GIT = re.compile(r"(^|[/\\])(\.git|git~1)[. ]*($|[/\\:])", re.IGNORECASE)
-_SHA256 = re.compile(rb"^\s*objectformat\s*=\s*sha256", re.IGNORECASE | re.MULTILINE)
 
 
 class _Side(NamedTuple):
@@ -63,9 +63,9 @@ def lines(changes: list[Change], trees: Comparison) -> Iterator[str]:
                 raise StageError(
                     f"{change.path} is over 64M, too large for a patch; name the other paths"
                 )
-    algorithm = (
-        "sha256" if _SHA256.search(trees.host.read(".git/config", 1 << 20) or b"") else "sha1"
-    )
+    git = hosts_own.git_in(trees.hosts_setup, trees.host.top)
+    is_sha256 = git and git.attempt("rev-parse", "--show-object-format") == "sha256\n"
+    zeros = "0" * (64 if is_sha256 else 40)
     for change in carried:
         old = new = None
         if change.action != "added":
@@ -73,8 +73,9 @@ def lines(changes: list[Change], trees: Comparison) -> Iterator[str]:
             old = _side(trees.host, change, old_mode)
         if change.action != "deleted":
             new = _side(trees.staged, change, change.mode)
+            new = new._replace(content=trees.merges[change.path]) if change.merged else new
         if old != new:
-            yield from _file(change.path, old, new, algorithm)
+            yield from _file(change.path, old, new, zeros)
 
 
 def _side(tree: Tree, change: Change, mode: int) -> _Side:
@@ -84,7 +85,7 @@ def _side(tree: Tree, change: Change, mode: int) -> _Side:
         return _Side("100755" if mode & 0o100 else "100644", file.read(_MAX_BYTES))
 
 
-def _file(path: str, old: _Side | None, new: _Side | None, algorithm: str) -> Iterator[str]:
+def _file(path: str, old: _Side | None, new: _Side | None, zeros: str) -> Iterator[str]:
     a, b = _quoted(f"a/{path}"), _quoted(f"b/{path}")
     yield f"diff --git {a} {b}"
     same_mode = ""
@@ -98,7 +99,7 @@ def _file(path: str, old: _Side | None, new: _Side | None, algorithm: str) -> It
         yield f"new file mode {new.mode}"
     if old and new and old.content == new.content:
         return
-    yield f"index {_object_id(old, algorithm)}..{_object_id(new, algorithm)}{same_mode}"
+    yield f"index {_object_id(old, zeros)}..{_object_id(new, zeros)}{same_mode}"
     before, after = old.content if old else b"", new.content if new else b""
     if not (_is_plain_text(before) and _is_plain_text(after)):
         yield from ("GIT binary patch", *_literal(after), *_literal(before))
@@ -114,8 +115,8 @@ def _quoted(name: str) -> str:
     return '"' + "".join(chr(c) if c in plain else f"\\{c:03o}" for c in os.fsencode(name)) + '"'
 
 
-def _object_id(side: _Side | None, algorithm: str) -> str:
-    return blob_id(side.content, algorithm) if side else "0" * len(blob_id(b"", algorithm))
+def _object_id(side: _Side | None, zeros: str) -> str:
+    return object_id(b"blob", side.content, zeros) if side else zeros
 
 
 def _is_plain_text(content: bytes) -> bool:

@@ -5,8 +5,12 @@ import os
 import time
 from collections.abc import Iterator
 
+from jail.errors import JailError
+from jail.features.git.storage.commits import Wanted
+from jail.features.git.storage.review import Item
 from jail.features.stage.storage.changes import Change, Comparison
-from jail.features.stage.storage.tree import Tree
+from jail.features.stage.storage.contents import Contents
+from jail.linux.tree import Tree
 from jail.text import printable
 
 _MAX_BYTES, _MAX_LINES = 1 << 20, 20_000
@@ -49,16 +53,18 @@ def _hunks(old: list[str], new: list[str]) -> Iterator[str]:
                 yield from ("+" + line for line in new[b:b_end])
 
 
-def summary(change: Change, trees: Comparison) -> str:
+def summary(change: Change, contents: Contents) -> str:
     notes = []
     if change.old_mode not in (None, change.mode):
         notes.append(f"mode {change.old_mode:o} -> {change.mode:o}")
     elif change.action == "added" and change.kind == "file" and change.mode & 0o111:
         notes.append(f"mode {change.mode:o}")
     if change.kind == "link" and change.action != "deleted":
-        notes.append(f"link to {trees.staged.link(change.path)}")
+        notes.append(f"link to {_link(change, contents)}")
     if change.kind == "special":
-        notes.append("special file")
+        notes.append("stays private" if change in contents.items else "special file")
+    if change.merged:
+        notes.append("merged with the host's edit")
     if change.executed:
         notes.append("THE HOST WOULD EXECUTE THIS")
     if change.conflict:
@@ -69,6 +75,25 @@ def summary(change: Change, trees: Comparison) -> str:
     if notes:
         line += f"  ({'; '.join(notes)})"
     return printable(line)
+
+
+def _link(change: Change, contents: Contents) -> str:
+    if (item := contents.items.get(change)) and item.contents:
+        return os.fsdecode(item.contents()[1] or b"")
+    return contents.files.staged.link(change.path) if contents.files else ""
+
+
+def of_item(change: Change, item: Item, wanted: Wanted) -> Iterator[str]:
+    """`wanted` says of which of a commit's files to show the content."""
+    if item.story:
+        yield printable(f"In {change.path}:")
+        try:
+            yield from (printable(f" {line}", keep="\t") for line in item.story(wanted))
+        except JailError as error:
+            yield printable(f"Cannot show it: {error}")
+    elif item.contents and change.kind == "file" and change.action != "deleted":
+        old, new = item.contents()
+        yield from _compared(change, old or b"", new or b"")
 
 
 def _content(tree: Tree, path: str) -> bytes:
@@ -100,13 +125,21 @@ def unified(change: Change, trees: Comparison, shown: dict[int, str]) -> Iterato
     try:
         old, new = (
             b"" if added else _content(trees.host, change.path),
-            _content(trees.staged, change.path),
+            trees.merges[change.path] if change.merged else _content(trees.staged, change.path),
         )
     except OSError as error:
         yield f"Cannot show {name}: {error.strerror}"
         return
+    if old == new and b"\0" in old and not trees.same_content(change.path):
+        yield f"Binary file {name} differs"
+    else:
+        yield from _compared(change, old, new)
+
+
+def _compared(change: Change, old: bytes, new: bytes) -> Iterator[str]:
+    name, added = printable(change.path), change.action == "added"
     if b"\0" in old or b"\0" in new:
-        if old != new or not trees.same_content(change.path):
+        if old != new:
             yield f"Binary file {name} differs"
     elif any(len(text) > _MAX_BYTES or text.count(b"\n") > _MAX_LINES for text in (old, new)):
         yield f"File {name} is too large to show"

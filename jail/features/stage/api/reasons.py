@@ -17,10 +17,11 @@ class Unselected(str):
     """The user named other paths. It is not reported."""
 
 
-CONFLICT = "the host has changed it since the stage began"
+CONFLICT = "the host has changed it since the stage began; --theirs takes the stage's side"
 BEING_WRITTEN = "a program on the host has it open for writing; apply again when that has ended"
 NOT_EMPTY = "it holds files that were left"
 EXECUTED = ByRule("the host would execute it; name it to apply it")
 SPECIAL = Unsupported("only files, directories and links are applied")
 NOT_CONFIRMED = Declined("not confirmed")
+PRIVATE = Unsupported("git did not make it, so it stays in the jail's repository")
 UNSELECTED = Unselected("not selected")

@@ -1,19 +1,29 @@
-"""`Stage` and `stages`: reviewing, applying and discarding what a staged jail did."""
+"""`Stage` and `stages`: reviewing, applying and discarding what a jail has not given the host."""
 
 import contextlib
 import datetime
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from jail import places
 from jail.errors import StageError
 from jail.features.audit.storage.recorder import Recorder
+from jail.features.git.storage import recovery, review
+from jail.features.git.storage.review import Review
 from jail.features.stage.owner import events
 from jail.features.stage.storage import store
-from jail.features.stage.storage.changes import Change, Comparison
+from jail.features.stage.storage.changes import Change
+from jail.features.stage.storage.contents import Contents
 from jail.features.stage.storage.store import Stored
+from jail.plan.rules import ancestors
 from jail.policy.options import StrPath
+
+if TYPE_CHECKING:
+    from jail.features.stage.api.choice import Choice
+
+Confirm = Callable[[list[Change]], bool]
 
 
 @dataclass(frozen=True)
@@ -22,68 +32,113 @@ class Applied:
 
     applied: list[Change]
     left: list[tuple[Change, str]]
+    warnings: list[str] = field(default_factory=list)
 
 
 class Stage:
-    """The changes of one staged jail. Make one from `Result.stage`, or with `jail.stages`."""
+    """The changes of one staged jail, or what the live jails of a workspace hold back.
+
+    Make one from `Result.stage`, or with `jail.stages`.
+    """
 
     def __init__(self, id: str) -> None:
-        self._stored = Stored(places.state_dir(), id)
-        facts = self._stored.facts
-        self.id = id
+        self.id, self._state_dir = id, places.state_dir()
+        self._stored: Stored | None = None
+        self._held = recovery.store_named(self._state_dir, id)
+        facts: dict[str, Any]
+        if self._held:
+            self._used_ns = created = int(recovery.last_used(self._held) * 1e9)
+            facts = {"workspace": self._held.workspace}
+        else:
+            self._stored = Stored(self._state_dir, id)
+            facts, created = self._stored.facts, self._stored.created_ns
+            self._used_ns = facts["began_ns"]
+        self._who = facts.get("who") or dict.fromkeys(("agent_id", "task_id", "profile_digest"))
         self.workspace: str = facts["workspace"]
-        self.created = datetime.datetime.fromtimestamp(self._stored.created_ns / 1e9, datetime.UTC)
-        self.agent_id: str | None = (facts["who"] or {}).get("agent_id")
-        self.task_id: str | None = (facts["who"] or {}).get("task_id")
+        self.created = datetime.datetime.fromtimestamp(created / 1e9, datetime.UTC)
+        self.agent_id: str | None = self._who.get("agent_id")
+        self.task_id: str | None = self._who.get("task_id")
+        self.command: str | None = facts.get("command")
 
     def __repr__(self) -> str:
         return f"Stage({self.id!r})"
 
+    @property
+    def is_held(self) -> bool:
+        """Whether it is what live jails hold back, and no staged jail's work."""
+        return self._held is not None
+
+    @property
+    def branch(self) -> str | None:
+        """The one that its jail has checked out."""
+        return review.branch(self._stored.git_store, self.workspace) if self._stored else None
+
+    def _contents(self, *, locked: bool) -> Contents:
+        if self._stored:
+            return Contents.of_stage(self._stored, locked=locked)
+        assert self._held is not None
+        return Contents.of_live_jails(Review(self._held, is_closed=False))
+
     @contextlib.contextmanager
-    def _reading(self) -> Iterator[Comparison]:
+    def _reading(self) -> Iterator[Contents]:
         """A stage can be read while its jail is still open."""
         with contextlib.ExitStack() as stack:
+            locked = False
+            with contextlib.suppress(StageError):
+                locked = bool(self._stored and stack.enter_context(self._stored.locked()) is None)
             try:
-                locked = stack.enter_context(self._stored.locked()) is None
-            except StageError:
-                locked = False
-            yield Comparison(self._stored, locked=locked)
+                yield self._contents(locked=locked)
+            except OSError as error:
+                raise self._failure("read", error) from None
+
+    def _failure(self, doing: str, error: OSError) -> StageError:
+        if self._stored:
+            return self._stored.failure(doing, error)
+        return StageError(f"cannot {doing} what is held as {self.id}: {error}")
 
     def changes(self) -> list[Change]:
-        with self._reading() as trees:
-            return trees.changes()
+        with self._reading() as contents:
+            return contents.changes
 
     def _names(self, paths: Sequence[StrPath]) -> list[str]:
         if isinstance(paths, str):
             raise TypeError("paths is a list")
+        if "" in paths:
+            raise StageError("a path is empty")
         top = self.workspace
-        return [os.path.relpath(os.path.join(top, path), top) for path in paths]
+        names = (os.path.normpath(os.path.join(top, path)) for path in paths)
+        return ["." if name == top else name.removeprefix(f"{top}/") for name in names]
 
-    def _selected(self, trees: Comparison, paths: Sequence[StrPath]) -> list[Change]:
+    def _selected(self, contents: Contents, paths: Sequence[StrPath]) -> list[Change]:
         from jail.features.stage.api.choice import select
 
-        return select(trees.changes(), self._names(paths))
+        return select(contents.changes, self._names(paths))
 
     def _diff_lines(self, paths: Sequence[StrPath], *, contents: bool, fold: bool) -> Iterator[str]:
         from jail.features.stage.api import folding, patch
 
-        with self._reading() as trees:
-            changes, folded = self._selected(trees, paths), list[str]()
+        with self._reading() as found:
+            changes, folded = self._selected(found, paths), list[str]()
             if fold:
-                changes, folded = folding.fold(changes, trees, self.workspace, self._names(paths))
-            yield from (patch.summary(change, trees) for change in changes)
+                changes, folded = folding.fold(changes, found, self._names(paths))
+            yield from (patch.summary(change, found) for change in changes)
             yield from folded
             shown: dict[int, str] = {}
+            files = {change.path for change in changes} if fold else set()
             for change in changes if contents else ():
-                if lines := list(patch.unified(change, trees, shown)):
-                    yield from ("", *lines)
+                if item := found.items.get(change):
+                    lines = list(patch.of_item(change, item, lambda path: path not in files))
+                else:
+                    assert found.files is not None
+                    lines = list(patch.unified(change, found.files, shown))
+                yield from ("", *lines) if lines else ()
 
     def diff(
         self, paths: Sequence[StrPath] = (), *, contents: bool = True, fold: bool = False
     ) -> str:
-        """A list of the changes, then a unified diff of the text files. Safe for a terminal.
+        """A list of the changes, then a unified diff and the commits. Safe for a terminal.
 
-        With `fold`, git's own files and those that it ignores take a line each.
+        With `fold`, files that git ignores take one line, and no file's content is shown twice.
         """
         lines = self._diff_lines(paths, contents=contents, fold=fold)
         return "".join(line + "\n" for line in lines)
@@ -93,12 +148,11 @@ class Stage:
         from jail.features.stage.api import git_patch
         from jail.features.stage.api.choice import Choice
 
-        with self._reading() as trees:
-            choice = Choice(trees, self._names(paths))
-            try:
-                yield from git_patch.lines(choice.wanted, trees)
-            except OSError as error:
-                raise self._stored.failure("read", error) from None
+        with self._reading() as contents:
+            if contents.files is None:
+                raise StageError("what a live jail holds back has no patch; see `jail diff`")
+            choice = Choice(contents, self._names(paths))
+            yield from git_patch.lines(choice.files, contents.files)
             for change, why in choice.left:
                 say(f"left out {change.path}: {why}")
             for caveat in git_patch.caveats(choice.wanted):
@@ -108,67 +162,139 @@ class Stage:
         self,
         paths: Sequence[StrPath] = (),
         *,
-        confirm: Callable[[list[Change]], bool] | None = None,
+        confirm: Confirm | None = None,
+        theirs: Sequence[StrPath] = (),
     ) -> Applied:
         """Bring in all changes, or those at and below `paths`. A stage with none left is removed.
 
-        `confirm` is shown what would be applied, and can call it off.
+        `confirm` is shown what would be applied, and can call it off. Conflicts at and below
+        `theirs` are settled for the stage's side.
         """
-        from jail.features.stage.api import applying, reasons
+        return self._apply(paths, confirm, theirs)
+
+    def _apply(
+        self,
+        paths: Sequence[StrPath],
+        confirm: Confirm | None,
+        theirs: Sequence[StrPath],
+        *,
+        is_all_named: bool = False,
+        is_kept: bool = False,
+    ) -> Applied:
+        """With `is_kept`, the caller has made the checkpoint."""
+        from jail.features.stage.api import reasons
         from jail.features.stage.api.choice import Choice
-        from jail.features.stage.storage import resuming
 
         names = self._names(paths)
+        rules: dict[str, Any] = {"theirs": self._names(theirs), "is_all_named": is_all_named}
         with self._changing("apply"):
-            trees = Comparison(self._stored, locked=True)
-            choice = Choice(trees, names)
-            if confirm and choice.wanted:
-                shown = choice.wanted
+            choice = Choice(contents := self._contents(locked=True), names, **rules)
+            if confirm and (shown := choice.wanted):
                 if not confirm(shown):
                     declined = [(change, reasons.NOT_CONFIRMED) for change in shown]
                     return Applied([], [*choice.left, *declined])
-                trees = Comparison(self._stored, locked=True)  # The host may have moved on.
-                choice = Choice(trees, names, confirmed=set(shown))
+                contents = self._contents(locked=True)  # The host may have moved on.
+                choice = Choice(contents, names, confirmed=set(shown), **rules)
             tried = choice.wanted
+            if tried and not is_kept:
+                self._keep_replaced(contents, choice)
             self._recorder().write_many("apply", events(tried), stage=self.id)
-            applying.perform(self._stored, trees, choice)
+            self._perform(contents, choice)
             applied = set(choice.wanted)
             failed = (("medium", "failed", c.path) for c in tried if c not in applied)
             self._recorder().write_many("apply", failed, stage=self.id)
-            if choice.is_everything:
+        return Applied(choice.wanted, choice.left, contents.review.told if contents.review else [])
+
+    def _keep_replaced(self, contents: Contents, choice: "Choice") -> None:
+        from jail.features.checkpoints.storage import taking
+
+        items = [contents.items[change] for change in choice.wanted if change in contents.items]
+        inside = f"{self.workspace}/"
+        held = (item.file or "" for item in items)
+        # A repository that the stage made stays whole, so its new files do.
+        new = (
+            {os.path.dirname(path) for path in contents.files.new_repositories}
+            if contents.files
+            else set()
+        )
+        paths = [
+            change.path
+            for change in choice.files
+            if change.action != "added" or new.isdisjoint((change.path, *ancestors(change.path)))
+        ]
+        paths += (file.removeprefix(inside) for file in held if file.startswith(inside))
+        work_trees = contents.review.work_trees(items) if contents.review else []
+        try:
+            taking.of_paths(self.workspace, paths, work_trees, "apply", f"stage {self.id}")
+        except OSError as error:
+            raise StageError(
+                f"cannot keep what stage {self.id} would replace: {error.strerror}; free space on "
+                "the state directory's disk, as with `jail prune`"
+            ) from None
+
+    def _perform(self, contents: Contents, choice: "Choice") -> None:
+        """The files go first, since a commit must not arrive without them."""
+        from jail.features.stage.api import applying
+        from jail.features.stage.storage import resuming
+
+        if self._stored and contents.files:
+            applying.perform(self._stored, contents.files, choice)
+        items = {
+            change: contents.items[change] for change in choice.wanted if change in contents.items
+        }
+        if items and contents.review:
+            failed = contents.review.send(items.values())
+            choice.leave((change, failed[change.path]) for change in items if change.path in failed)
+        if self._stored and contents.files:
+            has_more = items and review.is_waiting(self._stored.git_store)
+            if choice.is_everything and not has_more:
                 self._stored.remove()
             else:
-                resuming.drop(trees.staged, choice.finished_paths)
-        return Applied(choice.wanted, choice.left)
+                resuming.drop(contents.files.staged, choice.finished_paths)
 
     def discard(self) -> None:
-        """Throw the stage away. An `apply` that was killed half way is taken back first."""
+        """Throw it away. An `apply` that was killed half way is taken back first."""
         with self._changing("discard"):
-            self._stored.remove()  # First, since a full disk is one reason to discard.
+            if self._stored:
+                self._stored.remove()  # First, since a full disk is one reason to discard.
+            elif self._held:
+                Review(self._held, is_closed=False).discard()
         self._recorder().write("discard", "low", "discarded", self.workspace, stage=self.id)
+
+    @property
+    def _set_aside(self) -> list[str]:
+        return self._stored.set_aside if self._stored else []
 
     @contextlib.contextmanager
     def _changing(self, doing: str) -> Iterator[None]:
         from jail.features.stage.storage import transaction
 
         try:
-            with self._stored.locked():
-                transaction.settle(self._stored)
+            with self._stored.locked() if self._stored else contextlib.nullcontext():
+                if self._stored:
+                    transaction.settle(self._stored)
                 yield
         except OSError as error:
-            raise self._stored.failure(doing, error) from error
+            raise self._failure(doing, error) from error
 
     def _recorder(self) -> Recorder:
-        who = self._stored.facts["who"] or dict.fromkeys(("agent_id", "task_id", "profile_digest"))
-        return Recorder(self._stored.state_dir, who)
+        return Recorder(self._state_dir, self._who)
 
 
 def stages(workspace: StrPath | None = None) -> list[Stage]:
-    """The stages of one workspace, or of all. The one that a jail opened last comes first."""
-    found = []
-    for stage_id in store.ids(places.state_dir()):
+    """The stages of one workspace, or of all. The one that a jail opened last comes first.
+
+    After them comes what live jails hold back.
+    """
+    state_dir, found = places.state_dir(), []
+    held = (
+        given.id
+        for given in recovery.stores(state_dir)
+        if review.is_waiting(given.store) and given.is_in_place
+    )
+    for stage_id in (*store.ids(state_dir), *held):
         with contextlib.suppress(StageError):  # Still being made, or just removed.
             found.append(Stage(stage_id))
     wanted = None if workspace is None else os.path.realpath(workspace)
     found = [stage for stage in found if wanted in (None, stage.workspace)]
-    return sorted(found, key=lambda stage: stage._stored.facts["began_ns"], reverse=True)
+    return sorted(found, key=lambda stage: (stage.is_held, -stage._used_ns))

@@ -7,9 +7,10 @@ import stat
 from typing import NamedTuple
 
 from jail.features.stage.storage import census, store
+from jail.features.stage.storage.bases import Bases
 from jail.features.stage.storage.change import Change
 from jail.features.stage.storage.store import Stored
-from jail.features.stage.storage.tree import Tree, version_of
+from jail.linux.tree import Tree, version_of
 from jail.plan.rules import ancestors
 
 # In place of a ctime, for what the host did while the jail was open.
@@ -63,11 +64,9 @@ class Baseline:
     host's side of the staged paths.
     """
 
-    def __init__(self, stage: Stored, host: Tree) -> None:
-        self._stage, self._host = stage, host
+    def __init__(self, stage: Stored, host: Tree, bases: Bases) -> None:
+        self._stage, self._host, self._bases = stage, host, bases
         self.began: int = stage.facts["began_ns"]
-        # Since when a new ref on the host may need an object that the stage deletes.
-        self.pruned_since: int = stage.facts.get("pruned_ns", self.began)
         self._carried: dict[str, str] = stage.facts.get("carried", {})
         self._seen: dict[str, _Mark] = {}
         self._found: dict[str, os.stat_result | None] = {}
@@ -127,9 +126,6 @@ class Baseline:
         """What the host had there at this look."""
         return self._found.get(path)
 
-    def has_looked_at(self, path: str) -> bool:
-        return path in self._found
-
     def is_as_seen(self, path: str) -> bool:
         """Whether the host still has what it had at this look."""
         now, seen = self._host.stat(path), self._found.get(path)
@@ -161,6 +157,11 @@ class Baseline:
             if then.inode not in (0, now.inode) and not self._is_remade_by_git(above):
                 return True
         return "" not in self._seen
+
+    def is_same_place(self, path: str) -> bool:
+        """Whether the host's file is in the directory in which the jail had it."""
+        then = self._kept(path)
+        return not self.is_in_replaced_directory(path) and not (then and then.ctime < 0)
 
     @staticmethod
     def _is_remade_by_git(path: str) -> bool:
@@ -202,6 +203,10 @@ class Baseline:
         if self.is_in_replaced_directory(path):
             return True
         then = self._kept(path)
+        if found and self._bases.is_current(path, found) and self.is_same_place(path):
+            return False
+        if then is None and found is None:  # The host may have deleted it while the jail was open.
+            return self._bases.host_had(path) and not stat.S_ISDIR(subject.st_mode)
         if then is None:  # The host has made it since. Two new directories can merge.
             return found is not None and not stat.S_ISDIR(found.st_mode)
         if found is None:  # The host's doing, unless an apply was making way for a new kind.

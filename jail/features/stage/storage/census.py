@@ -9,19 +9,15 @@ import collections
 import contextlib
 import os
 import signal
-import stat
 import threading
 
-from jail.features.stage.storage import git_index
 from jail.features.stage.storage.store import Stored
-from jail.features.stage.storage.tree import Tree
-from jail.linux.mounts import open_path
+from jail.linux.tree import Tree
 
 FILE = "directories.json"
 _AT_LAUNCH, _IN_BACKGROUND = 400, 2_000_000  # Budgets, in names read.
 _COST_OF_A_DIRECTORY = 8  # For its lstat, and again for listing it.
 _DELAY = 0.25
-_MAX_INDEXES = 16
 
 
 class Census:
@@ -29,14 +25,12 @@ class Census:
         self._workspace, self._began = workspace, began_ns
         self._found: dict[str, tuple[int, int]] = {}  # Inode and mode.
         self._waiting = collections.deque([""])
-        self._indexes: dict[str, int] = {}
         self._stop = threading.Event()
         self._thread: threading.Thread | None = None
         top = os.lstat(workspace)
         self._device, self._found[""] = top.st_dev, (top.st_ino, top.st_mode)
 
     def take_at_launch(self) -> dict[str, tuple[int, int]]:
-        self._hold_index(".git/index")
         self._take(_AT_LAUNCH)
         return dict(self._found)
 
@@ -76,8 +70,6 @@ class Census:
                 if entry.is_dir(follow_symlinks=False):
                     budget -= _COST_OF_A_DIRECTORY
                     self._note(os.path.join(path, entry.name), entry, fd)
-                elif entry.name == "index" and ".git" in path.split("/"):
-                    self._hold_index(f"{path}/index")
                 if budget <= 0 or self._stop.is_set():
                     return 0
         return budget
@@ -89,51 +81,20 @@ class Census:
         # A move changes the ctime of the directory and of its new parent.
         if found.st_ctime_ns <= self._began or os.fstat(parent).st_ctime_ns <= self._began:
             self._found[path] = (found.st_ino, found.st_mode)
-            if not path.endswith(".git/objects"):  # An object's name says what it holds.
+            if entry.name != ".git":  # The jail has a private one there.
                 self._waiting.append(path)
-
-    def _hold_index(self, path: str) -> None:
-        """git replaces its index and never edits it, so a descriptor keeps this version."""
-        if path in self._indexes or len(self._indexes) >= _MAX_INDEXES:
-            return
-        with contextlib.suppress(OSError):
-            fd = open_path(f"{self._workspace}/{path}")
-            found = os.fstat(fd)
-            if stat.S_ISREG(found.st_mode) and found.st_ctime_ns <= self._began:
-                self._indexes[path] = fd
-            else:
-                os.close(fd)
-
-    def reopen_indexes(self, began_ns: int) -> None:
-        """Hold the indexes as they are now, for a stage that begins anew at `began_ns`."""
-        self._began = began_ns
-        for path in list(self._indexes):
-            os.close(self._indexes.pop(path))
-            self._hold_index(path)
 
     def finish(self, stage: Stored) -> None:
         """Add to the stage's facts what only this process knows."""
-        self._join()
+        self.close()
         with contextlib.suppress(FileNotFoundError):
             # Two btrfs snapshots share inode numbers. Device numbers hold only until a reboot.
             if os.lstat(self._workspace).st_dev != self._device:
                 stage.facts["directories"][""] = (-1, 0)
-        staged = Tree(os.path.realpath(stage.upper))
-        for path, fd in self._indexes.items():
-            with contextlib.suppress(OSError):
-                if staged.stat(path):
-                    with open(f"/proc/self/fd/{fd}", "rb") as file:
-                        digest = git_index.digest(git_index.read(file.fileno()))
-                    stage.facts.setdefault("indexes", {}).setdefault(path, digest)
 
-    def _join(self) -> None:
+    def close(self) -> None:
         thread, self._thread = self._thread, None
         if thread and thread.is_alive():  # A forked worker has no such thread.
             self._stop.set()
             if thread is not threading.current_thread():  # A finalizer can run in any thread.
                 thread.join()
-
-    def close(self) -> None:
-        self._join()
-        while self._indexes:
-            os.close(self._indexes.popitem()[1])

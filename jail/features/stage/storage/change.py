@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from jail.features.stage.storage.tree import Kind
+from jail.linux.tree import Kind
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,4 +18,6 @@ class Change:
     executed: bool = False
     """The host would run it, or what it says, without being asked."""
     conflict: bool = False
-    """The host has changed this path since the stage began."""
+    """The host has changed this path since the stage began, and the two cannot be merged."""
+    merged: bool = False
+    """The host has changed other lines of this file, and `apply` keeps both edits."""

@@ -5,6 +5,7 @@ attribute. Only what changed is visited, and no link is followed in either tree.
 """
 
 import contextlib
+import dataclasses
 import functools
 import os
 import stat
@@ -12,12 +13,16 @@ from collections.abc import Iterator
 from typing import Literal
 
 from jail.errors import StageError
-from jail.features.stage.storage import content
+from jail.features.git.storage import hosts_own, layout, vetting
+from jail.features.git.storage.review import Review
+from jail.features.git.storage.setup import Setup
+from jail.features.stage.storage import bases, old_git, three_way
 from jail.features.stage.storage.baseline import Baseline
+from jail.features.stage.storage.bases import Bases
 from jail.features.stage.storage.change import Change as Change
-from jail.features.stage.storage.git_state import GitState
 from jail.features.stage.storage.store import Stored
-from jail.features.stage.storage.tree import Kind, Tree, is_whiteout, kind_of
+from jail.linux import content
+from jail.linux.tree import Kind, Tree, is_whiteout, kind_of
 from jail.policy import executed
 
 MAX_DEPTH = 200
@@ -38,21 +43,73 @@ class Comparison:
     def __init__(self, stage: Stored, *, locked: bool) -> None:
         self._stage, self._locked = stage, locked
         self.staged, self.host = Tree(os.path.realpath(stage.upper)), Tree(stage.facts["workspace"])
-        self.baseline = Baseline(stage, self.host)
-        self.git = GitState(stage, self.staged, self.host, self.baseline)
+        self.bases = Bases(stage)
+        self.baseline = Baseline(stage, self.host, self.bases)
         self.digests = content.Digests()
+        self.merges: dict[str, bytes] = {}  # What `apply` would write for each merged file.
+        self.new_repositories: list[str] = []  # Each `.git` that a command made. No `Change`.
+        self._private = Setup.of(os.path.realpath(stage.git_store))
+
+    @functools.cached_property
+    def review(self) -> Review | None:
+        """Its private repositories."""
+        return self._private and Review(self._private, is_closed=self._locked)
+
+    @functools.cached_property
+    def hosts_setup(self) -> Setup:
+        return hosts_own.setup_for(self._stage.workspace)
 
     def changes(self) -> list[Change]:
-        """In an order in which they can be applied."""
+        """Those to files, in an order in which they can be applied."""
+        self.merges, self.new_repositories = {}, []
         try:
             self._open_up("", os.lstat(self._stage.upper))
+            if self._locked and self._stage.facts.pop("is_open", False):
+                self.bases.note(self._stage.facts["began_ns"], was_killed=True)
             self.baseline.start()
-            found = self.git.review(list(self._directory("", on_host=True, opaque=False)))
+            found = list(self._directory("", on_host=True, opaque=False))
             if self._locked:
                 self.baseline.keep()
+            said = (self.baseline.with_carried(c) for c in found if not self._says_nothing(c))
+            return [change for each in said if (change := self._merged(each))]
         except OSError as error:
             raise self._stage.failure("read", error) from None
-        return [self.baseline.with_carried(change) for change in found]
+
+    def _says_nothing(self, change: Change) -> bool:
+        is_in_git = old_git.repository_of(change.path) is not None
+        return is_in_git and old_git.says_nothing(change.path, change.action)
+
+    def _merged(self, change: Change) -> Change | None:
+        """None if the host has the staged edit already."""
+        path = change.path
+        if change.conflict and path.endswith(".git/index") and self._is_only_refreshed(path):
+            return dataclasses.replace(change, conflict=False)
+        is_edit = (change.action, change.kind) == ("changed", "file") and change.old_mode
+        if not (change.conflict and is_edit) or not self.baseline.is_same_place(path):
+            return change
+        base, base_mode = self.bases.of(path) or (self._committed(path), None)
+        host, staged = (tree.read(path, bases.MOST_BYTES) for tree in (self.host, self.staged))
+        modes = {change.mode, change.old_mode} - {base_mode}
+        if base is None or host is None or staged is None or len(modes) > 1:
+            return change
+        merged = three_way.merged(self.hosts_setup, base, host, staged)
+        if merged is None:
+            return change
+        self.merges[path], mode = merged, modes.pop() if modes else change.mode
+        if (merged, mode) == (host, change.old_mode):
+            return None
+        return dataclasses.replace(change, conflict=False, merged=True, mode=mode or 0)
+
+    def _is_only_refreshed(self, index: str) -> bool:
+        """In a stage of format 1 or 2. The host's `git status` rewrites its index."""
+        git_dir = os.path.dirname(index)
+        git = hosts_own.git_in(self.hosts_setup, os.path.dirname(f"{self.host.top}/{git_dir}"))
+        has_moved = any(self.baseline.has_changed(f"{git_dir}/{n}") for n in ("HEAD", "logs/HEAD"))
+        return bool(git and not has_moved and git.attempt("diff-index", "--cached", "HEAD") == "")
+
+    def _committed(self, path: str) -> bytes | None:
+        """For a file that both sides changed at once. Git would take this base too."""
+        return self.review.first_version(path) if self.review else None
 
     def _open_up(self, path: str, found: os.stat_result) -> int:
         """Returns the mode that the command gave it, less any set-id bit."""
@@ -78,33 +135,19 @@ class Comparison:
     def _executed(self) -> list[str]:
         """What git's settings lead to, and what the host's own links such as `.envrc` do."""
         top = self._stage.facts["workspace"]
-        names = executed.FILES + executed.DIRECTORIES
+        names = (*executed.LIVE, *executed.HELD)
         real = {os.path.relpath(os.path.realpath(f"{top}/{name}"), top) for name in names}
         return [*self._stage.facts["executed"], *real.difference(names)]
 
     def _is_executed(self, path: str, action: str, kind: Kind) -> bool:
         if kind == "link" and action != "deleted" and ".git" in self.staged.link(path).split("/"):
             return True  # It would lead people to files that are not flagged there.
-        is_config = action == "changed" and kind == "file" and f"/{path}".endswith("/.git/config")
-        if is_config and self._is_harmless_edit(path):
-            return False
-        return kind != "directory" and executed.matches(path, self._executed)
-
-    def _is_harmless_edit(self, config: str) -> bool:
-        """Such as branch tracking. A new remote is for the user to look at."""
-        from jail.features.git.owner import editing, edits
-
-        with (
-            contextlib.suppress(OSError, edits.Refused),
-            self.host.open(config) as old,
-            self.staged.open(config) as new,
-        ):
-            contents = (file.read(editing.MOST_BYTES + 1) for file in (old, new))
-            edit = editing.judge(
-                f"{self._stage.facts['workspace']}/{config}", next(contents), next(contents)
-            )
-            return bool(edit.keys) and not edit.new_remotes
-        return False
+        if kind == "directory":  # With another mode, the hooks in it could be turned off.
+            return action == "changed" and executed.matches(path, self._executed)
+        if old_git.repository_of(path):
+            return not (self._stage.facts.get("has_git_files") and old_git.is_gits_own(path))
+        is_pointer_removed = action == "deleted" and os.path.basename(path) == ".git"
+        return not is_pointer_removed and executed.matches(path, self._executed)
 
     def _directory(self, path: str, *, on_host: bool, opaque: bool) -> Iterator[Change]:
         if path.count("/") >= MAX_DEPTH:
@@ -127,6 +170,9 @@ class Comparison:
         new, old = self.staged.stat(path), self.baseline.look_at(path) if on_host else None
         if new is None:
             return
+        if os.path.basename(path) == ".git" and old is None and self._is_for_git(path, new):
+            self.new_repositories.append(path)
+            return
         same_kind = old is not None and stat.S_IFMT(old.st_mode) == stat.S_IFMT(new.st_mode)
         if old and (is_whiteout(new) or not same_kind):
             yield from self._deletion(path)
@@ -139,6 +185,14 @@ class Comparison:
             yield self._change(path, "changed", new, mode, old)
         if kind_of(new) == "directory":
             yield from self._directory(path, on_host=same_kind, opaque=opaque)
+
+    def _is_for_git(self, path: str, new: os.stat_result) -> bool:
+        """Whether it can be made afresh. Anything else of that name counts as executed."""
+        if self._private is None or self._private.git is None:
+            return False
+        if kind_of(new) == "directory":
+            return vetting.is_repository(self.staged.below(path))
+        return layout.pointer(path, b"gitdir: ", self.staged) is not None
 
     def _deletion(self, path: str) -> Iterator[Change]:
         if (old := self.baseline.look_at(path)) and path.count("/") < MAX_DEPTH:

@@ -12,12 +12,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jail.errors import StageError
-from jail.features.stage.storage import census, store
+from jail.features.stage.storage import census, old_git, store
 from jail.features.stage.storage.baseline import Carried
 from jail.features.stage.storage.changes import Change, Comparison
-from jail.features.stage.storage.git_state import Role
 from jail.features.stage.storage.store import Stored
-from jail.features.stage.storage.tree import Tree, is_whiteout, kind_of
+from jail.linux.tree import Tree, is_whiteout, kind_of
 from jail.plan.plan import Plan
 from jail.plan.rules import ancestors, within
 from jail.protocol.spec import Step, StepKind
@@ -45,7 +44,8 @@ def begin_again(stage: Stored, plan: Plan, fresh: dict[str, Any]) -> None:
     _check_owner(stage, plan)
     trees = Comparison(stage, locked=True)
     changes = trees.changes()
-    unchanged = set(_files(trees.staged, "")).difference(c.path for c in changes)
+    files = _files(trees.staged, "", trees.new_repositories)
+    unchanged = set(files).difference(c.path for c in changes)
     drop(trees.staged, unchanged)
     carried = {c.path: kind for c in changes if (kind := _carried(c, trees))}
     carried |= {path: Carried.CONFLICT for path in unchanged if _hides_an_edit(path, trees)}
@@ -58,12 +58,10 @@ def begin_again(stage: Stored, plan: Plan, fresh: dict[str, Any]) -> None:
         "who": old["who"] or fresh["who"],
         "executed": list(dict.fromkeys([*old["executed"], *fresh["executed"]])),
         "carried": carried,
-        "indexes": {
-            c.path: old["indexes"][c.path] for c in changes if c.path in old.get("indexes", {})
-        },
+        "command": old.get("command"),
+        "has_git_files": old.get("has_git_files", False),
     }
-    if any(_is_pruned_object(change, trees) for change in changes):
-        facts["pruned_ns"] = old.get("pruned_ns", old["began_ns"])
+    trees.bases.keep_only([path for path in carried if carried[path] != Carried.PRESENT])
     for path, mode in sorted(old.get("modes", {}).items(), reverse=True):  # Deepest first.
         with contextlib.suppress(FileNotFoundError):
             trees.staged.chmod(path, stat.S_IMODE(mode))
@@ -83,32 +81,28 @@ def _check_owner(stage: Stored, plan: Plan) -> None:
 
 
 def _carried(change: Change, trees: Comparison) -> Carried | None:
-    if not change.conflict:
+    if not change.conflict and not change.merged:
         is_hosts_file = change.action == "changed" and change.kind != "directory"
         return Carried.PRESENT if is_hosts_file else None
-    if trees.baseline.is_new_on_host(change.path) and not trees.git.locate(change.path):
+    if trees.baseline.is_new_on_host(change.path) and not old_git.repository_of(change.path):
         return Carried.CLASH
     return Carried.CONFLICT
 
 
 def _hides_an_edit(path: str, trees: Comparison) -> bool:
-    """Such as a git index that says nothing new, could not be dropped, and is out of date."""
+    """A file that says nothing new, could not be dropped, and is out of date."""
     if not trees.staged.stat(path) or trees.same_content(path):
         return False
     return trees.baseline.has_changed(path)
 
 
-def _is_pruned_object(change: Change, trees: Comparison) -> bool:
-    where = trees.git.locate(change.path) if change.action == "deleted" else None
-    return where is not None and where.role is Role.OBJECT
-
-
-def _files(staged: Tree, directory: str) -> Iterator[str]:
+def _files(staged: Tree, directory: str, left_out: list[str]) -> Iterator[str]:
     for name in staged.names(directory):
         path = os.path.join(directory, name)
-        found = staged.stat(path)
-        if found and kind_of(found) == "directory":
-            yield from _files(staged, path)
+        if path in left_out:
+            continue
+        if staged.kind(path) == "directory":
+            yield from _files(staged, path, left_out)
         else:
             yield path
 

@@ -1,4 +1,4 @@
-"""A stage on disk: `stage.json`, and overlayfs's `upper` and `work` directories."""
+"""A stage on disk: `stage.json`, overlayfs's `upper` and `work`, and its private repositories."""
 
 import contextlib
 import errno
@@ -10,11 +10,13 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from jail.errors import StageError
+from jail.errors import JailError, StageError
+from jail.features.git.storage import review
+from jail.features.git.storage.setup import Setup
 from jail.linux import atomic, coreutils, locks
 
-VERSION = 2
-_READABLE = (1, 2)
+VERSION = 3
+_READABLE = (1, 2, 3)
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _ID = re.compile(r"[0-9a-f]{12}")
 DISCARDED = ".discarded"
@@ -40,6 +42,7 @@ class Stored:
         self.state_dir, self.id = state_dir, stage_id
         self.directory = f"{state_dir}/stages/{stage_id}"
         self.upper = f"{self.directory}/upper"
+        self.git_store = f"{self.directory}/git"
         self.facts = facts or self._load()
         self.set_aside: list[str] = []  # Files of the host's that could not be put back.
 
@@ -55,6 +58,12 @@ class Stored:
     def reload(self) -> None:
         """Call after taking the lock, as whoever held it may have changed the facts."""
         self.facts = self._load()
+
+    def has_git_changes(self) -> bool:
+        """Call with the lock. It takes the look that a killed jail has not."""
+        if given := Setup.of(os.path.realpath(self.git_store)):
+            review.Review(given, is_closed=True)
+        return review.is_waiting(self.git_store)
 
     def clear_volatile_mark(self) -> None:
         """overlayfs refuses a work directory that a `volatile` mount has used, until this goes."""
@@ -72,7 +81,11 @@ class Stored:
         except ValueError as error:
             raise StageError(f"{self.directory}/stage.json is damaged: {error}") from None
         if not isinstance(facts, dict) or facts.get("version") not in _READABLE:
-            raise StageError(f"stage {self.id} is not in format 1 or 2, which this release reads")
+            raise StageError(
+                f"stage {self.id} is not in format 1, 2 or 3, which this release reads"
+            )
+        if facts["version"] < 3:
+            facts["has_git_files"] = True
         return facts
 
     @classmethod
@@ -172,12 +185,12 @@ def _sweep(state_dir: str) -> None:
     """Remove the empty stages of callers that were killed, and what they were removing."""
     for stage_id in ids(state_dir):
         stage = Stored(state_dir, stage_id, {"version": VERSION})
-        with contextlib.suppress(StageError, OSError):
+        with contextlib.suppress(JailError, OSError):
             saved = os.path.exists(f"{stage.directory}/stage.json")
-            if saved and os.listdir(stage.upper):
+            if saved and (os.listdir(stage.upper) or review.is_waiting(stage.git_store)):
                 continue
             with stage.lock():
-                if not saved or not os.listdir(stage.upper):
+                if not saved or not (os.listdir(stage.upper) or stage.has_git_changes()):
                     stage.remove()
     if any(name.endswith(DISCARDED) for name in os.listdir(f"{state_dir}/stages")):
         _remove_discarded(f"{state_dir}/stages")

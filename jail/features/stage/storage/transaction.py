@@ -13,14 +13,13 @@ import errno
 import itertools
 import os
 import stat
-import time
 from typing import NamedTuple
 
 from jail.features.stage.storage import store
 from jail.features.stage.storage.changes import MAX_DEPTH, temporary_prefix
 from jail.features.stage.storage.store import Stored
-from jail.features.stage.storage.tree import Tree, kind_of, version_of
 from jail.linux import files
+from jail.linux.tree import Tree, kind_of, version_of
 
 _OPEN, _COMMITTED = "applying.json", "applied.json"
 _NO_SUCH_FLAG = (errno.EINVAL, errno.ENOSYS)
@@ -37,36 +36,25 @@ class Step(NamedTuple):
     temporary: str  # Holds the new file before the step, and the old one after it.
     old: list[int] | None  # None for an addition.
     new: list[int] | None  # None for a deletion, and until the file is written.
-    lasting: bool = False  # Never taken back: a git object, which the host may use at once.
+    lasting: bool = False  # In format 2, a git object. It is never taken back.
 
 
 class Transaction:
     def __init__(self, stage: Stored) -> None:
         self._stage, self._host = stage, Tree(stage.facts["workspace"])
 
-    def record(self, steps: list[Step], locks: list[str]) -> None:
-        """Call before any of these steps' files or locks is made."""
+    def record(self, steps: list[Step]) -> None:
+        """Call before any of these steps' files is made."""
         if self._stage.facts["version"] != store.VERSION:  # Older releases ignore the journal.
             self._stage.facts["version"] = store.VERSION
             self._stage.save()
-        self._stage.write(_OPEN, {"steps": steps, "locks": locks}, sync=True)
+        self._stage.write(_OPEN, {"steps": steps}, sync=True)
 
     def commit(self) -> None:
         os.rename(f"{self._stage.directory}/{_OPEN}", f"{self._stage.directory}/{_COMMITTED}")
 
-    def lock(self, path: str, deadline: float) -> bool:
-        """Take one of git's locks. It is a link, so that it names its owner from the start."""
-        while True:
-            try:
-                with self._host.parent(path) as (directory, name):
-                    os.symlink(temporary_prefix(self._stage), name, dir_fd=directory)
-                return True
-            except FileExistsError:
-                if time.monotonic() > deadline:
-                    return False
-                time.sleep(0.02)
-
     def unlock(self, path: str) -> None:
+        """A journal of format 2 names locks of git's, each a link that names the stage."""
         found = self._host.stat(path)
         ours = temporary_prefix(self._stage)
         if found and kind_of(found) == "link" and self._host.link(path) == ours:
@@ -216,7 +204,7 @@ def settle(stage: Stored) -> None:
         for step in reversed(steps):
             if step.old or step.new:
                 transaction.undo(step)
-    for path in journal["locks"] if journal else ():
+    for path in journal.get("locks", ()) if journal else ():
         transaction.unlock(path)
     for step in steps:
         transaction.clean(step, committed=bool(done))

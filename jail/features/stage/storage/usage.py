@@ -24,4 +24,4 @@ def of(stage: Stored) -> Usage:
     last_used = stage.facts["began_ns"] / 1e9
     with contextlib.suppress(FileNotFoundError):
         last_used = max(last_used, os.stat(f"{stage.directory}/stage.json").st_mtime)
-    return Usage(coreutils.size(os.path.realpath(stage.upper)), last_used, in_use)
+    return Usage(coreutils.size(os.path.realpath(stage.directory)), last_used, in_use)

@@ -1,0 +1,50 @@
+"""Which of a work tree's files git does not ignore. Git says, also where there is no repository."""
+
+import os
+from typing import NamedTuple
+
+from jail.features.git.storage import hosts_own
+from jail.features.git.storage.running import Git
+from jail.features.git.storage.setup import Setup
+from jail.linux.tree import Tree
+from jail.plan.rules import ancestors
+
+
+class Listing(NamedTuple):
+    """Paths from the workspace. A repository inside this work tree has a listing of its own."""
+
+    files: list[str]
+    ignored: list[str]  # Files, and whole directories.
+
+
+def of(given: Setup, top: str) -> Listing:
+    names, ignored = _ask(given, top) if given.git else (_walk(top), [])
+    prefix = f"{top}/".removeprefix(f"{given.workspace}/")
+    files = dict.fromkeys(prefix + name for name in names if not name.endswith("/"))
+    return Listing(list(files), [prefix + name.removesuffix("/") for name in ignored])
+
+
+def _ask(given: Setup, top: str) -> tuple[list[str], list[str]]:
+    around = next((path for path in (top, *ancestors(top)) if os.path.lexists(f"{path}/.git")), top)
+    if git := hosts_own.git_in(given, around, top):
+        names, ignored = _list(git)
+        if around == top or names:  # A repository above may ignore the whole workspace.
+            return names, ignored
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="jail-git.") as empty:
+        os.chmod(empty, 0o755)  # For --user.
+        Tree(empty).write("HEAD", b"ref: refs/heads/main\n")
+        for name in ("objects", "refs"):
+            os.mkdir(f"{empty}/{name}")
+        return _list(Git(given, top, {"GIT_DIR": empty, "GIT_WORK_TREE": top}))
+
+
+def _list(git: Git) -> tuple[list[str], list[str]]:
+    others = ("ls-files", "-z", "--others", "--exclude-standard")
+    names, ignored = git.text(*others, "--cached"), git.text(*others, "--ignored", "--directory")
+    return names.split("\0")[:-1], ignored.split("\0")[:-1]
+
+
+def _walk(top: str) -> list[str]:
+    return [path for path, _ in Tree(top).walk("") if path and ".git" not in path.split("/")]

@@ -1,0 +1,193 @@
+"""Making a checkpoint: of a whole workspace, or of the paths that an apply is about to change."""
+
+import contextlib
+import errno
+import marshal
+import os
+import stat
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from jail.features.checkpoints.storage import listing
+from jail.features.checkpoints.storage.store import CACHE, Checkpoint, Files, Occasion, Store
+from jail.features.git.storage import hosts_own, state
+from jail.features.git.storage.merging import mark
+from jail.features.git.storage.setup import Setup
+from jail.linux import atomic
+from jail.linux.mounts import NOTHING_THERE
+from jail.linux.tree import Tree
+from jail.plan.file_marks import is_settled
+
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+LARGEST_FILE, MOST_NEW_BYTES = 32 << 20, 2 << 30
+
+
+class Marks(NamedTuple):
+    """For one work tree. While one stays the same, what it stands for is not read again."""
+
+    names: object  # Of its directories.
+    git: object  # Of its refs and index. None if that is not known.
+
+
+def _git_state(store: Store, given: Setup, top: str) -> str | None:
+    git = hosts_own.git_in(given, top)
+    return store.put_json(state.read(git)) if git else None
+
+
+def _entry(store: Store, tree: Tree, path: str, found: os.stat_result) -> tuple[int, str]:
+    if stat.S_ISLNK(found.st_mode):
+        return found.st_mode, store.put(os.fsencode(tree.link(path)))
+    if not stat.S_ISREG(found.st_mode):
+        return found.st_mode, ""
+    with tree.open(path) as file:
+        return found.st_mode, store.put_file(file.fileno())
+
+
+def of_paths(
+    workspace: str, paths: Iterable[str], work_trees: Iterable[str], occasion: Occasion, about: str
+) -> None:
+    """Whatever their size, and whether or not git ignores them. Raises OSError."""
+    given, tree = hosts_own.setup_for(workspace), Tree(workspace)
+    store, files = Store(given.state_dir, workspace), Files()
+    with store.shared():
+        for path in paths:
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                found = tree.stat(path)
+                files[path] = _entry(store, tree, path, found) if found else (0, "")
+        states = {top: _git_state(store, given, top) or "" for top in work_trees}
+        store.save(
+            Checkpoint(
+                id=store.new_id(),
+                occasion=occasion,
+                about=about,
+                workspace=workspace,
+                is_whole=False,
+                parts=store.put_files(files),
+                file_count=len(files),
+                left_out=store.put_json([]),
+                too_large=[],
+                repositories={
+                    os.path.relpath(top, workspace): states[top] for top in states if states[top]
+                },
+                patterns=[],
+                account=None,
+            )
+        )
+
+
+class WholeWorkspace:
+    """It reads only the files that have changed since any jail last did."""
+
+    def __init__(self, given: Setup, patterns: list[str]) -> None:
+        self._setup, self._patterns = given, patterns
+        self._tree, self.store = Tree(given.workspace), Store(given.state_dir, given.workspace)
+        self._cache: dict[str, Any] = {}
+        self._has_changed = False
+
+    def take(
+        self, marks: Mapping[str, Marks], hidden: Collection[str], occasion: Occasion
+    ) -> Checkpoint | None:
+        """`marks` has each work tree. None if work has changed nothing since the last one."""
+        with self.store.shared():
+            self._load_cache()
+            new = self._read(marks, hidden)._replace(occasion=occasion)
+            if self._has_changed:
+                atomic.write(f"{self.store.directory}/{CACHE}", marshal.dumps(self._cache))
+            last = next(self.store.checkpoints(), None)
+            if last and last[3:] == new[3:]:  # All but the id and the occasion.
+                if occasion == "work":
+                    return None
+                os.unlink(f"{self.store.directory}/{last.id}.json")
+            self.store.save(new := new._replace(id=self.store.new_id()))
+            return new
+
+    def _load_cache(self) -> None:
+        """It is only a cache, so one that cannot be read is none."""
+        self._cache, self._has_changed = {"tops": {}, "files": marshal.dumps({})}, False
+        with contextlib.suppress(ValueError, EOFError):
+            self._cache = marshal.loads(Tree(self.store.directory).read(CACHE, 1 << 32) or b"")
+
+    def _read(self, marks: Mapping[str, Marks], hidden: Collection[str]) -> Checkpoint:
+        tops = {top: self._work_tree(top, marks[top]) for top in marks}
+        self._cache["tops"] = tops
+        if self._has_changed or self._cache.get("hidden") != sorted(hidden) or self._is_stale():
+            self._read_files(
+                [path for each in tops.values() for path in each["files"].split("\0") if path],
+                set(hidden),
+            )
+        ignored = (path for each in tops.values() for path in each["ignored"])
+        left_out = {*ignored, *hidden, *self._cache["unread"], *self._cache["too_large"]}
+        return Checkpoint(
+            id="",
+            occasion="jail",
+            about="",
+            workspace=self._setup.workspace,
+            is_whole=True,
+            parts=self._cache["parts"],
+            file_count=len(self._cache["ctimes"]),
+            left_out=self.store.put_json(sorted(left_out)),
+            too_large=self._cache["too_large"],
+            repositories={
+                os.path.relpath(top, self._tree.top): each["git"]
+                for top, each in tops.items()
+                if each["git"]
+            },
+            patterns=self._patterns,
+            account=self._setup.account,
+        )
+
+    def _work_tree(self, top: str, marks: Marks) -> dict[str, Any]:
+        known: dict[str, Any] = self._cache["tops"].get(top, {"rules": []})
+        if marks.git is None or known.get("git_mark") != marks.git:
+            known |= {"git": _git_state(self.store, self._setup, top), "git_mark": marks.git}
+            self._has_changed = True
+        if known.get("mark") != mark(known["rules"], marks.names, known["git"]):
+            files, ignored = listing.of(self._setup, top)
+            rules = [f"{self._tree.top}/{path}" for path in files if path.endswith(".gitignore")]
+            rules.append(f"{top}/.git/info/exclude")
+            known |= {"files": "\0".join(files), "ignored": ignored, "rules": rules}
+            known["mark"], self._has_changed = mark(rules, marks.names, known["git"]), True
+        return known
+
+    def _is_stale(self) -> bool:
+        """Whether a file has changed. Most launches read no more of the cache than this does."""
+        paths, lstat = self._cache["paths"].split(b"\0")[:-1], os.lstat
+        with contextlib.suppress(OSError), self._tree.directory("") as top:
+            ctimes = [lstat(path, dir_fd=top).st_ctime_ns for path in paths]
+            return bool(ctimes != self._cache["ctimes"] or self._cache["too_large"])
+        return True
+
+    def _read_files(self, paths: list[str], hidden: set[str]) -> None:
+        """Bring the cache up to date. For each file it has the ctime, inode, mode and digest."""
+        known, files = marshal.loads(self._cache["files"]), {}
+        unread, too_large, room = [], [], MOST_NEW_BYTES
+        secrets = {found.st_ino for path in hidden if (found := self._tree.stat(path))}
+        directories = tuple(f"{path}/" for path in hidden)
+        with self._tree.directory("") as top:
+            for path in paths:
+                try:
+                    found, old = os.lstat(path, dir_fd=top), known.get(path)
+                    if found.st_ino in secrets or path in hidden or path.startswith(directories):
+                        unread.append(path)
+                    elif old and old[0] == found.st_ctime_ns and old[1] == found.st_ino:
+                        files[path] = old
+                    elif found.st_size > min(room, LARGEST_FILE):
+                        too_large.append(path)
+                    elif stat.S_ISREG(found.st_mode) or stat.S_ISLNK(found.st_mode):
+                        ctime = found.st_ctime_ns if is_settled(found.st_ctime_ns) else 0
+                        entry = _entry(self.store, self._tree, path, found)
+                        files[path], room = (ctime, found.st_ino, *entry), room - found.st_size
+                except OSError as error:
+                    if error.errno in _DISK_FULL:
+                        raise
+                    if error.errno not in NOTHING_THERE:
+                        unread.append(path)
+        if files != known or "parts" not in self._cache:
+            self._cache |= {
+                "files": marshal.dumps(files),
+                "parts": self.store.put_files({path: each[2:] for path, each in files.items()}),
+                "paths": os.fsencode("".join(f"{path}\0" for path in files)),
+                "ctimes": [each[0] for each in files.values()],
+            }
+        self._cache |= {"hidden": sorted(hidden), "unread": unread, "too_large": too_large}
+        self._has_changed = True

@@ -1,0 +1,28 @@
+"""What the owner asks of the fork server for private repositories and held directories."""
+
+from typing import Literal, NamedTuple
+
+from jail.protocol.message import Message
+
+
+class Mount(NamedTuple):
+    """In the jail, at `target`. A `source` that is not absolute starts at the store."""
+
+    target: str
+    kind: Literal["pin", "write", "read", "protect", "borrow", "unmount"]
+    source: str = ""
+
+
+class MakeMounts(Message):
+    store: str
+    mounts: list[tuple[str, str, str]]  # Each a `Mount`, in order.
+    account: tuple[int, int, tuple[int, ...]] | None
+    may_execute: bool
+
+
+class MountsMade(Message):
+    missed: list[str]  # Targets that were not there, or had become something else.
+
+
+class MountsFailed(Message):
+    reason: str

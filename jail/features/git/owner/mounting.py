@@ -1,0 +1,82 @@
+"""Keeping one jail's mounts as a look at its trees wants them."""
+
+from collections.abc import Iterator
+
+from jail.errors import SetupError
+from jail.features.git.messages import MakeMounts, Mount, MountsFailed, MountsMade
+from jail.owner.launcher import Launcher
+from jail.plan.plan import Plan
+from jail.plan.rules import Access, decide, names_in_jail, within
+
+_PATIENCE = 60.0
+
+
+class Mounts:
+    def __init__(self, plan: Plan, store: str, launcher: Launcher) -> None:
+        self._plan, self._store, self._launcher = plan, store, launcher
+        self._made: dict[Mount, object] = {}
+        self.has_missed = False
+
+    def keep(self, wanted: dict[Mount, object]) -> None:
+        """Raises SetupError. The jail must then not run on."""
+        moved = {
+            self._made[each]: each
+            for each in self._made
+            if each not in wanted and each.kind == "write"
+        }
+        # A mount moves with its directory, as when a new repository takes the old one's name.
+        new = [
+            e
+            for e in wanted
+            if self._made.get(e, self) != wanted[e]
+            and (e.kind != "write" or wanted[e] not in moved or moved[wanted[e]].source != e.source)
+        ]
+        gone = [
+            Mount(each.target, "unmount")
+            for each in self._made
+            if each not in wanted and each.source.startswith("work/")
+        ]
+        # Pins first, while there is little below them to copy. Then parents before what is in them.
+        new.sort(key=lambda each: (each.kind != "pin", each.target.split("/")))
+        in_jail = {placed: each for each in (*gone, *new) for placed in self._placed(each)}
+        missed = {in_jail[each] for each in self._ask(list(in_jail))} if in_jail else set()
+        self._made = {each: wanted[each] for each in wanted if each not in missed}
+        self.has_missed = any(each.kind != "borrow" for each in missed)
+
+    def _placed(self, mount: Mount) -> Iterator[Mount]:
+        """Under each name by which the jail can write the target."""
+        plan, path = self._plan, mount.target
+        if mount.kind == "borrow":
+            yield mount
+            return
+        names = {path, *names_in_jail(plan.rules, path)}
+        if within(path, plan.workspace) and plan.profile.has_host_workspace:
+            names.add(plan.spec.cwd + path.removeprefix(plan.workspace))
+        for name in sorted(names):
+            rule = decide(plan.rules, name)
+            if (
+                rule
+                and rule.from_host
+                and rule.host_path(name) == path
+                and (rule.access == Access.WRITE or mount.kind == "read")
+            ):
+                yield mount._replace(target=name)
+
+    def _ask(self, mounts: list[Mount]) -> list[Mount]:
+        """Returns those that found no target."""
+        if not self._launcher.alive:
+            return []
+        spec = self._plan.spec
+        request = MakeMounts(
+            self._store, [(*each,) for each in mounts], spec.account, spec.syscalls.any_program
+        )
+        with self._launcher.ask_helper("git.server.GitHelper", request) as helper:
+            answer = helper.receive()[0] if helper.readable(_PATIENCE) else None
+        if isinstance(answer, MountsMade):
+            return [each for each in mounts if each.target in answer.missed]
+        if not self._launcher.alive:
+            return []
+        reason = (
+            answer.reason if isinstance(answer, MountsFailed) else "the fork server did not answer"
+        )
+        raise SetupError(f"cannot mount its private repositories: {reason}")

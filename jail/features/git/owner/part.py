@@ -1,0 +1,337 @@
+"""The owner's side of git: when to look at the trees, and what to tell the user."""
+
+import contextlib
+import dataclasses
+import fcntl
+import os
+import shlex
+import threading
+import time
+from collections.abc import Iterator
+
+from jail.errors import JailError, SetupError, host_failures
+from jail.features.covers.owner.part import Covers
+from jail.features.git.owner.mounting import Mounts
+from jail.features.git.owner.noticing import Noticed
+from jail.features.git.owner.watching import Watch
+from jail.features.git.plan.planning import PlannedGit
+from jail.features.git.storage import recovery, setup, writers
+from jail.features.git.storage.merging import Ways
+from jail.features.git.storage.setup import Setup
+from jail.features.git.storage.trees import Trees
+from jail.linux import locks
+from jail.linux.opener import Opener
+from jail.owner import plans
+from jail.owner.launcher import Launcher
+from jail.owner.part import Finished, Opening, Part
+from jail.plan.rules import within
+from jail.policy.options import Request
+from jail.protocol.launcher import JailEnded
+from jail.protocol.spec import Supplied
+from jail.text import printable
+
+_GIT_FAILED = 128
+_MOST_WARNINGS, _MOST_NAMES = 20, 6
+_JUST_NOW = 0.1
+_TIME_TO_WRITE = 1.0  # Seconds in which a client may still be writing a file that it has opened.
+
+
+class PrivateRepositories(Part):
+    def __init__(self, opening: Opening) -> None:
+        self._opening, self._plan, self._log = opening, opening.plan, opening.log
+        self._planned = opening.plan.facts[PlannedGit]
+        self._covers = next(part for part in opening.parts if isinstance(part, Covers))
+        self._trees: list[Trees] = []
+        self._mounts: list[Mounts] = []
+        self._held_open = contextlib.ExitStack()
+        self._lock, self._opener = threading.RLock(), Opener()
+        self._watch: Watch | None = None
+        self._marker: locks.Lock | None = None
+        self._used_at, self._is_closed = 0.0, False
+        self._is_just_built = True
+        self._workspace: int | None = None  # It follows a rename.
+        self._warnings: list[str] = []
+        self._said: set[str] = set()
+        self._noticed = Noticed(opening.plan)
+
+    def supply(self, supplied: Supplied) -> Supplied:
+        self._stage = supplied.upper_directory
+        return supplied
+
+    def start(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        if not self._planned.setups:
+            return
+        self._finish_for_the_killed()
+        for given in self._planned.setups:
+            if given.is_staged:
+                given = self._in_stage(given)
+            else:  # Not in the plan, which is kept while a workspace is replaced by one like it.
+                birth, (stores, name) = setup.birth_of(given.workspace), os.path.split(given.store)
+                given = given._replace(birth=birth, store=f"{stores}/{setup.name_for(name, birth)}")
+                if birth:
+                    self._workspace = os.open(given.workspace, os.O_PATH)
+            self._open(given)
+        for _ in range(3):
+            self._look(is_between_commands=True, everything=True)
+            if not any(mounts.has_missed for mounts in self._mounts):
+                break
+        if self.failure:
+            raise SetupError(self.failure)
+        self._watch = Watch(self._look_meanwhile)
+
+    def _in_stage(self, given: Setup) -> Setup:
+        """A stage of format 1 or 2 can have a `.git` among its files. Such a one goes on there."""
+        tops = (top for top in self._planned.work_trees if within(top, given.workspace))
+        upper = {top: f"{self._stage}/upper{top.removeprefix(given.workspace)}" for top in tops}
+        among_files = {f"{top}/.git": False for top in upper if os.path.isdir(f"{upper[top]}/.git")}
+        store = os.path.realpath(f"{self._stage}/git")
+        return given._replace(store=store, writable=given.writable | among_files)
+
+    def _finish_for_the_killed(self) -> None:
+        trees = [tree for given in self._planned.setups for tree in given.trees]
+        dead = (
+            each
+            for each in writers.near(self._planned.setups[0].state_dir, trees)
+            if not each.is_alive
+        )
+        for writer in dead:
+            recovery.finish(writer.store, self._tell)
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(writer.file)
+
+    def _open(self, given: Setup) -> None:
+        os.makedirs(f"{given.state_dir}/repositories/stores", 0o700, exist_ok=True)
+        for directory in (given.store, f"{given.store}/git", f"{given.store}/held"):
+            os.makedirs(directory, 0o711, exist_ok=True)
+        given = given._replace(held=list(given.held), hidden=list(given.hidden))  # They can grow.
+        self._mounts.append(mounts := Mounts(self._plan, given.store, self._launcher))
+        trees = Trees(given, Ways(outward=not given.is_staged), self._tell, mounts.keep)
+        trees.marker = f"{writers.directory(given.state_dir)}/{self._opening.jail_id}"
+        with trees.turn():
+            if given.is_staged:
+                trees.remove_stale_locks()
+            for directory in (given.store, recovery.users_of(given)):
+                self._held_open.enter_context(locks.Lock(directory).wait(fcntl.LOCK_SH))
+            given.save()
+            os.utime(f"{given.store}/setup.json")  # For `jail prune`.
+        self._trees.append(trees)
+
+    def hand_over(self, asked: Request) -> None:
+        self._noticed, self._is_just_built = Noticed(self._plan), False
+
+    def before_use(self, last: bool) -> None:
+        if self._trees:
+            with self._turn():
+                if not (last and self._is_just_built):
+                    self._look(is_between_commands=True)
+                self._is_just_built = False
+                self._note_writing()
+        if self.failure:
+            raise SetupError(f"the jail has ended: {self.failure}")
+
+    def _turn(self) -> contextlib.AbstractContextManager[object]:
+        """A forked worker may have been born with the lock held. The store's own lock serves it."""
+        return self._lock if self._opener.is_this_process else contextlib.nullcontext()
+
+    def _note_writing(self) -> None:
+        self._used_at = time.monotonic()
+        for trees in self._trees:
+            given = trees.setup
+            if not given.is_staged and not trees.own:
+                trees.own = writers.Writer(
+                    trees.marker,
+                    given.store,
+                    given.trees,
+                    time.time_ns() - 10**7,
+                    is_alive=True,
+                    is_own=True,
+                )
+                if self._marker:
+                    writers.set_idle(self._marker, False)
+                else:
+                    with trees.turn():
+                        self._marker = writers.begin(
+                            given.state_dir, self._opening.jail_id, given.store, given.trees
+                        )
+        if self._watch:
+            self._watch.soon(_TIME_TO_WRITE)
+
+    def _look(self, *, is_between_commands: bool, everything: bool = False) -> None:
+        changed = self._watch.take() if self._watch and not everything else None
+        for trees in self._trees:
+            if changed is None or changed or trees.is_pending:
+                hidden = [
+                    cover.source for cover in self._covers.by_target.values() if cover.kind.hides
+                ]
+                trees.hide(hidden)
+                try:
+                    with host_failures("keep its private repositories"), trees.turn():
+                        self._check_place(trees)
+                        trees.look(
+                            changed,
+                            is_between_commands=is_between_commands,
+                            is_quiet=self._launcher.is_empty,
+                        )
+                    self._report(trees)
+                except JailError as error:
+                    self.failure = str(error)
+                    self._launcher.kill(JailEnded(self.failure))
+                if self._watch and self._watch.is_complete:
+                    self._extend_watch(self._watch)
+
+    def _check_place(self, trees: Trees) -> None:
+        """The jail keeps a workspace that the host moves away, and our paths do not."""
+        if trees.setup.is_staged or self._workspace is None or trees.setup.is_in_place:
+            return
+        moved_to, problem = os.readlink(f"/proc/self/fd/{self._workspace}"), ""
+        with contextlib.suppress(JailError, OSError):
+            if not self.failure and (kept := list(recovery.rescue(trees, moved_to))):
+                problem = f", and the jail's new commits are kept there as {', '.join(kept)}"
+        if not self.failure:
+            self._tell(f"{trees.setup.workspace} was moved or removed{problem}")
+        raise SetupError("its workspace was moved or removed; open a new jail")
+
+    def _extend_watch(self, watch: Watch) -> None:
+        if self._opener.is_this_process:
+            names = (path for trees in self._trees for path in trees.walk.directories)
+            watch.cover(names, (path for trees in self._trees for path in trees.closely_watched))
+
+    def _report(self, trees: Trees) -> None:
+        found = sorted(trees.survey.git_dirs)
+        has_news = trees.have_settings_changed or not set(found) <= set(self._planned.work_trees)
+        trees.have_settings_changed = False
+        while trees.sent:
+            file, key = trees.sent.pop(0)
+            self._log.write("git-config", "medium", "saved", file, rule=key)
+        if has_news and self._launcher.alive:
+            self._protect_what_settings_name(trees, found)
+
+    def _protect_what_settings_name(self, trees: Trees, found: list[str]) -> None:
+        # Not the search for .env files: it would now find those that the jail itself has edited.
+        profile = dataclasses.replace(self._opening.asked.profile, hide_dotenv=False)
+        self._planned = self._planned._replace(
+            work_trees=tuple({*found, *self._planned.work_trees})
+        )
+        with contextlib.suppress(JailError):  # The next jail will report it.
+            now = plans.current(self._opening.asked._replace(profile=profile), afresh=True)
+            self._covers.add_restrictions(now)
+            held = [path for given in now.facts[PlannedGit].setups for path in given.held]
+            if new := [
+                path for path in held if path not in trees.setup.held and not trees.setup.is_staged
+            ]:
+                with trees.turn():
+                    trees.held.accept(new)
+                    trees.look(None, is_between_commands=False, is_quiet=False)
+
+    def _look_meanwhile(self) -> bool:
+        with self._lock:
+            if self._is_closed or self._watch is None:
+                return False
+            is_idle = time.monotonic() > self._used_at + _TIME_TO_WRITE and self._launcher.is_empty
+            self._look(is_between_commands=False)
+            if not self._watch.is_complete:
+                self._extend_watch(self._watch)
+            if is_idle:
+                self._note_idle()
+            is_recent = (
+                self._marker is not None and time.monotonic() < self._used_at + 2 * _TIME_TO_WRITE
+            )
+            return is_recent or any(trees.is_pending for trees in self._trees)
+
+    def _note_idle(self) -> None:
+        """Call after a look that began with the jail empty. What comes from now on is not ours."""
+        for trees in self._trees:
+            trees.own = None
+        if marker := self._marker:
+            self._marker = None
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._trees[0].marker)
+            marker.release()
+
+    def review(self, finished: Finished, mark: int) -> None:
+        if finished.close_jail and self._trees:
+            finished.close_jail()  # Which takes the last look.
+        elif self._trees and not self._is_closed:
+            with self._turn():
+                was_empty = self._launcher.is_empty
+                self._look(is_between_commands=True)
+                if was_empty and self._marker and self._opener.is_this_process:
+                    self._trees[-1].own = None
+                    writers.set_idle(self._marker, True)
+        finished.changed += self._noticed.missing_scripts()
+        finished.warnings += self.take_warnings()
+        for path in self._noticed.live_files():
+            finished.warnings.append(f"{path} has changed; review it before you approve it")
+            with contextlib.suppress(SetupError):
+                self._log.write("change", "medium", "changed", path)
+        if finished.ending.exit_code == _GIT_FAILED and (outer := self._planned.outer_repository):
+            below = shlex.quote(os.path.relpath(self._plan.workspace, outer))
+            finished.warnings.append(
+                f"the workspace is a subdirectory of the git repository {shlex.quote(outer)}, "
+                "and the rest is not in the jail; to use git, make the repository the "
+                f"workspace: --workspace {shlex.quote(outer)} --cwd {below}"
+            )
+
+    def _tell(self, warning: str) -> None:
+        if (warning := printable(warning)) not in self._said and len(
+            self._warnings
+        ) < _MOST_WARNINGS:
+            self._said.add(warning)
+            self._warnings.append(warning)
+            with contextlib.suppress(SetupError):
+                self._log.write("git", "medium", "noted", self._plan.workspace, rule=warning)
+
+    def take_warnings(self) -> list[str]:
+        for trees in self._trees:
+            self._tell_waiting(trees)
+        taken, self._warnings = self._warnings, []
+        return taken
+
+    def _tell_waiting(self, trees: Trees) -> None:
+        paths, trees.waiting = list(dict.fromkeys(trees.waiting)), []
+        if not paths or trees.setup.is_staged:
+            return
+        with contextlib.suppress(SetupError):
+            self._log.write_many("change", (("medium", "held", path) for path in paths))
+        names = ", ".join(p.removeprefix(f"{self._plan.workspace}/") for p in paths[:_MOST_NAMES])
+        more = f" and {len(paths) - _MOST_NAMES} more" if len(paths) > _MOST_NAMES else ""
+        self._tell(
+            f"held for review, as the host would run it: {names}{more}; "
+            f"see `jail diff {trees.setup.id}`"
+        )
+
+    @contextlib.contextmanager
+    def live_trees(self) -> Iterator[Trees]:
+        """As a look has just found them."""
+        with self._turn():
+            if self._used_at < time.monotonic() - _JUST_NOW:
+                self._look(is_between_commands=False)
+            yield self._trees[-1]
+
+    def close(self) -> None:
+        if self._watch:
+            self._watch.close()
+        with self._lock:
+            self._is_closed = True
+            self._held_open.close()
+            for trees in self._trees:
+                with contextlib.suppress(JailError, OSError), trees.turn():
+                    self._check_place(trees)
+                    self._last_look(trees)
+            if (workspace := self._workspace) is not None:
+                self._workspace = None
+                os.close(workspace)
+            self._note_idle()
+
+    def _last_look(self, trees: Trees) -> None:
+        is_last = recovery.is_unused(trees.setup.store)
+        if self._marker or trees.setup.is_staged:
+            if is_last and (trees.is_pending or not self._launcher.is_vacated):
+                trees.remove_stale_locks()
+            trees.look(None, is_between_commands=True, is_quiet=True)
+            self._report(trees)
+            if trees.is_pending and not trees.setup.is_staged:
+                trees.setup.flag(setup.UNFINISHED, True)
+        if is_last and not trees.setup.is_staged:
+            recovery.tidy(trees)

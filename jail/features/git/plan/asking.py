@@ -1,0 +1,71 @@
+"""Asking the host's git about a repository that no jail has had a say in. It runs nothing else."""
+
+import os
+from collections.abc import Iterable, Sequence
+
+from jail.features.git.plan import linked
+from jail.features.git.plan.config_files import Reader
+from jail.features.git.storage import hosts_own
+from jail.features.git.storage.objects import object_id
+from jail.features.git.storage.setup import CHOOSING_SETTINGS
+from jail.plan.draft import Draft
+from jail.plan.rules import ancestors
+
+MAX_COPY = 1 << 16
+
+
+def environment(draft: Draft) -> dict[str, str]:
+    """What chooses the user's own settings."""
+    host = draft.host
+    env = {"HOME": host.variable("HOME") or host.home, "XDG_CONFIG_HOME": host.config_home}
+    return env | {
+        name: value for name in CHOOSING_SETTINGS if (value := host.variable(name)) is not None
+    }
+
+
+def ask(
+    draft: Draft,
+    reader: Reader,
+    work_tree: str,
+    arguments: Sequence[str],
+    env: dict[str, str] | None = None,
+) -> str | None:
+    git_dir = linked.git_dir_of(draft, work_tree)
+    if git_dir is None or not hosts_own.is_users(draft.host.state_dir, work_tree):
+        return None
+    opened = (
+        draft.host.resolve(f"{git_dir.path}/{name}")
+        for name in ("HEAD", "config", "commondir", "index")
+    )
+    if any(file.mode and not file.is_file for file in opened):
+        return None  # A FIFO would hold git up.
+    options = ["-C", work_tree, "-c", "core.fsmonitor=false", "--literal-pathspecs"]
+    answer = reader.ask(
+        [*options, *arguments], environment(draft) | {"GIT_ALLOW_PROTOCOL": "", **(env or {})}
+    )
+    return os.fsdecode(answer.output) if answer and answer.succeeded else None
+
+
+def work_tree_of(draft: Draft, path: str) -> str | None:
+    return next((top for top in ancestors(path) if draft.host.exists(f"{top}/.git")), None)
+
+
+def tracked(draft: Draft, reader: Reader, paths: Iterable[str]) -> dict[str, bool]:
+    """Each of these files that git tracks, and whether it holds just what the index has."""
+    by_top: dict[str, list[str]] = {}
+    for path in paths:
+        if top := work_tree_of(draft, path):
+            by_top.setdefault(top, []).append(path[len(top) + 1 :])
+    found = {}
+    for top, names in by_top.items():
+        if git_dir := linked.git_dir_of(draft, top):
+            draft.host.read(f"{git_dir.path}/index", 1)  # So that the plan goes stale with it.
+        for record in (
+            ask(draft, reader, top, ["ls-files", "-z", "--stage", "--", *names]) or ""
+        ).split("\0")[:-1]:
+            facts, _, name = record.partition("\t")
+            content, blob = draft.host.read(f"{top}/{name}", MAX_COPY), facts.split()[1]
+            found[f"{top}/{name}"] = (
+                len(content) < MAX_COPY and object_id(b"blob", content, blob) == blob
+            )
+    return found

@@ -1,0 +1,191 @@
+"""The user's git settings, passed on as the jail's system configuration.
+
+A commit in the jail is the one that the host would make. Otherwise git fails, and says why.
+"""
+
+import os
+import re
+import stat
+
+from jail.features.git.plan import asking, config_files, linked, signing
+from jail.features.git.plan.config_files import Reader, Setting
+from jail.features.git.plan.planning import Everywhere
+from jail.features.git.plan.signing import Reach
+from jail.features.git.storage import layout, settings
+from jail.features.git.storage.settings import Settings
+from jail.plan import environment
+from jail.plan.draft import Draft
+from jail.plan.planner import Planner
+from jail.plan.rules import Access, within
+from jail.protocol.spec import Allow, Spec, Step, StepKind
+
+_IDENTITY = {
+    "GIT_AUTHOR_NAME": "author.name",
+    "GIT_AUTHOR_EMAIL": "author.email",
+    "GIT_COMMITTER_NAME": "committer.name",
+    "GIT_COMMITTER_EMAIL": "committer.email",
+}
+# Each setting's default in the user's configuration directory, and its copy in the jail.
+_FILES = {
+    "core.excludesfile": ("git/ignore", "/etc/gitignore"),
+    "core.attributesfile": ("git/attributes", "/etc/gitattributes.global"),
+    "commit.template": (None, "/etc/gitmessage"),
+}
+_COMMIT_HOOKS = ("pre-commit", "prepare-commit-msg", "commit-msg", "pre-merge-commit")
+
+
+class CommitPlanner(Planner):
+    def add_defaults(self) -> None:
+        draft = self.draft
+        self._reader = draft.facts[Reader]
+        if zone := _zone_file(draft):  # A commit records its author's offset, and TZ stays out.
+            draft.rules[:] = [rule for rule in draft.rules if rule.path != "/etc/localtime"]
+            draft.links["/etc/localtime"] = zone
+        self._outer, self._local = self._read()
+        self._effective = {s.key: s for s in (*self._outer, *self._local)}
+        hooks = self._effective.get("core.hookspath")
+        self._hooks = (
+            hooks and draft.host.resolve(self._reader.path(hooks.value, draft.workspace)).path
+        )
+        if self._hooks and not within(self._hooks, draft.workspace) and draft.other_root is None:
+            draft.offer(self._hooks, "your git hooks")
+
+    def _read(self) -> tuple[list[Setting], list[Setting]]:
+        """The user's settings, and the repository's. Git itself judges each `includeIf`."""
+        draft, reader, host = self.draft, self._reader, self.draft.host
+        files = config_files.outer_files(host, reader.program)
+        git_dir = linked.git_dir_of(draft, draft.workspace)
+        own = [f"{layout.common_dir_of(git_dir.path)}/config"] if git_dir else []
+        reader.load(files + own)
+        outer, local = reader.settings(files), reader.settings(own)
+        if conditions := [setting.key for setting in outer if setting.is_conditional_include]:
+            if git_dir and any(key.startswith("includeif.onbranch:") for key in conditions):
+                host.read(f"{git_dir.path}/HEAD", 1)  # So that the plan goes stale with the branch.
+            outer = self._judged()
+        return outer + config_files.from_variables(host), local
+
+    def _judged(self) -> list[Setting]:
+        draft, arguments = self.draft, ["config", "--list", "-z", "--show-scope", "--show-origin"]
+        here = draft.host.variable("PWD") or ""  # Git also matches the path by which the user came.
+        env = (
+            {"PWD": here}
+            if here.startswith("/") and draft.host.resolve(here).path == draft.workspace
+            else {}
+        )
+        listed = asking.ask(draft, self._reader, draft.workspace, arguments, env)
+        if listed is None:
+            answer = self._reader.ask(
+                arguments, asking.environment(draft) | {"GIT_DIR": "/dev/null"}
+            )
+            listed = os.fsdecode(answer.output) if answer else ""
+        fields = listed.split("\0")
+        rows = zip(fields[::3], fields[1::3], fields[2::3], strict=False)
+        outer = ((origin, entry) for scope, origin, entry in rows if scope in ("system", "global"))
+        return [
+            Setting(*settings.split_setting(entry), origin.removeprefix("file:"))
+            for origin, entry in outer
+        ]
+
+    def add_files(self) -> None:
+        draft = self.draft
+        at = draft.cwd if draft.profile.has_host_workspace else draft.workspace
+        self._reach = reach = Reach(draft.settled, draft.workspace, at, environment.granted(draft))
+        passed = settings.for_a_jail((setting[:2] for setting in self._outer), are_local=False)
+        draft.facts.add(Everywhere(map(list, passed)))
+        passed += (*self._identity(), *self._files(), *settings.required_filters(passed))
+        passed += signing.decide(draft, self._reader, reach, self._effective, self._local)
+        passed += (*self._hook_settings(), *settings.IN_A_JAIL)
+        draft.files["/etc/gitconfig"] = settings.text(passed)
+        if config_files.system_file(self._reader.program) != "/etc/gitconfig":
+            draft.variables["GIT_CONFIG_SYSTEM"] = "/etc/gitconfig"
+
+    def _identity(self) -> Settings:
+        host = self.draft.host
+        named = [(key, value) for name, key in _IDENTITY.items() if (value := host.variable(name))]
+        if (email := host.variable("EMAIL")) and "user.email" not in self._effective:
+            named.append(("user.email", email))
+        return named
+
+    def _files(self) -> Settings:
+        """Those that settings name. The ignore file also gets the paths that are hidden."""
+        draft, host, passed = self.draft, self.draft.host, []
+        for key, (default, copy) in _FILES.items():
+            setting = self._effective.get(key) or Setting(
+                key, f"{host.config_home}/{default}" if default else "", ""
+            )
+            file = host.resolve(self._reader.path(setting.value, draft.workspace))
+            is_seen = file.is_file and self._reach.sees(file.path)
+            content = (
+                os.fsdecode(host.read(file.path, 1 << 20))
+                if is_seen or self._may_copy(setting)
+                else ""
+            )
+            if key == "core.excludesfile":
+                content += "".join(f"\n/{_literal(name)}\n" for name in self._hidden_names())
+            if content:
+                draft.files[copy] = content
+                passed.append((key, copy))
+        return passed
+
+    def _may_copy(self, setting: Setting) -> bool:
+        """A setting that a jail wrote could name any secret of the user's."""
+        draft = self.draft
+        file = draft.host.resolve(self._reader.path(setting.value, draft.workspace))
+        if setting in self._local or self._reach.hides(file.path):
+            return False
+        is_users = not setting.file or draft.is_trusted(draft.host.resolve(setting.file))
+        return is_users and draft.is_trusted(file)
+
+    def _hidden_names(self) -> list[str]:
+        """Each from the top of its work tree, so that `git add -A` passes over it."""
+        draft = self.draft
+        hidden = (
+            rule.origin for rule in (*draft.settled.values(), *draft.absent) if not rule.visible
+        )
+        inside = [path for path in hidden if path and within(path, draft.workspace)]
+        tops = ((asking.work_tree_of(draft, path) or draft.workspace, path) for path in inside)
+        return sorted({path[len(top) + 1 :] for top, path in tops})
+
+    def _hook_settings(self) -> Settings:
+        if not self._hooks or not self._effective["core.hookspath"].value.startswith(
+            ("/", "~", "%")
+        ):
+            return []
+        host, named = self.draft.host, [("core.hookspath", self._reach.name_of(self._hooks))]
+        hooks = [name for name in _COMMIT_HOOKS if host.resolve(f"{self._hooks}/{name}").is_program]
+        if hooks and not self._reach.sees(self._hooks):
+            fix = f"your {hooks[0]} hook is not in the jail; add --read {self._hooks}"
+            return [*named, ("commit.gpgsign", "true"), *signing.failing(fix)]
+        return named
+
+    def adjust_spec(self, spec: Spec) -> Spec:
+        """A hidden `.env` that is just what git has reads as that, since it is no secret."""
+        rules, host = self.draft.settled, self.draft.host
+        blank = {
+            rule.origin: rule.path
+            for rule in rules.values()
+            if rule.access == Access.BLANK and rule.origin
+        }
+        copies = {}
+        for path, is_same in self.draft.tracked(blank).items():
+            if is_same and path in blank:
+                flags = Allow.EXECUTE if host.resolve(path).mode & stat.S_IXUSR else Allow.NOTHING
+                copies[blank[path]] = Step(
+                    StepKind.BLANK,
+                    blank[path],
+                    os.fsdecode(host.read(path, asking.MAX_COPY)),
+                    flags,
+                )
+        return spec._replace(steps=tuple(copies.get(step.target, step) for step in spec.steps))
+
+
+def _literal(name: str) -> str:
+    return re.sub(r"[^\w./-]", lambda match: "?" if match[0] == "\n" else f"\\{match[0]}", name)
+
+
+def _zone_file(draft: Draft) -> str | None:
+    name = (draft.host.variable("TZ") or "").removeprefix(":")
+    if not name:
+        return None
+    found = draft.host.resolve(os.path.join("/usr/share/zoneinfo", name))
+    return found.path if found.is_file and within(found.path, "/usr/share") else None

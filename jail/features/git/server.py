@@ -1,0 +1,97 @@
+"""Mounting private repositories and held directories, and finishing for a killed owner."""
+
+import contextlib
+import os
+
+from jail.features.git.messages import MakeMounts, Mount, MountsFailed, MountsMade
+from jail.launcher.setup import tree
+from jail.linux import forks, mounts, namespaces, privileges
+from jail.linux.descriptors import close_all, closing, readable
+from jail.protocol.channel import Channel
+from jail.protocol.message import Message
+from jail.protocol.spec import BORROWED_OBJECTS, Allow
+from jail.server.helper import Helper, ServedJail
+from jail.text import printable
+
+
+class GitHelper(Helper):
+    def take_request(
+        self, jail: ServedJail | None, request: Message, init: int, fds: list[int]
+    ) -> None:
+        assert isinstance(request, MakeMounts)
+        if jail:
+            jail.facts.add(request)
+            jail.helpers += [self] * (self not in jail.helpers)
+
+        def work() -> None:
+            owner = Channel.adopt(fds[0])
+            try:
+                owner.offer(MountsMade(_mount_all(request, init, fds[1])))
+            except OSError as error:
+                owner.offer(MountsFailed(printable(str(error))))
+
+        with contextlib.suppress(OSError):  # The owner sees the request's channel close.
+            self.loop.watch_child(forks.start("jail-mount", work, fds))
+        close_all(fds)
+
+    def clear_up(self, jail: ServedJail) -> None:
+        """Should this fail too, the next launch or `jail apply` does it."""
+
+        def work() -> None:
+            from jail.features.git.storage import recovery
+
+            recovery.finish(jail.facts[MakeMounts].store)
+
+        if readable(jail.owner, 0):
+            with contextlib.suppress(OSError):
+                self.loop.watch_child(forks.start("jail-recover", work, []))
+
+
+def _mount_all(request: MakeMounts, init: int, pidfd: int) -> list[str]:
+    os.chdir(request.store)  # The identity of --user cannot reach it by path.
+    if request.account:
+        privileges.become(*request.account)
+    tree.enter_copy_of_host(init)
+    wanted, missed = [Mount._make(each) for each in request.mounts], []
+    executes = Allow.EXECUTE if request.may_execute else Allow.NOTHING
+    allowed = {"write": Allow.WRITE | executes, "read": executes, "borrow": Allow.NOTHING}
+    sources = {}
+    for each in wanted:
+        if each.source:
+            with contextlib.suppress(tree.Moved):
+                sources[each] = tree.detached_copy(
+                    tree.open_planned(each.source), allowed[each.kind], each.source
+                )
+    namespaces.setns(pidfd, namespaces.NEWNS)  # Fails if `init` has died, and so might be another.
+    for each in wanted:
+        try:
+            _mount(each, sources.get(each))
+        except tree.Moved:
+            missed.append(each.target)
+    return missed
+
+
+def _mount(wanted: Mount, source: int | None) -> None:
+    if wanted.kind == "pin":
+        tree.pin_unseen(wanted.target)
+    elif wanted.kind == "protect":
+        tree.mount_on_itself(wanted.target, read_only=True)
+    elif wanted.kind == "unmount":
+        with contextlib.suppress(OSError):  # The host has replaced it, which took the mount along.
+            mounts.detach(wanted.target)
+    elif source is None:
+        raise tree.Moved(wanted.target)
+    else:
+        if wanted.kind == "borrow":
+            _make_mount_point(wanted.target)
+        tree.mount(wanted.target, source)
+
+
+def _make_mount_point(path: str) -> None:
+    """The jail has that directory read-only, so this goes through a writable copy of its mount."""
+    with closing(mounts.open_path(BORROWED_OBJECTS)) as top, closing(mounts.open_tree(top)) as copy:
+        mounts.make_writable(copy)
+        parts = path.removeprefix(f"{BORROWED_OBJECTS}/").split("/")
+        for depth in range(len(parts)):
+            with contextlib.suppress(FileExistsError):
+                os.mkdir("/".join(parts[: depth + 1]), 0o755, dir_fd=copy)

@@ -1,0 +1,175 @@
+"""A private repository's config: the host's settings flow in, and a few inert ones out."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+from jail.features.git.storage import layout, notes, settings, setup
+from jail.features.git.storage.layout import Place
+from jail.features.git.storage.merging import Merge, Ways, mark
+from jail.features.git.storage.running import Git, GitError, parse_settings
+from jail.features.git.storage.settings import Settings, Values, split_setting
+from jail.linux import atomic
+from jail.plan.host import Host
+
+Changes = dict[str, list[str] | None]
+_MOST_BYTES = 1 << 20
+_FORMATS = {
+    "extensions.objectformat": ("sha1", "sha256"),
+    "extensions.refstorage": ("files", "reftable"),
+}
+
+
+class Config:
+    def __init__(
+        self, place: Place, work_tree: str | None, tell: Callable[[str], None], added: set[str]
+    ) -> None:
+        """`added` has the keys that have crossed since this jail opened."""
+        self._added = added
+        self._place, self._tell, self._record = place, tell, f"{place.records}/settings.json"
+        self._git = Git(
+            place.setup, work_tree or place.path, {"GIT_DIR": place.path, "GIT_WORK_TREE": "."}
+        )
+        self.trusted = f"{place.records}/config"  # For our own confined git.
+        self.facts: dict[str, Any] = setup.load(self._record)
+        self.has_host_changed = self.has_new_waiting = False
+        self.sent: list[str] = []  # The keys that have crossed, for the audit log.
+
+    @property
+    def host(self) -> Values:
+        """As of the last exchange."""
+        values: Values = self.facts.get("past", [{}])[0]
+        return values
+
+    def _remember(self, **facts: Any) -> None:
+        self.facts |= facts
+        setup.save(self._record, self.facts)
+
+    def begin(self, *, is_jails: bool = False) -> None:
+        """With `is_jails`, the private side has its config already."""
+        self.facts = {}
+        host = self._read_host()
+        if is_jails:
+            self._write_trusted(self._read_private())
+        else:
+            self._write_private(host)
+        self._remember(past=[settings.by_key(host)] * 2, is_jails=is_jails)
+
+    def _read_host(self) -> Settings:
+        """The repository's own, after those of the user's that hold for it and not everywhere."""
+        fields = self._git.text("config", "--list", "-z", "--show-scope").split("\0")
+        scoped = list(zip(fields[::2], map(split_setting, fields[1::2]), strict=False))
+        local = [setting for scope, setting in scoped if scope in ("local", "worktree")]
+        outer = (setting for scope, setting in scoped if scope in ("system", "global"))
+        passed = settings.for_a_jail(outer, are_local=False)
+        special = [setting for setting in passed if [*setting] not in self._place.setup.everywhere]
+        self.facts["programs"] = [k for _, (k, _) in scoped if k.startswith(("filter.", "hook."))]
+        digest = setup.name_for(fields)
+        self.has_host_changed |= self.facts.get("digest", digest) != digest
+        self.facts["digest"] = digest
+        self.facts["sha256"] = ("extensions.objectformat", "sha256") in local
+        if f"{self._place.path}/config" in self._place.setup.hidden:
+            local = [setting for setting in local if settings.is_format(setting[0])]
+        own = [*special, *settings.for_a_jail(local, are_local=True)]
+        return [("core.repositoryformatversion", "1"), *own, *settings.required_filters(own)]
+
+    def _read_private(self) -> Settings:
+        """One that git cannot read is put back as it last was."""
+        with contextlib.suppress(GitError):
+            if (content := self._place.private.read("config", _MOST_BYTES)) is not None:
+                return parse_settings(self._place.setup, content)
+        last: Values = self.facts.get("past", [{}, {}])[1]
+        self._write_private(restored := [(key, value) for key in last for value in last[key]])
+        return restored
+
+    def _write_private(self, values: Settings) -> None:
+        self._place.private.write("config", os.fsencode(settings.text(values)))
+        self._write_trusted(values)
+
+    def _write_trusted(self, values: Settings) -> None:
+        """It has the repository's format, and nothing else of it."""
+        formats = [(key, value) for key, value in values if value in _FORMATS.get(key, ())]
+        trusted = [("core.repositoryformatversion", "1"), ("core.bare", "false"), *formats]
+        atomic.write(self.trusted, settings.text(trusted).encode())
+        os.chmod(self.trusted, 0o644)
+
+    def _replace_private(self, present: Settings, changes: Changes) -> None:
+        kept = [(key, value) for key, value in present if key not in changes]
+        self._write_private(kept + [(key, v) for key in changes for v in changes[key] or ()])
+
+    def exchange(self, ways: Ways) -> None:
+        place = self._place
+        files = [f"{place.path}/config", f"{place.path}/config.worktree"]
+        marks = [mark(files, place.setup.everywhere, ways), mark([f"{place.private.top}/config"])]
+        if marks == self.facts.get("marks"):
+            return
+        layout.give_one_name(place.host, "config")
+        then, jail = self.facts["past"], self._read_private()
+        host = settings.by_key(self._read_host())
+        merge = Merge(then[0], host, then[1], settings.by_key(jail), ways)
+        now = dict(host)
+        # A remote comes before its branches, and goes after them.
+        for key in sorted(merge.outward, key=lambda k: k.endswith(".url") != (k in merge.jail)):
+            if self.may_cross(key, merge.outward[key], now):
+                self.send({key: merge.outward[key]})
+                merge.note_sent(key, merge.outward[key])
+                now = dict(merge.host_next)
+        taken = (*merge.inward, *(merge.clashes if ways.inward else ()))
+        if inward := {key: host.get(key) for key in taken if key != "core.repositoryformatversion"}:
+            self._replace_private(jail, inward)
+            for key, values in inward.items():
+                merge.note_received(key, values)
+        waiting = {
+            key: merge.jail.get(key)
+            for key in {**now, **merge.jail}
+            if merge.jail.get(key) not in (now.get(key), merge.host_next.get(key))
+            and key not in inward
+            and not settings.is_format(key)
+        }
+        self.has_new_waiting = any(self.waiting.get(key, ()) != waiting[key] for key in waiting)
+        dropped = {k: v for k, v in self.facts.get("dropped", {}).items() if now.get(k) != v}
+        past = [merge.host_next, merge.jail_next]
+        self._remember(marks=marks, past=past, waiting=waiting, dropped=dropped)
+
+    def may_cross(self, key: str, values: list[str] | None, host: Values) -> bool:
+        def is_jails(remote: str) -> bool:
+            url = f"remote.{remote}.url"
+            return all(notes.knows_remote(Host(), file, url, each) for each in host[url])
+
+        given, file = self._place.setup, f"{self._place.path}/config"
+        if file in given.writable or not given.may_write(file):  # The profile names it.
+            return given.may_write(file) and not settings.is_format(key)
+        if settings.generic(key) == "remote.*.url" and key in host and key not in self._added:
+            return False  # The user may have been pushing there since an earlier jail added it.
+        return settings.may_cross(key, values, host, is_jails)
+
+    def send(self, changes: Changes) -> None:
+        is_new_clone = self.facts.get("is_jails") and "marks" not in self.facts
+        for key, values in changes.items():
+            for url in values or () if settings.generic(key) == "remote.*.url" else ():
+                notes.remember_remote(Host(), f"{self._place.path}/config", key, url)
+                if not is_new_clone:
+                    self._tell(
+                        f"a command added the remote {key[7:-4]} at {url} to {self._place.path}"
+                    )
+            self._git.attempt("config", "--local", "--unset-all", "--", key)
+            for value in values or ():
+                self._git("config", "--local", "--add", "--", key, value)
+            self.sent.append(key)
+            self._added.add(key)
+
+    @property
+    def waiting(self) -> Changes:
+        """What the jail has set, and the host has not got."""
+        changes: Changes = self.facts.get("dropped", {}) | self.facts.get("waiting", {})
+        return changes
+
+    def reset(self, *, keep_for_review: bool) -> None:
+        """The next jail has the host's settings."""
+        kept = self.waiting if keep_for_review else {}
+        if own := self.facts.get("waiting"):
+            self._replace_private(self._read_private(), {key: self.host.get(key) for key in own})
+            self.facts["past"] = [self.host, settings.by_key(self._read_private())]
+        if own or kept != self.facts.get("dropped", {}):
+            self._remember(waiting={}, dropped=kept)

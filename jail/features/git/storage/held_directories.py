@@ -1,0 +1,133 @@
+"""The held directories of a live workspace: their copies, and their mount points on the host."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Callable, Iterator
+
+from jail.errors import JailError
+from jail.features.git.messages import Mount
+from jail.features.git.storage import setup, vetted, vetting, writers
+from jail.features.git.storage.held import Held, Reviewer
+from jail.features.git.storage.layout import HOST
+from jail.features.git.storage.setup import Setup
+from jail.features.git.storage.writers import Suspects
+from jail.linux.tree import Tree
+from jail.policy.executed import WORK_TREES
+
+_HAS_WORK_TREES = f"/{os.path.dirname(WORK_TREES)}"
+
+
+class HeldDirectories:
+    """`mount_now` gives the jail all that `mounts` lists."""
+
+    def __init__(
+        self, given: Setup, tell: Callable[[str], None], mount_now: Callable[[], None]
+    ) -> None:
+        self._setup, self._tell, self._mount_now = given, tell, mount_now
+        self._record = vetted.Record(given.state_dir)
+        self.present: dict[str, Held] = {}
+        self._unusable: set[str] = set()  # The jail has these read-only, as it can have no copy.
+
+    def accept(self, paths: list[str]) -> None:
+        """The user's settings have just named these, so they are taken as they are."""
+        self._setup.held.extend(paths)
+        for path in paths:
+            self._record.add(path, vetted.identity(path))
+
+    def sync(self, suspects: Suspects, needs_no_review: Reviewer, also: object) -> list[str]:
+        """Returns the paths that have begun to wait."""
+        waiting = []
+        for path in self._setup.held:
+            try:
+                if held := self._find(path, suspects):
+                    self.present[path] = held
+                    waiting += held.sync(needs_no_review, also)
+                else:
+                    self.present.pop(path, None)
+            except (JailError, OSError) as error:
+                self.present.pop(path, None)
+                self._unusable.add(path)
+                self._tell(f"{path} is read-only in the jail: {error}")
+        return waiting
+
+    def _held(self, path: str) -> Held:
+        given, (parent, name) = self._setup, os.path.split(path)
+        os.makedirs(copy := f"{given.store}/held/{setup.name_for(parent)}", 0o711, exist_ok=True)
+        named = (each[len(parent) + 1 :] for each in given.writable if each.startswith(f"{path}/"))
+        left_out = {WORK_TREES, *given.hidden_in(parent), *named}
+        record = f"{given.store}/records/held-{setup.name_for(path)}.json"
+        return Held(Tree(parent, given.owner), Tree(copy, given.owner), name, record, left_out)
+
+    def _find(self, path: str, suspects: Suspects) -> Held | None:
+        """A directory that has come while a command ran may be the command's, so it is moved in."""
+        held, found = self._held(path), vetted.identity(path)
+        is_new = found and self._record.get(path).get("identity") != found
+        if found is None and os.path.exists(f"{held.copy.top}/{held.name}"):
+            held.sync()  # The host has removed it, and a command may be about to make it again.
+        if is_new and writers.of(suspects(), path):
+            self._take_in(held, path)
+        elif found is None and (path in self._setup.mount_points or any(held.waiting())):
+            self._make_mount_point(path)
+        elif is_new:
+            self._record.add(path, found)
+        if HOST.kind(path) != "directory":
+            return None
+        held.copy.make_directory(held.name)
+        return held
+
+    def _make_mount_point(self, path: str) -> None:
+        Tree("", self._setup.owner).make_directory(path)
+        self._record.add(path, vetted.identity(path), is_jails=True)
+
+    def _take_in(self, held: Held, path: str) -> None:
+        aside = vetting.set_aside(path)
+        if HOST.kind(aside) != "directory":
+            self._tell(
+                f"programs on the host would obey {path}, which a command may have made; it is "
+                f"now {aside}"
+            )
+            return
+        self._make_mount_point(path)
+        work_trees = f"{aside}/{os.path.basename(WORK_TREES)}"
+        if path.endswith(_HAS_WORK_TREES) and HOST.kind(work_trees) == "directory":
+            HOST.rename(work_trees, f"{held.host.top}/{WORK_TREES}")
+        held.copy.make_directory(held.name)
+        self.present[path] = held
+        self._mount_now()
+        for name in HOST.names(aside):
+            held.copy.remove(f"{held.name}/{name}")
+            HOST.copy(f"{aside}/{name}", held.copy, f"{held.name}/{name}")
+        HOST.remove(aside)
+
+    def remove_mount_points(self) -> None:
+        """Call once no jail has the workspace. Only an empty directory goes."""
+        for path in self._setup.held:
+            if path.endswith(_HAS_WORK_TREES):
+                with contextlib.suppress(OSError):
+                    os.rmdir(f"{os.path.dirname(path)}/{WORK_TREES}")
+            if self._record.get(path).get("is_jails") and self._record.has(path):
+                with contextlib.suppress(OSError):
+                    os.rmdir(path)
+
+    def mounts(self) -> Iterator[Mount]:
+        yield from (Mount(path, "protect") for path in self._unusable if HOST.stat(path))
+        for path, held in self.present.items():
+            yield Mount(path, "write", self._setup.in_store(f"{held.copy.top}/{held.name}"))
+            yield from self._passed_through(path, held)
+
+    def _passed_through(self, path: str, held: Held) -> Iterator[Mount]:
+        """What the profile names inside a held directory is the host's own, as the profile says."""
+        given = self._setup
+        named = (p for p in given.writable if p.startswith(f"{path}/") and p not in given.hidden)
+        inside = {each: given.writable[each] for each in named}
+        if path.endswith(_HAS_WORK_TREES):
+            held.host.make_directory(WORK_TREES)
+            inside[f"{held.host.top}/{WORK_TREES}"] = True
+        for each, may_write in inside.items():
+            name = each[len(held.host.top) + 1 :]
+            if (found := held.host.stat(name)) and stat.S_ISDIR(found.st_mode):
+                held.copy.make_directory(name)
+            elif found and not held.copy.stat(name):
+                held.copy.write(name, b"")
+            yield Mount(each, "write" if may_write else "read", each)

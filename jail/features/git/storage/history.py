@@ -1,0 +1,41 @@
+"""Telling the user's own history from a jail's. A held file from the former needs no review."""
+
+import os
+import re
+from collections.abc import Iterable
+
+from jail.features.git.storage import layout, notes
+from jail.features.git.storage.checkout import HOST_SIDE, Checkout
+from jail.features.git.storage.layout import HOST, Place
+from jail.features.git.storage.objects import object_id
+from jail.features.git.storage.running import Git
+
+_RAW = "--stdin --raw -z -m --root --full-history --no-abbrev --no-renames --format="
+
+
+def note_commits(git: Git, place: Place, work_trees: Iterable[str], tips: Iterable[str]) -> None:
+    """Record what these commits of a jail's put in held directories, before the host has them."""
+    held = place.setup.held
+    names = {p[len(top) + 1 :] for top in work_trees for p in held if p.startswith(f"{top}/")}
+    if not names or not (new := "".join(f"{tip}\n" for tip in tips)):
+        return
+    known = "".join(f"^{tip}\n" for tip in git.text("rev-parse", "--all").split())
+    raw = git.text("log", *_RAW.split(), "--", *names, input=new + known)
+    for blob, path in re.findall(r":\d+ \d+ \w+ (\w+) \w+\0([^\0]+)", raw):
+        notes.remember_version(place.setup.state_dir, place.path, path, blob)
+
+
+def has(checkout: Checkout, path: str, content: bytes | None) -> bool:
+    """Whether the user's own history has this version of a file. None is its deletion."""
+    git, name = checkout.git[HOST_SIDE], os.path.relpath(path, checkout.work_tree)
+    zeros = "0" * checkout.repository.id_length
+    shown = HOST.read(path, 1 << 26) if content is None else content
+    blob = object_id(b"blob", shown or b"", zeros)
+    version = zeros if content is None else blob
+    common = layout.common_dir_of(checkout.place.path)
+    if notes.knows_version(checkout.place.setup.state_dir, common, name, version):
+        return False
+    if content is None and git.attempt("rev-parse", "-q", "--verify", f"HEAD:{name}"):
+        return False
+    search = ("--all", "-1", "--format=%H", f"--find-object={blob}")
+    return bool(git.attempt("log", *search, "--", f":(literal){name}"))

@@ -1,0 +1,41 @@
+"""What jail remembers about repositories, in its state directory, which no jail can reach."""
+
+import os
+from hashlib import sha256
+
+from jail.features.git.storage.setup import name_for
+from jail.linux import atomic
+from jail.plan.host import Host
+
+
+def _file(host: Host, kind: str, *key: str) -> str:
+    digest = sha256(os.fsencode("\0".join(key))).hexdigest()
+    return f"{host.resolve(host.state_dir).path}/git-v1/{kind}-{digest}"
+
+
+def pointer_note(host: Host, dot_git: str, git_dir: str) -> str:
+    """The file that exists if the user, and no jail, tied this `.git` file to that directory."""
+    return _file(host, "pointer", dot_git, git_dir)
+
+
+def knows_remote(host: Host, config: str, key: str, url: str) -> bool:
+    """Whether a jail, and not the user, gave a remote this URL."""
+    return host.machine.lexists(_file(host, "remote", config, key, url))
+
+
+def remember_remote(host: Host, config: str, key: str, url: str) -> None:
+    """Raises OSError, since a remote that is not on record would pass for the user's."""
+    atomic.write(_file(host, "remote", config, key, url), b"")
+
+
+def _version_note(state_dir: str, repository: str, path: str, blob: str) -> str:
+    return f"{state_dir}/git-v1/version-{name_for(repository, path, blob)}"
+
+
+def knows_version(state_dir: str, repository: str, path: str, blob: str) -> bool:
+    """Whether a jail's commit gave this path this blob. An id of zeros is a deletion."""
+    return os.path.lexists(_version_note(state_dir, repository, path, blob))
+
+
+def remember_version(state_dir: str, repository: str, path: str, blob: str) -> None:
+    atomic.write(_version_note(state_dir, repository, path, blob), b"")

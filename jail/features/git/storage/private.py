@@ -1,0 +1,312 @@
+"""One private repository, and the order in which things cross between it and the host's."""
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from jail.features.git.storage import (
+    history,
+    index_exchange,
+    large_files,
+    layout,
+    operation,
+    ref_exchange,
+    setup,
+)
+from jail.features.git.storage.checkout import HOST_SIDE, Checkout
+from jail.features.git.storage.config_exchange import Config
+from jail.features.git.storage.held import Held
+from jail.features.git.storage.layout import ALTERNATES, HOST, Place
+from jail.features.git.storage.merging import Ways
+from jail.features.git.storage.running import ConfinedGit, Git
+from jail.linux import coreutils, inodes
+from jail.linux.tree import Tree
+from jail.plan import system
+from jail.protocol.spec import BORROWED_OBJECTS
+
+_HELD = ("hooks", "info/exclude", "info/attributes")
+_ONLY_INWARD = ("info/sparse-checkout", "shallow")
+_WHOLE = {"HEAD": "file", "config": "file", "refs": "directory", ALTERNATES: "file"}
+_KEPT_WRECKS = 3
+# What git and LFS make at the top of a repository. Anything else is a command's own.
+_GITS_OWN = (
+    r"[A-Z_]+|config(\.worktree)?|description|gc\.(log|pid)|index|sharedindex\.\w+|packed-refs"
+    r"|shallow|.*\.lock|branches|hooks|info|lfs|logs|modules|objects|refs|reftable|rr-cache"
+    r"|worktrees|rebase-merge|rebase-apply|sequencer|lost-found"
+)
+
+
+class PrivateRepository:
+    def __init__(
+        self,
+        place: Place,
+        tell: Callable[[str], None],
+        admit_gitlink: Callable[[str], bool],
+        lent: Callable[[], dict[str, str]],
+    ) -> None:
+        """`lent` gives the objects that the jail has of its other repositories."""
+        self.place, self.tell, self.admit_gitlink, self._lent = place, tell, admit_gitlink, lent
+        self.work_trees: dict[str, str] = {}  # Those that the jail writes, by their git directory.
+        self.checkouts: list[Checkout] = []
+        self.held = [self._held(name) for name in _HELD]
+        self.is_pending = True
+        self._facts: dict[str, Any] = {}
+        self._record = f"{place.records}/repository.json"
+        self._added_settings: set[str] = set()
+        self.config = Config(place, None, tell, self._added_settings)
+
+    def _held(self, name: str) -> Held:
+        record = f"{self.place.records}/{os.path.basename(name)}.json"
+        hidden = self.place.setup.hidden_in(self.place.path)
+        return Held(self.place.host, self.place.private, name, record, hidden)
+
+    @property
+    def has_begun(self) -> bool:
+        return "identity" in self._facts
+
+    @property
+    def is_jails(self) -> bool:
+        """Whether a command made it, and the host got a new one in its place."""
+        return bool(self.config.facts.get("is_jails"))
+
+    @property
+    def id_length(self) -> int:
+        return 64 if self.config.facts.get("sha256") else 40
+
+    @property
+    def directories(self) -> set[str]:
+        """Where a change calls for `sync`."""
+        sides = (self.place.host.top, self.place.private.top)
+        own = (f"{side}/{name}" for side in sides for name in ("info", "worktrees"))
+        parts: list[Held | Checkout] = [*self.held, *self.checkouts]
+        return {*own, *(directory for part in parts for directory in part.directories)}
+
+    @property
+    def borrowed(self) -> dict[str, str]:
+        """The host's directories of objects, by their paths in a jail."""
+        paths = {name: f"{self.place.path}/{name}" for name in ("objects", "lfs/objects")}
+        own = {name: os.path.realpath(path) for name, path in paths.items() if os.path.isdir(path)}
+        further = {str(n): path for n, path in enumerate(self._facts.get("alternates", ()))}
+        return {f"{self.place.borrowed}/{name}": path for name, path in (own | further).items()}
+
+    def git(self, place: Place, work_tree: str | None) -> tuple[Git, ConfinedGit]:
+        top = self.place
+        host = Git(top.setup, work_tree or "/", {"GIT_DIR": place.path, "GIT_WORK_TREE": "."})
+        host.disarm(self.config.facts.get("programs", ()))
+        borrowed = self.borrowed | (self._lent() if self.is_jails else {})
+        return host, ConfinedGit(
+            top.setup, top.private_root, top.relative, place.relative, self.config.trusted, borrowed
+        )
+
+    @property
+    def main_git(self) -> tuple[Git, ConfinedGit]:
+        return self.git(self.place, self.work_trees.get(self.place.path))
+
+    def load(self) -> None:
+        """Other jails share the records."""
+        self._facts, main = setup.load(self._record), self.place.path
+        self.config = Config(self.place, self.work_trees.get(main), self.tell, self._added_settings)
+        self.checkouts = [
+            Checkout(self, self.place._replace(path=p), self.work_trees.get(p), is_main=p == main)
+            for p in (main, *layout.linked_git_dirs(main))
+        ]
+
+    def sync(self, ways: Ways, *, is_between_commands: bool) -> list[str]:
+        """Returns what has begun to wait. Raises GitError or OSError, and can then be repeated."""
+        self.load()
+        self.is_pending = True
+        if self._facts.get("identity") != inodes.birth(self.place.path) or not self._is_whole():
+            if not ways.inward or (self.has_begun and not is_between_commands):
+                self.is_pending = ways.inward
+                return []
+            self._begin()
+        elif not self._wait_for_locks(1.0 if is_between_commands else 0):
+            return []
+        self.config.exchange(ways)
+        for name in _ONLY_INWARD if ways.inward else ():
+            self._held(name).sync()
+        for checkout in self.checkouts:
+            if checkout.place.private.stat("HEAD") and checkout.past:
+                if checkout.work_tree and checkout.past.get("is_outside"):
+                    checkout.place.private.remove("locked")
+                    checkout.remember(is_outside=False)
+                self._exchange(checkout, ways, is_between_commands)
+            elif not (ways.outward and self._was_removed(checkout)) and ways.inward:
+                self._begin_linked(checkout)
+                self._exchange(checkout, ways, is_between_commands)
+        self._forget_removed_worktrees()
+        if not self.has_begun:  # Only now, since a commit from half an index would delete files.
+            self._note_begun()
+        self.is_pending = any(checkout.is_pending for checkout in self.checkouts)
+        waiting = [f"{self.place.path}/config"] if self.config.has_new_waiting else []
+        for held in self.held if self._is_whole() else ():
+            paths = held.sync(self._is_granted)
+            waiting += paths if held.name == "hooks" else ()
+        return waiting
+
+    def _is_granted(self, path: str, _: bytes | None) -> bool:
+        """Whether the profile names it, or its directory, as writable."""
+        return any(self.place.setup.writable.get(each) for each in (path, os.path.dirname(path)))
+
+    def _exchange(self, checkout: Checkout, ways: Ways, is_between_commands: bool) -> None:
+        """The index goes first, so a commit on the other side cannot undo one that is crossing."""
+        entries, refs = index_exchange.read(checkout, ways), ref_exchange.read(checkout, ways)
+        if (entries or refs) and not self._is_whole():  # It is being deleted, which is no edit.
+            checkout.is_pending = True
+            return
+        if entries:
+            entries.carry_out()
+        if refs:
+            refs.carry_out(is_between_commands=is_between_commands)
+        operation.exchange(checkout, ways)
+        if (entries or refs) and ways.inward:
+            large_files.lend(self.place)
+
+    def _wait_for_locks(self, seconds: float) -> bool:
+        """While a git holds an index, its refs are about to move too."""
+        deadline = time.monotonic() + seconds
+        places = (checkout.place for checkout in self.checkouts if checkout.work_tree)
+        sides = [side.top for place in places for side in (place.host, place.private)]
+        names = ["index.lock"] if seconds else ["index.lock", "HEAD.lock", "packed-refs.lock"]
+        locks = [f"{side}/{name}" for side in sides for name in names]
+        while locked := next(filter(os.path.lexists, locks), None):
+            if time.monotonic() >= deadline:
+                if seconds and not locked.startswith(self.place.private_root):
+                    self.tell(f"git holds {locked}, so nothing crosses; `jail apply` tries again")
+                return False
+            time.sleep(0.02)
+        return True
+
+    def strays(self) -> list[str]:
+        """The names at its top that git did not make."""
+        with contextlib.suppress(OSError):
+            return [n for n in self.place.private.names("") if not re.fullmatch(_GITS_OWN, n)]
+        return []
+
+    def discard_own(self, *, keep_for_review: bool) -> None:
+        """Drop the settings and files that stay private."""
+        if self._is_whole():
+            self.config.reset(keep_for_review=keep_for_review)
+            for name in self.strays():
+                self.place.private.remove(name)
+
+    def forget_temporary_worktrees(self) -> None:
+        """Call once no jail has the store. Their directories went with the jail that made them."""
+        private, given = self.place.private, self.place.setup
+        for name in private.names("worktrees") if private.kind("worktrees") == "directory" else ():
+            dot_git = layout.pointer(f"worktrees/{name}/gitdir", tree=private) or ""
+            is_in_home = given.is_lasting and dot_git.startswith(f"{system.HOME}/")
+            if not is_in_home and not self.place.host.stat(f"worktrees/{name}"):
+                private.remove(f"worktrees/{name}")
+
+    # Making it
+
+    def _is_whole(self) -> bool:
+        return all(self.place.private.kind(name) == kind for name, kind in _WHOLE.items())
+
+    def _begin(self) -> None:
+        place = self.place
+        os.makedirs(place.records, 0o700, exist_ok=True)
+        stores, name = os.path.split(place.private_root)
+        Tree(stores, place.setup.owner).make_directory(f"{name}/{place.relative}".rstrip("/"))
+        place.private.chmod("", 0o755)
+        if set(place.private.names("")) - {"modules"}:
+            self._set_aside()
+        for name in os.listdir(place.records):
+            os.unlink(f"{place.records}/{name}")
+        self._facts = {}
+        for name in ("objects/info", "refs/heads", "refs/tags", "hooks", "info"):
+            place.private.make_directory(name)
+        self.config.begin()
+        self._borrow()
+        self.checkouts[0].begin()
+        for checkout in self.checkouts[1:]:
+            checkout.past = {}
+
+    def _note_begun(self) -> None:
+        self._facts["identity"] = inodes.birth(self.place.path)
+        setup.save(self._record, self._facts)
+
+    def _set_aside(self) -> None:
+        """A command has wrecked it, or the user has made another repository in its place."""
+        private, wrecks = self.place.private, f"{self.place.setup.store}/broken"
+        if self._facts.get("identity") == inodes.birth(self.place.path):
+            self.tell(
+                f"a command destroyed the jail's copy of {self.place.path}; yours is whole, and "
+                "the jail has a new copy"
+            )
+        os.makedirs(aside := f"{wrecks}/{time.time_ns()}", 0o700)
+        for name in private.names(""):
+            if name != "modules":
+                HOST.rename(f"{private.top}/{name}", f"{aside}/{name}")
+        for older in sorted(os.listdir(wrecks))[:-_KEPT_WRECKS]:
+            coreutils.remove(f"{wrecks}/{older}")
+
+    def _borrow(self, also: Iterable[bytes] = ()) -> None:
+        """Let the private repository read the host's objects, and those that the host borrows."""
+        if self.place.host.stat(ALTERNATES):
+            told = self.main_git[HOST_SIDE].text("-c", "core.quotepath=no", "count-objects", "-v")
+            self._facts["alternates"] = re.findall(r"(?m)^alternate: (/.*)", told)
+        paths = (path.encode() for path in self.borrowed if not path.endswith("/lfs/objects"))
+        self.place.private.write(ALTERNATES, b"".join(path + b"\n" for path in (*paths, *also)))
+
+    def adopt(self) -> None:
+        """The jail made the private side first, and the host's is new and empty."""
+        os.makedirs(self.place.records, 0o700, exist_ok=True)
+        self.load()
+        self._facts = {}
+        self.config.begin(is_jails=True)
+        # A clone of one of the jail's repositories borrows what that does.
+        named = self.place.private.read(ALTERNATES, 1 << 16) or b""
+        self._borrow(re.findall(rb"(?m)^%s/\w+/objects$" % BORROWED_OBJECTS.encode(), named))
+        self.checkouts[0].adopt()
+        self._note_begun()
+
+    def _begin_linked(self, checkout: Checkout) -> None:
+        """Git in the jail then knows which branches are checked out elsewhere."""
+        private, host = checkout.place.private, checkout.place.host
+        root = Tree(self.place.private_root, self.place.setup.owner)
+        root.make_directory(checkout.place.relative)
+        private.write("commondir", b"../..\n")
+        private.write("gitdir", host.read("gitdir", 8192) or b"")
+        if checkout.work_tree is None:
+            private.write("locked", b"it is outside the jail\n")
+        checkout.begin()
+        checkout.remember(is_outside=checkout.work_tree is None)
+
+    def _was_removed(self, checkout: Checkout) -> bool:
+        """A worktree that a jail made, and has removed, goes on the host too."""
+        dot_git = layout.pointer("gitdir", tree=checkout.place.host) or "/"
+        is_gone = self.place.setup.may_write(dot_git) and not os.path.lexists(dot_git)
+        if checkout.past.get("is_jails") and is_gone:
+            HOST.remove(checkout.place.path)
+            HOST.remove(checkout.place.records)
+            return True
+        return False
+
+    def _forget_removed_worktrees(self) -> None:
+        private = self.place.private
+        for name in private.names("worktrees") if private.kind("worktrees") == "directory" else ():
+            place = self.place._replace(path=f"{self.place.path}/worktrees/{name}")
+            if os.path.exists(place.records) and not os.path.exists(place.path):
+                private.remove(f"worktrees/{name}")
+                HOST.remove(place.records)
+
+    # For its checkouts
+
+    def bring(self, objects: Iterable[str]) -> None:
+        host, private = self.main_git
+        if missing := host.missing(set(objects)):
+            host.fetch(private, missing)
+            large_files.bring(self.place)
+
+    def note_commits(self, tips: Iterable[str]) -> None:
+        history.note_commits(self.main_git[HOST_SIDE], self.place, self.work_trees.values(), tips)
+
+    def branches_in_use(self) -> tuple[set[str], set[str]]:
+        is_bare = self.config.host.get("core.bare") == ["true"]
+        heads = {c: c.host_refs.get("HEAD", "")[5:] for c in self.checkouts[is_bare:]}
+        return set(heads.values()), {head for c, head in heads.items() if c.work_tree is None}

@@ -1,0 +1,146 @@
+"""Letting cross what a killed jail left, and tidying once the last jail of a store has gone."""
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Callable, Iterator
+
+from jail.errors import JailError
+from jail.features.git.storage import refs, setup, writers
+from jail.features.git.storage.merging import Ways
+from jail.features.git.storage.running import ConfinedGit, Git
+from jail.features.git.storage.setup import Setup, name_for
+from jail.features.git.storage.trees import Trees
+from jail.linux import coreutils, locks
+from jail.plan.rules import within
+
+
+def is_unused(store: str) -> bool:
+    """Each open jail has a shared lock on its store."""
+    with locks.Lock(store) as lock:
+        return lock.take(fcntl.LOCK_EX)
+
+
+def stores(state_dir: str) -> list[Setup]:
+    """Those of live jails, the last used first."""
+    top = f"{os.path.realpath(state_dir)}/repositories/stores"
+    found = (Setup.of(f"{top}/{name}") for name in (os.listdir(top) if os.path.isdir(top) else ()))
+    return sorted(filter(None, found), key=last_used, reverse=True)
+
+
+def store_named(state_dir: str, store_id: str) -> Setup | None:
+    top = f"{os.path.realpath(state_dir)}/repositories/stores"
+    names = os.listdir(top) if os.path.isdir(top) else []
+    return next((Setup.of(f"{top}/{name}") for name in names if name[:12] == store_id), None)
+
+
+def finish_all(state_dir: str, workspace: str, tell: Callable[[str], None]) -> bool:
+    """Returns whether a jail of the workspace had ended before all had crossed."""
+    was_unfinished = False
+    for given in stores(state_dir):
+        is_flagged = os.path.exists(f"{given.store}/{setup.UNFINISHED}")
+        is_open = any(each.store == given.store for each in writers.near(state_dir, given.trees))
+        if given.workspace == workspace and (is_flagged or is_open):
+            trees = finish(given.store, tell)
+            was_unfinished |= os.path.exists(f"{given.store}/{setup.UNFINISHED}")
+            if trees and trees.is_pending and is_unused(given.store):
+                raise JailError(f"not all that a jail did in {workspace} could cross yet")
+            given.flag(setup.UNFINISHED, False)
+    return was_unfinished
+
+
+def last_used(given: Setup) -> float:
+    with contextlib.suppress(FileNotFoundError):
+        return os.stat(f"{given.store}/setup.json").st_mtime
+    return 0
+
+
+def users_of(given: Setup) -> str:
+    """A directory on which each open jail of the workspace has a shared lock."""
+    os.makedirs(
+        path := f"{given.state_dir}/repositories/workspaces/{name_for(given.workspace)}",
+        0o700,
+        exist_ok=True,
+    )
+    return path
+
+
+def finish(store: str, tell: Callable[[str], None] = lambda _: None) -> Trees | None:
+    """Take the look that ends a jail. It does no harm where none was killed."""
+    given = Setup.of(store)
+    if given is None or given.is_staged or not given.is_in_place:
+        return None
+    trees = Trees(given, Ways(), tell)
+    with trees.turn():
+        dead = [
+            each
+            for each in writers.near(given.state_dir, given.trees)
+            if each.store == store and not each.is_alive
+        ]
+        is_last = is_unused(store)
+        if is_last:
+            trees.remove_stale_locks()
+        for _ in range(2):  # The first learns of the submodules that the second hands over.
+            trees.look(None, is_between_commands=True, is_quiet=is_last)
+        if dead:
+            given.flag(setup.UNFINISHED, True)
+        for each in dead:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(each.file)
+        if is_last:
+            tidy(trees)
+    return trees
+
+
+def remove(given: Setup) -> None:
+    """Whatever a killed jail left crosses first."""
+    finish_all(given.state_dir, given.workspace, lambda _: None)
+    with locks.Lock(given.store) as lock:
+        if not lock.take(fcntl.LOCK_EX):
+            raise JailError("a jail is using it")
+        os.rename(given.store, doomed := f"{given.state_dir}/repositories/removed-{given.id}")
+    coreutils.remove(doomed)
+
+
+def rescue(trees: Trees, moved_to: str) -> Iterator[str]:
+    """For a workspace that was moved under an open jail. Yields the branches that it makes."""
+    given = trees.setup
+    for old in trees.repositories:
+        if old.has_begun and within(old.place.path, given.workspace):
+            path = moved_to + old.place.path.removeprefix(given.workspace)
+            host = Git(given, "/", {"GIT_DIR": path, "GIT_WORK_TREE": "."})
+            place, borrowed = old.place, {f"{old.place.borrowed}/objects": f"{path}/objects"}
+            private = ConfinedGit(
+                given,
+                place.private_root,
+                place.relative,
+                place.relative,
+                old.config.trusted,
+                borrowed,
+            )
+            tips = {n: v for n, v in refs.read(private, shared=True).items() if refs.is_object(v)}
+            missing = host.missing(tips.values())
+            new = {
+                spare: v
+                for n, v in tips.items()
+                if v in missing and (spare := refs.spare_name(n, v))
+            }
+            if new:
+                host.fetch(private, new.values())
+                failed = dict(refs.change(host, {}, new, "jail: made in a jail"))
+                yield from (name.removeprefix("refs/heads/") for name in new if name not in failed)
+
+
+def tidy(trees: Trees) -> None:
+    """Call in a turn, while no jail has the store."""
+    given = trees.setup
+    for repository in trees.repositories:
+        repository.forget_temporary_worktrees()
+    if not given.is_lasting:
+        for repository in trees.repositories:
+            if not repository.is_jails:  # Those settings may be the user's own.
+                repository.discard_own(keep_for_review=True)
+        trees.note_waiting()
+    with locks.Lock(users_of(given)) as lock:  # Another store's jail may be using them.
+        if lock.take(fcntl.LOCK_EX):
+            trees.held.remove_mount_points()

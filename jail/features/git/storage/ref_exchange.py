@@ -1,0 +1,206 @@
+"""Letting one checkout's refs and stashes cross. Where both sides moved one, the host's stays."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+
+from jail.features.git.storage import refs
+from jail.features.git.storage.checkout import HOST_SIDE, JAIL_SIDE, SIDES, Checkout
+from jail.features.git.storage.layout import HOST
+from jail.features.git.storage.merging import Merge, Ways
+from jail.features.git.storage.running import GitError
+from jail.linux.tree import Tree
+
+Changes = dict[str, str | None]
+_FROM_JAIL, _FROM_HOST = "jail: made in a jail", "jail: made on the host"
+
+
+def read(checkout: Checkout, ways: Ways) -> "RefExchange | None":
+    """None if neither side has changed."""
+
+    def files(side: Tree) -> Iterator[str]:
+        yield from (*refs.SPECIAL, "packed-refs", "reftable", "logs/refs/stash")
+        checkout.directories += (side.top, f"{side.top}/reftable", f"{side.top}/logs/refs")
+        pending = ["refs"]
+        for directory in pending:
+            yield directory
+            checkout.directories.append(f"{side.top}/{directory}")
+            with contextlib.suppress(OSError), os.scandir(f"{side.top}/{directory}") as entries:
+                below = (entry for entry in entries if entry.is_dir(follow_symlinks=False))
+                pending += (f"{directory}/{entry.name}" for entry in below)
+
+    marks = checkout.marks("refs", files, ways)
+    return RefExchange(checkout, ways, marks) if marks else None
+
+
+class RefExchange:
+    def __init__(self, checkout: Checkout, ways: Ways, marks: list[str]) -> None:
+        self._checkout, self._ways, self._marks = checkout, ways, marks
+        self._repository, self._git = checkout.repository, checkout.git
+        then = checkout.past.get("refs", [{}, {}])
+        host, jail = (
+            then[side]
+            if checkout.is_untouched("refs", marks, ways, side)
+            else refs.read(self._git[side], shared=checkout.is_main)
+            for side in SIDES
+        )
+        self._merge: Merge[str, str] = Merge(then[HOST_SIDE], host, then[JAIL_SIDE], jail, ways)
+
+    def carry_out(self, *, is_between_commands: bool) -> None:
+        checkout, merge = self._checkout, self._merge
+        # While a command runs, `rm -rf .git` looks at first like the deletion of branches.
+        gone = sorted(name for name, value in merge.outward.items() if value is None)
+        may_delete = is_between_commands or gone == checkout.past.get("gone")
+        if "refs/stash" in (*merge.host, *merge.jail) or any(checkout.past.get("stashes", ())):
+            self._exchange_stashes()
+        if outward := self._sendable(may_delete):
+            self._send(outward)
+        inward = {name: value for name, value in merge.inward.items() if name != "refs/stash"}
+        if inward and self._ways.inward:
+            failed = dict(refs.change(self._git[JAIL_SIDE], merge.jail, inward, _FROM_HOST))
+            self._settle(inward, failed, merge.note_received)
+        is_written = (outward or checkout.is_pending, inward or checkout.is_pending)
+        checkout.remember(
+            refs_marks=["" if is_written[side] else self._marks[side] for side in SIDES],
+            refs=[merge.host_next, merge.jail_next],
+            refs_waiting={
+                name: [merge.host.get(name), merge.jail.get(name)] for name in self._waiting()
+            },
+            head=merge.inward.get("HEAD") or merge.jail.get("HEAD", ""),
+            gone=gone,
+        )
+
+    def _waiting(self) -> Iterator[str]:
+        """A stage's changes, and in any jail the refs of a kind that does not cross."""
+        merge = self._merge
+        for name, value in merge.jail.items():
+            is_own = value != merge.host.get(name) and name not in merge.inward
+            if (
+                is_own
+                and name != "refs/stash"
+                and not refs.may_cross(name, None if "/" in name else value)
+            ):
+                yield name
+        for name in merge.waiting:
+            if name == "HEAD" or (name.startswith("refs/") and name != "refs/stash"):
+                yield name
+
+    def _settle(
+        self, changes: Changes, failed: dict[str, GitError], note: Callable[[str, str | None], None]
+    ) -> None:
+        for name, value in changes.items():
+            if name in failed:
+                self._postpone(name)
+                if "but expected" not in str(failed[name]):  # Overtaken, which the next look sees.
+                    self._repository.tell(f"{name} has not crossed yet: {failed[name]}")
+            else:
+                note(name, value)
+
+    def _postpone(self, name: str) -> None:
+        self._merge.postpone(name)
+        self._merge.waiting += [name] * (name not in self._merge.inward)
+        self._checkout.is_pending = True
+
+    def _sendable(self, may_delete: bool) -> Changes:
+        """What the host is to get. Where its own value stays, the jail is to get that."""
+        merge = self._merge
+        changed = {name: merge.jail.get(name) for name in (*merge.outward, *merge.clashes)}
+        changes = {name: value for name, value in changed.items() if refs.may_cross(name, value)}
+        if not changes:
+            return {}
+        self._drop_incomplete(changes)
+        in_use, elsewhere = self._repository.branches_in_use()
+        if "HEAD" in merge.outward:
+            in_use.discard(merge.host.get("HEAD", "").removeprefix("ref: "))
+        sendable: Changes = {}
+        for name, value in changes.items():
+            is_own = name.startswith("refs/") or self._checkout.work_tree is not None
+            why = "the host has moved it too" if name in merge.clashes else None
+            if name in elsewhere or (value is None and name in in_use):
+                why = "the host has it checked out"
+            if not self._checkout.place.setup.may_write(f"{self._checkout.place.path}/{name}"):
+                why = "the profile protects it"
+            why = why or self._adds_hidden(name, changes)
+            if value is None and not may_delete and name.startswith("refs/"):
+                self._postpone(name)
+            elif is_own and not why:
+                sendable[name] = value
+            else:
+                merge.inward[name] = merge.host.get(name)
+                if is_own and why and value and refs.is_object(value):
+                    sendable |= self._spare(name, value, why)
+        return sendable
+
+    def _drop_incomplete(self, changes: Changes) -> None:
+        tips = {name: value for name, value in changes.items() if value and refs.is_object(value)}
+        try:
+            self._repository.bring(tips.values())
+        except GitError:
+            for name, value in tips.items():
+                try:
+                    self._repository.bring([value])
+                except GitError as error:
+                    del changes[name]
+                    self._merge.postpone(name)
+                    self._merge.waiting.append(name)
+                    self._repository.tell(f"{name} stays in the jail: {error}")
+
+    def _adds_hidden(self, name: str, changes: Changes) -> str | None:
+        """After a reset to such a commit, the host's git would track the user's secret."""
+        checkout, now = self._checkout, {**self._merge.host, **changes}
+        head = now.get("HEAD") or ""
+        tip = now.get(head[5:]) if head.startswith("ref: ") else head
+        present = [path for path in checkout.hidden if HOST.stat(f"{checkout.work_tree}/{path}")]
+        if not present or not tip or name not in ("HEAD", head[5:]):
+            return None
+        host = self._git[HOST_SIDE]
+        tracked = host("ls-files", "-z", "--", *(f":(literal){p}" for p in present)).split(b"\0")
+        listed = host.attempt("ls-tree", "-r", "-z", tip, "--", *present) or ""
+        for facts, _, path in (entry.partition("\t") for entry in listed.split("\0")[:-1]):
+            if os.fsencode(path) not in tracked and not checkout.holds(path, facts.split()[2]):
+                return f"it has {path}, which is hidden and which you do not track"
+        return None
+
+    def _spare(self, name: str, value: str, why: str) -> Changes:
+        """Keep the jail's commits under another name, unless the host's ref has them."""
+        merge, spare = self._merge, refs.spare_name(name, value)
+        hosts = merge.host.get(name, "HEAD").removeprefix("ref: ")
+        is_merged = self._git[HOST_SIDE].attempt("merge-base", "--is-ancestor", value, hosts)
+        if spare is None or is_merged is not None:
+            return {}
+        old, new = (each.removeprefix("refs/heads/") for each in (name, spare))
+        self._repository.tell(
+            f"{old} stays as the host has it, since {why}; the jail's is kept as {new}"
+        )
+        merge.inward[spare] = value
+        return {} if spare in merge.host else {spare: value}
+
+    def _send(self, changes: Changes) -> None:
+        host, before = self._git[HOST_SIDE], self._merge.host
+        self._repository.note_commits(v for v in changes.values() if v and refs.is_object(v))
+        deleted = {
+            name: before[name]
+            for name, value in changes.items()
+            if value is None and name.startswith(refs.WORK) and refs.is_object(before[name])
+        }
+        if deleted:
+            refs.keep_deleted(host, deleted)
+        failed = dict(refs.change(host, before, changes, _FROM_JAIL))
+        self._settle(changes, failed, self._merge.note_sent)
+
+    def _exchange_stashes(self) -> None:
+        then, (host, jail) = self._checkout.past.get("stashes", [{}, {}]), self._git
+        now = refs.read_stashes(host), refs.read_stashes(jail)
+        merge = Merge(then[HOST_SIDE], now[HOST_SIDE], then[JAIL_SIDE], now[JAIL_SIDE], self._ways)
+        self._repository.bring(commit for commit, message in merge.outward.items() if message)
+        if dropped := {f"stash/{c}": c for c, message in merge.outward.items() if message is None}:
+            refs.keep_deleted(host, dropped)
+        for git, changes, note in (
+            (host, merge.outward, merge.note_sent),
+            (jail, merge.inward, merge.note_received),
+        ):
+            refs.change_stashes(git, changes)
+            for commit, message in changes.items():
+                note(commit, message)
+        waiting = {commit: merge.jail.get(commit) for commit in merge.waiting}
+        self._checkout.remember(stashes=[merge.host_next, merge.jail_next], stashes_waiting=waiting)

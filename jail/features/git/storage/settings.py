@@ -1,0 +1,160 @@
+"""Which of git's settings go into a jail, and which few of a jail's come out."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+
+Settings = list[tuple[str, str]]
+Values = dict[str, list[str]]  # By key, in the file's order.
+
+# Of the user's system and global settings, these sections shape git's work and hold no login.
+_SECTIONS = """
+add advice alias am apply author blame branch checkout clean clone color column commit committer
+core diff feature fetch filter format fsck gc gpg grep hook i18n index init lfs log mailinfo
+mailmap merge notes pack pretty protocol pull push rebase remote repack rerere revert safe stash
+status submodule tag trailer transfer user versionsort worktree
+"""
+_LOGINS = ("credential", "http", "sendemail", "imap")
+# These name what only the host has. `include` is followed there, and the format is the jail's own.
+_OF_THE_HOST = """
+core.askpass core.editor core.pager core.sshcommand core.gitproxy core.fsmonitor init.templatedir
+core.repositoryformatversion extensions.refstorage
+"""
+_MAY_HOLD_A_SECRET = (
+    r"(?i)://[^/\s]*:[^/\s]*@|pass(w|in|out|phrase|\b)|secret|token|bearer|key[= ]|\s-k\s"
+)
+_COMMAND = r"alias\..*|.*\.(clean|smudge|process|driver|cmd|command|textconv|external|program)"
+_WITHHELD = "echo >&2 'jail: this command was not passed on, as it may hold a secret'; false"
+# Git's upkeep would outlive a command. Without detaching, it ends with the one that started it.
+IN_A_JAIL = [("gc.autodetach", "false"), ("maintenance.autodetach", "false")]
+
+_BOOLEAN = r"(?i:true|false|yes|no|on|off|1|0)"
+_REF = r"[^\x00-\x20\x7f~^:?*[\\]+"
+_PERSON = r"[^\x00-\x1f\x7f=[\]\\]*"
+_REMOTE = r"\w[\w.-]*"
+_URL = (
+    r"(https?://|ssh://(\w[\w.-]*@)?)\w[\w.-]*(:\d+)?/[\w.~/+%-]*|\w[\w.-]*@\w[\w.-]*:\w[\w.~/+-]*"
+)
+_LOCAL_URL = r"(file://)?\.{0,2}/[^\x00-\x1f:]*"
+# None of these runs a program. `*` stands for any subsection.
+_INERT = {
+    "user.name": _PERSON,
+    "user.email": _PERSON,
+    "branch.*.merge": f"refs/{_REF}",
+    "branch.*.rebase": f"{_BOOLEAN}|merges",
+    "pull.rebase": f"{_BOOLEAN}|merges",
+    "pull.ff": f"{_BOOLEAN}|only",
+    "merge.conflictstyle": "merge|diff3|zdiff3",
+    "core.autocrlf": f"{_BOOLEAN}|input",
+    "color.ui": f"{_BOOLEAN}|auto|always|never",
+    **dict.fromkeys(("push.autosetupremote", "rebase.autosquash", "rebase.autostash"), _BOOLEAN),
+    **dict.fromkeys(("rerere.enabled", "core.filemode", "core.quotepath"), _BOOLEAN),
+    "submodule.*.active": _BOOLEAN,
+}
+# What `git init` writes. Each repository has its own.
+_FORMAT = (
+    r"core\.(repositoryformatversion|bare|logallrefupdates|worktree|ignorecase|symlinks)"
+    r"|core\.precomposeunicode|extensions\.(objectformat|refstorage)"
+    r"|lfs\.repositoryformatversion|submodule\.active"
+)
+
+
+def split_setting(entry: str) -> tuple[str, str]:
+    """The key and value in one entry of `git config -z --list`."""
+    key, has_value, value = entry.partition("\n")
+    return key, value if has_value else "true"
+
+
+def generic(key: str) -> str:
+    """`key` with `*` in place of its subsection."""
+    section, _, rest = key.partition(".")
+    _, has_subsection, name = rest.rpartition(".")
+    return f"{section}.*.{name}" if has_subsection else key
+
+
+def for_a_jail(settings: Iterable[tuple[str, str]], *, are_local: bool) -> Settings:
+    """Less credentials. A repository's own may have sections that other tools have added."""
+    passed = []
+    for key, value in settings:
+        section = key.partition(".")[0]
+        is_known = section in _SECTIONS.split() or (are_local and section not in _LOGINS)
+        if not is_known or section in ("include", "includeif") or key in _OF_THE_HOST.split():
+            continue
+        if re.fullmatch(_COMMAND, key) and re.search(_MAY_HOLD_A_SECRET, value):
+            passed.append((key, "!" * (section == "alias") + _WITHHELD))
+        elif not re.search(r"(?i)://[^/]*@|(token|secret|password)$", key):
+            passed.append((key, re.sub(r"(https?://)[^/\s]*@", r"\1", value)))
+    return passed
+
+
+def required_filters(settings: Settings) -> Settings:
+    """Unless a filter is required, git stores the unfiltered file when it fails to run."""
+    keys = {key for key, value in dict(settings).items() if value}
+    cleaning = (key for key in keys if generic(key) in ("filter.*.clean", "filter.*.process"))
+    added = []
+    for driver in sorted({key.rpartition(".")[0] for key in cleaning}):
+        added.append((f"{driver}.required", "true"))
+        if keys.isdisjoint((f"{driver}.smudge", f"{driver}.process")):
+            added.append((f"{driver}.smudge", "cat"))  # A required one needs both.
+    return added
+
+
+def by_key(settings: Iterable[tuple[str, str]]) -> Values:
+    values: Values = {}
+    for key, value in settings:
+        values.setdefault(key, []).append(value)
+    return values
+
+
+def text(settings: Iterable[tuple[str, str]]) -> str:
+    lines = []
+    for key, value in settings:
+        section, _, rest = key.partition(".")
+        subsection, has_subsection, name = rest.rpartition(".")
+        header = f"{section} {_quoted(subsection)}" if has_subsection else section
+        lines.append(f"[{header}]\n\t{name} = {_quoted(value)}\n")
+    return "".join(lines)
+
+
+def _quoted(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
+
+
+def is_format(key: str) -> bool:
+    return bool(re.fullmatch(_FORMAT, key))
+
+
+def is_inert_in_a_clone(key: str, values: list[str]) -> bool:
+    if generic(key) in ("remote.*.fetch", "remote.*.mirror", "branch.*.remote"):
+        return all(re.fullmatch(r"[\w.+*/-]+(:refs/[\w.*/-]+)?", value) for value in values)
+    return may_cross(key, values, {}, bool)
+
+
+def may_cross(
+    key: str,
+    values: list[str] | None,
+    host: Mapping[str, list[str]],
+    is_jails: Callable[[str], bool],
+) -> bool:
+    """`host` has what the repository has so far. `is_jails` tells a remote that a jail added."""
+    kind, name = generic(key), key.partition(".")[2].rpartition(".")[0]
+    if re.search(r"[\x00-\x1f\x7f]", name):
+        return False
+    remotes = {k[7:-4] for k in host if generic(k) == "remote.*.url"}
+    users = {remote for remote in remotes if not is_jails(remote)}
+    allowed = _INERT.get(kind)
+    if kind == "branch.*.remote":  # A jail must not send the user's next push to its own remote.
+        named = {value for k in host if generic(k) == kind for value in host[k]}
+        allowed = "|".join(map(re.escape, {".", *(users or named or remotes), *named}))
+    elif kind == "submodule.*.url" and key not in host:
+        allowed = f"{_URL}|{_LOCAL_URL}"
+    elif kind in ("remote.*.url", "remote.*.fetch") and re.fullmatch(_REMOTE, name):
+        if kind == "remote.*.fetch" and (name in remotes or values is None):
+            branch = rf"(\*|{_REF})"
+            allowed = rf"\+?refs/heads/{branch}:refs/remotes/{re.escape(name)}/{branch}"
+        elif name not in users and not (name == "origin" and users):
+            allowed = _URL if users else f"{_URL}|{_LOCAL_URL}"
+        if values is None and name in users:
+            return False
+    if values is None:
+        return allowed is not None or key.startswith("branch.")
+    return allowed is not None and all(re.fullmatch(allowed, value) for value in values)

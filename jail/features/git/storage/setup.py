@@ -1,0 +1,106 @@
+"""All that is needed to keep a jail's private repositories. It is stored, for after a kill."""
+
+import contextlib
+import json
+import os
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+from jail.errors import SetupError
+from jail.linux import atomic, inodes
+from jail.plan.rules import ancestors
+
+VERSION = 1
+CHOOSING_SETTINGS = ("GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM")
+WAITING = "waiting"  # A file in a store, while something there waits for `jail apply`.
+UNFINISHED = "unfinished"  # One that says that a jail ended before all had crossed.
+
+
+class Setup(NamedTuple):
+    state_dir: str
+    store: str  # The directory that has the private repositories and the held directories.
+    workspace: str
+    workspace_in_jail: str
+    trees: list[str]  # Outermost directories that the jail writes.
+    writable: dict[str, bool]  # By the host's path. The deepest decides.
+    hidden: list[str]
+    held: list[str]
+    mount_points: list[str]  # Those of `held` to make if they are absent.
+    git: str | None
+    bwrap: str
+    env: dict[str, str]  # What chooses the user's own settings.
+    account: list[Any] | None  # For --user: uid, gid and groups.
+    everywhere: list[list[str]]  # The settings that the jail has in /etc/gitconfig.
+    is_lasting: bool  # Whether private settings outlast the last jail, as a home does.
+    is_staged: bool = False
+    birth: str = ""  # Of the workspace, which another directory may come to replace.
+    outside: str | None = None  # The repository of a workspace that is a linked worktree.
+
+    @property
+    def owner(self) -> tuple[int, int] | None:
+        return (self.account[0], self.account[1]) if self.account else None
+
+    @property
+    def id(self) -> str:
+        """By which `jail diff` knows what a live jail holds back."""
+        return os.path.basename(self.store)[:12]
+
+    @property
+    def is_new_stage(self) -> bool:
+        """Whether it is a stage's, and no command has changed a file there yet."""
+        return self.is_staged and not os.listdir(f"{os.path.dirname(self.store)}/upper")
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether the directory that the jail had is still at the workspace's path."""
+        return os.path.isdir(self.trees[0]) and self.birth == birth_of(self.workspace)
+
+    def may_write(self, path: str) -> bool:
+        return next(
+            (self.writable[p] for p in (path, *ancestors(path)) if p in self.writable), False
+        )
+
+    def hidden_in(self, top: str) -> list[str]:
+        return [path[len(top) + 1 :] for path in self.hidden if path.startswith(f"{top}/")]
+
+    def in_store(self, path: str) -> str:
+        return path.removeprefix(f"{self.store}/")
+
+    def flag(self, name: str, is_set: bool) -> None:
+        if is_set != os.path.exists(path := f"{self.store}/{name}"):
+            if is_set:
+                atomic.write(path, b"")
+            else:
+                os.unlink(path)
+
+    def save(self) -> None:
+        if load(f"{self.store}/setup.json") != self._asdict():
+            save(f"{self.store}/setup.json", self._asdict())
+
+    @classmethod
+    def of(cls, store: str) -> "Setup | None":
+        facts = load(f"{store}/setup.json")
+        return cls(**facts)._replace(store=store) if facts else None
+
+
+def birth_of(workspace: str) -> str:
+    """Empty if it is gone."""
+    return inodes.birth(workspace) if os.path.isdir(workspace) else ""
+
+
+def name_for(*key: object) -> str:
+    return sha256(ascii(key).encode()).hexdigest()[:24]
+
+
+def load(path: str) -> dict[str, Any]:
+    """Empty if there is no such file, or a power cut has torn it."""
+    with contextlib.suppress(FileNotFoundError, ValueError), open(path, "rb") as file:
+        facts: dict[str, Any] = json.load(file)
+        if facts.pop("version") != VERSION:
+            raise SetupError(f"{path} is not in format {VERSION}, which this release reads")
+        return facts
+    return {}
+
+
+def save(path: str, facts: dict[str, Any]) -> None:
+    atomic.write(path, json.dumps({"version": VERSION, **facts}).encode())

@@ -1,0 +1,103 @@
+"""A work tree's branches, stashes, index and unfinished merge, for a checkpoint and for `undo`."""
+
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from jail.errors import JailError
+from jail.features.git.storage import index, operation, refs
+from jail.features.git.storage.running import Git
+from jail.linux.tree import Tree
+
+State = dict[str, Any]  # As JSON holds it.
+_MOST_NAMES = 20
+
+
+def read(git: Git) -> State:
+    found = refs.read(git, shared=True)
+    files = operation.read(Tree(git.env["GIT_DIR"]))
+    return {
+        "refs": {
+            name: found[name] for name in found if name == "HEAD" or name.startswith(refs.WORK)
+        },
+        "stashes": list(refs.read_stashes(git).items()),
+        "index": os.fsdecode(index.listing(git)),
+        "operation": {path: os.fsdecode(content) for path, content in files.items()},
+    }
+
+
+class Return(NamedTuple):
+    """What takes a work tree from its present state to an earlier one."""
+
+    git: Git
+    now: State
+    refs: dict[str, str | None]
+    stashes: dict[str, str | None]
+    entries: dict[bytes, index.Records | None]
+    operation: operation.Files | None
+    lost: list[str]  # What cannot come back, as git has since pruned it.
+
+    @property
+    def has_changes(self) -> bool:
+        return bool(self.refs or self.stashes or self.entries) or self.operation is not None
+
+    def lines(self) -> Iterator[str]:
+        for name, value in self.refs.items():
+            yield f"{name}: {refs.short(self.now['refs'].get(name))} -> {refs.short(value)}"
+        for message in self.stashes.values():
+            yield f"the stash comes back: {message}"
+        names = sorted(map(os.fsdecode, self.entries))
+        yield from (f"index: {name}" for name in names[:_MOST_NAMES])
+        if len(names) > _MOST_NAMES:
+            yield f"index: and {len(names) - _MOST_NAMES} more"
+        if self.operation is not None:
+            yield f"a merge or rebase is {'as it was' if self.operation else 'called off'}"
+
+    def take(self, owner: tuple[int, int] | None) -> None:
+        if self.entries:
+            index.change(self.git, self.entries, _id_length(self.git))
+            index.refresh(self.git)
+        refs.change_stashes(self.git, self.stashes)
+        before = self.now["refs"]
+        if deleted := {
+            n: before[n] for n, v in self.refs.items() if not v and refs.is_object(before[n])
+        }:
+            refs.keep_deleted(self.git, deleted)
+        for name, error in refs.change(self.git, before, self.refs, "jail: undo"):
+            raise JailError(f"cannot put {name} back: {error}")
+        if self.operation is not None:
+            operation.write(Tree(self.git.env["GIT_DIR"], owner), self.operation)
+
+
+def way_back(git: Git, then: State, work_trees: list[str], *, with_shared: bool) -> Return:
+    """A branch that is checked out anywhere but in `work_trees` stays as it is."""
+    now, busy = read(git), _checked_out_elsewhere(git, work_trees)
+    names = {**now["refs"], **then["refs"]} if with_shared else ["HEAD"]
+    moves = {n: then["refs"].get(n) for n in names if then["refs"].get(n) != now["refs"].get(n)}
+    stashes = {c: m for c, m in then["stashes"] if with_shared and c not in dict(now["stashes"])}
+    _, (present, wanted) = index.differing([os.fsencode(s["index"]) for s in (now, then)], ())
+    entries = {p: wanted.get(p) for p in {**present, **wanted} if present.get(p) != wanted.get(p)}
+    tips = (value for value in moves.values() if refs.is_object(value))
+    missing = set(git.missing([*tips, *stashes, *index.blobs(entries.values())]))
+    gone = {path for path in entries if index.blobs([entries[path]]) & missing}
+    files = {path: os.fsencode(text) for path, text in then["operation"].items()}
+    return Return(
+        git,
+        now,
+        {name: value for name, value in moves.items() if name not in busy and value not in missing},
+        {commit: message for commit, message in stashes.items() if commit not in missing},
+        {path: records for path, records in entries.items() if path not in gone},
+        files if then["operation"] != now["operation"] else None,
+        [*(name for name in moves if moves[name] in missing), *map(os.fsdecode, gone)],
+    )
+
+
+def _checked_out_elsewhere(git: Git, work_trees: list[str]) -> set[str]:
+    listed = git.text("for-each-ref", "--format=%(refname) %(worktreepath)%00", "refs/heads/")
+    pairs = (line.partition(" ") for line in listed.split("\0\n"))
+    own = ("", git.env["GIT_DIR"], *work_trees)  # Git names a submodule by its git directory.
+    return {name for name, _, path in pairs if path not in own}
+
+
+def _id_length(git: Git) -> int:
+    return 64 if git.text("rev-parse", "--show-object-format") == "sha256\n" else 40

@@ -1,0 +1,263 @@
+"""Sorting what a search has found into private repositories, and remaking those of a jail's."""
+
+import os
+import time
+from collections.abc import Callable
+
+from jail.errors import JailError
+from jail.features.git.storage import layout, setup, vetted, vetting, writers
+from jail.features.git.storage.layout import HOST, Place
+from jail.features.git.storage.private import PrivateRepository
+from jail.features.git.storage.setup import Setup
+from jail.features.git.storage.writers import Suspects, Writer
+from jail.linux.tree import Tree
+from jail.plan import untrusted
+from jail.plan.rules import within
+
+_QUIET_NS = 300_000_000  # While commands run, a new repository is taken once it has been so long.
+
+
+class Survey:
+    def __init__(
+        self,
+        given: Setup,
+        tell: Callable[[str], None],
+        make: Callable[[Place], PrivateRepository],
+        cover: Callable[[str, Place], None],
+    ) -> None:
+        self._setup, self._tell, self._make, self._cover = given, tell, make, cover
+        self.record = vetted.Record(given.state_dir)
+        self.git_dirs: dict[str, str] = {}  # By work tree, for each `.git` that is vetted.
+        self.repositories: dict[str, PrivateRepository] = {}  # By common directory.
+        self.unsettled: set[str] = set()  # The `.git` directories to look at again.
+        self.incomplete: set[str] = set()  # The user's that are no repository, or not yet.
+        self._seen: dict[str, object] = {}
+        self._exposed: set[str] = set()
+        self.awaits_another_jail = False
+        self._has_renamed = self._has_company = (
+            False  # Company is another jail that may be at work.
+        )
+
+    def update(
+        self, work_trees: list[str], bare: list[str], suspects: Suspects, *, is_quiet: bool
+    ) -> bool:
+        """`is_quiet` says that no command of this jail's runs. True if it has renamed anything."""
+        self.unsettled, self.incomplete, self._has_renamed = set(), set(), False
+        self.awaits_another_jail = False
+        self.git_dirs = {top: self.git_dirs[top] for top in work_trees if top in self.git_dirs}
+        for top in work_trees:  # Parents first, so a submodule finds its repository.
+            now = vetted.identity(dot_git := f"{top}/.git")
+            if now and now != self._seen.get(dot_git) and self._setup.may_write(dot_git):
+                self.git_dirs.pop(top, None)
+                self._vet(top, now, writers.of(suspects(), dot_git), is_quiet)
+        self._gather()
+        for path in bare:
+            if self._setup.may_write(path) and path not in self.repositories:
+                self._vet_bare(path, suspects)
+        return self._has_renamed
+
+    def check_exposed(self) -> None:
+        """Call while the jail has no process, as one may have reached these before their mounts."""
+        while self._exposed:
+            if os.path.isdir(path := self._exposed.pop()):
+                self._disarm(path, self.record.get(path).get("obeyed"))
+
+    def _vet(self, top: str, now: str, suspects: list[Writer], is_quiet: bool) -> None:
+        dot_git, is_own = f"{top}/.git", any(each.is_own for each in suspects)
+        known = self.record.get(dot_git)
+        if known.get("identity") == now:
+            if is_own and known.get("is_jails"):  # Another jail has made it afresh.
+                self._exposed.add(dot_git)
+        elif not suspects and known.get("suspect") != now:
+            self.record.add(dot_git, now)
+        else:
+            self._has_company = any(each.is_alive and not each.is_own for each in suspects)
+            since = min((each.since_ns for each in suspects), default=time.time_ns())
+            if self._setup.is_staged or (
+                not is_own and suspects and all(e.is_alive for e in suspects)
+            ):
+                self.unsettled.add(dot_git)  # The jail that may have made it will see to it.
+                self.awaits_another_jail = True
+                return
+            if not self.remake(top, dot_git, since, is_quiet):
+                if dot_git in self.unsettled and known.get("suspect") != now:
+                    self.record.add(dot_git, None, suspect=now)
+                return
+            if not is_quiet or self._has_company:
+                self._exposed.add(dot_git)
+        self._seen[dot_git] = vetted.identity(dot_git)
+        if git_dir := layout.git_dir_of(top):
+            self.git_dirs[top] = git_dir
+        elif HOST.kind(dot_git) == "directory":
+            del self._seen[dot_git]
+            if HOST.names(dot_git):
+                self.incomplete.add(dot_git)
+            else:  # A jail could still fill it.
+                self.record.add(dot_git, None)
+                self.unsettled.add(dot_git)
+
+    def _gather(self) -> None:
+        commons = {layout.common_dir_of(git_dir) for git_dir in self.git_dirs.values()}
+        commons = set(filter(self._setup.may_write, commons))
+        commons.update(*map(layout.module_git_dirs, untrusted.outermost(commons)))
+        before = {common: each.work_trees for common, each in self.repositories.items()}
+        roots, known, self.repositories = untrusted.outermost(commons), self.repositories, {}
+        for common in sorted(commons):
+            place = Place(self._setup, next(root for root in roots if within(common, root)), common)
+            is_known = common in known and known[common].place == place
+            self.repositories[common] = known[common] if is_known else self._make(place)
+            self.repositories[common].work_trees = {}
+        for top, git_dir in self.git_dirs.items():
+            if repository := self.repositories.get(layout.common_dir_of(git_dir)):
+                repository.work_trees[git_dir] = top
+        for common, repository in self.repositories.items():
+            repository.is_pending |= repository.work_trees != before.get(common)
+
+    def remake(self, top: str, source: str, since_ns: int, is_quiet: bool) -> bool:
+        """Give the host a repository at `top`, from the `.git` at `source`. False if it is none."""
+        kind, dot_git = HOST.kind(source), f"{top}/.git"
+        named = layout.pointer(source, b"gitdir: ")
+        if kind == "file" and named is None and not (HOST.read(source, 8) or b"").strip():
+            if not is_quiet:  # Git is about to write it, or it is a marker such as uv leaves.
+                self.unsettled.add(dot_git)
+            return False
+        try:
+            if kind == "directory":
+                return self._remake_directory(top, source, is_quiet)
+            if named is None:
+                raise JailError("it is no pointer of git's")
+            return self._remake_linked(top, source, named, since_ns, is_quiet)
+        except (JailError, OSError) as error:
+            if HOST.stat(source):
+                aside, self._has_renamed = vetting.set_aside(source), True
+                self._tell(
+                    f"the host's git would obey {dot_git}, which a command may have made "
+                    f"({error}); it is now {aside}"
+                )
+            return False
+
+    def _must_wait(self, git_dir: Tree, dot_git: str, is_quiet: bool) -> bool:
+        """A `git clone` may finish, as long as the host's git would run nothing there."""
+        if is_quiet and not self._has_company:
+            return False
+        parts = filter(None, map(git_dir.stat, ("", "objects", "refs")))
+        is_fresh = not is_quiet and time.time_ns() < max(p.st_ctime_ns for p in parts) + _QUIET_NS
+        is_busy = is_fresh or vetting.is_at_work(git_dir) or not vetting.is_repository(git_dir)
+        if is_busy and not vetting.obeyed(self._setup, git_dir):
+            self.unsettled.add(dot_git)
+            return True
+        return False
+
+    def _remake_directory(self, top: str, source: str, is_quiet: bool) -> bool:
+        dot_git, made = f"{top}/.git", Tree(source)
+        if not made.names(""):
+            self.unsettled.add(dot_git)
+            return False
+        if self._must_wait(made, dot_git, is_quiet):
+            return False
+        if not vetting.is_repository(made):
+            raise JailError("it is no whole repository")
+        if self._setup.git is None:
+            raise JailError("the host has no git to make it afresh")
+        place = Place(self._setup, dot_git, dot_git)
+
+        def note(fresh: str) -> None:
+            obeyed = vetting.bare_identity(fresh)
+            self.record.add(dot_git, vetted.identity(fresh), is_jails=True, obeyed=obeyed)
+
+        vetting.remake_directory(place, source, lambda fresh: self._cover(fresh, place), note)
+        self._adopt(place, top)
+        return True
+
+    def _adopt(self, place: Place, top: str) -> None:
+        repository = self.repositories[place.path] = self._make(place)
+        repository.work_trees = {place.path: top}
+        repository.adopt()
+
+    def _remake_linked(
+        self, top: str, source: str, named: str, since_ns: int, is_quiet: bool
+    ) -> bool:
+        given, dot_git = self._setup, f"{top}/.git"
+        if within(named, given.workspace_in_jail):
+            named = given.workspace + named.removeprefix(given.workspace_in_jail)
+        git_dir = os.path.normpath(os.path.join(top, named))
+        common = layout.common_dir_of(git_dir)
+        is_in_new_clone = any(within(git_dir, path) for path in self.unsettled)
+        if is_in_new_clone and not vetting.obeyed(given, Tree(common)):
+            self.unsettled.add(dot_git)
+            return False
+        self._gather()
+        outer = max(
+            (path for path in self.repositories if within(git_dir, path)), key=len, default=None
+        )
+        if outer is None:  # Only the user can have made the other end name it, and only just now.
+            back = HOST.stat(f"{git_dir}/{'gitdir' if common != git_dir else 'config'}")
+            is_users = back and back.st_ctime_ns >= since_ns and not given.may_write(git_dir)
+            if not is_users or vetting.work_tree_named_by(given, git_dir) != top:
+                raise JailError(f"it names {git_dir}")
+            self.record.add(dot_git, vetted.identity(dot_git))
+            return True
+        place = self.repositories[outer].place._replace(path=git_dir)
+        is_jails = not HOST.stat(git_dir) or bool(
+            setup.load(f"{place.records}/past.json").get("is_jails")
+        )
+        if not HOST.stat(git_dir):
+            if not self._make_linked(place, outer, top, is_quiet):
+                return False
+        elif vetting.work_tree_named_by(given, git_dir) != top:
+            is_free = (
+                git_dir in self.repositories and git_dir != place.root
+                if common == git_dir
+                else is_jails
+            )
+            if not is_free or git_dir in self.git_dirs.values():
+                raise JailError(f"it names {git_dir}, which belongs to another work tree")
+            vetting.move_work_tree(place, top)
+        vetting.write_pointer(place, top)
+        self.record.add(dot_git, vetted.identity(dot_git), is_jails=is_jails)
+        return True
+
+    def _make_linked(self, place: Place, outer: str, top: str, is_quiet: bool) -> bool:
+        is_worktree = layout.common_dir_of(place.path) == outer
+        containers = [outer, *layout.linked_git_dirs(outer)]
+        is_module = any(place.path.startswith(f"{each}/modules/") for each in containers)
+        is_there = (
+            place.private.kind("HEAD") == "file"
+            if is_worktree
+            else vetting.is_repository(place.private)
+        )
+        if not is_there and not is_quiet:
+            self.unsettled.add(f"{top}/.git")
+            return False
+        if not is_there or not (
+            is_worktree or (is_module and layout.common_dir_of(place.path) == place.path)
+        ):
+            raise JailError(f"it names {place.path}")
+        if not is_quiet and vetting.is_at_work(place.private):
+            self.unsettled.add(f"{top}/.git")
+            return False
+        vetting.remake_linked(place, top)
+        if is_worktree:
+            repository = self.repositories[outer]
+            repository.load()
+            next(each for each in repository.checkouts if each.place == place).adopt()
+        else:
+            self._adopt(place, top)
+        return True
+
+    def _disarm(self, path: str, known: object) -> None:
+        for aside in vetting.disarm(self._setup, path, known):
+            self._has_renamed = True
+            self._tell(
+                f"git in {path} would obey what a command may have put there; it is now {aside}"
+            )
+
+    def _vet_bare(self, path: str, suspects: Suspects) -> None:
+        if (now := vetting.bare_identity(path)) == self._seen.get(path):
+            return
+        known = self.record.get(path).get("identity")
+        if now != known:
+            if writers.of(suspects(), path):
+                self._disarm(path, known)
+            self.record.add(path, now := vetting.bare_identity(path))
+        self._seen[path] = now

@@ -1,0 +1,301 @@
+"""One look at a jail's writable trees: find repositories, let things cross, and keep the mounts."""
+
+import contextlib
+import fcntl
+import functools
+import os
+import time
+from collections.abc import Callable, Collection, Iterator
+
+from jail.errors import JailError
+from jail.features.git.messages import Mount
+from jail.features.git.storage import history, layout, setup, vetted, writers
+from jail.features.git.storage.checkout import Checkout
+from jail.features.git.storage.held import Held
+from jail.features.git.storage.held_directories import HeldDirectories
+from jail.features.git.storage.layout import HOST, Place
+from jail.features.git.storage.merging import Ways
+from jail.features.git.storage.private import PrivateRepository
+from jail.features.git.storage.running import ConfinedGit, Git
+from jail.features.git.storage.setup import Setup
+from jail.features.git.storage.submodules import Submodules
+from jail.features.git.storage.survey import Survey
+from jail.features.git.storage.writers import Writer
+from jail.linux import locks
+from jail.linux.tree import Tree
+from jail.plan.rules import ancestors, within
+from jail.plan.walk import Walk
+
+WAITING_KINDS = ("refs_waiting", "index_waiting", "stashes_waiting", "operation_waiting")
+
+
+class _Bulk:
+    """The directories of a repository that have many files, and none of git's locks."""
+
+    def __contains__(self, path: object) -> bool:
+        return str(path).endswith(("/objects", "/lfs", "/hooks"))
+
+
+def _is_shown_by_git(name: str) -> bool:
+    """Whether a private repository would show what is at this path of the host's."""
+    return name.split("/")[0] in (
+        "objects",
+        "lfs",
+        "refs",
+        "packed-refs",
+        "reftable",
+        "logs",
+        "index",
+    )
+
+
+class Trees:
+    """`mount` is given the mounts that the jail should have, by the host's paths."""
+
+    def __init__(
+        self,
+        given: Setup,
+        ways: Ways,
+        tell: Callable[[str], None],
+        mount: Callable[[dict[Mount, object]], None] | None = None,
+    ) -> None:
+        self.setup, self.ways, self._tell, self._mount = given, ways, tell, mount
+        self.own: Writer | None = None  # While this jail's commands may have written unseen.
+        self.marker = ""  # The file that tells other jails so.
+        # The part takes what is in these two.
+        self.waiting: list[str] = []  # What has begun to wait for `jail apply`.
+        self.sent: list[tuple[str, str]] = []  # Each setting that has crossed, after its file.
+        self.have_settings_changed = False  # On the host.
+        self.walk = Walk(given.trees)
+        self.walk.load(given.state_dir)
+        self.survey = Survey(given, tell, self._make, self._cover_fresh)
+        self.held = HeldDirectories(given, tell, self._mount_now)
+        self._submodules = Submodules(given, self.survey, self._mount_now)
+        self._unusable: set[str] = set()  # The jail has these read-only, as it can have no copy.
+
+    @property
+    def repositories(self) -> Collection[PrivateRepository]:
+        return self.survey.repositories.values()
+
+    @property
+    def checkouts(self) -> list[Checkout]:
+        """Those with a work tree that the jail writes."""
+        return [c for each in self.repositories for c in each.checkouts if c.work_tree]
+
+    @property
+    def all_held(self) -> list[Held]:
+        in_repositories = (
+            held for each in self.repositories if each.has_begun for held in each.held
+        )
+        return [*self.held.present.values(), *in_repositories]
+
+    def _make(self, place: Place) -> PrivateRepository:
+        return PrivateRepository(place, self._tell, self._submodules.admit, self._lent)
+
+    def _lent(self) -> dict[str, str]:
+        return dict(item for each in self.repositories for item in each.borrowed.items())
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Jails, and threads, that share the store take turns."""
+        os.makedirs(records := f"{self.setup.store}/records", 0o700, exist_ok=True)
+        with locks.Lock(records) as lock:
+            fcntl.flock(lock.fd, fcntl.LOCK_EX)
+            yield
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether to look again soon, though nothing changes."""
+        unsettled = (HOST.kind(p) == "directory" and HOST.names(p) for p in self.survey.unsettled)
+        is_waiting = self.survey.awaits_another_jail or any(unsettled)
+        return is_waiting or any(each.is_pending for each in self.repositories)
+
+    @property
+    def closely_watched(self) -> set[str]:
+        """Where the content of files counts too, and not only their names."""
+        bare = (f"{path}{name}" for path in self.walk.bare for name in ("", "/hooks"))
+        held = (path for each in self.held.present.values() for path in each.directories)
+        own = (path for each in self.repositories for path in each.directories)
+        return {
+            *self.walk.work_trees,
+            *self.survey.unsettled,
+            *self.survey.incomplete,
+            *bare,
+            *held,
+            *own,
+        }
+
+    def hide(self, paths: list[str]) -> None:
+        """Covers that have come since the launch."""
+        self.setup.hidden.extend(sorted(set(paths).difference(self.setup.hidden)))
+
+    def look(
+        self, changed: Collection[str] | None, *, is_between_commands: bool, is_quiet: bool
+    ) -> None:
+        """Call in a `turn`. `changed` has the directories that may have; None stands for all."""
+        if is_between_commands and not self.setup.is_staged:
+            has_moved = self._remove_emptied_clones()
+            if (is_quiet and self._submodules.hand_over()) or has_moved:
+                changed = None
+        self.walk.refresh(changed)
+        may_open = is_quiet and is_between_commands and not self.setup.is_staged
+        with self.walk.opened_up() if may_open else contextlib.nullcontext() as has_opened:
+            self._look(None if has_opened else changed, is_between_commands, is_quiet)
+
+    def _look(
+        self, changed: Collection[str] | None, is_between_commands: bool, is_quiet: bool
+    ) -> None:
+        is_live, suspects = not self.setup.is_staged, functools.cache(self._suspects)
+        while self.survey.update(
+            self.walk.work_trees,
+            self.walk.bare if is_live else [],
+            suspects,
+            is_quiet=is_quiet or is_between_commands,
+        ):
+            self.walk.refresh()  # What was set aside is no `.git` now, and may hold more.
+        self.walk.save(self.setup.state_dir)
+        if is_quiet and is_between_commands:
+            self.survey.check_exposed()
+            for path in self.walk.bare if is_live else ():
+                self._give_own_objects(path)
+        for each in list(self.repositories):
+            if changed is None or each.is_pending or not each.directories.isdisjoint(changed):
+                self.sync(each, self.ways, is_between_commands)
+                if is_between_commands and any(c.is_pending for c in each.checkouts):
+                    self.sync(each, self.ways, is_between_commands)  # Another git overtook it.
+        if is_live:
+            heads = [checkout.host_refs for checkout in self.checkouts]
+            self.waiting += self.held.sync(suspects, self._is_history, heads)
+        self._submodules.admitted.clear()
+        self._mount_now()
+        self.note_waiting()
+
+    def _suspects(self) -> list[Writer]:
+        found = writers.near(self.setup.state_dir, self.setup.trees)
+        others = [each for each in found if each.file != self.marker]
+        return [*others, self.own] if self.own else others
+
+    def sync(self, repository: PrivateRepository, ways: Ways, is_between_commands: bool) -> None:
+        path = repository.place.path
+        try:
+            if self.setup.git is None:
+                raise JailError("no git that jail trusts is on PATH")
+            if hidden := next(filter(_is_shown_by_git, self.setup.hidden_in(path)), None):
+                raise JailError(f"{hidden} in it is hidden")
+            uid = self.setup.owner[0] if self.setup.owner else os.getuid()
+            if not repository.has_begun and os.lstat(path).st_uid != uid:
+                # Git goes by safe.directory only for a repository that it finds by itself.
+                Git(self.setup, next(iter(repository.work_trees.values()), path))("rev-parse")
+            self.waiting += repository.sync(ways, is_between_commands=is_between_commands)
+            self._unusable.discard(path)
+        except (JailError, OSError, ValueError) as error:
+            if not repository.has_begun:
+                self._unusable.add(path)
+                repository.is_pending = False
+                self._tell(f"{path} is read-only in the jail: {error}")
+            elif is_between_commands and not isinstance(error, FileExistsError):
+                self._tell(f"{path} and the jail's copy differ: {error}; `jail apply` tries again")
+        self.have_settings_changed |= repository.config.has_host_changed
+        self.sent += ((f"{path}/config", key) for key in repository.config.sent)
+
+    def note_waiting(self) -> None:
+        """So that `jail stages` need not look into each store."""
+        is_live = not self.setup.is_staged
+        waits = (
+            any(held.has_waiting for held in self.all_held)
+            or any(each.config.waiting or (is_live and each.strays()) for each in self.repositories)
+            or any(c.past.get(kind) for c in self.checkouts for kind in WAITING_KINDS)
+        )
+        self.setup.flag(setup.WAITING, waits)
+
+    def checkout_of(self, path: str) -> Checkout | None:
+        around = [
+            each for each in self.checkouts if each.past and within(path, each.work_tree or "")
+        ]
+        return max(around, key=lambda each: len(each.work_tree or ""), default=None)
+
+    def _is_history(self, path: str, content: bytes | None) -> bool:
+        nearest = self.checkout_of(path)
+        return nearest is not None and history.has(nearest, path, content)
+
+    def _give_own_objects(self, bare: str) -> None:
+        """A bare clone of a private repository borrows from a path that only jails have."""
+        named = HOST.read(alternates := f"{bare}/{layout.ALTERNATES}", 1 << 16) or b""
+        lenders = [each for each in self.repositories if each.place.borrowed.encode() in named]
+        if lenders and self.setup.may_write(bare) and bare not in self.survey.repositories:
+            git = ConfinedGit(self.setup, bare, "", "", lenders[0].config.trusted, self._lent())
+            try:
+                git("repack", "-a", "-d", "-q", "-n")
+                HOST.remove(alternates)
+            except JailError as error:
+                self._tell(f"{bare} lacks objects outside a jail ({error}); clone with --no-local")
+
+    def _remove_emptied_clones(self) -> bool:
+        """`rm -rf` of a clone that a jail made fails at the mount on `.git`. This finishes it."""
+        clones = [each.place for each in self.repositories if each.is_jails]
+        gitlinks, has_removed = self._submodules.gitlinks() if clones else set(), False
+        for place in clones:
+            top = os.path.dirname(place.path)
+            is_own = self._is_removable(place.path, gitlinks) and HOST.stat(place.path)
+            if is_own and HOST.names(top) == [".git"] and not place.private.names(""):
+                HOST.copy(place.path, HOST, f"{self.setup.store}/broken/{time.time_ns()}")
+                for path in (top, place.private_root, place.records):
+                    HOST.remove(path)
+                has_removed = True
+        return has_removed
+
+    def remove_stale_locks(self) -> None:
+        """Call while no command can use the store. A killed git leaves these."""
+        top = Tree(f"{self.setup.store}/git")
+        for path, _ in top.walk("", _Bulk()) if os.path.isdir(top.top) else ():
+            if path.endswith(".lock"):
+                top.remove(path)
+
+    # Mounts
+
+    def _mount_now(self) -> None:
+        if self._mount:
+            self._mount(dict(self._mounts()))
+
+    def _cover_fresh(self, fresh: str, place: Place) -> None:
+        if self._mount:
+            cover = Mount(fresh, "write", self.setup.in_store(place.private_root))
+            self._mount(dict(self._mounts()) | {cover: vetted.identity(fresh)})
+
+    def _mounts(self) -> Iterator[tuple[Mount, object]]:
+        """Each with what tells that its target has been replaced."""
+        gitlinks, pinned = self._submodules.gitlinks(), set[str]()
+        for each in self._covers(gitlinks):
+            yield each, each.kind == "borrow" or vetted.identity(each.target)
+            if each.kind != "borrow" and not self._is_removable(each.target, gitlinks):
+                pinned.update(ancestors(each.target))
+        for directory in () if self.setup.is_staged else pinned:
+            is_mount = directory in self.held.present or directory in self.setup.writable
+            if self.setup.may_write(directory) and not is_mount:
+                yield Mount(directory, "pin"), vetted.identity(directory)
+
+    def _is_removable(self, dot_git: str, gitlinks: set[str]) -> bool:
+        """A worktree or clone that a jail made is the jail's to move, unless it is a submodule."""
+        top, name = os.path.split(dot_git)
+        is_nested = name == ".git" and top not in self.setup.trees and top not in gitlinks
+        return is_nested and bool(self.survey.record.get(dot_git).get("is_jails"))
+
+    def _covers(self, gitlinks: set[str]) -> Iterator[Mount]:
+        read_only = self._unusable | self.survey.incomplete
+        roots = [each.place.root for each in self.repositories if each.place.root not in read_only]
+        exposed = (path for path in read_only if not any(within(path, root) for root in roots))
+        yield from (Mount(path, "protect") for path in exposed if HOST.stat(path))
+        if self.setup.outside and self.setup.outside not in self.survey.repositories:
+            yield Mount(self.setup.outside, "protect")
+        for each in self.repositories:
+            if (place := each.place).path not in self._unusable:
+                if place.path == place.root:
+                    yield Mount(place.root, "write", self.setup.in_store(place.private_root))
+                yield from (Mount(path, "borrow", source) for path, source in each.borrowed.items())
+        if self.setup.is_staged:
+            return
+        for dot_git in (f"{top}/.git" for top in self.survey.git_dirs):
+            if HOST.kind(dot_git) != "directory" and not self._is_removable(dot_git, gitlinks):
+                yield Mount(dot_git, "protect")
+        yield from self._submodules.mounts()
+        yield from self.held.mounts()

@@ -1,0 +1,34 @@
+"""The record of each `.git`, bare repository and held directory that is known to be the user's."""
+
+import contextlib
+import os
+
+from jail.features.git.storage import setup
+from jail.linux import inodes
+
+
+def identity(path: str) -> str | None:
+    """It changes when a directory is replaced, and when a file or link is in any way."""
+    with contextlib.suppress(OSError):
+        found = os.lstat(path)
+        is_directory = os.path.isdir(path) and not os.path.islink(path)
+        return inodes.birth(path) if is_directory else f"{found.st_ino} {found.st_ctime_ns}"
+    return None
+
+
+class Record:
+    """STATE/repositories/vetted/ has a file for each `.git`, and for each bare repository."""
+
+    def __init__(self, state_dir: str) -> None:
+        self._top = f"{state_dir}/repositories/vetted"
+
+    def get(self, path: str) -> dict[str, object]:
+        return setup.load(f"{self._top}/{setup.name_for(path)}")
+
+    def has(self, path: str) -> bool:
+        return self.get(path).get("identity", "") == identity(path)
+
+    def add(self, path: str, found: object, **more: object) -> None:
+        """`is_jails` says that a jail made it, and `suspect` is an identity that is not vetted."""
+        facts = {"path": path, "identity": found, **more}
+        setup.save(f"{self._top}/{setup.name_for(path)}", facts)

@@ -1,0 +1,174 @@
+"""Telling the user's repositories from those that a jail made, and making the latter afresh.
+
+A `.git` is the user's if it is on record as it stands, or if no jail could have written it since
+the last look. Any other becomes a private repository, and the host gets a new one in its place.
+"""
+
+import contextlib
+import itertools
+import os
+import stat
+from collections.abc import Callable
+
+from jail.errors import JailError
+from jail.features.git.storage import layout, settings
+from jail.features.git.storage.layout import HOST, Place
+from jail.features.git.storage.running import Git, parse_settings
+from jail.features.git.storage.setup import Setup
+from jail.features.git.storage.vetted import identity
+from jail.linux import files
+from jail.linux.tree import Tree
+
+SET_ASIDE = ".held-by-jail"
+_RUN_FROM_BARE = ("config", "commondir", "hooks")
+
+
+def set_aside(path: str) -> str:
+    """Rename what the host's git would obey. Returns the new name."""
+    for number in itertools.chain([""], itertools.count(2)):
+        with contextlib.suppress(FileExistsError), HOST.parent(path) as (directory, name):
+            files.renameat2(
+                directory, name, directory, f"{name}{SET_ASIDE}{number}", files.RENAME_NOREPLACE
+            )
+            return f"{path}{SET_ASIDE}{number}"
+    raise AssertionError
+
+
+def bare_identity(path: str) -> dict[str, object]:
+    found: dict[str, object] = {name: identity(f"{path}/{name}") for name in _RUN_FROM_BARE}
+    hooks = [[name, each.st_ino, each.st_ctime_ns] for name, each in Tree(path).walk("hooks")]
+    return found | {"hooks": sorted(hooks)}
+
+
+def obeyed(given: Setup, git_dir: Tree) -> list[str]:
+    """Those of its parts by which git there could run a program."""
+    files = (
+        name
+        for name, found in git_dir.walk("hooks")
+        if not stat.S_ISDIR(found.st_mode) and found.st_mode & 0o111
+    )
+    can_run = {
+        "commondir": git_dir.stat("commondir") is not None,
+        "hooks": any(not name.endswith(".sample") for name in files),
+        "config": git_dir.stat("config") is not None and not _is_inert(given, git_dir),
+    }
+    return [name for name in _RUN_FROM_BARE if can_run[name]]
+
+
+def disarm(given: Setup, path: str, known: object) -> list[str]:
+    """Set aside what is new in a git directory, and could run. It may be a tracked fixture."""
+    now, before = bare_identity(path), known if isinstance(known, dict) else {}
+    names = (name for name in obeyed(given, Tree(path)) if now[name] != before.get(name))
+    return [set_aside(f"{path}/{name}") for name in names]
+
+
+def _is_inert(given: Setup, git_dir: Tree) -> bool:
+    content = git_dir.read("config", 1 << 20)
+    with contextlib.suppress(JailError):
+        if content is not None and given.git:
+            values = settings.by_key(parse_settings(given, content))
+            own = (key for key in values if not settings.is_format(key))
+            return all(settings.is_inert_in_a_clone(key, values[key]) for key in own)
+    return False
+
+
+def _init(given: Setup, directory: str, like: Tree, work_tree: str | None) -> None:
+    """An empty repository, with the user's own template, and the hash function of `like`."""
+    values = dict(parse_settings(given, like.read("config", 1 << 20) or b""))
+    name = "sha256" if values.get("extensions.objectformat") == "sha256" else "sha1"
+    Git(given, "/", {"GIT_DIR": directory})("init", "-q", "--bare", f"--object-format={name}")
+    git = Git(given, "/", {"GIT_DIR": directory})
+    for key, value in (("bare", "false"), ("logallrefupdates", "true"), ("worktree", work_tree)):
+        if value:
+            git("config", "--local", f"core.{key}", value)
+
+
+def is_repository(git_dir: Tree) -> bool:
+    kinds = {"HEAD": "file", "config": "file", "objects": "directory", "refs": "directory"}
+    return all(git_dir.kind(name) == kind for name, kind in kinds.items())
+
+
+def is_at_work(git_dir: Tree) -> bool:
+    return any(name.endswith(".lock") for name in git_dir.names("")) or any(
+        os.path.basename(path).startswith("tmp_") for path, _ in git_dir.walk("objects/pack")
+    )
+
+
+def remake_directory(
+    place: Place, source: str, cover: Callable[[str], None], note: Callable[[str], None]
+) -> None:
+    """`source` becomes the private side of `place`, and a new repository takes its name.
+
+    While the new one has a temporary name, `cover` gets it empty, and `note` gets it whole. A mount
+    that is put there moves along, so git in the jail never finds its repository missing.
+    """
+    given, fresh = place.setup, f"{place.path}.jail-{os.urandom(6).hex()}"
+    HOST.remove(place.private_root)
+    owned = Tree("", given.owner)
+    HOST.copy(source, owned, place.private_root)
+    owned.make_directory(fresh)
+    try:
+        cover(fresh)
+        if HOST.names(fresh):
+            raise JailError("a command wrote to the one that was to take its place")
+        _init(given, fresh, place.private, None)
+        note(fresh)
+        with HOST.parent(fresh) as new, HOST.parent(place.path) as old:
+            files.renameat2(
+                *new,
+                *old,
+                files.RENAME_EXCHANGE if source == place.path else files.RENAME_NOREPLACE,
+            )
+    finally:
+        HOST.remove(fresh)
+
+
+def remake_linked(place: Place, work_tree: str) -> None:
+    """Give the host the git directory of a worktree or submodule that the jail has made."""
+    given, common = place.setup, layout.common_dir_of(place.path)
+    owned = Tree("", given.owner)
+    if common == place.path:
+        owned.make_directory(place.path)
+        _init(given, place.path, place.private, os.path.relpath(work_tree, place.path))
+        return
+    host = place.host
+    owned.make_directory(place.path)
+    host.write("commondir", b"../..\n")
+    host.write("gitdir", os.fsencode(f"{work_tree}/.git\n"))
+    if os.path.isdir(f"{common}/reftable"):
+        host.make_directory("reftable")
+        host.write("refs/heads", b"this repository uses the reftable format\n")
+    host.write(
+        "HEAD",
+        b"ref: refs/heads/.invalid\n"
+        if host.stat("reftable")
+        else b"ref: refs/heads/jail-unborn\n",
+    )
+    Git(given, "/", {"GIT_DIR": place.path})("symbolic-ref", "HEAD", "refs/heads/jail-unborn")
+
+
+def move_work_tree(place: Place, work_tree: str) -> None:
+    """As `git worktree move` does, and `git submodule update` or `git mv` for a submodule."""
+    if layout.common_dir_of(place.path) != place.path:
+        place.host.write("gitdir", os.fsencode(f"{work_tree}/.git\n"))
+        return
+    setting = ("core.worktree", os.path.relpath(work_tree, place.path))
+    Git(place.setup, "/", {"GIT_DIR": "/dev/null"})(
+        "config", "-f", f"{place.path}/config", *setting
+    )
+
+
+def write_pointer(place: Place, work_tree: str) -> None:
+    """A new file, which no command has open. Relative, it holds wherever the workspace is."""
+    text = f"gitdir: {os.path.relpath(place.path, work_tree)}\n"
+    Tree(work_tree, place.setup.owner).write(".git", os.fsencode(text))
+
+
+def work_tree_named_by(given: Setup, git_dir: str) -> str | None:
+    """The work tree that one of the host's linked git directories names in turn."""
+    if layout.common_dir_of(git_dir) != git_dir:
+        back = layout.pointer(f"{git_dir}/gitdir")
+        return back and os.path.dirname(os.path.normpath(os.path.join(git_dir, back)))
+    config = HOST.read(f"{git_dir}/config", 1 << 20)
+    named = config and given.git and dict(parse_settings(given, config)).get("core.worktree")
+    return os.path.normpath(os.path.join(git_dir, named)) if named else None

@@ -1,0 +1,64 @@
+"""Which jails may have written a tree since it was last looked through.
+
+STATE/repositories/writers/ID exists from a jail's first command until a look that followed its last
+process. Its owner keeps it locked, so one that is not locked is of a jail that was killed. One
+with an execute bit is of a jail that is idle, and has looked.
+"""
+
+import contextlib
+import fcntl
+import os
+import stat
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from jail.features.git.storage import setup
+from jail.linux import locks
+from jail.plan.rules import within
+
+_IDLE = stat.S_IXUSR
+
+
+class Writer(NamedTuple):
+    file: str
+    store: str
+    trees: list[str]
+    since_ns: int
+    is_alive: bool
+    is_own: bool = False  # The jail that is looking.
+
+
+Suspects = Callable[[], list[Writer]]  # Asked only when something new has come.
+
+
+def directory(state_dir: str) -> str:
+    return f"{state_dir}/repositories/writers"
+
+
+def begin(state_dir: str, jail_id: str, store: str, trees: list[str]) -> locks.Lock:
+    """Call with the store locked, or another jail could take this one for dead."""
+    setup.save(file := f"{directory(state_dir)}/{jail_id}", {"store": store, "trees": trees})
+    return locks.Lock(file).wait()
+
+
+def set_idle(marker: locks.Lock, is_idle: bool) -> None:
+    """Cheaper than removing it after each command."""
+    if not is_idle:
+        os.utime(marker.fd)
+    os.fchmod(marker.fd, 0o600 | (_IDLE if is_idle else 0))
+
+
+def near(state_dir: str, trees: list[str]) -> Iterator[Writer]:
+    """Those whose trees overlap these."""
+    top = directory(state_dir)
+    for file in (f"{top}/{name}" for name in (os.listdir(top) if os.path.isdir(top) else ())):
+        with contextlib.suppress(FileNotFoundError, KeyError), locks.Lock(file) as lock:
+            facts = setup.load(file)
+            if any(within(a, b) or within(b, a) for a in trees for b in facts["trees"]):
+                found, is_alive = os.fstat(lock.fd), not lock.take(fcntl.LOCK_SH)
+                if not is_alive or not found.st_mode & _IDLE:
+                    yield Writer(file, facts["store"], facts["trees"], found.st_mtime_ns, is_alive)
+
+
+def of(writers: list[Writer], path: str) -> list[Writer]:
+    return [writer for writer in writers if any(within(path, tree) for tree in writer.trees)]

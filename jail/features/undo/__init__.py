@@ -1,0 +1,1 @@
+"""`jail undo`: going back to a checkpoint, through a stage that is made for the purpose."""

@@ -1,0 +1,204 @@
+"""Putting a workspace back as a checkpoint has it.
+
+The files go into a stage, so they are shown and applied as any others, in one transaction.
+"""
+
+import contextlib
+import os
+import stat
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+from jail.errors import JailError
+from jail.features.checkpoints.storage import listing, taking
+from jail.features.checkpoints.storage.store import Checkpoint, Files, Store, digest_of
+from jail.features.git.storage import hosts_own, layout, state
+from jail.features.stage.api.stages import Applied, Stage
+from jail.features.stage.storage.store import Stored
+from jail.linux.tree import Tree
+from jail.plan.rules import ancestors, within
+from jail.plan.walk import Walk
+from jail.policy import patterns
+
+
+def find(store: Store, wanted: str | None, paths: Sequence[str]) -> Checkpoint:
+    """Without an id, the one from before the latest jail, apply or undo that concerns `paths`."""
+    for each in store.checkpoints():
+        if wanted is not None:
+            if each.id == wanted:
+                return each
+        elif each.occasion != "work" and (each.is_whole or _speaks_of(store.files(each), paths)):
+            return each
+    if wanted is not None:
+        raise JailError(f"{store.workspace} has no checkpoint {wanted!r}; see `jail checkpoints`")
+    raise JailError(
+        f"{store.workspace} has no checkpoint{' of those paths' * bool(paths)}; a jail keeps one "
+        "of its workspace with --checkpoint, and -w names another workspace"
+    )
+
+
+def _speaks_of(files: Files, paths: Collection[str]) -> bool:
+    return all(path == "." or any(within(each, path) for each in files) for path in paths)
+
+
+def _is_in(path: str, paths: Collection[str]) -> bool:
+    return any(each in paths for each in (path, *ancestors(path)))
+
+
+class Undo:
+    def __init__(self, store: Store, checkpoint: Checkpoint, paths: Sequence[str]) -> None:
+        """With `paths`, only the files at or below them go back."""
+        self._store, self._checkpoint, self._paths = store, checkpoint, set(paths) - {"."}
+        self._setup = hosts_own.setup_for(store.workspace, checkpoint.account)
+        self._host = Tree(store.workspace)
+        self.notes: list[str] = []  # What stays as it is, and why.
+        self.lost: list[str] = []  # What should come back, and cannot.
+        self._repositories = {
+            os.path.normpath(f"{store.workspace}/{name}"): digest
+            for name, digest in checkpoint.repositories.items()
+        }
+        self._returns = {} if self._paths else dict(self._ways_back())
+        self._files = self._differing(store.files(checkpoint))
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._files and not self._returns
+
+    def _ways_back(self) -> Iterator[tuple[str, state.Return]]:
+        tops, done = list(self._repositories), set()
+        for top, digest in self._repositories.items():
+            if (git := hosts_own.git_in(self._setup, top)) is None:
+                self.lost.append(f"{top} has no repository any more, so only its files come back")
+                continue
+            common = layout.common_dir_of(git.env["GIT_DIR"])
+            way = state.way_back(
+                git, self._store.get_json(digest), tops, with_shared=common not in done
+            )
+            done.add(common)
+            self.lost += (f"git has pruned what {name} had in {top}" for name in way.lost)
+            if way.has_changes:
+                yield top, way
+
+    def _differing(self, then: Files) -> Files:
+        wanted = dict(then)
+        if self._checkpoint.is_whole:
+            wanted |= dict.fromkeys(self._new_files(then), (0, ""))
+            self.notes += (f"{path} was too large to keep" for path in self._checkpoint.too_large)
+        for path in self._paths:
+            if not _speaks_of(wanted, [path]):
+                raise JailError(f"checkpoint {self._checkpoint.id} says nothing of {path}")
+        chosen = (path for path in wanted if not self._paths or _is_in(path, self._paths))
+        return {path: wanted[path] for path in chosen if not self._is_as(path, *wanted[path])}
+
+    def _is_as(self, path: str, mode: int, digest: str) -> bool:
+        found = self._host.stat(path)
+        if found is None or found.st_mode != mode:
+            return found is None and mode == 0
+        if stat.S_ISLNK(mode):
+            return os.fsencode(self._host.link(path)) == self._store.get(digest)
+        if not stat.S_ISREG(mode):
+            return True
+        with contextlib.suppress(OSError), self._host.open(path) as file:
+            return digest_of(file.fileno()) == digest
+        return False
+
+    def _new_files(self, then: Files) -> Iterator[str]:
+        """What git ignored then or ignores now, and what a jail would hide, is none of ours."""
+        checkpoint, workspace = self._checkpoint, self._store.workspace
+        left_out, walk = set(self._store.get_json(checkpoint.left_out)), Walk([workspace])
+        walk.load(self._setup.state_dir)
+        walk.refresh()
+        for top in dict.fromkeys([workspace, *walk.work_trees]):
+            if top != workspace and top not in self._repositories:
+                self.notes.append(f"{top} is a repository that has come since, and stays")
+                continue
+            for path in listing.of(self._setup, top).files:
+                is_new = path not in then and self._host.kind(path) in ("file", "link")
+                if is_new and not _is_in(path, left_out) and not self._may_be_hidden(path):
+                    yield path
+
+    def _may_be_hidden(self, path: str) -> bool:
+        if f"{os.path.basename(path)}.".startswith(".env."):
+            return True
+        for pattern in map(patterns.parse, self._checkpoint.patterns):
+            base = os.path.normpath(os.path.join(self._host.top, os.path.expanduser(pattern.base)))
+            for each in (f"{self._host.top}/{name}" for name in (path, *ancestors(path))):
+                names = each.removeprefix(f"{base}/").split("/")
+                if not pattern.negated and within(each, base) and pattern.matches(names):
+                    return True
+        return False
+
+    def run(self, review: Callable[[Iterator[str]], bool]) -> Applied | None:
+        """`review` is given the diff, and can call it off. Then it returns None."""
+        facts = {"workspace": self._host.top, "executed": (), "who": None, "command": "jail undo"}
+        stored, lock = Stored.create(self._setup.state_dir, os.urandom(6).hex(), facts, None)
+        stage = Stage(stored.id)
+        try:
+            with lock:
+                self._fill(Tree(os.path.realpath(stored.upper)))
+            changed = [change.path for change in stage.changes()]
+            if not review(self._lines(stage)):
+                return None
+            about = f"to {self._checkpoint.id}"
+            taking.of_paths(self._host.top, changed, self._returns, "undo", about)
+            done = stage._apply((), None, (), is_all_named=True, is_kept=True)
+            for way in self._returns.values():
+                way.take(self._setup.owner)
+            return done
+        finally:
+            if os.path.exists(stored.directory):
+                stage.discard()
+
+    def _lines(self, stage: Stage) -> Iterator[str]:
+        yield from stage._diff_lines((), contents=True, fold=False)
+        for top, way in self._returns.items():
+            yield from ("", f"In {os.path.relpath(f'{top}/.git', self._host.top)}:")
+            yield from (f" {line}" for line in way.lines())
+
+    def _fill(self, upper: Tree) -> None:
+        """As overlayfs would have recorded these changes."""
+        files = self._files | dict.fromkeys(self._emptied(), (0, ""))
+        needed = {above for path in files if files[path][0] for above in ancestors(path)}
+        stays = {
+            p for p in files if not files[p][0] and (p in needed or self._holds_more(p, files))
+        }
+        files = {path: files[path] for path in files.keys() - stays}
+        modes: dict[str, int] = {}
+        for path, (mode, digest) in sorted(files.items()):
+            if any(
+                above in files and not stat.S_ISDIR(files[above][0]) for above in ancestors(path)
+            ):
+                continue
+            for above in ancestors(path):
+                found = self._host.stat(above)
+                is_there = found and stat.S_ISDIR(found.st_mode)
+                modes.setdefault(above, found.st_mode if found and is_there else 0o755)
+            upper.make_directory(path if stat.S_ISDIR(mode) else os.path.dirname(path))
+            if stat.S_ISDIR(mode):
+                modes[path] = mode
+            elif stat.S_ISLNK(mode):
+                upper.write(path, self._store.get(digest), mode)
+            elif stat.S_ISREG(mode):
+                with upper.create(path) as file:
+                    self._store.copy_out(digest, file.fileno())
+                    os.fchmod(file.fileno(), stat.S_IMODE(mode))
+            elif mode == 0:
+                with upper.parent(path) as (directory, name):
+                    os.mknod(name, stat.S_IFCHR, 0, dir_fd=directory)
+        for path in sorted(modes, reverse=True):
+            upper.chmod(path, stat.S_IMODE(modes[path]))
+
+    def _emptied(self) -> list[str]:
+        """The directories that only the files which go have needed."""
+        if not self._checkpoint.is_whole:
+            return []
+        kept = {above for path in self._store.files(self._checkpoint) for above in ancestors(path)}
+        going = {
+            above
+            for path, (mode, _) in self._files.items()
+            if not mode
+            for above in ancestors(path)
+        }
+        return list(going - kept - self._files.keys())
+
+    def _holds_more(self, path: str, files: Files) -> bool:
+        return any(files.get(each, (1,))[0] for each, _ in self._host.walk(path))

@@ -1,0 +1,128 @@
+"""Hooks, and the settings of agents and editors: writes succeed, and wait for `jail apply`."""
+
+import pytest
+from staging import on_host
+from support import git, make_repository, reaching_the_host, sh
+
+import jail
+
+HUSKY = """set -e; git config core.hooksPath .husky/_; mkdir -p .husky/_; rm -f .husky/_/husky.sh
+for f in h pre-commit husky.sh; do echo '#!/bin/sh' > .husky/_/$f; chmod +x .husky/_/$f; done"""
+
+
+@pytest.fixture(autouse=True)
+def repository(ws, home):
+    (home / ".gitconfig").write_text("[user]\nname = Ada\nemail = ada@example.com\n")
+    make_repository(ws)
+
+
+@pytest.mark.parametrize("is_there", [False, True])
+def test_no_write_reaches_the_host(is_there):
+    names = ".claude/hooks/h.sh .gemini/settings.json .codex/config.toml .cursor/hooks.json"
+    paths = [*names.split(), ".vscode/tasks.json", ".idea/workspace.xml", ".husky/pre-commit"]
+    on_host(f"for f in {' '.join(paths) * is_there}; do mkdir -p $(dirname $f); touch $f; done")
+    work = [".claude/worktrees/x/file", "src/file"]
+    assert reaching_the_host(*paths, *work, profile="agent") == work
+
+
+def test_it_is_said_once_and_arrives_by_apply(ws, cli):
+    on_host("mkdir .vscode; echo old > .vscode/tasks.json")
+    (warning,) = sh("echo new > .vscode/tasks.json; touch .vscode/more").warnings
+    assert (
+        ".vscode/more, .vscode/tasks.json" in warning
+        or ".vscode/tasks.json, .vscode/more" in warning
+    )
+    again = sh("cat .vscode/tasks.json")
+    assert (again.stdout, again.warnings) == ("new\n", [])
+    assert "+new" in cli("diff").stdout == cli(*warning.split("`")[1].split()[1:]).stdout
+    assert "name it" in cli("apply", "--yes").stderr
+    assert cli("apply", "--yes", ".vscode/tasks.json").returncode == 0
+    assert (ws / ".vscode/tasks.json").read_text() == "new\n"
+    assert cli("discard").returncode == 0 and sh("ls .vscode").stdout == "tasks.json\n"
+    assert jail.stages() == [] and cli("undo", "--yes").returncode == 0
+    assert (ws / ".vscode/tasks.json").read_text() == "old\n"
+
+
+def test_the_users_edits_flow_in_and_one_by_both_sides_is_a_conflict(ws):
+    on_host("mkdir .claude; echo one | tee .claude/a .claude/b")
+    with jail.Jail("agent") as j:
+        j.run(["sh", "-c", "echo jail > .claude/b"])
+        on_host("echo two | tee .claude/a .claude/b")
+        result = j.run(["cat", ".claude/a", ".claude/b"], text=True)
+    assert (result.stdout, result.warnings) == ("two\njail\n", [])
+    (held,) = jail.stages()
+    assert held.apply([".claude"]).applied == [] and held.apply(theirs=[".claude"]).left == []
+    assert (ws / ".claude/b").read_text() == "jail\n"
+
+
+def test_husky_installs_again_without_a_word():
+    on_host(HUSKY)
+    result = sh(HUSKY, "agent")
+    assert (result.exit_code, result.warnings, jail.stages()) == (0, [], [])
+
+
+def test_a_first_husky_install_waits_with_its_setting(ws, cli):
+    sh(HUSKY, check=True)
+    assert "+core.hookspath = .husky/_" in cli("diff").stdout
+    assert "hooksPath" not in (ws / ".git/config").read_text()
+    assert cli("apply", "--yes", ".husky", ".git/config").returncode == 0
+    assert git("config", "core.hooksPath") == ".husky/_\n" and (ws / ".husky/_/h").exists()
+
+
+def test_switching_to_the_users_own_version_of_a_hook_needs_no_review(ws):
+    on_host("""mkdir hooks; echo : > hooks/pre-commit; git add .; git commit -qm one
+    git config core.hooksPath hooks; git switch -qc theirs; echo lint >> hooks/pre-commit
+    touch hooks/more; git add .; git commit -qm two; git switch -q main""")
+    result = sh("git switch -q theirs && echo b >> README.md && git commit -qam three", "agent")
+    assert (result.exit_code, result.warnings, git("status", "--short")) == (0, [], "")
+    assert sh("git switch -q main", "agent").warnings == [] and not (ws / "hooks/more").exists()
+
+
+def test_a_jails_own_commit_does_not_pass_for_the_users_history(ws):
+    on_host("mkdir .husky; echo : > .husky/pre-commit; git add .; git commit -qm one")
+    sh("git switch -qc x; echo evil > .husky/pre-commit; git commit -qam x; git switch -q main")
+    assert "held for review" in sh("git switch -q x").warnings[0]
+    assert (ws / ".husky/pre-commit").read_text() == ":\n"
+
+
+def test_a_mount_point_is_made_only_for_a_tool_of_the_users_and_goes_again(ws, home):
+    (home / ".codex").mkdir()
+    with jail.Jail("agent"):
+        with jail.Jail("dev"):
+            assert (ws / ".codex").is_dir() and not (ws / ".gemini").exists()
+        assert (ws / ".codex").is_dir() and git("status", "--short") == ""
+    assert not (ws / ".codex").exists()
+
+
+def test_a_grant_by_name_lifts_it(ws):
+    (ws / ".vscode").mkdir()
+    assert reaching_the_host(".vscode/a", write=[".vscode"]) == [".vscode/a"]
+    with jail.Jail("dev") as j:
+        assert "copy of its own" in j.why("write", ".vscode/a").rule
+
+
+def test_private_settings_last_as_a_home_does():
+    for profile, later in (("dev", ""), ("agent", "x\n")):
+        sh("git config tool.key x", profile, check=True)
+        assert sh("git config tool.key", profile).stdout == later
+    assert "tool.key" not in git("config", "--list")
+
+
+def test_a_directory_that_the_host_removed_comes_back_with_a_switch(ws):
+    on_host("git branch old; mkdir .husky; echo : > .husky/h; git add .; git commit -qm hook")
+    sh("true")
+    git("switch", "-q", "old")
+    assert sh("git switch -q main").warnings == [] and git("status", "--short") == ""
+
+
+def test_the_users_own_edit_survives_a_stash_in_a_jail(ws):
+    on_host("mkdir .vscode; echo 1 > .vscode/s; git add .; git commit -qm s; echo 2 > .vscode/s")
+    assert sh("git stash -q").warnings == sh("git stash pop -q").warnings == []
+    assert (ws / ".vscode/s").read_text() == "2\n"
+
+
+def test_undo_takes_back_an_applied_setting(cli):
+    git("config", "tool.key", "mine")
+    sh("git config tool.key jail")
+    assert cli("apply", "--yes", ".git/config").returncode == cli("undo", "--yes").returncode == 0
+    assert git("config", "tool.key") == "mine\n"

@@ -1,0 +1,195 @@
+"""Checkpoints, and going back to one."""
+
+import json
+import os
+
+import pytest
+from staging import on_host
+from support import eventually, git, make_repository, sh, tree
+
+import jail
+
+
+@pytest.fixture(autouse=True)
+def project(home):
+    (home / ".gitconfig").write_text("[user]\nname = Ada\nemail = ada@example.com\n")
+    on_host("""mkdir -p src/deep build; seq 3 | tee src/a src/deep/b build/out
+    ln -s src/a link; echo build > .gitignore; chmod 755 src/a""")
+
+
+def files(ws):
+    return {path: entry for path, entry in tree(ws).items() if not path.startswith(".git/")}
+
+
+def listed(cli):
+    return json.loads(cli("checkpoints", "--json").stdout)
+
+
+def stored(home):
+    found = (home / ".local/state/jail/checkpoints").rglob("objects/*")
+    return [path.read_bytes() for path in found]
+
+
+WRECKS = [
+    "rm -rf src link; echo x > README.md; mkdir -p new/deep; touch new/deep/f",
+    "rm -r src; echo file > src; rm link; mkdir link; touch link/f",
+    "rm -r src; ln -s /tmp src; chmod 0 README.md",
+    "echo '*' > .gitignore; rm src/a",
+    "rm .gitignore",
+    "touch \"$(printf 'a\\n\\033[2J\\377')\"",
+]
+
+
+@pytest.mark.parametrize("has_repository", [False, True])
+@pytest.mark.parametrize("wreck", WRECKS)
+def test_undo_brings_back_the_files_and_can_be_undone(ws, cli, wreck, has_repository):
+    if has_repository:
+        make_repository(ws)
+    on_host("echo draft > notes")
+    before = files(ws)
+    sh(wreck, "agent", check=True)
+    (ws / "README.md").chmod(0o600)
+    after = files(ws)
+    done = cli("undo", "--yes")
+    assert (done.returncode, files(ws)) == (0, before), done.stderr
+    assert "\033" not in done.stdout and jail.stages() == []
+    assert cli("undo", "--yes").returncode == 0 and files(ws) == after
+
+
+def test_it_shows_the_diff_and_asks(ws, cli):
+    sh("echo x >> src/a", "dev", checkpoint=True)
+    done = cli("undo")
+    assert done.returncode != 0 and "-x" in done.stdout and jail.stages() == []
+    assert (ws / "src/a").read_text().endswith("x\n")
+
+
+def test_branches_stashes_the_index_and_a_merge_go_back(ws, cli):
+    make_repository(ws)
+    on_host("""git branch keep; git tag v1; echo s >> src/a; git stash -q
+    echo staged >> src/a; git add src/a; echo more >> src/a""")
+
+    def state():
+        return git("status"), git("show-ref"), git("stash", "list"), git("diff", "--cached")
+
+    before = state()
+    sh(
+        """git commit -qam a; git branch -D keep; git tag -d v1; git stash clear
+        git switch -c x HEAD~; echo other >> src/a; git commit -qam b; git merge main""",
+        "agent",
+    )
+    assert "unmerged" in git("status") and cli("undo", "--yes").returncode == 0
+    now = state()
+    kept = [line for line in now[1].splitlines(keepends=True) if "refs/jail/" not in line]
+    assert (now[0], "".join(kept), *now[2:]) == before
+
+
+def test_paths_and_earlier_checkpoints(ws, cli):
+    sh("echo 1 > src/a; echo 1 > README.md", "agent")
+    sh("echo 2 > src/a; echo 2 > README.md", "agent")
+    latest, first = listed(cli)
+    assert "echo 2" in latest["about"] and cli("undo", "--yes", "src").returncode == 0
+    assert [(ws / name).read_text() for name in ("src/a", "README.md")] == ["1\n", "2\n"]
+    assert cli("undo", "--yes", "--to", first["id"]).returncode == 0
+    assert (ws / "README.md").read_text() == "TODO: write\n"
+    for bad, said in (
+        (("--to", "x"), "no checkpoint 'x'"),
+        (("--to", first["id"], "no"), "nothing"),
+    ):
+        done = cli("undo", "--yes", *bad)
+        assert done.returncode == 125 and said in done.stderr
+
+
+def test_only_a_profile_that_asks_keeps_one(cli):
+    sh("true", "dev")
+    assert listed(cli) == [] and "--checkpoint" in cli("undo").stderr
+    assert cli("run", "-p", "dev", "--checkpoint", "true").returncode == 0 and listed(cli)
+
+
+def test_further_ones_are_kept_as_the_work_goes_on(ws, cli):
+    with jail.Jail("agent") as j:
+        j.run(["sh", "-c", "echo good > idea"])
+        assert eventually(lambda: len(listed(cli)) == 2)
+        j.run(["rm", "idea"])
+    assert cli("undo", "--yes", "--to", listed(cli)[0]["id"]).returncode == 0
+    assert (ws / "idea").read_text() == "good\n"
+
+
+def test_no_hidden_or_ignored_file_is_kept_or_touched(ws, cli, home):
+    on_host("echo canary | tee .env src/.env.local key.pem build/secret; ln .env twin")
+    sh("rm README.md", "agent", hide=["*.pem"])
+    on_host("echo canary | tee src/.env late.pem build/more")
+    assert cli("undo", "--yes").returncode == 0 and (ws / "README.md").exists()
+    assert all(
+        (ws / name).exists() for name in (".env", "src/.env", "late.pem", "build/more", "twin")
+    )
+    assert not any(b"canary" in content for content in stored(home))
+
+
+def test_a_large_file_is_named_once_and_left_alone(ws, cli):
+    on_host("truncate -s 40M large")
+    assert "large" in sh("true", "agent").warnings[0] and sh("rm link", "agent").warnings == []
+    assert "large was too large" in cli("undo", "--yes").stderr and (ws / "large").exists()
+
+
+def test_checkpoints_share_content_and_go_with_prune(ws, cli, home):
+    (ws / "data").write_bytes(data := os.urandom(5000))
+    for number in range(3):
+        sh(f"cp data copy{number}", "agent")
+    assert len(listed(cli)) == 3 and stored(home).count(data) == 1
+    assert "checkpoints" not in cli("prune", "--yes").stdout
+    assert cli("prune", "--older-than", "0", "--yes").returncode == 0
+    assert listed(cli) == [] and stored(home) == []
+
+
+def test_pruning_old_ones_leaves_the_rest_whole(ws, cli, home):
+    from jail.features.checkpoints.storage.store import Store
+
+    sh("echo two > README.md", "agent")
+    sh("rm -r src README.md", "agent")
+    store = Store(str(home / ".local/state/jail"), str(ws))
+    store.remove_older(next(store.checkpoints()).time)
+    assert b"TODO: write\n" not in stored(home) and cli("undo", "--yes").returncode == 0
+    assert (ws / "README.md").read_text() == "two\n" and (ws / "src/deep/b").exists()
+
+
+def test_damaged_content_is_refused(ws, cli, home):
+    sh("rm README.md", "agent")
+    for path in (home / ".local/state/jail/checkpoints").rglob("objects/*"):
+        if path.read_bytes() == b"TODO: write\n":
+            path.write_bytes(b"")
+    assert "is damaged" in cli("undo", "--yes").stderr and not (ws / "README.md").exists()
+
+
+def test_an_open_jail_keeps_a_new_one_after_an_undo(ws, cli):
+    with jail.Jail("agent") as j:
+        for name in ("one", "two"):
+            j.run(["touch", name])
+            assert cli("undo", "--yes").returncode == 0
+    assert not (ws / "one").exists() and not (ws / "two").exists()
+
+
+def test_one_file_after_another(ws, cli):
+    sh("rm README.md src/a", "agent")
+    assert [cli("undo", "--yes", path).returncode for path in ("README.md", "src/a", "")] == [
+        0,
+        0,
+        125,
+    ]
+    assert (ws / "README.md").exists() and (ws / "src/a").exists()
+
+
+def test_checkpoints_follow_a_moved_project_and_never_go_to_its_successor(ws, cli, tmp_path):
+    make_repository(ws)
+    sh("git rm -q README.md; git commit -qm gone; mkdir .vscode; touch .vscode/x", "agent")
+    ws.rename(moved := tmp_path / "moved")
+    ws.mkdir()
+    assert "no checkpoint" in cli("undo", "--yes", "-w", ws).stderr and jail.stages(ws) == []
+    assert cli("undo", "--yes", "-w", moved).returncode == 0
+    assert git("log", "--format=%s", cwd=moved) == "first\n" and (moved / "README.md").exists()
+
+
+def test_a_repository_that_an_apply_brought_stays_whole(ws, cli):
+    make_repository(ws)
+    jail.Stage(sh("git clone -q --no-hardlinks . clone; touch new", stage=True).stage).apply()
+    assert cli("undo", "--yes").returncode == 0 and not (ws / "new").exists()
+    assert git("status", "--short", cwd="clone") == ""
