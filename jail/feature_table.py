@@ -42,13 +42,17 @@ def _uses_git(request: Request) -> bool:
     """A jail that cannot run git could still write what the host's git runs."""
     profile = request.profile
     writes = profile.workspace_mode in ("write", "stage") or profile.write or profile.mounts
-    return bool(writes) or _may_run(request, "git")
+    return bool(writes or profile.write_optional) or _may_run(request, "git")
 
 
 def _keeps_checkpoints(request: Request) -> bool:
     """A stage needs none, and `apply` keeps what it replaces."""
     is_live = request.profile.workspace_mode == "write"
     return is_live and request.profile.checkpoint and not request.hooks.verifying
+
+
+def _has_agent_settings(request: Request) -> bool:
+    return not {"claude", "codex", "gemini"}.isdisjoint(request.profile.settings)
 
 
 def _is_scratch(request: Request) -> bool:
@@ -71,6 +75,8 @@ PLANNERS: tuple[Row[Request], ...] = (
     Row(
         "network.plan.egress.ProxyPlanner", lambda r: r.profile.has_network or r.profile.deny_hosts
     ),
+    Row("packages.plan.planning.PackagePlanner", lambda r: "packages" in r.profile.settings),
+    Row("agent_settings.plan.planning.AgentPlanner", _has_agent_settings),
     Row("network.plan.ssh.SshPlanner", lambda r: r.profile.ssh_agent or _may_run(r, "ssh")),
     Row("limits.plan.LimitPlanner", always),
     Row("homes.plan.HomePlanner", lambda r: r.profile.has_lasting_home),

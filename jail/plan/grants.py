@@ -35,7 +35,8 @@ def find_workspace(host: Host, request: Request) -> Resolved:
 def add(draft: Draft, request: Request, account: Account) -> None:
     profile, is_staged = request.profile, request.profile.workspace_mode == "stage"
     mounts = {given: Mount.parse(given) for given in profile.mounts}
-    written = (*profile.write, *(mount.source for mount in mounts.values() if mount.writable))
+    written = [*profile.write, *_present(draft, profile.write_optional)]
+    written += (mount.source for mount in mounts.values() if mount.writable)
     draft.tainted += (draft.host.resolve(draft.locate(path)).path for path in written)
     secrets.refuse_planted_state(draft)
     _refuse_planted_profiles(draft, profile)
@@ -51,7 +52,9 @@ def add(draft: Draft, request: Request, account: Account) -> None:
                 "cannot stage a workspace that holds jail's state; set XDG_STATE_HOME"
             )
         draft.grant(found, access, f'workspace.mode = "{profile.workspace_mode}"', Rank.WORKSPACE)
-    lists = (profile.read, Access.READ, Rank.READ), (profile.write, Access.WRITE, Rank.WRITE)
+    readable = (*profile.read, *_present(draft, profile.read_optional))
+    writable = (*profile.write, *_present(draft, profile.write_optional))
+    lists = (readable, Access.READ, Rank.READ), (writable, Access.WRITE, Rank.WRITE)
     for paths, access, rank in lists:
         for given in paths:
             found = _granted(draft, f"files.{access}", given, access, account)
@@ -63,6 +66,10 @@ def add(draft: Draft, request: Request, account: Account) -> None:
         draft.rules.append(_mounted(draft, given, mount, account))
     for given in profile.devices:
         draft.grant(_device(draft, given), Access.DEVICE, f"files.devices has {given}", Rank.WRITE)
+
+
+def _present(draft: Draft, optional: tuple[str, ...]) -> list[str]:
+    return [given for given in optional if draft.host.resolve(draft.locate(given)).mode]
 
 
 def _workspace_access(mode: str) -> Access:

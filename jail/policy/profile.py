@@ -45,12 +45,15 @@ class Profile:
 
     read: tuple[str, ...] = ()
     write: tuple[str, ...] = ()
+    read_optional: tuple[str, ...] = ()
+    write_optional: tuple[str, ...] = ()
     mounts: tuple[str, ...] = ()
     hide: tuple[str, ...] = ()
     devices: tuple[str, ...] = ()
     toolchains: bool = False
     home: str = "private"
     tools: tuple[str, ...] = ()
+    settings: tuple[str, ...] = ("git",)
     hide_dotenv: bool = False
     etc: tuple[tuple[str, str], ...] = ()
 
@@ -80,6 +83,8 @@ class Profile:
     ask: bool = False
     ssh_agent: bool = False
     credentials: tuple[Credential, ...] = ()
+
+    clipboard: bool = False
 
     audit_files: bool = False
     audit_output: bool = True
@@ -133,9 +138,15 @@ def _stacked(files: tuple[profile_files.ProfileFile, ...]) -> Profile:
 
 
 def updated(profile: Profile, changes: Mapping[str, Any]) -> Profile:
-    """Lay checked values over a profile: lists add to its lists, other values replace."""
+    """Lay checked values over a profile: lists add to its lists, other values replace.
+
+    `settings = []` replaces too, or nothing could keep the user's own settings out.
+    """
     merged: dict[str, Any] = {}
     for field, new in changes.items():
         old = getattr(profile, field)
-        merged[field] = old + new if isinstance(old, tuple) and isinstance(new, tuple) else new
+        adds = (
+            isinstance(old, tuple) and isinstance(new, tuple) and (field, new) != ("settings", ())
+        )
+        merged[field] = old + new if adds else new
     return replace(profile, **merged) if merged else profile

@@ -8,6 +8,7 @@ from jail.policy import syscalls, values
 from jail.text import show_duration
 
 VERSION = 1
+SETTINGS = ("git", "packages", "claude", "codex", "gemini")  # The user's own, which can come in.
 MAX_ENTRIES = 4096  # Of a list, in one file or option.
 
 
@@ -33,12 +34,15 @@ KEYS = {
     "image.root": Key("root", values.flag),
     "files.read": Key("read", _paths),
     "files.write": Key("write", _paths),
+    "files.read_optional": Key("read_optional", _paths),
+    "files.write_optional": Key("write_optional", _paths),
     "files.mounts": Key("mounts", values.list_of(values.mount)),
     "files.hide": Key("hide", values.restrictions),
     "files.devices": Key("devices", values.list_of(values.absolute_path)),
     "files.toolchains": Key("toolchains", values.flag),
     "files.home": Key("home", values.home_name),
     "files.tools": Key("tools", values.list_of(values.program_name)),
+    "files.settings": Key("settings", values.list_of(values.one_of(*SETTINGS))),
     "files.hide_dotenv": Key("hide_dotenv", values.flag),
     "files.etc": Key("etc", values.etc_files, dict),
     "exec.allow": Key("allow_exec", values.programs, unset="any"),
@@ -65,6 +69,7 @@ KEYS = {
     "network.credentials": Key(
         "credentials", values.list_of(values.credential), values.show_credentials
     ),
+    "terminal.clipboard": Key("clipboard", values.flag),
     "audit.files": Key("audit_files", values.flag),
     "audit.output": Key("audit_output", values.flag),
 }

@@ -53,7 +53,8 @@ class CommitPlanner(Planner):
     def _read(self) -> tuple[list[Setting], list[Setting]]:
         """The user's settings, and the repository's. Git itself judges each `includeIf`."""
         draft, reader, host = self.draft, self._reader, self.draft.host
-        files = config_files.outer_files(host, reader.program)
+        is_wanted = "git" in draft.profile.settings
+        files = config_files.outer_files(host, reader.program) if is_wanted else []
         git_dir = linked.git_dir_of(draft, draft.workspace)
         own = [f"{layout.common_dir_of(git_dir.path)}/config"] if git_dir else []
         reader.load(files + own)
@@ -62,7 +63,7 @@ class CommitPlanner(Planner):
             if git_dir and any(key.startswith("includeif.onbranch:") for key in conditions):
                 host.read(f"{git_dir.path}/HEAD", 1)  # So that the plan goes stale with the branch.
             outer = self._judged()
-        return outer + config_files.from_variables(host), local
+        return outer + config_files.from_variables(host) * is_wanted, local
 
     def _judged(self) -> list[Setting]:
         draft, arguments = self.draft, ["config", "--list", "-z", "--show-scope", "--show-origin"]

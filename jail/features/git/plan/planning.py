@@ -18,6 +18,7 @@ from jail.plan.rules import Access, Rank, ancestors, within
 from jail.policy import executed
 from jail.protocol.spec import BORROWED_OBJECTS, Spec, Step, StepKind
 
+_NO_SETTINGS = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": "/dev/null"}
 _LARGEST_LIST = 1 << 20
 
 
@@ -178,7 +179,7 @@ class GitPlanner(Planner):
             mount_points=[],
             git=self._reader.program,
             bwrap=plan.spec.bwrap[0],
-            env=asking.environment(draft),
+            env=asking.environment(draft) if "git" in plan.profile.settings else _NO_SETTINGS,
             account=[account[0], account[1], list(account[2])] if account else None,
             everywhere=list(draft.facts.get(Everywhere) or ()),
             is_lasting=plan.profile.has_lasting_home,

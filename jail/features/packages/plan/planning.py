@@ -1,0 +1,5 @@
+from jail.plan.planner import Planner
+
+
+class PackagePlanner(Planner):
+    pass
