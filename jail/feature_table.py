@@ -41,8 +41,8 @@ def _may_run(request: Request, program: str) -> bool:
 def _uses_git(request: Request) -> bool:
     """A jail that cannot run git could still write what the host's git runs."""
     profile = request.profile
-    writes = profile.workspace_mode in ("write", "stage") or profile.write or profile.mounts
-    return bool(writes or profile.write_optional) or _may_run(request, "git")
+    writes = profile.workspace_mode in ("write", "stage") or profile.writable or profile.mounts
+    return bool(writes) or _may_run(request, "git")
 
 
 def _keeps_checkpoints(request: Request) -> bool:
@@ -53,6 +53,10 @@ def _keeps_checkpoints(request: Request) -> bool:
 
 def _has_agent_settings(request: Request) -> bool:
     return not {"claude", "codex", "gemini"}.isdisjoint(request.profile.settings)
+
+
+def _hides_secrets(request: Request) -> bool:
+    return request.profile.hide_dotenv and request.profile.has_host_workspace
 
 
 def _is_scratch(request: Request) -> bool:
@@ -68,6 +72,7 @@ PLANNERS: tuple[Row[Request], ...] = (
     Row("images.plan.scratch.ScratchPlanner", _is_scratch),
     Row("images.plan.root.ImagePlanner", lambda r: r.profile.image is not None or r.profile.root),
     Row("covers.plan.planning.CoverPlanner", always),
+    Row("secrets.plan.planning.SecretPlanner", lambda r: _hides_secrets(r) and not r.is_open),
     Row("git.plan.planning.GitPlanner", _uses_git, or_file=".git"),
     Row("git.plan.passed_settings.CommitPlanner", lambda r: _may_run(r, "git")),
     Row("toolchains.plan.tools.ToolPlanner", lambda r: r.profile.tools),
@@ -89,6 +94,7 @@ LOG = "audit.owner.Audit"
 PARTS: tuple[Row[Request], ...] = (
     Row("explain.owner.tracing.Trace", lambda r: r.observe),
     Row("covers.owner.part.Covers", always),
+    Row("secrets.owner.Secrets", _hides_secrets),
     Row("images.owner.layer.OpenLayer", lambda r: r.profile.image is not None or _is_scratch(r)),
     Row("images.owner.apparent_root.ApparentRoot", lambda r: r.profile.root),
     Row("stage.owner.OpenStage", lambda r: r.profile.workspace_mode == "stage"),
@@ -116,6 +122,7 @@ LAUNCH_STEPS: tuple[Row[Spec], ...] = (
     Row("limits.launcher_setup.step.LimitStep", always),
     Row("images.launcher_setup.root.ImageStep", lambda s: s.image),
     Row("images.launcher_setup.scratch.ScratchStep", _has_step(StepKind.SCRATCH)),
+    Row("secrets.launcher_setup.MaskStep", lambda s: s.mask),
     Row("stage.launcher_setup.StageStep", lambda s: s.overlay),
     Row("homes.launcher_setup.HomeStep", _has_step(StepKind.HOME)),
     Row("renames.launcher_setup.RenameStep", lambda s: s.syscalls.renames),

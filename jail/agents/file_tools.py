@@ -33,7 +33,7 @@ def offered(jail: Jail, room: int) -> list[Tool]:
         ),
     ]
     writable = [jail.workspace] if jail.why("write", ".").allowed else []
-    if writable := [*writable, *jail.profile.write]:
+    if writable := [*writable, *jail.profile.writable]:
         tools.append(
             Tool(
                 "write_file",

@@ -97,7 +97,11 @@ def _check_restorable(jail: Jail) -> None:
     if not is_scratch(jail):
         raise ProfileError(_NOT_SCRATCH)
     profile = jail.profile
-    if profile.write or profile.has_lasting_home or any(m.endswith(":rw") for m in profile.mounts):
+    if (
+        profile.writable
+        or profile.has_lasting_home
+        or any(m.endswith(":rw") for m in profile.mounts)
+    ):
         raise ProfileError("snapshots need a jail with no writable grant and no lasting home")
     if jail.workspace == "/":
         raise ProfileError("snapshots need an image whose working directory is not /")

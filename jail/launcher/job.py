@@ -1,5 +1,6 @@
 """What the fork server gives a launcher, and the point at which a feature joins it."""
 
+import socket
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,8 @@ from jail.facts import Facts
 from jail.launcher.confined.supervisor import Supervisor
 from jail.launcher.setup.bubblewrap import Progress
 from jail.launcher.setup.confine import Filters
+from jail.linux import mounts
+from jail.linux.descriptors import closing
 from jail.protocol.channel import Channel
 from jail.protocol.spec import Spec, Supplied
 
@@ -25,6 +28,12 @@ class Job(NamedTuple):
     warnings: list[str]  # For the user. A step may add some.
 
 
+def send_overlay(job: Job, merged: int) -> None:
+    """With this handle the owner refreshes the jail's view of the workspace."""
+    with socket.socket(fileno=job.descriptors[-1]) as owner, closing(mounts.pick(merged)) as handle:
+        socket.send_fds(owner, [b"1"], [handle])
+
+
 class LaunchStep:
     """A feature's share in building one jail. The methods are in the order in which they run."""
 
@@ -38,6 +47,9 @@ class LaunchStep:
 
     def before_gathering(self) -> None:
         """It is in a throwaway copy of the host's mounts, from which the grants will be taken."""
+
+    def after_gathering(self, trees: dict[int, int]) -> None:
+        """`trees` has a detached mount for each step that needs one, by the step's number."""
 
     def switch_root(self) -> None:
         """It is in the jail's namespaces, and has attached nothing yet."""

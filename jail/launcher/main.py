@@ -69,6 +69,8 @@ def _build_and_enter(job: Job, steps: list[LaunchStep], init: int) -> tuple[int,
         for step in steps:
             step.before_gathering()
         trees |= tree.gather(spec.steps, spec.limits.tmp_size, spec.syscalls.apparent_root)
+        for step in steps:
+            step.after_gathering(trees)
         loaders_barred = bool(spec.loaders) and tree.bar_loaders(spec.loaders)
     finally:
         job.bubblewrap.wait_until_ready()  # If it failed, that is the error worth reporting.

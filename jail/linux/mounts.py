@@ -87,8 +87,10 @@ def pick(fd: int) -> int:
     return syscall("fspick", fd, b"", _FSPICK_CLOEXEC | _FSPICK_EMPTY_PATH)
 
 
-def forget_names(picked: int) -> None:
+def forget_names(picked: int, *, is_read_only: bool) -> None:
     """Have an overlay look its names up again, so that it shows what has changed beneath it."""
+    if is_read_only:  # Or it would take this for a request to become writable.
+        syscall("fsconfig", picked, _FSCONFIG_SET_FLAG, b"ro", None, 0)
     syscall("fsconfig", picked, _FSCONFIG_CMD_RECONFIGURE, None, None, 0)
 
 

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import stat
+import time
 import weakref
 from collections.abc import Sequence
 
@@ -38,7 +39,7 @@ class Owner(Link):
     reporter: Reporter
 
     def __init__(self, asked: Request) -> None:
-        self.asked, self.id = asked, new_id()
+        self.asked, self.id, self._began = asked, new_id(), time.monotonic()
         with interrupts.deferred(), host_failures("start the jail"):
             # Other programs may be changing the workspace, so a plan can be stale when it arrives.
             for attempt in range(_ATTEMPTS):
@@ -60,7 +61,9 @@ class Owner(Link):
         self.log = feature_table.load(feature_table.LOG)(self.asked, plan, self.id)
         warnings, supplied = list(plan.warnings), Supplied()
         self.parts, in_force = [], self.asked._replace(profile=plan.profile)
-        opening = Opening(self.asked, plan, self.id, self.log, warnings.append, self.parts)
+        opening = Opening(
+            self.asked, plan, self.id, self.log, warnings.append, self.parts, self._began
+        )
         for row in feature_table.PARTS:
             if row.applies(in_force):
                 self.parts.append(part := feature_table.load(row.name)(opening))

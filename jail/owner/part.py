@@ -54,6 +54,7 @@ class Opening(NamedTuple):
     log: Log
     warn: Callable[[str], None]  # The user hears it with the next result, or before the command.
     parts: list[Part]  # Those that were opened earlier.
+    began: float  # When the caller asked for the jail, by `time.monotonic`.
 
 
 class Finished:

@@ -70,7 +70,8 @@ def _add_defaults(draft: JailDraft, planners: list[Planner]) -> None:
         identity.add(draft, draft.who, draft.any_program)
     if draft.any_program:
         system.add_cpus(draft)
-    secrets.add(draft)
+    is_searched = draft.profile.hide_dotenv and draft.profile.has_host_workspace
+    secrets.add(draft, with_dotenv=not is_searched)
     for planner in planners:
         planner.add_defaults()
 

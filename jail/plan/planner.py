@@ -1,7 +1,5 @@
 """The point at which a feature joins planning."""
 
-from collections.abc import Callable, Iterable
-
 from jail.facts import Facts
 from jail.plan import identity, system
 from jail.plan.draft import Draft
@@ -33,8 +31,6 @@ class JailDraft(Draft):
         self.root_variables: dict[str, str] = {}  # They win over jail's, but not the profile's.
         # No profile, option or command can replace these. No command may set one that is None.
         self.fixed_variables: dict[str, str | None] = {}
-        # Gives each of these files that git tracks, and whether it holds just what git has.
-        self.tracked: Callable[[Iterable[str]], dict[str, bool]] = lambda _: {}
         self.facts = Facts()  # For later planners.
 
     def add_options(self, variable: str, *words: str) -> None:

@@ -56,7 +56,8 @@ def refuse_planted_state(draft: Draft) -> None:
         raise ProfileError(f"refusing the state directory {found.path}: {untrusted.reason(tree)}")
 
 
-def add(draft: Draft) -> None:
+def add(draft: Draft, *, with_dotenv: bool) -> None:
+    """`with_dotenv` is for a jail whose workspace is not searched for secret files."""
     for path in locations(draft):
         draft.restrict(path, Access.HIDE, "a well-known secret location", Rank.SAFEGUARD)
     for path in draft.host.state_dirs:
@@ -65,5 +66,5 @@ def add(draft: Draft) -> None:
         draft.restrict(path, Access.PROTECT, "jail's own profiles", Rank.SAFEGUARD)
     # Blank rather than unreadable: `grep -r` and dotenv loaders fail on a file they cannot open.
     # A directory called .env is a virtual environment.
-    if not draft.host.resolve(dotenv := f"{draft.workspace}/.env").is_dir:
+    if with_dotenv and not draft.host.resolve(dotenv := f"{draft.workspace}/.env").is_dir:
         draft.restrict(dotenv, Access.BLANK, "the workspace's .env file", Rank.SAFEGUARD)

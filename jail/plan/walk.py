@@ -1,13 +1,15 @@
-"""One walk of a tree, which finds its repositories and its `.env` files, and is remembered.
+"""One walk of a tree, which finds its repositories and its secret files, and is remembered.
 
 A directory is listed again only when its ctime has moved, which no jail can prevent.
-STATE/walks/ has a cache for each tree, and beside it the repositories, on which plans depend.
+STATE/walks/ has a cache for each tree, and beside it what was found, on which plans depend.
 """
 
 import contextlib
 import marshal
 import os
 import stat
+import threading
+import time
 from collections.abc import Collection, Iterator
 from hashlib import sha256
 
@@ -16,9 +18,12 @@ from jail.linux.tree import Tree
 from jail.plan.file_marks import is_settled
 from jail.plan.machine import Machine
 from jail.plan.rules import within
+from jail.policy import secret_names
 
-_VERSION = 1
+_VERSION = 2
 _WORK_TREE, _BARE = ".git", "HEAD"  # What is noted for a directory of each kind.
+SERVERS_LOCK = "postmaster.pid"
+_MOST_SHARED = 16
 _LONGEST_PATH = 3800  # Git could not open its own files in a deeper one.
 
 
@@ -27,10 +32,15 @@ def record_of(state_dir: str, tree: str) -> str:
 
 
 def repositories_in(listed: bytes) -> tuple[list[str], list[str]]:
-    """The work trees and the bare repositories in the file `record_of(...).repositories`."""
+    """The work trees and the bare repositories in the file `record_of(...).found`."""
     names = os.fsdecode(listed).split("\0")
     pairs = list(zip(names[::2], names[1::2], strict=False))
     return [p for kind, p in pairs if kind == _WORK_TREE], [p for kind, p in pairs if kind == _BARE]
+
+
+def is_noted(directory: str, name: str) -> bool:
+    is_secret = secret_names.kind(directory, name) is not None
+    return is_secret or name == SERVERS_LOCK or secret_names.is_template(name)
 
 
 class Walk:
@@ -40,11 +50,20 @@ class Walk:
         self.directories: dict[str, tuple[int, tuple[str, ...]]] = {}
         self._noted: dict[str, tuple[str, ...]] = {}  # The names that matter, by directory.
         self._is_saved = True
+        self._lock = threading.RLock()
+        self._checked_at = 0.0  # When the last look at every directory began.
+        self.version = 0  # It grows when a directory comes or goes.
         self.unsearchable: set[str] = set()
         self.barred: set[str] = set()  # Those of them that are the user's own.
 
     def _having(self, name: str) -> list[str]:
-        return sorted(path for path, names in self._noted.items() if name in names)
+        with self._lock:
+            return sorted(path for path, names in self._noted.items() if name in names)
+
+    def paths(self) -> list[str]:
+        """Of all its directories."""
+        with self._lock:
+            return list(self.directories)
 
     @property
     def work_trees(self) -> list[str]:
@@ -57,9 +76,11 @@ class Walk:
         return self._having(_BARE)
 
     @property
-    def dotenv_files(self) -> list[str]:
-        paths = ((path, name) for path, names in self._noted.items() for name in names)
-        return sorted(f"{path}/{name}" for path, name in paths if name.startswith(".env"))
+    def files(self) -> list[str]:
+        """Those with the name of a secret, of its template, or of a server's lock."""
+        with self._lock:
+            pairs = [(path, name) for path, names in self._noted.items() for name in names]
+        return sorted(f"{path}/{name}" for path, name in pairs if name not in (_WORK_TREE, _BARE))
 
     def load(self, state_dir: str) -> None:
         """It is only a cache, so one that cannot be read is none."""
@@ -72,36 +93,43 @@ class Walk:
                 self._noted |= noted
 
     def save(self, state_dir: str) -> None:
-        for tree in () if self._is_saved else self._trees:
-            directories = {p: each for p, each in self.directories.items() if within(p, tree)}
-            noted = {path: names for path, names in self._noted.items() if path in directories}
-            atomic.write(record := record_of(state_dir, tree), marshal.dumps((directories, noted)))
-            found = (
-                (kind, p) for kind in (_WORK_TREE, _BARE) for p in self._having(kind) if p in noted
-            )
-            listed = os.fsencode("".join(f"{kind}\0{path}\0" for kind, path in found) + "\n")
-            if Tree("").read(f"{record}.repositories", 1 << 30) != listed:
-                atomic.write(f"{record}.repositories", listed)
-        self._is_saved = True
+        with self._lock:
+            for tree in () if self._is_saved else self._trees:
+                self._save(record_of(state_dir, tree), tree)
+            self._is_saved = True
 
-    def refresh(self, only: Collection[str] | None = None) -> list[str]:
-        """Look at `only` these directories, or at all. Returns those that were listed."""
-        known, lstat = self.directories, self._machine.lstat
-        pending = [tree for tree in self._trees if tree not in known]
-        for path in list(known) if only is None else [path for path in only if path in known]:
-            try:
-                if lstat(path).st_ctime_ns != known[path][0]:
+    def _save(self, record: str, tree: str) -> None:
+        directories = self.directories
+        if len(self._trees) > 1:
+            directories = {path: each for path, each in directories.items() if within(path, tree)}
+        noted = {path: names for path, names in self._noted.items() if path in directories}
+        atomic.write(record, marshal.dumps((directories, noted)))
+        pairs = sorted((name, path) for path, names in noted.items() for name in names)
+        pairs += (("/", path) for path in sorted(self.unsearchable) if path in directories)
+        listed = os.fsencode("".join(f"{name}\0{path}\0" for name, path in pairs) + "\n")
+        if Tree("").read(f"{record}.found", 1 << 30) != listed:
+            atomic.write(f"{record}.found", listed)
+
+    def refresh(self, only: Collection[str] | None = None, *, since: float | None = None) -> None:
+        """Look at `only` these directories, or at all, unless that has been done `since` then."""
+        with self._lock:
+            if only is None and since is not None and self._checked_at >= since:
+                return
+            if only is None:
+                self._checked_at = time.monotonic()
+            known, lstat = self.directories, self._machine.lstat
+            pending = [tree for tree in self._trees if tree not in known]
+            for path in list(known) if only is None else [path for path in only if path in known]:
+                try:
+                    if lstat(path).st_ctime_ns != known[path][0]:
+                        pending.append(path)
+                except OSError:
                     pending.append(path)
-            except OSError:
-                pending.append(path)
-        pending.sort(reverse=True)  # Parents first, so that no link that has come is followed.
-        listed = []
-        while pending:
-            path = pending.pop()
-            if path in self._trees or os.path.dirname(path) in known:
-                pending += self._list(path)
-                listed.append(path)
-        return listed
+            pending.sort(reverse=True)  # Parents first, so that no link that has come is followed.
+            while pending:
+                path = pending.pop()
+                if path in self._trees or os.path.dirname(path) in known:
+                    pending += self._list(path)
 
     @contextlib.contextmanager
     def opened_up(self) -> Iterator[bool]:
@@ -127,6 +155,7 @@ class Walk:
 
     def _list(self, path: str) -> list[str]:
         """Returns the new subdirectories."""
+        was_unsearchable = path in self.unsearchable
         self.barred.discard(path)
         self.unsearchable.discard(path)
         try:
@@ -138,6 +167,7 @@ class Walk:
             ctime = found.st_ctime_ns if is_settled(found.st_ctime_ns) else 0
             entries = dict(self._machine.entries(path))
         except PermissionError:  # What is known to be in it may still be there.
+            self._is_saved = self._is_saved and was_unsearchable
             self.unsearchable.add(path)
             self.directories[path] = (0, self.directories.get(path, (0, ()))[1])
             return []
@@ -147,10 +177,12 @@ class Walk:
         names = (name for name, is_dir in entries.items() if is_dir and name != ".git")
         below = (f"{path}/{name}" for name in names if len(path) < _LONGEST_PATH)
         children = tuple(below)
+        self.version += path not in self.directories
         for gone in set(self.directories.get(path, (0, ()))[1]).difference(children):
             self._forget(gone)
         self.directories[path], self._is_saved = (ctime, children), False
-        noted = [name for name in entries if name == ".env" or name.startswith(".env.")]
+        last = os.path.basename(path)
+        noted = [name for name, is_dir in entries.items() if not is_dir and is_noted(last, name)]
         if ".git" in entries:
             noted.append(_WORK_TREE)
         elif "HEAD" in entries and ("objects" in entries or "commondir" in entries):
@@ -167,6 +199,7 @@ class Walk:
         return False
 
     def _forget(self, path: str) -> None:
+        self.version += 1
         pending = [path]
         while pending:
             self._noted.pop(path := pending.pop(), None)
@@ -174,3 +207,19 @@ class Walk:
             self.barred.discard(path)
             pending += self.directories.pop(path, (0, ()))[1]
         self._is_saved = False
+
+
+_shared: dict[tuple[object, ...], Walk] = {}
+
+
+def shared(state_dir: str, trees: list[str], machine: Machine | None = None) -> Walk:
+    """The one that this process's plans and jails have for these trees. Refresh it before use."""
+    key = (os.getpid(), state_dir, *trees)  # A forked worker may have been born with a lock held.
+    if machine and type(machine) is not Machine:
+        return Walk(trees, machine)
+    if (walk := _shared.get(key)) is None:
+        if len(_shared) >= _MOST_SHARED:
+            _shared.clear()
+        (walk := Walk(trees)).load(state_dir)
+        walk = _shared.setdefault(key, walk)
+    return walk

@@ -107,6 +107,7 @@ class Request(NamedTuple):
     observe: bool = False
     cwd: str | None = None  # Where commands start unless they say, from the workspace.
     scratch_from: str | None = None  # For a fork without an image, the digest of its workspace.
+    is_open: bool = False  # The jail is planned again, to learn what else it should cover.
     needs_ssh_agent: bool = False  # It was asked for by an option, not merely by the profile.
 
 

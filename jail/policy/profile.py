@@ -54,7 +54,7 @@ class Profile:
     home: str = "private"
     tools: tuple[str, ...] = ()
     settings: tuple[str, ...] = ("git",)
-    hide_dotenv: bool = False
+    hide_dotenv: bool = True
     etc: tuple[tuple[str, str], ...] = ()
 
     allow_exec: tuple[str, ...] | None = ()
@@ -103,6 +103,14 @@ class Profile:
     def reachable(self) -> tuple[str, ...]:
         """The allowed hosts. Naming one for a credential allows it too."""
         return self.allow_hosts + tuple(host for c in self.credentials for host in c.hosts)
+
+    @property
+    def readable(self) -> tuple[str, ...]:
+        return self.read + self.read_optional
+
+    @property
+    def writable(self) -> tuple[str, ...]:
+        return self.write + self.write_optional
 
     @property
     def has_host_workspace(self) -> bool:

@@ -10,6 +10,7 @@ from jail.linux.landlock_rights import PathRule, Right
 
 OWN_FILES = "/run/jail"  # Where a jail with network has its authorities and settings.
 HostIds = tuple[int, int, tuple[int, ...]]  # A uid, a gid and the other groups.
+MASK_AT = "/proc/fs"  # In the launcher's own view of the host, where no grant can lie.
 BORROWED_OBJECTS = "/run/jail-git"  # Below it, a jail has the objects of the host's repositories.
 
 
@@ -30,7 +31,7 @@ class StepKind(enum.StrEnum):
     HOME = "home"  # `Supplied.home_directory`, in which the owner has made what the steps name.
     SCRATCH = "scratch"  # The `upper` of `Supplied.layer_directory`, over any `layers`.
     EMPTY_DIRECTORY = "cover"  # Read-only.
-    BLANK = "blank"  # A read-only file that holds `source`, which is usually empty.
+    BLANK = "blank"  # A file of the jail's own that holds `source`.
     BLOCK = "block"  # A file that cannot be opened.
     # `layers` merged under `Supplied.upper_directory`, which takes every change. Its target is a
     # host path, in the launcher's own view of the host: each BIND from there gets the merged tree.
@@ -154,6 +155,9 @@ class Spec(NamedTuple):
     cwd: str
     listen: tuple[int, ...] = ()  # Ports of the jail's loopback on which the owner will answer.
     agent_socket: str | None = None  # A path in the jail at which the owner will answer too.
+    # A layer over the workspace: each path from there, with its mode and content. Parents come
+    # first, the workspace itself is "", and a mode of 0 makes the name absent.
+    mask: tuple[tuple[str, int, str], ...] = ()
 
     @property
     def overlay(self) -> Step | None:

@@ -53,7 +53,7 @@ class Audit:
         self._silent = request.hooks.verifying  # Its many probes are summed up in one record.
         granted = (*profile.env_keep, *dict(profile.env_set))
         self._variables = _longest_first((n, plan.env[n]) for n in granted if n in plan.env)
-        can_harm = profile.workspace_mode == "write" or profile.write or profile.has_network
+        can_harm = profile.workspace_mode == "write" or profile.writable or profile.has_network
         can_harm = can_harm or any(mount.endswith(":rw") for mount in profile.mounts)
         self._risk = "medium" if can_harm else "low"
         self._listing = self._list() if profile.audit_files else None

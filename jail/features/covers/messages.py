@@ -14,15 +14,15 @@ class Cover(NamedTuple):
     kind: CoverKind
     source: str  # The target's path on the host.
     grant: str  # The outermost directory above it that the host can change.
-    staged: bool
+    is_overlaid: bool  # The jail may have its directory through an overlay.
+    content: str = ""  # What a BLANK one reads as.
 
     def packed(self) -> Packed:
-        return self.target, self.kind.value, self.source, self.grant, self.staged
+        return self.target, self.kind.value, *self[2:]
 
     @classmethod
     def unpacked(cls, plain: Packed) -> "Cover":
-        target, kind, source, grant, staged = plain
-        return cls(target, CoverKind(kind), source, grant, staged)
+        return cls(plain[0], CoverKind(plain[1]), *plain[2:])
 
 
 class KeepCovers(Message):

@@ -1,13 +1,13 @@
 """Laying a stage's overlay on the workspace, in the launcher's own view of the host."""
 
 import os
-import socket
 
 from jail.errors import SetupError
-from jail.launcher.job import Job, LaunchStep
+from jail.launcher.job import Job, LaunchStep, send_overlay
 from jail.launcher.setup import tree
 from jail.linux import mounts
 from jail.linux.descriptors import close_all
+from jail.protocol.spec import MASK_AT
 
 
 class StageStep(LaunchStep):
@@ -20,12 +20,12 @@ class StageStep(LaunchStep):
     def before_gathering(self) -> None:
         step = self.job.spec.overlay
         assert step is not None
+        if self.job.spec.mask:
+            step = step._replace(layers=(MASK_AT, *step.layers))
         merged, target = tree.overlay_here("stage", step), tree.open_planned(step.target)
         mounts.move_mount(merged, target)
-        # With this the owner refreshes the jail's view. Only a mounter can make it.
-        with socket.socket(fileno=self.job.descriptors[-1]) as owner:
-            socket.send_fds(owner, [b"1"], [picked := mounts.pick(merged)])
-        close_all([merged, target, picked])
+        send_overlay(self.job, merged)
+        close_all([merged, target])
 
     def before_confining(self, init: int, enforced: dict[str, str]) -> None:
         enforced["stage"] = "overlayfs"

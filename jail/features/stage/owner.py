@@ -2,20 +2,20 @@
 
 import contextlib
 import os
-import socket
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jail.errors import JailError, ProfileError, StageError
+from jail.features.covers.owner.part import Covers
 from jail.features.git.plan.planning import PlannedGit
 from jail.features.stage.storage.bases import Bases
 from jail.features.stage.storage.census import Census
 from jail.features.stage.storage.changes import Change
 from jail.features.stage.storage.contents import Contents
 from jail.features.stage.storage.store import Stored
-from jail.linux import inodes, mounts
+from jail.linux import inodes
 from jail.linux.opener import Opener
 from jail.owner.launcher import Launcher
 from jail.owner.part import Finished, Log, Opening, Part
@@ -59,11 +59,10 @@ class OpenStage(Part):
         self._census.continue_in_background(self.stored)
         self.id: str | None = self.stored.id
         self._bases, self._fresh_ns = Bases(self.stored), self.stored.facts["began_ns"]
+        self._bases.masked = {path for path, _, _ in plan.spec.mask}
         self._turn, self._opener = threading.Lock(), Opener()
-        self._ticker = Ticker("jail-stage", self._refresh, _BETWEEN_LOOKS, _BETWEEN_LOOKS)
-        self._overlay: int | None = None
-        self._sockets = socket.socketpair()
-        self.descriptors = [self._sockets[1].fileno()]
+        self._ticker = Ticker("jail-stage", self._note_bases, _BETWEEN_LOOKS, _BETWEEN_LOOKS)
+        self._covers = next(part for part in opening.parts if isinstance(part, Covers))
 
     def _begin(self, plan: Plan, jail_id: str, undo: contextlib.ExitStack) -> dict[str, Any]:
         """The facts of a stage that begins now."""
@@ -118,9 +117,6 @@ class OpenStage(Part):
 
     def start(self, launcher: Launcher) -> None:
         self._launcher = launcher
-        with self._sockets[0], self._sockets[1]:
-            (self._overlay,) = socket.recv_fds(self._sockets[0], 1, 1)[1]
-        os.set_inheritable(self._overlay, False)
 
     def hand_over(self, asked: Request) -> None:
         """What the host did until now is no conflict."""
@@ -130,20 +126,12 @@ class OpenStage(Part):
         _wait_for_file_clock(began)
 
     def before_use(self, last: bool) -> None:
-        # A process keeps the names that it uses, so only an empty jail's view is wholly fresh.
+        # `Covers` has just refreshed the view. A process keeps the names that it uses, though.
         is_empty, now = self._launcher.is_empty, inodes.file_time() - 1
-        self._refresh()
+        self._note_bases()
         if is_empty:
             self._fresh_ns = max(now, self.stored.facts["began_ns"])
         self._ticker.note_use()
-
-    def _refresh(self) -> None:
-        """Have the jail see what the host has done."""
-        self._note_bases()
-        with self._turn if self._opener.is_this_process else contextlib.nullcontext():
-            if self._overlay is not None:
-                with contextlib.suppress(OSError):
-                    mounts.forget_names(self._overlay)
 
     def _note_bases(self) -> None:
         """Where this fails, an edit by both sides is a conflict."""
@@ -170,12 +158,7 @@ class OpenStage(Part):
     def close(self) -> None:
         """Without a log, or any change, nothing is kept."""
         self._ticker.close()
-        for each in self._sockets:
-            each.close()
-        with self._turn:
-            if (overlay := self._overlay) is not None:
-                self._overlay = None
-                os.close(overlay)
+        self._covers.drop_overlay()
         self._note_bases()
         del self.stored.facts["is_open"]
         # After an error it is kept, for `jail diff` to explain.

@@ -17,7 +17,7 @@ from jail.features.stage.storage.store import Stored
 from jail.linux.tree import Tree
 from jail.plan.rules import ancestors, within
 from jail.plan.walk import Walk
-from jail.policy import patterns
+from jail.policy import patterns, secret_names
 
 
 def find(store: Store, wanted: str | None, paths: Sequence[str]) -> Checkpoint:
@@ -117,7 +117,7 @@ class Undo:
                     yield path
 
     def _may_be_hidden(self, path: str) -> bool:
-        if f"{os.path.basename(path)}.".startswith(".env."):
+        if secret_names.of_path(path):
             return True
         for pattern in map(patterns.parse, self._checkpoint.patterns):
             base = os.path.normpath(os.path.join(self._host.top, os.path.expanduser(pattern.base)))

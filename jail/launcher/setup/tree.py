@@ -118,8 +118,9 @@ def gather(steps: Sequence[Step], tmp_size: int | None, apparent_root: bool) -> 
 
 
 def _write_stand_in(name: str, step: Step, directory: int) -> None:
-    """For a tracked file it has the committed content and mode, so that git sees no change."""
-    _write(name, step.source, 0o555 if Allow.EXECUTE in step.flags else 0o444, directory)
+    """Its time of access is older than its last change, so the first read moves that."""
+    _write(name, step.source, 0o644 if Allow.WRITE in step.flags else 0o444, directory)
+    os.utime(name, ns=(0, os.stat(name, dir_fd=directory).st_mtime_ns), dir_fd=directory)
 
 
 def _restrict(path: str, attributes: int, *, recursive: bool = True) -> None:

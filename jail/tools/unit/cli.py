@@ -127,8 +127,10 @@ def _paths(profile: Profile, workspace: str, user: str) -> tuple[tuple[str, ...]
     programs = [path for path in profile.allow_exec or () if "/" in path]
     secrets = [credential.file for credential in profile.credentials if credential.file]
     readable = [workspace, *profile.sources, *map(locate, (*profile.read, *programs, *secrets))]
+    readable += filter(os.path.exists, map(locate, profile.read_optional))
     # jail makes a missing grant such as outbox/, so it must be able to write the workspace.
     writable = [workspace if within(p, workspace) else p for p in map(locate, profile.write)]
+    writable += filter(os.path.exists, map(locate, profile.write_optional))
     for mount in map(Mount.parse, profile.mounts):
         (writable if mount.writable else readable).append(locate(mount.source))
     if profile.workspace_mode in ("write", "stage"):  # Verify plants canaries in a staged one too.

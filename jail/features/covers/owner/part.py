@@ -2,17 +2,17 @@
 added to when the host's edits call for more."""
 
 import contextlib
-import dataclasses
 import os
 import threading
 import time
 from _socket import SHUT_RDWR  # `socket` is slow to import.
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from jail.errors import JailError, SetupError
 from jail.features.covers import messages
 from jail.features.covers.messages import Cover
+from jail.features.covers.owner.overlay import Overlay
 from jail.features.covers.plan import planning
 from jail.features.covers.plan.planning import PlannedCovers
 from jail.linux import inodes
@@ -20,7 +20,8 @@ from jail.linux.descriptors import poller
 from jail.linux.opener import Opener
 from jail.owner import plans
 from jail.owner.launcher import Launcher
-from jail.owner.part import Opening, Part
+from jail.owner.part import Finished, Opening, Part
+from jail.owner.ticker import Ticker
 from jail.plan.file_marks import is_settled
 from jail.plan.plan import Plan
 from jail.plan.rules import Access, Rank, Rule, ancestors
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 
 _MOST_COVERS, _MOST_WARNINGS = 20_000, 20
 _BETWEEN_PLANS = 0.2  # A host that saves in a loop must not keep us planning.
+_STALE_FOR = 0.5  # Seconds, at most, for an overlay while a command runs.
 _PATIENCE = 60.0
 _APPEARED = "appeared while the jail was open"
 
@@ -44,11 +46,8 @@ class Covers(Part):
         plan = opening.plan
         self._request, self._plan, self._log = opening.asked, plan, opening.log
         self.by_target = dict(plan.facts[PlannedCovers])
-        self._directories = {
-            directory
-            for cover in self.by_target.values()
-            for directory in list(ancestors(cover.source))[: _depth(cover)]
-        }
+        self._directories = set(_directories_above(self.by_target.values()))
+        self._told: set[str] = set()  # Another part tells the user of these.
         self._times, self._count = _times(self._directories), len(self.by_target)
         self._arrivals, self._began_ns = _arrivals(plan), inodes.file_time()
         self._warnings: list[str] = []
@@ -56,24 +55,54 @@ class Covers(Part):
         self._planned_at = 0.0
         self._keeper: Channel | None = None
         self._lock, self._opener = threading.RLock(), Opener()
+        self._overlay: Overlay | None = None
+        self._ticker = Ticker("jail-overlay", self._refresh_meanwhile, _STALE_FOR, _STALE_FOR)
+        if plan.is_staged or plan.spec.mask:
+            self._overlay = Overlay(is_read_only=not plan.is_staged)
+            self.descriptors = [self._overlay.descriptor]
 
     def start(self, launcher: Launcher) -> None:
-        """Hand the covers to the fork server."""
-        if not self.by_target and not self._arrivals:
-            return
+        self._launcher = launcher
+        if self._overlay and not self._overlay.take_handle():
+            self._overlay = None
+        if self.by_target or self._arrivals:
+            self._hand_to_keeper()
+
+    def _hand_to_keeper(self) -> Channel:
         covers = [cover.packed() for cover in self.by_target.values()]
         request = messages.KeepCovers(covers, self._plan.spec.account, self._began_ns)
-        self._keeper = launcher.ask_helper("covers.server.keeper.CoverHelper", request)
+        self._keeper = self._launcher.ask_helper("covers.server.keeper.CoverHelper", request)
         self._thread = threading.Thread(target=self._listen, name="jail-covers", daemon=True)
         self._thread.start()
+        return self._keeper
+
+    def mark(self) -> int:
+        if self._overlay:
+            self._ticker.note_use(1)
+        return 0
+
+    def review(self, finished: Finished, mark: int) -> None:
+        if self._overlay:
+            self._ticker.note_use(-1)
+
+    def _refresh_meanwhile(self) -> None:
+        with contextlib.suppress(JailError, OSError):  # The next use reports it.
+            self.before_use(False)
+
+    def _refresh(self) -> None:
+        """Call before covers are checked, since a name that the host has made shows only now."""
+        if self._overlay:
+            with self._lock if self._opener.is_this_process else contextlib.nullcontext():
+                self._overlay.refresh()
 
     def before_use(self, last: bool) -> None:
         """Return once all that the host has saved so far is covered. Cheap if it saved nothing."""
+        times = _times(list(self._directories))
+        self._refresh()
         if self._keeper is None:
             return
         if self._arrivals:
             self._take_news()
-        times = _times(self._directories)
         if times is None or times != self._times or self._count != len(self.by_target):
             self._count = len(self.by_target)
             check_all = messages.AddCovers([])
@@ -141,7 +170,7 @@ class Covers(Part):
                 continue
             self._log.write("cover", "medium", "restored", cover.source)
             rule = self._plan.rules.get(cover.target)
-            if rule is None:
+            if rule is None and cover.source not in self._told:
                 state = "hidden" if cover.kind.hides else "read-only"
                 if len(self._warnings) < _MOST_WARNINGS // 2:  # The rest is for graver ones.
                     self._warn(f"{cover.source} {_APPEARED}, and is {state} now")
@@ -154,20 +183,23 @@ class Covers(Part):
 
     def _restrictions_now(self) -> list[Rule]:
         """A saved file can restrict others: git's config names scripts, and a link has a target."""
-        # Not the search for .env files: it would now find those that the jail itself has edited.
-        profile = dataclasses.replace(self._request.profile, hide_dotenv=False)
         try:
-            now = plans.current(self._request._replace(profile=profile), afresh=True)
+            now = plans.current(self._request._replace(is_open=True), afresh=True)
         except JailError:  # The next jail will report it. This one keeps the covers that it has.
             return []
         return self._new_in(now)
 
     def add_restrictions(self, now: Plan) -> None:
         """Return once the jail has what a later plan hides or protects."""
-        with self._lock:
-            if self._keeper is not None:
-                self._add(self._keeper, self._new_in(now))
-        self.before_use(False)
+        self.restrict(dict.fromkeys(self._new_in(now), ""))
+
+    def restrict(self, rules: dict[Rule, str], *, is_told: bool = False) -> None:
+        """Return once the jail has these covers. Each rule comes with what a BLANK one reads as."""
+        if rules and self._opener.is_this_process and self._launcher.alive:
+            with self._lock:
+                self._told.update(rule.path for rule in rules if is_told)
+                self._add(self._keeper or self._hand_to_keeper(), rules)
+            self.before_use(False)
 
     def _new_in(self, now: Plan) -> list[Rule]:
         return [
@@ -176,8 +208,13 @@ class Covers(Part):
             if cover.target not in self.by_target
         ]
 
-    def _add(self, keeper: Channel, rules: list[Rule]) -> None:
-        covers = (cover for rule in rules for cover in planning.added(self._plan, rule))
+    def _add(self, keeper: Channel, rules: Iterable[Rule]) -> None:
+        contents = rules if isinstance(rules, dict) else {}
+        covers = (
+            cover._replace(content=contents.get(rule, "") if cover.kind.hides else "")
+            for rule in rules
+            for cover in planning.added(self._plan, rule)
+        )
         new: dict[str, Cover] = {}
         for cover in covers:
             known = new.get(cover.target) or self.by_target.get(cover.target)
@@ -187,8 +224,16 @@ class Covers(Part):
         if len(self.by_target) > _MOST_COVERS:
             raise SetupError(f"more than {_MOST_COVERS} paths are hidden or protected")
         if new:
+            self._directories.update(_directories_above(new.values()))
+            self._refresh()
             with contextlib.suppress(ConnectionError):  # The jail has ended.
                 keeper.send(messages.AddCovers([cover.packed() for cover in new.values()]))
+
+    def drop_overlay(self) -> None:
+        """Our handle keeps it mounted."""
+        with self._lock:
+            if self._overlay:
+                self._overlay.close()
 
     def _fail(self, reason: str) -> None:
         """The fork server ends a jail whose owner hangs up."""
@@ -197,6 +242,8 @@ class Covers(Part):
         self._keeper.socket.shutdown(SHUT_RDWR)
 
     def close(self) -> None:
+        self._ticker.close()
+        self.drop_overlay()
         if self._keeper is not None:
             self._keeper.socket.shutdown(SHUT_RDWR)
             if self._thread is not threading.current_thread():  # The collector can run us there.
@@ -221,9 +268,10 @@ def _strength(cover: Cover) -> int:
     return list(CoverKind).index(cover.kind)
 
 
-def _depth(cover: Cover) -> int:
-    """How many directories lie between a cover's grant and its target, the grant included."""
-    return cover.target.count("/") - cover.grant.count("/")
+def _directories_above(covers: Iterable[Cover]) -> Iterator[str]:
+    """On the host, those between each cover and its grant, the grant included."""
+    for cover in covers:
+        yield from list(ancestors(cover.source))[: cover.target.count("/") - cover.grant.count("/")]
 
 
 def _times(directories: Iterable[str]) -> list[int] | None:

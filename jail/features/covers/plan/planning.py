@@ -9,7 +9,7 @@ from jail.plan.plan import Plan
 from jail.plan.planner import Planner
 from jail.plan.rules import Access, Rank, Rule, ancestors, decide, enclosing, names_in_jail, within
 from jail.policy.patterns import is_pattern
-from jail.protocol.spec import CoverKind
+from jail.protocol.spec import CoverKind, StepKind
 
 
 class PlannedCovers(dict[str, Cover]):
@@ -25,12 +25,6 @@ class CoverPlanner(Planner):
 
             self._searched = matches.add(self.draft, self.draft.request)
 
-    def add_defaults(self) -> None:
-        if self.draft.profile.hide_dotenv and self.draft.profile.has_host_workspace:
-            from jail.features.covers.plan import dotenv
-
-            dotenv.add(self.draft)
-
     def conclude(self, plan: Plan) -> None:
         plan.facts.add(_of(plan))
         if self._searched:
@@ -39,9 +33,9 @@ class CoverPlanner(Planner):
 
 def _of(plan: Plan) -> PlannedCovers:
     """What must be kept in place while the host edits. That includes future files."""
-    covers = [cover for rule in plan.rules.values() if (cover := _existing(plan, rule))]
+    contents = {step.target: step.source for step in plan.spec.steps if step.kind == StepKind.BLANK}
+    covers = [cover for rule in plan.rules.values() if (cover := _existing(plan, rule, contents))]
     # Of the missing paths, only those that the profile names are protected when they appear.
-    # Otherwise `git init` could not write the config that it has just made.
     named = {os.path.normpath(os.path.join(plan.workspace, path)) for path in plan.profile.protect}
     protected = [Rule(path, Access.PROTECT, "", Rank.READ) for path in named & {*plan.unprotected}]
     for rule in (*protected, *plan.absent):
@@ -59,9 +53,9 @@ def added(plan: Plan, rule: Rule) -> list[Cover]:
     return covers
 
 
-def _is_staged(plan: Plan, source: str) -> bool:
+def _is_overlaid(plan: Plan, source: str) -> bool:
     """By the host path, since a mount can show the stage elsewhere, or other files inside it."""
-    return plan.is_staged and within(source, plan.workspace)
+    return bool(plan.is_staged or plan.spec.mask) and within(source, plan.workspace)
 
 
 def _cover(plan: Plan, target: str, kind: CoverKind, outer: Rule) -> Cover:
@@ -71,15 +65,17 @@ def _cover(plan: Plan, target: str, kind: CoverKind, outer: Rule) -> Cover:
             break
         grant = above
     source = outer.host_path(target)
-    return Cover(target, kind, source, grant.path, _is_staged(plan, source))
+    return Cover(target, kind, source, grant.path, _is_overlaid(plan, source))
 
 
-def _existing(plan: Plan, rule: Rule) -> Cover | None:
+def _existing(plan: Plan, rule: Rule, contents: dict[str, str]) -> Cover | None:
     kind, outer = layout.cover_kind(rule, plan.rules), enclosing(plan.rules, rule.path)
     if not kind or not outer:
         return None
     cover = _cover(plan, rule.path, kind, outer)
-    return None if cover.staged else cover  # The host cannot rename what is on an overlay.
+    if cover.is_overlaid and plan.is_staged:  # The host cannot rename what is on an overlay.
+        return None
+    return cover._replace(content=contents.get(cover.target, ""))
 
 
 def _for_future_file(plan: Plan, rule: Rule) -> Iterator[Cover]:

@@ -171,7 +171,7 @@ class CoverKeeper:
         self._is_polling = self._is_polling or error.errno in limits
 
     def _watch_directory(self, root: int, directory: str, cover: Cover) -> None:
-        if cover.staged:  # An overlay does not report what the host does beneath it.
+        if cover.is_overlaid:  # An overlay does not report what the host does beneath it.
             fd = mounts.open_path(cover.source.removesuffix(cover.target.removeprefix(directory)))
         else:
             fd = mounts.open_path(f".{directory}/.", root)

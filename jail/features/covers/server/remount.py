@@ -1,7 +1,7 @@
 """Putting covers back in a running jail.
 
-Editors and git save by renaming a new file over the old one. The kernel then drops the mounts on
-that name in every other namespace, which leaves `.env` readable or `.git/config` writable.
+Editors save by renaming a new file over the old one. The kernel then drops the mounts on
+that name in every other namespace, which leaves `.env` readable.
 """
 
 import contextlib
@@ -14,7 +14,9 @@ from jail.features.covers.messages import Cover
 from jail.launcher.setup import tree
 from jail.linux import mounts, namespaces
 from jail.linux.descriptors import closing
-from jail.protocol.spec import CoverKind, Step, StepKind
+from jail.protocol.spec import Allow, CoverKind, Step, StepKind
+
+_ROOM = 1 << 20  # For a cover that the jail can write.
 
 
 class _Spares(NamedTuple):
@@ -31,7 +33,9 @@ def opened(root: int, path: str) -> closing:
 
 def exposed(root: int, cover: Cover) -> os.stat_result | None:
     """The file at the cover's target, if there is one and it lacks the cover."""
-    if cover.staged and not os.path.lexists(cover.source):  # The command made it, in its stage.
+    if cover.is_overlaid and not os.path.lexists(
+        cover.source
+    ):  # The command made it, in its stage.
         return None
     directory, name = os.path.split(cover.target)
     try:
@@ -76,10 +80,14 @@ def _prepare(cover: Cover, apparent_root: bool) -> _Spares | None:
     if not cover.kind.hides:
         return None
     for_a_file = StepKind.BLANK if cover.kind == CoverKind.BLANK else StepKind.BLOCK
-    steps = [Step(StepKind.EMPTY_DIRECTORY, cover.target), Step(for_a_file, cover.target)]
-    trees = tree.gather(steps, None, apparent_root)
-    for spare in trees.values():
-        mounts.mount_setattr(spare, mounts.RDONLY)
+    steps = [
+        Step(StepKind.EMPTY_DIRECTORY, cover.target),
+        Step(
+            for_a_file, cover.target, cover.content, Allow.WRITE if cover.content else Allow.NOTHING
+        ),
+    ]
+    trees = tree.gather(steps, _ROOM, apparent_root)
+    mounts.mount_setattr(trees[0], mounts.RDONLY)
     return _Spares(trees[0], trees[1])
 
 

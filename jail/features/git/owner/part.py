@@ -1,7 +1,6 @@
 """The owner's side of git: when to look at the trees, and what to tell the user."""
 
 import contextlib
-import dataclasses
 import fcntl
 import os
 import shlex
@@ -13,7 +12,6 @@ from jail.errors import JailError, SetupError, host_failures
 from jail.features.covers.owner.part import Covers
 from jail.features.git.owner.mounting import Mounts
 from jail.features.git.owner.noticing import Noticed
-from jail.features.git.owner.watching import Watch
 from jail.features.git.plan.planning import PlannedGit
 from jail.features.git.storage import recovery, setup, writers
 from jail.features.git.storage.merging import Ways
@@ -24,6 +22,7 @@ from jail.linux.opener import Opener
 from jail.owner import plans
 from jail.owner.launcher import Launcher
 from jail.owner.part import Finished, Opening, Part
+from jail.owner.watching import Watch
 from jail.plan.rules import within
 from jail.policy.options import Request
 from jail.protocol.launcher import JailEnded
@@ -48,7 +47,7 @@ class PrivateRepositories(Part):
         self._watch: Watch | None = None
         self._marker: locks.Lock | None = None
         self._used_at, self._is_closed = 0.0, False
-        self._is_just_built = True
+        self._is_just_built, self._cover_count = True, 0
         self._workspace: int | None = None  # It follows a rename.
         self._warnings: list[str] = []
         self._said: set[str] = set()
@@ -107,6 +106,7 @@ class PrivateRepositories(Part):
         given = given._replace(held=list(given.held), hidden=list(given.hidden))  # They can grow.
         self._mounts.append(mounts := Mounts(self._plan, given.store, self._launcher))
         trees = Trees(given, Ways(outward=not given.is_staged), self._tell, mounts.keep)
+        trees.walked_since = self._opening.began
         trees.marker = f"{writers.directory(given.state_dir)}/{self._opening.jail_id}"
         with trees.turn():
             if given.is_staged:
@@ -160,11 +160,13 @@ class PrivateRepositories(Part):
     def _look(self, *, is_between_commands: bool, everything: bool = False) -> None:
         changed = self._watch.take() if self._watch and not everything else None
         for trees in self._trees:
-            if changed is None or changed or trees.is_pending:
-                hidden = [
-                    cover.source for cover in self._covers.by_target.values() if cover.kind.hides
-                ]
-                trees.hide(hidden)
+            has_new_covers = len(self._covers.by_target) != self._cover_count
+            if changed is None or changed or has_new_covers or trees.is_pending:
+                covers = list(self._covers.by_target.values())
+                if trees.hide([cover.source for cover in covers if cover.kind.hides]):
+                    changed = None
+                if trees is self._trees[-1]:
+                    self._cover_count = len(covers)
                 try:
                     with host_failures("keep its private repositories"), trees.turn():
                         self._check_place(trees)
@@ -194,7 +196,7 @@ class PrivateRepositories(Part):
 
     def _extend_watch(self, watch: Watch) -> None:
         if self._opener.is_this_process:
-            names = (path for trees in self._trees for path in trees.walk.directories)
+            names = (path for trees in self._trees for path in trees.walk.paths())
             watch.cover(names, (path for trees in self._trees for path in trees.closely_watched))
 
     def _report(self, trees: Trees) -> None:
@@ -208,13 +210,11 @@ class PrivateRepositories(Part):
             self._protect_what_settings_name(trees, found)
 
     def _protect_what_settings_name(self, trees: Trees, found: list[str]) -> None:
-        # Not the search for .env files: it would now find those that the jail itself has edited.
-        profile = dataclasses.replace(self._opening.asked.profile, hide_dotenv=False)
         self._planned = self._planned._replace(
             work_trees=tuple({*found, *self._planned.work_trees})
         )
         with contextlib.suppress(JailError):  # The next jail will report it.
-            now = plans.current(self._opening.asked._replace(profile=profile), afresh=True)
+            now = plans.current(self._opening.asked._replace(is_open=True), afresh=True)
             self._covers.add_restrictions(now)
             held = [path for given in now.facts[PlannedGit].setups for path in given.held]
             if new := [

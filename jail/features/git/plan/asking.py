@@ -1,17 +1,14 @@
 """Asking the host's git about a repository that no jail has had a say in. It runs nothing else."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from jail.features.git.plan import linked
 from jail.features.git.plan.config_files import Reader
 from jail.features.git.storage import hosts_own
-from jail.features.git.storage.objects import object_id
 from jail.features.git.storage.setup import CHOOSING_SETTINGS
 from jail.plan.draft import Draft
 from jail.plan.rules import ancestors
-
-MAX_COPY = 1 << 16
 
 
 def environment(draft: Draft) -> dict[str, str]:
@@ -48,24 +45,3 @@ def ask(
 
 def work_tree_of(draft: Draft, path: str) -> str | None:
     return next((top for top in ancestors(path) if draft.host.exists(f"{top}/.git")), None)
-
-
-def tracked(draft: Draft, reader: Reader, paths: Iterable[str]) -> dict[str, bool]:
-    """Each of these files that git tracks, and whether it holds just what the index has."""
-    by_top: dict[str, list[str]] = {}
-    for path in paths:
-        if top := work_tree_of(draft, path):
-            by_top.setdefault(top, []).append(path[len(top) + 1 :])
-    found = {}
-    for top, names in by_top.items():
-        if git_dir := linked.git_dir_of(draft, top):
-            draft.host.read(f"{git_dir.path}/index", 1)  # So that the plan goes stale with it.
-        for record in (
-            ask(draft, reader, top, ["ls-files", "-z", "--stage", "--", *names]) or ""
-        ).split("\0")[:-1]:
-            facts, _, name = record.partition("\t")
-            content, blob = draft.host.read(f"{top}/{name}", MAX_COPY), facts.split()[1]
-            found[f"{top}/{name}"] = (
-                len(content) < MAX_COPY and object_id(b"blob", content, blob) == blob
-            )
-    return found

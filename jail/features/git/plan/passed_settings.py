@@ -5,7 +5,6 @@ A commit in the jail is the one that the host would make. Otherwise git fails, a
 
 import os
 import re
-import stat
 
 from jail.features.git.plan import asking, config_files, linked, signing
 from jail.features.git.plan.config_files import Reader, Setting
@@ -16,8 +15,7 @@ from jail.features.git.storage.settings import Settings
 from jail.plan import environment
 from jail.plan.draft import Draft
 from jail.plan.planner import Planner
-from jail.plan.rules import Access, within
-from jail.protocol.spec import Allow, Spec, Step, StepKind
+from jail.plan.rules import within
 
 _IDENTITY = {
     "GIT_AUTHOR_NAME": "author.name",
@@ -158,26 +156,6 @@ class CommitPlanner(Planner):
             fix = f"your {hooks[0]} hook is not in the jail; add --read {self._hooks}"
             return [*named, ("commit.gpgsign", "true"), *signing.failing(fix)]
         return named
-
-    def adjust_spec(self, spec: Spec) -> Spec:
-        """A hidden `.env` that is just what git has reads as that, since it is no secret."""
-        rules, host = self.draft.settled, self.draft.host
-        blank = {
-            rule.origin: rule.path
-            for rule in rules.values()
-            if rule.access == Access.BLANK and rule.origin
-        }
-        copies = {}
-        for path, is_same in self.draft.tracked(blank).items():
-            if is_same and path in blank:
-                flags = Allow.EXECUTE if host.resolve(path).mode & stat.S_IXUSR else Allow.NOTHING
-                copies[blank[path]] = Step(
-                    StepKind.BLANK,
-                    blank[path],
-                    os.fsdecode(host.read(path, asking.MAX_COPY)),
-                    flags,
-                )
-        return spec._replace(steps=tuple(copies.get(step.target, step) for step in spec.steps))
 
 
 def _literal(name: str) -> str:

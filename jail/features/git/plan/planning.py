@@ -1,6 +1,5 @@
 """Git's share in a plan: the trees to give private repositories, and the scripts to protect."""
 
-import functools
 import os
 from typing import NamedTuple
 
@@ -37,7 +36,6 @@ class GitPlanner(Planner):
     def __init__(self, draft: JailDraft) -> None:
         super().__init__(draft)
         draft.facts.add(reader := Reader(draft))
-        draft.tracked = functools.partial(asking.tracked, draft, reader)
         self._reader, self._trees = reader, list[str]()
         self._work_trees: list[str] = []
         self._protection: Protection | None = None
@@ -95,11 +93,11 @@ class GitPlanner(Planner):
         draft, host = self.draft, self.draft.host
         work_trees, bare = list[str](), list[str]()
         for tree in self._trees:
-            record = walk.record_of(host.resolve(host.state_dir).path, tree)
-            if listed := host.read(f"{record}.repositories", _LARGEST_LIST):
+            record = walk.record_of(state_dir := host.resolve(host.state_dir).path, tree)
+            if listed := host.read(f"{record}.found", _LARGEST_LIST):
                 found = walk.repositories_in(listed)
             else:
-                (first := walk.Walk([tree], host.machine)).refresh()
+                (first := walk.shared(state_dir, [tree], host.machine)).refresh()
                 found = first.work_trees, first.bare
             work_trees += found[0]
             bare += found[1]
@@ -156,7 +154,9 @@ class GitPlanner(Planner):
     def _what_is_seen(self, plan: Plan) -> tuple[object, ...]:
         """Only jails that have the same home, and see the same files, share a store."""
         profile, draft = plan.profile, self.draft
-        granted = (draft.host.resolve(draft.locate(p)) for p in (*profile.read, *profile.write))
+        granted = (
+            draft.host.resolve(draft.locate(p)) for p in (*profile.readable, *profile.writable)
+        )
         inside = [found.path for found in granted if within(found.path, plan.workspace)]
         return profile.home, profile.hide, profile.hide_dotenv, inside
 

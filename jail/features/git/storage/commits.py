@@ -6,7 +6,6 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator
 
-from jail.features.git.storage import settings
 from jail.features.git.storage.private import PrivateRepository
 from jail.features.git.storage.running import ConfinedGit, Git
 from jail.features.git.storage.setup import Setup
@@ -32,10 +31,7 @@ def arriving(repository: PrivateRepository, tip: str, wanted: Wanted) -> Iterato
 
 
 def of_new_repository(given: Setup, git_dir: str, wanted: Wanted) -> Iterator[str]:
-    with _temporary(given) as top:
-        with open(trusted := f"{top}/config", "w") as file:
-            file.write(settings.text([("core.bare", "false")]))
-        yield from _log(ConfinedGit(given, git_dir, "", "", trusted, {}), ["--all"], wanted)
+    return _log(ConfinedGit(given, git_dir, "", "", None, {}), ["--all"], wanted)
 
 
 @contextlib.contextmanager

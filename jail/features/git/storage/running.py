@@ -129,7 +129,7 @@ class ConfinedGit(Git):
         root: str,
         common: str,
         git_dir: str,
-        trusted: str,
+        trusted: str | None,
         borrowed: dict[str, str],
     ) -> None:
         """`common` and `git_dir` start at `root`. `borrowed` has the host's path for each."""
@@ -150,7 +150,8 @@ class ConfinedGit(Git):
             words += ["--ro-bind-try", path, path]
         for path, source in borrowed.items():  # With --dir, the way there is open to --user.
             words += ["--dir", os.path.dirname(path), "--ro-bind-try", source, path]
-        words += ["--dir", "/trusted/refs", "--ro-bind", trusted, "/trusted/config"]
+        words += ["--dir", "/trusted/refs"]
+        words += ["--ro-bind", trusted, "/trusted/config"] if trusted else []
         for name in ("objects", "shallow"):
             words += ["--symlink", f"/git/{common}/{name}", f"/trusted/{name}"]
         words += ["--bind", root, "/git", "--chdir", "/tmp"]

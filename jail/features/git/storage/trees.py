@@ -23,8 +23,8 @@ from jail.features.git.storage.survey import Survey
 from jail.features.git.storage.writers import Writer
 from jail.linux import locks
 from jail.linux.tree import Tree
+from jail.plan import walk
 from jail.plan.rules import ancestors, within
-from jail.plan.walk import Walk
 
 WAITING_KINDS = ("refs_waiting", "index_waiting", "stashes_waiting", "operation_waiting")
 
@@ -66,8 +66,8 @@ class Trees:
         self.waiting: list[str] = []  # What has begun to wait for `jail apply`.
         self.sent: list[tuple[str, str]] = []  # Each setting that has crossed, after its file.
         self.have_settings_changed = False  # On the host.
-        self.walk = Walk(given.trees)
-        self.walk.load(given.state_dir)
+        self.walk = walk.shared(given.state_dir, given.trees)
+        self.walked_since: float | None = None  # For the next look, a walk since then will do.
         self.survey = Survey(given, tell, self._make, self._cover_fresh)
         self.held = HeldDirectories(given, tell, self._mount_now)
         self._submodules = Submodules(given, self.survey, self._mount_now)
@@ -125,9 +125,10 @@ class Trees:
             *own,
         }
 
-    def hide(self, paths: list[str]) -> None:
-        """Covers that have come since the launch."""
-        self.setup.hidden.extend(sorted(set(paths).difference(self.setup.hidden)))
+    def hide(self, paths: list[str]) -> bool:
+        """Returns whether any of these covers has come since the last call."""
+        self.setup.hidden.extend(new := sorted(set(paths).difference(self.setup.hidden)))
+        return bool(new)
 
     def look(
         self, changed: Collection[str] | None, *, is_between_commands: bool, is_quiet: bool
@@ -137,7 +138,8 @@ class Trees:
             has_moved = self._remove_emptied_clones()
             if (is_quiet and self._submodules.hand_over()) or has_moved:
                 changed = None
-        self.walk.refresh(changed)
+        self.walk.refresh(changed, since=self.walked_since)
+        self.walked_since = None
         may_open = is_quiet and is_between_commands and not self.setup.is_staged
         with self.walk.opened_up() if may_open else contextlib.nullcontext() as has_opened:
             self._look(None if has_opened else changed, is_between_commands, is_quiet)

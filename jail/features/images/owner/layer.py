@@ -120,7 +120,7 @@ class OpenLayer(Part):
 def _fork_of(asked: Request, digest: str) -> messages.ForkPrepared:
     """The request that opens a fork on the image `digest`."""
     profile = asked.profile
-    shared = [*profile.write, *(mount for mount in profile.mounts if mount.endswith(":rw"))]
+    shared = [*profile.writable, *(mount for mount in profile.mounts if mount.endswith(":rw"))]
     if profile.has_lasting_home:
         shared.append(f"the home {profile.home}")
     warnings = [f"a fork writes to {what} together with its parent" for what in shared]

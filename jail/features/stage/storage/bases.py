@@ -23,6 +23,8 @@ _UNKNOWN: list[int] = []
 class Bases:
     def __init__(self, stage: Stored) -> None:
         self._stage, self._host = stage, Tree(stage.workspace)
+        self._began: int = stage.facts["began_ns"]
+        self.masked: Collection[str] = ()  # The jail has these as they were when it began.
         # By path: the file's version and ctime; _UNKNOWN; or None if the host had no file there.
         self._known: dict[str, list[int] | None] = stage.read(_FILE) or {}
 
@@ -38,6 +40,7 @@ class Bases:
             content = self._host.read(path, MOST_BYTES) if staged.kind(path) == "file" else None
             after = self._host.stat(path)
             is_exact = after and after.st_ctime_ns == found.st_ctime_ns <= fresh_ns
+            is_exact = is_exact and (path not in self.masked or found.st_ctime_ns <= self._began)
             self._known[path] = _mark(found) if is_exact else _UNKNOWN
             if is_exact and content is not None and b"\0" not in content:
                 atomic.write(self._file(path), content)

@@ -1,0 +1,1 @@
+"""The workspace's secret files: which they are, and what a jail reads in their place."""
