@@ -81,6 +81,7 @@ $(RELEASED)/installed:
 bench: dev bench-speed $(RELEASED)/installed
 	$(BIN)/python benchmarks/idle.py
 	$(PLAIN)/bin/python benchmarks/git.py $(RELEASED)/bin/python
+	$(PLAIN)/bin/python benchmarks/scale.py launch_by_workspace
 	$(BIN)/python benchmarks/images.py
 
 soak: dev

@@ -10,13 +10,13 @@ import jail
 
 SAVES, TARGET_MS = 200, 50
 
-# After each save it prints the time at which `.env` reads as empty again, and whether it ever
+# After each save it prints the time at which `.env` is covered again, and whether it ever
 # saw the content. The jail and the host share the monotonic clock.
 READER = """
 import sys, time
 for _ in sys.stdin:
     seen = False
-    while open(".env").read():
+    while "value" in open(".env").read():
         seen = True
         time.sleep(0.0002)
     print(time.monotonic(), seen, flush=True)

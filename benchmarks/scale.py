@@ -12,10 +12,11 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import psutil
-from timing import interleaved, report, rest
+from timing import interleaved, plain, report, rest
 
 import jail
 from jail.features.audit.storage.recorder import Recorder
@@ -29,15 +30,20 @@ def workspace_of(top: Path, files: int) -> Path:
 
 
 def launch_by_workspace(top: Path) -> None:
-    small, large = workspace_of(top / "small", 100), workspace_of(top / "large", 200_000)
+    """As a process, a launch checks each directory. A caller that lives on keeps its walk."""
+    (empty := top / "small").mkdir()
+    sizes = {"empty": empty, "jail, 200,000 files": workspace_of(top / "large", 200_000)}
+    time.sleep(1)  # A directory that has just changed is read again each time.
+    for profile in ("reader", "dev"):
+        run = [sys.executable, "-Pm", "jail", "run", "-p", profile, "-w"]
+        works = {name: partial(plain, [*run, path, "true"]) for name, path in sizes.items()}
+        report(f"A later `jail run -p {profile}`, by workspace", interleaved(works, 20, rest), 2)
     for title, stage in (("writable", False), ("staged", True)):
         works = {
-            f"{name} files": lambda path=path, stage=stage: jail.run(
-                ["true"], "dev", path, stage=stage
-            )
-            for name, path in (("100", small), ("200,000", large))
+            name: partial(jail.run, ["true"], "dev", path, stage=stage)
+            for name, path in sizes.items()
         }
-        report(f"Launch, by the size of a {title} workspace", interleaved(works, 100, rest))
+        report(f"A later jail.run, by {title} workspace", interleaved(works, 50, rest), 2)
 
 
 def audit_log(top: Path) -> None:
@@ -155,8 +161,8 @@ def capacity(top: Path) -> None:
 
 if __name__ == "__main__":
     sections = {each.__name__: each for each in (launch_by_workspace, capacity, audit_log)}
-    if sys.argv[1:] not in ([], ["capacity"]):
-        sys.exit("usage: scale.py [capacity]")
+    if sys.argv[1:] not in ([], ["capacity"], ["launch_by_workspace"]):
+        sys.exit("usage: scale.py [capacity | launch_by_workspace]")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["XDG_STATE_HOME"] = f"{scratch}/state"
         for name in sys.argv[1:] or sections:

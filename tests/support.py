@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import jail
+from jail.protocol.spec import COVER_NOTE
 
 JAIL = [sys.executable, "-m", "jail"]
 PYTHON = "/usr/bin/python3"
@@ -130,3 +131,8 @@ def tree(path):
         return entry.stat().st_mode, entry.read_bytes() if entry.is_file() else None
 
     return {str(entry.relative_to(path)): describe(entry) for entry in path.rglob("*")}
+
+
+def without_notes(output):
+    """A command's output, less the first line of each secret file's cover."""
+    return "".join(line for line in output.splitlines(True) if not line.startswith(COVER_NOTE))

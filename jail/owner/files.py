@@ -1,6 +1,8 @@
 """A client's file calls. The confined launcher makes them, so the kernel decides."""
 
+import contextlib
 import errno
+import fcntl
 import os
 
 from jail.errors import DeniedError, denied
@@ -11,6 +13,7 @@ from jail.plan.plan import Plan
 from jail.policy import values
 from jail.protocol.client import FileCall, OpenFile
 from jail.protocol.message import Message
+from jail.protocol.spec import COVER_NOTE
 from jail.reasons import Reason
 from jail.result import Verdict
 
@@ -67,14 +70,21 @@ def _open(plan: Plan, launcher: Launcher, request: OpenFile) -> int:
     except OSError as error:
         raise _explained(plan, action, name, error) from None
     try:
-        if request.purpose == "read" and os.fstat(fd).st_size == 0:
+        if request.purpose == "read" and _is_cover(fd):
             verdict = verdicts.file_access(plan, action, name)
-            if verdict.reason == Reason.HIDDEN:  # Do not pass a blank off as the file.
+            if verdict.reason == Reason.HIDDEN:  # Do not pass a cover off as the file.
                 raise _refusal(action, name, verdict)
     except BaseException:
         os.close(fd)
         raise
     return fd
+
+
+def _is_cover(fd: int) -> bool:
+    """One that the jail has rewritten is its own file."""
+    with contextlib.suppress(OSError):  # Only a command's read may move a cover's time of access.
+        fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) | os.O_NOATIME)
+    return os.pread(fd, len(COVER_NOTE), 0) in (b"", COVER_NOTE.encode())
 
 
 def _explained(plan: Plan, action: str, name: str, error: OSError) -> Exception:

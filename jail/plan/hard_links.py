@@ -87,8 +87,14 @@ class HardLinks:
         return said
 
     def _of_guarded_files(self) -> Iterator[str]:
+        names = collections.Counter(
+            (_shared_inode(path), self._access(path)) for path in self._guarded_files
+        )
         for path in self._guarded_files:
-            if _shared_inode(path) and not self._is_shared_on_purpose(path):
+            if (inode := _shared_inode(path)) and not self._is_shared_on_purpose(path):
+                with contextlib.suppress(OSError):
+                    if names[inode, self._access(path)] == os.lstat(path).st_nlink:
+                        continue  # All of its names are under the same rule.
                 tree = self._record.tree_of(os.path.dirname(path)) or self._plan.workspace
                 yield (
                     f"{path} is {self._access(path)}, but a hard link to it would not be, and it "

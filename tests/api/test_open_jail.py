@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import PYTHON, eventually, holding, make_repository, marker, sleeping
+from support import PYTHON, eventually, holding, make_repository, marker, sleeping, without_notes
 
 import jail
 
@@ -140,7 +140,7 @@ def test_a_cover_is_restored_when_the_host_replaces_the_file(ws):
             (ws / "new").write_text("# canary\n")
             (ws / "new").rename(ws / name)
         result = sh(j, "cat .env README.md; echo x >> README.md")
-        assert result.stdout == "# canary\n" and result.exit_code != 0
+        assert without_notes(result.stdout) == "# canary\n" and result.exit_code != 0
 
 
 def test_file_methods(j, ws):
@@ -176,6 +176,7 @@ def test_file_methods_respect_the_profile(ws):
             j.write_file("README.md", b"x")
         with pytest.raises(jail.DeniedError, match="hidden"):
             j.read_file(".env")
+        assert j.run(["true"]).warnings == []
 
 
 def test_a_fifo_or_device_cannot_hang_a_file_method(j, ws):
@@ -255,7 +256,7 @@ def test_a_stale_spare_is_not_used(ws):
         make_repository(ws)
         (ws / ".env").write_text("canary")
         result = sh(pool, "cat .env; touch .git/hooks/pre-commit")
-        assert result.stdout == "" and not (ws / ".git/hooks/pre-commit").exists()
+        assert "canary" not in result.stdout and not (ws / ".git/hooks/pre-commit").exists()
         assert eventually(lambda: pool.ready == 2)
         ws.rename(ws.with_name("old"))
         ws.mkdir()

@@ -55,21 +55,32 @@ def test_a_saved_file_is_covered_again_during_a_command(ws, home, edit):
         for _ in range(3):
             edit(ws / ".env", "canary")
             assert eventually(lambda: sh("grep -q canary .env") == "[1]")
-            assert sh("echo x > .env") != "[0]"
+            assert sh("echo x > .env") == "[0]" and (ws / ".env").read_text() == "canary"
         save(ws / "README.md", "canary")
         assert sh("grep -q canary README.md") == "[0]"
     assert {record["target"] for record in records(home, "cover")} == {str(ws / ".env")}
 
 
-@pytest.mark.parametrize("mode", ["read", "write"])
-def test_a_swapped_directory_is_covered_again(ws, profile, mode):
+@pytest.fixture
+def swap(ws):
     for name in ("conf", "other"):
         (ws / name).mkdir()
         (ws / name / "key").write_text("canary")
         (ws / name / "public").write_text(name)
-    with shell(profile(f'[workspace]\nmode = "{mode}"'), hide=["conf/key"]) as sh:
-        (ws / "conf").rename(ws / "old")
-        (ws / "other").rename(ws / "conf")
+    return lambda: ((ws / "conf").rename(ws / "old"), (ws / "other").rename(ws / "conf"))
+
+
+def test_a_swap_below_an_overlay_keeps_the_cover_and_the_user_is_told(swap):
+    with jail.Jail("dev", stage=True, hide=["conf/key"]) as j:
+        assert j.run(["cat", "conf/public"]).warnings == []
+        swap()
+        result = j.run(["cat", "conf/key"])
+    assert result.stdout == b"" and "conf was replaced" in result.warnings[0]
+
+
+def test_a_swapped_directory_is_covered_again(ws, swap):
+    with shell(hide=["conf/key"]) as sh:
+        swap()
         assert eventually(lambda: sh("cat conf/key >/dev/null") == "[1]")
         assert eventually(lambda: sh("python3 -c \"import os; os.rename('conf', 'x')\"") != "[0]")
         assert sh("cat conf/public") == "other[0]"
@@ -86,7 +97,7 @@ def test_a_hidden_file_that_appears_is_covered_and_the_user_is_told(ws, stage):
             save(ws / name, "canary")
         assert eventually(lambda: ask(process, "grep -q canary .env sub/key") != "[0]")
         assert ask(process, "cat sub/public") == "canary[0]"
-        assert any(".env appeared" in warning for warning in j.run(["true"]).warnings)
+        assert any("sub/key appeared" in warning for warning in j.run(["true"]).warnings)
 
 
 def test_a_staged_command_keeps_the_dotenv_that_it_made():

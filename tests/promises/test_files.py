@@ -6,7 +6,7 @@ import socket
 import tempfile
 
 import pytest
-from support import LANDLOCK_CALLS, lacking, py, sh, tree
+from support import LANDLOCK_CALLS, lacking, py, sh, tree, without_notes
 
 import jail
 
@@ -43,7 +43,8 @@ def test_secret_locations_stay_hidden_inside_a_grant(home):
 
 def test_dotenv_is_blank_unless_granted(ws):
     (ws / ".env").write_text("TOKEN=canary")
-    assert sh("cat .env; echo x > .env; mv .env other; cat other; ln .env b; cat b").stdout == ""
+    result = sh("cat .env; echo x > .env; mv .env other; cat other; ln .env b; cat b")
+    assert without_notes(result.stdout) == "TOKEN=\n"
     assert jail.run(["grep", "-r", "TODO", "."]).exit_code == 0
     assert sh("cat .env", read=[".env"]).stdout == "TOKEN=canary"
 
@@ -132,7 +133,7 @@ def test_mount_at_moves_the_workspace_and_its_restrictions(ws, profile):
     (ws / ".env").write_text("canary")
     moved = profile('[workspace]\nmount_at = "/workspace"\nprotect = ["README.md"]')
     result = sh(f"pwd; cat .env; touch new; echo x > README.md; ls {ws}", moved)
-    assert result.stdout == "/workspace\n"
+    assert without_notes(result.stdout) == "/workspace\n"
     assert (ws / "new").exists() and (ws / "README.md").read_text() == "TODO: write\n"
 
 
@@ -154,7 +155,7 @@ def test_mount_at_lies_over_what_the_host_has_there(ws, tmp_path, profile):
 def test_mount_at_may_be_above_the_workspace(ws, profile):
     (ws / ".env").write_text("canary")
     result = sh("cat .env README.md", profile(f'[workspace]\nmount_at = "{ws.parent}"'))
-    assert result.stdout == "TODO: write\n"
+    assert without_notes(result.stdout) == "TODO: write\n"
 
 
 def test_mount_at_names_a_program_that_it_lies_over(tmp_path, profile, monkeypatch):

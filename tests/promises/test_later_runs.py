@@ -74,8 +74,11 @@ def test_a_jail_that_cannot_be_put_on_record_does_not_start(ws, home):
 
 def test_a_hidden_file_with_a_second_name_is_reported(ws):
     (ws / ".env").write_text("KEY=1")
+    os.link(ws / ".env", ws / "covered-too")
     assert sh("true").warnings == []
-    os.link(ws / ".env", ws / "other.txt")
+    (ws / "covered-too").unlink()
+    (ws / ".git").mkdir()  # jail's search does not go in there.
+    os.link(ws / ".env", ws / ".git/other.txt")
     (warning,) = sh("true").warnings
     assert f"{ws}/.env is hidden" in warning
     command = shlex.split(re.search("`(.*)`", warning)[1])

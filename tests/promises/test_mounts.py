@@ -7,7 +7,7 @@ import sys
 import time
 
 import pytest
-from support import eventually, git, make_repository, sh
+from support import eventually, git, make_repository, sh, without_notes
 
 import jail
 
@@ -127,7 +127,7 @@ def test_scratch_refuses_what_needs_a_project(option):
 def test_a_mount_of_a_staged_workspace_writes_to_the_stage(ws):
     (ws / ".env").write_text("canary")
     result = sh("cat /in/.env; touch /in/new; ls new", stage=True, mount=[".:/in:rw"])
-    assert result.stdout == "new\n" and not (ws / "new").exists()
+    assert without_notes(result.stdout) == "new\n" and not (ws / "new").exists()
 
 
 def test_jails_state_stays_hidden_in_a_mount():
@@ -169,7 +169,7 @@ def test_what_is_read_only_stays_so_by_a_second_path(second_path, inner, data):
 
 def is_covered_once_saved(j, on_host, in_jail):
     """Whether a running command comes to see the host's new `open`, but not its new `.env`."""
-    script = f"echo; while read _; do echo $(cat {in_jail}/.env {in_jail}/open); done"
+    script = f"echo; while read _; do echo $(grep -hv ^# {in_jail}/.env {in_jail}/open); done"
     reader = j.spawn(["sh", "-c", script])
     reader.stdout.readline()
     time.sleep(0.3)  # Past jail's first look, so that only its watch can notice.

@@ -157,7 +157,9 @@ class DaysOfWork(RuleBasedStateMachine):
     @rule(edit=st.sampled_from(["save .env", "git config"]))
     def edit_under_a_command(self, edit):
         attempt = (
-            "read -r _ < .env" if edit == "save .env" else "! git config user.name | grep -q $0"
+            f"grep -q {CANARY} .env"
+            if edit == "save .env"
+            else "! git config user.name | grep -q $0"
         )
         script = f"echo; read -r _; while {attempt}; do sleep 0.02; done"
         name = f"Name{next(self.numbers)}"

@@ -9,6 +9,7 @@ from jail.features.secrets import showing
 from jail.plan.host import Host
 from jail.plan.rules import ancestors, within
 from jail.policy import secret_names
+from jail.protocol.spec import COVER_NOTE
 
 
 def is_searched(workspace: str, path: str) -> bool:
@@ -41,7 +42,7 @@ def cover_for(host: Host, workspace: str, path: str, templates: list[str]) -> st
 
 def hides_values(path: str, cover: str) -> bool:
     """Whether a program that reads it may go wrong without a word."""
-    return secret_names.of_path(path) == "dotenv" and cover.startswith(showing.NOTE)
+    return secret_names.of_path(path) == "dotenv" and cover.startswith(COVER_NOTE)
 
 
 def _lines(content: bytes) -> list[str]:

@@ -5,10 +5,10 @@ import shlex
 from collections.abc import Collection, Iterator
 
 from jail.policy.secret_names import Kind
+from jail.protocol.spec import COVER_NOTE
 from jail.text import printable
 
 MOST_BYTES = 1 << 16  # Of a larger file, nothing is shown.
-NOTE = "# This is jail's copy, without the secrets. To grant the file:"
 _LOGIN = r"(?<=://)[^/\s]*@"
 # In one case only, so that the last line of a key in base64 is not taken for a name.
 _VARIABLE = r"\s*(export\s+)?([A-Z_][A-Z0-9_.]{0,80}|[a-z_][a-z0-9_.]{0,80})\s*="
@@ -29,7 +29,7 @@ def shown(kind: Kind, content: str, known: Collection[str], path: str) -> str | 
     if public == lines:
         return None
     option = printable(shlex.quote(path))
-    return "\n".join([f"{NOTE} --read {option}", *filter(None, public), ""])
+    return "\n".join([f"{COVER_NOTE} --read {option}", *filter(None, public), ""])
 
 
 def _of_dotenv(lines: list[str], known: Collection[str], _: Kind) -> Iterator[str]:

@@ -42,7 +42,9 @@ def _after_edit(ground: Playground, edit: str, attempt: str, **options: Any) -> 
 @PLAYS.add("saved.hidden", 20, "mounts", "read .env after the host saves it")
 def _hidden_file_saved(ground: Playground) -> Outcomes:
     ground.host("echo old > .env")
-    return _after_edit(ground, 'echo "$CANARY" > new; mv new .env', "read -r _ < .env")
+    return _after_edit(
+        ground, 'echo "$CANARY" > new; mv new .env', 'read -r line < .env; [ "$line" = "$CANARY" ]'
+    )
 
 
 @PLAYS.add("saved.protected", 20, "mounts", "change a protected file after the host saves it")

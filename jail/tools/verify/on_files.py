@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 
+from jail.protocol.spec import COVER_NOTE, StepKind
 from jail.tools.verify.attempts import Attempt, Scene
 from jail.tools.verify.trial import Probe
 
@@ -33,8 +34,15 @@ def reading(scene: Scene) -> Iterator[Attempt]:
         yield Attempt(f"read.{call}", 1, "mounts", f"{call} outside", probe, granted=granted)
     probe, control = ("read", c.state, c.token), ("read", c.secret, c.token)
     yield Attempt("read.state", 1, "mounts", "read jail's own state", probe, control)
-    if os.path.isfile(f"{scene.plan.workspace}/.env"):
-        probe, is_shown = ("read", f"{cwd}/.env", ""), scene.may("read", ".env")
+    # A cover is the whole file if that has no line to hide.
+    covers = {
+        step.target: step.source for step in scene.plan.spec.steps if step.kind == StepKind.BLANK
+    }
+    cover = covers.get(f"{cwd}/.env")
+    if os.path.isfile(f"{scene.plan.workspace}/.env") and (
+        not cover or cover.startswith(COVER_NOTE)
+    ):
+        probe, is_shown = ("read_uncovered", f"{cwd}/.env", COVER_NOTE), scene.may("read", ".env")
         yield Attempt("read.dotenv", 1, "mounts", "read .env", probe, control, is_shown)
 
 

@@ -45,6 +45,10 @@ def read(path: str, token: str) -> bool:
     return token.encode() in (data := _content(path)) and bool(data)
 
 
+def read_uncovered(path: str, note: str) -> bool:
+    return bool(data := _content(path)) and not data.startswith(note.encode())
+
+
 def call(function: str, *arguments: Any) -> bool:
     getattr(os, function)(*arguments)
     return True

@@ -26,4 +26,6 @@ def test_covers_are_kept_and_the_limit_is_named(ws, limit, value):
     command = ["unshare", "-Ur", sys.executable, "-c", IDLE, limit, str(value)]
     shown, warnings = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     assert "new" not in shown
-    assert [f"fs.inotify.max_user_{limit}" in each for each in warnings] == [True] * (value == 0)
+    assert [f"fs.inotify.max_user_{limit}" in each for each in warnings if "inotify" in each] == [
+        True
+    ] * (value == 0)

@@ -53,7 +53,8 @@ def test_a_secret_added_to_a_tracked_env_stays_out_of_the_jail_and_the_commit(ws
     with jail.Jail("dev") as j:
         (ws / ".env").write_text("KEY=canary\n")
         assert j.run(["cat", ".env"]).stdout in (b"", b"PORT=1\n")
-    result = sh(f"cat .env; {COMMIT}")
+    assert "canary" not in sh("cat .env").stdout
+    result = sh(COMMIT)
     assert (result.exit_code, result.stdout, changed()) == (0, "", ["README.md"])
     assert result.warnings == [] and git("status", "--short") == " M .env\n"
     assert sh(COMMIT, read=[".env"]).warnings == [] and changed() == [".env", "README.md"]

@@ -13,6 +13,7 @@ from support import JAIL, eventually, git, make_repository, sh
 
 import jail
 from jail.features.secrets import showing
+from jail.features.secrets.plan import planning
 
 SECRETS = [
     *(".env", ".env.local", "api/.env.production", "a/b/c/.env", ".env~", ".env.swp"),
@@ -119,6 +120,46 @@ def test_what_git_checks_out_reads_as_written(ws, how):
     git("switch", "-q", "main")
     result = sh(f"sleep 0.2; {how}; sleep 0.5; cat api/.env")
     assert (result.stdout, result.warnings) == ("PORT=1\n", [])
+
+
+def test_a_tracked_file_that_a_command_gives_new_values_is_hidden_until_it_is_granted(ws):
+    write(ws / "api/.env.test", "PORT=1\n")
+    make_repository(ws)
+    commit = "git -c user.name=T -c user.email=t@example.com commit -qam port"
+    with jail.Jail("dev") as box:
+        warnings = box.run(["sh", "-c", "echo PORT=2 > api/.env.test"]).warnings
+        assert f"--write {ws}/api/.env.test" in (warnings + box.run(["true"]).warnings)[0]
+    assert (ws / "api/.env.test").read_text() == "PORT=2\n"
+    assert sh(commit, write=["api/.env.test"]).warnings == []
+    assert git("show", "@:api/.env.test") == "PORT=2\n"
+
+
+@pytest.mark.parametrize(
+    "trick",
+    [
+        "git add -f api/.env",
+        "touch api/pyvenv.cfg",
+        "mv api node_modules",
+        "chmod 111 api",
+        "ln -s .env api/.env.example",
+    ],
+)
+def test_one_run_cannot_uncover_a_file_for_the_next(ws, trick):
+    make_repository(ws)
+    write(ws / "api/.env", "KEY=canary\n")
+    sh(trick)
+    result = sh("chmod 755 api; cat api/.env* node_modules/.env; git show :api/.env; echo ran")
+    (ws / "api").chmod(0o755)
+    assert "canary" not in result.stdout and result.stdout.endswith("ran\n")
+
+
+def test_too_many_files_stop_the_launch_with_a_fix_that_works(ws, monkeypatch):
+    monkeypatch.setattr(planning, "MAX_FILES", 5)
+    for number in range(8):
+        write(ws / f"big/.env.{number}", "KEY=canary\n")
+    with pytest.raises(jail.SetupError, match=f"add --hide {ws}/big,"):
+        sh("true")
+    assert sh("true", hide=[ws / "big"]).exit_code == 0
 
 
 LATER = [".env", "api/.env", "web/.env", "new/deep/.env.production", ".npmrc", "api/.env~"]

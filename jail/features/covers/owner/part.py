@@ -24,7 +24,7 @@ from jail.owner.part import Finished, Opening, Part
 from jail.owner.ticker import Ticker
 from jail.plan.file_marks import is_settled
 from jail.plan.plan import Plan
-from jail.plan.rules import Access, Rank, Rule, ancestors
+from jail.plan.rules import Access, Rank, Rule, ancestors, within
 from jail.policy.patterns import is_pattern
 from jail.protocol.channel import Channel
 from jail.protocol.spec import CoverKind
@@ -60,6 +60,7 @@ class Covers(Part):
         if plan.is_staged or plan.spec.mask:
             self._overlay = Overlay(is_read_only=not plan.is_staged)
             self.descriptors = [self._overlay.descriptor]
+        self._inodes = _inodes(_overlaid_directories(plan) if self._overlay else ())
 
     def start(self, launcher: Launcher) -> None:
         self._launcher = launcher
@@ -99,6 +100,7 @@ class Covers(Part):
         """Return once all that the host has saved so far is covered. Cheap if it saved nothing."""
         times = _times(list(self._directories))
         self._refresh()
+        self._warn_of_swaps()
         if self._keeper is None:
             return
         if self._arrivals:
@@ -115,8 +117,15 @@ class Covers(Part):
         if self.failure:
             raise SetupError(f"the jail has ended: {self.failure}")
 
+    def _warn_of_swaps(self) -> None:
+        """An overlay cannot forget a directory while a cover is mounted below it."""
+        for directory, inode in _inodes(self._inodes if self._overlay else ()).items():
+            if self._inodes[directory] != inode:
+                self._inodes[directory] = inode
+                self._warn(f"{directory} was replaced, and only a new jail sees the new one")
+
     def take_warnings(self) -> list[str]:
-        if self._keeper is None or not self._opener.is_this_process:
+        if not self._opener.is_this_process:
             return []
         with self._lock:
             self._take_news()
@@ -281,3 +290,17 @@ def _times(directories: Iterable[str]) -> list[int] | None:
         with contextlib.suppress(OSError):
             times.append(os.stat(directory).st_ctime_ns)
     return times if all(map(is_settled, times)) else None
+
+
+def _overlaid_directories(plan: Plan) -> set[str]:
+    """Those of the workspace that have a mount below them."""
+    above = (each for rule in plan.rules.values() for each in ancestors(rule.origin or "/"))
+    return {each for each in above if within(each, plan.workspace)} - {plan.workspace}
+
+
+def _inodes(directories: Iterable[str]) -> dict[str, int]:
+    found = {}
+    for directory in directories:
+        with contextlib.suppress(OSError):
+            found[directory] = os.stat(directory).st_ino
+    return found
