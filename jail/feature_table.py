@@ -52,7 +52,8 @@ def _keeps_checkpoints(request: Request) -> bool:
 
 
 def _has_agent_settings(request: Request) -> bool:
-    return not {"claude", "codex", "gemini"}.isdisjoint(request.profile.settings)
+    named = (*request.profile.settings, *request.profile.tools)
+    return not {"claude", "codex", "gemini"}.isdisjoint(named)
 
 
 def _is_scratch(request: Request) -> bool:
@@ -93,6 +94,10 @@ PARTS: tuple[Row[Request], ...] = (
     Row("images.owner.apparent_root.ApparentRoot", lambda r: r.profile.root),
     Row("stage.owner.OpenStage", lambda r: r.profile.workspace_mode == "stage"),
     Row("homes.owner.OpenHome", lambda r: r.profile.has_lasting_home),
+    Row(
+        "agent_settings.owner.BroughtSettings",
+        lambda r: r.profile.has_lasting_home and _has_agent_settings(r),
+    ),
     Row("network.owner.part.Network", lambda r: r.profile.has_network or r.profile.ssh_agent),
     Row("git.owner.part.PrivateRepositories", _uses_git),
     Row("checkpoints.owner.Checkpoints", _keeps_checkpoints),

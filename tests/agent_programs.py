@@ -8,6 +8,8 @@ from pathlib import Path
 
 from support import need
 
+from jail.features.agent_settings import formats
+
 PACKAGES = {
     "claude": "@anthropic-ai/claude-code@2.1.358",
     "codex": "@openai/codex@0.177.3",
@@ -37,3 +39,22 @@ def installed(name, package=None):
                 binary.replace(root / "bin/claude.exe")
             (prefix / "complete").touch()
     return prefix / "bin"
+
+
+def write_all(top, files):
+    """A table is saved in the format of its name, and a script can be run."""
+    for name, content in files.items():
+        (path := top / name).parent.mkdir(parents=True, exist_ok=True)
+        text = content if isinstance(content, str) else formats.dump(name, content)
+        path.write_text(text)
+        path.chmod(0o755 if text.startswith("#!") else 0o644)
+
+
+def with_etc(scratch, files):
+    """The words to put before a command, so that it alone finds these files in /etc."""
+    write_all(top := scratch / "etc", files)
+    mount = 'mount -t overlay overlay -o "lowerdir=$0:/etc" /etc && exec "$@"'
+    if os.getuid() == 0:
+        return ["unshare", "-m", "sh", "-c", mount, str(top)]
+    as_before = ["unshare", "-U", f"--map-user={os.getuid()}", f"--map-group={os.getgid()}"]
+    return ["unshare", "-Urm", "sh", "-c", mount, str(top), *as_before]

@@ -6,6 +6,8 @@ and nothing leaves this machine. The model has the agent run one shell command, 
 
 import contextlib
 import json
+import os
+import subprocess
 import sys
 import threading
 import uuid
@@ -117,3 +119,25 @@ def internet(directory, authority):
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
+
+
+def offline(argv, commands):
+    """Run Claude Code outside any jail, on a network that has only a loopback and the model.
+
+    Returns the last request that the model got.
+    """
+    alone = ["bwrap", "--dev-bind", "/", "/", "--unshare-net", "--die-with-parent"]
+    command = [*alone, sys.executable, __file__, json.dumps(commands), *argv]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    assert done.returncode == 0 and DONE in done.stdout, done
+    return done.stdout.splitlines()[-1]
+
+
+if __name__ == "__main__":
+    with internet(".", None) as model:
+        model.commands += json.loads(sys.argv[1])
+        env = {name: os.environ[name] for name in ("PATH", "HOME")}
+        env |= {"ANTHROPIC_BASE_URL": model.url, "ANTHROPIC_API_KEY": "fake"}
+        env |= {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"}
+        subprocess.run(sys.argv[2:], env=env, check=True)
+        print(json.dumps(json.loads(model.prompts[-1][1])["messages"]))

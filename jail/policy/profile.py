@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from jail import places
 from jail.errors import ProfileError
 from jail.policy import profile_files, schema, values
 from jail.policy.values import Credential as Credential
@@ -111,6 +112,17 @@ class Profile:
     @property
     def has_lasting_home(self) -> bool:
         return self.home != "private"
+
+    @property
+    def identity(self) -> str:
+        """The name that finds this profile, or else its file. Any file could be `claude.toml`."""
+        by_name = not self.sources or os.path.dirname(self.sources[-1]) in places.profile_dirs()
+        return self.name if by_name else self.sources[-1]
+
+    @property
+    def home_key(self) -> str:
+        """In one workspace, the jails with equal keys have the same home."""
+        return f"project of {self.identity}" if self.home == "project" else self.home
 
     @property
     def published_ports(self) -> tuple[tuple[int, int], ...]:

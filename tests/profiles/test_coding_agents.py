@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 import subprocess
+import sys
 import tarfile
 import time
 from pathlib import Path
@@ -14,13 +15,15 @@ from pathlib import Path
 import agent_programs
 import mock_model
 import pytest
+from agent_programs import with_etc, write_all
 from support import git, make_repository
 
 from jail.features.network.owner.authority import Authority
 
 COMMAND = shlex.join(mock_model.JAIL_WITHOUT_DNS)
-PAGE = Path(__file__).parents[2] / "docs/coding-agents.md"
+PAGE = Path(__file__).parents[2] / "docs/named-jails.md"
 PATIENCE = 120  # Seconds. On a busy machine an agent is slow to start.
+JAIL_BASH = "from jail.jail_bash import main; main()"
 KEY = "canary-key-1234567890"
 HEADLESS = {
     "claude": ["claude", "--allowedTools", "Bash", "-p"],
@@ -46,8 +49,8 @@ def install(name, monkeypatch):
     monkeypatch.setenv("PATH", f"{agent_programs.installed(name)}:{os.environ['PATH']}")
 
 
-def run(name, *command):
-    argv = [*mock_model.JAIL_WITHOUT_DNS, "run", "-p", name, "--", *command]
+def run(name, *command, under=()):
+    argv = [*under, *mock_model.JAIL_WITHOUT_DNS, "run", "-p", name, "--", *command]
     return subprocess.run(
         argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=200
     )
@@ -76,12 +79,6 @@ def test_it_runs_commands_and_only_the_model_gets_the_key(
         '{"sandbox": {"enabled": true, "failIfUnavailable": true}}'
     )
     (ws / "look.sh").write_text("cat /proc/*/environ > seen; find ~ -type f -exec cat {} + >> seen")
-    if variable == "OPENAI_API_KEY":
-        login = run(name, "sh", "-c", "printenv OPENAI_API_KEY | codex login --with-api-key")
-        assert login.returncode == 0, login.stderr
-    if name == "gemini":  # The lines to paste.
-        paste = re.search(r"jail run -p gemini -- (sh -c .*?\nEND\n)", PAGE.read_text(), re.S)[1]
-        subprocess.run(["sh", "-c", f"{COMMAND} run -p gemini -- {paste}"], check=True)
     internet.commands.append("sh look.sh")
     done = run(name, *HEADLESS[name], "Look around.")
     assert done.returncode == 0 and mock_model.DONE in done.stdout, done
@@ -92,13 +89,115 @@ def test_it_runs_commands_and_only_the_model_gets_the_key(
     assert "jail:" not in done.stderr  # On a terminal, a refused host would be a question.
 
 
+MCP_SERVER = """#!/usr/bin/env python3
+import json, sys
+for line in sys.stdin:
+    asked = json.loads(line)
+    result = {"tools": [{"name": "mine_tool", "inputSchema": {"type": "object"}}]}
+    if asked.get("method") == "initialize":
+        result = {"protocolVersion": asked["params"]["protocolVersion"]}
+        result |= {"capabilities": {"tools": {}}, "serverInfo": {"name": "m", "version": "1"}}
+    if "id" in asked:
+        open("served", "a").write(asked["method"] + " ")
+        print(json.dumps({"jsonrpc": "2.0", "id": asked["id"], "result": result}), flush=True)
+"""
+
+
+def described(name):
+    return f"---\nname: {name}\ndescription: Says {name}.\n---\nSay it.\n"
+
+
+def gemini_denies(prefix):
+    rule = {"toolName": "run_shell_command", "commandPrefix": prefix}
+    return {"rule": [rule | {"decision": "deny", "priority": 500}]}
+
+
+def set_up_of(name, home):
+    """The user's files, which deny `rm`, and the machine's, which deny `mv`."""
+    server = {"mine": {"command": f"{home}/.{name}/server.py"}}
+    users = {f".{name}/server.py": MCP_SERVER}
+    users[f".{name}/skills/mine-skill/SKILL.md"] = described("mine-skill")
+    if name == "claude":
+        plugin, market = ".claude/plugins/cache/m/p/1", ".claude/plugins/marketplaces/m"
+        install = {"scope": "user", "installPath": f"{home}/{plugin}", "version": "1"}
+        known = {"source": {"source": "git", "url": "https://example.com/m.git"}}
+        known |= {"installLocation": f"{home}/{market}", "lastUpdated": "2026-01-01T00:00:00Z"}
+        listing = {"name": "m", "owner": {"name": "A"}, "plugins": [{"name": "p", "source": "./p"}]}
+        return users | {
+            ".claude/CLAUDE.md": "mine-instructions",
+            ".claude/agents/a.md": described("mine-subagent"),
+            ".claude/commands/mine-command.md": described("mine-command"),
+            ".claude/settings.json": {
+                "permissions": {"deny": ["Bash(rm:*)"]},
+                "enabledPlugins": {"p@m": True},
+            },
+            ".claude.json": {"mcpServers": server},
+            ".claude/plugins/installed_plugins.json": {"version": 2, "plugins": {"p@m": [install]}},
+            ".claude/plugins/known_marketplaces.json": {"m": known},
+            f"{market}/.claude-plugin/marketplace.json": listing,
+            f"{plugin}/.claude-plugin/plugin.json": {"name": "p"},
+            f"{plugin}/skills/mine-plugin/SKILL.md": described("mine-plugin"),
+        }, {"claude-code/managed-settings.d/1.json": {"permissions": {"deny": ["Bash(mv:*)"]}}}
+    if name == "codex":
+        forbidden = {"pattern": [{"token": "mv"}], "decision": "forbidden"}
+        return users | {
+            ".codex/AGENTS.md": "mine-instructions",
+            ".codex/rules/default.rules": 'prefix_rule(pattern=["rm"], decision="forbidden")',
+            ".codex/config.toml": {"mcp_servers": server, "sandbox_mode": "workspace-write"},
+        }, {"codex/requirements.toml": {"rules": {"prefix_rules": [forbidden]}}}
+    return users | {
+        ".gemini/GEMINI.md": "mine-instructions",
+        ".gemini/agents/a.md": described("mine-subagent"),
+        ".gemini/policies/mine.toml": gemini_denies("rm"),
+        ".gemini/settings.json": {"mcpServers": server},
+        ".gemini/trustedFolders.json": {str(home.parent): "TRUST_FOLDER"},
+    }, {"gemini-cli/policies/all.toml": gemini_denies("mv")}
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize(
+    "name", ["claude", *(pytest.param(n, marks=pytest.mark.slow) for n in ("codex", "gemini"))]
+)
+def test_the_users_set_up_and_the_machines_policy_apply(
+    name, internet, ws, home, tmp_path, monkeypatch
+):
+    install(name, monkeypatch)
+    for variable in ("ANTHROPIC_API_KEY", "OPENAI_API_KEY", "GEMINI_API_KEY"):
+        monkeypatch.setenv(variable, KEY)
+    make_repository(ws)
+    users, machines = set_up_of(name, home)
+    write_all(home, users)
+    internet.commands += ["rm README.md", "mv README.md moved", "cp README.md copied"]
+    done = run(name, *HEADLESS[name], "Tidy up.", under=with_etc(tmp_path, machines))
+    assert done.returncode == 0 and mock_model.DONE in done.stdout, done
+    assert (ws / "README.md").exists() and (ws / "copied").exists()
+    assert "tools/list" in (ws / "served").read_text()
+    for mark in set(re.findall(r"mine-\w+", str(users))):
+        assert mark in internet.prompts[-1][1]
+
+
+@pytest.mark.timeout(400)
+def test_claude_on_the_host_runs_its_commands_in_the_jail(
+    cli, named, ws, secret, tmp_path, monkeypatch
+):
+    install("claude", monkeypatch)
+    write_all(tmp_path, {"bin/jail-bash": f"#!{sys.executable}\n{JAIL_BASH}"})
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
+    recipe = re.search(r"^JAIL_NAME=work CLAUDE_CODE_SHELL=.* claude$", PAGE.read_text(), re.M)[0]
+    start = ["sh", "-c", f'{recipe} "$@"', "sh", *HEADLESS["claude"][1:], "Look around."]
+    named()
+    script = f"hostname > seen; cat {secret} >> seen; echo $((6 * 7)) ok; exit 3"
+    asked = mock_model.offline(start, [script])
+    assert (ws / "seen").read_text() == "jail\n" and "42 ok" in asked and "Exit code 3" in asked
+    assert "Exit code" not in mock_model.offline(start, ["echo fine"])
+    assert cli("stop", "work").returncode == 0
+    assert "Exit code 125" in mock_model.offline(start, ["touch ran"]) and not (ws / "ran").exists()
+
+
 # What to wait for on the screen, and the keys to press then.
-UP, DOWN, ENTER = "\x1b[A", "\x1b[B", "\r"
+DOWN, ENTER = "\x1b[B", "\r"
 FIRST_START = {
     "claude": [
-        ("style", [ENTER]),
-        ("recommended", [UP, ENTER]),  # Use the key.
-        ("Security", [ENTER]),
         ("trust", [DOWN, ENTER]),
         ("shortcuts|cycle", ["Hello", ENTER]),
     ],
@@ -110,13 +209,12 @@ FIRST_START = {
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("name", FIRST_START)
 def test_the_one_line_command_reaches_the_model_from_a_first_start(
-    name, internet, ws, monkeypatch, request
+    name, internet, ws, home, monkeypatch, request
 ):
     install(name, monkeypatch)
     monkeypatch.setenv({"claude": "ANTHROPIC_API_KEY", "codex": "OPENAI_API_KEY"}[name], KEY)
     make_repository(ws)
-    if name == "codex":
-        run(name, "sh", "-c", "printenv OPENAI_API_KEY | codex login --with-api-key")
+    write_all(home, {".claude.json": {"customApiKeyResponses": {"approved": [KEY[-20:]]}}})
     terminal = request.getfixturevalue("terminal")  # Only now, with this environment.
     announcements = "--allow-host raw.githubusercontent.com" if name == "codex" else ""
     terminal.type(f"{COMMAND} run -p {name} {announcements} -- {name}\n")

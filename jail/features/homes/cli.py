@@ -5,7 +5,7 @@ import os
 import click
 
 from jail import places
-from jail.errors import host_failures
+from jail.errors import JailError, host_failures
 from jail.features.homes.storage import store
 from jail.terminal import console
 
@@ -24,12 +24,14 @@ def homes(ctx: click.Context, as_json: bool) -> None:
             [h._asdict() | {"last_used": console.timestamp(h.last_used)} for h in found]
         )
     elif found:
-        console.show_table([("NAME", "SIZE", "LAST USED", "WORKSPACE"), *map(_row, found)])
+        console.show_table(
+            [("NAME", "SIZE", "LAST USED", "PROFILE", "WORKSPACE"), *map(_row, found)]
+        )
 
 
 def _row(home: store.Listed) -> tuple[str, ...]:
     used = "in use" if home.in_use else console.timestamp(home.last_used)
-    return home.name, f"{home.size / 2**20:.1f}M", used, home.workspace or ""
+    return home.name, f"{home.size / 2**20:.1f}M", used, home.profile or "", home.workspace or ""
 
 
 @homes.command()
@@ -38,6 +40,16 @@ def remove(name: str) -> None:
     """Delete a home, with its logins and caches. `project` means this directory's own."""
     with host_failures(f"remove the home {name}"):
         if name == "project":
-            name = store.project_name(os.getcwd())
+            name = _only_home_here()
         store.remove(places.state_dir(), name)
     console.show(f"removed: {name}")
+
+
+def _only_home_here() -> str:
+    found = store.of_project(places.state_dir(), os.getcwd())
+    if len(found) > 1:
+        choices = ", ".join(f"{name} ({profile})" for name, profile in found.items())
+        raise JailError(f"this directory has a home for each profile; name one of {choices}")
+    if not found:
+        raise JailError("there is no home for this directory; see `jail homes`")
+    return next(iter(found))

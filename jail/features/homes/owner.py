@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from jail.errors import JailError, ProfileError, SetupError
+from jail.features.homes.plan import Worktree
 from jail.features.homes.storage import store
 from jail.features.homes.storage.entries import Entries, MountPoint
 from jail.linux import inodes, locks
@@ -22,7 +23,17 @@ def name_of(plan: Plan) -> str:
     if plan.profile.home != "project":
         return plan.profile.home
     uid = plan.spec.account[0] if plan.spec.account else None
-    return store.project_name(plan.workspace, None if uid == os.getuid() else uid)
+    other_uid, profile = None if uid == os.getuid() else uid, plan.profile.identity
+    state_dir, project = plan.host.resolve(plan.host.state_dir).path, _project(plan)
+    for directory in dict.fromkeys([plan.workspace, project]):  # A worktree keeps one that it has.
+        if name := store.find(state_dir, directory, other_uid, profile):
+            return name
+    return store.project_name(project, other_uid, profile)
+
+
+def _project(plan: Plan) -> str:
+    worktree = plan.facts.get(Worktree)
+    return worktree.project(plan.workspace) if worktree else plan.workspace
 
 
 class OpenHome(Part):
@@ -34,12 +45,16 @@ class OpenHome(Part):
         self._state_dir = plan.host.resolve(plan.host.state_dir).path
         self._owner = plan.spec.account[:2] if plan.spec.account else None
         self._uid = self._owner[0] if self._owner else os.getuid()
-        self.stored = store.Stored(
-            self._state_dir, f"verify-{opening.jail_id}" if self._is_throwaway else name_of(plan)
-        )
+        self._is_project = plan.profile.home == "project" and not self._is_throwaway
         with locks.directory(store.directory(self._state_dir)):
+            name = f"verify-{opening.jail_id}" if self._is_throwaway else name_of(plan)
+            self.stored = store.Stored(self._state_dir, name)
+            self.entries = Entries(self.stored.files, self._owner)
             untrusted.add([store.directory(self._state_dir)])
-            self._furnish(self.stored.facts() or self._create())
+            facts = self.stored.facts() or self._create()
+            if self._is_project and "profile" not in facts:
+                self.stored.save(facts := facts | {"profile": plan.profile.identity})
+            self._furnish(facts)
             self._lock = locks.Lock(self.stored.directory).wait(fcntl.LOCK_SH)
         self.stored.touch()
 
@@ -48,9 +63,10 @@ class OpenHome(Part):
 
     def _create(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"uid": self._uid, "workspace": None, "made": []}
-        if self._plan.profile.home == "project" and not self._is_throwaway:
-            facts |= {"workspace": self._plan.workspace}
-            facts |= {"birth": inodes.birth(self._plan.workspace)}
+        if self._is_project:
+            project = _project(self._plan)
+            facts |= {"workspace": project, "birth": inodes.birth(project)}
+            facts |= {"profile": self._plan.profile.identity}
             self._mention_predecessor(facts)
         os.makedirs(self.stored.files, 0o700, exist_ok=True)
         os.chmod(self.stored.directory, 0o711)  # For --user. The directories above keep others out.
@@ -66,7 +82,8 @@ class OpenHome(Part):
             with contextlib.suppress(SetupError):
                 other = (home := store.Stored(self._state_dir, name)).facts() or {}
                 is_related = any(other.get(key) == facts[key] for key in ("workspace", "birth"))
-                if is_related and other["uid"] == facts["uid"]:
+                is_for_us = other.get("profile") in (None, facts["profile"])
+                if is_related and is_for_us and other["uid"] == facts["uid"]:
                     related.append((home.last_used(), name, other["workspace"]))
         if related:
             _, name, path = max(related)
@@ -92,7 +109,7 @@ class OpenHome(Part):
             for step in (steps[number] for number in made_in_home(steps))
         ]
         earlier = {MountPoint(*each) for each in facts["made"]}
-        entries, is_shared = Entries(self.stored.files, self._owner), self.stored.is_in_use()
+        entries, is_shared = self.entries, self.stored.is_in_use()
         if not is_shared:
             entries.remove_unchanged(list(earlier.difference(wanted)))
         made = earlier.union(wanted) if is_shared else set(wanted)

@@ -236,7 +236,7 @@ def make(step: Step, supplied: Supplied) -> None:
     elif step.kind == StepKind.JAVA_STORE:
         _write(step.target, supplied.java_store)
     else:
-        _write(step.target, step.source)
+        _write(step.target, step.source, 0o755 if Allow.EXECUTE in step.flags else 0o644)
 
 
 def _write(path: str, content: str | bytes, mode: int = 0o644, dir_fd: int | None = None) -> None:

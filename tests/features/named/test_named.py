@@ -25,7 +25,6 @@ from jail.features.named.storage import names
 pytestmark = pytest.mark.usefixtures("named")
 EXEC = [*JAIL, "exec", "work", "--"]
 QUIET = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
-WRAPPER = Path(__file__).parents[3] / "examples/jail-sh"
 
 
 def python(code, *arguments):
@@ -411,14 +410,16 @@ def test_exec_imports_nothing_heavy(named):
     )
 
 
-def test_an_agent_on_the_host_has_its_shell_in_the_jail(named, ws, secret):
+def test_an_agent_on_the_host_has_its_shell_in_the_jail(named, ws, secret, tmp_path):
     named()
     (below := ws / "a b").mkdir()
-    path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+    wrapper = tmp_path / "jail-bash"
+    wrapper.write_text(f"#!{sys.executable}\nfrom jail.jail_bash import main; main()")
+    wrapper.chmod(0o755)
 
     def shell(script, cwd=below, name="work", **more):
-        env = os.environ | {"JAIL_NAME": name, "PATH": path}
-        how = {"shell": True, "executable": WRAPPER, "capture_output": True, "text": True}
+        env = os.environ | {"JAIL_NAME": name}
+        how = {"shell": True, "executable": wrapper, "capture_output": True, "text": True}
         return subprocess.run(script, cwd=cwd, env=env, input="typed", **how, **more)
 
     done = shell("cat > /tmp/note; pwd; touch made; exit 9")
@@ -426,4 +427,5 @@ def test_an_agent_on_the_host_has_its_shell_in_the_jail(named, ws, secret):
     assert shell("cat /tmp/note").stdout == "typed"
     assert shell(f"cat {secret}").returncode == 1
     assert shell("touch ran", cwd=secret.parent).returncode == 125
+    assert shell("touch ran", name="").returncode == 125
     assert shell("touch ran", name="absent").returncode == 125 and not (below / "ran").exists()

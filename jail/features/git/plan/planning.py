@@ -158,7 +158,7 @@ class GitPlanner(Planner):
         profile, draft = plan.profile, self.draft
         granted = (draft.host.resolve(draft.locate(p)) for p in (*profile.read, *profile.write))
         inside = [found.path for found in granted if within(found.path, plan.workspace)]
-        return profile.home, profile.hide, profile.hide_dotenv, inside
+        return profile.home_key, profile.hide, profile.hide_dotenv, inside
 
     def _is_staged(self, tree: str) -> bool:
         return within(tree, self.draft.workspace) or tree == self._outside

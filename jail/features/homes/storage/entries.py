@@ -1,4 +1,4 @@
-"""jail's own links and mount points in a home where earlier jails left what they liked.
+"""jail's own links, mount points and copies in a home where earlier jails left what they liked.
 
 Everything is done by descriptor, one name at a time, so no link in the home is followed.
 """
@@ -9,8 +9,9 @@ import stat
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jail.linux.descriptors import closing
+from jail.linux.descriptors import closing, write_all
 from jail.linux.mounts import open_path
+from jail.plan.rules import ancestors
 from jail.protocol.spec import StepKind
 
 
@@ -58,6 +59,46 @@ class Entries:
                 if self._owner:
                     os.chown(name, *self._owner, dir_fd=parent, follow_symlinks=False)
         return True
+
+    def make_directories_for(self, path: str) -> str | None:
+        """Returns the path of whatever stands in the place of one."""
+        for directory in reversed(list(ancestors(path))):
+            if not self.make(MountPoint(directory, StepKind.DIRECTORY, "")):
+                return directory
+        return None
+
+    def read(self, path: str, limit: int) -> bytes | None:
+        """None if nothing is there. ValueError says why what is there cannot be read."""
+        try:
+            found = open_path(f"{self._top}/{path}")
+        except FileNotFoundError:
+            return None
+        with closing(found):
+            status = os.fstat(found)
+            if not stat.S_ISREG(status.st_mode) or not status.st_mode & stat.S_IRUSR:
+                raise ValueError("is not a readable file")
+            if status.st_size > limit:
+                raise ValueError("is too large")
+            with open(f"/proc/self/fd/{found}", "rb") as file:
+                return file.read(status.st_size)
+
+    def write(self, path: str, content: bytes, mode: int) -> None:
+        """Replace a file at once, unless it is as wanted. Its directory must have been made."""
+        with self._parent(path) as (parent, name):
+            with contextlib.suppress(FileNotFoundError, ValueError):
+                has_mode = stat.S_IMODE(os.lstat(name, dir_fd=parent).st_mode) == mode
+                if has_mode and self.read(path, len(content)) == content:
+                    return
+            new, flags = f".new-{os.urandom(8).hex()}", os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            with closing(os.open(new, flags, mode, dir_fd=parent)) as fd:
+                write_all(fd, content)
+                if self._owner:
+                    os.fchown(fd, *self._owner)
+            os.rename(new, name, src_dir_fd=parent, dst_dir_fd=parent)
+
+    def remove(self, path: str) -> None:
+        with self._parent(path) as (parent, name):
+            os.unlink(name, dir_fd=parent)
 
     def set_aside(self, path: str) -> str:
         """Rename what is at `path`, and return its new path."""

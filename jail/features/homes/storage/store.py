@@ -3,6 +3,7 @@
 STATE/homes/              Locked for a moment by whoever opens, lists or removes a home.
 STATE/homes/NAME/         Each jail that has the home holds a shared lock on it.
 STATE/homes/NAME/home.json   Its facts. The time of modification is the home's last use.
+STATE/homes/NAME/settings/   What the feature `agent_settings` has brought in.
 STATE/homes/NAME/files/   What those jails see as /home/jail. Hostile, down to its own mode.
 """
 
@@ -25,6 +26,7 @@ REMOVED = ".removed-"  # No home's name starts with a dot.
 class Listed(NamedTuple):
     name: str
     workspace: str | None  # Of a project's home.
+    profile: str | None  # Of a project's home, once a profile has asked for it.
     size: int  # Bytes on disk. What a jail made unreadable is not counted.
     last_used: float
     in_use: bool
@@ -34,11 +36,36 @@ def directory(state_dir: str) -> str:
     return f"{state_dir}/homes"
 
 
-def project_name(workspace: str, other_uid: int | None = None) -> str:
+def project_name(workspace: str, other_uid: int | None, profile: str | None) -> str:
     """It stands for this directory at this path, so another one there gets another home."""
     key = os.fsencode(f"{workspace}\0{inodes.birth(workspace)}\0{other_uid}")
+    if profile is not None:
+        key += os.fsencode(f"\0{profile}")
     label = re.sub(r"[^A-Za-z0-9_.-]", "_", os.path.basename(workspace))[:30]
     return f"project-{label}-{hashlib.sha256(key).hexdigest()[:16]}"
+
+
+def find(state_dir: str, workspace: str, other_uid: int | None, profile: str) -> str | None:
+    """The home that this profile has for this directory.
+
+    Release 0.2.0 kept one for all profiles. It stays under its name, for the first that asks.
+    """
+    for named_for in (profile, None):
+        name = project_name(workspace, other_uid, named_for)
+        facts = Stored(state_dir, name).facts()
+        if facts and facts.get("profile", profile) == profile:
+            return name
+    return None
+
+
+def of_project(state_dir: str, workspace: str) -> dict[str, str | None]:
+    """The caller's homes for this directory, each with its profile."""
+    profiles = {name: Stored(state_dir, name).fact("profile") for name in names(state_dir)}
+    return {
+        name: profile
+        for name, profile in profiles.items()
+        if name in (project_name(workspace, None, profile), project_name(workspace, None, None))
+    }
 
 
 def names(state_dir: str) -> list[str]:
@@ -71,9 +98,9 @@ class Stored:
             )
         return facts
 
-    def workspace(self) -> str | None:
+    def fact(self, key: str) -> str | None:
         with contextlib.suppress(SetupError):
-            return (self.facts() or {}).get("workspace")
+            return (self.facts() or {}).get(key)
         return None
 
     def save(self, facts: dict[str, Any]) -> None:
@@ -102,7 +129,14 @@ def listing(state_dir: str) -> list[Listed]:
         busy = [home for home in homes if home.is_in_use()]
         used = {home: time.time() if home in busy else home.last_used() for home in homes}
     return [
-        Listed(home.name, home.workspace(), coreutils.size(home.files), used[home], home in busy)
+        Listed(
+            home.name,
+            home.fact("workspace"),
+            home.fact("profile"),
+            coreutils.size(home.files),
+            used[home],
+            home in busy,
+        )
         for home in homes
     ]
 
