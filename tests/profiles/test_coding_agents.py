@@ -16,7 +16,7 @@ import agent_programs
 import mock_model
 import pytest
 from agent_programs import with_etc, write_all
-from support import git, make_repository
+from support import git, make_repository, tree
 
 from jail.features.network.owner.authority import Authority
 
@@ -97,9 +97,12 @@ for line in sys.stdin:
     if asked.get("method") == "initialize":
         result = {"protocolVersion": asked["params"]["protocolVersion"]}
         result |= {"capabilities": {"tools": {}}, "serverInfo": {"name": "m", "version": "1"}}
+    answer = {"result": result}
+    if asked.get("method") not in ("initialize", "tools/list"):
+        answer = {"error": {"code": -32601, "message": "no such method"}}
     if "id" in asked:
         open("served", "a").write(asked["method"] + " ")
-        print(json.dumps({"jsonrpc": "2.0", "id": asked["id"], "result": result}), flush=True)
+        print(json.dumps({"jsonrpc": "2.0", "id": asked["id"]} | answer), flush=True)
 """
 
 
@@ -177,6 +180,41 @@ def test_the_users_set_up_and_the_machines_policy_apply(
 
 
 @pytest.mark.timeout(400)
+def test_a_rule_that_starts_at_the_users_home_still_denies(internet, home, monkeypatch):
+    install("claude", monkeypatch)
+    monkeypatch.setenv("ANTHROPIC_API_KEY", KEY)
+    write_all(home, {"app/plans": "canary-plans", "app/notes": "open-notes"})
+    write_all(home, {".claude/settings.json": {"permissions": {"deny": ["Read(~/app/plans)"]}}})
+    monkeypatch.chdir(home / "app")
+    internet.commands += ["cat plans", "cat notes"]
+    assert run("claude", *HEADLESS["claude"], "Read.").returncode == 0
+    assert "open-notes" in internet.prompts[-1][1] and "canary-plans" not in internet.prompts[-1][1]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+def test_geminis_system_settings_outrank_the_users(internet, home, tmp_path, monkeypatch):
+    install("gemini", monkeypatch)
+    monkeypatch.setenv("GEMINI_API_KEY", KEY)
+    write_all(home, {".gemini/settings.json": {"security": {"disableYoloMode": False}}})
+    system = {"gemini-cli/settings.json": {"security": {"disableYoloMode": True}}}
+    done = run("gemini", *HEADLESS["gemini"], "Go.", under=with_etc(tmp_path, system))
+    assert done.returncode and "YOLO mode is disabled" in done.stderr and not internet.prompts
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("name", ["claude", pytest.param("codex", marks=pytest.mark.slow)])
+def test_a_server_that_the_agent_adds_lasts_beside_the_users(name, internet, home, monkeypatch):
+    install(name, monkeypatch)
+    write_all(home, set_up_of(name, home)[0])
+    before = tree(home / f".{name}")
+    scope = ["--scope", "user"] if name == "claude" else []
+    assert run(name, name, "mcp", "add", *scope, "added", "--", "true").returncode == 0
+    listed = run(name, name, "mcp", "list").stdout
+    assert "added" in listed and "mine" in listed and tree(home / f".{name}") == before
+
+
+@pytest.mark.timeout(400)
 def test_claude_on_the_host_runs_its_commands_in_the_jail(
     cli, named, ws, secret, tmp_path, monkeypatch
 ):
@@ -189,7 +227,9 @@ def test_claude_on_the_host_runs_its_commands_in_the_jail(
     script = f"hostname > seen; cat {secret} >> seen; echo $((6 * 7)) ok; exit 3"
     asked = mock_model.offline(start, [script])
     assert (ws / "seen").read_text() == "jail\n" and "42 ok" in asked and "Exit code 3" in asked
-    assert "Exit code" not in mock_model.offline(start, ["echo fine"])
+    (ws / "below").mkdir()
+    assert "Exit code" not in mock_model.offline(start, ["cd below", "pwd > seen"])
+    assert (ws / "seen").read_text() == f"{ws}\n"
     assert cli("stop", "work").returncode == 0
     assert "Exit code 125" in mock_model.offline(start, ["touch ran"]) and not (ws / "ran").exists()
 

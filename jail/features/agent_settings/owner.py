@@ -24,6 +24,7 @@ class BroughtSettings(Part):
     def __init__(self, opening: Opening) -> None:
         home = next(part for part in opening.parts if isinstance(part, OpenHome))
         self._entries, self._warn = home.entries, opening.warn
+        self._directories: set[str] = set()  # Those that are in place.
         folder = f"{home.stored.directory}/settings"
         with host_failures("bring the agent's settings into its home"), locks.directory(folder):
             for bundle in opening.plan.facts[Bundles]:
@@ -89,9 +90,11 @@ class BroughtSettings(Part):
 
     def _saved(self, path: str) -> bytes | None:
         """What the home has at `path`, once all that is not a plain file is out of the way."""
-        if obstacle := self._entries.make_directories_for(path):
-            self._set_aside(obstacle, "is not a directory")
-            self._entries.make_directories_for(path)
+        if (directory := os.path.dirname(path)) not in self._directories:
+            if obstacle := self._entries.make_directories_for(path):
+                self._set_aside(obstacle, "is not a directory")
+                self._entries.make_directories_for(path)
+            self._directories.add(directory)
         try:
             return self._entries.read(path, 2 * MAX_FILE)
         except ValueError as error:

@@ -60,6 +60,7 @@ FULL = {
         ".codex/rules/default.rules": "# wanted-3",
         ".agents/skills/a/SKILL.md": "wanted-4",
         ".codex/agents/b.toml": {"name": "wanted-5", "mcp_servers": SERVERS},
+        ".codex/base.txt": "wanted-9",
         ".codex/auth.json": TOKEN,
         ".codex/sessions/1.jsonl": TOKEN,
         ".codex/config.toml": {
@@ -68,6 +69,8 @@ FULL = {
             "model_providers": {"p": {"name": "wanted-7", "experimental_bearer_token": TOKEN}},
             "profiles": {"q": {"model": "wanted-8", "mcp_servers": SERVERS}},
             "projects": {f"/{TOKEN}": {"trust_level": "trusted"}},
+            "hooks": {"state": {f"/{TOKEN}/.codex/hooks.json:stop:0:0": {"trusted_hash": "1"}}},
+            "model_instructions_file": "base.txt",
             "shell_environment_policy": {"set": {"KEY": TOKEN}},
         },
     },
@@ -101,7 +104,7 @@ def test_the_set_up_comes_in_and_no_token_does(name, kind, home):
     before = tree(home / f".{name}")
     script = f"find ~ {home} -type f -exec cat {{}} +; env; rm -rf ~/.{name} {home}/.{name}"
     result = sh(script, name, home=kind)
-    for number in range(1, 9):
+    for number in range(1, 10):
         assert (f"wanted-{number}" in result.stdout) == (f"wanted-{number}" in str(FULL[name]))
     assert "@team/tool@1.2" in result.stdout and "https://example.com/mcp" in result.stdout
     assert TOKEN not in result.stdout + str(result.warnings)
@@ -206,13 +209,13 @@ def test_a_grant_goes_before_the_copy(home):
 
 
 def test_a_skill_past_the_limit_is_left_out_whole_and_its_fix_works(home, monkeypatch):
-    monkeypatch.setattr(files, "MAX_FILES", 5)
+    monkeypatch.setattr(files, "MAX_IN_TREE", 5)
     write_all(
         home, {f".claude/skills/{n}": "x" for n in ("a/1", "a/2", "a/3", "a/4", "a/5", "b/1")}
     )
     result = sh("ls ~/.claude/skills", "claude")
     assert result.stdout == "b\n" and f"--read {home}/.claude/skills/a" in result.warnings[0]
-    result = sh("cat ~/.claude/skills/*/*", "claude", read=["~/.claude/skills/a"])
+    result = sh("cat ~/.claude/skills/*/*", "claude", read=["~/.claude/skills/a"], home="new")
     assert (result.stdout, result.warnings) == ("x" * 6, [])
 
 

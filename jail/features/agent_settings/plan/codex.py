@@ -1,5 +1,7 @@
 """Codex CLI's files."""
 
+import os
+import re
 from typing import Any
 
 from jail.features.agent_settings.bundle import Document, Table
@@ -14,15 +16,16 @@ from jail.features.agent_settings.plan.sieve import (
     withheld,
     without_text,
 )
+from jail.plan.rules import within
 
 _SETTINGS = """
-agents approval_policy approvals_reviewer apps auto_review compact_prompt developer_instructions
+approval_policy approvals_reviewer apps auto_review compact_prompt developer_instructions
 file_opener forced_chatgpt_workspace_id forced_login_method history instructions memories model
 model_auto_compact_token_limit_scope model_provider model_reasoning_effort model_reasoning_summary
 model_verbosity notice oss_provider personality plan_mode_reasoning_effort profile
 project_doc_fallback_filenames project_root_markers review_model service_tier tools tui web_search
 """
-_PROGRAMS = "hooks notify skills model_instructions_file"
+_PROGRAMS = "agents notify skills"
 _OWN_SANDBOX = "sandbox_mode sandbox_workspace_write default_permissions permissions"
 # The profile sets these, or they name places that the jail does not have.
 _OF_THE_HOST = """
@@ -89,12 +92,31 @@ class Codex(Agent):
         return {
             **each(_PROGRAMS, sieve.program),
             **each("openai_base_url chatgpt_base_url", address),
+            "hooks": table({"state": self._approved_hooks}, sieve.program),
+            "model_instructions_file": self._instructions,
             "mcp_servers": sieve.servers(_pass_on),
             "model_providers": table({}, table(provider)),
             "shell_environment_policy": table({"set": sieve.variables}, whole),
             "projects": lambda all, at: project(self.for_this_project(all), at),
             **each("otel marketplaces profiles", without_text),
         }
+
+    def _approved_hooks(self, state: Any, where: str) -> Table:
+        """Each key starts with the path of the hook's file, which may be another project's."""
+        places = {self.directory: self.inside, self.draft.workspace: self.draft.cwd}
+        return {
+            inside + key.removeprefix(place): answer
+            for key, answer in self.sieve.table({}, whole)(state, where).items()
+            for place, inside in places.items()
+            if within(key, place)
+        }
+
+    def _instructions(self, given: Any, where: str) -> Any:
+        path = os.path.join(self.directory, re.sub("^~(?=/)", lambda _: self.host.home, str(given)))
+        path = os.path.normpath(path)
+        if self.files.may_name_files and self.host.resolve(path).is_file and self.files.add(path):
+            return self.files.in_jail(path)
+        return given
 
     def _giving_way(self) -> dict[str, Rule]:
         """For the keys that would undo the profile's, without which Codex fails in a jail."""

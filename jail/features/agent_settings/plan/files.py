@@ -10,13 +10,14 @@ from collections.abc import Iterator
 from jail.errors import SetupError
 from jail.features.agent_settings import formats
 from jail.features.agent_settings.bundle import MAX_FILE, Table
-from jail.plan import untrusted
+from jail.plan import host_links, untrusted
 from jail.plan.host import Resolved
 from jail.plan.planner import JailDraft
-from jail.plan.rules import Rank, decide, within
+from jail.plan.rules import Rank, ancestors, decide, within
 from jail.plan.system import HOME
 
-MAX_FILES, MAX_BYTES = 10_000, 128 << 20  # For one agent.
+MAX_FILES, MAX_BYTES = 5000, 128 << 20  # For one agent.
+MAX_IN_TREE = 2000  # For one skill or plugin.
 _MAX_DEPTH = 32
 _MAX_SETTINGS = 64 << 20  # Claude Code once kept each project's history in ~/.claude.json.
 _PATH = r"[^\s\"'`;|&()<>\0]+"
@@ -37,7 +38,8 @@ class Files:
         self._own.add(self._host.resolve(f"{self._host.home}/.claude.json").path)
         self.copies: dict[str, str] = {}  # From the path in the jail to that on the host.
         self.notes: list[str] = []
-        self._count = self._bytes = 0
+        self._count = self._bytes = self._most = 0
+        self._taken = {*host_links.to_grants(draft, draft.settled), *draft.files} - {HOME}
         self.may_name_files = True
 
     def in_jail(self, path: str) -> str | None:
@@ -46,6 +48,12 @@ class Files:
             if within(path, place):
                 return inside + path.removeprefix(place)
         return None
+
+    def is_free(self, inside: str) -> bool:
+        """A grant of the user's own files goes before their copies."""
+        rule = decide(self._draft.settled, inside)
+        is_home = rule is not None and rule.path == HOME
+        return is_home and self._taken.isdisjoint((inside, *ancestors(inside)))
 
     def _find(self, path: str, guards: bool) -> Resolved | None:
         """None if it is absent, hidden or untrusted. Without one that `guards`, no jail starts."""
@@ -56,6 +64,12 @@ class Files:
             and not rule.visible
             and not (rule.rank == Rank.SAFEGUARD and rule.path in self._own)
         ):
+            return None
+        inside = self.in_jail(path) or ""
+        is_users = self._is_agents(path) or within(path, f"{self._host.home}/.agents")
+        if is_users and within(inside, HOME) and not self.is_free(inside):
+            if found.mode and not self._is_visible(path):
+                self.notes.append(f"{path} is not brought, as a link to a grant is in its way")
             return None
         link = draft.planted_link(found)
         is_seen_anyway = draft.is_workspace_or_writable(found.path)
@@ -103,13 +117,14 @@ class Files:
         if found is None or target is None:
             return False
         spent = self._count, self._bytes
+        self._most = min(MAX_FILES, self._count + MAX_IN_TREE)
         try:
             self.copies |= dict(self._walk(found, target, found.path, 0))
         except _TooMuch:
             self._count, self._bytes = spent
             problem = (
-                f"{path} is not brought, as it passes the limit of {MAX_FILES} files, "
-                f"{MAX_BYTES >> 20} MiB in all or {MAX_FILE >> 20} MiB each; "
+                f"{path} is not brought, as it passes a limit ({MAX_IN_TREE} files in it, "
+                f"{MAX_FILE >> 20} MiB a file, {MAX_FILES} files or {MAX_BYTES >> 20} MiB in all); "
                 f"--read {shlex.quote(path)} shows it whole"
             )
             if guards:
@@ -127,7 +142,7 @@ class Files:
         self, found: Resolved, target: str, top: str, depth: int
     ) -> Iterator[tuple[str, str]]:
         self._count += 1
-        if self._count > MAX_FILES or depth > _MAX_DEPTH:
+        if self._count > self._most or depth > _MAX_DEPTH:
             raise _TooMuch
         if found.is_file:
             self._host.read(found.path, 0)  # So that the plan goes stale when it changes.

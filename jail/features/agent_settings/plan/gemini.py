@@ -7,6 +7,7 @@ are laid into the user's, in Gemini's own order.
 import os
 from typing import Any
 
+from jail.errors import SetupError
 from jail.features.agent_settings.bundle import Document, Table
 from jail.features.agent_settings.merging import laid_over
 from jail.features.agent_settings.plan.agent import Agent
@@ -47,6 +48,11 @@ class Gemini(Agent):
         )
         if policies := self._policies([f"{top}/policies"], "", must_exist=False):
             self._system["adminPolicyPaths"] = policies
+        if self._system and not self.files.is_free(f"{self.inside}/settings.json"):
+            raise SetupError(
+                "the machine's policy for Gemini CLI cannot apply while the jail is granted "
+                f"{self.directory}/settings.json; leave out that grant"
+            )
         self._add_settings({})
 
     def add_users(self) -> None:

@@ -8,10 +8,9 @@ from jail.features.agent_settings.plan.agent import Agent
 from jail.features.agent_settings.plan.claude import Claude
 from jail.features.agent_settings.plan.codex import Codex
 from jail.features.agent_settings.plan.gemini import Gemini
-from jail.plan import host_links
 from jail.plan.plan import Plan
 from jail.plan.planner import JailDraft, Planner
-from jail.plan.rules import ancestors, decide, within
+from jail.plan.rules import within
 from jail.plan.system import HOME
 from jail.protocol.spec import Allow, Spec
 
@@ -51,15 +50,7 @@ class AgentPlanner(Planner):
             self._programs.add(path)
 
     def _fill_home(self, agent: Agent) -> None:
-        draft, top = self.draft, f"{HOME}/"
-        taken = {*host_links.to_grants(draft, draft.settled), *draft.files} - {HOME}
-
-        def is_free(path: str) -> bool:
-            """A grant of the user's own files goes before their copies."""
-            rule = decide(draft.settled, path)
-            is_home = rule is not None and rule.path == HOME
-            return is_home and taken.isdisjoint((path, *ancestors(path)))
-
+        draft, top, is_free = self.draft, f"{HOME}/", agent.files.is_free
         copies = {path: source for path, source in agent.files.copies.items() if is_free(path)}
         documents = {path: each for path, each in agent.documents.items() if is_free(path)}
         notes = list(dict.fromkeys(agent.files.notes))
