@@ -100,6 +100,12 @@ PARTS: tuple[Row[Request], ...] = (
 # It loads these two only when a client asks why, and when a command has failed.
 WHY = "explain.owner.why.deciding_rule"
 HINTS = "explain.owner.inference.with_hints"
+# The command line: what lists an option's values for a shell that completes them.
+OPTION_VALUES = {
+    "home": "homes.cli.home_names",
+    "image": "images.cli.image_names",
+    "resume": "stage.cli.resumable",
+}
 
 # The fork server: each is a `server.helper.Helper`, made once for all of the server's jails.
 HELPERS: tuple[Row[Spec], ...] = (

@@ -21,6 +21,7 @@ class Terminal:
         self.master, self.slave = os.openpty()
         self.resize(24, 80)
         self.seen = b""
+        self.is_answering = True  # To the queries that every terminal answers.
         self.shell = subprocess.Popen(
             ["setsid", "--ctty", "bash", "--norc", "--noediting", "-i"],
             stdin=self.slave,
@@ -43,7 +44,9 @@ class Terminal:
         while not (match := re.search(pattern.encode(), self.seen)):
             assert time.monotonic() < deadline, (pattern, self.seen)
             if select.select([self.master], [], [], 0.1)[0]:
-                self.seen += os.read(self.master, 65536)
+                self.seen += (output := os.read(self.master, 65536))
+                for query in re.findall(rb"\x1b\[(c|6n)", output) if self.is_answering else ():
+                    self.type("\x1b[?62c" if query == b"c" else "\x1b[1;1R")
                 time.sleep(pause)
         before, self.seen = self.seen[: match.end()], self.seen[match.end() :]
         return before.decode(errors="replace")

@@ -41,9 +41,9 @@ def execute(
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     hooks = request.hooks._replace(say=console.alert, takes_stored_answers=asks)
     if request.profile.ask and asks:
-        from jail.features.network.cli.asking import ask
+        from jail.features.network.cli.asking import ask, confirm
 
-        hooks = hooks._replace(ask=ask)
+        hooks = hooks._replace(ask=ask, confirm=confirm)
     with Owner(request._replace(hooks=hooks)) as owner:
         if not capture:  # Now, since the command may run for hours.
             for warning in owner.reporter.take_warnings():

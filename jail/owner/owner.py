@@ -111,6 +111,7 @@ class Owner(Link):
             profile=self.plan.profile.name,
             agent_id=self.asked.hooks.agent_id,
             task_id=self.asked.hooks.task_id,
+            clipboard=self.plan.profile.clipboard,
         )
         for part in self.parts:
             part.describe(description)

@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import os
 import shlex
+import stat
 import sys
 from typing import NamedTuple
 
@@ -87,6 +88,9 @@ class Remedies:
         state = next((s for s in self._plan.host.state_dirs if within(real, s)), None)
         return os.path.exists(state or self.secret_location(path, real) or path)
 
+    def is_socket(self, inside: str) -> bool:
+        return stat.S_ISSOCK(Host().resolve(self.on_host(inside)).mode)
+
     def for_path(self, action: str, inside: str) -> Remedy:
         """`action` is read, write, or remove, which needs the directory."""
         draft, path, rule = self._draft(), self.on_host(inside), decide(self._plan.rules, inside)
@@ -146,7 +150,11 @@ class Remedies:
             return Remedy(NEVER)
         if access == Access.WRITE and found.path == self._plan.workspace and rule:
             return Remedy("keep its changes for review with --stage, or use -p dev", ("--stage",))
+        if found.mode and not os.access(found.path, os.R_OK if access == Access.READ else os.W_OK):
+            return Remedy(f"{NEVER}: you may not {access} it outside the jail either")
         options = (f"--{access}", path)
+        if stat.S_ISSOCK(found.mode):
+            return warned("it leads to a program on the host", "--write", path)
         if access == Access.WRITE and self._may_be_executed(draft, path, found, rule):
             return warned(_EXECUTED, *options)
         if self._may_be_secret(path) or self._may_be_secret(found.path):

@@ -94,6 +94,7 @@ class Hooks(NamedTuple):
     takes_stored_answers: bool = True  # If the profile asks.
     verifying: bool = False  # Probes stay out of the log, and their canaries off the host's proxy.
     resume: str | None = None  # The stage to go on in: an id, or "last".
+    confirm: Callable[[str], Approval] | None = None  # Asks a person whether their key may sign.
 
 
 class Request(NamedTuple):

@@ -93,6 +93,12 @@ class Question(Message):
     port: int
 
 
+class Confirmation(Message):
+    """A question about the ssh agent, in words. It gets an `Answer` too."""
+
+    question: str
+
+
 class Answer(Message):
     allowed: bool
     always: bool = False
@@ -182,6 +188,7 @@ class Description(Message):
     profile: str
     agent_id: str | None
     task_id: str | None
+    clipboard: bool = False
 
 
 class GetProfile(Message):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from jail import feature_table
 from jail.policy import options, profile_files
 from jail.policy.options import Request
 from jail.terminal import plain
@@ -70,6 +71,8 @@ def jail_options(profile: str = "reader", table: Sequence[Option] = SHARED) -> C
     """Declare the options to click. `profile` is the default one."""
     import click
 
+    from jail.terminal import completion
+
     def decorate(function: F) -> F:
         for option in reversed(table):
             more: dict[str, Any] = {"help": option.help, "multiple": option.repeats}
@@ -78,6 +81,8 @@ def jail_options(profile: str = "reader", table: Sequence[Option] = SHARED) -> C
                 more["type"] = click.Path(readable=False)
             if option.name == "profile":
                 more.update(default=profile, show_default=True, shell_complete=complete_profile)
+            elif option.name in feature_table.OPTION_VALUES:
+                more["shell_complete"] = completion.of_option(option.name)
             function = click.option(*option.spellings.split(), **more)(function)
         return function
 

@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import os
-import re
 import signal
 import struct
 import termios
@@ -16,16 +15,15 @@ from typing import Any
 from jail.client.link import Link
 from jail.linux import proc
 from jail.linux.descriptors import readable, write_all
-from jail.protocol.client import NewTerminal
+from jail.protocol.client import Describe, Description, NewTerminal
 from jail.terminal import console
+from jail.terminal.answers import Answers
 from jail.terminal.held_alerts import HeldAlerts
 from jail.terminal.keyboard import KEYBOARD, SCREEN, in_foreground
 from jail.terminal.screen import Screen
+from jail.terminal.sequences import Filter, Kind
 
 _LFLAG, _OFLAG, _CC = 3, 1, 6
-# Sequences that ask a terminal for a report, which it then types.
-_QUESTION = rb"\x05|\x1bZ|(?:\x1b\[|\x9b)[0-?]*[ -/]*[cnpqtuxy]|\x1b[P_\]]|\x1b[\[0-?]*$"
-TIME_TO_ANSWER = 0.15
 _TIME_TO_CATCH_UP = 1.0  # A command that never stops printing holds a question up this long.
 _TIME_TO_SUSPEND = 5.0  # For a command that takes Ctrl-Z, to put its screen in order.
 _TIME_TO_TIDY_UP = 0.15  # For the handlers of a command's children, such as a pager.
@@ -62,7 +60,9 @@ class Terminal:
         self.master, self.slave = link.request(NewTerminal())[1]
         self.interactive = outer == 1 and os.isatty(0)
         self._saved: list[Any] | None = None
-        self._answered_by = 0.0
+        self._filter, self._answers = Filter(self._admits), Answers()
+        self._may_set_clipboard = link.ask(Describe(), Description).clipboard
+        self._was_clipboard_refused = False
         self._suspend_key_at: float | None = None
         self._screen, self._alerts = Screen(), HeldAlerts(self._is_full_screen)
         modes = termios.tcgetattr(outer)
@@ -81,21 +81,33 @@ class Terminal:
         _open.remove(self)
         for number in (signal.SIGWINCH, signal.SIGCONT):
             signal.signal(number, signal.SIG_DFL)
-        time.sleep(max(0, self._answered_by - time.monotonic()))
         self._give_back()
-        if self._answered_by and in_foreground(self._outer):
-            with contextlib.suppress(termios.error):
-                termios.tcflush(self._outer, termios.TCIFLUSH)
         if summary := self._alerts.close(may_be_erased=self._screen.was_alternate):
             self._write(self._screen.back_to_ordinary() + "\r\n")
             for line in summary:
                 console.say(line)
+        if self._was_clipboard_refused:
+            console.say(
+                "the command was not allowed to set your clipboard; "
+                "a profile allows that with terminal.clipboard = true"
+            )
 
-    def notice(self, output: bytes) -> None:
-        """After a question, wait for the answer and discard it, or the outer shell would get it."""
-        self._screen.follow(output)
-        if re.search(_QUESTION, output):
-            self._answered_by = time.monotonic() + TIME_TO_ANSWER
+    def show(self, output: bytes) -> None:
+        """Write what may pass of the command's output."""
+        with SCREEN:
+            allowed = self._filter.feed(output)
+            had_reports = self._screen.switch_reports(on=False)
+            self._screen.follow(allowed)
+            if had_reports:  # One may be on its way, even if this output turns them off.
+                self._answers.expect_reports()
+            write_all(self._outer, allowed)
+
+    def _admits(self, kind: Kind, sequence: str) -> bool:
+        if kind == Kind.CLIPBOARD:
+            self._was_clipboard_refused |= not self._may_set_clipboard
+            return self._may_set_clipboard
+        # Unless we read the keyboard, the answer would go to the user's shell.
+        return self._saved is not None and self._answers.expect(sequence)
 
     def _is_full_screen(self) -> bool:
         """Some programs redraw the main screen in place. They take each key as it comes.
@@ -148,18 +160,30 @@ class Terminal:
         if self.interactive and in_foreground(0):
             self._saved = self._saved or termios.tcgetattr(0)
             tty.setraw(0, termios.TCSADRAIN)
+            self._write(self._screen.switch_reports(on=True))
 
-    def _give_back(self) -> None:
-        saved, self._saved = self._saved, None
+    def _give_back(self) -> bytes:
+        """Returns what the terminal typed until it had answered the command's last query."""
+        with SCREEN:  # From here on no query passes.
+            saved, self._saved = self._saved, None
+        unread = b""
         if saved:
+            if reports_off := self._screen.switch_reports(on=False):
+                self._write(reports_off)
+                self._answers.expect_reports()
+            with contextlib.suppress(OSError):
+                unread = self._answers.collect(0, self._outer) if in_foreground(0) else b""
             with contextlib.suppress(termios.error):
                 termios.tcsetattr(0, termios.TCSADRAIN, saved)
+        return unread
 
     @contextlib.contextmanager
     def released(self) -> Iterator[None]:
         """Restore the outer terminal for a while. No key goes to the jail meanwhile."""
         with KEYBOARD:
-            self._give_back()
+            if unread := self._give_back():
+                with contextlib.suppress(OSError):  # The command waits for its answers.
+                    os.write(self.master, unread)
             try:
                 yield
             finally:
@@ -188,7 +212,9 @@ class Terminal:
                 if not self._saved and in_foreground(0):  # `fg` sends a running job no SIGCONT.
                     self._take()
                 if self._saved and readable(0, 0):
-                    return os.read(0, 4096)
+                    keys = os.read(0, 4096)
+                    self._answers.notice(keys)
+                    return keys
             time.sleep(0.02)
 
     def suspend(self) -> None:

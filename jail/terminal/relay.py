@@ -70,8 +70,8 @@ class _Output:
             if self.is_open:
                 for chunk in pipes.leftovers(self.source):
                     self._pass_on(chunk)
-            if self._sink is not None and self._is_capped:
-                write_all(self._sink, self.capture.tail)
+            if self._is_capped:
+                self._write(self.capture.tail)
         except OSError as error:  # Closing our end passes it on to the command, as SIGPIPE.
             self.error = None if isinstance(error, BrokenPipeError) else error
             self._close()
@@ -89,11 +89,14 @@ class _Output:
         if chunk == b"":
             self._close()
         elif chunk:
-            if self.terminal:
-                self.terminal.notice(chunk)
             start = self.capture.add(chunk)
-            if self._sink is not None:
-                write_all(self._sink, start if self._is_capped else chunk)
+            self._write(start if self._is_capped else chunk)
+
+    def _write(self, output: bytes) -> None:
+        if self.terminal:
+            self.terminal.show(output)
+        elif self._sink is not None:
+            write_all(self._sink, output)
 
     def _close(self) -> None:
         if self.is_open:

@@ -2,17 +2,18 @@
 
 import re
 
+from jail.terminal.sequences import REPORTING_MODES
+
 # The private modes that a question depends on, as a fresh terminal has them: wrapping, the cursor,
-# six kinds of mouse report, focus reports, bracketed paste, and holding back output.
+# reports and how the mouse's are sent, bracketed paste, and holding back output.
 _ORDINARY = {7: True, 25: True} | dict.fromkeys(
-    (1000, 1002, 1003, 1006, 1015, 1016, 1004, 2004, 2026), False
+    (*REPORTING_MODES, 1006, 1015, 1016, 2004, 2026), False
 )
 _ALTERNATE = (47, 1047, 1049)
 _SEQUENCE = re.compile(
-    rb"\x1b\[(?:\?(?P<modes>[0-9;]{1,60})(?P<switch>[hl])"
+    rb"\x1b\[(?:\?(?P<modes>[0-9;]+)(?P<switch>[hl])"
     rb"|(?P<region>[0-9;]{0,12})r|(?P<keyboard>[>=])[0-9;]{0,12}u)"
 )
-_UNFINISHED = re.compile(rb"\x1b(?:\[[0-9;?>=]{0,61})?\Z")
 _CANCEL = "\x18\x1b\\"  # Ends whatever sequence the command was in the middle of.
 _PLAIN_TEXT = "\x1b[0m\x0f\x1b(B"
 _SAVE_CURSOR, _RESTORE_CURSOR = "\x1b7", "\x1b8"
@@ -31,12 +32,9 @@ class Screen:
         self._modes = dict(_ORDINARY)
         self._region = ""
         self._has_key_reports = False  # The kitty keyboard protocol, under which Enter may differ.
-        self._unfinished = b""
 
     def follow(self, output: bytes) -> None:
-        output = self._unfinished + output
-        unfinished = _UNFINISHED.search(output[-64:])
-        self._unfinished = unfinished[0] if unfinished else b""
+        """`output` has only whole sequences."""
         for found in _SEQUENCE.finditer(output):
             if found["keyboard"]:
                 self._has_key_reports = True
@@ -53,6 +51,10 @@ class Screen:
         elif mode in self._modes:
             self._modes[mode] = on
 
+    def switch_reports(self, *, on: bool) -> str:
+        """Turns off, or on again, the reports that the command has asked for."""
+        return _switches({mode: on for mode in REPORTING_MODES if self._modes[mode]})
+
     def blank_page(self) -> str:
         """For a program that draws on the main screen, the alternate one keeps that untouched."""
         enter = _SAVE_CURSOR if self.is_alternate else "\x1b[?1049h"
@@ -60,11 +62,10 @@ class Screen:
         return _CANCEL + enter + keys + _switches(_ORDINARY) + _WHOLE_SCREEN + _PLAIN_TEXT + _CLEAR
 
     def back_from_page(self) -> str:
-        """It ends with any sequence that the page cut in two, for the command to finish."""
         keys = "\x1b[<u" if self._has_key_reports else ""
         leave = _RESTORE_CURSOR if self.is_alternate else "\x1b[?1049l"
         restore = f"\x1b[{self._region}r{leave}{_switches(self._modes)}"
-        return _CLEAR + keys + restore + self._unfinished.decode()
+        return _CLEAR + keys + restore
 
     def back_to_ordinary(self) -> str:
         """For after a command that was ended before it could tidy up."""

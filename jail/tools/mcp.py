@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from jail.errors import SetupError
+from jail.features.named.cli.commands import complete_name
 from jail.terminal import console, options
 
 if TYPE_CHECKING:
@@ -19,7 +20,12 @@ if TYPE_CHECKING:
 
 @click.command()
 @options.jail_options(table=options.RESUMING)
-@click.option("--name", metavar="NAME", help="Serve this named jail, with the grants that it has.")
+@click.option(
+    "--name",
+    metavar="NAME",
+    help="Serve this named jail, with the grants that it has.",
+    shell_complete=complete_name,
+)
 def mcp(name: str | None, **given: Any) -> int:
     """Serve one jail's tools to an MCP client, on stdin and stdout."""
     import asyncio

@@ -23,7 +23,7 @@ def ask(agent, message):
     agent.sendall(len(message).to_bytes(4, "big") + message)
     return agent.recv(int.from_bytes(agent.recv(4), "big"))
 """
-SIGN = "ssh-add -L > /tmp/key.pub; ssh-keygen -qY sign -n file -f /tmp/key.pub < README.md"
+SIGN = "ssh-add -L > /tmp/key.pub; ssh-keygen -qY sign -n git -f /tmp/key.pub < README.md"
 
 
 def held():
@@ -44,8 +44,8 @@ def test_the_agent_only_lists_and_signs(sshd, ssh_key, home):
     assert [denial.reason for denial in result.denials] == [jail.Reason.NEVER] * 2
     fingerprint = subprocess.check_output(["ssh-add", "-l"], text=True).split()[1]
     assert [record["target"] for record in records(home, "sign")] == [
-        f"{fingerprint} signature for file",
-        f"{fingerprint} login as {sshd.user}",
+        f"{fingerprint} signature for git",
+        f"{fingerprint} login as {sshd.user} to {sshd.address}",
     ]
     path = os.environ["SSH_AUTH_SOCK"]
     assert sh(change, write=[path], env={"SSH_AUTH_SOCK": path}).exit_code == 0

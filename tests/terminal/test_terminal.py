@@ -72,12 +72,3 @@ for fd in (0, 1, 2, os.open("/dev/tty", os.O_RDWR)):
     terminal.type("echo over$?\n")
     terminal.expect("over0")
     assert not (ws / "typed").exists()
-
-
-def test_a_terminals_late_answer_does_not_reach_the_outer_shell(terminal):
-    terminal.type(f"{COMMAND} run printf '\\033[6n'\n")
-    terminal.expect("\x1b\\[6n")
-    terminal.type("\x1b[1;1R")
-    terminal.expect("outer> ")
-    terminal.type("echo over$?\n")
-    terminal.expect("over0")

@@ -1,13 +1,18 @@
 """`jail homes`."""
 
 import os
+from typing import Any
 
 import click
 
 from jail import places
 from jail.errors import host_failures
 from jail.features.homes.storage import store
-from jail.terminal import console
+from jail.terminal import completion, console
+
+
+def home_names(given: dict[str, Any]) -> list[str]:
+    return ["project", *store.names(places.state_dir())]
 
 
 @click.group(invoke_without_command=True)
@@ -33,7 +38,7 @@ def _row(home: store.Listed) -> tuple[str, ...]:
 
 
 @homes.command()
-@click.argument("name")
+@click.argument("name", shell_complete=completion.of(home_names))
 def remove(name: str) -> None:
     """Delete a home, with its logins and caches. `project` means this directory's own."""
     with host_failures(f"remove the home {name}"):

@@ -2,17 +2,21 @@
 
 import os
 import time
-from typing import Self
+from typing import Any, Self
 
 import click
 
 from jail import places
 from jail.errors import host_failures
-from jail.features.images.storage import changes
-from jail.terminal import console
+from jail.features.images.storage import changes, store
+from jail.terminal import completion, console
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print one list.")
 _quiet_option = click.option("--quiet", "-q", is_flag=True, help="Show no progress.")
+
+
+def image_names(given: dict[str, Any]) -> list[str]:
+    return store.names(places.state_dir())
 
 
 class _Progress:
@@ -94,7 +98,9 @@ def import_(source: str, name: str, max_size: str | None, quiet: bool) -> None:
 
 
 @images.command()
-@click.argument("names", metavar="NAME...", nargs=-1, required=True)
+@click.argument(
+    "names", metavar="NAME...", nargs=-1, required=True, shell_complete=completion.of(image_names)
+)
 def remove(names: tuple[str, ...]) -> None:
     """Remove images, and the layers that no other needs."""
     try:
@@ -107,7 +113,7 @@ def remove(names: tuple[str, ...]) -> None:
 
 
 @images.command()
-@click.argument("name")
+@click.argument("name", shell_complete=completion.of(image_names))
 @click.argument("destination", metavar="DEST")
 @_quiet_option
 def export(name: str, destination: str, quiet: bool) -> None:

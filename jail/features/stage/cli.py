@@ -4,23 +4,42 @@ import dataclasses
 import os
 import re
 from collections.abc import Iterable
+from typing import Any
 
 import click
+from click.shell_completion import CompletionItem
 
 from jail import places
 from jail.errors import StageError, host_failures
 from jail.features.git.storage import recovery
 from jail.features.stage.api import reasons, stages as staged
 from jail.features.stage.api.stages import Stage
+from jail.features.stage.storage import store
 from jail.features.stage.storage.changes import Change
-from jail.terminal import console
+from jail.terminal import completion, console
+
+
+def _ids(given: dict[str, Any]) -> list[str]:
+    return store.ids(places.state_dir())
+
+
+def resumable(given: dict[str, Any]) -> list[str]:
+    return ["last", *(stage.id for stage in staged.stages(given.get("workspace") or "."))]
+
+
+def _complete_id_or_path(ctx: click.Context, param: object, start: str) -> list[CompletionItem]:
+    ids = [] if ctx.params.get("words") else completion.of(_ids)(ctx, param, start)
+    return list(map(CompletionItem, ids)) or [CompletionItem(start, type="file")]
+
 
 _workspace = click.option(
     "-w", "--workspace", metavar="DIR", default=".", help="Without an ID, use its last stage."
 )
 _json = click.option("--json", "as_json", is_flag=True, help="Print a list of objects.")
 _yes = click.option("-y", "--yes", is_flag=True, help="Do not ask.")
-_id_and_paths = click.argument("words", metavar="[ID] [PATH]...", nargs=-1)
+_id_and_paths = click.argument(
+    "words", metavar="[ID] [PATH]...", nargs=-1, shell_complete=_complete_id_or_path
+)
 _COLOURS = (
     (("diff --git ", "--- a/", "--- /dev/null", "+++ b/", "+++ /dev/null"), "1"),
     (("+", "added "), "32"),
@@ -175,7 +194,7 @@ def apply(words: tuple[str, ...], workspace: str, yes: bool, theirs: tuple[str, 
 @click.command()
 @_workspace
 @_yes
-@click.argument("stage_id", metavar="[ID]", required=False)
+@click.argument("stage_id", metavar="[ID]", required=False, shell_complete=completion.of(_ids))
 def discard(stage_id: str | None, workspace: str, yes: bool) -> int:
     """Throw away a stage, or what a live jail held back. On a terminal it asks; a no exits 1."""
     stage = _find(stage_id, workspace)

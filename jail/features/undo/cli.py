@@ -3,6 +3,7 @@
 import datetime
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import click
 
@@ -12,7 +13,7 @@ from jail.features.checkpoints.storage.store import Checkpoint, Store
 from jail.features.git.storage import recovery
 from jail.features.stage.cli import show_coloured
 from jail.features.undo import api
-from jail.terminal import console
+from jail.terminal import completion, console
 from jail.text import printable
 
 _workspace = click.option("-w", "--workspace", metavar="DIR", default=".", help="[default: here]")
@@ -26,6 +27,10 @@ _OCCASIONS = {
 
 def _store(workspace: str) -> Store:
     return Store(os.path.realpath(places.state_dir()), os.path.realpath(workspace))
+
+
+def _ids(given: dict[str, Any]) -> list[str]:
+    return [each.id for each in _store(given.get("workspace") or ".").checkpoints()]
 
 
 def _when(checkpoint: Checkpoint) -> str:
@@ -60,7 +65,13 @@ def _facts(checkpoint: Checkpoint) -> dict[str, object]:
 
 @click.command()
 @_workspace
-@click.option("--to", "wanted", metavar="ID", help="A checkpoint from `jail checkpoints`.")
+@click.option(
+    "--to",
+    "wanted",
+    metavar="ID",
+    help="A checkpoint from `jail checkpoints`.",
+    shell_complete=completion.of(_ids),
+)
 @click.option("-y", "--yes", is_flag=True, help="Do not ask.")
 @click.argument("paths", metavar="[PATH]...", nargs=-1)
 def undo(workspace: str, wanted: str | None, yes: bool, paths: tuple[str, ...]) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 import click
 import psutil
 
-from jail.terminal import console
+from jail.terminal import completion, console
 from jail.tools.ps import running
 
 _HEADINGS = "ID NAME PROFILE AGE PROCS CPU MEMORY PORTS LABELS WORKSPACE COMMAND"
@@ -44,8 +44,12 @@ def ps(as_json: bool) -> None:
     console.show_table([_HEADINGS.split(), *rows])
 
 
+def _names_or_ids(given: dict[str, Any]) -> list[str]:
+    return [jail.labels.get("JAIL_NAME", jail.id) for jail in running.jails()]
+
+
 @click.command()
-@click.argument("jail_id", metavar="ID|NAME")
+@click.argument("jail_id", metavar="ID|NAME", shell_complete=completion.of(_names_or_ids))
 def kill(jail_id: str) -> int:
     """End a running jail and everything in it. Give its name, or the start of its id."""
     jails = list(running.jails())

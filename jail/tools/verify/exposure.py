@@ -114,7 +114,7 @@ def worst_case(plan: Plan, enforced: dict[str, str], published: tuple[int | str,
         f"It can use, but not see, {c.env} at {', '.join(c.hosts)}." for c in profile.credentials
     )
     if profile.ssh_agent:
-        lines.append("It can log in and sign as you with, but not see, each key of your ssh agent.")
+        lines.append("It can log in to allowed servers with, but not see, your ssh agent's keys.")
     if "unix_sockets" not in enforced:
         lines.append("On this kernel it can connect to any host socket inside a granted directory.")
     limits = (

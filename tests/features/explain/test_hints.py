@@ -4,8 +4,10 @@ import json
 import os
 import shlex
 import signal
+import socket
 import typing
 
+import images
 import pytest
 from support import PYTHON, git, make_repository, py, sh
 
@@ -24,12 +26,17 @@ def case(*kinds):
     return register
 
 
-@pytest.fixture
-def follow(cli):
+@pytest.fixture(params=["run", "exec"])
+def follow(request, cli, named):
     """The command must fail with `kind`, and succeed with the options that `pick` takes from it."""
 
     def run(options, command):
-        return json.loads(cli("run", "-p", "dev", "--json", *options, "--", *command).stdout)
+        if request.param == "run":
+            return json.loads(cli("run", "-p", "dev", "--json", *options, "--", *command).stdout)
+        named(*options)
+        done = cli("exec", "work", "--json", "--", *command)
+        cli("stop", "work")
+        return json.loads(done.stdout)
 
     def check(source, kind, *command, options=(), pick=lambda found: found["fix"]):
         first = run(options, command)
@@ -61,6 +68,67 @@ def test_files(follow, secret, ws):
     follow("denials", "file", "test", "-r", data, options=["--explain"])
     (ws / "link").symlink_to(data)
     follow("hints", "read", "cat", "link")
+
+
+def test_a_file_in_the_home(follow, home):
+    (home / "notes").touch()
+    follow("hints", "read", "sh", "-c", "cat ~/notes")
+
+
+@pytest.mark.parametrize("is_visible", [False, True])
+def test_a_socket_of_the_host(follow, public_directory, is_visible):
+    code = "import socket, sys; e = socket.socket(1).connect_ex(sys.argv[1]); import os; "
+    code += "sys.exit(e and f'socket \"{sys.argv[1]}\" failed: {os.strerror(e)}')"
+    options = ["--read", public_directory] if is_visible else []
+    with socket.create_server(path := f"{public_directory}/db", family=socket.AF_UNIX):
+        command = [PYTHON, "-Ic", code, path]
+        if not is_visible or "unix_sockets" in sh("true").enforced:
+            follow("hints", "write", *command, options=options, pick=despite_the_warning)
+
+
+def test_exec_says_where_the_option_goes(named, cli, secret):
+    named()
+    assert "`jail stop work`" in cli("exec", "work", "cat", secret).stderr
+    assert "jail stop" not in cli("exec", "work", "cat", "missing").stderr
+    assert "jail stop" not in cli("exec", "work", "--timeout", "0.1s", "sleep", "9").stderr
+
+
+@pytest.mark.skipif(os.getuid() == 0, reason="root may read everything")
+def test_no_grant_is_offered_for_what_the_user_may_not_read(secret):
+    secret.chmod(0)
+    (hint,) = sh(f"cat {secret}").hints
+    assert not hint.fix and "outside the jail either" in hint.advice
+
+
+def test_words_alone_bring_no_hint():
+    with socket.socket() as unused, jail.Jail("dev") as opened:
+        unused.bind(("127.0.0.1", 0))
+        for line in (
+            "FileNotFoundError: [Errno 2] No such file or directory: 'missing'",
+            "ModuleNotFoundError: No module named 'missing'",
+            "npm error ERESOLVE unable to resolve dependency tree",
+            'error: Could not resolve "./missing.js"',
+            "app.py:12: connection refused",
+            f"connect ECONNREFUSED 127.0.0.1:{unused.getsockname()[1]}",
+            "FAILED test_handles SIGSYS",
+            "FAILED: expected 'Permission denied (publickey)'",
+        ):
+            assert not opened.run(["sh", "-c", 'echo "$0" >&2; exit 1', line]).hints, line
+
+
+def test_explain_does_not_blame_settings_that_jail_brings_in(home, ws):
+    make_repository(ws)
+    (home / ".config/git").mkdir(parents=True)
+    for name in (".gitconfig", ".config/git/config", ".config/git/ignore"):
+        (home / name).touch()
+    result = sh("git status; git switch missing", explain=True)
+    assert result.exit_code != 0 and (result.denials, list(result.hints)) == ([], [])
+    assert str(home / ".gitconfig") in sh("cat ~/.gitconfig", explain=True).hints[0].advice
+
+
+def test_root_on_an_image(follow):
+    script = '[ "$USER" = root ] || { echo "you must be root" >&2; exit 1; }'
+    follow("hints", "privilege", "sh", "-c", script, options=["--image", images.tiny()])
 
 
 @case("hidden")
@@ -118,6 +186,8 @@ def test_connections(follow, serve):
     follow("hints", "host", "sh", "-c", f'[ "$HTTPS_PROXY" ] || {{ {complain}; }}')
     (hint,) = sh(complain, allow_host=["a.test"]).hints
     assert (hint.kind, hint.fix) == ("direct", ()) and "no option helps" in hint.advice
+    (hint,) = sh(complain, allow_host=["b.test"]).hints  # The proxy was never asked.
+    assert (hint.kind, hint.fix) == ("direct", ())
 
 
 @case("denied syscall", "denied limit")

@@ -12,6 +12,7 @@ from jail import places
 from jail.features.network.storage import Answers
 from jail.policy.hosts import Destination
 from jail.terminal.screen import Screen
+from jail.terminal.sequences import Filter
 
 # Like Node, it redraws only when the size has changed.
 FULL_SCREEN = r"""
@@ -159,7 +160,8 @@ def test_modes_are_followed_however_the_output_is_cut():
     output = b"a\x1b[?1049;1003h\x1b[2;20r\x1b[>1ub\x1b[?25l"
     whole, by_byte = Screen(), Screen()
     whole.follow(output)
+    joining = Filter(lambda kind, sequence: True)
     for byte in output:
-        by_byte.follow(bytes([byte]))
+        by_byte.follow(joining.feed(bytes([byte])))
     assert by_byte.is_alternate and by_byte.back_from_page() == whole.back_from_page()
     assert "\x1b[<u\x1b[2;20r" in whole.back_from_page()

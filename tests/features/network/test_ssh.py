@@ -97,6 +97,32 @@ def test_includes_and_identities_only_pick_the_same_key(sshd, home, ssh_key, mon
         assert (result.stdout, result.stderr) == ("work\ndefault\n", "")
 
 
+@pytest.mark.parametrize(
+    ("setting", "file"),
+    [
+        ("~/.ssh/%h", "localhost"),
+        ("%d/.ssh/%n/id_%r.pub", "box/id_{user}"),
+        ("${KEYS}/%u-%p", "{user}-{port}"),
+        ("~/.ssh/100%%", "100%"),
+    ],
+)
+def test_tokens_pick_the_key_that_they_pick_outside(sshd, home, monkeypatch, setting, file):
+    key = make_key(home / ".ssh" / file.format(**sshd._asdict()))
+    (sshd.directory / "authorized_keys").write_text(public(key))
+    subprocess.run(["ssh-add", "-q", key], check=True)
+    monkeypatch.setenv("KEYS", f"{home}/.ssh")
+    (home / ".ssh/known_hosts").rename(home / ".ssh/hosts-localhost")
+    more = f"IdentitiesOnly yes\nIdentityFile {setting}\nUserKnownHostsFile ~/.ssh/hosts-%h"
+    (home / ".ssh/config").write_text(alias(sshd, more))
+    result = granted(sshd, "ssh box echo in")
+    assert (result.stdout, result.stderr, result.warnings) == ("in\n", "", [])
+
+
+def test_a_token_that_differs_in_the_jail_is_named(sshd, home):
+    (home / ".ssh/config").write_text("IdentityFile ~/.ssh/%C\n")
+    assert "%C" in granted(sshd, "true").warnings[0]
+
+
 def test_a_jump_host_works(sshd, home):
     jump = f"Host inner\n HostName localhost\n Port {sshd.port}\n ProxyJump box\n"
     (home / ".ssh/config").write_text(alias(sshd, " ProxyJump none") + jump)

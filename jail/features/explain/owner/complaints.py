@@ -23,18 +23,20 @@ _WRITES = re.compile(r"\b(create|touch|write|writing|mkdir|save|lock)\b", re.I)
 _QUOTED = re.compile("(?<!\\w)['\"`\u2018]([^'\"`\u2019]+)['\"`\u2019]")
 _WITH_A_SLASH = re.compile(r"[^\s'\"`:,;()<>\[\]\u2018\u2019]+")
 
+# What resolvers and the kernel say. Package managers and bundlers "resolve" other things.
 _NO_NETWORK = re.compile(
-    r"could not resolve|unable to resolve|name resolution|name or service not known|no such host"
-    r"|network is unreachable|ENETUNREACH|ENOTFOUND|EAI_AGAIN|UnknownHost|failed to lookup"
-    r"|dial (tcp|udp)",
-    re.I,
+    r"(?i:(could not|couldn't|unable to) resolve (host|proxy)|failure in name resolution"
+    r"|failure resolving|name or service not known|no such host|failed to lookup address"
+    r"|network is unreachable)"
+    r"|\b(ENETUNREACH|ENOTFOUND|EAI_AGAIN|UnknownHostException)\b|dial (tcp|udp): lookup "
 )
 _NOT_LISTENING = re.compile(r"connection refused|ECONNREFUSED|(failed to|couldn't) connect", re.I)
 _NAME = r"(?P<host>[\w-]+(?:\.[\w-]+)+)"
 _PORT = r"['\")]{0,2}(?::| port |, port[= ])(?P<port>\d{1,5})\b"
 _HOSTS = (
     re.compile(
-        rf"\b(?:host(?:name| address)?|lookup|ENOTFOUND|EAI_AGAIN)\W{{1,3}}{_NAME}(?:{_PORT})?"
+        r"\b(?:host(?:name| address)?|lookup|resolving|ENOTFOUND|EAI_AGAIN)"
+        rf"\W{{1,3}}{_NAME}(?:{_PORT})?"
     ),
     re.compile(rf"(?:UnknownHostException: |https?://){_NAME}(?:{_PORT})?"),
     re.compile(rf"(?<![\w./-]){_NAME}{_PORT}"),
@@ -91,7 +93,9 @@ def _names(line: str, symptom_at: int) -> Iterator[str]:
 def unreachable(line: str) -> Address | None:
     """What a program could not look up, or found no route to."""
     named = next(filter(None, (pattern.search(line) for pattern in _HOSTS)), None)
-    if _NO_NETWORK.search(line) or (named and _NOT_LISTENING.search(line)):
+    # A name fails at its lookup, so one beside "connection refused" is something else: app.py:12.
+    is_address = named is not None and named["host"].replace(".", "").isdigit()
+    if _NO_NETWORK.search(line) or (is_address and _NOT_LISTENING.search(line)):
         usual_port = 22 if line.startswith("ssh:") else 443
         if named:
             return Address(named["host"], int(named["port"] or usual_port))
@@ -102,4 +106,6 @@ def unreachable(line: str) -> Address | None:
 def closed_port(line: str) -> int | None:
     """The loopback port on which a program found nobody listening."""
     named = _LOOPBACK.search(line) if _NOT_LISTENING.search(line) else None
+    if _NO_NETWORK.search(line):  # Go names the name server that it tried.
+        return None
     return int(named["port"]) if named else None

@@ -27,7 +27,8 @@ class Refusals:
             return None
         if call.action == "exec" and call.errno != errno.ENOENT:
             return self.program(call.path)
-        action = "read" if call.action in ("read", "exec") else "write"
+        is_read = call.action in ("read", "exec") and not self._remedies.is_socket(inside)
+        action = "read" if is_read else "write"  # To connect to a socket is to write to it.
         rule = decide(self._plan.rules, inside)
         if rule and rule.access == Access.PRIVATE:
             # The jail's own /tmp and home have none of the host's files, which may be the cause.
@@ -45,6 +46,15 @@ class Refusals:
             return Denial("file", inside, f"{action}: {why}", "it cannot be granted", reason)
         remedy = self._remedies.for_path("remove" if call.action == "remove" else action, inside)
         return Denial("file", inside, f"cannot {action}: {why}", remedy.advice, reason, remedy.fix)
+
+    def is_brought_in(self, call: TracedCall) -> bool:
+        """Whether a program only looked for settings that jail hands it in another way."""
+        plan, path = self._plan, self._remedies.on_host(call.path)
+        brought = [f"{plan.host.home}/.ssh", "/etc/ssh"] if plan.profile.ssh_agent else []
+        if "git" in plan.profile.settings:
+            brought.append(f"{plan.host.home}/.gitconfig")
+            brought += (f"{plan.host.config_home}/git", f"{plan.host.home}/.config/git")
+        return call.action == "read" and any(within(path, each) for each in brought)
 
     def _host_differs(self, call: TracedCall, inside: str) -> bool:
         if call.errno == errno.EROFS or self._remedies.host_has(inside):
@@ -70,6 +80,6 @@ def refused(plan: Plan, calls: Iterable[TracedCall]) -> tuple[list[Denial], bool
     for count, call in enumerate(reversed(dict.fromkeys(calls))):
         if count == _MOST_CALLS or len(found) == MOST_DENIALS:
             return list(reversed(found)), False
-        if denial := refusals.of(call):
+        if not refusals.is_brought_in(call) and (denial := refusals.of(call)):
             found[denial] = None
     return list(reversed(found)), True

@@ -5,11 +5,15 @@ import functools
 import os
 import re
 import signal
+import stat
 from collections.abc import Iterator, Sequence
 
 from jail.errors import JailError
 from jail.features.explain.owner import complaints, network
 from jail.features.explain.owner.files import Refusals
+from jail.features.network.plan import ssh
+from jail.plan.draft import Draft
+from jail.plan.host import Host
 from jail.plan.plan import Plan
 from jail.policy import syscalls
 from jail.protocol.client import Report
@@ -55,7 +59,7 @@ _NEEDS_ROOT = re.compile(
     r"^(sudo|su|doas): (?!.*not found)|\b(sudo|doas): (command )?not found|are you root\?"
     r"|must be (run as )?root|superuser privilege"
 )
-_KILLED_BY_FILTER = re.compile(r"Bad system call|\bSIGSYS\b|\bsignal 31\b")
+_BECOMES_ROOT = re.compile(r"\b(sudo|su|doas): ")
 _SSH_FAILED = re.compile(r"Host key verification failed|Permission denied \(publickey")
 
 
@@ -107,13 +111,9 @@ class Inference:
 
     def _of_line(self, line: str) -> Hint | None:
         if _NEEDS_ROOT.search(line):
-            if self._plan.other_root:
-                return None if self._plan.profile.root else _APPARENT_ROOT
-            return _PRIVILEGE
-        if _KILLED_BY_FILTER.search(line):
-            return _ABI
+            return self._privilege(line)
         if _SSH_FAILED.search(line):
-            return None if self._plan.profile.ssh_agent else _SSH
+            return self._ssh()
         if port := complaints.closed_port(line):
             return network.port(self._plan, port)
         if address := complaints.unreachable(line):
@@ -121,6 +121,28 @@ class Inference:
         if complaint := complaints.about_a_file(line):
             return next(filter(None, (self._file(complaint, n) for n in complaint.names)), None)
         return None
+
+    def _privilege(self, line: str) -> Hint | None:
+        if self._plan.other_root:
+            return None if self._plan.profile.root else _APPARENT_ROOT
+        host = Host()
+        if host.uid == 0 and self._plan.spec.account is None:
+            return _PRIVILEGE  # Outside, the command would have had root's rights.
+        if program := _BECOMES_ROOT.search(line):
+            found = (host.resolve(f"{entry}/{program[1]}") for entry in host.search_path())
+            if any(each.is_program and each.mode & stat.S_ISUID for each in found):
+                return _PRIVILEGE
+        return None
+
+    def _ssh(self) -> Hint | None:
+        profile = self._plan.profile
+        if profile.ssh_agent or not profile.has_network:  # Or ssh has reached no server outside.
+            return None
+        agent = ssh.find_agent(Draft(Host(), self._plan.workspace, None))
+        if agent.socket is None:
+            advice = f"{agent.problem}; {agent.fix}, with --ssh-agent"
+            return Hint("ssh", "ssh", _SSH.cause, advice)
+        return _SSH
 
     def _file(self, complaint: complaints.FileComplaint, name: str) -> Hint | None:
         path = self._plan.env["HOME"] + name[1:] if name.startswith("~/") else name

@@ -108,6 +108,8 @@ def _lacking_agent(draft: JailDraft, reach: Reach) -> str | None:
     agent, is_granted = ssh.find_agent(draft), "SSH_AUTH_SOCK" in draft.variables
     if agent.socket is None:
         return f"{agent.problem}; {agent.fix}" + ("" if is_granted else ", with --ssh-agent")
+    if is_granted and not (draft.request.needs_ssh_agent or draft.profile.ask):
+        return "to let your agent sign commits, add --ssh-agent"
     return None if is_granted else "once `ssh-add -l` lists that key, add --ssh-agent"
 
 

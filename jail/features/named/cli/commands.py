@@ -1,17 +1,34 @@
 """`jail start`, `jail exec` and `jail stop`, as click sees them."""
 
+import contextlib
 import os
 import socket
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
 from jail.features.named.cli import exec as client
 from jail.features.named.client import connecting, stopping
-from jail.features.named.storage import names
+from jail.features.named.storage import claim, names
 from jail.linux import rlimits
+from jail.linux.descriptors import closing
 from jail.policy import schema, values
-from jail.terminal import console, options
+from jail.terminal import completion, console, options
+
+
+def running_names(given: dict[str, Any]) -> Iterator[str]:
+    if given.get("command"):  # `jail exec` has its name already.
+        return
+    for name, ending in map(os.path.splitext, sorted(os.listdir(names.directory()))):
+        if ending == ".lock":
+            flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+            with contextlib.suppress(OSError), closing(os.open(names.lock_path(name), flags)) as fd:
+                if claim.holder(fd) is not None:
+                    yield name
+
+
+complete_name = completion.of(running_names)
 
 
 @click.command()
@@ -62,7 +79,13 @@ class _NameFirst(click.Command):
 
 @click.command("exec", cls=_NameFirst, context_settings=options.TAKES_A_COMMAND)
 @options.jail_options(table=client.OPTIONS)
-@click.argument("command", metavar="NAME -- COMMAND", nargs=-1, type=click.UNPROCESSED)
+@click.argument(
+    "command",
+    metavar="NAME -- COMMAND",
+    nargs=-1,
+    type=click.UNPROCESSED,
+    shell_complete=complete_name,
+)
 def exec(**given: Any) -> int:
     """Run COMMAND in a named jail. Streams, signals and statuses are those of `jail run`."""
     if len(given["command"]) < 2:
@@ -71,7 +94,7 @@ def exec(**given: Any) -> int:
 
 
 @click.command()
-@click.argument("name")
+@click.argument("name", shell_complete=complete_name)
 def stop(name: str) -> int:
     """End a named jail and everything in it. Exits 1 if it was not running."""
     jail_id = stopping.stop(name)

@@ -9,7 +9,7 @@ from jail.client.driver import drive
 from jail.features.named.client.remote import RemoteLink
 from jail.features.named.storage import names
 from jail.linux import proc
-from jail.protocol.client import Run
+from jail.protocol.client import Confirmation, Question, Report, Run
 from jail.terminal import console, plain
 from jail.terminal.relay import Relay
 
@@ -65,7 +65,19 @@ def execute(
         return _detached(link, run)
     relayed = Relay(link, capture=json, capped=False).run(run)
     relayed.show()
+    if not json and _needs_a_grant(relayed.report):
+        console.say(
+            f"a running jail's grants are fixed: run `jail stop {name}`, "
+            "and add that option to its `jail start`"
+        )
     return relayed.report.exit_code
+
+
+def _needs_a_grant(report: Report) -> bool:
+    """Whether the advice for a failure names an option that `jail exec` does not take."""
+    words = (word for each in (*report.hints, *report.denials) for word in each[3].split())
+    named = {word.rstrip(",;") for word in words if word.startswith("--")}
+    return report.exit_code != 0 and bool(named - {"--timeout"})
 
 
 def _detached(link: RemoteLink, run: Run) -> int:
@@ -88,7 +100,9 @@ def _has_terminal() -> bool:
     return True
 
 
-def _ask(host: str, port: int) -> Approval:
-    from jail.features.network.cli.asking import ask
+def _ask(question: Question | Confirmation) -> Approval:
+    from jail.features.network.cli import asking
 
-    return ask(host, port)
+    if isinstance(question, Confirmation):
+        return asking.confirm(question.question)
+    return asking.ask(question.host, question.port)

@@ -28,13 +28,13 @@ def error_of(failed: client.Failed) -> Exception:
 
 
 class RemoteLink(Link):
-    """`say` shows an alert. `ask` puts the proxy's question about a host to a person."""
+    """`say` shows an alert. `ask` puts the owner's question to a person."""
 
     def __init__(
         self,
         name: str,
         say: Callable[[str], None],
-        ask: Callable[[str, int], Approval] | None = None,
+        ask: Callable[[client.Question | client.Confirmation], Approval] | None = None,
     ) -> None:
         self.name, self.say, self.ask_person = name, say, ask
         self._channel, self._owner_pid = connecting.connect(name)
@@ -122,7 +122,7 @@ class _RemoteCommand(Command):
             self.tell(message)
         elif isinstance(message, client.Alert):
             self._link.say(message.text)
-        elif isinstance(message, client.Question):
+        elif isinstance(message, client.Question | client.Confirmation):
             # In a thread, as signals must go on being passed.
             _thread.start_new_thread(self._answer, (message, Channel.adopt(fds[0])))
         elif isinstance(message, client.Ended):
@@ -132,10 +132,10 @@ class _RemoteCommand(Command):
         elif self._outcome is None:
             self._outcome, self.ended = self._owner_died(), True
 
-    def _answer(self, question: client.Question, channel: Channel) -> None:
+    def _answer(self, question: client.Question | client.Confirmation, channel: Channel) -> None:
         assert self._link.ask_person is not None
         with channel:
-            approval = self._link.ask_person(question.host, question.port)
+            approval = self._link.ask_person(question)
             channel.offer(client.Answer(bool(approval), always=approval == "always"))
 
     def _owner_died(self) -> client.Report:

@@ -116,8 +116,16 @@ class Clients:
             channel.offer(messages.Alert(text))
 
     def ask(self, host: str, port: int) -> Approval:
-        """Put the proxy's question to the newest client that has a person at it."""
-        question = messages.Question(host, port)
+        return self._put(messages.Question(host, port))
+
+    def confirm(self, question: str) -> Approval:
+        try:
+            return self._put(messages.Confirmation(question))
+        except NobodyToAsk:
+            return False
+
+    def _put(self, question: Message) -> Approval:
+        """Put a question to the newest client that has a person at it."""
         for channel, run in reversed(self._runs.copy().items()):
             if run.can_ask and not run.detach:
                 with contextlib.suppress(OSError), channel.ask(question) as asked:

@@ -11,6 +11,7 @@ from jail.features.network import storage as answers
 from jail.features.network.owner import java_store, ssh_agent
 from jail.features.network.owner.callbacks import Callbacks
 from jail.features.network.owner.proxy import Proxy
+from jail.features.network.owner.ssh_consent import Consent
 from jail.features.network.plan import egress
 from jail.features.network.plan.ssh import Agent
 from jail.features.network.storage import Answers
@@ -52,7 +53,13 @@ class Network(Part):
         self._java_store = b""
         if (stores := planned.java_stores) is not None:
             self._java_store = java_store.make(planned.bundle + self._proxy.authority, stores)
-        self._agent = ssh_agent.AgentFilter(agent, callbacks, self._note) if agent else None
+        self._agent = self._consent = None
+        if agent:
+            confirm = hooks.confirm if plan.profile.ask else None
+            self._consent = Consent(
+                plan.profile, agent.known_hosts, confirm, may_commit=opening.asked.needs_ssh_agent
+            )
+            self._agent = ssh_agent.AgentFilter(agent, self._consent, callbacks, self._note)
 
     def supply(self, supplied: Supplied) -> Supplied:
         return supplied._replace(authority=self._proxy.authority, java_store=self._java_store)
@@ -104,6 +111,8 @@ class Network(Part):
             self._log.write(action, "low", "sent", f"{destination} {detail}")
         else:
             self._log.write(action, "medium", detail, str(destination))
+        if self._consent and action == "network" and isinstance(destination, Destination):
+            self._consent.note_connection(destination)
 
     def mark(self) -> int:
         return next(self._count)

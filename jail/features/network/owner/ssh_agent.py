@@ -1,14 +1,17 @@
-"""The jail's ssh agent: a filter in front of the caller's, which only lists keys and signs."""
+"""The jail's ssh agent: a filter in front of the caller's, which only lists keys and signs.
+
+`ssh_consent.py` decides on each signature.
+"""
 
 import asyncio
 import base64
 import contextlib
-import hashlib
 import socket
 from collections.abc import Callable
 
 from jail.errors import SetupError
 from jail.features.network.owner.callbacks import Callbacks
+from jail.features.network.owner.ssh_consent import Consent, fingerprint
 from jail.features.network.owner.streams import Activity, Stream
 from jail.features.network.plan.ssh import START_AN_AGENT, Agent
 from jail.features.network.plan.ssh_keys import split_string
@@ -30,7 +33,6 @@ _REFUSED = {
     "load or unload a provider": (20, 21, 26),
     "lock or unlock": (22, 23),
 }
-_SIGNED_FILE, _LOGIN_REQUEST = b"SSHSIG", b"\x32"
 
 
 def _connect(path: str) -> socket.socket:
@@ -55,7 +57,10 @@ def check_running(path: str) -> None:
 class AgentFilter:
     """`note` keeps a likely cause for the commands that are running, should they fail."""
 
-    def __init__(self, agent: Agent, callbacks: Callbacks, note: Callable[[str], None]) -> None:
+    def __init__(
+        self, agent: Agent, consent: Consent, callbacks: Callbacks, note: Callable[[str], None]
+    ) -> None:
+        self._consent = consent
         self._agent, self._callbacks, self._note = agent, callbacks, note
         self._slots = asyncio.Semaphore(MAX_CONNECTIONS)
 
@@ -64,13 +69,14 @@ class AgentFilter:
         async with self._slots:
             agent = self._open(client.activity)
             with agent.sock if agent else contextlib.nullcontext():
-                is_login = False
+                binding = b""  # The latest, since a forwarded agent gets one for each hop.
                 while await client.fill():
                     request = await _receive(client)
-                    is_login |= request.startswith(_SESSION_BIND)
-                    answer = await self._answer(request, agent)
+                    if request.startswith(_SESSION_BIND):
+                        binding = request.removeprefix(_SESSION_BIND)
+                    answer = await self._answer(request, agent, binding)
                     if agent and request == _LIST:
-                        self._note_missing_key(answer, is_login)
+                        self._note_missing_key(answer, is_login=bool(binding))
                     await _send(client, answer)
 
     def _open(self, activity: Activity) -> Stream | None:
@@ -93,7 +99,7 @@ class AgentFilter:
         elif signing_key and not is_login and _blob(signing_key) not in listing:
             self._explain("your agent lacks git's user.signingKey", "`ssh-add` that key outside")
 
-    async def _answer(self, request: bytes, agent: Stream | None) -> bytes:
+    async def _answer(self, request: bytes, agent: Stream | None, binding: bytes) -> bytes:
         kind = request[:1]
         if not _may_pass(request):
             if kind != _EXTENSION:  # Clients try extensions in passing.
@@ -101,12 +107,19 @@ class AgentFilter:
             return _FAILURE
         if agent is None:
             return _NO_KEYS if request == _LIST else _FAILURE
-        if kind == _SIGN:
-            key, rest = split_string(request[1:])
-            purpose = _purpose(split_string(rest)[0])
-            await self._callbacks.record("sign", f"{_fingerprint(key)} {purpose}", "requested")
+        if kind == _SIGN and not await self._may_sign(request, binding):
+            return _FAILURE
         await _send(agent, request)
         return await _receive(agent)
+
+    async def _may_sign(self, request: bytes, binding: bytes) -> bool:
+        blob, rest = split_string(request[1:])
+        key = fingerprint(blob)
+        purpose = await self._consent.purpose(split_string(rest)[0], binding)
+        await self._callbacks.record("sign", f"{key} {purpose.text}", "requested")
+        if denial := await self._consent.refusal(key, purpose):
+            await self._callbacks.refuse(denial)
+        return denial is None
 
 
 def _may_pass(request: bytes) -> bool:
@@ -135,23 +148,3 @@ def _blob(public_key: str) -> bytes:
         return base64.b64decode(public_key.split()[1])
     except (IndexError, ValueError):
         return b""
-
-
-def _fingerprint(key: bytes) -> str:
-    """As `ssh-add -l` shows a plain key's."""
-    return "SHA256:" + base64.b64encode(hashlib.sha256(key).digest()).decode().rstrip("=")
-
-
-def _purpose(data: bytes) -> str:
-    """What a signature of `data` is good for (PROTOCOL.sshsig, and RFC 4252, section 7)."""
-    with contextlib.suppress(ValueError):
-        if data.startswith(_SIGNED_FILE):
-            return f"signature for {_text(data.removeprefix(_SIGNED_FILE))}"
-        _, rest = split_string(data)
-        if rest.startswith(_LOGIN_REQUEST):
-            return f"login as {_text(rest[1:])}"
-    return f"{len(data)} bytes of other data"
-
-
-def _text(data: bytes) -> str:
-    return printable(split_string(data)[0][:100].decode(errors="replace"))

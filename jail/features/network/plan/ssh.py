@@ -49,6 +49,7 @@ class Agent(NamedTuple):
     problem: str = ""  # Why there is no socket,
     fix: str = ""  # and what to do about it.
     signing_key: str | None = None  # The public key with which git signs.
+    known_hosts: str = ""  # The entries of the caller's files, by which a server is recognised.
 
 
 def find_agent(draft: Draft) -> Agent:
@@ -87,7 +88,9 @@ class SshPlanner(Planner):
             if proxy_port and (lacking := [name for name in _SCRIPT_NEEDS if name not in allowed]):
                 options = " ".join(f"--allow-exec {name}" for name in lacking)
                 draft.warnings.append(f"ssh reaches the proxy through a script; add {options}")
-        _add_settings(draft, proxy_port, self._agent)
+        known_hosts = _add_settings(draft, proxy_port, self._agent)
+        if self._agent:
+            self._agent = self._agent._replace(known_hosts=known_hosts)
 
     def adjust_spec(self, spec: Spec) -> Spec:
         if self._agent is None:
@@ -101,15 +104,18 @@ class SshPlanner(Planner):
             plan.facts.add(self._agent._replace(signing_key=key.public if key else None))
 
 
-def _add_settings(draft: JailDraft, proxy_port: int | None, agent: Agent | None) -> None:
+def _add_settings(draft: JailDraft, proxy_port: int | None, agent: Agent | None) -> str:
+    """Returns the entries of the known_hosts files that it has copied."""
     # With -p and --norc, bash reads no start-up file, which could print into the connection.
     connect = f"ProxyCommand bash --norc -p {_CONNECT_SCRIPT} '%h' %p"
     lines, note = [], "ssh has your keys, known hosts and host aliases only with --ssh-agent"
+    known_hosts = ""
     if agent:
         from jail.features.network.plan.ssh_settings import Copier
 
         copier = Copier(draft, connect)
         lines, note = copier.lines(), ""
+        known_hosts = copier.known_hosts
         if copier.left_out_a_match:
             note = "a Match section of your ssh settings is left out: the jail cannot judge it"
     if draft.account.uid == 0:  # Only root has another name in the jail.
@@ -118,3 +124,4 @@ def _add_settings(draft: JailDraft, proxy_port: int | None, agent: Agent | None)
         lines.append("Match !host localhost,127.*,::1")
     draft.files["/etc/ssh/ssh_config"] = "\n".join([*lines, connect, ""])
     draft.files[_CONNECT_SCRIPT] = f"proxy={proxy_port or ''} note={shlex.quote(note)}{_CONNECT}"
+    return known_hosts

@@ -4,6 +4,7 @@ Each file gets its own copy, so that ssh itself judges `Host`, `Match` and `Incl
 """
 
 import fnmatch
+import glob
 import os
 import re
 import shlex
@@ -26,8 +27,12 @@ _MATCH_FLAGS, _MATCH_NAMES = ("all", "canonical", "final"), ("host", "originalho
 _USER_KNOWN_HOSTS = ("~/.ssh/known_hosts", "~/.ssh/known_hosts2")
 _SYSTEM_KNOWN_HOSTS = ("/etc/ssh/ssh_known_hosts", "/etc/ssh/ssh_known_hosts2")
 _DEFAULT_KEYS = ("id_rsa", "id_ecdsa", "id_ecdsa_sk", "id_ed25519", "id_ed25519_sk")
+# The tokens that only ssh can fill in, as they depend on the connection.
+_CONNECTION_TOKEN = r"%[hjknpr]"
 _NO_HOST = "Host !*"
 _MAX_FILES, _MAX_SETTINGS, _MAX_KNOWN_HOSTS = 64, 1 << 18, 1 << 21
+_MAX_CANDIDATES = 256
+_MOST_FILES_IN_A_SETTING = 32  # Ssh refuses more.
 
 
 class Copier:
@@ -40,6 +45,7 @@ class Copier:
         self._hosts_with_keys: list[str] = []
         self._has_identities_only = False
         self.left_out_a_match = False
+        self.known_hosts = ""  # Every entry that was copied.
 
     def lines(self) -> list[str]:
         """What the jail's ssh_config begins with."""
@@ -58,7 +64,25 @@ class Copier:
         return f"{DIRECTORY}/{kind}{self._count}"
 
     def _locate(self, given: str) -> str:
-        return self._draft.locate(given.replace("%d", self._draft.host.home))
+        """Fills in the variables and tokens that stand for the user and this machine."""
+        host, machine = self._draft.host, os.uname().nodename
+        tokens = {"%d": host.home, "%i": str(host.uid), "%u": host.account(None).name}
+        tokens |= {"%l": machine, "%L": machine.partition(".")[0]}
+
+        def value(found: re.Match[str]) -> str:
+            return (host.variable(found[1]) if found[1] else tokens.get(found[0])) or found[0]
+
+        return self._draft.locate(re.sub(r"%.|\$\{(\w+)\}", value, given))
+
+    def _candidates(self, path: str) -> list[str]:
+        """The files that `path` could mean, whatever the connection."""
+        if not re.search(_CONNECTION_TOKEN, path.replace("%%", "")):
+            return [path.replace("%%", "%")]
+        parts = (re.sub(_CONNECTION_TOKEN, "*", glob.escape(part)) for part in path.split("%%"))
+        found = self._matches("%".join(parts))
+        if len(found) > _MAX_CANDIDATES:
+            self._draft.warnings.append(f"only {_MAX_CANDIDATES} files are used for {path}")
+        return found[:_MAX_CANDIDATES]
 
     def _read(self, path: str, limit: int) -> bytes:
         """Nothing from a file that a jail could have written: it could name any other file."""
@@ -139,24 +163,49 @@ class Copier:
 
     def _identity(self, path: str) -> str:
         """Ssh looks for the `.pub` beside a key that is missing, and then asks the agent."""
-        name, host = self._new_name("key"), self._draft.host
-        if public := keys.public_half(host, path):
-            self._draft.files[f"{name}.pub"] = f"{public}\n"
-        if certificate := keys.public_key(host, f"{path}-cert.pub"):
-            self._draft.files[f"{name}-cert.pub"] = f"{certificate}\n"
+        name = self._new_name("key")
+        start = re.search(rf"/[^/]*{_CONNECTION_TOKEN}", path)
+        varying = path[start.start() :] if start else ""
+        is_usable = re.fullmatch(rf"(?:[\w@+=, /-]|\.(?!\./)|{_CONNECTION_TOKEN})*", varying)
+        if not is_usable or "%C" in path:
+            self._draft.warnings.append(
+                f"your ssh setting `IdentityFile {path}` is not used: it has %C, `..` or a "
+                "special character; name the key's file without those"
+            )
+        elif start is None:
+            self._copy_public_half(path.replace("%%", "%"), name)
+        else:  # Each copy keeps the end of its path, where ssh fills in the tokens as outside.
+            public = (each.removesuffix(".pub") for each in self._candidates(f"{path}.pub"))
+            for key in dict.fromkeys([*self._candidates(path), *public]):
+                if not key.endswith((".pub", "-cert")) or path.endswith(".pub"):
+                    end = key.split("/")[-varying.count("/") :]
+                    self._copy_public_half(key, "/".join([name, *end]))
+            return f'IdentityFile "{name}{varying}"'
         return f"IdentityFile {name}"
+
+    def _copy_public_half(self, path: str, name: str) -> None:
+        if public := keys.public_half(self._draft.host, path):
+            self._draft.files[f"{name}.pub"] = f"{public}\n"
+        if certificate := keys.public_key(self._draft.host, f"{path}-cert.pub"):
+            self._draft.files[f"{name}-cert.pub"] = f"{certificate}\n"
 
     def _known_hosts(self, given: list[str]) -> str:
         """As the system's files, so that ssh can still add to those in the jail's home."""
-        paths = [*map(self._locate, given), *_SYSTEM_KNOWN_HOSTS]
+        paths = [path for each in given for path in self._candidates(self._locate(each))]
+        paths += _SYSTEM_KNOWN_HOSTS
         for path in paths:
             if path not in self._copies:
                 self._copies[path] = ""
                 if entries := keys.known_hosts(self._read(path, _MAX_KNOWN_HOSTS)):
                     self._copies[path] = name = self._new_name("known_hosts")
                     self._draft.files[name] = entries
-        copies = " ".join(self._copies[path] for path in paths if self._copies[path])
-        return f"GlobalKnownHostsFile {copies or '/dev/null'}"
+                    self.known_hosts += entries
+        copies = [self._copies[path] for path in paths if self._copies[path]]
+        if len(copies) > _MOST_FILES_IN_A_SETTING:
+            merged = "".join(self._draft.files[copy] for copy in copies)
+            copies = [self._new_name("known_hosts")]
+            self._draft.files[copies[0]] = merged
+        return f"GlobalKnownHostsFile {' '.join(copies) or '/dev/null'}"
 
 
 def _words(arguments: str) -> list[str]:
