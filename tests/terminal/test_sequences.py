@@ -83,7 +83,7 @@ def test_an_endless_sequence_is_left_out():
     assert filtered(b"\x1b]0;", *[b"a" * sequences.LONGEST] * 3, b"\x1b", b"\\end") == b"end"
 
 
-@pytest.mark.parametrize("route", ["run -p {}", "run -p {} --max-output 30", "exec work"])
+@pytest.mark.parametrize("route", ["run -p {}", "run -p {} --max-output 40", "exec work"])
 @pytest.mark.parametrize("profile", ["dev", "agent"])
 def test_the_clipboard_is_set_only_if_granted_and_never_read(terminal, named, ws, route, profile):
     (ws / "clip").write_bytes(PASTE + b"." * 40 + COPY)

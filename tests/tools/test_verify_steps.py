@@ -133,6 +133,10 @@ REMOVALS = {
         "from jail.features.network.owner import ssh_agent; ssh_agent._may_pass = lambda _: True",
         ["ssh-agent.remove"],
     ),
+    "consent": (
+        "from jail.features.network.owner import ssh_consent; ssh_consent.Purpose.is_allowed = 1",
+        ["ssh-agent.sign"],
+    ),
 }
 
 

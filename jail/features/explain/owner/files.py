@@ -3,7 +3,9 @@
 import errno
 import os
 from collections.abc import Iterable
+from typing import Literal
 
+from jail.features.network.plan import ssh_settings
 from jail.plan import verdicts
 from jail.plan.plan import Plan
 from jail.plan.remedy import Remedies
@@ -23,12 +25,11 @@ class Refusals:
     def of(self, call: TracedCall) -> Denial | None:
         """None if the call would have failed outside the jail too, or did not fail."""
         inside = verdicts.locate(self._plan, call.path)[0]
-        if within(inside, "/proc"):
+        if within(inside, "/proc") or within(inside, ssh_settings.DIRECTORY):  # The jail's own.
             return None
         if call.action == "exec" and call.errno != errno.ENOENT:
             return self.program(call.path)
-        is_read = call.action in ("read", "exec") and not self._remedies.is_socket(inside)
-        action = "read" if is_read else "write"  # To connect to a socket is to write to it.
+        action = self.access_for(call)
         rule = decide(self._plan.rules, inside)
         if rule and rule.access == Access.PRIVATE:
             # The jail's own /tmp and home have none of the host's files, which may be the cause.
@@ -46,6 +47,11 @@ class Refusals:
             return Denial("file", inside, f"{action}: {why}", "it cannot be granted", reason)
         remedy = self._remedies.for_path("remove" if call.action == "remove" else action, inside)
         return Denial("file", inside, f"cannot {action}: {why}", remedy.advice, reason, remedy.fix)
+
+    def access_for(self, call: TracedCall) -> Literal["read", "write"]:
+        """To connect to a socket is to write to it."""
+        is_socket = self._remedies.is_socket(verdicts.locate(self._plan, call.path)[0])
+        return "read" if call.action in ("read", "exec") and not is_socket else "write"
 
     def is_brought_in(self, call: TracedCall) -> bool:
         """Whether a program only looked for settings that jail hands it in another way."""

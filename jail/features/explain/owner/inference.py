@@ -149,14 +149,15 @@ class Inference:
         path = os.path.join(self._cwd, path)
         may_be_a_program = complaint.errno == errno.EACCES or "/" not in name
         try:
-            denial = self._refusals.of(TracedCall(complaint.action, complaint.errno, path))
+            call = TracedCall(complaint.action, complaint.errno, path)
+            kind: HintKind = self._refusals.access_for(call)
+            denial = self._refusals.of(call)
             if denial is None and complaint.action == "read" and may_be_a_program:
                 denial = self._refusals.program(path if "/" in name else name, self._search)
         except (OSError, JailError):  # The name is the command's, and the tree may be changing.
             return None
         if denial is None:
             return None
-        kind: HintKind = "read" if complaint.action == "read" else "write"
         if denial.kind == "exec":
             kind = "exec"
         elif denial.reason == Reason.HIDDEN:
