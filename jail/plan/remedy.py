@@ -107,6 +107,8 @@ class Remedies:
                 mount = f"{rule.origin}:{rule.path}" + (":rw" if access == Access.WRITE else "")
                 return warned(_EXECUTED if rule.visible else _SECRET, "--mount", mount)
             return Remedy("remove that rule")
+        if rule and rule.visible and rule.path != inside and stat.S_ISSOCK(found.mode):
+            return self._grant(draft, Access.WRITE, path, rule)  # Its directory can stay as it is.
         if rule and rule.rank > Rank.WRITE and not within(inside, "/proc"):
             return self._restricted(rule)
         if self.secret_location(path, found.path) or (rule and not rule.visible):
