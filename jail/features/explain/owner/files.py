@@ -3,7 +3,9 @@
 import errno
 import os
 from collections.abc import Iterable
+from typing import Literal
 
+from jail.features.network.plan import ssh_settings
 from jail.plan import verdicts
 from jail.plan.plan import Plan
 from jail.plan.remedy import Remedies
@@ -23,11 +25,11 @@ class Refusals:
     def of(self, call: TracedCall) -> Denial | None:
         """None if the call would have failed outside the jail too, or did not fail."""
         inside = verdicts.locate(self._plan, call.path)[0]
-        if within(inside, "/proc"):
+        if within(inside, "/proc") or within(inside, ssh_settings.DIRECTORY):  # The jail's own.
             return None
         if call.action == "exec" and call.errno != errno.ENOENT:
             return self.program(call.path)
-        action = "read" if call.action in ("read", "exec") else "write"
+        action = self.access_for(call)
         rule = decide(self._plan.rules, inside)
         if rule and rule.access == Access.PRIVATE:
             # The jail's own /tmp and home have none of the host's files, which may be the cause.
@@ -45,6 +47,20 @@ class Refusals:
             return Denial("file", inside, f"{action}: {why}", "it cannot be granted", reason)
         remedy = self._remedies.for_path("remove" if call.action == "remove" else action, inside)
         return Denial("file", inside, f"cannot {action}: {why}", remedy.advice, reason, remedy.fix)
+
+    def access_for(self, call: TracedCall) -> Literal["read", "write"]:
+        """To connect to a socket is to write to it."""
+        is_socket = self._remedies.is_socket(verdicts.locate(self._plan, call.path)[0])
+        return "read" if call.action in ("read", "exec") and not is_socket else "write"
+
+    def is_brought_in(self, call: TracedCall) -> bool:
+        """Whether a program only looked for settings that jail hands it in another way."""
+        plan, path = self._plan, self._remedies.on_host(call.path)
+        brought = [f"{plan.host.home}/.ssh", "/etc/ssh"] if plan.profile.ssh_agent else []
+        if "git" in plan.profile.settings:
+            brought.append(f"{plan.host.home}/.gitconfig")
+            brought += (f"{plan.host.config_home}/git", f"{plan.host.home}/.config/git")
+        return call.action == "read" and any(within(path, each) for each in brought)
 
     def _host_differs(self, call: TracedCall, inside: str) -> bool:
         if call.errno == errno.EROFS or self._remedies.host_has(inside):
@@ -70,6 +86,6 @@ def refused(plan: Plan, calls: Iterable[TracedCall]) -> tuple[list[Denial], bool
     for count, call in enumerate(reversed(dict.fromkeys(calls))):
         if count == _MOST_CALLS or len(found) == MOST_DENIALS:
             return list(reversed(found)), False
-        if denial := refusals.of(call):
+        if not refusals.is_brought_in(call) and (denial := refusals.of(call)):
             found[denial] = None
     return list(reversed(found)), True
