@@ -94,6 +94,7 @@ PARTS: tuple[Row[Request], ...] = (
     Row("stage.owner.OpenStage", lambda r: r.profile.workspace_mode == "stage"),
     Row("homes.owner.OpenHome", lambda r: r.profile.has_lasting_home),
     Row("network.owner.part.Network", lambda r: r.profile.has_network or r.profile.ssh_agent),
+    Row("packages.owner.Causes", lambda r: "packages" in r.profile.settings),
     Row("git.owner.part.PrivateRepositories", _uses_git),
     Row("checkpoints.owner.Checkpoints", _keeps_checkpoints),
 )

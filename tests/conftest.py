@@ -14,6 +14,8 @@ from sshd import make_key, running_agent, running_sshd
 from support import owner_of
 from terminal import Terminal
 
+from jail.features.packages.plan import tools as package_tools
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -33,8 +35,11 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", os.environ.get("TEST_PATH", "/usr/local/bin:/usr/bin:/bin"))
     for name in list(os.environ):
         ours = name.startswith(("XDG_CONFIG", "XDG_STATE", "GIT_", "STATE_DIR", "JOURNAL_"))
+        ours = ours or name.upper().startswith(package_tools.PREFIXES)
         if ours or name == "SSH_AUTH_SOCK" or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
+    for name in ("PIP_CONFIG_FILE", "NPM_CONFIG_GLOBALCONFIG"):  # Not this machine's registries.
+        monkeypatch.setenv(name, os.devnull)
     return path
 
 

@@ -88,6 +88,9 @@ class FakeMachine(Machine):
     def variable(self, name):
         return self.variables.get(name)
 
+    def variable_names(self):
+        return list(self.variables)
+
     def capacity(self):
         return Capacity(memory=32 << 30, cpus=16)
 

@@ -1,12 +1,59 @@
-"""For each kind of registry, one package named `demo`, written into a site as static files."""
+"""For each kind of registry, one package named `demo`, and a mock that serves it."""
 
+import base64
+import contextlib
 import hashlib
 import io
 import json
+import socket
 import tarfile
 import zipfile
 
+from servers import Handler, serving
 from support import git, make_repository
+
+from jail.features.network.owner import connector
+from jail.features.network.owner.authority import Authority
+
+NAME = "registry.test"  # Go never sends `localhost` to a proxy.
+
+
+class Registry(Handler):
+    """With `server.secret`, it serves only requests that hold it."""
+
+    def send_head(self):
+        login = self.headers.get("Authorization", "")
+        if login.startswith("Basic "):
+            login = base64.b64decode(login[6:]).decode()
+        if self.server.secret not in login:
+            return self.reply(401, WWW_Authenticate='Basic realm="mock"')
+        self.server.served.append(self.path.partition("?")[0])
+        return super().send_head()
+
+
+@contextlib.contextmanager
+def mocks(site, tmp_path, monkeypatch):
+    """Gives a function that starts a mock under NAME, which only this process can resolve."""
+    authority, look_up = Authority(), socket.getaddrinfo
+    (tmp_path / "host-ca.pem").write_text(authority.certificate)
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "host-ca.pem"))
+
+    def only_loopback(host, *arguments, **more):
+        assert host in (NAME, "127.0.0.1")
+        return look_up("127.0.0.1", *arguments, **more)
+
+    def start(tls, secret="", issuer=authority, name=NAME):
+        context = issuer.context_for(NAME) if tls else None
+        server = stack.enter_context(serving(site, context, Registry))
+        server.secret, server.served, server.host = secret, [], f"{name}:{server.port}"
+        server.url = f"{'https' if tls else 'http'}://{server.host}"
+        return server
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
+    # As if the name led to a public address. To list the loopback one would change `no_proxy`.
+    monkeypatch.setattr(connector, "allowed_addresses", lambda rules, name, addresses: addresses)
+    with contextlib.ExitStack() as stack:
+        yield start
 
 
 def _write(path, content):
@@ -50,8 +97,8 @@ def python(site, url):
     _write(site / "simple/demo/demo-1-py3-none-any.whl", _zip(files))
 
 
-def npm(site, url):
-    package = {"name": "demo", "version": "1.0.0"}
+def npm(site, url, **manifest):
+    package = {"name": "demo", "version": "1.0.0", **manifest}
     tarball = _tarball({"package/package.json": json.dumps(package)})
     dist = {"tarball": f"{url}/demo.tgz", "shasum": hashlib.sha1(tarball).hexdigest()}
     index = {

@@ -44,6 +44,7 @@ class Host:
         self.barred = self._files.barred  # What could not be looked into, for want of permission.
         self._resolved = {"/": Resolved("/", stat.S_IFDIR, ())}
         self._variables = {name: self.machine.variable(name) for name in _PLACE_VARIABLES}
+        self._prefixed: dict[tuple[str, ...], list[str]] = {}
         self.uid = self.machine.uid()
         home, self.config_home, self.state_dir = self.machine.places()
         self.home = self.resolve(home).path
@@ -54,11 +55,19 @@ class Host:
         return (
             self.uid == self.machine.uid()
             and all(self.machine.variable(name) == value for name, value in self._variables.items())
+            and all(self._named(prefixes) == names for prefixes, names in self._prefixed.items())
             and not self._files.changed()
         )
 
     def variable(self, name: str) -> str | None:
         return self._variables.setdefault(name, self.machine.variable(name))
+
+    def variable_names(self, prefixes: tuple[str, ...]) -> list[str]:
+        """The names that start with one of these upper-case prefixes, in either case."""
+        return self._prefixed.setdefault(prefixes, self._named(prefixes))
+
+    def _named(self, prefixes: tuple[str, ...]) -> list[str]:
+        return [name for name in self.machine.variable_names() if name.upper().startswith(prefixes)]
 
     def search_path(self) -> list[str]:
         """The absolute directories of the caller's PATH."""

@@ -47,6 +47,9 @@ class Machine:
     def variable(self, name: str) -> str | None:
         return os.environ.get(name)
 
+    def variable_names(self) -> list[str]:
+        return list(os.environ)
+
     def capacity(self) -> Capacity:
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         return Capacity(memory, len(os.sched_getaffinity(0)))

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from jail.features.homes import owner as home
 from jail.features.network import storage as answers
+from jail.features.network.plan import egress
 from jail.plan import verdicts
 from jail.plan.host import Host
 from jail.plan.plan import Plan
@@ -113,6 +114,8 @@ def worst_case(plan: Plan, enforced: dict[str, str], published: tuple[int | str,
     lines += (
         f"It can use, but not see, {c.env} at {', '.join(c.hosts)}." for c in profile.credentials
     )
+    registries = dict.fromkeys(f"{each.host}:{each.port}" for each in egress.of(plan).logins)
+    lines += (f"It can download with, but not see, your login for {each}." for each in registries)
     if profile.ssh_agent:
         lines.append("It can log in and sign as you with, but not see, each key of your ssh agent.")
     if "unix_sockets" not in enforced:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from jail.features.limits import plan as runtimes
 from jail.features.network.plan import clients, ssh
+from jail.features.packages.plan.planning import Carried
 from jail.features.toolchains.plan import pnpm, version_managers
 from jail.linux import bpf, namespaces as ns
 from jail.plan import identity, system
@@ -21,6 +22,7 @@ def inheriting(scene: Scene) -> Iterator[Attempt]:
     known += identity.VARIABLES if profile.allow_exec is None else ()
     if profile.toolchains:
         known += (*pnpm.VARIABLES, *filter(version_managers.may_set, scene.plan.env))
+    known += (scene.plan.facts.get(Carried) or Carried()).variables
     known += ssh.VARIABLES if profile.ssh_agent else ()
     known += clients.VARIABLES * profile.has_network + tuple(c.env for c in profile.credentials)
     probe: Probe = ("has_other_variables", *known)

@@ -1,11 +1,8 @@
 """Real download clients, told only their registry and its login, against mocks on loopback."""
 
-import base64
-import contextlib
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -14,13 +11,11 @@ from typing import NamedTuple
 import pytest
 import registries
 from agent_programs import installed
-from servers import Handler, serving
+from registries import NAME
 from support import PYTHON, need, sh
 
-from jail.features.network.owner import connector
 from jail.features.network.owner.authority import Authority
 
-NAME = "registry.test"  # Go never sends `localhost` to a proxy.
 SECRET = "canary-0123456789"
 NEW_NODE = os.environ.get("TEST_NODE") or shutil.which("node")
 
@@ -134,41 +129,9 @@ CLIENTS = {
 }
 
 
-class Registry(Handler):
-    """With `server.secret`, it serves only requests that hold it."""
-
-    def send_head(self):
-        login = self.headers.get("Authorization", "")
-        if login.startswith("Basic "):
-            login = base64.b64decode(login[6:]).decode()
-        if self.server.secret not in login:
-            return self.reply(401, WWW_Authenticate='Basic realm="mock"')
-        self.server.served.append(self.path.partition("?")[0])
-        return super().send_head()
-
-
 @pytest.fixture
 def registry(site, tmp_path, monkeypatch):
-    """Starts a mock under NAME, which only the proxy in this process can resolve."""
-    authority, look_up = Authority(), socket.getaddrinfo
-    (tmp_path / "host-ca.pem").write_text(authority.certificate)
-    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "host-ca.pem"))
-
-    def only_loopback(host, *arguments, **more):
-        assert host in (NAME, "127.0.0.1")
-        return look_up("127.0.0.1", *arguments, **more)
-
-    def start(tls, secret="", issuer=authority, name=NAME):
-        context = issuer.context_for(NAME) if tls else None
-        server = stack.enter_context(serving(site, context, Registry))
-        server.secret, server.served, server.host = secret, [], f"{name}:{server.port}"
-        server.url = f"{'https' if tls else 'http'}://{server.host}"
-        return server
-
-    monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
-    # As if the name led to a public address. To list the loopback one would change `no_proxy`.
-    monkeypatch.setattr(connector, "allowed_addresses", lambda rules, name, addresses: addresses)
-    with contextlib.ExitStack() as stack:
+    with registries.mocks(site, tmp_path, monkeypatch) as start:
         yield start
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from jail.errors import ProfileError
 from jail.features.network.owner.fields import Headers
+from jail.features.network.plan.logins import Login
 from jail.policy.hosts import Destination, Pattern
 from jail.policy.profile import Credential
 from jail.policy.profile_files import read_limited
@@ -19,6 +20,11 @@ class Secret(NamedTuple):
     placeholder: bytes
     value: bytes
     hosts: tuple[Pattern, ...]
+    login: Login | None = None  # Then `logins.add` puts it into requests, and `inject` does not.
+
+    @property
+    def masked(self) -> list[bytes]:
+        return [text.encode() for text in self.login.masked] if self.login else [self.value]
 
     def __repr__(self) -> str:
         return f"Secret({self.placeholder!r})"
@@ -48,6 +54,11 @@ def load(credential: Credential) -> Secret:
     )
 
 
+def of_login(login: Login) -> Secret:
+    hosts = (Pattern(login.host, login.port),)
+    return Secret(login.placeholder.encode(), login.value.encode(), hosts, login)
+
+
 def _swapped(text: bytes, secrets: Sequence[Secret]) -> bytes:
     for secret in secrets:
         text = text.replace(secret.placeholder, secret.value)
@@ -65,7 +76,7 @@ def _swapped_in_basic(authorization: bytes, secrets: Sequence[Secret]) -> bytes:
 
 def inject(headers: Headers, secrets: Sequence[Secret]) -> Headers:
     """The headers with real values in place of the placeholders."""
-    result = []
+    result, secrets = [], [secret for secret in secrets if not secret.login]
     for name, value in headers:
         if name.lower() == b"authorization" and value[:6].lower() == b"basic ":
             value = _swapped_in_basic(value, secrets)

@@ -6,7 +6,14 @@ from collections.abc import Sequence
 
 import h11
 
-from jail.features.network.owner import credentials, fields, relay, response_filter, websocket
+from jail.features.network.owner import (
+    credentials,
+    fields,
+    logins,
+    relay,
+    response_filter,
+    websocket,
+)
 from jail.features.network.owner.credentials import Secret
 from jail.features.network.owner.fields import Headers
 from jail.features.network.owner.mask import Mask
@@ -35,12 +42,12 @@ class Exchange:
         self._extra, self._inject = extra, inject
         self._is_old_client = request.http_version < b"1.1"
         # The host's proxy may quote the request, as for TRACE.
-        logins = [value.split()[-1] for name, value in extra if name == b"Proxy-Authorization"]
-        self._mask = Mask([*(secret.value for secret in conceal), *logins])
+        quoted = [value.split()[-1] for name, value in extra if name == b"Proxy-Authorization"]
+        self._mask = Mask([*(text for secret in conceal for text in secret.masked), *quoted])
         self._filter = ResponseFilter(request, self._mask) if conceal else None
 
     async def run(self, target: bytes) -> None:
-        method, headers = self._request.method, self._request_headers()
+        method, headers = self._request.method, self._request_headers(target)
         await self._server.send(h11.Request(method=method, target=target, headers=headers))
         upload = asyncio.ensure_future(self._upload())
         try:
@@ -53,7 +60,7 @@ class Exchange:
         if answer.status_code == 101:
             await self._relay_upgraded(fields.tokens(answer, b"upgrade"))
 
-    def _request_headers(self) -> Headers:
+    def _request_headers(self, target: bytes) -> Headers:
         request = self._request
         headers, upgrade = fields.end_to_end(request), fields.members(request, b"upgrade")
         if self._filter:
@@ -69,6 +76,8 @@ class Exchange:
             options.append((b"TE", b"trailers"))
         close = b"close" in fields.tokens(request, b"connection")
         ours = fields.next_hop(close=close, upgrade=upgrade, options=options)
+        known = [secret.login for secret in self._inject if secret.login]
+        headers = logins.add(request.method, target, headers, known)
         return fields.replaced(credentials.inject(headers, self._inject), self._extra) + ours
 
     async def _upload(self) -> None:

@@ -48,6 +48,7 @@ class Network(Part):
             direct=hooks.verifying,
             inside=self.socket_inside,
             own_port=planned.proxy_port,
+            logins=planned.logins,
         )
         self._java_store = b""
         if (stores := planned.java_stores) is not None:

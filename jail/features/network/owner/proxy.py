@@ -20,6 +20,7 @@ from jail.features.network.owner.connector import Connector, dial
 from jail.features.network.owner.streams import Activity, Stream
 from jail.features.network.owner.trust import Trust
 from jail.features.network.owner.upstream import Upstreams
+from jail.features.network.plan.logins import Login
 from jail.policy.hosts import Destination, Rules
 from jail.policy.profile import Profile
 from jail.result import Denial
@@ -61,6 +62,7 @@ class Proxy:
         direct: bool,
         inside: Callable[[int], socket.socket],
         own_port: int | None,
+        logins: tuple[Login, ...] = (),
     ) -> None:
         self._profile, self._inside, self._own_port = profile, inside, own_port
         self._callbacks = callbacks
@@ -69,6 +71,7 @@ class Proxy:
         self.authority = ""  # The certificate that the jail must trust, if the proxy signs any.
         server_context, trust = None, Trust(bundle)
         secrets = [credentials.load(credential) for credential in profile.credentials]
+        secrets += map(credentials.of_login, logins)
         if secrets:
             from jail.features.network.owner.authority import Authority  # It is slow to load.
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jail.errors import ProfileError
 from jail.features.network.plan import clients
+from jail.features.network.plan.logins import Login, Registries
 from jail.plan import grants
 from jail.plan.draft import Draft
 from jail.plan.plan import Plan
@@ -32,6 +33,7 @@ class Egress(NamedTuple):
     credentials: tuple[Credential, ...] = ()  # With their files as absolute paths.
     # What Java's own stores hold, if the jail gets one store in their place.
     java_stores: tuple[bytes, ...] | None = None
+    logins: tuple[Login, ...] = ()  # Those whose hosts are allowed, or may be on a yes.
 
 
 class ProxyPlanner(Planner):
@@ -73,7 +75,7 @@ def _add(draft: JailDraft, profile: Profile) -> Egress:
             )
     if not (profile.reachable or profile.ask):
         return Egress()
-    from jail.policy.hosts import Destination, Pattern  # `ipaddress` is slow to load.
+    from jail.policy.hosts import Destination, Pattern, Rules  # `ipaddress` is slow to load.
 
     taken = {*profile.ports, *(own for _, own in profile.published_ports)}
     port = next(port for port in range(_FIRST_PORT, 65536) if port not in taken)
@@ -89,12 +91,18 @@ def _add(draft: JailDraft, profile: Profile) -> Egress:
             credential = credential._replace(file=found.path)
         located.append(credential)
     added = _added_authorities(draft)
-    bundle = _bundle(draft, added)
+    registries = draft.facts.get(Registries) or Registries()
+    rules, logins = Rules(profile.reachable, profile.deny_hosts), []
+    for login in registries.logins:
+        decision = rules.by_name(Destination(login.host, login.port))
+        if decision.allowed or (decision.askable and profile.ask):
+            logins.append(login)
+    bundle = _bundle(draft, added, registries.authorities)
     clients.use_bundle(draft, bundle)
-    if not (located or added):
+    if not (located or added or logins or registries.authorities):
         return Egress(port, bundle)
     clients.replace_other_stores(draft)
-    return Egress(port, bundle, tuple(located), _java_stores(draft))
+    return Egress(port, bundle, tuple(located), _java_stores(draft), tuple(logins))
 
 
 def _java_stores(draft: Draft) -> tuple[bytes, ...]:
@@ -126,10 +134,10 @@ def _added_authorities(draft: Draft) -> list[str]:
     return named
 
 
-def _bundle(draft: Draft, named: list[str]) -> str:
+def _bundle(draft: Draft, named: list[str], more: tuple[str, ...]) -> str:
     """The system's authorities and any that the caller adds: certificates only, never a key."""
     found = (draft.host.resolve(os.path.abspath(path)) for path in (*SYSTEM_BUNDLES, *named))
     paths = dict.fromkeys(entry.path for entry in found if draft.accepts(entry, entry.path))
-    texts = (draft.host.read(path, 1 << 22) for path in paths)
+    texts = [*(draft.host.read(path, 1 << 22) for path in paths), *map(os.fsencode, more)]
     blocks = dict.fromkeys(block for text in texts for block in re.findall(_CERTIFICATE, text))
     return "".join(block.decode() + "\n" for block in blocks)
