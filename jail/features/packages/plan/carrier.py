@@ -207,7 +207,7 @@ class Carrier:
     def login(self, registry: str, header: Header) -> str:
         """Have the proxy add `header` to downloads from `registry`. Returns a placeholder."""
         for credential in self.draft.profile.credentials:
-            if header.value.rpartition(" ")[2] == credential.placeholder:
+            if header.value.removeprefix("Bearer ") == credential.placeholder:
                 return credential.placeholder
         known = self.draft.facts.get(Registries) or Registries()
         placeholder = f"jail-placeholder-registry-{len(known.logins)}-value"

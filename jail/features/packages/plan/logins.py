@@ -67,5 +67,7 @@ def decoded(text: str) -> str:
 
 def pair(text: str) -> Header:
     """`user:password`, as it is or in base64."""
+    if text.startswith("jail-placeholder-"):  # The proxy puts a profile's credential there.
+        return raw(f"Basic {text}")
     user, _, password = (text if ":" in text else decoded(text)).partition(":")
     return basic(user, password)
