@@ -36,12 +36,8 @@ click shutil tempfile pathlib logging asyncio ssl ctypes.util jail.result jail.a
 runs:-p
 """
 USED = {"reader": {"audit", "covers", "limits"}}
-USED["dev"] = USED["reader"] | {
-    "git",
-    "toolchains",
-    "packages",
-    "network",
-}  # The last for ssh_config.
+USED["dev"] = USED["reader"] | {"git", "toolchains", "network"}  # The last for ssh_config.
+USED["dev"] |= {"packages"}
 NOT_IN_THE_CALLER = "psutil pyseccomp prctl socket jail.server jail.launcher"
 NOT_FOR_READER = "json subprocess base64 jail.features.toolchains jail.features.git"
 

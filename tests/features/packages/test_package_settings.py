@@ -58,7 +58,8 @@ LOGINS = {
     "pnpm-registries": ({"~/.config/pnpm/config.yaml": f"registries:\n  '@a': {LOGIN_URL}"}, {}),
     "yarn-scope": (
         {
-            "~/.yarnrc.yml": f"npmScopes:\n a:\n  npmRegistryServer: {URL}\n  npmAuthIdent: me:${{T}}"
+            "~/.yarnrc.yml": f"npmScopes:\n a:\n  npmRegistryServer: {URL}\n"
+            "  npmAuthIdent: me:${T}"
         },
         {"T": SECRET},
     ),

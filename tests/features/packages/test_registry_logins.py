@@ -60,6 +60,13 @@ def test_a_profiles_credential_takes_its_place(server, save, profile, monkeypatc
     assert "jail-placeholder-TOKEN-value" in sh("cat $npm_config_globalconfig", policy).stdout
 
 
+def test_a_profiles_credential_can_be_a_basic_login(server, save, profile, monkeypatch):
+    monkeypatch.setenv("TOKEN", "bWU6bWluZQ==")
+    save(".npmrc", f"//{server.host}/:_auth=${{TOKEN}}")
+    fetch(server, profile=profile(f'[[network.credentials]]\nenv="TOKEN"\nhosts=["{server.host}"]'))
+    assert logins_seen(server) == ["Basic bWU6bWluZQ=="]
+
+
 def test_it_is_never_sent_in_the_clear(registry, save):
     plain = registry(tls=False)
     save(".npmrc", f"registry={plain.url}/\n//{plain.host}/:_authToken={SECRET}\n")
