@@ -105,6 +105,7 @@ PARTS: tuple[Row[Request], ...] = (
         lambda r: r.profile.has_lasting_home and _has_agent_settings(r),
     ),
     Row("network.owner.part.Network", lambda r: r.profile.has_network or r.profile.ssh_agent),
+    Row("packages.owner.Causes", lambda r: "packages" in r.profile.settings),
     Row("git.owner.part.PrivateRepositories", _uses_git),
     Row("checkpoints.owner.Checkpoints", _keeps_checkpoints),
 )

@@ -37,6 +37,7 @@ runs:-p
 """
 USED = {"reader": {"audit", "covers", "limits", "secrets"}}
 USED["dev"] = USED["reader"] | {"git", "toolchains", "network"}  # The last for ssh_config.
+USED["dev"] |= {"packages"}
 NOT_IN_THE_CALLER = "psutil pyseccomp prctl socket jail.server jail.launcher"
 NOT_FOR_READER = "json subprocess base64 jail.features.toolchains jail.features.git"
 
