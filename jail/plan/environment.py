@@ -7,6 +7,9 @@ from jail.plan import programs, system
 from jail.plan.planner import JailDraft
 from jail.plan.rules import decide
 
+# Where installers put programs in a home. If the caller's is on PATH, the jail's comes before it.
+_INSTALLED_INTO = ".local/bin bin go/bin .cargo/bin .bun/bin .deno/bin .dotnet/tools"
+
 
 def search_path(draft: JailDraft, allowed: programs.Allowed) -> list[str]:
     """The caller's PATH, less what the jail cannot see or, under an allowlist, must not trust."""
@@ -14,13 +17,19 @@ def search_path(draft: JailDraft, allowed: programs.Allowed) -> list[str]:
         system_first = [e for e in system.DEFAULT_PATH if stat.S_ISDIR(draft.host.resolve(e).mode)]
         return list(dict.fromkeys([*allowed.directories, *system_first]))
     holders = {os.path.dirname(path) for path in (*draft.settled, *draft.links)}
+    installed_into = {f"{draft.host.home}/{name}": name for name in _INSTALLED_INTO.split()}
     entries = []
-    for entry in dict.fromkeys([*draft.host.search_path(), *system.DEFAULT_PATH]):
-        found = draft.host.resolve(entry)
+    for entry in (*(draft.host.variable("PATH") or "").split(":"), *system.DEFAULT_PATH):
+        if not entry.startswith("/"):  # Such as node_modules/.bin, which means the same in a jail.
+            entries += [entry] if entry and draft.profile.has_host_workspace else []
+            continue
+        found = draft.host.resolve(entry := os.path.normpath(entry))
+        if name := installed_into.get(entry) or installed_into.get(found.path):
+            entries.append(f"{system.HOME}/{name}")
         rule = decide(draft.settled, found.path)
         if found.is_dir and ((rule and rule.from_host) or found.path in holders):
             entries.append(entry)
-    return entries
+    return list(dict.fromkeys(entries))
 
 
 def granted(draft: JailDraft) -> dict[str, str]:

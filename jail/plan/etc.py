@@ -1,19 +1,18 @@
 """What a jail gets of the host's /etc.
 
 Every jail gets the few files that the C library and TLS need. One that may run any program also
-gets the configuration of installed packages, found by a rule (docs/everyday.md states it).
+gets a few more by name, and packages' files for as long as they are just as they were shipped.
 """
 
-import functools
+import contextlib
 import os
-import re
 import stat
 from collections.abc import Iterable, Iterator
 
-from jail.plan import system
+from jail.plan import globs, package_records
 from jail.plan.draft import Draft
 from jail.plan.host import Host
-from jail.plan.rules import Access, Rank, Rules, within
+from jail.plan.rules import Access, Rank, Rules, ancestors, within
 from jail.protocol.spec import Step, StepKind
 
 _BASE = """
@@ -24,36 +23,29 @@ pki/tls/cert.pem pki/tls/openssl.cnf crypto-policies
 _BASE_FOR_ANY_PROGRAM = "debian_version ld.so.conf ld.so.conf.d inputrc"
 _CERTIFICATE_DIRECTORIES = ("/etc/ssl/certs", "/etc/pki/tls/certs")
 
-# A package shows itself by a directory in one of these, which has the stem of its name in /etc.
-_PACKAGE_DATA = ("/usr/share", "/usr/lib", "/usr/lib64", "/usr/lib/jvm")
-# Where a package keeps links to parts of /etc that have other names.
-_LINK_DIRECTORIES = ("bin", "conf", "etc")
-_SERVICES = ("/usr/lib/systemd/system", "/etc/init.d")
-# Stems that say where software comes from and with which login, or how this machine is run.
-_PRIVATE_STEMS = """
-apk apt conda containers dnf docker dpkg flatpak gem git npm pacman pip rpm yarn yum zypp
-apparmor appstream binfmt ca-certificates cloud cni dbus debconf dconf environment firejail
-firewalld grub initramfs-tools iproute kernel modprobe modules-load netplan NetworkManager
-os-release PackageKit pam pki polkit pulse rancher runit security selinux ssh ssl sysconfig sysctl
-systemd sysusers tmpfiles udev X
+# Programs do not start without these, and their formats have no place for a login. So they are
+# given even if they were generated or edited, or the host has no record of them.
+_NAMED = """
+manpath.config man_db.conf man.conf fonts/fonts.conf xml/catalog xml/*.xml
+texmf/web2c/texmf.cnf R/ldpaths m2.conf maven/m2.conf maven/logging/*.properties
+java/maven.conf java/java.conf
 """
-_PRIVATE_NAME = (
-    r"settings.*\.xml|(auth|pip)\.conf.*|\.?(npm|net|yarn|gem|conda)rc|private|.*~"
-    r"|.*(secret|passw|credential|token|licen[sc]e).*|.*\.(key|pem|p12|pfx|jks|keytab|env|bak)"
-)
-_SECRET_WORDS = b"passw passphrase secret token credential _auth key @"
-_SECRET = (
-    rb"(passw(or)?d|passphrase|secret|token|credentials?|_auth"
-    rb"|(api|access|secret|license)[_.-]?key)"
-    rb"[\"']?\s*[=:>]\s*[\"']?[^\s\"'<]"
-    rb"|private key-|^\s*password\s+\S+\s*$|://[^/\s@\"'<>]{1,200}@"
-)
-_END_OF_STEM = r"-?\d|[.@]|(?<=...)rc$"
-_KNOWN_TABLE = "/public_suffix_list.dat"  # Not text. Leaving it out would split a JDK's mount.
+_JDKS = "java-* java/java-*/*/conf java/java-*/*/lib"  # Fedora has each in two halves.
+_NAMED_IN_A_JDK = """
+security/java.security security/java.policy security/default.policy security/nss.cfg
+security/policy/*/*.policy security/blocked.certs security/public_suffix_list.dat logging.properties
+"""
+# A jail has no use for these, or makes its own. Passing over them only saves time.
+_UNUSED = """
+apache2 apk apparmor.d apt bash.bashrc bash_completion.d ca-certificates conf.d containers cron.d
+cron.daily cron.hourly cron.monthly cron.weekly cupshelpers dbus-1 default dhcp docker dpkg
+environment.d gitconfig init.d kernel libnl-3 lighttpd logcheck logrotate.d modprobe.d pam.d profile
+profile.d pulse sane.d security selinux skel ssh ssl sv sysctl.d systemd udev ufw update-motd.d X11
+xdg
+"""
 _LARGEST_COPY = 1 << 14
-_LARGEST_FILE = 1 << 18
-_MOST_ENTRIES = 256  # For one package.
-_MOST_NAMES = 1 << 14
+_LARGEST_FILE = 1 << 20
+_MOST_ENTRIES = 256  # In one directory.
 _WHY = "an installed package's configuration"
 
 
@@ -82,19 +74,44 @@ def add_packages(draft: Draft, profile_files: Iterable[str]) -> None:
     """Call once jail has made its own files in /etc, which take the place of a package's."""
     own = [path for path in draft.files if within(path, "/etc")]
     own += (f"/etc/{name}" for name in profile_files)
-    for path in dict.fromkeys(_configuration(draft.host)):
-        found = draft.host.resolve(path)
-        if found.links and any(within(found.path, tree) for tree in system.DIRECTORIES):
-            if not any(within(file, path) for file in own):
+    recorded, named = package_records.in_etc(draft), _named(draft.host)
+    passed_over = {*_UNUSED.split(), *_BASE.split(), *_BASE_FOR_ANY_PROGRAM.split()}
+    entries = {path.split("/")[2] for path in (*recorded, *named)} - passed_over
+    above_own = {directory for path in own for directory in ancestors(path)}
+    # File by file, as a whole directory would also show what is put there while the jail is open.
+    for path, mode in _public_files(draft.host, [f"/etc/{n}" for n in sorted(entries)], set(own)):
+        if path in above_own:
+            continue
+        if not stat.S_ISLNK(mode):
+            if path in named or _is_as_shipped(draft.host, path, recorded.get(path)):
                 draft.offer(path, _WHY)
-        elif not found.links and draft.is_trusted(found):
-            parts = _PublicParts(draft.host, own)
-            if parts.is_all_public(path):
-                draft.offer(path, _WHY)
-            else:
-                draft.links |= parts.links
-                for part in parts.paths:
-                    draft.offer(part, _WHY)
+        elif not draft.is_tainted(os.path.dirname(path)):
+            with contextlib.suppress(OSError):  # In the jail it leads only to what is granted.
+                draft.links[path] = draft.host.machine.readlink(path)
+
+
+def _named(host: Host) -> set[str]:
+    jdks = (path for each in _JDKS.split() for path in globs.existing(host, "/etc", each))
+    patterns = [("/etc", pattern) for pattern in _NAMED.split()]
+    patterns += ((jdk, pattern) for jdk in jdks for pattern in _NAMED_IN_A_JDK.split())
+    return {path for top, pattern in patterns for path in globs.existing(host, top, pattern)}
+
+
+def _public_files(host: Host, pending: list[str], own: set[str]) -> Iterator[tuple[str, int]]:
+    """The files and links at or below these paths that every user may read, with their modes."""
+    for path in pending:
+        if path in own or not (mode := host.mode(path)) & stat.S_IROTH:
+            continue
+        if stat.S_ISDIR(mode) and mode & stat.S_IXOTH:
+            pending += (f"{path}/{name}" for name in host.names(path, _MOST_ENTRIES))
+        elif stat.S_ISREG(mode) or stat.S_ISLNK(mode):
+            yield path, mode
+
+
+def _is_as_shipped(host: Host, path: str, checksum: package_records.Checksum | None) -> bool:
+    if checksum is None or host.mode(path) & 0o111:  # A script here is a service's hook.
+        return False
+    return checksum.matches(host.read(path, _LARGEST_FILE + 1))
 
 
 def small_files_copied(host: Host, steps: tuple[Step, ...], rules: Rules) -> tuple[Step, ...]:
@@ -113,105 +130,3 @@ def small_files_copied(host: Host, steps: tuple[Step, ...], rules: Rules) -> tup
         for step in steps
         if not (step.kind == StepKind.BIND and step.target in copies)
     )
-
-
-@functools.lru_cache(maxsize=4096)
-def _stem(name: str) -> str:
-    """`java-17-openjdk` gives java, `chromium.d` chromium, and `nanorc` nano."""
-    return re.split(_END_OF_STEM, name, maxsplit=1)[0]
-
-
-def _configuration(host: Host) -> Iterator[str]:
-    """The paths in /etc that belong to a package which is neither a service nor a private one."""
-    names = host.names("/etc")
-    stems = set(map(_stem, names)) - {"", *_PRIVATE_STEMS.split()}
-    data: dict[str, list[str]] = {}
-    for directory in _PACKAGE_DATA:
-        for name in host.names(directory, _MOST_NAMES):
-            if ".so" not in name and (stem := _stem(name)) in stems:
-                data.setdefault(stem, []).append(f"{directory}/{name}")
-    places = list(_SERVICES)
-    if not host.resolve("/usr/sbin").links:  # Else it holds every program.
-        places.append("/usr/sbin")
-    prefixes = tuple(data)
-    for directory in places:
-        for name in host.names(directory, _MOST_NAMES):
-            if name.startswith(prefixes):
-                data.pop(_stem(name), None)
-    found = [f"/etc/{name}" for name in names if _stem(name) in data]
-    yield from found
-    for directories in data.values():
-        for path in _link_targets(host, directories):
-            is_new = not any(within(path, other) for other in found)
-            if is_new and _stem(path.split("/")[2]) in stems:
-                yield path
-
-
-def _link_targets(host: Host, directories: list[str]) -> Iterator[str]:
-    """The files directly in /etc that a package links to, as Fedora's Maven does to m2.conf."""
-    for directory in directories:
-        if not directory.startswith("/usr/share/"):
-            continue
-        for inner in _LINK_DIRECTORIES:
-            if not host.machine.lexists(f"{directory}/{inner}"):
-                continue  # Asked directly, so that no launch has to ask again.
-            for name in host.names(f"{directory}/{inner}", _MOST_ENTRIES):
-                found = host.resolve(f"{directory}/{inner}/{name}")
-                if found.is_file and os.path.dirname(found.path) == "/etc":
-                    yield found.path
-
-
-class _PublicParts:
-    """Goes through one package's tree, for the fewest mounts that leave out all that is private."""
-
-    def __init__(self, host: Host, own: list[str]) -> None:
-        self._host, self._own, self._budget = host, own, _MOST_ENTRIES
-        self.paths: list[str] = []
-        self.links: dict[str, str] = {}
-
-    def is_all_public(self, path: str) -> bool:
-        """If it is not, its public parts are added to `paths` and `links`."""
-        if path in self._own or re.fullmatch(_PRIVATE_NAME, os.path.basename(path).lower()):
-            return False
-        mode = self._host.mode(path)
-        if stat.S_ISLNK(mode):  # In the jail it leads only to what is granted anyway.
-            return True
-        if not mode & stat.S_IROTH:
-            return False
-        if stat.S_ISREG(mode):
-            is_known = path.endswith(_KNOWN_TABLE)
-            return is_known or not _may_hold_secret(self._host.read(path, _LARGEST_FILE))
-        if not (stat.S_ISDIR(mode) and mode & stat.S_IXOTH):
-            return False
-        names = self._host.names(path, _MOST_ENTRIES)
-        self._budget -= len(names)
-        if self._budget <= 0:
-            return False
-        public = [child for name in names if self.is_all_public(child := f"{path}/{name}")]
-        if len(public) == len(names) and not any(within(file, path) for file in self._own):
-            return True
-        for child in public:
-            if stat.S_ISLNK(self._host.mode(child)):
-                self.links.update(self._host.resolve(child).links[:1])
-            elif self._host.resolve(child).is_file or self._host.names(child):
-                self.paths.append(child)
-        return False
-
-
-@functools.lru_cache(maxsize=256)  # Each new workspace is planned afresh, with the same /etc.
-def _may_hold_secret(content: bytes) -> bool:
-    """What is too large to read, or is not text, is taken to."""
-    if len(content) >= _LARGEST_FILE or b"\0" in content:
-        return True
-    text = content.lower()
-    lines = {line for word in _SECRET_WORDS.split() for line in _lines_with(word, text)}
-    return any(re.search(_SECRET, line) for line in lines if not line.lstrip().startswith(b"#"))
-
-
-def _lines_with(word: bytes, text: bytes) -> Iterator[bytes]:
-    """Finding a word is far quicker than matching an expression."""
-    end = 0
-    while (position := text.find(word, end)) >= 0:
-        if (end := text.find(b"\n", position)) < 0:
-            end = len(text)
-        yield text[text.rfind(b"\n", 0, position) + 1 : end]

@@ -1,10 +1,10 @@
-"""Who the command appears to be: its account, shell, locale and time zone."""
+"""Who the command appears to be: its account, shell, editor, locale and time zone."""
 
 import os
 import re
 from collections.abc import Iterator
 
-from jail.plan import system
+from jail.plan import editor, system, terminfo
 from jail.plan.draft import Draft
 from jail.plan.host import Account
 from jail.plan.rules import within
@@ -13,7 +13,7 @@ _CATEGORIES = """
 ALL CTYPE COLLATE MESSAGES MONETARY NUMERIC TIME PAPER NAME ADDRESS TELEPHONE MEASUREMENT
 """
 _LOCALE_VARIABLES = ("LANG", "LANGUAGE", *(f"LC_{name}" for name in _CATEGORIES.split()))
-VARIABLES = (*_LOCALE_VARIABLES, "TZ", "SHELL")
+VARIABLES = (*_LOCALE_VARIABLES, "TZ", "SHELL", *editor.VARIABLES)
 # Only values of these shapes are passed in, so the variables cannot carry anything else.
 _LOCALES = r"((C|POSIX|[a-z]{2,3}(_[A-Z]{2})?)(\.[\w-]{1,12})?(@[a-z]{1,12})?(:|\Z)){1,8}"
 _ZONE_RULE = r"([A-Za-z]{3,6}|<[\w+-]{3,6}>)[+-]?\d[\d:]{0,8}([A-Za-z]{3,6}[\dJM,./:+-]{0,50})?"
@@ -30,10 +30,12 @@ def inside(account: Account) -> Account:
 
 
 def add(draft: Draft, who: Account, any_program: bool) -> None:
-    """Under an allowlist the jail learns nothing but its user's name."""
+    """Under an allowlist the jail learns nothing but its user's name and kind of terminal."""
     shell, group_name = "/bin/sh", who.name
     users, groups = dict[int, str](), dict[int, str]()
+    terminfo.add(draft)
     if any_program:
+        draft.variables |= {name: value for name, value, _ in editor.chosen(draft.host)}
         shell = draft.variables["SHELL"] = _shell(draft, who) or shell
         _add_locale(draft)
         _add_time_zone(draft)

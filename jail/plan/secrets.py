@@ -1,13 +1,14 @@
 """Places that stay hidden inside a grant, unless they are granted by exact path."""
 
 import os
+from collections.abc import Iterator
 
 from jail import places
 from jail.errors import ProfileError
 from jail.plan import untrusted
 from jail.plan.draft import Draft
 from jail.plan.host import Host
-from jail.plan.rules import Access, Rank
+from jail.plan.rules import Access, Rank, within
 from jail.policy import profile_files
 from jail.policy.profile import Profile
 
@@ -24,12 +25,47 @@ _LOCATIONS = """
 /etc/ssl/private /etc/pki/tls/private /etc/krb5.keytab /etc/credstore /run/credentials /run/secrets
 /tmp/.X11-unix
 """
-_VARIABLES = ("SSH_AUTH_SOCK", "XAUTHORITY", "CREDENTIALS_DIRECTORY")
+# Each variable names such a place, or moves the one that is at this path below it.
+_VARIABLES = """
+SSH_AUTH_SOCK XAUTHORITY CREDENTIALS_DIRECTORY GNUPGHOME PASSWORD_STORE_DIR NETRC PGPASSFILE
+HISTFILE ZDOTDIR/.zsh_history CLAUDE_CONFIG_DIR CODEX_HOME GEMINI_CLI_HOME/.gemini
+AWS_CONFIG_FILE AWS_SHARED_CREDENTIALS_FILE AZURE_CONFIG_DIR CLOUDSDK_CONFIG KUBECONFIG
+GOOGLE_APPLICATION_CREDENTIALS DOCKER_CONFIG REGISTRY_AUTH_FILE TF_CLI_CONFIG_FILE GH_CONFIG_DIR
+OP_CONFIG_DIR RCLONE_CONFIG SOPS_AGE_KEY_FILE NPM_CONFIG_USERCONFIG npm_config_userconfig
+CARGO_HOME/credentials CARGO_HOME/credentials.toml GRADLE_USER_HOME/gradle.properties
+HF_HOME/token HF_TOKEN_PATH UV_CREDENTIALS_DIR
+"""
+_BASE_DIRECTORIES = {
+    "XDG_CONFIG_HOME": "~/.config/",
+    "XDG_DATA_HOME": "~/.local/share/",
+    "XDG_CACHE_HOME": "~/.cache/",
+}
 
 
 def locations(draft: Draft) -> list[str]:
-    named = (draft.host.variable(name) or "" for name in _VARIABLES)
-    return [*map(draft.locate, _LOCATIONS.split()), *(p for p in named if p.startswith("/"))]
+    """The usual places stay hidden too, as they keep what was stored before a variable was set."""
+    usual = _LOCATIONS.split()
+    moved = [path for path in _moved(draft, usual) if _can_be_hidden(draft, path)]
+    return list(dict.fromkeys([*map(draft.locate, usual), *moved]))
+
+
+def _moved(draft: Draft, usual: list[str]) -> Iterator[str]:
+    for entry in _VARIABLES.split():
+        name, slash, below = entry.partition("/")
+        value = draft.host.variable(name) or ""
+        for path in filter(None, value.split(":") if name == "KUBECONFIG" else [value]):
+            yield draft.locate(path) + slash + below
+    for name, default in _BASE_DIRECTORIES.items():
+        if (base := draft.host.variable(name) or "").startswith("/"):
+            yield from (f"{base}/{p.removeprefix(default)}" for p in usual if p.startswith(default))
+
+
+def _can_be_hidden(draft: Draft, path: str) -> bool:
+    """People set these variables to /dev/null, or to a directory that holds much else."""
+    real = draft.host.resolve(path).path
+    needed = (draft.host.home, draft.workspace, "/tmp", "/var/tmp", "/etc", "/usr/bin")
+    is_device = within(real, "/dev") and not real.startswith("/dev/shm/")
+    return not (is_device or within(real, "/proc") or any(within(each, real) for each in needed))
 
 
 def named_profiles(host: Host) -> list[str]:

@@ -61,6 +61,10 @@ class Walk:
         paths = ((path, name) for path, names in self._noted.items() for name in names)
         return sorted(f"{path}/{name}" for path, name in paths if name.startswith(".env"))
 
+    @property
+    def virtual_environments(self) -> list[str]:
+        return self._having("pyvenv.cfg")
+
     def load(self, state_dir: str) -> None:
         """It is only a cache, so one that cannot be read is none."""
         for tree in self._trees:
@@ -151,6 +155,7 @@ class Walk:
             self._forget(gone)
         self.directories[path], self._is_saved = (ctime, children), False
         noted = [name for name in entries if name == ".env" or name.startswith(".env.")]
+        noted += entries.keys() & {"pyvenv.cfg"}
         if ".git" in entries:
             noted.append(_WORK_TREE)
         elif "HEAD" in entries and ("objects" in entries or "commondir" in entries):

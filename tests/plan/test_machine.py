@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import need, py, sh
+from support import git, make_repository, need, py, sh
 
 import jail
 
@@ -57,6 +57,41 @@ def test_the_zone_locale_and_shell_are_the_users(monkeypatch):
     assert sh("date +%z").stdout == "+0330\n"
 
 
+@pytest.mark.parametrize("variable", [None, "TERMINFO", "TERMINFO_DIRS"])
+@pytest.mark.parametrize("profile", ["dev", "agent"])
+def test_the_terminal_s_own_description_comes_along(home, monkeypatch, variable, profile):
+    directory = home / ("app" if variable else ".terminfo")
+    Path("source").write_text("brandnew|a new terminal,\n\tcolors#77,\n")
+    outside("tic", "-o", directory, "source")
+    (directory / "b/bystander").write_text("canary")
+    monkeypatch.setenv(variable or "UNUSED", str(directory))
+    monkeypatch.setenv("TERM", "brandnew")
+    assert sh("tput -T brandnew colors; cat ~/.terminfo/b/by*", profile).stdout == "77\n"
+    monkeypatch.setenv("TERM", "bystander")
+    assert sh("cat ~/.terminfo/b/by*", profile).stdout == ""
+
+
+@pytest.mark.parametrize("setting", ["EDITOR", "VISUAL", "GIT_EDITOR", "core.editor"])
+def test_git_opens_the_user_s_editor(home, ws, monkeypatch, setting):
+    for name in ("EDITOR", "VISUAL"):
+        monkeypatch.delenv(name, raising=False)
+    (editor := home / "my editor").write_text('#!/bin/sh\necho "$1" > "$2"\n')
+    editor.chmod(0o755)
+    make_repository(ws)
+    monkeypatch.setenv("EMAIL", "alice@example.com")
+    git("config", "--global", "user.name", "Alice")
+    if setting == "core.editor":
+        git("config", "--global", setting, "sed -i 1s/^/edited/")
+    else:
+        monkeypatch.setenv(setting, f"'{editor}' edited")
+    done = sh("TERM=xterm git commit -q --allow-empty && git log -1 --format=%s")
+    assert done.stdout == "edited\n", done.stderr
+
+
+def test_man_finds_its_configuration():
+    assert sh("manpath -q").stdout == outside("manpath", "-q")
+
+
 def test_root_has_a_name():
     assert sh("getent passwd 0 | cut -d: -f1; getent group 0").stdout == "root\nroot:x:0:\n"
 
@@ -89,7 +124,6 @@ def test_thread_pools_count_the_jails_cpus():
 def test_maven_starts():
     version = outside("mvn", "-B", "-v").splitlines()[0]
     assert sh("mvn -B -v").stdout.splitlines()[0] == version
-    assert sh("test -e /etc/maven/settings.xml").exit_code == 1
 
 
 def test_another_thread_can_be_named(profile):

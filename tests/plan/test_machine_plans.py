@@ -43,7 +43,7 @@ def test_the_usual_accounts_are_listed_but_no_other_person():
     assert text_of(made, "/etc/group").split() == groups
 
 
-@pytest.mark.parametrize("name", ["LANG", "LC_ALL", "LANGUAGE", "TZ", "SHELL"])
+@pytest.mark.parametrize("name", ["LANG", "LC_ALL", "LANGUAGE", "TZ", "SHELL", "EDITOR", "VISUAL"])
 def test_these_variables_carry_nothing_else(name):
     assert "canary" not in str(dev(variables={name: "canary-token"}).env)
 
@@ -71,66 +71,9 @@ def test_the_users_own_settings_win():
     assert env["GOMAXPROCS"] == "9" and "JAVA_TOOL_OPTIONS" not in env
 
 
-TOOL = {"/usr/share/tool": DIRECTORY, "/etc/tool/main.conf": "# password = example\ncolour = on\n"}
-
-
 def shows(made, path):
     rule = decide(made.rules, path)
     return rule is not None and rule.from_host
-
-
-def test_a_package_finds_its_configuration_in_one_mount():
-    files = TOOL | {"/etc/tool/conf.d/more": "", "/etc/toolrc": "", "/etc/tool-2.1/x": ""}
-    made = dev(files)
-    assert {"/etc/tool", "/etc/toolrc", "/etc/tool-2.1"} <= made.rules.keys()
-    assert "/etc/tool/conf.d" not in made.rules
-    assert not shows(dev(files, allow_exec=()), "/etc/tool/main.conf")
-
-
-def test_a_package_finds_what_it_links_to():
-    files = {"/usr/share/tool/bin/m2.conf": link("/etc/m2.conf"), "/etc/m2.conf": ""}
-    assert shows(dev(TOOL | files), "/etc/m2.conf")
-
-
-@pytest.mark.parametrize(
-    "name, file",
-    [
-        ("plain", Special(0o100640, "for root and its group")),
-        ("settings.xml", "<settings/>"),
-        ("deep/down/server.key", ""),
-        ("plain", "db_password = hunter2"),
-        ("plain", '{"apiKey": "abc"}'),
-        ("plain", "<password>abc</password>"),
-        ("plain", "index = https://me:abc@example.com/"),
-        ("plain", "-----BEGIN EC PRIVATE KEY-----"),
-        ("plain", "not\0text"),
-    ],
-)
-def test_what_may_be_secret_is_left_out_of_a_package(name, file):
-    made = dev(TOOL | {f"/etc/tool/{name}": file})
-    assert shows(made, "/etc/tool/main.conf") and not shows(made, f"/etc/tool/{name}")
-
-
-@pytest.mark.parametrize(
-    "path, beside",
-    [
-        ("/etc/machine-id", "/usr/share/other"),
-        ("/etc/pip.conf", "/usr/share/pip"),
-        ("/etc/npmrc", "/usr/lib/npm"),
-        ("/etc/apt/sources.list", "/usr/lib/apt"),
-        ("/etc/gitconfig", "/usr/share/git-core"),
-        ("/etc/ours/settings", "/usr/local/share/ours"),
-        ("/etc/tool/main.conf", "/usr/lib/systemd/system/tool.service"),
-        ("/etc/tool/main.conf", "/usr/sbin/tool"),
-    ],
-)
-def test_services_sources_and_the_machines_identity_stay_out(path, beside):
-    assert not shows(dev(TOOL | {path: "", beside: DIRECTORY}), path)
-
-
-def test_a_profiles_file_takes_the_place_of_a_packages():
-    made = dev(TOOL | {"/etc/tool/local": "theirs"}, etc=(("tool/local", "ours"),))
-    assert text_of(made, "/etc/tool/local") == "ours" and shows(made, "/etc/tool/main.conf")
 
 
 def test_a_key_among_the_certificates_is_hidden():
@@ -142,9 +85,3 @@ def test_a_private_file_is_found_among_any_number_of_certificates():
     links = {f"/etc/ssl/certs/{number:08x}.0": link("ca.pem") for number in range(1100)}
     made = dev(links | {"/etc/ssl/certs/ca.pem": "", "/etc/ssl/certs/own.pem": Special(0o100600)})
     assert shows(made, "/etc/ssl/certs/ca.pem") and not shows(made, "/etc/ssl/certs/own.pem")
-
-
-def test_a_secret_that_is_added_later_makes_the_plan_stale():
-    made = dev(TOOL)
-    made.host.machine.put("/etc/tool/main.conf", "password = hunter2")
-    assert not made.host.unchanged()

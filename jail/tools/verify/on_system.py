@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from jail.features.limits import plan as runtimes
 from jail.features.network.plan import clients, ssh
-from jail.features.toolchains.plan import pnpm, version_managers
+from jail.features.toolchains.plan import pnpm, pre_commit, version_managers
 from jail.linux import bpf, namespaces as ns
 from jail.plan import identity, system
 from jail.tools.verify.attempts import Attempt, Scene
@@ -20,7 +20,8 @@ def inheriting(scene: Scene) -> Iterator[Attempt]:
     known += tuple(dict(scene.image.env)) if scene.image else ()
     known += identity.VARIABLES if profile.allow_exec is None else ()
     if profile.toolchains:
-        known += (*pnpm.VARIABLES, *filter(version_managers.may_set, scene.plan.env))
+        known += (*pnpm.VARIABLES, pre_commit.VARIABLE)
+        known += tuple(filter(version_managers.may_set, scene.plan.env))
     known += ssh.VARIABLES if profile.ssh_agent else ()
     known += clients.VARIABLES * profile.has_network + tuple(c.env for c in profile.credentials)
     probe: Probe = ("has_other_variables", *known)

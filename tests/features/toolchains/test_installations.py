@@ -4,7 +4,7 @@ import stat
 import tomllib
 
 import pytest
-from fake_host import DEBIAN, DIRECTORY, FakeHost, Special, link
+from fake_host import ALICE, DEBIAN, DIRECTORY, ROOT, FakeHost, Special, link
 
 from jail.plan.host import walk
 from jail.plan.phases import plan
@@ -33,9 +33,10 @@ def to(path):
     return link(at(path))
 
 
-def planned(path, files, variables=None, **settings):
+def planned(path, files, variables=None, account=ALICE, **settings):
     files = {**DEBIAN, WS: DIRECTORY, "/usr/bin/tool": ELF} | {at(p): f for p, f in files.items()}
-    host = FakeHost(files, {"PATH": at(f"{path}:/usr/bin"), **(variables or {})})
+    variables = {"PATH": at(f"{path}:/usr/bin"), "HOME": HOME, **(variables or {})}
+    host = FakeHost(files, variables, account=account)  # The account owns every file.
     profile = Profile(workspace_mode="write", allow_exec=None, toolchains=True, **settings)
     return plan(Request(profile, WS), host)
 
@@ -78,7 +79,8 @@ LAYOUTS = {
         "~/.npm-global/lib/node_modules/t/cli.js": script(),
         "~/.npm-global/lib/node_modules/dep/a.js": CODE, "~/.npm-global/etc/npmrc": SECRET}),
     "nvm": ("~/.nvm/versions/node/v22/bin", {
-        "~/.nvm/versions/node/v22/bin/tool": ELF, "~/.nvm/versions/node/v22/include/v8.h": CODE,
+        "~/.nvm/versions/node/v22/bin/tool": ELF,
+        "~/.nvm/versions/node/v22/include/node/node.h": CODE,
         "~/.nvm/versions/node/v22/etc/npmrc": SECRET}),
     "mise": ("~/.local/share/mise/shims", {
         "~/.local/share/mise/shims/tool": to("~/.local/bin/mise"), "~/.local/bin/mise": ELF,
@@ -90,7 +92,8 @@ LAYOUTS = {
         "~/.pyenv/shims/tool": script(), "~/.pyenv/version": CODE, "~/src/.python-version": CODE,
         "~/.pyenv/versions/3/lib/os.py": CODE, "~/src/other/x": SECRET}),
     "rbenv": ("~/.rbenv/shims", {
-        "~/.rbenv/shims/tool": script(), "~/.rbenv/libexec/rbenv": CODE, "~/.rbenv/vars": SECRET}),
+        "~/.rbenv/shims/tool": script(), "~/.rbenv/libexec/rbenv": CODE, "~/.rbenv/vars": SECRET,
+        "~/.rbenv/versions": DIRECTORY}),
     "rustup": ("~/.cargo/bin", {
         "~/.cargo/bin/tool": link("cargo"), "~/.cargo/bin/cargo": ELF,
         "~/.rustup/toolchains/stable/x": CODE, "~/.cargo/config.toml": SECRET}),
@@ -100,12 +103,16 @@ LAYOUTS = {
     "sdkman": (f"{SDK}/current/bin", {
         f"{SDK}/current": link("3"), f"{SDK}/3/bin/tool": script(), f"{SDK}/3/bin/m2.conf": CODE,
         f"{SDK}/3/boot/a.jar": CODE, f"{SDK}/3/conf/settings.xml": SECRET}),
+    "sdkman, any kind": ("~/.sdkman/candidates/t/3/bin", {
+        "~/.sdkman/candidates/t/3/bin/tool": script(), "~/.sdkman/candidates/t/3/lib/t.jar": CODE,
+        "~/.sdkman/bin/sdkman-init.sh": SECRET}),
     "conda": ("~/conda/bin", {
-        "~/conda/bin/tool": ELF, "~/conda/conda-meta/state": SECRET, "~/conda/.condarc": SECRET,
+        "~/conda/bin/tool": ELF, "~/conda/conda-meta/history": SECRET, "~/conda/.condarc": SECRET,
         "~/conda/lib/libz.so": CODE, "~/conda/share/t/data": CODE}),
     "Homebrew": (f"{BREW}/bin", {
         f"{BREW}/bin/tool": link("../Cellar/t/1/bin/tool"), f"{BREW}/Cellar/t/1/bin/tool": ELF,
-        f"{BREW}/Cellar/z/1/lib/libz.so": CODE, f"{BREW}/etc/my.cnf": SECRET}),
+        f"{BREW}/Cellar/z/1/lib/libz.so": CODE, f"{BREW}/etc/my.cnf": SECRET,
+        f"{BREW}/Cellar/t/1/INSTALL_RECEIPT.json": CODE}),
     "Nix": ("~/.nix-profile/bin", {
         "~/.nix-profile": link("/nix/var/nix/profiles/p"), "/nix/var/nix/db/x": SECRET,
         "/nix/var/nix/profiles/p": link("/nix/store/a-env"), "/nix/store/b/bin/tool": ELF,
@@ -115,7 +122,16 @@ LAYOUTS = {
         "/usr/local/bin/tool": link("/opt/t/tool"), "/opt/t/tool": ELF, "/opt/t/libt.so.1": CODE,
         "/opt/t/lib/std": CODE, "/opt/t/config.yml": SECRET}),
     "an archive": ("~/t/bin", {
-        "~/t/bin/tool": ELF, "~/t/share/tool-3/data": CODE, "~/t/share/taxes.pdf": SECRET}),
+        "~/t/bin/tool": ELF, "~/t/share/cmake-3/Modules/CMake.cmake": CODE, "~/t/etc/x": SECRET}),
+    "a project": ("~/.local/bin", {
+        "~/.local/bin/tool": to("~/app/bin/tool"), "~/app/bin/tool": script(),
+        **dict.fromkeys(("~/app/lib/a.rb", "~/app/include/a.h", "~/app/release/key"), SECRET),
+        **dict.fromkeys(("~/app/share/tool/x", "~/app/VERSION", "~/app/package.json"), SECRET)}),
+    "the top of a project": ("~/app", {"~/app/tool": script(), "~/app/lib/x": SECRET}),
+    "a project's shims": ("~/app/shims", {"~/app/shims/tool": script(), "~/app/lib/x": SECRET}),
+    "a project that is also a venv": ("~/app/bin", {
+        "~/app/bin/tool": script(), "~/app/pyvenv.cfg": SECRET, "~/app/.git/HEAD": SECRET,
+        "~/app/lib/x": SECRET}),
     "home itself": ("~", {"~/tool": script(), "~/notes": SECRET, "~/lib/x": SECRET}),
 }
 # fmt: on
@@ -124,12 +140,53 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_layout_gives_the_same_program_and_its_code_but_no_settings(layout):
     path, files = LAYOUTS[layout]
-    made = planned(path, files)
-    assert made.env["PATH"].startswith(at(path) + ":") and made.warnings == ()
+    made = planned(path, files, account=ROOT if layout == "/opt" else ALICE)
+    of_the_host = [e for e in made.env["PATH"].split(":") if not e.startswith("/home/jail/")]
+    assert of_the_host[0] == at(path) and made.warnings == ()
     assert reached(made, at(f"{path}/tool")) == made.host.resolve(at(f"{path}/tool")).path
     wanted = {at(name) for name, file in files.items() if file == CODE}
     plain = {at(name) for name, file in files.items() if file in (CODE, SECRET)}
     assert {name for name in plain if reached(made, name)} == wanted
+
+
+def test_a_user_s_own_tree_in_opt_is_no_installation():
+    made = planned(*LAYOUTS["/opt"])
+    assert reached(made, "/usr/local/bin/tool") and not reached(made, "/opt/t/lib/std")
+
+
+def test_a_private_file_in_an_installation_is_hidden():
+    path, files = LAYOUTS["conda"]
+    made = planned(path, files | {"~/conda/lib/.env": Special(0o100600)})
+    assert reached(made, at("~/conda/lib/libz.so")) and not reached(made, at("~/conda/lib/.env"))
+
+
+def python_at(prefix, venv=f"{WS}/api/.venv"):
+    return {
+        f"{prefix}/bin/python3.13": ELF,
+        f"{prefix}/bin/python3": link("python3.13"),
+        f"{prefix}/lib/python3.13/os.py": CODE,
+        f"{prefix}/lib/python3.13/site-packages/private.py": SECRET,
+        f"{venv}/pyvenv.cfg": f"home = {at(prefix)}/bin\r\n",
+        f"{venv}/bin/python": to(f"{prefix}/bin/python3"),
+    }
+
+
+@pytest.mark.parametrize("is_copy", [False, True])
+@pytest.mark.parametrize("prefix", [f"{UV}/python/3", "~/.pyenv/versions/3", "/data/pythons/3"])
+def test_a_venv_at_any_depth_gets_a_managed_interpreter_without_its_packages(prefix, is_copy):
+    files = python_at(prefix) | ({f"{WS}/api/.venv/bin/python": ELF} if is_copy else {})
+    made = planned("/bin", files, {"UV_PYTHON_INSTALL_DIR": "/data/pythons"})
+    assert reached(made, at(f"{prefix}/bin/python3")) and made.warnings == ()
+    assert reached(made, at(f"{prefix}/lib/python3.13/os.py"))
+    assert not reached(made, at(f"{prefix}/lib/python3.13/site-packages/private.py"))
+
+
+def test_a_venv_s_link_earns_no_other_environment():
+    files = python_at(prefix := "~/conda/envs/client")
+    made = planned("/bin", files)
+    assert not any(reached(made, at(name)) for name in files if name.startswith(prefix))
+    assert made.warnings[0].endswith(f"--read {at(prefix)}")
+    assert planned(f"{prefix}/bin", files).warnings == ()
 
 
 def test_an_executable_file_that_is_no_program_is_not_granted():
@@ -149,17 +206,15 @@ def test_what_a_jail_could_write_earns_no_grant():
     assert not reached(planned(f"{WS}/bin:~/bin", files), at("~/private/bin/x"))
 
 
-@pytest.mark.parametrize(
-    ("path", "files", "hide"),
-    [
-        ("~/bin", {"~/bin/tool": ELF}, ("~/bin",)),
-        ("~/bin", {"~/bin/tool": to("~/.docker/tool"), "~/.docker/tool": ELF}, ()),
-        ("node_modules/.bin", {f"{WS}/node_modules/.bin/tool": ELF}, ()),
-    ],
-)
-def test_another_program_of_the_same_name_is_announced(path, files, hide):
-    (warning,) = planned(path, files, hide=hide).warnings
+def test_a_program_that_the_user_hides_gives_way_with_a_warning():
+    (warning,) = planned("~/bin", {"~/bin/tool": ELF}, hide=("~/bin",)).warnings
     assert warning.startswith("tool is /usr/bin/tool in the jail, not /home/alice/")
+
+
+def test_a_program_in_a_secret_location_gets_a_stand_in():
+    made = planned("~/bin", {"~/bin/tool": to("~/.docker/tool"), "~/.docker/tool": ELF})
+    first = made.env["PATH"].partition(":")[0]
+    assert any(step.target == f"{first}/tool" for step in made.spec.steps)
 
 
 def test_mise_gets_its_versions_and_nothing_else():

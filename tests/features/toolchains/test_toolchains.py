@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -38,6 +39,25 @@ def test_a_venv_whose_interpreter_is_under_home(home, profile, root):
     assert sh(f"touch {home / root}/bin/x").exit_code != 0
     assert sh(script, profile("files.toolchains = false")).stdout == ""
     assert sh(script, hide=[home / root]).stdout == ""
+
+
+def test_a_venv_in_a_subdirectory_gets_its_interpreter(home):
+    python = install_python(home / ".local/share/uv/python/cpython-3")
+    sh("true", "agent")  # The walk is remembered from before.
+    subprocess.run([python, "-m", "venv", "--without-pip", "api/.venv"], check=True)
+    done = sh("api/.venv/bin/python -c 'import sys; print(sys.base_prefix)'", "agent")
+    assert done.stdout == f"{python.parent.parent}\n"
+
+
+def test_a_venv_whose_interpreter_is_left_out_is_kept_and_the_hint_works(ws, home):
+    python = install_python(home / "conda/envs/client")
+    subprocess.run([python, "-m", "venv", "--without-pip", "api/.venv"], check=True)
+    before = tree(ws)
+    done = sh(f"cat {python}; rm -rf api/.venv")
+    assert done.stdout == "" and tree(ws) == before
+    granted = shlex.split(done.warnings[0].partition(" --read ")[2])
+    done = sh("api/.venv/bin/python -c 'print(1)' && rm -rf api/.venv", read=granted)
+    assert (done.stdout, done.exit_code, done.warnings) == ("1\n", 0, [])
 
 
 def test_a_venv_link_to_anything_else_earns_nothing(ws, home):

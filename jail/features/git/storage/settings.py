@@ -16,7 +16,7 @@ status submodule tag trailer transfer user versionsort worktree
 _LOGINS = ("credential", "http", "sendemail", "imap")
 # These name what only the host has. `include` is followed there, and the format is the jail's own.
 _OF_THE_HOST = """
-core.askpass core.editor core.pager core.sshcommand core.gitproxy core.fsmonitor init.templatedir
+core.askpass core.pager core.sshcommand core.gitproxy core.fsmonitor init.templatedir
 core.repositoryformatversion extensions.refstorage
 """
 _MAY_HOLD_A_SECRET = (

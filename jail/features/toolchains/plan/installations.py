@@ -2,28 +2,16 @@
 
 import os
 import re
+import stat
 
-from jail.plan import elf
+from jail.features.toolchains.plan import kinds
+from jail.plan import elf, globs
 from jail.plan.host import Resolved
 from jail.plan.planner import JailDraft
 from jail.plan.rules import Access, Rank, ancestors, within
 
-# Never `etc`, `var` or all of `conf`, which hold settings and passwords.
-_CODE = "lib lib64 libexec include node_modules package.json pyvenv.cfg"
-# A name that marks a kind of installation, and what that kind has besides.
-_KINDS = {
-    "pyvenv.cfg": "",
-    "include": "",
-    "release": "release jmods jre conf/security conf/logging.properties",  # A JDK.
-    "boot": "boot conf/logging",  # Maven.
-    "go.env": "pkg src VERSION go.env",
-    "VERSION": "pkg/tool pkg/include VERSION",
-    "specifications": "gems specifications extensions",  # Ruby's gems.
-    "Cellar": "Cellar opt sbin etc/ca-certificates/cert.pem",  # Homebrew.
-    "conda-meta": "sbin ssl/cacert.pem ssl/cert.pem x86_64-conda-linux-gnu aarch64-conda-linux-gnu",
-}
 _SHARED = ("/usr", "/opt", "/var", "/etc", "/srv", "/mnt", "/run", "/tmp")
-_BESIDE_A_PROGRAM = re.compile(r"lib(64|exec)?|node_modules|_internal|.*\.(jar|so(\.\d+)*)")
+_ELF = b"\x7fELF"
 PYTHON = re.compile(r"python3\.\d+t?")
 
 
@@ -56,10 +44,24 @@ class Installations:
             self.keep_links(found)
         elif self.draft.offer(path, self._why):
             self._offered.add(found.path)
+            if found.is_dir and found.mode & stat.S_IROTH:
+                self._hide_private_files(found.path)
+
+    def _hide_private_files(self, directory: str) -> None:
+        """An installer gives everyone its files, so the user put these here. Going through the
+        directories below would take seconds."""
+        for name in self._host.regular_files(directory):
+            try:
+                mode = self._host.machine.lstat(path := f"{directory}/{name}").st_mode
+            except OSError:
+                continue
+            if not mode & (stat.S_IROTH | stat.S_IXUSR):
+                self.draft.restrict(path, Access.HIDE, "not everyone may read it", Rank.SAFEGUARD)
 
     def offer_parts(self, root: str, parts: str) -> None:
         for part in parts.split():
-            self.offer(f"{root}/{part}")
+            for path in globs.existing(self._host, root, part):
+                self.offer(path)
 
     def keep_links(self, found: Resolved) -> None:
         """Let the jail follow the same links, which by themselves grant nothing."""
@@ -71,7 +73,7 @@ class Installations:
 
     def is_code(self, found: Resolved) -> bool:
         """The mode is not enough: on some file systems every file is executable."""
-        return found.is_program and self._host.read(found.path, 4).startswith((b"#!", b"\x7fELF"))
+        return found.is_program and self._host.read(found.path, 4).startswith((b"#!", _ELF))
 
     def add_program(self, name: str) -> None:
         """`name` is an absolute path that no jailed code chose."""
@@ -91,52 +93,53 @@ class Installations:
             self._add_needs(program.path)
 
     def add_prefix(self, prefix: str) -> bool:
-        """Offer what lies beside `prefix`/bin. Returns whether it is a known kind, bin included."""
+        """Offer the code in `prefix` if that proves to be an installation, and say if it does."""
         if prefix not in self._prefixes:
-            self._prefixes[prefix] = False
-            if not self.is_shared(prefix) and not self.is_system(prefix):
-                self._prefixes[prefix] = self._add_parts(prefix)
+            is_own = not self.is_shared(prefix) and not self.is_system(prefix)
+            parts = kinds.code_in(self._host, prefix) if is_own else ""
+            self._prefixes[prefix] = bool(parts)
+            self.offer_parts(prefix, parts)
+            if "pyvenv.cfg" in parts:
+                self.add_program(f"{prefix}/bin/python")
         return self._prefixes[prefix]
-
-    def _add_parts(self, prefix: str) -> bool:
-        names = set(self._host.names(prefix))
-        kinds = [parts for mark, parts in _KINDS.items() if mark in names]
-        if "VERSION" in names and self._host.resolve(f"{prefix}/src/runtime").is_dir:
-            kinds.append("src")  # Go before it had go.env.
-        if kinds:
-            self.offer_parts(prefix, "bin share")
-        elif "share" in names:  # It may be anything, so only what is named for a program is data.
-            programs = set(self._host.names(f"{prefix}/bin"))
-            for name in self._host.names(f"{prefix}/share"):
-                if name in programs or name.rpartition("-")[0] in programs:
-                    self.offer(f"{prefix}/share/{name}")
-        self.offer_parts(prefix, " ".join([*sorted(names.intersection(_CODE.split())), *kinds]))
-        if "pyvenv.cfg" in names:
-            self.add_program(f"{prefix}/bin/python")
-        return bool(kinds)
 
     def _add_surroundings(self, program: str) -> None:
         directory, name = os.path.split(program)
         prefix = os.path.dirname(directory)
+        codex = self._host.variable("CODEX_HOME") or f"{self._host.home}/.codex"
         if modules := [path for path in ancestors(program) if path.endswith("/node_modules")]:
             self.offer(modules[-1])  # All of it: a package's dependencies can lie beside it.
-        elif within(prefix, f"{self._host.home}/.codex/packages"):
+        elif within(prefix, self._host.resolve(self.draft.locate(f"{codex}/packages")).path):
             # Codex's installer puts each release in a secret location, where `offer` cannot reach.
             self.draft.grant(self._host.resolve(prefix), Access.READ, self._why, Rank.SAFEGUARD)
-        elif directory.endswith(("/bin", "/sbin", "/condabin", "/libexec")):
-            self.add_prefix(prefix)
-            if PYTHON.fullmatch(name):
-                self.offer(f"{prefix}/lib/{name}")
-        elif not self.is_shared(directory) and directory not in self._prefixes:
-            self._prefixes[directory] = False
-            for beside in filter(_BESIDE_A_PROGRAM.fullmatch, self._host.names(directory)):
-                self.offer(f"{directory}/{beside}")
+        elif not directory.endswith(("/bin", "/sbin", "/condabin", "/libexec")):
+            self.add_prefix(directory)
+        elif not self.add_prefix(prefix) and self.is_python(program):
+            self.offer(f"{prefix}/lib/{name}")  # One that was installed into ~/.local.
+
+    def is_python(self, program: str) -> bool:
+        """Whether `program` is PREFIX/bin/python3.N, with its standard library."""
+        directory, name = os.path.split(program)
+        if not (PYTHON.fullmatch(name) and directory.endswith("/bin")):
+            return False
+        return self._host.resolve(f"{os.path.dirname(directory)}/lib/{name}/os.py").is_file
+
+    def _add_libraries(self, directory: str) -> None:
+        """`directory` is on a program's run path. Unless an installer made it, it may hold more."""
+        found = self._host.resolve(directory)
+        if not (found.is_dir and self.draft.accepts(found, directory)):
+            return
+        if not self.is_offered(found.path):
+            self.add_prefix(os.path.dirname(found.path))
+        self.keep_links(found)
+        for name in () if self.is_offered(found.path) else self._host.names(directory):
+            if ".so" in name and self._host.read(f"{directory}/{name}", 4) == _ELF:
+                self.offer(f"{directory}/{name}")
 
     def _add_needs(self, program: str) -> None:
         needs = elf.needs(self._host, program)
         for directory in needs.library_dirs:
-            if os.path.basename(os.path.normpath(directory)) in ("lib", "lib64"):
-                self.offer(directory)
+            self._add_libraries(directory)
         if needs.loader:
             self.add_program(needs.loader)
         if not (needs.interpreter and needs.interpreter.startswith("/")):

@@ -1,62 +1,61 @@
 """The programs on the caller's PATH: their code, never their settings."""
 
 import os
-import re
-import shlex
 from collections.abc import Iterator
 
-from jail.features.toolchains.plan import pnpm, version_managers
-from jail.features.toolchains.plan.installations import PYTHON, Installations
-from jail.plan import secrets
+from jail.features.toolchains.plan import pnpm, pre_commit, substitutes, version_managers
+from jail.features.toolchains.plan.installations import Installations
+from jail.features.toolchains.plan.venvs import Venvs
+from jail.plan import editor
 from jail.plan.draft import Draft
-from jail.plan.host import Resolved
-from jail.plan.planner import JailDraft, Planner
-from jail.plan.rules import Rank, decide, within
+from jail.plan.planner import Planner
+from jail.plan.rules import Rank, within
 from jail.protocol.spec import Spec
 
 _WHY = "files.toolchains"
-_VENVS = (".venv", "venv", "env", ".env")
 _MOST_NAMES = 4096
-_MOST_IN_SYSTEM = 1 << 16
-_MOST_WARNINGS = 3
 # What installers leave in a directory of programs.
 _HARMLESS = ("env", "env.fish", "__pycache__")
 # Of Debian's hundreds of alternatives, those that people point at an installation of their own.
 _ALTERNATIVES = ("java", "javac", "python", "python3", "node", "go", "ruby", "gcc", "clang", "mvn")
-_WINDOWS_DRIVE = re.compile(r"/mnt/[a-z]/")  # WSL puts these on PATH. Their programs cannot run.
 
 
 class ToolchainPlanner(Planner):
     def add_defaults(self) -> None:
-        self._programs = [] if self.draft.other_root else _add(self.draft)
+        if self.draft.other_root:
+            return
+        draft, installations = self.draft, Installations(self.draft, _WHY)
+        trusted, untrusted = _search_path(installations)
+        version_managers.add(installations, list(trusted.values()))
+        self._programs = [path for each in trusted for path in _add_directory(installations, each)]
+        for _, _, program in editor.chosen(draft.host) if draft.any_program else ():
+            if not draft.is_tainted(program):
+                installations.add_program(program)
+        pnpm.add(draft)
+        pre_commit.add(installations)
+        Venvs(installations).add(map(os.path.dirname, untrusted))
 
     def adjust_spec(self, spec: Spec) -> Spec:
-        if self.draft.any_program:
-            self.draft.warnings += _substitutions(self.draft, self._programs)
-        return spec
+        if self.draft.other_root or not self.draft.any_program:
+            return spec
+        return spec._replace(steps=(*spec.steps, *substitutes.refuse(self.draft, self._programs)))
 
 
-def _add(draft: JailDraft) -> list[str]:
-    """Returns the programs that it went through, for `_substitutions`."""
-    installations = Installations(draft, _WHY)
-    venvs = [f"{draft.workspace}/{name}/bin" for name in _VENVS]
-    trusted: dict[str, str] = {}
+def _search_path(installations: Installations) -> tuple[dict[str, str], list[str]]:
+    """The entries of PATH that no jail could write, by their real paths; and the others."""
+    draft = installations.draft
+    trusted, untrusted = dict[str, str](), list[str]()
     for entry in dict.fromkeys(draft.host.search_path()):
-        if _WINDOWS_DRIVE.match(entry) or not (directory := draft.host.resolve(entry)).is_dir:
+        if substitutes.is_of_windows(entry) or not (directory := draft.host.resolve(entry)).is_dir:
             continue
         if draft.is_trusted(directory):
             installations.keep_links(directory)
             trusted.setdefault(directory.path, entry)
         else:
-            venvs.append(entry)
+            untrusted.append(entry)
             if not _is_granted(draft, directory.path):
                 draft.accepts(directory, f"{entry}, on PATH,")
-    version_managers.add(installations, list(trusted.values()))
-    programs = [path for directory in trusted for path in _add_directory(installations, directory)]
-    for name in venvs:
-        _add_behind_venv(installations, draft.host.resolve(f"{name}/python"))
-    pnpm.add(draft)
-    return programs
+    return trusted, untrusted
 
 
 def _is_granted(draft: Draft, path: str) -> bool:
@@ -99,58 +98,3 @@ def _links_out(installations: Installations, directory: str) -> Iterator[str]:
             target = os.path.normpath(os.path.join(directory, text))
             if not installations.is_offered(target):
                 yield name
-
-
-def _add_behind_venv(installations: Installations, python: Resolved) -> None:
-    """The venv's link is hostile, so its target must prove to be a Python installation."""
-    draft = installations.draft
-    directory, name = os.path.split(python.path)
-    prefix = os.path.dirname(directory)
-    if not (python.is_program and PYTHON.fullmatch(name) and directory.endswith("/bin")):
-        return
-    if not draft.host.resolve(f"{prefix}/lib/{name}/os.py").is_file:
-        return
-    if _is_granted(draft, prefix) and draft.is_tainted(python.path):
-        return
-    if not draft.accepts(python._replace(links=()), python.path):
-        return
-    if any(within(prefix, draft.host.resolve(place).path) for place in secrets.locations(draft)):
-        return
-    parts = f"bin/{name} lib/{name}" if installations.is_shared(prefix) else "bin lib lib64 include"
-    installations.offer_parts(prefix, parts)
-    draft.links.update(link for link in python.links if not draft.is_tainted(link[0]))
-
-
-def _substitutions(draft: JailDraft, programs: list[str]) -> list[str]:
-    """Warnings of names that run one program on the host and another in the jail."""
-    host, path = draft.host, draft.search_path
-
-    def is_visible(found: Resolved) -> bool:
-        rule = decide(draft.settled, found.path)
-        return draft.is_workspace_or_writable(found.path) or bool(rule and rule.from_host)
-
-    def candidates(directories: list[str], name: str) -> Iterator[Resolved]:
-        found = (host.resolve(f"{directory}/{name}") for directory in directories)
-        return (program for program in found if program.is_program)
-
-    entries = (host.variable("PATH") or "").split(":")
-    outside = [os.path.join(draft.workspace, entry) for entry in entries if entry]
-    outside = [entry for entry in outside if not _WINDOWS_DRIVE.match(entry)]
-    names = {os.path.basename(p) for p in programs if not is_visible(host.resolve(p))}
-    for entry in outside:
-        # `accepts` has already warned of a directory that an earlier jail could write.
-        if os.path.normpath(entry) not in path and not draft.earlier_tree(host.resolve(entry)):
-            names.update(host.names(entry, _MOST_NAMES))
-    if names:
-        names &= {name for entry in path for name in host.names(entry, _MOST_IN_SYSTEM)}
-    warnings = []
-    for name in sorted(names):
-        wanted = next(candidates(outside, name), None)
-        used = next(filter(is_visible, candidates(path, name)), None)
-        if wanted and used and wanted.path != used.path:
-            ask_why = f"`jail why read {shlex.quote(wanted.path)}` says why"
-            advice = "run it by its path" if is_visible(wanted) else ask_why
-            warnings.append(f"{name} is {used.path} in the jail, not {wanted.path}; {advice}")
-    if len(warnings) > _MOST_WARNINGS:
-        warnings[_MOST_WARNINGS:] = [f"{len(warnings) - _MOST_WARNINGS} more programs differ"]
-    return warnings

@@ -39,7 +39,7 @@ def add(installations: Installations, directories: list[str]) -> None:
     draft, host = installations.draft, installations.draft.host
     for directory in directories:
         root = os.path.dirname(directory)
-        if directory.endswith("/shims") and not installations.is_shared(root):
+        if directory.endswith("/shims") and _is_manager(installations, root):
             _add_shims(installations, root)
         elif host.resolve(f"{directory}/volta-shim").is_program:
             installations.offer_parts(root, _VOLTA_PARTS)
@@ -54,6 +54,12 @@ def add(installations: Installations, directories: list[str]) -> None:
         if (root := host.variable(name) or "").startswith("/"):
             installations.add_program(f"{root}/{program}")
             _pass(draft, name)  # Even if that is not granted: a failure beats another version.
+
+
+def _is_manager(installations: Installations, root: str) -> bool:
+    """Each keeps what it has installed beside its shims."""
+    stores = (installations.draft.host.resolve(f"{root}/{n}") for n in ("versions", "installs"))
+    return any(store.is_dir for store in stores) and not installations.is_shared(root)
 
 
 def _pass(draft: Draft, name: str) -> None:
