@@ -44,6 +44,8 @@ class Host:
         self.barred = self._files.barred  # What could not be looked into, for want of permission.
         self._resolved = {"/": Resolved("/", stat.S_IFDIR, ())}
         self._variables = {name: self.machine.variable(name) for name in _PLACE_VARIABLES}
+        # Too slow for `unchanged`. Each must still be true when a kept plan is launched again.
+        self.launch_checks: list[Callable[[], bool]] = []
         self.uid = self.machine.uid()
         home, self.config_home, self.state_dir = self.machine.places()
         self.home = self.resolve(home).path

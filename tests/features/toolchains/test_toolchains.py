@@ -43,7 +43,9 @@ def test_a_venv_whose_interpreter_is_under_home(home, profile, root):
 
 def test_a_venv_in_a_subdirectory_gets_its_interpreter(home):
     python = install_python(home / ".local/share/uv/python/cpython-3")
-    sh("true", "agent")  # The walk is remembered from before.
+    Path("api").mkdir()
+    for _ in range(3):  # Until both the walk and the plan are remembered.
+        sh("true", "agent")
     subprocess.run([python, "-m", "venv", "--without-pip", "api/.venv"], check=True)
     done = sh("api/.venv/bin/python -c 'import sys; print(sys.base_prefix)'", "agent")
     assert done.stdout == f"{python.parent.parent}\n"

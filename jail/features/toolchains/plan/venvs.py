@@ -10,12 +10,11 @@ from collections.abc import Iterable
 
 from jail.features.toolchains.plan import kinds
 from jail.features.toolchains.plan.installations import Installations
-from jail.plan import secrets
+from jail.plan import secrets, walk
 from jail.plan.draft import Draft
 from jail.plan.host import Resolved
 from jail.plan.planner import JailDraft
 from jail.plan.rules import Access, Rank, within
-from jail.plan.walk import Walk
 
 _USUAL_NAMES = (".venv", "venv", "env", ".env")
 _MOST = 256
@@ -35,9 +34,9 @@ class Venvs:
         self._draft, self._host = installations.draft, installations.draft.host
         self._warnings: list[str] = []
 
-    def add(self, on_path: Iterable[str]) -> None:
+    def add(self, directories: Iterable[str]) -> None:
         """Call after all else that may offer an interpreter."""
-        venvs = list(dict.fromkeys([*on_path, *_in_workspace(self._draft)]))
+        venvs = list(dict.fromkeys(directories))
         if len(venvs) > _MOST:
             self._warnings.append(f"only {_MOST} virtual environments get their interpreters")
         for venv in venvs[:_MOST]:
@@ -101,15 +100,21 @@ class Venvs:
         )
 
 
-def _in_workspace(draft: JailDraft) -> list[str]:
-    """The usual names are asked for in any case, so that a plan goes stale when one appears."""
+def in_workspace(draft: JailDraft, since: float) -> list[str]:
+    """`since` is when planning began. If another planner has walked since then, that serves."""
     if not draft.profile.has_host_workspace:
         return []
-    usual = [f"{draft.workspace}/{name}" for name in _USUAL_NAMES]
-    walk = Walk([draft.workspace], draft.host.machine)
-    walk.load(draft.host.state_dir)
-    walk.refresh()
-    return [*usual, *walk.virtual_environments]
+    host, state_dir = draft.host, draft.host.resolve(draft.host.state_dir).path
+    (walked := walk.shared(state_dir, [draft.workspace], host.machine)).refresh(since=since)
+    found = walked.virtual_environments
+
+    def is_same() -> bool:
+        walked.refresh()  # The owner then need not walk again.
+        return walked.virtual_environments == found
+
+    host.launch_checks.append(is_same)
+    usual = (f"{draft.workspace}/{name}" for name in _USUAL_NAMES)  # One of these can be a link.
+    return [*usual, *found]
 
 
 def _stores(draft: Draft) -> set[str]:
