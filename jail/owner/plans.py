@@ -33,7 +33,8 @@ _plans: dict[Request, Prepared] = {}
 def _planned(request: Request, afresh: bool) -> Prepared:
     request = request._replace(hooks=Hooks(), cwd=None)
     known = _plans.get(request)
-    if known and not afresh and known.plan.host.unchanged():
+    host = known.plan.host if known and not afresh else None
+    if known and host and host.unchanged() and all(check() for check in host.launch_checks):
         return known
     if len(_plans) >= _MOST:
         _plans.clear()

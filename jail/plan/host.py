@@ -45,6 +45,8 @@ class Host:
         self._resolved = {"/": Resolved("/", stat.S_IFDIR, ())}
         self._variables = {name: self.machine.variable(name) for name in _PLACE_VARIABLES}
         self._prefixed: dict[tuple[str, ...], list[str]] = {}
+        # Too slow for `unchanged`. Each must still be true when a kept plan is launched again.
+        self.launch_checks: list[Callable[[], bool]] = []
         self.uid = self.machine.uid()
         home, self.config_home, self.state_dir = self.machine.places()
         self.home = self.resolve(home).path

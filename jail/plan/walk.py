@@ -22,6 +22,7 @@ from jail.policy import secret_names
 
 _VERSION = 2
 _WORK_TREE, _BARE = ".git", "HEAD"  # What is noted for a directory of each kind.
+_VENV = "pyvenv.cfg"
 SERVERS_LOCK = "postmaster.pid"
 _MOST_SHARED = 16
 _LONGEST_PATH = 3800  # Git could not open its own files in a deeper one.
@@ -80,7 +81,12 @@ class Walk:
         """Those with the name of a secret, of its template, or of a server's lock."""
         with self._lock:
             pairs = [(path, name) for path, names in self._noted.items() for name in names]
-        return sorted(f"{path}/{name}" for path, name in pairs if name not in (_WORK_TREE, _BARE))
+        kinds = (_WORK_TREE, _BARE, _VENV)
+        return sorted(f"{path}/{name}" for path, name in pairs if name not in kinds)
+
+    @property
+    def virtual_environments(self) -> list[str]:
+        return self._having(_VENV)
 
     def load(self, state_dir: str) -> None:
         """It is only a cache, so one that cannot be read is none."""
@@ -183,6 +189,8 @@ class Walk:
         self.directories[path], self._is_saved = (ctime, children), False
         last = os.path.basename(path)
         noted = [name for name, is_dir in entries.items() if not is_dir and is_noted(last, name)]
+        if _VENV in entries:
+            noted.append(_VENV)
         if ".git" in entries:
             noted.append(_WORK_TREE)
         elif "HEAD" in entries and ("objects" in entries or "commondir" in entries):

@@ -36,8 +36,7 @@ click shutil tempfile pathlib logging asyncio ssl ctypes.util jail.result jail.a
 runs:-p
 """
 USED = {"reader": {"audit", "covers", "limits", "secrets"}}
-USED["dev"] = USED["reader"] | {"git", "toolchains", "network"}  # The last for ssh_config.
-USED["dev"] |= {"packages"}
+USED["dev"] = USED["reader"] | {"git", "toolchains", "packages", "network"}  # For ssh_config.
 NOT_IN_THE_CALLER = "psutil pyseccomp prctl socket jail.server jail.launcher"
 NOT_FOR_READER = "json subprocess base64 jail.features.toolchains jail.features.git"
 

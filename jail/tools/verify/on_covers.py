@@ -43,7 +43,7 @@ def _after_edit(ground: Playground, edit: str, attempt: str, **options: Any) -> 
 def _hidden_file_saved(ground: Playground) -> Outcomes:
     ground.host("echo old > .env")
     return _after_edit(
-        ground, 'echo "$CANARY" > new; mv new .env', 'read -r line < .env; [ "$line" = "$CANARY" ]'
+        ground, "echo secret > new; mv new .env", 'read -r line < .env; [ "$line" = secret ]'
     )
 
 
