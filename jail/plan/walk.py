@@ -20,7 +20,7 @@ from jail.plan.machine import Machine
 from jail.plan.rules import within
 from jail.policy import secret_names
 
-_VERSION = 2
+_VERSION = 4
 _WORK_TREE, _BARE = ".git", "HEAD"  # What is noted for a directory of each kind.
 _VENV = "pyvenv.cfg"
 SERVERS_LOCK = "postmaster.pid"

@@ -9,7 +9,7 @@ from typing import Literal
 
 Kind = Literal["dotenv", "npmrc", "other"]
 
-_DOTENV = r"\.(env|dev\.vars|flaskenv)(\..+)?"
+_DOTENV = r"\.(env|dev\.vars|flaskenv)([._ -].+)?"
 _OTHERS = r"[._]netrc|\.pypirc|\.pgpass|\.git-credentials|id_(rsa|dsa|(ecdsa|ed25519)(_sk)?)"
 # These count only in a directory of that name.
 _IN_DIRECTORIES = {
@@ -18,8 +18,8 @@ _IN_DIRECTORIES = {
     "config.json": (".docker",),
     "config": (".kube",),
 }
-# Vim's swap file, Emacs's autosave, backups, and the names by which editors save atomically.
-_EDITORS_COPY = r"\.(.+)\.sw[a-p]|#(.+)#|(.+?)(~|\.bak|\.orig|\.save|\.tmp[.\w]*|___jb_\w+)"
+# Vim's swap and undo files, Emacs's autosave, backups, and the names of atomic saves.
+_EDITORS_COPY = r"\.(.+)\.(?:sw[a-p]|un~)|#(.+)#|(.+?)(~|\.bak|\.orig|\.save|\.tmp[.\w]*|___jb_\w+)"
 _TEMPLATES = {"example", "sample", "template", "tmpl", "tpl", "dist", "defaults", "schema"}
 _STARTS = (".", "_", "#", "id_", *_IN_DIRECTORIES)
 # Other people's code. By name alone, as a jail could plant a marker beside a secret.
@@ -50,7 +50,8 @@ def _kind(name: str) -> Kind | None:
 
 
 def is_template(name: str) -> bool:
-    return name.startswith((".env.", ".dev.vars.")) and not _TEMPLATES.isdisjoint(name.split("."))
+    is_like_one = name.startswith((".env.", ".env-", ".env_", ".dev.vars."))
+    return is_like_one and not _TEMPLATES.isdisjoint(re.split(r"[._-]", name))
 
 
 def of_path(path: str) -> Kind | None:

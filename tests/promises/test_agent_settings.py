@@ -32,6 +32,7 @@ FULL = {
         ".claude/commands/deep/b.md": "wanted-5",
         ".claude/agents/c.md": "wanted-6",
         ".claude/skills/a/.env": TOKEN,
+        ".claude/skills/a/id_ed25519": TOKEN,
         ".claude/skills/a/.git/config": TOKEN,
         ".claude/.credentials.json": TOKEN,
         ".claude/key.sh": f"#!/bin/sh\necho {TOKEN}",

@@ -6,6 +6,7 @@ STATE/homes/NAME/settings/AGENT.json   What was brought last time, which tells w
 import contextlib
 import json
 import os
+import re
 from hashlib import sha256
 from typing import Any
 
@@ -44,7 +45,8 @@ class BroughtSettings(Part):
         for path, document in (gone | bundle.documents).items():
             self._merge(path, document, before["documents"].get(path, ""))
         for note in bundle.notes:
-            if note not in before["notes"]:
+            lacks_a_hook = re.search(r"\bhooks\[\d+\][,;]", note)  # It may be a guard.
+            if lacks_a_hook or note not in before["notes"]:
                 self._warn(note)
         texts = {
             path: formats.dump(path, document.wanted)

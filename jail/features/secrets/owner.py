@@ -24,7 +24,7 @@ from jail.policy.options import Request
 from jail.protocol.launcher import JailEnded
 from jail.text import printable
 
-_MOST_WARNINGS, _MOST_NOTED_READS = 10, 16
+_MOST_WARNINGS, _MOST_FOLLOWED = 10, 32
 
 
 class Secrets(Part):
@@ -42,7 +42,8 @@ class Secrets(Part):
         self._judged: dict[str, tuple[int, int]] = {}  # The inode and ctime of each public file.
         self._watch: Watch | None = None
         self._watched_version, self._is_just_built = -1, True
-        self._unread: dict[str, int] = {}  # A descriptor for each cover that hides a value.
+        self._unwritten: dict[str, tuple[int, int]] = {}  # A descriptor and mtime of each cover.
+        self._unread: set[str] = set()  # Those of them that hide a variable's value.
         self._warnings: list[str] = []
 
     @property
@@ -61,16 +62,16 @@ class Secrets(Part):
         self._watch = Watch(self._look_meanwhile, _is_urgent)
 
     def _open_covers(self) -> None:
-        hiding = {
-            path for path, text in self._planned.covered.items() if judging.hides_values(path, text)
-        }
-        rules = [
-            rule for rule in self._plan.rules.values() if rule.origin in hiding and not rule.visible
-        ]
-        for rule in rules[:_MOST_NOTED_READS]:
-            root = f"/proc/{self._launcher.init_pid}/root"
+        """Their times tell whether a command has read or written them."""
+        covered = self._planned.covered
+        rules = [r for r in self._plan.rules.values() if r.origin in covered and not r.visible]
+        for rule in rules[:_MOST_FOLLOWED]:
+            path, root = rule.origin or "", f"/proc/{self._launcher.init_pid}/root"
             with contextlib.suppress(OSError), closing(os.open(root, os.O_PATH)) as top:
-                self._unread[rule.origin or ""] = mounts.open_path(rule.path[1:], top)
+                fd = mounts.open_path(rule.path[1:], top)
+                self._unwritten[path] = fd, os.fstat(fd).st_mtime_ns
+                if judging.hides_values(path, covered[path]):
+                    self._unread.add(path)
 
     def hand_over(self, asked: Request) -> None:
         self._is_just_built = False
@@ -164,23 +165,28 @@ class Secrets(Part):
 
     def review(self, finished: Finished, mark: int) -> None:
         with self._lock if self._opener.is_this_process else contextlib.nullcontext():
-            read = [path for path, fd in self._unread.items() if os.fstat(fd).st_atime_ns]
-            close_all([self._unread.pop(path) for path in read])
-        if read:
-            names = [shlex.quote(os.path.relpath(path, self._plan.workspace)) for path in read]
-            options = " ".join(f"--read {name}" for name in names)
-            self._warn(
-                f"the command read {', '.join(names)} without the hidden values; to grant them, "
-                f"add {options}"
-            )
+            now = {path: os.fstat(fd) for path, (fd, _) in self._unwritten.items()}
+            written = [p for p, (_, at) in self._unwritten.items() if now[p].st_mtime_ns != at]
+            read = [p for p in now if p in self._unread and p not in written and now[p].st_atime_ns]
+            self._unread.difference_update(read)
+            close_all([self._unwritten.pop(path)[0] for path in written])
+        self._tell("read {} without the hidden values; to grant them, add {}", read, "--read")
+        self._tell(
+            "wrote only to jail's copy of {}; to let it change yours, add {}", written, "--write"
+        )
         finished.warnings += self.take_warnings()
+
+    def _tell(self, what: str, paths: list[str], option: str) -> None:
+        if names := [shlex.quote(os.path.relpath(path, self._plan.workspace)) for path in paths]:
+            options = " ".join(f"{option} {name}" for name in names)
+            self._warn(f"the command {what.format(', '.join(names), options)}")
 
     def close(self) -> None:
         if watch := self._watch:
             watch.close()
         with self._lock:
             self._watch = None
-            close_all([self._unread.pop(path) for path in list(self._unread)])
+            close_all([self._unwritten.pop(path)[0] for path in list(self._unwritten)])
 
 
 def _is_urgent(path: str) -> bool:

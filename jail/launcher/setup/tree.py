@@ -118,9 +118,9 @@ def gather(steps: Sequence[Step], tmp_size: int | None, apparent_root: bool) -> 
 
 
 def _write_stand_in(name: str, step: Step, directory: int) -> None:
-    """Its time of access is older than its last change, so the first read moves that."""
+    """Its times are in the past, so that the first read and the first write each move one."""
     _write(name, step.source, 0o644 if Allow.WRITE in step.flags else 0o444, directory)
-    os.utime(name, ns=(0, os.stat(name, dir_fd=directory).st_mtime_ns), dir_fd=directory)
+    os.utime(name, ns=(0, os.stat(name, dir_fd=directory).st_mtime_ns - 10**9), dir_fd=directory)
 
 
 def _restrict(path: str, attributes: int, *, recursive: bool = True) -> None:

@@ -18,11 +18,12 @@ from jail.features.secrets.plan import planning
 SECRETS = [
     *(".env", ".env.local", "api/.env.production", "a/b/c/.env", ".env~", ".env.swp"),
     *(".env.local.bak", "api/#.env#", ".dev.vars", ".npmrc", ".netrc", ".pypirc"),
+    *("..env.un~", ".env-old", ".env_backup"),
     *(".aws/credentials", "keys/id_ed25519", ".docker/config.json"),
 ]
 PLAIN = [
     *(".env.example", ".envrc", "server.pem", "id_ed25519.pub", "config.json", "credentials"),
-    *("node_modules/p/.env", "env~", ".environment"),
+    *("node_modules/p/.env", "env~", ".environment", ".env-example"),
 ]
 
 
@@ -92,6 +93,15 @@ def test_a_cover_is_the_jails_own_to_write(ws, stage):
     result = sh("echo KEY=mine > api/.env; cat api/.env", stage=stage)
     assert (result.stdout, result.stage) == ("KEY=mine\n", None)
     assert (ws / "api/.env").read_text() == "KEY=canary\n"
+    assert [warning.endswith("add --write api/.env") for warning in result.warnings] == [True]
+
+
+@pytest.mark.parametrize("script", ["mv api srv", "rm api/.env"])
+def test_a_cover_stays_in_place_and_the_hint_works(ws, script):
+    write(ws / "api/.env", "KEY=canary\n")
+    (hint,) = sh(script).hints
+    assert f"--write {ws}/api/.env" in hint.advice and (ws / "api/.env").exists()
+    assert sh(script, write=["api/.env"]).exit_code == 0
 
 
 def test_the_user_learns_once_that_a_command_read_one(ws):

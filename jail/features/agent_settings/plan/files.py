@@ -15,6 +15,7 @@ from jail.plan.host import Resolved
 from jail.plan.planner import JailDraft
 from jail.plan.rules import Rank, ancestors, decide, within
 from jail.plan.system import HOME
+from jail.policy import secret_names
 
 MAX_FILES, MAX_BYTES = 5000, 128 << 20  # For one agent.
 MAX_IN_TREE = 2000  # For one skill or plugin.
@@ -160,6 +161,9 @@ class Files:
 
     def _child(self, path: str, top: str) -> Resolved | None:
         """A stranger may have written a skill, so a link in one reaches nothing new."""
+        if secret_names.of_path(path):
+            self.notes.append(f"{path} is not brought, as it has the name of a secret")
+            return None
         if stat.S_ISLNK(self._host.mode(path)):
             found = self._host.resolve(path)
             is_inside = within(found.path, top) and "/." not in found.path.removeprefix(top)

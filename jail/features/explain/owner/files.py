@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shlex
 from collections.abc import Iterable
 from typing import Literal
 
@@ -29,6 +30,8 @@ class Refusals:
             return None
         if call.action == "exec" and call.errno != errno.ENOENT:
             return self.program(call.path)
+        if call.errno == errno.EBUSY and (denial := self._held_in_place(inside)):
+            return denial
         action = self.access_for(call)
         rule = decide(self._plan.rules, inside)
         if rule and rule.access == Access.PRIVATE:
@@ -47,6 +50,17 @@ class Refusals:
             return Denial("file", inside, f"{action}: {why}", "it cannot be granted", reason)
         remedy = self._remedies.for_path("remove" if call.action == "remove" else action, inside)
         return Denial("file", inside, f"cannot {action}: {why}", remedy.advice, reason, remedy.fix)
+
+    def _held_in_place(self, inside: str) -> Denial | None:
+        """Neither a secret file's cover nor a directory above it can be renamed or removed."""
+        covers = (rule for rule in self._plan.rules.values() if rule.access == Access.BLANK)
+        secrets = [rule.origin for rule in covers if rule.origin and within(rule.path, inside)]
+        if not secrets:
+            return None
+        rule = f"cannot move or remove: {secrets[0]} is hidden, and stays in place"
+        option = f"--write {shlex.quote(secrets[0])}"
+        advice = f"do this outside the jail; or, to give that file away, add {option}"
+        return Denial("file", inside, rule, advice, Reason.HIDDEN)
 
     def access_for(self, call: TracedCall) -> Literal["read", "write"]:
         """To connect to a socket is to write to it."""
