@@ -74,7 +74,7 @@ def test_many_threads_and_no_leaks():
 def test_a_new_secret_is_hidden_although_plans_are_kept(ws):
     assert jail.run(["cat", ".env"]).exit_code == 1
     (ws / ".env").write_text("canary")
-    assert jail.run(["cat", ".env"]).stdout == b""
+    assert b"canary" not in jail.run(["cat", ".env"]).stdout
 
 
 def test_the_next_call_works_after_the_fork_server_is_killed():

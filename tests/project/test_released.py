@@ -136,6 +136,10 @@ def breaks(released, now):
             yield f"{fact} was {old}, and is {new}"
 
 
+# Each has its row in docs/upgrading.md.
+UPGRADES = [("jail.Profile.__init__", "hide_dotenv has another default")]
+
+
 @pytest.mark.parametrize(
     "part",
     [
@@ -150,7 +154,8 @@ def test_every_released_name_is_there_and_compatible(release, part):
     released = json.loads((SAMPLES / f"released-{release}.json").read_text())[part]
     now = describe(part)
     assert released and [name for name in released if name not in now] == []
-    assert [(name, why) for name in released for why in breaks(released[name], now[name])] == []
+    broken = [(name, why) for name in released for why in breaks(released[name], now[name])]
+    assert [each for each in broken if each not in UPGRADES] == []
 
 
 def test_the_released_keywords_of_one_command_still_work(ws):

@@ -141,7 +141,7 @@ def test_grants_covers_and_a_stage_hold_on_an_image(ws, secret, root):
     (ws / ".env").write_text("canary-env")
     (ws / "key").write_text("canary-key")
     script = f"""
-        cat .env {secret}; cat key && echo opened
+        grep canary .env {secret}; cat key && echo opened
         echo changed > README.md; mkdir /app; cat README.md"""
     grants = {"image": images.tiny(), "root": root, "hide": ["key"]}
     assert sh(script, stage=True, **grants).stdout == "changed\n"

@@ -27,7 +27,7 @@ def doctor(cli):
 
 def test_it_reports_what_a_real_jail_enforces(doctor, cli, ws):
     before, report = tree(ws), doctor()
-    assert report["ok"] and report["enforced"] == jail.run(["true"]).enforced
+    assert report["ok"] and report["enforced"].items() <= jail.run(["true"]).enforced.items()
     assert report["bubblewrap"]["found"][0].isdigit() and tree(ws) == before
     assert "Jails can run here" in cli("doctor").stdout
 

@@ -51,7 +51,7 @@ def test_it_grants_nothing_and_flags_secrets(cli, ws, home, secret):
         "extends": "dev",
         "files": {"read": ["~/# evil\n[exec]", str(secret)]},
     }
-    assert all(words in done.stdout for words in (".ssh is a secret", ".env file", "whole home"))
+    assert all(words in done.stdout for words in (".ssh is a secret", "secret file", "whole home"))
 
 
 def test_syscalls_and_options_are_carried_and_guards_still_hold(cli):

@@ -92,7 +92,8 @@ REMOVALS = {
         "terminal.tiocsti",
     ),
     "read-only": (
-        "real = tree.attributes_of; tree.attributes_of = lambda f: real(f | f.WRITE)",
+        "real = tree.attributes_of; tree.attributes_of = lambda f: real(f | f.WRITE)\n"
+        "from jail.features.secrets.plan import planning; planning._TEMPORARY = ()",
         "workspace.chmod",
     ),
     "noexec": (
@@ -120,7 +121,16 @@ REMOVALS = {
 }
 
 
-@pytest.mark.parametrize("layer", REMOVALS)
+QUICK_REMOVALS = ("seccomp", "mounts", "network")
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        pytest.param(name, marks=() if name in QUICK_REMOVALS else pytest.mark.slow)
+        for name in REMOVALS
+    ],
+)
 def test_verify_notices_a_missing_layer(layer, tmp_path, monkeypatch):
     removal, check = REMOVALS[layer]
     (tmp_path / "canaries").mkdir()

@@ -119,7 +119,8 @@ def gather(steps: Sequence[Step], tmp_size: int | None, apparent_root: bool) -> 
 
 def _write_stand_in(name: str, step: Step, directory: int) -> None:
     """Its times are in the past, so that the first read and the first write each move one."""
-    _write(name, step.source, 0o644 if Allow.WRITE in step.flags else 0o444, directory)
+    mode = 0o444 | 0o200 * (Allow.WRITE in step.flags) | 0o111 * (Allow.EXECUTE in step.flags)
+    _write(name, step.source, mode, directory)
     os.utime(name, ns=(0, os.stat(name, dir_fd=directory).st_mtime_ns - 10**9), dir_fd=directory)
 
 

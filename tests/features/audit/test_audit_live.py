@@ -103,7 +103,7 @@ def test_a_slow_on_record_holds_up_no_other_jail(serve, ws, action):
             held = threads.submit(slow.run, fetch)
             assert entered.wait(20)
             save_env()
-            both = ["sh", "-c", f"cat .env; {' '.join(fetch)}"]
+            both = ["sh", "-c", f"grep -v ^# .env; {' '.join(fetch)}"]
             assert threads.submit(other.run, both).result(20).stdout == b"hello"
         finally:
             released.set()

@@ -120,9 +120,8 @@ def test_a_subdirectory_explains_what_to_grant(cli, ws):
 def test_hooks_behind_a_link_or_a_dangling_one(ws):
     (ws / ".git/hooks").rename(ws / "hooks")
     (ws / ".git/hooks").symlink_to("../hooks")
-    assert (
-        sh("touch hooks/a || touch .git/hooks/a || rm .git/hooks || echo held").stdout == "held\n"
-    )
+    assert sh("touch hooks/a || touch .git/hooks/a || echo held; rm .git/hooks").stdout == "held\n"
+    assert os.readlink(ws / ".git/hooks") == "../hooks" and not (ws / "hooks/a").exists()
     (ws / "hooks").rename(ws / "elsewhere")
     result = sh("mkdir hooks && touch hooks/pre-commit")
     assert result.exit_code == 0 and "hooks" in result.warnings[0]

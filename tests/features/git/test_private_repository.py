@@ -183,7 +183,7 @@ def test_a_clone_that_borrows_objects_works(ws, tmp_path):
 
 def test_git_mv_works_beside_a_hidden_file(ws):
     on_host("mkdir api; touch api/a; git add api; git commit -qm api; echo KEY=1 > api/.env")
-    assert quietly("git mv api/a a; cat api/.env") == ""
+    assert quietly("git mv api/a a") == "" and "KEY=1" not in sh("cat api/.env").stdout
     assert sh("mv api other", "agent").exit_code == 1 and (ws / "a").exists()
 
 

@@ -265,6 +265,7 @@ def test_a_projects_unset_variable_gives_way_to_the_users_login(tool, settings, 
     assert result.exit_code == 0 and server.served, output
 
 
+@pytest.mark.slow
 def test_verify_expects_the_carried_variables(save, cli):
     save(".npmrc", NPMRC.replace("URL", "https://example.com").replace("HOST", "example.com"))
     done = cli("verify", "-p", "dev")

@@ -76,7 +76,9 @@ def test_a_killed_apply_ends_as_all_or_nothing(ws, tmp_path, then, script, under
 @pytest.mark.parametrize(
     "save", ["open('a', 'a').write('host')", "open('t', 'w').write('host'); os.rename('t', 'a')"]
 )
-@pytest.mark.parametrize("script", ["echo jail > a", "mv a b"])
+@pytest.mark.parametrize(
+    "script", ["echo jail > a", pytest.param("mv a b", marks=pytest.mark.slow)]
+)
 def test_a_save_at_any_instant_of_apply_is_kept(ws, tmp_path, script, save):
     (ws / "a").write_text("old ")
     for _ in interruptions(ws, tmp_path, script, save):

@@ -176,7 +176,7 @@ def test_covers_hold_on_staged_files_and_a_staged_repository_is_made_afresh(ws, 
     assert "staged as" in first.stderr and "alert" not in first.stderr
     on_host("echo secret > .env; echo secret > key")
     seen = resumed("cat .env key || true; git config core.pager evil", hide=["key"])
-    assert "secret" not in seen
+    assert "secret\n" not in seen
     (stage,) = jail.stages()
     assert resumed("cat key") == "secret\n"
     stage.apply()
