@@ -104,6 +104,7 @@ PARTS: tuple[Row[Request], ...] = (
         "agent_settings.owner.BroughtSettings",
         lambda r: r.profile.has_lasting_home and _has_agent_settings(r),
     ),
+    Row("loopback.owner.part.NameServer", always),
     Row("network.owner.part.Network", lambda r: r.profile.has_network or r.profile.ssh_agent),
     Row("packages.owner.Causes", lambda r: "packages" in r.profile.settings),
     Row("git.owner.part.PrivateRepositories", _uses_git),
@@ -137,5 +138,7 @@ LAUNCH_STEPS: tuple[Row[Spec], ...] = (
     Row("secrets.launcher_setup.MaskStep", lambda s: s.mask),
     Row("stage.launcher_setup.StageStep", lambda s: s.overlay),
     Row("homes.launcher_setup.HomeStep", _has_step(StepKind.HOME)),
+    Row("loopback.launcher_setup.LoopbackStep", always),
+    Row("network.launcher_setup.NetworkStep", lambda s: s.listen or s.agent_socket),
     Row("renames.launcher_setup.RenameStep", lambda s: s.syscalls.renames),
 )

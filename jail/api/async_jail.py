@@ -127,6 +127,7 @@ class AsyncJail(AsyncRunner, Described):
     upload = _threaded(Jail.upload)
     download = _threaded(Jail.download)
     usage = _threaded(Jail.usage)
+    publish = _threaded(Jail.publish)
     why = _threaded(Jail.why)
     snapshot = _threaded(Jail.snapshot)
 

@@ -197,7 +197,17 @@ class Jail(Runner, Described, FileMethods):
     def usage(self) -> Usage:
         return Usage(*self._link.ask(client.GetUsage(), client.Value).value)
 
-    def why(self, action: Literal["read", "write", "exec", "connect"], target: StrPath) -> Verdict:
+    def publish(self, port: int | str) -> int:
+        """Open `PORT` or `"OUTSIDE:PORT"` of a jail that may ask. Returns the host's port."""
+        from jail.features.network import publishing
+
+        outside, own = publishing.publish(self.id, port)
+        self._describe().published[own] = outside
+        return outside
+
+    def why(
+        self, action: Literal["read", "write", "exec", "connect", "request"], target: StrPath
+    ) -> Verdict:
         """The rule that decides an action, as `jail why` prints it."""
         said = self._link.ask(client.Why(action, arguments.path(target)), client.Because)
         reason = Reason(said.reason) if said.reason else None

@@ -25,7 +25,7 @@ _GROUPS = {
     "jail.tools.prune.cli": "prune",
     "jail.features.audit.cli.commands": "audit",
     "jail.tools.untrusted": "untrusted",
-    "jail.tools.ps.cli": "ps kill",
+    "jail.tools.ps.cli": "ps kill publish",
     "jail.tools.doctor.cli": "doctor",
     "jail.tools.unit.cli": "unit",
     "jail.tools.mcp": "mcp",

@@ -88,7 +88,10 @@ def _document(plan: Plan, command: Sequence[str]) -> dict[str, Any]:
             key[8:]: value for key, value in keys.items() if key.startswith("network.") and value
         }
         or "the jail's own loopback only",
-        "remembered_hosts": [str(destination) for destination in answers.in_force(plan)],
+        "remembered_hosts": [
+            f"{destination} (downloads only)" if answer.downloads_only else str(destination)
+            for destination, answer in sorted(answers.in_force(plan).items())
+        ],
         "warnings": list(plan.warnings),
     }
 

@@ -40,10 +40,10 @@ def execute(
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     hooks = request.hooks._replace(say=console.alert, takes_stored_answers=asks)
-    if request.profile.ask and asks:
-        from jail.features.network.cli.asking import ask, confirm
+    if request.profile.has_network and asks:
+        from jail.features.network.cli.asking import ask, confirm, has_person
 
-        hooks = hooks._replace(ask=ask, confirm=confirm)
+        hooks = hooks._replace(ask=ask, confirm=confirm, has_person=has_person)
     with Owner(request._replace(hooks=hooks)) as owner:
         if not capture:  # Now, since the command may run for hours.
             for warning in owner.reporter.take_warnings():

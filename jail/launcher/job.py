@@ -54,6 +54,10 @@ class LaunchStep:
     def switch_root(self) -> None:
         """It is in the jail's namespaces, and has attached nothing yet."""
 
+    def open_sockets(self) -> dict[str, socket.socket]:
+        """For the owner, by name. The tree is built, and the launcher has its capabilities."""
+        return {}
+
     def before_confining(self, init: int, enforced: dict[str, str]) -> None:
         """The tree is built. Put in `enforced` what the feature really enforces."""
 

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import socket
 from collections.abc import Sequence
 
 from jail import diagnosis
@@ -28,7 +27,7 @@ def main(job: Job, kinds: Sequence[type[LaunchStep]]) -> None:
     if spec.account:
         privileges.become(*spec.account)
     init = job.bubblewrap.wait_for_init()
-    pidfd, listeners, loaders_barred = _build_and_enter(job, steps, init)
+    pidfd, sockets, loaders_barred = _build_and_enter(job, steps, init)
     enforced = _enforced(spec, ruleset.abi, loaders_barred)
     for step in steps:
         step.before_confining(init, enforced)
@@ -38,8 +37,8 @@ def main(job: Job, kinds: Sequence[type[LaunchStep]]) -> None:
 
     if overrides_modes:
         enforced["capabilities"] = "prctl, but for dac_override"
-    job.control.send(Ready(enforced, init, job.warnings), [pidfd, *listeners])
-    close_all(listeners)
+    job.control.send(Ready(enforced, init, job.warnings, list(sockets)), [pidfd, *sockets.values()])
+    close_all(sockets.values())
     try:
         supervisor = Supervisor(job.control, job.server, job.owner, pidfd, spawner)
         for step in steps:
@@ -57,8 +56,10 @@ def require(spec: Spec, mechanism: str, is_there: bool) -> None:
         )
 
 
-def _build_and_enter(job: Job, steps: list[LaunchStep], init: int) -> tuple[int, list[int], bool]:
-    """Returns a pidfd for init, the caller's listeners, and whether the loaders are barred."""
+def _build_and_enter(
+    job: Job, steps: list[LaunchStep], init: int
+) -> tuple[int, dict[str, int], bool]:
+    """Returns a pidfd for init, the owner's sockets, and whether the loaders are barred."""
     spec, trees = job.spec, dict[int, int]()
     os.umask(0o022)
     try:
@@ -80,16 +81,13 @@ def _build_and_enter(job: Job, steps: list[LaunchStep], init: int) -> tuple[int,
     for step in steps:
         step.switch_root()
     tree.attach(spec.steps, trees, job.supplied)
-    listeners = [
-        socket.create_server(("127.0.0.1", port), backlog=1024).detach() for port in spec.listen
-    ]
-    if spec.agent_socket:  # Before the seal, which makes its directory read-only.
-        listeners.append(socket.create_server(spec.agent_socket, family=socket.AF_UNIX).detach())
+    # Before the seal, which makes the directory of the ssh agent's socket read-only.
+    sockets = {name: sock.detach() for step in steps for name, sock in step.open_sockets().items()}
     tree.seal(writable_root=spec.image is not None)
     # Bubblewrap nests a second user namespace for the command. It owns none of the above.
     ns.setns(inner, ns.NEWUSER)
     close_all([inner, links])
-    return pidfd, listeners, loaders_barred
+    return pidfd, sockets, loaders_barred
 
 
 def _enforced(spec: Spec, abi: int, loaders_barred: bool) -> dict[str, str]:

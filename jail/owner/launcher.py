@@ -68,9 +68,10 @@ class _Descriptors:
 
 class Launcher:
     def __init__(
-        self, launch: Launch, ready: Ready, descriptors: _Descriptors, listeners: list[int]
+        self, launch: Launch, ready: Ready, descriptors: _Descriptors, sockets: list[int]
     ) -> None:
-        self.enforced, self.init_pid, self.listeners = ready.enforced, ready.init, listeners
+        self.enforced, self.init_pid = ready.enforced, ready.init
+        self.sockets = dict(zip(ready.sockets, sockets, strict=True))  # Each part takes its own.
         self._id, self.supplied = launch.id, Supplied(*launch.supplied)
         self.warnings = ready.warnings
         self.is_vacated = False  # The jail's last command has ended and left no process behind.

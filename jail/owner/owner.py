@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from jail import feature_table, interrupts
 from jail.client.link import Link
 from jail.errors import SetupError, host_failures
+from jail.linux.descriptors import close_all
 from jail.linux.opener import Opener
 from jail.owner import launcher, plans
 from jail.owner.command import OwnedCommand
@@ -81,6 +82,7 @@ class Owner(Link):
                 for part in self.parts:
                     part.start(launched)
             except BaseException:
+                close_all(launched.sockets.values())
                 launched.end()
                 launched.close(wait=False)
                 raise

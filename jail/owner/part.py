@@ -69,6 +69,7 @@ class Finished:
         self.close_jail: Callable[[], None] | None = None
         self.warnings: list[str] = []
         self.refused: list[Denial] = []  # Beyond those of `ending`, and on record already.
+        self.unresolved: list[str] = []  # The names that it looked up in vain.
         self.changed: list[str] = []  # Changed files that the host would execute.
         self.stage: str | None = None
 

@@ -63,5 +63,5 @@ class Reporter:
         if report.exit_code or report.denials:
             stdout, stderr = finished.output  # A terminal, or `2>&1`, puts both into stdout.
             with_hints = feature_table.load(feature_table.HINTS)
-            report = with_hints(report, plan, cwd, search, stderr or stdout)
+            report = with_hints(report, plan, cwd, search, stderr or stdout, finished.unresolved)
         return report

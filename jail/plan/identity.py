@@ -55,8 +55,8 @@ def add(draft: Draft, who: Account, any_program: bool) -> None:
         "/etc/passwd": "".join(users.values()),
         "/etc/group": "".join(groups.values()),
         "/etc/hosts": system.HOSTS,
-        "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
-        "/etc/resolv.conf": "",
+        "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
+        "/etc/resolv.conf": system.RESOLVER,
     }
 
 

@@ -14,6 +14,7 @@ from jail.protocol.spec import Step, StepKind
 HOME = "/home/jail"
 HOSTNAME = "jail"
 HOSTS = f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n"
+RESOLVER = "nameserver 127.0.0.53\n"  # The jail's own.
 # All that jail sets itself.
 VARIABLES = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "TMPDIR", "RUSTUP_HOME")
 DEFAULT_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")

@@ -13,6 +13,7 @@ _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
 _AUTHORITY = re.compile(r"(\[[^\]]*\]|[^:\[\]]*)(?::([0-9]{1,5}|\*))?")
 _WEB_PORTS = (80, 443)
 ANY_PORT = 0
+_NOT_LISTED = "not in the network allowlist (network.allow)"
 
 _METADATA = ("169.254.169.254", "168.63.129.16", "100.100.100.200", "192.0.0.192", "fd00:ec2::254")
 # IPv6 ranges whose last 32 bits are an IPv4 address: NAT64, IPv4-compatible and translated.
@@ -41,6 +42,11 @@ def normalise(host: str) -> str:
 
 def address_of(host: str) -> Address | None:
     return ipaddress.ip_address(host) if ":" in host or host.replace(".", "").isdigit() else None
+
+
+def is_own_name(host: str) -> bool:
+    """Whether, in a jail, this name means the jail itself."""
+    return host in ("localhost", "jail") or host.endswith(".localhost")
 
 
 def _bracketed(host: str) -> str:
@@ -72,7 +78,13 @@ class Destination(NamedTuple):
     @property
     def is_loopback(self) -> bool:
         address = address_of(self.host)
-        return address.is_loopback if address else self.host == "localhost"
+        return (
+            (address.is_loopback or address.is_unspecified) if address else is_own_name(self.host)
+        )
+
+    def is_same_server(self, other: "Destination") -> bool:
+        """The loopback has many names."""
+        return self == other or (self.port == other.port and self.is_loopback and other.is_loopback)
 
     def __str__(self) -> str:
         return f"{_bracketed(self.host)}:{self.port}"
@@ -101,9 +113,20 @@ class Pattern(NamedTuple):
             port = denying or destination.port in _WEB_PORTS
         else:
             port = self.port in (ANY_PORT, destination.port)
-        if self.host.startswith("*"):
-            return port and destination.host.endswith(self.host[1:])
-        return port and destination.host == self.host
+        return port and self.matches_host(destination.host)
+
+    def matches_host(self, host: str) -> bool:
+        return host.endswith(self.host[1:]) if self.host.startswith("*") else host == self.host
+
+    @property
+    def is_a_name(self) -> bool:
+        """Whether it matches no address."""
+        return self.host != "*" and not address_of(self.host)
+
+    @property
+    def ports(self) -> tuple[int, ...]:
+        """Those that it allows."""
+        return _WEB_PORTS if self.port is None else (self.port,)
 
     def __str__(self) -> str:
         port = "" if self.port is None else f":{self.port or '*'}"
@@ -166,8 +189,21 @@ class Rules:
             return denial
         if found := next((p for p in self.allow if p.matches(destination)), None):
             return Decision(True, f"network.allow has {found}")
-        rule = "not in the network allowlist (network.allow)"
-        return _not_listed(rule, destination, askable=True)
+        return _not_listed(_NOT_LISTED, destination, askable=True)
+
+    def names_loopback(self, destination: Destination) -> bool:
+        """Whether it means the host's loopback. `*` names nothing there."""
+        return any(p.host != "*" and p.matches(destination) for p in self.allow)
+
+    def of_lookup(self, name: str) -> Decision:
+        """Whether a name may be reached on some port, which a lookup does not tell."""
+        for pattern in self.deny:
+            if not pattern.port and pattern.matches_host(name):
+                return Decision(False, f"network.deny has {pattern}", "remove it from that list")
+        if found := next((p for p in self.allow if p.matches_host(name)), None):
+            return Decision(True, f"network.allow has {found}")
+        hint = f"allow it with --allow-host {name}, or {name}:PORT for a port other than 80 and 443"
+        return Decision(False, _NOT_LISTED, hint, True, ("--allow-host", name))
 
     def by_address(self, destination: Destination, resolved: str) -> Decision:
         """The second decision, on each address that the name turned out to have."""

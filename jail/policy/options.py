@@ -11,7 +11,8 @@ from jail.policy.profile import Profile, updated
 
 StrPath = str | os.PathLike[str]
 ProfileLike = StrPath | Profile
-Approval = bool | Literal["always"]  # An answer about a host. "always" is kept for the workspace.
+# An answer to a question. About a host, "always" is kept for the workspace.
+Approval = bool | Literal["always", "downloads", "always downloads"]
 NO_DIRECTORY = "/nonexistent"  # Stands for a current directory that is gone, and is not needed.
 
 
@@ -47,6 +48,7 @@ class Options(Limits, total=False):
     allow_port: Sequence[int]
     publish: Sequence[int | str]
     ask: Callable[[str, int], Approval] | bool | None
+    confirm: Callable[[str], Approval] | None
     ssh_agent: bool | None
     scratch: bool
     stage: bool
@@ -94,7 +96,8 @@ class Hooks(NamedTuple):
     takes_stored_answers: bool = True  # If the profile asks.
     verifying: bool = False  # Probes stay out of the log, and their canaries off the host's proxy.
     resume: str | None = None  # The stage to go on in: an id, or "last".
-    confirm: Callable[[str], Approval] | None = None  # Asks a person whether their key may sign.
+    confirm: Callable[[str], Approval] | None = None  # Asks about one request or signature.
+    has_person: Callable[[], bool] = lambda: True  # Whether a question would reach anyone now.
 
 
 class Request(NamedTuple):
@@ -157,6 +160,7 @@ def request(
             on_alert=callback(options, "on_alert"),
             on_record=callback(options, "on_record"),
             resume=resume,
+            confirm=callback(options, "confirm"),
         ),
         observe=schema.checked(values.flag, options.get("explain") or False, "explain"),
         cwd=_given(options, "cwd", values.path),

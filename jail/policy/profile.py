@@ -9,7 +9,7 @@ from typing import Any
 from jail import places
 from jail.errors import ProfileError
 from jail.policy import profile_files, schema, values
-from jail.policy.values import Credential as Credential
+from jail.policy.values import Credential as Credential, RequestTable as RequestTable
 
 _CHECKS: dict[str, Callable[[Any], Any]] = {key.field: key.check for key in schema.KEYS.values()}
 _CHECKS |= {
@@ -84,6 +84,8 @@ class Profile:
     ask: bool = False
     ssh_agent: bool = False
     credentials: tuple[Credential, ...] = ()
+    requests: tuple[RequestTable, ...] = ()
+    ask_before_push: bool = False
 
     clipboard: bool = False
 
@@ -102,8 +104,14 @@ class Profile:
 
     @property
     def reachable(self) -> tuple[str, ...]:
-        """The allowed hosts. Naming one for a credential allows it too."""
-        return self.allow_hosts + tuple(host for c in self.credentials for host in c.hosts)
+        """The allowed hosts. Naming one for a credential or for its requests allows it too."""
+        named = [each.hosts for each in self.credentials] + [each.hosts for each in self.requests]
+        return self.allow_hosts + tuple(host for hosts in named for host in hosts)
+
+    @property
+    def reads_tls(self) -> bool:
+        """Whether the proxy may have to. An answer can be "downloads only"."""
+        return bool(self.credentials or self.requests or self.ask)
 
     @property
     def readable(self) -> tuple[str, ...]:

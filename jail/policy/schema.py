@@ -67,8 +67,10 @@ KEYS = {
     "network.ask": Key("ask", values.flag),
     "network.ssh_agent": Key("ssh_agent", values.flag),
     "network.credentials": Key(
-        "credentials", values.list_of(values.credential), values.show_credentials
+        "credentials", values.list_of(values.credential), values.show_tables
     ),
+    "network.requests": Key("requests", values.list_of(values.request_table), values.show_tables),
+    "network.ask_before_push": Key("ask_before_push", values.flag),
     "terminal.clipboard": Key("clipboard", values.flag),
     "audit.files": Key("audit_files", values.flag),
     "audit.output": Key("audit_output", values.flag),

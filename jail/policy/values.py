@@ -39,6 +39,15 @@ class Credential(NamedTuple):
         return f"jail-placeholder-{self.env}-value"
 
 
+class RequestTable(NamedTuple):
+    """For these hosts, only these requests. Each is a method and a path."""
+
+    hosts: tuple[str, ...]
+    allow: tuple[str, ...] = ()
+    ask: tuple[str, ...] = ()
+    deny: tuple[str, ...] = ()
+
+
 def shown(value: object) -> str:
     text = repr(value)
     return text if len(text) <= 80 else text[:77] + "..."
@@ -294,10 +303,7 @@ def credential(value: object) -> Credential:
         value = {key: item for key, item in value._asdict().items() if item is not None}
     if not isinstance(value, Mapping):
         raise ValueError("each credential is a [[network.credentials]] table")
-    for key in value.keys() - set(Credential._fields):
-        raise ValueError(
-            f"unknown key {shown(key)}; did you mean {nearest(str(key), Credential._fields)!r}?"
-        )
+    _refuse_unknown_keys(value, Credential._fields)
     if not (value.get("env") and value.get("hosts")):
         raise ValueError("a credential needs `env`, the variable for its placeholder, and `hosts`")
     name, hosts = variable_name(value["env"]), list_of(host)(value["hosts"])
@@ -307,8 +313,40 @@ def credential(value: object) -> Credential:
     return Credential(name, hosts, file, flag(value.get("optional", False)))
 
 
-def show_credentials(credentials: Iterable[Credential]) -> list[dict[str, object]]:
-    return [{key: item for key, item in c._asdict().items() if item} for c in credentials]
+def request_table(value: object) -> RequestTable:
+    if isinstance(value, RequestTable):
+        value = value._asdict()
+    if not isinstance(value, Mapping):
+        raise ValueError("each entry is a [[network.requests]] table")
+    _refuse_unknown_keys(value, RequestTable._fields)
+    hosts, *others = (value.get(key, ()) for key in RequestTable._fields)
+    if not (hosts and any(others)):
+        raise ValueError("each table needs `hosts`, and `allow`, `ask` or `deny`")
+    return RequestTable(list_of(host)(hosts), *map(list_of(request_pattern), others))
+
+
+def request_pattern(value: object) -> str:
+    method, _, rest = text(value).strip().partition(" ")
+    path = rest.strip()
+    if not re.fullmatch(r"[A-Za-z-]{1,20}|\*", method) or not path.startswith("/"):
+        raise ValueError(f'{shown(value)} is not a method and a path, such as "GET /docs/**"')
+    names = path.split("/")[1:]
+    if re.search(r"[?#;\\]|//", path) or {".", ".."} & set(names) or len(path) > 1024:
+        raise ValueError(
+            f"{shown(value)}: write a plain path of up to 1024 characters, with no query"
+        )
+    if any("**" in name and name != "**" for name in names):
+        raise ValueError(f"{shown(value)}: ** must stand alone between slashes")
+    return f"{method.upper()} {path}"
+
+
+def _refuse_unknown_keys(table: Mapping[Any, Any], known: tuple[str, ...]) -> None:
+    for key in table.keys() - set(known):
+        raise ValueError(f"unknown key {shown(key)}; did you mean {nearest(str(key), known)!r}?")
+
+
+def show_tables(tables: Iterable[Credential | RequestTable]) -> list[dict[str, object]]:
+    return [{key: item for key, item in c._asdict().items() if item} for c in tables]
 
 
 def show_size(number: int) -> str:

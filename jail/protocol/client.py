@@ -94,14 +94,13 @@ class Question(Message):
 
 
 class Confirmation(Message):
-    """A question about the ssh agent, in words. It gets an `Answer` too."""
+    """A question about one request or signature, in words. It gets an `Answer` too."""
 
     question: str
 
 
 class Answer(Message):
-    allowed: bool
-    always: bool = False
+    approval: Any  # An `options.Approval`.
 
 
 class Ended(Message):

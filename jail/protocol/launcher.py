@@ -26,7 +26,7 @@ class Launch(Message):
 
 
 class Ready(Message):
-    """With a pidfd of init, and a listening socket for each of the spec's ports and its agent.
+    """With a pidfd of init, and then the `sockets`.
 
     From here on the channel is the jail's control channel, and closing it ends the jail.
     """
@@ -34,6 +34,7 @@ class Ready(Message):
     enforced: dict[str, str]
     init: int
     warnings: list[str]
+    sockets: list[str]  # Their names.
 
 
 class LaunchFailed(Message):

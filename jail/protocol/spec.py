@@ -156,6 +156,7 @@ class Spec(NamedTuple):
     require: tuple[str, ...]
     cwd: str
     listen: tuple[int, ...] = ()  # Ports of the jail's loopback on which the owner will answer.
+    has_gateway: bool = False
     agent_socket: str | None = None  # A path in the jail at which the owner will answer too.
     # A layer over the workspace: each path from there, with its mode and content. Parents come
     # first, the workspace itself is "", and a mode of 0 makes the name absent.

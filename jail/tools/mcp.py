@@ -32,13 +32,15 @@ def mcp(name: str | None, **given: Any) -> int:
 
     from jail import Jail
     from jail.agents import Toolbox
-    from jail.features.network.cli.asking import ask
+    from jail.features.network.cli.asking import ask, confirm
 
     if name is not None:
         _refuse_options(given)
     keywords = options.keywords(given)
-    if name is None and options.request(given).profile.ask:
-        keywords["ask"] = ask  # On /dev/tty, never on stdio.
+    if name is None:  # Questions come on /dev/tty, never on stdio.
+        keywords["confirm"] = confirm
+        if options.request(given).profile.ask:
+            keywords["ask"] = ask
     try:
         from jail.agents.mcp_server import serve
     except ImportError:

@@ -10,13 +10,19 @@ import json
 import os
 import time
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from jail.errors import SetupError
 from jail.linux import atomic, inodes, locks
 from jail.plan.plan import Plan
 from jail.policy.hosts import Destination
 
-VERSION = 1
+VERSION = 2  # Version 1 lacks "downloads".
+
+
+class Answer(NamedTuple):
+    at: float
+    downloads_only: bool = False
 
 
 class Answers:
@@ -27,34 +33,43 @@ class Answers:
         key = os.fsencode(f"{workspace}\0{inodes.birth(workspace)}")
         self._file = f"{self._directory}/{hashlib.sha256(key).hexdigest()}.json"
 
-    def load(self) -> dict[Destination, float]:
-        """Each destination, with the time of the answer."""
+    def load(self) -> dict[Destination, Answer]:
         try:
             with open(self._file, "rb") as file:
                 stored = json.load(file)
-            if stored["version"] == VERSION:
-                return {Destination.parse(d): float(at) for d, at in stored["allowed"].items()}
+            if stored["version"] in (1, VERSION):
+                return {
+                    Destination.parse(spelled): Answer(float(at), key == "downloads")
+                    for key in ("allowed", "downloads")[: stored["version"]]
+                    for spelled, at in stored[key].items()
+                }
         except (FileNotFoundError, NotADirectoryError):
             return {}
         except (ValueError, TypeError, KeyError, AttributeError):
             pass
         raise SetupError(
-            f"{self._file} is damaged, or not in format {VERSION}, which this release reads; "
+            f"{self._file} is damaged, or not in a format that this release reads; "
             "delete it to forget this workspace's answers"
         )
 
-    def add(self, destination: Destination) -> None:
+    def add(self, destination: Destination, *, downloads_only: bool = False) -> None:
         with locks.directory(self._directory):
-            self._save({destination: time.time()} | self.load())
+            self._save({destination: Answer(time.time(), downloads_only)} | self.load())
 
     def remove(self, destinations: Iterable[Destination]) -> None:
         with locks.directory(self._directory):
             gone = set(destinations)
             self._save({each: at for each, at in self.load().items() if each not in gone})
 
-    def _save(self, allowed: dict[Destination, float]) -> None:
-        spelled = {str(destination): at for destination, at in allowed.items()}
-        stored = {"version": VERSION, "workspace": self._workspace, "allowed": spelled}
+    def _save(self, answers: dict[Destination, Answer]) -> None:
+        stored = {
+            "version": VERSION,
+            "workspace": self._workspace,
+            "allowed": {
+                str(to): each.at for to, each in answers.items() if not each.downloads_only
+            },
+            "downloads": {str(to): each.at for to, each in answers.items() if each.downloads_only},
+        }
         atomic.write(self._file, json.dumps(stored).encode(), durable=True)
 
 
@@ -78,7 +93,5 @@ def are_kept(plan: Plan) -> bool:
     return plan.profile.ask and plan.profile.workspace_mode != "scratch"
 
 
-def in_force(plan: Plan) -> list[Destination]:
-    if not are_kept(plan):
-        return []
-    return sorted(Answers(plan.host.state_dir, plan.workspace).load())
+def in_force(plan: Plan) -> dict[Destination, Answer]:
+    return Answers(plan.host.state_dir, plan.workspace).load() if are_kept(plan) else {}

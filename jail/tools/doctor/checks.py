@@ -45,6 +45,7 @@ def findings(facts: Facts) -> list[Finding]:
         _loader(facts),
         _cgroups(facts),
         _overlay(facts),
+        _gateway(facts),
         _jail(facts),
     ]
 
@@ -115,6 +116,16 @@ def _listener(facts: Facts) -> Finding:
     )
     fix = "run jail on the host, or turn off the container's system call interception"
     return Finding("seccomp-listener", "gap", "held by a container manager", lost, (fix,))
+
+
+def _gateway(facts: Facts) -> Finding:
+    if facts.gateway is None:
+        return _untried("gateway")
+    if facts.gateway:
+        return Finding("gateway", "ok", "nftables")
+    lost = "only programs that use $HTTPS_PROXY reach allowed hosts; ssh, psql and Java do not"
+    fix = "run `sudo modprobe -a nft_chain_nat nft_redir nft_queue nfnetlink_queue`"
+    return Finding("gateway", "gap", "nftables cannot be had", lost, (fix,))
 
 
 def _landlock(facts: Facts) -> Iterator[Finding]:

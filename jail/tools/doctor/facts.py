@@ -49,6 +49,7 @@ class Facts(NamedTuple):
     listener: bool | None
     landlock_abi: int
     overlay: bool | None
+    gateway: bool | None
     enforced: dict[str, str]  # In a real jail. Empty if none could be started.
     failure: str  # Why not.
     causes: list[str]
@@ -70,6 +71,7 @@ def examine() -> Facts:
         listener=_can_listen() if enforced else None,
         landlock_abi=landlock.abi(),
         overlay=_mounts_overlay(bwrap) if bwrap and enforced else None,
+        gateway=_has_gateway() if enforced else None,
         enforced=enforced,
         failure=failure,
         causes=diagnosis.causes(),
@@ -88,6 +90,13 @@ def _try_a_jail() -> tuple[str | None, dict[str, str], str]:
         return bwrap, dict(jail.run(["true"], _TRIAL, here, check=True).enforced), ""
     except JailError as error:
         return bwrap, {}, str(error).partition("\n")[0]
+
+
+def _has_gateway() -> bool | None:
+    """A listed address has it set up at the launch. Nothing connects there."""
+    with contextlib.suppress(JailError):
+        return "gateway" in jail.run(["true"], _TRIAL, "/", allow_host=["127.0.0.1:9"]).enforced
+    return None
 
 
 def _output(command: list[str]) -> str | None:

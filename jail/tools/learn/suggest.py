@@ -119,7 +119,7 @@ class Suggestions:
             path = os.path.join(self._plan.spec.cwd, denial.target)
             self._path(TracedCall("exec", errno.ENOENT, path))
         elif denial.kind == "network" and denial.reason == Reason.NOT_GRANTED:
-            address = address_of(Destination.parse(denial.target).host)
+            address = address_of(Destination.parse(denial.target, 443).host)
             if address and (kind := classify(address)) in ("metadata", "link-local"):
                 self._note(f"{denial.target} is a {kind} address")
             else:

@@ -1,4 +1,4 @@
-"""`jail ps` and `jail kill`."""
+"""`jail ps`, `kill` and `publish`."""
 
 import contextlib
 import shlex
@@ -7,6 +7,7 @@ from typing import Any
 import click
 import psutil
 
+from jail.features.network import publishing
 from jail.terminal import completion, console
 from jail.tools.ps import running
 
@@ -52,12 +53,30 @@ def _names_or_ids(given: dict[str, Any]) -> list[str]:
 @click.argument("jail_id", metavar="ID|NAME", shell_complete=completion.of(_names_or_ids))
 def kill(jail_id: str) -> int:
     """End a running jail and everything in it. Give its name, or the start of its id."""
+    if jail := _find(jail_id):
+        running.kill(jail)
+    return 0 if jail else 1
+
+
+@click.command()
+@click.argument("jail_id", metavar="ID|NAME", shell_complete=completion.of(_names_or_ids))
+@click.argument("port", metavar="[OUTSIDE:]PORT")
+def publish(jail_id: str, port: str) -> int:
+    """Offer a port of a running jail that may ask on this host's 127.0.0.1, until the jail ends.
+
+    Outside port 0 picks a free one. It prints the address.
+    """
+    if jail := _find(jail_id):
+        console.show(f"127.0.0.1:{publishing.publish(jail.id, port)[0]}")
+    return 0 if jail else 1
+
+
+def _find(jail_id: str) -> running.Running | None:
     jails = list(running.jails())
     matches = [jail for jail in jails if jail.labels.get("JAIL_NAME") == jail_id]
     matches = matches or [jail for jail in jails if jail_id and jail.id.startswith(jail_id)]
-    if len(matches) != 1:
-        count = "more than one" if matches else "no"
-        console.say(f"{count} running jail has the id or name {jail_id}; see `jail ps`")
-        return 1
-    running.kill(matches[0])
-    return 0
+    if len(matches) == 1:
+        return matches[0]
+    count = "more than one" if matches else "no"
+    console.say(f"{count} running jail has the id or name {jail_id}; see `jail ps`")
+    return None

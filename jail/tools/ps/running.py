@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from jail.errors import SetupError
 from jail.features.limits.launcher_confined import memory
+from jail.features.network import publishing
 from jail.linux import proc
 from jail.linux.calls import pidfd_open
 from jail.linux.descriptors import closing, readable
@@ -50,13 +52,16 @@ def describe(jail: Running) -> dict[str, Any]:
             cpu_time += sum(process.cpu_times()[:4])
             if process.parent() not in jail.members:
                 commands.append(process.cmdline())
-    ports = (pair.partition(":") for pair in jail.labels.get("JAIL_PUBLISHED", "").split())
+    pairs = (pair.partition(":") for pair in jail.labels.get("JAIL_PUBLISHED", "").split())
+    ports = {int(own): int(host) for host, _, own in pairs}
+    with contextlib.suppress(SetupError):  # A jail that may ask can have gained some.
+        ports = publishing.ask(jail.id, None)
     return {
         "id": jail.id,
         "name": jail.labels.get("JAIL_NAME"),
         "agent_id": jail.labels.get("JAIL_AGENT_ID"),
         "task_id": jail.labels.get("JAIL_TASK_ID"),
-        "published": [{"host": int(host), "jail": int(own)} for host, _, own in ports],
+        "published": [{"host": host, "jail": own} for own, host in ports.items()],
         "profile": jail.labels["JAIL_PROFILE"],
         "workspace": jail.labels["JAIL_WORKSPACE"],
         "pid": jail.init.pid,

@@ -60,19 +60,31 @@ _NEEDS_ROOT = re.compile(
     r"|must be (run as )?root|superuser privilege"
 )
 _BECOMES_ROOT = re.compile(r"\b(sudo|su|doas): ")
+_SSH_GOT_NOWHERE = re.compile(rb"ssh: (connect to host|Could not resolve)")
 _SSH_FAILED = re.compile(r"Host key verification failed|Permission denied \(publickey")
 
 
-def with_hints(report: Report, plan: Plan, cwd: str, search: str | None, output: bytes) -> Report:
+def with_hints(
+    report: Report,
+    plan: Plan,
+    cwd: str,
+    search: str | None,
+    output: bytes,
+    unresolved: Sequence[str],
+) -> Report:
     """Add the likely causes of a failure. `search` is the command's PATH."""
     denials = list(map(Denial._unpacked, report.denials))
     nested = any(map(_is_nesting, denials))  # An agent may well exit 0 after that.
     if not nested and (report.exit_code == 0 or report.status in ("denied", "not_found")):
         return report
-    hints = Inference(plan, cwd, search, denials).hints(report.exit_code, output, nested=nested)
-    return report.replace(
-        hints=tuple(hint._packed() for hint in hints), notes=[*report.notes, *map(str, hints)]
+    hints = Inference(plan, cwd, search, denials, unresolved).hints(
+        report.exit_code, output, nested=nested
     )
+    agent, notes = plan.facts.get(ssh.Agent), [*report.notes, *map(str, hints)]
+    if agent and _SSH_GOT_NOWHERE.search(output[-8192:]):
+        notes += agent.left_out
+        report = report.replace(warnings=[*report.warnings, *agent.left_out])
+    return report.replace(hints=tuple(hint._packed() for hint in hints), notes=notes)
 
 
 def _is_nesting(denial: Denial) -> bool:
@@ -82,9 +94,16 @@ def _is_nesting(denial: Denial) -> bool:
 
 
 class Inference:
-    def __init__(self, plan: Plan, cwd: str, search: str | None, known: Sequence[Denial]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        cwd: str,
+        search: str | None,
+        known: Sequence[Denial],
+        unresolved: Sequence[str] = (),
+    ) -> None:
         """`known` are reported already, so they are not guessed at."""
-        self._plan, self._cwd, self._search = plan, cwd, search
+        self._plan, self._cwd, self._search, self._unresolved = plan, cwd, search, unresolved
         self._known = {denial.target for denial in known}
         self._proxy_refused = any(denial.kind == "network" for denial in known)
 
@@ -117,7 +136,9 @@ class Inference:
         if port := complaints.closed_port(line):
             return network.port(self._plan, port)
         if address := complaints.unreachable(line):
-            return None if self._proxy_refused else network.host(self._plan, address)
+            return (
+                None if self._proxy_refused else network.host(self._plan, address, self._unresolved)
+            )
         if complaint := complaints.about_a_file(line):
             return next(filter(None, (self._file(complaint, n) for n in complaint.names)), None)
         return None

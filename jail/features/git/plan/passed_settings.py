@@ -12,6 +12,7 @@ from jail.features.git.plan.planning import Everywhere
 from jail.features.git.plan.signing import Reach
 from jail.features.git.storage import layout, settings
 from jail.features.git.storage.settings import Settings
+from jail.features.network.plan.logins import GitRemotes
 from jail.plan import environment
 from jail.plan.draft import Draft
 from jail.plan.planner import Planner
@@ -29,6 +30,11 @@ _FILES = {
     "core.attributesfile": ("git/attributes", "/etc/gitattributes.global"),
     "commit.template": (None, "/etc/gitmessage"),
 }
+# Forges take any name with a token. One that the URL or the settings give comes in on stdin.
+_HELPER = (
+    "!f() {{ user=x-access-token; while read -r line; do case $line in username=*) "
+    'user=${{line#*=}};; esac; done; printf "username=%s\\npassword={}\\n" "$user"; }}; f'
+)
 _COMMIT_HOOKS = ("pre-commit", "prepare-commit-msg", "commit-msg", "pre-merge-commit")
 
 
@@ -41,6 +47,8 @@ class CommitPlanner(Planner):
             draft.links["/etc/localtime"] = zone
         self._outer, self._local = self._read()
         self._effective = {s.key: s for s in (*self._outer, *self._local)}
+        urls = (s.value for s in self._local if re.fullmatch(r"remote\..*\.(push)?url", s.key))
+        draft.facts.add(GitRemotes(urls))
         hooks = self._effective.get("core.hookspath")
         self._hooks = (
             hooks and draft.host.resolve(self._reader.path(hooks.value, draft.workspace)).path
@@ -93,7 +101,7 @@ class CommitPlanner(Planner):
         draft.facts.add(Everywhere(map(list, passed)))
         passed += (*self._identity(), *self._files(), *settings.required_filters(passed))
         passed += signing.decide(draft, self._reader, reach, self._effective, self._local)
-        passed += (*self._hook_settings(), *settings.IN_A_JAIL)
+        passed += (*self._hook_settings(), *self._logins(), *settings.IN_A_JAIL)
         draft.files["/etc/gitconfig"] = settings.text(passed)
         if config_files.system_file(self._reader.program) != "/etc/gitconfig":
             draft.variables["GIT_CONFIG_SYSTEM"] = "/etc/gitconfig"
@@ -104,6 +112,15 @@ class CommitPlanner(Planner):
         if (email := host.variable("EMAIL")) and "user.email" not in self._effective:
             named.append(("user.email", email))
         return named
+
+    def _logins(self) -> Settings:
+        """Git logs in to a credential's host with the placeholder, which the proxy replaces."""
+        return [
+            (f"credential.https://{host.removesuffix(':443').removesuffix(':*')}.helper", helper)
+            for credential in self.draft.profile.credentials
+            for helper in [_HELPER.format(credential.placeholder)]
+            for host in credential.hosts
+        ]
 
     def _files(self) -> Settings:
         """Those that settings name. The ignore file also gets the paths that are hidden."""

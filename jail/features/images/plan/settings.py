@@ -52,13 +52,14 @@ def add(draft: JailDraft, tree: ImageTree) -> None:
         additions[f"{_APT_SETTINGS}/00jail"] = settings
     for path, text in additions.items():
         draft.files[path] = _text(tree, path) + text
+    draft.files["/etc/resolv.conf"] = system.RESOLVER
     draft.files = {_place(rules, tree, path): text for path, text in draft.files.items()}
 
     listed = map(tree.resolve, egress.SYSTEM_BUNDLES)
     bundles = {found.path for found in listed if found.is_file and is_in_image(rules, found.path)}
     if clients.BUNDLE in draft.files:  # The variables that name it would set the image's aside.
         draft.files[clients.BUNDLE] += "".join(_text(tree, path) for path in sorted(bundles))
-    if profile.credentials:  # For programs that read none of those variables.
+    if profile.reads_tls:  # For programs that read none of those variables.
         draft.files |= {path: _text(tree, path) for path in bundles}
         draft.file_kinds |= dict.fromkeys(bundles, StepKind.TRUST_BUNDLE)
 

@@ -136,7 +136,7 @@ class _RemoteCommand(Command):
         assert self._link.ask_person is not None
         with channel:
             approval = self._link.ask_person(question)
-            channel.offer(client.Answer(bool(approval), always=approval == "always"))
+            channel.offer(client.Answer(approval))
 
     def _owner_died(self) -> client.Report:
         warning = "the jail ended while the command was running: its owner died"

@@ -124,6 +124,9 @@ class Clients:
         except NobodyToAsk:
             return False
 
+    def has_person(self) -> bool:
+        return any(run.can_ask and not run.detach for run in self._runs.copy().values())
+
     def _put(self, question: Message) -> Approval:
         """Put a question to the newest client that has a person at it."""
         for channel, run in reversed(self._runs.copy().items()):
@@ -131,7 +134,8 @@ class Clients:
                 with contextlib.suppress(OSError), channel.ask(question) as asked:
                     answer, _ = asked.receive()
                     if isinstance(answer, messages.Answer):
-                        return "always" if answer.allowed and answer.always else answer.allowed
+                        approval: Approval = answer.approval
+                        return approval
         raise NobodyToAsk
 
     def _accept(self, listener: socket.socket) -> None:

@@ -26,7 +26,9 @@ def serve(asked: Request, idle: float | None, on_ready: Callable[[list[str]], No
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
             signal.signal(number, lambda *_: stop.cancel())
     clients = Clients()
-    hooks = asked.hooks._replace(say=clients.alert, ask=clients.ask, confirm=clients.confirm)
+    hooks = asked.hooks._replace(
+        say=clients.alert, ask=clients.ask, confirm=clients.confirm, has_person=clients.has_person
+    )
     with contextlib.ExitStack() as parts:
         with host_failures(f"start the jail {name}"):
             claim = _claim(name)

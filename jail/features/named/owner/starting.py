@@ -29,7 +29,7 @@ class NamedReady(Message):
 
 def start(asked: Request, idle: float | None) -> list[str]:
     """Returns the plan's warnings, once clients can connect."""
-    if asked.hooks.ask or asked.hooks.on_alert or asked.hooks.on_record:
+    if asked.hooks.ask or asked.hooks.confirm or asked.hooks.on_alert or asked.hooks.on_record:
         raise ProfileError(
             "a named jail outlives this process, so it cannot call its functions: leave out "
             "on_alert and on_record (`jail audit show --follow` shows its records), "

@@ -1,5 +1,6 @@
 """`--ask`: a question on the outer terminal, which the command can neither answer nor draw over."""
 
+import contextlib
 import os
 import termios
 import time
@@ -12,36 +13,41 @@ from jail.text import printable
 
 _PATIENCE = 120.0
 _ANSWERS: dict[bytes, Approval] = {b"y": True, b"yes": True, b"a": "always", b"always": "always"}
+_ABOUT_HOSTS: dict[bytes, Approval] = {b"d": "downloads", b"ad": "always downloads"}
 
 
 def ask(host: str, port: int) -> Approval:
-    destination = Destination(host, port)
-    return _put(f"allow a connection to {destination}? (a = always for this workspace)")
+    choices = "a = always for this workspace"
+    if port != 22:
+        choices += ", d = downloads only, ad = both"
+    question = f"allow a connection to {Destination(host, port)}? ({choices})"
+    return (_ANSWERS | _ABOUT_HOSTS).get(_put(question), False)
 
 
 def confirm(question: str) -> Approval:
-    """About a use of the ssh agent."""
-    return _put(f"{printable(question)} (a = always in this jail)")
+    """About one request or signature."""
+    return _ANSWERS.get(_put(f"{printable(question)} (a = always in this jail)"), False)
 
 
-def _put(question: str) -> Approval:
-    """With nobody there, the answer is no at once."""
-    try:
-        with open("/dev/tty", "r+b", buffering=0) as tty:
-            if not keyboard.in_foreground(tty.fileno()):
-                return False
+def has_person() -> bool:
+    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as tty:
+        return keyboard.in_foreground(tty.fileno())
+    return False
+
+
+def _put(question: str) -> bytes:
+    """With nobody there, the answer is empty at once."""
+    with contextlib.suppress(OSError, termios.error), open("/dev/tty", "r+b", buffering=0) as tty:
+        if keyboard.in_foreground(tty.fileno()):
             with pty.exclusively():
                 return _answer(tty.fileno(), question)
-    except (OSError, termios.error):
-        return False
+    return b""
 
 
-def _answer(fd: int, question: str) -> Approval:
+def _answer(fd: int, question: str) -> bytes:
     termios.tcflush(fd, termios.TCIFLUSH)  # Typing ahead does not count.
     os.write(fd, f"{screen.PLAIN}\r\njail: {question} [y/N] ".encode())
     deadline = time.monotonic() + _PATIENCE
     while not (keyboard.command_has_ended or readable(fd, 0.05) or time.monotonic() > deadline):
         continue
-    if not readable(fd, 0):
-        return False
-    return _ANSWERS.get(os.read(fd, 256).strip().lower(), False)
+    return os.read(fd, 256).strip().lower() if readable(fd, 0) else b""

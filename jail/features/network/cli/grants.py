@@ -36,9 +36,17 @@ def grants(ctx: click.Context, workspace: str | None, as_json: bool) -> None:
     with host_failures("read the answers"):
         found = sorted(_answers(workspace).load().items())
     if as_json:
-        console.show_json([d._asdict() | {"since": console.timestamp(at)} for d, at in found])
+        console.show_json(
+            [
+                to._asdict() | {"since": console.timestamp(at), "downloads_only": downloads_only}
+                for to, (at, downloads_only) in found
+            ]
+        )
     else:
-        console.show_table((console.timestamp(at), destination) for destination, at in found)
+        console.show_table(
+            (console.timestamp(at), f"{to} (downloads only)" if downloads_only else to)
+            for to, (at, downloads_only) in found
+        )
 
 
 @grants.command()

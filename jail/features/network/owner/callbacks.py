@@ -12,6 +12,7 @@ from collections.abc import Callable
 from jail.errors import NobodyToAsk
 from jail.features.network.owner.workers import Workers
 from jail.policy.hosts import Destination
+from jail.policy.options import Approval
 from jail.result import Denial
 from jail.text import printable
 from jail.threads import in_thread
@@ -22,24 +23,24 @@ _log = logging.getLogger("jail")
 class Callbacks:
     def __init__(
         self,
-        ask: Callable[[str, int], bool] | None,
+        ask: Callable[[str, int], Approval] | None,
         refuse: Callable[[Denial], None],
         record: Callable[[str, Destination | str, str], None],
-        is_remembered: Callable[[Destination], bool],
+        remembered: Callable[[Destination], Approval],
     ) -> None:
-        self._is_remembered = is_remembered
+        self._remembered = remembered
         self._ask, self._refuse, self._record = ask, refuse, record
         self.can_ask = ask is not None
         self._workers = Workers()
         self._writes: set[asyncio.Future[bool]] = set()
         self._writing_threads: set[int] = set()
 
-    async def ask(self, destination: Destination) -> bool | None:
+    async def ask(self, destination: Destination) -> Approval | None:
         """A callback that fails has said no. None means that nobody was there to ask."""
 
-        def work() -> bool | None:
+        def work() -> Approval | None:
             try:
-                return self._ask is not None and self._ask(*destination) is True
+                return self._ask is not None and self._ask(*destination)
             except NobodyToAsk:
                 return None
             except BaseException as error:  # SystemExit would end the loop.
@@ -48,9 +49,9 @@ class Callbacks:
 
         return await in_thread(work)
 
-    async def is_remembered(self, destination: Destination) -> bool:
-        """Whether a person has allowed it for good."""
-        return await in_thread(lambda: self._is_remembered(destination))
+    async def remembered(self, destination: Destination) -> Approval:
+        """What a person has allowed there for good."""
+        return await in_thread(lambda: self._remembered(destination))
 
     async def refuse(self, denial: Denial) -> None:
         await self._write(lambda: self._refuse(denial), f"could not report {denial}")

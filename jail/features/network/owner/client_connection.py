@@ -1,4 +1,4 @@
-"""One client connection to the proxy, in HTTP, CONNECT or SOCKS5."""
+"""One client connection to the proxy, in HTTP, CONNECT or SOCKS5, or to the gateway."""
 
 import asyncio
 import contextlib
@@ -10,13 +10,14 @@ import h11
 
 from jail.features.network.owner import relay, sniffing, socks, streams, targets
 from jail.features.network.owner.callbacks import Callbacks
-from jail.features.network.owner.connector import Connector, Refused, Route
+from jail.features.network.owner.connector import Connector, NothingListens, Refused, Route
 from jail.features.network.owner.credentials import Secret
 from jail.features.network.owner.forwarding import Exchange
 from jail.features.network.owner.peer import Peer
+from jail.features.network.owner.request_gate import Passage, RequestGate
 from jail.features.network.owner.streams import Stream, TlsStream
 from jail.features.network.owner.trust import Trust
-from jail.policy.hosts import Destination, address_of, normalise
+from jail.policy.hosts import Destination, normalise
 from jail.text import printable
 
 T = TypeVar("T")
@@ -30,7 +31,15 @@ class ProxyConfig(NamedTuple):
     secrets: list[Secret]
     server_context: Callable[[str], ssl.SSLContext] | None
     trust: Trust
+    gate: RequestGate
     callbacks: Callbacks
+
+
+class _Request(NamedTuple):
+    destination: Destination
+    head: h11.Request
+    path: bytes
+    host: tuple[bytes, bytes]  # Its header.
 
 
 class ClientConnection:
@@ -45,6 +54,13 @@ class ClientConnection:
                 await self._serve_socks()
             else:
                 await self._serve_http(Peer(self._client, h11.SERVER))
+        except Refused as refusal:
+            await self._config.callbacks.refuse(refusal.denial)
+
+    async def run_to(self, destination: Destination, route: Route) -> None:
+        """For a client that takes us for `destination`."""
+        try:
+            await self._tunnel(destination, route)
         except Refused as refusal:
             await self._config.callbacks.refuse(refusal.denial)
 
@@ -98,7 +114,7 @@ class ClientConnection:
             await self._tunnel(destination, route)
 
     async def _serve_http(
-        self, client: Peer, tunnel: tuple[Destination, Stream] | None = None
+        self, client: Peer, tunnel: tuple[Destination, Route] | None = None
     ) -> None:
         """Serve HTTP, and answer each failure in HTTP."""
         try:
@@ -109,6 +125,8 @@ class ClientConnection:
         except Refused as refusal:
             await self._config.callbacks.refuse(refusal.denial)
             await client.fail(403, "Forbidden", printable(str(refusal.denial)))
+        except NothingListens:
+            client.stream.reset_on_close()
         except (h11.ProtocolError, ValueError, OSError) as error:
             if client.http.their_state is h11.ERROR and isinstance(error, h11.ProtocolError):
                 await client.fail(error.error_status_hint, "Bad Request", "malformed or oversized")
@@ -132,15 +150,8 @@ class ClientConnection:
                 _, route, server = reusable
             else:
                 route, server = await self._open_server(destination, is_https)
-            extra, inject, conceal = [host], [], []
-            if not route.inside:
-                await self._record_request(destination, request, path)
-                inject = self._secrets_to_send(destination, server.stream)
-                conceal = self._secrets_to_mask(destination)
-            if route.upstream:
-                path = b"http://%s%s" % (str(destination).encode(), path.removeprefix(b"*"))
-                extra += route.upstream.headers
-            await Exchange(client, server, request, extra, inject=inject, conceal=conceal).run(path)
+            sent = _Request(destination, request, path, host)
+            route, server = await self._pass_on(sent, client, route, server)
             reusable = (origin, route, server) if server.next_exchange() else None
             if not client.next_exchange():
                 return
@@ -155,24 +166,44 @@ class ClientConnection:
         return route, Peer(verified, h11.CLIENT)
 
     async def _tunnelled_requests(
-        self, client: Peer, destination: Destination, far: Stream
+        self, client: Peer, destination: Destination, route: Route
     ) -> None:
         """Serve requests in a tunnel. They get credentials only if the proxy terminated TLS."""
-        server, secrets = Peer(far, h11.CLIENT), self._secrets_to_send(destination, far)
-        conceal = self._secrets_to_mask(destination)
+        server = Peer(route.stream, h11.CLIENT)
         while request := await _next_request(client):
             host = targets.checked_host(request, destination)
             if request.method == b"CONNECT" or not request.target.startswith((b"/", b"*")):
                 raise Refused(
                     destination, "a request in the tunnel names a whole URL", targets.ANOTHER_NAME
                 )
-            await self._record_request(destination, request, request.target)
-            exchange = Exchange(client, server, request, [host], inject=secrets, conceal=conceal)
-            await exchange.run(request.target)
+            sent = _Request(destination, request, request.target, host)
+            route, server = await self._pass_on(sent, client, route, server)
             if not (server.next_exchange() and client.next_exchange()):
                 return
-            if not (client.has_unread or await _speaks_first(client.stream, far)):
+            if not (client.has_unread or await _speaks_first(client.stream, server.stream)):
                 return  # One of them closed it, so we do too.
+
+    async def _pass_on(
+        self, request: _Request, client: Peer, route: Route, server: Peer
+    ) -> tuple[Route, Peer]:
+        """Returns the connection that it has used."""
+        destination, head, path, host = request
+        extra, inject, conceal, passage = [host], [], [], Passage()
+        if not route.inside:
+            passage = await self._config.gate.admit(destination, head, path)
+            if passage.has_waited:
+                is_https = isinstance(server.stream, TlsStream)
+                route, server = await self._open_server(destination, is_https)
+            await self._record_request(destination, head, path)
+            inject = self._secrets_to_send(destination, server.stream)
+            conceal = self._secrets_to_mask(destination)
+        if route.upstream:
+            path = b"http://%s%s" % (str(destination).encode(), path.removeprefix(b"*"))
+            extra += route.upstream.headers
+        await Exchange(client, server, head, extra, passage, inject=inject, conceal=conceal).run(
+            path
+        )
+        return route, server
 
     async def _connect(self, client: Peer, destination: Destination) -> None:
         if not isinstance(await client.receive(), h11.EndOfMessage):
@@ -188,22 +219,26 @@ class ClientConnection:
         async with relay.reset_on_error(self._client, route.stream):
             if route.inside:
                 await relay.join(self._client, route.stream)
-            elif any(secret.is_for(destination) for secret in self._config.secrets):
+            elif route.upstream:
+                await self._serve_http(Peer(self._client, h11.SERVER), (destination, route))
+            elif self._config.gate.rules.table_for(destination) or any(
+                secret.is_for(destination) for secret in self._config.secrets
+            ):
                 await self._intercept_tunnel(destination, route.stream)
             else:
                 await self._relay_tunnel(destination, route.stream)
 
     async def _intercept_tunnel(self, destination: Destination, far: Stream) -> None:
-        """For a credential's host, pass only what the proxy can read: HTTP/1, plain or in TLS."""
+        """For a host with a credential or rules, pass only what the proxy can read: HTTP/1, plain or in TLS."""
         if not await _speaks_first(self._client, far):
             if far.pending:
-                rule = "it has a credential, and speaks neither TLS nor HTTP"
-                raise Refused(destination, rule, "list only HTTPS ports in the credential's hosts")
+                rule = "it has a credential or rules, and speaks neither TLS nor HTTP"
+                raise Refused(destination, rule, "list only its HTTPS ports in their `hosts`")
         elif await self._peek(sniffing.is_tls):
             await self._check_server_name(destination)
             await self._terminate_tls(destination, far)
         else:
-            await self._serve_http(Peer(self._client, h11.SERVER), (destination, far))
+            await self._serve_http(Peer(self._client, h11.SERVER), (destination, Route(far)))
 
     async def _relay_tunnel(self, destination: Destination, far: Stream) -> None:
         if not await _speaks_first(self._client, far):
@@ -211,9 +246,12 @@ class ClientConnection:
             await relay.join(self._client, far, outbound=self._relay_checking_tls(destination, far))
         elif await self._peek(sniffing.is_tls):
             await self._check_server_name(destination)
-            await relay.join(self._client, far)
+            if self._secrets_to_mask(destination):  # Any of its ports may repeat a credential.
+                await self._terminate_tls(destination, far)
+            else:
+                await relay.join(self._client, far)
         elif destination.port == 80 or await self._is_http():
-            await self._serve_http(Peer(self._client, h11.SERVER), (destination, far))
+            await self._serve_http(Peer(self._client, h11.SERVER), (destination, Route(far)))
         else:
             await relay.join(self._client, far, outbound=self._relay_unless_http(destination, far))
 
@@ -240,6 +278,11 @@ class ClientConnection:
     async def _relay_checking_tls(self, destination: Destination, far: Stream) -> None:
         if await self._client.fill() and await self._peek(sniffing.is_tls):
             await self._check_server_name(destination)
+            if self._secrets_to_mask(destination):
+                rule = "its host has a credential, and the server spoke before the TLS hello"
+                raise Refused(
+                    destination, rule, "reach this port from a jail without the credential"
+                )
         await relay.pump(self._client, far)
 
     async def _check_server_name(self, destination: Destination) -> None:
@@ -249,10 +292,8 @@ class ClientConnection:
             name = given and normalise(given)
         except ValueError as error:
             raise Refused(destination, str(error), "use an ordinary TLS client") from None
-        if name != destination.host and not (name is None and address_of(destination.host)):
-            raise Refused(
-                destination, f"the TLS server name is {name or 'missing'}", targets.ANOTHER_NAME
-            )
+        if name and not destination.is_same_server(Destination(name, destination.port)):
+            raise Refused(destination, f"the TLS server name is {name}", targets.ANOTHER_NAME)
 
     async def _terminate_tls(self, destination: Destination, far: Stream) -> None:
         assert self._config.server_context
@@ -260,7 +301,7 @@ class ClientConnection:
         async with asyncio.timeout(HANDSHAKE_SECONDS):
             verified = await self._config.trust.handshake(destination, far)
             await near.handshake()
-        await self._serve_http(Peer(near, h11.SERVER), (destination, verified))
+        await self._serve_http(Peer(near, h11.SERVER), (destination, Route(verified)))
 
 
 async def _next_request(client: Peer) -> h11.Request | None:

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jail.errors import ProfileError
-from jail.features.network.owner.fields import Headers
 from jail.features.network.plan.logins import Login
 from jail.policy.hosts import Destination, Pattern
 from jail.policy.profile import Credential
 from jail.policy.profile_files import read_limited
 
+Headers = list[tuple[bytes, bytes]]  # As in fields.py, which is slow to load.
 _PRINTABLE = bytes(range(32, 127))
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket
 from collections.abc import Sequence
 
 import h11
@@ -14,10 +15,12 @@ from jail.features.network.owner import (
     response_filter,
     websocket,
 )
+from jail.features.network.owner.connector import Refused
 from jail.features.network.owner.credentials import Secret
 from jail.features.network.owner.fields import Headers
 from jail.features.network.owner.mask import Mask
 from jail.features.network.owner.peer import Peer
+from jail.features.network.owner.request_gate import Passage
 from jail.features.network.owner.response_filter import Body, ResponseFilter
 from jail.features.network.owner.streams import Stream
 
@@ -34,12 +37,14 @@ class Exchange:
         server: Peer,
         request: h11.Request,
         extra: Headers,
+        passage: Passage,
         *,
         inject: Sequence[Secret],
         conceal: Sequence[Secret],
     ) -> None:
         self._client, self._server, self._request = client, server, request
-        self._extra, self._inject = extra, inject
+        self._extra, self._inject, self._passage = extra, inject, passage
+        self._refusal: Refused | None = None
         self._is_old_client = request.http_version < b"1.1"
         # The host's proxy may quote the request, as for TRACE.
         quoted = [value.split()[-1] for name, value in extra if name == b"Proxy-Authorization"]
@@ -54,9 +59,14 @@ class Exchange:
             answer = await self._pass_interim_answers()
             if isinstance(answer, h11.Response):
                 await self._pass_answer(answer)
+        except (OSError, h11.ProtocolError):
+            if self._refusal is None:
+                raise
         finally:
             upload.cancel()  # A server may answer before it has read the body.
             await asyncio.gather(upload, return_exceptions=True)
+        if self._refusal:
+            raise self._refusal
         if answer.status_code == 101:
             await self._relay_upgraded(fields.tokens(answer, b"upgrade"))
 
@@ -66,6 +76,8 @@ class Exchange:
         if self._filter:
             headers = self._filter.request_headers(headers)
             upgrade = list(filter(response_filter.is_readable_protocol, upgrade))
+        if self._passage.is_ruled:  # Any other protocol could carry requests unread.
+            upgrade = [each for each in upgrade if each.lower() == b"websocket"]
         if self._is_old_client:  # HTTP/1.0 has neither, but the server sees HTTP/1.1 from us.
             headers, upgrade = fields.without(headers, b"expect"), []
         options = []
@@ -84,11 +96,22 @@ class Exchange:
         client, server = self._client, self._server
         with contextlib.suppress(h11.ProtocolError, OSError):
             while isinstance(event := await client.receive(), h11.Data):
+                if not self._may_send(bytes(event.data)):
+                    return
                 await server.send(h11.Data(event.data))
             await server.send(h11.EndOfMessage(headers=fields.trailers(self._request, event)))
             if client.has_unread or await client.stream.fill():
                 return
         await server.stream.finish()  # The client has gone, so tell the server to stop.
+
+    def _may_send(self, piece: bytes) -> bool:
+        try:
+            if self._passage.screen:
+                self._passage.screen(piece)
+        except Refused as refusal:
+            self._refusal = refusal
+            self._server.stream.sock.shutdown(socket.SHUT_RDWR)  # That ends the wait for an answer.
+        return self._refusal is None
 
     def _masked(self, headers: Headers) -> Headers:
         return [(self._mask.whole(name), self._mask.whole(value)) for name, value in headers]
@@ -100,6 +123,8 @@ class Exchange:
                 continue
             status, headers = answer.status_code, fields.end_to_end(answer)
             if status == 101:
+                if self._passage.is_ruled and fields.tokens(answer, b"upgrade") != [b"websocket"]:
+                    raise ConnectionAbortedError("the server has switched to another protocol")
                 if self._filter:
                     response_filter.check_switch(answer)
                 headers += fields.next_hop(close=False, upgrade=fields.members(answer, b"upgrade"))

@@ -1,126 +1,230 @@
-"""An owner's side of its proxy: starting it, and remembering what it refused."""
+"""An owner's side of a jail's network. The proxy is loaded and started by its first client."""
 
-import collections
-import dataclasses
-import itertools
+import functools
+import os
 import socket
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from jail.errors import SetupError
-from jail.features.audit.storage import alerts
-from jail.features.network import storage as answers
-from jail.features.network.owner import java_store, ssh_agent
-from jail.features.network.owner.callbacks import Callbacks
-from jail.features.network.owner.proxy import Proxy
-from jail.features.network.owner.ssh_consent import Consent
-from jail.features.network.plan import egress
-from jail.features.network.plan.ssh import Agent
-from jail.features.network.storage import Answers
+from jail.features.loopback import addresses
+from jail.features.loopback.owner.part import NameServer
+from jail.features.network import publishing
+from jail.features.network.owner import diversion
+from jail.features.network.owner.diversion import Diversion
+from jail.features.network.owner.host_loopback import HostLoopback
+from jail.features.network.owner.names import Names
+from jail.features.network.owner.setup import Setup
+from jail.linux import listeners
 from jail.owner.launcher import Launcher
 from jail.owner.part import Finished, Opening, Part
-from jail.policy.hosts import Destination
+from jail.owner.waiter import Waiter
+from jail.policy.hosts import ANY_PORT, Destination, normalise
 from jail.protocol.client import Description
 from jail.protocol.launcher import OpenSocket
 from jail.protocol.spec import Supplied
 from jail.result import Denial
+
+if TYPE_CHECKING:
+    from jail.features.network.owner.proxy import Handler, Proxy
+
+NO_GATEWAY = (
+    "this host gives jails no gateway, so only programs that use $HTTPS_PROXY reach the network; "
+    "`jail doctor` prints the fix"
+)
 
 
 class Network(Part):
     _launcher: Launcher
 
     def __init__(self, opening: Opening) -> None:
-        plan, hooks = opening.plan, opening.asked.hooks
-        agent, planned = plan.facts.get(Agent), egress.of(plan)
-        if opening.asked.needs_ssh_agent and agent and agent.socket:
-            ssh_agent.check_running(agent.socket)
-        self._log, self._count = opening.log, itertools.count(1)
-        self._refusals: collections.deque[tuple[int, Denial]] = collections.deque(maxlen=1000)
-        self._agent_problems: dict[str, int] = {}  # Each of the few, and when it was last met.
-        self._ask_person, self._say = hooks.ask, hooks.say or alerts.to_logger
-        self._answers = None
-        if answers.are_kept(plan) and hooks.takes_stored_answers and not hooks.verifying:
-            self._answers = Answers(plan.host.state_dir, plan.workspace)
-            self._answers.load()  # A file that cannot be read stops the launch, and says why.
-        ask = self._ask if hooks.ask and plan.profile.ask else None
-        callbacks = Callbacks(ask, self._refuse, self._record, self._is_remembered)
-        self._proxy = Proxy(
-            dataclasses.replace(plan.profile, credentials=planned.credentials),
-            callbacks,
-            bundle=planned.bundle,
-            direct=hooks.verifying,
-            inside=self.socket_inside,
-            own_port=planned.proxy_port,
-            logins=planned.logins,
-        )
-        self._java_store = b""
-        if (stores := planned.java_stores) is not None:
-            self._java_store = java_store.make(planned.bundle + self._proxy.authority, stores)
-        self._agent = self._consent = None
-        if agent:
-            confirm = hooks.confirm if plan.profile.ask else None
-            self._consent = Consent(
-                plan.profile, agent.known_hosts, confirm, may_commit=opening.asked.needs_ssh_agent
-            )
-            self._agent = ssh_agent.AgentFilter(agent, self._consent, callbacks, self._note)
+        self._setup = setup = Setup(opening)
+        self._decisions, self._own_ports = setup.decisions, opening.plan.spec.listen
+        self._names = Names(setup.rules, setup.decisions.may_allow)
+        self._host_loopback = HostLoopback(setup)
+        self._lock = threading.RLock()
+        self._waiter: Waiter | None = None
+        self._is_closed = False
+        self._proxy: Proxy | None = None
+        self._agent: Handler | None = None
+        self._sockets: set[socket.socket] = set()  # Those that the proxy does not have yet.
+        self._kernel: tuple[socket.socket, socket.socket] | None = None  # Until they are used.
+        self._diversion: Diversion | None = None
+        self._handlers: dict[int, Callable[[], None]] = {}
+        self._published: dict[int, int] = {}  # The host's port for each of the jail's.
+        if setup.planned.proxy_port:
+            name_server = next(part for part in opening.parts if isinstance(part, NameServer))
+            name_server.address_of = self._address_of
+        try:
+            for ports in setup.profile.published_ports:
+                self._publish(*ports)
+            if setup.profile.ask:
+                self._sockets.add(control := publishing.listen(opening.jail_id))
+                self._handlers[control.fileno()] = functools.partial(
+                    publishing.answer, control, self._publish_later, self._published
+                )
+        except BaseException:
+            self._close_sockets()
+            raise
 
     def supply(self, supplied: Supplied) -> Supplied:
-        return supplied._replace(authority=self._proxy.authority, java_store=self._java_store)
+        return self._setup.supply(supplied)
 
     def describe(self, description: Description) -> None:
-        description.published = self._proxy.published
+        description.published = self._published
 
     def start(self, launcher: Launcher) -> None:
-        self._launcher = launcher
-        self._proxy.start(launcher.listeners, self._agent.serve if self._agent else None)
+        self._launcher, profile, planned = launcher, self._setup.profile, self._setup.planned
+        given = {
+            name: socket.socket(fileno=launcher.sockets.pop(name))
+            for name in list(launcher.sockets)
+        }
+        self._sockets.update(given.values())
+        for port in profile.ports:
+            self._at_first_use(given[str(port)], functools.partial(_forward_out, port))
+        if planned.proxy_port:
+            self._at_first_use(given[str(planned.proxy_port)], lambda p, s: p.serve_as_proxy(s))
+        if "agent" in given:
+            self._at_first_use(given["agent"], self._serve_agent)
+        if "netfilter" in given:
+            self._kernel = given["routes"], given["netfilter"]
+        if self._needs_no_lookup() and not self._divert():
+            self._listen_for_hosts_loopback()
+        self._waiter = Waiter("jail-network", self._handlers, self._close_sockets)
 
-    def close(self) -> None:
-        self._proxy.close()
+    def _needs_no_lookup(self) -> bool:
+        """Whether a client may get through by an address. If not, the gateway can wait."""
+        names_only = all(pattern.is_a_name for pattern in self._setup.rules.allow)
+        others = self._decisions.may_allow_any or self._decisions.stored_at_launch
+        return bool(others or self._host_loopback.ports or not names_only)
 
-    def socket_inside(self, family: int) -> socket.socket:
+    def _at_first_use(
+        self, sock: socket.socket, serve: "Callable[[Proxy, socket.socket], None]"
+    ) -> None:
+        def hand_over() -> None:
+            with self._lock:
+                if not self._is_closed:
+                    serve(self._started(), sock)
+                    self._sockets.discard(sock)
+                del self._handlers[fd]
+
+        self._sockets.add(sock)
+        self._handlers[fd := sock.fileno()] = hand_over
+
+    def _started(self) -> "Proxy":
+        if self._proxy is None:
+            from jail.features.network.owner import serving
+
+            self._proxy, self._agent = serving.start(self._setup, self._socket_inside)
+        return self._proxy
+
+    def _serve_agent(self, proxy: "Proxy", listener: socket.socket) -> None:
+        assert self._agent is not None
+        proxy.serve(listener, self._agent)
+
+    def _socket_inside(self, family: int) -> socket.socket:
         """A new socket of the jail's network namespace."""
         return socket.socket(fileno=self._launcher.call(OpenSocket(int(family)))[1][0])
 
-    def _note(self, agent_problem: str) -> None:
-        self._agent_problems[agent_problem] = next(self._count)
+    def _address_of(self, name: str) -> str | None:
+        """The name server's thread asks."""
+        found = self._names.address_of(name)
+        if isinstance(found, Denial):
+            self._decisions.refuse_lookup(found)
+            return None
+        if self._divert():
+            return found
+        self._decisions.note(NO_GATEWAY)
+        return None
 
-    def _ask(self, host: str, port: int) -> bool:
-        assert self._ask_person is not None
-        approval, destination = self._ask_person(host, port), Destination(host, port)
-        if approval != "always":
-            return approval is True
+    def _divert(self) -> bool:
+        """Whether the jail has a gateway. Only the first call tries."""
+        with self._lock:
+            kernel, self._kernel = self._kernel, None
+            if kernel and not self._is_closed:
+                try:
+                    ports = self._host_loopback.ports
+                    self._diversion = diversion.install(*kernel, self._socket_inside, ports)
+                except (OSError, SetupError):
+                    return False
+                self._launcher.enforced["gateway"] = "nftables"
+                self._sockets.update(self._diversion.listeners)
+                if self._waiter:  # A connection is about to follow the lookup.
+                    self._serve_gateway(self._started(), self._diversion.queue)
+                else:
+                    self._at_first_use(self._diversion.queue, self._serve_gateway)
+            return self._diversion is not None
+
+    def _serve_gateway(self, proxy: "Proxy", queue: socket.socket) -> None:
+        assert self._diversion is not None
+        proxy.serve_gateway(self._diversion, self._meaning)
+        self._sockets -= {queue, *self._diversion.listeners}
+
+    def _meaning(self, address: str, port: int) -> Destination | None:
+        """Where a connection to this address of the jail's goes. None is the jail itself."""
+        wanted = Destination(self._names.host_at(normalise(address)), port)
+        if not (wanted.is_loopback or address in addresses.OWN):
+            return wanted
+        named = self._host_loopback.destination(address, port)
+        if named is None or port in self._published:
+            return None
+        own = listeners.addresses(port, self._launcher.init_pid)
+        return None if any(own) else named
+
+    def _listen_for_hosts_loopback(self) -> None:
+        """Without a gateway, each named port is taken, as with --allow-port."""
+        for port in self._host_loopback.ports - {ANY_PORT, *self._own_ports, *self._published}:
+            if destination := self._host_loopback.destination("127.0.0.1", port):
+                self._sockets.add(listener := self._socket_inside(socket.AF_INET))
+                listener.bind(("127.0.0.1", port))
+                listener.listen(1024)
+                self._at_first_use(listener, functools.partial(_serve_as, destination))
+
+    def _publish(self, outside: int, port: int) -> None:
         try:
-            if self._answers:
-                self._answers.add(destination)
-        except (OSError, SetupError) as error:
-            self._say(f"{destination} is allowed in this jail, but that was not stored: {error}")
-        return True
+            listener = socket.create_server(("127.0.0.1", outside))
+        except OSError as error:
+            cause = os.strerror(error.errno or 0)
+            raise SetupError(
+                f"cannot publish port {outside}: {cause}; 0:PORT picks a free one"
+            ) from None
+        self._published[port] = listener.getsockname()[1]
+        self._at_first_use(listener, lambda proxy, sock: proxy.forward_in(sock, port))
 
-    def _is_remembered(self, destination: Destination) -> bool:
-        """Read each time, so that an answer given in one jail serves those that are open too."""
-        try:
-            return self._answers is not None and destination in self._answers.load()
-        except (OSError, SetupError) as error:
-            self._say(f"the stored answers were not used: {error}")
-            return False
-
-    def _refuse(self, denial: Denial) -> None:
-        self._refusals.append((next(self._count), denial))
-        self._log.refused(denial)
-
-    def _record(self, action: str, destination: Destination | str, detail: str) -> None:
-        """Raises if it cannot be written, and then the connection is not made."""
-        if action == "request":
-            self._log.write(action, "low", "sent", f"{destination} {detail}")
-        else:
-            self._log.write(action, "medium", detail, str(destination))
-        if self._consent and action == "network" and isinstance(destination, Destination):
-            self._consent.note_connection(destination)
+    def _publish_later(self, outside: int, port: int) -> None:
+        if port in self._own_ports:
+            raise SetupError(f"port {port} of the jail leads out of it, so it cannot be published")
+        if (known := self._published.get(port)) is None:
+            self._decisions.record("publish", Destination("127.0.0.1", port), "opened")
+            self._publish(outside, port)
+        elif outside not in (0, known):
+            raise SetupError(f"port {port} is published already, at {known}")
 
     def mark(self) -> int:
-        return next(self._count)
+        return self._decisions.mark()
 
     def review(self, finished: Finished, mark: int) -> None:
-        refused = (denial for at, denial in self._refusals.copy() if at > mark)
-        finished.refused += dict.fromkeys(refused)
-        if finished.ending.exit_code != 0:
-            problems = self._agent_problems.copy()
-            finished.warnings += (text for text, at in problems.items() if at > mark)
+        self._decisions.review(finished, mark)
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+        if self._waiter:
+            self._waiter.close()
+        else:
+            self._close_sockets()
+        if self._proxy:
+            self._proxy.close()
+
+    def _close_sockets(self) -> None:
+        while self._sockets:
+            self._sockets.pop().close()
+
+
+def _forward_out(port: int, proxy: "Proxy", listener: socket.socket) -> None:
+    proxy.forward_out(listener, port)
+
+
+def _serve_as(destination: Destination, proxy: "Proxy", listener: socket.socket) -> None:
+    proxy.serve_as(listener, destination)

@@ -12,17 +12,14 @@ from collections.abc import Awaitable, Callable
 
 import h11
 
-from jail.errors import JailError, SetupError
-from jail.features.network.owner import capacity, credentials, relay, streams
-from jail.features.network.owner.callbacks import Callbacks
+from jail.errors import JailError
+from jail.features.network.owner import capacity, relay, streams
 from jail.features.network.owner.client_connection import ClientConnection, ProxyConfig
-from jail.features.network.owner.connector import Connector, dial
+from jail.features.network.owner.connector import Refused, dial
+from jail.features.network.owner.diversion import Diversion
+from jail.features.network.owner.gateway import Gateway, Work
 from jail.features.network.owner.streams import Activity, Stream
-from jail.features.network.owner.trust import Trust
-from jail.features.network.owner.upstream import Upstreams
-from jail.features.network.plan.logins import Login
-from jail.policy.hosts import Destination, Rules
-from jail.policy.profile import Profile
+from jail.policy.hosts import Destination
 from jail.result import Denial
 
 MAX_CONNECTIONS = 128
@@ -41,70 +38,68 @@ def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
     return loop
 
 
-def _listen(port: int) -> socket.socket:
-    try:
-        return socket.create_server(("127.0.0.1", port))
-    except OSError as error:
-        raise SetupError(
-            f"cannot publish port {port}: {os.strerror(error.errno or 0)}; 0:PORT picks a free one"
-        ) from None
+async def _until_idle(work: Work) -> None:
+    async def idle() -> None:
+        while (left := activity.at + IDLE_SECONDS - time.monotonic()) > 0:
+            await asyncio.sleep(left)
+
+    async def busy() -> None:
+        await work(activity)
+
+    activity = Activity()
+    with contextlib.suppress(OSError, ValueError, h11.ProtocolError, JailError):
+        await streams.together(busy(), idle(), until=asyncio.FIRST_COMPLETED)
 
 
 class Proxy:
-    """Make it before the jail: whatever can fail, such as a missing credential, fails here."""
+    """`inside` makes a socket of the jail's network namespace. It owns what sockets it is given."""
 
-    def __init__(
-        self,
-        profile: Profile,
-        callbacks: Callbacks,
-        *,
-        bundle: str,
-        direct: bool,
-        inside: Callable[[int], socket.socket],
-        own_port: int | None,
-        logins: tuple[Login, ...] = (),
-    ) -> None:
-        self._profile, self._inside, self._own_port = profile, inside, own_port
-        self._callbacks = callbacks
+    def __init__(self, config: ProxyConfig, inside: Callable[[int], socket.socket]) -> None:
+        self._config, self._callbacks, self._inside = config, config.callbacks, inside
         self._tasks: set[asyncio.Task[None]] = set()
         self._capacity, self._next_report = capacity.Capacity(MAX_CONNECTIONS), 0.0
-        self.authority = ""  # The certificate that the jail must trust, if the proxy signs any.
-        server_context, trust = None, Trust(bundle)
-        secrets = [credentials.load(credential) for credential in profile.credentials]
-        secrets += map(credentials.of_login, logins)
-        if secrets:
-            from jail.features.network.owner.authority import Authority  # It is slow to load.
-
-            authority = Authority()
-            self.authority, server_context = authority.certificate, authority.context_for
-            trust.load()
-        rules = Rules(profile.reachable, profile.deny_hosts)
-        upstreams = None if direct or own_port is None else Upstreams()
-        connector = Connector(rules, upstreams, callbacks, inside, own_port)
-        self._config = ProxyConfig(connector, secrets, server_context, trust, callbacks)
+        self._sockets: list[socket.socket] = []
+        self._gateway: Gateway | None = None
         with _start_lock:
             self._loop = _loop_of(os.getpid())
-        self._published = [(own, _listen(host)) for host, own in profile.published_ports]
-        self._sockets = [listener for _, listener in self._published]  # For `close`, until `start`.
-        # The host's port for each of the jail's.
-        self.published = {own: listener.getsockname()[1] for own, listener in self._published}
 
-    def start(self, listeners: list[int], agent: Handler | None = None) -> None:
-        """Takes over the jail's listeners: each allowed port's, the proxy's, then the agent's."""
-        self._sockets = [socket.socket(fileno=fd) for fd in listeners]
-        handlers: list[Handler] = [
-            functools.partial(self._forward, "network", None, p) for p in self._profile.ports
-        ]
-        if self._own_port is not None:
-            handlers.append(self._serve_proxy_client)
-        if agent:
-            handlers.append(agent)
-        for port, listener in self._published:
-            self._sockets.append(listener)
-            handlers.append(functools.partial(self._forward, "publish", self._inside, port))
-        for listener, handler in zip(self._sockets, handlers, strict=True):
-            listener.setblocking(False)
-            self._loop.call_soon_threadsafe(self._start_task, self._accept, listener, handler)
+    def serve(self, listener: socket.socket, handler: Handler) -> None:
+        self._sockets.append(listener)
+        listener.setblocking(False)
+        self._loop.call_soon_threadsafe(self._start_task, self._accept, listener, handler)
+
+    def serve_as_proxy(self, listener: socket.socket) -> None:
+        self.serve(listener, self._serve_proxy_client)
+
+    def serve_as(self, listener: socket.socket, destination: Destination) -> None:
+        self.serve(listener, functools.partial(self._serve_as, destination))
+
+    def forward_out(self, listener: socket.socket, port: int) -> None:
+        self.serve(listener, functools.partial(self._forward, "network", None, port))
+
+    def forward_in(self, listener: socket.socket, port: int) -> None:
+        self.serve(listener, functools.partial(self._forward, "publish", self._inside, port))
+
+    def serve_gateway(
+        self, diversion: Diversion, meaning: Callable[[str, int], Destination | None]
+    ) -> None:
+        def start() -> None:
+            self._gateway = Gateway(diversion, self._config, meaning, start_connection)
+
+        def start_connection(work: Work) -> None:
+            self._start_task(self._within_caps, work)
+
+        self._sockets += (diversion.queue, *diversion.listeners)
+        self._loop.call_soon_threadsafe(start)
+
+    async def _within_caps(self, work: Work) -> None:
+        while denial := self._capacity.cap_reached():
+            await self._wait_at_cap(denial)
+        self._capacity.opened()
+        try:
+            await _until_idle(work)
+        finally:
+            self._capacity.closed()
 
     def _start_task(
         self, work: Callable[..., Awaitable[None]], *arguments: object
@@ -146,16 +141,19 @@ class Proxy:
         sock.close()
 
     async def _serve(self, sock: socket.socket, handler: Handler) -> None:
-        async def until_idle() -> None:
-            while (left := activity.at + IDLE_SECONDS - time.monotonic()) > 0:
-                await asyncio.sleep(left)
+        await _until_idle(lambda activity: handler(Stream(sock, activity)))
 
-        async def work() -> None:
-            await handler(Stream(sock, activity))
-
-        activity = Activity()
-        with contextlib.suppress(OSError, ValueError, h11.ProtocolError, JailError):
-            await streams.together(work(), until_idle(), until=asyncio.FIRST_COMPLETED)
+    async def _serve_as(self, destination: Destination, client: Stream) -> None:
+        try:
+            async with relay.reset_on_error(client):
+                route = await self._config.connector.open_for_gateway(destination, client.activity)
+        except Refused as refusal:
+            await self._callbacks.refuse(refusal.denial)
+            client.reset_on_close()
+            return
+        with contextlib.ExitStack() as cleanup:
+            cleanup.enter_context(route.stream.sock)
+            await ClientConnection(self._config, client, cleanup).run_to(destination, route)
 
     async def _serve_proxy_client(self, client: Stream) -> None:
         with contextlib.ExitStack() as cleanup:
@@ -173,6 +171,8 @@ class Proxy:
 
     def close(self) -> None:
         async def stop() -> None:
+            if self._gateway:
+                self._gateway.stop()
             while self._tasks:
                 for task in self._tasks:
                     task.cancel()

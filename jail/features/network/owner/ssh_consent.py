@@ -1,22 +1,20 @@
 """Whether the user's key may sign something: a login to an allowed server, or after a yes."""
 
-import asyncio
 import base64
 import contextlib
 import hashlib
 import time
-from collections.abc import Callable
 from typing import NamedTuple
 
+from jail.features.network.owner.confirmations import Confirmations
 from jail.features.network.plan.ssh_keys import split_string
 from jail.policy.hosts import Destination, Rules
-from jail.policy.options import Approval
 from jail.policy.profile import Profile
 from jail.result import Denial
 from jail.threads import in_thread
 
 _SIGNED_FILE, _LOGIN_REQUEST = b"SSHSIG", b"\x32"
-_MOST_DECLINED, _MOST_REACHED = 32, 1024
+_MOST_REACHED = 1024
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _ASK = "to be asked, run jail on a terminal with --ask"
 
@@ -31,22 +29,21 @@ class Purpose(NamedTuple):
 
 
 class Consent:
-    """`confirm` puts a question to a person. With `may_commit` they have said yes to commits."""
+    """With `may_commit` the user has said yes to commits."""
 
     def __init__(
         self,
         profile: Profile,
         known_hosts: str,
-        confirm: Callable[[str], Approval] | None,
+        confirmations: Confirmations,
         *,
         may_commit: bool,
     ) -> None:
-        self._known_hosts, self._confirm, self._may_commit = known_hosts, confirm, may_commit
+        self._known_hosts, self._may_commit = known_hosts, may_commit
+        self._confirmations = confirmations
         self._rules = Rules(profile.reachable, profile.deny_hosts)
         self._forwarded = [Destination(host, port) for port in profile.ports for host in _LOOPBACK]
         self._reached: dict[Destination, None] = {}
-        self._always: set[str] = set()
-        self._declined, self._asking = 0, asyncio.Lock()
 
     def note_connection(self, destination: Destination) -> None:
         """The proxy has allowed it, perhaps by a wildcard or an answer. Called in any thread."""
@@ -98,23 +95,10 @@ class Consent:
     async def refusal(self, key: str, purpose: Purpose) -> Denial | None:
         """None if the key with this fingerprint may sign. It may ask a person."""
         question = f"let your ssh key {key} sign this: {purpose.text}?"
-        if purpose.is_allowed or await self._is_approved(question):
+        if purpose.is_allowed or await self._confirmations.is_approved(question):
             return None
         rule = f"you have not allowed your key to sign this: {purpose.text}"
         return Denial("network", "ssh-agent", rule, purpose.advice, fix=purpose.fix)
-
-    async def _is_approved(self, question: str) -> bool:
-        """One question at a time. A command that is told no cannot go on asking for ever."""
-        async with self._asking:
-            if question in self._always:
-                return True
-            if (confirm := self._confirm) is None or self._declined >= _MOST_DECLINED:
-                return False
-            approval = await in_thread(lambda: confirm(question))
-            if approval == "always":
-                self._always.add(question)
-            self._declined += not approval
-            return bool(approval)
 
 
 def fingerprint(key: bytes) -> str:

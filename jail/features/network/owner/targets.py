@@ -27,6 +27,6 @@ def whole_url(request: h11.Request) -> tuple[Destination, bool, bytes]:
 def checked_host(request: h11.Request, destination: Destination) -> tuple[bytes, bytes]:
     given = dict(request.headers).get(b"host", str(destination).encode())
     named = Destination.parse(given.decode(), destination.port)
-    if named != destination:
+    if not named.is_same_server(destination):
         raise Refused(destination, f"the Host header is {named}", ANOTHER_NAME)
     return b"Host", given

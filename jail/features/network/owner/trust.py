@@ -13,16 +13,20 @@ class Trust:
         self._bundle = bundle
         self._context: ssl.SSLContext | None = None  # Slow to make, and most jails never need it.
 
-    def load(self) -> ssl.SSLContext:
+    def _load(self) -> ssl.SSLContext:
         if self._bundle:
-            self._context = ssl.create_default_context(cadata=self._bundle)
+            context = ssl.create_default_context(cadata=self._bundle)
         else:  # create_default_context would load OpenSSL's own store, which nobody checked.
-            self._context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        return self._context
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        # As curl has it. Python 3.13 would refuse the authorities of many companies' proxies.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        self._context = context
+        return context
 
     async def handshake(self, destination: Destination, far: Stream) -> TlsStream:
         """Raises Refused unless the server proves to be `destination`."""
-        verified = TlsStream(far, self._context or await in_thread(self.load), destination.host)
+        verified = TlsStream(far, self._context or await in_thread(self._load), destination.host)
         try:
             await verified.handshake()
         except ssl.SSLCertVerificationError as error:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jail.errors import ProfileError
 from jail.features.network.plan import clients
-from jail.features.network.plan.logins import Login, Registries
+from jail.features.network.plan.logins import GitRemotes, Login, Registries
 from jail.plan import grants
 from jail.plan.draft import Draft
 from jail.plan.plan import Plan
@@ -24,6 +24,7 @@ SYSTEM_BUNDLES = (
     "/etc/ssl/ca-bundle.pem",  # SUSE
     "/etc/ssl/cert.pem",  # Alpine
 )
+_REMOTE = r"(?:[\w+]+://)?(?:[^/]*@)?([\w.-]+)[:/]"
 _CERTIFICATE = rb"-----BEGIN CERTIFICATE-----[\w\s+/=]+-----END CERTIFICATE-----"
 
 
@@ -34,6 +35,7 @@ class Egress(NamedTuple):
     # What Java's own stores hold, if the jail gets one store in their place.
     java_stores: tuple[bytes, ...] | None = None
     logins: tuple[Login, ...] = ()  # Those whose hosts are allowed, or may be on a yes.
+    git_hosts: tuple[str, ...] = ()
 
 
 class ProxyPlanner(Planner):
@@ -49,7 +51,8 @@ class ProxyPlanner(Planner):
 
     def adjust_spec(self, spec: Spec) -> Spec:
         proxy_ports = filter(None, [self._egress.proxy_port])
-        return spec._replace(listen=(*self.draft.profile.ports, *proxy_ports))
+        listen = (*self.draft.profile.ports, *proxy_ports)
+        return spec._replace(listen=listen, has_gateway=self._egress.proxy_port is not None)
 
     def conclude(self, plan: Plan) -> None:
         plan.facts.add(self._egress)
@@ -75,13 +78,11 @@ def _add(draft: JailDraft, profile: Profile) -> Egress:
             )
     if not (profile.reachable or profile.ask):
         return Egress()
-    from jail.policy.hosts import Destination, Pattern, Rules  # `ipaddress` is slow to load.
+    from jail.policy.hosts import Destination, Rules  # `ipaddress` is slow to load.
 
     taken = {*profile.ports, *(own for _, own in profile.published_ports)}
     port = next(port for port in range(_FIRST_PORT, 65536) if port not in taken)
-    named = (Destination(Pattern.parse(text).host, 0) for text in profile.reachable)
-    for_loopback = profile.ask or any(destination.is_loopback for destination in named)
-    clients.use_proxy(draft, port, for_loopback=for_loopback)
+    clients.use_proxy(draft, port)
     located = []
     for credential in profile.credentials:
         if credential.file:
@@ -99,10 +100,17 @@ def _add(draft: JailDraft, profile: Profile) -> Egress:
             logins.append(login)
     bundle = _bundle(draft, added, registries.authorities)
     clients.use_bundle(draft, bundle)
-    if not (located or added or logins or registries.authorities):
+    if not (located or added or logins or registries.authorities or profile.reads_tls):
         return Egress(port, bundle)
     clients.replace_other_stores(draft)
-    return Egress(port, bundle, tuple(located), _java_stores(draft), tuple(logins))
+    stores = _java_stores(draft)
+    return Egress(port, bundle, tuple(located), stores, tuple(logins), _git_hosts(draft))
+
+
+def _git_hosts(draft: JailDraft) -> tuple[str, ...]:
+    """Of both forms, `https://HOST/path` and `user@HOST:path`."""
+    found = (re.match(_REMOTE, url) for url in draft.facts.get(GitRemotes) or ())
+    return tuple(match[1].lower() for match in found if match)
 
 
 def _java_stores(draft: Draft) -> tuple[bytes, ...]:

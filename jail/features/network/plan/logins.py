@@ -1,4 +1,4 @@
-"""What the user's settings for package registries ask of the proxy."""
+"""What the user's settings for git and for package registries ask of the proxy."""
 
 from typing import NamedTuple
 
@@ -23,3 +23,7 @@ class Registries(NamedTuple):
 
     logins: tuple[Login, ...] = ()  # Of two with the same path, the later one wins.
     authorities: tuple[str, ...] = ()  # Texts that hold certificates.
+
+
+class GitRemotes(tuple[str, ...]):
+    """Git's planner names the URLs of the workspace's remotes."""

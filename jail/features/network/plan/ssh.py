@@ -1,12 +1,10 @@
 """The jail's /etc/ssh, and which agent of the caller's it may use."""
 
 import os
-import shlex
 import stat
 from typing import NamedTuple
 
 from jail.errors import SetupError
-from jail.features.network.plan.egress import Egress
 from jail.linux.landlock_rights import PathRule, Right
 from jail.plan import untrusted
 from jail.plan.draft import Draft
@@ -19,27 +17,6 @@ from jail.text import printable
 AGENT_SOCKET = "/dev/ssh-agent"
 VARIABLES = ("SSH_AUTH_SOCK", "GIT_CONFIG_PARAMETERS")
 START_AN_AGENT = 'run `eval "$(ssh-agent)"; ssh-add` outside, and start the jail from that shell'
-_CONNECT_SCRIPT = "/etc/ssh/jail-connect"
-_SCRIPT_NEEDS = ("sh", "bash", "cat")
-
-# Bash can open a TCP connection by itself, and far more hosts have it than have nc or socat.
-_CONNECT = r"""
-case $1 in *:*) target="[$1]:$2" ;; *) target="$1:$2" ;; esac
-fail() {
-    printf '%s\n' "$1" >&2
-    [ -z "$note" ] || printf 'jail: %s\n' "$note" >&2
-    exit 1
-}
-[ -z "$3" ] || note="your ProxyCommand for this host is not run in the jail; ProxyJump would be"
-[ -n "$proxy" ] || fail "jail: $target: the jail has no network; allow it with --allow-host $target"
-exec 3<>"/dev/tcp/127.0.0.1/$proxy" || exit
-printf 'CONNECT %s HTTP/1.0\r\n\r\n' "$target" >&3
-read -r _ status _ <&3
-while read -r line <&3 && [ "$line" != $'\r' ]; do :; done
-[ "$status" = 200 ] || fail "$(cat <&3)"
-cat <&0 >&3 2>/dev/null &
-exec cat <&3
-"""
 
 
 class Agent(NamedTuple):
@@ -50,6 +27,7 @@ class Agent(NamedTuple):
     fix: str = ""  # and what to do about it.
     signing_key: str | None = None  # The public key with which git signs.
     known_hosts: str = ""  # The entries of the caller's files, by which a server is recognised.
+    left_out: tuple[str, ...] = ()  # Notes on the caller's settings that the jail lacks.
 
 
 def find_agent(draft: Draft) -> Agent:
@@ -80,17 +58,12 @@ class SshPlanner(Planner):
             if draft.request.needs_ssh_agent and agent.socket is None:
                 raise SetupError(printable(f"--ssh-agent: {agent.problem}; {agent.fix}"))
             draft.variables["SSH_AUTH_SOCK"] = AGENT_SOCKET
-        proxy_port = (draft.facts.get(Egress) or Egress()).proxy_port
-        if profile.allow_exec is not None:
-            allowed = set(map(os.path.basename, profile.allow_exec))
-            if "ssh" not in allowed:
-                return
-            if proxy_port and (lacking := [name for name in _SCRIPT_NEEDS if name not in allowed]):
-                options = " ".join(f"--allow-exec {name}" for name in lacking)
-                draft.warnings.append(f"ssh reaches the proxy through a script; add {options}")
-        known_hosts = _add_settings(draft, proxy_port, self._agent)
+        allowed = profile.allow_exec
+        if allowed is not None and "ssh" not in map(os.path.basename, allowed):
+            return
+        known_hosts, left_out = _add_settings(draft, self._agent)
         if self._agent:
-            self._agent = self._agent._replace(known_hosts=known_hosts)
+            self._agent = self._agent._replace(known_hosts=known_hosts, left_out=left_out)
 
     def adjust_spec(self, spec: Spec) -> Spec:
         if self._agent is None:
@@ -104,24 +77,16 @@ class SshPlanner(Planner):
             plan.facts.add(self._agent._replace(signing_key=key.public if key else None))
 
 
-def _add_settings(draft: JailDraft, proxy_port: int | None, agent: Agent | None) -> str:
-    """Returns the entries of the known_hosts files that it has copied."""
-    # With -p and --norc, bash reads no start-up file, which could print into the connection.
-    connect = f"ProxyCommand bash --norc -p {_CONNECT_SCRIPT} '%h' %p"
-    lines, note = [], "ssh has your keys, known hosts and host aliases only with --ssh-agent"
-    known_hosts = ""
+def _add_settings(draft: JailDraft, agent: Agent | None) -> tuple[str, tuple[str, ...]]:
+    """Returns the entries of the known_hosts files that it has copied, and what it has left out."""
+    lines, known_hosts, left_out = [], "", tuple[str, ...]()
     if agent:
         from jail.features.network.plan.ssh_settings import Copier
 
-        copier = Copier(draft, connect)
-        lines, note = copier.lines(), ""
-        known_hosts = copier.known_hosts
-        if copier.left_out_a_match:
-            note = "a Match section of your ssh settings is left out: the jail cannot judge it"
-    if draft.account.uid == 0:  # Only root has another name in the jail.
+        copier = Copier(draft)
+        lines, known_hosts, left_out = copier.lines(), copier.known_hosts, tuple(copier.left_out)
+    if draft.account.uid == 0 and not draft.profile.root:  # Only root has another name in the jail.
         lines.append(f"User {draft.account.name}")
-    if proxy_port is None:  # The jail's own loopback, and --allow-port, need no proxy.
-        lines.append("Match !host localhost,127.*,::1")
-    draft.files["/etc/ssh/ssh_config"] = "\n".join([*lines, connect, ""])
-    draft.files[_CONNECT_SCRIPT] = f"proxy={proxy_port or ''} note={shlex.quote(note)}{_CONNECT}"
-    return known_hosts
+    if lines:
+        draft.files["/etc/ssh/ssh_config"] = "\n".join([*lines, ""])
+    return known_hosts, left_out

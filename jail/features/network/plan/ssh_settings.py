@@ -30,21 +30,21 @@ _DEFAULT_KEYS = ("id_rsa", "id_ecdsa", "id_ecdsa_sk", "id_ed25519", "id_ed25519_
 # The tokens that only ssh can fill in, as they depend on the connection.
 _CONNECTION_TOKEN = r"%[hjknpr]"
 _NO_HOST = "Host !*"
+_NO_MATCH = "a Match section of your ssh settings is left out: the jail cannot judge it"
+_NO_COMMAND = "a ProxyCommand of your ssh settings is not run in the jail; ProxyJump would be"
 _MAX_FILES, _MAX_SETTINGS, _MAX_KNOWN_HOSTS = 64, 1 << 18, 1 << 21
 _MAX_CANDIDATES = 256
 _MOST_FILES_IN_A_SETTING = 32  # Ssh refuses more.
 
 
 class Copier:
-    """`connect` is the ProxyCommand line that leads to the jail's proxy."""
-
-    def __init__(self, draft: Draft, connect: str) -> None:
-        self._draft, self._connect = draft, connect
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
         self._copies: dict[str, str] = {}  # Of known_hosts files, by host path.
         self._count = self._files_read = 0
         self._hosts_with_keys: list[str] = []
         self._has_identities_only = False
-        self.left_out_a_match = False
+        self.left_out: dict[str, None] = {}
         self.known_hosts = ""  # Every entry that was copied.
 
     def lines(self) -> list[str]:
@@ -130,7 +130,8 @@ class Copier:
             keyword, words = setting[1].lower(), _words(setting[2])
             if keyword in ("host", "match"):
                 is_left_out = not _is_plain(words) or (keyword == "match" and _runs_or_looks(words))
-                self.left_out_a_match |= is_left_out
+                if is_left_out:
+                    self.left_out[_NO_MATCH] = None
                 lines.append(_NO_HOST if is_left_out else " ".join([keyword, *words]))
                 hosts = [w for w in words if w[:1] != "!"] if keyword == "host" else ["*"]
             elif words and not is_left_out:
@@ -140,10 +141,10 @@ class Copier:
     def _setting(self, keyword: str, words: list[str], base: str, hosts: list[str]) -> list[str]:
         if keyword == "include":
             return [line for word in words for line in self._include(word, base, hosts)]
-        if keyword in ("proxycommand", "proxyjump") and words == ["none"]:
-            return [self._connect]
         if keyword == "proxycommand":
-            return [f"{self._connect} in-place-of-yours"]
+            if words != ["none"]:
+                self.left_out[_NO_COMMAND] = None
+            return ["ProxyCommand none"]
         if keyword == "identityfile":
             self._hosts_with_keys += hosts
             return [self._identity(self._locate(words[0]))]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 from jail import feature_table
+from jail.features.network.plan.logins import Registries
 from jail.features.packages.plan import tools
 from jail.plan.plan import Plan
 from jail.plan.planner import Planner
@@ -41,4 +42,6 @@ class PackagePlanner(Planner):
     def conclude(self, plan: Plan) -> None:
         names = (name for carrier in self._carriers for name in carrier.variables)
         problems = ((c.tool.signs, text) for c in self._carriers for text in c.problems())
+        if registries := self.draft.facts.get(Registries):
+            plan.facts.add(registries)
         plan.facts.add(Carried(tuple(names), tuple(problems)))

@@ -1,0 +1,1 @@
+"""What every jail has of a network: its own addresses, and a name server that forwards nothing."""
