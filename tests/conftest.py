@@ -147,6 +147,14 @@ def serve(site, tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def internet(site, tmp_path, monkeypatch):
+    from internet import made_up
+
+    with made_up(site, tmp_path, monkeypatch) as made:
+        yield made
+
+
+@pytest.fixture
 def ssh_key(home, monkeypatch):
     """The user's key, held by an agent of this test's own."""
     key = make_key(home / ".ssh/id_ed25519")

@@ -82,6 +82,10 @@ _PROFILE_KEYS = {
 }
 
 
+def _yes() -> bool:
+    return True
+
+
 class Hooks(NamedTuple):
     """What a jail needs from its caller while it runs. No plan depends on these."""
 
@@ -97,7 +101,7 @@ class Hooks(NamedTuple):
     verifying: bool = False  # Probes stay out of the log, and their canaries off the host's proxy.
     resume: str | None = None  # The stage to go on in: an id, or "last".
     confirm: Callable[[str], Approval] | None = None  # Asks about one request or signature.
-    has_person: Callable[[], bool] = lambda: True  # Whether a question would reach anyone now.
+    has_person: Callable[[], bool] = _yes  # Whether a question would reach anyone now.
 
 
 class Request(NamedTuple):

@@ -35,7 +35,7 @@ NOWHERE = """
 click shutil tempfile pathlib logging asyncio ssl ctypes.util jail.result jail.api jail.tools
 runs:-p
 """
-USED = {"reader": {"audit", "covers", "limits", "secrets"}}
+USED = {"reader": {"audit", "covers", "limits", "loopback", "secrets"}}
 USED["dev"] = USED["reader"] | {"git", "toolchains", "packages", "network"}  # For ssh_config.
 NOT_IN_THE_CALLER = "psutil pyseccomp prctl socket jail.server jail.launcher"
 NOT_FOR_READER = "json subprocess base64 jail.features.toolchains jail.features.git"

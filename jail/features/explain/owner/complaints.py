@@ -52,7 +52,7 @@ class FileComplaint(NamedTuple):
 
 class Address(NamedTuple):
     host: str | None  # None if the message names none.
-    port: int
+    port: int | None  # None if it names none, and then it is the web's.
 
 
 def last_lines(output: bytes) -> list[str]:
@@ -96,9 +96,9 @@ def unreachable(line: str) -> Address | None:
     # A name fails at its lookup, so one beside "connection refused" is something else: app.py:12.
     is_address = named is not None and named["host"].replace(".", "").isdigit()
     if _NO_NETWORK.search(line) or (is_address and _NOT_LISTENING.search(line)):
-        usual_port = 22 if line.startswith("ssh:") else 443
+        usual_port = 22 if line.startswith("ssh:") else None
         if named:
-            return Address(named["host"], int(named["port"] or usual_port))
+            return Address(named["host"], int(named["port"]) if named["port"] else usual_port)
         return Address(None, usual_port)
     return None
 

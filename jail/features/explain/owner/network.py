@@ -34,11 +34,13 @@ def host(plan: Plan, address: Address, unresolved: Sequence[str]) -> Hint | None
         name = ""
     if not address_of(name) and name not in unresolved:
         name = unresolved[-1] if unresolved else ""
-    if not name or not 0 < address.port < 65536:
+    if not name or not 0 < (number := address.port or 443) < 65536:
         return None
-    if (wanted := Destination(name, address.port)).is_loopback:
+    if (wanted := Destination(name, number)).is_loopback:
         return None
     decision = Rules(plan.profile.reachable, plan.profile.deny_hosts).by_name(wanted)
+    if decision.fix and address.port is None:
+        decision = Rules((), ()).of_lookup(name)
     if not decision.allowed:
         return Hint("host", str(wanted), decision.rule, decision.hint, decision.fix)
     if name in unresolved and egress.of(plan).proxy_port:

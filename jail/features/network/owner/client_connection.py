@@ -229,7 +229,7 @@ class ClientConnection:
                 await self._relay_tunnel(destination, route.stream)
 
     async def _intercept_tunnel(self, destination: Destination, far: Stream) -> None:
-        """For a host with a credential or rules, pass only what the proxy can read: HTTP/1, plain or in TLS."""
+        """For a host with a credential or rules, pass only HTTP/1, which the proxy can read."""
         if not await _speaks_first(self._client, far):
             if far.pending:
                 rule = "it has a credential or rules, and speaks neither TLS nor HTTP"
