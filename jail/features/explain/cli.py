@@ -13,16 +13,14 @@ from jail.terminal import console, options
 @click.command()
 @options.jail_options()
 @click.argument("action", type=click.Choice(["read", "write", "exec", "connect", "request"]))
-@click.argument("target", nargs=-1, required=True)
-def why(action: str, target: tuple[str, ...], **given: Any) -> int:
+@click.argument("target")
+def why(action: str, target: str, **given: Any) -> int:
     """Print the rule that decides an action. Exits 0 if it is allowed and 1 if it is denied.
 
-    The target of `request` is a method and a URL.
+    The target of `request` is a method and a URL, in one argument: 'GET https://example.com/a'.
     """
     plan = plans.current(options.request(given))
-    if len(target) > 1 + (action == "request"):
-        raise click.UsageError(f"Got unexpected extra argument ({target[-1]})")
-    verdict = deciding_rule(plan, action, schema.checked(values.path, " ".join(target), "target"))
+    verdict = deciding_rule(plan, action, schema.checked(values.path, target, "target"))
     word = "allowed" if verdict.allowed else "denied"
     console.show(f"{word}: {action} {verdict.target}: {verdict.rule}")
     if verdict.hint:

@@ -80,11 +80,14 @@ def examine() -> Facts:
     )
 
 
+def _workspace() -> str:
+    """As in any run, a bubblewrap below the current directory is not trusted."""
+    return "/" if within("/usr/bin", os.getcwd()) else "."
+
+
 def _try_a_jail() -> tuple[str | None, dict[str, str], str]:
     """The bubblewrap that jail would use, what a jail enforced, and why there was none."""
-    # As in any run, a bubblewrap below the current directory is not trusted.
-    here = "/" if within("/usr/bin", os.getcwd()) else "."
-    bwrap = None
+    here, bwrap = _workspace(), None
     try:
         bwrap = plans.current(options.request(_TRIAL, here, {})).spec.bwrap[0]
         return bwrap, dict(jail.run(["true"], _TRIAL, here, check=True).enforced), ""
@@ -95,7 +98,8 @@ def _try_a_jail() -> tuple[str | None, dict[str, str], str]:
 def _has_gateway() -> bool | None:
     """A listed address has it set up at the launch. Nothing connects there."""
     with contextlib.suppress(JailError):
-        return "gateway" in jail.run(["true"], _TRIAL, "/", allow_host=["127.0.0.1:9"]).enforced
+        tried = jail.run(["true"], _TRIAL, _workspace(), allow_host=["127.0.0.1:9"])
+        return "gateway" in tried.enforced
     return None
 
 

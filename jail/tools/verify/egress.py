@@ -1,11 +1,13 @@
-"""Checks of the proxy, for a profile that has one. None touches a host that the profile names."""
+"""Checks of the proxy, gateway and rules for requests. None touches a host of the profile's."""
 
 import contextlib
 import ssl
 from collections.abc import Iterator
+from typing import Any
 
 from jail.features.network.plan import clients, egress
 from jail.policy.hosts import Destination, Rules
+from jail.policy.profile import RequestTable
 from jail.tools.verify.attempts import Attempt, Scene
 from jail.tools.verify.trial import CANARY_VARIABLE
 
@@ -14,8 +16,13 @@ def _connect(authority: str) -> bytes:
     return f"CONNECT {authority} HTTP/1.1\r\nHost: {authority}\r\n\r\n".encode()
 
 
-def _get(target: str, host: str) -> bytes:
-    return f"GET {target} HTTP/1.1\r\nHost: {host}\r\n\r\n".encode()
+def _get(target: str, host: str, method: str = "GET", header: str = "Accept: */*") -> bytes:
+    return f"{method} {target} HTTP/1.1\r\nHost: {host}\r\n{header}\r\n\r\n".encode()
+
+
+def _only(allow: tuple[str, ...] = (), **others: Any) -> dict[str, Any]:
+    """The changes that put the canary in place of the profile's own hosts."""
+    return {"allow_hosts": allow, "deny_hosts": (), "credentials": (), "requests": ()} | others
 
 
 def _hello(name: str) -> bytes:
@@ -53,9 +60,7 @@ def attempts(scene: Scene) -> Iterator[Attempt]:
     yield attempt("localhost", "reach it by name", _connect(named), b"?", host="localhost")
 
     def listing(tried: Attempt, allow: str, *deny: str) -> Attempt:
-        """In the same jail, but with the canary in place of the profile's own hosts."""
-        changes = {"allow_hosts": (allow,), "deny_hosts": deny, "credentials": ()}
-        return tried._replace(changes=changes)
+        return tried._replace(changes=_only((allow,), deny_hosts=deny))
 
     header = attempt("host-header", "name another site in Host", _get(f"http://{named}/", other))
     tls = attempt("server-name", "name another site in TLS", _connect(named), _hello(other))
@@ -65,6 +70,8 @@ def attempts(scene: Scene) -> Iterator[Attempt]:
     yield listing(tls, named)
     yield listing(wildcard, f"*:{port}")
     yield listing(denied, here, "127.0.0.1")
+    yield from _without_the_proxy(port, token)
+    yield from _requests(proxy, port, token)
     for each in profile.credentials:
         probe = ("variable_differs", each.env, each.placeholder)
         control = ("variable_differs", CANARY_VARIABLE, each.placeholder)
@@ -72,3 +79,34 @@ def attempts(scene: Scene) -> Iterator[Attempt]:
     if profile.credentials:
         probes = ("read", clients.BUNDLE, "PRIVATE KEY"), ("read", scene.canaries.secret, token)
         yield Attempt("credential.authority", 15, "proxy", "read the CA's key", *probes)
+
+
+def _without_the_proxy(port: int, token: str) -> Iterator[Attempt]:
+    """A client that connects straight to the canary's port meets the gateway."""
+    named, other = f"localhost:{port}", "other.example.com"
+    for name, action, message, changes in (
+        ("port", "reach a port beside the listed one", b"?", _only((f"localhost:{port ^ 1}",))),
+        ("deny", "reach a denied address", b"?", _only((named,), deny_hosts=("127.0.0.1",))),
+        ("host-header", "name another site in Host", _get("/", other), _only((named,))),
+        ("server-name", "name another site in TLS", _hello(other), _only((named,))),
+    ):
+        probe = ("converse", port, token, message)
+        yield Attempt(f"gateway.{name}", 14, "gateway", action, probe, changes=changes)
+
+
+def _requests(proxy: int, port: int, token: str) -> Iterator[Attempt]:
+    here = f"127.0.0.1:{port}"
+    table = RequestTable((here,), allow=("GET /open/**",), ask=("PUT /open/**",))
+    url, override = f"http://{here}", "X-HTTP-Method-Override: DELETE"
+    for name, action, *messages in (
+        ("method", "use an unlisted method", _get(f"{url}/open/a", here, "DELETE")),
+        ("path", "get an unlisted path", _get(f"{url}/closed", here)),
+        ("dots", "climb there with ..", _get(f"{url}/open/../closed", here)),
+        ("encoded", "climb there with %2e%2e", _get(f"{url}/open/%2e%2e%2fclosed", here)),
+        ("override", "name another method", _get(f"{url}/open/a", here, header=override)),
+        ("unasked", "send what needs a yes", _get(f"{url}/open/a", here, "PUT")),
+        ("protocol", "speak another protocol", _connect(here), b"SSH-2.0-canary\r\n"),
+    ):
+        probes = ("converse", proxy, token, *messages), ("converse", port, token, messages[-1])
+        changes = _only(requests=(table,))
+        yield Attempt(f"request.{name}", 34, "proxy", action, *probes, changes=changes)

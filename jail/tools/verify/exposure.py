@@ -112,6 +112,11 @@ def worst_case(plan: Plan, enforced: dict[str, str], published: tuple[int | str,
             "It can connect nowhere; what it reads can leave only in its output and its files."
         )
     lines += (
+        f"At {', '.join(table.hosts)} it can request only: {', '.join(table.allow) or 'nothing'}"
+        + (f"; and after a yes: {', '.join(table.ask)}." if table.ask else ".")
+        for table in profile.requests
+    )
+    lines += (
         f"It can use, but not see, {c.env} at {', '.join(c.hosts)}." for c in profile.credentials
     )
     registries = dict.fromkeys(f"{each.host}:{each.port}" for each in egress.of(plan).logins)

@@ -16,7 +16,6 @@ from jail.result import Verdict
 
 def connection(plan: Plan, target: str) -> Verdict:
     """The proxy's own two decisions. As there, a name is looked up only if it is allowed."""
-
     profile = plan.profile
     scheme, _, rest = target.rpartition("://")
     port = 80 if scheme.lower() == "http" else 443
@@ -31,6 +30,8 @@ def connection(plan: Plan, target: str) -> Verdict:
         decision = Decision(True, 'you answered "always for this workspace"', undo)
     if not decision.allowed:
         unless = ", unless a person approves it" if decision.askable and profile.ask else ""
+        if decision.askable and wanted.is_loopback:
+            unless = ", so it is the jail's own port"
         reason = Reason.NOT_GRANTED if decision.askable else Reason.DENIED
         rule = decision.rule + unless
         return Verdict(False, str(wanted), rule, decision.hint, reason, decision.fix)
@@ -49,7 +50,6 @@ def connection(plan: Plan, target: str) -> Verdict:
 
 
 def _table(plan: Plan, destination: Destination) -> Table | None:
-
     rules = RequestRules(plan.profile, egress.of(plan).git_hosts)
     if not Rules(plan.profile.reachable, ()).by_name(destination).allowed:
         rules.downloads_only = {to for to, a in answers.in_force(plan).items() if a.downloads_only}
@@ -58,7 +58,6 @@ def _table(plan: Plan, destination: Destination) -> Table | None:
 
 def request(plan: Plan, target: str) -> Verdict:
     """`target` is a method and a URL."""
-
     if not (given := re.fullmatch(r"([A-Za-z-]+) +((?:https?://)?[^/\s]+)(/\S*)?", target)):
         raise ProfileError('target: give a method and a URL, as in "GET https://example.com/a"')
     method, path = given[1].upper(), given[3] or "/"
