@@ -13,6 +13,7 @@ from support import make_repository, tree
 
 import jail
 from jail.features.network.owner import sniffing, targets
+from jail.features.network.request_rules import RequestRules
 from jail.owner import plans
 from jail.policy import options
 from jail.policy.hosts import Decision, Rules
@@ -169,8 +170,11 @@ def test_verify_checks_the_proxy_and_notices_an_open_one(profile, monkeypatch):
         monkeypatch.setattr(Rules, name, lambda *_: Decision(True, ""))
     monkeypatch.setattr(targets, "checked_host", lambda *_: (b"Host", b"localhost"))
     monkeypatch.setattr(sniffing, "server_name", lambda _: "localhost")
+    monkeypatch.setattr(RequestRules, "table_for", lambda *_: None)
     opened = verdicts(jail.verify(path))
-    assert [name for name in opened if name.startswith("proxy.") and opened[name] == "held"] == []
+    tried = [name for name in opened if name.startswith(("proxy.", "gateway.", "request."))]
+    # That port is the jail's own, so no rule is asked about it.
+    assert [name for name in tried if opened[name] == "held"] == ["gateway.port"]
 
 
 def test_the_worst_case_names_all_that_is_granted(ws, tmp_path):

@@ -4,7 +4,9 @@ import contextlib
 import socket
 
 from jail.launcher.job import LaunchStep
-from jail.linux import netfilter
+from jail.linux import listeners, netfilter
+
+_NETLINK = {"routes": 0, "listeners": listeners.PROTOCOL, "netfilter": netfilter.PROTOCOL}
 
 
 class NetworkStep(LaunchStep):
@@ -18,8 +20,6 @@ class NetworkStep(LaunchStep):
             sockets["agent"] = socket.create_server(spec.agent_socket, family=socket.AF_UNIX)
         if spec.has_gateway:  # The kernel takes orders only on a socket made with these rights.
             with contextlib.suppress(OSError):
-                sockets["routes"] = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)
-                sockets["netfilter"] = socket.socket(
-                    socket.AF_NETLINK, socket.SOCK_RAW, netfilter.PROTOCOL
-                )
+                for name, protocol in _NETLINK.items():
+                    sockets[name] = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
         return sockets

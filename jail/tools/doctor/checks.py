@@ -124,7 +124,7 @@ def _gateway(facts: Facts) -> Finding:
     if facts.gateway:
         return Finding("gateway", "ok", "nftables")
     lost = "only programs that use $HTTPS_PROXY reach allowed hosts; ssh, psql and Java do not"
-    fix = "run `sudo modprobe -a nft_chain_nat nft_redir nft_queue nfnetlink_queue`"
+    fix = "run `sudo modprobe -a nft_chain_nat nft_redir nft_queue nfnetlink_queue tcp_diag`"
     return Finding("gateway", "gap", "nftables cannot be had", lost, (fix,))
 
 

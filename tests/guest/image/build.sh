@@ -18,8 +18,9 @@ bootstrap() {
 }
 
 install_with_systemd() {
-    # For the promises about images and ssh, which the foreign guest does not run.
+    # For the promises about images, ssh and the gateway, which the foreign guest does not run.
     packages+=,busybox-static,gcc,libc6-dev,musl-tools,openssh-client,openssh-server
+    packages+=,postgresql-client,nodejs,default-jdk-headless
     [[ $suite == bookworm ]] || packages+=,apparmor,apparmor-profiles
     bootstrap --variant=apt --include="$packages"
     install -m 644 "$here/job.service" root/etc/systemd/system/
@@ -28,7 +29,7 @@ install_with_systemd() {
         ldconfig.service apparmor.service ssh.service
     touch root/etc/.updated root/var/.updated
 
-    # The kernel is unpacked rather than installed: it boots with no initrd and needs two modules.
+    # The kernel is unpacked rather than installed: it boots with no initrd and needs few modules.
     apt-get download -qq "$(apt-cache depends "$kernel" | awk '/Depends: linux-image/ { print $2 }')"
     dpkg-deb -x ./*.deb kernel
 }
@@ -61,7 +62,8 @@ cp kernel/boot/vmlinuz-* vmlinuz
 release=$(basename kernel/boot/vmlinuz-* | cut -d- -f2-)
 modules=root/usr/lib/modules/$release
 mkdir -p "$modules"
-find kernel \( -name 'overlay.ko*' -o -name 'binfmt_misc.ko*' -o -name 'modules.*' \) \
+find kernel \( -name 'overlay.ko*' -o -name 'binfmt_misc.ko*' -o -name 'modules.*' \
+    -o -path '*/netfilter/*.ko*' -o -name '*_diag.ko*' -o -name '*crc32c*.ko*' \) \
     -exec cp {} "$modules" \;
 
 useradd --prefix "$PWD/root" --create-home --uid 1000 --shell /bin/bash dev
@@ -73,6 +75,6 @@ echo '127.0.0.1 localhost guest' > root/etc/hosts
 echo 0123456789abcdef0123456789abcdef > root/etc/machine-id
 install -m 755 "$here/job" root/usr/local/sbin/
 
-echo 2048 > root/etc/root-mib
+echo 3072 > root/etc/root-mib
 mke2fs -q -t ext4 -d root root.img "$(<root/etc/root-mib)M"
 rm -rf root kernel ./*.deb

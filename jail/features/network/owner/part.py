@@ -37,6 +37,7 @@ NO_GATEWAY = (
 
 class Network(Part):
     _launcher: Launcher
+    _own_listeners: socket.socket  # For asking the kernel about them.
 
     def __init__(self, opening: Opening) -> None:
         self._setup = setup = Setup(opening)
@@ -89,6 +90,7 @@ class Network(Part):
             self._at_first_use(given["agent"], self._serve_agent)
         if "netfilter" in given:
             self._kernel = given["routes"], given["netfilter"]
+            self._own_listeners = given["listeners"]
         if self._needs_no_lookup() and not self._divert():
             self._listen_for_hosts_loopback()
         self._waiter = Waiter("jail-network", self._handlers, self._close_sockets)
@@ -144,7 +146,8 @@ class Network(Part):
             kernel, self._kernel = self._kernel, None
             if kernel and not self._is_closed:
                 try:
-                    ports = self._host_loopback.ports
+                    if ports := self._host_loopback.ports:
+                        listeners.addresses(self._own_listeners, 1)  # `_meaning` will need it.
                     self._diversion = diversion.install(*kernel, self._socket_inside, ports)
                 except (OSError, SetupError):
                     return False
@@ -169,8 +172,7 @@ class Network(Part):
         named = self._host_loopback.destination(address, port)
         if named is None or port in self._published:
             return None
-        own = listeners.addresses(port, self._launcher.init_pid)
-        return None if any(own) else named
+        return None if listeners.addresses(self._own_listeners, port) else named
 
     def _listen_for_hosts_loopback(self) -> None:
         """Without a gateway, each named port is taken, as with --allow-port."""
