@@ -170,7 +170,7 @@ def test_verify_checks_the_proxy_and_notices_an_open_one(profile, monkeypatch):
         monkeypatch.setattr(Rules, name, lambda *_: Decision(True, ""))
     monkeypatch.setattr(targets, "checked_host", lambda *_: (b"Host", b"localhost"))
     monkeypatch.setattr(sniffing, "server_name", lambda _: "localhost")
-    monkeypatch.setattr(RequestRules, "table_for", lambda *_: None)
+    monkeypatch.setattr(RequestRules, "_own", lambda *_: [])
     opened = verdicts(jail.verify(path))
     tried = [name for name in opened if name.startswith(("proxy.", "gateway.", "request."))]
     # That port is the jail's own, so no rule is asked about it.

@@ -50,7 +50,7 @@ def proven_host_key(binding: bytes, session: bytes, now: float) -> HostKey | Non
         return None
 
 
-def _encoded(key: serialization.SSHPublicKeyTypes) -> str:
+def _encoded(key: "serialization.SSHPublicKeyTypes") -> str:
     line = key.public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH)
     return line.split()[1].decode()
 
