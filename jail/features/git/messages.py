@@ -24,5 +24,17 @@ class MountsMade(Message):
     missed: list[str]  # Targets that were not there, or had become something else.
 
 
+class PauseCommands(Message):
+    """Answered by `CommandsPaused`. They go on at `ResumeCommands`, or when the channel closes."""
+
+
+class CommandsPaused(Message):
+    pass
+
+
+class ResumeCommands(Message):
+    pass
+
+
 class MountsFailed(Message):
     reason: str

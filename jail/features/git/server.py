@@ -3,7 +3,15 @@
 import contextlib
 import os
 
-from jail.features.git.messages import MakeMounts, Mount, MountsFailed, MountsMade
+from jail.errors import JailError
+from jail.features.git.messages import (
+    CommandsPaused,
+    MakeMounts,
+    Mount,
+    MountsFailed,
+    MountsMade,
+    PauseCommands,
+)
 from jail.launcher.setup import tree
 from jail.linux import forks, mounts, namespaces, privileges
 from jail.linux.descriptors import close_all, closing, readable
@@ -13,18 +21,23 @@ from jail.protocol.spec import BORROWED_OBJECTS, Allow
 from jail.server.helper import Helper, ServedJail
 from jail.text import printable
 
+_TIME_TO_PAUSE = 0.3  # A command that will not stop must not delay the cover on its repository.
+
 
 class GitHelper(Helper):
     def take_request(
         self, jail: ServedJail | None, request: Message, init: int, fds: list[int]
     ) -> None:
-        assert isinstance(request, MakeMounts)
-        if jail:
+        if jail and isinstance(request, MakeMounts):
             jail.facts.add(request)
             jail.helpers += [self] * (self not in jail.helpers)
 
         def work() -> None:
             owner = Channel.adopt(fds[0])
+            if isinstance(request, PauseCommands):
+                _pause(owner, init, fds[1])
+                return
+            assert isinstance(request, MakeMounts)
             try:
                 owner.offer(MountsMade(_mount_all(request, init, fds[1])))
             except OSError as error:
@@ -45,6 +58,22 @@ class GitHelper(Helper):
         if readable(jail.owner, 0):
             with contextlib.suppress(OSError):
                 self.loop.watch_child(forks.start("jail-recover", work, []))
+
+
+def _pause(owner: Channel, init: int, pidfd: int) -> None:
+    from jail.server.pausing import Pause
+
+    with contextlib.suppress(JailError, OSError):  # The owner sees the channel close.
+        namespaces.take_rights_over(init)
+        pause = Pause(init)
+        if readable(pidfd, 0):  # `init` has died, and so might be another.
+            return
+        try:
+            pause.begin(_TIME_TO_PAUSE)
+            owner.offer(CommandsPaused())
+            owner.receive()
+        finally:
+            pause.end()
 
 
 def _mount_all(request: MakeMounts, init: int, pidfd: int) -> list[str]:

@@ -1,14 +1,29 @@
 """Keeping one jail's mounts as a look at its trees wants them."""
 
+import contextlib
 from collections.abc import Iterator
 
 from jail.errors import SetupError
-from jail.features.git.messages import MakeMounts, Mount, MountsFailed, MountsMade
+from jail.features.git.messages import (
+    MakeMounts,
+    Mount,
+    MountsFailed,
+    MountsMade,
+    PauseCommands,
+    ResumeCommands,
+)
 from jail.owner.launcher import Launcher
 from jail.plan.plan import Plan
 from jail.plan.rules import Access, decide, names_in_jail, within
 
 _PATIENCE = 60.0
+
+
+def _is_same(old: Mount | None, new: Mount) -> bool:
+    """A source outside the store is parked in its target, and so has moved along."""
+    if old is None or new.kind != "write":
+        return False
+    return old.source == new.source or (old.source.startswith("/") and new.source.startswith("/"))
 
 
 class Mounts:
@@ -28,8 +43,7 @@ class Mounts:
         new = [
             e
             for e in wanted
-            if self._made.get(e, self) != wanted[e]
-            and (e.kind != "write" or wanted[e] not in moved or moved[wanted[e]].source != e.source)
+            if self._made.get(e, self) != wanted[e] and not _is_same(moved.get(wanted[e]), e)
         ]
         gone = [
             Mount(each.target, "unmount")
@@ -42,6 +56,19 @@ class Mounts:
         missed = {in_jail[each] for each in self._ask(list(in_jail))} if in_jail else set()
         self._made = {each: wanted[each] for each in wanted if each not in missed}
         self.has_missed = any(each.kind != "borrow" for each in missed)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """So that no system call sees half of a change of mounts. No protection rests on it."""
+        if self._launcher.is_empty:
+            yield
+            return
+        with self._launcher.ask_helper("git.server.GitHelper", PauseCommands()) as helper:
+            helper.readable(_PATIENCE)
+            try:
+                yield
+            finally:
+                helper.offer(ResumeCommands())
 
     def _placed(self, mount: Mount) -> Iterator[Mount]:
         """Under each name by which the jail can write the target."""

@@ -105,7 +105,9 @@ class PrivateRepositories(Part):
             os.makedirs(directory, 0o711, exist_ok=True)
         given = given._replace(held=list(given.held), hidden=list(given.hidden))  # They can grow.
         self._mounts.append(mounts := Mounts(self._plan, given.store, self._launcher))
-        trees = Trees(given, Ways(outward=not given.is_staged), self._tell, mounts.keep)
+        trees = Trees(
+            given, Ways(outward=not given.is_staged), self._tell, mounts.keep, mounts.paused
+        )
         trees.walked_since = self._opening.began
         trees.marker = f"{writers.directory(given.state_dir)}/{self._opening.jail_id}"
         with trees.turn():
@@ -157,7 +159,13 @@ class PrivateRepositories(Part):
         if self._watch:
             self._watch.soon(_TIME_TO_WRITE)
 
+    @property
+    def _is_idle(self) -> bool:
+        """A jail that was used just now may be empty only because its command has yet to start."""
+        return time.monotonic() > self._used_at + _TIME_TO_WRITE and self._launcher.is_empty
+
     def _look(self, *, is_between_commands: bool, everything: bool = False) -> None:
+        is_idle = not is_between_commands and self._is_idle
         changed = self._watch.take() if self._watch and not everything else None
         for trees in self._trees:
             has_new_covers = len(self._covers.by_target) != self._cover_count
@@ -173,7 +181,7 @@ class PrivateRepositories(Part):
                         trees.look(
                             changed,
                             is_between_commands=is_between_commands,
-                            is_quiet=self._launcher.is_empty,
+                            is_quiet=self._launcher.is_empty if is_between_commands else is_idle,
                         )
                     self._report(trees)
                 except JailError as error:
@@ -228,7 +236,7 @@ class PrivateRepositories(Part):
         with self._lock:
             if self._is_closed or self._watch is None:
                 return False
-            is_idle = time.monotonic() > self._used_at + _TIME_TO_WRITE and self._launcher.is_empty
+            is_idle = self._is_idle
             self._look(is_between_commands=False)
             if not self._watch.is_complete:
                 self._extend_watch(self._watch)

@@ -98,6 +98,18 @@ class Config:
         kept = [(key, value) for key, value in present if key not in changes]
         self._write_private(kept + [(key, v) for key in changes for v in changes[key] or ()])
 
+    def follow_hash_function(self) -> None:
+        """For a host's side that is still empty. `git clone` learns of SHA-256 from its server."""
+        if self.facts.get("sha256") or self._place.host.stat("index"):
+            return
+        if b"sha256" not in (self._place.private.read("config", _MOST_BYTES) or b""):
+            return
+        private = self._read_private()
+        if ("extensions.objectformat", "sha256") in private and not self._git("for-each-ref"):
+            self._git("config", "--local", "core.repositoryformatversion", "1")
+            self._git("config", "--local", "extensions.objectformat", "sha256")
+            self._write_trusted(private)
+
     def exchange(self, ways: Ways) -> None:
         place = self._place
         files = [f"{place.path}/config", f"{place.path}/config.worktree"]

@@ -84,8 +84,22 @@ class Place(NamedTuple):
         return self.path.removeprefix(self.root).lstrip("/")
 
     @property
-    def private_root(self) -> str:
+    def stored_root(self) -> str:
         return f"{self.setup.store}/git/{name_for(self.root)}"
+
+    @property
+    def parked_root(self) -> str:
+        """For a repository that was taken from a running command, until the last jail ends.
+
+        It gets here by a rename, which keeps open files. The store may be on another file system.
+        """
+        return f"{self.root}/jail-{name_for(self.setup.store)}"
+
+    @property
+    def private_root(self) -> str:
+        stored = self.stored_root
+        is_parked = not os.path.lexists(stored) and HOST.kind(self.parked_root) == "directory"
+        return self.parked_root if is_parked else stored
 
     @property
     def host(self) -> Tree:

@@ -125,6 +125,8 @@ class PrivateRepository:
             self._begin()
         elif not self._wait_for_locks(1.0 if is_between_commands else 0):
             return []
+        if self.is_jails and set(self.checkouts[0].host_refs) <= {"HEAD"}:
+            self.config.follow_hash_function()
         self.config.exchange(ways)
         for name in _ONLY_INWARD if ways.inward else ():
             self._held(name).sync()
@@ -259,11 +261,19 @@ class PrivateRepository:
         self.load()
         self._facts = {}
         self.config.begin(is_jails=True)
-        # A clone of one of the jail's repositories borrows what that does.
-        named = self.place.private.read(ALTERNATES, 1 << 16) or b""
-        self._borrow(re.findall(rb"(?m)^%s/\w+/objects$" % BORROWED_OBJECTS.encode(), named))
+        self._borrow(self._alternates())  # A clone of one of the jail's borrows what that does.
         self.checkouts[0].adopt()
         self._note_begun()
+
+    def _alternates(self) -> list[bytes]:
+        named = self.place.private.read(ALTERNATES, 1 << 16) or b""
+        return re.findall(rb"(?m)^%s/\w+/objects$" % BORROWED_OBJECTS.encode(), named)
+
+    def borrow_again(self) -> None:
+        """After a move, the jail has the host's objects under another name. Its own come first."""
+        self.load()
+        if self._is_whole():
+            self._borrow(self._alternates()[1:])
 
     def _begin_linked(self, checkout: Checkout) -> None:
         """Git in the jail then knows which branches are checked out elsewhere."""

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 
 from jail.errors import JailError
-from jail.features.git.storage import refs, setup, writers
+from jail.features.git.storage import refs, setup, vetting, writers
 from jail.features.git.storage.merging import Ways
 from jail.features.git.storage.running import ConfinedGit, Git
 from jail.features.git.storage.setup import Setup, name_for
@@ -135,6 +135,9 @@ def tidy(trees: Trees) -> None:
     """Call in a turn, while no jail has the store."""
     given = trees.setup
     for repository in trees.repositories:
+        if repository.is_jails:
+            with contextlib.suppress(OSError):  # It also works where it is.
+                vetting.unpark(repository.place)
         repository.forget_temporary_worktrees()
     if not given.is_lasting:
         for repository in trees.repositories:

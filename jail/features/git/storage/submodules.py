@@ -8,7 +8,7 @@ from jail.features.git.messages import Mount
 from jail.features.git.storage import setup
 from jail.features.git.storage.layout import HOST
 from jail.features.git.storage.setup import Setup
-from jail.features.git.storage.survey import Survey
+from jail.features.git.storage.survey import Paused, Survey
 from jail.linux.tree import Tree
 from jail.plan.rules import ancestors
 
@@ -16,7 +16,10 @@ from jail.plan.rules import ancestors
 class Submodules:
     """`mount_now` gives the jail all that `mounts` lists."""
 
-    def __init__(self, given: Setup, survey: Survey, mount_now: Callable[[], None]) -> None:
+    def __init__(
+        self, given: Setup, survey: Survey, mount_now: Callable[[], None], paused: Paused
+    ) -> None:
+        self._paused = paused
         self._setup, self._survey, self._mount_now = given, survey, mount_now
         self._store = Tree(given.store, given.owner)
         self.admitted: set[str] = set()  # Those that are about to cross.
@@ -38,16 +41,22 @@ class Submodules:
             self._setup.workspace
         ).split("/"):
             return False
-        if HOST.stat(dot_git) and path not in self._survey.git_dirs:
+        if not self._is_clean(path):
             return False
-        try:
-            Tree("", self._setup.owner).make_directory(path)
-        except OSError:
-            return False
-        self.admitted.add(path)
-        self._mount_now()
+        with self._paused():  # `git submodule update` may be about to fill it.
+            if not self._is_clean(path):
+                return False
+            try:
+                Tree("", self._setup.owner).make_directory(path)
+            except OSError:
+                return False
+            self.admitted.add(path)
+            self._mount_now()
         is_as_vetted = self._survey.record.has(dot_git) or not HOST.stat(dot_git)
         return HOST.kind(path) == "directory" and is_as_vetted
+
+    def _is_clean(self, path: str) -> bool:
+        return path in self._survey.git_dirs or not HOST.stat(f"{path}/.git")
 
     def _empty(self) -> list[str]:
         return sorted(self.gitlinks() - self._survey.git_dirs.keys())

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from jail.errors import JailError
 from jail.features.git.storage import layout, setup, vetted, vetting, writers
@@ -14,7 +15,9 @@ from jail.linux.tree import Tree
 from jail.plan import untrusted
 from jail.plan.rules import within
 
-_QUIET_NS = 300_000_000  # While commands run, a new repository is taken once it has been so long.
+Paused = Callable[[], AbstractContextManager[None]]  # Within it, the jail's commands stand still.
+
+_GRACE = 0.3  # Seconds in which a script can still remove a repository that it needed briefly.
 
 
 class Survey:
@@ -23,8 +26,11 @@ class Survey:
         given: Setup,
         tell: Callable[[str], None],
         make: Callable[[Place], PrivateRepository],
-        cover: Callable[[str, Place], None],
+        cover: Callable[[str, str], None],
+        mount_now: Callable[[], None],
+        paused: Paused,
     ) -> None:
+        self._mount_now, self._paused = mount_now, paused
         self._setup, self._tell, self._make, self._cover = given, tell, make, cover
         self.record = vetted.Record(given.state_dir)
         self.git_dirs: dict[str, str] = {}  # By work tree, for each `.git` that is vetted.
@@ -33,6 +39,7 @@ class Survey:
         self.incomplete: set[str] = set()  # The user's that are no repository, or not yet.
         self._seen: dict[str, object] = {}
         self._exposed: set[str] = set()
+        self._due: dict[str, float] = {}  # When the grace of each new `.git` ends.
         self.awaits_another_jail = False
         self._has_renamed = self._has_company = (
             False  # Company is another jail that may be at work.
@@ -41,10 +48,11 @@ class Survey:
     def update(
         self, work_trees: list[str], bare: list[str], suspects: Suspects, *, is_quiet: bool
     ) -> bool:
-        """`is_quiet` says that no command of this jail's runs. True if it has renamed anything."""
+        """`is_quiet` says that this jail has no process. True if it has renamed anything."""
         self.unsettled, self.incomplete, self._has_renamed = set(), set(), False
         self.awaits_another_jail = False
         self.git_dirs = {top: self.git_dirs[top] for top in work_trees if top in self.git_dirs}
+        self._follow_moves(work_trees)
         for top in work_trees:  # Parents first, so a submodule finds its repository.
             now = vetted.identity(dot_git := f"{top}/.git")
             if now and now != self._seen.get(dot_git) and self._setup.may_write(dot_git):
@@ -55,6 +63,51 @@ class Survey:
             if self._setup.may_write(path) and path not in self.repositories:
                 self._vet_bare(path, suspects)
         return self._has_renamed
+
+    def _follow_moves(self, work_trees: list[str]) -> None:
+        """A clone of a jail's that is moved keeps its private side, whose mount has moved along."""
+        old = {
+            self._seen.get(path): each.place
+            for path, each in self.repositories.items()
+            if each.is_jails and path == each.place.root
+        }
+        paths = (f"{top}/.git" for top in work_trees) if old else ()
+        moves = [
+            (old[now], Place(self._setup, path, path))
+            for path in paths
+            if (now := vetted.identity(path))
+            and now in old
+            and old[now].path != path
+            and vetted.identity(old[now].path) != now
+            and self._setup.may_write(path)
+        ]
+        if not moves or self._setup.is_staged:
+            return
+        with self._paused():
+            facts = [self.record.get(before.path) for before, _ in moves]
+            vetting.move_private_sides(moves)
+            for before, _ in moves:
+                del self._seen[before.path]
+                self.repositories = {
+                    path: each
+                    for path, each in self.repositories.items()
+                    if each.place.root != before.root
+                }
+            for (_, place), known in zip(moves, facts, strict=True):
+                self.record.add(
+                    place.path, known.get("identity"), is_jails=True, obeyed=known.get("obeyed")
+                )
+                self._seen[place.path] = known.get("identity")
+                self.git_dirs[os.path.dirname(place.path)] = place.path
+            self._gather()
+            moved = [
+                each
+                for each in self.repositories.values()
+                if each.place.root in {p.root for _, p in moves}
+            ]
+            self._mount_now()
+            for each in moved:
+                each.borrow_again()
 
     def check_exposed(self) -> None:
         """Call while the jail has no process, as one may have reached these before their mounts."""
@@ -136,25 +189,20 @@ class Survey:
                 )
             return False
 
-    def _must_wait(self, git_dir: Tree, dot_git: str, is_quiet: bool) -> bool:
-        """A `git clone` may finish, as long as the host's git would run nothing there."""
-        if is_quiet and not self._has_company:
-            return False
-        parts = filter(None, map(git_dir.stat, ("", "objects", "refs")))
-        is_fresh = not is_quiet and time.time_ns() < max(p.st_ctime_ns for p in parts) + _QUIET_NS
-        is_busy = is_fresh or vetting.is_at_work(git_dir) or not vetting.is_repository(git_dir)
-        if is_busy and not vetting.obeyed(self._setup, git_dir):
-            self.unsettled.add(dot_git)
+    def _may_wait(self, git_dir: Tree, dot_git: str) -> bool:
+        """A `git clone` has yet to learn its hash function, and removes its `.git` if it fails."""
+        if vetting.is_only_begun(self._setup, git_dir):
             return True
-        return False
+        is_in_grace = time.monotonic() < self._due.setdefault(dot_git, time.monotonic() + _GRACE)
+        return is_in_grace and not vetting.obeyed(self._setup, git_dir)
 
     def _remake_directory(self, top: str, source: str, is_quiet: bool) -> bool:
         dot_git, made = f"{top}/.git", Tree(source)
-        if not made.names(""):
+        is_in_use = source == dot_git and (not is_quiet or self._has_company)
+        if not made.names("") or (is_in_use and self._may_wait(made, dot_git)):
             self.unsettled.add(dot_git)
             return False
-        if self._must_wait(made, dot_git, is_quiet):
-            return False
+        self._due.pop(dot_git, None)
         if not vetting.is_repository(made):
             raise JailError("it is no whole repository")
         if self._setup.git is None:
@@ -165,13 +213,19 @@ class Survey:
             obeyed = vetting.bare_identity(fresh)
             self.record.add(dot_git, vetted.identity(fresh), is_jails=True, obeyed=obeyed)
 
-        vetting.remake_directory(place, source, lambda fresh: self._cover(fresh, place), note)
-        self._adopt(place, top)
+        with self._paused():
+            if not made.stat("HEAD"):  # A command has just removed it.
+                self.unsettled.add(dot_git)
+                return False
+            vetting.remake_directory(place, source, self._cover, note, is_in_use=is_in_use)
+            self._adopt(place, top, is_in_use)
         return True
 
-    def _adopt(self, place: Place, top: str) -> None:
+    def _adopt(self, place: Place, top: str, is_in_use: bool) -> None:
         repository = self.repositories[place.path] = self._make(place)
         repository.work_trees = {place.path: top}
+        if is_in_use:  # Git complains of an alternate that is not there yet.
+            self._mount_now()
         repository.adopt()
 
     def _remake_linked(
@@ -233,7 +287,8 @@ class Survey:
             is_worktree or (is_module and layout.common_dir_of(place.path) == place.path)
         ):
             raise JailError(f"it names {place.path}")
-        if not is_quiet and vetting.is_at_work(place.private):
+        # Git is not done until it has checked out. On the host, the pointer leads nowhere so far.
+        if not is_quiet and not place.private.stat("index"):
             self.unsettled.add(f"{top}/.git")
             return False
         vetting.remake_linked(place, top)
@@ -242,7 +297,7 @@ class Survey:
             repository.load()
             next(each for each in repository.checkouts if each.place == place).adopt()
         else:
-            self._adopt(place, top)
+            self._adopt(place, top, not is_quiet)
         return True
 
     def _disarm(self, path: str, known: object) -> None:

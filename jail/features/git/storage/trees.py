@@ -19,10 +19,9 @@ from jail.features.git.storage.private import PrivateRepository
 from jail.features.git.storage.running import ConfinedGit, Git
 from jail.features.git.storage.setup import Setup
 from jail.features.git.storage.submodules import Submodules
-from jail.features.git.storage.survey import Survey
+from jail.features.git.storage.survey import Paused, Survey
 from jail.features.git.storage.writers import Writer
 from jail.linux import locks
-from jail.linux.tree import Tree
 from jail.plan import walk
 from jail.plan.rules import ancestors, within
 
@@ -58,6 +57,7 @@ class Trees:
         ways: Ways,
         tell: Callable[[str], None],
         mount: Callable[[dict[Mount, object]], None] | None = None,
+        paused: Paused = contextlib.nullcontext,
     ) -> None:
         self.setup, self.ways, self._tell, self._mount = given, ways, tell, mount
         self.own: Writer | None = None  # While this jail's commands may have written unseen.
@@ -68,9 +68,9 @@ class Trees:
         self.have_settings_changed = False  # On the host.
         self.walk = walk.shared(given.state_dir, given.trees)
         self.walked_since: float | None = None  # For the next look, a walk since then will do.
-        self.survey = Survey(given, tell, self._make, self._cover_fresh)
+        self.survey = Survey(given, tell, self._make, self._cover_fresh, self._mount_now, paused)
         self.held = HeldDirectories(given, tell, self._mount_now)
-        self._submodules = Submodules(given, self.survey, self._mount_now)
+        self._submodules = Submodules(given, self.survey, self._mount_now, paused)
         self._unusable: set[str] = set()  # The jail has these read-only, as it can have no copy.
 
     @property
@@ -152,7 +152,7 @@ class Trees:
             self.walk.work_trees,
             self.walk.bare if is_live else [],
             suspects,
-            is_quiet=is_quiet or is_between_commands,
+            is_quiet=is_quiet,
         ):
             self.walk.refresh()  # What was set aside is no `.git` now, and may hold more.
         self.walk.save(self.setup.state_dir)
@@ -248,10 +248,12 @@ class Trees:
 
     def remove_stale_locks(self) -> None:
         """Call while no command can use the store. A killed git leaves these."""
-        top = Tree(f"{self.setup.store}/git")
-        for path, _ in top.walk("", _Bulk()) if os.path.isdir(top.top) else ():
-            if path.endswith(".lock"):
-                top.remove(path)
+        found = (f"{top}/.git" for top in self.walk.work_trees)
+        parked = (Place(self.setup, path, path).parked_root for path in found)
+        for top in (f"{self.setup.store}/git", *filter(self.setup.may_write, parked)):
+            for path, _ in HOST.walk(top, _Bulk()):
+                if path.endswith(".lock"):
+                    HOST.remove(path)
 
     # Mounts
 
@@ -259,9 +261,9 @@ class Trees:
         if self._mount:
             self._mount(dict(self._mounts()))
 
-    def _cover_fresh(self, fresh: str, place: Place) -> None:
+    def _cover_fresh(self, fresh: str, private: str) -> None:
         if self._mount:
-            cover = Mount(fresh, "write", self.setup.in_store(place.private_root))
+            cover = Mount(fresh, "write", self.setup.in_store(private))
             self._mount(dict(self._mounts()) | {cover: vetted.identity(fresh)})
 
     def _mounts(self) -> Iterator[tuple[Mount, object]]:

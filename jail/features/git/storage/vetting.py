@@ -7,6 +7,7 @@ the last look. Any other becomes a private repository, and the host gets a new o
 import contextlib
 import itertools
 import os
+import re
 import stat
 from collections.abc import Callable
 
@@ -21,6 +22,11 @@ from jail.linux.tree import Tree
 
 SET_ASIDE = ".held-by-jail"
 _RUN_FROM_BARE = ("config", "commondir", "hooks")
+# What `git init`, `git fetch` and `git clone` make before there is an index.
+_OF_A_BEGINNING = (
+    r"(HEAD|FETCH_HEAD|config|description|packed-refs|shallow|index(?=\.lock))(\.lock|\.new)?"
+    r"|branches|hooks|info|logs|objects|refs|reftable|shallow_\w{6}|t\w{6}"
+)
 
 
 def set_aside(path: str) -> str:
@@ -88,39 +94,88 @@ def is_repository(git_dir: Tree) -> bool:
     return all(git_dir.kind(name) == kind for name, kind in kinds.items())
 
 
-def is_at_work(git_dir: Tree) -> bool:
-    return any(name.endswith(".lock") for name in git_dir.names("")) or any(
-        os.path.basename(path).startswith("tmp_") for path, _ in git_dir.walk("objects/pack")
-    )
+def is_only_begun(given: Setup, git_dir: Tree) -> bool:
+    """Whether it has no checkout yet, and nothing by which the host's git could run a program."""
+    names = git_dir.names("")
+    if not ({"HEAD", "objects", "refs"} <= {*names} or "commondir" in names):
+        return True  # Git takes it for no repository.
+    is_known = all(re.fullmatch(_OF_A_BEGINNING, name) for name in names)
+    return is_known and not obeyed(given, git_dir)
 
 
 def remake_directory(
-    place: Place, source: str, cover: Callable[[str], None], note: Callable[[str], None]
+    place: Place,
+    source: str,
+    cover: Callable[[str, str], None],
+    note: Callable[[str], None],
+    *,
+    is_in_use: bool,
 ) -> None:
     """`source` becomes the private side of `place`, and a new repository takes its name.
 
     While the new one has a temporary name, `cover` gets it empty, and `note` gets it whole. A mount
     that is put there moves along, so git in the jail never finds its repository missing.
+    One that `is_in_use` is never copied: the jail has the same files before, during and after.
     """
     given, fresh = place.setup, f"{place.path}.jail-{os.urandom(6).hex()}"
-    HOST.remove(place.private_root)
-    owned = Tree("", given.owner)
-    HOST.copy(source, owned, place.private_root)
+    owned, private = Tree("", given.owner), source if is_in_use else place.stored_root
+    HOST.remove(place.stored_root)
+    if not is_in_use:
+        HOST.copy(source, owned, private)
     owned.make_directory(fresh)
     try:
-        cover(fresh)
+        cover(fresh, private)
         if HOST.names(fresh):
             raise JailError("a command wrote to the one that was to take its place")
-        _init(given, fresh, place.private, None)
+        _init(given, fresh, Tree(private), None)
         note(fresh)
-        with HOST.parent(fresh) as new, HOST.parent(place.path) as old:
-            files.renameat2(
-                *new,
-                *old,
-                files.RENAME_EXCHANGE if source == place.path else files.RENAME_NOREPLACE,
-            )
-    finally:
+        how = files.RENAME_EXCHANGE if source == place.path else files.RENAME_NOREPLACE
+        _rename(fresh, place.path, how)
+    except BaseException:
         HOST.remove(fresh)
+        raise
+    if is_in_use:
+        _rename(fresh, place.parked_root, files.RENAME_NOREPLACE)
+    else:
+        HOST.remove(fresh)
+
+
+def _rename(source: str, target: str, flags: int) -> None:
+    with HOST.parent(source) as old, HOST.parent(target) as new:
+        files.renameat2(*old, *new, flags)
+
+
+def move_private_sides(moves: list[tuple[Place, Place]]) -> None:
+    """Give what the store has for each first place to the second. Two may have changed places."""
+    pairs = []
+    for old, new in moves:
+        pairs.append((old.stored_root, new.stored_root))
+        for common in (new.path, *layout.module_git_dirs(new.path)):
+            for path in (common, *layout.linked_git_dirs(common)):
+                before = old._replace(path=old.root + path.removeprefix(new.root))
+                pairs.append((before.records, new._replace(path=path).records))
+    present = [(source, target) for source, target in pairs if HOST.stat(source)]
+    for source, target in present:
+        HOST.remove(f"{target}.new")
+        HOST.rename(source, f"{target}.new")
+    for _, target in pairs:
+        HOST.remove(target)
+    for _, target in present:
+        HOST.rename(f"{target}.new", target)
+
+
+def unpark(place: Place) -> None:
+    """Move a parked private side to the store. Call while no jail has the store."""
+    if HOST.kind(place.parked_root) != "directory":
+        return
+    if not HOST.stat(place.stored_root):
+        try:
+            HOST.rename(place.parked_root, place.stored_root)
+        except OSError:  # The store is on another file system.
+            HOST.remove(partial := f"{place.stored_root}.new")
+            HOST.copy(place.parked_root, Tree("", place.setup.owner), partial)
+            HOST.rename(partial, place.stored_root)
+    HOST.remove(place.parked_root)
 
 
 def remake_linked(place: Place, work_tree: str) -> None:

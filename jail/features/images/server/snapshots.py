@@ -2,11 +2,11 @@
 
 from jail.errors import JailError
 from jail.features.images.messages import CopyLayer, LayerCopied, LayerNotCopied
-from jail.features.images.server.pausing import Pause
 from jail.features.images.storage import changes, copying
 from jail.linux import inodes, namespaces
 from jail.linux.descriptors import readable
 from jail.protocol.channel import Channel
+from jail.server.pausing import Pause
 from jail.text import printable
 
 _ATTEMPTS = 3

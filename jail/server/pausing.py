@@ -61,9 +61,9 @@ class Pause:
                 if pid != self._init:
                     yield tid, pid
 
-    def begin(self) -> None:
+    def begin(self, patience: float = _PATIENCE) -> None:
         """Returns once no command runs. Call it again to stop those that began since."""
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + patience
         while self._commands():
             for tid, pid in self._on_host():
                 if tid not in self._seized:
@@ -72,7 +72,7 @@ class Pause:
             if all(map(_is_at_rest, tasks)) and self._tasks() <= tasks:
                 return
             if time.monotonic() > deadline:
-                raise JailError(f"a command did not pause within {_PATIENCE:.0f} s")
+                raise JailError(f"a command did not pause within {patience:g} s")
             time.sleep(0.001)
 
     def _stop(self, tid: int, pid: int) -> None:
