@@ -15,7 +15,7 @@ from support import git, make_repository
 from jail.features.network.owner import connector
 from jail.features.network.owner.authority import Authority
 
-NAME = "registry.test"  # Go never sends `localhost` to a proxy.
+NAME = "registry.test"
 
 
 class Registry(Handler):
@@ -50,7 +50,7 @@ def mocks(site, tmp_path, monkeypatch):
         return server
 
     monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
-    # As if the name led to a public address. To list the loopback one would change `no_proxy`.
+    # As if the name led to a public address.
     monkeypatch.setattr(connector, "allowed_addresses", lambda rules, name, addresses: addresses)
     with contextlib.ExitStack() as stack:
         yield start

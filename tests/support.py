@@ -15,6 +15,8 @@ from jail.protocol.spec import COVER_NOTE
 
 JAIL = [sys.executable, "-m", "jail"]
 PYTHON = "/usr/bin/python3"
+# A jail's $no_proxy covers loopback. This curl sends the tests' servers to the proxy all the same.
+PROXIED_CURL = "curl --noproxy none"
 LANDLOCK_CALLS = ("landlock_create_ruleset", "landlock_add_rule", "landlock_restrict_self")
 
 _FILTERED = """

@@ -8,9 +8,18 @@ import ssl
 import struct
 
 import jail
-from jail.features.network.owner import proxy
+from jail.features.network.owner import credentials
 from jail.features.network.owner.authority import Authority
 from jail.features.network.owner.callbacks import Callbacks
+from jail.features.network.owner.client_connection import ProxyConfig
+from jail.features.network.owner.confirmations import Confirmations
+from jail.features.network.owner.connector import Connector
+from jail.features.network.owner.proxy import Proxy
+from jail.features.network.owner.request_gate import RequestGate
+from jail.features.network.owner.trust import Trust
+from jail.features.network.owner.upstream import Upstreams
+from jail.features.network.request_rules import RequestRules
+from jail.policy.hosts import Rules
 from jail.policy.profile import Credential
 
 
@@ -28,16 +37,27 @@ class Wire:
         if credential:
             host = self.host.decode() if credential is True else credential
             grants["credentials"] = (Credential(env="TOKEN", hosts=(host,)),)
-        self.proxy = proxy.Proxy(
-            jail.Profile(**grants),
-            Callbacks(ask, self.denials.append, lambda *_: None, lambda _: False),
-            bundle=self.authority.certificate,
-            direct=False,
-            inside=None,
-            own_port=None if forward else self.address[1],
-        )
+        self.proxy_authority = Authority()
+        self.proxy = Proxy(self._config(jail.Profile(**grants), ask), inside=None)
         stack.callback(self.proxy.close)
-        self.proxy.start([door.detach()])
+        if forward:
+            self.proxy.forward_out(door, port)
+        else:
+            self.proxy.serve_as_proxy(door)
+
+    def _config(self, profile, ask):
+        """As `serving.start` makes it for a jail."""
+        callbacks = Callbacks(ask, self.denials.append, lambda *_: None, lambda _: False)
+        rules, requests = Rules(profile.reachable, profile.deny_hosts), RequestRules(profile, ())
+        secrets = [credentials.load(credential) for credential in profile.credentials]
+        return ProxyConfig(
+            Connector(rules, requests, Upstreams(), callbacks, None, self.address[1]),
+            secrets,
+            self.proxy_authority.context_for if secrets else None,
+            Trust(self.authority.certificate),
+            RequestGate(requests, Confirmations(None), callbacks),
+            callbacks,
+        )
 
     def dial(self):
         return self.stack.enter_context(socket.create_connection(self.address, 20))
@@ -62,7 +82,8 @@ class Wire:
         """A request through TLS that the proxy ends."""
         client, server = self.tunnel()
         serving = self.authority.context_for("127.0.0.1")
-        trust = ssl.create_default_context(cadata=self.authority.certificate + self.proxy.authority)
+        both = self.authority.certificate + self.proxy_authority.certificate
+        trust = ssl.create_default_context(cadata=both)
         trust.options &= ~ssl.OP_IGNORE_UNEXPECTED_EOF
         with concurrent.futures.ThreadPoolExecutor() as pool:
             accepted = pool.submit(serving.wrap_socket, server, server_side=True)

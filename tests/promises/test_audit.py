@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from support import PYTHON, py, sh
+from support import PROXIED_CURL, PYTHON, py, sh
 
 import jail
 from jail.features.audit.storage import alerts, log
@@ -56,8 +56,9 @@ def test_a_command_is_recorded_before_it_starts(records, folder):
 def test_every_kind_of_event_is_recorded(records, serve, profile):
     allowed, approved, refused = serve(), serve(), serve()
     ask = {"allow_host": [allowed.host], "ask": lambda host, port: port == approved.port}
+    urls = [f"{allowed.url}/hello?token=canary", approved.url, refused.url]
     with jail.Jail("dev", stage=True, **ask) as j:
-        j.run(["curl", "-s", f"{allowed.url}/hello?token=canary", approved.url, refused.url])
+        j.run([*PROXIED_CURL.split(), "-s", *urls])
         j.write_file("note", b"hi")
         with pytest.raises(jail.DeniedError):
             j.read_file("/etc/shadow")

@@ -38,8 +38,9 @@ def test_the_server_gets_the_value_and_the_jail_never_does(serve, holding):
     assert not any(text in repr(result) for text in (VALUE, basic, "PRIVATE KEY"))
 
 
-def test_it_goes_to_no_other_host_even_after_a_redirect(serve, holding):
-    api, other, plain = serve(tls=True), serve(tls=True), serve()
+def test_it_goes_to_no_other_host_even_after_a_redirect(internet, holding):
+    api, other = internet.serve(tls=True), internet.serve("other.test", tls=True)
+    plain = internet.serve()
     script = f"curl -sv --location-trusted {BEARER} {api.url}/redirect?{other.url}/hello"
     result = sh(script, holding(api), allow_host=[other.host])
     assert result.stdout == "hello" and VALUE not in str(other.seen) and VALUE in str(api.seen)

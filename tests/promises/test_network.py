@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import select
 import socket
@@ -11,14 +12,19 @@ import time
 import urllib.request
 
 import pytest
-from support import PYTHON, eventually, py, sh
+from support import PROXIED_CURL, PYTHON, eventually, py, sh
 from wire import Wire, head, rest
 
 import jail
 from jail.features.network.owner import client_connection, connector, proxy
 from jail.tools.verify.egress import _hello
 
-VIA = {"http": "", "connect": "-p", "socks": "-x socks5h://${http_proxy#http://}"}
+VIA = {
+    "http": PROXIED_CURL,
+    "connect": f"{PROXIED_CURL} -p",
+    "socks": PROXIED_CURL + " -x socks5h://${http_proxy#http://}",
+    "gateway": "curl --noproxy '*'",
+}
 
 RAW = """
 import os, socket, time
@@ -40,10 +46,10 @@ def lookups(monkeypatch):
     return asked
 
 
-@pytest.mark.parametrize("via", VIA)
+@pytest.mark.parametrize("via", ["http", "connect", "socks"])
 def test_only_named_destinations_are_reached(serve, via):
     allowed, other = serve(), serve()
-    script = f"curl -sf {VIA[via]} {allowed.url}/hello; curl -sf {VIA[via]} {other.url}/hello"
+    script = f"{VIA[via]} -sf {allowed.url}/hello; {VIA[via]} -sf {other.url}/hello"
     result = sh(script, allow_host=[allowed.host])
     assert result.stdout == "hello" and result.exit_code != 0 and other.seen == []
     (denial,) = result.denials
@@ -53,14 +59,17 @@ def test_only_named_destinations_are_reached(serve, via):
 
 def test_a_refusal_is_a_403_and_a_line_on_stderr(cli, serve):
     allowed, other = serve(), serve()
-    done = cli("run", "-p", "dev", "--allow-host", allowed.host, "curl", "-si", other.url)
+    command = [*PROXIED_CURL.split(), "-si", other.url]
+    done = cli("run", "-p", "dev", "--allow-host", allowed.host, *command)
     assert "403" in done.stdout.splitlines()[0] and "network.allow" in done.stdout
     assert done.stderr.startswith("jail: ") and f"--allow-host {other.host}" in done.stderr
 
 
-def test_going_around_the_proxy_reaches_nothing(serve):
-    server = serve()
-    assert sh(f"curl -s --noproxy '*' {server.url}/hello", allow_host=[server.host]).exit_code == 7
+def test_going_around_the_proxy_reaches_nothing_more(serve):
+    allowed, other = serve(), serve()
+    script = f"{VIA['gateway']} -s {allowed.url}/hello {other.url}/hello"
+    result = sh(script, allow_host=[allowed.host])
+    assert (result.stdout, result.exit_code, other.seen) == ("hello", 7, [])
 
 
 def test_deny_wins_under_every_spelling(serve, profile):
@@ -92,7 +101,7 @@ def test_only_allowed_names_are_resolved_and_only_once(serve, lookups):
 def test_another_name_in_the_host_header_is_refused(serve, via):
     server = serve()
     result = sh(
-        f"curl -s {VIA[via]} -H 'Host: example.com' {server.url}/hello", allow_host=[server.host]
+        f"{VIA[via]} -s -H 'Host: example.com' {server.url}/hello", allow_host=[server.host]
     )
     assert "Host header" in result.denials[0].rule and server.seen == []
 
@@ -101,23 +110,26 @@ def test_another_name_in_the_host_header_is_refused(serve, via):
 def test_a_port_in_the_host_header_must_be_the_same(serve, via):
     server, other = serve(), serve()
     script = f"""for host in {other.host} 127.0.0.1; do
-        curl -sf {VIA[via]} -H "Host: $host" {server.url}/hello; done"""
+        {VIA[via]} -sf -H "Host: $host" {server.url}/hello; done"""
     result = sh(script, allow_host=[server.host])
     assert result.stdout == "hello" and result.denials[0].rule.endswith(f"is {other.host}")
 
 
-def test_another_tls_server_name_is_refused(serve):
+@pytest.mark.parametrize("via", ["connect", "gateway"])
+def test_another_tls_server_name_is_refused(serve, via):
     server = serve(tls=True)
-    fronted = f"curl -sk --connect-to example.com:443:{server.host} https://example.com/hello"
-    result = sh(f"{fronted}; curl -s {server.url}/hello", allow_host=[server.host])
+    fronted = f"{VIA[via]} -sk --connect-to example.com:443:{server.host} https://example.com/hello"
+    result = sh(f"{fronted}; {VIA[via]} -s {server.url}/hello", allow_host=[server.host])
     assert result.stdout == "hello" and "server name is example.com" in result.denials[0].rule
 
 
-@pytest.mark.parametrize(("tls", "via"), [(False, "http"), (False, "connect"), (True, "connect")])
+@pytest.mark.parametrize(
+    ("tls", "via"), [(False, "http"), *itertools.product([False, True], ["connect", "gateway"])]
+)
 def test_large_bodies_pass_both_ways(serve, ws, tls, via):
     server = serve(tls)
     (ws / "big").write_bytes(bytes(range(256)) * 20_000)
-    script = f"curl -sf {VIA[via]} --data-binary @big {server.url}/ -o back && cmp big back"
+    script = f"{VIA[via]} -sf --data-binary @big {server.url}/ -o back && cmp big back"
     assert sh(script, allow_host=[server.host]).exit_code == 0
 
 
@@ -174,14 +186,16 @@ def test_chaining_through_the_hosts_own_proxy(serve, monkeypatch):
     upstream, plain, secure, other = serve(), serve(), serve(tls=True), serve(tls=True)
     for name in ("http_proxy", "HTTPS_PROXY"):
         monkeypatch.setenv(name, f"http://user:canary@{upstream.host}")
-    script = f"curl -s {plain.url}/hello {secure.url}/hello {other.url}/hello; env | grep -c canary"
+    urls = " ".join(f"{server.url}/hello" for server in (plain, secure, other))
+    script = f"{PROXIED_CURL} -s {urls}; env | grep -c canary"
     assert (
         sh(script, allow_host=[plain.host, secure.host]).stdout == "from the upstream proxyhello0\n"
     )
     assert [path for _, path, _ in upstream.seen] == [f"{plain.url}/hello", secure.host]
     assert all("Proxy-Authorization" in headers for _, _, headers in upstream.seen)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    assert sh(f"curl -s {plain.url}/hello", allow_host=[plain.host]).stdout == "hello"
+    assert sh(f"{PROXIED_CURL} -s {plain.url}/hello", allow_host=[plain.host]).stdout == "hello"
+    assert len(upstream.seen) == 2
 
 
 def test_a_callback_approves_each_host_once(serve, profile):
@@ -192,21 +206,22 @@ def test_a_callback_approves_each_host_once(serve, profile):
         return port == yes.port
 
     urls = " ".join(f"{server.url}/hello" for server in (yes, no, denied) * 2)
-    result = sh(f"curl -sf {urls}", profile(f'network.deny = ["{denied.host}"]'), ask=ask)
+    result = sh(f"{PROXIED_CURL} -sf {urls}", profile(f'network.deny = ["{denied.host}"]'), ask=ask)
     assert result.stdout == "hellohello" and asked == [yes.port, no.port]
 
 
 def test_with_nobody_there_asking_denies_at_once(cli, serve):
-    command = ["run", "-p", "dev", "--ask", "--json", "curl", "-sf", serve().url]
+    command = ["run", "-p", "dev", "--ask", "--json", *PROXIED_CURL.split(), "-sf", serve().url]
     done = cli(*command, input="y\n", start_new_session=True)
     assert json.loads(done.stdout)["denials"][0]["kind"] == "network"
 
 
-def test_why_agrees_with_the_proxy(cli, serve):
+@pytest.mark.parametrize("curl", [PROXIED_CURL, "curl"])
+def test_why_agrees_with_what_is_reached(cli, serve, curl):
     allowed, other = serve(), serve()
     options = ["-p", "dev", "--allow-host", allowed.host, "--allow-host", f"*:{other.port}"]
     for url in (allowed.url, other.url, f"http://localhost:{allowed.port}"):
-        reached = cli("run", *options, "curl", "-sf", url).returncode == 0
+        reached = cli("run", *options, *curl.split(), "-sf", url).returncode == 0
         assert (
             (cli("why", *options, "connect", url).returncode == 0)
             == reached

@@ -36,6 +36,23 @@ def test_repeating_it_arrives_at_a_profile_that_works(cli, ws, home, secret, ser
     }
 
 
+@pytest.mark.parametrize("route", ["", "--noproxy '*'"], ids=["proxy", "gateway"])
+def test_hosts_are_suggested_with_their_ports(cli, route):
+    """Nothing is allowed, so nothing leaves the jail."""
+    urls = "https://a.test http://b.test:8080 http://192.0.2.7:81"
+    document, _ = learn(cli, "-p", "dev", "sh", "-c", f"curl -s {route} {urls}")
+    assert document["network"] == {"allow": ["192.0.2.7:81", "a.test:443", "b.test:8080"]}
+
+
+def test_of_loopback_ports_only_the_hosts_servers_are_suggested(cli, serve):
+    hosts, both = serve(), serve()
+    code = f"""import socket
+with socket.create_server(("127.0.0.1", {both.port})):
+    print([socket.socket().connect_ex(("localhost", p)) for p in ({hosts.port}, {both.port}, 9)])"""
+    document, done = learn(cli, "-p", "dev", PYTHON, "-Ic", code)
+    assert document["network"] == {"allow": [hosts.host]} and "[111, 0, 111]" in done.stderr
+
+
 def test_it_grants_nothing_and_flags_secrets(cli, ws, home, secret):
     (home / ".ssh").mkdir()
     for path in (home / ".ssh/id_rsa", ws / ".env", home / "# evil\n[exec]"):

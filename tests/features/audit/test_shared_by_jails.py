@@ -145,7 +145,7 @@ def callback(*_):
     else:
         raise StopIteration("canary")
 def fetch(host, **more):
-    curl = ["curl", "-sm5", "-o/dev/null", "-w%{http_code}", f"http://{host}/hello"]
+    curl = ["curl", "--noproxy", "none", "-sm5", "-o/dev/null", "-w%{http_code}", f"{host}/hello"]
     print(jail.run(curl, "dev", allow_host=[allowed], **more).stdout.decode())
 first = threading.Thread(target=fetch, args=[other], kwargs={option: callback})
 first.start()

@@ -168,7 +168,7 @@ def test_programs(follow, home, monkeypatch, tmp_path):
     follow("denials", "exec", "id", options=["-p", "reader"])
 
 
-@case("port", "host", "direct", "denied network")
+@case("port", "denied network")
 def test_connections(follow, serve):
     url = serve().url + "/hello"
     follow("hints", "port", "curl", "-sSf", url)
@@ -182,12 +182,26 @@ def test_connections(follow, serve):
         url,
         options=["--allow-host", "a.test"],
     )
-    complain = "echo 'curl: (6) Could not resolve host: a.test' >&2; exit 6"
-    follow("hints", "host", "sh", "-c", f'[ "$HTTPS_PROXY" ] || {{ {complain}; }}')
-    (hint,) = sh(complain, allow_host=["a.test"]).hints
-    assert (hint.kind, hint.fix) == ("direct", ()) and "no option helps" in hint.advice
-    (hint,) = sh(complain, allow_host=["b.test"]).hints  # The proxy was never asked.
-    assert (hint.kind, hint.fix) == ("direct", ())
+
+
+@case("host")
+def test_names(follow):
+    """The jail's own name server answers, and nothing connects."""
+    look_up = [PYTHON, "-c", "import socket; socket.getaddrinfo('a.test', 443)"]
+    follow("hints", "host", *look_up)
+    follow("denials", "network", *look_up, options=["--allow-host", "b.test"])
+
+
+@case("direct")
+def test_without_a_gateway_a_client_is_sent_to_the_proxy(internet, monkeypatch):
+    def missing(*_):
+        raise FileNotFoundError
+
+    monkeypatch.setattr("jail.linux.netfilter.install", missing)
+    server = internet.serve()
+    (hint,) = sh(f"curl -sS --noproxy '*' {server.url}/hello", allow_host=[server.host]).hints
+    assert (hint.kind, hint.fix) == ("direct", ()) and "$HTTPS_PROXY" in hint.advice
+    assert sh(f"curl -sS {server.url}/hello", allow_host=[server.host]).stdout == "hello"
 
 
 @case("denied syscall", "denied limit")

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support import JAIL, PYTHON, eventually, have_ended, holding, marker, owner_of, sleeping
+from support import PROXIED_CURL, JAIL, PYTHON, eventually, have_ended, holding, marker, owner_of, sleeping
 from terminal import COMMAND
 
 import jail
@@ -137,7 +137,7 @@ def test_a_stop_under_running_clients_is_reported_and_recorded(named, cli):
 def test_a_terminal_and_a_question(named, terminal, serve, cli):
     named("--ask")
     server = serve()
-    fetch = f"curl -sf {server.url}/hello"
+    fetch = f"{PROXIED_CURL} -sf {server.url}/hello"
     alone = cli("exec", "work", "sh", "-c", fetch, start_new_session=True)
     assert alone.returncode == 22 and server.seen == []  # With nobody there, nothing is decided.
     script = f"stty size; {fetch}; read x; echo got-$x; exec sleep 30"

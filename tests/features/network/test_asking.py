@@ -4,7 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import PYTHON, sh
+from support import PROXIED_CURL, PYTHON, sh
 from terminal import COMMAND
 
 import jail
@@ -20,7 +20,7 @@ import os, signal, subprocess, sys, time, tty
 url, enter, leave = sys.argv[1], *(sys.argv[2].replace("E", "\x1b").split("/"))
 tty.setraw(0)
 os.write(1, f"{enter}\x1b[?25l\x1b[?1003h".encode())
-fetch = subprocess.Popen(["curl", "-sf", url], stdout=subprocess.PIPE)
+fetch = subprocess.Popen(["curl", "--noproxy", "none", "-sf", url], stdout=subprocess.PIPE)
 sizes, until = [os.get_terminal_size()], time.monotonic() + 30
 while time.monotonic() < until:
     os.write(1, b"\x1b[Hframe")
@@ -34,7 +34,7 @@ os.write(1, f"{leave}got {fetch.stdout.read()} widths {[s.columns for s in sizes
 
 
 def fetch(server):
-    return f"curl -sf {server.url}/hello"
+    return f"{PROXIED_CURL} -sf {server.url}/hello"
 
 
 def stored(cli, *more):
@@ -47,11 +47,12 @@ def test_always_serves_later_jails_of_that_workspace_that_ask(terminal, serve, c
     server, once = serve(), serve()
     for each, answer in ((server, "a"), (once, "y")):
         terminal.type(f"{COMMAND} run -p dev --ask {fetch(each)}\n")
-        terminal.expect(r"always for this workspace\) \[y/N\] ")
+        terminal.expect(r"a = always for this workspace.*\) \[y/N\] ")
         terminal.type(f"{answer}\n")
         terminal.expect("hello.*outer> ")
     assert stored(cli) == [server.host]
     assert sh(fetch(server), ask=True).stdout == "hello"
+    assert sh(f"curl -sf {server.url}/hello", ask=True).stdout == "hello"  # By the gateway.
     assert sh(fetch(once), ask=True).denials
     assert sh(fetch(server), allow_host=[once.host]).denials
     (other := tmp_path / "other").mkdir()
@@ -114,9 +115,10 @@ def test_writers_lose_nothing_and_a_damaged_file_is_named(ws, home):
     assert len(answers.load()) == 24
     (file,) = (home / ".local/state/jail/grants").iterdir()
     assert sh(f"echo > {file}", write=[home / ".local"]).exit_code != 0
-    file.write_text('{"version": 2}')
-    with pytest.raises(jail.SetupError, match="format 1"):
-        sh("true", ask=True)
+    for text in ('{"version": 2}', '{"version": 3, "allowed": {}, "downloads": {}}'):
+        file.write_text(text)
+        with pytest.raises(jail.SetupError, match=f"{file} is damaged, or not in a format"):
+            sh("true", ask=True)
 
 
 @pytest.mark.parametrize("switches", ["E[?1049h/E[?1049l", "/"])

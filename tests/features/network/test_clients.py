@@ -153,8 +153,7 @@ def cases():
     for name, client in CLIENTS.items():
         marks = [pytest.mark.slow] if client.slow else []
         for kind in ("http", "https", "credential", "refused", "loopback"):
-            if (name, kind) != ("go", "loopback"):
-                yield pytest.param(client, kind, id=f"{name}-{kind}", marks=marks)
+            yield pytest.param(client, kind, id=f"{name}-{kind}", marks=marks)
 
 
 @pytest.mark.parametrize(("client", "kind"), list(cases()))

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import PYTHON, need
+from support import PROXIED_CURL, PYTHON, need
 from terminal import COMMAND
 
 import jail
@@ -17,9 +17,8 @@ def our_python(monkeypatch):
 
 def test_a_person_answers_on_the_outer_terminal(terminal, serve):
     yes, no = serve(), serve()
-    script = (
-        f"echo y; echo y > /dev/tty; curl -sf {yes.url}/hello {no.url}/hello; read x; echo got-$x"
-    )
+    fetch = f"{PROXIED_CURL} -sf {yes.url}/hello {no.url}/hello"
+    script = f"echo y; echo y > /dev/tty; {fetch}; read x; echo got-$x"
     terminal.type(f"{COMMAND} run -p dev --ask sh -c '{script}'\n")
     terminal.expect(f"connection to {yes.host}\\? ")
     assert yes.seen == []
@@ -52,7 +51,7 @@ for host in sys.argv[1:]:
 
 def test_endless_output_does_not_keep_a_question_away(terminal, serve):
     server = serve()
-    script = f"yes & curl -sf -o page {server.url}/hello; kill $!"
+    script = f"yes & {PROXIED_CURL} -sf -o page {server.url}/hello; kill $!"
     terminal.type(f"{COMMAND} run -p dev --ask --timeout 60s sh -c '{script}'\n")
     terminal.expect(f"connection to {server.host}\\? ")
     terminal.type("y\n")

@@ -1,7 +1,6 @@
 """ssh and what builds on it work in a jail as they do outside, or the user is told why not."""
 
 import os
-import re
 import shlex
 import shutil
 import socket
@@ -48,37 +47,46 @@ def test_files_are_copied_whole_and_the_status_comes_back(sshd, home, ws):
     assert (ws / "four").read_bytes() == data * 2
 
 
-def test_a_refusal_names_the_option_that_lifts_it(sshd, cli, home):
+@pytest.fixture
+def remote(sshd, home, internet):
+    """The address of `box`, once that stands for another machine."""
+    (home / ".ssh/config").write_text(alias(sshd).replace("localhost", "box.test"))
+    (home / ".ssh/known_hosts").write_text(sshd.known_host.replace("localhost", "box.test"))
+    return f"box.test:{sshd.port}"
+
+
+def test_a_refusal_names_the_option_that_lifts_it(remote):
+    result = sh("ssh box true", allow_host=["box.test:1"], ssh_agent=True)
+    assert result.exit_code == 255 and result.denials[0].fix == ("--allow-host", remote)
+    assert sh("ssh box true", allow_host=[remote], ssh_agent=True).exit_code == 0
+
+
+def test_for_the_hosts_loopback_a_hint_names_it(sshd, cli, home):
     (home / ".ssh/config").write_text(alias(sshd))
     result = sh("ssh box true", allow_host=["localhost:1"], ssh_agent=True)
-    assert result.exit_code == 255 and result.denials[0].target == sshd.address
-    option = re.search(r"--allow-host \S+", result.stderr)[0].split()
+    assert result.exit_code == 255 and result.hints[0].target == sshd.address
+    option = result.hints[0].fix
     assert cli("run", "-p", "dev", "--ssh-agent", *option, "ssh", "box", ":").returncode == 0
 
 
 def test_a_jail_without_network_names_that_option_too():
     result = sh("ssh git@example.com")
-    assert result.exit_code == 255 and "--allow-host example.com:22" in result.stderr
+    assert result.exit_code == 255 and result.hints[0].fix == ("--allow-host", "example.com:22")
 
 
-def test_the_way_to_the_proxy_leaves_no_process(sshd):
-    with jail.Jail("dev", allow_host=[sshd.address], ssh_agent=True) as j:
-        script = f"ssh {sshd.url()} true && while pgrep -x cat | grep -qvx 2; do sleep 0.02; done"
-        assert j.run(["sh", "-c", script], timeout=30).exit_code == 0
+def test_ask_works(sshd, remote):
+    asked = []
+    result = sh("ssh box echo in", ssh_agent=True, ask=lambda *where: asked.append(where) or True)
+    assert (result.stdout, asked) == ("in\n", [("box.test", sshd.port)])
 
 
-def test_ask_and_a_forwarded_port_work(sshd):
-    asked, login = [], f"ssh {sshd.url()} echo in"
-    result = sh(login, ssh_agent=True, ask=lambda *where: asked.append(where) or True)
-    assert (result.stdout, asked) == ("in\n", [("localhost", sshd.port)])
-    assert sh(login, ssh_agent=True, allow_port=[sshd.port]).stdout == "in\n"
+def test_a_forwarded_port_works(sshd):
+    assert sh(f"ssh {sshd.url()} echo in", ssh_agent=True, allow_port=[sshd.port]).stdout == "in\n"
 
 
-def test_under_an_allowlist_the_warning_names_what_ssh_needs(sshd, cli):
+def test_under_an_allowlist_ssh_needs_no_other_program(sshd, cli):
     options = ["--allow-exec", "ssh", "--allow-host", sshd.address, "--ssh-agent"]
     command = ["ssh", sshd.url(), "echo", "in"]
-    done = cli("run", "-p", "review", *options, *command)
-    options += re.search(r"script; add (.*)", done.stderr)[1].split()
     assert cli("run", "-p", "review", *options, *command).stdout == "in\n"
 
 
@@ -131,12 +139,12 @@ def test_a_jump_host_works(sshd, home):
 
 @pytest.mark.parametrize(
     ("settings", "said"),
-    [("ProxyCommand true", "your ProxyCommand"), ("Match exec true\nPort 2", "a Match section")],
+    [("ProxyCommand true", "a ProxyCommand"), ("Match exec true\nPort 2", "a Match section")],
 )
 def test_a_failure_says_what_was_left_out(sshd, home, settings, said):
     (home / ".ssh/config").write_text(f"{settings}\nHost box\nHostName localhost\n")
     result = granted(sshd, "ssh box")
-    assert "localhost:22" in result.stderr and said in result.stderr
+    assert "localhost port 22" in result.stderr and said in result.warnings[0]
 
 
 def test_a_value_that_cannot_be_copied_is_named(sshd, home):

@@ -28,8 +28,8 @@ class Decisions:
         self.can_ask = plan.profile.ask and self._hooks.ask is not None
         # A named jail's person comes later, with a client. `jail learn` wants to see every port.
         self.may_be_answered = self.can_ask and bool(self._hooks.name or self._hooks.has_person())
-        self._is_learning = plan.profile.ask and self._hooks.observations is not None
-        self.may_allow_any = self.may_be_answered or self._is_learning
+        self.is_learning = plan.profile.ask and self._hooks.observations is not None
+        self.may_allow_any = self.may_be_answered or self.is_learning
         self._last_lookup = "", 0.0
         self.can_read_tls = False  # Which "downloads only" needs.
         self.on_connection: Callable[[Destination], None] = lambda _: None
@@ -81,7 +81,7 @@ class Decisions:
         return answer is not None
 
     def may_allow(self, name: str) -> bool:
-        is_asked = self._is_learning or (self.can_ask and self._hooks.has_person())
+        is_asked = self.is_learning or (self.can_ask and self._hooks.has_person())
         return is_asked or any(each.host == name for each in self._stored())
 
     def refuse(self, denial: Denial) -> None:

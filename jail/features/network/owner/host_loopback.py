@@ -1,6 +1,7 @@
 """The ports at which a jail's `localhost` leads to the host's: those that are named."""
 
 from jail.features.network.owner.setup import Setup
+from jail.linux import listeners
 from jail.policy.hosts import ANY_PORT, Destination, Pattern, address_of
 
 
@@ -20,12 +21,19 @@ class HostLoopback:
             p for p in patterns if p.host == "localhost" or _is_loopback_address(p.host)
         ]
         self.ports = {port for pattern in self._patterns for port in pattern.ports}
+        self._is_learning = setup.decisions.is_learning
+        if self._is_learning:
+            self.ports.add(ANY_PORT)
 
     def destination(self, address: str, port: int) -> Destination | None:
         """What the jail's own `address` stands for at this port."""
         hosts = (address, "localhost") if address in ("127.0.0.1", "::1") else (address,)
         named = (p.host for p in self._patterns if {port, ANY_PORT} & set(p.ports))
-        return next((Destination(host, port) for host in named if host in hosts), None)
+        host = next((host for host in named if host in hosts), None)
+        # `jail learn` suggests a server of the host's, so the connector must see and refuse it.
+        if not host and self._is_learning and "localhost" in hosts:
+            host = address if listeners.serves_localhost(port) else None
+        return Destination(host, port) if host else None
 
 
 def _is_loopback_address(host: str) -> bool:
