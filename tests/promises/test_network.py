@@ -175,9 +175,10 @@ def test_allow_port_and_publish(serve, ws):
     assert fetch() is None and other.seen == []
 
 
-def test_the_jails_own_servers_still_answer_it(serve):
+@pytest.mark.parametrize("curl", [PROXIED_CURL, "curl"])
+def test_the_jails_own_servers_still_answer_it(serve, curl):
     script = f"""{PYTHON} -m http.server -b 127.0.0.1 8000 >/dev/null 2>&1 &
-        until curl -sf http://localhost:8000/README.md; do sleep 0.1; done"""
+        until {curl} -sf http://localhost:8000/README.md; do sleep 0.1; done"""
     for hosts in (["example.com"], [serve().host]):
         assert sh(script, allow_host=hosts, timeout=60).stdout == "TODO: write\n"
 
@@ -225,7 +226,7 @@ def test_why_agrees_with_what_is_reached(cli, serve, curl):
         assert (
             (cli("why", *options, "connect", url).returncode == 0)
             == reached
-            == (url == allowed.url)
+            == (url != other.url)
         )
 
 

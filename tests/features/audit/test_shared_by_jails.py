@@ -12,7 +12,7 @@ import sys
 import threading
 
 import pytest
-from support import PYTHON, eventually, sh
+from support import PROXIED_CURL, PYTHON, eventually, sh
 
 import jail
 from jail.features.audit.storage import log, reading
@@ -165,15 +165,21 @@ def test_a_bad_callback_affects_no_other_jail(serve, option, fault):
         assert f"the {option} callback failed" in done.stderr and "canary" in done.stderr
 
 
-def test_traffic_that_cannot_be_recorded_is_stopped_and_explained(serve, folder, ws, caplog):
+@pytest.mark.parametrize(
+    ("curl", "said"), [(PROXIED_CURL, "audit log"), ("curl", "(7)")], ids=["proxy", "gateway"]
+)
+def test_traffic_that_cannot_be_recorded_is_stopped_and_explained(
+    serve, folder, ws, caplog, curl, said
+):
     server = serve()
-    script = f"until [ -e go ]; do sleep 0.02; done; curl -s {server.url}/hello >said; sleep 60"
+    fetch = f"{curl} -sS {server.url}/hello >out 2>&1; mv out said"
+    script = f"until [ -e go ]; do sleep 0.02; done; {fetch}; sleep 60"
     with jail.Jail("dev", allow_host=[server.host]) as j, j.spawn(["sh", "-c", script]):
         (folder / "audit.jsonl").unlink()
         (folder / "audit.jsonl").mkdir()
         (ws / "go").touch()
-        eventually(lambda: (ws / "said").exists() and (ws / "said").read_text(), patience=10)
-    assert "audit log" in (ws / "said").read_text() and server.seen == []
+        eventually((ws / "said").exists, patience=10)
+    assert said in (ws / "said").read_text() and server.seen == []
     assert "was not passed on: cannot write the audit log" in caplog.text
 
 

@@ -38,9 +38,10 @@ def host(plan: Plan, address: Address, unresolved: Sequence[str]) -> Hint | None
         return None
     if (wanted := Destination(name, number)).is_loopback:
         return None
-    decision = Rules(plan.profile.reachable, plan.profile.deny_hosts).by_name(wanted)
+    rules = Rules(plan.profile.reachable, plan.profile.deny_hosts)
+    decision = rules.by_name(wanted)
     if decision.fix and address.port is None:
-        decision = Rules((), ()).of_lookup(name)
+        decision = rules.of_lookup(name)
     if not decision.allowed:
         return Hint("host", str(wanted), decision.rule, decision.hint, decision.fix)
     if name in unresolved and egress.of(plan).proxy_port:

@@ -24,6 +24,7 @@ def connection(plan: Plan, target: str) -> Verdict:
     if wanted.host in ("127.0.0.1", "localhost") and wanted.port in profile.ports:
         return Verdict(True, str(wanted), f"network.ports has {wanted.port}")
     rules = Rules(profile.reachable, profile.deny_hosts)
+    wanted = _as_named(plan, rules, wanted)
     decision = rules.by_name(wanted)
     if decision.askable and wanted in answers.in_force(plan):
         rules.allow.append(Pattern(*wanted))
@@ -46,6 +47,17 @@ def connection(plan: Plan, target: str) -> Verdict:
             True, str(wanted), decision.rule, "but only for some requests; see `jail why request`"
         )
     return Verdict(True, str(wanted), decision.rule, decision.hint)
+
+
+def _as_named(plan: Plan, rules: Rules, wanted: Destination) -> Destination:
+    """The gateway takes `localhost` and its address for each other, whichever of them is named."""
+    others = {"localhost": ("127.0.0.1", "::1"), "127.0.0.1": ("localhost",), "::1": ("localhost",)}
+    for host in (wanted.host, *others.get(wanted.host, ())):
+        if rules.names_loopback(each := wanted._replace(host=host)):
+            return each
+        if each in answers.in_force(plan):
+            return each
+    return wanted
 
 
 def _table(plan: Plan, destination: Destination) -> Table | None:
