@@ -12,7 +12,7 @@ import sys
 
 import pytest
 from pictures import chunk, picture
-from support import JAIL, eventually, marker, need, sleeping
+from support import JAIL, PROXIED_CURL, eventually, marker, need, sleeping
 
 import jail
 
@@ -103,7 +103,7 @@ def test_calls_overlap_and_a_cancelled_one_ends():
 
 def test_asking_uses_the_terminal_or_refuses(serve):
     server, (master, slave) = serve(), os.openpty()
-    fetch = {"command": ["curl", "-sf", f"{server.url}/hello"]}
+    fetch = {"command": [*PROXIED_CURL.split(), "-sf", f"{server.url}/hello"]}
     on_terminal = "import os, sys; os.open(sys.argv[1], os.O_RDWR); "
     on_terminal += "os.execv(sys.argv[2], sys.argv[2:])"  # A session's leader gains it by opening.
 

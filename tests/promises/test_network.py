@@ -224,9 +224,7 @@ def test_why_agrees_with_what_is_reached(cli, serve, curl):
     for url in (allowed.url, other.url, f"http://localhost:{allowed.port}"):
         reached = cli("run", *options, *curl.split(), "-sf", url).returncode == 0
         assert (
-            (cli("why", *options, "connect", url).returncode == 0)
-            == reached
-            == (url != other.url)
+            (cli("why", *options, "connect", url).returncode == 0) == reached == (url != other.url)
         )
 
 

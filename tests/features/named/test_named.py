@@ -13,7 +13,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support import PROXIED_CURL, JAIL, PYTHON, eventually, have_ended, holding, marker, owner_of, sleeping
+from support import (
+    JAIL,
+    PROXIED_CURL,
+    PYTHON,
+    eventually,
+    have_ended,
+    holding,
+    marker,
+    owner_of,
+    sleeping,
+)
 from terminal import COMMAND
 
 import jail
