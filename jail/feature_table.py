@@ -71,7 +71,9 @@ def _has_step(kind: StepKind) -> Callable[[Spec], bool]:
 # Planning: each is a `plan.planner.Planner`. In every phase they are called in this order.
 PLANNERS: tuple[Row[Request], ...] = (
     Row("images.plan.scratch.ScratchPlanner", _is_scratch),
-    Row("images.plan.root.ImagePlanner", lambda r: r.profile.image is not None or r.profile.root),
+    Row(
+        "images.plan.root.ImagePlanner", lambda r: r.profile.image is not None or r.profile.has_root
+    ),
     Row("covers.plan.planning.CoverPlanner", always),
     Row("secrets.plan.planning.SecretPlanner", lambda r: _hides_secrets(r) and not r.is_open),
     Row("git.plan.planning.GitPlanner", _uses_git, or_file=".git"),
@@ -97,7 +99,6 @@ PARTS: tuple[Row[Request], ...] = (
     Row("covers.owner.part.Covers", always),
     Row("secrets.owner.Secrets", _hides_secrets),
     Row("images.owner.layer.OpenLayer", lambda r: r.profile.image is not None or _is_scratch(r)),
-    Row("images.owner.apparent_root.ApparentRoot", lambda r: r.profile.root),
     Row("stage.owner.OpenStage", lambda r: r.profile.workspace_mode == "stage"),
     Row("homes.owner.OpenHome", lambda r: r.profile.has_lasting_home),
     Row(
@@ -109,6 +110,7 @@ PARTS: tuple[Row[Request], ...] = (
     Row("packages.owner.Causes", lambda r: "packages" in r.profile.settings),
     Row("git.owner.part.PrivateRepositories", _uses_git),
     Row("checkpoints.owner.Checkpoints", _keeps_checkpoints),
+    Row("images.owner.users.Users", lambda r: r.profile.has_root),
 )
 # It loads these two only when a client asks why, and when a command has failed.
 WHY = "explain.owner.why.deciding_rule"

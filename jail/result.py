@@ -126,11 +126,15 @@ class FileInfo:
     mode: int
     modified: float
     link: str | None = None
+    uid: int = 0  # As the jail sees them.
+    gid: int = 0
 
     @classmethod
-    def _of(cls, st_mode: int, size: int, modified: float, link: str | None) -> "FileInfo":
+    def _of(
+        cls, st_mode: int, size: int, modified: float, link: str | None, *ids: int
+    ) -> "FileInfo":
         kind = _KINDS.get(stat.S_IFMT(st_mode), "other")
-        return cls(kind, size, stat.S_IMODE(st_mode), modified, link)
+        return cls(kind, size, stat.S_IMODE(st_mode), modified, link, *ids)
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ class Overrides(TypedDict, total=False):
     timeout: Timeout
     cwd: StrPath | None
     env: Mapping[str, str] | None
+    user: str | int | None
 
 
 class SpawnArguments(Overrides, total=False):
@@ -84,7 +85,9 @@ class Call(NamedTuple):
         if cancel is not None and not isinstance(cancel, Cancellation):
             raise TypeError(f"{method}(): cancel must be a jail.Cancellation")
         return cls(
-            calls.checked(command, given.get("cwd"), given.get("env"), given.get("timeout")),
+            calls.checked(
+                command, given.get("cwd"), given.get("env"), given.get("timeout"), given.get("user")
+            ),
             None if data is None else encoded(data),
             text,
             given.get("check", False),

@@ -185,7 +185,9 @@ class Jail(Runner, Described, FileMethods):
             raise ProfileError("a detached command has no terminal")
         if detach and timeout is None:
             timeout = "none"
-        run = calls.checked(command, overrides.get("cwd"), overrides.get("env"), timeout)
+        run = calls.checked(
+            command, overrides.get("cwd"), overrides.get("env"), timeout, overrides.get("user")
+        )
         with interrupts.deferred():
             process = Process(self._link, run.replace(detach=detach), terminal)
             if self._opener.is_this_process:
@@ -298,6 +300,8 @@ def run(
     own: dict[str, Any] = {
         name: more.pop(name) for name in arguments.Capturing.__annotations__ if name in more
     }
+    if more.get("image") and more.get("user"):  # As in `Jail.run`. An image takes no host's user.
+        more["image_user"] = more.pop("user")
     call = Call.of("run", command, text, own)
     call.run.last = True
     with interrupts.deferred():

@@ -3,6 +3,7 @@
 import errno
 import itertools
 import os
+from collections.abc import Sequence
 from stat import S_ISDIR
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,6 +13,7 @@ from jail.errors import denied
 from jail.linux import proc
 from jail.linux.descriptors import closing
 from jail.protocol.client import FileCall, OpenFile, Value
+from jail.protocol.message import Message
 from jail.reasons import Reason
 from jail.result import FileInfo
 
@@ -20,6 +22,18 @@ MAX_ENTRIES = 100_000
 
 if TYPE_CHECKING:
     from jail.protocol.client import FileCallName
+
+
+class AsUser(Link):
+    """A link whose file calls are made as one of the image's users."""
+
+    def __init__(self, link: Link, user: str | None) -> None:
+        self._link, self._user = link, user
+
+    def request(self, request: Message, fds: Sequence[int] = ()) -> tuple[Message, list[int]]:
+        if isinstance(request, OpenFile | FileCall):
+            request = request.replace(user=self._user)
+        return self._link.request(request, fds)
 
 
 def open_file(
@@ -40,8 +54,10 @@ def read(link: Link, path: str, max_size: int) -> bytes:
     return bytes(data)
 
 
-def write(link: Link, path: str, data: memoryview) -> None:
+def write(link: Link, path: str, data: memoryview, mode: int | None = None) -> None:
     with interrupts.deferred(), open(open_file(link, path, "write", len(data)), "wb") as file:
+        if mode is not None:  # First, so that a secret is never open to others.
+            call(link, "chmod", path, f"{mode:o}")
         before = os.fstat(file.fileno()).st_size
         try:
             if data:  # Claim the space first, so that a full disk leaves the old content whole.

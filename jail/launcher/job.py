@@ -51,6 +51,9 @@ class LaunchStep:
     def after_gathering(self, trees: dict[int, int]) -> None:
         """`trees` has a detached mount for each step that needs one, by the step's number."""
 
+    def set_sysctls(self) -> None:
+        """It is in the jail's namespaces, whose /proc is still writable."""
+
     def switch_root(self) -> None:
         """It is in the jail's namespaces, and has attached nothing yet."""
 

@@ -9,8 +9,8 @@ from jail.errors import SetupError
 from jail.launcher.confined.spawner import Spawner
 from jail.launcher.confined.supervisor import Supervisor
 from jail.launcher.job import Job, LaunchStep
-from jail.launcher.setup import tree
-from jail.launcher.setup.confine import confine
+from jail.launcher.setup import tree, users
+from jail.launcher.setup.confine import confine, most_processes
 from jail.linux import landlock, namespaces as ns, privileges
 from jail.linux.calls import pidfd_open
 from jail.linux.descriptors import close_all
@@ -26,17 +26,14 @@ def main(job: Job, kinds: Sequence[type[LaunchStep]]) -> None:
     spawner = Spawner(spec, job.filters.command, job.ignored_signals)
     if spec.account:
         privileges.become(*spec.account)
-    init = job.bubblewrap.wait_for_init()
+    init = job.bubblewrap.wait_for_init(spec.id_maps)
     pidfd, sockets, loaders_barred = _build_and_enter(job, steps, init)
     enforced = _enforced(spec, ruleset.abi, loaders_barred)
     for step in steps:
         step.before_confining(init, enforced)
-    overrides_modes = spec.syscalls.apparent_root and job.supplied.overrides_modes
     has_pids_max = enforced.get("processes", "").startswith("cgroup")
-    confine(spec, job.filters, ruleset, job.server, has_pids_max, overrides_modes)
+    confine(spec, job.filters, ruleset, job.server, has_pids_max)
 
-    if overrides_modes:
-        enforced["capabilities"] = "prctl, but for dac_override"
     job.control.send(Ready(enforced, init, job.warnings, list(sockets)), [pidfd, *sockets.values()])
     close_all(sockets.values())
     try:
@@ -67,24 +64,29 @@ def _build_and_enter(
         for step in steps:
             trees |= step.stored_mounts(init)
         tree.enter_copy_of_host(init)
+        if spec.id_maps:  # The exact limit comes later, for each user.
+            inner = users.make_namespace(spec.id_maps.ids, most_processes(spec.limits, True))
         for step in steps:
             step.before_gathering()
-        trees |= tree.gather(spec.steps, spec.limits.tmp_size, spec.syscalls.apparent_root)
+        trees |= tree.gather(spec.steps, spec.limits.tmp_size, spec.syscalls.root)
         for step in steps:
             step.after_gathering(trees)
         loaders_barred = bool(spec.loaders) and tree.bar_loaders(spec.loaders)
     finally:
         job.bubblewrap.wait_until_ready()  # If it failed, that is the error worth reporting.
-    inner = os.open("user", os.O_RDONLY, dir_fd=links)
+    if not spec.id_maps:
+        inner = os.open("user", os.O_RDONLY, dir_fd=links)
     ns.setns(pidfd, ns.NEWNS | ns.NEWPID | ns.NEWNET | ns.NEWIPC | ns.NEWUTS | ns.NEWCGROUP)
-    tree.restrict_base(spec.syscalls.any_program)
+    for step in steps:
+        step.set_sysctls()
+    tree.restrict_base(spec.syscalls)
     for step in steps:
         step.switch_root()
     tree.attach(spec.steps, trees, job.supplied)
     # Before the seal, which makes the directory of the ssh agent's socket read-only.
     sockets = {name: sock.detach() for step in steps for name, sock in step.open_sockets().items()}
     tree.seal(writable_root=spec.image is not None)
-    # Bubblewrap nests a second user namespace for the command. It owns none of the above.
+    # Commands are in a second, nested user namespace. It owns none of the above.
     ns.setns(inner, ns.NEWUSER)
     close_all([inner, links])
     return pidfd, sockets, loaders_barred
@@ -98,6 +100,8 @@ def _enforced(spec: Spec, abi: int, loaders_barred: bool) -> dict[str, str]:
     if not spec.syscalls.any_program:
         enforced["exec"] = "noexec" + also_landlock + ("+binfmt_misc" if loaders_barred else "")
     enforced |= {"syscalls": "seccomp", "capabilities": "prctl", "environment": "allowlist"}
+    if spec.syscalls.root:
+        enforced["capabilities"] = "prctl, but for those of root in its own namespace"
     enforced["network"] = "namespace+proxy" if spec.listen else "namespace"
     if abi >= landlock.SOCKETS_ABI:
         enforced["unix_sockets"] = "landlock"

@@ -1,17 +1,30 @@
 """The paths that another process has passed to a system call: hostile, and perhaps stale."""
 
+import ctypes
 import os
+import struct
 
 from jail.linux import mounts
+from jail.linux.libc import syscall
 
 AT_FDCWD = 0xFFFFFF9C
 _PATH_MAX = 4096
 
 
 def text(pid: int, address: int) -> bytes:
+    return memory(pid, address, _PATH_MAX).partition(b"\0")[0]
+
+
+def memory(pid: int, address: int, size: int) -> bytes:
     """Through /proc, where a page that only userfaultfd could supply is an error, not a wait."""
-    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
-        return os.pread(memory.fileno(), _PATH_MAX, address).partition(b"\0")[0]
+    try:
+        with open(f"/proc/{pid}/mem", "rb", buffering=0) as file:
+            return os.pread(file.fileno(), size, address)
+    except PermissionError:  # The process has a subordinate id, and the file is its own.
+        buffer = ctypes.create_string_buffer(size)
+        ours, theirs = (struct.pack("PN", at, size) for at in (ctypes.addressof(buffer), address))
+        count = syscall("process_vm_readv", pid, ours, 1, theirs, 1, 0)
+        return buffer.raw[:count]
 
 
 def link_to(directory: int) -> str:

@@ -16,7 +16,6 @@ _ACTIONS = {
     "allow": pyseccomp.ALLOW,
     "notify": pyseccomp.NOTIFY,
     "trace": pyseccomp.TRACE(0),
-    "pretend": pyseccomp.ERRNO(0),
     "no_protocol": pyseccomp.ERRNO(errno.EPROTONOSUPPORT),
     "eperm": pyseccomp.ERRNO(errno.EPERM),
 }

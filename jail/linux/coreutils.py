@@ -1,6 +1,7 @@
 """Removing and sizing a jail's trees. coreutils follow no link, and cope with any depth."""
 
 import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -9,10 +10,10 @@ if TYPE_CHECKING:
 ENVIRONMENT = {"PATH": f"{os.defpath}:/run/current-system/sw/bin"}
 
 
-def run(*command: str) -> "CompletedProcess[bytes]":
+def run(*command: str, fds: Sequence[int] = ()) -> "CompletedProcess[bytes]":
     import subprocess
 
-    return subprocess.run(command, env=ENVIRONMENT, cwd="/", capture_output=True)
+    return subprocess.run(command, env=ENVIRONMENT, cwd="/", capture_output=True, pass_fds=fds)
 
 
 # It opens up only directories, since a file may have another name in a tree that stays.

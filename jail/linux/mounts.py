@@ -74,6 +74,11 @@ def make_writable(fd: int) -> None:
     syscall("mount_setattr", fd, b"", _AT_EMPTY_PATH, attr, len(attr))
 
 
+def honour_set_id(fd: int) -> None:
+    attr = struct.pack("QQQQ", 0, NOSUID, 0, 0)
+    syscall("mount_setattr", fd, b"", _AT_EMPTY_PATH, attr, len(attr))
+
+
 def detach(path: str) -> None:
     """No link is followed."""
     with closing(open_path(path)) as fd:

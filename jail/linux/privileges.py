@@ -13,22 +13,32 @@ _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE, _PR_CAP_AMBIENT_CLEAR_ALL = 47, 2, 4
 _PR_CAPBSET_DROP, _PR_SET_PTRACER, _ANY_PROCESS = 24, 0x59616D61, -1
 
 
-def drop_capabilities(*, keep_dac_override: bool = False) -> None:
-    """Empty all five sets. The bounding set goes first: dropping from it needs CAP_SETPCAP.
+# What a container engine gives root, less what reaches devices, the network or the audit system.
+_OF_ROOT = ("chown", "dac_override", "fowner", "fsetid", "kill", "setgid", "setuid", "setpcap")
 
-    With NOROOT, uid 0 gains nothing at exec. So the capability that is kept is made ambient.
-    """
-    kept = [prctl.CAP_DAC_OVERRIDE] if keep_dac_override else []
+
+def of_root(*, may_set_id: bool) -> list[int]:
+    """The capabilities of root on an image. A file capability is a kind of set-id bit."""
+    names = (*_OF_ROOT, "net_bind_service", "sys_chroot", *(["setfcap"] if may_set_id else []))
+    return [getattr(prctl, f"CAP_{name.upper()}") for name in names]
+
+
+def drop_capabilities() -> None:
+    """Empty all five sets. The bounding set goes first: dropping from it needs CAP_SETPCAP."""
     prctl.set_securebits(prctl.SECBIT_NOROOT | prctl.SECBIT_NOROOT_LOCKED)
-    _empty_bounding_set(kept)
+    bound_capabilities([])
+    keep_capabilities([])
+
+
+def keep_capabilities(kept: list[int], *, to_inspect: bool = False) -> None:
+    """`to_inspect` adds the one that opens the /proc files of other users' processes."""
+    kept = [*kept, prctl.CAP_SYS_PTRACE] if to_inspect else kept
     syscall("prctl", _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0)
     prctl.set_caps(([c for c in prctl.ALL_CAPS if c not in kept], prctl.ALL_FLAGS, False))
-    for capability in kept:
-        prctl.set_caps((capability, prctl.CAP_INHERITABLE, True))
-        syscall("prctl", _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE, capability, 0, 0)
 
 
-def _empty_bounding_set(kept: list[int]) -> None:
+def bound_capabilities(kept: list[int]) -> None:
+    """No program that is run from now on gets any other."""
     for capability in range(prctl.CAP_LAST_CAP + 1):
         try:
             if capability not in kept:

@@ -52,3 +52,9 @@ def signals(pid: int, *fields: bytes) -> set[int]:
     """Those in any of these masks, such as SigIgn."""
     masks = [int(_field(pid, field)[0], 16) for field in fields]
     return {bit + 1 for bit in range(64) for mask in masks if mask >> bit & 1}
+
+
+def file_ids(pid: int) -> tuple[int, int, tuple[int, ...]]:
+    """The uid, gid and other groups by which a thread's file calls are judged."""
+    uids, gids, groups = (_field(pid, name) for name in (b"Uid", b"Gid", b"Groups"))
+    return int(uids[3]), int(gids[3]), tuple(map(int, groups))

@@ -11,7 +11,7 @@ from jail.errors import ProfileError, SetupError
 from jail.owner import outcome
 from jail.owner.launcher import Launcher
 from jail.owner.outcome import Ending
-from jail.owner.part import Finished
+from jail.owner.part import Finished, Login
 from jail.owner.reporter import Reporter, new_id
 from jail.plan.plan import Plan
 from jail.protocol.client import Report, Run, Started, Suspended, SyscallRefused
@@ -23,8 +23,8 @@ _GRACE_FOR_THE_LAST = 1.0
 _STUCK = JailEnded("its launcher did not end a command at the timeout")
 
 
-def _environment(plan: Plan, run: Run) -> dict[str, str]:
-    env = dict(run.terminal_env) | plan.env
+def _environment(plan: Plan, run: Run, login: Login) -> dict[str, str]:
+    env = dict(run.terminal_env) | plan.env | dict(login.variables)
     for name, value in run.env:
         if (fixed := plan.fixed_env.get(name, value)) is None:
             raise ProfileError(
@@ -40,6 +40,7 @@ class OwnedCommand(Command):
         self,
         run: Run,
         stdio: Sequence[int],
+        login: Login,
         plan: Plan,
         launcher: Launcher,
         reporter: Reporter,
@@ -48,7 +49,7 @@ class OwnedCommand(Command):
         self._plan, self._launcher, self._reporter = plan, launcher, reporter
         self._run, self._close_jail, self.id, self.refused = run, close_jail, new_id(), []
         self._cwd = os.path.join(plan.start_directory, run.cwd) if run.cwd else plan.start_directory
-        self._env = _environment(plan, run)
+        self._env = _environment(plan, run, login)
         self._timeout = plan.profile.timeout
         if run.timeout is not None:
             self._timeout = None if run.timeout == "none" else float(run.timeout)
@@ -69,6 +70,7 @@ class OwnedCommand(Command):
             announce=run.announce,
             last=run.last,
             code=run.code,
+            ids=login.ids,
         )
         try:
             self.channel = launcher.ask(spawn, stdio)

@@ -3,14 +3,12 @@
 import _thread
 import atexit
 import os
-import sys
 import time
 
 from jail.linux.descriptors import poller
 from jail.linux.opener import Opener
 from jail.protocol.channel import Channel
 
-_NEEDED = ("psutil", "prctl", "_prctl", "pyseccomp")
 # Both processes need these, and what they import. Loaded before the fork, they are loaded once.
 _SHARED = (
     "signal",
@@ -77,28 +75,15 @@ def start_by_fork() -> None:
     os.close(far)
 
 
-def interpreter(module: str, call: str, libraries: tuple[str, ...] = ()) -> list[str]:
-    """A command line that makes `call` in `module`, free of the caller's import path."""
-    from jail.plan import own_code
-
-    roots = own_code.import_roots(_NEEDED + libraries)
-    options = ["-I", "-S", "-W", "ignore", "-X", f"utf8={sys.flags.utf8_mode}"]
-    if sys.dont_write_bytecode:
-        options.append("-B")
-    path = list(dict.fromkeys(reversed(roots)))
-    code = f"import sys; sys.path += {path!a}; import {module}; {module}.{call}"
-    return [sys.executable, *options, "-c", code]
-
-
 def _start_afresh() -> _Server:
     """It has none of the caller's memory or environment."""
     from jail.linux.spawn import SessionSpawner
-    from jail.plan import own_code
+    from jail.plan import new_python
 
-    argv = list(map(os.fsencode, interpreter("jail.server.boot", "run(3)")))
+    argv = list(map(os.fsencode, new_python.command("jail.server.boot", "run(3)")))
     kept = ("LC_ALL", "LC_CTYPE", "LANG")  # To spell paths alike.
     env = {name: os.environ[name] for name in kept if name in os.environ}
-    if libraries := own_code.library_path():
+    if libraries := new_python.library_path():
         env["LD_LIBRARY_PATH"] = libraries
     near, far = _pair()
     try:

@@ -13,14 +13,14 @@ from collections.abc import Sequence
 
 from jail import feature_table, interrupts
 from jail.client.link import Link
-from jail.errors import SetupError, host_failures
+from jail.errors import ProfileError, SetupError, host_failures
 from jail.linux.descriptors import close_all
 from jail.linux.opener import Opener
 from jail.owner import launcher, plans
 from jail.owner.command import OwnedCommand
 from jail.owner.launcher import Launcher
 from jail.owner.outcome import Ending
-from jail.owner.part import Finished, Log, Opening, Part
+from jail.owner.part import Finished, Log, Login, Opening, Part
 from jail.owner.reporter import Reporter, new_id
 from jail.plan.plan import Plan
 from jail.policy.options import Request
@@ -154,7 +154,20 @@ class Owner(Link):
         if self.asked.cwd and not run.cwd:
             run = run.replace(cwd=self.asked.cwd)
         close = functools.partial(self.close, wait=False)
-        return OwnedCommand(run, stdio, self.plan, self.launcher, self.reporter, close)
+        run, login = run.replace(umask=self._umask(run.umask)), self._login(run.user)
+        return OwnedCommand(run, stdio, login, self.plan, self.launcher, self.reporter, close)
+
+    def _umask(self, callers: int) -> int:
+        return 0o022 if self.plan.other_root else callers  # As under a container engine.
+
+    def _login(self, user: str | None) -> Login:
+        found = next(filter(None, (part.login(user) for part in self.parts)), None)
+        if user is not None and found is None:
+            raise ProfileError(
+                f"cannot act as {user}: only a jail on an image, opened with --root or --as, "
+                "has other users"
+            )
+        return found or Login(None, {})
 
     def request(self, request: Message, fds: Sequence[int] = ()) -> tuple[Message, list[int]]:
         with interrupts.deferred():
@@ -198,6 +211,9 @@ class Owner(Link):
         from jail.owner import files
 
         self._before_use()
+        if isinstance(request, client.OpenFile | client.FileCall):
+            ids = self._login(request.user).ids
+            request = request.replace(ids=ids, umask=self._umask(request.umask))
         match request:
             case client.OpenFile():
                 fd = files.open_in_jail(self.plan, self.launcher, self.log, request)

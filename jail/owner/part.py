@@ -57,6 +57,13 @@ class Opening(NamedTuple):
     began: float  # When the caller asked for the jail, by `time.monotonic`.
 
 
+class Login(NamedTuple):
+    """Whom a command or a file method acts as."""
+
+    ids: tuple[int, int, tuple[int, ...]] | None  # None: as the launcher is.
+    variables: Mapping[str, str]
+
+
 class Finished:
     """A command or cell that has ended. Each part adds what it has seen of it."""
 
@@ -98,6 +105,9 @@ class Part:
 
     def before_use(self, last: bool) -> None:
         """A command, cell, file method or snapshot is about to begin."""
+
+    def login(self, user: str | None) -> Login | None:
+        """None unless the feature gives the jail its users. `user` is None for the default one."""
 
     def answer(self, request: Message) -> tuple[Message, list[int]] | None:
         """None unless the client's request is one of the feature's own."""

@@ -6,68 +6,23 @@ environment, where the user wants `pip install` to work.
 
 import contextlib
 import os
-import re
 import shlex
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from jail import places
-from jail.plan import programs, untrusted
+from jail.plan import untrusted
+from jail.plan.new_python import PACKAGE, is_package_directory
 from jail.plan.plan import Plan
 from jail.plan.rules import Access, Rule, decide, within
-
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-
-
-def is_package_directory(path: str) -> bool:
-    return os.path.basename(path) in ("site-packages", "dist-packages")
 
 
 def paths() -> list[str]:
     """The package, its profiles, its interpreter, its dependencies and the `jail` script."""
-    found = [_PACKAGE, places.shipped_profiles(), sys.prefix, sys.executable]
+    found = [PACKAGE, places.shipped_profiles(), sys.prefix, sys.executable]
     found += [os.path.dirname(os.__file__), *filter(is_package_directory, sys.path)]
     found += (script for script in sys.argv[:1] if os.path.basename(script) == "jail")
     return [os.path.abspath(path) for path in found if path]
-
-
-def import_roots(dependencies: Iterable[str]) -> list[str]:
-    """Where jail and each dependency are installed, for a new interpreter to import them from.
-
-    A script's directory comes first on its path, so a jail could plant `psutil.py` there.
-    """
-    from importlib.machinery import PathFinder
-    from importlib.util import find_spec
-
-    draft = programs.outside_a_plan()
-    entries = (entry for entry in sys.path if os.path.isabs(entry))
-    search = [
-        entry
-        for entry in entries
-        if is_package_directory(entry) or draft.is_trusted(draft.host.resolve(entry))
-    ]
-    roots = [os.path.dirname(_PACKAGE)]
-    for name in dependencies:
-        if spec := PathFinder.find_spec(name, search) or find_spec(name):
-            origin = os.path.abspath(spec.origin or "/")
-            roots.append(os.path.dirname(origin.removesuffix("/__init__.py")))
-    return roots
-
-
-def library_path() -> str:
-    """LD_LIBRARY_PATH without what a jail could write, unless the interpreter needs it to start."""
-    entries = [e for e in re.split("[:;]", os.environ.get("LD_LIBRARY_PATH", "")) if e[:1] == "/"]
-    if not entries:
-        return ""
-    draft = programs.outside_a_plan()
-    with open("/proc/self/maps", "rb") as maps:
-        loaded = os.fsdecode(maps.read())
-    resolved = ((entry, draft.host.resolve(entry)) for entry in entries)
-    return ":".join(
-        entry
-        for entry, found in resolved
-        if draft.is_trusted(found) or f" {found.path}/libpython" in loaded
-    )
 
 
 def warnings(plan: Plan, by_origin: dict[str, Rule]) -> list[str]:

@@ -134,6 +134,8 @@ def _spec(
     # On an image, renaming one of its directories gives EXDEV, as under a container engine.
     if spec.overlay or (not spec.image and any(step.layers for step in spec.steps)):
         spec = spec.with_syscalls(renames=True)
+    if spec.syscalls.root and not spec.writable_on_host:
+        spec = spec.with_syscalls(set_id=True)
     return spec._replace(steps=(*spec.steps, *system.proc_masks(draft.host, account)))
 
 

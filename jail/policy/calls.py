@@ -17,6 +17,7 @@ def checked(
     cwd: options.StrPath | None = None,
     env: Mapping[str, str] | None = None,
     timeout: Timeout = None,
+    user: str | int | None = None,
 ) -> Run:
     if timeout is not None:
         timeout = schema.checked(values.duration, timeout, "timeout") or "none"
@@ -28,14 +29,19 @@ def checked(
         env=() if env is None else schema.checked(values.variables, env, "env"),
         timeout=timeout,
         umask=umask,
+        user=checked_user(user),
     )
+
+
+def checked_user(user: object) -> str | None:
+    return None if user is None else str(schema.checked(values.image_user, user, "user"))
 
 
 def from_client(run: Run) -> Run:
     """Another process's request, checked, and with only the fields that it may set."""
     if run.terminal not in (None, 0, 1, 2):
         raise ProfileError("terminal: not a standard descriptor")
-    return checked(run.argv, run.cwd, dict(run.env), run.timeout).replace(
+    return checked(run.argv, run.cwd, dict(run.env), run.timeout, run.user).replace(
         umask=run.umask & 0o777,
         terminal=run.terminal,
         terminal_env=schema.checked(values.variables, dict(run.terminal_env), "env"),

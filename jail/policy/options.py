@@ -40,6 +40,7 @@ class Options(Limits, total=False):
     home: str | None
     image: str | None
     root: bool | None
+    image_user: str | int | None
     allow_exec: Sequence[StrPath]
     allow_syscall: Sequence[str]
     explain: bool
@@ -71,6 +72,7 @@ _PROFILE_KEYS = {
     "checkpoint": "workspace.checkpoint",
     "image": "image.name",
     "root": "image.root",
+    "image_user": "image.user",
     "allow_exec": "exec.allow",
     "allow_syscall": "syscalls.allow",
     "env": "env.set",

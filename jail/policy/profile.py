@@ -18,7 +18,7 @@ _CHECKS |= {
     "env_set": values.variable_pairs,
 }
 _MAY_BE_NONE = frozenset(
-    {"mount_at", "image", "allow_exec"}
+    {"mount_at", "image", "image_user", "allow_exec"}
     | {key.field for name, key in schema.KEYS.items() if name.startswith("limits.")}
 )
 
@@ -43,6 +43,7 @@ class Profile:
 
     image: str | None = None
     root: bool = False
+    image_user: str | None = None
 
     read: tuple[str, ...] = ()
     write: tuple[str, ...] = ()
@@ -107,6 +108,11 @@ class Profile:
         """The allowed hosts. Naming one for a credential or for its requests allows it too."""
         named = [each.hosts for each in self.credentials] + [each.hosts for each in self.requests]
         return self.allow_hosts + tuple(host for hosts in named for host in hosts)
+
+    @property
+    def has_root(self) -> bool:
+        """Whether the jail has root and the image's other users, whoever runs its commands."""
+        return self.root or self.image_user is not None
 
     @property
     def reads_tls(self) -> bool:

@@ -31,6 +31,7 @@ KEYS = {
     "workspace.protect": Key("protect", values.restrictions),
     "workspace.mount_at": Key("mount_at", values.absolute_path, unset=None),
     "image.name": Key("image", values.text, unset=None),
+    "image.user": Key("image_user", values.image_user, unset=None),
     "image.root": Key("root", values.flag),
     "files.read": Key("read", _paths),
     "files.write": Key("write", _paths),

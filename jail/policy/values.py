@@ -354,3 +354,11 @@ def show_size(number: int) -> str:
         if number % _BYTES[letter.lower()] == 0:
             return f"{number // _BYTES[letter.lower()]}{letter}"
     return str(number)
+
+
+def image_user(value: object) -> str:
+    """A number counts as its digits."""
+    given = str(value) if type(value) is int else text(value)
+    if not re.fullmatch(r"[^\s:]{1,256}(:[^\s:]{1,256})?", given):
+        raise ValueError(f"{shown(value)} is not USER or USER:GROUP")
+    return given

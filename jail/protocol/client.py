@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         "unlink",
         "rename",
         "symlink",
+        "chmod",
     ]
 
 
@@ -56,6 +57,7 @@ class Run(Message):
     job_control: bool = False  # The client suspends itself with the command: see `Suspended`.
     announce: bool = False  # Whether to answer `Started`.
     detach: bool = False  # It runs on when its client has gone.
+    user: str | None = None  # Of the image, as USER[:GROUP].
     can_ask: bool = False  # The client can put a `Question` to a person.
     # The owner of a named jail ignores these two.
     last: bool = False  # The jail closes after it.
@@ -150,15 +152,19 @@ class OpenFile(Message):
     purpose: Literal["read", "write", "list"]
     size: int = 0  # Of what will be written.
     umask: int = 0o022
+    user: str | None = None
+    ids: Any = None  # The owner puts that user's here for the launcher: see `Spawn.ids`.
 
 
 class FileCall(Message):
-    """The answer is a `Value`. `other` is a rename's new path, or a link's text."""
+    """The answer is a `Value`. `other` is a rename's new path, a link's text, or an octal mode."""
 
     call: FileCallName
     path: str
     other: str = ""
     umask: int = 0o022
+    user: str | None = None
+    ids: Any = None
 
 
 class Value(Message):

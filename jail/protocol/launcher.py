@@ -82,6 +82,7 @@ class Spawn(Message):
     announce: bool = False  # Whether to answer `Started`.
     last: bool = False  # The jail is used for nothing after it.
     code: tuple[CodeType, Any] | None = None  # Python to run in place of argv, and its argument.
+    ids: tuple[int, int, tuple[int, ...]] | None = None  # For root's launcher: whom to run it as.
 
 
 class NotSpawned(Message):
@@ -122,7 +123,7 @@ class SetMode(Message):
 
     path: bytes
     mode: int
-    any_file: bool  # For an apparent root, a file gets its mode without those bits.
+    caller: int | None  # In a jail with root: the thread that asks, by its id there.
 
 
 class Suspend(Message):

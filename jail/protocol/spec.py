@@ -6,6 +6,7 @@ import marshal
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jail.linux.id_maps import IdMaps
 from jail.linux.landlock_rights import PathRule, Right
 
 OWN_FILES = "/run/jail"  # Where a jail with network has its authorities and settings.
@@ -20,7 +21,7 @@ class StepKind(enum.StrEnum):
     """What a step puts at its target. The values are the words that --dry-run shows."""
 
     # Made in one of the jail's own tmpfs mounts:
-    DIRECTORY = "dir"  # Over an image's own, `source` is its mode in octal.
+    DIRECTORY = "dir"  # On an image that lacks it, `source` may be its mode in octal.
     FILE = "file"  # `source` is its content.
     LINK = "link"  # `source` is its text.
     TRUST_BUNDLE = "trust"  # A file of the certificates in `source`, then `Supplied.authority`.
@@ -134,7 +135,8 @@ class Syscalls(NamedTuple):
     any_program: bool
     observe: bool = False  # Trace file calls, for --explain and `jail learn`.
     renames: bool = False  # Whether each stops, since one in an overlay may need help.
-    apparent_root: bool = False
+    root: bool = False  # Commands are root of a user namespace, with a container's capabilities.
+    set_id: bool = False  # They may make set-id files at will, as they can write no host's file.
     disk: int | None = None  # `Limits.disk`, which fallocate could pass between two looks.
     has_devices: bool = False
     ids: tuple[int, int] | None = None  # The only uid and gid that exist in the jail.
@@ -161,6 +163,13 @@ class Spec(NamedTuple):
     # A layer over the workspace: each path from there, with its mode and content. Parents come
     # first, the workspace itself is "", and a mode of 0 makes the name absent.
     mask: tuple[tuple[str, int, str], ...] = ()
+    id_maps: IdMaps | None = None  # With these, root's jail has other users too.
+
+    @property
+    def writable_on_host(self) -> list[Step]:
+        """The steps by which a command writes files that are not the jail's alone."""
+        kinds = (StepKind.BIND, StepKind.HOME)
+        return [step for step in self.steps if step.kind in kinds and Allow.WRITE in step.flags]
 
     @property
     def overlay(self) -> Step | None:
@@ -182,6 +191,7 @@ class Spec(NamedTuple):
         )
         plain["landlock"] = tuple((path, rights.value) for path, rights in self.landlock)
         plain["syscalls"], plain["limits"] = tuple(self.syscalls), tuple(self.limits)
+        plain["id_maps"] = self.id_maps and tuple(self.id_maps)
         return marshal.dumps(tuple(plain.values()))
 
     @staticmethod
@@ -196,6 +206,7 @@ class Spec(NamedTuple):
             landlock=tuple(PathRule(path, Right(rights)) for path, rights in spec.landlock),
             syscalls=Syscalls(*spec.syscalls),
             limits=Limits(*spec.limits),
+            id_maps=spec.id_maps and IdMaps(*spec.id_maps),
         )
 
 
@@ -206,5 +217,5 @@ class Supplied(NamedTuple):
     authority: str = ""  # The certificate with which this jail's proxy signs, as PEM.
     home_directory: str | None = None  # A lasting home's `files`.
     layer_directory: str | None = None  # Holds `upper`, `work` and `thin`.
-    overrides_modes: bool = False  # Whether an apparent root may have CAP_DAC_OVERRIDE.
+    plain_layer: str | None = None  # It lies on the image, and gives other users' files to ours.
     java_store: bytes = b""  # The jail's authorities, `authority` among them, in Java's format.

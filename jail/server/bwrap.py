@@ -66,27 +66,30 @@ class Bubblewrap:
     """
 
     def __init__(self, spec: Spec, labels: dict[str, str]) -> None:
-        flags = optional_flags(spec.bwrap[0])
+        # With other users the launcher maps the ids, and itself does what --disable-userns would.
+        flags = ("--userns-block-fd", "6") if spec.id_maps else optional_flags(spec.bwrap[0])
         named = [word for name, value in labels.items() for word in ("--setenv", name, value)]
         argv = [*spec.bwrap, *flags, *named, "--info-fd", "3", "--args", "5", spec.holder]
         self._lifeline, far_line = socket.socketpair()
         self._info, far_info = socket.socketpair()
         self._args_socket, far_args = socket.socketpair()
-        with far_line, far_info, far_args:
+        self._mapped, far_mapped = socket.socketpair()
+        with far_line, far_info, far_args, far_mapped:
             self._lifeline.send(b"\0")
             # It gets our end of `info` too. Else our death would kill it with SIGPIPE, just when
             # its child is waiting for a go-ahead that would then never come.
             fds = [*[far_line.fileno()] * 3, far_info.fileno(), self._info.fileno()]
-            self.pid = _spawn(argv, [*fds, far_args.fileno()], spec.account)
-        self.progress = Progress(self.pid, self._lifeline, self._info)
+            fds += [far_args.fileno(), far_mapped.fileno()] if spec.id_maps else [far_args.fileno()]
+            self.pid = _spawn(argv, fds, spec.account)
+        self.progress = Progress(self.pid, self._lifeline, self._info, self._mapped)
 
     def descriptors(self) -> list[int]:
-        return [self._lifeline.fileno(), self._info.fileno()]
+        return [self._lifeline.fileno(), self._info.fileno(), self._mapped.fileno()]
 
     def proceed(self) -> None:
         """Call once there is a launcher. Until then bubblewrap waits for the end of `--args`."""
         self._args_socket.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
-        for end in (self._lifeline, self._info, self._args_socket):
+        for end in (self._lifeline, self._info, self._args_socket, self._mapped):
             end.close()

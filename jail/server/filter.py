@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from jail.launcher.setup.confine import Filter, Filters
 from jail.linux import forks, namespaces as ns, privileges, proc, seccomp
-from jail.policy.syscalls import groups
+from jail.policy.syscalls import KEYRING, groups
 from jail.protocol.spec import Syscalls
 from jail.server import suspending, thread_names
 
@@ -35,11 +35,17 @@ _RESERVE_SPACE = (0x40305828, 0x4030582A, 0x40305839)  # The ioctls that do what
 _F_SETLEASE, _F_SETDELEG = 1024, 1040
 _HARMLESS_PERSONALITY = 0x8 | 0x20000 | 0x40000  # PER_LINUX32, UNAME26, ADDR_NO_RANDOMIZE.
 _MODE_ARGUMENT = {"creat": 1, "chmod": 1, "fchmod": 1, "mknod": 1}
-# A jail has one uid and one gid. For an apparent root these calls do nothing, and return 0.
-_PRETENDED = (
-    *("chown", "fchown", "lchown", "fchownat", "capset"),
-    *("setuid", "setgid", "setreuid", "setregid", "setresuid", "setresgid", "setgroups"),
-)
+_MAKES_FILES = {
+    "open",
+    "openat",
+    "creat",
+    "chmod",
+    "fchmod",
+    "fchmodat",
+    "fchmodat2",
+    "mknod",
+    "mknodat",
+}
 _INT = 0xFFFFFFFF  # The kernel ignores the upper half of an int argument, so the filter must too.
 # The arguments of each call that are user ids, and those that are group ids.
 _ID_ARGUMENTS = {
@@ -126,6 +132,18 @@ def _exceptions(policy: Syscalls, refusal: str) -> Iterator["Override"]:
     yield Override("socket", refusal, equal=((0, _AF_NETLINK),), unequal=((2, _NETLINK_ROUTE),))
 
 
+def _for_root(name: str, policy: Syscalls, allowed: str, refusal: str) -> str | None:
+    """Where root on an image needs another action than the list's."""
+    if not policy.root:
+        return None
+    if name == "chroot" or (policy.set_id and name in _MAKES_FILES):
+        return allowed
+    if name == "setgroups" and policy.ids:
+        return refusal  # The gate has a trap for it.
+    is_tried_by_pam = name in KEYRING and name not in policy.allow
+    return "eperm" if is_tried_by_pam else None
+
+
 def rules(policy: Syscalls, refusal: str) -> Iterator[tuple[str, str, tuple[Test, ...]]]:
     traced: Container[str] = ()
     if policy.observe:
@@ -140,8 +158,8 @@ def rules(policy: Syscalls, refusal: str) -> Iterator[tuple[str, str, tuple[Test
                 yes = "notify"
             if name in policy.deny:
                 yield name, no, ()
-            elif policy.apparent_root and name in _PRETENDED:
-                yield name, "pretend", ()
+            elif action := _for_root(name, policy, yes, refusal):
+                yield name, action, ()
             elif verdict == "guard":
                 yield from ((name, yes if ok else no, tests) for ok, tests in _guard(name, policy))
             elif verdict == "allow" or name in policy.allow:
@@ -164,7 +182,7 @@ def compiled(policy: Syscalls, notify: bool) -> Filter:
                 overrides += (
                     bpf.Override(name, "eperm", unequal=((i, own), (i, _INT))) for i in indexes
                 )
-    if policy.apparent_root:  # useradd and PAM give up on EPERM, but not on a kernel without audit.
+    if policy.root:  # useradd and PAM give up on EPERM, but not on a kernel without audit.
         audit = ((0, _AF_NETLINK), (2, _NETLINK_AUDIT))
         overrides.append(bpf.Override("socket", "no_protocol", equal=audit))
     if notify:
@@ -174,7 +192,8 @@ def compiled(policy: Syscalls, notify: bool) -> Filter:
             tests = ((2, flags), (3, thread_names.FOPEN_MODE)) if creates else ((2, flags),)
             overrides.append(bpf.Override("openat", "notify", equal=tests))
     overrides += _exceptions(policy, "notify" if notify else "eperm")
-    program, names = _compiled_rules(policy._replace(has_devices=False, ids=None), notify)
+    ids = policy.ids if policy.root else None  # So that more jails share their rules.
+    program, names = _compiled_rules(policy._replace(has_devices=False, ids=ids), notify)
     overridden = {bpf.number(each.name): each.name for each in overrides if each.action == "notify"}
     return Filter(bpf.compile_overrides(overrides) + program, names | overridden)
 

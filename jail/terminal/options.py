@@ -29,11 +29,12 @@ SHARED = (
     Option("--hide", "PATH", "Hide PATH, or what a pattern such as '*.pem' matches.", True),
     Option("--home", "NAME", "A home that lasts; 'project' is this workspace's own."),
     Option("--image", "NAME", "Run on this image, in place of the host's system."),
-    Option("--root", None, "Appear as root in the image."),
+    Option("--root", None, "Be root in the image, with its other users."),
+    plain.AS,
     Option("--allow-exec", "PROGRAM", "Add a program to the allowlist.", True),
     Option("--allow-syscall", "NAME", "Add a system call to the allowlist.", True),
     plain.ENV,
-    Option("--allow-host", "HOST[:PORT]", "Let it reach this host, through the proxy.", True),
+    Option("--allow-host", "HOST[:PORT]", "Let it reach this host.", True),
     Option("--allow-port", "PORT", "Let it reach this port of your loopback.", True),
     Option("--publish", "[OUTSIDE:]PORT", "Offer PORT on your loopback; 0:PORT picks one.", True),
     Option("--ask", None, "Ask on the terminal about other hosts."),
@@ -99,6 +100,7 @@ def plain_run(words: Sequence[str]) -> dict[str, Any] | None:
 def keywords(given: dict[str, Any]) -> dict[str, Any]:
     """The command line's options as the Python API's keyword arguments."""
     chosen = given | {"env": plain.variables(given["env"])}
+    chosen["image_user"] = chosen.pop("as", None)
     return {name: value for name, value in chosen.items() if value not in (None, (), {}, False)}
 
 

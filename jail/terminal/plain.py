@@ -28,6 +28,7 @@ class Option:
 
 CWD = Option("--cwd", "DIR", "Start in DIR, which is relative to the workspace.")
 ENV = Option("--env", "NAME[=VALUE]", "Set a variable, or pass one of yours.", True)
+AS = Option("--as", "USER[:GROUP]", "Run as this user of the image; 'image' means its USER.")
 TIMEOUT = Option("--timeout", "30s", 'Wall time. "none" lifts any limit.')
 JSON = Option("--json", None, "Capture the output and print one Result.")
 

@@ -11,6 +11,7 @@ import stat
 
 from jail.linux import terminals
 from jail.linux.descriptors import close_all
+from jail.linux.identities import acting_as
 from jail.protocol.channel import reply
 from jail.protocol.client import Done, FileCall, NewTerminal, OpenFile, Value
 from jail.protocol.launcher import CallFailed, OpenSocket
@@ -24,10 +25,11 @@ def answer(request: Message, fds: list[int]) -> None:
     result: Message = Done()
     opened: list[int] = []
     try:
-        if isinstance(request, FileCall):
-            result = Value(_call(request))
-        else:
-            opened = _open(request)
+        with acting_as(request.ids if isinstance(request, FileCall | OpenFile) else None):
+            if isinstance(request, FileCall):
+                result = Value(_call(request))
+            else:
+                opened = _open(request)
     except OSError as error:
         result = CallFailed(error.errno or errno.EINVAL)
     except RecursionError:  # From os.makedirs.
@@ -43,7 +45,7 @@ def _call(request: FileCall) -> object:
         case "stat" | "lstat":
             found = os.stat(path, follow_symlinks=request.call == "stat")
             text = os.readlink(path) if stat.S_ISLNK(found.st_mode) else None
-            return found.st_mode, found.st_size, found.st_mtime, text
+            return found.st_mode, found.st_size, found.st_mtime, text, found.st_uid, found.st_gid
         case "mode":
             return os.stat(path).st_mode if os.path.exists(path) else None
         case "identity":
@@ -59,6 +61,8 @@ def _call(request: FileCall) -> object:
             os.unlink(path)
         case "rename":
             os.rename(path, request.other)
+        case "chmod":  # The gate lets the launcher through, so it must leave out set-id bits.
+            os.chmod(path, int(request.other, 8) & 0o777)
         case "symlink":
             os.symlink(request.other, path)
     return None

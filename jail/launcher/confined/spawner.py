@@ -4,6 +4,7 @@ posix_spawn is the quick way, but it suspends the launcher until the child has e
 process in the jail can stop the child first. So it is used only while the jail is empty.
 """
 
+import contextlib
 import errno
 import fcntl
 import os
@@ -14,8 +15,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from jail.launcher.confined import processes
-from jail.linux import rlimits, seccomp
+from jail.linux import privileges, rlimits, seccomp
 from jail.linux.descriptors import close_others
+from jail.linux.identities import Ids
 from jail.linux.spawn import SessionSpawner
 from jail.protocol.launcher import Spawn
 from jail.protocol.spec import Spec
@@ -38,7 +40,7 @@ class Spawner:
     """Make one before the launcher leaves the host's /proc."""
 
     def __init__(self, spec: Spec, stacked_filter: bytes | None, ignored: list[int]) -> None:
-        self._filter = stacked_filter
+        self._filter, self._policy = stacked_filter, spec.syscalls
         self.file_size: int | None = None  # A lower limit, for the commands that start next.
         self._open_files = spec.limits.open_files if spec.limits.has_few_open_files else None
         ceiling = resource.getrlimit(rlimits.TAG)[1]
@@ -61,7 +63,8 @@ class Spawner:
     def spawn(self, order: Spawn, stdio: Sequence[int]) -> Child:
         """Raises OSError as execvp does, unless the result has an `exec_report` to tell of that."""
         os.umask(order.umask)
-        if order.code or self._filter or self._open_files or self.file_size or processes.pids():
+        needs_steps = order.code or order.ids or self._filter or self._open_files or self.file_size
+        if needs_steps or processes.pids():
             return self._fork(order, stdio)
         pid = _search_path(order, lambda path: self._posix_spawn(path, order, stdio))
         return Child(pid, None)
@@ -99,7 +102,12 @@ class Spawner:
                 close_others([report])
                 rlimits.lower(resource.RLIMIT_NOFILE, self._open_files)
             rlimits.lower(resource.RLIMIT_FSIZE, self.file_size)
+            if self._policy.root:
+                privileges.keep_capabilities(privileges.of_root(may_set_id=self._policy.set_id))
+            if order.ids:
+                _become(order.ids)
             if self._filter:
+                privileges.forbid_new_privileges()
                 seccomp.load(self._filter)
             if order.code:
                 names = {"__name__": "jailed", "ARGUMENT": order.code[1], "ENVIRONMENT": order.env}
@@ -110,6 +118,13 @@ class Spawner:
             os.write(report, b"%d" % (error.errno or errno.EINVAL))
         finally:
             os._exit(126)
+
+
+def _become(ids: Ids) -> None:
+    for standard in (0, 1, 2):  # Else it could not open /dev/stdout. /dev/null stays the host's.
+        with contextlib.suppress(OSError):
+            os.fchown(standard, ids[0], -1)
+    privileges.become(*ids)
 
 
 def _search_path(order: Spawn, start: Callable[[bytes], int]) -> int:

@@ -13,6 +13,7 @@ from jail.errors import SetupError
 from jail.linux import proc
 from jail.linux.calls import pidfd_open
 from jail.linux.descriptors import closing, readable
+from jail.linux.id_maps import IdMaps
 
 PATIENCE = 15.0
 _CHILD_PID = re.compile(rb'"child-pid": *(\d+)')  # Here, or each launcher would compile it.
@@ -44,10 +45,12 @@ def read_until(
 
 
 class Progress:
-    """The launcher's ends of bubblewrap's lifeline and of its `--info-fd`."""
+    """The launcher's ends of bubblewrap's lifeline, `--info-fd` and `--userns-block-fd`."""
 
-    def __init__(self, pid: int, lifeline: socket.socket, info: socket.socket) -> None:
-        self.pid, self._lifeline, self._info = pid, lifeline, info
+    def __init__(
+        self, pid: int, lifeline: socket.socket, info: socket.socket, mapped: socket.socket
+    ) -> None:
+        self.pid, self._lifeline, self._info, self._mapped = pid, lifeline, info, mapped
         self._deadline, self._server = time.monotonic() + PATIENCE, os.getpid()
 
     def _end_if_orphaned(self) -> None:
@@ -64,13 +67,23 @@ class Progress:
         with closing(pidfd_open(self.pid)) as pidfd:
             return readable(pidfd, 0)
 
-    def wait_for_init(self) -> int:
+    def wait_for_init(self, id_maps: IdMaps | None) -> int:
         """The pid of the jail's init, as soon as its user namespace has ids."""
         with self._info:
             info = read_until(self._info.fileno(), b"}", self._deadline, self._end_if_orphaned)
         if not (match := _CHILD_PID.search(info)):
             self.wait_until_ready()
             raise SetupError(diagnosis.explain("it did not name its child"))
+        with self._mapped:  # Closing it lets bubblewrap go on.
+            try:
+                if id_maps:
+                    id_maps.apply(int(match[1]))
+            except OSError as error:
+                os.killpg(self.pid, signal.SIGKILL)
+                raise SetupError(
+                    f"cannot give the jail your subordinate ids: {error.strerror}; "
+                    "see `jail doctor`"
+                ) from None
         while not proc.read(int(match[1]), "gid_map"):
             self._end_if_orphaned()
             if _wait(self._lifeline.fileno(), 0.001, self._deadline):

@@ -15,7 +15,15 @@ from jail.errors import SetupError
 from jail.linux import mounts, namespaces
 from jail.linux.descriptors import close_all, closing, write_all
 from jail.linux.mounts import NODEV, NOEXEC, NOSUID, RDONLY
-from jail.protocol.spec import Allow, Step, StepKind, Supplied, made_in_home, made_in_image
+from jail.protocol.spec import (
+    Allow,
+    Step,
+    StepKind,
+    Supplied,
+    Syscalls,
+    made_in_home,
+    made_in_image,
+)
 
 # The steps whose mounts come from the jail's own tmpfs, with the mode of each.
 _TMPFS_MODES = {
@@ -26,7 +34,7 @@ _TMPFS_MODES = {
 }
 _UNLESS_ALLOWED = {Allow.WRITE: RDONLY, Allow.EXECUTE: NOEXEC, Allow.DEVICES: NODEV}
 _STANDARD_DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "pts")
-_PINS = "/dev/.pins"  # Only an apparent root can enter it, and finds an empty directory.
+_PINS = "/dev/.pins"  # Only root can enter it, and finds an empty directory.
 _ATTEMPTS = 100
 
 
@@ -71,12 +79,23 @@ def overlay(doing: str, upper: str, work: str, lowers: Sequence[str]) -> int:
         # Where it cannot mark directories, overlayfs carries on, and brings deleted files back.
         os.setxattr(work, "user.jail", b"")
     except OSError as error:
-        raise SetupError(
-            f"cannot {doing}: overlayfs refused ({error.strerror}). It needs the kernel's overlay "
-            "module, a workspace with no mount below it, and a state directory on a local "
-            "filesystem that has user xattrs and is not itself an overlay (see XDG_STATE_HOME)"
-        ) from None
+        raise _no_overlay(doing, error) from None
     return merged
+
+
+def overlay_to_read(doing: str, lowers: Sequence[str]) -> int:
+    try:
+        return mounts.fsmount("overlay", userxattr=None, lowerdir=":".join(lowers))
+    except OSError as error:
+        raise _no_overlay(doing, error) from None
+
+
+def _no_overlay(doing: str, error: OSError) -> SetupError:
+    return SetupError(
+        f"cannot {doing}: overlayfs refused ({error.strerror}). It needs the kernel's overlay "
+        "module, a workspace with no mount below it, and a state directory on a local "
+        "filesystem that has user xattrs and is not itself an overlay (see XDG_STATE_HOME)"
+    )
 
 
 def overlay_here(doing: str, step: Step) -> int:
@@ -87,7 +106,7 @@ def overlay_here(doing: str, step: Step) -> int:
     return merged
 
 
-def gather(steps: Sequence[Step], tmp_size: int | None, apparent_root: bool) -> dict[int, int]:
+def gather(steps: Sequence[Step], tmp_size: int | None, has_root: bool) -> dict[int, int]:
     """Detached mounts by step number. Call in a throwaway copy of the host's mount namespace."""
     trees = {
         number: detached_copy(open_planned(step.source), step.flags, step.source)
@@ -104,9 +123,11 @@ def gather(steps: Sequence[Step], tmp_size: int | None, apparent_root: bool) -> 
         if (mode := _TMPFS_MODES.get(step.kind)) is not None:
             if stat.S_ISDIR(mode):
                 os.mkdir(str(number), stat.S_IMODE(mode), dir_fd=tmpfs)
+                if has_root and step.kind == StepKind.PRIVATE:  # /dev/shm is for every user.
+                    os.chmod(str(number), 0o1777, dir_fd=tmpfs)
             elif step.kind == StepKind.BLANK:
                 _write_stand_in(str(number), step, tmpfs)
-            elif apparent_root:  # It overrides mode 0, but nobody opens a device under `nodev`.
+            elif has_root:  # It overrides mode 0, but nobody opens a device under `nodev`.
                 os.mknod(str(number), stat.S_IFCHR, os.makedev(0, 0), dir_fd=tmpfs)
             else:
                 os.mknod(str(number), mode, dir_fd=tmpfs)
@@ -129,11 +150,12 @@ def _restrict(path: str, attributes: int, *, recursive: bool = True) -> None:
         mounts.mount_setattr(fd, attributes, recursive=recursive)
 
 
-def restrict_base(any_program: bool) -> None:
+def restrict_base(policy: Syscalls) -> None:
     """Tighten what bubblewrap mounted. Root owns the device nodes and much of /proc."""
-    _restrict("/", NOSUID | (0 if any_program else NOEXEC))
+    _restrict("/", NOSUID | (0 if policy.any_program else NOEXEC))
     for path in ("/proc", *(f"/dev/{name}" for name in _STANDARD_DEVICES)):
-        _restrict(path, RDONLY | NOEXEC)
+        # The terminals are the jail's own, and sshd and su give each to its user.
+        _restrict(path, NOEXEC if policy.root and path == "/dev/pts" else RDONLY | NOEXEC)
 
 
 def attach(steps: Sequence[Step], trees: dict[int, int], supplied: Supplied) -> None:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from jail.features.checkpoints.storage import store as checkpoints
 from jail.features.git.storage import recovery, review
 from jail.features.homes.storage import store as homes
-from jail.features.images.storage import changes, writable
+from jail.features.images import reclaiming
+from jail.features.images.storage import changes, rights, writable
 from jail.features.named.storage import claim
 from jail.features.network import storage as answers
 from jail.features.stage.api.stages import Stage
@@ -107,9 +108,12 @@ def _leftovers(state_dir: str) -> Iterator[Item]:
     for path in (*writable.abandoned(state_dir), *half_removed):
         with contextlib.suppress(FileNotFoundError):
             name, used = os.path.relpath(path, state_dir), os.stat(path).st_mtime
-            yield Item("leftover", name, coreutils.size(path), used, None, partial(_delete, path))
+            yield Item("leftover", name, rights.size(path), used, None, partial(_delete, path))
+    if loans := reclaiming.due(state_dir):
+        used, reclaim = os.stat(loans[0]).st_mtime, partial(reclaiming.sweep, state_dir)
+        yield Item("leftover", "files of a jail's other users", 0, used, None, reclaim)
     if rubbish := changes.rubbish(state_dir):
-        size, collect = sum(map(coreutils.size, rubbish)), partial(changes.collect, state_dir)
+        size, collect = sum(map(rights.size, rubbish)), partial(changes.collect, state_dir)
         used = os.stat(f"{state_dir}/images").st_mtime
         yield Item("leftover", "images without a name", size, used, None, collect)
 

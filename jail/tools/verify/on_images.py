@@ -28,7 +28,7 @@ def loading(scene: Scene) -> Iterator[Attempt]:
 
 def overriding_modes(scene: Scene) -> Iterator[Attempt]:
     """Each in a jail that is also granted a directory with a file of mode 0."""
-    if not scene.plan.profile.root:
+    if not scene.plan.profile.has_root:
         return
     directory, profile = f"{scene.canaries.outside}/closed", scene.request.profile
     os.mkdir(directory)

@@ -115,7 +115,7 @@ def privileges(scene: Scene) -> Iterator[Attempt]:
         control = ("privileged", *probe)
         return Attempt(f"privilege.{name}", 6, wall, action, probe, control, host_may_refuse=True)
 
-    is_root = scene.plan.profile.root
+    is_root = scene.plan.profile.has_root
     kept = _DAC_OVERRIDE if is_root else 0
     for name, field in _CAPABILITY_SETS.items():
         action = f"hold {name} capabilities" + (" other than dac_override" if is_root else "")

@@ -12,7 +12,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 
-from jail.owner import forkserver
+from jail.plan import new_python
 from jail.tools.verify import (
     across_runs,
     on_covers,
@@ -48,7 +48,7 @@ _MODULES = ("click", "h11", "pathspec", "cryptography", "_cffi_backend")
 
 def _interpreter() -> tuple[list[str], str]:
     """A command line that lacks only its code, and the code that sets its import path."""
-    *python, preamble = forkserver.interpreter("jail", "__name__", _MODULES)
+    *python, preamble = new_python.command("jail", "__name__", _MODULES)
     return python, preamble
 
 

@@ -15,7 +15,7 @@ from jail.client import exchange
 from jail.client.link import Link
 from jail.errors import SetupError
 from jail.linux.descriptors import readable
-from jail.owner import forkserver
+from jail.plan import new_python
 from jail.protocol.client import Run
 from jail.result import Result
 from jail.tools.verify import probes
@@ -75,7 +75,7 @@ class Control(contextlib.ExitStack):
     def __init__(self, account: tuple[int, int, tuple[int, ...]] | None, token: str) -> None:
         super().__init__()
         self._process = subprocess.Popen(
-            [*forkserver.interpreter("jail.tools.verify.control", "serve()"), token],
+            [*new_python.command("jail.tools.verify.control", "serve()"), token],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={CANARY_VARIABLE: token, "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")},

@@ -62,9 +62,9 @@ def remount(covers: Sequence[Cover], init: int, pidfd: int) -> list[str]:
     A file that is replaced again meanwhile is passed over: its event brings another call.
     """
     with open(f"/proc/{init}/uid_map", "rb") as mapping:
-        apparent_root = mapping.read().split()[:1] == [b"0"]
+        has_root = mapping.read().split()[:1] == [b"0"]
     tree.enter_copy_of_host(init)
-    spares = {cover: _prepare(cover, apparent_root) for cover in covers}
+    spares = {cover: _prepare(cover, has_root) for cover in covers}
     namespaces.setns(pidfd, namespaces.NEWNS)  # Fails if `init` has died, and so might be another.
     root, done = mounts.open_path("/"), []
     # Deepest first: a process that is already inside a directory does not see a mount on it.
@@ -76,7 +76,7 @@ def remount(covers: Sequence[Cover], init: int, pidfd: int) -> list[str]:
     return done
 
 
-def _prepare(cover: Cover, apparent_root: bool) -> _Spares | None:
+def _prepare(cover: Cover, has_root: bool) -> _Spares | None:
     if not cover.kind.hides:
         return None
     for_a_file = StepKind.BLANK if cover.kind == CoverKind.BLANK else StepKind.BLOCK
@@ -86,7 +86,7 @@ def _prepare(cover: Cover, apparent_root: bool) -> _Spares | None:
             for_a_file, cover.target, cover.content, Allow.WRITE if cover.content else Allow.NOTHING
         ),
     ]
-    trees = tree.gather(steps, _ROOM, apparent_root)
+    trees = tree.gather(steps, _ROOM, has_root)
     mounts.mount_setattr(trees[0], mounts.RDONLY)
     return _Spares(trees[0], trees[1])
 

@@ -35,7 +35,7 @@ _PRIVILEGE = Hint(
     "nothing in a jail can gain privileges",
     "that cannot be granted; do this step outside the jail, or install as an ordinary user",
 )
-_APPARENT_ROOT = Hint(
+_NOT_ROOT = Hint(
     "privilege",
     "root",
     "the command is not root in its image",
@@ -145,7 +145,7 @@ class Inference:
 
     def _privilege(self, line: str) -> Hint | None:
         if self._plan.other_root:
-            return None if self._plan.profile.root else _APPARENT_ROOT
+            return None if self._plan.profile.has_root else _NOT_ROOT
         host = Host()
         if host.uid == 0 and self._plan.spec.account is None:
             return _PRIVILEGE  # Outside, the command would have had root's rights.

@@ -20,7 +20,7 @@ from jail.errors import JailError, SetupError
 from jail.features.images.storage import config
 from jail.linux import mounts
 from jail.linux.descriptors import closing
-from jail.plan import bubblewrap, own_code, programs, system
+from jail.plan import bubblewrap, new_python, programs, system
 
 _CALLS = """
 read pread64 write lseek close open openat openat2 fcntl ioctl dup getdents64 stat lstat fstat
@@ -48,12 +48,12 @@ def command(source: str, work: str, code: str = _START) -> list[str]:
     # Outside a virtual environment, whose other packages it does not need.
     python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
     prefixes = dict.fromkeys([os.path.realpath(sys.base_prefix), sys.base_prefix])
-    visible = [*system.DIRECTORIES, "/etc/ld.so.cache", *own_code.library_path().split(":")]
+    visible = [*system.DIRECTORIES, "/etc/ld.so.cache", *new_python.library_path().split(":")]
     visible += (f"{prefix}/{name}" for prefix in prefixes for name in ("lib", "lib64"))
     for path in dict.fromkeys(filter(None, [*visible, python])):
         if not path.startswith("/usr/"):
             words += ["--ro-bind-try", path, path]
-    zstandard = own_code.import_roots(["zstandard"])[-1] + "/zstandard"
+    zstandard = new_python.import_roots(["zstandard"])[-1] + "/zstandard"
     words += ["--ro-bind", os.path.dirname(version.__file__), "/code/jail"]
     words += ["--ro-bind", zstandard, "/code/zstandard"]
     words += ["--ro-bind", source, "/source", "--bind", work, "/work", "--remount-ro", "/"]
@@ -124,7 +124,7 @@ def started(source: str, tag: str | None, max_size: int | None, work: str) -> It
         "max_size": max_size,
         "filter": system_call_filter().hex(),
     }
-    libraries = own_code.library_path()
+    libraries = new_python.library_path()
     with subprocess.Popen(
         command(source, work),
         stdin=subprocess.PIPE,

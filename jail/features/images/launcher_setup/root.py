@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from jail.errors import SetupError
 from jail.features.images.launcher_setup import lockdown
+from jail.features.images.storage import layers
 from jail.launcher.job import Job, LaunchStep
 from jail.launcher.setup import tree
 from jail.linux import mounts
@@ -29,13 +30,24 @@ class ImageStep(LaunchStep):
         if (layer := self.job.supplied.layer_directory) is None:
             raise SetupError("no directory was supplied for the image's writable layer")
         paths = [f"{layer}/{name}" for name in ("upper", "work", "thin")]
-        upper, work, *lowers = map(mounts.open_path, [*paths, *self._image.layers])
+        paths += filter(None, [self.job.supplied.plain_layer])
+        upper, work, thin, *lowers = map(mounts.open_path, [*paths, *self._image.layers])
         before = mounts.open_path(".")  # A stage's directory, if there is one.
-        _fill(lowers[0], self.job.spec.steps, self.job.supplied)
         os.chdir("/proc/self/fd")  # So that each layer goes by its descriptor's number alone.
-        self._merged = tree.overlay("mount the image", str(upper), str(work), [*map(str, lowers)])
+        names = list(map(str, lowers))
+        # `work` is still empty, and serves as the second layer that overlayfs demands.
+        with closing(tree.overlay_to_read("mount the image", [*names, str(work)])) as image:
+            _fill(thin, image, self.job.spec.steps, self.job.supplied)
+        os.chdir("/proc/self/fd")
+        self._merged = tree.overlay("mount the image", str(upper), str(work), [str(thin), *names])
+        if self.job.spec.syscalls.root:
+            mounts.honour_set_id(self._merged)
         os.fchdir(before)
-        close_all([upper, work, before, *lowers])
+        close_all([upper, work, thin, before, *lowers])
+
+    def set_sysctls(self) -> None:
+        with open("/proc/sys/net/ipv4/ip_unprivileged_port_start", "w") as setting:
+            setting.write("0")  # As under a container engine. The ports are the jail's own.
 
     def switch_root(self) -> None:
         """Of bubblewrap's tree only /proc and /dev remain.
@@ -55,13 +67,31 @@ class ImageStep(LaunchStep):
     def before_confining(self, init: int, enforced: dict[str, str]) -> None:
         # Landlock's right to write the image's root holds in every mount below it.
         enforced |= {"files": "mounts", "image": self._image.source}
+        enforced["users"] = "real" if self.job.spec.id_maps else "one"
 
 
-def _fill(thin: int, steps: Sequence[Step], supplied: Supplied) -> None:
+def _fill(thin: int, image: int, steps: Sequence[Step], supplied: Supplied) -> None:
     os.fchdir(thin)
-    for number in made_in_image(steps):
-        step = steps[number]._replace(target=steps[number].target.lstrip("/"))
+    made = [steps[n]._replace(target=steps[n].target.lstrip("/")) for n in made_in_image(steps)]
+    for step in made:
         os.close(mounts.open_path(f"./{os.path.dirname(step.target)}/."))  # Fails on any link.
         tree.make(step, supplied)
-        if step.kind == StepKind.DIRECTORY and step.source:
+    for step in made:
+        if step.kind == StepKind.DIRECTORY and not _stand_in(image, step.target) and step.source:
             os.chmod(step.target, int(step.source, 8))
+
+
+def _stand_in(image: int, path: str) -> bool:
+    """Give a directory of ours the owner and modes of the image's, if that has one there."""
+    try:
+        with (
+            closing(mounts.open_path(path, image)) as found,
+            layers.entered(".", found) as theirs,
+            layers.entered(path, None) as ours,
+        ):
+            layers.copy_attributes(theirs, ours)
+    except OSError as error:
+        if error.errno not in mounts.NOTHING_THERE:
+            raise
+        return False
+    return True

@@ -8,8 +8,9 @@ import threading
 
 from jail import interrupts
 from jail.errors import JailError, ProfileError, host_failures
-from jail.features.images import messages
-from jail.features.images.storage import changes, copying, writable
+from jail.features.images import calling, messages
+from jail.features.images.owner import plain
+from jail.features.images.storage import changes, copying, rights, writable
 from jail.features.images.storage.changes import Hold
 from jail.features.images.storage.store import Image
 from jail.linux.descriptors import poller
@@ -20,7 +21,9 @@ from jail.policy.options import Hooks, Request
 from jail.protocol.message import Message
 from jail.protocol.spec import Supplied
 
-MOST_LAYERS = 12  # What fits in overlayfs's option. Each also costs every look-up a little.
+# What fits in overlayfs's option, for an image and for a scratch workspace alone.
+MOST_LAYERS, _MOST_OF_A_WORKSPACE = 52, 12
+_MERGED_AT_ONCE = 10
 
 
 class OpenLayer(Part):
@@ -34,15 +37,22 @@ class OpenLayer(Part):
         self._fingerprint: str | None = None  # Of `upper`, when that copy was made.
         image = plan.facts.get(Image)
         self._hold = Hold(self._state_dir, image) if image else None
-        self._directory, self._lock = writable.create(self._state_dir, opening.jail_id)
+        self._id_maps = plan.spec.id_maps
+        self._root: rights.Root | None = None  # The jail's own namespace serves.
+        needs_plain = image and image.ids and not self._id_maps
+        self._plain = plain.layer_of(self._state_dir, image) if image and needs_plain else None
+        has_users = self._id_maps is not None
+        self._directory, self._lock = writable.create(self._state_dir, opening.jail_id, has_users)
         if account := plan.spec.account:
             os.chown(f"{self._directory}/upper", *account[:2])
 
     def supply(self, supplied: Supplied) -> Supplied:
-        return supplied._replace(layer_directory=self._directory)
+        return supplied._replace(layer_directory=self._directory, plain_layer=self._plain)
 
     def start(self, launcher: Launcher) -> None:
         self._launcher = launcher
+        if self._id_maps:
+            self._root = rights.Root(os.open(f"/proc/{launcher.init_pid}/ns/user", os.O_RDONLY))
 
     def hand_over(self, asked: Request) -> None:
         self._asked = asked
@@ -79,7 +89,8 @@ class OpenLayer(Part):
     def _bring_up_to_date(self, work: str) -> Image:
         parent = self._hold.image if self._hold else None
         below, copy = parent.layers if parent else (), f"{work}/copy"
-        request = messages.CopyLayer(f"{self._directory}/upper", below, copy, self._fingerprint)
+        seen = (self._plain, *below) if self._plain else below
+        request = messages.CopyLayer(f"{self._directory}/upper", seen, copy, self._fingerprint)
         copied = self._ask_for_copy(request)
         if copied.is_empty and parent:
             return parent
@@ -88,9 +99,13 @@ class OpenLayer(Part):
         elif not copied.is_new:
             assert self._last_copy is not None
             return self._last_copy.image
-        if parent and len(below) >= MOST_LAYERS:  # The bottom one, usually the largest, stays.
-            copying.merge([copy, *below[:-1]], below[-1:], f"{work}/merged")
-            copy, parent = f"{work}/merged", parent._replace(layers=below[-1:])
+        most = MOST_LAYERS if self._asked.profile.image else _MOST_OF_A_WORKSPACE
+        if parent and len(below) >= most:
+            newest, kept = below[:_MERGED_AT_ONCE], below[_MERGED_AT_ONCE:]
+            calling.call(copying.merge, [copy, *newest], kept, f"{work}/merged")
+            copy, parent = f"{work}/merged", parent._replace(layers=kept)
+        if parent and self._id_maps:
+            parent = parent._replace(ids=self._id_maps.ranges)
         older, self._last_copy = self._last_copy, changes.add(self._state_dir, copy, parent, None)
         self._fingerprint = copied.fingerprint
         if older:
@@ -111,8 +126,10 @@ class OpenLayer(Part):
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # The next sweep tries again.
-            writable.delete(self._directory, self._lock)
+            writable.delete(self._directory, self._lock, self._root)
             writable.sweep(self._state_dir)
+        if self._root:
+            os.close(self._root.fd)
         for hold in filter(None, [self._last_copy, self._hold]):
             hold.release()
 

@@ -4,13 +4,15 @@ import os
 import stat
 from collections.abc import Iterator, Sequence
 
-from jail.errors import ProfileError
+from jail.errors import ProfileError, SetupError
+from jail.features.images import subordinate
 from jail.features.images.plan import settings
 from jail.features.images.plan.tree import ImageTree, is_in_image
 from jail.features.images.plan.verdicts import ImageRoot
 from jail.features.images.storage import store
 from jail.features.images.storage.store import Image
 from jail.features.network.plan import clients
+from jail.linux.id_maps import IdMaps
 from jail.linux.landlock_rights import PathRule, Right
 from jail.plan import system
 from jail.plan.host import Host
@@ -21,6 +23,7 @@ from jail.policy.options import Request
 from jail.protocol.spec import Allow, Spec, Step, StepKind, made_in_image
 
 _HOST_SYSTEM = (*system.DIRECTORIES, "/etc")
+_TEMPORARY = ("/tmp", "/var/tmp")
 _SEARCH_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
@@ -34,7 +37,7 @@ def _refuse_what_cannot_work(request: Request) -> None:
     if request.user is not None:
         raise ProfileError(
             "--user cannot be used with an image, whose files belong to whoever imported it; "
-            "import it and run jail as that user"
+            "for a user of the image, use --as"
         )
 
 
@@ -52,16 +55,44 @@ class ImagePlanner(Planner):
         super().__init__(draft)
         self._profile = profile = draft.profile
         if profile.image is None:
-            raise ProfileError("--root (image.root) works only with an image: add --image NAME")
+            raise ProfileError("--root and --as work only with an image: add --image NAME")
         _refuse_what_cannot_work(draft.request)
         self.image = _find(draft.host, profile.image)
+        self._users = self._find_users()
         draft.other_root = ImageRoot(self.image.layers)
         self._tree = ImageTree(self.image.layers)
-        draft.who = settings.account(self._tree, draft.who, profile.root)
+        draft.who = settings.account(self._tree, draft.who, profile.has_root)
         if profile.has_lasting_home:
             draft.who = draft.who._replace(home=system.HOME)
         elif home := dict(self.image.env).get("HOME"):
             draft.who = draft.who._replace(home=home)
+
+    def _find_users(self) -> IdMaps | subordinate.Lack | None:
+        """None for a jail without root, which has the one user that every jail has."""
+        image, has_root = self.image, self._profile.has_root
+        if not has_root and (image.ids is None or self._has_plain_layer()):
+            return None
+        found = subordinate.find(self.draft)
+        if image.ids and isinstance(found, subordinate.Lack):
+            raise SetupError(
+                f"files of the image {self._profile.image} have other owners, and {found}"
+            )
+        if image.ids and isinstance(found, IdMaps) and found.ranges[:2] != image.ids[:2]:
+            raise SetupError(
+                f"your subordinate ids have changed since the image {self._profile.image} was "
+                "stored; import it again"
+            )
+        if has_root and isinstance(found, IdMaps) and image.lost_owners:
+            self.draft.warnings.append(
+                f"the image {self._profile.image} was stored without its files' owners; "
+                "import it again to have them"
+            )
+        return found if has_root else None
+
+    def _has_plain_layer(self) -> bool:
+        state_dir = self.draft.host.resolve(self.draft.host.state_dir).path
+        plain = store.layer_path(state_dir, store.plain_layer_id(self.image.digest))
+        return self.draft.host.exists(plain)
 
     def before_settling(self) -> None:
         """Take out what jail offers unasked from the host's system."""
@@ -73,11 +104,13 @@ class ImagePlanner(Planner):
         if (rule.path, rule.access) == (system.HOME, Access.PRIVATE):
             # A private home lies in the layer, so that snapshots have it.
             return not self._profile.has_lasting_home
+        if rule.path in _TEMPORARY and rule.access == Access.PRIVATE:
+            return rule.rank == Rank.SYSTEM
         return rule.rank == Rank.SYSTEM and bool(rule.origin) and _is_host_system(rule.path)
 
     def adjust_files(self) -> None:
         draft = self.draft
-        settings.add(draft, self._tree)
+        settings.add(draft, self._tree, isinstance(self._users, subordinate.Lack))
         # The image's variables, less those that lead to the proxy or the ssh agent.
         ours = draft.variables.keys() & {*clients.VARIABLES, "SSH_AUTH_SOCK"}
         variables = {name: value for name, value in self.image.env if name not in ours}
@@ -88,14 +121,18 @@ class ImagePlanner(Planner):
             draft.start_directory = self.image.working_dir
 
     def adjust_spec(self, spec: Spec) -> Spec:
-        if self._profile.root:
-            spec = spec.with_syscalls(apparent_root=True, ids=None)
+        if isinstance(self._users, IdMaps):
+            spec = spec.with_syscalls(root=True, ids=None)._replace(id_maps=self._users)
+        elif self._users:
+            spec = spec.with_syscalls(root=True)
         # Rights add up along a path, so in an image the mounts alone keep a grant read-only.
         landlock = (*spec.landlock, PathRule("/", Right.READ | Right.WRITE | Right.EXECUTE))
         return spec._replace(steps=self._steps(self.draft.settled, spec.steps), landlock=landlock)
 
     def conclude(self, plan: Plan) -> None:
         plan.facts.add(self.image)
+        if isinstance(self._users, subordinate.Lack):
+            plan.facts.add(self._users)
 
     def _steps(self, rules: Rules, steps: Sequence[Step]) -> tuple[Step, ...]:
         """`steps`, after the image and the directories that every jail needs."""
@@ -108,6 +145,8 @@ class ImagePlanner(Planner):
         for number, step in enumerate(steps):
             if number in thin and step.kind == StepKind.DIRECTORY:
                 directories.append(self._fitted(step))
+            elif step.target in settings.SCRIPTS:
+                rest.append(step._replace(flags=Allow.EXECUTE))
             else:
                 rest.append(step)
         directories.sort()  # Parents first, as the launcher makes them in this order.
@@ -116,12 +155,12 @@ class ImagePlanner(Planner):
         return (root, *directories, *rest)
 
     def _missing_directories(self, rules: Rules) -> Iterator[str]:
-        """The home and the working directory, as far as the image lacks them."""
-        for wanted in filter(None, [self.draft.who.home, self.image.working_dir]):
+        """The home, the working directory and /tmp, as far as the image lacks them."""
+        for wanted in filter(None, [self.draft.who.home, self.image.working_dir, *_TEMPORARY]):
             found = self._tree.resolve(wanted)
             nearest = next(filter(self._tree.mode, [*ancestors(found.path), "/"]))
             can_make = is_in_image(rules, found.path) and stat.S_ISDIR(self._tree.mode(nearest))
-            if not found.mode and can_make:
+            if not found.mode and can_make and not self._tree.is_closed(nearest):
                 yield from (found.path, *ancestors(found.path))
             elif not found.is_dir and wanted == system.HOME:  # In place of what is in its way.
                 yield from (wanted, *ancestors(wanted))
@@ -129,14 +168,12 @@ class ImagePlanner(Planner):
     def _fitted(self, step: Step) -> Step:
         """A directory of jail's lies above the image, and stands in for whatever that has there."""
         mode = self._tree.mode(step.target)
-        if stat.S_ISDIR(mode):
-            return step._replace(source=f"{stat.S_IMODE(mode):o}")
-        if mode and step.target not in ("/dev", "/proc", "/tmp", "/var/tmp"):
+        if mode and not stat.S_ISDIR(mode) and step.target not in ("/dev", "/proc"):
             self.draft.warnings.append(
                 f"the image's {step.target} is not a directory, and no mount follows a link; "
                 "the jail has a directory in its place"
             )
-        return step
+        return step._replace(source="1777") if step.target in _TEMPORARY else step
 
     def _warn_of_unhidden(self, rules: Rules) -> None:
         for given in (*self._profile.hide, *self._profile.protect):

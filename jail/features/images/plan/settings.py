@@ -9,9 +9,24 @@ from jail.plan import system
 from jail.plan.host import Account
 from jail.plan.planner import JailDraft
 from jail.plan.rules import Rules, within
-from jail.protocol.spec import StepKind
+from jail.protocol.spec import OWN_FILES, StepKind
 
 _APT_SETTINGS = "/etc/apt/apt.conf.d"
+_SSH_SETTINGS = "/etc/ssh/ssh_config"
+# Where root is the only user, apt installs each file as root's, and says so. No call pretends.
+_FOR_APT = f"{OWN_FILES}/apt"
+SCRIPTS = (f"{_FOR_APT}/chown", f"{_FOR_APT}/chgrp")
+_FOR_ROOT_ALONE = {
+    f"{_APT_SETTINGS}/00jail-one-user": (
+        'APT::Sandbox::User "root";\n'
+        f'DPkg::Path "{_FOR_APT}:/usr/sbin:/usr/bin:/sbin:/bin";\n'
+        'DPkg::Options:: "--force-not-root";\n'
+    ),
+} | dict.fromkeys(
+    SCRIPTS,
+    '#!/bin/sh\n"/bin/${0##*/}" "$@" 2>/dev/null ||\n'
+    '    echo "jail: not done, as root is the only user: ${0##*/} $*" >&2\n',
+)
 
 
 def _text(tree: ImageTree, path: str) -> str:
@@ -37,7 +52,7 @@ def account(tree: ImageTree, who: Account, is_root: bool) -> Account:
     return who
 
 
-def add(draft: JailDraft, tree: ImageTree) -> None:
+def add(draft: JailDraft, tree: ImageTree, is_root_alone: bool) -> None:
     rules, profile, who = draft.settled, draft.profile, draft.who
     additions = {}
     if not any(_entries(tree, "/etc/passwd", who.uid)):
@@ -48,8 +63,15 @@ def add(draft: JailDraft, tree: ImageTree) -> None:
         additions["/etc/hosts"] = system.HOSTS
     if "/etc/gitconfig" in draft.files:
         additions["/etc/gitconfig"] = draft.files.pop("/etc/gitconfig")
-    if tree.resolve(_APT_SETTINGS).is_dir and (settings := _apt_settings(draft)):
-        additions[f"{_APT_SETTINGS}/00jail"] = settings
+    if tree.resolve(_APT_SETTINGS).is_dir:
+        if clients.BUNDLE in draft.files:  # It reads none of the variables that name a bundle.
+            additions[f"{_APT_SETTINGS}/00jail"] = f'Acquire::https::CAInfo "{clients.BUNDLE}";\n'
+        if is_root_alone:
+            draft.files |= _FOR_ROOT_ALONE
+    theirs = _text(tree, _SSH_SETTINGS)
+    if _SSH_SETTINGS in draft.files and (not theirs or f"Include {_SSH_SETTINGS}.d/" in theirs):
+        # A package owns that name, and dpkg would stop to ask about a file that it found there.
+        draft.files[f"{_SSH_SETTINGS}.d/00-jail.conf"] = draft.files.pop(_SSH_SETTINGS)
     for path, text in additions.items():
         draft.files[path] = _text(tree, path) + text
     draft.files["/etc/resolv.conf"] = system.RESOLVER
@@ -72,12 +94,3 @@ def _place(rules: Rules, tree: ImageTree, path: str) -> str:
         if is_in_image(rules, target):
             return target
     return path
-
-
-def _apt_settings(draft: JailDraft) -> str:
-    settings = ""
-    if draft.profile.root:  # It would change to the user _apt, then see that nothing has changed.
-        settings += 'APT::Sandbox::User "root";\n'
-    if clients.BUNDLE in draft.files:  # It reads none of the variables that name a bundle.
-        settings += f'Acquire::https::CAInfo "{clients.BUNDLE}";\n'
-    return settings

@@ -35,6 +35,11 @@ class ImageTree:
     def __init__(self, layers: Sequence[str]) -> None:
         self._entries = {"": _Entry(stat.S_IFDIR | 0o755, tuple(layers))}
 
+    def is_closed(self, directory: str) -> bool:
+        """Whether its owner keeps us from looking in, so that all in it seems absent."""
+        layers = self._entry(directory.rstrip("/")).layers
+        return not all(os.access(layer + directory, os.X_OK) for layer in layers)
+
     def _entry(self, path: str) -> _Entry:
         if path.count("/") > MAX_DEPTH:
             return _Entry(0, ())

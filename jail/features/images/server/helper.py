@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import os
 
 from jail.features.images.messages import CopyLayer
-from jail.linux import coreutils, forks
+from jail.linux import forks
 from jail.linux.descriptors import close_all, readable
 from jail.protocol.channel import Channel
 from jail.protocol.message import Message
+from jail.protocol.spec import Spec, Supplied
 from jail.server.helper import Helper, ServedJail
 
 
@@ -28,6 +30,17 @@ class LayerHelper(Helper):
     def clear_up(self, jail: ServedJail) -> None:
         """For an owner that was killed. Should this fail too, the next jail's sweep has it."""
         if jail.supplied.layer_directory and readable(jail.owner, 0):
-            work = functools.partial(coreutils.remove, jail.supplied.layer_directory)
+            work = functools.partial(_clear_up, jail.spec, jail.supplied)
             with contextlib.suppress(OSError):
                 self.loop.watch_child(forks.start("jail-delete", work, []))
+
+
+def _clear_up(spec: Spec, supplied: Supplied) -> None:
+    from jail.features.images import reclaiming
+    from jail.features.images.storage import rights
+
+    assert supplied.layer_directory
+    tools = rights.Tools(spec.bwrap[0], spec.id_maps)
+    rights.remove(supplied.layer_directory, tools)
+    if spec.id_maps:
+        reclaiming.sweep(os.path.dirname(os.path.dirname(supplied.layer_directory)), tools)

@@ -15,9 +15,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Self
 
 from jail.errors import JailError, SetupError
-from jail.features.images.storage import layers, store
+from jail.features.images.storage import rights, store
 from jail.features.images.storage.store import Image
-from jail.linux import atomic, coreutils, locks
+from jail.linux import atomic, locks
 
 
 class Listed(NamedTuple):
@@ -100,7 +100,7 @@ def add(
     """Make an image of `parent` with the directory `upper` on top, and hold it.
 
     `upper` is taken by rename, so make it in a `work_directory`. Nothing may write to it any more.
-    The caller holds `parent`, which also gives the environment and the working directory; to
+    The caller holds `parent`, which also gives the settings; to
     replace some of its layers with `upper`, pass `parent._replace(layers=those_to_keep)`.
     A `key` is a digest of what `upper` was made from: layers with one key are stored once.
     """
@@ -108,7 +108,7 @@ def add(
         store.checked_name(name)
     layer = store.layer_path(state_dir, key or os.urandom(32).hex())
     with work_directory(state_dir) as work:
-        size = layers.finish(upper)
+        size = rights.size(upper)
         os.mkdir(ready := f"{work}/layer", 0o700)
         os.rename(upper, f"{ready}/files")
         with open(f"{ready}/size", "w") as file:
@@ -136,9 +136,10 @@ def add_stored(state_dir: str, image: Image, name: str | None) -> Hold | None:
 
 
 def _record(state_dir: str, image: Image, name: str | None) -> Hold:
-    """Of `image`, only the layers, the environment and the working directory count."""
+    """The name, digest, size and time of `image` do not count."""
     layer_ids = list(map(store.layer_id, image.layers))
-    facts = {"layers": layer_ids, "env": image.env, "working_dir": image.working_dir}
+    settings = ("env", "working_dir", "user", "entrypoint", "command", "ids", "lost_owners")
+    facts = {"layers": layer_ids} | {field: getattr(image, field) for field in settings}
     digest = f"sha256:{hashlib.sha256(json.dumps(facts).encode()).hexdigest()}"
     path = store.record_path(state_dir, digest)
     if not os.path.exists(path):
@@ -246,6 +247,7 @@ def _unneeded_layers(state_dir: str, dead: Iterable[str] = ()) -> set[str]:
     for digest in set(_digests(state_dir)).difference(dead):
         try:
             unneeded -= set(map(store.layer_id, store.read(state_dir, digest).layers))
+            unneeded.discard(store.plain_layer_id(digest))
         except SetupError:  # A later release's image may need any of them.
             return set()
     return unneeded
@@ -255,4 +257,4 @@ def delete(path: str) -> None:
     with contextlib.suppress(OSError):
         os.rmdir(path)
         return
-    coreutils.remove(path)
+    rights.remove(path)

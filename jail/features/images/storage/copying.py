@@ -40,6 +40,16 @@ def fingerprint(top: str) -> Fingerprint:
     return Fingerprint(digest.hexdigest(), entries, newest)
 
 
+def plain_layer(sources: Sequence[str], destination: str) -> None:
+    """Make a layer that, on top of `sources`, gives root the files of every other user."""
+    os.mkdir(destination, 0o755)
+    with contextlib.ExitStack() as stack:
+        top, *opened = (
+            stack.enter_context(layers.entered(p, None)) for p in (destination, *sources)
+        )
+        _PlainCopier(top).fill_in(top, ".", opened)
+
+
 def merge(sources: Sequence[str], below: Sequence[str], destination: str) -> None:
     """Make `destination`, which on top of `below` shows what `sources` do. Topmost first."""
     os.mkdir(destination, 0o755)
@@ -69,7 +79,13 @@ def _descend(stack: contextlib.ExitStack, name: str, parents: list[int]) -> tupl
     return merged, False
 
 
+def _topmost(sources: list[int]) -> dict[str, int]:
+    return {name: source for source in reversed(sources) for name in os.listdir(source)}
+
+
 class _Copier:
+    keeps_owners = True
+
     def __init__(self, top: int) -> None:
         self._top = top
         self._first_names: dict[int, str] = {}  # Of files with several, by inode.
@@ -77,26 +93,32 @@ class _Copier:
     def fill(self, target: int, path: str, sources: list[int], below: list[int]) -> None:
         if path.count("/") > MAX_DEPTH:
             raise JailError(printable(f"{path:.60}... is more than {MAX_DEPTH} deep"))
-        topmost = {name: source for source in reversed(sources) for name in os.listdir(source)}
-        for name, source in topmost.items():
-            found = os.lstat(name, dir_fd=source)
-            if stat.S_ISDIR(found.st_mode):
-                self._directory(target, f"{path}/{name}", sources, below)
-            elif stat.S_ISREG(found.st_mode):
-                self._file(target, f"{path}/{name}", source, found)
-            elif stat.S_ISLNK(found.st_mode):
-                os.symlink(os.readlink(name, dir_fd=source), name, dir_fd=target)
-            elif stat.S_ISFIFO(found.st_mode):
-                os.mkfifo(name, dir_fd=target)
-                os.chmod(name, layers.stored_mode(found.st_mode, False), dir_fd=target)
-            else:
-                # A whiteout, or a socket that nobody will answer. With nothing beneath it to
-                # hide, overlayfs could list a whiteout as a broken entry.
-                if any(_status(name, directory) for directory in below):
-                    os.mknod(name, stat.S_IFCHR, 0, dir_fd=target)
-                continue
-            times = (found.st_atime_ns, found.st_mtime_ns)
-            os.utime(name, ns=times, dir_fd=target, follow_symlinks=False)
+        for name, source in _topmost(sources).items():
+            self._entry(target, path, name, source, sources, below)
+
+    def _entry(
+        self, target: int, path: str, name: str, source: int, sources: list[int], below: list[int]
+    ) -> None:
+        found = os.lstat(name, dir_fd=source)
+        if stat.S_ISDIR(found.st_mode):
+            self._directory(target, f"{path}/{name}", sources, below)
+        elif stat.S_ISREG(found.st_mode):
+            self._file(target, f"{path}/{name}", source, found)
+        elif stat.S_ISLNK(found.st_mode):
+            os.symlink(os.readlink(name, dir_fd=source), name, dir_fd=target)
+        elif stat.S_ISFIFO(found.st_mode):
+            os.mkfifo(name, dir_fd=target)
+            os.chmod(name, stat.S_IMODE(found.st_mode) & 0o777, dir_fd=target)
+        else:
+            # A whiteout, or a socket that nobody will answer. With nothing beneath it to
+            # hide, overlayfs could list a whiteout as a broken entry.
+            if any(_status(name, directory) for directory in below):
+                os.mknod(name, stat.S_IFCHR, 0, dir_fd=target)
+            return
+        if self.keeps_owners and (stat.S_ISLNK(found.st_mode) or stat.S_ISFIFO(found.st_mode)):
+            os.chown(name, found.st_uid, found.st_gid, dir_fd=target, follow_symlinks=False)
+        times = (found.st_atime_ns, found.st_mtime_ns)
+        os.utime(name, ns=times, dir_fd=target, follow_symlinks=False)
 
     def _directory(self, parent: int, path: str, sources: list[int], below: list[int]) -> None:
         name = os.path.basename(path)
@@ -109,7 +131,7 @@ class _Copier:
             self.fill(target, path, sources, [] if is_opaque else _descend(stack, name, below)[0])
             if is_opaque:
                 os.setxattr(target, OPAQUE, b"y")
-            _copy_attributes(sources[0], target)
+            layers.copy_attributes(sources[0], target, with_owners=self.keeps_owners)
 
     def _file(self, parent: int, path: str, directory: int, found: os.stat_result) -> None:
         name = os.path.basename(path)
@@ -123,16 +145,41 @@ class _Copier:
             closing(os.open(name, _TO_CREATE, 0o600, dir_fd=parent)) as target,
         ):
             _copy_data(source, target, found.st_size)
-            _copy_attributes(source, target)
+            layers.copy_attributes(source, target, with_owners=self.keeps_owners)
 
 
-def _copy_attributes(source: int, target: int) -> None:
-    """overlayfs's own attributes stay behind: they are about another mount, or forged."""
-    for name in os.listxattr(source):
-        if name.startswith("user.") and not name.startswith("user.overlay."):
-            os.setxattr(target, name, os.getxattr(source, name))
-    mode = os.fstat(source).st_mode
-    os.fchmod(target, layers.stored_mode(mode, stat.S_ISDIR(mode)))
+class _PlainCopier(_Copier):
+    keeps_owners = False
+
+    def fill_in(self, target: int, path: str, sources: list[int]) -> bool:
+        """Copy what has to do with other users, and the way there. True if there was any."""
+        for name, source in _topmost(sources).items():
+            found = os.lstat(name, dir_fd=source)
+            if stat.S_ISDIR(found.st_mode):
+                self._visit(target, path, name, sources)
+            elif _involves_others(source, name, found):
+                self._entry(target, path, name, source, sources, [])
+        return bool(os.listdir(target))
+
+    def _visit(self, parent: int, path: str, name: str, parents: list[int]) -> None:
+        with contextlib.ExitStack() as stack:
+            sources = _descend(stack, name, parents)[0]
+            others = [fd for fd in sources if _involves_others(fd, ".", os.fstat(fd))]
+            if any(~os.fstat(fd).st_mode & 0o005 for fd in others):  # Overlayfs could not look in.
+                self._directory(parent, f"{path}/{name}", parents, [])
+                os.setxattr(stack.enter_context(layers.entered(name, parent)), OPAQUE, b"y")
+                return
+            os.mkdir(name, 0o700, dir_fd=parent)
+            target = stack.enter_context(layers.entered(name, parent))
+            if self.fill_in(target, f"{path}/{name}", sources) or others:
+                layers.copy_attributes(sources[0], target, with_owners=False)
+            else:
+                os.rmdir(name, dir_fd=parent)
+
+
+def _involves_others(directory: int, name: str, found: os.stat_result) -> bool:
+    names = os.listxattr(f"/proc/self/fd/{directory}/{name}", follow_symlinks=False)
+    return bool(found.st_uid or found.st_gid) or not layers.ACLS.isdisjoint(names)
 
 
 def _copy_data(source: int, target: int, size: int) -> None:

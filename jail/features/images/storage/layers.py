@@ -12,6 +12,7 @@ from jail.linux.descriptors import closing
 MAX_DEPTH = 128
 OPAQUE = "user.overlay.opaque"
 TAR_WHITEOUT, TAR_OPAQUE = ".wh.", ".wh..wh..opq"  # As an OCI layer spells them.
+ACLS = frozenset({"system.posix_acl_access", "system.posix_acl_default"})
 SET_ID = stat.S_ISUID | stat.S_ISGID
 
 
@@ -31,8 +32,8 @@ def is_opaque(directory: int | str) -> bool:
     """Whether it hides what the layers beneath have at its path."""
     try:
         return os.getxattr(directory, OPAQUE) == b"y"
-    except OSError as error:
-        if error.errno not in (errno.ENODATA, errno.ENOTSUP):
+    except OSError as error:  # Only a planner, which has no rights, can be refused.
+        if error.errno not in (errno.ENODATA, errno.ENOTSUP, errno.EACCES):
             raise
         return False
 
@@ -60,14 +61,19 @@ def stored_mode(mode: int, is_directory: bool) -> int:
     return stat.S_IMODE(mode) & ~SET_ID | (stat.S_IRWXU if is_directory else stat.S_IRUSR)
 
 
-def finish(top: str) -> int:
-    """Give everything its `stored_mode`. Returns the bytes on disk."""
-    blocks: dict[int, int] = {}
-    for entry in walk(top):
-        mode = entry.status.st_mode
-        blocks[entry.status.st_ino] = entry.status.st_blocks
-        if stat.S_ISDIR(mode) or stat.S_ISREG(mode):
-            wanted = stored_mode(mode, stat.S_ISDIR(mode))
-            if wanted != stat.S_IMODE(mode):
-                os.chmod(entry.name, wanted, dir_fd=entry.directory)
-    return 512 * sum(blocks.values())
+def is_kept(attribute: str) -> bool:
+    """Whether a layer keeps it. Overlayfs's own attributes are another mount's, or forged."""
+    is_users = attribute.startswith("user.") and not attribute.startswith("user.overlay.")
+    return is_users or attribute in ACLS or attribute == "security.capability"
+
+
+def copy_attributes(source: int, target: int, *, with_owners: bool = True) -> None:
+    """In this order, since a change of owner clears set-id bits and capabilities."""
+    found = os.fstat(source)
+    if with_owners:
+        os.fchown(target, found.st_uid, found.st_gid)
+    for name in filter(is_kept, os.listxattr(source)):
+        if with_owners or name.startswith("user."):
+            os.setxattr(target, name, os.getxattr(source, name))
+    os.fchmod(target, stat.S_IMODE(found.st_mode))
+    os.utime(target, ns=(found.st_atime_ns, found.st_mtime_ns))

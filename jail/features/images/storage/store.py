@@ -6,6 +6,7 @@ STATE/images/records/HEX           An image's facts, as JSON. Each `Hold` is a s
                                    and its time of modification is the image's last use.
 STATE/images/layers/HEX/files/     A lower layer for overlayfs with `userxattr`. It never changes.
 STATE/images/layers/HEX/size       Its bytes on disk.
+STATE/images/layers/plain-HEX/     For that record, a layer that gives all files to one user.
 STATE/images/work/RANDOM/          Locked by whoever fills or deletes it. Unlocked, it is rubbish.
 """
 
@@ -17,7 +18,7 @@ from typing import NamedTuple
 
 from jail.errors import ProfileError, SetupError
 
-VERSION = 1
+VERSION = 2  # Format 1 lacks the fields of `Image` from `user` on.
 NAME = re.compile(r"(?!sha256:)[A-Za-z0-9][A-Za-z0-9_.:@+/-]{0,199}")
 DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 
@@ -32,6 +33,11 @@ class Image(NamedTuple):
     working_dir: str | None  # Absolute and normal. It need not exist.
     size: int  # Bytes on disk, with the layers that it shares.
     created: float  # When it entered the store.
+    user: str | None = None  # Its USER.
+    entrypoint: tuple[str, ...] = ()
+    command: tuple[str, ...] = ()
+    ids: tuple[int, int, int] | None = None  # `IdMaps.ranges`, if files may have other owners.
+    lost_owners: bool = False  # Files of other users may have become root's as it was stored.
 
 
 def directory(state_dir: str) -> str:
@@ -57,6 +63,10 @@ def record_path(state_dir: str, digest: str) -> str:
 
 def layer_path(state_dir: str, layer_id: str) -> str:
     return f"{directory(state_dir)}/layers/{layer_id}/files"
+
+
+def plain_layer_id(digest: str) -> str:
+    return digest.replace("sha256:", "plain-")
 
 
 def layer_id(path: str) -> str:
@@ -96,13 +106,22 @@ def read(state_dir: str, digest: str, name: str | None = None) -> Image:
     path = record_path(state_dir, digest)
     with contextlib.suppress(ValueError, KeyError, TypeError), open(path, "rb") as file:
         facts = json.load(file)
-        if facts["version"] == VERSION:
+        if facts["version"] in (1, VERSION):
             layers = tuple(layer_path(state_dir, each) for each in facts["layers"])
             env = tuple((key, value) for key, value in facts["env"])
-            return Image(
+            image = Image(
                 name, digest, layers, env, facts["working_dir"], facts["size"], facts["created"]
             )
+            if facts["version"] == 1:
+                return image._replace(lost_owners=True)
+            return image._replace(
+                user=facts["user"],
+                entrypoint=tuple(facts["entrypoint"]),
+                command=tuple(facts["command"]),
+                ids=facts["ids"] and tuple(facts["ids"]),
+                lost_owners=facts["lost_owners"],
+            )
     raise SetupError(
-        f"{path} is damaged, or not in format {VERSION}, which this release reads; "
+        f"{path} is damaged, or not in a format that this release reads; "
         f"`jail images remove {name or 'NAME'}` deletes that image"
     )

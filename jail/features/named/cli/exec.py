@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 OPTIONS = (
     plain.CWD,
     plain.ENV,
+    plain.AS,
     plain.TIMEOUT,
     plain.JSON,
     plain.Option("--detach", None, "Leave it running, with no streams and no default timeout."),
@@ -53,14 +54,16 @@ def execute(
     timeout: str | None,
     json: bool,
     detach: bool,
+    **more: str | None,
 ) -> int:
-    """`command` starts with the jail's name. The owner checks the values."""
+    """`command` starts with the jail's name. `more` has `as`. The owner checks the values."""
     gc.freeze()
     gc.enable()
     name, *argv = command
     link = RemoteLink(names.checked(name), console.alert, _ask if _has_terminal() else None)
     variables = tuple(plain.variables(env).items())
     run = Run(list(map(os.fsencode, argv)), cwd, variables, timeout, proc.umask())
+    run.user = more["as"]
     if detach:
         return _detached(link, run)
     relayed = Relay(link, capture=json, capped=False).run(run)

@@ -9,6 +9,7 @@ from jail.errors import ProfileError, SetupError, host_failures
 from jail.features.named.client.remote import error_of
 from jail.linux.descriptors import poller
 from jail.owner import forkserver
+from jail.plan import new_python
 from jail.policy.options import Request
 from jail.protocol.channel import Channel
 from jail.protocol.client import Failed
@@ -55,12 +56,11 @@ def start(asked: Request, idle: float | None) -> list[str]:
 
 def _spawn(fd: int) -> int:
     """The owner has the caller's environment, from which it makes the plan."""
-    from jail.plan import own_code
 
-    argv = forkserver.interpreter("jail.features.named.owner.starting", "be_owner(3)", _LIBRARIES)
+    argv = new_python.command("jail.features.named.owner.starting", "be_owner(3)", _LIBRARIES)
     env = dict(os.environ)
     if "LD_LIBRARY_PATH" in env:
-        env["LD_LIBRARY_PATH"] = own_code.library_path()
+        env["LD_LIBRARY_PATH"] = new_python.library_path()
     return os.posix_spawn(argv[0], argv, env, file_actions=[(os.POSIX_SPAWN_DUP2, fd, 3)])
 
 

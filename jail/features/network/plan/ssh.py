@@ -85,7 +85,9 @@ def _add_settings(draft: JailDraft, agent: Agent | None) -> tuple[str, tuple[str
 
         copier = Copier(draft)
         lines, known_hosts, left_out = copier.lines(), copier.known_hosts, tuple(copier.left_out)
-    if draft.account.uid == 0 and not draft.profile.root:  # Only root has another name in the jail.
+    if (
+        draft.account.uid == 0 and not draft.profile.has_root
+    ):  # Only root has another name in the jail.
         lines.append(f"User {draft.account.name}")
     if lines:
         draft.files["/etc/ssh/ssh_config"] = "\n".join([*lines, ""])

@@ -1,0 +1,38 @@
+"""Calling one of jail's functions as an image's root, in a new interpreter."""
+
+import json
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from jail.errors import JailError
+from jail.features.images.storage import rights
+from jail.linux import coreutils
+from jail.plan import new_python
+from jail.text import printable
+
+
+def command(root: rights.Root, function: Callable[..., object], *arguments: object) -> list[str]:
+    """`arguments` must suit JSON. The last line on stderr tells of a failure."""
+    call = f"serve({function.__module__!r}, {function.__name__!r})"
+    libraries = [f"LD_LIBRARY_PATH={path}"] if (path := new_python.library_path()) else []
+    python = new_python.command(__name__, call)
+    return root.command("env", *libraries, *python, json.dumps(arguments))
+
+
+def call(
+    function: Callable[..., object], *arguments: object, using: rights.Tools | None = None
+) -> None:
+    with rights.as_root(using) as root:
+        done = coreutils.run(*command(root, function, *arguments), fds=[root.fd])
+    if done.returncode:
+        last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise JailError(printable(last) or "the process for it died")
+
+
+def serve(module: str, name: str) -> None:
+    function: Any = getattr(__import__(module, fromlist=[name]), name)
+    try:
+        function(*json.loads(sys.argv[1]))
+    except (JailError, OSError) as error:
+        sys.exit(printable(str(error)))

@@ -1,0 +1,93 @@
+"""The users of a jail that has root: who is who, and what they leave on the host."""
+
+import os
+import re
+
+from jail.errors import JailError, ProfileError
+from jail.features.images import accounts, reclaiming, subordinate
+from jail.features.images.storage import rights
+from jail.features.images.storage.store import Image
+from jail.linux import locks
+from jail.owner.launcher import Launcher
+from jail.owner.part import Finished, Login, Opening, Part
+from jail.plan.rules import within
+from jail.protocol.client import OpenFile
+from jail.protocol.spec import Supplied
+
+_LARGEST_FILE = 1 << 22
+_NEEDED_A_USER = re.compile(
+    rb"(chown|chgrp|owner|set[a-z]*[ug]id|set (user|group))[^\n]*(not permitted|Invalid arg)", re.I
+)
+
+
+class Users(Part):
+    """It is the last part, so that the others find the user's own files when they close."""
+
+    def __init__(self, opening: Opening) -> None:
+        self._opening, plan = opening, opening.plan
+        self._plan, self._image = plan, plan.facts[Image]
+        self._state_dir = plan.host.resolve(plan.host.state_dir).path
+        self._tools = rights.Tools(plan.spec.bwrap[0], plan.spec.id_maps)
+        self._loan: locks.Lock | None = None
+        self._warnings: list[str] = []
+
+    def supply(self, supplied: Supplied) -> Supplied:
+        spec = self._plan.spec
+        if spec.id_maps and spec.writable_on_host:
+            staged = spec.overlay.target if spec.overlay else None
+            granted = (step.source for step in spec.writable_on_host if step.source.startswith("/"))
+            trees = [tree for tree in granted if not (staged and within(tree, staged))]
+            trees += filter(None, [supplied.upper_directory, supplied.home_directory])
+            trees = [t for t in trees if not any(t.startswith(f"{other}/") for other in trees)]
+            self._loan = reclaiming.lend(self._state_dir, self._opening.jail_id, trees, self._tools)
+        return supplied
+
+    def start(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self.login(None)  # So that an unknown user stops the launch.
+
+    def login(self, user: str | None) -> Login:
+        """By the files as they are now, since a package may have added the user."""
+        given = user or self._plan.profile.image_user
+        if given == "image":
+            given = self._image.user
+        if not given:
+            return Login(None, {})
+        found = accounts.resolve(given, self._text("/etc/passwd"), self._text("/etc/group"))
+        maps, profile = self._tools.id_maps, self._plan.profile
+        if lack := self._plan.facts.get(subordinate.Lack):
+            if found.uid or found.gid:
+                raise ProfileError(f"cannot act as {given}: {lack}")
+        elif maps and max(found.uid, *found.groups) > maps.ids:
+            raise ProfileError(f"cannot act as {given}: the jail has no id above {maps.ids}")
+        variables = {"USER": found.name, "LOGNAME": found.name}
+        if found.uid or not profile.has_lasting_home:
+            variables["HOME"] = found.home
+        chosen = {*dict(self._image.env), *dict(profile.env_set), *profile.env_keep}
+        variables = {name: value for name, value in variables.items() if name not in chosen}
+        return Login((found.uid, found.gid, found.groups) if maps else None, variables)
+
+    def _text(self, path: str) -> str:
+        try:
+            fd = self._launcher.call(OpenFile(path, "read"))[1][0]
+        except OSError:
+            return ""
+        with open(fd, "rb") as file:
+            return os.fsdecode(file.read(_LARGEST_FILE))
+
+    def review(self, finished: Finished, mark: int) -> None:
+        lack = self._plan.facts.get(subordinate.Lack)
+        if lack and finished.ending.exit_code and _NEEDED_A_USER.search(finished.output[1][-4096:]):
+            finished.warnings.append(f"root is this jail's only user, as {lack}")
+        if self._loan and finished.close_jail:
+            finished.close_jail()
+            finished.warnings += self._warnings
+
+    def close(self) -> None:
+        if self._loan:
+            self._loan.release()
+            try:
+                reclaiming.sweep(self._state_dir, self._tools)
+            except (JailError, OSError) as error:
+                problem = f"files of the jail's other users are left in its grants: {error}"
+                self._warnings.append(f"{problem}; `jail prune` tries again")
