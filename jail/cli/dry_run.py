@@ -2,16 +2,19 @@
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jail.features.git.plan.planning import PlannedGit
 from jail.features.homes import owner as home
 from jail.features.network import storage as answers
+from jail.features.network.plan import egress
+from jail.features.network.request_rules import RequestRules
 from jail.linux.landlock_rights import Right
 from jail.plan import verdicts
 from jail.plan.plan import Plan
 from jail.policy import schema
+from jail.policy.hosts import Destination, Pattern
 from jail.protocol.spec import Allow, Step, StepKind
 from jail.terminal import console
 
@@ -42,6 +45,19 @@ def _letters(flags: Allow | Right) -> str:
 
 def _mount(step: Step) -> str:
     return " ".join(filter(None, [step.kind, step.source, _letters(step.flags)]))
+
+
+def _request_rules(plan: Plan) -> Iterator[tuple[str, str]]:
+    """For each host that has some, those of `ask_before_push` included."""
+    profile = plan.profile
+    rules = RequestRules(profile, egress.of(plan).git_hosts)
+    named = [each.hosts for each in profile.requests] + [each.hosts for each in profile.credentials]
+    for host in (host for hosts in named for host in hosts):
+        pattern = Pattern.parse(host)
+        if table := rules.table_for(Destination(pattern.host, pattern.ports[-1])):
+            listed = {"deny": table.deny, "ask": table.ask, "allow": table.allow}
+            parts = [f"{word} {', '.join(each)}" for word, each in listed.items() if each]
+            yield host, "; ".join([*parts, f"{table.unlisted} the rest"])
 
 
 def _document(plan: Plan, command: Sequence[str]) -> dict[str, Any]:
@@ -85,9 +101,12 @@ def _document(plan: Plan, command: Sequence[str]) -> dict[str, Any]:
             k: "(from your environment)" if k in passed else v for k, v in plan.env.items()
         },
         "network": {
-            key[8:]: value for key, value in keys.items() if key.startswith("network.") and value
+            key[8:]: value
+            for key, value in keys.items()
+            if key.startswith("network.") and value and key != "network.requests"
         }
         or "the jail's own loopback only",
+        "requests": dict(_request_rules(plan)),
         "remembered_hosts": [
             f"{destination} (downloads only)" if answer.downloads_only else str(destination)
             for destination, answer in sorted(answers.in_force(plan).items())

@@ -1,6 +1,7 @@
 """The profile: everything that a jail grants, after `extends` and the options are applied."""
 
 import functools
+import itertools
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -101,6 +102,20 @@ class Profile:
                 object.__setattr__(self, field, check(value))
             except ValueError as error:
                 raise ProfileError(f"Profile.{field}: {error}") from None
+
+    def check_ports(self) -> None:
+        """Raises ProfileError for a forwarded port that has another use too."""
+        for port in set(self.ports) & {own for _, own in self.published_ports}:
+            raise ProfileError(f"port {port} cannot be both allowed and published")
+        for host in (host for table in self.requests if self.ports for host in table.hosts):
+            from jail.policy.hosts import Destination, Pattern  # `ipaddress` is slow to load.
+
+            for port, name in itertools.product(self.ports, ("localhost", "127.0.0.1")):
+                if Pattern.parse(host).matches(Destination(name, port), denying=True):
+                    raise ProfileError(
+                        f"port {port} is forwarded unread, so the rules for {host} could not hold; "
+                        "leave out --allow-port (network.ports)"
+                    )
 
     @property
     def reachable(self) -> tuple[str, ...]:

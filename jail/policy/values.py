@@ -227,6 +227,10 @@ def one_of(*choices: str) -> Callable[[object], str]:
 
 def list_of(item: Callable[[Any], T]) -> Callable[[object], tuple[T, ...]]:
     def check(value: object) -> tuple[T, ...]:
+        if isinstance(value, Mapping):
+            raise ValueError(
+                "it is a list, and not one table; a list of tables has [[double brackets]]"
+            )
         if not isinstance(value, list | tuple | set | frozenset):
             raise ValueError(f"{shown(value)} is not a list; write [{shown(value)}]")
         return tuple(dict.fromkeys(map(item, value)))
@@ -325,11 +329,36 @@ def request_table(value: object) -> RequestTable:
     return RequestTable(list_of(host)(hosts), *map(list_of(request_pattern), others))
 
 
+# A mistyped one would deny nothing. The second line is WebDAV's.
+_METHODS = (
+    *(
+        "*",
+        "GET",
+        "HEAD",
+        "POST",
+        "PUT",
+        "PATCH",
+        "DELETE",
+        "OPTIONS",
+        "TRACE",
+        "QUERY",
+        "WEBSOCKET",
+    ),
+    *("PROPFIND", "PROPPATCH", "MKCOL", "COPY", "MOVE", "LOCK", "UNLOCK", "REPORT", "SEARCH"),
+)
+
+
 def request_pattern(value: object) -> str:
     method, _, rest = text(value).strip().partition(" ")
     path = rest.strip()
     if not re.fullmatch(r"[A-Za-z-]{1,20}|\*", method) or not path.startswith("/"):
         raise ValueError(f'{shown(value)} is not a method and a path, such as "GET /docs/**"')
+    if method.upper() not in _METHODS:
+        raise ValueError(
+            f"unknown method {shown(method)}; did you mean {nearest(method.upper(), _METHODS)!r}?"
+        )
+    if re.search("[{}]", path):
+        raise ValueError(f"{shown(value)}: braces are no pattern; write a rule for each, or use *")
     names = path.split("/")[1:]
     if re.search(r"[?#;\\]|//", path) or {".", ".."} & set(names) or len(path) > 1024:
         raise ValueError(

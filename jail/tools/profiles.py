@@ -41,7 +41,7 @@ def show(name: str) -> None:
 @click.argument("file", type=click.Path(readable=False))
 def check(file: str) -> None:
     """Check a profile file and those that it extends."""
-    Profile.load(os.path.abspath(file) if os.path.isfile(file) else file)
+    Profile.load(os.path.abspath(file) if os.path.isfile(file) else file).check_ports()
     console.show(f"{file}: ok")
 
 

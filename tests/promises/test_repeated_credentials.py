@@ -152,7 +152,7 @@ def test_no_unread_protocol_is_spoken_on_a_credentials_port(wire, said):
     client, server = wire().tunnel()
     if said:
         client.sendall(said)
-        assert client.recv(1)
+        assert client.recv(12) in (b"", b"HTTP/1.1 400")
     with contextlib.suppress(OSError):
         server.sendall(VALUE)
         server.shutdown(socket.SHUT_WR)

@@ -1,6 +1,7 @@
 """Promise 34: a host with rules gets only the requests that those, or a person, allow."""
 
 import base64
+import gzip
 import json
 import os
 import subprocess
@@ -23,10 +24,9 @@ deny = ["* /public/admin/**"]
 
 class Anything(Handler):
     def do_GET(self):
-        body = self.rfile.read(size := int(self.headers.get("Content-Length", 0)))
-        if len(body) == size:
-            self.server.seen.append(f"{self.command} {self.path}")
-            self.reply(200, b"passed")
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.seen.append(f"{self.command} {self.path}")  # Even if the body was cut short.
+        self.reply(200, b"passed")
 
     do_POST = do_PUT = do_DELETE = do_GET
 
@@ -62,12 +62,20 @@ TRICKS = [
     "/public/a -H 'Upgrade: websocket' -H 'Connection: upgrade'",
     "/public/form -d 'a=1&%5Fmethod=DELETE'",
     "/public/form -F _method=DELETE",
+    "/public/form -d '[_method]=DELETE'",
+    "/public/form -H 'Content-Encoding: gzip' --data-binary @packed",
+    "/public/form -H 'Content-Encoding: br' --data-binary @packed",
+    "/public/form -H 'Content-Type: application/json' --data-binary @wide",
+    "/public/form -H 'Content-Type: application/json; charset=utf-7' -d +AF8-method",
     """/public/form -H 'Content-Type: application/json' -d '{"\\u005fmethod": "DELETE"}'""",
 ]
 
 
-def test_no_spelling_gets_round_a_rule(ruled):
+def test_no_spelling_gets_round_a_rule(ruled, ws):
     server, policy = ruled()
+    (ws / "packed").write_bytes(gzip.compress(b"a=" + b"0" * 3_000_000 + b"&_method=DELETE"))
+    (ws / "harmless").write_bytes(gzip.compress(b"a=1"))
+    (ws / "wide").write_text('{"_method": "DELETE"}', "utf-16-le")
     with jail.Jail(policy) as box:
 
         def send(trick):
@@ -75,7 +83,11 @@ def test_no_spelling_gets_round_a_rule(ruled):
             return box.run(["sh", "-c", f"curl -s --path-as-is '{server.url}{path}' {options}"])
 
         assert [trick for trick in TRICKS if not send(trick).denials] == [] == server.seen
-        for plain in ("/public/@a%2fb%20c?x=../y", "/public/form -d payment_method=card"):
+        for plain in (
+            "/public/@a%2fb%20c?x=../y",
+            "/public/form -d payment_method=card -H 'Expect: 100-continue'",
+            "/public/form -H 'Content-Encoding: gzip' --data-binary @harmless",
+        ):
             assert send(plain).stdout == b"passed"
 
 
@@ -89,7 +101,8 @@ def test_a_protocol_that_the_proxy_cannot_read_is_refused(ruled):
     server, policy = ruled(tls=False)
     upgrade = "-H 'Upgrade: h2c' -H 'Connection: upgrade'"
     script = f"{NO_PROXY} curl -s --http2-prior-knowledge {server.url}/public/a; echo"
-    assert "passed" not in sh(script, policy).stdout and server.seen == []
+    result = sh(script, policy)
+    assert "neither TLS nor HTTP/1" in result.denials[0].rule and server.seen == []
     assert sh(f"curl -s {upgrade} {server.url}/public/a", policy).stdout == "passed"
 
 
@@ -100,6 +113,30 @@ def test_the_servers_address_does_not_escape_the_rules_of_its_name(ruled, intern
     script = f"curl -sk https://{address}/private; curl -s {server.url}/public/a"
     result = sh(script, policy, allow_host=[address])
     assert server.seen == ["GET /public/a"] and "same server" in result.denials[0].rule
+    with jail.Jail(policy, allow_host=[address]) as box:
+        assert "same server" in box.why("request", f"GET https://{address}/private").rule
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('[[network.requests]]\nhosts = ["a.test"]\ndeny = ["DELTE /**"]', "mean 'DELETE'"),
+        ('[[network.requests]]\nhosts = ["a.test"]\ndeny = ["GET /{a,b}/**"]', "braces"),
+        ('[network.requests]\nhosts = ["a.test"]', "double brackets"),
+        (
+            '[network]\nports = [80]\n[[network.requests]]\nhosts = ["localhost"]\nask = ["* /**"]',
+            "could not hold",
+        ),
+    ],
+)
+def test_a_rule_that_would_hold_nothing_back_is_an_error(profile, cli, text, cause):
+    assert cause in cli("profiles", "check", profile(text)).stderr
+
+
+def test_a_rule_can_name_an_encoded_slash(ruled):
+    server, policy = ruled('allow = ["GET /p/a%2Fb/*"]')
+    sh(f"curl -s {server.url}/p/a%2Fb/x {server.url}/p/a/b/x {server.url}/p/a%2Fb/", policy)
+    assert server.seen == ["GET /p/a%2Fb/x"]
 
 
 @pytest.mark.parametrize(
@@ -107,10 +144,10 @@ def test_the_servers_address_does_not_escape_the_rules_of_its_name(ruled, intern
 )
 def test_a_request_can_wait_for_a_person(ruled, home, answer, questions, passed):
     (server, policy), asked = ruled(), []
-    script = f"curl -s -X PUT -d x {server.url}/public/a; " * 2
+    script = f"curl -s -X PUT -d x {server.url}/public/a?b; " * 2
     sh(script, policy, confirm=lambda question: asked.append(question) or answer)
-    assert asked == [f"allow PUT /public/a to {server.host}?"] * questions
-    assert server.seen == ["PUT /public/a"] * passed
+    assert asked == [f"allow PUT /public/a?b to {server.host}?"] * questions
+    assert server.seen == ["PUT /public/a?b"] * passed
     log = (home / ".local/state/jail/audit/audit.jsonl").read_text()
     assert log.count('"approved"' if passed else '"declined"') == 2
     assert "nobody said yes" in sh(script, policy).denials[0].rule
@@ -127,7 +164,7 @@ def test_why_and_the_dry_run_know_the_rules(ruled, cli):
             assert box.why("request", f"{method} {server.url}{path}").allowed == is_allowed
         assert "only for some requests" in box.why("connect", server.host).hint
     plan = json.loads(cli("run", "-p", policy, "--dry-run", "--json", "true").stdout)
-    assert plan["network"]["requests"][0]["ask"] == ["PUT /public/*"]
+    assert "; ask PUT /public/*; allow GET" in plan["requests"][server.host]
 
 
 def test_downloads_only(internet, cli):

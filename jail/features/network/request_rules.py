@@ -49,15 +49,17 @@ class Table(NamedTuple):
     unlisted: Outcome = "deny"
 
     def decide(self, methods: Iterable[str], paths: Sequence[Path]) -> Ruling:
-        rulings = (self._decide(method, path) for method in methods for path in paths)
+        """`paths` are from `readings`."""
+        rulings = (self._decide(m, path, n) for m in methods for n, path in enumerate(paths))
         return min(rulings, key=lambda ruling: _WORST_FIRST.index(ruling.outcome))
 
-    def _decide(self, method: str, path: Path) -> Ruling:
+    def _decide(self, method: str, path: Path, reading: int) -> Ruling:
         """A rule lets a request through if it surely matches, and holds it back if it may."""
         unsure = "" if path else ", and servers read such a path in different ways"
         if denying := next((r for r in self.deny if _may_match(r, method, path)), None):
             return Ruling("deny", f'{self.origin} denies "{denying}"{unsure}')
-        listed = next((r for r in (*self.allow, *self.ask) if _matches(r, method, path)), None)
+        rules = (*self.allow, *self.ask)
+        listed = next((r for r in rules if _matches(r, method, path, reading)), None)
         if listed is None:
             return Ruling(
                 self.unlisted, f"{self.origin} does not allow {method[:20]} there{unsure}"
@@ -137,16 +139,20 @@ def _paths(path: str) -> list[Path]:
     decoded = unquote(path)
     if not path.startswith("/") or _AMBIGUOUS.search(unicodedata.normalize("NFKC", decoded)):
         return [None]
-    return [tuple(decoded.split("/")[1:]), tuple(map(unquote, path.split("/")[1:]))]
+    return [*_split(path)]
+
+
+def _split(path: str) -> list[tuple[str, ...]]:
+    return [tuple(unquote(path).split("/")[1:]), tuple(map(unquote, path.split("/")[1:]))]
 
 
 def _is_method(wanted: str, method: str) -> bool:
     return wanted in ("*", method) or (wanted, method) == ("GET", "HEAD")
 
 
-def _matches(rule: str, method: str, path: Path) -> bool:
+def _matches(rule: str, method: str, path: Path, reading: int) -> bool:
     wanted, _, pattern = rule.partition(" ")
-    is_path = pattern == "/**" if path is None else _fits(unquote(pattern).split("/")[1:], path)
+    is_path = pattern == "/**" if path is None else _fits(_split(pattern)[reading], path)
     return _is_method(wanted, method) and is_path
 
 
@@ -164,13 +170,13 @@ def _loosely(path: str) -> list[str]:
 
 
 def _fits(pattern: Sequence[str], names: Sequence[str]) -> bool:
-    """`*` is any part of one name, and `**` any number of names."""
+    """`*` is a name or any part of one, and `**` any number of names."""
     taken = [0]  # How many names the pattern so far can stand for.
     for part in pattern:
         if part == "**":
             taken = list(range(taken[0], len(names) + 1))
         else:
-            glob = part.replace("[", "[[]").replace("?", "[?]")
+            glob = "?*" if part == "*" else part.replace("[", "[[]").replace("?", "[?]")
             taken = [n + 1 for n in taken if n < len(names) and fnmatch.fnmatchcase(names[n], glob)]
         if not taken:
             return False

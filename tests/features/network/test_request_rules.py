@@ -52,7 +52,7 @@ def test_any_request_gets_a_ruling_and_none_passes_an_empty_table(method, target
     ("rule", "passing", "failing"),
     [
         ("GET /**", ["GET /", "HEAD /a/b", "GET /a/../b"], ["POST /"]),
-        ("* /a/*", ["PUT /a/b", "GET /a/"], ["GET /a", "GET /a/b/c", "GET /A/b", "GET /a/b%2fc"]),
+        ("* /a/*", ["PUT /a/b"], ["GET /a/", "GET /a", "GET /a/b/c", "GET /A/b", "GET /a/b%2fc"]),
         ("GET /a/**/z", ["GET /a/z", "GET /a/b/c/z"], ["GET /a/z/b", "GET /az"]),
         ("GET /[a]/*.tgz", ["GET /[a]/b.tgz", "GET /%5Ba%5D/b.tgz?x"], ["GET /a/b.tgz"]),
     ],

@@ -4,7 +4,7 @@ import re
 
 from jail.errors import ProfileError
 from jail.features.network import storage as answers
-from jail.features.network.owner.connector import Refused, allowed_addresses, resolve
+from jail.features.network.owner import connector
 from jail.features.network.plan import egress
 from jail.features.network.request_rules import RequestRules, Table, readings
 from jail.plan.plan import Plan
@@ -18,7 +18,7 @@ def connection(plan: Plan, target: str) -> Verdict:
     """The proxy's own two decisions. As there, a name is looked up only if it is allowed."""
     profile = plan.profile
     scheme, _, rest = target.rpartition("://")
-    port = 80 if scheme.lower() == "http" else 443
+    port = 80 if scheme.lower() in ("http", "ws") else 443
     wanted = schema.checked(lambda t: Destination.parse(t, port), rest.partition("/")[0], "target")
     if wanted.host in ("127.0.0.1", "localhost") and wanted.port in profile.ports:
         return Verdict(True, str(wanted), f"network.ports has {wanted.port}")
@@ -37,8 +37,9 @@ def connection(plan: Plan, target: str) -> Verdict:
         rule = decision.rule + unless
         return Verdict(False, str(wanted), rule, decision.hint, reason, decision.fix)
     try:
-        allowed_addresses(rules, wanted, resolve(wanted))
-    except Refused as refusal:
+        addresses = connector.allowed_addresses(rules, wanted, connector.resolve(wanted))
+        connector.refuse_second_name(RequestRules(profile), wanted, addresses)
+    except connector.Refused as refusal:
         denial = refusal.denial
         return Verdict(False, str(wanted), denial.rule, denial.hint, denial.reason, denial.fix)
     except OSError:
@@ -70,7 +71,7 @@ def _table(plan: Plan, destination: Destination) -> Table | None:
 
 def request(plan: Plan, target: str) -> Verdict:
     """`target` is a method and a URL."""
-    if not (given := re.fullmatch(r"([A-Za-z-]+) +((?:https?://)?[^/\s]+)(/\S*)?", target)):
+    if not (given := re.fullmatch(r"([A-Za-z-]+) +((?:(?:http|ws)s?://)?[^/\s]+)(/\S*)?", target)):
         raise ProfileError('target: give a method and a URL, as in "GET https://example.com/a"')
     method, path = given[1].upper(), given[3] or "/"
     verdict = connection(plan, given[2])

@@ -230,14 +230,18 @@ class ClientConnection:
 
     async def _intercept_tunnel(self, destination: Destination, far: Stream) -> None:
         """For a host with a credential or rules, pass only HTTP/1, which the proxy can read."""
+        rule = 'it has a credential, rules or "downloads only", and speaks neither TLS nor HTTP/1'
+        unreadable = Refused(destination, rule, "keep those to its HTTP and HTTPS ports")
         if not await _speaks_first(self._client, far):
             if far.pending:
-                rule = "it has a credential or rules, and speaks neither TLS nor HTTP"
-                raise Refused(destination, rule, "list only its HTTPS ports in their `hosts`")
+                raise unreadable
         elif await self._peek(sniffing.is_tls):
             await self._check_server_name(destination)
             await self._terminate_tls(destination, far)
         else:
+            async with asyncio.timeout(HANDSHAKE_SECONDS):
+                if not await self._peek(sniffing.is_http):
+                    raise unreadable
             await self._serve_http(Peer(self._client, h11.SERVER), (destination, Route(far)))
 
     async def _relay_tunnel(self, destination: Destination, far: Stream) -> None:

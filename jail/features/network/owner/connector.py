@@ -71,6 +71,17 @@ def allowed_addresses(rules: Rules, destination: Destination, addresses: list[st
     return usable
 
 
+def refuse_second_name(rules: RequestRules, destination: Destination, addresses: list[str]) -> None:
+    """A private server's address is listed beside its name, and must not escape its rules."""
+    for host in () if rules.table_for(destination) else rules.ruled_hosts(destination.port):
+        if address_of(host) or address_of(destination.host):
+            other = Destination(host, destination.port)
+            with contextlib.suppress(OSError):
+                if set(addresses) & set(resolve(other)):
+                    rule = f"it is the same server as {other}, which has rules for requests"
+                    raise Refused(destination, rule, f"connect to {other}")
+
+
 async def dial(
     addresses: list[str],
     port: int,
@@ -144,7 +155,8 @@ class Connector:
                 raise
             addresses = []
         addresses = allowed_addresses(self._rules, destination, addresses)
-        await self._refuse_second_name(destination, addresses)
+        if self._requests.ruled_hosts(destination.port):
+            await in_thread(lambda: refuse_second_name(self._requests, destination, addresses))
         await self._callbacks.record("network", destination, "allowed")
         if not upstream:
             return Route(await dial(addresses, destination.port, activity))
@@ -158,17 +170,6 @@ class Connector:
             stream.sock.close()
             raise
         return Route(stream)
-
-    async def _refuse_second_name(self, destination: Destination, addresses: list[str]) -> None:
-        """A private server's address is listed beside its name, and must not escape its rules."""
-        ruled = self._requests.ruled_hosts(destination.port)
-        for host in () if self._requests.table_for(destination) else ruled:
-            if address_of(host) or address_of(destination.host):
-                other = Destination(host, destination.port)
-                with contextlib.suppress(OSError):
-                    if set(addresses) & set(await _resolved(other)):
-                        rule = f"it is the same server as {other}, which has rules for requests"
-                        raise Refused(destination, rule, f"connect to {other}")
 
     def _allow(self, destination: Destination, approval: Approval) -> None:
         if approval == "downloads":  # First, so that no connection slips between.

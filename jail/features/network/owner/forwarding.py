@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import Sequence
+from typing import Any
 
 import h11
 
@@ -23,6 +24,8 @@ from jail.features.network.owner.peer import Peer
 from jail.features.network.owner.request_gate import Passage
 from jail.features.network.owner.response_filter import Body, ResponseFilter
 from jail.features.network.owner.streams import Stream
+
+_MOST_HELD = 2 << 20
 
 
 class Exchange:
@@ -53,8 +56,9 @@ class Exchange:
 
     async def run(self, target: bytes) -> None:
         method, headers = self._request.method, self._request_headers(target)
+        held = await self._hold_body()
         await self._server.send(h11.Request(method=method, target=target, headers=headers))
-        upload = asyncio.ensure_future(self._upload())
+        upload = asyncio.ensure_future(self._upload(held))
         try:
             answer = await self._pass_interim_answers()
             if isinstance(answer, h11.Response):
@@ -92,10 +96,25 @@ class Exchange:
         headers = logins.add(request.method, target, headers, known)
         return fields.replaced(credentials.inject(headers, self._inject), self._extra) + ours
 
-    async def _upload(self) -> None:
+    async def _hold_body(self) -> list[Any]:
+        """The start of a body that is screened. A server may act on a request that is cut short."""
+        held, size, screen = list[Any](), 0, self._passage.screen
+        if screen and self._client.http.they_are_waiting_for_100_continue:
+            await self._client.send(h11.InformationalResponse(status_code=100, headers=[]))
+        while screen and size < _MOST_HELD:
+            held.append(event := await self._client.receive())
+            if not isinstance(event, h11.Data):
+                break
+            screen(bytes(event.data))
+            size += max(len(event.data), 1024)  # A tiny chunk takes memory too.
+        return held
+
+    async def _upload(self, held: list[Any]) -> None:
         client, server = self._client, self._server
         with contextlib.suppress(h11.ProtocolError, OSError):
-            while isinstance(event := await client.receive(), h11.Data):
+            while held and isinstance(held[0], h11.Data):
+                await server.send(h11.Data(held.pop(0).data))
+            while isinstance(event := held.pop() if held else await client.receive(), h11.Data):
                 if not self._may_send(bytes(event.data)):
                     return
                 await server.send(h11.Data(event.data))

@@ -1,5 +1,6 @@
 """An owner's side of a jail's network. The proxy is loaded and started by its first client."""
 
+import contextlib
 import functools
 import os
 import socket
@@ -183,7 +184,7 @@ class Network(Part):
                 listener.listen(1024)
                 self._at_first_use(listener, functools.partial(_serve_as, destination))
 
-    def _publish(self, outside: int, port: int) -> None:
+    def _publish(self, outside: int, port: int, *, is_recorded: bool = False) -> None:
         try:
             listener = socket.create_server(("127.0.0.1", outside))
         except OSError as error:
@@ -191,6 +192,11 @@ class Network(Part):
             raise SetupError(
                 f"cannot publish port {outside}: {cause}; 0:PORT picks a free one"
             ) from None
+        if is_recorded:
+            with contextlib.ExitStack() as unless_recorded:
+                address = Destination(*unless_recorded.enter_context(listener).getsockname())
+                self._decisions.record("publish", f"{address} to the jail's port {port}", "opened")
+                unless_recorded.pop_all()
         self._published[port] = listener.getsockname()[1]
         self._at_first_use(listener, lambda proxy, sock: proxy.forward_in(sock, port))
 
@@ -198,8 +204,7 @@ class Network(Part):
         if port in self._own_ports:
             raise SetupError(f"port {port} of the jail leads out of it, so it cannot be published")
         if (known := self._published.get(port)) is None:
-            self._decisions.record("publish", Destination("127.0.0.1", port), "opened")
-            self._publish(outside, port)
+            self._publish(outside, port, is_recorded=True)
         elif outside not in (0, known):
             raise SetupError(f"port {port} is published already, at {known}")
 

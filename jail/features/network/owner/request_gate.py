@@ -3,12 +3,11 @@
 import re
 from collections.abc import Callable
 from typing import NamedTuple
-from urllib.parse import unquote_plus
 
 import h11
 
 from jail.features.network import request_rules
-from jail.features.network.owner import fields
+from jail.features.network.owner import fields, method_field
 from jail.features.network.owner.callbacks import Callbacks
 from jail.features.network.owner.confirmations import Confirmations
 from jail.features.network.owner.connector import Refused
@@ -18,11 +17,7 @@ from jail.policy.hosts import Destination
 _PUSH = b"/git-receive-pack"
 _LONGEST_SHOWN = 200
 _LFS_OBJECT = re.compile(r"/[0-9a-f]{64}(/\d+)?$")
-# Web frameworks take a POST's method from a field of these bodies.
-_HAS_FIELDS = re.compile(rb"^$|form|multipart|json", re.I)
-_METHOD_FIELD = re.compile(r"""[&;"'= \\][_.]method["'=;\[\r\0]""", re.I)
 _OTHER_METHODS = ("GET", "PUT", "PATCH", "DELETE")
-_OVERLAP = 128  # Enough for that field with every character escaped.
 
 
 class Passage(NamedTuple):
@@ -49,19 +44,19 @@ class RequestGate:
         what = f"{'/'.join(dict.fromkeys(methods))[:40]} {_shortened(path.decode())}"
         is_asked = ruling.outcome == "ask" and not (all(paths) and _is_gits_probe(request, what))
         if is_asked:
-            await self._ask(to, what, ruling)
+            await self._ask(to, what, target[len(path) :].decode(), ruling)
         elif ruling.outcome == "deny":
             raise _refusal(to, what, ruling.rule, "change that under [[network.requests]]")
-        has_fields = any(map(_HAS_FIELDS.search, fields.values(request, b"content-type") or [b""]))
         may_hide_another = table.decide(_OTHER_METHODS, paths).outcome != "allow"
-        is_screened = "POST" in methods and has_fields and may_hide_another
-        return Passage(True, is_asked, _MethodScreen(to, what) if is_screened else None)
+        if "POST" in methods and may_hide_another and method_field.may_be_in(request):
+            return Passage(True, is_asked, method_field.Screen(request, f"{to} {what}").check)
+        return Passage(True, is_asked)
 
-    async def _ask(self, to: Destination, what: str, ruling: Ruling) -> None:
+    async def _ask(self, to: Destination, what: str, query: str, ruling: Ruling) -> None:
         if what.startswith("POST /") and what.endswith(_PUSH.decode()):
             question = f"allow a git push to {to}{what[5 : -len(_PUSH)]}?"
         else:
-            question = f"allow {_LFS_OBJECT.sub('/*', what)} to {to}?"
+            question = f"allow {_LFS_OBJECT.sub('/*', what)}{_shortened(query)} to {to}?"
         is_approved = await self._confirmations.is_approved(question)
         outcome = "approved" if is_approved else "declined"
         await self._callbacks.record("approval", f"{to} {what}", outcome)
@@ -84,17 +79,3 @@ def _is_gits_probe(request: h11.Request, what: str) -> bool:
     is_short = fields.values(request, b"content-length") == [b"4"]
     is_push = re.fullmatch(r"POST (/\w[\w.~-]*)+/git-receive-pack", what) is not None
     return is_short and is_push and not fields.is_framed_twice(request)
-
-
-class _MethodScreen:
-    """Raises Refused at a `_method` field, before the server has the whole of it."""
-
-    def __init__(self, to: Destination, what: str) -> None:
-        self._to, self._what, self._last = to, what, "&"
-
-    def __call__(self, piece: bytes) -> None:
-        text = self._last + piece.decode("latin-1")
-        self._last = text[-_OVERLAP:]
-        if _METHOD_FIELD.search(unquote_plus(re.sub(r"\\u00(?=\w\w)", "%", text))):
-            rule = "its body has the field _method, which could make it another request"
-            raise _refusal(self._to, self._what, rule, "send the method that you mean")

@@ -5,7 +5,6 @@ import os
 import re
 from typing import NamedTuple
 
-from jail.errors import ProfileError
 from jail.features.network.plan import clients
 from jail.features.network.plan.logins import GitRemotes, Login, Registries
 from jail.plan import grants
@@ -69,8 +68,7 @@ def _has_value(draft: Draft, credential: Credential) -> bool:
 
 
 def _add(draft: JailDraft, profile: Profile) -> Egress:
-    for port in set(profile.ports) & {own for _, own in profile.published_ports}:
-        raise ProfileError(f"port {port} cannot be both allowed and published")
+    profile.check_ports()
     for key, hosts in (("allow", profile.allow_hosts), ("deny", profile.deny_hosts)):
         if "any" in hosts:
             draft.warnings.append(
