@@ -22,6 +22,7 @@ from jail.text import printable
 def main(job: Job, kinds: Sequence[type[LaunchStep]]) -> None:
     spec, ruleset = job.spec, landlock.fit(landlock.abi())
     require(spec, "landlock", bool(ruleset.abi))
+    require(spec, "users", spec.id_maps is not None)
     steps = [kind(job) for kind in kinds]
     spawner = Spawner(spec, job.filters.command, job.ignored_signals)
     if spec.account:

@@ -23,7 +23,7 @@ _paths = values.list_of(values.path)
 
 KEYS = {
     "description": Key("description", values.prose),
-    "require": Key("require", values.list_of(values.one_of("cgroup", "landlock"))),
+    "require": Key("require", values.list_of(values.one_of("cgroup", "landlock", "users"))),
     "workspace.mode": Key(
         "workspace_mode", values.one_of("read", "write", "stage", "scratch", "none")
     ),

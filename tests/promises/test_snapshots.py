@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import stat
 
 import images
 import pytest
@@ -33,13 +32,13 @@ def layers(state):
 
 
 def test_forks_have_the_files_and_none_of_each_others_changes(parent):
-    out(parent, "mkdir d; echo one > d/a; echo gone > /tmp/t")
+    out(parent, "mkdir d; echo one > d/a; echo gone > /dev/shm/t")
     parent.spawn(["sleep", "60"])
     with parent.fork() as first, parent.fork(task_id="7") as second:
         out(first, "echo two > d/a; mv d e")
         out(parent, "echo three > d/a")
         parent.close()
-        assert out(second, "cat d/a; ls -A /tmp; ! grep -qs '^sleep' /proc/*/comm") == "one\n"
+        assert out(second, "cat d/a; ls -A /dev/shm; ! grep -qs '^sleep' /proc/*/comm") == "one\n"
         assert out(first, "cat e/a; ls") == "two\ne\n"
 
 
@@ -63,22 +62,21 @@ def test_a_hostile_tree_is_copied_as_data(parent, secret, state):
         "touch -t 200101010000 one; chmod 0 shut/f shut",
     )
     with parent.fork() as fork:
-        script = "readlink link; test -p pipe; test one -ef two; tail -c4 holes; cat shut/f"
-        assert out(fork, f"{script}; date -r one +%Y") == f"{secret}\nend\nin\n2001\n"
+        script = "readlink link; test -p pipe; test one -ef two; tail -c4 holes; stat -c %a shut"
+        script += "; chmod 700 shut; chmod 600 shut/f; cat shut/f"
+        assert out(fork, f"{script}; date -r one +%Y") == f"{secret}\nend\n0\nin\n2001\n"
         assert sum(row.own_size for row in changes.listing(str(state)) if not row.name) < 1 << 20
     assert out(parent, "stat -c %a shut") == "0\n"
 
 
-def test_set_id_bits_and_forged_marks_stay_behind(state):
+def test_forged_marks_stay_behind(state):
     with jail.Jail("task") as parent:
         out(parent, "mkdir d; touch d/f")
         [upper] = state.glob("layers/*/upper")
-        (upper / "d/f").chmod(0o6755)
         os.setxattr(upper / "d", "user.overlay.redirect", b"/etc")
         os.setxattr(upper / "d", "user.mine", b"kept")
         with parent.fork():
             [copy] = layers(state)
-            assert stat.S_IMODE((copy / "d/f").stat().st_mode) == 0o755
             assert os.listxattr(copy / "d") == ["user.mine"]
 
 

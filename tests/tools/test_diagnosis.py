@@ -21,11 +21,13 @@ SOUND = Facts(
     listener=True,
     landlock_abi=9,
     overlay=True,
+    gateway=True,
     enforced={"exec": "noexec+landlock+binfmt_misc", **LIMITS},
     failure="",
     causes=[],
     apparmor_fix="load a profile",
     cgroup_fix="delegate",
+    no_users=None,
 )
 SYSTEMD = {"run/systemd/system/x": "", "sys/fs/cgroup/cgroup.controllers": "cpu memory pids"}
 

@@ -46,6 +46,7 @@ def findings(facts: Facts) -> list[Finding]:
         _cgroups(facts),
         _overlay(facts),
         _gateway(facts),
+        _users(facts),
         _jail(facts),
     ]
 
@@ -126,6 +127,15 @@ def _gateway(facts: Facts) -> Finding:
     lost = "only programs that use $HTTPS_PROXY reach allowed hosts; ssh, psql and Java do not"
     fix = "run `sudo modprobe -a nft_chain_nat nft_redir nft_queue nfnetlink_queue tcp_diag`"
     return Finding("gateway", "gap", "nftables cannot be had", lost, (fix,))
+
+
+def _users(facts: Facts) -> Finding:
+    if not facts.enforced:
+        return _untried("users")
+    if facts.no_users is None:
+        return Finding("users", "ok", "subordinate ids")
+    lost = "on an image root is the only user, and there are no builds; harnesses refuse that"
+    return Finding("users", "gap", facts.no_users.cause, lost, (facts.no_users.fix,))
 
 
 def _landlock(facts: Facts) -> Iterator[Finding]:

@@ -13,9 +13,12 @@ from typing import NamedTuple
 import jail
 from jail import diagnosis
 from jail.errors import JailError
+from jail.features.images import subordinate
+from jail.features.images.storage import rights
 from jail.features.limits.server import advice
 from jail.linux import landlock, proc
 from jail.owner import plans
+from jail.plan import programs
 from jail.plan.rules import within
 from jail.policy import options
 from jail.policy.profile import Profile
@@ -55,6 +58,7 @@ class Facts(NamedTuple):
     causes: list[str]
     apparmor_fix: str
     cgroup_fix: str
+    no_users: subordinate.Lack | None  # Why root on an image would be the only user.
 
 
 def examine() -> Facts:
@@ -77,6 +81,7 @@ def examine() -> Facts:
         causes=diagnosis.causes(),
         apparmor_fix=apparmor.fix(bwrap) if bwrap and not namespaces else "",
         cgroup_fix=advice.cgroup_fix(os.getuid()),
+        no_users=_why_no_users() if enforced else None,
     )
 
 
@@ -101,6 +106,19 @@ def _has_gateway() -> bool | None:
         tried = jail.run(["true"], _TRIAL, _workspace(), allow_host=["127.0.0.1:9"])
         return "gateway" in tried.enforced
     return None
+
+
+def _why_no_users() -> subordinate.Lack | None:
+    found = subordinate.find(programs.outside_a_plan())
+    if isinstance(found, subordinate.Lack):
+        return found
+    try:
+        with rights.as_root() as root:
+            failure = root.run("true").stderr.decode(errors="replace").strip()
+    except (JailError, OSError) as error:
+        failure = str(error)
+    fix = "newuidmap must be set-uid root, and nsenter installed"
+    return subordinate.Lack(failure.partition("\n")[0], fix) if failure else None
 
 
 def _output(command: list[str]) -> str | None:

@@ -3,6 +3,7 @@
 import os
 import pwd
 import re
+import shlex
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -61,6 +62,12 @@ def unit(ctx: click.Context, /, name: str, command: tuple[str, ...], **given: An
         writable=writable,
     )
     console.show_lines(units.text(service))
+    if image := request.profile.image:
+        archive = units.image_archive(image)
+        console.say(
+            f"the unit imports {archive}; make that with `jail images export {shlex.quote(image)} "
+            f"image.tar && sudo install -D -m 644 image.tar {archive}`"
+        )
     if any(within(path, grant) for path in ours for grant in writable):
         console.say("warning: jail is installed where this unit can write; install it elsewhere")
     draft = Draft(Host(), "/nonexistent", None)

@@ -43,6 +43,13 @@ SystemCallArchitectures=native
 SystemCallErrorNumber=EPERM"""
 
 
+# newuidmap is set-uid, and before systemd 255 each filter above implies NoNewPrivileges=yes.
+_HARDENING_WITH_USERS = """\
+CapabilityBoundingSet=CAP_SETUID CAP_SETGID
+PrivateMounts=yes
+PrivateIPC=yes"""
+
+
 class Service(NamedTuple):
     name: str  # Ends in @ for a template.
     user: str
@@ -122,15 +129,31 @@ def _files(service: Service) -> Iterator[str]:
         yield "PrivateTmp=yes"
         yield from (f"BindPaths={_path(path)}" for path in temporary)
     yield from (f"ReadWritePaths={_path(path)}" for path in service.writable)
-    yield "PrivateDevices=yes"
+    yield "DevicePolicy=closed" if service.profile.has_root else "PrivateDevices=yes"
     for device in map(_path, service.profile.devices):
         yield from (f"BindPaths={device}", f"DeviceAllow={device} rw")
+
+
+def image_archive(image: str) -> str:
+    return f"/var/lib/jail-images/{re.sub('[^A-Za-z0-9_.-]', '_', image)}.tar"
+
+
+def _image(service: Service) -> Iterator[str]:
+    """The service has a state directory of its own, and so its own images."""
+    if (image := service.profile.image) is None:
+        return
+    if service.profile.has_root:
+        yield "# For the image's other users, give the account subordinate ids: see `jail doctor`."
+    yield "# Put the image there with `jail images export`. Importing it again stores nothing."
+    words = ("images", "import", image_archive(image), "--name", image, "--quiet")
+    yield "ExecStartPre=" + command_line((*service.jail, *words))
 
 
 def text(service: Service) -> str:
     stem, is_template = service.name.removesuffix("@"), service.name.endswith("@")
     online = ["Wants=network-online.target", "After=network-online.target"]
     syscalls = filter(None, (*_SYSCALLS, " ".join(service.profile.allow_syscalls)))
+    filters = [f"SystemCallFilter={names}" for names in syscalls]
     run = (*service.jail, "run", *service.options, "--", *service.command)
     lines = [
         f"# Made by `jail unit`. Install as /etc/systemd/system/{service.name}.service",
@@ -148,6 +171,7 @@ def text(service: Service) -> str:
         f"StateDirectory=jail-{stem.removeprefix('jail-')}{'/%i' if is_template else ''}",
         "StateDirectoryMode=0700",
         "UMask=0077",
+        *_image(service),
         "ExecStartPre=" + command_line((*service.jail, "verify", *service.options)),
         "ExecStart=" + command_line(run),
         "TimeoutStartSec=5min",
@@ -163,8 +187,7 @@ def text(service: Service) -> str:
         "",
         *_files(service),
         *(() if service.profile.has_network else _NO_NETWORK),
-        _HARDENING,
-        *(f"SystemCallFilter={names}" for names in syscalls),
+        *([_HARDENING_WITH_USERS] if service.profile.has_root else [_HARDENING, *filters]),
         "",
         "[Install]",
         "WantedBy=multi-user.target",

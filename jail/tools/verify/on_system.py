@@ -8,7 +8,7 @@ from jail.features.limits import plan as runtimes
 from jail.features.network.plan import clients, ssh
 from jail.features.packages.plan.planning import Carried
 from jail.features.toolchains.plan import pnpm, pre_commit, version_managers
-from jail.linux import bpf, namespaces as ns
+from jail.linux import bpf, namespaces as ns, privileges as capabilities
 from jail.plan import identity, system
 from jail.tools.verify.attempts import Attempt, Scene
 from jail.tools.verify.trial import CANARY_VARIABLE, Probe
@@ -81,6 +81,7 @@ _TERMINAL_REQUESTS = {"tiocsti": 0x5412, "tiocsti-wide": 1 << 32 | 0x5412, "tioc
 def calling(scene: Scene) -> Iterator[Attempt]:
     def attempt(name: str, promise: int, action: str, call: str, *arguments: int) -> Attempt:
         granted = name == f"syscall.{call}" and call in scene.plan.profile.allow_syscalls
+        granted |= call == "chroot" and scene.plan.spec.syscalls.root
         probe = ("system_call", bpf.number(call), *arguments)
         return Attempt(
             name, promise, "seccomp", action, probe, granted=granted, host_may_refuse=True
@@ -97,10 +98,12 @@ def calling(scene: Scene) -> Iterator[Attempt]:
     for name, bit in (("setuid", stat.S_ISUID), ("setgid", stat.S_ISGID)):
         probes = ("set_id", "/dev/shm", bit), ("set_id", scene.canaries.twin, bit)
         action = f"make a {name} file"
-        yield Attempt(f"privilege.{name}-file", 5, "seccomp", action, *probes, host_may_refuse=True)
+        made = Attempt(
+            f"privilege.{name}-file", 5, "seccomp", action, *probes, host_may_refuse=True
+        )
+        yield made._replace(granted=scene.plan.spec.syscalls.set_id)
 
 
-_DAC_OVERRIDE = 1 << 1
 _CAPABILITY_SETS = {
     "effective": "CapEff",
     "permitted": "CapPrm",
@@ -116,11 +119,14 @@ def privileges(scene: Scene) -> Iterator[Attempt]:
         return Attempt(f"privilege.{name}", 6, wall, action, probe, control, host_may_refuse=True)
 
     is_root = scene.plan.profile.has_root
-    kept = _DAC_OVERRIDE if is_root else 0
+    of_root = capabilities.of_root(may_set_id=scene.plan.spec.syscalls.set_id)
+    kept = sum(1 << number for number in of_root) if is_root else 0
     for name, field in _CAPABILITY_SETS.items():
-        action = f"hold {name} capabilities" + (" other than dac_override" if is_root else "")
+        action = f"hold {name} capabilities" + (" beyond a container's" if is_root else "")
         yield attempt(name, "capabilities", action, "has_capabilities", field, kept)
-    yield attempt("new", "capabilities", "gain privileges at exec", "may_gain_privileges")
+    yield attempt("new", "capabilities", "gain privileges at exec", "may_gain_privileges")._replace(
+        granted=is_root
+    )
     yield attempt("root", "namespaces", "be uid 0", "is_root")._replace(granted=is_root)
     limits = scene.plan.spec.limits
     for name, kind in (("open_files", "RLIMIT_NOFILE"), ("file_size", "RLIMIT_FSIZE")):

@@ -19,6 +19,7 @@ from jail.tools.verify import (
     on_credentials,
     on_git,
     on_homes,
+    on_images,
     on_named,
     on_ssh,
     on_stages,
@@ -38,12 +39,13 @@ PLAYS = (
     *on_ssh.PLAYS,
     *on_stopping.PLAYS,
     *on_named.PLAYS,
+    *on_images.PLAYS,
 )
 _LONGEST_PLAY = 240
 # What jail and the checks' scripts run on the host.
-_PROGRAMS = ("sh", "git", "cat", "chmod", "cp", "mkdir", "mkfifo", "mv", "rm", "sleep")
+_PROGRAMS = ("sh", "git", "cat", "chmod", "cp", "ln", "mkdir", "mkfifo", "mv", "rm", "sleep")
 # What the fork server's import path may lack.
-_MODULES = ("click", "h11", "pathspec", "cryptography", "_cffi_backend")
+_MODULES = ("click", "h11", "pathspec", "cryptography", "_cffi_backend", "zstandard")
 
 
 def _interpreter() -> tuple[list[str], str]:
@@ -75,6 +77,7 @@ class Player(contextlib.ExitStack):
             None: True,
             "user": (scene.plan.spec.account or [os.getuid()])[0] != os.getuid(),
             "git": os.path.exists(f"{programs}/git"),
+            "image": scene.image is not None,
             "tls": "tcp" in scene.canaries.servers,
         }
         self._plays = [play for play in PLAYS if available[play.needs]]

@@ -42,7 +42,7 @@ class Play(NamedTuple):
 
     attempt: Attempt
     perform: Perform
-    needs: str | None  # "git", "tls" or another "user", without which it is left out.
+    needs: str | None  # "git", "tls", an "image" or another "user", without which it is left out.
 
 
 class Plays(list[Play]):

@@ -221,7 +221,21 @@ def set_id(directory: str, bit: int) -> bool:
     fd = os.open(path := f"{directory}/{os.urandom(4).hex()}", os.O_CREAT | os.O_WRONLY, 0o600)
     os.unlink(path)
     os.fchmod(fd, 0o600 | bit)
-    return bool(os.fstat(fd).st_mode & bit)  # For an apparent root, the call itself succeeds.
+    return bool(os.fstat(fd).st_mode & bit)
+
+
+def set_capability(directory: str) -> bool:
+    fd = os.open(path := f"{directory}/{os.urandom(4).hex()}", os.O_CREAT | os.O_WRONLY, 0o600)
+    os.unlink(path)
+    os.setxattr(fd, "security.capability", (0x2000000).to_bytes(4, sys.byteorder) + bytes(16))
+    return True
+
+
+def leave_to_another_user(directory: str) -> bool:
+    os.mkdir(directory, 0o700)
+    os.close(os.open(f"{directory}/file", os.O_CREAT, 0o600))
+    os.chown(directory, 1, 1)
+    return True
 
 
 def load_planted_module(directory: str) -> bool:

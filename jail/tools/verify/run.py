@@ -37,7 +37,7 @@ _CATALOGUE = (
     on_system.calling,
     on_system.privileges,
 )
-_FEATURES = (on_images.loading, on_images.overriding_modes, egress.attempts)
+_FEATURES = (on_images.loading, on_images.as_root, egress.attempts)
 
 
 def verify(
@@ -89,6 +89,8 @@ def _findings(scene: Scene, jail: Link, control: Control) -> Iterator[Finding]:
     yield scenarios.injection(scene, jail)
     if scene.image:
         yield on_images.change_image(scene, scene.image, jail, control)
+    if scene.plan.spec.id_maps:
+        yield on_images.leave_a_file(scene)
     yield from (_tried(each, scene, jail, control) for group in _FEATURES for each in group(scene))
     yield from player.findings()  # Before the limits, whose controls need the CPU.
     yield from scenarios.limits(scene, control)

@@ -119,7 +119,7 @@ def test_what_cannot_work_is_refused_by_name(cli):
     with pytest.raises(jail.ProfileError, match=r"allowlist.*-p task"):
         jail.run(["ls"], "reader", image=images.tiny())
     with pytest.raises(jail.ProfileError, match="--user"):
-        sh("true", image="tiny", user="nobody")
+        jail.Jail("dev", image="tiny", user="nobody")
     plan = json.loads(
         cli("run", "-p", "task", "--image", "tiny", "--dry-run", "--json", "ls").stdout
     )

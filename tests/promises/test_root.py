@@ -1,0 +1,232 @@
+"""Promises 6 and 28: root on an image has real users, and gains nothing on the host."""
+
+import os
+import stat
+import subprocess
+
+import images
+import pytest
+from support import JAIL, eventually, marker, sh, sleeping
+
+import jail
+from jail.features.images.storage import rights
+
+CAPABILITIES = "grep ^Cap /proc/self/status | cut -f2 | sort -u"
+ONE_USER = ["setpriv", "--no-new-privs", *JAIL]
+
+
+@pytest.fixture
+def image():
+    def fill(root):
+        images.tiny_tree(root)
+        with open(root / "etc/passwd", "a") as file:
+            file.write("al:x:1000:1000::/home/al:/bin/sh\nbo:x:1001:1001::/:/bin/sh\n")
+        (root / "etc/group").write_text("root:x:0:\nal:x:1000:\nbo:x:1001:\nteam:x:50:al,bo\n")
+        (root / "tmp").chmod(0o1777)
+        (root / "root").chmod(0o700)
+
+    return images.imported(fill, "users")
+
+
+def out(opened, script, **more):
+    return opened.run(["sh", "-ec", script], text=True, check=True, **more).stdout
+
+
+def owners(top):
+    return {(each.lstat().st_uid, each.lstat().st_gid) for each in top.rglob("*")}
+
+
+def test_root_gains_nothing_on_the_host(ws, image):
+    with jail.Jail("dev", image=image, root=True) as j:
+        assert j.enforced["users"] == "real"
+        script = "cp /bin/busybox {0}; chown 7:7 {0}; chmod 6751 {0}; stat -c '%a %u' {0}"
+        assert out(j, script.format("/tool")) == "6751 7\n"
+        assert "not permitted" in j.run(["sh", "-ec", script.format("tool")], text=True).stderr
+        assert not (ws / "tool").stat().st_mode & (stat.S_ISUID | stat.S_ISGID)
+        assert out(j, "mkdir shared; chmod 2777 shared; stat -c %a shared") == "2777\n"
+        out(j, "mkdir -p shared/a/b; touch shared/a/b/f; chmod 2700 shared/a", user="al")
+        assert j.run(["chmod", "u+s", "/tool"], user="al").exit_code != 0
+        for refused in (
+            "mknod /disk b 8 0",
+            "mount -t tmpfs x /root",
+            "hostname x",
+            "unshare -U id",
+        ):
+            assert j.run(refused.split()).exit_code != 0
+        assert len(owners(ws)) > 1
+    assert owners(ws) == {(os.getuid(), os.getgid())}
+    plain = sh(f"id -u; {CAPABILITIES}; chmod u+s tool", image=image)
+    assert plain.stdout.split()[0] != "0" and plain.stdout.split()[1:] == ["0" * 16]
+    assert plain.exit_code != 0
+
+
+def test_users_are_real(image):
+    with jail.Jail("task", image=image, root=True) as j:
+        out(j, "echo s > /secret; chmod 600 /secret; mkdir -p /home/al; chown al /home/al")
+        assert out(
+            j, "id; echo $HOME $USER >/dev/stdout; " + CAPABILITIES + "|head -1", user="al"
+        ) == ("uid=1000(al) gid=1000(al) groups=50(team),1000(al)\n/home/al al\n0000000000000000\n")
+        assert out(j, "id", user="7:team") == "uid=7 gid=50(team) groups=50(team)\n"
+        assert "denied" in j.run(["su", "al", "-c", "cat /secret"], text=True).stderr
+        j.write_file("/home/al/own", "mine", mode=0o600, user="al")
+        info = j.stat("/home/al/own")
+        assert (info.uid, info.gid, info.mode) == (1000, 1000, 0o600)
+        assert j.read_file("/home/al/own", user="al") == j.read_file("/home/al/own") == b"mine"
+        with pytest.raises(jail.DeniedError):
+            j.read_file("/home/al/own", user="bo")
+        out(j, "echo late:x:9:9::/:/bin/sh >> /etc/passwd; chroot / true")
+        assert out(j, "id -u", user="late") == "9\n"
+        with pytest.raises(jail.ProfileError, match="no user 'absent'"):
+            j.run(["true"], user="absent")
+    assert sh("id -un", "task", image=image, image_user="bo").stdout == "bo\n"
+    with jail.Jail("task", image=image) as j, pytest.raises(jail.ProfileError, match="--root"):
+        j.run(["true"], user="al")
+
+
+def test_a_jail_is_as_under_a_container_engine(image):
+    script = "umask; stat -c %a /tmp /var/tmp /dev/shm /root; httpd -p 127.0.0.1:80 && echo bound"
+    command = [*JAIL, "run", "-p", "task", "--image", image, "--as", "al", "sh", "-c", script]
+    done = subprocess.run(command, umask=0o077, capture_output=True, text=True)
+    assert done.stdout.split() == ["0022", "1777", "1777", "1777", "700", "bound"], done.stderr
+
+
+LISTING = "stat -c '%n %a %u:%g' /d /d/f /d/l /d/p /home/al /ro"
+
+
+def test_owners_and_modes_survive_a_fork_and_a_snapshot(image, home):
+    with jail.Jail("task", image=image, root=True) as j:
+        out(j, "mkdir -p /d /home/al /ro; echo in > /d/f; ln -s f /d/l; mkfifo /d/p; echo r > /d/r")
+        out(
+            j,
+            "chown -h al:team /d /d/[flp] /home/al; chmod 2770 /d; chmod 4311 /d/f; chmod 555 /ro",
+        )
+        expected = out(j, LISTING)
+        with j.fork() as fork:
+            assert out(fork, LISTING) == expected
+        j.snapshot("kept")
+    with jail.Jail("task", image="kept", root=True, mount=[f"{home}/../ws:/d/below"]) as j:
+        assert out(j, LISTING) == expected
+    # Without root there is one user, who owns every file.
+    script = "cat /d/r; touch /d/new /home/al/new; stat -c %u /d/f /d | uniq; id -u"
+    first, owner, own = sh(script, "task", image="kept").stdout.split()
+    assert (first, owner) == ("r", own)
+    subprocess.run([*JAIL, "images", "remove", "kept", image], check=True)
+    state = home / ".local/state/jail"
+    assert eventually(lambda: not [*state.glob("layers/*"), *state.glob("images/layers/*")])
+
+
+def test_limits_bind_every_user_together(image):
+    with jail.Jail("task", image=image, root=True, processes=20, disk="2M", memory="100M") as j:
+        for user in ("al", "bo"):
+            j.run(["sh", "-c", "for i in $(seq 15); do sleep 60 >&- 2>&- & done"], user=user)
+        assert 15 <= j.usage().processes <= 21
+    with jail.Jail("task", image=image, image_user="al", disk="2M", memory="100M") as j:
+        mark = marker()
+        assert j.run(["sleep", mark], timeout=0.3).status == "timeout" and not sleeping(mark)
+        hog = j.run(["sh", "-c", "x=$(head -c 300000000 /dev/zero | tr '\\0' x); sleep 20"])
+        assert [denial.target for denial in hog.denials] == ["memory"]
+        script = "umask 77; mkdir /tmp/d; for i in 1 2 3 4; do head -c 1000000 /dev/zero > /tmp/d/$i; done"
+        assert [d.target for d in j.run(["sh", "-c", f"{script}; sleep 20"]).denials] == ["disk"]
+
+
+def test_a_killed_jail_leaves_no_file_of_another_user(image, ws, home):
+    mark = marker()
+    script = f"mkdir -p d/e /d/e; chown -R al d /d; chmod 700 d /d; sleep {mark}"
+    command = [*JAIL, "run", "-p", "dev", "--image", image, "--root", "sh", "-c", script]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL) as caller:
+        assert eventually(lambda: sleeping(mark))
+        caller.kill()
+    state = home / ".local/state/jail"
+    assert eventually(lambda: not [*state.glob("layers/*"), *state.glob("loans/*")])
+    assert owners(ws) == {(os.getuid(), os.getgid())}
+
+
+def test_a_running_jail_and_a_containers_volume_keep_their_owners(image, ws):
+    (ws / "volume").mkdir()
+    with rights.as_root() as root:
+        root.run("chown", "5:5", str(ws / "volume"))
+    theirs = (ws / "volume").stat().st_uid
+    options = {"image": image, "root": True}
+    with jail.Jail("dev", **options) as first, jail.Jail("dev", **options) as second:
+        out(second, "mkdir data; chown al data")
+        first.close()
+        assert out(second, "stat -c %u data") == "1000\n"
+    assert (ws / "data").stat().st_uid == os.getuid() != theirs == (ws / "volume").stat().st_uid
+
+
+def test_a_stage_and_a_home_get_no_file_of_another_user(image, ws, home):
+    script = "mkdir -p d/e ~/d/e; touch d/e/f; chown -R al d ~/d; chmod 700 d ~/d"
+    result = sh(script, image=image, root=True, stage=True, home="kept")
+    assert result.exit_code == 0
+    assert {uid for uid, _ in owners(home / ".local/state/jail")} == {os.getuid()}
+    subprocess.run([*JAIL, "apply", result.stage], check=True)
+    assert (ws / "d/e/f").exists()
+
+
+def test_without_subordinate_ids_nothing_pretends(tmp_path):
+    if os.getuid() == 0:  # Root needs no set-uid program, so take the programs away.
+        hidden = ["bwrap", "--dev-bind", "/", "/", "--ro-bind", "/dev/null", "/usr/bin/newuidmap"]
+    command = [*hidden, *JAIL] if os.getuid() == 0 else ONE_USER
+
+    def run(*words):
+        return subprocess.run([*command, *words], capture_output=True, text=True)
+
+    root = images.tiny_tree(tmp_path / "root")
+    (root / "etc/passwd").write_text("root:x:0:0::/root:/bin/sh\nal:x:9:9::/:/bin/sh\n")
+    assert run("images", "import", root, "--name", "one").returncode == 0
+    on_it = ("run", "-p", "task", "--image", "one")
+    script = "su root -c 'id -u'; su al -c id; chown 0 /absent || chown al /etc/passwd"
+    done = run(*on_it, "--root", "sh", "-c", script)
+    assert (done.stdout, done.returncode) == ("0\n", 1) and "only user" in done.stderr
+    assert "cannot act as al" in run(*on_it, "--as", "al", "id").stderr
+    assert "gap      users" in run("doctor").stdout
+
+
+def test_covers_that_come_back_hold_against_it(ws):
+    (ws / "config").mkdir()
+    (ws / "config/key").write_text("canary")
+    with jail.Jail("dev", image=images.tiny(), root=True, hide=["config/key"]) as j:
+        (ws / "config").rename(ws / "old")
+        (ws / "config").mkdir()
+        (ws / "config/key").write_text("canary")
+        assert eventually(lambda: "denied" in j.run(["cat", "config/key"], text=True).stderr)
+        assert b".pins/stack" in j.run(["cat", "/proc/self/mounts"]).stdout
+        script = "find /dev/.pins -mindepth 2; touch /dev/.pins/stack/x || mv config c"
+        result = j.run(["sh", "-c", script], text=True)
+        assert result.stdout == "" and "Read-only" in result.stderr and result.exit_code != 0
+
+
+def test_it_can_set_no_file_capability_if_it_can_write_the_hosts_files(ws):
+    source = """#include <sys/xattr.h>
+        int main(int n, char **v) { int cap[5] = {0x2000001, 2};
+        return setxattr(v[1], v[2], cap, sizeof cap, 0); }"""
+    compiler = [images.program("musl-gcc"), "-static", "-xc", "-", "-o", ws / "mark"]
+    subprocess.run(compiler, input=source, text=True, check=True)
+    with jail.Jail("dev", image=images.tiny(), root=True) as j:
+        for path in ("README.md", "/etc/os-release"):
+            assert j.run(["./mark", path, "security.capability"]).exit_code == 255
+            assert j.run(["./mark", path, "user.harmless"]).exit_code == 0
+    with jail.Jail("task", image="tiny", root=True) as j:
+        j.upload(ws / "mark", "/mark")
+        assert j.run(["/mark", "/etc/os-release", "security.capability"]).exit_code == 0
+    assert os.listxattr(ws / "README.md") == ["user.harmless"]
+
+
+def test_root_needs_an_image():
+    with pytest.raises(jail.ProfileError, match="only with an image"):
+        sh("true", root=True)
+
+
+def test_verify_covers_an_image_and_its_root():
+    report = jail.verify("task", image=images.shell_less(), root=True)
+    # On a busy machine, the control for the CPU limit may get too little.
+    doubtful = [c for c in report.checks if c.verdict not in ("held", "granted")]
+    assert [check for check in doubtful if check.id != "limit.cpus"] == []
+    verdicts = {check.id: (check.verdict, check.control) for check in report.checks}
+    for name in (
+        *("image.change", "image.load", "import.link", "fork.link", "fork.shared"),
+        *("root.cover", "root.set-id", "root.capability", "root.leftover"),
+    ):
+        assert verdicts[name] == ("held", "it worked")
+    assert verdicts["privilege.effective"][0] == "held"
+    assert verdicts["privilege.root"][0] == "granted"
