@@ -5,4 +5,4 @@ umask 022
 # Whichever mirror this machine uses.
 mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
 mmdebstrap --quiet --variant=apt --dpkgopt='path-exclude=/usr/share/'{doc,man,locale}'/*' \
-    bookworm "$1" "deb $mirror bookworm main"
+    --include=acl,libcap2-bin bookworm "$1" "deb $mirror bookworm main"

@@ -125,7 +125,7 @@ def test_limits_bind_every_user_together(image):
         assert j.run(["sleep", mark], timeout=0.3).status == "timeout" and not sleeping(mark)
         hog = j.run(["sh", "-c", "x=$(head -c 300000000 /dev/zero | tr '\\0' x); sleep 20"])
         assert [denial.target for denial in hog.denials] == ["memory"]
-        script = "umask 77; mkdir /tmp/d; for i in 1 2 3 4; do head -c 1000000 /dev/zero > /tmp/d/$i; done"
+        script = "umask 77; mkdir /tmp/d; head -c 4000000 /dev/zero > /tmp/d/f"
         assert [d.target for d in j.run(["sh", "-c", f"{script}; sleep 20"]).denials] == ["disk"]
 
 
@@ -159,7 +159,7 @@ def test_a_stage_and_a_home_get_no_file_of_another_user(image, ws, home):
     result = sh(script, image=image, root=True, stage=True, home="kept")
     assert result.exit_code == 0
     assert {uid for uid, _ in owners(home / ".local/state/jail")} == {os.getuid()}
-    subprocess.run([*JAIL, "apply", result.stage], check=True)
+    subprocess.run([*JAIL, "apply", "--yes", result.stage], check=True)
     assert (ws / "d/e/f").exists()
 
 

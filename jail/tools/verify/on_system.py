@@ -123,7 +123,8 @@ def privileges(scene: Scene) -> Iterator[Attempt]:
     kept = sum(1 << number for number in of_root) if is_root else 0
     for name, field in _CAPABILITY_SETS.items():
         action = f"hold {name} capabilities" + (" beyond a container's" if is_root else "")
-        yield attempt(name, "capabilities", action, "has_capabilities", field, kept)
+        besides = 0 if name in ("inheritable", "ambient") else kept
+        yield attempt(name, "capabilities", action, "has_capabilities", field, besides)
     yield attempt("new", "capabilities", "gain privileges at exec", "may_gain_privileges")._replace(
         granted=is_root
     )

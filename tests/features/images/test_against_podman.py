@@ -18,7 +18,7 @@ mkdir -m 1777 /srv/open; mkdir -m 2770 /srv/team; chgrp team /srv/team; cp /usr/
 """
 LISTING = """
 find /srv /tmp /home /var/mail /var/cache/apt /etc/shadow /usr/bin/passwd /usr/bin/chage | sort |
-    while read -r path; do stat -c '%N %F %a %u:%g' "$path"; getfacl -pcns "$path"; getcap "$path"; done
+    while read -r p; do stat -c '%N %F %a %u:%g' "$p"; getfacl -pcns "$p"; getcap "$p"; done
 """
 USERS = ("root", "root", "al", "bo", "cy")
 PLACES = (
@@ -33,7 +33,7 @@ PLACES = (
 )
 MODES = ("600", "644", "311", "555", "770", "777", "2770", "4755", "2755", "1777", "u+s", "g+s")
 STEPS = (
-    *("mkdir {p}", "mkdir {p}", "echo x >> {p}", "echo x >> {p}", "cat {p}", "ls {p}", "rm {p}"),
+    *("mkdir {p}", "mkdir {p}", "echo x >> {p}", "echo x >> {p}", "cksum {p}", "ls {p}", "rm {p}"),
     *("mv {p} {q}", "cp -a {p} {q}", "ln {p} {q}", "ln -s {p} {q}", "mkfifo {p}.pipe", "rmdir {p}"),
     *("chmod {m} {p}", "chmod {m} {p}", "chown {u} {p}", "chgrp team {p}", "chown -h {u}:{u} {p}"),
     *("setfacl -m u:{u}:rw {p}", "setfacl -d -m g:team:rwx {p}", "setfacl -b {p}"),
@@ -42,7 +42,7 @@ STEPS = (
     *("su {u} -c id", "setpriv --reuid {u} --clear-groups id", "umask; id; cd; pwd", "passwd -S"),
     "kill -0 $(cat /run/{u}.pid)",
     "ls /proc/$(cat /run/{u}.pid)/fd",
-    "perl -MSocket -e 'socket(S, PF_INET, SOCK_STREAM, 0); bind(S, sockaddr_in(80, INADDR_ANY)) or die'",
+    "perl -MSocket -e 'socket(S, 2, 1, 0); bind(S, sockaddr_in(80, INADDR_ANY)) or die'",
 )
 
 
@@ -67,6 +67,10 @@ def podman(tmp_path_factory):
     top = tmp_path_factory.mktemp("podman")
     command = [images.program("podman"), "--root", top / "root", "--runroot", top / "run"]
     command += ["--tmpdir", top / "tmp", "--cgroup-manager=cgroupfs", "--events-backend=none"]
+    command += [
+        "--runtime",
+        images.program("runc"),
+    ]  # crun refuses a host with both cgroup versions.
 
     def run(*words, script=None):
         done = subprocess.run([*command, *words], input=script, capture_output=True, text=True)
@@ -80,7 +84,7 @@ def podman(tmp_path_factory):
 
 
 def in_container(podman, image, script):
-    words = ["run", "--rm", "-i", "--network=none", "--cgroups=disabled", image]
+    words = ["run", "--rm", "-i", "--network=none", image]
     return podman(*words, "sh", "-c", "cat > /story; sh /story", script=script).splitlines()
 
 

@@ -13,6 +13,7 @@ from support import JAIL, sh
 
 import jail
 from jail import places
+from jail.features.images import subordinate
 from jail.features.images.storage import changes, copying, store
 
 
@@ -163,11 +164,55 @@ def test_apt_and_pip_install_real_packages(site, serve, tmp_path):
         apt-get update; apt-get install -y --no-install-recommends {packages}
         pip install --break-system-packages --no-index -I /usr/share/python-wheels/setuptools-*.whl
         useradd -m worker; echo '{{"a": 7}}' | sudo jq .a; stat -c %a /etc/sudoers /usr/bin/sudo
-        find / -xdev -type f -perm /6000; dpkg --audit"""
+        dpkg --audit"""
     result = sh(script, "task", image=images.debian(), root=True, allow_host=[mirror])
     assert result.exit_code == 0, result.stdout + result.stderr
-    assert result.stdout.endswith("7\n440\n755\n"), result.stdout + result.stderr
+    assert result.stdout.endswith("7\n440\n4755\n"), result.stdout + result.stderr
     assert not result.denials
+
+
+def install(site, serve, tmp_path, packages):
+    """Returns a script that installs them, and the host to allow."""
+    fill_mirror(site, tmp_path, *packages.split())
+    mirror = f"localhost:{serve().port}"
+    script = f"""set -e; export DEBIAN_FRONTEND=noninteractive
+        rm -rf /etc/apt/sources.list.d/* /etc/apt/apt.conf.d/*proxy*
+        echo 'deb [trusted=yes] http://{mirror}/ ./' > /etc/apt/sources.list
+        apt-get update; apt-get install -y --no-install-recommends {packages}; dpkg --audit"""
+    return script, mirror
+
+
+@pytest.mark.slow
+def test_debians_servers_install_and_run_unchanged(site, serve, tmp_path):
+    script, mirror = install(site, serve, tmp_path, "postgresql nginx openssh-server sudo curl")
+    with jail.Jail("task", image=images.debian(), root=True, allow_host=[mirror]) as j:
+
+        def out(script, **more):
+            done = j.run(["sh", "-ec", script], text=True, **more)
+            assert done.exit_code == 0 and not done.denials, done.stdout + done.stderr
+            return done.stdout
+
+        out(script)
+        out("for name in postgresql nginx ssh; do service $name start; done")
+        assert out("psql -Atc 'select current_user'", user="postgres") == "postgres\n"
+        assert "nginx" in out("curl -sf http://localhost/")
+        out("useradd -m al; echo 'al ALL=(ALL) NOPASSWD: ALL' > /etc/sudoers.d/al")
+        keys = "ssh-keygen -qN '' -f ~/.ssh/id_rsa; cp ~/.ssh/id_rsa.pub ~/.ssh/authorized_keys"
+        login = "ssh -qtto StrictHostKeyChecking=no localhost 'id -un; sudo id -un'"
+        assert out(f"mkdir ~/.ssh; {keys}; {login}", user="al").split() == ["al", "root"]
+
+
+@pytest.mark.slow
+def test_apt_works_without_subordinate_ids(site, serve, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        subordinate, "find", lambda _: subordinate.Lack("there are none", "add some")
+    )
+    script, mirror = install(site, serve, tmp_path, "cron sudo openssh-client man-db fontconfig")
+    result = sh(
+        f"{script}; sudo id -un", "task", image=images.debian(), root=True, allow_host=[mirror]
+    )
+    assert result.enforced["users"] == "one" and "not done" in result.stdout + result.stderr
+    assert result.stdout.endswith("root\n"), result.stdout[-2000:] + result.stderr
 
 
 @pytest.mark.slow
