@@ -48,6 +48,8 @@ def variables(draft: JailDraft) -> dict[str, str]:
         "LANG": "C.UTF-8",
         "TMPDIR": "/tmp",
     }
+    if draft.profile.has_root:  # A container engine sets none of them, and tasks can tell.
+        env = {}
     given = draft.root_variables | granted(draft)
     env |= draft.variables | given
     for name, words in draft.options.items():  # jail's own words come first, as the last one wins.

@@ -64,8 +64,8 @@ def test_users_are_real(image):
     with jail.Jail("task", image=image, root=True) as j:
         out(j, "echo s > /secret; chmod 600 /secret; mkdir -p /home/al; chown al /home/al")
         assert out(
-            j, "id; echo $HOME $USER >/dev/stdout; " + CAPABILITIES + "|head -1", user="al"
-        ) == ("uid=1000(al) gid=1000(al) groups=50(team),1000(al)\n/home/al al\n0000000000000000\n")
+            j, "id; echo $HOME$USER$LANG >/dev/stdout; " + CAPABILITIES + "|head -1", user="al"
+        ) == ("uid=1000(al) gid=1000(al) groups=50(team),1000(al)\n/home/al\n0000000000000000\n")
         assert out(j, "id", user="7:team") == "uid=7 gid=50(team) groups=50(team)\n"
         assert "denied" in j.run(["su", "al", "-c", "cat /secret"], text=True).stderr
         j.write_file("/home/al/own", "mine", mode=0o600, user="al")

@@ -60,11 +60,9 @@ class Users(Part):
                 raise ProfileError(f"cannot act as {given}: {lack}")
         elif maps and max(found.uid, *found.groups) > maps.ids:
             raise ProfileError(f"cannot act as {given}: the jail has no id above {maps.ids}")
-        variables = {"USER": found.name, "LOGNAME": found.name}
-        if found.uid or not profile.has_lasting_home:
-            variables["HOME"] = found.home
-        chosen = {*dict(self._image.env), *dict(profile.env_set), *profile.env_keep}
-        variables = {name: value for name, value in variables.items() if name not in chosen}
+        is_chosen = "HOME" in (*dict(self._image.env), *dict(profile.env_set), *profile.env_keep)
+        stays = is_chosen or (profile.has_lasting_home and not found.uid)
+        variables = {} if stays else {"HOME": found.home}
         return Login((found.uid, found.gid, found.groups) if maps else None, variables)
 
     def _text(self, path: str) -> str:
