@@ -29,7 +29,7 @@ _SET_ID = stat.S_ISUID | stat.S_ISGID
 _CREATES = os.O_CREAT | (os.O_TMPFILE & ~os.O_DIRECTORY)
 _FAMILIES = (int(socket.AF_UNIX), int(socket.AF_INET), int(socket.AF_INET6))
 _AF_NETLINK = int(socket.AF_NETLINK)
-_NETLINK_ROUTE, _NETLINK_AUDIT = 0, 9  # The first lists the interfaces.
+_NETLINK_ROUTE, _NETLINK_SOCK_DIAG, _NETLINK_AUDIT = 0, 4, 9
 _TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
 _RESERVE_SPACE = (0x40305828, 0x4030582A, 0x40305839)  # The ioctls that do what fallocate does.
 _F_SETLEASE, _F_SETDELEG = 1024, 1040
@@ -87,6 +87,11 @@ def _clone(spawn: bool) -> Iterator[Case]:
         yield False, ((0, _CLONE_THREAD, 0),)
 
 
+def _netlink(policy: Syscalls) -> tuple[int, ...]:
+    """The first lists the jail's interfaces. With the second, `ss` lists its sockets."""
+    return (_NETLINK_ROUTE, _NETLINK_SOCK_DIAG) if policy.root else (_NETLINK_ROUTE,)
+
+
 def _guard(name: str, policy: Syscalls) -> Iterator[Case]:
     if name == "clone":
         yield from _clone(policy.spawn)
@@ -98,7 +103,7 @@ def _guard(name: str, policy: Syscalls) -> Iterator[Case]:
         yield True, ((0, _INT, int(socket.AF_UNIX)),)
     elif name == "socket":
         yield from ((True, ((0, _INT, family),)) for family in _FAMILIES)
-        yield True, ((0, _INT, _AF_NETLINK), (2, _INT, _NETLINK_ROUTE))
+        yield from ((True, ((0, _INT, _AF_NETLINK), (2, _INT, each))) for each in _netlink(policy))
     elif name in ("ioctl", "fcntl"):
         yield True, ()  # But for `_exceptions`.
     elif name == "personality":
@@ -129,7 +134,8 @@ def _exceptions(policy: Syscalls, refusal: str) -> Iterator["Override"]:
         yield Override("fcntl", refusal, equal=((1, request),))
     known = tuple((0, family) for family in (*_FAMILIES, _AF_NETLINK))
     yield Override("socket", refusal, unequal=known)
-    yield Override("socket", refusal, equal=((0, _AF_NETLINK),), unequal=((2, _NETLINK_ROUTE),))
+    protocols = tuple((2, each) for each in _netlink(policy))
+    yield Override("socket", refusal, equal=((0, _AF_NETLINK),), unequal=protocols)
 
 
 def _for_root(name: str, policy: Syscalls, allowed: str, refusal: str) -> str | None:

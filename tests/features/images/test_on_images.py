@@ -209,7 +209,7 @@ def test_apt_works_without_subordinate_ids(site, serve, tmp_path, monkeypatch):
     )
     script, mirror = install(site, serve, tmp_path, "cron sudo openssh-client man-db fontconfig")
     result = sh(
-        f"{script}; sudo id -un", "task", image=images.debian(), root=True, allow_host=[mirror]
+        f"{script}; su -c 'id -un'", "task", image=images.debian(), root=True, allow_host=[mirror]
     )
     assert result.enforced["users"] == "one" and "not done" in result.stdout + result.stderr
     assert result.stdout.endswith("root\n"), result.stdout[-2000:] + result.stderr
