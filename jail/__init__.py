@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         StageError as StageError,
     )
     from jail.features.images.api.importing import images as images, import_image as import_image
+    from jail.features.images.building.api import build_image as build_image
     from jail.features.images.storage.store import Image as Image
     from jail.features.stage.api.stages import Applied as Applied, Stage as Stage, stages as stages
     from jail.features.stage.storage.changes import Change as Change
@@ -61,6 +62,7 @@ _MODULES = {
     "features.stage.storage.changes": "Change",
     "features.images.storage.store": "Image",
     "features.images.api.importing": "images import_image",
+    "features.images.building.api": "build_image",
     "tools.verify.report": "Check Report",
     "tools.verify.run": "verify",
 }

@@ -35,7 +35,8 @@ def main(job: Job, kinds: Sequence[type[LaunchStep]]) -> None:
     has_pids_max = enforced.get("processes", "").startswith("cgroup")
     confine(spec, job.filters, ruleset, job.server, has_pids_max)
 
-    job.control.send(Ready(enforced, init, job.warnings, list(sockets)), [pidfd, *sockets.values()])
+    ready = Ready(enforced, init, job.warnings, list(sockets), os.getpid())
+    job.control.send(ready, [pidfd, *sockets.values()])
     close_all(sockets.values())
     try:
         supervisor = Supervisor(job.control, job.server, job.owner, pidfd, spawner)

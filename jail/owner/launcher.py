@@ -70,7 +70,7 @@ class Launcher:
     def __init__(
         self, launch: Launch, ready: Ready, descriptors: _Descriptors, sockets: list[int]
     ) -> None:
-        self.enforced, self.init_pid = ready.enforced, ready.init
+        self.enforced, self.init_pid, self.pid = ready.enforced, ready.init, ready.launcher
         self.sockets = dict(zip(ready.sockets, sockets, strict=True))  # Each part takes its own.
         self._id, self.supplied = launch.id, Supplied(*launch.supplied)
         self.warnings = ready.warnings

@@ -35,6 +35,7 @@ class Ready(Message):
     init: int
     warnings: list[str]
     sockets: list[str]  # Their names.
+    launcher: int  # Its own pid.
 
 
 class LaunchFailed(Message):

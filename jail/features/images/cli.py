@@ -1,5 +1,6 @@
 """`jail images`."""
 
+import functools
 import os
 import time
 from typing import Any, Self
@@ -52,7 +53,7 @@ def _size(size: int) -> str:
 @_json_option
 @click.pass_context
 def images(ctx: click.Context, as_json: bool) -> None:
-    """Import, list, remove and export the root filesystems that --image runs."""
+    """Import, build, list, remove and export the root filesystems that --image runs."""
     if not ctx.invoked_subcommand:
         ctx.invoke(list_images, as_json=as_json)
 
@@ -95,6 +96,33 @@ def import_(source: str, name: str, max_size: str | None, quiet: bool) -> None:
     with _Progress(quiet) as progress:
         image = import_image(source, name, max_size=max_size, on_progress=progress.show)
     console.show(f"imported: {name} ({_size(image.size)}, {image.digest})")
+
+
+@images.command()
+@click.argument("context", metavar="DIR")
+@click.option("--name", required=True, help="What --image will call it.")
+@click.option("--file", "-f", metavar="FILE", help="In place of DIR/Dockerfile.")
+@click.option("--build-arg", "pairs", metavar="A=B", multiple=True, help="A value for an ARG.")
+@click.option("--target", metavar="STAGE", help="The stage to build, in place of the last.")
+@click.option("--allow-host", metavar="HOST", multiple=True, help="A host that it may reach.")
+@click.option("--timeout", metavar="TIME", help="For the whole build. The default is 1h.")
+@click.option("--memory", metavar="SIZE", help="The default is 8G.")
+@click.option("--disk", metavar="SIZE", help="With its copies of the bases. The default is 32G.")
+@click.option("--quiet", "-q", is_flag=True, help="Show its last lines, and only if it fails.")
+def build(context: str, name: str, pairs: tuple[str, ...], quiet: bool, **more: Any) -> None:
+    """Build a Dockerfile, and store the image.
+
+    It reads only DIR and the images that it names, and reaches only the hosts that you name.
+    """
+    from jail.features.images.building.api import build_image
+
+    for pair in pairs:
+        if "=" not in pair:
+            raise click.UsageError(f"--build-arg {pair!r} has no value: write NAME=VALUE")
+    build_args = dict(pair.split("=", 1) for pair in pairs)
+    show = None if quiet else functools.partial(click.echo, err=True)
+    image = build_image(context, name, build_args=build_args, on_output=show, **more)
+    console.show(f"built: {name} ({_size(image.size)}, {image.digest})")
 
 
 @images.command()

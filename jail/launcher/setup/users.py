@@ -13,10 +13,13 @@ from jail.linux import forks, namespaces, rlimits
 from jail.linux.descriptors import closing
 
 
-def make_namespace(ids: int, most_processes: int | None) -> int:
-    """Call with every capability in bubblewrap's namespace, and the host's /proc."""
+def make_namespace(ids: int, most_processes: int | None, *, beside: int = 0) -> int:
+    """Call with every capability in bubblewrap's namespace, and the host's /proc.
+
+    `beside` is how many others that has already.
+    """
     with contextlib.suppress(OSError):  # A second wall against nesting, beside the filter.
-        _write("/proc/sys/user/max_user_namespaces", "1")
+        _write("/proc/sys/user/max_user_namespaces", str(beside + 1))
     near, far = socket.socketpair()
 
     def hold() -> None:

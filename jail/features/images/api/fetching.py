@@ -16,7 +16,7 @@ from jail.plan import programs
 
 Progress = Callable[[int], object]  # Is told the bytes so far.
 
-_LOOPBACK = re.compile(r"docker://(localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?/")
+LOOPBACK = re.compile(r"docker://(localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?/")
 _POLL = 0.1
 _MAX_ERROR = 1000
 
@@ -84,7 +84,7 @@ def pack(directory: str, work: str, limit: int, progress: Progress) -> str:
 
 def remote_config(reference: str, work: str) -> config.Config:
     """All that must be fetched to know whether the image is already stored."""
-    plain = ["--tls-verify=false"] if _LOOPBACK.match(reference) else []
+    plain = ["--tls-verify=false"] if LOOPBACK.match(reference) else []
     with _running("skopeo", ["inspect", "--config", *plain, reference], work) as output:
         data = output.read(config.MAX_JSON + 1)
         if len(data) > config.MAX_JSON:
@@ -94,7 +94,7 @@ def remote_config(reference: str, work: str) -> config.Config:
 
 def download(reference: str, work: str, limit: int, progress: Progress) -> str:
     """Fetch an image into an OCI layout."""
-    plain = ["--src-tls-verify=false"] if _LOOPBACK.match(reference) else []
+    plain = ["--src-tls-verify=false"] if LOOPBACK.match(reference) else []
     words = ["copy", "--remove-signatures", "--retry-times=2", *plain, reference, "oci:layout:it"]
     # Not --quiet: if we are killed, skopeo dies of its next line.
     with _running("skopeo", words, work) as output:

@@ -79,16 +79,16 @@ def _locate(given: str) -> _Local | str:
     if not os.path.lexists(path) and path.startswith(_LOCAL_TRANSPORTS):
         path = path.partition(":")[2]
     if os.path.lexists(path):
-        return _Local(_real_path(path), None)
+        return _Local(real_path(path), None)
     before, _, tag = path.partition(":")
     if tag and os.path.lexists(before):
-        return _Local(_real_path(before), tag)
+        return _Local(real_path(before), tag)
     if _REFERENCE.fullmatch(given):
         return f"docker://{given}"
     raise ProfileError(f"{given} does not exist; for an image in a registry, put docker:// first")
 
 
-def _real_path(path: str) -> str:
+def real_path(path: str, doing: str = "import") -> str:
     """Jails will read what it holds, so it is judged as a grant is."""
     draft = programs.outside_a_plan()
     found = draft.host.resolve(path if os.path.isabs(path) else f"{os.getcwd()}/{path}")
@@ -99,7 +99,7 @@ def _real_path(path: str) -> str:
     if any(within(draft.host.resolve(state).path, found.path) for state in draft.host.state_dirs):
         problem = problem or "it holds jail's own state"
     if problem:
-        raise ProfileError(f"refusing to import {found.path}: {problem}")
+        raise ProfileError(f"refusing to {doing} {found.path}: {problem}")
     return found.path
 
 

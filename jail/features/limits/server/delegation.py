@@ -18,9 +18,9 @@ def _put(path: str, text: str) -> None:
         file.write(text)
 
 
-def own_cgroups() -> dict[str, str]:
-    """This process's directory for each v1 controller, and under "" its v2 directory."""
-    with open("/proc/self/cgroup", errors="replace") as file:
+def own_cgroups(process: int | str = "self") -> dict[str, str]:
+    """The process's directory for each v1 controller, and under "" its v2 directory."""
+    with open(f"/proc/{process}/cgroup", errors="replace") as file:
         lines = [line.rstrip("\n").split(":", 2) for line in file]
     paths = {name: path for _, names, path in lines for name in names.split(",")}
     found: dict[str, str] = {}

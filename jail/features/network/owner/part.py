@@ -92,7 +92,7 @@ class Network(Part):
         if "netfilter" in given:
             self._kernel = given["routes"], given["netfilter"]
             self._own_listeners = given["listeners"]
-        if self._needs_no_lookup() and not self._divert():
+        if self._needs_no_lookup() and not self.divert():
             self._listen_for_hosts_loopback()
         self._waiter = Waiter("jail-network", self._handlers, self._close_sockets)
 
@@ -136,12 +136,12 @@ class Network(Part):
         if isinstance(found, Denial):
             self._decisions.refuse_lookup(found)
             return None
-        if self._divert():
+        if self.divert():
             return found
         self._decisions.note(NO_GATEWAY)
         return None
 
-    def _divert(self) -> bool:
+    def divert(self) -> bool:
         """Whether the jail has a gateway. Only the first call tries."""
         with self._lock:
             kernel, self._kernel = self._kernel, None
