@@ -40,7 +40,11 @@ def home(tmp_path, monkeypatch):
             monkeypatch.delenv(name)
     for name in ("PIP_CONFIG_FILE", "NPM_CONFIG_GLOBALCONFIG"):  # Not this machine's registries.
         monkeypatch.setenv(name, os.devnull)
-    return path
+    yield path
+    if os.path.isdir(store := f"{path}/.local/state/jail/images"):
+        from jail.features.images.storage import rights
+
+        rights.remove(store)  # pytest could not delete the files of an image's other users.
 
 
 @pytest.fixture(autouse=True)

@@ -30,6 +30,13 @@ def program(name):
     return found
 
 
+def subordinate_ids():
+    from jail.features.images.storage import rights
+
+    need(found := rights.tools().id_maps, "subordinate ids")
+    return found
+
+
 def tiny_tree(root):
     """Fills `root` with a static busybox, and a link for each of its programs."""
     need(os.path.exists(BUSYBOX), "busybox-static")
@@ -171,7 +178,7 @@ def digest(data):
 
 def layout(path, *layers, tag="latest", compress=gzip.compress, settings=None, **facts):
     """Adds an image to the OCI layout at `path`. `facts` replace those of its configuration."""
-    from jail.features.images.storage.config import ARCHITECTURE
+    from jail.features.images.storage.platforms import ARCHITECTURE
 
     (path / "blobs/sha256").mkdir(parents=True, exist_ok=True)
 
@@ -204,14 +211,27 @@ def skopeo_copy(source, destination):
 
 def files(top):
     """Of an imported image or a directory: each file's bytes, link's text, or None."""
-    top = Path(top.layers[0] if isinstance(top, jail.Image) else top)
+    from jail.features.images.storage.layers import is_opaque
 
-    def content(path):
-        if path.is_symlink():
-            return os.readlink(path)
-        return path.read_bytes() if path.is_file() else None
+    found = {}
 
-    return {str(path.relative_to(top)): content(path) for path in top.rglob("*")}
+    def drop_below(name):
+        for below in [each for each in found if each.startswith(f"{name}/")]:
+            del found[below]
+
+    for layer in map(Path, reversed(top.layers) if isinstance(top, jail.Image) else [top]):
+        for path in sorted(layer.rglob("*")):
+            name = str(path.relative_to(layer))
+            is_directory = path.is_dir() and not path.is_symlink()
+            if name in found and (not is_directory or is_opaque(str(path))):
+                drop_below(name)
+            if path.is_symlink():
+                found[name] = os.readlink(path)
+            elif path.is_char_device():  # A whiteout.
+                found.pop(name, None)
+            else:
+                found[name] = path.read_bytes() if path.is_file() else None
+    return found
 
 
 def stored():

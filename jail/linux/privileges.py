@@ -23,6 +23,12 @@ def of_root(*, may_set_id: bool) -> list[int]:
     return [getattr(prctl, f"CAP_{name.upper()}") for name in names]
 
 
+def over_files() -> list[int]:
+    """The capabilities with which to make a file of any owner, mode and attributes."""
+    names = ("chown", "dac_override", "fowner", "fsetid", "setfcap")
+    return [getattr(prctl, f"CAP_{name.upper()}") for name in names]
+
+
 def drop_capabilities() -> None:
     """Empty all five sets. The bounding set goes first: dropping from it needs CAP_SETPCAP."""
     prctl.set_securebits(prctl.SECBIT_NOROOT | prctl.SECBIT_NOROOT_LOCKED)

@@ -19,6 +19,7 @@ from support import JAIL, eventually, have_ended, sh, tree
 
 import jail
 from jail.features.images.api import confinement
+from jail.features.images.storage import rights
 
 
 def refusal(source, **more):
@@ -70,31 +71,25 @@ def test_an_image_touches_nothing_outside(secret, tmp_path):
     assert secret.stat().st_ctime_ns == before[1].st_ctime_ns and tree(outside) == before[0]
 
 
-def test_no_device_set_id_bit_owner_or_attribute_is_stored():
+def test_no_device_or_attribute_of_overlayfs_is_stored():
     forged = {
         f"SCHILY.xattr.{name}": "y"
         for name in ("user.overlay.opaque", "user.overlay.redirect", "trusted.overlay.opaque")
     }
     data = layer(
-        entry("su", b"x", mode=0o6755, uid=1234, gid=1234),
-        entry("shadow", b"x", mode=0),
-        directory("locked", 0o2000, pax_headers=forged),
+        entry("su", b"x", mode=0o4755),
+        directory("locked", pax_headers=forged),
         entry("locked/file", pax_headers=forged),
         entry("null", type=tarfile.CHRTYPE, devmajor=1, devminor=3),
         hard_link("null2", "null"),
         entry("whiteout", type=tarfile.CHRTYPE),
-        entry("fifo", type=tarfile.FIFOTYPE),
     )
     top = Path(jail.import_image(tarball(data), "x").layers[0])
     modes = {path.name: stat.filemode(path.lstat().st_mode) for path in top.rglob("*")}
-    assert modes == {
-        "su": "-rwxr-xr-x",
-        "shadow": "-r--------",
-        "locked": "drwx------",
-        "file": "-rw-r--r--",
-    }
-    for path in top.rglob("*"):
-        assert path.stat().st_uid == os.getuid() and "overlay" not in str(os.listxattr(path))
+    assert modes == {"su": "-rwsr-xr-x", "locked": "drwxr-xr-x", "file": "-rw-r--r--"}
+    assert not any("overlay" in str(os.listxattr(path)) for path in top.rglob("*"))
+    for private in top.parents[1:3]:  # So no other user of the host reaches the set-uid program.
+        assert private.stat().st_mode & 0o077 == 0
 
 
 _PROBE = """
@@ -116,22 +111,27 @@ def attempts():
         'write its code': lambda: open(unpacker.__file__, 'a').close(),
         'make a socket': socket.socket,
         'fork': lambda: os.fork() or os._exit(0),
+        'make a whiteout': lambda: os.mknod('/work/root/w', 0o20000) or os.unlink('/work/root/w'),
         'read the source': lambda: open('/source').close(),
-        'write its directory': lambda: open('/work/file', 'a').close(),
+        'write its directory': lambda: open('/work/root/file', 'a').close(),
     }.items() if attempt(action)]
 first = attempts()
 unpacker._confine(bytes.fromhex(program))
-print(json.dumps([first, attempts()]))
+held = [line.split()[1] for line in open('/proc/self/status') if line.startswith('CapPrm')]
+print(json.dumps([first, attempts(), held]))
 """
 
 
 def test_the_unpacker_is_confined(secret, listener, ws, tmp_path):
     (work := tmp_path / "work").mkdir()
     given = [str(secret), listener.getsockname()[1], confinement.system_call_filter().hex()]
-    command = confinement.command(str(ws / "README.md"), str(work), _PROBE)
-    said = subprocess.check_output(command, input=json.dumps(given), text=True)
+    flags = confinement.flags(str(ws / "README.md"), str(work), str(work))
+    with rights.holder(rights.tools(), flags) as holder:
+        command = confinement.command(holder, _PROBE)
+        said = subprocess.check_output(command, input=json.dumps(given), text=True)
     granted = ["read the source", "write its directory"]
-    assert json.loads(said) == [["make a socket", "fork", *granted], granted]
+    at_first = ["make a socket", "fork", "make a whiteout", *granted]
+    assert json.loads(said) == [at_first, granted, ["000000008000001b"]]
 
 
 def test_a_warning_from_the_unpackers_python_does_not_stall_an_import(monkeypatch):
@@ -198,6 +198,13 @@ def test_a_bomb_meets_a_stated_limit(tmp_path):
     assert files(jail.import_image(zeros, "x", max_size="20M")) == {"a": bytes(1 << 20)}
 
 
+def test_a_file_that_is_copied_for_a_hard_link_counts_towards_the_limit(tmp_path):
+    links = [layer(hard_link(str(n), "a")) for n in range(3)]
+    source = layout(tmp_path / "oci", layer(entry("a", b"1" * (1 << 20))), *links)
+    assert "more than 3M" in refusal(source, max_size="3M")
+    assert len(files(jail.import_image(source, "x", max_size="5M"))) == 4
+
+
 def test_a_bomb_of_entries_meets_its_limit():
     many = header("first") + header(".", type=tarfile.DIRTYPE) * 70_000
     assert "more than 65536 entries" in refusal(tarball(zstandard.compress(many)))
@@ -212,6 +219,7 @@ def test_another_architecture_is_refused_by_name(tmp_path):
 
 def test_a_malformed_configuration_is_refused(tmp_path):
     bad = [{"Env": ["A=\0"]}, {"Env": [1]}, {"WorkingDir": ["/"]}, {"Env": ["A=\ud800"]}, "text"]
+    bad += [{"User": 1}, {"Cmd": [["a"]]}, {"Entrypoint": {"a": "b"}}]
     for number, settings in enumerate(bad):
         assert "malformed" in refusal(layout(tmp_path / str(number), settings=settings))
     climbing = layout(tmp_path / "oci", settings={"WorkingDir": "//../../app"})

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shlex
 import time
 from typing import Any, Self
 
@@ -96,6 +97,13 @@ def import_(source: str, name: str, max_size: str | None, quiet: bool) -> None:
     with _Progress(quiet) as progress:
         image = import_image(source, name, max_size=max_size, on_progress=progress.show)
     console.show(f"imported: {name} ({_size(image.size)}, {image.digest})")
+    if image.user:
+        console.say(f"its USER is {image.user:.200}; `--as image` runs a command as that user")
+    if image.entrypoint:
+        words = shlex.join(image.entrypoint)
+        console.say(
+            f"its entry point is `{words:.200}`; a jail runs only the command that you give"
+        )
 
 
 @images.command()

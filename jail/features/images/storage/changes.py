@@ -8,10 +8,11 @@ import collections
 import contextlib
 import fcntl
 import hashlib
+import itertools
 import json
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Self
 
 from jail.errors import JailError, SetupError
@@ -94,29 +95,23 @@ def work_directory(state_dir: str) -> Iterator[str]:
             delete(path)
 
 
-def add(
-    state_dir: str, upper: str, parent: Image | None, name: str | None, *, key: str | None = None
-) -> Hold:
+def add(state_dir: str, upper: str, parent: Image | None, name: str | None) -> Hold:
     """Make an image of `parent` with the directory `upper` on top, and hold it.
 
     `upper` is taken by rename, so make it in a `work_directory`. Nothing may write to it any more.
     The caller holds `parent`, which also gives the settings; to
     replace some of its layers with `upper`, pass `parent._replace(layers=those_to_keep)`.
-    A `key` is a digest of what `upper` was made from: layers with one key are stored once.
     """
     if name is not None:
         store.checked_name(name)
-    layer = store.layer_path(state_dir, key or os.urandom(32).hex())
+    layer = store.layer_path(state_dir, os.urandom(32).hex())
+    image = parent or Image(None, "", (), (), None, 0, 0)
     with work_directory(state_dir) as work:
-        size = rights.size(upper)
         os.mkdir(ready := f"{work}/layer", 0o700)
-        os.rename(upper, f"{ready}/files")
-        with open(f"{ready}/size", "w") as file:
-            file.write(str(size))
+        os.rename(upper, files := f"{ready}/files")
+        describe(files, rights.size(files))
         with _locked(state_dir):
-            if not os.path.isdir(layer):
-                os.rename(ready, os.path.dirname(layer))
-            image = parent or Image(None, "", (), (), None, 0, 0)
+            os.rename(ready, os.path.dirname(layer))
             hold = _record(state_dir, image._replace(layers=(layer, *image.layers)), name)
     if name is not None:
         with contextlib.suppress(OSError):
@@ -124,15 +119,44 @@ def add(
     return hold
 
 
-def add_stored(state_dir: str, image: Image, name: str | None) -> Hold | None:
-    """Make an image of `image`'s layers and settings. None if one of the layers is not stored."""
+def describe(layer: str, size: int, *, names_others: bool = False) -> None:
+    """Write, beside a new layer's `files`, what the store knows of it."""
+    with open(f"{os.path.dirname(layer)}/size", "w") as file:
+        file.write(str(size))
+    if names_others:
+        os.mknod(f"{os.path.dirname(layer)}/others")
+
+
+def names_others(layer: str) -> bool:
+    return os.path.exists(f"{os.path.dirname(layer)}/others")
+
+
+def add_stored(
+    state_dir: str, image: Image, name: str | None, new: Mapping[str, str] | None = None
+) -> Hold | None:
+    """Make an image of `image`'s layers and settings. None if one of the layers is not stored.
+
+    For those that may not be, `new` gives a layer in a `work_directory`, after `describe`.
+    """
     with _locked(state_dir):
+        for layer, made in (new or {}).items():
+            if not os.path.isdir(layer):
+                os.rename(os.path.dirname(made), os.path.dirname(layer))
         if not all(map(os.path.isdir, image.layers)):
             return None
         hold = _record(state_dir, image, name)
     with contextlib.suppress(OSError):
         collect(state_dir)
     return hold
+
+
+def hold_stored(state_dir: str, layers: Sequence[str]) -> Hold | None:
+    """Hold as many of `layers` as are stored, counting from the lowest, which is the last."""
+    with _locked(state_dir):
+        stored = tuple(itertools.takewhile(os.path.isdir, reversed(layers)))[::-1]
+        # No other image has an empty USER, so this makes none count as in use.
+        image = Image(None, "", stored, (), None, 0, 0, user="")
+        return _record(state_dir, image, None) if stored else None
 
 
 def _record(state_dir: str, image: Image, name: str | None) -> Hold:

@@ -1,29 +1,24 @@
 """An image's configuration, as OCI and Docker write it. All of it is hostile."""
 
-import hashlib
 import json
 import os
 from typing import Any, NamedTuple
 
 from jail.errors import JailError
-from jail.features.images.storage import store
+from jail.features.images.storage import platforms, store
 
 MAX_JSON = 4 << 20
 MAX_LAYERS = 1000
 MAX_ENVIRONMENT = 128 << 10
-_MACHINE = os.uname().machine
-ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(_MACHINE, _MACHINE)
 
 
 class Config(NamedTuple):
     diff_ids: list[str]  # The digest of each layer's uncompressed tar, the lowest first.
     env: tuple[tuple[str, str], ...]
     working_dir: str | None
-
-    @property
-    def key(self) -> str:
-        """Names the flattened layers in the store."""
-        return hashlib.sha256(" ".join([f"v{store.VERSION}", *self.diff_ids]).encode()).hexdigest()
+    user: str | None
+    entrypoint: tuple[str, ...]
+    command: tuple[str, ...]
 
 
 def loads(data: bytes, what: str) -> Any:
@@ -41,26 +36,32 @@ def checked_digest(digest: object) -> str:
     return digest
 
 
-def foreign(platform: str) -> JailError:
-    return JailError(f"it is for {platform:.200}, and this machine is linux/{ARCHITECTURE}")
-
-
 def parse(facts: Any) -> Config:
     """Raises JailError if it is malformed, or for another kind of machine."""
     try:
-        platform = f"{facts.get('os') or 'linux'}/{facts.get('architecture') or ARCHITECTURE}"
-        if platform != f"linux/{ARCHITECTURE}":
-            raise foreign(platform)
+        if not platforms.runs_here(facts):
+            raise platforms.foreign(platforms.name(facts))
         diff_ids = [checked_digest(each) for each in facts["rootfs"].get("diff_ids") or []]
         settings = facts.get("config") or {}
         env, working_dir = _environment(settings.get("Env") or []), settings.get("WorkingDir")
         if working_dir:
             working_dir = os.path.normpath("/" + _text(working_dir, 4000).lstrip("/"))
+        user = _text(settings.get("User") or "", 1000)
+        entrypoint, command = (_words(settings.get(key) or []) for key in ("Entrypoint", "Cmd"))
     except (AttributeError, KeyError, TypeError, ValueError):
         raise JailError("its configuration is malformed") from None
     if len(diff_ids) > MAX_LAYERS:
         raise JailError(f"it has {len(diff_ids)} layers, and the limit is {MAX_LAYERS}")
-    return Config(diff_ids, env, working_dir or None)
+    return Config(diff_ids, env, working_dir or None, user or None, entrypoint, command)
+
+
+def _words(given: str | list[str]) -> tuple[str, ...]:
+    words = [given] if isinstance(given, str) else given  # As Docker reads it.
+    if not isinstance(words, list):
+        raise TypeError(words)
+    if sum(len(word) + 1 for word in words) >= MAX_ENVIRONMENT:
+        raise JailError(f"its entry point or command is larger than {MAX_ENVIRONMENT >> 10}K")
+    return tuple(_text(word, MAX_ENVIRONMENT - 1) for word in words)
 
 
 def _environment(entries: list[str]) -> tuple[tuple[str, str], ...]:
@@ -75,6 +76,6 @@ def _environment(entries: list[str]) -> tuple[tuple[str, str], ...]:
 
 
 def _text(value: str, longest: int) -> str:
-    if "\0" in value or len(value.encode()) > longest:
+    if b"\0" in (data := value.encode()) or len(data) > longest:
         raise ValueError(value)
     return value

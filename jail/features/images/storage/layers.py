@@ -56,11 +56,6 @@ def _walk(directory: int, name: str, path: str) -> Iterator[LayerFile]:
                 yield from _walk(fd, child, f"{path}/{child}")
 
 
-def stored_mode(mode: int, is_directory: bool) -> int:
-    """No set-id bit, and the owner can always read a layer and delete it."""
-    return stat.S_IMODE(mode) & ~SET_ID | (stat.S_IRWXU if is_directory else stat.S_IRUSR)
-
-
 def is_kept(attribute: str) -> bool:
     """Whether a layer keeps it. Overlayfs's own attributes are another mount's, or forged."""
     is_users = attribute.startswith("user.") and not attribute.startswith("user.overlay.")

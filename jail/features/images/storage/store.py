@@ -6,6 +6,7 @@ STATE/images/records/HEX           An image's facts, as JSON. Each `Hold` is a s
                                    and its time of modification is the image's last use.
 STATE/images/layers/HEX/files/     A lower layer for overlayfs with `userxattr`. It never changes.
 STATE/images/layers/HEX/size       Its bytes on disk.
+STATE/images/layers/HEX/others     Exists if the source of an imported layer named users but root.
 STATE/images/layers/plain-HEX/     For that record, a layer that gives all files to one user.
 STATE/images/work/RANDOM/          Locked by whoever fills or deletes it. Unlocked, it is rubbish.
 """
@@ -38,6 +39,15 @@ class Image(NamedTuple):
     command: tuple[str, ...] = ()
     ids: tuple[int, int, int] | None = None  # `IdMaps.ranges`, if files may have other owners.
     lost_owners: bool = False  # Files of other users may have become root's as it was stored.
+
+
+def check_ids(image: Image, ids: tuple[int, int, int] | None) -> None:
+    """Raises SetupError unless its files' owners mean, under `ids`, what they meant when stored."""
+    if image.ids and not (ids and ids[:2] == image.ids[:2] and ids[2] >= image.ids[2]):
+        raise SetupError(
+            f"files of the image {image.name or image.digest} belong to subordinate ids that this "
+            "process lacks; see `jail doctor`, or import it again"
+        )
 
 
 def directory(state_dir: str) -> str:

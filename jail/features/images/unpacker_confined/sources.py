@@ -1,6 +1,9 @@
 """What a source holds: a root filesystem, an OCI layout or what `docker save` writes."""
 
+import contextlib
+import errno
 import hashlib
+import itertools
 import os
 import re
 import shutil
@@ -10,7 +13,7 @@ from collections.abc import Callable
 from typing import IO, Any, NamedTuple
 
 from jail.errors import JailError
-from jail.features.images.storage import config, sizes
+from jail.features.images.storage import config, platforms, sizes
 from jail.features.images.unpacker_confined import streams
 from jail.features.images.unpacker_confined.streams import Budget, Hashed
 
@@ -22,10 +25,20 @@ _OF_AN_ARCHIVE = re.compile(
 )
 _NAME_ANNOTATIONS = ("org.opencontainers.image.ref.name", "io.containerd.image.name")
 _MAX_NESTING = 4
+_MAX_EXTRA_ENTRIES = 1000  # Before the first of an archive's own.
+_OCI, _DOCKER = "application/vnd.oci.image", "application/vnd.docker"
+_CONFIG_TYPES = (None, f"{_OCI}.config.v1+json", f"{_DOCKER}.container.image.v1+json")
+_MANIFEST_TYPES = (
+    None,
+    f"{_OCI}.index.v1+json",
+    f"{_OCI}.manifest.v1+json",
+    f"{_DOCKER}.distribution.manifest.list.v2+json",
+    f"{_DOCKER}.distribution.manifest.v2+json",
+)
 
 
 class Blob(NamedTuple):
-    file: IO[bytes]
+    file: IO[bytes] | None  # A source may lack a layer that is stored.
     digest: str | None  # As it is stored. Docker's manifest does not say.
     size: int
 
@@ -44,7 +57,7 @@ def read(path: str, tag: str | None, max_size: int | None, temporary: str) -> So
     file = _open_regular(path)
     size = _size(file)
     sizes.check(size, sizes.largest_source(max_size))
-    if _starts_as_archive(file, Budget(size, max_size)):
+    if _may_be_archive(file, Budget(size, max_size)):
         plain = _seekable(file, Budget(size, max_size), temporary)
         if found := _archive(plain, tag, Budget(size, max_size)):
             return found
@@ -66,12 +79,13 @@ def _size(file: IO[bytes]) -> int:
     return file.seek(0, os.SEEK_END)
 
 
-def _starts_as_archive(file: IO[bytes], budget: Budget) -> bool:
-    stream = Hashed(streams.decompressed(file, streams.head_of(file)), budget.spend)
-    for member in streams.members(streams.open_tar(stream.as_file()), budget):
-        if (name := os.path.normpath(member.name)) != ".":
-            return _OF_AN_ARCHIVE.fullmatch(name) is not None
-    return False
+def _may_be_archive(file: IO[bytes], budget: Budget) -> bool:
+    """A look at its start, which spares decompressing a root filesystem twice."""
+    plain = streams.decompressed(file, streams.head_of(file))
+    stream = file if plain is file else Hashed(plain, budget.spend).as_file()
+    members = streams.members(streams.open_tar(stream), budget)
+    names = (os.path.normpath(each.name) for each in members)
+    return any(map(_OF_AN_ARCHIVE.fullmatch, itertools.islice(names, _MAX_EXTRA_ENTRIES + 1)))
 
 
 def _seekable(file: IO[bytes], budget: Budget, temporary: str) -> IO[bytes]:
@@ -84,6 +98,7 @@ def _seekable(file: IO[bytes], budget: Budget, temporary: str) -> IO[bytes]:
 
 
 def _archive(file: IO[bytes], tag: str | None, budget: Budget) -> Source | None:
+    file.seek(0)
     archive = streams.open_tar(file)
     index = {os.path.normpath(each.name): each for each in streams.members(archive, budget)}
 
@@ -94,12 +109,25 @@ def _archive(file: IO[bytes], tag: str | None, budget: Budget) -> Source | None:
         elif member and member.islnk():
             member = index.get(os.path.normpath(member.linkname))
         if not (member and member.isreg()):
-            raise JailError(f"the archive lacks {name:.200}")
+            raise FileNotFoundError(errno.ENOENT, "not in the archive", name)
         return tarfile.ExFileObject(archive, member)
 
-    if "manifest.json" in index:
+    if "manifest.json" in index and _is_dockers(opener):
         return _layout(opener, tag, False)
-    return _layout(opener, tag, True) if "oci-layout" in index else None
+    if "oci-layout" in index:
+        return _layout(opener, tag, True)
+    if "manifest.json" in index and all(map(_OF_AN_ARCHIVE.fullmatch, index.keys() - {"."})):
+        raise JailError("its manifest is malformed")
+    return None
+
+
+def _is_dockers(opener: Opener) -> bool:
+    """A root filesystem or an OCI archive may have a manifest.json of another kind."""
+    with contextlib.suppress(JailError, FileNotFoundError):
+        match _json(opener, "manifest.json"):
+            case [{"Config": _, "Layers": _}, *_]:
+                return True
+    return False
 
 
 def _layout(opener: Opener, tag: str | None, is_oci: bool) -> Source:
@@ -108,7 +136,7 @@ def _layout(opener: Opener, tag: str | None, is_oci: bool) -> Source:
     except (AttributeError, KeyError, TypeError):
         raise JailError("its manifest is malformed") from None
     except FileNotFoundError as error:
-        raise JailError(f"the layout lacks {os.path.basename(error.filename)}") from None
+        raise JailError(f"it lacks {os.path.basename(error.filename):.200}") from None
 
 
 def _json(opener: Opener, name: str, digest: str | None = None) -> Any:
@@ -135,8 +163,13 @@ def _described(opener: Opener, descriptor: Any) -> Any:
 def _blobs(opener: Opener, layers: list[tuple[str, str | None]]) -> list[Blob]:
     if len(layers) > config.MAX_LAYERS:
         raise JailError(f"it has {len(layers)} layers, and the limit is {config.MAX_LAYERS}")
-    files = {name: opener(name) for name in dict(layers)}
-    return [Blob(files[name], digest, _size(files[name])) for name, digest in layers]
+    blobs = {}
+    for name, digest in set(layers):
+        try:
+            blobs[name] = Blob(file := opener(name), digest, _size(file))
+        except FileNotFoundError:
+            blobs[name] = Blob(None, digest, 0)
+    return [blobs[name] for name, _ in layers]
 
 
 def _oci(opener: Opener, tag: str | None) -> Source:
@@ -144,33 +177,45 @@ def _oci(opener: Opener, tag: str | None) -> Source:
         annotations = entry.get("annotations") or {}
         return [annotations[key] for key in _NAME_ANNOTATIONS if key in annotations]
 
-    entries = _tagged(_json(opener, "index.json")["manifests"] or [], tags, tag)
+    entries = _tagged(_images(_json(opener, "index.json")), tags, tag)
     for _ in range(_MAX_NESTING):
         entries = _for_this_machine(entries)
-        if len({entry["digest"] for entry in entries}) > 1 and any(map(tags, entries)):
+        # One tag may stand on a manifest for each variant.
+        alike = len({str(tags(e)) for e in entries}) == 1 and all(
+            e.get("platform") for e in entries
+        )
+        if len({e["digest"] for e in entries}) > 1 and any(map(tags, entries)) and not alike:
             raise _several([name for entry in entries for name in tags(entry)])
         if len({entry["digest"] for entry in entries if not entry.get("platform")}) > 1:
             raise JailError("it holds several images, and none has a tag to choose it by")
-        manifest = _described(opener, entries[0])  # Of one platform's variants, OCI says the first.
+        manifest = _described(opener, entries[0])  # OCI says the first that can run.
         if "manifests" not in manifest:
+            if (kind := manifest["config"].get("mediaType")) not in _CONFIG_TYPES:
+                raise JailError(f"it holds no container image, but {kind!s:.200}")
             layers = [(_blob_name(each), each["digest"]) for each in manifest["layers"] or []]
             facts = _described(opener, manifest["config"])
             config.parse(facts)  # Before the layers, which another machine's image may lack.
             return Source(facts, _blobs(opener, layers))
-        entries = manifest["manifests"]
+        entries = _images(manifest)
     raise JailError(f"its indexes are nested more than {_MAX_NESTING} deep")
 
 
-def _for_this_machine(entries: list[Any]) -> list[Any]:
-    def platform(entry: Any) -> str:
-        given = entry.get("platform") or {}
-        return f"{given.get('os') or 'linux'}/{given.get('architecture') or config.ARCHITECTURE}"
+def _images(index: Any) -> list[Any]:
+    """OCI has readers pass over the entries of other kinds, such as signatures."""
+    return [
+        entry
+        for entry in index["manifests"] or []
+        if entry.get("mediaType") in _MANIFEST_TYPES and entry.get("artifactType") in _CONFIG_TYPES
+    ]
 
+
+def _for_this_machine(entries: list[Any]) -> list[Any]:
     if not entries:
         raise JailError("it holds no image")
-    if native := [e for e in entries if platform(e) == f"linux/{config.ARCHITECTURE}"]:
+    if native := [entry for entry in entries if platforms.runs_here(entry.get("platform") or {})]:
         return native
-    raise config.foreign(", ".join(dict.fromkeys(map(platform, entries))))
+    names = (platforms.name(entry["platform"]) for entry in entries)
+    raise platforms.foreign(", ".join(dict.fromkeys(names)))
 
 
 def _docker(opener: Opener, tag: str | None) -> Source:

@@ -1,7 +1,8 @@
 """The process that reads a source. It runs confined: `confinement` starts it.
 
-It writes lines of JSON, each with one key: `config`, then `progress` any number of times, then
-`done`; or `error` at any point. After `config` it goes on only if it reads a line.
+It writes lines of JSON, each with one key. The first is `config`. Each line that it then reads
+gives a range of the source's layers. It applies those to /work/root, and writes `progress` any
+number of times, then `done`. It may write `error` at any point.
 """
 
 import contextlib
@@ -17,15 +18,16 @@ import zlib
 import zstandard
 
 from jail.errors import JailError
-from jail.features.images.storage import config, sizes
-from jail.features.images.unpacker_confined import flattening, sources, streams
+from jail.features.images.storage import config, platforms, sizes
+from jail.features.images.unpacker_confined import applying, sources, streams
 from jail.features.images.unpacker_confined.sources import Source
 from jail.features.images.unpacker_confined.streams import Budget, Hashed
-from jail.linux import landlock, rlimits, seccomp
+from jail.linux import landlock, privileges, rlimits, seccomp
 from jail.linux.landlock_rights import PathRule, Right
 
 _MEMORY, _CPU_SECONDS = 2 << 30, 3600
 _BETWEEN_REPORTS = 0.1
+_TEMPORARY = "/work/temporary/archive.tar"
 _DAMAGE = (
     tarfile.TarError, zlib.error, lzma.LZMAError, zstandard.ZstdError,
     EOFError, OSError, ValueError, OverflowError, IndexError, RecursionError,
@@ -39,11 +41,13 @@ def main() -> None:
         found = os.stat("/source")
         if [found.st_dev, found.st_ino] != request["identity"]:
             raise JailError("it was replaced while jail opened it")
-        source = sources.read("/source", request["tag"], request["max_size"], "/work/archive.tar")
+        source = sources.read("/source", request["tag"], request["max_size"], _TEMPORARY)
         _say(config=source.facts)
-        if sys.stdin.readline():
-            _unpack(source, request["max_size"])
-            _say(done=True)
+        unpacking = None
+        for line in sys.stdin:
+            numbers = range(*json.loads(line))
+            unpacking = unpacking or _Unpacking(source, numbers.start, request["max_size"])
+            _say(done=unpacking.apply(numbers, request["highest_id"]))
     except JailError as error:
         _say(error=str(error))
     except MemoryError:
@@ -54,7 +58,10 @@ def main() -> None:
 
 
 def _confine(program: bytes) -> None:
-    os.umask(0)
+    os.setsid()
+    privileges.bound_capabilities([])
+    privileges.keep_capabilities(privileges.over_files())
+    privileges.forbid_new_privileges()
     for kind, most in ((resource.RLIMIT_AS, _MEMORY), (resource.RLIMIT_CPU, _CPU_SECONDS)):
         with contextlib.suppress(ValueError):  # The caller's own limit is lower.
             resource.setrlimit(kind, (most, most))
@@ -79,29 +86,41 @@ class _Progress:
             _say(progress=[self._done, self._total])
 
 
-def _unpack(source: Source, max_size: int | None) -> None:
-    diff_ids = config.parse(source.facts).diff_ids
-    if len(diff_ids) != len(source.blobs):
-        raise JailError("its manifest and its configuration list different numbers of layers")
-    stored_size = sum(blob.size for blob in set(source.blobs))
-    total = sum(blob.size for blob in source.blobs)
-    sizes.check(total, sizes.largest_source(max_size))
-    budget, progress = Budget(stored_size, max_size), _Progress(total)
-    os.mkdir("/work/files", 0o755)
-    tree = flattening.Tree("/work/files", budget)
-    for number, (blob, diff_id) in enumerate(zip(source.blobs, diff_ids, strict=True), 1):
+class _Unpacking:
+    """Of a source's layers from `first` on. The store has the others, and the source need not."""
+
+    def __init__(self, source: Source, first: int, max_size: int | None) -> None:
+        self._source, self._diff_ids = source, config.parse(source.facts).diff_ids
+        if len(self._diff_ids) != len(source.blobs):
+            raise JailError("its manifest and its configuration list different numbers of layers")
+        total = sum(blob.size for blob in source.blobs[first:])
+        sizes.check(total, sizes.largest_source(max_size))
+        self._budget = Budget(sum(blob.size for blob in set(source.blobs)), max_size)
+        self._progress = _Progress(total)
+
+    def apply(self, numbers: range, highest_id: int) -> bool:
+        """True if those layers name a user other than root."""
+        tree = applying.Tree("/work/root", self._budget, highest_id)
+        for number in numbers:
+            self._apply_one(tree, number)
+        tree.finish()
+        if self._source.is_bare and tree.architectures:
+            usual, count = tree.architectures.most_common(1)[0]
+            if tree.architectures[platforms.ARCHITECTURE] < count:
+                raise platforms.foreign(f"linux/{usual}")
+        return tree.attributes.met_other_users
+
+    def _apply_one(self, tree: applying.Tree, number: int) -> None:
+        blob, is_bare = self._source.blobs[number], self._source.is_bare
+        if blob.file is None:
+            raise JailError(f"it lacks layer {number + 1} ({blob.digest or 'its file'})")
         head = streams.head_of(blob.file)
-        stored = Hashed(blob.file, progress.advance)
-        plain = Hashed(streams.decompressed(stored.as_file(), head), budget.spend)
+        stored = Hashed(blob.file, self._progress.advance)
+        plain = Hashed(streams.decompressed(stored.as_file(), head), self._budget.spend)
         # Some builders leave out a layer's end, and its digest shows that nothing was lost.
-        tree.apply(plain, may_lack_end=not source.is_bare)
-        unpacked_digest = plain.digest()
+        tree.apply(plain, may_lack_end=not is_bare)
+        content = plain.digest()
         if blob.digest:
-            sources.verify(f"layer {number}", blob.digest, stored.digest())
-        if not source.is_bare:
-            sources.verify(f"the content of layer {number}", diff_id, unpacked_digest)
-    tree.finish()
-    if source.is_bare and tree.architectures:
-        usual, count = tree.architectures.most_common(1)[0]
-        if tree.architectures[config.ARCHITECTURE] < count:
-            raise config.foreign(f"linux/{usual}")
+            sources.verify(f"layer {number + 1}", blob.digest, stored.digest())
+        if not is_bare:
+            sources.verify(f"the content of layer {number + 1}", self._diff_ids[number], content)
