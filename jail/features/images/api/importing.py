@@ -81,8 +81,9 @@ def import_layout(
 ) -> Image:
     """Store an OCI layout or archive that jail had made, such as a build's. It is still hostile.
 
-    `layout` is not judged as a grant, so it may lie in a `work_directory`. With a `base`, which the
-    caller holds, that image's layers stand in for the first `skip`, which are not read.
+    `layout` is an absolute path with no link in it. It is not judged as a grant, so it may lie in a
+    `work_directory`. With a `base`, which the caller holds, that image's layers stand in for the
+    first `skip`, which are not read and may be absent.
     """
     store.checked_name(name)
     assert base or not skip
@@ -90,7 +91,7 @@ def import_layout(
         with _importing(name, _checked_size(max_size), on_progress) as work:
             if base:
                 work.build_on(base, skip)
-            work.unpack(os.path.realpath(layout), None)
+            work.unpack(layout, None)
         return store.find(places.state_dir(), name)
 
 

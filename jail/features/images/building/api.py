@@ -60,10 +60,7 @@ def build_image(
                     builder = Buildah(sandbox, work)
                     _build(builder, recipe, bases, sandbox.on_line)
                     layout = builder.push()
-                    os.mkdir(f"{work}/import")
-                    importing._Import(state_dir, f"{work}/import", name, None, None).run(
-                        importing._Local(layout, None)
-                    )
+                    importing.import_layout(layout, name)
         except (SetupError, ProfileError):
             raise
         except JailError as error:

@@ -28,7 +28,7 @@ class Bases(contextlib.ExitStack):
         os.makedirs(layout := f"{self._work}/bases/{len(self.layouts)}")
         if hold := self._hold(name):
             self._sandbox.on_line(f"jail: {name} is your image {hold.image.name}")
-            exporting._write_layout(self.enter_context(hold).image, layout, lambda _: None)
+            exporting.write_layout(self.enter_context(hold).image, layout)
         else:
             self._fetch(name, layout)
         self.layouts[name] = layout
