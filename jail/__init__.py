@@ -18,9 +18,11 @@ if TYPE_CHECKING:
     from jail.api.process import Process as Process
     from jail.client.driver import Cancellation as Cancellation
     from jail.errors import (
+        AlreadyRunningError as AlreadyRunningError,
         CommandError as CommandError,
         DeniedError as DeniedError,
         JailError as JailError,
+        NotRunningError as NotRunningError,
         ProfileError as ProfileError,
         SetupError as SetupError,
         StageError as StageError,
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
     from jail.policy.profile import Profile as Profile
     from jail.reasons import Reason as Reason
     from jail.result import (
+        CommandInfo as CommandInfo,
         Denial as Denial,
         FileInfo as FileInfo,
         Hint as Hint,
@@ -41,15 +44,17 @@ if TYPE_CHECKING:
         Usage as Usage,
         Verdict as Verdict,
     )
+    from jail.tools.ps.listing import JailInfo as JailInfo, running as running
     from jail.tools.verify.report import Check as Check, Report as Report
     from jail.tools.verify.run import verify as verify
 
 # Each name is imported at first use: the fork server and the command line need few of them.
 _MODULES = {
-    "errors": "CommandError DeniedError JailError ProfileError SetupError StageError",
+    "errors": "AlreadyRunningError CommandError DeniedError JailError NotRunningError "
+    "ProfileError SetupError StageError",
     "policy.profile": "Profile",
     "reasons": "Reason",
-    "result": "Denial FileInfo Transfer Usage Hint Result Verdict",
+    "result": "CommandInfo Denial FileInfo Transfer Usage Hint Result Verdict",
     "client.driver": "Cancellation",
     "api.cell": "CellRecord",
     "api.async_jail": "AsyncJail",
@@ -63,6 +68,7 @@ _MODULES = {
     "features.images.storage.store": "Image",
     "features.images.api.importing": "images import_image",
     "features.images.building.api": "build_image",
+    "tools.ps.listing": "JailInfo running",
     "tools.verify.report": "Check Report",
     "tools.verify.run": "verify",
 }

@@ -33,6 +33,14 @@ class SetupError(JailError):
         return printable(str(self.args[0]) if self.args else "", keep="\n")
 
 
+class NotRunningError(SetupError):
+    """No jail of that name is running, or the jail has ended."""
+
+
+class AlreadyRunningError(SetupError):
+    """A jail of that name is running. With ``exist_ok=True``: it has other grants."""
+
+
 class DeniedError(JailError):
     """The jail refused a file method. ``reason`` says why."""
 

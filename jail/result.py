@@ -147,6 +147,22 @@ class Transfer:
 
 
 @dataclass(frozen=True)
+class CommandInfo:
+    """One of `Jail.commands`. `started` is in seconds since the epoch."""
+
+    id: str
+    command: list[str]
+    started: float
+    detached: bool
+    status: Status | None  # None while it runs, and so is the next.
+    exit_code: int | None
+
+    @property
+    def running(self) -> bool:
+        return self.status is None
+
+
+@dataclass(frozen=True)
 class Usage:
     """A jail's use: its CPU seconds so far, and its bytes of memory and its processes now."""
 

@@ -65,11 +65,15 @@ class AsyncJail(AsyncRunner, Described):
         workspace: StrPath | None = None,
         *,
         idle: Timeout = None,
+        exist_ok: bool = False,
         **grants: Unpack[Options],
     ) -> Self:
         """As `Jail.start`. Await it, or use it in `async with`."""
-        unopened = cls._opening(lambda: Jail.start(name, profile, workspace, idle=idle, **grants))
-        unopened._undo = Jail.stop
+        unopened = cls._opening(
+            lambda: Jail.start(name, profile, workspace, idle=idle, exist_ok=exist_ok, **grants)
+        )
+        if not exist_ok:  # Else other callers may be using it by now.
+            unopened._undo = Jail.stop
         return unopened
 
     @classmethod
@@ -107,12 +111,19 @@ class AsyncJail(AsyncRunner, Described):
 
     async def spawn(self, command: Argv, **overrides: Unpack[SpawnArguments]) -> AsyncProcess:
         arguments.check_names("AsyncJail.spawn", overrides, SpawnArguments)
-        started = await in_thread(lambda: self.blocking.spawn(command, **overrides), Process.kill)
+        return await self._process(lambda: self.blocking.spawn(command, **overrides))
+
+    async def attach(self, id: str) -> AsyncProcess:
+        """As `Jail.attach`."""
+        return await self._process(lambda: self.blocking.attach(id))
+
+    async def _process(self, make: Callable[[], Process]) -> AsyncProcess:
+        started = await in_thread(make, lambda unwanted: unwanted._give_up())
         try:
             process = AsyncProcess(started)
             await process._connect()
         except BaseException:
-            started.kill()
+            started._give_up()
             raise
         return process
 
@@ -126,6 +137,7 @@ class AsyncJail(AsyncRunner, Described):
     rename = _threaded(Jail.rename)
     upload = _threaded(Jail.upload)
     download = _threaded(Jail.download)
+    commands = _threaded(Jail.commands)
     usage = _threaded(Jail.usage)
     publish = _threaded(Jail.publish)
     why = _threaded(Jail.why)

@@ -40,7 +40,7 @@ class _Pipe:
 
 
 class AsyncProcess:
-    """Made by `AsyncJail.spawn`. Its streams are asyncio's."""
+    """Made by `AsyncJail.spawn` or `AsyncJail.attach`. Its streams are asyncio's."""
 
     stdin: asyncio.StreamWriter
     stdout: asyncio.StreamReader
@@ -68,6 +68,10 @@ class AsyncProcess:
         return reader
 
     @property
+    def id(self) -> str:
+        return self._process.id
+
+    @property
     def result(self) -> Result[bytes] | None:
         return self._process.result
 
@@ -92,9 +96,10 @@ class AsyncProcess:
         self._process.kill()
 
     async def close(self) -> None:
-        """Kill it if it is running, wait for it, and close its pipes."""
-        self.kill()
-        await self.wait()
+        """As `Process.close`."""
+        self._process._give_up()
+        with contextlib.suppress(ValueError):  # One from `attach` has left the command running.
+            await self.wait()
         if not self.stdin.is_closing():
             self.stdin.transport.abort()
         for transport in self._outputs:

@@ -1,6 +1,8 @@
 """`run` and `Jail`: the blocking interface."""
 
+import contextlib
 import functools
+import os
 import weakref
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 
@@ -22,11 +24,14 @@ from jail.policy.options import Options, ProfileLike, StrPath
 from jail.policy.profile import Profile
 from jail.protocol import client
 from jail.reasons import Reason
-from jail.result import Result, Usage, Verdict
+from jail.result import CommandInfo, Result, Usage, Verdict
 from jail.text import printable
 
 if TYPE_CHECKING:
     from jail.features.images.storage.store import Image
+    from jail.features.named.owner.keeper import Keeper
+
+_TIME_TO_HEAR = 2.0  # How a detached command has ended, once its jail has.
 
 
 class Runner:
@@ -107,16 +112,26 @@ class Jail(Runner, Described, FileMethods):
         workspace: StrPath | None = None,
         **grants: Unpack[Options],
     ) -> None:
-        self._attach(Owner(options.request(profile, workspace, grants)))
+        self._use(Owner(options.request(profile, workspace, grants)))
 
-    def _attach(self, link: Link) -> None:
+    def _use(self, link: Link) -> None:
         self._link, self._opener = link, Opener()
         self._processes: set[Process] = set()  # Held, since a command dies with its handle.
+        self._detached = weakref.WeakValueDictionary[str, Process]()
+        self._keepers: dict[int, Keeper] = {}  # By pid: a forked worker lacks its parent's threads.
+
+    def _keeper(self) -> Link:
+        """What answers for detached commands. A named jail's owner has its own."""
+        if not isinstance(owner := self._link, Owner):
+            return owner
+        from jail.features.named.owner.keeper import Keeper
+
+        return self._keepers.setdefault(os.getpid(), Keeper(owner, owner.running_commands))
 
     @classmethod
     def _of(cls, link: Link) -> Self:
         opened = cls.__new__(cls)
-        opened._attach(link)
+        opened._use(link)
         return opened
 
     @classmethod
@@ -127,20 +142,26 @@ class Jail(Runner, Described, FileMethods):
         workspace: StrPath | None = None,
         *,
         idle: Timeout = None,
+        exist_ok: bool = False,
         **grants: Unpack[Options],
     ) -> Self:
         """Open a jail that outlives this process, and connect to it.
 
-        It ends on `stop`, or once no client has used it for `idle`.
+        It ends on `stop`, or once no client has used it for `idle`. If the name is taken this
+        raises AlreadyRunningError, unless `exist_ok` is given and that jail has the same grants.
         """
-        from jail.features.named.owner import starting
+        from jail.features.named.owner import sharing
 
         asked = options.request(profile, workspace, grants, "Jail.start")
         asked = asked._replace(hooks=asked.hooks._replace(name=names.checked(name)))
         seconds = None if idle is None else schema.checked(values.duration_with_unit, idle, "idle")
-        for warning in starting.start(asked, seconds):
+        exist_ok = schema.checked(values.flag, exist_ok, "exist_ok")
+        with interrupts.deferred():
+            link, warnings = sharing.start(asked, seconds, exist_ok)
+            connected = cls._connected(link)
+        for warning in warnings or ():
             alerts.to_logger(printable(f"warning: {warning}"))
-        return cls.connect(name)
+        return connected
 
     @classmethod
     def connect(cls, name: str) -> Self:
@@ -148,9 +169,13 @@ class Jail(Runner, Described, FileMethods):
         from jail.features.named.client.remote import RemoteLink
 
         with interrupts.deferred():
-            connected = cls._of(link := RemoteLink(names.checked(name), alerts.to_logger))
-            weakref.finalize(connected, link.close)
-            connected._describe()  # So that the properties still answer after `close`.
+            return cls._connected(RemoteLink(names.checked(name), alerts.to_logger))
+
+    @classmethod
+    def _connected(cls, link: Link) -> Self:
+        connected = cls._of(link)
+        weakref.finalize(connected, link.close)
+        connected._describe()  # So that the properties still answer after `close`.
         return connected
 
     def _describe(self) -> client.Description:
@@ -176,25 +201,52 @@ class Jail(Runner, Described, FileMethods):
     def spawn(self, command: Argv, **overrides: Unpack[SpawnArguments]) -> Process:
         """Start a command with streaming pipes. It is ended by its timeout, or with the jail.
 
-        With `detach` its streams are /dev/null, it has no timeout unless one is given, and in a
-        named jail it outlives this client. With `terminal`, it has a terminal of 24 by 80.
+        With `detach` the jail keeps its output and status for `attach`. It then has no stdin, no
+        timeout unless one is given, and in a named jail it outlives this client.
+        With `terminal`, it has a terminal of 24 by 80.
         """
         arguments.check_names("Jail.spawn", overrides, SpawnArguments)
         detach, timeout = bool(overrides.get("detach")), overrides.get("timeout")
         if (terminal := bool(overrides.get("terminal"))) and detach:
             raise ProfileError("a detached command has no terminal")
-        if detach and timeout is None:
-            timeout = "none"
         run = calls.checked(
             command, overrides.get("cwd"), overrides.get("env"), timeout, overrides.get("user")
         )
         with interrupts.deferred():
-            process = Process(self._link, run.replace(detach=detach), terminal)
-            if self._opener.is_this_process:
-                self._processes -= {old for old in list(self._processes) if old.poll() is not None}
-            if not (detach and self.name):
-                self._processes.add(process)
+            if detach:
+                return self._spawn_detached(run)
+            process = Process(self._link, run, terminal)
+            self._release_ended()
+            self._processes.add(process)
         return process
+
+    def _spawn_detached(self, run: client.Run) -> Process:
+        from jail.api import detached
+
+        process = detached.start(self._link, self._keeper(), run)
+        if isinstance(self._link, Owner):
+            self._detached[process.id] = process
+        return process
+
+    def _release_ended(self) -> None:
+        if self._opener.is_this_process:
+            self._processes -= {old for old in list(self._processes) if old.poll() is not None}
+
+    def attach(self, id: str) -> Process:
+        """A `Process` for a detached command: its output so far and what follows, and its status.
+
+        Closing it, or this client, leaves the command running.
+        """
+        from jail.api import detached
+
+        return detached.DetachedProcess(self._keeper(), id, is_ours=False)
+
+    def commands(self) -> list[CommandInfo]:
+        """Every client's running commands, and the detached ones that have ended. Oldest first."""
+        from jail.api import detached
+
+        self._release_ended()
+        return detached.commands(self._keeper())
 
     def usage(self) -> Usage:
         return Usage(*self._link.ask(client.GetUsage(), client.Value).value)
@@ -258,6 +310,12 @@ class Jail(Runner, Described, FileMethods):
             for process in list(self._processes):
                 process.wait()
             self._processes.clear()
+            if keeper := self._keepers.get(os.getpid()):
+                keeper.finish()
+            for held in self._detached.valuerefs():
+                with contextlib.suppress(TimeoutError):  # If its own `on_alert` closes the jail.
+                    if detached := held():
+                        detached.wait(_TIME_TO_HEAR)
 
 
 @overload

@@ -38,31 +38,39 @@ class _TerminalOutput(io.FileIO):
 
 
 class Process:
-    """Made by `Jail.spawn`. As with subprocess.Popen, a pipe that nobody reads blocks it."""
+    """Made by `Jail.spawn` or `Jail.attach`.
+
+    As with subprocess.Popen, a pipe that nobody reads blocks the command, unless that is detached.
+    """
 
     stdin: IO[bytes]
     stdout: IO[bytes]
     stderr: IO[bytes]
     result: Result[bytes] | None
-    """Set once it has ended and `wait` or `poll` has seen that. Its output fields are empty."""
+    """Set once it has ended and `wait` or `poll` has seen that.
+
+    Its output fields are empty, unless the command is detached.
+    """
 
     def __init__(self, link: Link, run: Run, terminal: bool = False) -> None:
-        self._terminal: IO[bytes] | None = None
-        self.result, self._lock, self._waiters = None, threading.RLock(), 0
+        self._prepare(link)
         with interrupts.deferred(), contextlib.ExitStack() as undo:
             with host_failures("start the command"), contextlib.ExitStack() as theirs:
                 stdio = self._open_pipes(undo, theirs)
                 if terminal:
                     stdio = self._open_terminal(link, undo, theirs)
                     run = run.replace(terminal=0, terminal_env=(("TERM", "xterm-256color"),))
-                elif run.detach:
-                    stdio = []  # It has /dev/null, so our pipes are closed at their far ends.
                 run = run.replace(announce=True)
                 self._command, self._observation = observing.start(link, run, stdio, undo)
             drive(self._command, until_started=True)
             self.poll()
             undo.pop_all()
             weakref.finalize(self, self._command.channel.close)
+
+    def _prepare(self, link: Link) -> None:
+        self._link = link  # A jail without a name ends with the last reference to this.
+        self._terminal: IO[bytes] | None = None
+        self.result, self._lock, self._waiters = None, threading.RLock(), 0
 
     def _open_pipes(self, ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> list[int]:
         reader, writer = os.pipe()
@@ -100,6 +108,11 @@ class Process:
         termios.tcsetwinsize(self._terminal, (rows, columns))
 
     @property
+    def id(self) -> str:
+        """As in the audit log, `Result.id` and `Jail.commands`."""
+        return self.result.id if self.result and self.result.id else self._command.id
+
+    @property
     def returncode(self) -> int | None:
         """As `Result.exit_code`, once `wait` or `poll` has seen it end."""
         return self.result.exit_code if self.result else None
@@ -127,13 +140,16 @@ class Process:
         with interrupts.deferred():
             with self._lock:
                 self._waiters += 1
+            is_over = False
             try:
                 if drive(self._command, timeout=timeout):
                     self._finish()
+                    is_over = True
             finally:
                 with self._lock:
                     self._waiters -= 1
-                    if self.result and not self._waiters:  # No thread polls the channel any more.
+                    # Once no thread polls the channel any more.
+                    if (is_over or self.result) and not self._waiters:
                         self._command.close()
 
     def _finish(self) -> None:
@@ -154,11 +170,18 @@ class Process:
         """End it and everything that it started."""
         self.send_signal(signal.SIGKILL)
 
+    def _give_up(self) -> None:
+        """After this, `_wait` returns soon."""
+        self.kill()
+
     def close(self) -> None:
-        """Kill it if it is running, wait for it, and close its pipes."""
+        """Kill it if it is running, wait for it, and close its pipes.
+
+        One from `Jail.attach` only closes its pipes, and leaves the command running.
+        """
         with interrupts.deferred():
-            self.kill()
-            self.wait()
+            self._give_up()
+            self._wait(None)
             for stream in (self.stdin, self.stdout, self.stderr):
                 stream.close()
             if self._terminal:

@@ -11,7 +11,7 @@ from jail.terminal import console
 # Each subcommand is imported only when it is used.
 _GROUPS = {
     "jail.cli.run": "run shell",
-    "jail.features.named.cli.commands": "start exec stop",
+    "jail.features.named.cli.commands": "start exec logs stop",
     "jail.cli.snapshot": "snapshot",
     "jail.features.explain.cli": "why",
     "jail.tools.learn.cli": "learn",

@@ -20,6 +20,7 @@ class Command:
     """One command that has been asked for. `driver.drive` waits on it."""
 
     channel: Channel
+    id = ""  # Known once it has started.
     started = False  # Known only if the request said `announce`.
     ended = False
     refused: list[PackedDenial]  # System calls, so far.

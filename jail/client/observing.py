@@ -45,6 +45,4 @@ def start(
     except BaseException:
         observation.end_unreported("not_started")
         raise
-    if run.detach:  # This process may never learn how it ends.
-        observation.end_unreported("detached")
     return command, observation

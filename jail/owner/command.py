@@ -44,7 +44,7 @@ class OwnedCommand(Command):
         plan: Plan,
         launcher: Launcher,
         reporter: Reporter,
-        close_jail: Callable[[], None],
+        close_jail: Callable[[], None] | None,
     ) -> None:
         self._plan, self._launcher, self._reporter = plan, launcher, reporter
         self._run, self._close_jail, self.id, self.refused = run, close_jail, new_id(), []
@@ -58,6 +58,7 @@ class OwnedCommand(Command):
         self._marks = reporter.marks()
         self._line = reporter.log.command(self.id, run.argv, self._cwd, run.env)
         self._is_recorded = False
+        self.argv, self.started_at = run.argv, time.time()
         self._began = self._ended_at = time.monotonic()
         spawn = Spawn(
             argv=run.argv,
@@ -85,7 +86,7 @@ class OwnedCommand(Command):
             return
         if isinstance(message, Started):
             self.started = True
-            self.tell(Started())
+            self.tell(Started(self.id))
         elif isinstance(message, Suspended):
             self.tell(message)
         elif isinstance(message, SyscallRefused):
@@ -119,15 +120,23 @@ class OwnedCommand(Command):
             self._end(_STUCK)
         return self._give_up_at - now
 
-    def finish(self, stdout: bytes, stderr: bytes) -> Report:
+    @property
+    def is_running(self) -> bool:
+        return not (self.ended or self._is_recorded)
+
+    def raise_if_misplaced(self) -> None:
+        """A `cwd` that cannot be entered is the caller's mistake, and gets no report."""
         final = self._final_message
         if isinstance(final, NotSpawned) and final.step == "chdir":
             self._record_unreported("not_started", 125)
             raise ProfileError(f"cwd: {self._cwd}: {os.strerror(final.errno)}")
+
+    def finish(self, stdout: bytes, stderr: bytes) -> Report:
+        self.raise_if_misplaced()
         finished = Finished(self.id, self._line, self._ending(), self._ended_at - self._began)
         finished.argv, finished.env = self._run.argv, self._run.env
         finished.output = stdout, stderr
-        if self._run.last:
+        if self._close_jail:
             finished.close_jail = self._close_jail
         self._reporter.review(finished, self._marks)
         self._is_recorded = True

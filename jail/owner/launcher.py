@@ -6,7 +6,7 @@ import signal
 from collections.abc import Sequence
 
 from jail import interrupts
-from jail.errors import SetupError, host_failures
+from jail.errors import NotRunningError, SetupError, host_failures
 from jail.linux.calls import pidfd_open, pidfd_send_signal
 from jail.linux.descriptors import closing, milliseconds, poller, readable
 from jail.linux.opener import Opener
@@ -99,7 +99,7 @@ class Launcher:
         return self._cause or JailEnded("its launcher and its fork server died")
 
     def ended_error(self) -> SetupError:
-        return SetupError(f"the jail has ended: {self.why_ended().cause}")
+        return NotRunningError(f"the jail has ended: {self.why_ended().cause}")
 
     def ask(self, request: Message, fds: Sequence[int] = ()) -> Channel:
         if (held := self._descriptors) and not self._cause:

@@ -41,6 +41,7 @@ class Owner(Link):
 
     def __init__(self, asked: Request) -> None:
         self.asked, self.id, self._began = asked, new_id(), time.monotonic()
+        self._commands = weakref.WeakValueDictionary[str, OwnedCommand]()
         with interrupts.deferred(), host_failures("start the jail"):
             # Other programs may be changing the workspace, so a plan can be stale when it arrives.
             for attempt in range(_ATTEMPTS):
@@ -153,9 +154,15 @@ class Owner(Link):
                     os.fchown(fd, *account[:2])
         if self.asked.cwd and not run.cwd:
             run = run.replace(cwd=self.asked.cwd)
-        close = functools.partial(self.close, wait=False)
+        close = functools.partial(self.close, wait=False) if run.last else None
         run, login = run.replace(umask=self._umask(run.umask)), self._login(run.user)
-        return OwnedCommand(run, stdio, login, self.plan, self.launcher, self.reporter, close)
+        command = OwnedCommand(run, stdio, login, self.plan, self.launcher, self.reporter, close)
+        self._commands[command.id] = command
+        return command
+
+    def running_commands(self) -> list[OwnedCommand]:
+        held = (reference() for reference in self._commands.valuerefs())
+        return [command for command in held if command and command.is_running]
 
     def _umask(self, callers: int) -> int:
         return 0o022 if self.plan.other_root else callers  # As under a container engine.

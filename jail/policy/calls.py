@@ -47,6 +47,5 @@ def from_client(run: Run) -> Run:
         terminal_env=schema.checked(values.variables, dict(run.terminal_env), "env"),
         job_control=bool(run.job_control),
         announce=bool(run.announce),
-        detach=bool(run.detach),
         can_ask=bool(run.can_ask),
     )

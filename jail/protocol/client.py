@@ -56,7 +56,6 @@ class Run(Message):
     terminal_env: tuple[tuple[str, str], ...] = ()  # The profile's variables win over these.
     job_control: bool = False  # The client suspends itself with the command: see `Suspended`.
     announce: bool = False  # Whether to answer `Started`.
-    detach: bool = False  # It runs on when its client has gone.
     user: str | None = None  # Of the image, as USER[:GROUP].
     can_ask: bool = False  # The client can put a `Question` to a person.
     # The owner of a named jail ignores these two.
@@ -65,7 +64,7 @@ class Run(Message):
 
 
 class Started(Message):
-    pass
+    id: str = ""  # The owner adds it.
 
 
 class Suspended(Message):

@@ -1,15 +1,13 @@
 """`jail ps`, `kill` and `publish`."""
 
-import contextlib
 import shlex
 from typing import Any
 
 import click
-import psutil
 
 from jail.features.network import publishing
 from jail.terminal import completion, console
-from jail.tools.ps import running
+from jail.tools.ps import listing, running
 
 _HEADINGS = "ID NAME PROFILE AGE PROCS CPU MEMORY PORTS LABELS WORKSPACE COMMAND"
 _LABELS = ("agent", "task")
@@ -19,10 +17,7 @@ _LABELS = ("agent", "task")
 @click.option("--json", "as_json", is_flag=True, help="Print a list of objects.")
 def ps(as_json: bool) -> None:
     """List your running jails. Root sees everyone's."""
-    found: list[dict[str, Any]] = []
-    for jail in running.jails():
-        with contextlib.suppress(psutil.Error):
-            found.append(running.describe(jail))
+    found = listing.descriptions()
     if as_json:
         console.show_json(found)
         return

@@ -1,4 +1,4 @@
-"""`jail start`, `jail exec` and `jail stop`, as click sees them."""
+"""`jail start`, `jail exec`, `jail logs` and `jail stop`, as click sees them."""
 
 import contextlib
 import os
@@ -36,19 +36,25 @@ complete_name = completion.of(running_names)
 @click.option("--name", required=True, help="What `jail exec` and `jail stop` call it.")
 @click.option("--idle", metavar="8h", help="End it once no client has used it for this long.")
 @click.option("--foreground", is_flag=True, help="Be its owner, as a systemd service needs.")
-def start(name: str, idle: str | None, foreground: bool, **given: Any) -> int:
+@click.option("--exist-ok", is_flag=True, help="Succeed if it is running with the same grants.")
+def start(name: str, idle: str | None, foreground: bool, exist_ok: bool, **given: Any) -> int:
     """Open a jail that outlives this command."""
-    from jail.features.named.owner import starting
+    from jail.features.named.owner import sharing
 
+    if exist_ok and foreground:
+        raise click.UsageError("--exist-ok cannot go with --foreground.")
     asked = options.request(given)
     asked = asked._replace(hooks=asked.hooks._replace(name=names.checked(name)))
     seconds = None if idle is None else schema.checked(values.duration_with_unit, idle, "idle")
     if not foreground:
-        _announce(name, starting.start(asked, seconds))
+        link, warnings = sharing.start(asked, seconds, exist_ok)
+        link.close()
+        if warnings is not None:
+            _announce(name, warnings)
         return 0
     from jail.features.named.owner import serving
 
-    def on_ready(warnings: list[str]) -> None:
+    def on_ready(_: str, warnings: list[str]) -> None:
         _announce(name, warnings)
         _tell_systemd(b"READY=1")
 
@@ -91,6 +97,17 @@ def exec(**given: Any) -> int:
     if len(given["command"]) < 2:
         raise click.UsageError("Give the jail's name and a command.")
     return client.execute(**given)
+
+
+@click.command()
+@click.option("-f", "--follow", is_flag=True, help="Go on until the commands have ended.")
+@click.argument("name", shell_complete=complete_name)
+@click.argument("command_id", metavar="[COMMAND-ID]", required=False)
+def logs(name: str, command_id: str | None, follow: bool) -> None:
+    """Show the output of a named jail's detached commands, or of one, and how each has ended."""
+    from jail.features.named.cli.logs import show
+
+    show(names.checked(name), command_id, follow)
 
 
 @click.command()

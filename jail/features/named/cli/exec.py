@@ -5,11 +5,11 @@ from __future__ import annotations
 import gc
 import os
 
-from jail.client.driver import drive
 from jail.features.named.client.remote import RemoteLink
 from jail.features.named.storage import names
 from jail.linux import proc
 from jail.protocol.client import Confirmation, Question, Report, Run
+from jail.protocol.message import encode
 from jail.terminal import console, plain
 from jail.terminal.relay import Relay
 
@@ -25,7 +25,7 @@ OPTIONS = (
     plain.AS,
     plain.TIMEOUT,
     plain.JSON,
-    plain.Option("--detach", None, "Leave it running, with no streams and no default timeout."),
+    plain.Option("--detach", None, "Leave it running, with no default timeout. Prints its id."),
 )
 
 
@@ -65,7 +65,7 @@ def execute(
     run = Run(list(map(os.fsencode, argv)), cwd, variables, timeout, proc.umask())
     run.user = more["as"]
     if detach:
-        return _detached(link, run)
+        return _detached(link, run, json)
     relayed = Relay(link, capture=json, capped=False).run(run)
     relayed.show()
     if not json and _needs_a_grant(relayed.report):
@@ -83,16 +83,19 @@ def _needs_a_grant(report: Report) -> bool:
     return report.exit_code != 0 and bool(named - {"--timeout"})
 
 
-def _detached(link: RemoteLink, run: Run) -> int:
-    run = run.replace(detach=True, announce=True, timeout=run.timeout or "none")
-    with link.start(run, []) as command:
-        drive(command, until_started=True)
-        if command.started:
-            return 0
-        report = command.finish(b"", b"")
-    for note in report.notes:
+def _detached(link: RemoteLink, run: Run, json: bool) -> int:
+    from jail.features.named.messages import Detach, Listed
+
+    listed = link.ask(Detach(encode(run)), Listed)
+    if json:
+        console.show_json({"id": listed.id})
+    else:
+        console.show(listed.id)
+    if listed.has_executed:
+        return 0
+    for note in listed.notes:
         console.say(note)
-    return report.exit_code
+    return listed.exit_code or console.FAILED
 
 
 def _has_terminal() -> bool:

@@ -4,7 +4,7 @@ import _socket
 import os
 
 from jail import interrupts, version
-from jail.errors import SetupError, host_failures
+from jail.errors import NotRunningError, SetupError, host_failures
 from jail.features.named.storage import names
 from jail.linux import proc
 from jail.linux.descriptors import closing, poller
@@ -16,7 +16,9 @@ _PAUSE, _ATTEMPTS = 0.02, 3000  # A minute.
 
 
 def not_running(name: str) -> SetupError:
-    return SetupError(f"no jail named {name} is running; see `jail ps`, or `jail start --help`")
+    return NotRunningError(
+        f"no jail named {name} is running; see `jail ps`, or `jail start --help`"
+    )
 
 
 def connect(name: str) -> tuple[Channel, int]:

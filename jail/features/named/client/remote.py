@@ -6,7 +6,7 @@ import _thread
 import time
 
 from jail.client.link import Command, Link
-from jail.errors import SetupError, host_failures
+from jail.errors import NotRunningError, SetupError, host_failures
 from jail.features.named.client import connecting
 from jail.linux.opener import Opener
 from jail.protocol import client
@@ -18,6 +18,14 @@ if TYPE_CHECKING:
 
     from jail.policy.options import Approval
     from jail.protocol.message import Message
+
+    Ask = Callable[[client.Question | client.Confirmation], Approval]
+
+
+def failed(error: Exception) -> client.Failed:
+    import pickle
+
+    return client.Failed(pickle.dumps(error))
 
 
 def error_of(failed: client.Failed) -> Exception:
@@ -34,7 +42,7 @@ class RemoteLink(Link):
         self,
         name: str,
         say: Callable[[str], None],
-        ask: Callable[[client.Question | client.Confirmation], Approval] | None = None,
+        ask: Ask | None = None,
     ) -> None:
         self.name, self.say, self.ask_person = name, say, ask
         self._channel, self._owner_pid = connecting.connect(name)
@@ -53,11 +61,11 @@ class RemoteLink(Link):
     def _gone(self) -> SetupError:
         if self._channel.fileno() < 0:
             return SetupError(f"the connection to the jail {self.name} is closed")
-        return SetupError(f"the jail {self.name} has ended")
+        return NotRunningError(f"the jail {self.name} has ended")
 
     def start(self, run: client.Run, stdio: Sequence[int]) -> Command:
         run.can_ask = self.ask_person is not None
-        return _RemoteCommand(self, self._send(run, stdio))
+        return RemoteCommand(self._send(run, stdio), self.say, self.ask_person)
 
     def request(self, request: Message, fds: Sequence[int] = ()) -> tuple[Message, list[int]]:
         if isinstance(request, client.Describe) and self._description:
@@ -101,9 +109,11 @@ class RemoteLink(Link):
         self.close()
 
 
-class _RemoteCommand(Command):
-    def __init__(self, link: RemoteLink, channel: Channel) -> None:
-        self._link, self.channel, self.refused = link, channel, []
+class RemoteCommand(Command):
+    def __init__(
+        self, channel: Channel, say: Callable[[str], None], ask: Ask | None = None
+    ) -> None:
+        self.channel, self._say, self._ask_person, self.refused = channel, say, ask, []
         self._began = time.monotonic()
         self._outcome: client.Report | client.Failed | None = None
 
@@ -115,13 +125,13 @@ class _RemoteCommand(Command):
 
     def _take(self, message: Message | None, fds: list[int]) -> None:
         if isinstance(message, client.Started):
-            self.started = True
+            self.started, self.id = True, message.id
         elif isinstance(message, client.SyscallRefused):
             self.refused.append(message.denial)
         elif isinstance(message, client.Suspended):
             self.tell(message)
         elif isinstance(message, client.Alert):
-            self._link.say(message.text)
+            self._say(message.text)
         elif isinstance(message, client.Question | client.Confirmation):
             # In a thread, as signals must go on being passed.
             _thread.start_new_thread(self._answer, (message, Channel.adopt(fds[0])))
@@ -133,9 +143,9 @@ class _RemoteCommand(Command):
             self._outcome, self.ended = self._owner_died(), True
 
     def _answer(self, question: client.Question | client.Confirmation, channel: Channel) -> None:
-        assert self._link.ask_person is not None
+        assert self._ask_person is not None
         with channel:
-            approval = self._link.ask_person(question)
+            approval = self._ask_person(question)
             channel.offer(client.Answer(approval))
 
     def _owner_died(self) -> client.Report:
@@ -150,7 +160,7 @@ class _RemoteCommand(Command):
             denials=[],
             warnings=[warning],
             enforced={},
-            id="",
+            id=self.id,
             stage=None,
             notes=[f"warning: {warning}"],
         )

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import pickle
 import select
 import signal
 import socket
@@ -17,7 +16,11 @@ from jail.client.driver import Cancellation, Pump, drive
 from jail.client.link import Command, Link
 from jail.errors import NobodyToAsk, ProfileError, SetupError
 from jail.features.audit.storage import alerts
+from jail.features.named import grants
+from jail.features.named.client.remote import failed
+from jail.features.named.messages import CompareGrants
 from jail.features.named.owner import admission
+from jail.features.named.owner.keeper import Keeper
 from jail.linux.descriptors import close_all
 from jail.linux.loop import Loop
 from jail.owner.part import Log
@@ -32,16 +35,12 @@ _MOST_STRANGERS = 512  # Connections that have not said hello yet.
 _TIME_TO_FINISH = 2.0
 
 
-def failed(error: Exception) -> messages.Failed:
-    return messages.Failed(pickle.dumps(error))
-
-
 class _Running(Pump):
     """A client's command. While it runs, the client can send it signals, or go away."""
 
-    def __init__(self, client: Channel, channel: Channel, run: Run, command: Command) -> None:
+    def __init__(self, client: Channel, channel: Channel, command: Command) -> None:
         super().__init__()
-        self.client, self.channel, self.run, self._command = client, channel, run, command
+        self.client, self.channel, self._command = client, channel, command
         self.waiting[channel.fileno()] = select.POLLIN
 
     def on_ready(self, fd: int) -> None:
@@ -53,13 +52,14 @@ class _Running(Pump):
             self.abandon()
 
     def abandon(self) -> None:
-        if not self.run.detach:
-            self._command.send_signal(signal.SIGKILL)
+        self._command.send_signal(signal.SIGKILL)
 
 
 class Clients:
     _jail: Link
     _log: Log
+    _grants: grants.Summary
+    _keeper: Keeper | None = None
 
     def __init__(self) -> None:
         self._loop = Loop()
@@ -72,22 +72,24 @@ class Clients:
         self._active_at = time.monotonic()
         self._stream_devices = {_pipe_device()}
 
+    def take_charge(self, jail: Link, keeper: Keeper, summary: grants.Summary) -> None:
+        self._jail, self._keeper, self._grants = jail, keeper, summary
+
     def serve(
         self,
-        jail: Link,
         log: Log,
         init: int,
         listener: socket.socket,
         stop: Cancellation,
         idle: float | None,
     ) -> Literal["stopped", "idle", "died"]:
-        self._jail, self._log, self._active_at = jail, log, time.monotonic()
+        self._log, self._active_at = log, time.monotonic()
         self._loop.watch(listener.fileno(), lambda: self._accept(listener))
         self._loop.watch(stop.fileno(), lambda: None)
         self._loop.watch(init, lambda: None)
         self._loop.watch(signals := interrupts.wakeup_descriptor(), lambda: os.read(signals, 4096))
         while not stop.cancelled:
-            if not jail.alive:
+            if not self._jail.alive:
                 return "died"
             left = None if idle is None else self._idle_left(idle)
             if left is not None and left <= 0:
@@ -97,7 +99,7 @@ class Clients:
 
     def _idle_left(self, idle: float) -> float:
         """A server that was left running does not count as use, or no jail would ever be idle."""
-        if any(not run.detach for run in self._runs.copy().values()):
+        if self._runs:
             return idle
         return self._active_at + idle - time.monotonic()
 
@@ -108,12 +110,17 @@ class Clients:
         deadline = time.monotonic() + _TIME_TO_FINISH
         for thread in list(self._threads):
             thread.join(max(0, deadline - time.monotonic()))
+        if self._keeper:
+            self._keeper.finish()
+            self._keeper.finish_feeds()
 
     def alert(self, text: str) -> None:
         if "JOURNAL_STREAM" not in os.environ or os.isatty(2):  # Else the journal has it already.
             alerts.to_logger(text)
         for channel in list(self._runs):
             channel.offer(messages.Alert(text))
+        if self._keeper:
+            self._keeper.tell_attached(messages.Alert(text))
 
     def ask(self, host: str, port: int) -> Approval:
         return self._put(messages.Question(host, port))
@@ -125,12 +132,12 @@ class Clients:
             return False
 
     def has_person(self) -> bool:
-        return any(run.can_ask and not run.detach for run in self._runs.copy().values())
+        return any(run.can_ask for run in self._runs.copy().values())
 
     def _put(self, question: Message) -> Approval:
         """Put a question to the newest client that has a person at it."""
         for channel, run in reversed(self._runs.copy().items()):
-            if run.can_ask and not run.detach:
+            if run.can_ask:
                 with contextlib.suppress(OSError), channel.ask(question) as asked:
                     answer, _ = asked.receive()
                     if isinstance(answer, messages.Answer):
@@ -201,7 +208,7 @@ class Clients:
                     self._runs[channel] = run = calls.from_client(request)
                     self._run(client, channel, run, fds)
                     return
-                answer, given = self._jail.request(request, fds)
+                answer, given = self._request(request, fds)
                 if isinstance(request, messages.NewTerminal):
                     self._stream_devices.update(os.fstat(fd).st_dev for fd in given)
                 channel.offer(answer, given)
@@ -211,6 +218,13 @@ class Clients:
             finally:
                 self._runs.pop(channel, None)
                 close_all(fds)
+
+    def _request(self, request: Message, fds: list[int]) -> tuple[Message, list[int]]:
+        if isinstance(request, CompareGrants):
+            wanted = grants.Summary(*request.summary)
+            return messages.Value(grants.differences(self._grants, wanted)), []
+        assert self._keeper is not None
+        return self._keeper.request(request, fds)
 
     def _check_streams(self, fds: list[int]) -> None:
         """A directory, file or socket of the host's would be a grant."""
@@ -222,18 +236,17 @@ class Clients:
             while stdio:  # Our copies would keep the client from seeing their end.
                 os.close(stdio.pop())
             command.on_event = channel.offer
-            running = _Running(client, channel, run, command)
+            running = _Running(client, channel, command)
             self._running.add(running)
             try:
                 if client not in self._admitted:
                     running.abandon()
                 drive(command, running)
                 _deliver(channel, messages.Ended())
-                output = _output_from(channel, patience=0 if run.detach else None)
+                output = _output_from(channel)
                 _deliver(channel, command.finish(output.stdout, output.stderr))
             finally:
-                if not run.detach:
-                    self._active_at = time.monotonic()
+                self._active_at = time.monotonic()
                 self._running.remove(running)
 
 
@@ -243,8 +256,8 @@ def _deliver(channel: Channel, message: Message) -> None:
         channel.send(message)
 
 
-def _output_from(channel: Channel, patience: float | None) -> messages.Finish:
-    while channel.readable(patience) and (message := channel.receive()[0]):
+def _output_from(channel: Channel) -> messages.Finish:
+    while message := channel.receive()[0]:
         if isinstance(message, messages.Finish):
             return message
     return messages.Finish(b"", b"")

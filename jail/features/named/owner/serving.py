@@ -7,9 +7,11 @@ import socket
 from collections.abc import Callable
 
 from jail.client.driver import Cancellation
-from jail.errors import SetupError, host_failures
+from jail.errors import AlreadyRunningError, SetupError, host_failures
+from jail.features.named import grants
 from jail.features.named.client import connecting
 from jail.features.named.owner.clients import Clients
+from jail.features.named.owner.keeper import Keeper
 from jail.features.named.storage import names
 from jail.features.named.storage.claim import Claim
 from jail.linux.descriptors import closing
@@ -19,7 +21,7 @@ from jail.plan import programs, secrets
 from jail.policy.options import Request
 
 
-def serve(asked: Request, idle: float | None, on_ready: Callable[[list[str]], None]) -> bool:
+def serve(asked: Request, idle: float | None, on_ready: Callable[[str, list[str]], None]) -> bool:
     """Open the jail, and return when it has ended. Returns False if it ended by itself."""
     name, stop = names.checked(asked.hooks.name), Cancellation()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -36,13 +38,14 @@ def serve(asked: Request, idle: float | None, on_ready: Callable[[list[str]], No
             parts.callback(forkserver.stop, 5)
             parts.callback(clients.finish)  # Once the jail has gone, they hear how commands ended.
             owner = parts.enter_context(Owner(asked._replace(hooks=hooks)))
+            clients.take_charge(owner, Keeper(owner, owner.running_commands), grants.summary(asked))
             claim.write_id(owner.id)
             listener = parts.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
             _listen(listener, name)
         owner.log.write("jail", "low", "started", name)
-        on_ready(owner.reporter.take_warnings())
+        on_ready(owner.id, owner.reporter.take_warnings())
         try:
-            ending = clients.serve(owner, owner.log, owner.launcher.fileno(), listener, stop, idle)
+            ending = clients.serve(owner.log, owner.launcher.fileno(), listener, stop, idle)
         except Exception as error:  # A detached owner has no stderr.
             owner.log.write("jail", "low", "died", name, rule=f"its owner failed: {error!r}")
             raise
@@ -60,7 +63,7 @@ def _claim(name: str) -> Claim:
             return Claim(name)
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as probe:
             if connecting.reach_owner(probe, name):
-                raise SetupError(
+                raise AlreadyRunningError(
                     f"a jail named {name} is already running; use it with "
                     f"`jail exec {name} -- COMMAND`, or end it with `jail stop {name}`"
                 )

@@ -6,7 +6,7 @@ import pickle
 
 from jail import interrupts
 from jail.errors import ProfileError, SetupError, host_failures
-from jail.features.named.client.remote import error_of
+from jail.features.named.client.remote import error_of, failed
 from jail.linux.descriptors import poller
 from jail.owner import forkserver
 from jail.plan import new_python
@@ -25,17 +25,21 @@ class StartNamed(Message):
 
 
 class NamedReady(Message):
+    id: str
     warnings: list[str]
 
 
-def start(asked: Request, idle: float | None) -> list[str]:
-    """Returns the plan's warnings, once clients can connect."""
+def refuse_functions(asked: Request) -> None:
     if asked.hooks.ask or asked.hooks.confirm or asked.hooks.on_alert or asked.hooks.on_record:
         raise ProfileError(
             "a named jail outlives this process, so it cannot call its functions: leave out "
             "on_alert and on_record (`jail audit show --follow` shows its records), "
             "and give ask=True to have `jail exec` ask on its terminal"
         )
+
+
+def start(asked: Request, idle: float | None) -> NamedReady:
+    """Returns once clients can connect. Call `refuse_functions` first."""
     with interrupts.deferred(), host_failures("start the jail's owner"):
         near, far = Channel.pair()
         with near:
@@ -51,7 +55,7 @@ def start(asked: Request, idle: float | None) -> list[str]:
         raise error_of(answer)
     if not isinstance(answer, NamedReady):
         raise SetupError("the jail's owner died as it started; `jail start --foreground` shows why")
-    return answer.warnings
+    return answer
 
 
 def _spawn(fd: int) -> int:
@@ -73,7 +77,7 @@ def be_owner(fd: int) -> None:
     forks.detach(fd)
     forkserver.start_by_fork()
     rlimits.raise_open_files()  # An owner holds a few descriptors for each client.
-    from jail.features.named.owner import clients, serving
+    from jail.features.named.owner import serving
 
     privileges.set_name("jail-owner")
     starter = Channel.adopt(3)
@@ -81,12 +85,12 @@ def be_owner(fd: int) -> None:
         request, _ = starter.receive()
         assert isinstance(request, StartNamed)
 
-        def on_ready(warnings: list[str]) -> None:
+        def on_ready(jail_id: str, warnings: list[str]) -> None:
             with starter:  # If the starter was interrupted this raises, and the jail ends.
-                starter.send(NamedReady(warnings))
+                starter.send(NamedReady(jail_id, warnings))
 
         serving.serve(pickle.loads(request.request), request.idle, on_ready)
     except Exception as error:
-        starter.offer(clients.failed(error))
+        starter.offer(failed(error))
     finally:
         os._exit(0)
