@@ -101,6 +101,9 @@ class _HostTree:
             with open(os.open(temporary, flags, mode, dir_fd=directory), "wb") as file:
                 yield file
 
+    def set_modified(self, path: str, file: IO[bytes], seconds: float) -> None:
+        os.utime(file.fileno(), (seconds, seconds))
+
     @contextlib.contextmanager
     def _replacing(self, path: str) -> Iterator[tuple[int, str]]:
         """A rename never writes through a link or a second name, and never leaves half a file."""

@@ -29,6 +29,7 @@ class Tree(Protocol):
     def reading(self, path: str) -> IO[bytes]: ...
     def make_dir(self, path: str) -> None: ...
     def make_link(self, path: str, text: str) -> None: ...
+    def set_modified(self, path: str, file: IO[bytes], seconds: float) -> None: ...
     def writing(
         self, path: str, info: FileInfo, source: IO[bytes]
     ) -> contextlib.AbstractContextManager[IO[bytes]]: ...
@@ -78,7 +79,16 @@ class JailTree:
                 file = opened.enter_context(self._open_to_write(path, info))
             file.truncate()
             yield file
-            os.fchmod(file.fileno(), info.mode & 0o777)
+            try:
+                os.fchmod(file.fileno(), info.mode & 0o777)
+            except PermissionError:  # It belongs to one of the image's users, and so not to us.
+                files.call(self._link, "chmod", path, f"{info.mode & 0o777:o}")
+
+    def set_modified(self, path: str, file: IO[bytes], seconds: float) -> None:
+        try:
+            os.utime(file.fileno(), (seconds, seconds))
+        except PermissionError:
+            files.call(self._link, "utime", path, repr(seconds))
 
     def _open_to_write(self, path: str, info: FileInfo) -> IO[bytes]:
         return open(files.open_file(self._link, path, "write", info.size), "wb")
@@ -154,7 +164,7 @@ class Copy:
                 left -= writer.write(chunk)
             writer.flush()
             modified = max(-_FARTHEST_TIME, min(info.modified, _FARTHEST_TIME))
-            os.utime(writer.fileno(), (modified, modified))
+            self._sink.set_modified(target, writer, modified)
         self._files += 1
         self._size += info.size - left
 

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         "rename",
         "symlink",
         "chmod",
+        "utime",
     ]
 
 
@@ -156,7 +157,7 @@ class OpenFile(Message):
 
 
 class FileCall(Message):
-    """The answer is a `Value`. `other` is a rename's new path, a link's text, or an octal mode."""
+    """The answer is a `Value`. `other` is a rename's new path, a link's text, a mode or a time."""
 
     call: FileCallName
     path: str

@@ -63,6 +63,8 @@ def _call(request: FileCall) -> object:
             os.rename(path, request.other)
         case "chmod":  # The gate lets the launcher through, so it must leave out set-id bits.
             os.chmod(path, int(request.other, 8) & 0o777)
+        case "utime":
+            os.utime(path, (float(request.other),) * 2)
         case "symlink":
             os.symlink(request.other, path)
     return None

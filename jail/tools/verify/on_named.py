@@ -29,7 +29,7 @@ def be_owner(ground: Playground) -> None:
     """The main function of the canary jail's owner. If verify is killed, it ends once idle."""
     asked = _request(ground)
     asked = asked._replace(hooks=asked.hooks._replace(name=_NAME))
-    serving.serve(asked, STEP_TIMEOUT, lambda _: print(flush=True))
+    serving.serve(asked, STEP_TIMEOUT, lambda *_: print(flush=True))
 
 
 @contextlib.contextmanager

@@ -89,6 +89,7 @@ def test_ids_lists_signals_and_mistakes(j):
     for id, why in [(own.id, "not detached"), ("\x1b", "no detached command"), (own, "not a")]:
         with pytest.raises(jail.ProfileError, match=why):
             j.attach(id)
+    own.close()
     with j.attach(server.id) as visitor:
         pass
     with pytest.raises(ValueError, match="closed"):
@@ -187,7 +188,8 @@ def test_a_stream_always_holds_its_true_start_and_end(monkeypatch):
             offset, pieces = 0, []
             while offset < len(whole):
                 start, piece = stream.read(offset, len(whole))
-                assert piece == whole[start : (offset := start + len(piece))]
+                offset = start + len(piece)
+                assert piece == whole[start:offset]
                 pieces.append(piece)
             assert b"".join(pieces) == stream.value() and len(stream) <= size
             assert stream.value()[:1] + stream.value()[-1:] == whole[:1] + whole[-1:]

@@ -139,10 +139,15 @@ def test_the_users_of_an_image(cli):
     assert j.run(["/tmp/d/hers"], user="ann").stdout == b"ran\n"
     j.make_dir("/tmp/e", user="ann")
     j.rename("/tmp/d/hers", "/tmp/e/hers", user="ann")
+    os.chmod("README.md", 0o640), os.utime("README.md", (1000, 1000))
     j.upload("README.md", "/tmp/e", user="ann")
     j.download("/tmp/e/README.md", "back", user="ann")
     assert j.list_dir("/tmp/e", user="ann") == ["README.md", "hers"] and os.path.exists("back")
-    assert j.stat("/tmp/e/README.md").uid == 1000
+    uploaded = j.stat("/tmp/e/README.md")
+    assert (uploaded.uid, uploaded.mode, uploaded.modified) == (1000, 0o640, 1000)
+    j.upload("README.md", "/tmp/e")  # Root, over her file.
+    j.rename("/tmp/e/README.md", "/dev/shm/moved", user="ann")  # To another mount.
+    assert j.stat("/dev/shm/moved").uid == 1000
     j.remove("/tmp/e", recursive=True, user="ann")
     assert not j.exists("/tmp/e", user="ann") and j.read_file("/tmp/roots") == b"secret"
     for method, *arguments in [

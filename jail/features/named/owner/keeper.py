@@ -108,6 +108,7 @@ class Keeper(Link):
     def _list(self) -> list[messages.Listed]:
         rows = {c.id: messages.Listed(c.id, c.argv, c.started_at) for c in self._running()}
         with self._lock:
+            self._forget_oldest()
             rows |= {each.id: each.listed() for each in self._detached.values()}
         return sorted(rows.values(), key=lambda row: row.started)
 
