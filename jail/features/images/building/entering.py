@@ -132,10 +132,12 @@ def _view(context: str) -> int:
         with closing(mounts.open_path("/sys")) as unneeded:
             mounts.move_mount(empty, unneeded)  # An overlay wants two layers, both mounted.
         try:
-            return mounts.fsmount("overlay", userxattr=None, lowerdir=f"/proc/self/fd/{fd}:/sys")
+            view = mounts.fsmount("overlay", userxattr=None, lowerdir=f"/proc/self/fd/{fd}:/sys")
         except OSError as error:
             problem = f"no overlay on {context} ({error.strerror}); is something mounted below it?"
             raise OSError(problem) from None
+    mounts.mount_setattr(view, mounts.RDONLY)
+    return view
 
 
 def _attach(path: str, tree: int) -> None:

@@ -1,0 +1,272 @@
+"""`jail images build`: what it builds, and all that a Dockerfile cannot reach."""
+
+import json
+import os
+import socket
+import subprocess
+import tarfile
+
+import images
+import pytest
+from support import JAIL, eventually, holding, marker, need, sh, sleeping
+
+import jail
+from jail import places
+from jail.features.images.building import api, buildah, limits, sandbox
+from jail.features.images.storage import changes, rights
+from jail.policy import options
+
+slow = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def base():
+    if os.getuid() == 0:
+        pytest.skip("root cannot build")
+    images.program("buildah"), images.program("crun")
+    need(rights.tools().id_maps, "subordinate ids")
+    return images.tiny()
+
+
+def build(text, name="built", **more):
+    """Builds the workspace, and returns what the build wrote."""
+    with open("Dockerfile", "w") as file:
+        file.write(text)
+    jail.build_image(".", name, on_output=(lines := []).append, **more)
+    return "\n".join(lines)
+
+
+def failure(text, **more):
+    with open("Dockerfile", "w") as file:
+        file.write(text)
+    with pytest.raises(jail.JailError) as caught:
+        jail.build_image(".", "failed", **more)
+    assert "failed" not in [image.name for image in jail.images()]
+    assert not os.listdir(f"{places.state_dir()}/images/work")
+    return str(caught.value)
+
+
+def inside(script, image="built"):
+    return sh(script, "task", image=image, root=True, check=True).stdout
+
+
+def named(name):
+    return next(image for image in jail.images() if image.name == name)
+
+
+def test_an_image_keeps_owners_modes_and_settings_and_shares_its_base(ws, cli):
+    (ws / "private").write_text("left out")
+    (ws / ".dockerignore").write_text("private\n")
+    (ws / "Dockerfile").write_bytes(
+        b"\xef\xbb\xbf# A comment\r\nFROM tiny\r\nARG WORD\r\nCOPY --chown=5:6 . /app\r\n"
+        b"RUN printf '\\033]0;%s\\n' $WORD | tee /word; chmod 4711 /word; rm /etc/os-release\r\n"
+        b'WORKDIR /app\r\nUSER 5\r\nENTRYPOINT ["echo"]\r\nCMD ["hi"]\r\n'
+    )
+    done = cli("images", "build", ".", "--name", "built", "--build-arg", "WORD=a=b,c")
+    assert done.stdout.startswith("built: built ("), done.stderr
+    assert "\\x1b]0;a=b,c\n" in done.stderr and "\x1b" not in done.stderr
+    built, tiny = named("built"), named("tiny")
+    assert (built.user, built.entrypoint, built.command) == ("5", ("echo",), ("hi",))
+    assert built.layers[-len(tiny.layers) :] == tiny.layers
+    assert not any(os.path.exists(f"{each}/usr/bin/busybox") for each in built.layers[:-1])
+    script = "pwd; ls; stat -c %u:%g README.md; stat -c %a /word; test ! -e /etc/os-release"
+    assert inside(script).split() == ["/app", "Dockerfile", "README.md", "5:6", "4711"]
+
+
+@slow
+def test_stages_arguments_and_other_images():
+    build("FROM scratch\nCOPY README.md /note\n", "team/data:latest")
+    said = build(
+        "ARG BASE=absent\nFROM $BASE AS first\nRUN echo ran$((1+1)) | tee /made\n"
+        "FROM unused AS unused\n"
+        "FROM tiny:latest AS second\nCOPY --from=first /made /\nCOPY --from=team/data /note /\n"
+        'SHELL ["/bin/env", "BY=shell", "sh", "-c"]\n'
+        "RUN --mount=type=bind,from=team/data,target=/m echo $BY | cat /m/note - > /both\n"
+        "FROM second\nRUN false\n",
+        build_args={"BASE": "tiny"},
+        target="second",
+    )
+    assert said.count("ran2") == 1
+    assert inside("cat /made /note /both") == "ran2\nTODO: write\nTODO: write\nshell\n"
+    assert named("built").layers[-1] == named("tiny").layers[-1]
+    assert "no image data" in failure("FROM team/data\nFROM data\nCOPY --from=0 /note /\n")
+
+
+@slow
+def test_an_image_is_the_base_of_the_next_even_under_its_own_name():
+    build("FROM tiny\nRUN touch /one; chown 7:8 /one; rm /etc/os-release\nENV A=1\nUSER 7\n")
+    first = named("built")
+    assert "uid=7" in build("FROM built\nRUN id\nUSER 0\nRUN touch /two\n")
+    assert named("built").layers[-len(first.layers) :] == first.layers
+    assert inside("echo $A; stat -c %u /one /two; ls /etc/os* || :").split() == ["1", "7", "0"]
+    build("FROM tiny\nCMD true\n", "settings")
+    assert named("settings").layers == named("tiny").layers
+
+
+@slow
+def test_a_dockerfile_elsewhere(ws, tmp_path):
+    (tmp_path / "Other").write_text("FROM tiny\nCOPY . /app\n")
+    (tmp_path / "Other.dockerignore").write_text("README.md\n")
+    (ws / "kept").touch()
+    jail.build_image(ws, "built", file=tmp_path / "Other")
+    assert "kept" in inside("ls /app")
+
+
+def test_bad_arguments(ws, home, cli):
+    for context, more, said in [
+        ("absent", {}, "not a directory"),
+        (".", {}, "has no Dockerfile"),
+        (".", {"file": "absent"}, "absent does not exist"),
+        (".", {"build_args": {"A": 1}}, "must be a string"),
+        (".", {"allow_host": "example.com"}, "allow_host"),
+        (home, {}, "refusing to build from"),
+    ]:
+        with pytest.raises(jail.ProfileError, match=said):
+            jail.build_image(context, "built", **more)
+    (ws / "Dockerfile").write_text("FROM tiny\n")
+    done = cli("images", "build", ".", "--name", "built", under=["setpriv", "--no-new-privs"])
+    assert "a build needs real users" in done.stderr and done.returncode == 125
+
+
+def test_without_buildah(monkeypatch):
+    found = buildah.programs.host_program
+    monkeypatch.setattr(buildah.programs, "host_program", lambda n: None if n == "buildah" else found(n))
+    assert "apt-get install buildah" in failure("FROM tiny\n")
+
+
+@slow
+def test_a_failure_says_why():
+    assert "the cause\n" in failure("FROM tiny\nRUN echo the cause; exit 3\n")
+    said = failure("FROM example.com/absent:1\n")
+    assert "jail images import docker://example.com/absent:1" in said and "--allow-host" in said
+
+
+@slow
+def test_a_dockerfile_reads_only_its_context(ws, secret, monkeypatch, tmp_path):
+    monkeypatch.setenv("TOKEN", "canary-secret")
+    (ws / "link").symlink_to(secret)
+    (ws / "up").symlink_to(secret.parent)
+    layout = images.layout(tmp_path / "layout", images.layer(images.entry("f", b"canary-secret")))
+    for text in (
+        f"FROM tiny\nCOPY {secret} /\n",
+        "FROM tiny\nADD ../outside/secret /\n",
+        "FROM tiny\nCOPY up/secret /\n",
+        "FROM tiny\nRUN --mount=type=bind,source=up,target=/m cat /m/secret\n",
+        f"FROM tiny\nRUN --mount=type=bind,source=../../..{secret.parent},target=/m cat /m/secret\n",
+        f"FROM oci:{layout}\n",
+        "FROM tiny\nARG TOKEN\nRUN env | grep canary\n",
+    ):
+        assert "canary-secret" not in failure(text)
+    (ws / "Dockerfile").unlink()
+    (ws / "Dockerfile").symlink_to(secret)
+    with pytest.raises(jail.JailError) as caught:
+        jail.build_image(".", "built")
+    assert "canary" not in str(caught.value).lower()
+
+
+def test_buildah_itself_is_confined(ws, secret, listener):
+    """A shell takes its place, with all of its rights, as if a Dockerfile had taken it over."""
+    state, port = places.state_dir(), listener.getsockname()[1]
+    script = f"""
+    try() {{ sh -c "$2" > /dev/null 2>&1 && echo $1; }}
+    try read 'cat /context/README.md'
+    try write 'touch /tmp/file'
+    try mount 'mount -t tmpfs none /tmp'
+    try secret 'cat {secret} || cat /proc/1/root{secret} || ls {state}'
+    try remount 'mount -o remount,bind,rw /context || mount -o remount,bind,rw /usr'
+    try unmount 'umount -l /proc || umount -l /context'
+    try change 'touch /context/new || touch /new || touch /etc/hosts'
+    try namespace 'unshare --user true'
+    try network 'echo 5 > /proc/sys/net/ipv4/ip_unprivileged_port_start'
+    try port 'python3 -c "import socket; socket.create_connection((\\"127.0.0.1\\", {port}))"'
+    try socket 'python3 -c "import socket; socket.socket(1).connect(\\"/context/socket\\")"'
+    try python 'python3 -c "import socket; socket.socket(1)"'
+    try family 'python3 -c "import socket; socket.socket(socket.AF_VSOCK)"'
+    echo descriptors $(ls /proc/$$/fd)
+    """
+    with (
+        socket.create_server("socket", family=socket.AF_UNIX),
+        changes.work_directory(state) as work,
+        api._empty_image(state, work) as empty,
+    ):
+        request = options.request("task", None, {"root": True, "image": empty.image.digest})
+        bounds, lines = limits.Limits(request.profile, work), []
+        os.mkdir(f"{work}/tmp")
+        sandbox.Sandbox(request, rights.tools().id_maps.ids, bounds, lines.append).run(
+            ["/bin/sh", "-c", script], writable={"/tmp": f"{work}/tmp"}, context=str(ws)
+        )
+    assert lines[:-1] == ["read", "write", "mount", "python"]
+    assert lines[-1] in ("descriptors 0 1 2", "descriptors 0 1 2 3")  # The last is the shell's.
+
+
+def test_a_build_reaches_only_the_named_hosts(internet, home):
+    allowed, other = internet.serve("site.test"), internet.serve("other.test")
+    said = build(
+        f"FROM tiny\nADD {allowed.url}/hello /added\n"
+        f"RUN wget -O /got {allowed.url}/hello; env > /env; ! wget {other.url}/hello"
+        f" && ! wget http://127.0.0.1:{other.port}/hello\n",
+        allow_host=[allowed.host],
+    )
+    assert not other.seen and "jail: other.test" in said
+    assert inside("cat /added /got") == "hellohello" and "proxy" not in inside("cat /env").lower()
+    assert [name for name, _ in named("built").env] == ["PATH"]
+    added = [images.files(layer) for layer in named("built").layers[:-1]]
+    assert {path for files in added for path in files if files[path]} == {"added", "got", "env"}
+    log = "".join(path.read_text() for path in home.glob(".local/state/jail/**/*.jsonl"))
+    records = [(each["outcome"], each["target"]) for each in map(json.loads, log.splitlines())]
+    assert any(outcome == "refused" and "other.test" in target for outcome, target in records)
+    assert any(target == allowed.host for _, target in records)
+
+
+@slow
+def test_without_a_gateway_the_proxy_serves(internet, monkeypatch):
+    monkeypatch.setattr(sandbox.Network, "divert", lambda _: False)
+    site = internet.serve()
+    build(f"FROM tiny\nRUN wget -O /got {site.url}/hello\n", allow_host=[site.host])
+    assert inside("cat /got") == "hello"
+    assert [name for name, _ in named("built").env] == ["PATH"]
+
+
+@slow
+def test_a_base_comes_from_a_named_registry_unless_it_is_stored(tmp_path, serve):
+    with tarfile.open(tmp_path / "root.tar", "w") as archive:
+        (root := images.tiny_tree(tmp_path / "root")).joinpath("remote").touch()
+        archive.add(root, ".")
+    with images.registry(tmp_path / "registry") as host:
+        images.push(tmp_path / "root.tar", reference := f"{host}/base:1")
+        text = f"FROM {reference}\nRUN touch /new\n"
+        assert "--allow-host" in failure(text)
+        assert "--allow-host" in failure(text, allow_host=[serve().host])
+        build(text, "one", allow_host=[host])
+        build(text + "RUN touch /more\n", "two", allow_host=[host])
+        assert inside("ls /remote", "one") and named("one").layers[-1] == named("two").layers[-1]
+        assert os.path.exists(f"{named('two').layers[-1]}/remote")
+        images.tiny(reference)
+        build(text, allow_host=[host])
+        assert "remote" not in inside("ls /")
+
+
+@slow
+@pytest.mark.parametrize(
+    ("limit", "step"),
+    [
+        ({"timeout": "2s"}, "true"),
+        ({"memory": "200M"}, "head -c 400000000 /dev/zero | tr '\\0' x | (a=$(cat); sleep 99)"),
+        ({"disk": "30M"}, "for f in 1 2 3 4; do head -c 20000000 /dev/zero > /$f; done"),
+    ],
+)
+def test_limits(limit, step):
+    mark = marker()
+    said = failure(f"FROM tiny\nRUN {step}; sleep {mark}\n", **limit)
+    assert f"raise it with --{next(iter(limit))}" in said and not holding(mark)
+
+
+@slow
+def test_a_killed_build_leaves_only_rubbish(ws):
+    mark, before = marker(), images.stored()
+    (ws / "Dockerfile").write_text(f"FROM tiny\nUSER 9\nRUN setsid sleep {mark} & wait\n")
+    with subprocess.Popen([*JAIL, "images", "build", "-q", ".", "--name", "built"]) as process:
+        assert eventually(lambda: sleeping(mark))
+        process.kill()
+    assert eventually(lambda: not holding(mark))
+    assert eventually(lambda: changes.collect(places.state_dir()) or images.stored() == before)
