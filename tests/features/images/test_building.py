@@ -78,7 +78,7 @@ def test_stages_arguments_and_other_images():
     build("FROM scratch\nCOPY README.md /note\n", "team/data:latest")
     said = build(
         "ARG BASE=absent\nFROM $BASE AS first\nRUN echo ran$((1+1)) | tee /made\n"
-        "FROM unused AS unused\n"
+        "FROM absent AS unused\n"
         "FROM tiny:latest AS second\nCOPY --from=first /made /\nCOPY --from=team/data /note /\n"
         'SHELL ["/bin/env", "BY=shell", "sh", "-c"]\n'
         "RUN --mount=type=bind,from=team/data,target=/m echo $BY | cat /m/note - > /both\n"
@@ -89,7 +89,8 @@ def test_stages_arguments_and_other_images():
     assert said.count("ran2") == 1
     assert inside("cat /made /note /both") == "ran2\nTODO: write\nTODO: write\nshell\n"
     assert named("built").layers[-1] == named("tiny").layers[-1]
-    assert "no image data" in failure("FROM team/data\nFROM data\nCOPY --from=0 /note /\n")
+    text = 'ARG A=data\nFROM "team/$A"\nFROM ${A}\nCOPY --from=0 /note /\n'
+    assert "no image data" in failure(text)
 
 
 @slow
@@ -109,7 +110,7 @@ def test_a_dockerfile_elsewhere(ws, tmp_path):
     (tmp_path / "Other.dockerignore").write_text("README.md\n")
     (ws / "kept").touch()
     jail.build_image(ws, "built", file=tmp_path / "Other")
-    assert "kept" in inside("ls /app")
+    assert inside("ls /app") == "kept\n"
 
 
 def test_bad_arguments(ws, home, cli):
@@ -130,7 +131,9 @@ def test_bad_arguments(ws, home, cli):
 
 def test_without_buildah(monkeypatch):
     found = buildah.programs.host_program
-    monkeypatch.setattr(buildah.programs, "host_program", lambda n: None if n == "buildah" else found(n))
+    monkeypatch.setattr(
+        buildah.programs, "host_program", lambda n: None if n == "buildah" else found(n)
+    )
     assert "apt-get install buildah" in failure("FROM tiny\n")
 
 
@@ -152,7 +155,7 @@ def test_a_dockerfile_reads_only_its_context(ws, secret, monkeypatch, tmp_path):
         "FROM tiny\nADD ../outside/secret /\n",
         "FROM tiny\nCOPY up/secret /\n",
         "FROM tiny\nRUN --mount=type=bind,source=up,target=/m cat /m/secret\n",
-        f"FROM tiny\nRUN --mount=type=bind,source=../../..{secret.parent},target=/m cat /m/secret\n",
+        f"FROM tiny\nRUN --mount=type=bind,source=../..{secret.parent},target=/m cat /m/secret\n",
         f"FROM oci:{layout}\n",
         "FROM tiny\nARG TOKEN\nRUN env | grep canary\n",
     ):
@@ -182,20 +185,23 @@ def test_buildah_itself_is_confined(ws, secret, listener):
     try socket 'python3 -c "import socket; socket.socket(1).connect(\\"/context/socket\\")"'
     try python 'python3 -c "import socket; socket.socket(1)"'
     try family 'python3 -c "import socket; socket.socket(socket.AF_VSOCK)"'
-    echo descriptors $(ls /proc/$$/fd)
+    try few 'for n in 1 2 3; do sleep 9 & done'
+    try many 'for n in $(seq 60); do sleep 9 & done'
+    cd /proc/$$/fd && echo descriptors *
     """
     with (
         socket.create_server("socket", family=socket.AF_UNIX),
         changes.work_directory(state) as work,
         api._empty_image(state, work) as empty,
     ):
-        request = options.request("task", None, {"root": True, "image": empty.image.digest})
+        grants = {"root": True, "image": empty.image.digest, "processes": 30}
+        request = options.request("task", None, grants)
         bounds, lines = limits.Limits(request.profile, work), []
         os.mkdir(f"{work}/tmp")
         sandbox.Sandbox(request, rights.tools().id_maps.ids, bounds, lines.append).run(
             ["/bin/sh", "-c", script], writable={"/tmp": f"{work}/tmp"}, context=str(ws)
         )
-    assert lines[:-1] == ["read", "write", "mount", "python"]
+    assert lines[:-1] == ["read", "write", "mount", "python", "few"]
     assert lines[-1] in ("descriptors 0 1 2", "descriptors 0 1 2 3")  # The last is the shell's.
 
 
@@ -206,6 +212,7 @@ def test_a_build_reaches_only_the_named_hosts(internet, home):
         f"RUN wget -O /got {allowed.url}/hello; env > /env; ! wget {other.url}/hello"
         f" && ! wget http://127.0.0.1:{other.port}/hello\n",
         allow_host=[allowed.host],
+        build_args={"API_TOKEN": "canary-secret"},
     )
     assert not other.seen and "jail: other.test" in said
     assert inside("cat /added /got") == "hellohello" and "proxy" not in inside("cat /env").lower()
@@ -215,7 +222,7 @@ def test_a_build_reaches_only_the_named_hosts(internet, home):
     log = "".join(path.read_text() for path in home.glob(".local/state/jail/**/*.jsonl"))
     records = [(each["outcome"], each["target"]) for each in map(json.loads, log.splitlines())]
     assert any(outcome == "refused" and "other.test" in target for outcome, target in records)
-    assert any(target == allowed.host for _, target in records)
+    assert any(target == allowed.host for _, target in records) and "canary" not in log
 
 
 @slow
@@ -270,3 +277,14 @@ def test_a_killed_build_leaves_only_rubbish(ws):
         process.kill()
     assert eventually(lambda: not holding(mark))
     assert eventually(lambda: changes.collect(places.state_dir()) or images.stored() == before)
+
+
+@slow
+def test_on_debian(ws):
+    images.debian()
+    build(
+        "FROM debian\nRUN useradd -m al && su al -c 'touch ~/own' && install -m4755 /bin/id /"
+        "\nUSER al\nRUN test $(/id -u) = 0 && getent hosts $(hostname) && ! unshare --user true\n"
+    )
+    assert inside("stat -c %U /home/al/own; su al -c '/id -u'") == "al\n0\n"
+    assert named("built").size < named("debian").size + 2**20

@@ -1,5 +1,6 @@
 """`jail.build_image`."""
 
+import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 
@@ -21,6 +22,7 @@ from jail.policy.calls import Timeout
 from jail.policy.options import NO_DIRECTORY, Request, StrPath
 from jail.policy.profile import Profile, updated
 
+_MOST_NAMES = 64
 _NO_HERE_DOCUMENTS = "buildah reads a here-document, such as <<EOF, only from its version 1.33 on"
 
 
@@ -44,7 +46,7 @@ def build_image(
     The limits that are left out are those of the profile `task`.
     """
     store.checked_name(name)
-    on_line = options.callback({"on_output": on_output}, "on_output")
+    on_line = options.callback({"on_output": on_output}, "on_output") or _ignore
     grants = {"allow_host": allow_host, "timeout": timeout, "memory": memory, "disk": disk}
     task = Profile.load(os.path.join(places.shipped_profiles(), "task.toml"))
     request = options.request(task, NO_DIRECTORY, grants | {"root": True}, "build_image")
@@ -53,19 +55,20 @@ def build_image(
     with host_failures(f"build {name}"):
         recipe, ids = _recipe(context, file, build_args, target), _subordinate_ids()
         try:
-            with changes.work_directory(state_dir) as work, _empty_image(state_dir, work) as empty:
-                limits = Limits(request.profile, work)
-                sandbox = Sandbox(_on(empty.image, request), ids, limits, on_line or _ignore)
-                with Bases(state_dir, work, sandbox) as bases:
-                    builder = Buildah(sandbox, work)
-                    _build(builder, recipe, bases, sandbox.on_line)
-                    layout = builder.push()
-                    importing.import_layout(layout, name)
+            with contextlib.ExitStack() as stack:
+                work = stack.enter_context(changes.work_directory(state_dir))
+                empty = stack.enter_context(_empty_image(state_dir, work)).image
+                sandbox = Sandbox(_on(empty, request), ids, Limits(request.profile, work), on_line)
+                builder = Buildah(sandbox, work, recipe)
+                bases = stack.enter_context(Bases(state_dir, work, sandbox))
+                _build(builder, bases, on_line)
+                base, skip = bases.beneath(layout := builder.push())
+                most = request.profile.disk
+                return importing.import_layout(layout, name, base=base, skip=skip, max_size=most)
         except (SetupError, ProfileError):
             raise
         except JailError as error:
             raise BuildError(f"cannot build {name}: {error}") from None
-        return store.find(places.state_dir(), name)
 
 
 def _ignore(line: str) -> None:
@@ -88,7 +91,7 @@ def _recipe(context: object, file: object, build_args: object, target: object) -
         raise ProfileError(f"the context {given} is not a directory")
     recipe = Recipe(
         importing.real_path(given, "build from"),
-        None,
+        "/recipe/Dockerfile",
         {},
         schema.checked(values.variables, build_args or {}, "build_args"),
         None if target is None else schema.checked(values.text, target, "target"),
@@ -102,10 +105,10 @@ def _recipe(context: object, file: object, build_args: object, target: object) -
             return recipe._replace(file=f"{buildah.CONTEXT}/{os.path.relpath(path, top)}")
     if not os.path.isfile(path):
         raise ProfileError(f"{file} is not a file")
-    beside = {"/recipe/Dockerfile": importing.real_path(path, "build from")}
+    beside = {recipe.file: importing.real_path(path, "build from")}
     if os.path.isfile(ignored := f"{path}.dockerignore") and not os.path.islink(ignored):
-        beside["/recipe/Dockerfile.dockerignore"] = importing.real_path(ignored, "build from")
-    return recipe._replace(file="/recipe/Dockerfile", beside=beside)
+        beside[f"{recipe.file}.dockerignore"] = importing.real_path(ignored, "build from")
+    return recipe._replace(beside=beside)
 
 
 def _absolute(path: object, what: str) -> str:
@@ -125,24 +128,21 @@ def _on(image: Image, request: Request) -> Request:
     return request._replace(profile=updated(request.profile, changed))
 
 
-def _build(
-    builder: Buildah, recipe: Recipe, bases: Bases, on_line: Callable[[str], object]
-) -> None:
+def _build(builder: Buildah, bases: Bases, on_line: Callable[[str], object]) -> None:
     """buildah stops at each image that it lacks. It gets that, and goes on from there."""
-    tagged = set()
-    while (ran := builder.build(recipe, bases.layouts)).exit_code:
+    layouts = bases.layouts
+    while (ran := builder.build(layouts)).exit_code:
         wanted = buildah.missing_image(ran.last_line)
-        if wanted is None or wanted in tagged:
+        if len(layouts) >= _MOST_NAMES and wanted:
+            raise JailError(f"it has more than {_MOST_NAMES} names for images, the limit")
+        if wanted and wanted not in layouts:
+            bases.add(wanted)
+        elif wanted and (word := builder.word_of_failed_from(layouts)) and word not in layouts:
+            layouts[word] = layouts[wanted]
+        else:
             said = ran.last_lines if on_line is _ignore else [ran.last_line]
             hints = [_NO_HERE_DOCUMENTS] if _met_here_document(ran.last_lines) else []
             raise BuildError("\n".join([*said, *ran.notes, *hints]))
-        if wanted not in bases.layouts:
-            bases.add(wanted)
-        elif "@" in wanted:
-            raise JailError(f"buildah takes no digest from an ARG; write {wanted} out in FROM")
-        else:
-            builder.tag(bases.layouts[wanted], wanted)
-            tagged.add(wanted)
     for note in ran.notes:
         on_line(f"jail: {note}")
 

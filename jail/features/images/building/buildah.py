@@ -3,7 +3,7 @@
 import os
 import re
 import resource
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from jail.errors import JailError, SetupError
@@ -19,6 +19,14 @@ _MISSING = re.compile(
     r"(?i:error):? (?:creating build container: (\S+): image not known"
     r"|.*from=(\S+): no stage or image found with that name)"
 )
+_STAGE_BEGINS = re.compile(r"\[(\d{1,6})/\d+\] STEP 1/")
+_BASE_OF_STAGE = re.compile(r'base for stage (\d{1,6}): \\"(\S+)\\"')
+_BASE = re.compile(r"oci:(/jail-base-\d+)")
+# About a store that goes with the build.
+_CHATTER = re.compile(
+    r"Getting image source signatures|Copying (blob|config) sha256:\w+|Storing signatures"
+    r"|Writing manifest to image destination|--> [0-9a-f]+|Successfully tagged localhost/jail\S+"
+)
 _SETTINGS = {
     "/etc/containers/containers.conf": '[engine]\ncgroup_manager = "cgroupfs"\n',
     "/etc/containers/mounts.conf": "",  # Red Hat's would give each step the host's subscriptions.
@@ -30,7 +38,7 @@ _SETTINGS = {
 
 class Recipe(NamedTuple):
     context: str  # On the host, with no link in it.
-    file: str | None  # As buildah sees it.
+    file: str  # As buildah sees it.
     beside: dict[str, str]  # The host's path for each file that it sees outside the context.
     build_args: Sequence[tuple[str, str]]
     target: str | None
@@ -53,68 +61,74 @@ def missing_image(line: str) -> str | None:
 
 
 class Buildah:
-    def __init__(self, sandbox: Sandbox, work: str) -> None:
-        self._sandbox, self._work = sandbox, work
+    def __init__(self, sandbox: Sandbox, work: str, recipe: Recipe) -> None:
+        self._sandbox, self._work, self._recipe = sandbox, work, recipe
         self._program, self._runtime = (program(name, "a build") for name in ("buildah", "crun"))
         self._writable = {path: f"{work}/own{path}" for path in _WRITABLE}
         for directory in self._writable.values():
             os.makedirs(directory)
 
-    def build(self, recipe: Recipe, layouts: Mapping[str, str]) -> Ran:
-        """`layouts` has a directory of the host's for each image that the Dockerfile names."""
-        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    def build(self, layouts: Mapping[str, str]) -> Ran:
+        """`layouts` has a directory of the host's for each word that names an image."""
+        names = {_base_path(number): name for number, name in enumerate(layouts)}
+
+        def tell(line: str) -> None:
+            if not (missing_image(line) or _CHATTER.fullmatch(line)):
+                self._sandbox.on_line(_BASE.sub(lambda found: names.get(found[1], found[0]), line))
+
+        return self._build(layouts, tell)
+
+    def word_of_failed_from(self, layouts: Mapping[str, str]) -> str | None:
+        """As the Dockerfile has it, such as `${BASE}`. buildah 1.28 looks in `layouts` for that."""
+        words, stage = {}, 0
+
+        def listen(line: str) -> None:
+            nonlocal stage
+            if found := _BASE_OF_STAGE.search(line):
+                words[int(found[1])] = found[2].replace(r"\\\"", '"')
+            elif found := _STAGE_BEGINS.match(line):
+                stage = int(found[1]) - 1
+
+        self._build(layouts, listen, "--log-level=debug")
+        return words.get(stage)
+
+    def _build(
+        self, layouts: Mapping[str, str], on_line: Callable[[str], object], *more: str
+    ) -> Ran:
+        recipe, most_files = self._recipe, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         # With --layers a second try repeats no step. Only Docker's format has SHELL.
         words = ["build", "--layers", "--pull=never", "--format=docker", f"--tag={_BUILT}"]
         words += ["--isolation=oci", f"--runtime={self._runtime}", "--identity-label=false"]
         words += ["--network=host", "--uts=host", f"--dns={system.RESOLVER.split()[1]}"]
-        words += [f"--ulimit=nofile={most_files}:{most_files}"]
+        words += [f"--ulimit=nofile={most_files}:{most_files}", f"--file={recipe.file}"]
         words += (f"--build-arg={name}={value}" for name, value in recipe.build_args)
-        words += [f"--file={recipe.file}"] if recipe.file else []
         words += [f"--target={recipe.target}"] if recipe.target else []
-        shown, names = dict(recipe.beside), {}
-        for number, (name, layout) in enumerate(layouts.items()):
-            shown[inside := f"/bases/{number:03}"] = layout
-            names[f"oci:{inside}"] = name
-            words.append(f"--build-context={name}=docker-image://oci:{inside}")
-
-        def tell(line: str) -> None:
-            if not missing_image(line):
-                self._sandbox.on_line(
-                    re.sub(r"oci:/bases/\d+", lambda m: names.get(m[0], ""), line)
-                )
-
-        return self._sandbox._replace(on_line=tell).run(
-            [self._program, *words, CONTEXT],
+        shown = dict(recipe.beside)
+        # Not by tags in its store, where `app` would also find `team/app`.
+        for number, (word, layout) in enumerate(layouts.items()):
+            shown[inside := _base_path(number)] = layout
+            words.append(f"--build-context={word}=docker-image://oci:{inside}")
+        return self._sandbox._replace(on_line=on_line).run(
+            [self._program, *more, *words, CONTEXT],
             writable=self._writable,
             read_only=shown,
             context=recipe.context,
+            variables=recipe.build_args,
             files=_SETTINGS,
         )
-
-    def tag(self, layout: str, name: str) -> None:
-        """Put an image in its store, where it looks for a name that an ARG has made."""
-        pulled = self._quietly(["pull", "--quiet", "oci:/base"], read_only={"/base": layout})
-        self._quietly(["tag", "--", pulled.last_line, name])
 
     def push(self) -> str:
         """Returns a layout of the built image. It is hostile, but nothing writes to it any more."""
         os.mkdir(layout := f"{self._work}/built")
-        words = ["push", "--quiet", "--disable-compression", _BUILT, "oci:/built:latest"]
-        self._quietly(words, writable={"/built": layout})
-        return layout
-
-    def _quietly(
-        self,
-        words: list[str],
-        read_only: Mapping[str, str] | None = None,
-        writable: Mapping[str, str] | None = None,
-    ) -> Ran:
         ran = self._sandbox._replace(on_line=lambda _: None).run(
-            [self._program, *words],
-            writable={**self._writable, **(writable or {})},
-            read_only=read_only,
+            [self._program, "push", "--quiet", "--disable-compression", _BUILT, "oci:/built:it"],
+            writable=self._writable | {"/built": layout},
             files=_SETTINGS,
         )
         if ran.exit_code:
-            raise JailError(f"buildah {words[0]} failed: {ran.last_line}")
-        return ran
+            raise JailError(f"buildah did not write the image: {ran.last_line}")
+        return layout
+
+
+def _base_path(number: int) -> str:
+    return f"/jail-base-{number}"

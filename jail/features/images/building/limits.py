@@ -3,10 +3,14 @@
 import contextlib
 import os
 import re
+import threading
 import time
+from collections.abc import Iterator
 
+from jail.errors import JailError
 from jail.features.images.storage import rights
 from jail.linux import proc
+from jail.owner.launcher import Launcher
 from jail.policy.profile import Profile
 from jail.policy.values import show_size
 from jail.text import show_duration
@@ -20,22 +24,42 @@ class Limits:
     def __init__(self, profile: Profile, work: str) -> None:
         self.profile, self._work = profile, work
         self._began = time.monotonic()
-        self._next_look, self._next_walk = 0.0, self._began + _LEAST_REST
+        self._next_walk = self._began + _LEAST_REST
         self._used, self._free = 0, self._free_now()
 
-    def breach(self, init: int) -> str | None:
-        """The limit that the processes of the jail of `init` have passed, and the way out."""
+    @contextlib.contextmanager
+    def watching(self, launcher: Launcher) -> Iterator[None]:
+        """Kills the jail at a limit, and then raises JailError.
+
+        It has a thread, since whoever reads the build's output may keep the caller's waiting.
+        """
+        over, breaches = threading.Event(), []
+
+        def watch() -> None:
+            try:
+                while not over.wait(INTERVAL):
+                    self._check(launcher.init_pid)
+            except Exception as error:  # A build that cannot be measured ends too.
+                breaches.append(error)
+                launcher.kill()
+
+        (thread := threading.Thread(target=watch, name="jail-build", daemon=True)).start()
+        try:
+            yield
+        finally:
+            over.set()
+            thread.join()
+        if breaches:
+            raise breaches[0]
+
+    def _check(self, init: int) -> None:
         timeout, memory, disk = self.profile.timeout, self.profile.memory, self.profile.disk
-        if (now := time.monotonic()) < self._next_look:
-            return None
-        self._next_look = now + INTERVAL
-        if timeout and now > self._began + timeout:
-            return _reached("timeout", show_duration(timeout))
+        if timeout and time.monotonic() > self._began + timeout:
+            raise _reached("timeout", show_duration(timeout))
         if memory and _memory(init) > memory:
-            return _reached("memory", show_size(memory))
+            raise _reached("memory", show_size(memory))
         if disk and self._is_over(disk):
-            return _reached("disk", show_size(disk))
-        return None
+            raise _reached("disk", show_size(disk))
 
     def _free_now(self) -> int:
         found = os.statvfs(self._work)
@@ -51,8 +75,8 @@ class Limits:
         return self._used > limit
 
 
-def _reached(name: str, value: str) -> str:
-    return f"the limit of {value} was reached; raise it with --{name}"
+def _reached(name: str, value: str) -> JailError:
+    return JailError(f"the limit of {value} was reached; raise it with --{name}")
 
 
 def _memory(init: int) -> int:

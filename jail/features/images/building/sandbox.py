@@ -80,8 +80,13 @@ class Sandbox(NamedTuple):
         read_only: Mapping[str, str] | None = None,
         context: str | None = None,
         files: Mapping[str, str] | None = None,
+        variables: Sequence[tuple[str, str]] = (),
     ) -> Ran:
-        """Raises JailError at a limit. On return no process of the run is left."""
+        """Raises JailError at a limit. On return no process of the run is left.
+
+        `variables` are those in `argv`, which the audit log masks as it does a command's.
+        """
+        last_lines = collections.deque[str](maxlen=_LINES_KEPT)
         with Owner(self.request) as jail:
             network, profile = egress.of(jail.plan), self.limits.profile
             orders: list[object] = [jail.launcher.fileno(), jail.launcher.pid, self.ids]
@@ -89,11 +94,14 @@ class Sandbox(NamedTuple):
             orders += [{**_FILES, _AUTHORITIES: network.bundle, **(files or {})}]
             orders += [argv, _VARIABLES | _proxy_variables(jail)]
             marks, began, run_id = jail.reporter.marks(), time.monotonic(), new_id()
-            line = jail.log.command(run_id, list(map(os.fsencode, argv)), jail.plan.spec.cwd, ())
-            finished = Finished(run_id, line, Ending("signaled", 137), 0)
+            words = list(map(os.fsencode, argv))
+            recorded = jail.log.command(run_id, words, jail.plan.spec.cwd, variables)
+            finished = Finished(run_id, recorded, Ending("signaled", 137), 0)
             try:
-                with _entered(jail, orders) as process:
-                    last_lines = self._follow(process, jail)
+                with self.limits.watching(jail.launcher), _entered(jail, orders) as process:
+                    for line in _lines(process):
+                        last_lines.append(printable(line, keep="\t"))
+                        self.on_line(last_lines[-1])
                 finished.ending = Ending("exited", process.returncode)
             finally:
                 finished.duration = time.monotonic() - began
@@ -102,18 +110,7 @@ class Sandbox(NamedTuple):
         if process.returncode and last_lines and last_lines[0].startswith(_NOT_CONFINED):
             raise SetupError(last_lines[0].removeprefix("jail: "))
         notes = [*map(str, finished.refused), *finished.warnings]
-        return Ran(process.returncode, last_lines, list(map(printable, notes)))
-
-    def _follow(self, process: "subprocess.Popen[bytes]", jail: Owner) -> list[str]:
-        assert process.stdout
-        last = collections.deque[str](maxlen=_LINES_KEPT)
-        for line in _lines(process):
-            if line is not None:
-                last.append(line := printable(line, keep="\t"))
-                self.on_line(line)
-            if breach := self.limits.breach(jail.launcher.init_pid):
-                raise JailError(breach)
-        return list(last)
+        return Ran(process.returncode, list(last_lines), list(map(printable, notes)))
 
 
 def _proxy_variables(jail: Owner) -> dict[str, str]:
@@ -149,8 +146,8 @@ def _entered(jail: Owner, orders: object) -> Iterator["subprocess.Popen[bytes]"]
             jail.launcher.kill()  # The process ends with its child, which is in the jail.
 
 
-def _lines(process: "subprocess.Popen[bytes]") -> Iterator[str | None]:
-    """Its output, until it ends. None stands for a silence."""
+def _lines(process: "subprocess.Popen[bytes]") -> Iterator[str]:
+    """Its output, until it ends."""
     assert process.stdout
     decoder, pending = codecs.getincrementaldecoder("utf-8")("backslashreplace"), ""
     fd = process.stdout.fileno()
@@ -166,6 +163,5 @@ def _lines(process: "subprocess.Popen[bytes]") -> Iterator[str | None]:
             yield from (line.rstrip("\r").rpartition("\r")[2] for line in whole)
         elif has_ended:
             break
-        yield None
     yield from filter(None, [pending])
     process.wait()
