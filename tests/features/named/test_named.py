@@ -407,11 +407,12 @@ def test_foreground_tells_systemd_and_ends_on_sigterm(cli):
             assert b"alert: refused unshare" in owner.stderr.read() and owner.wait() == 0
 
 
-def test_exec_imports_nothing_heavy(named):
+@pytest.mark.parametrize("how", ["--", "--detach"])
+def test_exec_imports_nothing_heavy(named, how):
     named()
     code = f"import sys; sys.path.append({str(Path(jail.__file__).parents[1])!r})\n"
     code += "from jail.__main__ import main; main()"
-    command = [sys.executable, "-IS", "-X", "importtime", "-c", code, "exec", "work", "--", "true"]
+    command = [sys.executable, "-IS", "-X", "importtime", "-c", code, "exec", "work", how, "true"]
     done = subprocess.run(command, input="", capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     heavy = "typing enum re contextlib dataclasses click socket threading pickle json psutil"
