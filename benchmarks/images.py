@@ -1,8 +1,9 @@
-"""Jails from images beside rootless podman, the cost of forks, and how far --disk overshoots."""
+"""Images beside rootless podman and buildah, the cost of forks, and how far --disk overshoots."""
 
 import contextlib
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,8 +14,9 @@ from pathlib import Path
 from timing import Work, interleaved, plain, report, rest
 
 import jail
+from jail.features.images.storage import rights
 
-ROUNDS, FORKS, MB = 15, 16, 1 << 20
+ROUNDS, FORKS, IMAGES, MB = 15, 16, 10, 1 << 20
 FILL = "for n in $(seq 100); do head -c 20M /dev/zero > f$n; done"
 WRITERS = {
     "large files": FILL,
@@ -35,8 +37,7 @@ def make_root(root: Path, files: int) -> None:
 
 
 def used(path: Path) -> int:
-    done = subprocess.run(["du", "-sk", path], capture_output=True)
-    return int(done.stdout.split()[0]) * 1024
+    return rights.size(str(path))
 
 
 def launches(top: Path, podman: list[str] | None) -> None:
@@ -53,9 +54,49 @@ def launches(top: Path, podman: list[str] | None) -> None:
                 print(f"podman is left out, as it cannot run a container: {tried.stderr.strip()}")
             else:
                 works["podman run --rm"] = partial(plain, command)
-        works["jail.run"] = partial(jail.run, ["/bin/true"], "task", image=name, check=True)
+        run_true = partial(jail.run, ["/bin/true"], "task", image=name, check=True)
+        works["jail.run"] = run_true
+        if run_true(root=True).enforced["users"] == "real":
+            works["jail.run, real users"] = partial(run_true, root=True)
+        else:
+            print("real users are left out, as this user has no subordinate ids")
         title = f"A fresh jail from an image of {size / MB:.0f} MB"
-        report(title, interleaved(works, ROUNDS, rest), 0.1 if len(works) > 1 else None)
+        target = 1 / 8 if "podman run --rm" in works else None
+        report(title, interleaved(works, ROUNDS, rest), target)
+
+
+def sharing(top: Path, podman: list[str] | None) -> None:
+    """buildah makes the images, in a storage that holds nothing else, and jail imports them."""
+    if not (podman and shutil.which("buildah")):
+        print("\nShared layers are left out: they are compared with rootless buildah")
+        return
+    buildah = [*podman[: podman.index("podman")], "buildah", f"--root={top}/buildah"]
+    buildah += [f"--runroot={top}/run/buildah", "--storage-driver=overlay"]
+
+    def build(base: str, files: Path, name: str) -> None:
+        plain([*buildah, "from", "--pull-never", "--name=work", base])
+        plain([*buildah, "copy", "work", str(files), "/"])
+        plain([*buildah, "commit", "--rm", "work", name])
+
+    make_root(top / "base", 5_000)
+    build("scratch", top / "base", "base")
+    before, times = used(top / "state"), []
+    for number in range(IMAGES):
+        (files := top / f"task{number}").mkdir()
+        (files / "task").write_bytes(os.urandom(2 * MB))
+        build("base", files, files.name)
+        plain([*buildah, "push", "--disable-compression", files.name, f"oci:{top}/layout:{number}"])
+        began = time.perf_counter()
+        jail.import_image(f"{top}/layout:{number}", files.name)
+        times.append(time.perf_counter() - began)
+    ours, theirs = used(top / "state") - before, used(top / "buildah")
+    verdict = "met" if ours <= 1.2 * theirs else "MISSED"
+    print(f"\n{IMAGES} images that each add 2 MB to one base")
+    figures = f"{ours / MB:.0f} MB beside buildah's {theirs / MB:.0f} MB  {ours / theirs:.2f}x"
+    print(f"  {figures}  target 1.2x: {verdict}")
+    print(
+        f"  importing the first {times[0]:.2f} s, each other {statistics.median(times[1:]):.2f} s"
+    )
 
 
 def forks(state: Path) -> None:
@@ -109,8 +150,10 @@ if __name__ == "__main__":
     if not os.path.exists("/bin/busybox"):
         sys.exit("this needs busybox-static")
     with contextlib.ExitStack() as parts:
-        top = Path(parts.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+        top = Path(tempfile.mkdtemp())
+        parts.callback(rights.remove, str(top))
         os.environ["XDG_STATE_HOME"] = f"{top}/state"
-        launches(top, rootless_podman(top, parts))
+        launches(top, podman := rootless_podman(top, parts))
+        sharing(top, podman)
         forks(top / "state")
         overshoot()

@@ -41,10 +41,11 @@ def home(tmp_path, monkeypatch):
     for name in ("PIP_CONFIG_FILE", "NPM_CONFIG_GLOBALCONFIG"):  # Not this machine's registries.
         monkeypatch.setenv(name, os.devnull)
     yield path
-    if os.path.isdir(store := f"{path}/.local/state/jail/images"):
+    if os.path.isdir(f"{path}/.local/state/jail/images"):
         from jail.features.images.storage import rights
 
-        rights.remove(store)  # pytest could not delete the files of an image's other users.
+        # pytest could not delete the files of an image's other users.
+        rights.remove(f"{path}/.local/state/jail")
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """What a release has stored opens, whole, in every later one.
 
 samples/0.2.0/ was made by commit 923fc56, with samples/make_samples.py. Never edit or remake it.
+samples/unreleased/ has the formats that are newer.
 
 Each sample was made in /tmp/sample, and is moved to the test's directory. What is keyed by a path
 or an inode gets its new key from the release's formula, which is written out here: if jail's
@@ -54,7 +55,7 @@ def unpack(name, top):
 
     tarfile makes no whiteout for an ordinary user, and sets no xattr.
     """
-    with tarfile.open(SAMPLES / f"{name}.tar.gz") as archive:
+    with tarfile.open(next(SAMPLES.parent.glob(f"*/{name}.tar.gz"))) as archive:
         for member in archive:
             (path := top / member.name).parent.mkdir(parents=True, exist_ok=True)
             if member.isdir():
@@ -126,7 +127,7 @@ def without(files, *names):
 
 
 def test_no_sample_is_large_or_names_a_user_or_a_place_of_its_machine():
-    samples = list(SAMPLES.iterdir())
+    samples = list(SAMPLES.parent.glob("*/*.tar.gz"))
     assert samples
     for sample in samples:
         assert sample.stat().st_size < 8192
@@ -301,8 +302,13 @@ def files_on(name):
         return {path.removeprefix("/app/"): busybox(opened, "cat", path) for path in paths}
 
 
-def test_images_are_listed_with_their_facts(tmp_path, state, output):
-    unpack("images-v1", tmp_path)
+@pytest.fixture(params=["images-v1", "images-v2"])
+def sample(request, tmp_path):
+    unpack(request.param, tmp_path)
+    return request.param
+
+
+def test_images_are_listed_with_their_facts(sample, state, output):
     images = {image.name: image for image in jail.images()}
     assert sorted(images) == [BASE, "snapshot"]
     for name, image in images.items():
@@ -310,6 +316,9 @@ def test_images_are_listed_with_their_facts(tmp_path, state, output):
         stored = json.loads((state / "images/records" / image.digest[7:]).read_text())
         assert (image.size, image.created) == (stored["size"], stored["created"])
         assert (dict(image.env), image.working_dir) == ({"WORD": "sample"}, "/app")
+        first = (None, (), (), None, True)
+        second = ("7:8", ("/app/tool",), ("an argument",), None, False)
+        assert image[7:12] == (first if sample == "images-v1" else second)
     assert images["snapshot"].layers[1:] == images[BASE].layers
     listed = {row["name"]: row["digest"] for row in output("images", "list", "--json")}
     assert listed == {name: image.digest for name, image in images.items()}
@@ -318,8 +327,7 @@ def test_images_are_listed_with_their_facts(tmp_path, state, output):
 @pytest.mark.parametrize(
     ("name", "files", "mode"), [(BASE, IMPORTED, 755), ("snapshot", SNAPSHOT, 600)]
 )
-def test_an_image_runs_with_its_files_and_settings(tmp_path, output, name, files, mode):
-    unpack("images-v1", tmp_path)
+def test_an_image_runs_with_its_files_and_settings(sample, output, name, files, mode):
     assert files_on(name) == files
     script = "echo $WORD $PWD; /busybox readlink link; /busybox stat -c %a tool"
     options = ["-p", "task", "--image", name, "--mount", f"{BUSYBOX}:/busybox"]
@@ -327,8 +335,7 @@ def test_an_image_runs_with_its_files_and_settings(tmp_path, output, name, files
     assert said == f"sample /app\nedited\n{mode}\n"
 
 
-def test_a_snapshot_outlives_its_image_takes_another_and_exports(tmp_path, output):
-    unpack("images-v1", tmp_path)
+def test_a_snapshot_outlives_its_image_takes_another_and_exports(sample, tmp_path, output):
     output("images", "remove", BASE)
     with on_image("snapshot") as opened:
         opened.write_file("/app/later", "later\n")

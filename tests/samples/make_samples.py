@@ -1,6 +1,6 @@
 """Makes a sample of each format that the installed release stores. With that release's Python:
 
-    python -P tests/samples/make_samples.py tests/samples/VERSION
+    python -P tests/samples/make_samples.py tests/samples/VERSION [SAMPLE...]
 
 It needs git and a static /bin/busybox. Each archive is a part of /tmp/sample as the release left
 it, and tests/project/test_stored_formats.py opens it. Never remake an earlier release's samples.
@@ -117,7 +117,7 @@ def stage_of_a_killed_jail():
     return "ws", f"{STATE}/stages"
 
 
-def oci_layout(path, tree):
+def oci_layout(path, *trees):
     def blob(kind, data):
         data = data if isinstance(data, bytes) else json.dumps(data).encode()
         digest = hashlib.sha256(data).hexdigest()
@@ -126,14 +126,16 @@ def oci_layout(path, tree):
         return {"mediaType": kind, "digest": f"sha256:{digest}", "size": len(data)}
 
     (path / "blobs/sha256").mkdir(parents=True)
-    layer = blob("layer.v1.tar", subprocess.check_output(["tar", "-cC", tree, "."]))
+    tar = ["tar", "--owner=0", "--group=0", "-cC"]
+    layers = [blob("layer.v1.tar", subprocess.check_output([*tar, tree, "."])) for tree in trees]
+    start = {"User": "7:8", "Entrypoint": ["/app/tool"], "Cmd": ["an argument"]}
     config = {
         "os": "linux",
         "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
-        "config": {"Env": ["WORD=sample"], "WorkingDir": "/app"},
-        "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]},
+        "config": {"Env": ["WORD=sample"], "WorkingDir": "/app", **start},
+        "rootfs": {"type": "layers", "diff_ids": [layer["digest"] for layer in layers]},
     }
-    manifest = {"schemaVersion": 2, "config": blob("config.v1+json", config), "layers": [layer]}
+    manifest = {"schemaVersion": 2, "config": blob("config.v1+json", config), "layers": layers}
     index = {"schemaVersion": 2, "manifests": [blob("manifest.v1+json", manifest)]}
     (path / "index.json").write_text(json.dumps(index))
     (path / "oci-layout").write_text('{"imageLayoutVersion": "1.0.0"}')
@@ -142,7 +144,8 @@ def oci_layout(path, tree):
 
 def images():
     on_host(f"mkdir -p ../root/app; cd ../root/app\n{FILES}ln -s edited link; chmod 755 tool")
-    jail.import_image(oci_layout(TOP / "layout", TOP / "root"), "example.com/base:1")
+    on_host("mkdir -p ../top/app; touch ../root/app/early ../top/app/.wh.early")
+    jail.import_image(oci_layout(TOP / "layout", TOP / "root", TOP / "top"), "example.com/base:1")
     script = """
         echo new > added; echo new >> edited; /busybox chmod 600 tool
         /busybox rm -r deleted gone replaced; /busybox mkdir replaced; echo new > replaced/new
@@ -221,7 +224,7 @@ SAMPLES = {
     "stage-v2-commit": stage_with_a_commit,
     "stage-v2-half-applied": half_applied_stage,
     "stage-v2-killed": stage_of_a_killed_jail,
-    "images-v1": images,
+    "images-v2": images,
     "homes-v1": homes,
     "grants-v1": answers,
     "untrusted-v1": untrusted,
@@ -230,18 +233,19 @@ SAMPLES = {
 }
 
 if __name__ == "__main__":
-    (destination := Path(sys.argv[1]).absolute()).mkdir()
+    (destination := Path(sys.argv[1]).absolute()).mkdir(exist_ok=True)
     os.environ.clear()
     os.environ.update(ENVIRONMENT)
     os.umask(0o022)
-    for name, make in SAMPLES.items():
+    for name in sys.argv[2:] or SAMPLES:
         TOP.mkdir()
         try:
             (TOP / "home").mkdir()
             (TOP / "ws").mkdir()
             os.chdir(TOP / "ws")
             Path("README.md").write_text("TODO: write\n")
-            (destination / f"{name}.tar.gz").write_bytes(pack(make()))
+            with open(destination / f"{name}.tar.gz", "xb") as file:
+                file.write(pack(SAMPLES[name]()))
         finally:
             os.chdir("/")
             shutil.rmtree(TOP)
