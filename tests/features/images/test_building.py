@@ -105,6 +105,12 @@ def test_an_image_is_the_base_of_the_next_even_under_its_own_name():
 
 
 @slow
+def test_a_stage_may_have_the_name_of_its_base():
+    build("FROM tiny AS tiny\nRUN touch /one\nFROM tiny\nCOPY --from=tiny /one /two\n")
+    assert inside("ls /one /two") == "/one\n/two\n"
+
+
+@slow
 def test_a_dockerfile_elsewhere(ws, tmp_path):
     (tmp_path / "Other").write_text("FROM tiny\nCOPY . /app\n")
     (tmp_path / "Other.dockerignore").write_text("README.md\n")
@@ -127,6 +133,12 @@ def test_bad_arguments(ws, home, cli):
     (ws / "Dockerfile").write_text("FROM tiny\n")
     done = cli("images", "build", ".", "--name", "built", under=["setpriv", "--no-new-privs"])
     assert "a build needs real users" in done.stderr and done.returncode == 125
+
+
+def test_root_is_refused(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(jail.SetupError, match="ordinary user"):
+        patch.setattr(os, "getuid", lambda: 0)
+        api._subordinate_ids()
 
 
 def test_without_buildah(monkeypatch):

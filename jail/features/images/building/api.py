@@ -130,15 +130,17 @@ def _on(image: Image, request: Request) -> Request:
 
 def _build(builder: Buildah, bases: Bases, on_line: Callable[[str], object]) -> None:
     """buildah stops at each image that it lacks. It gets that, and goes on from there."""
-    layouts = bases.layouts
-    while (ran := builder.build(layouts)).exit_code:
+    layouts: dict[str, str] = {}  # By the word in the Dockerfile.
+    while (ran := builder.build()).exit_code:
         wanted = buildah.missing_image(ran.last_line)
         if len(layouts) >= _MOST_NAMES and wanted:
             raise JailError(f"it has more than {_MOST_NAMES} names for images, the limit")
         if wanted and wanted not in layouts:
-            bases.add(wanted)
-        elif wanted and (word := builder.word_of_failed_from(layouts)) and word not in layouts:
+            layouts[wanted] = bases.layout_of(wanted)
+            builder.provide(wanted, layouts[wanted])
+        elif wanted and (word := builder.word_of_failed_from()) and word not in layouts:
             layouts[word] = layouts[wanted]
+            builder.provide(word, layouts[word])
         else:
             said = ran.last_lines if on_line is _ignore else [ran.last_line]
             hints = [_NO_HERE_DOCUMENTS] if _met_here_document(ran.last_lines) else []

@@ -21,20 +21,19 @@ class Bases(contextlib.ExitStack):
     def __init__(self, state_dir: str, work: str, sandbox: Sandbox) -> None:
         super().__init__()
         self._state_dir, self._work, self._sandbox = state_dir, work, sandbox
-        self.layouts: dict[str, str] = {}  # By the word in the Dockerfile.
         self._own: list[tuple[Image, list[str]]] = []  # Each with the digests of its layers.
 
-    def add(self, name: str) -> None:
+    def layout_of(self, name: str) -> str:
         if not store.NAME.fullmatch(name):
             raise JailError(f"{name!r:.250} cannot name an image")
-        os.makedirs(layout := f"{self._work}/bases/{len(self.layouts)}")
+        os.makedirs(layout := f"{self._work}/bases/{os.urandom(8).hex()}")
         if hold := self._hold(name):
             self._sandbox.on_line(f"jail: {name} is your image {hold.image.name}")
             exporting.write_layout(self.enter_context(hold).image, layout)
             self._own.append((hold.image, _diff_ids(layout)))
         else:
             self._fetch(name, layout)
-        self.layouts[name] = layout
+        return layout
 
     def beneath(self, layout: str) -> tuple[Image | None, int]:
         """The stored image that a built one lies on, if any, and how many layers that accounts for.

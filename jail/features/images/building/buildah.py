@@ -1,13 +1,14 @@
 """buildah's command lines, on a store that only this build has."""
 
+import collections
 import os
 import re
 import resource
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jail.errors import JailError, SetupError
-from jail.features.images.building.sandbox import Ran, Sandbox
+from jail.features.images.building.sandbox import LINES_KEPT, Ran, Sandbox
 from jail.plan import programs, system
 from jail.plan.rules import within
 
@@ -21,7 +22,7 @@ _MISSING = re.compile(
 )
 _STAGE_BEGINS = re.compile(r"\[(\d{1,6})/\d+\] STEP 1/")
 _BASE_OF_STAGE = re.compile(r'base for stage (\d{1,6}): \\"(\S+)\\"')
-_BASE = re.compile(r"oci:(/jail-base-\d+)")
+_MAY_NAME_A_STAGE = re.compile(r"[\w.-]+")
 # About a store that goes with the build.
 _CHATTER = re.compile(
     r"Getting image source signatures|Copying (blob|config) sha256:\w+|Storing signatures"
@@ -64,22 +65,40 @@ class Buildah:
     def __init__(self, sandbox: Sandbox, work: str, recipe: Recipe) -> None:
         self._sandbox, self._work, self._recipe = sandbox, work, recipe
         self._program, self._runtime = (program(name, "a build") for name in ("buildah", "crun"))
+        self._contexts: dict[str, tuple[str, str]] = {}  # A word and a layout, by the path inside.
         self._writable = {path: f"{work}/own{path}" for path in _WRITABLE}
         for directory in self._writable.values():
             os.makedirs(directory)
 
-    def build(self, layouts: Mapping[str, str]) -> Ran:
-        """`layouts` has a directory of the host's for each word that names an image."""
-        names = {_base_path(number): name for number, name in enumerate(layouts)}
+    def provide(self, word: str, layout: str) -> None:
+        """From now on `word`, in the Dockerfile, means the image in this directory of the host's.
+
+        A tag in buildah's store would not always do, since `app` also finds `team/app`. Nor would
+        --build-context, which takes the place of a stage with that name.
+        """
+        if _MAY_NAME_A_STAGE.fullmatch(word):
+            pulled = self._quietly(
+                ["pull", "--quiet", "oci:/jail-base"], {"/jail-base": layout}, {}
+            )
+            self._quietly(["tag", "--", pulled.last_line, word], {}, {})
+        else:
+            self._contexts[f"/jail-base-{len(self._contexts)}"] = word, layout
+
+    def build(self) -> Ran:
+        told = collections.deque[str](maxlen=LINES_KEPT)
 
         def tell(line: str) -> None:
-            if not (missing_image(line) or _CHATTER.fullmatch(line)):
-                self._sandbox.on_line(_BASE.sub(lambda found: names.get(found[1], found[0]), line))
+            if not _CHATTER.fullmatch(line):
+                for inside, (word, _) in reversed(self._contexts.items()):
+                    line = line.replace(f"oci:{inside}", word)
+                told.append(line)
+                if not missing_image(line):
+                    self._sandbox.on_line(line)
 
-        return self._build(layouts, tell)
+        return self._build(tell)._replace(last_lines=list(told))
 
-    def word_of_failed_from(self, layouts: Mapping[str, str]) -> str | None:
-        """As the Dockerfile has it, such as `${BASE}`. buildah 1.28 looks in `layouts` for that."""
+    def word_of_failed_from(self) -> str | None:
+        """As the Dockerfile has it, such as `${BASE}`. buildah 1.28 matches a context with that."""
         words, stage = {}, 0
 
         def listen(line: str) -> None:
@@ -89,12 +108,10 @@ class Buildah:
             elif found := _STAGE_BEGINS.match(line):
                 stage = int(found[1]) - 1
 
-        self._build(layouts, listen, "--log-level=debug")
+        self._build(listen, "--log-level=debug")
         return words.get(stage)
 
-    def _build(
-        self, layouts: Mapping[str, str], on_line: Callable[[str], object], *more: str
-    ) -> Ran:
+    def _build(self, on_line: Callable[[str], object], *more: str) -> Ran:
         recipe, most_files = self._recipe, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         # With --layers a second try repeats no step. Only Docker's format has SHELL.
         words = ["build", "--layers", "--pull=never", "--format=docker", f"--tag={_BUILT}"]
@@ -104,9 +121,8 @@ class Buildah:
         words += (f"--build-arg={name}={value}" for name, value in recipe.build_args)
         words += [f"--target={recipe.target}"] if recipe.target else []
         shown = dict(recipe.beside)
-        # Not by tags in its store, where `app` would also find `team/app`.
-        for number, (word, layout) in enumerate(layouts.items()):
-            shown[inside := _base_path(number)] = layout
+        for inside, (word, layout) in self._contexts.items():
+            shown[inside] = layout
             words.append(f"--build-context={word}=docker-image://oci:{inside}")
         return self._sandbox._replace(on_line=on_line).run(
             [self._program, *more, *words, CONTEXT],
@@ -120,15 +136,17 @@ class Buildah:
     def push(self) -> str:
         """Returns a layout of the built image. It is hostile, but nothing writes to it any more."""
         os.mkdir(layout := f"{self._work}/built")
+        words = ["push", "--quiet", "--disable-compression", _BUILT, "oci:/built:latest"]
+        self._quietly(words, {}, {"/built": layout})
+        return layout
+
+    def _quietly(self, words: list[str], to_read: dict[str, str], to_write: dict[str, str]) -> Ran:
         ran = self._sandbox._replace(on_line=lambda _: None).run(
-            [self._program, "push", "--quiet", "--disable-compression", _BUILT, "oci:/built:it"],
-            writable=self._writable | {"/built": layout},
+            [self._program, *words],
+            writable=self._writable | to_write,
+            read_only=to_read,
             files=_SETTINGS,
         )
         if ran.exit_code:
-            raise JailError(f"buildah did not write the image: {ran.last_line}")
-        return layout
-
-
-def _base_path(number: int) -> str:
-    return f"/jail-base-{number}"
+            raise JailError(f"buildah {words[0]} failed: {ran.last_line}")
+        return ran

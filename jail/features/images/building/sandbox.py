@@ -28,7 +28,7 @@ from jail.policy.options import Request
 from jail.text import printable
 
 _NOT_CONFINED = "jail: cannot confine the build: "
-_LONGEST_LINE, _LINES_KEPT = 8192, 12
+_LONGEST_LINE, LINES_KEPT = 8192, 12
 _AUTHORITIES = "/etc/ssl/certs/ca-certificates.crt"
 _FILES = {
     "/etc/passwd": "root:x:0:0:root:/tmp:/bin/sh\n",
@@ -86,7 +86,7 @@ class Sandbox(NamedTuple):
 
         `variables` are those in `argv`, which the audit log masks as it does a command's.
         """
-        last_lines = collections.deque[str](maxlen=_LINES_KEPT)
+        last_lines = collections.deque[str](maxlen=LINES_KEPT)
         with Owner(self.request) as jail:
             network, profile = egress.of(jail.plan), self.limits.profile
             orders: list[object] = [jail.launcher.fileno(), jail.launcher.pid, self.ids]
