@@ -94,12 +94,11 @@ def test_owners_modes_and_settings_survive_import_and_export(ids, owned, cli):
     for image in jail.images():
         assert facts(image.layers[0]) == FACTS
         assert image[7:] == ("nobody:50", ("/start", "a b"), ("serve",), ids.ranges, False)
-    assert "subordinate ids" in cli("images", "export", "x", "lacking", under=ONE_USER).stderr
     assert cli("images", "remove", "x", "y").returncode == 0 and stored() == []
 
 
+@pytest.mark.skipif(os.getuid() == 0, reason="root keeps its ids under no_new_privs")
 def test_without_subordinate_ids_root_gets_every_file(ids, owned, cli, tmp_path):
-    images.need(os.getuid(), "an ordinary user")
     only_root = layout(tmp_path / "root", layer(entry("su", mode=0o4711)))
     for name, source in (("owned", owned), ("root", only_root)):
         assert cli("images", "import", source, "--name", name, under=ONE_USER).returncode == 0
@@ -111,6 +110,7 @@ def test_without_subordinate_ids_root_gets_every_file(ids, owned, cli, tmp_path)
     modes |= dict.fromkeys(["tool", "twin"], "-rwx--x--x")
     assert {name: each[0] for name, each in found.items()} == modes
     assert facts(jail.import_image(owned, "owned").layers[0]) == FACTS  # Not the layer without.
+    assert "subordinate ids" in cli("images", "export", "owned", "out", under=ONE_USER).stderr
     assert jail.import_image(only_root, "root").ids is None
 
 
