@@ -78,7 +78,7 @@ def test_users_are_real(image):
         assert out(j, "id -u", user="late") == "9\n"
         with pytest.raises(jail.ProfileError, match="no user 'absent'"):
             j.run(["true"], user="absent")
-    assert sh("id -un", "task", image=image, image_user="bo").stdout == "bo\n"
+    assert sh("id -un", "task", image=image, image_user="bo", workspace="/").stdout == "bo\n"
     with jail.Jail("task", image=image) as j, pytest.raises(jail.ProfileError, match="--root"):
         j.run(["true"], user="al")
 

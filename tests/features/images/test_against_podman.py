@@ -1,5 +1,6 @@
 """One seeded story of file, user and process operations, in a jail and under rootless podman."""
 
+import difflib
 import random
 import subprocess
 
@@ -46,14 +47,14 @@ STEPS = (
         "passwd -S",
         "echo $USER$LANG$TMPDIR",
     ),
-    "kill -0 $(cat /run/{u}.pid)",
-    "ls /proc/$(cat /run/{u}.pid)/fd",
+    "kill -0 $(cat /run/{u}.pid) 2>/dev/null",
+    "cd /proc/$(cat /run/{u}.pid); ls fd",
     "perl -MSocket -e 'socket(S, 2, 1, 0); bind(S, sockaddr_in(80, INADDR_ANY)) or die'",
 )
 
 
 def story(seed):
-    chance, lines = random.Random(seed), [SET_UP, "exec </dev/null"]
+    chance, lines = random.Random(seed), [SET_UP, "cd /; exec </dev/null"]
 
     def acting(user):
         return f"setpriv --reuid {user} --regid {user} --init-groups env HOME=/home/{user}"
@@ -90,7 +91,8 @@ def podman(tmp_path_factory):
 
 
 def in_container(podman, image, script):
-    words = ["run", "--rm", "-i", "--network=none", image]
+    words = ["run", "--rm", "-i", "--network=none"]
+    words += ["--sysctl=net.ipv4.ip_unprivileged_port_start=0", image]  # As Docker sets it.
     return podman(*words, "sh", "-c", "cat > /story; sh /story", script=script).splitlines()
 
 
@@ -105,7 +107,8 @@ def test_a_story_ends_as_under_podman(podman, tmp_path, seed):
     podman("import", "-q", images.debian_tarball(), "localhost/debian")
     expected = in_container(podman, "localhost/debian", story(seed))
     with jail.Jail("task", image=images.debian(), root=True) as j:
-        assert in_jail(j, story(seed)) == expected
+        found = in_jail(j, story(seed))
+        assert found == expected, "\n".join(difflib.unified_diff(expected, found, n=1))
         listed = in_jail(j, LISTING)
         assert any(line.startswith("user:100") for line in listed)
         with j.fork() as fork:

@@ -58,7 +58,6 @@ class ImagePlanner(Planner):
             raise ProfileError("--root and --as work only with an image: add --image NAME")
         _refuse_what_cannot_work(draft.request)
         self.image = _find(draft.host, profile.image)
-        self._users = self._find_users()
         draft.other_root = ImageRoot(self.image.layers)
         self._tree = ImageTree(self.image.layers)
         draft.who = settings.account(self._tree, draft.who, profile.has_root)
@@ -66,6 +65,9 @@ class ImagePlanner(Planner):
             draft.who = draft.who._replace(home=system.HOME)
         elif home := dict(self.image.env).get("HOME"):
             draft.who = draft.who._replace(home=home)
+
+    def add_defaults(self) -> None:
+        self._users = self._find_users()
 
     def _find_users(self) -> IdMaps | subordinate.Lack | None:
         """None for a jail without root, which has the one user that every jail has."""
