@@ -17,6 +17,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+import pytest
 from support import eventually, need
 
 import jail
@@ -33,6 +34,8 @@ def program(name):
 def subordinate_ids():
     from jail.features.images.storage import rights
 
+    if os.environ.get("TEST_GUEST") == "service":
+        pytest.skip("a unit without --root has no subordinate ids")
     need(found := rights.tools().id_maps, "subordinate ids")
     return found
 

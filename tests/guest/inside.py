@@ -17,6 +17,8 @@ QUICK = [
     "tests/guest/confined/test_cgroup2.py",
     "tests/promises/test_limits.py",
     "tests/promises/test_lifetime.py",
+    "tests/promises/test_root.py::test_root_gains_nothing_on_the_host",
+    "tests/promises/test_root.py::test_owners_and_modes_survive_a_fork_and_a_snapshot",
     "tests/promises/test_gateway.py::test_a_client_without_a_proxy_reaches_an_allowed_name_and_no_other",
     "tests/promises/test_requests.py::test_git_fetches_with_a_token_it_never_sees_and_pushes_after_a_yes",
 ]

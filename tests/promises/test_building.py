@@ -23,6 +23,8 @@ slow = pytest.mark.slow
 def base():
     if os.getuid() == 0:
         pytest.skip("root cannot build")
+    if "TEST_GUEST" in os.environ:
+        pytest.skip("the guests have no buildah")
     images.program("buildah"), images.program("crun")
     need(rights.tools().id_maps, "subordinate ids")
     return images.tiny()

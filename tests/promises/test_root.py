@@ -17,6 +17,8 @@ ONE_USER = ["setpriv", "--no-new-privs", *JAIL]
 
 @pytest.fixture
 def image():
+    images.subordinate_ids()
+
     def fill(root):
         images.tiny_tree(root)
         with open(root / "etc/passwd", "a") as file:
@@ -218,6 +220,7 @@ def test_root_needs_an_image():
 
 
 def test_verify_covers_an_image_and_its_root():
+    images.subordinate_ids()
     report = jail.verify("task", image=images.shell_less(), root=True)
     # On a busy machine, the control for the CPU limit may get too little.
     doubtful = [c for c in report.checks if c.verdict not in ("held", "granted")]

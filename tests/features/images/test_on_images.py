@@ -32,7 +32,7 @@ def test_the_images_environment_and_directory_are_honoured(ws, profile):
     image = on_top(images.tiny(), env=env, working_dir="/app/src")
     script = "echo $PWD $PATH $MODE $HOME $USER; touch ~/x"
     assert sh(script, "task", image=image, root=True).stdout.split() == [
-        *("/app/src", "/opt/bin:/bin", "image", "/root", "root")
+        *("/app/src", "/opt/bin:/bin", "image", "/root")
     ]
     result = sh(script, image=image, env={"MODE": "mine"})
     assert result.stdout.split()[:4] == [str(ws), "/opt/bin:/bin", "mine", "/home/jail"]

@@ -6,6 +6,7 @@ import socket
 import subprocess
 from pathlib import Path
 
+import images
 import pytest
 from support import eventually
 
@@ -186,3 +187,18 @@ def test_jails_that_a_service_started_outlive_its_restart(delegates):
     assert as_client(unit, "exec", "work", "test", "-e", "/tmp/kept").returncode == 0
     assert as_client(unit, "stop", "work").returncode == 0
     systemctl("stop", unit)
+
+
+def test_a_unit_on_an_image_starts_and_has_real_users():
+    ws, span = workspace("/srv/on-image"), "500000-565535"
+    subprocess.run(["usermod", "-v", span, "-w", span, "jail-worker"], check=True)
+    Path("/var/lib/jail-images").mkdir()
+    archive = "/var/lib/jail-images/tiny.tar"
+    subprocess.run([JAIL, "images", "export", images.tiny(), archive], check=True)
+    os.chmod(archive, 0o644)
+    options = ["-p", "task", "-w", ws, "--image", "tiny", "--root", "--name", "imaged"]
+    script = "touch f; chown 7 f; stat -c owner-%u f"
+    text = subprocess.check_output([JAIL, "unit", *options, "sh", "-c", script])
+    (UNITS / "imaged.service").write_bytes(text)
+    systemctl("start", "imaged")
+    assert eventually(lambda: "owner-7" in journal("imaged")), journal("imaged")
