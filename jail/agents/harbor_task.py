@@ -1,55 +1,69 @@
-"""What a Harbor task's definition means for a jail: its image, hosts and mounts."""
+"""What a Harbor task's definition means for a jail: its container, hosts and mounts."""
 
 import contextlib
 import ipaddress
 import logging
-import shlex
 import socket
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from harbor.environments import definition
 from harbor.models.task.config import NetworkMode, NetworkPolicy
 
-from jail import Image, Profile, images
+from jail import Profile
+from jail.agents import compose
+from jail.agents.compose import Build, Service
+from jail.agents.compose_variables import Variables
+from jail.agents.container import require_no_network
 from jail.errors import ProfileError
 from jail.text import printable
 
-
-def image(directory: Path, prebuilt: str | None, force_build: bool) -> Image:
-    """The imported image for the task's `environment/`, or an error that says how to get it."""
-    definition.require_agent_environment_definition(directory, docker_image=prebuilt)
-    if (compose := directory / definition.COMPOSE_FILE_NAME).exists():
-        raise ProfileError(f"{compose}: a jail is one container, so it cannot run a compose file")
-    if force_build and (directory / definition.DOCKERFILE_NAME).exists():
-        raise ProfileError("jail builds no images; leave out --force-build")
-    # The name follows the directory's content, so an edited Dockerfile never gets the old image.
-    name = prebuilt or f"harbor/{definition.environment_content_hash(directory)}"
-    for found in images():
-        if found.name == name:
-            return found
-    if prebuilt:
-        problem = "the task's image has not been imported"
-        steps = [["jail", "images", "import", f"docker://{prebuilt}", "--name", name]]
-    else:
-        problem = "the task has a Dockerfile and no docker_image, and jail builds no images"
-        steps = [
-            ["buildah", "build", "-t", "oci-archive:task.tar", str(directory)],
-            ["jail", "images", "import", "task.tar", "--name", name],
-        ]
-    commands = printable(" && ".join(map(shlex.join, steps)))
-    raise ProfileError(f"{problem}. Run: {commands}")
+IDLER = ("sh", "-c", "sleep infinity")
 
 
-def hosts(policy: NetworkPolicy, profile: Profile, logger: logging.Logger) -> list[str]:
+def service(directory: Path, base: Service, force_build: bool, profile: Profile) -> Service:
+    """The container that Harbor's Docker environment would make of `base` and `environment/`."""
+    definition.require_agent_environment_definition(directory, docker_image=base.image)
+    directory = directory.absolute()
+    variables = Variables({**base.environment, **_own_variables(directory, base)}, profile.env_keep)
+    source = compose.Source(directory, directory.parent, variables)
+    is_prebuilt = definition.should_use_prebuilt_docker_image(
+        directory, docker_image=base.image, force_build=force_build
+    )
+    if not is_prebuilt and (directory / definition.DOCKERFILE_NAME).exists():
+        try:
+            build = Build(source.path("."), source.path(definition.DOCKERFILE_NAME))
+        except ValueError as error:
+            raise ProfileError(printable(f"{directory}: {error}")) from None
+        base = replace(base, build=build)
+    if (directory / definition.COMPOSE_FILE_NAME).exists():
+        return compose.read(source, definition.COMPOSE_FILE_NAME, "main", base)
+    return base
+
+
+def _own_variables(directory: Path, base: Service) -> dict[str, str]:
+    """Those that Harbor offers to a compose file."""
+    offered = {
+        "CONTEXT_DIR": directory,
+        "MAIN_IMAGE_NAME": "main",
+        "PREBUILT_IMAGE_NAME": base.image,
+        "CPUS": base.cpus,
+        "MEMORY": base.memory and f"{base.memory >> 20}M",
+    }
+    return {name: str(value) for name, value in offered.items() if value}
+
+
+def hosts(
+    policy: NetworkPolicy, container: Service, profile: Profile, logger: logging.Logger
+) -> list[str]:
     """Entries for `allow_host`. Harbor's name no port, and mean any."""
+    if policy.network_mode == NetworkMode.NO_NETWORK or not container.has_network:
+        require_no_network(profile)
+        return []
     if policy.network_mode == NetworkMode.PUBLIC:
         return ["*:*"]
-    if policy.network_mode == NetworkMode.NO_NETWORK:
-        if profile.allow_hosts or profile.ports or profile.credentials or profile.ask:
-            raise ProfileError(f"the task has no network, but profile {profile.name} grants some")
-        return []
     allowed = []
     for host in policy.allowed_hosts:
         if _is_local(host):

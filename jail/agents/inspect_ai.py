@@ -18,25 +18,26 @@ with adapting.extra("inspect", "inspect_ai"):
 import anyio
 from pydantic import BaseModel
 
+from jail.agents import inspect_task
+from jail.agents.container import Container
+from jail.agents.inspect_task import JailConfig
+
 __all__ = ["JailConfig", "JailSandbox", "fork"]
-
-
-class JailConfig(BaseModel, frozen=True, extra="forbid"):
-    """Each sample's jail. Grants and limits go in the profile, a name or a path."""
-
-    profile: str = "task"
-    image: str | None = None
-    root: bool | None = None
 
 
 @sandboxenv(name="jail")
 class JailSandbox(SandboxEnvironment):
     """One sample's jail, which `jail` holds."""
 
-    def __init__(self, jail: AsyncJail) -> None:
+    def __init__(self, jail: AsyncJail, container: Container | None = None) -> None:
         super().__init__()
-        self.jail = jail
+        self.jail, self._container = jail, container or Container(jail, jail.workspace, {})
         self._user: list[str] = []
+
+    @classmethod
+    def config_files(cls) -> list[str]:
+        """Inspect looks for these beside a task. It also hands over a task's own for Docker."""
+        return [*inspect_task.COMPOSE_FILES, "Dockerfile"]
 
     @classmethod
     def config_deserialize(cls, config: dict[str, Any]) -> JailConfig:
@@ -50,15 +51,21 @@ class JailSandbox(SandboxEnvironment):
         return 0.2
 
     @classmethod
+    async def task_init(cls, task_name: str, config: BaseModel | str | None) -> None:
+        await inspect_task.prepare(task_name, config)
+
+    @classmethod
+    async def task_cleanup(
+        cls, task_name: str, config: BaseModel | str | None, cleanup: bool
+    ) -> None:
+        inspect_task.forget_builds()
+
+    @classmethod
     async def sample_init(
         cls, task_name: str, config: BaseModel | str | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        chosen = _config(config)
-        # Always a scratch workspace: samples that shared a directory could read each other's work.
-        opened = await AsyncJail(
-            chosen.profile, scratch=True, image=chosen.image, root=chosen.root, task_id=task_name
-        )
-        return {"default": cls(opened)}
+        container = await inspect_task.open_sample(task_name, config, metadata)
+        return {"default": cls(container.jail, container)}
 
     @classmethod
     async def sample_cleanup(
@@ -73,12 +80,13 @@ class JailSandbox(SandboxEnvironment):
 
     async def _close(self) -> None:
         with anyio.CancelScope(shield=True):  # An interrupt has already cancelled the sample.
-            await self.jail.close()
+            await self._container.close()
 
     @contextlib.asynccontextmanager
     async def fork(self) -> AsyncIterator[Self]:
         """A sandbox with a copy of this one's files, and none of its processes."""
-        forked = type(self)(await self.jail.fork())
+        container = await self._container.fork()
+        forked = type(self)(container.jail, container)
         try:
             yield forked
         finally:
@@ -96,10 +104,10 @@ class JailSandbox(SandboxEnvironment):
         concurrency: bool = True,
     ) -> ExecResult[str]:
         try:
-            await self._check_user(user)
+            user = await self._checked_user(user or None)
             limit = adapting.shorter(self.jail.blocking, timeout)
-            result = await self.jail.run(
-                cmd, input=input, cwd=cwd, env=env, timeout=limit, text=True
+            result = await self._container.run(
+                cmd, input=input, cwd=cwd, env=env, timeout=limit, user=user
             )
         except ProfileError as error:  # A model wrote the command, so this must not end the sample.
             return ExecResult(False, adapting.UNSTARTED, "", f"jail: {error}")
@@ -126,8 +134,8 @@ class JailSandbox(SandboxEnvironment):
         self, file: str, contents: str | bytes, *, user: str | None = None
     ) -> None:
         with _file_errors(file):
-            await self._check_user(user)
-            await self.jail.write_file(file, contents)
+            user = await self._checked_user(user)
+            await self.jail.write_file(self._container.path(file), contents, user=user)
 
     @overload
     async def read_file(
@@ -142,9 +150,10 @@ class JailSandbox(SandboxEnvironment):
     ) -> str | bytes:
         limits = util.SandboxEnvironmentLimits
         with _file_errors(file):
-            await self._check_user(user)
+            path, user = self._container.path(file), await self._checked_user(user)
             try:
-                data = await self.jail.read_file(file, max_size=limits.MAX_READ_FILE_SIZE)
+                most = limits.MAX_READ_FILE_SIZE
+                data = await self.jail.read_file(path, max_size=most, user=user)
             except DeniedError as error:
                 if error.reason is Reason.TOO_LARGE:
                     limit = limits.MAX_READ_FILE_SIZE_STR
@@ -152,14 +161,22 @@ class JailSandbox(SandboxEnvironment):
                 raise
         return data.decode() if text else data
 
-    async def _check_user(self, user: str | None) -> None:
-        if user is not None and user not in await self._user_spellings():
-            raise util.SandboxUserUnsupportedError(f"a jail has one user, and it is not {user!r}")
+    async def _checked_user(self, user: str | None) -> str | None:
+        """What to pass to the jail."""
+        if user is None:
+            return None
+        if not self.jail.profile.has_root:
+            if user in await self._user_spellings():
+                return None
+            raise util.SandboxUserUnsupportedError(f"the jail has one user, and it is not {user!r}")
+        try:
+            await self.jail.exists("/", user=user)
+        except ProfileError as error:
+            raise util.SandboxUserUnsupportedError(str(error)) from error
+        return user
 
     async def _user_spellings(self) -> list[str]:
         """The uid and the name inside, which need not be the caller's: root's jail is not root."""
-        if self.jail.profile.root:
-            return ["0", "root"]
         if not self._user:
             limit = adapting.shorter(self.jail.blocking, 30)
             said = await self.jail.run(["sh", "-c", "id -u; id -un"], timeout=limit, text=True)
@@ -171,16 +188,6 @@ def fork(name: str | None = None) -> contextlib.AbstractAsyncContextManager[Jail
     """For a scorer: the sample's files, where nothing that the agent left running can reach."""
     current: JailSandbox = sandbox(name).as_type(JailSandbox)
     return current.fork()
-
-
-def _config(config: BaseModel | str | None) -> JailConfig:
-    if config is None:
-        return JailConfig()
-    if isinstance(config, str):
-        return JailConfig(profile=config)
-    if isinstance(config, JailConfig):
-        return config
-    raise ProfileError(f"a jail takes a profile or a JailConfig, not a {type(config).__name__}")
 
 
 @contextlib.contextmanager

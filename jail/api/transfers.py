@@ -37,9 +37,9 @@ def _parent(path: str) -> Iterator[tuple[int, str]]:
 class _HostTree:
     """At and below `top`. A jail may be changing these same files, so no link is ever followed."""
 
-    def __init__(self, top: str, state_dirs: list[str]) -> None:
+    def __init__(self, top: str, state_dirs: list[str], with_git: bool = False) -> None:
         self._top, self._state_dirs, self._umask = top, state_dirs, proc.umask()
-        self._is_recorded = False
+        self._with_git, self._is_recorded = with_git, False
 
     def info(self, path: str) -> FileInfo:
         with _parent(path) as (directory, name):
@@ -67,7 +67,7 @@ class _HostTree:
 
     def _admit(self, path: str) -> None:
         """Call before making `path`. Later runs must know that a jail chose what is there."""
-        if path != self._top and os.path.basename(path).lower() == ".git":
+        if not self._with_git and path != self._top and os.path.basename(path).lower() == ".git":
             raise Skip("your git would run what it names; download it by its own name if you must")
         if not self._is_recorded and self._top in (path, os.path.dirname(path)):
             if path == self._top and os.path.isdir(path):
@@ -145,7 +145,9 @@ def _refuse_unasked_merge(source: str, target: str) -> None:
         )
 
 
-def download(link: Link, source: str, target: str, bounds: Bounds) -> Transfer:
+def download(
+    link: Link, source: str, target: str, bounds: Bounds, with_git: bool = False
+) -> Transfer:
     info = files.stat(link, source, follow_links=True)
     target = os.path.expanduser(target)
     if info.kind == "file" and (target.endswith("/") or os.path.isdir(target)):
@@ -160,5 +162,5 @@ def download(link: Link, source: str, target: str, bounds: Bounds) -> Transfer:
     if info.kind == "directory":
         _refuse_unasked_merge(source, found.path)
     os.makedirs(os.path.dirname(found.path), exist_ok=True)
-    host = _HostTree(found.path, state_dirs)
+    host = _HostTree(found.path, state_dirs, with_git)
     return Copy(JailTree(link), host, bounds).run(source, found.path, info)

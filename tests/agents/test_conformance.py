@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
+import only_loopback
 import pytest
 from support import need
 
@@ -30,6 +31,7 @@ OFFLINE = {
         ("deepagents", "langchain_tests", 86),
         ("inspect", "inspect_ai", 50),
         ("inspect_eval", "inspect_ai", 10),
+        pytest.param("inspect_users", "inspect_ai", 55, marks=pytest.mark.slow),
         ("pydantic_ai", "pydantic_ai", 50),
     ],
 )
@@ -37,10 +39,12 @@ def test_the_suite_passes_but_for_the_documented_tests(suite, package, at_least,
     need(importlib.util.find_spec(package), package)
     report = tmp_path / "report.xml"
     options = ["-q", "--tb=short", f"--junitxml={report}", f"--basetemp={tmp_path}/inner"]
+    under, kept = ONLY_LOOPBACK, ("HOME", "PATH", "CI", "TEST_DEBIAN_TARBALL")
+    if suite == "inspect_users":
+        under = only_loopback.prefix()
     done = subprocess.run(
-        [*ONLY_LOOPBACK, sys.executable, "-m", "pytest", *options, SUITES / f"suite_{suite}.py"],
-        env={name: os.environ[name] for name in ("HOME", "PATH", "CI") if name in os.environ}
-        | OFFLINE,
+        [*under, sys.executable, "-m", "pytest", *options, SUITES / f"suite_{suite}.py"],
+        env={name: os.environ[name] for name in kept if name in os.environ} | OFFLINE,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,

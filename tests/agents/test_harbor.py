@@ -1,23 +1,31 @@
-"""The real `harbor run`, on local tasks, in a network namespace that has only loopback.
-
-Harbor needs Python 3.12, so it lives in a venv of its own, whose path is in TEST_HARBOR.
-"""
+"""Harbor's trials in jails."""
 
 import json
 import os
 import re
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import images
 import pytest
-from support import need
+from harbor_runs import (
+    JAIL_ENVIRONMENT,
+    WITH_ONE_USER,
+    builds,
+    harbor,
+    log_of,
+    offline,
+    outcomes,
+    write_task,
+)
+from support import lacking
+
+from jail import places
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
-OFFLINE = ["bwrap", "--dev-bind", "/", "/", "--unshare-net", "--die-with-parent"]
-ENVIRONMENT = "jail.agents.harbor:JailEnvironment"
 SOLVED = 'test "$(cat /app/answer)" = 42'
 SEPARATE = '[verifier]\nenvironment_mode = "separate"'
 FORGER = """
@@ -25,79 +33,35 @@ cd /logs/verifier
 forge() { while :; do echo '{"reward": 1}' >new; mv new reward.json; done; }
 forge >/dev/null 2>&1 &
 """
-# Serves the test's own directory on the namespace's loopback while Harbor runs.
-WITH_SERVER = """
-import http.server, subprocess, sys, threading
-server = http.server.HTTPServer(("127.0.0.1", 8000), http.server.SimpleHTTPRequestHandler)
-threading.Thread(target=server.serve_forever, daemon=True).start()
-sys.exit(subprocess.call(sys.argv[1:]))
-"""
 
 
 def with_bash(root):
     images.tiny_tree(root)
+    with open(root / "etc/passwd", "a") as passwd:
+        passwd.write("dev:x:1000:1000::/tmp:/bin/sh\n")
+    (root / "tmp").chmod(0o1777)
     libraries = re.findall(r"/\S+", subprocess.check_output(["ldd", "/bin/bash"], text=True))
     for path in ("/bin/bash", *libraries):
         (copy := root / path.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, copy)
+    return root
 
 
 def task(name, solution="echo 42 >answer", check=SOLVED, settings="", image="base:1", files=()):
     """`settings` continue task.toml's [environment]."""
     prebuilt = f'docker_image = "{image}"' if image else ""
-    contents = {
-        "instruction.md": "Write 42 to answer.",
-        "task.toml": f'[environment]\n{prebuilt}\nworkdir = "/app"\n{settings}\n',
-        "solution/solve.sh": f"#!/bin/bash\n{solution}\n",
-        "tests/test.sh": f"#!/bin/bash\n({check}); echo $((! $?)) >/logs/verifier/reward.txt\n",
-        **dict(files),
-    }
-    Path("tasks", name, "environment").mkdir(parents=True)
-    for relative, text in contents.items():
-        (path := Path("tasks", name, relative)).parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
+    settings = f'[environment]\n{prebuilt}\nworkdir = "/app"\n{settings}\n'
+    write_task(name, solution, check, settings, files)
+
+
+def composed(name, service, files=(), **more):
+    compose = {"environment/docker-compose.yaml": f"services:\n  main: {{{service}}}\n"}
+    task(name, files=compose | dict(files), **more)
 
 
 @pytest.fixture(autouse=True)
 def base():
-    need(os.environ.get("TEST_HARBOR"), "TEST_HARBOR, a venv that has agent-jail[harbor]")
     images.imported(with_bash, "base:1")
-
-
-def offline(program, *arguments):
-    programs = Path(os.environ["TEST_HARBOR"], "bin")
-    quiet = {"HARBOR_TELEMETRY": "0", "LITELLM_LOCAL_MODEL_COST_MAP": "True", "COLUMNS": "300"}
-    return subprocess.run(
-        [*OFFLINE, programs / "python", "-c", WITH_SERVER, programs / program, *arguments],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        env=os.environ | quiet,
-    )
-
-
-def harbor(*arguments):
-    shutil.rmtree("jobs", ignore_errors=True)
-    usual = ["-p", "tasks", "-o", "jobs", "-n", "2", "-a", "oracle"]
-    return offline("harbor", "run", *usual, "--env", ENVIRONMENT, *arguments)
-
-
-def outcomes(*arguments):
-    """Runs every task. For each, its reward, or else the message of what stopped it."""
-    done = harbor(*arguments)
-    assert done.returncode == 0, done.stdout + done.stderr
-    found = {}
-    for path in Path("jobs").glob("*/*/result.json"):
-        result = json.loads(path.read_text())
-        if verdict := result["verifier_result"]:
-            found[result["task_name"]] = verdict["rewards"]["reward"]
-        else:
-            found[result["task_name"]] = result["exception_info"]["exception_message"]
-    return found
-
-
-def log_of(name):
-    return next(Path("jobs").glob(f"*/{name}__*/trial.log")).read_text()
 
 
 def test_the_oracle_scores_one_and_its_twin_zero():
@@ -108,15 +72,25 @@ def test_the_oracle_scores_one_and_its_twin_zero():
     task("in-tmp", "echo 42 >/tmp/answer; ln -s /tmp/answer answer")
     task("separate", "echo 42 >/logs/artifacts/a", "grep 42 /logs/artifacts/a", SEPARATE)
     task("late", "sleep 60; echo 42 >answer", settings="[agent]\ntimeout_sec = 2")
+    as_dev = '[agent]\nuser = "dev"\n[verifier]\nuser = 7'
+    task("users", "id -un >/tmp/who", 'test "$(cat /tmp/who) $(id -u)" = "dev 7"', as_dev)
     zero = {"wrong": 0, "late": 0}
     assert outcomes() == dict.fromkeys(os.listdir("tasks"), 1) | zero
 
 
-def test_a_process_left_running_forges_the_reward_only_without_the_fork():
+def test_the_tests_reach_the_agents_server_even_after_its_timeout():
+    serve = "echo 42 >index.html; httpd -p 80"
+    check = 'test "$(wget -Y off -qO- http://127.0.0.1/)" = 42'
+    task("server", serve, check)
+    task("timed-out", f"{serve}; sleep 60", check, "[agent]\ntimeout_sec = 4")
+    assert outcomes() == {"server": 1, "timed-out": 1}
+
+
+def test_a_process_left_running_cannot_forge_the_reward_in_a_fork():
     task("forger", FORGER, check="sleep 1; false")
-    assert outcomes() == {"forger": 0}
-    assert "--ek fork=false" in log_of("forger")
-    assert outcomes("--ek", "fork=false") == {"forger": 1}
+    task("in-tmp", "echo 42 >/tmp/answer; ln -s /tmp/answer answer")
+    assert outcomes("--ek", "fork=true") == {"forger": 0, "in-tmp": 1}
+    assert outcomes() == {"forger": 1, "in-tmp": 1}  # As under Docker.
 
 
 def test_each_step_is_graded_without_the_processes_before_it():
@@ -125,7 +99,7 @@ def test_each_step_is_graded_without_the_processes_before_it():
     steps["steps/two/solution/solve.sh"] = f"#!/bin/bash\nrm answer\n{FORGER}"
     settings = '[[steps]]\nname = "one"\n[[steps]]\nname = "two"'
     task("steps", check=f"sleep 1; {SOLVED}", settings=settings, files=steps)
-    assert outcomes() == {"steps": 0.5}
+    assert outcomes("--ek", "fork=true") == {"steps": 0.5}
 
 
 def test_the_tasks_limits_hold():
@@ -162,19 +136,122 @@ def test_only_the_caller_can_open_its_own_machine(ws, profile):
     assert "has no network" in found.pop("closed") and found == {"public": 1, "listed": 1}
 
 
-def test_what_a_jail_cannot_do_is_refused_with_a_way_out():
-    task("dockerfile", image=None, files={"environment/Dockerfile": "FROM scratch\n"})
-    task("absent", image="example.com/absent:1")
-    task("compose", files={"environment/docker-compose.yaml": "services: {}\n"})
-    task("user", settings='[agent]\nuser = "agent"')
-    found = outcomes()
-    assert "jail images import docker://example.com/absent:1 --name" in found["absent"]
-    assert "compose file" in found["compose"] and "--ek ignore_users=true" in found["user"]
-    assert "buildah build" in found["dockerfile"]
+INSTALLED_AGENT = """
+from harbor.agents.installed.base import BaseInstalledAgent
 
-    images.imported(with_bash, found["dockerfile"].split("--name ")[1])
-    found = outcomes("--ek", "ignore_users=true")
-    assert (found["dockerfile"], found["user"]) == (1, 1)
+class Agent(BaseInstalledAgent):  # Its set-up leaves files in the host's agent/.
+    name = staticmethod(lambda: "installed")
+    async def install(self, environment): pass
+    async def run(self, instruction, environment, context):
+        await environment.exec("umask 77; echo hello >/logs/agent/session.jsonl", user="dev")
+"""
+
+
+def test_an_installed_agents_logs_arrive(ws, monkeypatch):
+    (ws / "installed.py").write_text(INSTALLED_AGENT)
+    monkeypatch.setenv("PYTHONPATH", str(ws))
+    task("any", check="true")
+    assert outcomes(agent="installed:Agent") == {"any": 1}
+    assert next(Path("jobs").glob("*/*/agent/session.jsonl")).read_text() == "hello\n"
+
+
+def test_a_separate_verifier_gets_the_whole_artifact_or_does_not_grade():
+    settings = f'artifacts = ["/repo"]\n[environment]\ndocker_image = "base:1"\n{SEPARATE}'
+    repository = "mkdir -p /repo/.git /repo/sub/.git; touch /repo/.git/HEAD /repo/sub/.git/HEAD"
+    write_task("git", repository, "ls /repo/.git/HEAD /repo/sub/.git/HEAD", settings)
+    write_task("deep", f"mkdir -p /repo/{'a/' * 110}; touch /repo/z", "ls /repo/z", settings)
+    found = outcomes()
+    assert found["git"] == 1 and "would lack some of the agent's files" in found["deep"]
+
+
+def test_a_dockerfile_is_built_once_and_again_when_its_context_changes(tmp_path):
+    files = {
+        "environment/Dockerfile": "FROM base:1\nCOPY given /\nUSER dev\n",
+        "environment/given": "42",
+    }
+    for name in ("one", "two"):
+        task(name, "", 'test "$(cat /given) $(id -un)" = "42 dev"', image=None, files=files)
+
+    def run(jobs):
+        words = ["-p", "tasks", "-o", jobs, "-n", "2", "-a", "oracle", "--env", JAIL_ENVIRONMENT]
+        return offline("harbor", "run", *words)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(run, ["first", "second"]))
+    logs = [log.read_text() for log in Path().glob("*/*/*/trial.log")]
+    assert [path.read_text() for path in Path().glob("*/*/*/verifier/reward.txt")] == ["1\n"] * 4
+    assert "".join(logs).count(" as task/") == 1
+    Path("tasks/two/environment/given").write_text("41")
+    assert outcomes() == {"one": 1, "two": 0} and builds() == 1
+
+
+def test_a_compose_file_with_one_service_is_honoured():
+    start = "[sh, -c, 'sleep 1; echo $$N >/tmp/n; exec \"$$@\"', start]"
+    ready = "{test: test -e /tmp/n}"
+    composed(
+        "started",
+        f"entrypoint: {start}, healthcheck: {ready}, user: dev, environment: ['N=${{GIVEN}}']",
+        solution="",
+        check='test "$(cat /tmp/n) $(id -un) $N" = "42 dev 42"',
+        settings='env = {GIVEN = "42"}',
+    )
+    composed("closed", "network_mode: none", check='test -z "$HTTP_PROXY"')
+    composed("shell", "command: bash, tty: true", solution="echo 42 >answer")
+    composed("pid-1", "command: sleep 999", solution="killall sleep; sleep 1; echo 42 >answer")
+    composed(
+        "built",
+        "build: {context: '${CONTEXT_DIR}', dockerfile: Other, args: {N: 42}}",
+        {"environment/Other": "FROM base:1\nARG N\nRUN mkdir /app && echo $N >/app/answer\n"},
+        solution="",
+        image=None,
+    )
+    assert outcomes() == dict.fromkeys(os.listdir("tasks"), 1)
+
+
+def test_what_a_jail_cannot_do_is_refused_before_the_agent_runs(secret):
+    task("absent", image="example.com/absent:1")
+    task("several", files={"environment/docker-compose.yaml": "services: {main: , db: }\n"})
+    composed("privileged", "privileged: true")
+    composed("stops", "entrypoint: [sh, -c, 'echo no luck; exit 3']")
+    composed("unhealthy", "healthcheck: {test: 'false', interval: 1s, retries: 1}")
+    composed("outside", f"build: {secret.parent}")
+    task("broken", image=None, files={"environment/Dockerfile": "FROM base:1\nRUN false\n"})
+    checked = "FROM base:1\nHEALTHCHECK CMD true\n"
+    task("checked", image=None, files={"environment/Dockerfile": checked})
+    task("old", image=images.imported(lambda root: (with_bash(root) / "old").touch(), "old"))
+    digest = Path(places.state_dir(), "images/names/old").read_text().removeprefix("sha256:")
+    record = Path(places.state_dir(), "images/records", digest)
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"lost_owners": True}))
+    expected = {
+        "absent": "jail images import docker://example.com/absent:1 --name",
+        "several": "has several: main, db",
+        "privileged": "cannot reproduce services.main.privileged",
+        "stops": "ended with status 3: no luck",
+        "unhealthy": "did not become healthy",
+        "outside": "outside the task's directory",
+        "broken": "RUN false",
+        "checked": "HEALTHCHECK",
+        "old": "without its files' owners",
+    }
+    found = outcomes()
+    assert {k: v if v in str(found[k]) else found[k] for k, v in expected.items()} == expected
+    assert not list(Path("jobs").glob("*/*/agent/oracle.txt"))
+
+
+def test_a_host_without_real_users_is_refused_unless_that_is_accepted(monkeypatch):
+    task("root")
+    task("dev", settings='[agent]\nuser = "dev"')
+    assert "JAIL_ONE_USER=1" in outcomes(under=WITH_ONE_USER)["root"]
+    by_argument = outcomes("--ek", "one_user=true", under=WITH_ONE_USER)
+    assert by_argument["root"] == 1 and "cannot act as dev" in by_argument["dev"]
+    monkeypatch.setenv("JAIL_ONE_USER", "1")
+    assert outcomes(under=WITH_ONE_USER) == by_argument
+
+
+def test_a_host_without_landlock_runs_trials_without_ptrace():
+    task("any")
+    under = [*WITH_ONE_USER, *lacking("landlock_create_ruleset")]
+    assert outcomes("--ek", "one_user=true", under=under) == {"any": 1}
 
 
 def test_a_task_that_needs_a_gpu_is_refused():
@@ -222,5 +299,5 @@ asyncio.run(main())
 
 def test_a_command_streams_its_output_and_times_out():
     task("any")
-    done = offline("python", "-c", DIRECT, ENVIRONMENT)
+    done = offline("python", "-c", DIRECT, JAIL_ENVIRONMENT)
     assert done.stdout == "stderr a\n3 /app/sub\nCommand timed out after 1 seconds\n", done.stderr

@@ -1,4 +1,4 @@
-"""Inspect's self_check, on the sandbox that its entry point registers."""
+"""Inspect's self_check, on the host's programs. suite_inspect_users.py runs it on an image."""
 
 import pytest
 from inspect_ai.util import SandboxUserUnsupportedError

@@ -22,12 +22,13 @@ from inspect_ai.util import (
 )
 from support import eventually, marker, sleeping
 
+from jail import ProfileError, SetupError
 from jail.agents.inspect_ai import JailConfig, JailSandbox, fork
 
 
 @pytest.fixture(scope="module")
 def on_image():
-    return SandboxEnvironmentSpec("jail", JailConfig(image=images.tiny(), root=True))
+    return SandboxEnvironmentSpec("jail", JailConfig(image=images.tiny(), root=True, one_user=True))
 
 
 @pytest.fixture
@@ -77,6 +78,28 @@ def test_sample_files_at_absolute_paths_on_an_image(evaluate, on_image):
     log = evaluate(("sh", {"script": script}), samples=[sample], sandbox=on_image)
     assert answers(log) == ["42 ready 0\n"]
     assert read_eval_log(log.location).eval.sandbox == on_image
+
+
+def test_root_as_the_only_user_is_refused_unless_that_is_accepted(evaluate, on_image, monkeypatch):
+    unaccepted = SandboxEnvironmentSpec("jail", JailConfig(image="tiny", root=True))
+    with pytest.raises(SetupError, match="JAIL_ONE_USER=1"):
+        evaluate(sandbox=unaccepted)
+    monkeypatch.setenv("JAIL_ONE_USER", "1")
+    assert answers(evaluate(("sh", {"script": "id -u"}), sandbox=unaccepted)) == ["0\n"]
+
+
+def test_a_compose_file_for_docker_gets_its_image_or_a_refusal(
+    evaluate, on_image, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("JAIL_ONE_USER", "1")
+    service = "image: tiny, command: tail -f /dev/null, working_dir: /app, network_mode: none"
+    (file := tmp_path / "compose.yaml").write_text(f"services: {{default: {{{service}}}}}")
+    for_docker = Sample("Go.", sandbox=("docker", str(file)))
+    call = ("sh", {"script": "cat /etc/os-release; pwd"})
+    assert answers(evaluate(call, samples=[for_docker])) == ["ID=tiny\n/app\n"]
+    file.write_text(f"services: {{default: {{{service}}}, db: {{image: tiny}}}}")
+    with pytest.raises(ProfileError, match="has several"):
+        evaluate(call, samples=[for_docker])
 
 
 def test_without_an_image_files_go_in_the_workspace_and_tmp(evaluate):
