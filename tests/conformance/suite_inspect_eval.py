@@ -22,7 +22,6 @@ from inspect_ai.util import (
 )
 from support import eventually, marker, sleeping
 
-from jail import ProfileError, SetupError
 from jail.agents.inspect_ai import JailConfig, JailSandbox, fork
 
 
@@ -82,8 +81,8 @@ def test_sample_files_at_absolute_paths_on_an_image(evaluate, on_image):
 
 def test_root_as_the_only_user_is_refused_unless_that_is_accepted(evaluate, on_image, monkeypatch):
     unaccepted = SandboxEnvironmentSpec("jail", JailConfig(image="tiny", root=True))
-    with pytest.raises(SetupError, match="JAIL_ONE_USER=1"):
-        evaluate(sandbox=unaccepted)
+    refused = evaluate(sandbox=unaccepted)
+    assert "JAIL_ONE_USER=1" in refused.error.message and not refused.samples
     monkeypatch.setenv("JAIL_ONE_USER", "1")
     assert answers(evaluate(("sh", {"script": "id -u"}), sandbox=unaccepted)) == ["0\n"]
 
@@ -98,8 +97,8 @@ def test_a_compose_file_for_docker_gets_its_image_or_a_refusal(
     call = ("sh", {"script": "cat /etc/os-release; pwd"})
     assert answers(evaluate(call, samples=[for_docker])) == ["ID=tiny\n/app\n"]
     file.write_text(f"services: {{default: {{{service}}}, db: {{image: tiny}}}}")
-    with pytest.raises(ProfileError, match="has several"):
-        evaluate(call, samples=[for_docker])
+    refused = evaluate(call, samples=[for_docker])
+    assert "has several" in refused.error.message and not refused.samples
 
 
 def test_without_an_image_files_go_in_the_workspace_and_tmp(evaluate):

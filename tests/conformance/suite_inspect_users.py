@@ -10,6 +10,7 @@ from inspect_ai import Task, eval as evaluate
 from inspect_ai.dataset import Sample
 from inspect_ai.log import read_eval_log
 from inspect_ai.solver import solver
+from inspect_ai.tool import text_editor
 from inspect_ai.util import ComposeConfig, ComposeService, sandbox
 from inspect_ai.util._sandbox.registry import registry_find_sandboxenv
 from inspect_ai.util._sandbox.self_check import *  # noqa: F403
@@ -28,14 +29,19 @@ def stored():
 
 
 @pytest.fixture(scope="module")
-async def sandbox_env(tmp_path_factory):
+def dockerfile(tmp_path_factory):
     """Not as root, whom some of the checks expect a file's mode to stop."""
     file = tmp_path_factory.mktemp("task") / "Dockerfile"
     file.write_text("FROM debian\nRUN useradd -m dev\nUSER dev\nWORKDIR /home/dev\n")
+    return str(file)
+
+
+@pytest.fixture
+async def sandbox_env(dockerfile):
     kind = registry_find_sandboxenv("jail")
-    environments = await kind.sample_init("self_check", str(file), {})
+    environments = await kind.sample_init("self_check", dockerfile, {})
     yield environments["default"]
-    await kind.sample_cleanup("self_check", str(file), environments, False)
+    await kind.sample_cleanup("self_check", dockerfile, environments, False)
 
 
 @solver
@@ -101,6 +107,22 @@ def test_a_dockerfile_beside_the_task_is_built_once_and_honoured(tmp_path):
     assert first + outputs() == [first[0]] * 4
     (tmp_path / "new").touch()
     assert outputs()[0] != first[0]
+
+
+def test_the_tools_that_inspect_injects_act_as_the_images_user(tmp_path, dockerfile):
+    @solver
+    def editing():
+        async def solve(state, generate):
+            await text_editor()(command="create", path="/tmp/note", file_text="hello")
+            return state
+
+        return solve
+
+    steps = [editing(), running("stat -c %U /tmp/note")]
+    task = Task([Sample("Go.")], solver=steps, sandbox=("jail", dockerfile))
+    assert said(evaluate(task, "mockllm/model", log_dir=str(tmp_path), display="none")[0]) == [
+        "dev"
+    ]
 
 
 def test_each_samples_metadata_fills_in_its_compose_file(tmp_path):
