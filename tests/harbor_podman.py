@@ -7,6 +7,7 @@ from collections import defaultdict
 from harbor.environments.base import BaseEnvironment, ExecResult
 
 PODMAN = ["podman", "--cgroup-manager=cgroupfs", "--events-backend=none", "--log-level=error"]
+PODMAN += ["--storage-driver=overlay", "--runtime=runc"]  # crun refuses hybrid cgroups.
 DOCKERS_CAPABILITIES = "AUDIT_WRITE,MKNOD,NET_RAW,SYS_CHROOT"  # Those that podman leaves out.
 _building = defaultdict(asyncio.Lock)
 
@@ -45,7 +46,7 @@ class PodmanEnvironment(BaseEnvironment):
         image = f"task-{self.environment_id}"
         build = ["build", "--pull=never", "--isolation=chroot", "--network=host", "--layers=false"]
         await _require(image, *build, f"--tag={image}", self.environment_dir)
-        run = ["run", "--detach", "--network=none", "--cgroups=disabled", "--pull=never"]
+        run = ["run", "--detach", "--network=none", "--pull=never"]
         run += [f"--cap-add={DOCKERS_CAPABILITIES}", f"--name={self.session_id}"]
         await podman(*run, image, "sh", "-c", "sleep infinity")
         await self.ensure_dirs(["/logs/agent", "/logs/verifier", "/logs/artifacts"])

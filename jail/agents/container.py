@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import os
 import posixpath
+import signal
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -16,6 +17,7 @@ from jail.text import printable
 _TRACING = ("ptrace", "process_vm_readv", "process_vm_writev")  # Docker allows these.
 _PAUSE, _LONGEST_START = 0.5, 10.0
 _KEPT_OUTPUT = 2000
+_KILLS = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
 
 
 def accepts_one_user(argument: bool) -> bool:
@@ -58,6 +60,11 @@ async def _open_with_tracing(profile: Profile, options: Mapping[str, Any]) -> As
     return await AsyncJail(profile, **options)
 
 
+async def _make_dir(opened: AsyncJail, path: str) -> None:
+    if not await opened.exists(path, user=0):  # It may be a read-only mount.
+        await opened.make_dir(path, user=0)
+
+
 class Container:
     def __init__(self, opened: AsyncJail, directory: str, environment: Mapping[str, str]) -> None:
         self.jail, self.directory, self._environment = opened, directory, environment
@@ -84,7 +91,7 @@ class Container:
         directory = posixpath.join("/", service.working_dir or image.working_dir or "")
         try:
             await require_real_users(opened, image, one_user)
-            await opened.make_dir(directory, user=0)
+            await _make_dir(opened, directory)
         except BaseException:
             await asyncio.shield(opened.close())
             raise
@@ -133,6 +140,9 @@ class Container:
         if self._main:
             self._main.require_running()
 
+    async def make_dir(self, path: str) -> None:
+        await _make_dir(self.jail, path)
+
     def path(self, given: str) -> str:
         return posixpath.join(self.directory, given)
 
@@ -177,7 +187,8 @@ class _MainProcess:
     def require_running(self) -> None:
         result = self._process.result
         # Without an init it is a container's pid 1, which an agent's `pkill` would not end.
-        if result and (self._has_init or result.status != "signaled"):
+        was_killed = result and result.status == "signaled" and result.exit_code - 128 in _KILLS
+        if result and (self._has_init or not was_killed):
             said = " ".join([self._output.decode(errors="replace").strip(), *result.warnings])
             raise SetupError(
                 f"the task's container has stopped, as its main process ended with status "

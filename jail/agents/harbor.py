@@ -117,7 +117,7 @@ class JailEnvironment(BaseEnvironment):
 
     async def _make_directories(self) -> None:
         """The working directory, and those for logs, which every user may write."""
-        await self._container.jail.make_dir(self._absolute("."), user=_ROOT)
+        await self._container.make_dir(self._absolute(""))
         of_the_host = {each["target"] for each in self._host_mounts}
         logs = [path for path in self._mount_targets() if path not in of_the_host]
         if (made := await self.ensure_dirs(logs)) and made.return_code:
@@ -226,7 +226,7 @@ class JailEnvironment(BaseEnvironment):
                 target_path,
                 max_size=opened.profile.disk or "none",
                 max_entries=_MOST_ENTRIES,
-                with_git=True,
+                as_is=True,
                 user=_ROOT,
             )
         except DeniedError as error:

@@ -93,18 +93,18 @@ class FileMethods:
         *,
         max_size: int | str = _MAX_DOWNLOAD,
         max_entries: int = files.MAX_ENTRIES,
-        with_git: bool = False,
+        as_is: bool = False,
         user: User = None,
     ) -> Transfer:
         """Copy a file out, or a directory's content into the host directory `target`.
 
         Nothing is written outside `target`. `skipped` lists what was unsafe to bring.
         To merge a directory into one that has content, end `source` with a slash.
-        `with_git` also brings each `.git`, whose settings and hooks your git would obey.
+        `as_is` ignores your umask, and brings each `.git`, whose hooks your git would run.
         """
         from jail.api import transfers
         from jail.client.copying import Bounds
 
         bounds = Bounds(schema.checked(values.size(0), max_size, "max_size"), max_entries)
         paths = arguments.path(source), arguments.path(target)
-        return transfers.download(self._as(user), *paths, bounds, with_git is True)
+        return transfers.download(self._as(user), *paths, bounds, as_is is True)

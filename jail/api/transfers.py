@@ -37,9 +37,10 @@ def _parent(path: str) -> Iterator[tuple[int, str]]:
 class _HostTree:
     """At and below `top`. A jail may be changing these same files, so no link is ever followed."""
 
-    def __init__(self, top: str, state_dirs: list[str], with_git: bool = False) -> None:
-        self._top, self._state_dirs, self._umask = top, state_dirs, proc.umask()
-        self._with_git, self._is_recorded = with_git, False
+    def __init__(self, top: str, state_dirs: list[str], as_is: bool = False) -> None:
+        self._top, self._state_dirs = top, state_dirs
+        self._umask = 0 if as_is else proc.umask()
+        self._as_is, self._is_recorded = as_is, False
 
     def info(self, path: str) -> FileInfo:
         with _parent(path) as (directory, name):
@@ -67,7 +68,7 @@ class _HostTree:
 
     def _admit(self, path: str) -> None:
         """Call before making `path`. Later runs must know that a jail chose what is there."""
-        if not self._with_git and path != self._top and os.path.basename(path).lower() == ".git":
+        if not self._as_is and path != self._top and os.path.basename(path).lower() == ".git":
             raise Skip("your git would run what it names; download it by its own name if you must")
         if not self._is_recorded and self._top in (path, os.path.dirname(path)):
             if path == self._top and os.path.isdir(path):
@@ -99,6 +100,8 @@ class _HostTree:
         with self._replacing(path) as (directory, temporary):
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
             with open(os.open(temporary, flags, mode, dir_fd=directory), "wb") as file:
+                if self._as_is:
+                    os.fchmod(file.fileno(), mode)
                 yield file
 
     def set_modified(self, path: str, file: IO[bytes], seconds: float) -> None:
@@ -145,9 +148,7 @@ def _refuse_unasked_merge(source: str, target: str) -> None:
         )
 
 
-def download(
-    link: Link, source: str, target: str, bounds: Bounds, with_git: bool = False
-) -> Transfer:
+def download(link: Link, source: str, target: str, bounds: Bounds, as_is: bool = False) -> Transfer:
     info = files.stat(link, source, follow_links=True)
     target = os.path.expanduser(target)
     if info.kind == "file" and (target.endswith("/") or os.path.isdir(target)):
@@ -162,5 +163,5 @@ def download(
     if info.kind == "directory":
         _refuse_unasked_merge(source, found.path)
     os.makedirs(os.path.dirname(found.path), exist_ok=True)
-    host = _HostTree(found.path, state_dirs, with_git)
+    host = _HostTree(found.path, state_dirs, as_is)
     return Copy(JailTree(link), host, bounds).run(source, found.path, info)

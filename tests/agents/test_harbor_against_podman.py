@@ -10,7 +10,6 @@ import only_loopback
 import pytest
 from support import need
 
-import jail
 from jail.features.images.storage import rights
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
@@ -63,10 +62,9 @@ TASKS = {
         ),
     ),
     "acl": Task(
-        "RUN useradd al && useradd bo && useradd cy && mkdir -m 700 /srv/team"
-        " && setfacl -m u:al:rwx /srv/team",
-        "setfacl -m u:bo:rwx,d:u:al:rwx,d:u:bo:rwx /srv/team",
-        ("setfacl -m u:bo:rwx,", "setfacl -m o::rwx,"),
+        "RUN useradd al && useradd bo && useradd cy && mkdir -m 700 /srv/team",
+        "setfacl -m u:al:rwx,u:bo:rwx,d:u:al:rwx,d:u:bo:rwx /srv/team",
+        ("-m u:al:rwx,u:bo:rwx,", "-m o::rwx,"),
         """
         su al -c 'echo a >/srv/team/note' && su bo -c 'echo b >>/srv/team/note' &&
             ! su cy -c 'ls /srv/team'
@@ -118,7 +116,8 @@ def servers(home, monkeypatch):
     tarball = os.environ.get("TEST_SERVERS_TARBALL")
     need(tarball, "TEST_SERVERS_TARBALL, from `tests/debian-tarball.sh FILE --servers`")
     monkeypatch.setenv("PYTHONPATH", str(Path(harbor_runs.__file__).parent))
-    jail.import_image(tarball, "servers")
+    done = harbor_runs.offline("jail", "images", "import", tarball, "--name", "servers")
+    assert done.returncode == 0, done.stderr
     yield
     with rights.as_root() as root:
         root.run("rm", "-rf", str(home))
