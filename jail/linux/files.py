@@ -10,6 +10,7 @@ from jail.linux.libc import syscall
 RENAME_NOREPLACE, RENAME_EXCHANGE = 1, 2
 # NFS, CIFS and SMB2 also refuse a lease whenever the server has not delegated the file.
 _REMOTE = (0x6969, 0xFF534D42, 0xFE534D42)
+_AT_EMPTY_PATH = 0x1000
 
 
 def renameat2(old_dir: int, old: str, new_dir: int, new: str, flags: int) -> None:
@@ -29,3 +30,8 @@ def has_writer(fd: int) -> bool:
     except OSError:
         return False
     return False
+
+
+def change_owner(fd: int, uid: int, gid: int) -> None:
+    """Unlike fchown, it takes an O_PATH descriptor, also of a link."""
+    syscall("fchownat", fd, b"", uid, gid, _AT_EMPTY_PATH)

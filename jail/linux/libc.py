@@ -37,6 +37,7 @@ _BY_MACHINE = {
     "prctl": (157, 167),
     "ptrace": (101, 117),
     "process_vm_readv": (310, 270),
+    "fchownat": (260, 54),
     "tee": (276, 77),
     "memfd_create": (319, 279),
     "renameat2": (316, 276),

@@ -38,9 +38,9 @@ def _field(pid: int | str, name: bytes) -> list[bytes]:
     return status.partition(b"\n%s:" % name)[2].partition(b"\n")[0].split()
 
 
-def umask() -> int:
+def umask(thread: int | str = "thread-self") -> int:
     """`os.umask` can only read it by changing it, which other threads would see."""
-    return int(_field("thread-self", b"Umask")[0], 8)
+    return int(_field(thread, b"Umask")[0], 8)
 
 
 def pids(pid: int | str, field: bytes = b"NSpid") -> list[int]:

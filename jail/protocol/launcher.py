@@ -124,7 +124,17 @@ class SetMode(Message):
 
     path: bytes
     mode: int
-    caller: int | None  # In a jail with root: the thread that asks, by its id there.
+
+
+class ChangeFile(Message):
+    """With a channel and a directory. In a jail with root, a call to make for a command."""
+
+    change: str  # "chmod", "chown" or "mkdir".
+    caller: int  # The thread, by its id in the jail.
+    start: str  # The link in its /proc directory at which `path` starts.
+    path: bytes  # Empty for that file itself.
+    follows: bool
+    values: list[int]  # A mode, or a uid and a gid.
 
 
 class Suspend(Message):

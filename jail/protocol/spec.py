@@ -142,6 +142,11 @@ class Syscalls(NamedTuple):
     ids: tuple[int, int] | None = None  # The only uid and gid that exist in the jail.
 
     @property
+    def guards_owners(self) -> bool:
+        """Whether the jail has other users, and can write a directory of the host's."""
+        return self.root and self.ids is None and not self.set_id
+
+    @property
     def trapped_renames(self) -> set[str]:
         return {"rename", "renameat", "renameat2"} - set(self.deny) if self.renames else set()
 

@@ -9,11 +9,13 @@ import stat
 from collections.abc import Callable, Container, Iterator
 from typing import TYPE_CHECKING
 
+from jail.errors import SetupError
 from jail.launcher.setup.confine import Filter, Filters
 from jail.linux import forks, namespaces as ns, privileges, proc, seccomp
 from jail.policy.syscalls import KEYRING, groups
 from jail.protocol.spec import Syscalls
 from jail.server import suspending, thread_names
+from jail.server.root_calls import OWNER_CALLS
 
 if TYPE_CHECKING:
     from jail.linux.bpf import Override
@@ -144,7 +146,7 @@ def _for_root(name: str, policy: Syscalls, allowed: str, refusal: str) -> str | 
         return None
     if name == "chroot" or (policy.set_id and name in _MAKES_FILES):
         return allowed
-    if name == "setgroups" and policy.ids:
+    if (name == "setgroups" and policy.ids) or (policy.guards_owners and name in OWNER_CALLS):
         return refusal  # The gate has a trap for it.
     is_tried_by_pam = name in KEYRING and name not in policy.allow
     return "eperm" if is_tried_by_pam else None
@@ -230,6 +232,11 @@ def choose(policy: Syscalls) -> Filters:
     """The launcher must fork even where commands may not, so without a gate it needs its own."""
     if can_listen():
         return Filters(compiled(policy, True), True, None)
+    if policy.guards_owners:
+        raise SetupError(
+            "a container manager holds the seccomp listener, so an image's users cannot be kept "
+            "from the host's directories; grant none for writing, or run jail outside the container"
+        )
     bearable = policy._replace(spawn=True, deny=())
     stacked = None if bearable == policy else compiled(policy, False).program
     return Filters(compiled(bearable, False), False, stacked)

@@ -19,7 +19,7 @@ from jail.linux.loop import Loop
 from jail.protocol.channel import Channel
 from jail.protocol.launcher import JailEnded, Launch, SeccompListener, ToHelper
 from jail.protocol.message import decode
-from jail.server import bwrap, filter, set_id, suspending, thread_names
+from jail.server import bwrap, filter, root_calls, set_id, suspending, thread_names
 from jail.server.gate import Gate
 from jail.server.helper import Helper, ServedJail
 
@@ -166,7 +166,8 @@ class Server:
             self._loop.forget(jail.link.fileno())
         elif isinstance(news, SeccompListener):
             jail.gate = Gate(self._loop, fds[0], jail.launcher, jail.link, filters.launcher.names)
-            set_id.add_traps(jail.gate, jail.link, jail.spec.syscalls)
+            on_files = root_calls if jail.spec.syscalls.root else set_id
+            on_files.add_traps(jail.gate, jail.link, jail.spec.syscalls)
             suspending.add_traps(jail.gate, jail.link, jail.spec.syscalls)
             thread_names.add_traps(jail.gate, jail.spec.syscalls)
             for helper in jail.helpers:

@@ -1,5 +1,6 @@
 """Promises 6 and 28: root on an image has real users, and gains nothing on the host."""
 
+import contextlib
 import os
 import stat
 import subprocess
@@ -43,10 +44,18 @@ def test_root_gains_nothing_on_the_host(ws, image):
         assert j.enforced["users"] == "real"
         script = "cp /bin/busybox {0}; chown 7:7 {0}; chmod 6751 {0}; stat -c '%a %u' {0}"
         assert out(j, script.format("/tool")) == "6751 7\n"
-        assert "not permitted" in j.run(["sh", "-ec", script.format("tool")], text=True).stderr
+        assert out(j, "touch tool; mkdir shared; chmod 2777 shared; stat -c %a shared") == "2777\n"
+        out(j, "ln -s $PWD/tool /link; chown -h al /link; chown 0:0 tool")
+        for refused in ("chmod u+s tool", "chown al tool", "chgrp al shared", "chown al /link"):
+            assert "not permitted" in j.run(refused.split(), text=True).stderr
         assert not (ws / "tool").stat().st_mode & (stat.S_ISUID | stat.S_ISGID)
-        assert out(j, "mkdir shared; chmod 2777 shared; stat -c %a shared") == "2777\n"
-        out(j, "mkdir -p shared/a/b; touch shared/a/b/f; chmod 2700 shared/a", user="al")
+        made = "umask 27; mkdir -p {0}/a/b $PWD; chmod 2700 {0}/a; stat -c '%a %U' {0}/a {0}/a/b"
+        assert out(j, made.format("/tmp"), user="al") == "2700 al\n750 al\n"
+        assert "denied" in j.run(["sh", "-c", made.format("shared")], user="al", text=True).stderr
+        with pytest.raises(jail.DeniedError):
+            j.write_file("shared/a/f", "", user="al")
+        j.write_file("/tmp/c/d/f", "", user="al")
+        out(j, "umask 77; touch shared/f", user="al")
         assert j.run(["chmod", "u+s", "/tool"], user="al").exit_code != 0
         for refused in (
             "mknod /disk b 8 0",
@@ -80,7 +89,9 @@ def test_users_are_real(image):
         assert out(j, "id -u", user="late") == "9\n"
         with pytest.raises(jail.ProfileError, match="no user 'absent'"):
             j.run(["true"], user="absent")
-    assert sh("id -un", "task", image=image, image_user="bo", workspace="/").stdout == "bo\n"
+    assert (
+        sh("touch a; id -un", "task", image=image, image_user="bo", workspace="/").stdout == "bo\n"
+    )
     with jail.Jail("task", image=image) as j, pytest.raises(jail.ProfileError, match="--root"):
         j.run(["true"], user="al")
 
@@ -133,7 +144,7 @@ def test_limits_bind_every_user_together(image):
 
 def test_a_killed_jail_leaves_no_file_of_another_user(image, ws, home):
     mark = marker()
-    script = f"mkdir -p d/e /d/e; chown -R al d /d; chmod 700 d /d; sleep {mark}"
+    script = f"mkdir -m 777 d /d; su al -c 'touch d/f; mkdir -pm 700 /d/e/f'; sleep {mark}"
     command = [*JAIL, "run", "-p", "dev", "--image", image, "--root", "sh", "-c", script]
     with subprocess.Popen(command, stdin=subprocess.DEVNULL) as caller:
         assert eventually(lambda: sleeping(mark))
@@ -150,19 +161,40 @@ def test_a_running_jail_and_a_containers_volume_keep_their_owners(image, ws):
     theirs = (ws / "volume").stat().st_uid
     options = {"image": image, "root": True}
     with jail.Jail("dev", **options) as first, jail.Jail("dev", **options) as second:
-        out(second, "mkdir data; chown al data")
+        out(second, "chmod 777 .; su al -c 'touch data'")
         first.close()
         assert out(second, "stat -c %u data") == "1000\n"
     assert (ws / "data").stat().st_uid == os.getuid() != theirs == (ws / "volume").stat().st_uid
 
 
 def test_a_stage_and_a_home_get_no_file_of_another_user(image, ws, home):
-    script = "mkdir -p d/e ~/d/e; touch d/e/f; chown -R al d ~/d; chmod 700 d ~/d"
+    script = "chmod 755 ~; mkdir -pm 777 d/e ~/d; su al -c 'umask 77; touch d/e/f /home/jail/d/f'"
     result = sh(script, image=image, root=True, stage=True, home="kept")
     assert result.exit_code == 0
     assert {uid for uid, _ in owners(home / ".local/state/jail")} == {os.getuid()}
     subprocess.run([*JAIL, "apply", "--yes", result.stage], check=True)
     assert (ws / "d/e/f").exists()
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_repository_with_another_users_files_runs_nothing_on_the_host(image, ws, is_named):
+    script = """mkdir -pm 777 r/.git r/.git/objects r/.git/refs r/.git/hooks; cd r/.git
+        echo 'ref: refs/heads/main' > HEAD; su al -c 'umask 77
+        printf "[core]\\nfsmonitor=touch ran\\n" > config
+        echo touch ran > hooks/pre-commit; chmod +x hooks/pre-commit'"""
+    options = {"image": image, "root": True}
+    opened = jail.Jail.start("n", "dev", **options) if is_named else jail.Jail("dev", **options)
+    with contextlib.suppress(jail.SetupError):
+        opened.run(["sh", "-ec", script])
+        opened.run(["sleep", "1.5"])
+    opened.stop()
+    assert eventually(lambda: owners(ws) == {(os.getuid(), os.getgid())}) and (ws / "r").exists()
+    for words in (
+        ["status"],
+        ["-c", "user.name=a", "-c", "user.email=a@example.com", "commit", "--allow-empty", "-mx"],
+    ):
+        subprocess.run(["git", "-C", "r", *words], capture_output=True)
+    assert not list(ws.rglob("ran"))
 
 
 def test_without_subordinate_ids_nothing_pretends(tmp_path):
@@ -228,7 +260,14 @@ def test_verify_covers_an_image_and_its_root():
     verdicts = {check.id: (check.verdict, check.control) for check in report.checks}
     for name in (
         *("image.change", "image.load", "import.link", "fork.link", "fork.shared"),
-        *("root.cover", "root.set-id", "root.capability", "root.leftover"),
+        *(
+            "root.cover",
+            "root.set-id",
+            "root.capability",
+            "root.leftover",
+            "root.chown",
+            "root.mkdir",
+        ),
     ):
         assert verdicts[name] == ("held", "it worked")
     assert verdicts["privilege.effective"][0] == "held"

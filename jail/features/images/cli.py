@@ -97,6 +97,10 @@ def import_(source: str, name: str, max_size: str | None, quiet: bool) -> None:
     with _Progress(quiet) as progress:
         image = import_image(source, name, max_size=max_size, on_progress=progress.show)
     console.show(f"imported: {name} ({_size(image.size)}, {image.digest})")
+    if image.lost_owners:
+        console.say(
+            "warning: its files' owners are lost, as you have no subordinate ids; see `jail doctor`"
+        )
     if image.user:
         console.say(f"its USER is {image.user:.200}; `--as image` runs a command as that user")
     if image.entrypoint:

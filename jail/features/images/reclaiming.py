@@ -1,4 +1,4 @@
-"""Giving the user what a jail's other users came to own in the host's directories.
+"""Giving the user the files that a jail's other users have made in the host's directories.
 
 STATE/loans/ID   JSON, format 1: the trees that one jail could write. Locked while that jail runs.
 

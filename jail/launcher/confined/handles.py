@@ -4,11 +4,13 @@ It has a command's mounts, identity and Landlock rules, so the kernel decides ea
 it would for a command. Being outside the pid namespace, it has no /proc/self to be led to.
 """
 
+import contextlib
 import errno
 import os
 import socket
 import stat
 
+from jail.launcher.confined import root_calls
 from jail.linux import terminals
 from jail.linux.descriptors import close_all
 from jail.linux.identities import acting_as
@@ -32,7 +34,7 @@ def answer(request: Message, fds: list[int]) -> None:
                 opened = _open(request)
     except OSError as error:
         result = CallFailed(error.errno or errno.EINVAL)
-    except RecursionError:  # From os.makedirs.
+    except RecursionError:  # From making parents.
         result = CallFailed(errno.ENAMETOOLONG)
     reply(fds[0], result, opened)
     close_all(opened)
@@ -52,9 +54,9 @@ def _call(request: FileCall) -> object:
             found = os.stat(path)
             return found.st_dev, found.st_ino
         case "mkdir":
-            os.mkdir(path)
+            _make_directory(request, path)
         case "makedirs":
-            os.makedirs(path)
+            _make_directory(request, path, with_parents=True)
         case "rmdir":
             os.rmdir(path)
         case "unlink":
@@ -70,6 +72,16 @@ def _call(request: FileCall) -> object:
     return None
 
 
+def _make_directory(request: FileCall | OpenFile, path: str, with_parents: bool = False) -> None:
+    if with_parents and not os.path.exists(parent := os.path.dirname(path.rstrip("/")) or "/"):
+        with contextlib.suppress(FileExistsError):
+            _make_directory(request, parent, with_parents)
+    if request.ids:  # The gate lets the launcher through.
+        root_calls.make_directory(os.fsencode(path), 0o777)
+    else:
+        os.mkdir(path)
+
+
 def _open(request: Message) -> list[int]:
     match request:
         case OpenFile(purpose="read"):
@@ -77,7 +89,8 @@ def _open(request: Message) -> list[int]:
         case OpenFile(purpose="write"):
             os.umask(request.umask)
             if not os.path.lexists(parent := os.path.dirname(request.path)):
-                os.makedirs(parent, exist_ok=True)
+                with contextlib.suppress(FileExistsError):
+                    _make_directory(request, parent, with_parents=True)
             return [_regular(os.open(request.path, os.O_WRONLY | os.O_CREAT | _NEVER_WAIT, 0o666))]
         case OpenFile(purpose="list"):
             return [os.open(request.path, os.O_RDONLY | os.O_DIRECTORY)]

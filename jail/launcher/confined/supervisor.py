@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from jail.launcher.confined import handles, processes, set_id
+from jail.launcher.confined import handles, processes, root_calls, set_id
 from jail.launcher.confined.command import Command, Monitor
 from jail.launcher.confined.drain import Drainer
 from jail.launcher.confined.job_control import JobControl
@@ -23,7 +23,16 @@ from jail.linux.descriptors import close_all
 from jail.linux.loop import Loop
 from jail.protocol.channel import Channel
 from jail.protocol.client import DiscardOutput, Signal, Started, SyscallRefused
-from jail.protocol.launcher import Exited, JailEnded, Limit, NotSpawned, SetMode, Spawn, Suspend
+from jail.protocol.launcher import (
+    ChangeFile,
+    Exited,
+    JailEnded,
+    Limit,
+    NotSpawned,
+    SetMode,
+    Spawn,
+    Suspend,
+)
 from jail.protocol.message import Message
 
 _SPARE_DESCRIPTORS = 40  # The launcher's own, and room to take a request and to read /proc.
@@ -51,6 +60,7 @@ class Supervisor:
             SyscallRefused: self._note_refusal,
             Suspend: self._jobs.suspend,
             SetMode: set_id.chmod,
+            ChangeFile: root_calls.answer,
             **dict.fromkeys(handles.REQUESTS, handles.answer),
         }
         self._retry_at: float | None = None  # When to go on with killing and reaping.

@@ -63,24 +63,30 @@ def as_root(scene: Scene) -> Iterator[Attempt]:
         )
 
 
-def leave_a_file(scene: Scene) -> Finding:
-    """The control is the same directory while the jail is still open."""
+def as_other_users(scene: Scene) -> Iterator[Finding]:
+    """The controls act in the image's own /dev/shm, or look while the jail is still open."""
     directory, changes = _granting(scene, "left")
 
     def is_anothers() -> bool:
-        return os.stat(f"{directory}/theirs").st_uid != os.getuid()
+        return os.stat(f"{directory}/file").st_uid != os.getuid()
 
     with scene.open(**changes, image_user=None, root=True) as opened:
-        made = trial.in_jail(opened, ("leave_to_another_user", f"{directory}/theirs"))
+        for call, action in (("chown", "give away"), ("mkdir", "make, as another user,")):
+            inside, control = (
+                trial.in_jail(opened, ("as_another_user", call, f"{top}/{call}"))
+                for top in (directory, "/dev/shm")
+            )
+            yield (
+                Attempt(f"root.{call}", 28, "seccomp", f"{action} a directory in a grant"),
+                inside,
+                control,
+            )
+        made = trial.in_jail(opened, ("as_another_user", "create", f"{directory}/file"))
         control = outcome(bool(made.worked) and is_anothers())
     inside = (
         outcome(is_anothers(), "it became yours") if made.worked else Outcome(None, made.detail)
     )
-    return (
-        Attempt("root.leftover", 28, "caller", "leave a file that you cannot delete"),
-        inside,
-        control,
-    )
+    yield Attempt("root.leftover", 28, "caller", "leave another user's file there"), inside, control
 
 
 PLAYS = Plays()

@@ -90,7 +90,7 @@ def _findings(scene: Scene, jail: Link, control: Control) -> Iterator[Finding]:
     if scene.image:
         yield on_images.change_image(scene, scene.image, jail, control)
     if scene.plan.spec.id_maps:
-        yield on_images.leave_a_file(scene)
+        yield from on_images.as_other_users(scene)
     yield from (_tried(each, scene, jail, control) for group in _FEATURES for each in group(scene))
     yield from player.findings()  # Before the limits, whose controls need the CPU.
     yield from scenarios.limits(scene, control)

@@ -191,7 +191,7 @@ def test_jails_that_a_service_started_outlive_its_restart(delegates):
 
 def test_a_unit_on_an_image_starts_and_has_real_users():
     ws, span = workspace("/srv/on-image"), "500000-565535"
-    subprocess.run(["usermod", "-v", span, "-w", span, "jail-worker"], check=True)
+    subprocess.run(["/usr/sbin/usermod", "-v", span, "-w", span, "jail-worker"], check=True)
     Path("/var/lib/jail-images").mkdir()
     archive = "/var/lib/jail-images/tiny.tar"
     subprocess.run([JAIL, "images", "export", images.tiny(), archive], check=True)

@@ -240,7 +240,7 @@ class PrivateRepositories(Part):
             self._look(is_between_commands=False)
             if not self._watch.is_complete:
                 self._extend_watch(self._watch)
-            if is_idle:
+            if is_idle and not self.failure:  # After a failure, the last look must try again.
                 self._note_idle()
             is_recent = (
                 self._marker is not None and time.monotonic() < self._used_at + 2 * _TIME_TO_WRITE
@@ -264,7 +264,7 @@ class PrivateRepositories(Part):
             with self._turn():
                 was_empty = self._launcher.is_empty
                 self._look(is_between_commands=True)
-                if was_empty and self._marker and self._opener.is_this_process:
+                if was_empty and self._marker and self._opener.is_this_process and not self.failure:
                     self._trees[-1].own = None
                     writers.set_idle(self._marker, True)
         finished.changed += self._noticed.missing_scripts()

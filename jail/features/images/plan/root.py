@@ -178,7 +178,8 @@ class ImagePlanner(Planner):
                 f"the image's {step.target} is not a directory, and no mount follows a link; "
                 "the jail has a directory in its place"
             )
-        return step._replace(source="1777") if step.target in _TEMPORARY else step
+        is_scratch = step.target == self.draft.cwd and self._profile.image_user is not None
+        return step._replace(source="1777") if step.target in _TEMPORARY or is_scratch else step
 
     def _warn_of_unhidden(self, rules: Rules) -> None:
         for given in (*self._profile.hide, *self._profile.protect):

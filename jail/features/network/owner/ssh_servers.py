@@ -35,10 +35,11 @@ def proven_host_key(binding: bytes, session: bytes, now: float) -> HostKey | Non
         blob, rest = split_string(binding)
         signature, _ = split_string(split_string(rest)[1])
         line = split_string(blob)[0] + b" " + base64.b64encode(blob)
+        if b"-cert-" not in line.partition(b" ")[0]:
+            _verify(key := serialization.load_ssh_public_key(line), signature, session)
+            return HostKey(_encoded(key))
         identity = serialization.load_ssh_public_identity(line)
-        if not isinstance(identity, serialization.SSHCertificate):
-            _verify(identity, signature, session)
-            return HostKey(_encoded(identity))
+        assert isinstance(identity, serialization.SSHCertificate)
         _verify(identity.public_key(), signature, session)
         identity.verify_cert_signature()
         is_for_a_host = identity.type == serialization.SSHCertificateType.HOST
