@@ -41,6 +41,8 @@ def home(tmp_path, monkeypatch):
     for name in ("PIP_CONFIG_FILE", "NPM_CONFIG_GLOBALCONFIG"):  # Not this machine's registries.
         monkeypatch.setenv(name, os.devnull)
     yield path
+    if ahead := sys.modules.get("jail.api.ahead"):  # A spare would count as the next test's.
+        ahead.end()
     if os.path.isdir(f"{path}/.local/state/jail/images"):
         from jail.features.images.storage import rights
 

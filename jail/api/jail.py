@@ -7,7 +7,7 @@ import weakref
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 
 from jail import interrupts
-from jail.api import arguments
+from jail.api import ahead, arguments
 from jail.api.arguments import Call, OneShotArguments, RunArguments, SpawnArguments
 from jail.api.cell import CellRecord
 from jail.api.files import FileMethods
@@ -363,8 +363,9 @@ def run(
     call = Call.of("run", command, text, own)
     call.run.last = True
     with interrupts.deferred():
-        owner = Owner(options.request(profile, workspace, more))
+        owner = ahead.open_jail(options.request(profile, workspace, more))
         try:
             return call.checked(call.perform(owner))
         finally:
             owner.close(wait=False)
+            ahead.note_used(owner)

@@ -12,11 +12,10 @@ from jail import interrupts
 from jail.api import arguments
 from jail.api.arguments import Call
 from jail.api.jail import Jail, Runner
-from jail.errors import JailError, ProfileError, SetupError, host_failures
+from jail.errors import JailError, ProfileError, SetupError
 from jail.owner.owner import Owner
 from jail.policy import options
 from jail.policy.options import Limits, Options, ProfileLike, Request, StrPath
-from jail.protocol.launcher import Spawn
 from jail.result import Result
 
 
@@ -139,10 +138,8 @@ class _Supply:
         self._thread.start()
 
     def _spare(self) -> Owner:
-        """A launcher's first spawn faults in many pages, so have it fail to run a directory."""
         owner = Owner(self._request)
-        with host_failures("start the jail"):
-            owner.launcher.ask(Spawn([b"/"], {}, "/")).close()
+        owner.warm_up()
         return owner
 
     def _keep_filled(self) -> None:

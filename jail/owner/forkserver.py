@@ -27,7 +27,7 @@ _SHARED = (
 class _Server:
     def __init__(self, requests: int, pid: int) -> None:
         self.requests, self.pid = requests, pid
-        self.opener, self.identity = Opener(), _identity()
+        self.opener, self.identity = Opener(), identity()
 
     def stop(self, patience: float) -> None:
         """It exits when the last of its jails has closed."""
@@ -44,7 +44,7 @@ _lock = _thread.allocate_lock()
 _current: _Server | None = None
 
 
-def _identity() -> tuple[object, ...]:
+def identity() -> tuple[object, ...]:
     """What commands inherit from the fork server, and would from the caller with subprocess."""
     pid = os.getpid()
     niceness, cpus = os.getpriority(os.PRIO_PROCESS, pid), os.sched_getaffinity(pid)
@@ -101,7 +101,7 @@ def connect() -> int:
     with _lock:
         if _current:
             died = bool(poller(_current.requests, events=0).poll(0))
-            if died or _current.identity != _identity():
+            if died or _current.identity != identity():
                 stale, _current = _current, None
                 stale.stop(1 if died else 0)
         _current = _current or _start_afresh()

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from jail import feature_table, interrupts
 from jail.client.link import Link
-from jail.errors import ProfileError, SetupError, host_failures
+from jail.errors import JailError, ProfileError, SetupError, host_failures
 from jail.linux.descriptors import close_all
 from jail.linux.opener import Opener
 from jail.owner import launcher, plans
@@ -25,7 +25,7 @@ from jail.owner.reporter import Reporter, new_id
 from jail.plan.plan import Plan
 from jail.policy.options import Request
 from jail.protocol import client
-from jail.protocol.launcher import Launch, PathMoved
+from jail.protocol.launcher import Launch, PathMoved, Spawn
 from jail.protocol.message import Message
 from jail.protocol.spec import Supplied
 
@@ -39,14 +39,16 @@ class Owner(Link):
     launcher: Launcher
     reporter: Reporter
 
-    def __init__(self, asked: Request) -> None:
-        self.asked, self.id, self._began = asked, new_id(), time.monotonic()
+    def __init__(self, asked: Request, prepared: plans.Prepared | None = None) -> None:
+        """With `prepared`, nothing is planned or written. Ask `is_as_new` before its use."""
+        self.asked, self.id, self.began = asked, new_id(), time.monotonic()
         self._commands = weakref.WeakValueDictionary[str, OwnedCommand]()
         with interrupts.deferred(), host_failures("start the jail"):
             # Other programs may be changing the workspace, so a plan can be stale when it arrives.
-            for attempt in range(_ATTEMPTS):
+            for attempt in range(1 if prepared else _ATTEMPTS):
                 with contextlib.ExitStack() as opened:
-                    launched = self._launch(plans.prepared(asked, afresh=attempt > 0), opened)
+                    self.prepared = prepared or plans.prepared(asked, afresh=attempt > 0)
+                    launched = self._launch(self.prepared, opened)
                     if isinstance(launched, Launcher):
                         kept = opened.pop_all()
                         self._close_parts = weakref.finalize(self, _close, kept, Opener())
@@ -64,7 +66,7 @@ class Owner(Link):
         warnings, supplied = list(plan.warnings), Supplied()
         self.parts, in_force = [], self.asked._replace(profile=plan.profile)
         opening = Opening(
-            self.asked, plan, self.id, self.log, warnings.append, self.parts, self._began
+            self.asked, plan, self.id, self.log, warnings.append, self.parts, self.began
         )
         for row in feature_table.PARTS:
             if row.applies(in_force):
@@ -122,6 +124,24 @@ class Owner(Link):
         for part in self.parts:
             part.describe(description)
         return description
+
+    @property
+    def can_wait(self) -> bool:
+        """Whether a jail like this one can be built ahead of a call that may never come."""
+        return not self.prepared.writable and all(part.can_wait for part in self.parts)
+
+    def warm_up(self) -> None:
+        """A launcher's first spawn faults in many pages, so have it fail to run a directory."""
+        with host_failures("start the jail"):
+            self.launcher.ask(Spawn([b"/"], {}, "/")).close()
+
+    def is_as_new(self) -> bool:
+        """Whether nothing has happened on the host by which a new jail would differ."""
+        with contextlib.suppress(JailError):
+            if self.alive and plans.still_holds(self.prepared):
+                self._before_use()
+                return not any(part.take_warnings() for part in self.parts)
+        return False
 
     def hand_over(self, asked: Request) -> None:
         """Give a jail that was built ahead to a caller, with its labels, callbacks and timeout."""

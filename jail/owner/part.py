@@ -85,6 +85,7 @@ class Part:
     """A feature's share in one open jail. The methods are in the order of the jail's life."""
 
     descriptors: Sequence[int] = ()  # For its step in the launcher.
+    can_wait = False  # Whether, in a jail that is never used, it leaves and holds up nothing.
     failure: str | None = None  # Why it has ended the jail, if it has.
 
     def __init__(self, opening: Opening) -> None:

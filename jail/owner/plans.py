@@ -30,11 +30,15 @@ _MOST = 32
 _plans: dict[Request, Prepared] = {}
 
 
+def still_holds(known: Prepared) -> bool:
+    host = known.plan.host
+    return host.unchanged() and all(check() for check in host.launch_checks)
+
+
 def _planned(request: Request, afresh: bool) -> Prepared:
     request = request._replace(hooks=Hooks(), cwd=None)
     known = _plans.get(request)
-    host = known.plan.host if known and not afresh else None
-    if known and host and host.unchanged() and all(check() for check in host.launch_checks):
+    if known and not afresh and still_holds(known):
         return known
     if len(_plans) >= _MOST:
         _plans.clear()

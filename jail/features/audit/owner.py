@@ -50,7 +50,8 @@ class Audit:
     def __init__(self, request: Request, plan: Plan, jail_id: str) -> None:
         self._recorder = _recorder(request, plan.host.state_dir, jail_id)
         profile, self._plan = plan.profile, plan
-        self._silent = request.hooks.verifying  # Its many probes are summed up in one record.
+        # Verify's many probes are summed up in one record.
+        self._silent = request.hooks.verifying or request.hooks.is_unused
         granted = (*profile.env_keep, *dict(profile.env_set))
         self._variables = _longest_first((n, plan.env[n]) for n in granted if n in plan.env)
         can_harm = profile.workspace_mode == "write" or profile.writable or profile.has_network
@@ -64,6 +65,7 @@ class Audit:
 
     def relabel(self, asked: Request) -> None:
         self._recorder = _recorder(asked, self._plan.host.state_dir, self.who["jail"])
+        self._silent = asked.hooks.verifying
 
     def write_many(self, action: str, events: Iterable[tuple[str, str, str]], **more: Any) -> None:
         if not self._silent:

@@ -28,9 +28,12 @@ _MOST_WARNINGS, _MOST_FOLLOWED = 10, 32
 
 
 class Secrets(Part):
+    can_wait = True
+
     def __init__(self, opening: Opening) -> None:
         self._plan = plan = opening.plan
         self._planned, self._began = plan.facts[PlannedSecrets], opening.began
+        self._may_write_state = not opening.asked.hooks.is_unused
         self._covers = next(part for part in opening.parts if isinstance(part, Covers))
         self._state_dir = plan.host.resolve(plan.host.state_dir).path
         self._lock, self._opener = threading.RLock(), Opener()
@@ -57,7 +60,8 @@ class Secrets(Part):
         self._walk.refresh(since=self._began)
         self._cover_new(is_launch=True)
         with contextlib.suppress(OSError):  # It is only a cache.
-            self._walk.save(self._state_dir)
+            if self._may_write_state:
+                self._walk.save(self._state_dir)
         self._open_covers()
         self._watch = Watch(self._look_meanwhile, _is_urgent)
 

@@ -42,6 +42,8 @@ _APPEARED = "appeared while the jail was open"
 class Covers(Part):
     """It is opened before the jail is built, so that no replacement falls in between."""
 
+    can_wait = True
+
     def __init__(self, opening: Opening) -> None:
         plan = opening.plan
         self._request, self._plan, self._log = opening.asked, plan, opening.log

@@ -39,6 +39,7 @@ class PrivateRepositories(Part):
     def __init__(self, opening: Opening) -> None:
         self._opening, self._plan, self._log = opening, opening.plan, opening.log
         self._planned = opening.plan.facts[PlannedGit]
+        self.can_wait = not self._planned.setups
         self._covers = next(part for part in opening.parts if isinstance(part, Covers))
         self._trees: list[Trees] = []
         self._mounts: list[Mounts] = []

@@ -15,6 +15,8 @@ _LARGEST_QUERY, _MOST_NOTED = 4096, 64
 
 
 class NameServer(Part):
+    can_wait = True
+
     def __init__(self, opening: Opening) -> None:
         self._log, self._count = opening.log, itertools.count(1)
         self._unresolved: dict[str, int] = {}  # With when each was last asked for.
