@@ -3,6 +3,8 @@
 A command leads its session, so its process group is orphaned, and the kernel discards a SIGTSTP
 that would stop it. The filter therefore stops each call that sends SIGTSTP, and the launcher stops
 the group first. The call always goes on.
+
+Where a container manager holds the seccomp listener, a command's own SIGTSTP does nothing.
 """
 
 import contextlib

@@ -6,6 +6,7 @@ this, and the fork server answers with a descriptor for the same file in its own
 
 The path that is read from the command's memory only chooses among the caller's own threads, and
 the kernel takes a write to `comm` only from the thread's own process. Any other open goes on.
+While it waits here, a signal whose handler lacks SA_RESTART makes it fail with EINTR.
 """
 
 import contextlib
