@@ -2,6 +2,10 @@
 
 A `.git` is the user's if it is on record as it stands, or if no jail could have written it since
 the last look. Any other becomes a private repository, and the host gets a new one in its place.
+
+Two things show when that happens during a command. A process whose working directory is inside the
+`.git` can still use relative paths, but not the path that `pwd -P` gives. And git in another jail
+on the same workspace can fail there for up to a second, until that jail has the mount too.
 """
 
 import contextlib
