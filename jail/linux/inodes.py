@@ -33,6 +33,7 @@ def birth(path: str) -> str:
     """A directory's inode number and, where the filesystem keeps it, its time of creation.
 
     Both last through a rename and a reboot, and no process can set them. See statx(2).
+    Without that time, a new directory can pass for a deleted one whose inode it has taken.
     """
     inode, found = os.stat(path).st_ino, ctypes.create_string_buffer(256)
     with contextlib.suppress(OSError):  # Then `found` stays empty.
