@@ -1,4 +1,4 @@
-"""Boot the guests, one at a time, and run the tests in them: see docs/systemd.md."""
+"""Boot the guests, one at a time, and run the tests in them: see docs/contributing.md."""
 
 import argparse
 import shlex
