@@ -4,7 +4,8 @@ A command leads its session, so its process group is orphaned, and the kernel di
 that would stop it. The filter therefore stops each call that sends SIGTSTP, and the launcher stops
 the group first. The call always goes on.
 
-Where a container manager holds the seccomp listener, a command's own SIGTSTP does nothing.
+A separate session leader would avoid all this, but would count against the jail's limits and show
+the host's command line.
 """
 
 import contextlib

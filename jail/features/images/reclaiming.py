@@ -3,6 +3,7 @@
 STATE/loans/ID   JSON, format 1: the trees that one jail could write. Locked while that jail runs.
 
 Subordinate ids that were there before the jail, as in a container's volume, are left alone.
+It is done afterwards, since an `open` that jail made for the command would behave differently.
 """
 
 import contextlib

@@ -2,6 +2,9 @@
 
 The first packet of each connection waits in a queue until the gateway has reached the real server.
 So `connect` succeeds, fails or waits as it would on a real network.
+
+A plain redirect would make every `connect` succeed, and asking the user at the lookup would outlast
+the resolver's five seconds.
 """
 
 import enum
