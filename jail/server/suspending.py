@@ -3,6 +3,9 @@
 A command leads its session, so its process group is orphaned, and the kernel discards a SIGTSTP
 that would stop it. The filter therefore stops each call that sends SIGTSTP, and the launcher stops
 the group first. The call always goes on.
+
+A separate session leader would avoid all this, but would count against the jail's limits and show
+the host's command line.
 """
 
 import contextlib
