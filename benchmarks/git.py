@@ -62,6 +62,29 @@ def launches(pythons: dict[str, str]) -> None:
         report(f"A later launch of {profile}", interleaved(dict(works), 15, rest), 1.3)
 
 
+def beside_a_plain_run() -> None:
+    run = [sys.executable, "-Pm", "jail", "run"]
+    works = {
+        "a plain run": partial(plain, [*run, "true"]),
+        "jail run -p agent": partial(plain, [*run, "-p", "agent", "true"]),
+    }
+    report("The process, in this repository", interleaved(works, 15, rest), 2.0)
+
+
+def submodules(top: str) -> None:
+    """Checked-out ones, each with a repository of its own."""
+    head = git("rev-parse", "HEAD").strip()
+    for name, count in (("none", 0), ("many", 500)):
+        git("init", "-q", f"{top}/{name}")
+        for number in range(count):
+            git("init", "-q", "--template=", f"{top}/{name}/m{number}")
+        entries = "".join(f"160000 {head}\tm{number}\n" for number in range(count))
+        git("-C", f"{top}/{name}", "update-index", "--index-info", input=entries)
+    with jail.Jail("dev", f"{top}/none") as none, jail.Jail("dev", f"{top}/many") as many:
+        works = {"no submodule": lambda: none.run(["true"]), "jail, 500": lambda: many.run(["true"])}
+        report("`true` in an open jail", interleaved(works, 1000), 1.05)
+
+
 def open_commands(pythons: dict[str, str]) -> None:
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     callers = {
@@ -110,7 +133,9 @@ if __name__ == "__main__":
         compared = {"the last release": sys.argv[1]} if sys.argv[1:] else {}
         compared["jail"] = sys.executable
         launches(compared)
+        beside_a_plain_run()
         open_commands(compared)
+        submodules(top)
         with jail.Jail("agent") as box:
             commits(box)
             renames(box)
