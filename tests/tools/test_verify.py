@@ -108,7 +108,13 @@ REMOVALS = {
         "main.confine = lambda *a: (real(*a), os.set_inheritable(os.dup(0), True))",
         "fd.inherited",
     ),
-    "network": ("join_all_but(ns.NEWNET)", "network.tcp"),
+    "network": (
+        "from jail.features.loopback.launcher_setup import LoopbackStep as step; import socket\n"
+        "from jail.features.loopback.addresses import SOCKET\n"
+        "step.open_sockets = lambda _: {SOCKET: socket.socket(type=socket.SOCK_DGRAM)}\n"
+        "join_all_but(ns.NEWNET)",
+        "network.tcp",
+    ),
     "ipc": ("join_all_but(ns.NEWIPC)", "namespace.ipc"),
     "mounts": (
         "real = plan.system.add_private\n"

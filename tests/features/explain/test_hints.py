@@ -127,7 +127,7 @@ def test_explain_does_not_blame_settings_that_jail_brings_in(home, ws):
 
 
 def test_root_on_an_image(follow):
-    script = '[ "$USER" = root ] || { echo "you must be root" >&2; exit 1; }'
+    script = '[ $(id -u) = 0 ] || { echo "you must be root" >&2; exit 1; }'
     follow("hints", "privilege", "sh", "-c", script, options=["--image", images.tiny()])
 
 

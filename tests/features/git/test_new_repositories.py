@@ -239,6 +239,8 @@ def test_a_clone_that_is_moved_keeps_what_had_not_crossed(ws, is_earlier):
     with running(script) as (_, process):
         process.stdout.readline()
         assert is_earlier or eventually(lambda: list(ws.glob("a/.git/jail-*")))
+        # As if the move came while jail's git was changing that branch.
+        (ws / "a/.git/refs/heads/main.lock").touch()
     assert is_whole(ws / "b", "fourth", "third", "second", "first")
     result = sh("git -C b fsck --no-dangling && git -C b log --format=%s -1")
     assert (result.stdout, result.stderr, result.warnings) == ("fourth\n", "", [])

@@ -169,4 +169,4 @@ def test_a_host_without_bin_true_and_with_a_linked_resolv_conf(cli, tmp_path):
     for path in (*ours, tmp_path):
         under += ["--bind", path, path]
     done = cli("run", "cat", "/etc/resolv.conf", "README.md", under=under)
-    assert (done.stdout, done.stderr) == ("TODO: write\n", "")
+    assert (done.stdout, done.stderr) == ("nameserver 127.0.0.53\nTODO: write\n", "")

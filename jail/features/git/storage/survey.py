@@ -86,6 +86,8 @@ class Survey:
         with self._paused():
             facts = [self.record.get(before.path) for before, _ in moves]
             vetting.move_private_sides(moves)
+            for _, place in moves:
+                vetting.remove_locks_that_moved(place)
             for before, _ in moves:
                 del self._seen[before.path]
                 self.repositories = {

@@ -164,6 +164,14 @@ def move_private_sides(moves: list[tuple[Place, Place]]) -> None:
         HOST.rename(f"{target}.new", target)
 
 
+def remove_locks_that_moved(place: Place) -> None:
+    """A git of ours that was at work during the move could not release them by their old paths."""
+    moved_ns = os.lstat(os.path.dirname(place.path)).st_ctime_ns
+    for path, found in HOST.walk(place.path, {f"{place.path}/objects", place.parked_root}):
+        if path.endswith(".lock") and found.st_ctime_ns <= moved_ns:
+            HOST.remove(path)
+
+
 def unpark(place: Place) -> None:
     """Move a parked private side to the store. Call while no jail has the store."""
     if HOST.kind(place.parked_root) != "directory":
