@@ -81,7 +81,10 @@ def submodules(top: str) -> None:
         entries = "".join(f"160000 {head}\tm{number}\n" for number in range(count))
         git("-C", f"{top}/{name}", "update-index", "--index-info", input=entries)
     with jail.Jail("dev", f"{top}/none") as none, jail.Jail("dev", f"{top}/many") as many:
-        works = {"no submodule": lambda: none.run(["true"]), "jail, 500": lambda: many.run(["true"])}
+        works = {
+            "no submodule": lambda: none.run(["true"]),
+            "jail, 500": lambda: many.run(["true"]),
+        }
         report("`true` in an open jail", interleaved(works, 1000), 1.05)
 
 

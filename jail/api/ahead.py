@@ -12,7 +12,7 @@ import time
 
 from jail.errors import JailError
 from jail.linux.descriptors import poller
-from jail.owner import forkserver, plans
+from jail.owner import forkserver
 from jail.owner.owner import Owner
 from jail.policy.options import Hooks, Request
 
@@ -20,22 +20,23 @@ IDLE_SECONDS = 3.0
 
 
 class _Spare:
-    """A thread builds it, and ends it if nobody has taken it in time."""
+    """A thread builds it, and ends it if nobody has taken it in time. It closes `used` first."""
 
-    def __init__(self, asked: Request, prepared: plans.Prepared) -> None:
+    def __init__(self, asked: Request, used: Owner) -> None:
         self.asked, self._identity = asked, forkserver.identity()
         self._built, self._wanted = threading.Event(), threading.Event()
         self._owners: list[Owner] = []  # Whoever pops the one has it.
         self._mounts = open("/proc/self/mountinfo", "rb", buffering=0)  # noqa: SIM115
-        self._thread = threading.Thread(target=self._keep, args=[prepared], name="jail-next")
+        self._thread = threading.Thread(target=self._keep, args=[used], name="jail-next")
         self._thread.daemon = True
         self._thread.start()
 
-    def _keep(self, prepared: plans.Prepared) -> None:
+    def _keep(self, used: Owner) -> None:
         try:
             with contextlib.suppress(JailError):  # The next call meets the same error itself.
+                used.close(wait=False)
                 unused = self.asked._replace(hooks=Hooks(is_unused=True))
-                self._owners.append(owner := Owner(unused, prepared))
+                self._owners.append(owner := Owner(unused, used.prepared))
                 owner.warm_up()
         finally:
             self._built.set()
@@ -88,15 +89,18 @@ def open_jail(asked: Request) -> Owner:
     return Owner(asked)
 
 
-def note_used(owner: Owner) -> None:
-    """Call once it is closed. A single call builds nothing, as most scripts make no second."""
+def close_jail(owner: Owner) -> None:
+    """A single call has nothing built, as most scripts make no second."""
     global _last
     asked, (before, at), now = _without_hooks(owner.asked), _last, time.monotonic()
     _last = asked, now
     is_repeated = asked == before and owner.began < at + IDLE_SECONDS
-    if is_repeated and owner.can_wait and not _spares:
+    # In a vacated jail nothing of the command's is left, so the caller need not wait for its end.
+    if is_repeated and owner.can_wait and owner.launcher.is_vacated and not _spares:
         with contextlib.suppress(OSError, RuntimeError):  # No descriptor or thread is left.
-            _spares.append(_Spare(asked, owner.prepared))
+            _spares.append(_Spare(asked, owner))
+            return
+    owner.close(wait=False)
 
 
 @atexit.register

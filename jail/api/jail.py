@@ -367,5 +367,4 @@ def run(
         try:
             return call.checked(call.perform(owner))
         finally:
-            owner.close(wait=False)
-            ahead.note_used(owner)
+            ahead.close_jail(owner)

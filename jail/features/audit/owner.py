@@ -32,7 +32,7 @@ def digest(profile: Profile) -> str:
     return sha256(ascii(grants).encode()).hexdigest()[:16]
 
 
-def _recorder(request: Request, state_dir: str, jail_id: str | None) -> Recorder:
+def recorder(request: Request, state_dir: str, jail_id: str | None) -> Recorder:
     hooks, profile = request.hooks, request.profile
     who = {"agent_id": hooks.agent_id, "task_id": hooks.task_id, "jail": jail_id}
     who |= {"profile": profile.name, "profile_digest": digest(profile)}
@@ -48,7 +48,7 @@ class Audit:
     """The owner's `Log`."""
 
     def __init__(self, request: Request, plan: Plan, jail_id: str) -> None:
-        self._recorder = _recorder(request, plan.host.state_dir, jail_id)
+        self._recorder = recorder(request, plan.host.state_dir, jail_id)
         profile, self._plan = plan.profile, plan
         # Verify's many probes are summed up in one record.
         self._silent = request.hooks.verifying or request.hooks.is_unused
@@ -64,7 +64,7 @@ class Audit:
         return self._recorder.who
 
     def relabel(self, asked: Request) -> None:
-        self._recorder = _recorder(asked, self._plan.host.state_dir, self.who["jail"])
+        self._recorder = recorder(asked, self._plan.host.state_dir, self.who["jail"])
         self._silent = asked.hooks.verifying
 
     def write_many(self, action: str, events: Iterable[tuple[str, str, str]], **more: Any) -> None:
