@@ -92,7 +92,7 @@ def test_a_full_disk(tmp_path):
 
 def test_running_out_of_descriptors_at_every_step(nothing_left):
     limits, outcomes = resource.getrlimit(resource.RLIMIT_NOFILE), set()
-    for free in range(16):
+    for free in range(24):
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
         taken = []
         with contextlib.suppress(OSError):
