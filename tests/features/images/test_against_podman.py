@@ -3,6 +3,8 @@
 import difflib
 import random
 import subprocess
+import tempfile
+from pathlib import Path
 
 import images
 import pytest
@@ -70,8 +72,8 @@ def story(seed):
 
 
 @pytest.fixture
-def podman(tmp_path_factory):
-    top = tmp_path_factory.mktemp("podman")
+def podman():
+    top = Path(tempfile.mkdtemp())  # podman refuses a long path.
     command = [images.program("podman"), "--root", top / "root", "--runroot", top / "run"]
     command += ["--tmpdir", top / "tmp", "--cgroup-manager=cgroupfs", "--events-backend=none"]
     command += [

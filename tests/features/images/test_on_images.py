@@ -14,7 +14,7 @@ from support import JAIL, sh
 import jail
 from jail import places
 from jail.features.images import subordinate
-from jail.features.images.storage import changes, copying, store
+from jail.features.images.storage import changes, rights, store
 
 
 def on_top(name, fill=lambda root: None, **config):
@@ -215,6 +215,13 @@ def test_apt_works_without_subordinate_ids(site, serve, tmp_path, monkeypatch):
     assert result.stdout.endswith("root\n"), result.stdout[-2000:] + result.stderr
 
 
+def listing(image):
+    with rights.as_root() as root:
+        found = root.run("find", *image.layers, "-printf", "%p %i %s %T@ %C@\\n")
+    assert found.returncode == 0 and found.stdout
+    return found.stdout
+
+
 @pytest.mark.slow
 def test_from_a_registry_to_sixteen_forks(site, serve, tmp_path):
     fill_mirror(site, tmp_path, "cron", "jq", "sudo")
@@ -222,7 +229,7 @@ def test_from_a_registry_to_sixteen_forks(site, serve, tmp_path):
     with images.registry(tmp_path / "registry") as registry:
         images.push(images.debian_tarball(), f"{registry}/debian:12")
         debian = jail.import_image(f"docker://{registry}/debian:12", "debian")
-    imported = list(map(copying.fingerprint, debian.layers))
+    imported = listing(debian)
     install = f"""export DEBIAN_FRONTEND=noninteractive
         rm -rf /etc/apt/sources.list.d/* /etc/apt/apt.conf.d/*proxy*
         echo 'deb [trusted=yes] http://{mirror}/ ./' > /etc/apt/sources.list
@@ -233,7 +240,7 @@ def test_from_a_registry_to_sixteen_forks(site, serve, tmp_path):
         )
         parent.run(["sh", "-ec", install], check=True)
         snapshot = parent.snapshot("with-tools")
-        stored = list(map(copying.fingerprint, snapshot.layers))
+        stored = listing(snapshot)
         forks = [stack.enter_context(parent.fork()) for _ in range(16)]
         for n, fork in enumerate(forks):
             change = f"touch /usr/mine-{n}; echo {n} >> /usr/share/both; rm /usr/sbin/cron"
@@ -247,5 +254,5 @@ def test_from_a_registry_to_sixteen_forks(site, serve, tmp_path):
         sh("ls /usr/sbin/cron /usr/mine-*", "task", image="with-tools").stdout == "/usr/sbin/cron\n"
     )
     assert sh("command -v jq", "task", image="debian").exit_code != 0
-    assert list(map(copying.fingerprint, debian.layers)) == imported
-    assert list(map(copying.fingerprint, snapshot.layers)) == stored
+    assert listing(debian) == imported
+    assert listing(snapshot) == stored
