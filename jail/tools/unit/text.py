@@ -43,9 +43,10 @@ SystemCallArchitectures=native
 SystemCallErrorNumber=EPERM"""
 
 
-# newuidmap is set-uid, and before systemd 255 each filter above implies NoNewPrivileges=yes.
+# newuidmap is set-uid, and needs these capabilities. Before systemd 255, each filter above
+# implies NoNewPrivileges=yes.
 _HARDENING_WITH_USERS = """\
-CapabilityBoundingSet=CAP_SETUID CAP_SETGID
+CapabilityBoundingSet=CAP_SETUID CAP_SETGID CAP_DAC_OVERRIDE CAP_SYS_ADMIN
 PrivateMounts=yes
 PrivateIPC=yes"""
 
