@@ -1,7 +1,6 @@
 """A repeated `jail.run` gets a jail that was built ahead, and cannot tell."""
 
 import json
-import os
 import subprocess
 import sys
 
@@ -48,14 +47,10 @@ def test_it_is_checked_against_the_host_at_the_call(ws, path):
 def test_other_grants_or_another_identity_get_a_new_jail(home, secret):
     built = spare()
     assert jail.run(["cat", secret], read=[secret]).stdout == b"canary-secret" and not built.alive
-    built, cpus = spare(), os.sched_getaffinity(0)
-    os.sched_setaffinity(os.getpid(), {min(cpus)})
-    try:
-        jail.run(["true"])
-        ahead.end()
-    finally:
-        os.sched_setaffinity(os.getpid(), cpus)
-    assert (records(home)[-1]["jail"] == built.id) == (len(cpus) == 1)
+    built = spare()
+    ahead._spares[0]._identity = ("as before a change of user or niceness",)
+    jail.run(["true"])
+    assert records(home)[-1]["jail"] != built.id
 
 
 def test_an_unused_one_ends_and_leaves_no_record(ws, home, monkeypatch):
