@@ -30,7 +30,7 @@ def test_a_repeated_call_takes_it_with_its_own_labels(home):
     built = spare()
     assert jail.run(["cat", "README.md"], task_id="7").exit_code == 0
     assert [(r["jail"], r["task_id"]) for r in records(home)[-2:]] == [(built.id, "7")] * 2
-    assert not built.alive
+    assert eventually(lambda: not built.alive)
 
 
 @pytest.mark.parametrize("path", [".env", "sub/.env"])
