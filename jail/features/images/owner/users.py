@@ -10,6 +10,7 @@ from jail.features.images.storage.store import Image
 from jail.linux import locks
 from jail.owner.launcher import Launcher
 from jail.owner.part import Finished, Login, Opening, Part
+from jail.plan import untrusted
 from jail.plan.rules import within
 from jail.protocol.client import OpenFile
 from jail.protocol.spec import Supplied
@@ -38,7 +39,7 @@ class Users(Part):
             granted = (step.source for step in spec.writable_on_host if step.source.startswith("/"))
             trees = [tree for tree in granted if not (staged and within(tree, staged))]
             trees += filter(None, [supplied.upper_directory, supplied.home_directory])
-            trees = [t for t in trees if not any(t.startswith(f"{other}/") for other in trees)]
+            trees = untrusted.outermost(trees)
             self._loan = reclaiming.lend(self._state_dir, self._opening.jail_id, trees, self._tools)
         return supplied
 

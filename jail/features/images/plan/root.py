@@ -164,10 +164,8 @@ class ImagePlanner(Planner):
             can_make = is_in_image(rules, found.path) and stat.S_ISDIR(self._tree.mode(nearest))
             if not found.mode and can_make and not self._tree.is_closed(nearest):
                 yield from (found.path, *ancestors(found.path))
-            elif not found.is_dir and wanted in (
-                system.HOME,
-                "/tmp",
-            ):  # In place of what is in its way.
+            elif not found.is_dir and wanted in (system.HOME, "/tmp"):
+                # jail's directory takes the place of what is in its way.
                 yield from (wanted, *ancestors(wanted))
 
     def _fitted(self, step: Step) -> Step:

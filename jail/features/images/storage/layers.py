@@ -13,7 +13,6 @@ MAX_DEPTH = 128
 OPAQUE = "user.overlay.opaque"
 TAR_WHITEOUT, TAR_OPAQUE = ".wh.", ".wh..wh..opq"  # As an OCI layer spells them.
 ACLS = frozenset({"system.posix_acl_access", "system.posix_acl_default"})
-SET_ID = stat.S_ISUID | stat.S_ISGID
 
 
 class LayerFile(NamedTuple):
