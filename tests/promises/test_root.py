@@ -272,3 +272,10 @@ def test_verify_covers_an_image_and_its_root():
         assert verdicts[name] == ("held", "it worked")
     assert verdicts["privilege.effective"][0] == "held"
     assert verdicts["privilege.root"][0] == "granted"
+
+
+def test_a_profile_can_require_real_users(image, profile):
+    policy = profile('require = ["users"]', "task")
+    assert sh("true", policy, image=image, root=True).enforced["users"] == "real"
+    with pytest.raises(jail.SetupError, match="requires users"):
+        sh("true", policy, image=image)

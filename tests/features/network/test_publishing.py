@@ -1,6 +1,7 @@
 """`jail publish`."""
 
 import json
+import socket
 import urllib.request
 
 import pytest
@@ -54,3 +55,13 @@ s = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET); s.connect("\\0jail-pub
         assert b"ConnectionRefusedError" in box.run([PYTHON, "-c", code]).stderr
         exec(code + "; s.close()")
         assert box.published == {}
+
+
+def test_only_a_port_that_was_opened_is_recorded_and_by_both_numbers(home):
+    with socket.create_server(("127.0.0.1", 0)) as busy, jail.Jail("dev", ask=True) as j:
+        with pytest.raises(jail.SetupError, match="cannot publish"):
+            j.publish(f"{busy.getsockname()[1]}:8000")
+        outside = j.publish("0:8000")
+    lines = (home / ".local/state/jail/audit/audit.jsonl").read_text().splitlines()
+    opened = [r["target"] for r in map(json.loads, lines) if r["action"] == "publish"]
+    assert opened == [f"127.0.0.1:{outside} to the jail's port 8000"]
