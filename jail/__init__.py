@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     )
     from jail.features.images.api.importing import images as images, import_image as import_image
     from jail.features.images.building.api import build_image as build_image
-    from jail.features.images.storage.store import Image as Image
+    from jail.features.images.storage.store import Healthcheck as Healthcheck, Image as Image
     from jail.features.stage.api.stages import Applied as Applied, Stage as Stage, stages as stages
     from jail.features.stage.storage.changes import Change as Change
     from jail.policy.profile import Profile as Profile
@@ -65,7 +65,7 @@ _MODULES = {
     "api.process": "Process",
     "features.stage.api.stages": "Applied Stage stages",
     "features.stage.storage.changes": "Change",
-    "features.images.storage.store": "Image",
+    "features.images.storage.store": "Healthcheck Image",
     "features.images.api.importing": "images import_image",
     "features.images.building.api": "build_image",
     "tools.ps.listing": "JailInfo running",

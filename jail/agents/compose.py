@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import yaml
 
+from jail import Healthcheck
 from jail.agents import compose_table
 from jail.agents.compose_table import Table
 from jail.agents.compose_variables import Variables
@@ -38,12 +39,6 @@ class Build(NamedTuple):
     file: Path
     args: tuple[tuple[str, str], ...] = ()
     target: str | None = None
-
-
-class Healthcheck(NamedTuple):
-    command: tuple[str, ...]  # Empty if it is disabled.
-    timeout: float  # For one attempt.
-    patience: float  # After this long, Docker would call the container unhealthy.
 
 
 @dataclass(frozen=True)
@@ -165,16 +160,16 @@ def _healthcheck(given: Table) -> Healthcheck:
     with given.table("healthcheck") as check:
         shorthand = ("CMD-SHELL",) if isinstance(check.left.get("test"), str) else ()
         test = (*shorthand, *(check.texts("test") or ()))
-        interval, retries = check.duration("interval") or 30, check.number("retries") or 3
-        patience = (check.duration("start_period") or 0) + interval * retries
-        timeout = check.duration("timeout") or 30
+        interval, timeout, start_period = (
+            check.duration(key) or 0 for key in ("interval", "timeout", "start_period")
+        )
+        retries = int(check.number("retries") or 0)
         check.ignore("start_interval")
-        if check.flag("disable") or test == ("NONE",):
-            return Healthcheck((), timeout, patience)
-        if len(test) < 2 or test[0] not in ("CMD", "CMD-SHELL"):
+        if check.flag("disable"):
+            test = ("NONE",)
+        if test not in ((), ("NONE",)) and (len(test) < 2 or test[0] not in ("CMD", "CMD-SHELL")):
             raise ValueError(f"{check.name('test')} needs CMD or CMD-SHELL, and a command")
-        shell = ("/bin/sh", "-c") if test[0] == "CMD-SHELL" else ()
-        return Healthcheck((*shell, *test[1:]), timeout, patience)
+        return Healthcheck(test, interval, timeout, start_period, retries)
 
 
 def _with_limits(given: Table, service: Service) -> Service:

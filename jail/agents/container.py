@@ -9,14 +9,15 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from jail import AsyncJail, AsyncProcess, Image, Profile, Result
-from jail.agents.compose import Healthcheck, Service
+from jail import AsyncJail, AsyncProcess, Healthcheck, Image, Profile, Result
+from jail.agents.compose import Service
 from jail.errors import ProfileError, SetupError
 from jail.text import printable
 
 _TRACING = ("ptrace", "process_vm_readv", "process_vm_writev")  # Docker allows these.
 _PAUSE, _LONGEST_START = 0.5, 10.0
 _KEPT_OUTPUT = 2000
+_DOCKERS_HEALTHCHECK = Healthcheck(("NONE",), interval=30, timeout=30, retries=3)
 _KILLS = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
 
 
@@ -63,6 +64,13 @@ async def _open_with_tracing(profile: Profile, options: Mapping[str, Any]) -> As
 async def _make_dir(opened: AsyncJail, path: str) -> None:
     if not await opened.exists(path, user=0):  # It may be a read-only mount.
         await opened.make_dir(path, user=0)
+
+
+def _healthcheck(service: Service, image: Image) -> Healthcheck:
+    """Each setting comes from the service, or else from the image, or else from Docker."""
+    given = filter(None, (service.healthcheck, image.healthcheck, _DOCKERS_HEALTHCHECK))
+    chosen: list[Any] = [next(filter(None, values), 0) for values in zip(*given, strict=True)]
+    return Healthcheck(*chosen)
 
 
 class Container:
@@ -115,8 +123,8 @@ class Container:
             )
             self._main = _MainProcess(process, service)
             await self._settle()
-        if service.healthcheck and service.healthcheck.command:
-            await self._wait_until_healthy(service.healthcheck)
+        if (check := _healthcheck(service, image)).test[0] != "NONE":
+            await self._wait_until_healthy(check, image.shell or ("/bin/sh", "-c"))
         self.require_running()
 
     async def _settle(self) -> None:
@@ -128,9 +136,11 @@ class Container:
                 return
             await asyncio.sleep(_PAUSE)
 
-    async def _wait_until_healthy(self, check: Healthcheck) -> None:
-        deadline = time.monotonic() + check.patience
-        while (result := await self.run(check.command, timeout=check.timeout)).exit_code:
+    async def _wait_until_healthy(self, check: Healthcheck, shell: Sequence[str]) -> None:
+        """For as long as Docker takes to call a container unhealthy."""
+        command = (*shell, *check.test[1:]) if check.test[0] == "CMD-SHELL" else check.test[1:]
+        deadline = time.monotonic() + check.start_period + check.interval * check.retries
+        while (result := await self.run(command, timeout=check.timeout)).exit_code:
             if time.monotonic() > deadline:
                 said = printable((result.stdout + result.stderr)[-_KEPT_OUTPUT:])
                 raise SetupError(f"the task's container did not become healthy: {said}")

@@ -27,17 +27,11 @@ Log = Callable[[str], object]
 ANY_PUBLIC_HOST = ("*:*",)
 
 _LARGEST_DOCKERFILE = 1 << 22
-_HEALTHCHECK = re.compile(r"^\s*HEALTHCHECK\s+(CMD|--|\\)", re.IGNORECASE | re.MULTILINE)
 
 
 async def image_of(service: Service, build_hosts: Sequence[str], log: Log) -> Image:
     if (build := service.build) is None:
         return await in_thread(lambda: imported(service.image or ""))
-    if service.healthcheck is None and _HEALTHCHECK.search(_text(build.file)):
-        raise ProfileError(
-            f"{printable(str(build.file))}: jail's images keep no HEALTHCHECK, so the task could "
-            "start too early; repeat it as the healthcheck of a compose file"
-        )
     cancelled = threading.Event()
 
     def report(text: str) -> None:

@@ -50,7 +50,7 @@ x-local: true""",
     assert (found.user, found.working_dir, found.has_network) == ("1000:1000", "/app", False)
     assert found.environment == {"FLAG": "no", "PORTS": "22:22", "VERSION": "1.10", "x-own": "kept"}
     assert (found.cpus, found.memory, found.init) == (0.5, 3 << 29, True)
-    assert found.healthcheck == (("/bin/sh", "-c", "test -e /ready"), 30, 180)
+    assert found.healthcheck == (("CMD-SHELL", "test -e /ready"), 90, 0, 0, 2)
 
 
 def test_a_file_as_windows_saves_it_and_anchors_read_the_same(read):

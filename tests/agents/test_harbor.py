@@ -22,6 +22,7 @@ from harbor_runs import (
 )
 from support import lacking
 
+import jail
 from jail import places
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -208,6 +209,23 @@ def test_a_compose_file_with_one_service_is_honoured():
     assert outcomes() == dict.fromkeys(os.listdir("tasks"), 1)
 
 
+def test_an_images_healthcheck_holds_the_agent_back():
+    Path("Dockerfile").write_text(
+        'FROM base:1\nSHELL ["/bin/env", "READY=/tmp/n", "sh", "-c"]\n'
+        'ENTRYPOINT ["sh", "-c", "sleep 3; touch /tmp/n; exec sleep 999"]\n'
+        'HEALTHCHECK CMD test -e $READY -a -n "$READY"\n'
+    )
+    jail.build_image(".", "checked")
+    ready = {"solution": "", "check": "test -e /tmp/n"}
+    task("stored", image="checked", **ready)
+    task("base", image=None, files={"environment/Dockerfile": "FROM checked\nENV A=1\n"}, **ready)
+    composed("impatient", "healthcheck: {interval: 100ms, retries: 1}", image="checked")
+    composed("disabled", "healthcheck: {disable: true}, entrypoint: []", image="checked")
+    found = outcomes()
+    assert "did not become healthy" in found.pop("impatient")
+    assert found == {"stored": 1, "base": 1, "disabled": 1}
+
+
 def test_what_a_jail_cannot_do_is_refused_before_the_agent_runs(secret):
     task("absent", image="example.com/absent:1")
     task("several", files={"environment/docker-compose.yaml": "services: {main: , db: }\n"})
@@ -216,7 +234,7 @@ def test_what_a_jail_cannot_do_is_refused_before_the_agent_runs(secret):
     composed("unhealthy", "healthcheck: {test: 'false', interval: 1s, retries: 1}")
     composed("outside", f"build: {secret.parent}")
     task("broken", image=None, files={"environment/Dockerfile": "FROM base:1\nRUN false\n"})
-    checked = "FROM base:1\nHEALTHCHECK CMD true\n"
+    checked = "FROM base:1\nHEALTHCHECK --interval=1s --retries=1 CMD echo ill; false\n"
     task("checked", image=None, files={"environment/Dockerfile": checked})
     task("old", image=images.imported(lambda root: (with_bash(root) / "old").touch(), "old"))
     digest = Path(places.state_dir(), "images/names/old").read_text().removeprefix("sha256:")
@@ -230,7 +248,7 @@ def test_what_a_jail_cannot_do_is_refused_before_the_agent_runs(secret):
         "unhealthy": "did not become healthy",
         "outside": "outside the task's directory",
         "broken": "RUN false",
-        "checked": "HEALTHCHECK",
+        "checked": "did not become healthy: ill",
         "old": "without its files' owners",
     }
     found = outcomes()

@@ -13,7 +13,7 @@ from support import JAIL, eventually, holding, marker, need, sh, sleeping
 import jail
 from jail import places
 from jail.features.images.building import api, buildah, limits, sandbox
-from jail.features.images.storage import changes, rights
+from jail.features.images.storage import changes, layers, rights
 from jail.policy import options
 
 slow = pytest.mark.slow
@@ -73,6 +73,70 @@ def test_an_image_keeps_owners_modes_and_settings_and_shares_its_base(ws, cli):
     assert not any(os.path.exists(f"{each}/usr/bin/busybox") for each in built.layers[:-1])
     script = "pwd; ls; stat -c %u:%g README.md; stat -c %a /word; test ! -e /etc/os-release"
     assert inside(script).split() == ["/app", "Dockerfile", "README.md", "5:6", "4711"]
+
+
+def test_a_step_keeps_what_it_writes_below_a_volume():
+    build(
+        "FROM tiny\nVOLUME /v /v/inner /cache\nRUN echo 1 > /v/a; echo 2 > /v/inner/b; chown 5 /v\n"
+        "RUN --mount=type=cache,target=/c --mount=type=bind,target=/b "
+        "cat /v/a /b/README.md > /v/c; touch /c/left-out\n"
+    )
+    said = inside("cat /v/a /v/inner/b /v/c; stat -c %u /v; find / -xdev -name left-out")
+    assert said == "1\n2\n1\nTODO: write\n5\n"
+
+
+def test_acls_last_through_steps_stages_and_bases(ws):
+    source = """#include <sys/xattr.h>
+        int main(int n, char **v) { /* Reading for user 7, beside the owner's rights. */
+        int acl[] = {2, 0x70001, -1, 0x50002, 7, 4, -1, 0x50010, -1, 0x20, -1};
+        return setxattr(v[2], v[1], acl, sizeof acl, 0); }"""
+    compiler = [images.program("musl-gcc"), "-static", "-xc", "-", "-o", ws / "allow"]
+    subprocess.run(compiler, input=source, text=True, check=True)
+    access, default = "/allow system.posix_acl_access", "/allow system.posix_acl_default"
+    build(
+        "FROM tiny AS first\nCOPY allow /\nRUN echo al:x:7:7::/:/bin/sh >> /etc/passwd\n"
+        f"RUN mkdir /d; echo old > /d/old; {access} /d && {access} /d/old && {default} /d\n"
+        "RUN umask 77; echo new > /d/new; su al -c 'cat /d/old'\n"
+        "FROM first\nCOPY --from=first /d/old /copy\nCOPY README.md /d/\n"
+        "RUN echo shut > /d/shut; chmod 600 /d/shut\n",
+        "first",
+    )
+    build("FROM first\nCOPY README.md /d/more\nRUN umask 77; echo last > /d/last\n")
+    script = "stat -c %a /d/new; su al -c 'cat /d/old /d/new /copy /d/last /d/shut' || :"
+    assert inside(script).split() == ["640", "old", "new", "old", "last"]
+    stored = set(os.listxattr(f"{named('built').layers[0]}/d"))
+    assert stored >= layers.ACLS and not [name for name in stored if "jail" in name]
+    said = failure(f"FROM first\nRUN mkfifo /pipe; {access} /pipe\n")
+    assert "cannot keep an ACL on the special file /pipe" in said
+
+
+DOCKERS_OWN = (
+    'SHELL ["/bin/env", "BY=shell", "sh", "-c"]\nONBUILD RUN echo $BY > /triggered\n'
+    "HEALTHCHECK --interval=2s --retries=5 CMD true\n"
+)
+CHECK = jail.Healthcheck(("CMD-SHELL", "true"), interval=2, retries=5)
+
+
+def test_a_base_keeps_its_shell_triggers_and_healthcheck(cli):
+    build(f"FROM tiny\n{DOCKERS_OWN}", "first")
+    cli("images", "export", "first", "out.tar")
+    assert named("first").healthcheck == jail.import_image("out.tar", "again").healthcheck == CHECK
+    build("FROM again\nRUN echo $BY > /ran\n")
+    assert inside("cat /triggered /ran") == "shell\nshell\n"
+    assert (named("built").healthcheck, named("built").on_build) == (CHECK, ())
+
+
+@slow
+def test_so_does_one_in_dockers_format_from_a_registry(cli, tmp_path):
+    build(f"FROM tiny\n{DOCKERS_OWN}", "first")
+    cli("images", "export", "first", tmp_path / "out")
+    with images.registry(tmp_path / "registry") as host:
+        words = ["--dest-tls-verify=false", "--format=v2s2", f"oci:{tmp_path}/out"]
+        subprocess.run(["skopeo", "copy", "-q", *words, f"docker://{host}/base:1"], check=True)
+        build(f"FROM {host}/base:1\nRUN echo $BY > /ran\n", allow_host=[host])
+        imported = jail.import_image(f"docker://{host}/base:1", "imported")
+    assert inside("cat /triggered /ran") == "shell\nshell\n"
+    assert named("built").healthcheck == imported.healthcheck == CHECK
 
 
 @slow
@@ -144,9 +208,9 @@ def test_root_is_refused(monkeypatch):
 
 
 def test_without_buildah(monkeypatch):
-    found = buildah.programs.host_program
+    found = buildah.programs.which
     monkeypatch.setattr(
-        buildah.programs, "host_program", lambda n: None if n == "buildah" else found(n)
+        buildah.programs, "which", lambda d, n, p: iter(()) if n == "buildah" else found(d, n, p)
     )
     assert "apt-get install buildah" in failure("FROM tiny\n")
 

@@ -93,7 +93,7 @@ def test_owners_modes_and_settings_survive_import_and_export(ids, owned, cli):
     jail.import_image("out.tar", "y")
     for image in jail.images():
         assert facts(image.layers[0]) == FACTS
-        assert image[7:] == ("nobody:50", ("/start", "a b"), ("serve",), ids.ranges, False)
+        assert image[7:12] == ("nobody:50", ("/start", "a b"), ("serve",), ids.ranges, False)
     assert cli("images", "remove", "x", "y").returncode == 0 and stored() == []
 
 
@@ -235,13 +235,11 @@ def test_a_layout_is_imported_on_top_of_the_image_that_it_was_exported_from(ids,
     assert files(tmp_path / "out") == files(tmp_path / "same")
     assert facts(jail.import_image(tmp_path / "out", "copy").layers[0]) == FACTS
     built = layout(tmp_path / "built", b"not read", layer(entry(".wh.tool")), settings={"Cmd": "a"})
-    image = importing.import_layout(str(built), "built", base=base, skip=1)
+    image = importing.import_built(str(built), "built", lambda _: (base, 1))
     assert image.layers[1:] == base.layers and facts(image.layers[0])["tool"][0][0] == "c"
     assert (image.user, image.command, image.ids) == (None, ("a",), ids.ranges)
-    assert importing.import_layout(str(built), "again", base=base, skip=1).digest == image.digest
-    assert importing.import_layout(str(built), "bare", base=base, skip=2).layers == base.layers
-    with pytest.raises(jail.JailError, match="fewer layers than its base"):
-        importing.import_layout(str(built), "x", base=base, skip=3)
+    assert importing.import_built(str(built), "again", lambda _: (base, 1)).digest == image.digest
+    assert importing.import_built(str(built), "bare", lambda _: (base, 2)).layers == base.layers
 
 
 def test_builds_on_builds_stay_within_what_a_jail_can_mount(tmp_path, monkeypatch):
@@ -250,7 +248,7 @@ def test_builds_on_builds_stay_within_what_a_jail_can_mount(tmp_path, monkeypatc
     image = jail.import_image(layout(tmp_path / "0", BASE), "0")
     for name, data in enumerate([MIDDLE, layer(entry("x")), layer(entry("y"))], 1):
         source = str(layout(tmp_path / str(name), data, layer()))
-        image = importing.import_layout(source, str(name), base=image)
+        image = importing.import_built(source, str(name), lambda _, base=image: (base, 0))
     assert len(image.layers) == 3 and files(image) == SHARED | {"x": b"", "y": b""}
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import subprocess
 import tarfile
 from collections.abc import Callable
 from typing import IO
@@ -11,7 +10,7 @@ from typing import IO
 from jail.errors import JailError
 from jail.features.images import calling
 from jail.features.images.storage import changes, layers, packing, rights, store
-from jail.linux import coreutils, mounts
+from jail.linux import mounts
 from jail.linux.descriptors import closing
 from jail.terminal import output
 from jail.text import printable
@@ -31,7 +30,7 @@ def export(state_dir: str, name: str, destination: str, progress: Callable[[int]
         parent = stack.enter_context(closing(mounts.open_path(directory)))
         image = stack.enter_context(changes.Hold(state_dir, store.find(state_dir, name))).image
         work = stack.enter_context(changes.work_directory(state_dir))
-        write_layout(image, work, compress=True, progress=progress)
+        write_layout(image, work, progress=progress)
         # Under another name until it is whole.
         partial = f".{last:.100}.{os.urandom(4).hex()}"
         if is_archive:
@@ -72,7 +71,11 @@ def _copy(source: str, name: str, parent: int) -> None:
 
 
 def write_layout(
-    image: store.Image, top: str, *, compress: bool = False, progress: Callable[[int], object] = int
+    image: store.Image,
+    top: str,
+    *,
+    for_build: bool = False,
+    progress: Callable[[int], object] = int,
 ) -> None:
     """Make the directory `top`, which no jail may write, a layout with the tag `latest`.
 
@@ -83,25 +86,14 @@ def write_layout(
     store.check_ids(image, tools.id_maps.ranges if tools.id_maps else None)
     with (
         rights.as_root(tools) as root,
-        subprocess.Popen(
-            calling.command(root, packing.write, image, os.path.abspath(top), compress),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env=coreutils.ENVIRONMENT,
-            cwd="/",
-            pass_fds=[root.fd],
-        ) as process,
+        calling.started(root, packing.write, image, os.path.abspath(top), for_build) as process,
     ):
         assert process.stdout
-        try:
-            for line in map(bytes.strip, process.stdout):
-                if line.isdigit():
-                    progress(int(line))
-                else:
-                    said = line
-            process.wait()
-        finally:
-            process.kill()
+        for line in map(bytes.strip, process.stdout):
+            if line.isdigit():
+                progress(int(line))
+            else:
+                said = line
+        process.wait()
     if process.returncode:
         raise JailError(printable(os.fsdecode(said)) or "the process that packs it died")

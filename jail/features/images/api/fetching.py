@@ -121,9 +121,9 @@ def for_skopeo(reference: str) -> str:
     return _TAG_BEFORE_DIGEST.sub("", reference)
 
 
-def _inspect(reference: str, work: str, option: str, what: str) -> Any:
+def _inspect(reference: str, work: str, what: str, *options: str) -> Any:
     plain = ["--tls-verify=false"] if LOOPBACK.match(reference) else []
-    with _running("skopeo", ["inspect", option, *plain, reference], work) as output:
+    with _running("skopeo", ["inspect", *options, *plain, reference], work) as output:
         data = output.read(config.MAX_JSON + 1)
         if len(data) > config.MAX_JSON:
             raise JailError(f"{what} is larger than {config.MAX_JSON >> 20}M")
@@ -132,7 +132,7 @@ def _inspect(reference: str, work: str, option: str, what: str) -> Any:
 
 def remote_config(reference: str, work: str) -> config.Config:
     """All that must be fetched to know which of the image's layers are stored."""
-    return config.parse(_inspect(reference, work, "--config", "its configuration"))
+    return config.parse(_inspect(reference, work, "its configuration", "--config", "--raw"))
 
 
 def spare(reference: str, work: str, stored: int, total: int) -> None:
@@ -141,7 +141,7 @@ def spare(reference: str, work: str, stored: int, total: int) -> None:
     skopeo fetches no blob for which the layout has a file, and the unpacker will not read these.
     """
     try:
-        listed = _inspect(reference, work, "--no-tags", "its manifest")["Layers"]
+        listed = _inspect(reference, work, "its manifest", "--no-tags")["Layers"]
         digests = list(map(config.checked_digest, listed))
     except (JailError, KeyError, TypeError):  # An old skopeo lacks the option, and fetches all.
         return

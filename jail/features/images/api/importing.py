@@ -20,6 +20,9 @@ from jail.plan.rules import Access, within
 from jail.policy import schema, values
 
 OnProgress = Callable[[str, int, int | None], object]  # The step, bytes done, bytes in all.
+# Is given the digests of an image's layers. Returns a stored image, which the caller holds, and how
+# many of the lowest that stands in for. Those are not read.
+Beneath = Callable[[list[str]], tuple[Image | None, int]]
 
 _LOCAL_TRANSPORTS = ("oci:", "oci-archive:", "docker-archive:")
 # Without docker://, only what could hardly be a mistyped path goes to a registry.
@@ -70,28 +73,18 @@ def import_image(
         return store.find(places.state_dir(), name)
 
 
-def import_layout(
-    layout: str,
-    name: str,
-    *,
-    base: Image | None = None,
-    skip: int = 0,
-    max_size: int | str | None = None,
-    on_progress: OnProgress | None = None,
+def import_built(
+    source: str, name: str, beneath: Beneath, *, max_size: int | str | None = None
 ) -> Image:
-    """Store an OCI layout or archive that jail had made, such as a build's. It is still hostile.
+    """Store what a build has made. It is still hostile.
 
-    `layout` is an absolute path with no link in it. It is not judged as a grant, so it may lie in a
-    `work_directory`. With a `base`, which the caller holds, that image's layers stand in for the
-    first `skip`, which are not read and may be absent.
+    `source` is an absolute path with no link in it. It is not judged as a grant, so it may lie in a
+    `work_directory`.
     """
     store.checked_name(name)
-    assert base or not skip
     with host_failures(f"import {name}"):
-        with _importing(name, _checked_size(max_size), on_progress) as work:
-            if base:
-                work.build_on(base, skip)
-            work.unpack(layout, None)
+        with _importing(name, _checked_size(max_size), None) as work:
+            work.unpack(source, None, beneath=beneath)
         return store.find(places.state_dir(), name)
 
 
@@ -158,7 +151,9 @@ class _Import:
         self._ids = self._tools.id_maps.ranges if self._tools.id_maps else None
         self._base, self._skip = Image(None, "", (), (), None, 0, 0), 0
 
-    def build_on(self, base: Image, skip: int) -> None:
+    def _build_on(self, base: Image | None, skip: int) -> None:
+        if base is None:
+            return
         store.check_ids(base, self._ids)
         base = store.read(self._state_dir, base.digest)  # With no link in its layers' paths.
         if len(base.layers) >= _DEEPEST_BASE:
@@ -171,6 +166,7 @@ class _Import:
     def run(self, source: _Local | str) -> None:
         limit, work = sizes.largest_source(self._max_size), self._work
         path, tag = source if isinstance(source, _Local) else (f"{work}/source.tar", None)
+        config = None
         if source == "-":
             fetching.save(sys.stdin.buffer, path, limit, self._reporter("reading"))
         elif isinstance(source, str):
@@ -184,10 +180,20 @@ class _Import:
             path = fetching.download(reference, work, limit, self._reporter("fetching"))
         elif os.path.isdir(path) and not os.path.lexists(f"{path}/oci-layout"):
             path = fetching.pack(path, work, limit, self._reporter("reading"), self._tools)
-        self.unpack(path, tag)
+        self.unpack(path, tag, remote=config)
 
-    def unpack(self, path: str, tag: str | None) -> None:
-        """No layer enters the store before the unpacker has ended, and all have been verified."""
+    def unpack(
+        self,
+        path: str,
+        tag: str | None,
+        *,
+        remote: Config | None = None,
+        beneath: Beneath | None = None,
+    ) -> None:
+        """No layer enters the store before the unpacker has ended, and all have been verified.
+
+        `remote` is the registry's configuration. skopeo's copy lacks what only Docker's format has.
+        """
         os.mkdir(temporary := f"{self._work}/temporary")
         bottom = self._new_layer("bottom")  # A layer with none beneath it needs no overlay.
         with contextlib.ExitStack() as stack:
@@ -196,17 +202,20 @@ class _Import:
             ) as unpacker:
                 namespace = os.open(f"/proc/{unpacker.holder}/ns/user", os.O_RDONLY)
                 root = rights.Root(stack.enter_context(closing(namespace)))
-                stored, missing = self._hold_stored(config := unpacker.config())
+                config = unpacker.config()
+                if remote and remote.diff_ids != config.diff_ids:
+                    raise JailError("it changed in the registry while it was fetched; try again")
+                if beneath:
+                    self._build_on(*beneath(config.diff_ids))
+                stored, missing = self._hold_stored(config)
                 made = self._apply(unpacker, root, missing, stored, bottom)
             for layer, names_others in made.items():
                 changes.describe(layer, _measure(layer, root), names_others=names_others)
         new = {link.path: layer for link, layer in zip(missing, made, strict=True)}
-        self._name_it(config, stored, new)
+        self._name_it(remote or config, stored, new)
 
     def _hold_stored(self, config: Config) -> tuple[list[str], list[chain.Link]]:
         """The image's layers that are stored, and those that are not. The lowest come first."""
-        if len(config.diff_ids) < self._skip:
-            raise JailError("it has fewer layers than its base")
         base = self._base.layers
         links = chain.links(self._state_dir, config.diff_ids, self._ids, base, self._skip)
         hold = changes.hold_stored(self._state_dir, [*(link.path for link in links[::-1]), *base])
@@ -250,6 +259,9 @@ class _Import:
             user=config.user,
             entrypoint=config.entrypoint,
             command=config.command,
+            healthcheck=config.healthcheck,
+            shell=config.shell,
+            on_build=config.on_build,
             ids=self._ids if others else self._base.ids,
             lost_owners=self._base.lost_owners or (others and not self._ids),
         )

@@ -7,14 +7,13 @@ nothing and has no path to the store, so a process of ours does it, as that jail
 import contextlib
 import json
 import os
-import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
 from jail.errors import SetupError
 from jail.features.images import calling
 from jail.features.images.storage import rights
-from jail.linux import coreutils, mounts, namespaces
+from jail.linux import mounts, namespaces
 from jail.linux.descriptors import close_all, closing
 
 Stack = Callable[[str, str, Sequence[str]], None]  # Takes overlayfs's upper, work and lowers.
@@ -23,16 +22,7 @@ Stack = Callable[[str, str, Sequence[str]], None]  # Takes overlayfs's upper, wo
 @contextlib.contextmanager
 def stacker(root: rights.Root, pid: int, target: str) -> Iterator[Stack]:
     """Each call replaces the overlay at `target`, in the mount namespace of `pid`."""
-    with subprocess.Popen(
-        calling.command(root, serve, pid, target),
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        env=coreutils.ENVIRONMENT,
-        cwd="/",
-        pass_fds=[root.fd],
-        process_group=0,
-    ) as process:
+    with calling.started(root, serve, pid, target) as process:
 
         def stack(upper: str, work: str, lowers: Sequence[str]) -> None:
             assert process.stdin and process.stdout
@@ -46,10 +36,7 @@ def stacker(root: rights.Root, pid: int, target: str) -> Iterator[Stack]:
                     "filesystem that has user xattrs and is not an overlay (see XDG_STATE_HOME)"
                 )
 
-        try:
-            yield stack
-        finally:
-            process.kill()
+        yield stack
 
 
 def serve(pid: int, target: str) -> None:

@@ -6,4 +6,5 @@ buildah     the calling program: buildah's command lines
 sandbox     the calling program: one run of buildah or skopeo, in a jail's network
 limits      the calling program: the time, memory and disk of such a run
 entering    the process that confines itself, and then becomes buildah or skopeo
+steps       confined with buildah, before and after each RUN step
 """

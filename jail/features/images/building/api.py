@@ -62,9 +62,8 @@ def build_image(
                 builder = Buildah(sandbox, work, recipe)
                 bases = stack.enter_context(Bases(state_dir, work, sandbox))
                 _build(builder, bases, on_line)
-                base, skip = bases.beneath(layout := builder.push())
                 most = request.profile.disk
-                return importing.import_layout(layout, name, base=base, skip=skip, max_size=most)
+                return importing.import_built(builder.push(), name, bases.beneath, max_size=most)
         except (SetupError, ProfileError):
             raise
         except JailError as error:
@@ -130,17 +129,17 @@ def _on(image: Image, request: Request) -> Request:
 
 def _build(builder: Buildah, bases: Bases, on_line: Callable[[str], object]) -> None:
     """buildah stops at each image that it lacks. It gets that, and goes on from there."""
-    layouts: dict[str, str] = {}  # By the word in the Dockerfile.
+    provided: dict[str, buildah.Base] = {}  # By the word in the Dockerfile.
     while (ran := builder.build()).exit_code:
         wanted = buildah.missing_image(ran.last_line)
-        if len(layouts) >= _MOST_NAMES and wanted:
+        if len(provided) >= _MOST_NAMES and wanted:
             raise JailError(f"it has more than {_MOST_NAMES} names for images, the limit")
-        if wanted and wanted not in layouts:
-            layouts[wanted] = bases.layout_of(wanted)
-            builder.provide(wanted, layouts[wanted])
-        elif wanted and (word := builder.word_of_failed_from()) and word not in layouts:
-            layouts[word] = layouts[wanted]
-            builder.provide(word, layouts[word])
+        if wanted and wanted not in provided:
+            provided[wanted] = bases.prepare(wanted)
+            builder.provide(wanted, provided[wanted])
+        elif wanted and (word := builder.word_of_failed_from()) and word not in provided:
+            provided[word] = provided[wanted]
+            builder.provide(word, provided[word])
         else:
             said = ran.last_lines if on_line is _ignore else [ran.last_line]
             hints = [_NO_HERE_DOCUMENTS] if _met_here_document(ran.last_lines) else []

@@ -1,8 +1,8 @@
-"""The images that a Dockerfile names. Each becomes an OCI layout, which buildah may read."""
+"""The images that a Dockerfile names. Each becomes a directory, which buildah may read."""
 
 import contextlib
+import json
 import os
-import stat
 from typing import Any
 
 from jail.errors import JailError, ProfileError
@@ -11,8 +11,6 @@ from jail.features.images.building import buildah
 from jail.features.images.building.sandbox import BuildError, Sandbox
 from jail.features.images.storage import changes, config, store
 from jail.features.images.storage.store import Image
-from jail.linux import mounts
-from jail.linux.descriptors import closing
 
 
 class Bases(contextlib.ExitStack):
@@ -23,24 +21,24 @@ class Bases(contextlib.ExitStack):
         self._state_dir, self._work, self._sandbox = state_dir, work, sandbox
         self._own: list[tuple[Image, list[str]]] = []  # Each with the digests of its layers.
 
-    def layout_of(self, name: str) -> str:
+    def prepare(self, name: str) -> buildah.Base:
         if not store.NAME.fullmatch(name):
             raise JailError(f"{name!r:.250} cannot name an image")
         os.makedirs(layout := f"{self._work}/bases/{os.urandom(8).hex()}")
         if hold := self._hold(name):
             self._sandbox.on_line(f"jail: {name} is your image {hold.image.name}")
-            exporting.write_layout(self.enter_context(hold).image, layout)
+            exporting.write_layout(self.enter_context(hold).image, layout, for_build=True)
             self._own.append((hold.image, _diff_ids(layout)))
-        else:
-            self._fetch(name, layout)
-        return layout
+            return buildah.Base(layout, "oci")
+        self._fetch(name, layout)
+        return buildah.Base(layout, "dir")  # In the registry's own format.
 
-    def beneath(self, layout: str) -> tuple[Image | None, int]:
+    def beneath(self, built: list[str]) -> tuple[Image | None, int]:
         """The stored image that a built one lies on, if any, and how many layers that accounts for.
 
-        A build that lies about this gets only an image that it could read anyway.
+        `built` are the digests of its layers. A build that lies about them gets only an image
+        that it could read anyway.
         """
-        built = _diff_ids(layout)
         fitting = ((image, len(ids)) for image, ids in self._own if built[: len(ids)] == ids)
         return max(fitting, key=lambda each: each[1], default=(None, 0))
 
@@ -65,7 +63,7 @@ class Bases(contextlib.ExitStack):
         words += ["--src-tls-verify=false"] if fetching.LOOPBACK.match(source) else []
         os.mkdir(scratch := f"{layout}.tmp")
         ran = self._sandbox.run(
-            [*words, source, "oci:/base:latest"],
+            [*words, source, "dir:/base"],
             writable={"/base": layout, "/tmp": scratch, "/var": scratch},
         )
         if ran.exit_code:
@@ -78,23 +76,11 @@ def _other_spelling(name: str) -> str:
 
 
 def _diff_ids(layout: str) -> list[str]:
-    """Of the one image in a layout."""
+    """Of the one image in a layout that jail wrote."""
 
-    def blob(descriptor: Any) -> Any:
-        name = config.checked_digest(descriptor["digest"]).replace(":", "/")
-        return _json(f"{layout}/blobs/{name}")
+    def read(path: str) -> Any:
+        with open(f"{layout}/{path.replace('sha256:', 'blobs/sha256/')}") as file:
+            return json.load(file)
 
-    try:
-        manifest = blob(_json(f"{layout}/index.json")["manifests"][0])
-        return config.parse(blob(manifest["config"])).diff_ids
-    except (LookupError, TypeError, OSError):
-        raise JailError("buildah wrote a malformed image") from None
-
-
-def _json(path: str) -> Any:
-    """The build may have left a link or a FIFO in its place."""
-    with closing(mounts.open_path(path)) as fd:
-        if not stat.S_ISREG(os.fstat(fd).st_mode):
-            raise TypeError(path)
-        with open(f"/proc/self/fd/{fd}", "rb") as file:
-            return config.loads(file.read(config.MAX_JSON + 1), "a description of the image")
+    manifest = read(read("index.json")["manifests"][0]["digest"])
+    return config.parse(read(manifest["config"]["digest"])).diff_ids

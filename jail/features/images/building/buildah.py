@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jail.errors import JailError, SetupError
+from jail.features.images.building import steps
 from jail.features.images.building.sandbox import LINES_KEPT, Ran, Sandbox
 from jail.plan import programs, system
 from jail.plan.rules import within
@@ -28,13 +29,16 @@ _CHATTER = re.compile(
     r"Getting image source signatures|Copying (blob|config) sha256:\w+|Storing signatures"
     r"|Writing manifest to image destination|--> [0-9a-f]+|Successfully tagged localhost/jail\S+"
 )
+_RUNTIME, _STEPS = "/jail/crun", "/jail/steps.py"
+_RUNTIME_TEXT = """#!/bin/sh
+case " $* " in *" create "* | *" delete "*) {python} -I -S {steps} "$@" || exit; esac
+exec {crun} "$@"
+"""
 _SETTINGS = {
     "/etc/containers/containers.conf": '[engine]\ncgroup_manager = "cgroupfs"\n',
     "/etc/containers/mounts.conf": "",  # Red Hat's would give each step the host's subscriptions.
-    "/etc/containers/storage.conf": (
-        '[storage]\ndriver = "overlay"\ngraphroot = "/store"\nrunroot = "/run/store"\n'
-    ),
 }
+_STORE = ("--storage-driver=overlay", "--root=/store", "--runroot=/run/store")
 
 
 class Recipe(NamedTuple):
@@ -45,15 +49,21 @@ class Recipe(NamedTuple):
     target: str | None
 
 
+class Base(NamedTuple):
+    directory: str  # On the host.
+    transport: str  # buildah's word for the directory's format.
+
+
 def program(name: str, purpose: str) -> str:
     """A confined build has only the system's directories."""
-    found = programs.host_program(name)
-    if found is None or not any(within(found, each) for each in system.DIRECTORIES):
-        raise SetupError(
-            f"{purpose} needs {name}, and none is among the system's programs; "
-            f"install it: `sudo apt-get install {name}`, or your distribution's equivalent"
-        )
-    return found
+    draft = programs.outside_a_plan()
+    for _, found in programs.which(draft, name, programs.trusted_path(draft)):
+        if any(within(found.path, each) for each in system.DIRECTORIES):
+            return found.path
+    raise SetupError(
+        f"{purpose} needs {name}, and none is among the system's programs; "
+        f"install it: `sudo apt-get install {name}`, or your distribution's equivalent"
+    )
 
 
 def missing_image(line: str) -> str | None:
@@ -64,33 +74,38 @@ def missing_image(line: str) -> str | None:
 class Buildah:
     def __init__(self, sandbox: Sandbox, work: str, recipe: Recipe) -> None:
         self._sandbox, self._work, self._recipe = sandbox, work, recipe
-        self._program, self._runtime = (program(name, "a build") for name in ("buildah", "crun"))
-        self._contexts: dict[str, tuple[str, str]] = {}  # A word and a layout, by the path inside.
+        self._program, crun, python = (
+            program(n, "a build") for n in ("buildah", "crun", "python3")
+        )
+        with open(runtime := f"{work}/runtime", "x") as file:
+            file.write(_RUNTIME_TEXT.format(python=python, steps=_STEPS, crun=crun))
+        os.chmod(runtime, 0o755)
+        self._runtime_files = {_RUNTIME: runtime, _STEPS: os.path.realpath(steps.__file__)}
+        self._contexts: dict[str, tuple[str, Base]] = {}  # With its word, by the path inside.
         self._writable = {path: f"{work}/own{path}" for path in _WRITABLE}
         for directory in self._writable.values():
             os.makedirs(directory)
 
-    def provide(self, word: str, layout: str) -> None:
-        """From now on `word`, in the Dockerfile, means the image in this directory of the host's.
+    def provide(self, word: str, base: Base) -> None:
+        """From now on `word`, in the Dockerfile, means this image.
 
         A tag in buildah's store would not always do, since `app` also finds `team/app`. Nor would
         --build-context, which takes the place of a stage with that name.
         """
         if _MAY_NAME_A_STAGE.fullmatch(word):
-            pulled = self._quietly(
-                ["pull", "--quiet", "oci:/jail-base"], {"/jail-base": layout}, {}
-            )
+            words = ["pull", "--quiet", f"{base.transport}:/jail-base"]
+            pulled = self._quietly(words, {"/jail-base": base.directory}, {})
             self._quietly(["tag", "--", pulled.last_line, word], {}, {})
         else:
-            self._contexts[f"/jail-base-{len(self._contexts)}"] = word, layout
+            self._contexts[f"/jail-base-{len(self._contexts)}"] = word, base
 
     def build(self) -> Ran:
         told = collections.deque[str](maxlen=LINES_KEPT)
 
         def tell(line: str) -> None:
             if not _CHATTER.fullmatch(line):
-                for inside, (word, _) in reversed(self._contexts.items()):
-                    line = line.replace(f"oci:{inside}", word)
+                for inside, (word, base) in reversed(self._contexts.items()):
+                    line = line.replace(f"{base.transport}:{inside}", word)
                 told.append(line)
                 if not missing_image(line):
                     self._sandbox.on_line(line)
@@ -115,17 +130,17 @@ class Buildah:
         recipe, most_files = self._recipe, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         # With --layers a second try repeats no step. Only Docker's format has SHELL.
         words = ["build", "--layers", "--pull=never", "--format=docker", f"--tag={_BUILT}"]
-        words += ["--isolation=oci", f"--runtime={self._runtime}", "--identity-label=false"]
+        words += ["--isolation=oci", f"--runtime={_RUNTIME}", "--identity-label=false"]
         words += ["--network=host", "--uts=host", f"--dns={system.RESOLVER.split()[1]}"]
         words += [f"--ulimit=nofile={most_files}:{most_files}", f"--file={recipe.file}"]
         words += (f"--build-arg={name}={value}" for name, value in recipe.build_args)
         words += [f"--target={recipe.target}"] if recipe.target else []
-        shown = dict(recipe.beside)
-        for inside, (word, layout) in self._contexts.items():
-            shown[inside] = layout
-            words.append(f"--build-context={word}=docker-image://oci:{inside}")
+        shown = recipe.beside | self._runtime_files
+        for inside, (word, base) in self._contexts.items():
+            shown[inside] = base.directory
+            words.append(f"--build-context={word}=docker-image://{base.transport}:{inside}")
         return self._sandbox._replace(on_line=on_line).run(
-            [self._program, *more, *words, CONTEXT],
+            [self._program, *_STORE, *more, *words, CONTEXT],
             writable=self._writable,
             read_only=shown,
             context=recipe.context,
@@ -134,15 +149,16 @@ class Buildah:
         )
 
     def push(self) -> str:
-        """Returns a layout of the built image. It is hostile, but nothing writes to it any more."""
-        os.mkdir(layout := f"{self._work}/built")
-        words = ["push", "--quiet", "--disable-compression", _BUILT, "oci:/built:latest"]
-        self._quietly(words, {}, {"/built": layout})
-        return layout
+        """Returns an archive of the image. It is hostile, but nothing writes to it any more."""
+        os.mkdir(built := f"{self._work}/built")
+        # buildah leaves HEALTHCHECK, SHELL and ONBUILD out of an OCI layout.
+        words = ["push", "--quiet", _BUILT, "docker-archive:/built/image.tar"]
+        self._quietly(words, {}, {"/built": built})
+        return f"{built}/image.tar"
 
     def _quietly(self, words: list[str], to_read: dict[str, str], to_write: dict[str, str]) -> Ran:
         ran = self._sandbox._replace(on_line=lambda _: None).run(
-            [self._program, *words],
+            [self._program, *_STORE, *words],
             writable=self._writable | to_write,
             read_only=to_read,
             files=_SETTINGS,

@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Self
 
 from jail.errors import JailError, SetupError
-from jail.features.images.storage import rights, store
+from jail.features.images.storage import layers, rights, store
 from jail.features.images.storage.store import Image
 from jail.linux import atomic, locks
 
@@ -90,6 +90,7 @@ def work_directory(state_dir: str) -> Iterator[str]:
         lock = locks.Lock(path).wait()
     with lock:
         try:
+            layers.inherit_no_acl(path)
             yield path
         finally:
             delete(path)
@@ -162,7 +163,9 @@ def hold_stored(state_dir: str, layers: Sequence[str]) -> Hold | None:
 def _record(state_dir: str, image: Image, name: str | None) -> Hold:
     """The name, digest, size and time of `image` do not count."""
     layer_ids = list(map(store.layer_id, image.layers))
-    settings = ("env", "working_dir", "user", "entrypoint", "command", "ids", "lost_owners")
+    settings = (
+        f for f in Image._fields if f not in ("name", "digest", "layers", "size", "created")
+    )
     facts = {"layers": layer_ids} | {field: getattr(image, field) for field in settings}
     digest = f"sha256:{hashlib.sha256(json.dumps(facts).encode()).hexdigest()}"
     path = store.record_path(state_dir, digest)

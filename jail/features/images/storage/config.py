@@ -10,6 +10,7 @@ from jail.features.images.storage import platforms, store
 MAX_JSON = 4 << 20
 MAX_LAYERS = 1000
 MAX_ENVIRONMENT = 128 << 10
+HEALTHCHECK_TIMES = ("Interval", "Timeout", "StartPeriod")
 
 
 class Config(NamedTuple):
@@ -19,6 +20,9 @@ class Config(NamedTuple):
     user: str | None
     entrypoint: tuple[str, ...]
     command: tuple[str, ...]
+    shell: tuple[str, ...]
+    on_build: tuple[str, ...]
+    healthcheck: store.Healthcheck | None
 
 
 def loads(data: bytes, what: str) -> Any:
@@ -47,12 +51,33 @@ def parse(facts: Any) -> Config:
         if working_dir:
             working_dir = os.path.normpath("/" + _text(working_dir, 4000).lstrip("/"))
         user = _text(settings.get("User") or "", 1000)
-        entrypoint, command = (_words(settings.get(key) or []) for key in ("Entrypoint", "Cmd"))
-    except (AttributeError, KeyError, TypeError, ValueError):
+        entrypoint, command, shell, on_build = (
+            _words(settings.get(key) or []) for key in ("Entrypoint", "Cmd", "Shell", "OnBuild")
+        )
+        check = _healthcheck(given) if (given := settings.get("Healthcheck")) else None
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
         raise JailError("its configuration is malformed") from None
     if len(diff_ids) > MAX_LAYERS:
         raise JailError(f"it has {len(diff_ids)} layers, and the limit is {MAX_LAYERS}")
-    return Config(diff_ids, env, working_dir or None, user or None, entrypoint, command)
+    return Config(
+        diff_ids,
+        env,
+        working_dir or None,
+        user or None,
+        entrypoint,
+        command,
+        shell,
+        on_build,
+        check,
+    )
+
+
+def _healthcheck(given: Any) -> store.Healthcheck:
+    numbers = [max(int(given.get(key) or 0), 0) for key in HEALTHCHECK_TIMES]
+    interval, timeout, start_period = (nanoseconds / 1e9 for nanoseconds in numbers)
+    retries = min(max(int(given.get("Retries") or 0), 0), 1 << 31)
+    test = _words(given.get("Test") or [])
+    return store.Healthcheck(test, interval, timeout, start_period, retries)
 
 
 def _words(given: str | list[str]) -> tuple[str, ...]:
@@ -60,7 +85,7 @@ def _words(given: str | list[str]) -> tuple[str, ...]:
     if not isinstance(words, list):
         raise TypeError(words)
     if sum(len(word) + 1 for word in words) >= MAX_ENVIRONMENT:
-        raise JailError(f"its entry point or command is larger than {MAX_ENVIRONMENT >> 10}K")
+        raise JailError(f"one of its commands is larger than {MAX_ENVIRONMENT >> 10}K")
     return tuple(_text(word, MAX_ENVIRONMENT - 1) for word in words)
 
 

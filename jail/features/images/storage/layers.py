@@ -13,6 +13,8 @@ MAX_DEPTH = 128
 OPAQUE = "user.overlay.opaque"
 TAR_WHITEOUT, TAR_OPAQUE = ".wh.", ".wh..wh..opq"  # As an OCI layer spells them.
 ACLS = frozenset({"system.posix_acl_access", "system.posix_acl_default"})
+# The attribute that carries each through a build: see building/steps.py.
+ACL_COPIES = {name: name.replace("system.posix_acl_", "user.jail.acl.") for name in ACLS}
 
 
 class LayerFile(NamedTuple):
@@ -59,6 +61,12 @@ def is_kept(attribute: str) -> bool:
     """Whether a layer keeps it. Overlayfs's own attributes are another mount's, or forged."""
     is_users = attribute.startswith("user.") and not attribute.startswith("user.overlay.")
     return is_users or attribute in ACLS or attribute == "security.capability"
+
+
+def inherit_no_acl(directory: str) -> None:
+    """A default ACL of the user's home would otherwise pass to every file of an image."""
+    for name in ACLS.intersection(os.listxattr(directory)):
+        os.removexattr(directory, name)
 
 
 def copy_attributes(source: int, target: int, *, with_owners: bool = True) -> None:

@@ -14,17 +14,18 @@ import time
 from typing import IO, Any, cast
 
 from jail.errors import JailError
-from jail.features.images.storage import layers, platforms, sizes, store
+from jail.features.images.storage import config, layers, platforms, sizes, store
 from jail.features.images.storage.layers import TAR_OPAQUE, TAR_WHITEOUT
 
 _TYPE = "application/vnd.oci.image"
 _MAX_HOLES = 16 << 30
 
 
-def write(fields: list[Any], top: str, compress: bool) -> None:
+def write(fields: list[Any], top: str, for_build: bool) -> None:
     """`fields` are an Image's. It prints the bytes done, so it also ends when its caller has."""
     image = store.Image(*fields)
     os.makedirs(blobs := f"{top}/blobs/sha256")
+    compress = not for_build
 
     def keep(kind: str, digest: str | None = None) -> dict[str, Any]:
         """Give the file `new` its place among the blobs, and describe it."""
@@ -44,7 +45,7 @@ def write(fields: list[Any], top: str, compress: bool) -> None:
             file: Any = stack.enter_context(open(f"{top}/new", "wb"))
             if compress:
                 file = stack.enter_context(gzip.GzipFile("", "wb", 1, file, mtime=0))
-            _write_layer(layer, tar := _HashedWriter(file, written))
+            _write_layer(layer, tar := _HashedWriter(file, written), for_build)
         written, digest = tar.written, tar.hash.hexdigest()
         diff_ids.append(f"sha256:{digest}")
         descriptors.append(keep("layer.v1.tar+gzip") if compress else keep("layer.v1.tar", digest))
@@ -64,6 +65,9 @@ def _configuration(image: store.Image, diff_ids: list[str]) -> dict[str, object]
         "User": image.user,
         "Entrypoint": image.entrypoint,
         "Cmd": image.command,
+        "Shell": image.shell,
+        "OnBuild": image.on_build,
+        "Healthcheck": image.healthcheck and _healthcheck(store.Healthcheck(*image.healthcheck)),
     }
     return {
         "created": created,
@@ -73,6 +77,12 @@ def _configuration(image: store.Image, diff_ids: list[str]) -> dict[str, object]
         "rootfs": {"type": "layers", "diff_ids": diff_ids},
         "history": [{"created": created, "created_by": "jail"} for _ in diff_ids],
     }
+
+
+def _healthcheck(check: store.Healthcheck) -> dict[str, object]:
+    times = (round(each * 1e9) for each in (check.interval, check.timeout, check.start_period))
+    named = dict(zip(config.HEALTHCHECK_TIMES, times, strict=True))
+    return {"Test": check.test, **named, "Retries": check.retries}
 
 
 class _HashedWriter:
@@ -92,7 +102,7 @@ class _HashedWriter:
             print(self.written, flush=True)
 
 
-def _member(entry: layers.LayerFile) -> tarfile.TarInfo:
+def _member(entry: layers.LayerFile, for_build: bool) -> tarfile.TarInfo:
     member, status = tarfile.TarInfo(entry.path.removeprefix("./")), entry.status
     member.mode, member.mtime = stat.S_IMODE(status.st_mode), int(status.st_mtime)
     member.uid, member.gid = status.st_uid, status.st_gid
@@ -102,18 +112,20 @@ def _member(entry: layers.LayerFile) -> tarfile.TarInfo:
             raise JailError(f"cannot export /{member.name:.200}: an attribute's name has = in it")
         value = os.getxattr(path, name, follow_symlinks=False)
         headers[f"SCHILY.xattr.{name}"] = value.decode(errors="surrogateescape")
+        if for_build and name in layers.ACL_COPIES:
+            headers[f"SCHILY.xattr.{layers.ACL_COPIES[name]}"] = headers[f"SCHILY.xattr.{name}"]
     member.pax_headers = headers
     return member
 
 
-def _write_layer(top: str, file: _HashedWriter) -> None:
+def _write_layer(top: str, file: _HashedWriter, for_build: bool) -> None:
     first_names: dict[int, str] = {}
     holes = 0
     with tarfile.TarFile(
         fileobj=cast(IO[bytes], file), mode="w", encoding="utf-8", copybufsize=sizes.CHUNK
     ) as archive:
         for entry in layers.walk(top):
-            member, status = _member(entry), entry.status
+            member, status = _member(entry, for_build), entry.status
             path = member.name
             if entry.name.startswith(TAR_WHITEOUT):
                 raise JailError(f"cannot export /{path:.200}: in OCI that name means a deletion")

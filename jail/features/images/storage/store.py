@@ -24,6 +24,16 @@ NAME = re.compile(r"(?!sha256:)[A-Za-z0-9][A-Za-z0-9_.:@+/-]{0,199}")
 DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 
 
+class Healthcheck(NamedTuple):
+    """As in a Dockerfile or compose file. Times are seconds, and 0 stands for Docker's default."""
+
+    test: tuple[str, ...] = ()  # NONE; or CMD or CMD-SHELL, and a command.
+    interval: float = 0
+    timeout: float = 0
+    start_period: float = 0
+    retries: int = 0
+
+
 class Image(NamedTuple):
     """A root filesystem in the store."""
 
@@ -39,6 +49,9 @@ class Image(NamedTuple):
     command: tuple[str, ...] = ()
     ids: tuple[int, int, int] | None = None  # `IdMaps.ranges`, if files may have other owners.
     lost_owners: bool = False  # Files of other users may have become root's as it was stored.
+    healthcheck: Healthcheck | None = None
+    shell: tuple[str, ...] = ()
+    on_build: tuple[str, ...] = ()
 
 
 def check_ids(image: Image, ids: tuple[int, int, int] | None) -> None:
@@ -124,12 +137,16 @@ def read(state_dir: str, digest: str, name: str | None = None) -> Image:
             )
             if facts["version"] == 1:
                 return image._replace(lost_owners=True)
+            check = facts.get("healthcheck")
             return image._replace(
                 user=facts["user"],
                 entrypoint=tuple(facts["entrypoint"]),
                 command=tuple(facts["command"]),
                 ids=facts["ids"] and tuple(facts["ids"]),
                 lost_owners=facts["lost_owners"],
+                healthcheck=check and Healthcheck(tuple(check[0]), *check[1:]),
+                shell=tuple(facts.get("shell", ())),
+                on_build=tuple(facts.get("on_build", ())),
             )
     raise SetupError(
         f"{path} is damaged, or not in a format that this release reads; "

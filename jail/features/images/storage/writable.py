@@ -13,7 +13,7 @@ import threading
 from collections.abc import Iterator
 
 from jail.errors import SetupError
-from jail.features.images.storage import rights
+from jail.features.images.storage import layers, rights
 from jail.linux import coreutils, locks
 
 _PATIENCE = 0.25
@@ -30,6 +30,7 @@ def create(state_dir: str, jail_id: str, has_users: bool) -> tuple[str, locks.Lo
     with locks.directory(directory(state_dir)):  # Or a sweep could come between.
         os.mkdir(path, 0o700)
         lock = locks.Lock(path).wait()
+    layers.inherit_no_acl(path)
     for name in ("upper", "work", "thin"):
         os.mkdir(f"{path}/{name}", 0o700)
     os.chmod(f"{path}/upper", 0o755)

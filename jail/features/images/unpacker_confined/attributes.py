@@ -13,6 +13,7 @@ from jail.features.images.storage import layers
 _XATTR = "SCHILY.xattr."
 # As `tar --acls` writes them. Container engines write the attribute itself.
 _TEXT_ACLS = {f"SCHILY.acl.{kind}": f"system.posix_acl_{kind}" for kind in ("access", "default")}
+_COPIED_ACLS = {copy: acl for acl, copy in layers.ACL_COPIES.items()}  # As a build leaves them.
 
 # An ACL as an attribute is a version, then a tag, permissions and an id for each entry.
 _VERSION, _ENTRY, _NO_ID = struct.pack("<I", 2), struct.Struct("<HHI"), 0xFFFFFFFF
@@ -46,6 +47,7 @@ class Attributes:
             os.removexattr(name, attribute, follow_symlinks=False)
         for key, value in member.pax_headers.items():
             if key.startswith(_XATTR) and layers.is_kept(attribute := key.removeprefix(_XATTR)):
+                attribute = _COPIED_ACLS.get(attribute, attribute)
                 self._set(name, member, attribute, value.encode(errors="surrogateescape"))
         mode = member.mode & 0o7777
         if uid != member.uid:
