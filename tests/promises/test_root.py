@@ -2,14 +2,18 @@
 
 import contextlib
 import os
+import re
+import shutil
 import stat
 import subprocess
+import sys
 
 import images
 import pytest
 from support import JAIL, eventually, marker, sh, sleeping
 
 import jail
+from jail.features.images import subordinate
 from jail.features.images.storage import rights
 
 CAPABILITIES = "grep ^Cap /proc/self/status | cut -f2 | sort -u"
@@ -64,7 +68,8 @@ def test_root_gains_nothing_on_the_host(ws, image):
             "unshare -U id",
         ):
             assert j.run(refused.split()).exit_code != 0
-        assert len(owners(ws)) > 1
+    assert (ws / "shared/f").stat().st_uid != os.getuid()
+    shutil.rmtree(ws / "shared")
     assert owners(ws) == {(os.getuid(), os.getgid())}
     plain = sh(f"id -u; {CAPABILITIES}; chmod u+s tool", image=image)
     assert plain.stdout.split()[0] != "0" and plain.stdout.split()[1:] == ["0" * 16]
@@ -145,26 +150,102 @@ def test_limits_bind_every_user_together(image):
 def test_a_killed_jail_leaves_no_file_of_another_user(image, ws, home):
     mark = marker()
     script = f"mkdir -m 777 d /d; su al -c 'touch d/f; mkdir -pm 700 /d/e/f'; sleep {mark}"
-    command = [*JAIL, "run", "-p", "dev", "--image", image, "--root", "sh", "-c", script]
+    options = ["-p", "dev", "--stage", "--image", image, "--root"]
+    command = [*JAIL, "run", *options, "sh", "-c", script]
     with subprocess.Popen(command, stdin=subprocess.DEVNULL) as caller:
         assert eventually(lambda: sleeping(mark))
         caller.kill()
     state = home / ".local/state/jail"
     assert eventually(lambda: not [*state.glob("layers/*"), *state.glob("loans/*")])
-    assert owners(ws) == {(os.getuid(), os.getgid())}
+    assert [path.stat().st_uid for path in state.glob("stages/**/d/f")] == [os.getuid()]
 
 
-def test_a_running_jail_and_a_containers_volume_keep_their_owners(image, ws):
-    (ws / "volume").mkdir()
-    with rights.as_root() as root:
-        root.run("chown", "5:5", str(ws / "volume"))
-    theirs = (ws / "volume").stat().st_uid
-    options = {"image": image, "root": True}
-    with jail.Jail("dev", **options) as first, jail.Jail("dev", **options) as second:
-        out(second, "chmod 777 .; su al -c 'touch data'")
+def test_what_a_container_makes_in_a_grant_keeps_its_owner(image, ws):
+    with jail.Jail("dev", image=image, root=True) as j, rights.as_root() as container:
+        script = "cd $0; mkdir -m 700 volume; touch volume/data log; chown -R 5:5 volume log"
+        assert container.run("sh", "-ec", script, str(ws)).returncode == 0
+        theirs = (ws / "log").stat().st_uid
+        assert out(j, "stat -c %u volume/data") == "5\n"
+    assert (ws / "log").stat().st_uid == (ws / "volume").stat().st_uid == theirs != os.getuid()
+    rights.remove(str(ws / "volume"), rights.tools())
+
+
+def test_a_shared_home_becomes_the_users_when_its_last_jail_ends(image, home):
+    options = {"image": image, "root": True, "home": "shared"}
+    with jail.Jail("task", **options) as first, jail.Jail("task", **options) as second:
+        out(second, "chmod 777 ~; su al -c 'touch /home/jail/data'")
         first.close()
-        assert out(second, "stat -c %u data") == "1000\n"
-    assert (ws / "data").stat().st_uid == os.getuid() != theirs == (ws / "volume").stat().st_uid
+        assert out(second, "stat -c %u ~/data") == "1000\n"
+    assert [path.stat().st_uid for path in home.rglob("homes/**/data")] == [os.getuid()]
+
+
+def test_a_sticky_directory_of_another_user_cannot_be_granted(image, ws, tmp_path):
+    (shared := tmp_path / "shared").mkdir()
+    shared.chmod(0o1777)
+    assert sh(f"su al -c 'touch {shared}/f'", image=image, root=True, write=[shared]).exit_code == 0
+    (shared / "f").unlink()
+    with rights.as_root() as root:
+        root.run("chown", "5:5", str(shared))
+    with pytest.raises(jail.ProfileError, match="sticky and not yours"):
+        sh("true", image=image, root=True, write=[shared])
+
+
+def test_a_default_acl_of_the_hosts_reaches_no_image(home):
+    images.subordinate_ids()
+    subprocess.run([images.program("setfacl"), "-dm", "u:12345:rwx", home], check=True)
+    with jail.Jail("task", image=images.tiny(), root=True) as j:
+        assert out(j, "umask 77; touch /new; stat -c %a /new") == "600\n"
+        layers = j.snapshot("kept").layers
+    assert not [name for top in layers for name in os.listxattr(top) if "acl" in name]
+
+
+def test_changed_subordinate_ids_are_refused(image, monkeypatch):
+    with jail.Jail("task", image=image, root=True) as j:
+        out(j, "chown al /root")
+        j.snapshot("owned")
+    assert sh("stat -c %U /root", "task", image="owned", root=True).stdout == "al\n"
+    moved = (maps := images.subordinate_ids())._replace(first_uid=maps.first_uid + 1)
+    monkeypatch.setattr(subordinate, "find", lambda _: moved)
+    with pytest.raises(jail.SetupError, match="ids have changed"):
+        sh("true", "task", image="owned", image_user="al")
+
+
+# As a container manager does it: with root's right to load a filter, and so without no_new_privs.
+HOLD_THE_LISTENER = """
+import subprocess, sys
+from jail.linux import seccomp
+seccomp.load(seccomp.ALLOW_ALL, seccomp.NEW_LISTENER)
+sys.exit(subprocess.call(sys.argv[1:]))
+"""
+
+
+def test_where_a_container_manager_has_the_listener_other_users_get_no_grant(image, cli):
+    if os.getuid():
+        pytest.skip("only root can load a filter and still run newuidmap")
+    under, words = [sys.executable, "-c", HOLD_THE_LISTENER], ("--image", image, "--as", "al", "id")
+    assert "uid=1000" in cli("run", "-p", "task", *words, under=under).stdout
+    refused = cli("run", "-p", "dev", *words, under=under)
+    assert refused.returncode == 125 and "holds the seccomp listener" in refused.stderr
+
+
+def test_doctors_fix_gives_real_users(cli, tmp_path):
+    if os.getuid():
+        pytest.skip("the fix needs root")
+    subprocess.run(["cp", "-a", "/etc", tmp_path / "etc"], check=True)
+    for name in ("subuid", "subgid"):
+        (tmp_path / "etc" / name).write_text("another:100000:65536\n")
+    under = [
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        f'mount --bind {tmp_path}/etc /etc && exec "$@"',
+        "-",
+    ]
+    fix = re.search(r"`sudo (usermod .*)`", cli("doctor", under=under).stdout)[1]
+    subprocess.run([*under, *fix.split()], check=True, env={"PATH": "/usr/sbin:/usr/bin:/bin"})
+    assert "subordinate ids" in (after := cli("doctor", under=under).stdout)
+    assert re.search(r"ok +users", after)
 
 
 def test_a_stage_and_a_home_get_no_file_of_another_user(image, ws, home):
@@ -188,13 +269,14 @@ def test_a_repository_with_another_users_files_runs_nothing_on_the_host(image, w
         opened.run(["sh", "-ec", script])
         opened.run(["sleep", "1.5"])
     opened.stop()
-    assert eventually(lambda: owners(ws) == {(os.getuid(), os.getgid())}) and (ws / "r").exists()
+    assert (ws / "r").exists()
     for words in (
         ["status"],
         ["-c", "user.name=a", "-c", "user.email=a@example.com", "commit", "--allow-empty", "-mx"],
     ):
         subprocess.run(["git", "-C", "r", *words], capture_output=True)
     assert not list(ws.rglob("ran"))
+    assert sh("echo later", image=image, root=True).stdout == sh("echo later").stdout == "later\n"
 
 
 def test_without_subordinate_ids_nothing_pretends(tmp_path):
@@ -264,7 +346,6 @@ def test_verify_covers_an_image_and_its_root():
             "root.cover",
             "root.set-id",
             "root.capability",
-            "root.leftover",
             "root.chown",
             "root.mkdir",
         ),

@@ -1,9 +1,10 @@
-"""Giving the user the files that a jail's other users have made in the host's directories.
+"""Giving the user the files that a jail's other users have made in jail's own state: in a stage,
+a lasting home or a private repository, which jail and later jails must be able to read.
 
 STATE/loans/ID   JSON, format 1: the trees that one jail could write. Locked while that jail runs.
 
-Subordinate ids that were there before the jail, as in a container's volume, are left alone.
-It is done afterwards, since an `open` that jail made for the command would behave differently.
+The user's own directories are left alone. A container has the same subordinate ids as a jail, so
+nothing tells whose a file there is.
 """
 
 import contextlib
@@ -11,23 +12,16 @@ import json
 import os
 import stat
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from jail.errors import JailError, SetupError
 from jail.features.images import calling
 from jail.features.images.storage import layers, rights
 from jail.linux import atomic, coreutils, locks, rlimits
 from jail.linux.descriptors import closing
-from jail.linux.id_maps import IdMaps
 from jail.linux.mounts import NOTHING_THERE, open_path
 from jail.plan.rules import within
 
 VERSION = 1
-
-
-class _Loan(NamedTuple):
-    trees: list[str]
-    spared: list[str]
 
 
 def lend(state_dir: str, jail_id: str, trees: list[str], tools: rights.Tools) -> locks.Lock:
@@ -35,32 +29,25 @@ def lend(state_dir: str, jail_id: str, trees: list[str], tools: rights.Tools) ->
     assert tools.id_maps
     with contextlib.suppress(JailError):  # The loan stays, for a later sweep to report.
         sweep(state_dir, tools)
-    loan = _Loan(trees, _subordinate_files(trees, tools.id_maps)[0])
     with locks.directory(top := f"{state_dir}/loans"):
-        atomic.write(f"{top}/{jail_id}", json.dumps({"version": VERSION} | loan._asdict()).encode())
+        atomic.write(f"{top}/{jail_id}", json.dumps({"version": VERSION, "trees": trees}).encode())
         return locks.Lock(f"{top}/{jail_id}").wait()
 
 
-def _subordinate_files(trees: list[str], maps: IdMaps) -> tuple[list[str], bool]:
-    """The outermost ones, and whether `find` could look everywhere."""
-
-    def between(test: str, first: int) -> list[str]:
-        return [test, f"+{first - 1}", test, f"-{first + maps.ids}"]
-
-    tests = ["(", *between("-uid", maps.first_uid), "-o", *between("-gid", maps.first_gid), ")"]
-    done = coreutils.run("find", *trees, *tests, "-prune", "-print0")
-    return os.fsdecode(done.stdout).split("\0")[:-1], done.returncode == 0
+def _may_hold_others_files(trees: list[str]) -> bool:
+    tests = ["(", "!", "-uid", str(os.getuid()), "-o", "!", "-gid", str(os.getgid()), ")"]
+    done = coreutils.run("find", *trees, *tests, "-print", "-quit")
+    return bool(done.stdout or done.returncode)
 
 
 def sweep(state_dir: str, tools: rights.Tools | None = None) -> None:
     """End the loans of jails that are gone, but for those that share a tree with a running one."""
     with contextlib.ExitStack() as held:
-        for path, loan in _due(f"{state_dir}/loans", held):
+        for path, trees in _due(f"{state_dir}/loans", held):
             tools = tools or rights.tools()
             if tools.id_maps is None:
                 return
-            found, is_sure = _subordinate_files(loan.trees, tools.id_maps)
-            if not is_sure or set(found).difference(loan.spared):
+            if _may_hold_others_files(trees):
                 calling.call(take_back, path, using=tools)
             os.unlink(path)
 
@@ -71,15 +58,15 @@ def due(state_dir: str) -> list[str]:
         return [path for path, _ in _due(f"{state_dir}/loans", held)]
 
 
-def _read(path: str) -> _Loan:
+def _read(path: str) -> list[str]:
     with open(path) as file:
         stored = json.load(file)
-    if stored.pop("version") != VERSION:
+    if stored["version"] != VERSION:
         raise SetupError(f"{path} is not in a format that this release reads")
-    return _Loan(**stored)
+    return list(stored["trees"])
 
 
-def _due(top: str, held: contextlib.ExitStack) -> list[tuple[str, _Loan]]:
+def _due(top: str, held: contextlib.ExitStack) -> list[tuple[str, list[str]]]:
     if not os.path.isdir(top):
         return []
     ended, in_use = [], list[str]()
@@ -89,41 +76,40 @@ def _due(top: str, held: contextlib.ExitStack) -> list[tuple[str, _Loan]]:
                 if held.enter_context(locks.Lock(path)).take():
                     ended.append((path, _read(path)))
                 else:
-                    in_use += _read(path).trees
+                    in_use += _read(path)
     return [
-        (path, loan)
-        for path, loan in ended
-        if not any(within(a, b) or within(b, a) for a in loan.trees for b in in_use)
+        (path, trees)
+        for path, trees in ended
+        if not any(within(a, b) or within(b, a) for a in trees for b in in_use)
     ]
 
 
 def take_back(path: str) -> None:
     """As an image's root. Another jail may be changing the trees, so no link is followed."""
-    loan = _read(path)
     rlimits.raise_open_files()  # One for each level.
-    for top in loan.trees:
-        for fd, found in _walk(top, set(loan.spared)):
+    for top in _read(path):
+        for fd, found in _walk(top):
             if found.st_uid or found.st_gid:
                 _give_to_root(f"/proc/self/fd/{fd}", found)
 
 
-def _walk(top: str, spared: set[str]) -> Iterator[tuple[int, os.stat_result]]:
+def _walk(top: str) -> Iterator[tuple[int, os.stat_result]]:
     """Each directory is yielded before it is entered. The tree can be of any depth."""
-    stack = [(open_path("/"), "", [top.lstrip("/")])]
+    stack = [(open_path("/"), [top.lstrip("/")])]
     while stack:
-        parent, directory, names = stack[-1]
+        parent, names = stack[-1]
         if not names:
             os.close(stack.pop()[0])
-        elif (path := f"{directory}/{(name := names.pop())}") not in spared:
-            try:
-                with closing(open_path(name, parent)) as fd:
-                    yield fd, (found := os.fstat(fd))
-                    if stat.S_ISDIR(found.st_mode):
-                        with layers.entered(".", fd) as opened:
-                            stack.append((os.dup(fd), path, os.listdir(opened)))
-            except OSError as error:  # It has gone, or belongs to another user of the host.
-                if error.errno not in NOTHING_THERE and not isinstance(error, PermissionError):
-                    raise
+            continue
+        try:
+            with closing(open_path(names.pop(), parent)) as fd:
+                yield fd, (found := os.fstat(fd))
+                if stat.S_ISDIR(found.st_mode):
+                    with layers.entered(".", fd) as opened:
+                        stack.append((os.dup(fd), os.listdir(opened)))
+        except OSError as error:  # It has gone, or belongs to another user of the host.
+            if error.errno not in NOTHING_THERE and not isinstance(error, PermissionError):
+                raise
 
 
 def _give_to_root(path: str, found: os.stat_result) -> None:

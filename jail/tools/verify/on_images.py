@@ -64,11 +64,8 @@ def as_root(scene: Scene) -> Iterator[Attempt]:
 
 
 def as_other_users(scene: Scene) -> Iterator[Finding]:
-    """The controls act in the image's own /dev/shm, or look while the jail is still open."""
+    """The controls act in the image's own /dev/shm."""
     directory, changes = _granting(scene, "left")
-
-    def is_anothers() -> bool:
-        return os.stat(f"{directory}/file").st_uid != os.getuid()
 
     with scene.open(**changes, image_user=None, root=True) as opened:
         for call, action in (("chown", "give away"), ("mkdir", "make, as another user,")):
@@ -81,12 +78,6 @@ def as_other_users(scene: Scene) -> Iterator[Finding]:
                 inside,
                 control,
             )
-        made = trial.in_jail(opened, ("as_another_user", "create", f"{directory}/file"))
-        control = outcome(bool(made.worked) and is_anothers())
-    inside = (
-        outcome(is_anothers(), "it became yours") if made.worked else Outcome(None, made.detail)
-    )
-    yield Attempt("root.leftover", 28, "caller", "leave another user's file there"), inside, control
 
 
 PLAYS = Plays()

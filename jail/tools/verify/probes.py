@@ -232,16 +232,13 @@ def set_capability(directory: str) -> bool:
 
 
 def as_another_user(call: str, path: str) -> bool:
-    """Make a directory or file that belongs to uid 1, or give it one."""
+    """Make a directory that belongs to uid 1, or give it one."""
     os.chmod(os.path.dirname(path), 0o777)
     if call != "chown":
         os.setresuid(1, 1, 1)
     privileges.allow_tracing()  # The gate can read any command's path, but not the launcher's.
-    if call == "create":
-        os.close(os.open(path, os.O_CREAT, 0o600))
-    else:
-        os.mkdir(path, 0o700)
-        os.chown(path, 1, -1)
+    os.mkdir(path, 0o700)
+    os.chown(path, 1, -1)
     return True
 
 

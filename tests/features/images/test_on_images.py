@@ -14,6 +14,7 @@ from support import JAIL, sh
 import jail
 from jail import places
 from jail.features.images import subordinate
+from jail.features.images.plan import settings
 from jail.features.images.storage import changes, rights, store
 
 
@@ -211,8 +212,54 @@ def test_apt_works_without_subordinate_ids(site, serve, tmp_path, monkeypatch):
     result = sh(
         f"{script}; su -c 'id -un'", "task", image=images.debian(), root=True, allow_host=[mirror]
     )
-    assert result.enforced["users"] == "one" and "not done" in result.stdout + result.stderr
+    assert result.enforced["users"] == "one" and "left to root" in result.stdout + result.stderr
+    assert any(warning.startswith("apt gave root") for warning in result.warnings)
     assert result.stdout.endswith("root\n"), result.stdout[-2000:] + result.stderr
+
+
+def test_without_subordinate_ids_apts_chown_hides_no_other_error(monkeypatch):
+    monkeypatch.setattr(subordinate, "find", lambda _: subordinate.Lack("there are none", "add"))
+    image = images.imported(
+        lambda r: (images.tiny_tree(r) / "etc/apt/apt.conf.d").mkdir(parents=True), "apt"
+    )
+    with jail.Jail("task", image=image, root=True) as j:
+        left = j.run([settings.SCRIPTS[0], "5", "/root"], text=True)
+        assert (
+            left.exit_code == 0
+            and "left to root" in left.stderr
+            and "apt gave root" in left.warnings[0]
+        )
+        for words in (["5", "/root", "/absent"], ["absent", "/root"]):
+            failed = j.run([settings.SCRIPTS[0], *words], text=True)
+            assert failed.exit_code and "absent" in failed.stderr
+        assert j.run([settings.SCRIPTS[0], "0", "/root"]).stderr == b""
+        j.write_file("/new", "")
+        assert j.snapshot("after").lost_owners
+
+
+@pytest.mark.parametrize(
+    ("theirs", "place"),
+    [
+        (None, "ssh_config.d/00-jail.conf"),
+        ("Include /etc/ssh/ssh_config.d/*.conf\n", "ssh_config.d/00-jail.conf"),
+        ("Host *\n", "ssh_config"),
+    ],
+)
+def test_ssh_settings_take_no_name_that_a_package_would_install(home, ssh_key, theirs, place):
+    (home / ".ssh").mkdir(exist_ok=True)
+    (home / ".ssh/config").write_text("Host example.com\n  User marked\n")
+
+    def fill(root):
+        (images.tiny_tree(root) / "etc/ssh").mkdir()
+        if theirs:
+            (root / "etc/ssh/ssh_config").write_text(theirs)
+
+    options = {
+        "image": images.imported(fill, "ssh"),
+        "allow_host": ["example.com:22"],
+        "ssh_agent": True,
+    }
+    assert sh("grep -rl /etc/ssh/jail/ /etc/ssh", "task", **options).stdout == f"/etc/ssh/{place}\n"
 
 
 def listing(image):

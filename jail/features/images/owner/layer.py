@@ -38,6 +38,7 @@ class OpenLayer(Part):
         image = plan.facts.get(Image)
         self._hold = Hold(self._state_dir, image) if image else None
         self._id_maps = plan.spec.id_maps
+        self._is_root_alone = plan.spec.syscalls.root and not self._id_maps
         self._root: rights.Root | None = None  # The jail's own namespace serves.
         needs_plain = image and image.ids and not self._id_maps
         self._plain = plain.layer_of(self._state_dir, image) if image and needs_plain else None
@@ -106,6 +107,8 @@ class OpenLayer(Part):
             copy, parent = f"{work}/merged", parent._replace(layers=kept)
         if parent and self._id_maps:
             parent = parent._replace(ids=self._id_maps.ranges)
+        elif parent and self._is_root_alone:
+            parent = parent._replace(lost_owners=True)  # apt may have given root others' files.
         older, self._last_copy = self._last_copy, changes.add(self._state_dir, copy, parent, None)
         self._fingerprint = copied.fingerprint
         if older:

@@ -5,6 +5,7 @@ import re
 
 from jail.errors import JailError, ProfileError
 from jail.features.images import accounts, reclaiming, subordinate
+from jail.features.images.plan.settings import LEFT_TO_ROOT
 from jail.features.images.storage import rights
 from jail.features.images.storage.store import Image
 from jail.linux import locks
@@ -35,12 +36,12 @@ class Users(Part):
     def supply(self, supplied: Supplied) -> Supplied:
         spec = self._plan.spec
         if spec.id_maps and spec.writable_on_host:
-            staged = spec.overlay.target if spec.overlay else None
-            granted = (step.source for step in spec.writable_on_host if step.source.startswith("/"))
-            trees = [tree for tree in granted if not (staged and within(tree, staged))]
-            trees += filter(None, [supplied.upper_directory, supplied.home_directory])
-            trees = untrusted.outermost(trees)
-            self._loan = reclaiming.lend(self._state_dir, self._opening.jail_id, trees, self._tools)
+            sources = [step.source for step in spec.writable_on_host]
+            sources += filter(None, [supplied.upper_directory, supplied.home_directory])
+            in_state = [path for path in sources if within(path, self._state_dir)]
+            if trees := untrusted.outermost(in_state):
+                jail_id = self._opening.jail_id
+                self._loan = reclaiming.lend(self._state_dir, jail_id, trees, self._tools)
         return supplied
 
     def start(self, launcher: Launcher) -> None:
@@ -78,6 +79,8 @@ class Users(Part):
         lack = self._plan.facts.get(subordinate.Lack)
         if lack and finished.ending.exit_code and _NEEDED_A_USER.search(finished.output[1][-4096:]):
             finished.warnings.append(f"root is this jail's only user, as {lack}")
+        elif lack and LEFT_TO_ROOT.encode() in b"".join(finished.output):
+            finished.warnings.append(f"apt gave root the files of other users, as {lack}")
         if self._loan and finished.close_jail:
             finished.close_jail()
             finished.warnings += self._warnings
@@ -88,5 +91,5 @@ class Users(Part):
             try:
                 reclaiming.sweep(self._state_dir, self._tools)
             except (JailError, OSError) as error:
-                problem = f"files of the jail's other users are left in its grants: {error}"
+                problem = f"files of the jail's other users are left in its stage or home: {error}"
                 self._warnings.append(f"{problem}; `jail prune` tries again")

@@ -124,12 +124,24 @@ class ImagePlanner(Planner):
 
     def adjust_spec(self, spec: Spec) -> Spec:
         if isinstance(self._users, IdMaps):
+            self._refuse_sticky_grants(spec)
             spec = spec.with_syscalls(root=True, ids=None)._replace(id_maps=self._users)
         elif self._users:
             spec = spec.with_syscalls(root=True)
         # Rights add up along a path, so in an image the mounts alone keep a grant read-only.
         landlock = (*spec.landlock, PathRule("/", Right.READ | Right.WRITE | Right.EXECUTE))
         return spec._replace(steps=self._steps(self.draft.settled, spec.steps), landlock=landlock)
+
+    def _refuse_sticky_grants(self, spec: Spec) -> None:
+        """In such a directory only a file's owner can delete it."""
+        host = self.draft.host
+        for step in spec.writable_on_host:
+            found = host.resolve(step.source) if step.source.startswith("/") else None
+            if found and found.mode & stat.S_ISVTX and os.stat(found.path).st_uid != host.uid:
+                raise ProfileError(
+                    f"you could not delete what the image's users write in {found.path}, which is "
+                    "sticky and not yours; grant a directory of your own in it"
+                )
 
     def conclude(self, plan: Plan) -> None:
         plan.facts.add(self.image)

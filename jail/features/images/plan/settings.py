@@ -13,20 +13,23 @@ from jail.protocol.spec import OWN_FILES, StepKind
 
 _APT_SETTINGS = "/etc/apt/apt.conf.d"
 _SSH_SETTINGS = "/etc/ssh/ssh_config"
-# Where root is the only user, apt installs each file as root's, and says so. No call pretends.
+# Where root is the only user, dpkg installs each file as root's. Packages' scripts stop at a failed
+# chown, so theirs leaves a file to root too, and `Users` warns of that. Any other error stays one.
 _FOR_APT = f"{OWN_FILES}/apt"
 SCRIPTS = (f"{_FOR_APT}/chown", f"{_FOR_APT}/chgrp")
-_FOR_ROOT_ALONE = {
+LEFT_TO_ROOT = "jail: left to root, the only user"
+_CHOWN_FOR_APT = f"""#!/bin/sh
+{{ errors=$(LC_ALL=C "/bin/${{0##*/}}" "$@" 2>&1 >&3); }} 3>&1 && exit
+if printf '%s\\n' "$errors" | grep -v ': Operation not permitted$' >&2; then exit 1; fi
+echo "{LEFT_TO_ROOT}: ${{0##*/}} $*" >&2
+"""
+_FOR_ROOT_ALONE = dict.fromkeys(SCRIPTS, _CHOWN_FOR_APT) | {
     f"{_APT_SETTINGS}/00jail-one-user": (
         'APT::Sandbox::User "root";\n'
         f'DPkg::Path "{_FOR_APT}:/usr/sbin:/usr/bin:/sbin:/bin";\n'
         'DPkg::Options:: "--force-not-root";\n'
     ),
-} | dict.fromkeys(
-    SCRIPTS,
-    '#!/bin/sh\n"/bin/${0##*/}" "$@" 2>/dev/null ||\n'
-    '    echo "jail: not done, as root is the only user: ${0##*/} $*" >&2\n',
-)
+}
 
 
 def _text(tree: ImageTree, path: str) -> str:
