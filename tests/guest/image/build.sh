@@ -11,9 +11,11 @@ rm -rf root kernel root.img ./*.deb
 mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
 packages=$(grep -v '^#' "$here/packages" | xargs | tr ' ' ,)
 
+# Java's install script needs the directory man1.
 bootstrap() {
     TMPDIR=$PWD mmdebstrap --quiet --architectures="$architecture" \
         --dpkgopt='path-exclude=/usr/share/'{doc,man,locale}'/*' --dpkgopt=force-unsafe-io \
+        --dpkgopt='path-include=/usr/share/man/man1' \
         "$@" "$suite" root "deb $mirror $suite main"
 }
 
