@@ -107,6 +107,9 @@ PARTS: tuple[Row[Request], ...] = (
     ),
     Row("loopback.owner.part.NameServer", always),
     Row("network.owner.part.Network", lambda r: r.profile.has_network or r.profile.ssh_agent),
+)
+# These give the launcher nothing, so they are loaded and opened while it builds the jail.
+LATER_PARTS: tuple[Row[Request], ...] = (
     Row("packages.owner.Causes", lambda r: "packages" in r.profile.settings),
     Row("git.owner.part.PrivateRepositories", _uses_git),
     Row("checkpoints.owner.Checkpoints", _keeps_checkpoints),

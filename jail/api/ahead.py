@@ -6,27 +6,24 @@ Only a jail that can wait without a trace is built ahead: see `Part.can_wait`.
 import atexit
 import contextlib
 import os
-import select
 import threading
 import time
 
+from jail.api.spare import Spare
 from jail.errors import JailError
-from jail.linux.descriptors import poller
-from jail.owner import forkserver
 from jail.owner.owner import Owner
 from jail.policy.options import Hooks, Request
 
 IDLE_SECONDS = 3.0
 
 
-class _Spare:
+class _Next:
     """A thread builds it, and ends it if nobody has taken it in time. It closes `used` first."""
 
     def __init__(self, asked: Request, used: Owner) -> None:
-        self.asked, self._identity = asked, forkserver.identity()
+        self.asked = asked
         self._built, self._wanted = threading.Event(), threading.Event()
-        self._owners: list[Owner] = []  # Whoever pops the one has it.
-        self._mounts = open("/proc/self/mountinfo", "rb", buffering=0)  # noqa: SIM115
+        self._spare: list[Spare] = []  # Whoever pops the one has it.
         self._thread = threading.Thread(target=self._keep, args=[used], name="jail-next")
         self._thread.daemon = True
         self._thread.start()
@@ -36,41 +33,37 @@ class _Spare:
             with contextlib.suppress(JailError):  # The next call meets the same error itself.
                 used.close(wait=False)
                 unused = self.asked._replace(hooks=Hooks(is_unused=True))
-                self._owners.append(owner := Owner(unused, used.prepared))
-                owner.warm_up()
+                self._spare.append(Spare(lambda: Owner(unused, used.prepared)))
         finally:
             self._built.set()
         if not self._wanted.wait(IDLE_SECONDS):
             self.end()
 
-    def _claim(self) -> Owner | None:
+    def _claim(self) -> Spare | None:
         self._built.wait()
         self._wanted.set()
         with contextlib.suppress(IndexError):
-            return self._owners.pop()
+            return self._spare.pop()
         return None
 
     def take(self, asked: Request) -> Owner | None:
         """None unless it is what a jail that was built now would be."""
-        if (owner := self._claim()) is None:
-            self._mounts.close()
+        if (spare := self._claim()) is None:
             return None
-        with contextlib.ExitStack() as unless_taken, self._mounts:
-            unless_taken.callback(owner.close, wait=False)
-            has_new_mounts = poller(self._mounts, events=select.POLLPRI).poll(0)
-            if has_new_mounts or self._identity != forkserver.identity() or not owner.is_as_new():
+        with contextlib.ExitStack() as unless_taken:
+            unless_taken.callback(lambda: spare.release().close(wait=False))
+            if not (spare.is_current() and spare.owner.has_no_news()):
                 return None
-            owner.hand_over(asked)
+            spare.owner.hand_over(asked)
             unless_taken.pop_all()
-        return owner
+        return spare.release()
 
     def end(self) -> None:
-        if owner := self._claim():
-            with self._mounts:
-                owner.close(wait=False)
+        if spare := self._claim():
+            spare.release().close(wait=False)
 
 
-_spares: list[_Spare] = []  # One at most, but for a moment when threads race.
+_waiting: list[_Next] = []  # One at most, but for a moment when threads race.
 _last: tuple[Request | None, float] = None, 0.0
 
 
@@ -81,10 +74,10 @@ def _without_hooks(asked: Request) -> Request:
 
 def open_jail(asked: Request) -> Owner:
     with contextlib.suppress(IndexError):
-        spare = _spares.pop()
-        if spare.asked != _without_hooks(asked):
-            spare.end()
-        elif owner := spare.take(asked):
+        waiting = _waiting.pop()
+        if waiting.asked != _without_hooks(asked):
+            waiting.end()
+        elif owner := waiting.take(asked):
             return owner
     return Owner(asked)
 
@@ -96,17 +89,17 @@ def close_jail(owner: Owner) -> None:
     _last = asked, now
     is_repeated = asked == before and owner.began < at + IDLE_SECONDS
     # In a vacated jail nothing of the command's is left, so the caller need not wait for its end.
-    if is_repeated and owner.can_wait and owner.launcher.is_vacated and not _spares:
-        with contextlib.suppress(OSError, RuntimeError):  # No descriptor or thread is left.
-            _spares.append(_Spare(asked, owner))
+    if is_repeated and owner.can_wait and owner.launcher.is_vacated and not _waiting:
+        with contextlib.suppress(RuntimeError):  # No thread is left.
+            _waiting.append(_Next(asked, owner))
             return
     owner.close(wait=False)
 
 
 @atexit.register
 def end() -> None:
-    while _spares:
-        _spares.pop().end()
+    while _waiting:
+        _waiting.pop().end()
 
 
-os.register_at_fork(after_in_child=_spares.clear)
+os.register_at_fork(after_in_child=_waiting.clear)

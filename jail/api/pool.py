@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import queue
 import threading
 import weakref
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from jail import interrupts
 from jail.api import arguments
 from jail.api.arguments import Call
 from jail.api.jail import Jail, Runner
+from jail.api.spare import Spare
 from jail.errors import JailError, ProfileError, SetupError
 from jail.owner.owner import Owner
 from jail.policy import options
@@ -32,6 +34,7 @@ class LeaseOptions(Limits, _Labels, total=False):
 
 # The owner keeps these, so a jail that is already built can take new ones.
 _ADJUSTABLE = {"timeout", "max_output", *_Labels.__annotations__}
+_MOST_BUILDERS = 4  # More would only wait for the interpreter's lock and the fork server.
 
 
 class Pool(Runner):
@@ -61,7 +64,7 @@ class Pool(Runner):
 
     @property
     def _supply(self) -> "_Supply":
-        """A forked worker gets spares and a thread of its own, and leaves its parent's alone."""
+        """A forked worker gets spares and threads of its own, and leaves its parent's alone."""
         self._refuse_if_closed()
         if (pid := os.getpid()) not in self._by_process:
             fresh = _Supply(self._request, self._size, fill_now=False)
@@ -121,60 +124,70 @@ class Pool(Runner):
 
 
 class _Supply:
-    """One process's spares, and the thread that builds them and clears up used jails."""
+    """One process's spares, and the threads that build them and clear up used jails."""
 
     def __init__(self, request: Request, size: int, *, fill_now: bool) -> None:
         self._request, self._size = request, size
-        self.spares: collections.deque[Owner] = collections.deque()
+        self.spares: collections.deque[Spare] = collections.deque()
         self.lent: weakref.WeakSet[Owner] = weakref.WeakSet()
         self._spent: collections.deque[Owner] = collections.deque()
-        self._work, self._open = threading.Event(), True
-        if fill_now:
-            with contextlib.ExitStack() as undo:
-                for _ in range(size):
-                    self.spares.append(undo.enter_context(self._spare()))
-                undo.pop_all()
-        self._thread = threading.Thread(target=self._keep_filled, name="jail-pool", daemon=True)
-        self._thread.start()
-
-    def _spare(self) -> Owner:
-        owner = Owner(self._request)
-        owner.warm_up()
-        return owner
+        self._open, self._building = True, 0
+        self._turn = threading.Lock()  # For `_building`.
+        self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        try:
+            while fill_now and len(self.spares) < size:
+                self.spares.append(Spare(lambda: Owner(request)))
+            for _ in range(min(size, len(os.sched_getaffinity(0)), _MOST_BUILDERS)):
+                thread = threading.Thread(target=self._keep_filled, name="jail-pool", daemon=True)
+                thread.start()
+                self._threads.append(thread)
+        except BaseException:
+            self.close()
+            raise
 
     def _keep_filled(self) -> None:
         while self._open:
-            self._work.wait()
-            self._work.clear()
+            self._wake_ups.get()
             with contextlib.suppress(JailError):  # The next call meets the same error itself.
-                while self._spent or (self._open and len(self.spares) < self._size):
-                    self._replace_spent()
+                while self._replace_spent():
+                    pass
 
-    def _replace_spent(self) -> None:
-        """The kernel takes the used jails down while a new one is being built."""
-        with contextlib.ExitStack() as ending:
-            while self._spent:
-                ending.enter_context(self._spent.popleft()).launcher.kill()
-            if self._open and len(self.spares) < self._size:
-                self.spares.append(self._spare())
+    def _replace_spent(self) -> bool:
+        """The kernel takes the used jails down while a new one is built. False if none was due."""
+        with contextlib.ExitStack() as afterwards:
+            with contextlib.suppress(IndexError):
+                while True:
+                    afterwards.enter_context(self._spent.popleft()).launcher.kill()
+            with self._turn:
+                if not self._open or len(self.spares) + self._building >= self._size:
+                    return False
+                self._building += 1
+            try:
+                self.spares.append(Spare(lambda: Owner(self._request)))
+            finally:
+                with self._turn:
+                    self._building -= 1
+        return True
 
     def refill(self) -> None:
-        self._work.set()
+        self._wake_ups.put(None)
 
     def take(self, asked: Request) -> Owner:
-        """A spare, unless anything that its plan was made from has changed since."""
+        """A spare that is still current, or else a new jail."""
         while True:
             try:
                 spare = self.spares.popleft()
             except IndexError:
                 return Owner(asked)
-            if spare.alive and spare.plan.host.unchanged():
-                spare.hand_over(asked)
-                return spare
-            self._spent.append(spare)
+            is_current, owner = spare.is_current(), spare.release()
+            if is_current:
+                owner.hand_over(asked)
+                return owner
+            self._spent.append(owner)
 
     def dispose(self, owner: Owner) -> None:
-        # Many callers can outrun the one thread, and each spent jail holds descriptors.
+        # Many callers can outrun the threads, and each spent jail holds descriptors.
         if owner.launcher.is_vacated and self._open and len(self._spent) < self._size:
             self._spent.append(owner)  # Nothing of the command's is left to wait for.
         else:
@@ -186,8 +199,10 @@ class _Supply:
         lent = list(self.lent.copy())
         for owner in lent:
             owner.launcher.kill()
-        self.refill()
-        self._thread.join()
-        for owner in (*lent, *self.spares.copy(), *self._spent.copy()):
+        for _ in self._threads:
+            self.refill()
+        for thread in self._threads:
+            thread.join()
+        for owner in (*lent, *map(Spare.release, self.spares.copy()), *self._spent.copy()):
             owner.close()
         self.spares.clear()

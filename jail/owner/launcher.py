@@ -3,7 +3,7 @@
 import contextlib
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from jail import interrupts
 from jail.errors import NotRunningError, SetupError, host_failures
@@ -32,11 +32,14 @@ def _ask_server(request: Message, fds: Sequence[int]) -> Channel:
             return near
 
 
-def launch(request: Launch, fds: Sequence[int]) -> "Launcher | PathMoved | None":
+def launch(
+    request: Launch, fds: Sequence[int], meanwhile: Callable[[], None]
+) -> "Launcher | PathMoved | None":
     """None if the launcher died without a word."""
     with closing(pidfd_open(os.getpid())) as owner:
         control = _ask_server(request, [owner, *fds])
     try:
+        meanwhile()
         if not interrupts.wait(poller(control), _TIME_TO_START):
             raise SetupError(f"the launcher did not answer in {_TIME_TO_START:.0f} s")
         answer, given = control.receive()

@@ -40,7 +40,7 @@ class Owner(Link):
     reporter: Reporter
 
     def __init__(self, asked: Request, prepared: plans.Prepared | None = None) -> None:
-        """With `prepared`, nothing is planned or written. Ask `is_as_new` before its use."""
+        """With `prepared`, nothing is planned or written. It may be stale: see api/spare.py."""
         self.asked, self.id, self.began = asked, new_id(), time.monotonic()
         self._commands = weakref.WeakValueDictionary[str, OwnedCommand]()
         with interrupts.deferred(), host_failures("start the jail"):
@@ -68,13 +68,19 @@ class Owner(Link):
         opening = Opening(
             self.asked, plan, self.id, self.log, warnings.append, self.parts, self.began
         )
-        for row in feature_table.PARTS:
-            if row.applies(in_force):
-                self.parts.append(part := feature_table.load(row.name)(opening))
-                opened.callback(part.close)
-                supplied = part.supply(supplied)
+
+        def open_parts(rows: Sequence[feature_table.Row[Request]]) -> None:
+            for row in rows:
+                if row.applies(in_force):
+                    self.parts.append(part := feature_table.load(row.name)(opening))
+                    opened.callback(part.close)
+
+        open_parts(feature_table.PARTS)
+        for part in self.parts:
+            supplied = part.supply(supplied)
         request = Launch(prepared.packed_spec, tuple(supplied), self.id, self._labels())
-        launched = launcher.launch(request, [fd for part in self.parts for fd in part.descriptors])
+        fds = [fd for part in self.parts for fd in part.descriptors]
+        launched = launcher.launch(request, fds, lambda: open_parts(feature_table.LATER_PARTS))
         if isinstance(launched, Launcher):
             self.launcher = launched
             opened.callback(launched.end)
@@ -135,12 +141,11 @@ class Owner(Link):
         with host_failures("start the jail"):
             self.launcher.ask(Spawn([b"/"], {}, "/")).close()
 
-    def is_as_new(self) -> bool:
-        """Whether nothing has happened on the host by which a new jail would differ."""
+    def has_no_news(self) -> bool:
+        """False if the workspace has gained something that this jail would have to warn of."""
         with contextlib.suppress(JailError):
-            if self.alive and plans.still_holds(self.prepared):
-                self._before_use()
-                return not any(part.take_warnings() for part in self.parts)
+            self._before_use()
+            return not any(part.take_warnings() for part in self.parts)
         return False
 
     def hand_over(self, asked: Request) -> None:

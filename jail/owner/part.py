@@ -92,7 +92,7 @@ class Part:
         """If it raises, the jail is not built."""
 
     def supply(self, supplied: Supplied) -> Supplied:
-        """Add what the launcher needs of it."""
+        """Add what the launcher needs of it. The table's `LATER_PARTS` are not asked."""
         return supplied
 
     def describe(self, description: Description) -> None:

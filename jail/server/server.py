@@ -39,6 +39,9 @@ class Server:
         for row in feature_table.HELPERS:  # Now, while the caller is still planning.
             if row.applies is feature_table.always:
                 self._helper(row.name)
+        for row in feature_table.LAUNCH_STEPS:
+            if row.applies is feature_table.always:
+                feature_table.load(row.name)
         filter.warm_up(self._requests.readable)
         self._loop.watch(self._requests.fileno(), self._take_request)
         while self._open or self._jails:

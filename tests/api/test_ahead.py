@@ -1,9 +1,11 @@
 """A repeated `jail.run` gets a jail that was built ahead, and cannot tell."""
 
 import json
+import os
 import subprocess
 import sys
 
+import images
 import pytest
 from support import eventually, holding, tree
 
@@ -11,13 +13,13 @@ import jail
 from jail.api import ahead
 
 
-def spare():
+def spare(**options):
     """The jail that waits after two calls."""
     for _ in range(2):
-        jail.run(["true"], check=True)
-    (waiting,) = ahead._spares
+        jail.run(["true"], check=True, **options)
+    (waiting,) = ahead._waiting
     assert waiting._built.wait(30)
-    return waiting._owners[0]
+    return waiting._spare[0].owner
 
 
 def records(home):
@@ -48,7 +50,7 @@ def test_other_grants_or_another_identity_get_a_new_jail(home, secret):
     built = spare()
     assert jail.run(["cat", secret], read=[secret]).stdout == b"canary-secret" and not built.alive
     built = spare()
-    ahead._spares[0]._identity = ("as before a change of user or niceness",)
+    ahead._waiting[0]._spare[0]._identity = ("as before a change of user or niceness",)
     jail.run(["true"])
     assert records(home)[-1]["jail"] != built.id
 
@@ -70,13 +72,53 @@ def test_an_unused_one_ends_and_leaves_no_record(ws, home, monkeypatch):
 def test_none_is_built_if_it_would_leave_a_trace(options):
     for _ in range(2):
         jail.run(["true"], **options)
-    assert not ahead._spares
+    assert not ahead._waiting
+
+
+def test_on_an_image_each_call_starts_afresh_and_nothing_stays(home, monkeypatch):
+    images.subordinate_ids()
+    monkeypatch.setattr(ahead, "IDLE_SECONDS", 1.5)
+    options = {"profile": "task", "image": images.tiny(), "root": True, "text": True}
+    for _ in range(2):
+        built = spare(**options)
+        script = "test ! -e /new && touch /new && chown 5 /new && cat /etc/os-release"
+        assert jail.run(["sh", "-c", script], **options).stdout == "ID=tiny\n"
+        assert records(home)[-1]["jail"] == built.id
+    spare(**options)
+    images.musl("tiny")
+    assert jail.run(["hello"], **options).stdout == "hello\n"
+    assert eventually(lambda: not [*home.glob(".local/state/jail/layers/*")])
+
+
+MOUNTING = """import jail, json, subprocess, sys
+from jail.api import ahead
+def mount(path): subprocess.run(["mount", "-t", "tmpfs", "none", path], check=True)
+jail.run(["true"], timeout=9)
+with jail.Pool(size=1) as pool:
+    (first,) = pool._supply.spares
+    mount(sys.argv[1])
+    with pool.take() as j: print(j.id == first.owner.id)
+    while not pool.ready: pass
+    for _ in range(2): jail.run(["true"])
+    ahead._waiting[0]._built.wait()
+    mount("a b/below")
+    for run in (pool.run, jail.run): print(run(["ls", "a b/below"]).stdout)
+"""
+
+
+def test_a_mount_counts_only_if_it_is_in_a_grant(ws, tmp_path):
+    if os.getuid():
+        pytest.skip("only root can mount and stay itself")
+    (ws / "a b/below/covered").mkdir(parents=True)
+    (tmp_path / "elsewhere").mkdir()
+    command = ["unshare", "--mount", sys.executable, "-c", MOUNTING, tmp_path / "elsewhere"]
+    assert subprocess.check_output(command, text=True).split() == ["True", "b''", "b''"]
 
 
 def test_it_ends_with_its_caller():
     code = """import jail, os, jail.api.ahead as a
 a.IDLE_SECONDS = 600
 for _ in range(2): jail.run(["true"])
-a._spares[0]._built.wait(); print(a._spares[0]._owners[0].id, flush=True); os._exit(0)"""
+a._waiting[0]._built.wait(); print(a._waiting[0]._spare[0].owner.id, flush=True); os._exit(0)"""
     built = subprocess.check_output([sys.executable, "-c", code], text=True).strip()
     assert eventually(lambda: not holding(built))

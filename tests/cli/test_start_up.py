@@ -76,7 +76,7 @@ def test_a_plain_run_loads_no_feature_that_it_does_not_use(ws, tmp_path, profile
 
 
 def test_every_row_of_the_feature_table_names_something():
-    tables = ("PLANNERS", "PARTS", "HELPERS", "LAUNCH_STEPS")
+    tables = ("PLANNERS", "PARTS", "LATER_PARTS", "HELPERS", "LAUNCH_STEPS")
     names = [row.name for table in tables for row in getattr(feature_table, table)]
     for name in (*names, feature_table.LOG, feature_table.WHY, feature_table.HINTS):
         assert callable(feature_table.load(name))

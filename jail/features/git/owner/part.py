@@ -26,7 +26,6 @@ from jail.owner.watching import Watch
 from jail.plan.rules import within
 from jail.policy.options import Request
 from jail.protocol.launcher import JailEnded
-from jail.protocol.spec import Supplied
 from jail.text import printable
 
 _GIT_FAILED = 128
@@ -54,12 +53,8 @@ class PrivateRepositories(Part):
         self._said: set[str] = set()
         self._noticed = Noticed(opening.plan)
 
-    def supply(self, supplied: Supplied) -> Supplied:
-        self._stage = supplied.upper_directory
-        return supplied
-
     def start(self, launcher: Launcher) -> None:
-        self._launcher = launcher
+        self._launcher, self._stage = launcher, launcher.supplied.upper_directory
         if not self._planned.setups:
             return
         self._finish_for_the_killed()

@@ -29,6 +29,8 @@ _MERGED_AT_ONCE = 10
 class OpenLayer(Part):
     """It keeps the image in the store until `close`."""
 
+    can_wait = True
+
     def __init__(self, opening: Opening) -> None:
         plan, self._asked, self._log = opening.plan, opening.asked, opening.log
         self._state_dir, self._opener = plan.host.resolve(plan.host.state_dir).path, Opener()

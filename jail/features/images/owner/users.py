@@ -25,6 +25,8 @@ _NEEDED_A_USER = re.compile(
 class Users(Part):
     """It is the last part, so that the others find the user's own files when they close."""
 
+    can_wait = True  # A jail that writes nothing on the host needs no loan.
+
     def __init__(self, opening: Opening) -> None:
         self._opening, plan = opening, opening.plan
         self._plan, self._image = plan, plan.facts[Image]
@@ -33,7 +35,7 @@ class Users(Part):
         self._loan: locks.Lock | None = None
         self._warnings: list[str] = []
 
-    def supply(self, supplied: Supplied) -> Supplied:
+    def _lend(self, supplied: Supplied) -> None:
         spec = self._plan.spec
         if spec.id_maps and spec.writable_on_host:
             sources = [step.source for step in spec.writable_on_host]
@@ -42,10 +44,10 @@ class Users(Part):
             if trees := untrusted.outermost(in_state):
                 jail_id = self._opening.jail_id
                 self._loan = reclaiming.lend(self._state_dir, jail_id, trees, self._tools)
-        return supplied
 
     def start(self, launcher: Launcher) -> None:
         self._launcher = launcher
+        self._lend(launcher.supplied)
         self.login(None)  # So that an unknown user stops the launch.
 
     def login(self, user: str | None) -> Login:
