@@ -43,6 +43,8 @@ class Server:
             if row.applies is feature_table.always:
                 feature_table.load(row.name)
         filter.warm_up(self._requests.readable)
+        gc.freeze()  # Only now, or each jail's own objects would stay for good.
+        gc.enable()
         self._loop.watch(self._requests.fileno(), self._take_request)
         while self._open or self._jails:
             self._loop.step(self._keep_time())
@@ -139,13 +141,12 @@ class Server:
         steps = [feature_table.load(row.name) for row in rows if row.applies(jail.spec)]
 
         def work() -> None:
+            gc.freeze()  # Or a collection would copy every page that it shares with the server.
             try:
                 launcher.main(job, steps)
             except BaseException as error:
                 job.control.offer(launcher.failure(error))
 
-        gc.freeze()  # Or a collection in the child would copy every page that it shares with us.
-        gc.enable()
         try:
             jail.launcher = forks.start("jail-launcher", work, keep)
             self._loop.watch_child(jail.launcher, lambda status: self._end_jail(jail, status))

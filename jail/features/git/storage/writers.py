@@ -36,9 +36,11 @@ def directory(state_dir: str) -> str:
 
 
 def begin(state_dir: str, jail_id: str, store: str, trees: list[str]) -> locks.Lock:
-    """Call with the store locked, or another jail could take this one for dead."""
-    setup.save(file := f"{directory(state_dir)}/{jail_id}", {"store": store, "trees": trees})
-    return locks.Lock(file).wait()
+    """It is locked before it gets its name, or another jail could take this one for dead."""
+    setup.save(unnamed := f"{directory(state_dir)}/.{jail_id}", {"store": store, "trees": trees})
+    marker = locks.Lock(unnamed).wait()
+    os.rename(unnamed, f"{directory(state_dir)}/{jail_id}")
+    return marker
 
 
 def set_idle(marker: locks.Lock, is_idle: bool) -> None:
@@ -51,7 +53,8 @@ def set_idle(marker: locks.Lock, is_idle: bool) -> None:
 def near(state_dir: str, trees: list[str]) -> Iterator[Writer]:
     """Those whose trees overlap these."""
     top = directory(state_dir)
-    for file in (f"{top}/{name}" for name in (os.listdir(top) if os.path.isdir(top) else ())):
+    names = os.listdir(top) if os.path.isdir(top) else ()
+    for file in (f"{top}/{name}" for name in names if not name.startswith(".")):
         with contextlib.suppress(FileNotFoundError, KeyError), locks.Lock(file) as lock:
             facts = setup.load(file)
             if any(within(a, b) or within(b, a) for a in trees for b in facts["trees"]):
