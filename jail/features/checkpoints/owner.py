@@ -71,12 +71,15 @@ class Checkpoints(Part):
                 self._warn(f"no checkpoint was kept, so `jail undo` cannot undo this jail: {error}")
             return None
         if taken and (new := [p for p in taken.too_large if not last or p not in last.too_large]):
-            more = f" and {len(new) - _MOST_NAMES} more" if len(new) > _MOST_NAMES else ""
-            self._warn(
-                f"`jail undo` cannot bring back {', '.join(new[:_MOST_NAMES])}{more}: a checkpoint "
-                f"takes files of up to {LARGEST_FILE >> 20}M, and {MOST_NEW_BYTES >> 30}G at once"
-            )
+            limits = f"files of up to {LARGEST_FILE >> 20}M, and {MOST_NEW_BYTES >> 30}G at once"
+            self._warn_of_unsaved(new, f"a checkpoint takes {limits}")
+        if occasion == "jail" and whole.unreadable:
+            self._warn_of_unsaved(whole.unreadable, "you may not read them")
         return (whole, taken) if taken else None
+
+    def _warn_of_unsaved(self, paths: list[str], why: str) -> None:
+        more = f" and {len(paths) - _MOST_NAMES} more" if len(paths) > _MOST_NAMES else ""
+        self._warn(f"`jail undo` cannot bring back {', '.join(paths[:_MOST_NAMES])}{more}: {why}")
 
     def _marks(self, trees: Trees) -> Iterator[tuple[str, Marks]]:
         """The git feature has just looked at every directory, ref and index."""

@@ -43,10 +43,25 @@ def _entry(store: Store, tree: Tree, path: str, found: os.stat_result) -> tuple[
         return found.st_mode, store.put_file(file.fileno())
 
 
+def cannot_keep(workspace: str, path: str) -> bool:
+    """Whether a file is there that this user may delete, perhaps, but not read."""
+    tree = Tree(workspace)
+    try:
+        if tree.kind(path) == "file":
+            with tree.open(path):
+                pass
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return False
+
+
 def of_paths(
     workspace: str, paths: Iterable[str], work_trees: Iterable[str], occasion: Occasion, about: str
 ) -> None:
-    """Whatever their size, and whether or not git ignores them. Raises OSError."""
+    """Whatever their size, and whether or not git ignores them. Raises OSError.
+
+    It passes over those that `cannot_keep` names, so the caller must leave these in place.
+    """
     given, tree = hosts_own.setup_for(workspace), Tree(workspace)
     store, files = Store(given.state_dir, workspace), Files()
     with store.shared():
@@ -83,6 +98,11 @@ class WholeWorkspace:
         self._tree, self.store = Tree(given.workspace), Store(given.state_dir, given.workspace)
         self._cache: dict[str, Any] = {}
         self._has_changed = False
+
+    @property
+    def unreadable(self) -> list[str]:
+        """After `take`, the files that it had no permission to read."""
+        return list(self._cache.get("unreadable", ()))
 
     def take(
         self, marks: Mapping[str, Marks], hidden: Collection[str], occasion: Occasion
@@ -154,13 +174,15 @@ class WholeWorkspace:
         paths, lstat = self._cache["paths"].split(b"\0")[:-1], os.lstat
         with contextlib.suppress(OSError), self._tree.directory("") as top:
             ctimes = [lstat(path, dir_fd=top).st_ctime_ns for path in paths]
-            return bool(ctimes != self._cache["ctimes"] or self._cache["too_large"])
+            return bool(
+                ctimes != self._cache["ctimes"] or self._cache["too_large"] or self.unreadable
+            )
         return True
 
     def _read_files(self, paths: list[str], hidden: set[str]) -> None:
         """Bring the cache up to date. For each file it has the ctime, inode, mode and digest."""
         known, files = marshal.loads(self._cache["files"]), {}
-        unread, too_large, room = [], [], MOST_NEW_BYTES
+        unread, unreadable, too_large, room = [], [], [], MOST_NEW_BYTES
         secrets = {found.st_ino for path in hidden if (found := self._tree.stat(path))}
         directories = tuple(f"{path}/" for path in hidden)
         with self._tree.directory("") as top:
@@ -182,6 +204,7 @@ class WholeWorkspace:
                         raise
                     if error.errno not in NOTHING_THERE:
                         unread.append(path)
+                        unreadable.append(path)
         if files != known or "parts" not in self._cache:
             self._cache |= {
                 "files": marshal.dumps(files),
@@ -190,4 +213,5 @@ class WholeWorkspace:
                 "ctimes": [each[0] for each in files.values()],
             }
         self._cache |= {"hidden": sorted(hidden), "unread": unread, "too_large": too_large}
+        self._cache["unreadable"] = unreadable
         self._has_changed = True

@@ -195,6 +195,7 @@ class Stage:
                     return Applied([], [*choice.left, *declined])
                 contents = self._contents(locked=True)  # The host may have moved on.
                 choice = Choice(contents, names, confirmed=set(shown), **rules)
+            choice.leave([(change, reasons.UNREADABLE) for change in self._cannot_keep(choice)])
             tried = choice.wanted
             if tried and not is_kept:
                 self._keep_replaced(contents, choice)
@@ -204,6 +205,12 @@ class Stage:
             failed = (("medium", "failed", c.path) for c in tried if c not in applied)
             self._recorder().write_many("apply", failed, stage=self.id)
         return Applied(choice.wanted, choice.left, contents.review.told if contents.review else [])
+
+    def _cannot_keep(self, choice: "Choice") -> list[Change]:
+        from jail.features.checkpoints.storage import taking
+
+        replacing = (change for change in choice.files if change.action != "added")
+        return [change for change in replacing if taking.cannot_keep(self.workspace, change.path)]
 
     def _keep_replaced(self, contents: Contents, choice: "Choice") -> None:
         from jail.features.checkpoints.storage import taking
