@@ -95,7 +95,10 @@ class Container:
             options["tmp_size"] = max(service.shm_size, profile.tmp_size)
         # The task's files are its image's, whatever workspace the profile has.
         profile = dataclasses.replace(profile, workspace_mode="none", mount_at=None)
-        opened = await _open_with_tracing(profile, options)
+        try:
+            opened = await _open_with_tracing(profile, options)
+        except SetupError as error:  # The user knows the image by its name.
+            raise SetupError(str(error).replace(image.digest, image.name or image.digest)) from None
         directory = posixpath.join("/", service.working_dir or image.working_dir or "")
         try:
             await require_real_users(opened, image, one_user)
@@ -143,7 +146,8 @@ class Container:
         while (result := await self.run(command, timeout=check.timeout)).exit_code:
             if time.monotonic() > deadline:
                 said = printable((result.stdout + result.stderr)[-_KEPT_OUTPUT:])
-                raise SetupError(f"the task's container did not become healthy: {said}")
+                failure = f"`{printable(command[-1])}` ended with status {result.exit_code}"
+                raise SetupError(f"the task's container did not become healthy: {said or failure}")
             await asyncio.sleep(_PAUSE)
 
     def require_running(self) -> None:

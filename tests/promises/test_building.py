@@ -110,6 +110,17 @@ def test_acls_last_through_steps_stages_and_bases(ws):
     assert "cannot keep an ACL on the special file /pipe" in said
 
 
+def test_shell_form_takes_the_shell_that_is_set_at_that_line():
+    shell, other = 'SHELL ["/bin/ash", "-ec"]', 'SHELL ["/bin/env", "sh", "-c"]'
+    build(f'FROM tiny\nCMD early\n{shell}\nENTRYPOINT [ -e  /x ] && echo "$A"\n', "first")
+    assert named("first").entrypoint == ("/bin/ash", "-ec", '[ -e  /x ] && echo "$A"')
+    assert named("first").command[:2] in ((), ("/bin/sh", "-c"))
+    build('FROM first\nENTRYPOINT ["/bin/sh", "-c", "as it is"]\ncmd late\n')
+    assert named("built").entrypoint == ("/bin/sh", "-c", "as it is")
+    assert named("built").command == ("/bin/ash", "-ec", "late")
+    assert "between two SHELL" in failure(f"FROM first\nCMD late\n{other}\n")
+
+
 DOCKERS_OWN = (
     'SHELL ["/bin/env", "BY=shell", "sh", "-c"]\nONBUILD RUN echo $BY > /triggered\n'
     "HEALTHCHECK --interval=2s --retries=5 CMD true\n"
@@ -216,6 +227,18 @@ def test_without_buildah(monkeypatch):
 
 
 @slow
+@pytest.mark.parametrize(
+    "step", ["COPY <<EOF /file\ntext\nEOF", "RUN <<EOF\necho text > /file\nEOF"]
+)
+def test_a_here_document_works_or_names_the_version_that_it_needs(step):
+    version = subprocess.check_output(["buildah", "--version"], text=True).split()[2]
+    if tuple(map(int, version.split(".")[:2])) < (1, 33):
+        assert "its version 1.33" in failure(f"FROM tiny\n{step}\n")
+    else:
+        build(f"FROM tiny\n{step}\n")
+        assert inside("cat /file") == "text\n"
+
+
 def test_a_failure_says_why():
     assert "the cause\n" in failure("FROM tiny\nRUN echo the cause; exit 3\n")
     said = failure("FROM example.com/absent:1\n")

@@ -179,6 +179,38 @@ def test_a_shared_home_becomes_the_users_when_its_last_jail_ends(image, home):
     assert [path.stat().st_uid for path in home.rglob("homes/**/data")] == [os.getuid()]
 
 
+def test_a_lasting_home_is_refused_where_it_would_keep_nothing(image):
+    options = {"image": image, "home": "kept"}
+    with pytest.raises(jail.ProfileError, match="--home private"):
+        sh("true", "task", image_user="al", **options)
+    sh("echo saved > ~/f", "task", image_user="root", **options)
+    assert sh("cat ~/f", "task", root=True, **options).stdout == "saved\n"
+
+
+def test_another_user_is_told_why_it_cannot_write_the_workspace(image):
+    denied = sh("touch new", image=image, image_user="al")
+    assert any("leave out --as" in warning for warning in denied.warnings)
+    assert sh("touch new", image=image).exit_code == 0
+
+
+def test_a_file_that_undo_could_not_bring_back_is_held_or_named(image, ws, cli):
+    if os.getuid() == 0:
+        pytest.skip("root can read every file")
+    options = {"image": image, "root": True}
+    sh("mkdir -m 777 d; su al -c 'umask 77; echo only | tee d/gone d/changed'", **options)
+    (ws / "own").touch(0)
+    result = sh("rm -f d/gone own README.md; echo new > d/changed", stage=True, **options)
+    done = jail.Stage(result.stage).apply()
+    assert [change.path for change in done.applied] == ["README.md"]
+    assert {change.path for change, why in done.left if "may not read" in why} == {
+        *("d/gone", "d/changed", "own")
+    }
+    assert sh("cat d/gone d/changed own", **options).stdout == "only\nonly\n"
+    for _ in range(2):
+        said = " ".join(sh("true", checkpoint=True).warnings)
+        assert "cannot bring back" in said and "d/gone" in said and "own" in said
+
+
 def test_a_sticky_directory_of_another_user_cannot_be_granted(image, ws, tmp_path):
     (shared := tmp_path / "shared").mkdir()
     shared.chmod(0o1777)
@@ -206,7 +238,7 @@ def test_changed_subordinate_ids_are_refused(image, monkeypatch):
     assert sh("stat -c %U /root", "task", image="owned", root=True).stdout == "al\n"
     moved = (maps := images.subordinate_ids())._replace(first_uid=maps.first_uid + 1)
     monkeypatch.setattr(subordinate, "find", lambda _: moved)
-    with pytest.raises(jail.SetupError, match="ids have changed"):
+    with pytest.raises(jail.SetupError, match="other subordinate ids than"):
         sh("true", "task", image="owned", image_user="al")
 
 

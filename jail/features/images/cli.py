@@ -99,7 +99,7 @@ def import_(source: str, name: str, max_size: str | None, quiet: bool) -> None:
     console.show(f"imported: {name} ({_size(image.size)}, {image.digest})")
     if image.lost_owners:
         console.say(
-            "warning: its files' owners are lost, as you have no subordinate ids; see `jail doctor`"
+            "warning: its files' owners are lost, for want of subordinate ids; see `jail doctor`"
         )
     if image.user:
         console.say(f"its USER is {image.user:.200}; `--as image` runs a command as that user")

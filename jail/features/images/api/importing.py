@@ -10,7 +10,7 @@ from typing import NamedTuple
 from jail import places
 from jail.errors import JailError, ProfileError, SetupError, host_failures
 from jail.features.images import calling
-from jail.features.images.api import confinement, fetching, stacking
+from jail.features.images.api import confinement, fetching, shell_form, stacking
 from jail.features.images.storage import chain, changes, copying, layers, rights, sizes, store
 from jail.features.images.storage.config import Config
 from jail.features.images.storage.store import Image
@@ -193,6 +193,7 @@ class _Import:
         """No layer enters the store before the unpacker has ended, and all have been verified.
 
         `remote` is the registry's configuration. skopeo's copy lacks what only Docker's format has.
+        `beneath` is given only for a build.
         """
         os.mkdir(temporary := f"{self._work}/temporary")
         bottom = self._new_layer("bottom")  # A layer with none beneath it needs no overlay.
@@ -207,6 +208,7 @@ class _Import:
                     raise JailError("it changed in the registry while it was fetched; try again")
                 if beneath:
                     self._build_on(*beneath(config.diff_ids))
+                    config = shell_form.corrected(config)
                 stored, missing = self._hold_stored(config)
                 made = self._apply(unpacker, root, missing, stored, bottom)
             for layer, names_others in made.items():

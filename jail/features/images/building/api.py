@@ -149,4 +149,6 @@ def _build(builder: Buildah, bases: Bases, on_line: Callable[[str], object]) -> 
 
 
 def _met_here_document(lines: list[str]) -> bool:
-    return any("<<" in line for line in lines) and any("Unknown instr" in line for line in lines)
+    """In a RUN its first line is taken for an instruction, and in a COPY its mark for a file."""
+    said = "\n".join(lines)
+    return ("<<" in said and "Unknown instr" in said) or 'stat: "/<<' in said

@@ -20,6 +20,7 @@ _LARGEST_FILE = 1 << 22
 _NEEDED_A_USER = re.compile(
     rb"(chown|chgrp|owner|set[a-z]*[ug]id|set (user|group))[^\n]*(not permitted|Invalid arg)", re.I
 )
+_DENIED = re.compile(rb"Permission denied|dubious ownership")
 
 
 class Users(Part):
@@ -48,7 +49,13 @@ class Users(Part):
     def start(self, launcher: Launcher) -> None:
         self._launcher = launcher
         self._lend(launcher.supplied)
-        self.login(None)  # So that an unknown user stops the launch.
+        ids = self.login(None).ids  # An unknown user stops the launch.
+        self._is_another_user = bool(ids and ids[0])
+        if self._is_another_user and self._plan.profile.has_lasting_home:
+            raise ProfileError(
+                "of an image's users only root can have a home that lasts; "
+                "use --root in place of --as, or add --home private"
+            )
 
     def login(self, user: str | None) -> Login:
         """By the files as they are now, since a package may have added the user."""
@@ -83,6 +90,12 @@ class Users(Part):
             finished.warnings.append(f"root is this jail's only user, as {lack}")
         elif lack and LEFT_TO_ROOT.encode() in b"".join(finished.output):
             finished.warnings.append(f"apt gave root the files of other users, as {lack}")
+        is_denied = finished.ending.exit_code and _DENIED.search(finished.output[1][-4096:])
+        if is_denied and self._is_another_user and self._plan.profile.has_host_workspace:
+            finished.warnings.append(
+                "to the image's other users your workspace is root's; "
+                "leave out --as, or work on a copy in the image"
+            )
         if self._loan and finished.close_jail:
             finished.close_jail()
             finished.warnings += self._warnings

@@ -77,13 +77,11 @@ class ImagePlanner(Planner):
         found = subordinate.find(self.draft)
         if image.ids and isinstance(found, subordinate.Lack):
             raise SetupError(
-                f"files of the image {self._profile.image} have other owners, and {found}"
+                f"files of the image {self._profile.image} have other owners, and {found}; "
+                "or import it again, which gives them all to root"
             )
-        if image.ids and isinstance(found, IdMaps) and found.ranges[:2] != image.ids[:2]:
-            raise SetupError(
-                f"your subordinate ids have changed since the image {self._profile.image} was "
-                "stored; import it again"
-            )
+        if isinstance(found, IdMaps):
+            store.check_ids(image, found.ranges)
         if has_root and isinstance(found, IdMaps) and image.lost_owners:
             self.draft.warnings.append(
                 f"the image {self._profile.image} was stored without its files' owners; "

@@ -23,6 +23,7 @@ class Config(NamedTuple):
     shell: tuple[str, ...]
     on_build: tuple[str, ...]
     healthcheck: store.Healthcheck | None
+    history: tuple[str, ...]  # The instructions that made it.
 
 
 def loads(data: bytes, what: str) -> Any:
@@ -55,6 +56,7 @@ def parse(facts: Any) -> Config:
             _words(settings.get(key) or []) for key in ("Entrypoint", "Cmd", "Shell", "OnBuild")
         )
         check = _healthcheck(given) if (given := settings.get("Healthcheck")) else None
+        history = tuple(str(step.get("created_by")) for step in facts.get("history") or [])
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
         raise JailError("its configuration is malformed") from None
     if len(diff_ids) > MAX_LAYERS:
@@ -69,6 +71,7 @@ def parse(facts: Any) -> Config:
         shell,
         on_build,
         check,
+        history,
     )
 
 

@@ -69,13 +69,16 @@ def _configuration(image: store.Image, diff_ids: list[str]) -> dict[str, object]
         "OnBuild": image.on_build,
         "Healthcheck": image.healthcheck and _healthcheck(store.Healthcheck(*image.healthcheck)),
     }
+    history: list[object] = [{"created": created, "created_by": "jail"} for _ in diff_ids]
+    if image.shell:  # For a build on this image: see api/shell_form.py.
+        history.append({"created_by": f"SHELL {json.dumps(image.shell)}", "empty_layer": True})
     return {
         "created": created,
         "architecture": platforms.ARCHITECTURE,
         "os": "linux",
         "config": {key: value for key, value in settings.items() if value},
         "rootfs": {"type": "layers", "diff_ids": diff_ids},
-        "history": [{"created": created, "created_by": "jail"} for _ in diff_ids],
+        "history": history,
     }
 
 

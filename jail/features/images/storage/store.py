@@ -57,10 +57,9 @@ class Image(NamedTuple):
 def check_ids(image: Image, ids: tuple[int, int, int] | None) -> None:
     """Raises SetupError unless its files' owners mean, under `ids`, what they meant when stored."""
     if image.ids and not (ids and ids[:2] == image.ids[:2] and ids[2] >= image.ids[2]):
-        raise SetupError(
-            f"files of the image {image.name or image.digest} belong to subordinate ids that this "
-            "process lacks; see `jail doctor`, or import it again"
-        )
+        cause = "other subordinate ids than you have now" if ids else "subordinate ids"
+        fix = "import it again" if ids else "see `jail doctor`, or import it again without them"
+        raise SetupError(f"the image {image.name or image.digest} was stored with {cause}; {fix}")
 
 
 def directory(state_dir: str) -> str:
