@@ -239,6 +239,7 @@ def test_a_here_document_works_or_names_the_version_that_it_needs(step):
         assert inside("cat /file") == "text\n"
 
 
+@slow
 def test_a_failure_says_why():
     assert "the cause\n" in failure("FROM tiny\nRUN echo the cause; exit 3\n")
     said = failure("FROM example.com/absent:1\n")
