@@ -1,4 +1,27 @@
-"""A stage on disk: `stage.json`, overlayfs's `upper` and `work`, and its private repositories."""
+"""A stage on disk, in format 3: STATE/stages/ID/.
+
+upper/, work/   overlayfs's.
+git/, bases/    Private repositories; the host's files that merges start from.
+stage.json      version, workspace, command: the format, the workspace's path, the first command.
+                jail, began_ns, is_open: the latest jail, when it opened, and whether it has yet to
+                    close the stage.
+                created_ns, carried: after a resume, when the first jail opened, and each path's
+                    state (conflict, clash or present).
+                who: labels for the audit log.
+                executed: the paths that git's settings run.
+                directories: each one's inode and mode at the launch. directories.json has more.
+                host: the mode, ctime, links, inode, size and mtime of each path on the host when
+                    the jail closed.
+                modes, unlocked: the original modes of the files that jail made readable, and of the
+                    directories that it made writable.
+                restored: by inode, the ctime of each file that a rollback put back.
+bases.json      By path, the host's file from which the staged one began.
+applying.json   steps: each path, its temporary name, and its old and new file. It is renamed to
+                    applied.json once all are swapped.
+
+Formats 1 and 2 keep changes to .git among their files. They become format 3, with `has_git_files`,
+when they are applied or resumed.
+"""
 
 import contextlib
 import errno
