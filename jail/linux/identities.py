@@ -5,8 +5,7 @@ import os
 from collections.abc import Iterator
 
 from jail.linux import privileges
-
-Ids = tuple[int, int, tuple[int, ...]]  # A uid, a gid and the other groups.
+from jail.linux.proc import Ids
 
 
 @contextlib.contextmanager

@@ -2,6 +2,8 @@
 
 import os
 
+Ids = tuple[int, int, tuple[int, ...]]  # A uid, a gid and the other groups.
+
 
 def read(process: int | str, name: str) -> bytes:
     """Empty if the process has ended, or has made itself non-dumpable and the file is private."""
@@ -54,7 +56,7 @@ def signals(pid: int, *fields: bytes) -> set[int]:
     return {bit + 1 for bit in range(64) for mask in masks if mask >> bit & 1}
 
 
-def file_ids(pid: int) -> tuple[int, int, tuple[int, ...]]:
+def file_ids(pid: int) -> Ids:
     """The uid, gid and other groups by which a thread's file calls are judged."""
     uids, gids, groups = (_field(pid, name) for name in (b"Uid", b"Gid", b"Groups"))
     return int(uids[3]), int(gids[3]), tuple(map(int, groups))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from jail.linux.proc import Ids
 from jail.owner.launcher import Launcher
 from jail.owner.outcome import Ending
 from jail.plan.plan import Plan
@@ -60,7 +61,7 @@ class Opening(NamedTuple):
 class Login(NamedTuple):
     """Whom a command or a file method acts as."""
 
-    ids: tuple[int, int, tuple[int, ...]] | None  # None: as the launcher is.
+    ids: Ids | None  # None: as the launcher is.
     variables: Mapping[str, str]
 
 

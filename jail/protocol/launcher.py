@@ -6,6 +6,7 @@ Each request carries a channel as its first descriptor, on which the answers com
 from types import CodeType
 from typing import Any, Literal
 
+from jail.linux.proc import Ids
 from jail.protocol.message import Message
 
 Limit = Literal[
@@ -83,7 +84,7 @@ class Spawn(Message):
     announce: bool = False  # Whether to answer `Started`.
     last: bool = False  # The jail is used for nothing after it.
     code: tuple[CodeType, Any] | None = None  # Python to run in place of argv, and its argument.
-    ids: tuple[int, int, tuple[int, ...]] | None = None  # For root's launcher: whom to run it as.
+    ids: Ids | None = None  # For root's launcher: whom to run it as.
 
 
 class NotSpawned(Message):

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from jail.linux.id_maps import IdMaps
 from jail.linux.landlock_rights import PathRule, Right
+from jail.linux.proc import Ids
 
 OWN_FILES = "/run/jail"  # Where a jail with network has its authorities and settings.
-HostIds = tuple[int, int, tuple[int, ...]]  # A uid, a gid and the other groups.
 # How a cover starts if it leaves something out.
 COVER_NOTE = "# This is jail's copy, without the secrets. To grant the file:"
 MASK_AT = "/proc/fs"  # In the launcher's own view of the host, where no grant can lie.
@@ -154,7 +154,7 @@ class Syscalls(NamedTuple):
 class Spec(NamedTuple):
     bwrap: tuple[str, ...]
     holder: str
-    account: HostIds | None  # The host identity to take, for --user.
+    account: Ids | None  # The host identity to take, for --user.
     steps: tuple[Step, ...]
     landlock: tuple[PathRule, ...]
     loaders: tuple[bytes, ...]  # The first bytes of each dynamic loader, under an allowlist.

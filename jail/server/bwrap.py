@@ -8,7 +8,8 @@ import time
 
 from jail.launcher.setup.bubblewrap import PATIENCE, Progress, read_until
 from jail.linux import privileges
-from jail.protocol.spec import HostIds, Spec
+from jail.linux.proc import Ids
+from jail.protocol.spec import Spec
 
 _OPTIONAL_FLAGS = ("--disable-userns",)
 _flags: dict[tuple[str, int], tuple[str, ...]] = {}
@@ -35,7 +36,7 @@ def _help(program: str) -> bytes:
             os.waitpid(pid, 0)
 
 
-def _spawn(argv: list[str], fds: list[int], account: HostIds | None) -> int:
+def _spawn(argv: list[str], fds: list[int], account: Ids | None) -> int:
     """In a process group of its own, which its init and holder then share."""
     moves = [(fd, number) for number, fd in enumerate(fds)]
     if account is None:

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
+from jail.linux.proc import Ids
 from jail.protocol.launcher import Packed
 from jail.protocol.message import Message
-from jail.protocol.spec import CoverKind, HostIds
+from jail.protocol.spec import CoverKind
 
 
 class Cover(NamedTuple):
@@ -29,7 +30,7 @@ class KeepCovers(Message):
     """Closing the channel ends the jail."""
 
     covers: list[Packed]
-    account: HostIds | None
+    account: Ids | None
     began_ns: int  # By the clock of file times, before the jail was built.
 
 

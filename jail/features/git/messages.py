@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+from jail.linux.proc import Ids
 from jail.protocol.message import Message
 
 
@@ -16,7 +17,7 @@ class Mount(NamedTuple):
 class MakeMounts(Message):
     store: str
     mounts: list[tuple[str, str, str]]  # Each a `Mount`, in order.
-    account: tuple[int, int, tuple[int, ...]] | None
+    account: Ids | None
     may_execute: bool
 
 

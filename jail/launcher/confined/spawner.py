@@ -17,7 +17,7 @@ from typing import NamedTuple
 from jail.launcher.confined import processes
 from jail.linux import privileges, rlimits, seccomp
 from jail.linux.descriptors import close_others
-from jail.linux.identities import Ids
+from jail.linux.proc import Ids
 from jail.linux.spawn import SessionSpawner
 from jail.protocol.launcher import Spawn
 from jail.protocol.spec import Spec

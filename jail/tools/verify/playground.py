@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jail
 from jail.linux.descriptors import closing
+from jail.linux.proc import Ids
 from jail.tools.verify.attempts import Attempt
 from jail.tools.verify.trial import Outcome, outcome
 
@@ -28,7 +29,7 @@ class Settings(NamedTuple):
     directory: str
     token: str
     user: str | None
-    account: tuple[int, int, tuple[int, ...]] | None
+    account: Ids | None
     python: list[str]  # The command line that starts an interpreter, up to its code.
     preamble: str  # Code that lets that interpreter import jail.
 

@@ -15,6 +15,7 @@ from jail.client import exchange
 from jail.client.link import Link
 from jail.errors import SetupError
 from jail.linux.descriptors import readable
+from jail.linux.proc import Ids
 from jail.plan import new_python
 from jail.protocol.client import Run
 from jail.result import Result
@@ -72,7 +73,7 @@ def in_jail(jail: Link, probe: Probe) -> Outcome:
 class Control(contextlib.ExitStack):
     """A plain process of the same user, which forks once for each probe."""
 
-    def __init__(self, account: tuple[int, int, tuple[int, ...]] | None, token: str) -> None:
+    def __init__(self, account: Ids | None, token: str) -> None:
         super().__init__()
         self._process = subprocess.Popen(
             [*new_python.command("jail.tools.verify.control", "serve()"), token],

@@ -18,11 +18,12 @@ from jail.linux import forks, mounts, privileges
 from jail.linux.calls import pidfd_send_signal
 from jail.linux.descriptors import close_all, closing, readable
 from jail.linux.loop import Loop
+from jail.linux.proc import Ids
 from jail.plan.rules import ancestors, within
 from jail.protocol.channel import Channel
 from jail.protocol.launcher import Packed
 from jail.protocol.message import Message
-from jail.protocol.spec import CoverKind, HostIds
+from jail.protocol.spec import CoverKind
 from jail.server.helper import Helper, ServedJail
 from jail.text import printable
 
@@ -66,7 +67,7 @@ class CoverKeeper:
         watches: Watches,
         owner: Channel,
         init: tuple[int, int],
-        account: HostIds | None,
+        account: Ids | None,
     ) -> None:
         self._loop, self._watches, self._owner, self._account = loop, watches, owner, account
         self._init, self._pidfd = init
