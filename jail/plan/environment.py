@@ -54,6 +54,6 @@ def variables(draft: JailDraft) -> dict[str, str]:
     env |= draft.variables | given
     for name, words in draft.options.items():  # jail's own words come first, as the last one wins.
         env[name] = " ".join([*words, given.get(name, "")]).rstrip()
-        if given.get(name) == "":  # It unsets the variable: a JVM would announce even that.
-            del env[name]
+    if env.get("JAVA_TOOL_OPTIONS") == "":  # A JVM would announce even that.
+        del env["JAVA_TOOL_OPTIONS"]
     return env | {name: value for name, value in draft.fixed_variables.items() if value}

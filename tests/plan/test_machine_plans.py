@@ -69,6 +69,8 @@ def test_the_users_own_settings_win():
     env = dev(memory=1 << 30, cpus=1, env_set=own).env
     assert env["NODE_OPTIONS"] == "--max-old-space-size=512 --trace-gc"
     assert env["GOMAXPROCS"] == "9" and "JAVA_TOOL_OPTIONS" not in env
+    options = dev(memory=1 << 30, env_set=own, ask=True).env["JAVA_TOOL_OPTIONS"]
+    assert "trustStore" in options and "MaxRAM" not in options
 
 
 def shows(made, path):

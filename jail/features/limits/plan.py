@@ -7,6 +7,7 @@ works. Each is set only where the runtime's own choice would not fit.
 import math
 import os
 
+from jail.plan import environment
 from jail.plan.planner import JailDraft, Planner
 from jail.protocol.spec import Spec
 
@@ -50,6 +51,9 @@ def _size_runtimes(draft: JailDraft) -> None:
     profile, any_program = draft.profile, draft.any_program
     listed = set(map(os.path.basename, profile.allow_exec or ()))
     has_jvm, has_node = any_program or "java" in listed, any_program or "node" in listed
+    turned_off = {name for name, value in environment.granted(draft).items() if not value}
+    has_jvm &= JVM_OPTIONS not in turned_off
+    has_node &= NODE_OPTIONS not in turned_off
 
     if profile.memory and profile.memory < capacity.memory:
         # The other half is for stacks, compiled code, child processes and the files in /tmp.

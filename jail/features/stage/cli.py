@@ -167,8 +167,8 @@ def _confirm(changes: list[Change]) -> bool:
 def apply(words: tuple[str, ...], workspace: str, yes: bool, theirs: tuple[str, ...]) -> int:
     """Bring in a stage's changes or what a live jail held back, or only those at PATH.
 
-    Files that the host would execute are left out unless named. Exits 1 if a change was declined,
-    conflicted, was held back or failed.
+    Files that the host would execute are left out unless named, which is no failure. Exits 1 if
+    any other change is left out, as for a conflict, or if you decline.
     """
     with host_failures("finish for a jail that was killed"):
         has_finished = recovery.finish_all(

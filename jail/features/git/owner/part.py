@@ -301,7 +301,7 @@ class PrivateRepositories(Part):
         names = ", ".join(p.removeprefix(f"{self._plan.workspace}/") for p in paths[:_MOST_NAMES])
         more = f" and {len(paths) - _MOST_NAMES} more" if len(paths) > _MOST_NAMES else ""
         self._tell(
-            f"held for review, as the host would run it: {names}{more}; "
+            f"held for review, as the host could run it: {names}{more}; "
             f"see `jail diff {trees.setup.id}`"
         )
 
