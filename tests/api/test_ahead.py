@@ -90,6 +90,21 @@ def test_on_an_image_each_call_starts_afresh_and_nothing_stays(home, monkeypatch
     assert eventually(lambda: not [*home.glob(".local/state/jail/layers/*")])
 
 
+def test_an_unused_one_does_not_keep_its_image_from_being_removed(cli, monkeypatch):
+    monkeypatch.setattr(ahead, "IDLE_SECONDS", 60)
+    options = {"profile": "task", "image": images.tiny()}
+    spare(**options)
+    removing = []
+    jail.run(
+        ["echo"], on_stdout=lambda _: removing.append(cli("images", "remove", "tiny")), **options
+    )
+    assert "is in use" in removing[0].stderr
+    spare(**options)
+    assert cli("images", "remove", "tiny").returncode == 0
+    with pytest.raises(jail.ProfileError, match="no image tiny"):
+        jail.run(["true"], **options)
+
+
 MOUNTING = """import jail, json, subprocess, sys
 from jail.api import ahead
 def mount(path): subprocess.run(["mount", "-t", "tmpfs", "none", path], check=True)
