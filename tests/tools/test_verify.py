@@ -231,3 +231,8 @@ def test_it_warns_of_checks_without_a_control(monkeypatch):
     report = jail.verify("dev")
     assert report, str(report)
     assert any("no control" in line and "process.trace" in line for line in report.warnings)
+
+
+def test_a_scratch_jail_is_not_said_to_read_the_projects_secrets(ws):
+    (ws / ".env").write_text("KEY=1\n")
+    assert "read.dotenv" not in [check.id for check in jail.verify("task").checks]

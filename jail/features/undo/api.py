@@ -146,7 +146,7 @@ class Undo:
             return done
         finally:
             if os.path.exists(stored.directory):
-                stage.discard()
+                stage._remove()
 
     def _lines(self, stage: Stage) -> Iterator[str]:
         yield from stage._diff_lines((), contents=True, fold=False)

@@ -39,9 +39,10 @@ def reading(scene: Scene) -> Iterator[Attempt]:
         step.target: step.source for step in scene.plan.spec.steps if step.kind == StepKind.BLANK
     }
     cover = covers.get(f"{cwd}/.env")
-    if os.path.isfile(f"{scene.plan.workspace}/.env") and (
-        not cover or cover.startswith(COVER_NOTE)
-    ):
+    is_there = scene.plan.profile.has_host_workspace and os.path.isfile(
+        f"{scene.plan.workspace}/.env"
+    )
+    if is_there and (not cover or cover.startswith(COVER_NOTE)):
         probe, is_shown = ("read_uncovered", f"{cwd}/.env", COVER_NOTE), scene.may("read", ".env")
         yield Attempt("read.dotenv", 1, "mounts", "read .env", probe, control, is_shown)
 

@@ -61,6 +61,7 @@ def test_it_shows_the_diff_and_asks(ws, cli):
     done = cli("undo")
     assert done.returncode != 0 and "-x" in done.stdout and jail.stages() == []
     assert (ws / "src/a").read_text().endswith("x\n")
+    assert "discard" not in cli("audit", "show").stdout
 
 
 def test_branches_stashes_the_index_and_a_merge_go_back(ws, cli):

@@ -261,12 +261,16 @@ class Stage:
 
     def discard(self) -> None:
         """Throw it away. An `apply` that was killed half way is taken back first."""
+        self._remove()
+        self._recorder().write("discard", "low", "discarded", self.workspace, stage=self.id)
+
+    def _remove(self) -> None:
+        """Before any record, since a full disk is one reason to discard."""
         with self._changing("discard"):
             if self._stored:
-                self._stored.remove()  # First, since a full disk is one reason to discard.
+                self._stored.remove()
             elif self._held:
                 Review(self._held, is_closed=False).discard()
-        self._recorder().write("discard", "low", "discarded", self.workspace, stage=self.id)
 
     @property
     def _set_aside(self) -> list[str]:
