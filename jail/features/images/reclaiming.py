@@ -1,5 +1,5 @@
-"""Giving the user the files that a jail's other users have made in jail's own state: in a stage,
-a lasting home or a private repository, which jail and later jails must be able to read.
+"""Giving the user the files that a jail's other users have made in a stage or a lasting home,
+which jail and later jails must be able to read.
 
 STATE/loans/ID   JSON, format 1: the trees that one jail could write. Locked while that jail runs.
 

@@ -11,8 +11,6 @@ from jail.features.images.storage.store import Image
 from jail.linux import locks
 from jail.owner.launcher import Launcher
 from jail.owner.part import Finished, Login, Opening, Part
-from jail.plan import untrusted
-from jail.plan.rules import within
 from jail.protocol.client import OpenFile
 from jail.protocol.spec import Supplied
 
@@ -37,14 +35,9 @@ class Users(Part):
         self._warnings: list[str] = []
 
     def _lend(self, supplied: Supplied) -> None:
-        spec = self._plan.spec
-        if spec.id_maps and spec.writable_on_host:
-            sources = [step.source for step in spec.writable_on_host]
-            sources += filter(None, [supplied.upper_directory, supplied.home_directory])
-            in_state = [path for path in sources if within(path, self._state_dir)]
-            if trees := untrusted.outermost(in_state):
-                jail_id = self._opening.jail_id
-                self._loan = reclaiming.lend(self._state_dir, jail_id, trees, self._tools)
+        trees = list(filter(None, [supplied.upper_directory, supplied.home_directory]))
+        if trees and self._tools.id_maps:
+            self._loan = reclaiming.lend(self._state_dir, self._opening.jail_id, trees, self._tools)
 
     def start(self, launcher: Launcher) -> None:
         self._launcher = launcher
