@@ -1,7 +1,6 @@
 """Images beside rootless podman and buildah, the cost of forks, and how far --disk overshoots."""
 
 import contextlib
-import itertools
 import os
 import shutil
 import statistics
@@ -9,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -42,12 +40,6 @@ def used(path: Path) -> int:
     return rights.size(str(path))
 
 
-def alternating(run: Callable[..., object]) -> Work:
-    """Two requests in turn, so that none is built ahead."""
-    timeouts = itertools.cycle([30, 31])
-    return lambda: run(timeout=next(timeouts))
-
-
 def launches(top: Path, podman: list[str] | None) -> None:
     for name, files in (("small", 0), ("large", 20_000)):
         make_root(root := top / name, files)
@@ -63,14 +55,14 @@ def launches(top: Path, podman: list[str] | None) -> None:
             else:
                 works["podman run --rm"] = partial(plain, command)
         run_true = partial(jail.run, ["/bin/true"], "task", image=name, check=True)
-        if run_true(root=True).enforced["users"] != "real":
-            print("this user has no subordinate ids, so root is the only user")
+        works["jail.run"] = run_true
+        if run_true(root=True).enforced["users"] == "real":
+            works["jail.run, real users"] = partial(run_true, root=True)
+        else:
+            print("real users are left out, as this user has no subordinate ids")
         title = f"A fresh jail from an image of {size / MB:.0f} MB"
-        target = 1 / 8 if works else None
-        again = {"jail.run, called again": partial(run_true, root=True)}
-        report(title, interleaved(works | again, ROUNDS, partial(time.sleep, 0.05)), target)
-        first = {"jail.run, a first call": alternating(partial(run_true, root=True))}
-        report("The same, built on the spot", interleaved(works | first, ROUNDS, rest), target)
+        target = 1 / 8 if "podman run --rm" in works else None
+        report(title, interleaved(works, ROUNDS, rest), target)
 
 
 def sharing(top: Path, podman: list[str] | None) -> None:

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 
-import images
 import pytest
 from support import eventually, holding, tree
 
@@ -13,10 +12,10 @@ import jail
 from jail.api import ahead
 
 
-def spare(**options):
+def spare():
     """The jail that waits after two calls."""
     for _ in range(2):
-        jail.run(["true"], check=True, **options)
+        jail.run(["true"], check=True)
     (waiting,) = ahead._waiting
     assert waiting._built.wait(30)
     return waiting._spare[0].owner
@@ -67,42 +66,13 @@ def test_an_unused_one_ends_and_leaves_no_record(ws, home, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "options", [{"profile": "dev"}, {"stage": True}, {"home": "kept"}, {"ask": True}]
+    "options",
+    [{"profile": "dev"}, {"stage": True}, {"home": "kept"}, {"ask": True}, {"profile": "task"}],
 )
 def test_none_is_built_if_it_would_leave_a_trace(options):
     for _ in range(2):
         jail.run(["true"], **options)
     assert not ahead._waiting
-
-
-def test_on_an_image_each_call_starts_afresh_and_nothing_stays(home, monkeypatch):
-    images.subordinate_ids()
-    monkeypatch.setattr(ahead, "IDLE_SECONDS", 1.5)
-    options = {"profile": "task", "image": images.tiny(), "root": True, "text": True}
-    for _ in range(2):
-        built = spare(**options)
-        script = "test ! -e /new && touch /new && chown 5 /new && cat /etc/os-release"
-        assert jail.run(["sh", "-c", script], **options).stdout == "ID=tiny\n"
-        assert records(home)[-1]["jail"] == built.id
-    spare(**options)
-    images.musl("tiny")
-    assert jail.run(["hello"], **options).stdout == "hello\n"
-    assert eventually(lambda: not [*home.glob(".local/state/jail/layers/*")])
-
-
-def test_an_unused_one_does_not_keep_its_image_from_being_removed(cli, monkeypatch):
-    monkeypatch.setattr(ahead, "IDLE_SECONDS", 60)
-    options = {"profile": "task", "image": images.tiny()}
-    spare(**options)
-    removing = []
-    jail.run(
-        ["echo"], on_stdout=lambda _: removing.append(cli("images", "remove", "tiny")), **options
-    )
-    assert "is in use" in removing[0].stderr
-    spare(**options)
-    assert cli("images", "remove", "tiny").returncode == 0
-    with pytest.raises(jail.ProfileError, match="no image tiny"):
-        jail.run(["true"], **options)
 
 
 MOUNTING = """import jail, json, subprocess, sys

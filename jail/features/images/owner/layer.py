@@ -29,8 +29,6 @@ _MERGED_AT_ONCE = 10
 class OpenLayer(Part):
     """It keeps the image in the store until `close`."""
 
-    can_wait = True
-
     def __init__(self, opening: Opening) -> None:
         plan, self._asked, self._log = opening.plan, opening.asked, opening.log
         self._state_dir, self._opener = plan.host.resolve(plan.host.state_dir).path, Opener()
@@ -54,15 +52,11 @@ class OpenLayer(Part):
 
     def start(self, launcher: Launcher) -> None:
         self._launcher = launcher
-        if self._hold and self._asked.hooks.is_unused:  # The user has no jail that they could end.
-            self._hold.pause()
         if self._id_maps:
             self._root = rights.Root(os.open(f"/proc/{launcher.init_pid}/ns/user", os.O_RDONLY))
 
     def hand_over(self, asked: Request) -> None:
         self._asked = asked
-        if self._hold:
-            self._hold.resume()
 
     def before_use(self, last: bool) -> None:
         if self._opener.is_this_process:

@@ -24,8 +24,6 @@ _DENIED = re.compile(rb"Permission denied|dubious ownership")
 class Users(Part):
     """It is the last part, so that the others find the user's own files when they close."""
 
-    can_wait = True  # A jail that writes nothing on the host needs no loan.
-
     def __init__(self, opening: Opening) -> None:
         self._opening, plan = opening, opening.plan
         self._plan, self._image = plan, plan.facts[Image]

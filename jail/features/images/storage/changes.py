@@ -38,20 +38,12 @@ class Hold:
         """Raises ProfileError if the image has been removed since it was found."""
         self.image, self._state_dir = image, state_dir
         try:
-            self._lock = locks.Lock(store.record_path(state_dir, image.digest))
+            self._lock = locks.Lock(store.record_path(state_dir, image.digest)).wait(fcntl.LOCK_SH)
         except FileNotFoundError:
             raise store.missing(image.name or image.digest) from None
-        self.resume()
-
-    def pause(self) -> None:
-        """Until `resume`, the image counts as unused, and may be removed."""
-        fcntl.flock(self._lock.fd, fcntl.LOCK_UN)
-
-    def resume(self) -> None:
-        """Raises ProfileError if it was removed."""
-        if os.fstat(self._lock.wait(fcntl.LOCK_SH).fd).st_nlink == 0:
+        if os.fstat(self._lock.fd).st_nlink == 0:
             self._lock.release()
-            raise store.missing(self.image.name or self.image.digest)
+            raise store.missing(image.name or image.digest)
 
     def share(self) -> int:
         """A descriptor that keeps the image in place of this hold, for another process."""
