@@ -1,11 +1,15 @@
 """`jail ps`, `kill` and `publish`."""
 
+import contextlib
 import shlex
 from typing import Any
 
 import click
 
+from jail.errors import JailError
+from jail.features.named.client.remote import RemoteLink
 from jail.features.network import publishing
+from jail.protocol.client import Describe, Description
 from jail.terminal import completion, console
 from jail.tools.ps import listing, running
 
@@ -69,6 +73,13 @@ def publish(jail_id: str, port: str) -> int:
 def _find(jail_id: str) -> running.Running | None:
     jails = list(running.jails())
     matches = [jail for jail in jails if jail.labels.get("JAIL_NAME") == jail_id]
+    if len(matches) > 1:  # Each state directory has its own names. Ours is meant.
+        with (
+            contextlib.suppress(JailError),
+            contextlib.closing(RemoteLink(jail_id, console.say)) as link,
+        ):
+            own = link.ask(Describe(), Description).id
+            matches = [jail for jail in matches if jail.id == own]
     matches = matches or [jail for jail in jails if jail_id and jail.id.startswith(jail_id)]
     if len(matches) == 1:
         return matches[0]

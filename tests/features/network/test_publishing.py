@@ -1,6 +1,7 @@
 """`jail publish`."""
 
 import json
+import os
 import socket
 import urllib.request
 
@@ -65,3 +66,14 @@ def test_only_a_port_that_was_opened_is_recorded_and_by_both_numbers(home):
     lines = (home / ".local/state/jail/audit/audit.jsonl").read_text().splitlines()
     opened = [r["target"] for r in map(json.loads, lines) if r["action"] == "publish"]
     assert opened == [f"127.0.0.1:{outside} to the jail's port 8000"]
+
+
+def test_a_name_means_the_jail_of_this_state_directory(named, cli, tmp_path):
+    elsewhere = os.environ | {"XDG_STATE_HOME": str(tmp_path / "elsewhere")}
+    named("--ask")
+    assert cli("start", "--name", "work", "--idle", "1m", env=elsewhere).returncode == 0
+    try:
+        assert cli("publish", "work", "0:8000").stdout.startswith("127.0.0.1:")
+        assert "may ask" in cli("publish", "work", "0:8000", env=elsewhere).stderr
+    finally:
+        cli("stop", "work", env=elsewhere)
