@@ -23,6 +23,8 @@ from inspect_ai.util import (
 from support import eventually, marker, sleeping
 
 from jail.agents.inspect_ai import JailConfig, JailSandbox, fork
+from jail.features.images import subordinate
+from jail.owner import plans
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +82,9 @@ def test_sample_files_at_absolute_paths_on_an_image(evaluate, on_image):
 
 
 def test_root_as_the_only_user_is_refused_unless_that_is_accepted(evaluate, on_image, monkeypatch):
+    if os.getuid() == 0:  # Only an ordinary user loses its subordinate ids under bubblewrap.
+        monkeypatch.setattr(subordinate, "find", lambda _: subordinate.Lack("none", "add some"))
+        monkeypatch.setattr(plans, "_plans", {})
     unaccepted = SandboxEnvironmentSpec("jail", JailConfig(image="tiny", root=True))
     refused = evaluate(sandbox=unaccepted)
     assert "JAIL_ONE_USER=1" in refused.error.message and not refused.samples

@@ -59,7 +59,8 @@ def test_a_script_that_runs_jail_stops_with_it(terminal, ws):
 
 def test_a_handler_below_a_script_runs_first(terminal, ws):
     handler = "lambda *_: open('handled', 'w')"
-    code = f"import signal\nsignal.signal(signal.SIGTSTP, {handler}); print('ready'); input()"
+    code = f"import signal, time\nsignal.signal(signal.SIGTSTP, {handler}); print('ready')\n"
+    code += "for _ in range(1200): time.sleep(0.05)"  # Python can miss a signal just before a wait.
     (ws / "pager.py").write_text(code)
     terminal.type(f"{COMMAND} run -p dev sh -c '{PYTHON} pager.py; :'\n")
     terminal.expect("ready")

@@ -167,6 +167,8 @@ def test_submodule_update_fills_an_empty_one(library, ws, state):
 
 def test_sparse_checkout_and_a_hook_manager_work_inside(ws):
     on_host("mkdir a b; touch a/f b/f; git add .; git commit -qm two")
+    if os.getuid() == 0:  # Root has another uid in a jail, so git must look at each file again.
+        sh("git status", check=True)
     result = sh(
         "set -e; echo 'echo hooked' > .git/hooks/pre-commit; chmod +x .git/hooks/pre-commit\n"
         f"git sparse-checkout set a; {COMMIT.format('c')}; git sparse-checkout disable"

@@ -136,6 +136,8 @@ def test_an_acl_as_tar_writes_it_names_the_images_users(ids, tmp_path):
 
 
 def test_a_directory_keeps_modes_and_subordinate_owners(ids, owned, tmp_path):
+    if os.getuid() == 0:
+        pytest.skip("root's directories hold the image's own ids")
     as_root("cp", "-a", jail.import_image(owned, "x").layers[0], copy := tmp_path / "copy")
     try:
         image = jail.import_image(copy, "y")
