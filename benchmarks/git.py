@@ -128,13 +128,13 @@ def renames(opened: jail.Jail) -> None:
 
 
 if __name__ == "__main__":
+    compared = {"the last release": os.path.abspath(sys.argv[1])} if sys.argv[1:] else {}
+    compared["jail"] = sys.executable
     with tempfile.TemporaryDirectory() as top:
         os.environ["XDG_STATE_HOME"] = f"{top}/state"
         os.mkdir(f"{top}/workspace")
         os.chdir(f"{top}/workspace")
         make_repository()
-        compared = {"the last release": sys.argv[1]} if sys.argv[1:] else {}
-        compared["jail"] = sys.executable
         launches(compared)
         beside_a_plain_run()
         open_commands(compared)
