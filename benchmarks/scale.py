@@ -21,6 +21,13 @@ from timing import interleaved, plain, report, rest
 import jail
 from jail.features.audit.storage.recorder import Recorder
 
+# `jail`, which then prints its peak memory. The figure of wait4 starts from its parent's.
+WITH_PEAK = """
+import atexit, jail.__main__
+atexit.register(lambda: print(*(row for row in open("/proc/self/status") if "VmHWM" in row)))
+jail.__main__.main()
+"""
+
 
 def workspace_of(top: Path, files: int) -> Path:
     for number in range(files):
@@ -58,11 +65,10 @@ def audit_log(top: Path) -> None:
     works = {"empty": lambda: launch("empty"), "a million records": lambda: launch("full")}
     report("A whole `jail run`, by the size of the audit log", interleaved(works, 30, rest))
     for words in (["check"], ["report", "-o", f"{top}/report.html"]):
-        began, command = time.monotonic(), [sys.executable, "-m", "jail", "audit", *words]
-        process = subprocess.Popen(command, env=os.environ | {"XDG_STATE_HOME": f"{top}/full"})
-        _, process.returncode, usage = os.wait4(process.pid, 0)
-        peak, spent = usage.ru_maxrss / 1024, time.monotonic() - began
-        verdict = "met" if peak < 200 and not process.returncode else "MISSED"
+        began, command = time.monotonic(), [sys.executable, "-Pc", WITH_PEAK, "audit", *words]
+        said = subprocess.check_output(command, env=os.environ | {"XDG_STATE_HOME": f"{top}/full"})
+        peak, spent = int(said.split()[-2]) / 1024, time.monotonic() - began
+        verdict = "met" if peak < 200 else "MISSED"
         print(f"  audit {words[0]}: {spent:.1f} s, peak {peak:.0f} MB  target 200 MB: {verdict}")
 
 
