@@ -113,6 +113,7 @@ LATER_PARTS: tuple[Row[Request], ...] = (
     Row("packages.owner.Causes", lambda r: "packages" in r.profile.settings),
     Row("git.owner.part.PrivateRepositories", _uses_git),
     Row("checkpoints.owner.Checkpoints", _keeps_checkpoints),
+    Row("images.owner.foreign.ForeignDirectories", lambda r: r.profile.has_root),
     Row("images.owner.users.Users", lambda r: r.profile.has_root),
 )
 # It loads these two only when a client asks why, and when a command has failed.

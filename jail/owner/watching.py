@@ -15,7 +15,8 @@ from jail.linux.descriptors import milliseconds, poller
 
 _ANY_FILE = inotify.MODIFY | inotify.DONT_FOLLOW | inotify.MASK_ADD
 _NAMES = inotify.CREATE | inotify.MOVED_TO | inotify.DONT_FOLLOW | inotify.MASK_ADD
-_ALL = _NAMES | _ANY_FILE | inotify.DELETE | inotify.MOVED_FROM | inotify.ATTRIB
+_OWNERS = _NAMES | inotify.ATTRIB
+_ALL = _OWNERS | _ANY_FILE | inotify.DELETE | inotify.MOVED_FROM
 _SETTLING = 0.15  # Seconds after an event, since git writes several files in a row.
 _FIRST_LOOK, _FIRST_URGENT_LOOK = 0.25, 0.03  # A jail that ends sooner never pays for watches.
 _REST = 20  # Between looks, in multiples of the time that one takes, up to `_LONGEST_REST`.
@@ -78,12 +79,16 @@ class Watch:
             self.due = due
             self._service.wake(self)
 
-    def cover(self, names: Iterable[str], contents: Iterable[str]) -> None:
+    def cover(
+        self, names: Iterable[str], contents: Iterable[str], owners: Iterable[str] = ()
+    ) -> None:
         """A path that is new to the watch counts as changed, as it may have just before.
 
-        In the directories `names` only new names count. `contents` can be files too.
+        In the directories `names` only new names count, and in `owners` new owners and modes too.
+        In `contents`, which can be files, every change counts.
         """
-        wanted = dict.fromkeys(names, _NAMES) | dict.fromkeys(contents, _ALL)
+        wanted = dict.fromkeys(names, _NAMES) | dict.fromkeys(owners, _OWNERS)
+        wanted |= dict.fromkeys(contents, _ALL)
         with self._service.lock:
             try:
                 for path, mask in wanted.items():

@@ -66,6 +66,11 @@ class Walk:
         with self._lock:
             return list(self.directories)
 
+    def ctimes(self) -> dict[str, int]:
+        """Of all its directories. 0 where it could hide a change."""
+        with self._lock:
+            return {path: ctime for path, (ctime, _) in self.directories.items()}
+
     @property
     def work_trees(self) -> list[str]:
         """The directories that have a `.git`."""

@@ -7,14 +7,16 @@ import shutil
 import stat
 import subprocess
 import sys
+import tempfile
 
 import images
 import pytest
 from support import JAIL, eventually, marker, sh, sleeping
 
 import jail
-from jail.features.images import subordinate
+from jail.features.images import foreign, subordinate
 from jail.features.images.storage import rights
+from jail.linux.id_maps import IdMaps
 
 CAPABILITIES = "grep ^Cap /proc/self/status | cut -f2 | sort -u"
 ONE_USER = ["setpriv", "--no-new-privs", *JAIL]
@@ -183,6 +185,8 @@ def test_a_lasting_home_is_refused_where_it_would_keep_nothing(image):
     options = {"image": image, "home": "kept"}
     with pytest.raises(jail.ProfileError, match="--home private"):
         sh("true", "task", image_user="al", **options)
+    as_hinted = sh("id -un", "task", image_user="al", **options | {"home": "private"})
+    assert as_hinted.stdout == "al\n"
     sh("echo saved > ~/f", "task", image_user="root", **options)
     assert sh("cat ~/f", "task", root=True, **options).stdout == "saved\n"
 
@@ -193,9 +197,7 @@ def test_another_user_is_told_why_it_cannot_write_the_workspace(image):
     assert sh("touch new", image=image).exit_code == 0
 
 
-def test_a_file_that_undo_could_not_bring_back_is_held_or_named(image, ws, cli):
-    if os.getuid() == 0:
-        pytest.skip("root can read every file")
+def test_a_file_that_undo_could_not_bring_back_is_held_or_named(image, ws, cli, ordinary_user):
     options = {"image": image, "root": True}
     sh("mkdir -m 777 d; su al -c 'umask 77; echo only | tee d/gone d/changed'", **options)
     (ws / "own").touch(0)
@@ -211,15 +213,97 @@ def test_a_file_that_undo_could_not_bring_back_is_held_or_named(image, ws, cli):
         assert "cannot bring back" in said and "d/gone" in said and "own" in said
 
 
-def test_a_sticky_directory_of_another_user_cannot_be_granted(image, ws, tmp_path):
+def give_to_a_container(directory, mode):
+    directory.mkdir(parents=True, exist_ok=True)
+    directory.chmod(mode)
+    with rights.as_root() as container:
+        assert container.run("chown", "5:5", str(directory)).returncode == 0
+
+
+@pytest.fixture
+def ordinary_user():
+    if os.getuid() == 0:
+        pytest.skip("root can read and delete every file")
+
+
+@pytest.mark.parametrize("mode", [0o1777, 0o755])
+def test_a_directory_of_another_user_cannot_be_granted(image, ws, tmp_path, ordinary_user, mode):
     (shared := tmp_path / "shared").mkdir()
     shared.chmod(0o1777)
     assert sh(f"su al -c 'touch {shared}/f'", image=image, root=True, write=[shared]).exit_code == 0
     (shared / "f").unlink()
-    with rights.as_root() as root:
-        root.run("chown", "5:5", str(shared))
-    with pytest.raises(jail.ProfileError, match="sticky and not yours"):
+    give_to_a_container(shared, mode)
+    with pytest.raises(jail.ProfileError, match=r"not yours; .* or grant this one read-only"):
         sh("true", image=image, root=True, write=[shared])
+    assert sh(f"ls {shared}", image=image, root=True, read=[shared]).exit_code == 0
+
+
+@pytest.mark.parametrize("mode", [0o1777, 0o755])
+@pytest.mark.parametrize("place", ["ws", "write", "mount"])
+def test_one_inside_a_grant_is_read_only(image, ws, tmp_path, ordinary_user, mode, place):
+    top = ws if place == "ws" else tmp_path / "granted"
+    give_to_a_container(top / "a/node_modules/theirs", mode)
+    grant = {"ws": {}, "write": {"write": [top]}, "mount": {"mount": [f"{top}:/data:rw"]}}[place]
+    inside = "/data" if place == "mount" else "." if place == "ws" else top
+    script = f"""cd {inside}/a/node_modules; mkdir -m 1777 mine
+        su al -c 'touch mine/f theirs/f'; touch theirs/g; chmod 1777 theirs"""
+    result = sh(script, image=image, root=True, **grant)
+    assert result.stderr.count("Read-only file system") == 3
+    assert sum("theirs is read-only, as you could not delete" in w for w in result.warnings) == 1
+    assert (top / "a/node_modules/mine/f").exists()
+    shutil.rmtree(top / "a")
+
+
+def test_so_is_one_that_the_host_makes_while_the_jail_is_open(image, ws, ordinary_user):
+    with jail.Jail("dev", image=image, root=True) as j:
+        (ws / "a/early").mkdir(parents=True)
+        out(j, "touch a/early/f; rm a/early/f")
+        give_to_a_container(ws / "a/early", 0o1777)
+        assert "Read-only" in j.run(["touch", "a/early/f"], text=True).stderr
+        waiting = j.spawn(["sh", "-c", "until grep -q a/b/late /proc/mounts; do sleep .1; done"])
+        give_to_a_container(ws / "a/b/late", 0o1777)
+        assert waiting.wait() == 0
+    shutil.rmtree(ws / "a")
+
+
+def test_an_earlier_jail_cannot_hide_one_behind_a_mode(image, ws, tmp_path, ordinary_user):
+    give_to_a_container((top := tmp_path / "granted") / "a/theirs", 0o1777)
+    options = {"image": image, "root": True, "write": [top]}
+    with jail.Jail("dev", **options) as j:
+        out(j, f"cd {top}; mkdir b; chmod 0 a b")
+        out(j, f"cd {top}; chmod 700 b; touch b/f")
+    script = f"cd {top}; chmod 755 a; su al -c 'touch a/theirs/f'"
+    later = [*JAIL, "run", "-p", "dev", "--image", image, "--root", "--write", top]
+    subprocess.run([*later, "sh", "-c", script], stdin=subprocess.DEVNULL, capture_output=True)
+    (top / "a").chmod(0o755)
+    assert os.listdir(top / "a/theirs") == []
+
+
+@pytest.mark.parametrize(
+    ("mode", "acl", "is_unsafe"),
+    [
+        (0o755, None, False),
+        (0o775, None, False),
+        (0o777, None, False),
+        (0o700, None, False),
+        (0o1777, None, True),
+        (0o711, None, True),
+        (0o755, "u:200005:rwx", True),
+    ],
+)
+def test_which_directories_of_the_hosts_other_users_are_unsafe(mode, acl, is_unsafe):
+    if os.getuid():
+        pytest.skip("only root can make another account's directory")
+    with tempfile.TemporaryDirectory() as directory:
+        os.chmod(directory, mode)
+        if acl:
+            subprocess.run([images.program("setfacl"), "-m", acl, directory], check=True)
+        if (child := os.fork()) == 0:
+            os.setgroups([])
+            os.setgid(12345)
+            os.setuid(12345)
+            os._exit(foreign.is_unsafe(directory, IdMaps("", "", 200000, 200000, 65536)))
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == is_unsafe
 
 
 def test_a_default_acl_of_the_hosts_reaches_no_image(home):

@@ -5,7 +5,7 @@ import stat
 from collections.abc import Iterator, Sequence
 
 from jail.errors import ProfileError, SetupError
-from jail.features.images import subordinate
+from jail.features.images import foreign, subordinate
 from jail.features.images.plan import settings
 from jail.features.images.plan.tree import ImageTree, is_in_image
 from jail.features.images.plan.verdicts import ImageRoot
@@ -122,7 +122,7 @@ class ImagePlanner(Planner):
 
     def adjust_spec(self, spec: Spec) -> Spec:
         if isinstance(self._users, IdMaps):
-            self._refuse_sticky_grants(spec)
+            self._refuse_foreign_grants(spec, self._users)
             spec = spec.with_syscalls(root=True, ids=None)._replace(id_maps=self._users)
         elif self._users:
             spec = spec.with_syscalls(root=True)
@@ -130,15 +130,14 @@ class ImagePlanner(Planner):
         landlock = (*spec.landlock, PathRule("/", Right.READ | Right.WRITE | Right.EXECUTE))
         return spec._replace(steps=self._steps(self.draft.settled, spec.steps), landlock=landlock)
 
-    def _refuse_sticky_grants(self, spec: Spec) -> None:
-        """In such a directory only a file's owner can delete it."""
-        host = self.draft.host
+    def _refuse_foreign_grants(self, spec: Spec, maps: IdMaps) -> None:
+        """Such a directory inside a grant is made read-only: see owner/foreign.py."""
         for step in spec.writable_on_host:
-            found = host.resolve(step.source) if step.source.startswith("/") else None
-            if found and found.mode & stat.S_ISVTX and os.stat(found.path).st_uid != host.uid:
+            found = self.draft.host.resolve(step.source) if step.source.startswith("/") else None
+            if found and found.is_dir and foreign.is_unsafe(found.path, maps):
                 raise ProfileError(
                     f"you could not delete what the image's users write in {found.path}, which is "
-                    "sticky and not yours; grant a directory of your own in it"
+                    "not yours; grant a directory of your own, or grant this one read-only"
                 )
 
     def conclude(self, plan: Plan) -> None:
