@@ -27,6 +27,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_runtest_logreport(report):
+    """A guest's run takes an hour, so it shows each failure at once."""
+    if report.failed and "TEST_GUEST" in os.environ and "PYTEST_XDIST_WORKER" not in os.environ:
+        print(f"\nFAILED {report.nodeid} after {report.duration:.0f} s\n{report.longreprtext}")
+
+
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     path = tmp_path / "home"

@@ -156,6 +156,10 @@ def _build(given: Table, source: Source, base: Build | None) -> Build:
         return Build(context, file, tuple(build.pairs("args").items()), build.text("target"))
 
 
+def is_health_test(test: tuple[str, ...]) -> bool:
+    return test == ("NONE",) or (len(test) > 1 and test[0] in ("CMD", "CMD-SHELL"))
+
+
 def _healthcheck(given: Table) -> Healthcheck:
     with given.table("healthcheck") as check:
         shorthand = ("CMD-SHELL",) if isinstance(check.left.get("test"), str) else ()
@@ -167,7 +171,7 @@ def _healthcheck(given: Table) -> Healthcheck:
         check.ignore("start_interval")
         if check.flag("disable"):
             test = ("NONE",)
-        if test not in ((), ("NONE",)) and (len(test) < 2 or test[0] not in ("CMD", "CMD-SHELL")):
+        if test and not is_health_test(test):
             raise ValueError(f"{check.name('test')} needs CMD or CMD-SHELL, and a command")
         return Healthcheck(test, interval, timeout, start_period, retries)
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from jail import AsyncJail, AsyncProcess, Healthcheck, Image, Profile, Result
-from jail.agents.compose import Service
+from jail.agents.compose import Service, is_health_test
 from jail.errors import ProfileError, SetupError
 from jail.text import printable
 
@@ -70,7 +70,10 @@ def _healthcheck(service: Service, image: Image) -> Healthcheck:
     """Each setting comes from the service, or else from the image, or else from Docker."""
     given = filter(None, (service.healthcheck, image.healthcheck, _DOCKERS_HEALTHCHECK))
     chosen: list[Any] = [next(filter(None, values), 0) for values in zip(*given, strict=True)]
-    return Healthcheck(*chosen)
+    check = Healthcheck(*chosen)
+    if not is_health_test(check.test):  # A compose file's has been checked already.
+        raise ProfileError(f"the HEALTHCHECK of {image.name} needs CMD or CMD-SHELL, and a command")
+    return check
 
 
 class Container:
@@ -95,10 +98,7 @@ class Container:
             options["tmp_size"] = max(service.shm_size, profile.tmp_size)
         # The task's files are its image's, whatever workspace the profile has.
         profile = dataclasses.replace(profile, workspace_mode="none", mount_at=None)
-        try:
-            opened = await _open_with_tracing(profile, options)
-        except SetupError as error:  # The user knows the image by its name.
-            raise SetupError(str(error).replace(image.digest, image.name or image.digest)) from None
+        opened = await _open_with_tracing(profile, options)
         directory = posixpath.join("/", service.working_dir or image.working_dir or "")
         try:
             await require_real_users(opened, image, one_user)

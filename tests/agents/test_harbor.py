@@ -226,6 +226,14 @@ def test_an_images_healthcheck_holds_the_agent_back():
     assert found == {"stored": 1, "base": 1, "disabled": 1}
 
 
+def stored_with(name, **facts):
+    """A task on an image whose record has these."""
+    task(name, image=images.imported(lambda root: (with_bash(root) / name).touch(), name))
+    digest = Path(places.state_dir(), "images/names", name).read_text().removeprefix("sha256:")
+    record = Path(places.state_dir(), "images/records", digest)
+    record.write_text(json.dumps(json.loads(record.read_text()) | facts))
+
+
 def test_what_a_jail_cannot_do_is_refused_before_the_agent_runs(secret):
     task("absent", image="example.com/absent:1")
     task("several", files={"environment/docker-compose.yaml": "services: {main: , db: }\n"})
@@ -236,10 +244,8 @@ def test_what_a_jail_cannot_do_is_refused_before_the_agent_runs(secret):
     task("broken", image=None, files={"environment/Dockerfile": "FROM base:1\nRUN false\n"})
     checked = "FROM base:1\nHEALTHCHECK --interval=1s --retries=1 CMD echo ill; false\n"
     task("checked", image=None, files={"environment/Dockerfile": checked})
-    task("old", image=images.imported(lambda root: (with_bash(root) / "old").touch(), "old"))
-    digest = Path(places.state_dir(), "images/names/old").read_text().removeprefix("sha256:")
-    record = Path(places.state_dir(), "images/records", digest)
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"lost_owners": True}))
+    stored_with("old", lost_owners=True)
+    stored_with("malformed", healthcheck=[["CMD"], 0, 0, 0, 0])
     expected = {
         "absent": "jail images import docker://example.com/absent:1 --name",
         "several": "has several: main, db",
@@ -250,6 +256,7 @@ def test_what_a_jail_cannot_do_is_refused_before_the_agent_runs(secret):
         "broken": "RUN false",
         "checked": "did not become healthy: ill",
         "old": "without its files' owners",
+        "malformed": "HEALTHCHECK of malformed needs CMD or CMD-SHELL, and a command",
     }
     found = outcomes()
     assert {k: v if v in str(found[k]) else found[k] for k, v in expected.items()} == expected

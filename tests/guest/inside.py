@@ -76,8 +76,8 @@ def pytest(settings: list[str], mode: str, arguments: list[str]) -> int:
         command = ["systemd-run", "--quiet", "--wait", "--pipe", "--collect", "--same-dir"]
         command += [f"--property={setting}" for setting in settings]
         command += [f"--setenv={name}={value}" for name, value in variables.items()]
-    command += [sys.executable, "-m", "pytest", "-q", "--timeout=600", "--tb=short", "-rN"]
-    command += ["--numprocesses=2"]
+    command += [sys.executable, "-m", "pytest", "-q", "--timeout=600", "--tb=short"]
+    command += ["--numprocesses=2", "--no-summary"]  # conftest.py has shown each failure.
     return subprocess.run([*command, *arguments]).returncode
 
 

@@ -85,29 +85,66 @@ def test_a_step_keeps_what_it_writes_below_a_volume():
     assert said == "1\n2\n1\nTODO: write\n5\n"
 
 
-def test_acls_last_through_steps_stages_and_bases(ws):
+ACCESS, DEFAULT = "/allow system.posix_acl_access", "/allow system.posix_acl_default"
+
+
+@pytest.fixture
+def allow(ws):
+    """The program that ACCESS and DEFAULT run."""
     source = """#include <sys/xattr.h>
         int main(int n, char **v) { /* Reading for user 7, beside the owner's rights. */
         int acl[] = {2, 0x70001, -1, 0x50002, 7, 4, -1, 0x50010, -1, 0x20, -1};
         return setxattr(v[2], v[1], acl, sizeof acl, 0); }"""
     compiler = [images.program("musl-gcc"), "-static", "-xc", "-", "-o", ws / "allow"]
     subprocess.run(compiler, input=source, text=True, check=True)
-    access, default = "/allow system.posix_acl_access", "/allow system.posix_acl_default"
+
+
+WITH_ACLS = (
+    "FROM tiny AS first\nCOPY allow /\nRUN echo al:x:7:7::/:/bin/sh >> /etc/passwd\n"
+    f"RUN mkdir -p /d/plain; echo old > /d/old; {ACCESS} /d && {ACCESS} /d/old && {DEFAULT} /d\n"
+)
+
+
+def acls(path):
+    return layers.ACLS.intersection(os.listxattr(path) if os.path.exists(path) else ())
+
+
+def test_acls_last_through_steps_stages_and_bases(allow):
     build(
-        "FROM tiny AS first\nCOPY allow /\nRUN echo al:x:7:7::/:/bin/sh >> /etc/passwd\n"
-        f"RUN mkdir /d; echo old > /d/old; {access} /d && {access} /d/old && {default} /d\n"
-        "RUN umask 77; echo new > /d/new; su al -c 'cat /d/old'\n"
-        "FROM first\nCOPY --from=first /d/old /copy\nCOPY README.md /d/\n"
+        f"{WITH_ACLS}RUN umask 77; echo new > /d/new; su al -c 'cat /d/old'\n"
+        "FROM first\nCOPY --from=first /d/old /copy\nCOPY README.md /d/plain/\n"
         "RUN echo shut > /d/shut; chmod 600 /d/shut\n",
         "first",
     )
-    build("FROM first\nCOPY README.md /d/more\nRUN umask 77; echo last > /d/last\n")
+    build("FROM first\nCOPY README.md /d/plain/more\nRUN umask 77; echo last > /d/last\n")
+    assert not [name for top in named("built").layers for name in acls(f"{top}/d/plain")]
     script = "stat -c %a /d/new; su al -c 'cat /d/old /d/new /copy /d/last /d/shut' || :"
     assert inside(script).split() == ["640", "old", "new", "old", "last"]
     stored = set(os.listxattr(f"{named('built').layers[0]}/d"))
     assert stored >= layers.ACLS and not [name for name in stored if "jail" in name]
-    said = failure(f"FROM first\nRUN mkfifo /pipe; {access} /pipe\n")
-    assert "cannot keep an ACL on the special file /pipe" in said
+
+
+def test_an_acl_that_a_build_would_lose_fails_it(allow, ws):
+    build(WITH_ACLS, "first")
+    for steps, problem in {
+        f"RUN mkfifo /pipe; {ACCESS} /pipe": "cannot keep an ACL on the special file /pipe",
+        f"RUN {DEFAULT} /": "cannot keep an ACL on /\n",
+        "COPY README.md /d/": "/d/README.md would lack its ACL",
+        "COPY README.md /d/new/\nRUN true\nFROM tiny\nCOPY --from=0 /d /d": "/d/new would lack",
+    }.items():
+        assert problem in failure(f"FROM first\n{steps}\n") + "\n"
+    assert "would lack its ACL" in failure(f"{WITH_ACLS}ADD README.md /d/old\n")
+    (ws / "README.md").chmod(0o640)
+    build(
+        "FROM first\nCOPY README.md /\nRUN mkdir /d/work; cp /README.md /d/work\nWORKDIR /d/work\n"
+    )
+    assert inside("su al -c 'cat /d/work/README.md'") == (ws / "README.md").read_text()
+    try:  # By its version, buildah makes the directory, or leaves that to crun.
+        build("FROM first\nWORKDIR /d/work\nRUN true\n")
+    except jail.JailError as error:
+        assert "runtime" in str(error)
+    else:
+        assert acls(f"{named('built').layers[0]}/d/work") == layers.ACLS
 
 
 def test_shell_form_takes_the_shell_that_is_set_at_that_line():

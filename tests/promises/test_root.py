@@ -318,12 +318,12 @@ def test_a_default_acl_of_the_hosts_reaches_no_image(home):
 def test_changed_subordinate_ids_are_refused(image, monkeypatch):
     with jail.Jail("task", image=image, root=True) as j:
         out(j, "chown al /root")
-        j.snapshot("owned")
+        digest = j.snapshot("owned").digest
     assert sh("stat -c %U /root", "task", image="owned", root=True).stdout == "al\n"
     moved = (maps := images.subordinate_ids())._replace(first_uid=maps.first_uid + 1)
     monkeypatch.setattr(subordinate, "find", lambda _: moved)
-    with pytest.raises(jail.SetupError, match="other subordinate ids than"):
-        sh("true", "task", image="owned", image_user="al")
+    with pytest.raises(jail.SetupError, match="image owned was stored with other subordinate ids"):
+        sh("true", "task", image=digest, image_user="al")
 
 
 # As a container manager does it: with root's right to load a filter, and so without no_new_privs.

@@ -13,7 +13,7 @@ from images import directory, entry, files, hard_link, layer, layout, program, s
 
 import jail
 from jail import places
-from jail.features.images.api import exporting, importing
+from jail.features.images.api import exporting, fetching, importing
 from jail.features.images.storage import chain, changes, platforms, rights
 
 ONE_USER = ["setpriv", "--no-new-privs"]
@@ -228,6 +228,23 @@ def test_a_registry_is_not_asked_for_a_stored_base(tmp_path):
         next((tmp_path / "registry").glob(f"**/blobs/**/{base[7:]}/data")).unlink()
         image = jail.import_image(f"docker://{address}/app:other@{manifest}", "x")
     assert files(image) == SHARED | {"again": b""}
+
+
+def test_an_image_that_changes_in_the_registry_meanwhile_is_refused(tmp_path, monkeypatch):
+    download = fetching.download
+
+    def push_then_download(reference, *more):
+        images.skopeo_copy(f"oci:{layout(tmp_path / '2', BASE, MIDDLE)}", reference)
+        return download(reference, *more)
+
+    with images.registry(tmp_path / "registry") as address:
+        images.skopeo_copy(f"oci:{layout(tmp_path / '1', BASE)}", f"docker://{address}/app:1")
+        with monkeypatch.context() as patch:
+            patch.setattr(fetching, "download", push_then_download)
+            with pytest.raises(jail.JailError, match="changed in the registry"):
+                jail.import_image(f"docker://{address}/app:1", "x")
+        assert jail.images() == []
+        assert files(jail.import_image(f"docker://{address}/app:1", "x")) == SHARED
 
 
 def test_a_layout_is_imported_on_top_of_the_image_that_it_was_exported_from(ids, owned, tmp_path):

@@ -213,8 +213,10 @@ def test_apt_works_without_subordinate_ids(site, serve, tmp_path, monkeypatch):
         f"{script}; su -c 'id -un'", "task", image=images.debian(), root=True, allow_host=[mirror]
     )
     assert result.enforced["users"] == "one" and "left to root" in result.stdout + result.stderr
-    assert any(warning.startswith("apt gave root") for warning in result.warnings)
     assert result.stdout.endswith("root\n"), result.stdout[-2000:] + result.stderr
+    quiet = f"({script}) > /dev/null 2>&1"
+    result = sh(quiet, "task", image=images.debian(), root=True, allow_host=[mirror], check=True)
+    assert any(warning.startswith("apt gave root") for warning in result.warnings)
 
 
 def test_without_subordinate_ids_apts_chown_hides_no_other_error(monkeypatch):
@@ -224,17 +226,17 @@ def test_without_subordinate_ids_apts_chown_hides_no_other_error(monkeypatch):
     )
     with jail.Jail("task", image=image, root=True) as j:
         left = j.run([settings.SCRIPTS[0], "5", "/root"], text=True)
-        assert (
-            left.exit_code == 0
-            and "left to root" in left.stderr
-            and "apt gave root" in left.warnings[0]
-        )
+        assert left.exit_code == 0 and "left to root" in left.stderr
         for words in (["5", "/root", "/absent"], ["absent", "/root"]):
             failed = j.run([settings.SCRIPTS[0], *words], text=True)
             assert failed.exit_code and "absent" in failed.stderr
         assert j.run([settings.SCRIPTS[0], "0", "/root"]).stderr == b""
+        assert not j.run(["true"]).warnings
+        assert "apt gave root" in j.run(["touch", settings.DPKG_HAS_RUN]).warnings[0]
         j.write_file("/new", "")
         assert j.snapshot("after").lost_owners
+    once = sh(f"touch {settings.DPKG_HAS_RUN}", "task", image=image, root=True)
+    assert "apt gave root" in once.warnings[0]
 
 
 @pytest.mark.parametrize(

@@ -74,20 +74,20 @@ def write_layout(
     image: store.Image,
     top: str,
     *,
-    for_build: bool = False,
+    compress: bool = True,
+    copy_acls: bool = False,
     progress: Callable[[int], object] = int,
 ) -> None:
     """Make the directory `top`, which no jail may write, a layout with the tag `latest`.
 
     The caller holds `image`. The layout has one layer for each of `image.layers`, and the same
-    bytes each time. `progress` is told the bytes so far.
+    bytes each time. `progress` is told the bytes so far. `copy_acls` is for a build's base: see
+    building/steps.py.
     """
     tools, said = rights.tools(), b""
     store.check_ids(image, tools.id_maps.ranges if tools.id_maps else None)
-    with (
-        rights.as_root(tools) as root,
-        calling.started(root, packing.write, image, os.path.abspath(top), for_build) as process,
-    ):
+    arguments = image, os.path.abspath(top), compress, copy_acls
+    with rights.as_root(tools) as root, calling.started(root, packing.write, *arguments) as process:
         assert process.stdout
         for line in map(bytes.strip, process.stdout):
             if line.isdigit():

@@ -1,6 +1,7 @@
 """`jail.import_image` and `jail.images`."""
 
 import contextlib
+import functools
 import os
 import re
 import sys
@@ -23,6 +24,8 @@ OnProgress = Callable[[str, int, int | None], object]  # The step, bytes done, b
 # Is given the digests of an image's layers. Returns a stored image, which the caller holds, and how
 # many of the lowest that stands in for. Those are not read.
 Beneath = Callable[[list[str]], tuple[Image | None, int]]
+# Is given the source's configuration before any layer is unpacked, and returns the one to store.
+_Adopt = Callable[[Config], Config]
 
 _LOCAL_TRANSPORTS = ("oci:", "oci-archive:", "docker-archive:")
 # Without docker://, only what could hardly be a mistyped path goes to a registry.
@@ -84,7 +87,12 @@ def import_built(
     store.checked_name(name)
     with host_failures(f"import {name}"):
         with _importing(name, _checked_size(max_size), None) as work:
-            work.unpack(source, None, beneath=beneath)
+
+            def adopt(config: Config) -> Config:
+                work.build_on(*beneath(config.diff_ids))
+                return shell_form.corrected(config)
+
+            work.unpack(source, None, adopt)
         return store.find(places.state_dir(), name)
 
 
@@ -151,7 +159,7 @@ class _Import:
         self._ids = self._tools.id_maps.ranges if self._tools.id_maps else None
         self._base, self._skip = Image(None, "", (), (), None, 0, 0), 0
 
-    def _build_on(self, base: Image | None, skip: int) -> None:
+    def build_on(self, base: Image | None, skip: int) -> None:
         if base is None:
             return
         store.check_ids(base, self._ids)
@@ -166,7 +174,7 @@ class _Import:
     def run(self, source: _Local | str) -> None:
         limit, work = sizes.largest_source(self._max_size), self._work
         path, tag = source if isinstance(source, _Local) else (f"{work}/source.tar", None)
-        config = None
+        adopt: _Adopt = _as_it_is
         if source == "-":
             fetching.save(sys.stdin.buffer, path, limit, self._reporter("reading"))
         elif isinstance(source, str):
@@ -177,24 +185,14 @@ class _Import:
                 return
             if stored:
                 fetching.spare(reference, work, missing[0].numbers.start, len(config.diff_ids))
+            adopt = functools.partial(_as_in_registry, config)
             path = fetching.download(reference, work, limit, self._reporter("fetching"))
         elif os.path.isdir(path) and not os.path.lexists(f"{path}/oci-layout"):
             path = fetching.pack(path, work, limit, self._reporter("reading"), self._tools)
-        self.unpack(path, tag, remote=config)
+        self.unpack(path, tag, adopt)
 
-    def unpack(
-        self,
-        path: str,
-        tag: str | None,
-        *,
-        remote: Config | None = None,
-        beneath: Beneath | None = None,
-    ) -> None:
-        """No layer enters the store before the unpacker has ended, and all have been verified.
-
-        `remote` is the registry's configuration. skopeo's copy lacks what only Docker's format has.
-        `beneath` is given only for a build.
-        """
+    def unpack(self, path: str, tag: str | None, adopt: _Adopt) -> None:
+        """No layer enters the store before the unpacker has ended, and all have been verified."""
         os.mkdir(temporary := f"{self._work}/temporary")
         bottom = self._new_layer("bottom")  # A layer with none beneath it needs no overlay.
         with contextlib.ExitStack() as stack:
@@ -203,18 +201,13 @@ class _Import:
             ) as unpacker:
                 namespace = os.open(f"/proc/{unpacker.holder}/ns/user", os.O_RDONLY)
                 root = rights.Root(stack.enter_context(closing(namespace)))
-                config = unpacker.config()
-                if remote and remote.diff_ids != config.diff_ids:
-                    raise JailError("it changed in the registry while it was fetched; try again")
-                if beneath:
-                    self._build_on(*beneath(config.diff_ids))
-                    config = shell_form.corrected(config)
+                config = adopt(unpacker.config())
                 stored, missing = self._hold_stored(config)
                 made = self._apply(unpacker, root, missing, stored, bottom)
             for layer, names_others in made.items():
                 changes.describe(layer, _measure(layer, root), names_others=names_others)
         new = {link.path: layer for link, layer in zip(missing, made, strict=True)}
-        self._name_it(remote or config, stored, new)
+        self._name_it(config, stored, new)
 
     def _hold_stored(self, config: Config) -> tuple[list[str], list[chain.Link]]:
         """The image's layers that are stored, and those that are not. The lowest come first."""
@@ -277,6 +270,17 @@ class _Import:
                 self._on_progress(step, done, total)
 
         return report
+
+
+def _as_it_is(config: Config) -> Config:
+    return config
+
+
+def _as_in_registry(remote: Config, fetched: Config) -> Config:
+    """skopeo's copy lacks what only Docker's format has."""
+    if remote.diff_ids != fetched.diff_ids:
+        raise JailError("it changed in the registry while it was fetched; try again")
+    return remote
 
 
 def _measure(layer: str, root: rights.Root) -> int:

@@ -62,6 +62,7 @@ def build_image(
                 builder = Buildah(sandbox, work, recipe)
                 bases = stack.enter_context(Bases(state_dir, work, sandbox))
                 _build(builder, bases, on_line)
+                builder.check_acls()
                 most = request.profile.disk
                 return importing.import_built(builder.push(), name, bases.beneath, max_size=most)
         except (SetupError, ProfileError):

@@ -27,7 +27,8 @@ class Bases(contextlib.ExitStack):
         os.makedirs(layout := f"{self._work}/bases/{os.urandom(8).hex()}")
         if hold := self._hold(name):
             self._sandbox.on_line(f"jail: {name} is your image {hold.image.name}")
-            exporting.write_layout(self.enter_context(hold).image, layout, for_build=True)
+            self.enter_context(hold)
+            exporting.write_layout(hold.image, layout, compress=False, copy_acls=True)
             self._own.append((hold.image, _diff_ids(layout)))
             return buildah.Base(layout, "oci")
         self._fetch(name, layout)

@@ -1,15 +1,18 @@
 """buildah's command lines, on a store that only this build has."""
 
 import collections
+import json
 import os
 import re
 import resource
+import shlex
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jail.errors import JailError, SetupError
 from jail.features.images.building import steps
 from jail.features.images.building.sandbox import LINES_KEPT, Ran, Sandbox
+from jail.features.images.storage import layers
 from jail.plan import programs, system
 from jail.plan.rules import within
 
@@ -31,7 +34,7 @@ _CHATTER = re.compile(
 )
 _RUNTIME, _STEPS = "/jail/crun", "/jail/steps.py"
 _RUNTIME_TEXT = """#!/bin/sh
-case " $* " in *" create "* | *" delete "*) {python} -I -S {steps} "$@" || exit; esac
+case " $* " in *" create "* | *" delete "*) {steps} "$@" || exit; esac
 exec {crun} "$@"
 """
 _SETTINGS = {
@@ -77,8 +80,9 @@ class Buildah:
         self._program, crun, python = (
             program(n, "a build") for n in ("buildah", "crun", "python3")
         )
+        self._steps = [python, "-I", "-S", _STEPS, json.dumps(layers.ACL_COPIES)]
         with open(runtime := f"{work}/runtime", "x") as file:
-            file.write(_RUNTIME_TEXT.format(python=python, steps=_STEPS, crun=crun))
+            file.write(_RUNTIME_TEXT.format(steps=shlex.join(self._steps), crun=crun))
         os.chmod(runtime, 0o755)
         self._runtime_files = {_RUNTIME: runtime, _STEPS: os.path.realpath(steps.__file__)}
         self._contexts: dict[str, tuple[str, Base]] = {}  # With its word, by the path inside.
@@ -147,6 +151,13 @@ class Buildah:
             variables=recipe.build_args,
             files=_SETTINGS,
         )
+
+    def check_acls(self) -> None:
+        """Of the layers that no RUN step has followed."""
+        quiet = self._sandbox._replace(on_line=lambda _: None)
+        ran = quiet.run(self._steps, writable=self._writable, read_only=self._runtime_files)
+        if ran.exit_code:
+            raise JailError(ran.last_line.removeprefix("jail: "))
 
     def push(self) -> str:
         """Returns an archive of the image. It is hostile, but nothing writes to it any more."""

@@ -5,10 +5,11 @@ import re
 
 from jail.errors import JailError, ProfileError
 from jail.features.images import accounts, reclaiming, subordinate
-from jail.features.images.plan.settings import LEFT_TO_ROOT
+from jail.features.images.plan.settings import DPKG_HAS_RUN
 from jail.features.images.storage import rights
 from jail.features.images.storage.store import Image
 from jail.linux import locks
+from jail.linux.descriptors import close_all
 from jail.owner.launcher import Launcher
 from jail.owner.part import Finished, Login, Opening, Part
 from jail.protocol.client import OpenFile
@@ -31,6 +32,7 @@ class Users(Part):
         self._tools = rights.Tools(plan.spec.bwrap[0], plan.spec.id_maps)
         self._loan: locks.Lock | None = None
         self._warnings: list[str] = []
+        self._has_warned_of_apt = False
 
     def _lend(self, supplied: Supplied) -> None:
         trees = list(filter(None, [supplied.upper_directory, supplied.home_directory]))
@@ -75,12 +77,22 @@ class Users(Part):
         with open(fd, "rb") as file:
             return os.fsdecode(file.read(_LARGEST_FILE))
 
+    def _exists(self, path: str) -> bool:
+        try:
+            close_all(self._launcher.call(OpenFile(path, "read"))[1])
+        except (JailError, OSError):  # The jail may have ended.
+            return False
+        return True
+
     def review(self, finished: Finished, mark: int) -> None:
         lack = self._plan.facts.get(subordinate.Lack)
         if lack and finished.ending.exit_code and _NEEDED_A_USER.search(finished.output[1][-4096:]):
             finished.warnings.append(f"root is this jail's only user, as {lack}")
-        elif lack and LEFT_TO_ROOT.encode() in b"".join(finished.output):
-            finished.warnings.append(f"apt gave root the files of other users, as {lack}")
+        if lack and not self._has_warned_of_apt and self._exists(DPKG_HAS_RUN):
+            self._has_warned_of_apt = True
+            finished.warnings.append(
+                f"apt gave root any file that a package meant for another user, as {lack}"
+            )
         is_denied = finished.ending.exit_code and _DENIED.search(finished.output[1][-4096:])
         if is_denied and self._is_another_user and self._plan.profile.has_host_workspace:
             finished.warnings.append(

@@ -77,14 +77,14 @@ class ImagePlanner(Planner):
         found = subordinate.find(self.draft)
         if image.ids and isinstance(found, subordinate.Lack):
             raise SetupError(
-                f"files of the image {self._profile.image} have other owners, and {found}; "
+                f"files of the image {store.display_name(image)} have other owners, and {found}; "
                 "or import it again, which gives them all to root"
             )
         if isinstance(found, IdMaps):
             store.check_ids(image, found.ranges)
         if has_root and isinstance(found, IdMaps) and image.lost_owners:
             self.draft.warnings.append(
-                f"the image {self._profile.image} was stored without its files' owners; "
+                f"the image {store.display_name(image)} was stored without its files' owners; "
                 "import it again to have them"
             )
         return found if has_root else None

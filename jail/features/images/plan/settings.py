@@ -14,20 +14,22 @@ from jail.protocol.spec import OWN_FILES, StepKind
 _APT_SETTINGS = "/etc/apt/apt.conf.d"
 _SSH_SETTINGS = "/etc/ssh/ssh_config"
 # Where root is the only user, dpkg installs each file as root's. Packages' scripts stop at a failed
-# chown, so theirs leaves a file to root too, and `Users` warns of that. Any other error stays one.
+# chown, so theirs leaves a file to root too. Any other error stays one. apt makes the file
+# `DPKG_HAS_RUN` first, so that `Users` warns of this even if the command discards its output.
+DPKG_HAS_RUN = "/dev/shm/.jail-dpkg-has-run"
 _FOR_APT = f"{OWN_FILES}/apt"
 SCRIPTS = (f"{_FOR_APT}/chown", f"{_FOR_APT}/chgrp")
-LEFT_TO_ROOT = "jail: left to root, the only user"
-_CHOWN_FOR_APT = f"""#!/bin/sh
-{{ errors=$(LC_ALL=C "/bin/${{0##*/}}" "$@" 2>&1 >&3); }} 3>&1 && exit
+_CHOWN_FOR_APT = """#!/bin/sh
+{ errors=$(LC_ALL=C "/bin/${0##*/}" "$@" 2>&1 >&3); } 3>&1 && exit
 if printf '%s\\n' "$errors" | grep -v ': Operation not permitted$' >&2; then exit 1; fi
-echo "{LEFT_TO_ROOT}: ${{0##*/}} $*" >&2
+echo "jail: left to root, the only user: ${0##*/} $*" >&2
 """
 _FOR_ROOT_ALONE = dict.fromkeys(SCRIPTS, _CHOWN_FOR_APT) | {
     f"{_APT_SETTINGS}/00jail-one-user": (
         'APT::Sandbox::User "root";\n'
         f'DPkg::Path "{_FOR_APT}:/usr/sbin:/usr/bin:/sbin:/bin";\n'
         'DPkg::Options:: "--force-not-root";\n'
+        f'DPkg::Pre-Invoke:: ": > {DPKG_HAS_RUN}";\n'
     ),
 }
 

@@ -21,11 +21,10 @@ _TYPE = "application/vnd.oci.image"
 _MAX_HOLES = 16 << 30
 
 
-def write(fields: list[Any], top: str, for_build: bool) -> None:
+def write(fields: list[Any], top: str, compress: bool, copy_acls: bool) -> None:
     """`fields` are an Image's. It prints the bytes done, so it also ends when its caller has."""
     image = store.Image(*fields)
     os.makedirs(blobs := f"{top}/blobs/sha256")
-    compress = not for_build
 
     def keep(kind: str, digest: str | None = None) -> dict[str, Any]:
         """Give the file `new` its place among the blobs, and describe it."""
@@ -45,7 +44,7 @@ def write(fields: list[Any], top: str, for_build: bool) -> None:
             file: Any = stack.enter_context(open(f"{top}/new", "wb"))
             if compress:
                 file = stack.enter_context(gzip.GzipFile("", "wb", 1, file, mtime=0))
-            _write_layer(layer, tar := _HashedWriter(file, written), for_build)
+            _write_layer(layer, tar := _HashedWriter(file, written), copy_acls)
         written, digest = tar.written, tar.hash.hexdigest()
         diff_ids.append(f"sha256:{digest}")
         descriptors.append(keep("layer.v1.tar+gzip") if compress else keep("layer.v1.tar", digest))
@@ -105,7 +104,7 @@ class _HashedWriter:
             print(self.written, flush=True)
 
 
-def _member(entry: layers.LayerFile, for_build: bool) -> tarfile.TarInfo:
+def _member(entry: layers.LayerFile, copy_acls: bool) -> tarfile.TarInfo:
     member, status = tarfile.TarInfo(entry.path.removeprefix("./")), entry.status
     member.mode, member.mtime = stat.S_IMODE(status.st_mode), int(status.st_mtime)
     member.uid, member.gid = status.st_uid, status.st_gid
@@ -114,21 +113,22 @@ def _member(entry: layers.LayerFile, for_build: bool) -> tarfile.TarInfo:
         if "=" in name:
             raise JailError(f"cannot export /{member.name:.200}: an attribute's name has = in it")
         value = os.getxattr(path, name, follow_symlinks=False)
-        headers[f"SCHILY.xattr.{name}"] = value.decode(errors="surrogateescape")
-        if for_build and name in layers.ACL_COPIES:
-            headers[f"SCHILY.xattr.{layers.ACL_COPIES[name]}"] = headers[f"SCHILY.xattr.{name}"]
+        # Only the copy, or each file that buildah unpacks would inherit its directory's ACL.
+        is_copied = copy_acls and name in layers.ACL_COPIES and not stat.S_ISFIFO(status.st_mode)
+        key = f"SCHILY.xattr.{layers.ACL_COPIES[name] if is_copied else name}"
+        headers[key] = value.decode(errors="surrogateescape")
     member.pax_headers = headers
     return member
 
 
-def _write_layer(top: str, file: _HashedWriter, for_build: bool) -> None:
+def _write_layer(top: str, file: _HashedWriter, copy_acls: bool) -> None:
     first_names: dict[int, str] = {}
     holes = 0
     with tarfile.TarFile(
         fileobj=cast(IO[bytes], file), mode="w", encoding="utf-8", copybufsize=sizes.CHUNK
     ) as archive:
         for entry in layers.walk(top):
-            member, status = _member(entry, for_build), entry.status
+            member, status = _member(entry, copy_acls), entry.status
             path = member.name
             if entry.name.startswith(TAR_WHITEOUT):
                 raise JailError(f"cannot export /{path:.200}: in OCI that name means a deletion")

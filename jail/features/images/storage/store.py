@@ -17,6 +17,7 @@ import os
 import re
 from typing import NamedTuple
 
+from jail import places
 from jail.errors import ProfileError, SetupError
 
 VERSION = 2  # Format 1 lacks the fields of `Image` from `user` on.
@@ -59,7 +60,17 @@ def check_ids(image: Image, ids: tuple[int, int, int] | None) -> None:
     if image.ids and not (ids and ids[:2] == image.ids[:2] and ids[2] >= image.ids[2]):
         cause = "other subordinate ids than you have now" if ids else "subordinate ids"
         fix = "import it again" if ids else "see `jail doctor`, or import it again without them"
-        raise SetupError(f"the image {image.name or image.digest} was stored with {cause}; {fix}")
+        raise SetupError(f"the image {display_name(image)} was stored with {cause}; {fix}")
+
+
+def display_name(image: Image) -> str:
+    """A fork or a harness asks for an image by its digest, but the user knows it by a name."""
+    state_dir = places.state_dir()
+    for name in [] if image.name else names(state_dir):
+        with contextlib.suppress(FileNotFoundError):
+            if digest_of(state_dir, name) == image.digest:
+                return name
+    return image.name or image.digest
 
 
 def directory(state_dir: str) -> str:
