@@ -1,6 +1,8 @@
 """jail in hand-written units, and for root."""
 
 import json
+import os
+import re
 import subprocess
 
 import pytest
@@ -12,7 +14,8 @@ WORKER = "User=jail-worker"
 
 def service(settings, command):
     start = ["systemd-run", "--quiet", "--wait", "--pipe", "--collect"]
-    state = f"StateDirectory=jail-test-{settings[0].removeprefix('User=')}"  # For the audit log.
+    # For the audit log. Tests cannot share one, since DynamicUser= moves it.
+    state = f"StateDirectory=jail-test-{os.urandom(4).hex()}"
     start += [f"--property={setting}" for setting in (*settings, state)]
     return subprocess.run([*start, *command], capture_output=True, text=True)
 
@@ -54,10 +57,13 @@ def test_a_service_without_delegation_is_left_whole_and_told_the_fix(user):
     assert done.stdout.endswith(".service\n")
 
 
-def test_a_hang_in_bubblewraps_set_up_is_a_clear_error():
+def test_a_filter_that_stops_bubblewrap_is_a_clear_error():
+    """An old bubblewrap hangs, and a new one dies."""
     done = service([WORKER, "SystemCallFilter=~@privileged"], RUN)
     assert done.returncode == 125
-    assert "did not finish its set-up" in done.stderr and "pivot_root capset" in done.stderr
+    (calls,) = re.findall(r"SystemCallFilter[= ]([^=:;]*capset sethostname)", done.stderr)
+    as_hinted = service([WORKER, "SystemCallFilter=~@privileged", f"SystemCallFilter={calls}"], RUN)
+    assert as_hinted.returncode == 0, as_hinted.stderr
 
 
 @pytest.mark.parametrize("setting", ["ProcSubset=pid", "RestrictNamespaces=yes", "DynamicUser=yes"])

@@ -18,6 +18,22 @@ HOSTILE = [
 ]
 
 
+pytestmark = pytest.mark.timeout(1500)
+
+
+def override(unit, setting):
+    """`unit` may also be "service", for all of them."""
+    (directory := UNITS / f"{unit}.d").mkdir(exist_ok=True)
+    (directory / "test.conf").write_text(f"[Service]\n{setting}\n")
+    systemctl("daemon-reload")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def time_for_verify():
+    """Under emulation it takes minutes. So the tests also leave it out where it would repeat."""
+    override("service", "TimeoutStartSec=20min")
+
+
 def systemctl(*words):
     done = subprocess.run(["systemctl", *words], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr + journal(words[-1])
@@ -126,8 +142,10 @@ def test_the_template_runs_workers_through_a_limit_a_crash_and_a_stop():
         return [f.read_text() for f in top.glob("jail-*-*/memory.max")] == [f"{200 << 20}\n"]
 
     (spaces[greedy] / "greedy").touch()
+    override(greedy, "ExecStartPre=")
     systemctl("start", *spaces)
     assert is_working(killed, 1), journal(killed)
+    override(killed, "ExecStartPre=")
     systemctl("kill", "--signal=KILL", killed)
     assert is_working(killed, 2), journal(killed)
     assert is_working(greedy, 1) and "jail: memory: the limit" in journal(greedy), journal(greedy)
@@ -162,6 +180,7 @@ def test_the_named_template_serves_clients_through_a_crash_and_a_stop():
 
     assert inside("touch", "/tmp/kept") == inside("test", "-e", "/tmp/kept") == 0, journal(unit)
     assert score(unit) <= 3.0
+    override(unit, "ExecStartPre=")
     os.kill(int(show(unit, "MainPID")), 9)
     assert eventually(lambda: inside("test", "-e", "/tmp/kept") == 1, 300), journal(unit)
     assert show(unit, "NRestarts") == "1"  # Now, since systemd forgets a unit that has stopped.
