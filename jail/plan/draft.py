@@ -7,6 +7,10 @@ from jail.plan import untrusted
 from jail.plan.host import Account, Host, Resolved
 from jail.plan.rules import Access, Code, Rank, Rule, ancestors, within
 
+# The reasons for which jail hides a directory that the user may not list.
+BARRED = "its permissions keep jail from checking it"
+UNSEARCHABLE = "it cannot be searched for secrets"
+
 
 class Draft:
     """Collects rules under host paths. It only ever reads the host."""
@@ -122,6 +126,5 @@ class Draft:
     def hide_barred(self) -> None:
         """Call last. After `chmod 0`, what should be hidden or protected would pass for absent."""
         for path in sorted(filter(self.is_workspace_or_writable, self.host.barred)):
-            why = "its permissions keep jail from checking it"
-            self.restrict(path, Access.HIDE, why, Rank.HIDE)
-            self.warnings.append(f"{path} is hidden, as {why}")
+            self.restrict(path, Access.HIDE, BARRED, Rank.HIDE)
+            self.warnings.append(f"{path} is hidden, as {BARRED}")

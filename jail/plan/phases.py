@@ -154,7 +154,7 @@ def _conclude(draft: JailDraft, planners: list[Planner], spec: Spec) -> Plan:
         unprotected=tuple(draft.unprotected),
         absent=tuple(draft.absent),
         loaders=frozenset(draft.loaders),
-        warnings=tuple(draft.warnings),
+        warnings=tuple(dict.fromkeys(draft.warnings)),
         other_root=draft.other_root,
         facts=Facts(),
     )

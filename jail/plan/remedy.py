@@ -13,7 +13,7 @@ import sys
 from typing import NamedTuple
 
 from jail.plan import grants, secrets, system
-from jail.plan.draft import Draft
+from jail.plan.draft import BARRED, UNSEARCHABLE, Draft
 from jail.plan.host import Host, Resolved
 from jail.plan.plan import Plan
 from jail.plan.rules import Access, Rank, Rule, ancestors, decide, names_in_jail, within
@@ -109,10 +109,18 @@ class Remedies:
             return Remedy("remove that rule")
         if rule and rule.visible and rule.path != inside and stat.S_ISSOCK(found.mode):
             return self._grant(draft, Access.WRITE, path, rule)  # Its directory can stay as it is.
+        if rule and rule.origin and rule.why in (UNSEARCHABLE, BARRED):
+            return Remedy(
+                f"on the host, make {shlex.quote(rule.origin)} a directory that you may list"
+            )
         if rule and rule.rank > Rank.WRITE and not within(inside, "/proc"):
             return self._restricted(rule)
-        if self.secret_location(path, found.path) or (rule and not rule.visible):
+        location = self.secret_location(path, found.path)
+        if location or (rule and not rule.visible):
             risk = _SECRET if access == Access.READ else f"{_SECRET}, and {_EXECUTED}"
+            hidden = location or (rule and rule.origin) or path
+            if access == Access.WRITE and not found.mode and os.path.isdir(hidden):
+                path = hidden  # Only what exists can be granted.
             return warned(risk, f"--{access}", path)
         if access == Access.READ and not found.mode:
             return Remedy(f"{NEVER}: the host does not have it either")

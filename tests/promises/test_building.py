@@ -129,22 +129,17 @@ def test_an_acl_that_a_build_would_lose_fails_it(allow, ws):
     for steps, problem in {
         f"RUN mkfifo /pipe; {ACCESS} /pipe": "cannot keep an ACL on the special file /pipe",
         f"RUN {DEFAULT} /": "cannot keep an ACL on /\n",
-        "COPY README.md /d/": "/d/README.md would lack its ACL",
-        "COPY README.md /d/new/\nRUN true\nFROM tiny\nCOPY --from=0 /d /d": "/d/new would lack",
+        "COPY README.md /d/": "/d/README.md would lack the ACL",
+        "WORKDIR /d/new/work\nUSER al": "cannot build failed: /d/new",
+        "COPY README.md /d/new/\nRUN true\nFROM tiny\nCOPY --from=0 /d /d": "failed: /d/new would",
     }.items():
         assert problem in failure(f"FROM first\n{steps}\n") + "\n"
-    assert "would lack its ACL" in failure(f"{WITH_ACLS}ADD README.md /d/old\n")
+    assert "would lack the ACL" in failure(f"{WITH_ACLS}ADD README.md /d/old\n")
     (ws / "README.md").chmod(0o640)
     build(
         "FROM first\nCOPY README.md /\nRUN mkdir /d/work; cp /README.md /d/work\nWORKDIR /d/work\n"
     )
     assert inside("su al -c 'cat /d/work/README.md'") == (ws / "README.md").read_text()
-    try:  # By its version, buildah makes the directory, or leaves that to crun.
-        build("FROM first\nWORKDIR /d/work\nRUN true\n")
-    except jail.JailError as error:
-        assert "runtime" in str(error)
-    else:
-        assert acls(f"{named('built').layers[0]}/d/work") == layers.ACLS
 
 
 def test_shell_form_takes_the_shell_that_is_set_at_that_line():

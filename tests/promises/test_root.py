@@ -249,7 +249,7 @@ def test_one_inside_a_grant_is_read_only(image, ws, tmp_path, ordinary_user, mod
         su al -c 'touch mine/f theirs/f'; touch theirs/g; chmod 1777 theirs"""
     result = sh(script, image=image, root=True, **grant)
     assert result.stderr.count("Read-only file system") == 3
-    assert sum("theirs is read-only, as you could not delete" in w for w in result.warnings) == 1
+    assert sum("theirs is read-only in this jail" in w for w in result.warnings) == 1
     assert (top / "a/node_modules/mine/f").exists()
     shutil.rmtree(top / "a")
 

@@ -139,11 +139,24 @@ def test_what_is_dangerous_comes_only_with_a_warning(follow, home, ws):
     (home / ".bashrc").touch()
     warned = {"pick": despite_the_warning}
     follow("hints", "hidden", "cat", home / ".aws/config", **warned)
+    follow("hints", "hidden", "touch", home / ".aws/new", **warned)
     follow("hints", "write", "touch", home / ".bashrc", **warned)
     git("config", "core.pager", "./README.md")
     follow("hints", "write", "touch", "README.md", **warned)
     (state,) = sh(f"ls {home}/.local/state/jail").hints
     assert "cannot be granted" in state.advice and not state.fix
+
+
+@pytest.mark.parametrize("granted", [[], ["shut"]])
+def test_a_directory_that_the_user_may_not_list(ws, granted):
+    if os.getuid() == 0:
+        pytest.skip("root may list every directory")
+    (ws / "shut").mkdir(0)
+    result = sh("mkdir shut/new", write=granted)
+    assert "shut a directory that you may list" in result.hints[0].advice
+    assert len(result.warnings) == len(set(result.warnings))
+    (ws / "shut").chmod(0o700)
+    assert sh("mkdir shut/new", write=granted).exit_code == 0
 
 
 def test_a_worktree_beside_the_workspace(ws):

@@ -235,8 +235,9 @@ def test_without_subordinate_ids_apts_chown_hides_no_other_error(monkeypatch):
         assert "apt gave root" in j.run(["touch", settings.DPKG_HAS_RUN]).warnings[0]
         j.write_file("/new", "")
         assert j.snapshot("after").lost_owners
-    once = sh(f"touch {settings.DPKG_HAS_RUN}", "task", image=image, root=True)
-    assert "apt gave root" in once.warnings[0]
+    for profile in ("task", "dev"):
+        once = sh(f"touch {settings.DPKG_HAS_RUN}", profile, image=image, root=True)
+        assert "apt gave root" in once.warnings[0]
 
 
 @pytest.mark.parametrize(

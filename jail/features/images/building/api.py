@@ -141,6 +141,8 @@ def _build(builder: Buildah, bases: Bases, on_line: Callable[[str], object]) -> 
         elif wanted and (word := builder.word_of_failed_from()) and word not in provided:
             provided[word] = provided[wanted]
             builder.provide(word, provided[word])
+        elif problem := buildah.refusal(ran.last_lines):
+            raise JailError(problem)
         else:
             said = ran.last_lines if on_line is _ignore else [ran.last_line]
             hints = [_NO_HERE_DOCUMENTS] if _met_here_document(ran.last_lines) else []

@@ -74,6 +74,11 @@ def missing_image(line: str) -> str | None:
     return match and (match[1] or match[2])
 
 
+def refusal(lines: list[str]) -> str | None:
+    """Why the program around a RUN step has failed it, if it has."""
+    return next(filter(None, (line.partition(steps.REFUSAL)[2] for line in lines)), None)
+
+
 class Buildah:
     def __init__(self, sandbox: Sandbox, work: str, recipe: Recipe) -> None:
         self._sandbox, self._work, self._recipe = sandbox, work, recipe
@@ -157,7 +162,7 @@ class Buildah:
         quiet = self._sandbox._replace(on_line=lambda _: None)
         ran = quiet.run(self._steps, writable=self._writable, read_only=self._runtime_files)
         if ran.exit_code:
-            raise JailError(ran.last_line.removeprefix("jail: "))
+            raise JailError(ran.last_line.removeprefix(steps.REFUSAL))
 
     def push(self) -> str:
         """Returns an archive of the image. It is hostile, but nothing writes to it any more."""

@@ -16,9 +16,14 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+REFUSAL = "jail refuses this build: "  # buildah wraps it in words of its own.
 _LAYERS, _IMAGES = "/store/overlay", "/store/overlay-images"
 _ACCESS, _DEFAULT = "system.posix_acl_access", "system.posix_acl_default"
 _ONLY_A_MODE = 28  # The size of an ACL that names no user or group.
+
+
+def _refuse(problem: str) -> None:
+    sys.exit(REFUSAL + problem)
 
 
 def _load(path: str) -> Any:
@@ -66,11 +71,11 @@ def _walk(top: str, path: str = "") -> Iterator[tuple[str, set[str]]]:
 
 def _copy_acls(top: str, copies: dict[str, str]) -> None:
     if copies.keys() & os.listxattr(top):
-        sys.exit("jail: a build cannot keep an ACL on /")
+        _refuse("a build cannot keep an ACL on /")
     for path, names in _walk(top):
         for acl, copy in copies.items():
             if acl in names and not (os.path.isfile(top + path) or os.path.isdir(top + path)):
-                sys.exit(f"jail: a build cannot keep an ACL on the special file {path}")
+                _refuse(f"a build cannot keep an ACL on the special file {path}")
             if acl in names:
                 os.setxattr(top + path, copy, os.getxattr(top + path, acl))
             elif copy in names:
@@ -86,56 +91,84 @@ def _restore_acls(top: str, copies: dict[str, str]) -> None:
                 os.chmod(top + path, mode)  # COPY --chmod may have changed it since.
 
 
-def _written_by_buildah() -> Iterator[str]:
-    """The layers of COPY, ADD and WORKDIR. The history marks all but a RUN with `#(nop)`."""
+def _steps_of_buildah() -> Iterator[tuple[str, str | None]]:
+    """Each layer that a COPY or ADD made, or each that a WORKDIR followed, with that directory.
+
+    The history marks every step but a RUN with `#(nop)`.
+    """
     index = f"{_IMAGES}/images.json"
     for image in _load(index) if os.path.exists(index) else ():
         name = base64.b64encode(f"sha256:{image['id']}".encode()).decode()
-        last = (_load(f"{_IMAGES}/{image['id']}/={name}").get("history") or [{}])[-1]
-        if "#(nop)" in last.get("created_by", "") and not last.get("empty_layer"):
-            yield f"{_LAYERS}/{image['layer']}"
+        config = _load(f"{_IMAGES}/{image['id']}/={name}")
+        last = (config.get("history") or [{}])[-1]
+        if image.get("layer") and "#(nop)" in (made_by := last.get("created_by", "")):
+            if not last.get("empty_layer"):
+                yield f"{_LAYERS}/{image['layer']}", None
+            elif "#(nop) WORKDIR" in made_by:
+                yield f"{_LAYERS}/{image['layer']}", config["config"]["WorkingDir"]
 
 
-def _refuse_lost_acls(layer: str) -> None:
-    """No program of ours runs between buildah's own writing and its commit, to copy their ACLs."""
+def _beneath(layer: str) -> list[str]:
+    """The directories of the layers that it lies on, the nearest first."""
     if not os.path.exists(f"{layer}/lower"):
-        return
+        return []
     with open(f"{layer}/lower") as file:
-        lower = [f"{_LAYERS}/{link}" for link in file.read().split(":")]
+        return [f"{_LAYERS}/{link}" for link in file.read().split(":")]
 
-    def acls_beneath(path: str) -> dict[str, bytes] | None:
-        """None unless `path` was a directory."""
-        old = next((top + path for top in lower if os.path.lexists(top + path)), None)
-        if old is None or not stat.S_ISDIR(os.lstat(old).st_mode):
-            return None
-        return {acl: os.getxattr(old, acl) for acl in {_ACCESS, _DEFAULT} & {*os.listxattr(old)}}
 
+def _directorys_acls(tops: list[str], path: str) -> dict[str, bytes] | None:
+    """None unless these layers have a directory at `path`."""
+    found = next((top + path for top in tops if os.path.lexists(top + path)), None)
+    if found is None or not stat.S_ISDIR(os.lstat(found).st_mode):
+        return None
+    return {acl: os.getxattr(found, acl) for acl in {_ACCESS, _DEFAULT} & {*os.listxattr(found)}}
+
+
+def _refuse_lost_acl(path: str) -> None:
+    """No program of ours runs between buildah's own writing and its commit, to copy its ACLs."""
+    _refuse(
+        f"{path} would lack the ACL that its directory gives, since COPY, ADD and WORKDIR keep "
+        "none; make a directory with RUN mkdir, and COPY a file elsewhere and RUN cp it there"
+    )
+
+
+def _check_copied(layer: str) -> None:
+    beneath = _beneath(layer)
     directories: dict[str, dict[str, bytes]] = {}  # Those that were there, and their ACLs.
-    for path, names in _walk(f"{layer}/diff"):
+    for path, names in _walk(f"{layer}/diff") if beneath else ():
         mode = os.lstat(f"{layer}/diff{path}").st_mode
         default = directories.get(os.path.dirname(path), {}).get(_DEFAULT, b"")
-        if stat.S_ISDIR(mode) and (old := acls_beneath(path)) is not None:
+        if stat.S_ISDIR(mode) and (old := _directorys_acls(beneath, path)) is not None:
             directories[path], is_lost = old, not names >= old.keys()
         elif stat.S_ISDIR(mode):
             is_lost = bool(default) and _DEFAULT not in names
         else:
             is_lost = stat.S_ISREG(mode) and len(default) > _ONLY_A_MODE and _ACCESS not in names
         if is_lost:
-            sys.exit(
-                f"jail: {path} would lack its ACL, since buildah's COPY, ADD and WORKDIR keep "
-                "none; make it with RUN mkdir or RUN cp, or set the directory's ACL afterwards"
-            )
+            _refuse_lost_acl(path)
 
 
-def _mend_new_layers(copies: dict[str, str], *steps_layer: str) -> None:
-    """Those that buildah has made since the last step. The step's own has only buildah's files."""
+def _check_working_directory(layer: str, path: str) -> None:
+    """An old buildah leaves it to a later step to make, or to the image's user."""
+    tops, nearest = [f"{layer}/diff", *_beneath(layer)], (path := os.path.normpath(path))
+    while (acls := _directorys_acls(tops, nearest)) is None and nearest.strip("/"):
+        nearest = os.path.dirname(nearest)
+    if nearest != path and _DEFAULT in (acls or ()):
+        _refuse_lost_acl(path)
+
+
+def _mend_new_layers(copies: dict[str, str]) -> None:
+    """Those that buildah has made since the last step."""
     layers = (f"{_LAYERS}/{name}" for name in os.listdir(_LAYERS) if name != "l")
     new = {each for each in layers if os.path.isdir(each) and not os.path.exists(f"{each}/mended")}
     for layer in new:
         _restore_acls(f"{layer}/diff", copies)
         os.mknod(f"{layer}/mended")
-    for layer in new & {*_written_by_buildah(), *steps_layer}:
-        _refuse_lost_acls(layer)
+    for layer, working_directory in _steps_of_buildah():
+        if working_directory:
+            _check_working_directory(layer, working_directory)
+        elif layer in new:
+            _check_copied(layer)
 
 
 def main(acl_copies: str, *words: str) -> None:
@@ -149,7 +182,7 @@ def main(acl_copies: str, *words: str) -> None:
         _mend_new_layers(copies)
     elif "create" in words:
         _drop_volumes(words[words.index("--bundle") + 1], mounts)
-        _mend_new_layers(copies, _steps_layer(mounts))
+        _mend_new_layers(copies)
     else:
         _copy_acls(f"{_steps_layer(mounts)}/diff", copies)
 

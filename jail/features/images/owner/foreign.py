@@ -12,6 +12,7 @@ from jail.owner.launcher import Launcher
 from jail.owner.part import Finished, Opening, Part
 from jail.owner.watching import Watch
 from jail.plan import walk
+from jail.plan.draft import BARRED
 from jail.plan.rules import Access, Rank, Rule, ancestors
 from jail.protocol.launcher import JailEnded
 from jail.text import printable
@@ -40,7 +41,7 @@ class ForeignDirectories(Part):
             self._protect_unsafe(None)
             # Only now, since a command may take a directory's permissions away for a moment.
             barred = [path for each in self._walks for path in each.barred]
-            self._protect(barred, "its permissions keep jail from checking it")
+            self._protect(barred, BARRED)
             self._watch = Watch(self._look_meanwhile, is_urgent=lambda _: False)
 
     def before_use(self, last: bool) -> None:
@@ -89,7 +90,8 @@ class ForeignDirectories(Part):
                 self._protected.add(path)
                 rules.append(rule)
         self._covers.restrict(dict.fromkeys(rules, ""), is_told=True)
-        self._warnings += (printable(f"{rule.path} is read-only, as {reason}") for rule in rules)
+        for rule in rules:
+            self._warnings.append(printable(f"{rule.path} is read-only in this jail, as {reason}"))
 
     def take_warnings(self) -> list[str]:
         taken, self._warnings = self._warnings, []

@@ -9,7 +9,6 @@ from jail.features.images.plan.settings import DPKG_HAS_RUN
 from jail.features.images.storage import rights
 from jail.features.images.storage.store import Image
 from jail.linux import locks
-from jail.linux.descriptors import close_all
 from jail.owner.launcher import Launcher
 from jail.owner.part import Finished, Login, Opening, Part
 from jail.protocol.client import OpenFile
@@ -32,7 +31,8 @@ class Users(Part):
         self._tools = rights.Tools(plan.spec.bwrap[0], plan.spec.id_maps)
         self._loan: locks.Lock | None = None
         self._warnings: list[str] = []
-        self._has_warned_of_apt = False
+        self._shm: int | None = None  # The jail's /dev/shm, where root is its only user.
+        self._has_apt_run = self._has_warned_of_apt = False
 
     def _lend(self, supplied: Supplied) -> None:
         trees = list(filter(None, [supplied.upper_directory, supplied.home_directory]))
@@ -42,6 +42,8 @@ class Users(Part):
     def start(self, launcher: Launcher) -> None:
         self._launcher = launcher
         self._lend(launcher.supplied)
+        if self._plan.facts.get(subordinate.Lack):
+            self._shm = launcher.call(OpenFile(os.path.dirname(DPKG_HAS_RUN), "list"))[1][0]
         ids = self.login(None).ids  # An unknown user stops the launch.
         self._is_another_user = bool(ids and ids[0])
         if self._is_another_user and self._plan.profile.has_lasting_home:
@@ -77,18 +79,18 @@ class Users(Part):
         with open(fd, "rb") as file:
             return os.fsdecode(file.read(_LARGEST_FILE))
 
-    def _exists(self, path: str) -> bool:
-        try:
-            close_all(self._launcher.call(OpenFile(path, "read"))[1])
-        except (JailError, OSError):  # The jail may have ended.
-            return False
-        return True
+    def _look_for_apts_mark(self) -> None:
+        """By descriptor, since another part may close the jail before `review`."""
+        if self._shm is not None:
+            name = os.path.basename(DPKG_HAS_RUN)
+            self._has_apt_run |= os.access(name, os.F_OK, dir_fd=self._shm, follow_symlinks=False)
 
     def review(self, finished: Finished, mark: int) -> None:
         lack = self._plan.facts.get(subordinate.Lack)
         if lack and finished.ending.exit_code and _NEEDED_A_USER.search(finished.output[1][-4096:]):
             finished.warnings.append(f"root is this jail's only user, as {lack}")
-        if lack and not self._has_warned_of_apt and self._exists(DPKG_HAS_RUN):
+        self._look_for_apts_mark()
+        if self._has_apt_run and not self._has_warned_of_apt:
             self._has_warned_of_apt = True
             finished.warnings.append(
                 f"apt gave root any file that a package meant for another user, as {lack}"
@@ -104,6 +106,10 @@ class Users(Part):
             finished.warnings += self._warnings
 
     def close(self) -> None:
+        self._look_for_apts_mark()
+        if (shm := self._shm) is not None:
+            self._shm = None
+            os.close(shm)
         if self._loan:
             self._loan.release()
             try:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from jail.errors import SetupError
 from jail.features.secrets import judging, showing
 from jail.plan import walk
+from jail.plan.draft import UNSEARCHABLE
 from jail.plan.plan import Plan
 from jail.plan.planner import JailDraft, Planner
 from jail.plan.rules import Access, Rank, ancestors, decide, within
@@ -49,9 +50,7 @@ class SecretPlanner(Planner):
         self._hidden = {rule.path for rule in draft.rules if rule.access == Access.HIDE}
         for directory in filter(self._is_searched, sorted(self._walk.unsearchable)):
             host.depend_on_names(directory)  # A container's data, or a trick with `chmod`.
-            draft.restrict(
-                directory, Access.HIDE, "it cannot be searched for secrets", Rank.SAFEGUARD
-            )
+            draft.restrict(directory, Access.HIDE, UNSEARCHABLE, Rank.SAFEGUARD)
         self._files = list(filter(self._is_searched, self._walk.files))
         self._check_count()
         templates = [
