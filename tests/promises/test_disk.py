@@ -8,6 +8,7 @@ import pytest
 from support import eventually, py, sh
 
 import jail
+from jail.features.limits.launcher_confined.disk import WriteCounts
 
 FILL = "for n in $(seq 40); do head -c 5000000 /dev/zero > {}/f$n; sleep 0.01; done"
 
@@ -87,6 +88,13 @@ def test_only_the_writer_is_ended():
         assert is_refused(j.run(["sh", "-c", FILL.format(".")]))
         j.run(["sleep", "0.1"], check=True)
         assert bystander.poll() is None
+
+
+def test_a_write_that_was_counted_before_it_was_measured_still_has_its_writer():
+    counts, writer, bystander = WriteCounts(), 1, 2
+    assert counts.explain(0, {writer: 5 << 20, bystander: 0}) == {writer}
+    assert counts.explain(5 << 20, {writer: 5 << 20, bystander: 4096}) == {writer}
+    assert counts.explain(5 << 20, {writer: 5 << 20, bystander: 4096}) == set()
 
 
 def test_write_file():

@@ -49,6 +49,25 @@ class Counted:
         return self._mounts.get(path, False)
 
 
+class WriteCounts:
+    """The bytes that each tag has ever written, as the kernel counted them after each look."""
+
+    def __init__(self) -> None:
+        self._earlier: tuple[Mapping[int, int], ...] = {}, {}  # The latest first.
+
+    def explain(self, growth: int, written: Mapping[int, int]) -> set[int]:
+        """The tags whose writing accounts for the growth between two looks, if any do.
+
+        The counts are read after a look. So the last ones can include what only this look saw.
+        """
+        earlier, self._earlier = self._earlier, (written, self._earlier[0])
+        for before in earlier:
+            lately = {tag: size - before.get(tag, 0) for tag, size in written.items()}
+            if (most := max(lately.values(), default=0)) > 0 and most * 4 >= growth:
+                return {tag for tag, size in lately.items() if size * 10 >= most}
+        return set()
+
+
 class DiskLimit:
     def __init__(self, spec: Spec, meter: Channel, init: int) -> None:
         """It waits for the first look, since a home or a resumed stage is not empty."""
@@ -61,7 +80,7 @@ class DiskLimit:
         self._looks: collections.deque[Callable[[], None] | None] = collections.deque()
         self._busy: set[int] = set()  # The tags of the commands that have run since the last look.
         self._activity: dict[int, tuple[int, float]] = {}
-        self._written: Mapping[int, int] = {}
+        self._written = WriteCounts()
         self._ceiling = self._first_excess = 0
         self.look()
         self.take_answer()
@@ -137,9 +156,7 @@ class DiskLimit:
 
     def writers(self, written: Mapping[int, int]) -> set[int]:
         """The tags that made the last growth, given the bytes that each has ever written."""
-        lately = {tag: size - self._written.get(tag, 0) for tag, size in written.items()}
-        most = max(lately.values(), default=0)
-        busy, self._busy, self._written = self._busy, set(), written
-        if most * 4 < self._growth:  # Empty files and fallocate do not show as writing.
-            return busy or set(self._activity)
-        return {tag for tag, size in lately.items() if size > 0 and size * 10 >= most}
+        busy, self._busy = self._busy, set()
+        if (tags := self._written.explain(self._growth, written)) or self._growth <= 0:
+            return tags
+        return busy or set(self._activity)  # Empty files and fallocate do not show as writing.

@@ -26,11 +26,14 @@ class DiskKeeper:
             activity[each.tag] = pids + pid, cpu + each.cpu
         self.disk.tick(activity)
 
-    def take_answer(self, usage: Mapping[int, Usage], by_the_dead: dict[int, int]) -> None:
+    def take_answer(self, by_the_dead: dict[int, int]) -> None:
         """`by_the_dead` has the bytes written by each command that has exited, by tag."""
         waiting, written = self.disk.take_answer(), dict(by_the_dead)
-        for pid, each in usage.items():
-            written[each.tag] = written.get(each.tag, 0) + processes.bytes_written(pid)
+        # Children first, since a parent that reaps one takes its count over.
+        for pid in sorted(processes.pids(), reverse=True):
+            if size := processes.bytes_written(pid):
+                tag = processes.tag(pid) or 0
+                written[tag] = written.get(tag, 0) + size
         writers = self.disk.writers(written)
         if self.disk.is_breached and not self._dying and not self._settling:
             self._dying = writers

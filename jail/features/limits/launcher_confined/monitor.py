@@ -99,7 +99,7 @@ class LimitMonitor:
         commands = self._supervisor.commands
         dead = {tag: c.reaped[1].ru_oublock * 512 for tag, c in commands.items() if c.reaped}
         try:
-            self._keeper.take_answer(self._watchdog.usage, dead)
+            self._keeper.take_answer(dead)
         except SetupError as error:
             self._supervisor.stop(str(error))
         if self._keeper.disk.is_runaway:
