@@ -17,6 +17,9 @@ JAIL = [sys.executable, "-m", "jail"]
 PYTHON = "/usr/bin/python3"
 # A jail's $no_proxy covers loopback. This curl sends the tests' servers to the proxy all the same.
 PROXIED_CURL = "curl --noproxy none"
+# Put around jail, with more options, it shows jail another host. AppArmor lets nothing that
+# /usr/bin/bwrap starts make a jail, so there the variable names a copy.
+OTHER_HOST = [os.environ.get("TEST_OUTER_BWRAP", "bwrap"), "--dev-bind", "/", "/"]
 LANDLOCK_CALLS = ("landlock_create_ruleset", "landlock_add_rule", "landlock_restrict_self")
 
 _FILTERED = """
@@ -36,7 +39,7 @@ def lacking(*calls, error="ENOSYS"):
 
 
 def without_cgroups():
-    return ["bwrap", "--dev-bind", "/", "/", "--tmpfs", "/sys/fs/cgroup", "--tmpfs", "/run"]
+    return [*OTHER_HOST, "--tmpfs", "/sys/fs/cgroup", "--tmpfs", "/run"]
 
 
 def need(present, what):

@@ -93,6 +93,7 @@ def run(mode: str, selection: list[str]) -> list[int]:
         return []
     if mode == "apparmor":
         subprocess.run(["apparmor_parser", "--replace", BWRAP_PROFILE], check=True)
+        ENVIRONMENT["TEST_OUTER_BWRAP"] = shutil.copy("/usr/bin/bwrap", "/opt/outer-bwrap")
     if mode != "service":
         settings = [] if mode == "units" else ["User=dev", "PAMName=login"]
         return [pytest(settings, mode, [*paths, *rest])]

@@ -4,7 +4,7 @@ import os
 import shutil
 
 import pytest
-from support import LANDLOCK_CALLS, lacking, without_cgroups
+from support import LANDLOCK_CALLS, OTHER_HOST, lacking, without_cgroups
 
 TOUCH = ("run", "-p", "dev", "--", "touch", "ran")
 
@@ -43,7 +43,7 @@ def test_without_bubblewrap_the_fix_is_named(cli, ws, tmp_path):
 
 
 def test_without_user_namespaces_the_fix_is_named(cli, ws):
-    under = ["bwrap", "--dev-bind", "/", "/", "--unshare-user", "--disable-userns"]
+    under = [*OTHER_HOST, "--unshare-user", "--disable-userns"]
     assert refused(cli(*TOUCH, under=under), ws, "user namespaces", "max_user_namespaces")
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support import PYTHON, git, make_repository, sh, tree
+from support import OTHER_HOST, PYTHON, git, make_repository, sh, tree
 
 import jail
 from jail.owner.owner import Owner
@@ -75,7 +75,7 @@ def test_what_is_planted_at_a_link_is_moved_aside(plant, home, ws):
 def test_what_is_planted_at_a_mount_point_is_moved_aside(cli, ws):
     """The caller's own home is /home/jail here, so its grants are mounted inside the jail's."""
     (ws / "data").write_text("granted")
-    under = ["bwrap", "--dev-bind", "/", "/", "--tmpfs", "/home", "--setenv", "HOME", "/home/jail"]
+    under = [*OTHER_HOST, "--tmpfs", "/home", "--setenv", "HOME", "/home/jail"]
     under += ["--setenv", "XDG_STATE_HOME", ws.parent / "state"]
     under += ["--bind", ws, "/home/jail/tools", "--bind", ws / "data", "/home/jail/file"]
     run = ["run", "-p", "dev", "--home", "one"]

@@ -11,7 +11,7 @@ import tempfile
 
 import images
 import pytest
-from support import JAIL, eventually, marker, sh, sleeping
+from support import JAIL, OTHER_HOST, eventually, marker, sh, sleeping
 
 import jail
 from jail.features.images import foreign, subordinate
@@ -397,7 +397,7 @@ def test_a_repository_with_another_users_files_runs_nothing_on_the_host(image, w
 
 def test_without_subordinate_ids_nothing_pretends(tmp_path):
     if os.getuid() == 0:  # Root needs no set-uid program, so take the programs away.
-        hidden = ["bwrap", "--dev-bind", "/", "/", "--ro-bind", "/dev/null", "/usr/bin/newuidmap"]
+        hidden = [*OTHER_HOST, "--ro-bind", "/dev/null", "/usr/bin/newuidmap"]
     command = [*hidden, *JAIL] if os.getuid() == 0 else ONE_USER
 
     def run(*words):

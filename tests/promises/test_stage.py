@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from support import lacking, make_repository, sh, tree
+from support import OTHER_HOST, lacking, make_repository, sh, tree
 
 import jail
 
@@ -185,7 +185,7 @@ def test_read_only_directories_are_applied_to_and_stay_read_only(cli, tmp_path, 
     shutil.copytree(ws, direct := tmp_path / "direct")
     sh(script, workspace=direct)
     stage = staged(script)
-    unprivileged = ["bwrap", "--unshare-user", "--uid", "1000", "--dev-bind", "/", "/"]
+    unprivileged = [*OTHER_HOST, "--unshare-user", "--uid", "1000"]
     assert cli("apply", "--yes", "new/a", under=unprivileged).returncode == 0
     for step in range(1, 40) if killed else [99]:
         if jail.stages():
@@ -196,17 +196,7 @@ def test_read_only_directories_are_applied_to_and_stay_read_only(cli, tmp_path, 
 
 def test_a_host_that_cannot_stage_refuses(ws):
     (ws / "mounted").mkdir()
-    under = [
-        "bwrap",
-        "--unshare-user",
-        "--uid",
-        "1000",
-        "--dev-bind",
-        "/",
-        "/",
-        "--tmpfs",
-        ws / "mounted",
-    ]
+    under = [*OTHER_HOST, "--unshare-user", "--uid", "1000", "--tmpfs", ws / "mounted"]
     command = [sys.executable, "-m", "jail", "run", "-p", "dev", "--stage", "touch", "ran"]
     for prefix, words in ((under, "overlayfs"), (lacking("setxattr"), "xattrs")):
         done = subprocess.run([*prefix, *command], capture_output=True, text=True)
