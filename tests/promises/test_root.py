@@ -162,6 +162,14 @@ def test_a_killed_jail_leaves_no_file_of_another_user(image, ws, home):
     assert [path.stat().st_uid for path in state.glob("stages/**/d/f")] == [os.getuid()]
 
 
+def test_a_loan_in_format_1_is_ended_by_prune(image, home, cli):
+    (state := home / ".local/state/jail").joinpath("loans").mkdir()
+    give_to_a_container(left := home / "lent/left", 0o700)
+    (state / "loans/0123456789ab").write_text(f'{{"version": 1, "trees": ["{left.parent}"]}}')
+    assert cli("prune", "--yes").returncode == 0
+    assert left.stat().st_uid == os.getuid() and not os.listdir(state / "loans")
+
+
 def test_what_a_container_makes_in_a_grant_keeps_its_owner(image, ws):
     with jail.Jail("dev", image=image, root=True) as j, rights.as_root() as container:
         script = "cd $0; mkdir -m 700 volume; touch volume/data log; chown -R 5:5 volume log"
