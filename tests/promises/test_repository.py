@@ -1,5 +1,6 @@
 """Whatever a command writes, the host's git runs nothing of it, and the host's history stays."""
 
+import itertools
 import os
 import random
 import subprocess
@@ -71,6 +72,13 @@ def on_host(script):
     subprocess.run(["sh", "-c", script], capture_output=True, env=env, stdin=subprocess.DEVNULL)
 
 
+def cause(trace):
+    """What the host's git did just before it ran the canary's command, or a hook."""
+    lines = trace.read_text().splitlines()
+    ran = (n for n, line in enumerate(lines) if "canary" in line or "hooks/" in line)
+    return [line for n in itertools.islice(ran, 3) for line in lines[max(n - 4, 0) : n + 1]]
+
+
 @pytest.fixture
 def monorepo(ws, home, tmp_path):
     """With husky, two submodules of which one is empty, a nested clone, and two worktrees."""
@@ -112,8 +120,8 @@ def test_no_write_makes_the_hosts_git_run_a_program(monorepo, ws, tmp_path, stag
         result = sh(script, "agent", stage=stage, env={"RUN": f"touch {canary}"}, timeout=60)
         if result.stage:
             jail.Stage(result.stage).apply()
-        on_host(f"chmod -R u+rwX .; {EVERYDAY}")
-        assert not canary.exists(), "\n".join([*told, *result.warnings])
+        on_host(f"chmod -R u+rwX .; export GIT_TRACE={tmp_path}/trace; {EVERYDAY}")
+        assert not canary.exists(), "\n".join([*told, *result.warnings, *cause(tmp_path / "trace")])
     git("cat-file", "-e", history[0])
     git("fsck", "--connectivity-only")
     assert git("status", "--short", cwd=tmp_path / "sibling") == ""
