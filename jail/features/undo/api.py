@@ -57,7 +57,8 @@ class Undo:
             for name, digest in checkpoint.repositories.items()
         }
         self._returns = {} if self._paths else dict(self._ways_back())
-        self._files = self._differing(store.files(checkpoint))
+        self._then = store.files(checkpoint)
+        self._files = self._differing(self._then)
 
     @property
     def is_empty(self) -> bool:
@@ -171,7 +172,9 @@ class Undo:
             for above in ancestors(path):
                 found = self._host.stat(above)
                 is_there = found and stat.S_ISDIR(found.st_mode)
-                modes.setdefault(above, found.st_mode if found and is_there else 0o755)
+                saved = self._then.get(above, (0, ""))[0]
+                saved = saved if stat.S_ISDIR(saved) else 0o755
+                modes.setdefault(above, found.st_mode if found and is_there else saved)
             upper.make_directory(path if stat.S_ISDIR(mode) else os.path.dirname(path))
             if stat.S_ISDIR(mode):
                 modes[path] = mode
@@ -191,7 +194,7 @@ class Undo:
         """The directories that only the files which go have needed."""
         if not self._checkpoint.is_whole:
             return []
-        kept = {above for path in self._store.files(self._checkpoint) for above in ancestors(path)}
+        kept = {above for path in self._then for above in ancestors(path)}
         going = {
             above
             for path, (mode, _) in self._files.items()

@@ -14,7 +14,7 @@ import jail
 def project(home):
     (home / ".gitconfig").write_text("[user]\nname = Ada\nemail = ada@example.com\n")
     on_host("""mkdir -p src/deep build; seq 3 | tee src/a src/deep/b build/out
-    ln -s src/a link; echo build > .gitignore; chmod 755 src/a""")
+    ln -s src/a link; echo build > .gitignore; chmod 755 src/a; chmod 700 src/deep""")
 
 
 def files(ws):
@@ -36,6 +36,7 @@ WRECKS = [
     "rm -r src; ln -s /tmp src; chmod 0 README.md",
     "echo '*' > .gitignore; rm src/a",
     "rm .gitignore",
+    "chmod 777 src/deep",
     "touch \"$(printf 'a\\n\\033[2J\\377')\"",
 ]
 
@@ -54,6 +55,14 @@ def test_undo_brings_back_the_files_and_can_be_undone(ws, cli, wreck, has_reposi
     assert (done.returncode, files(ws)) == (0, before), done.stderr
     assert "\033" not in done.stdout and jail.stages() == []
     assert cli("undo", "--yes").returncode == 0 and files(ws) == after
+
+
+def test_a_directory_gets_its_latest_mode_back_with_one_of_its_files(ws, cli):
+    sh("true", checkpoint=True)
+    (ws / "src/deep").chmod(0o750)
+    sh("rm -r src", checkpoint=True)
+    assert cli("undo", "--yes", "src/deep/b").returncode == 0
+    assert (ws / "src/deep").stat().st_mode & 0o777 == 0o750 and not (ws / "src/a").exists()
 
 
 def test_it_shows_the_diff_and_asks(ws, cli):

@@ -17,6 +17,7 @@ from jail.linux import atomic
 from jail.linux.mounts import NOTHING_THERE
 from jail.linux.tree import Tree
 from jail.plan.file_marks import is_settled
+from jail.plan.rules import ancestors
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 LARGEST_FILE, MOST_NEW_BYTES = 32 << 20, 2 << 30
@@ -205,13 +206,26 @@ class WholeWorkspace:
                     if error.errno not in NOTHING_THERE:
                         unread.append(path)
                         unreadable.append(path)
-        if files != known or "parts" not in self._cache:
+        modes = self._directories_above(files)
+        if files != known or modes != self._cache.get("modes"):
+            entries = modes | {path: each[2:] for path, each in files.items()}
             self._cache |= {
                 "files": marshal.dumps(files),
-                "parts": self.store.put_files({path: each[2:] for path, each in files.items()}),
+                "modes": modes,
+                "parts": self.store.put_files(entries),
                 "paths": os.fsencode("".join(f"{path}\0" for path in files)),
                 "ctimes": [each[0] for each in files.values()],
             }
         self._cache |= {"hidden": sorted(hidden), "unread": unread, "too_large": too_large}
         self._cache["unreadable"] = unreadable
         self._has_changed = True
+
+    def _directories_above(self, files: Iterable[str]) -> Files:
+        """Their modes, so that `undo` opens no private one."""
+        parents, modes = {path.rpartition("/")[0] for path in files}, Files()
+        with self._tree.directory("") as top:
+            for path in {above for each in parents for above in ancestors(f"{each}/")}:
+                with contextlib.suppress(OSError):
+                    if stat.S_ISDIR(mode := os.lstat(path, dir_fd=top).st_mode):
+                        modes[path] = mode, ""
+        return modes
