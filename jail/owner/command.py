@@ -55,6 +55,7 @@ class OwnedCommand(Command):
             self._timeout = None if run.timeout == "none" else float(run.timeout)
         self._final_message: Exited | NotSpawned | JailEnded | None = None
         self._give_up_at: float | None = None
+        self.until_started = contextlib.ExitStack()  # Closed once the launcher has answered.
         self._marks = reporter.marks()
         self._line = reporter.log.command(self.id, run.argv, self._cwd, run.env)
         self._is_recorded = False
@@ -86,6 +87,7 @@ class OwnedCommand(Command):
             return
         if isinstance(message, Started):
             self.started = True
+            self.until_started.close()
             self.tell(Started(self.id))
         elif isinstance(message, Suspended):
             self.tell(message)
@@ -101,6 +103,7 @@ class OwnedCommand(Command):
 
     def _end(self, final: Exited | NotSpawned | JailEnded) -> None:
         self._final_message, self._ended_at, self.ended = final, time.monotonic(), True
+        self.until_started.close()
         if isinstance(final, Exited) and final.jail_is_empty:
             self._launcher.is_vacated = True
         elif self._run.last:
@@ -159,6 +162,7 @@ class OwnedCommand(Command):
 
     def close(self) -> None:
         self.channel.close()
+        self.until_started.close()
         self._record_unreported("abandoned", 128 + signal.SIGKILL)
 
     def _record_unreported(self, what: str, exit_code: int) -> None:

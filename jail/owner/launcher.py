@@ -1,13 +1,15 @@
 """The owner's end of one jail's launcher."""
 
 import contextlib
+import fcntl
 import os
 import signal
 from collections.abc import Callable, Sequence
 
 from jail import interrupts
 from jail.errors import NotRunningError, SetupError, host_failures
-from jail.linux.calls import pidfd_open, pidfd_send_signal
+from jail.linux import locks
+from jail.linux.calls import memfd_create, pidfd_open, pidfd_send_signal
 from jail.linux.descriptors import closing, milliseconds, poller, readable
 from jail.linux.opener import Opener
 from jail.owner import forkserver
@@ -62,11 +64,14 @@ class _Descriptors:
     def __init__(self, control: Channel, init: int) -> None:
         self.control = control
         self.init = init  # A pidfd of the jail's first process, which dies only after every other.
+        self.uses: int | None = None  # A file to lock: see `Launcher.begin_use`.
         self._close = os.close  # `os` may be gone at exit.
 
     def __del__(self) -> None:
         self.control.close()
         self._close(self.init)
+        if self.uses is not None:
+            self._close(self.uses)
 
 
 class Launcher:
@@ -154,6 +159,31 @@ class Launcher:
             return True
         with contextlib.suppress(OSError):
             return sum(map(str.isdigit, os.listdir(f"/proc/{self.init_pid}/root/proc"))) <= 2
+        return False
+
+    def count_uses(self) -> None:
+        """Call before the jail's first use, or `is_idle` knows of none."""
+        assert self._descriptors is not None
+        self._descriptors.uses = memfd_create("jail-uses")
+
+    def _uses(self) -> locks.Lock | None:
+        """A lock, rather than a count, so that the uses of forked workers show too."""
+        held = self._descriptors
+        return locks.Lock(f"/proc/self/fd/{held.uses}") if held and held.uses is not None else None
+
+    def begin_use(self) -> contextlib.ExitStack:
+        """Close it once a command has its process, or a file method has ended."""
+        use = contextlib.ExitStack()
+        with host_failures("reach the jail"):
+            if lock := self._uses():
+                use.enter_context(lock.wait(fcntl.LOCK_SH))
+        return use
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it is empty, and no use has begun that has yet to reach it."""
+        with contextlib.suppress(OSError), self._uses() or contextlib.nullcontext() as lock:
+            return (lock is None or lock.take()) and self.is_empty
         return False
 
     def close(self, *, wait: bool) -> None:

@@ -172,6 +172,12 @@ class Owner(Link):
                 part.before_use(last)
 
     def start(self, run: client.Run, stdio: Sequence[int]) -> OwnedCommand:
+        with self.launcher.begin_use() as use:
+            command = self._start(run, stdio)
+            command.until_started.enter_context(use.pop_all())
+        return command
+
+    def _start(self, run: client.Run, stdio: Sequence[int]) -> OwnedCommand:
         self._before_use(last=run.last)
         if account := self.plan.spec.account:  # Else the command could not open /dev/stdout.
             for fd in stdio:
@@ -203,7 +209,10 @@ class Owner(Link):
 
     def request(self, request: Message, fds: Sequence[int] = ()) -> tuple[Message, list[int]]:
         with interrupts.deferred():
-            return self._answer_facts(request, fds) or self._answer_use(request)
+            if answer := self._answer_facts(request, fds):
+                return answer
+            with self.launcher.begin_use():
+                return self._answer_use(request)
 
     def _answer_facts(
         self, request: Message, fds: Sequence[int]

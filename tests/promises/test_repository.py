@@ -4,11 +4,13 @@ import itertools
 import os
 import random
 import subprocess
+import time
 
 import pytest
 from support import git, make_repository, sh, tree
 
 import jail
+from jail import places
 
 # What a user, an editor or a shell's prompt runs, in each directory.
 EVERYDAY = """
@@ -163,3 +165,38 @@ def test_three_commit_and_a_wreck_is_undone(monorepo, cli, ws, tmp_path):
     assert state() == before
     result = sh("git status --short", "agent")
     assert (result.stdout, result.warnings) == (before[1], [])
+
+
+PLANTED = f"{HELPERS}\nplant new/.git; sleep 1.5"
+
+
+def stays_harmless(tmp_path):
+    on_host("git -C new status")
+    return os.path.isdir("new") and not (tmp_path / "canary").exists()
+
+
+def test_a_command_that_is_slow_to_start_is_not_taken_for_the_user(ws, tmp_path):
+    """As behind a first checkpoint of a large workspace, or a locked audit log."""
+    make_repository(ws)
+
+    def delay(record):
+        time.sleep(2 * (record["action"] == "command"))
+
+    sh(PLANTED, env={"RUN": f"touch {tmp_path}/canary"}, on_record=delay, check=True)
+    assert stays_harmless(tmp_path)
+
+
+@pytest.mark.parametrize("was_used", [False, True])
+def test_nor_is_a_forked_workers(ws, tmp_path, was_used):
+    make_repository(ws)
+    with jail.Jail("dev", env={"RUN": f"touch {tmp_path}/canary"}) as j:
+        if was_used:
+            j.run(["true"])
+        if (worker := os.fork()) == 0:
+            try:
+                j.run(["sh", "-c", PLANTED])
+            finally:
+                os._exit(0)
+        os.waitpid(worker, 0)
+        assert stays_harmless(tmp_path)
+    assert not os.listdir(f"{places.state_dir()}/repositories/writers")

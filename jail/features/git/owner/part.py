@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import glob
 import os
 import shlex
 import threading
@@ -46,6 +47,7 @@ class PrivateRepositories(Part):
         self._lock, self._opener = threading.RLock(), Opener()
         self._watch: Watch | None = None
         self._marker: locks.Lock | None = None
+        self._marker_pid = os.getpid()  # Of the process that it belongs to.
         self._used_at, self._is_closed = 0.0, False
         self._is_just_built, self._cover_count = True, 0
         self._workspace: int | None = None  # It follows a rename.
@@ -57,6 +59,7 @@ class PrivateRepositories(Part):
         self._launcher, self._stage = launcher, launcher.supplied.upper_directory
         if not self._planned.setups:
             return
+        launcher.count_uses()
         self._finish_for_the_killed()
         for given in self._planned.setups:
             if given.is_staged:
@@ -133,7 +136,11 @@ class PrivateRepositories(Part):
         return self._lock if self._opener.is_this_process else contextlib.nullcontext()
 
     def _note_writing(self) -> None:
-        self._used_at = time.monotonic()
+        self._used_at, name = time.monotonic(), self._opening.jail_id
+        if not self._opener.is_this_process:  # The opener removes its own when it is idle.
+            name += f"-{os.getpid()}"
+            if self._marker_pid != os.getpid():
+                self._marker, self._marker_pid, self._trees[-1].own = None, os.getpid(), None
         for trees in self._trees:
             given = trees.setup
             if not given.is_staged and not trees.own:
@@ -150,15 +157,14 @@ class PrivateRepositories(Part):
                 else:
                     with trees.turn():
                         self._marker = writers.begin(
-                            given.state_dir, self._opening.jail_id, given.store, given.trees
+                            given.state_dir, name, given.store, given.trees
                         )
         if self._watch:
             self._watch.soon(_TIME_TO_WRITE)
 
     @property
     def _is_idle(self) -> bool:
-        """A jail that was used just now may be empty only because its command has yet to start."""
-        return time.monotonic() > self._used_at + _TIME_TO_WRITE and self._launcher.is_empty
+        return time.monotonic() > self._used_at + _TIME_TO_WRITE and self._launcher.is_idle
 
     def _look(self, *, is_between_commands: bool, everything: bool = False) -> None:
         is_idle = not is_between_commands and self._is_idle
@@ -258,9 +264,14 @@ class PrivateRepositories(Part):
             finished.close_jail()  # Which takes the last look.
         elif self._trees and not self._is_closed:
             with self._turn():
-                was_empty = self._launcher.is_empty
+                was_idle = self._launcher.is_idle
                 self._look(is_between_commands=True)
-                if was_empty and self._marker and self._opener.is_this_process and not self.failure:
+                if (
+                    was_idle
+                    and self._marker
+                    and self._marker_pid == os.getpid()
+                    and not self.failure
+                ):
                     self._trees[-1].own = None
                     writers.set_idle(self._marker, True)
         finished.changed += self._noticed.missing_scripts()
@@ -330,12 +341,15 @@ class PrivateRepositories(Part):
 
     def _last_look(self, trees: Trees) -> None:
         is_last = recovery.is_unused(trees.setup.store)
-        if self._marker or trees.setup.is_staged:
+        of_workers = [] if trees.setup.is_staged else glob.glob(f"{glob.escape(trees.marker)}-*")
+        if self._marker or of_workers or trees.setup.is_staged:
             if is_last and (trees.is_pending or not self._launcher.is_vacated):
                 trees.remove_stale_locks()
             trees.look(None, is_between_commands=True, is_quiet=True)
             self._report(trees)
             if trees.is_pending and not trees.setup.is_staged:
                 trees.setup.flag(setup.UNFINISHED, True)
+        for file in of_workers:
+            os.unlink(file)
         if is_last and not trees.setup.is_staged:
             recovery.tidy(trees)

@@ -174,8 +174,16 @@ class Trees:
 
     def _suspects(self) -> list[Writer]:
         found = writers.near(self.setup.state_dir, self.setup.trees)
-        others = [each for each in found if each.file != self.marker]
+        others = [
+            each._replace(is_alive=True, is_own=True) if self._is_workers(each) else each
+            for each in found
+            if each.file != self.marker
+        ]
         return [*others, self.own] if self.own else others
+
+    def _is_workers(self, writer: Writer) -> bool:
+        """Whether it is this very jail, as a forked worker uses it."""
+        return bool(self.marker) and writer.file.startswith(f"{self.marker}-")
 
     def sync(self, repository: PrivateRepository, ways: Ways, is_between_commands: bool) -> None:
         path = repository.place.path

@@ -2,7 +2,8 @@
 
 STATE/repositories/writers/ID exists from a jail's first command until a look that followed its last
 process. Its owner keeps it locked, so one that is not locked is of a jail that was killed. One
-with an execute bit is of a jail that is idle, and has looked.
+with an execute bit is of a jail that is idle, and has looked. A forked worker that uses the
+jail has a file of its own, ID-PID.
 """
 
 import contextlib
