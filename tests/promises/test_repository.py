@@ -7,7 +7,7 @@ import subprocess
 import time
 
 import pytest
-from support import git, make_repository, sh, tree
+from support import eventually, git, make_repository, sh, tree
 
 import jail
 from jail import places
@@ -183,6 +183,22 @@ def test_a_command_that_is_slow_to_start_is_not_taken_for_the_user(ws, tmp_path)
         time.sleep(2 * (record["action"] == "command"))
 
     sh(PLANTED, env={"RUN": f"touch {tmp_path}/canary"}, on_record=delay, check=True)
+    assert stays_harmless(tmp_path)
+
+
+def test_nor_is_what_a_forked_worker_left_running(ws, tmp_path):
+    make_repository(ws)
+    later = f"(until test -e go; do sleep .1; done {PLANTED}; touch done) >/dev/null 2>&1 &"
+    with jail.Jail("dev", env={"RUN": f"touch {tmp_path}/canary"}) as j:
+        if (worker := os.fork()) == 0:
+            try:
+                j.run(["sh", "-c", later])
+            finally:
+                os._exit(0)
+        os.waitpid(worker, 0)
+        sh("true")  # It clears up after the dead.
+        (ws / "go").touch()
+        assert eventually((ws / "done").exists)
     assert stays_harmless(tmp_path)
 
 

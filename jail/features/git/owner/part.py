@@ -96,7 +96,8 @@ class PrivateRepositories(Part):
         for writer in dead:
             recovery.finish(writer.store, self._tell)
             with contextlib.suppress(FileNotFoundError):
-                os.unlink(writer.file)
+                if not writer.is_workers or not os.path.isdir(writer.store):
+                    os.unlink(writer.file)
 
     def _open(self, given: Setup) -> None:
         os.makedirs(f"{given.state_dir}/repositories/stores", 0o700, exist_ok=True)

@@ -175,13 +175,13 @@ class Trees:
     def _suspects(self) -> list[Writer]:
         found = writers.near(self.setup.state_dir, self.setup.trees)
         others = [
-            each._replace(is_alive=True, is_own=True) if self._is_workers(each) else each
+            each._replace(is_alive=True, is_own=True) if self._is_own_worker(each) else each
             for each in found
             if each.file != self.marker
         ]
         return [*others, self.own] if self.own else others
 
-    def _is_workers(self, writer: Writer) -> bool:
+    def _is_own_worker(self, writer: Writer) -> bool:
         """Whether it is this very jail, as a forked worker uses it."""
         return bool(self.marker) and writer.file.startswith(f"{self.marker}-")
 

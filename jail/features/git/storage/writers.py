@@ -28,6 +28,11 @@ class Writer(NamedTuple):
     is_alive: bool
     is_own: bool = False  # The jail that is looking.
 
+    @property
+    def is_workers(self) -> bool:
+        """When a forked worker ends, its jail and its background commands can go on."""
+        return "-" in os.path.basename(self.file)
+
 
 Suspects = Callable[[], list[Writer]]  # Asked only when something new has come.
 
