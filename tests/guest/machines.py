@@ -39,7 +39,7 @@ _EMULATORS = {
     "amd64": ("qemu-system-x86_64 -M q35", "isa-serial"),
     "arm64": ("qemu-system-aarch64 -M virt -cpu cortex-a72", "pci-serial"),
 }
-PATIENCE = 3 * 60 * 60  # Emulated, each promise test takes seconds, and in several modes.
+PATIENCE = 6 * 60 * 60  # Emulated, one mode's promises take well over an hour.
 # With random addresses, the emulator translates every library again for each new process.
 _KERNEL_OPTIONS = "rw rootwait console=ttyS0 quiet panic=-1 mitigations=off norandmaps"
 
