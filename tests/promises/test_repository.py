@@ -1,5 +1,6 @@
 """Whatever a command writes, the host's git runs nothing of it, and the host's history stays."""
 
+import errno
 import itertools
 import os
 import random
@@ -11,6 +12,7 @@ from support import eventually, git, make_repository, sh, tree
 
 import jail
 from jail import places
+from jail.features.git.storage.trees import Trees
 
 # What a user, an editor or a shell's prompt runs, in each directory.
 EVERYDAY = """
@@ -183,6 +185,25 @@ def test_a_command_that_is_slow_to_start_is_not_taken_for_the_user(ws, tmp_path)
         time.sleep(2 * (record["action"] == "command"))
 
     sh(PLANTED, env={"RUN": f"touch {tmp_path}/canary"}, on_record=delay, check=True)
+    assert stays_harmless(tmp_path)
+
+
+def test_nor_is_what_the_last_look_failed_to_check(ws, tmp_path, cli, monkeypatch):
+    make_repository(ws)
+    look = Trees.look
+
+    def fail_once_planted(*arguments, **more):
+        if (ws / "new").exists():
+            raise OSError(errno.ENOSPC, "the disk is full")
+        look(*arguments, **more)
+
+    monkeypatch.setattr(Trees, "look", fail_once_planted)
+    result = sh(
+        f"{HELPERS}\nplant x; mkdir y; mv x y/.git; mv y new",
+        env={"RUN": f"touch {tmp_path}/canary"},
+    )
+    assert any("run `jail apply` before" in warning for warning in result.warnings)
+    cli("apply")
     assert stays_harmless(tmp_path)
 
 

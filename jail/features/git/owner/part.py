@@ -165,6 +165,7 @@ class PrivateRepositories(Part):
 
     @property
     def _is_idle(self) -> bool:
+        """For a moment after a use, a client may still be writing a file that it has opened."""
         return time.monotonic() > self._used_at + _TIME_TO_WRITE and self._launcher.is_idle
 
     def _look(self, *, is_between_commands: bool, everything: bool = False) -> None:
@@ -267,14 +268,10 @@ class PrivateRepositories(Part):
             with self._turn():
                 was_idle = self._launcher.is_idle
                 self._look(is_between_commands=True)
-                if (
-                    was_idle
-                    and self._marker
-                    and self._marker_pid == os.getpid()
-                    and not self.failure
-                ):
+                marker = self._marker if self._marker_pid == os.getpid() else None
+                if was_idle and marker and not self.failure:
                     self._trees[-1].own = None
-                    writers.set_idle(self._marker, True)
+                    writers.set_idle(marker, True)
         finished.changed += self._noticed.missing_scripts()
         finished.warnings += self.take_warnings()
         for path in self._noticed.live_files():
@@ -334,11 +331,24 @@ class PrivateRepositories(Part):
             for trees in self._trees:
                 with contextlib.suppress(JailError, OSError), trees.turn():
                     self._check_place(trees)
-                    self._last_look(trees)
+                    self._last_look_or_leave_marker(trees)
             if (workspace := self._workspace) is not None:
                 self._workspace = None
                 os.close(workspace)
             self._note_idle()
+
+    def _last_look_or_leave_marker(self, trees: Trees) -> None:
+        """An unlocked marker has the next jail finish the work, as if this one was killed."""
+        try:
+            self._last_look(trees)
+        except (JailError, OSError) as error:
+            if (marker := self._marker) and not trees.setup.is_staged:
+                self._marker = None
+                marker.release()
+                self._tell(
+                    f"what the command left in git could not be checked: {error}; "
+                    "run `jail apply` before you run git there"
+                )
 
     def _last_look(self, trees: Trees) -> None:
         is_last = recovery.is_unused(trees.setup.store)
