@@ -124,6 +124,7 @@ def test_acls_last_through_steps_stages_and_bases(allow):
     assert stored >= layers.ACLS and not [name for name in stored if "jail" in name]
 
 
+@slow
 def test_an_acl_that_a_build_would_lose_fails_it(allow, ws):
     build(WITH_ACLS, "first")
     for steps, problem in {
