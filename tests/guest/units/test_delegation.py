@@ -33,7 +33,8 @@ def test_each_command_of_a_unit_has_cgroups(user):
 
 def test_callers_that_race_to_divide_a_fresh_unit_all_win():
     script = f"{' '.join(RUN)} & " * 4 + "wait"
-    assert mechanisms(service([WORKER, "Delegate=yes"], ["sh", "-c", script])) == ["cgroup2"] * 4
+    done = service([WORKER, "Delegate=yes"], ["sh", "-c", script])
+    assert mechanisms(done) == ["cgroup2"] * 4, done.stderr
 
 
 def test_a_caller_in_a_subgroup_is_not_moved():
