@@ -161,7 +161,7 @@ class Launcher:
             return sum(map(str.isdigit, os.listdir(f"/proc/{self.init_pid}/root/proc"))) <= 2
         return False
 
-    def count_uses(self) -> None:
+    def track_uses(self) -> None:
         """Call before the jail's first use, or `is_idle` knows of none."""
         assert self._descriptors is not None
         self._descriptors.uses = memfd_create("jail-uses")

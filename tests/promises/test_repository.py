@@ -177,6 +177,15 @@ def stays_harmless(tmp_path):
     return os.path.isdir("new") and not (tmp_path / "canary").exists()
 
 
+def run_in_forked_worker(opened, script):
+    if (worker := os.fork()) == 0:
+        try:
+            opened.run(["sh", "-c", script])
+        finally:
+            os._exit(0)
+    os.waitpid(worker, 0)
+
+
 def test_a_command_that_is_slow_to_start_is_not_taken_for_the_user(ws, tmp_path):
     """As behind a first checkpoint of a large workspace, or a locked audit log."""
     make_repository(ws)
@@ -211,12 +220,7 @@ def test_nor_is_what_a_forked_worker_left_running(ws, tmp_path):
     make_repository(ws)
     later = f"(until test -e go; do sleep .1; done {PLANTED}; touch done) >/dev/null 2>&1 &"
     with jail.Jail("dev", env={"RUN": f"touch {tmp_path}/canary"}) as j:
-        if (worker := os.fork()) == 0:
-            try:
-                j.run(["sh", "-c", later])
-            finally:
-                os._exit(0)
-        os.waitpid(worker, 0)
+        run_in_forked_worker(j, later)
         sh("true")  # It clears up after the dead.
         (ws / "go").touch()
         assert eventually((ws / "done").exists)
@@ -229,11 +233,6 @@ def test_nor_is_a_forked_workers(ws, tmp_path, was_used):
     with jail.Jail("dev", env={"RUN": f"touch {tmp_path}/canary"}) as j:
         if was_used:
             j.run(["true"])
-        if (worker := os.fork()) == 0:
-            try:
-                j.run(["sh", "-c", PLANTED])
-            finally:
-                os._exit(0)
-        os.waitpid(worker, 0)
+        run_in_forked_worker(j, PLANTED)
         assert stays_harmless(tmp_path)
     assert not os.listdir(f"{places.state_dir()}/repositories/writers")

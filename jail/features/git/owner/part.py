@@ -59,7 +59,7 @@ class PrivateRepositories(Part):
         self._launcher, self._stage = launcher, launcher.supplied.upper_directory
         if not self._planned.setups:
             return
-        launcher.count_uses()
+        launcher.track_uses()
         self._finish_for_the_killed()
         for given in self._planned.setups:
             if given.is_staged:
@@ -96,7 +96,7 @@ class PrivateRepositories(Part):
         for writer in dead:
             recovery.finish(writer.store, self._tell)
             with contextlib.suppress(FileNotFoundError):
-                if not writer.is_workers or not os.path.isdir(writer.store):
+                if not writer.is_forked_worker or not os.path.isdir(writer.store):
                     os.unlink(writer.file)
 
     def _open(self, given: Setup) -> None:

@@ -78,7 +78,7 @@ def finish(store: str, tell: Callable[[str], None] = lambda _: None) -> Trees | 
             if each.store == store and not each.is_alive
         ]
         is_last = is_unused(store)
-        dead = [each for each in dead if is_last or not each.is_workers]
+        dead = [each for each in dead if is_last or not each.is_forked_worker]
         if is_last:
             trees.remove_stale_locks()
         for _ in range(2):  # The first learns of the submodules that the second hands over.

@@ -29,7 +29,7 @@ class Writer(NamedTuple):
     is_own: bool = False  # The jail that is looking.
 
     @property
-    def is_workers(self) -> bool:
+    def is_forked_worker(self) -> bool:
         """When a forked worker ends, its jail and its background commands can go on."""
         return "-" in os.path.basename(self.file)
 

@@ -116,7 +116,7 @@ def _beneath(layer: str) -> list[str]:
         return [f"{_LAYERS}/{link}" for link in file.read().split(":")]
 
 
-def _directorys_acls(tops: list[str], path: str) -> dict[str, bytes] | None:
+def _acls_of_directory(tops: list[str], path: str) -> dict[str, bytes] | None:
     """None unless these layers have a directory at `path`."""
     found = next((top + path for top in tops if os.path.lexists(top + path)), None)
     if found is None or not stat.S_ISDIR(os.lstat(found).st_mode):
@@ -138,7 +138,7 @@ def _check_copied(layer: str) -> None:
     for path, names in _walk(f"{layer}/diff") if beneath else ():
         mode = os.lstat(f"{layer}/diff{path}").st_mode
         default = directories.get(os.path.dirname(path), {}).get(_DEFAULT, b"")
-        if stat.S_ISDIR(mode) and (old := _directorys_acls(beneath, path)) is not None:
+        if stat.S_ISDIR(mode) and (old := _acls_of_directory(beneath, path)) is not None:
             directories[path], is_lost = old, not names >= old.keys()
         elif stat.S_ISDIR(mode):
             is_lost = bool(default) and _DEFAULT not in names
@@ -151,7 +151,7 @@ def _check_copied(layer: str) -> None:
 def _check_working_directory(layer: str, path: str) -> None:
     """An old buildah leaves it to a later step to make, or to the image's user."""
     tops, nearest = [f"{layer}/diff", *_beneath(layer)], (path := os.path.normpath(path))
-    while (acls := _directorys_acls(tops, nearest)) is None and nearest.strip("/"):
+    while (acls := _acls_of_directory(tops, nearest)) is None and nearest.strip("/"):
         nearest = os.path.dirname(nearest)
     if nearest != path and _DEFAULT in (acls or ()):
         _refuse_lost_acl(path)

@@ -9,7 +9,7 @@ from jail.features.covers.plan import planning
 from jail.features.images import foreign
 from jail.linux.opener import Opener
 from jail.owner.launcher import Launcher
-from jail.owner.part import Finished, Opening, Part
+from jail.owner.part import Opening, Part
 from jail.owner.watching import Watch
 from jail.plan import walk
 from jail.plan.draft import BARRED
@@ -96,9 +96,6 @@ class ForeignDirectories(Part):
     def take_warnings(self) -> list[str]:
         taken, self._warnings = self._warnings, []
         return taken[:_MOST_WARNINGS]
-
-    def review(self, finished: Finished, mark: int) -> None:
-        finished.warnings += self.take_warnings()
 
     def close(self) -> None:
         if watch := self._watch:
