@@ -72,6 +72,11 @@ class Walk:
             return {path: ctime for path, (ctime, _) in self.directories.items()}
 
     @property
+    def too_deep(self) -> list[str]:
+        """The directories below which it does not look, as their paths are too long."""
+        return [path for path in self.paths() if len(path) >= _LONGEST_PATH]
+
+    @property
     def work_trees(self) -> list[str]:
         """The directories that have a `.git`."""
         return self._having(_WORK_TREE)

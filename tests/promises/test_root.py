@@ -287,6 +287,17 @@ def test_an_earlier_jail_cannot_hide_one_behind_a_mode(image, ws, tmp_path, ordi
     assert os.listdir(top / "a/theirs") == []
 
 
+def test_nor_below_a_path_that_is_too_long_to_search(image, ws, tmp_path, ordinary_user):
+    give_to_a_container((top := tmp_path / "granted") / "a/theirs", 0o1777)
+    name, depth = "d" * 100, (3900 - len(str(top))) // 101
+    deep = "/".join([name] * depth)
+    sh(f"cd {top}; mkdir -p {deep}; mv a {deep}", write=[top], check=True)
+    script = f"cd {top}; touch beside; su al -c 'touch {deep}/a/theirs/f'"
+    result = sh(script, image=image, root=True, write=[top])
+    assert "Read-only" in result.stderr and (top / "beside").exists()
+    assert os.listdir(top / deep / "a/theirs") == []
+
+
 @pytest.mark.parametrize(
     ("mode", "acl", "is_unsafe"),
     [

@@ -42,6 +42,8 @@ class ForeignDirectories(Part):
             # Only now, since a command may take a directory's permissions away for a moment.
             barred = [path for each in self._walks for path in each.barred]
             self._protect(barred, BARRED)
+            too_deep = [path for each in self._walks for path in each.too_deep]
+            self._protect(too_deep, "its path is too long for jail to check what is below it")
             self._watch = Watch(self._look_meanwhile, is_urgent=lambda _: False)
 
     def before_use(self, last: bool) -> None:
