@@ -162,6 +162,16 @@ def test_a_named_port_is_the_hosts_until_the_jail_listens_there(serve):
     assert result.stdout == "hello 7\nTODO: write\n" and other.seen == []
 
 
+def test_the_gateway_takes_no_port_at_which_the_host_could_serve(serve):
+    """It would pass for the jail's own server there."""
+    server = serve()
+    result = sh(f"curl -sf {server.url}/hello >&2; cat /proc/net/tcp*", allow_host=[server.host])
+    assert result.stderr == "hello" and "gateway" in result.enforced
+    rows = [line.split() for line in result.stdout.splitlines()]
+    listening = {int(row[1].partition(":")[2], 16) for row in rows if row[3] == "0A"}
+    assert listening and not listening & set(range(1024, 61000))
+
+
 def test_a_jail_without_a_network_records_a_lookup_and_its_hint_works(internet, home):
     server = internet.serve()
     code = f"import http.client as c; c.HTTPConnection('site.test', {server.port}).connect()"

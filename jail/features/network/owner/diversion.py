@@ -17,7 +17,9 @@ from jail.linux import netfilter, routes
 from jail.policy.hosts import ANY_PORT
 
 _LOOPBACK: dict[int, str] = {socket.AF_INET: "127.0.0.1", socket.AF_INET6: "::1"}
-_CLOSED_PORT = 1
+# No service has these ports. One that the kernel picked could be that of a server which the jail
+# starts, or of the host's server that it may reach.
+_CLOSED_PORT, _GATEWAY_PORT = 1, 2
 
 
 class Way(enum.IntEnum):
@@ -45,7 +47,7 @@ def install(
         if _has_ipv6(routing):
             listeners.append(_listen(inside, socket.AF_INET6))
         netfilter.listen_to_queue(queue)
-        translations = _translations(listeners)
+        translations = _translations([listener.family for listener in listeners])
         try:
             netfilter.install(queue, _filters(loopback_ports, as_iptables=False), translations)
         except FileNotFoundError:
@@ -71,7 +73,7 @@ def _has_ipv6(routing: socket.socket) -> bool:
 def _listen(inside: Callable[[int], socket.socket], family: int) -> socket.socket:
     sock = inside(family)
     try:
-        sock.bind((_LOOPBACK[family], 0))
+        sock.bind((_LOOPBACK[family], _GATEWAY_PORT))
         sock.listen(1024)
         sock.setblocking(False)
     except BaseException:
@@ -92,15 +94,15 @@ def _filters(loopback_ports: Collection[int], *, as_iptables: bool) -> list[byte
     ]
 
 
-def _translations(listeners: list[socket.socket]) -> list[bytes]:
+def _translations(families: list[int]) -> list[bytes]:
     opens = netfilter.opens_a_connection()
     return [
         opens + netfilter.has_mark(Way.REFUSED) + netfilter.redirect(_CLOSED_PORT),
         *(
             opens
             + netfilter.has_mark(Way.GATEWAY)
-            + netfilter.is_family(listener.family)
-            + netfilter.redirect(listener.getsockname()[1])
-            for listener in listeners
+            + netfilter.is_family(family)
+            + netfilter.redirect(_GATEWAY_PORT)
+            for family in families
         ),
     ]
