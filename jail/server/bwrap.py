@@ -12,6 +12,9 @@ from jail.linux.proc import Ids
 from jail.protocol.spec import Spec
 
 _OPTIONAL_FLAGS = ("--disable-userns",)
+# `--args` gets this harmless option in two parts. If the fork server dies between them, bubblewrap
+# gives up on the first, and makes no child that nobody would clear up.
+_OPTION, _ITS_VALUE = b"--chdir\0", b"/\0"
 _flags: dict[tuple[str, int], tuple[str, ...]] = {}
 
 
@@ -77,6 +80,7 @@ class Bubblewrap:
         self._mapped, far_mapped = socket.socketpair()
         with far_line, far_info, far_args, far_mapped:
             self._lifeline.send(b"\0")
+            self._args_socket.send(_OPTION)
             # It gets our end of `info` too. Else our death would kill it with SIGPIPE, just when
             # its child is waiting for a go-ahead that would then never come.
             fds = [*[far_line.fileno()] * 3, far_info.fileno(), self._info.fileno()]
@@ -89,6 +93,8 @@ class Bubblewrap:
 
     def proceed(self) -> None:
         """Call once there is a launcher. Until then bubblewrap waits for the end of `--args`."""
+        with contextlib.suppress(ConnectionError):  # It has failed, as the launcher will report.
+            self._args_socket.send(_ITS_VALUE)
         self._args_socket.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:

@@ -145,6 +145,7 @@ class Server:
             try:
                 launcher.main(job, steps)
             except BaseException as error:
+                job.bubblewrap.end_if_orphaned()
                 job.control.offer(launcher.failure(error))
 
         try:

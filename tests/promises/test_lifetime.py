@@ -121,6 +121,31 @@ def test_bubblewrap_builds_nothing_until_a_launcher_could_clear_it_up():
         os.waitpid(bubblewrap.pid, 0)
 
 
+def test_bubblewrap_gives_up_if_the_fork_server_dies_before_there_is_a_launcher():
+    bubblewrap = Bubblewrap(plans.current(options.request("reader", None, {})).spec, {})
+    said = os.dup(bubblewrap.descriptors()[0])
+    bubblewrap.close()
+    with open(said, "rb", buffering=0) as lifeline:
+        assert b"bwrap" in lifeline.read(1000)  # A holder would have echoed the zero byte.
+    assert os.waitpid(bubblewrap.pid, 0)[1] != 0
+
+
+def test_a_launcher_that_fails_after_the_fork_servers_death_clears_up(tmp_path, monkeypatch):
+    """This bubblewrap kills the server, and then names a child that has no namespaces."""
+    mark = marker()
+    (fake := tmp_path / "bin").mkdir()
+    (fake / "bwrap").write_text(f"""#!/bin/sh
+        test "$1" = --help && exit
+        /bin/cat <&5 >/dev/null; /bin/sleep {mark} &
+        kill -9 $PPID; while test -e /proc/$PPID/fd/0; do :; done; /bin/sleep 0.01
+        echo '{{"child-pid":' $! '}}' >&3; printf '\\0'""")
+    (fake / "bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{fake}:{os.environ['PATH']}")
+    with pytest.raises(jail.SetupError):
+        jail.run(["true"])
+    assert eventually(lambda: not holding(mark), 10)
+
+
 def test_an_error_that_is_kept_keeps_no_descriptor():
     jail.run(["true"], "dev")
     before = psutil.Process().num_fds()

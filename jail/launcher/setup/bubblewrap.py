@@ -53,14 +53,21 @@ class Progress:
         self.pid, self._lifeline, self._info, self._mapped = pid, lifeline, info, mapped
         self._deadline, self._server = time.monotonic() + PATIENCE, os.getpid()
 
-    def _end_if_orphaned(self) -> None:
-        """If bubblewrap dies, with the server or alone, its child waits for ever for a go-ahead."""
-        has_server = os.getppid() == self._server
-        if not has_server or self._has_exited():
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.pid, signal.SIGKILL)
-        if not has_server:
+    def end_if_orphaned(self) -> None:
+        """With the fork server dead, nobody else would clear bubblewrap up."""
+        if os.getppid() != self._server:
+            self._kill()
             os._exit(0)  # Without a word, so that the caller tries again with a new server.
+
+    def _end_if_stuck(self) -> None:
+        """If bubblewrap dies, with the server or alone, its child waits for ever for a go-ahead."""
+        self.end_if_orphaned()
+        if self._has_exited():
+            self._kill()
+
+    def _kill(self) -> None:
+        with contextlib.suppress(OSError):
+            os.killpg(self.pid, signal.SIGKILL)
 
     def _has_exited(self) -> bool:
         """Its pid is still its own, as the server reaps it only after the launcher."""
@@ -70,7 +77,7 @@ class Progress:
     def wait_for_init(self, id_maps: IdMaps | None) -> int:
         """The pid of the jail's init, as soon as its user namespace has ids."""
         with self._info:
-            info = read_until(self._info.fileno(), b"}", self._deadline, self._end_if_orphaned)
+            info = read_until(self._info.fileno(), b"}", self._deadline, self._end_if_stuck)
         if not (match := _CHILD_PID.search(info)):
             self.wait_until_ready()
             raise SetupError(diagnosis.explain("it did not name its child"))
@@ -85,14 +92,14 @@ class Progress:
                     "see `jail doctor`"
                 ) from None
         while not proc.read(int(match[1]), "gid_map"):
-            self._end_if_orphaned()
+            self._end_if_stuck()
             if _wait(self._lifeline.fileno(), 0.001, self._deadline):
                 break
         return int(match[1])
 
     def wait_until_ready(self) -> None:
         """The holder's echo shows that set-up is over, and that init is still the same process."""
-        said = read_until(self._lifeline.fileno(), b"\0", self._deadline, self._end_if_orphaned)
+        said = read_until(self._lifeline.fileno(), b"\0", self._deadline, self._end_if_stuck)
         if not said.endswith(b"\0"):
-            self._end_if_orphaned()
+            self._end_if_stuck()
             raise SetupError(diagnosis.explain(said.decode(errors="replace").strip()))
