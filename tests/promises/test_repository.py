@@ -12,7 +12,7 @@ from support import eventually, git, make_repository, sh, tree
 
 import jail
 from jail import places
-from jail.features.git.storage.trees import Trees
+from jail.linux import atomic
 
 # What a user, an editor or a shell's prompt runs, in each directory.
 EVERYDAY = """
@@ -197,23 +197,25 @@ def test_a_command_that_is_slow_to_start_is_not_taken_for_the_user(ws, tmp_path)
     assert stays_harmless(tmp_path)
 
 
-def test_nor_is_what_the_last_look_failed_to_check(ws, tmp_path, cli, monkeypatch):
+@pytest.mark.parametrize("planted", ["y/.git", "y"], ids=["work tree", "bare"])
+def test_nor_is_what_a_full_disk_kept_from_being_checked(ws, tmp_path, cli, monkeypatch, planted):
+    """The look fails at the empty `.git` that comes first."""
     make_repository(ws)
-    look = Trees.look
+    write = atomic.write
 
-    def fail_once_planted(*arguments, **more):
-        if (ws / "new").exists():
+    def write_until_planted(*arguments, **more):
+        if (ws / "first").exists():
             raise OSError(errno.ENOSPC, "the disk is full")
-        look(*arguments, **more)
+        write(*arguments, **more)
 
-    monkeypatch.setattr(Trees, "look", fail_once_planted)
-    result = sh(
-        f"{HELPERS}\nplant x; mkdir y; mv x y/.git; mv y new",
-        env={"RUN": f"touch {tmp_path}/canary"},
-    )
-    assert any("run `jail apply` before" in warning for warning in result.warnings)
+    monkeypatch.setattr(atomic, "write", write_until_planted)
+    script = f"{HELPERS}\nplant {planted}; mv y new; mkdir -p first/.git"
+    result = sh(f"git tag early; {script}", env={"RUN": f"touch {tmp_path}/canary"})
+    on_host("cd new; git status; git update-ref refs/tags/x $(git hash-object -w /dev/null)")
+    assert (ws / "new").exists() and not (tmp_path / "canary").exists()
+    assert any("`jail apply` tries again" in warning for warning in result.warnings)
     cli("apply")
-    assert stays_harmless(tmp_path)
+    assert "early" in git("tag")
 
 
 def test_nor_is_what_a_forked_worker_left_running(ws, tmp_path):

@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import glob
 import os
 import shlex
 import threading
@@ -139,7 +138,7 @@ class PrivateRepositories(Part):
     def _note_writing(self) -> None:
         self._used_at, name = time.monotonic(), self._opening.jail_id
         if not self._opener.is_this_process:  # The opener removes its own when it is idle.
-            name += f"-{os.getpid()}"
+            name = writers.name_for_worker(name)
             if self._marker_pid != os.getpid():
                 self._marker, self._marker_pid, self._trees[-1].own = None, os.getpid(), None
         for trees in self._trees:
@@ -340,19 +339,20 @@ class PrivateRepositories(Part):
     def _last_look_or_leave_marker(self, trees: Trees) -> None:
         """An unlocked marker has the next jail finish the work, as if this one was killed."""
         try:
-            self._last_look(trees)
+            with trees.harmless_if_it_fails():
+                self._last_look(trees)
         except (JailError, OSError) as error:
             if (marker := self._marker) and not trees.setup.is_staged:
                 self._marker = None
                 marker.release()
                 self._tell(
-                    f"what the command left in git could not be checked: {error}; "
-                    "run `jail apply` before you run git there"
+                    f"not all that the command did in git has reached you: {error}; "
+                    "`jail apply` tries again"
                 )
 
     def _last_look(self, trees: Trees) -> None:
         is_last = recovery.is_unused(trees.setup.store)
-        of_workers = [] if trees.setup.is_staged else glob.glob(f"{glob.escape(trees.marker)}-*")
+        of_workers = [] if trees.setup.is_staged else writers.files_of_workers(trees.marker)
         if self._marker or of_workers or trees.setup.is_staged:
             if is_last and (trees.is_pending or not self._launcher.is_vacated):
                 trees.remove_stale_locks()

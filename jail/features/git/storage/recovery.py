@@ -71,7 +71,7 @@ def finish(store: str, tell: Callable[[str], None] = lambda _: None) -> Trees | 
     if given is None or given.is_staged or not given.is_in_place:
         return None
     trees = Trees(given, Ways(), tell)
-    with trees.turn():
+    with trees.turn(), trees.harmless_if_it_fails():
         dead = [
             each
             for each in writers.near(given.state_dir, given.trees)

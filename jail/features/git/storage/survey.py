@@ -1,5 +1,6 @@
 """Sorting what a search has found into private repositories, and remaking those of a jail's."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable
@@ -41,9 +42,8 @@ class Survey:
         self._exposed: set[str] = set()
         self._due: dict[str, float] = {}  # When the grace of each new `.git` ends.
         self.awaits_another_jail = False
-        self._has_renamed = self._has_company = (
-            False  # Company is another jail that may be at work.
-        )
+        self._has_renamed = False
+        self._has_company = False  # Whether another jail may be at work.
 
     def update(
         self, work_trees: list[str], bare: list[str], suspects: Suspects, *, is_quiet: bool
@@ -117,6 +117,37 @@ class Survey:
             if os.path.isdir(path := self._exposed.pop()):
                 self._disarm(path, self.record.get(path).get("obeyed"))
 
+    def set_aside_unvetted(
+        self, work_trees: list[str], bare: list[str], suspects: Suspects
+    ) -> bool:
+        """For when `update` has failed. True if it has renamed anything.
+
+        It needs no room, since a command can fill the disk on purpose.
+        """
+
+        def is_unvetted(path: str) -> bool:
+            is_left_to_us = (e.is_own or not e.is_alive for e in writers.of(suspects(), path))
+            return self._setup.may_write(path) and any(is_left_to_us) and not self.record.has(path)
+
+        self._has_renamed = False
+        for dot_git in (f"{top}/.git" for top in work_trees):
+            with contextlib.suppress(JailError, OSError):
+                if is_unvetted(dot_git):
+                    self._set_aside(dot_git, dot_git, "it could not be checked")
+        for path in bare:
+            with contextlib.suppress(JailError, OSError):
+                if is_unvetted(path) and path not in self.repositories:
+                    self._disarm(path, self.record.get(path).get("identity"))
+        self.check_exposed()
+        return self._has_renamed
+
+    def _set_aside(self, source: str, dot_git: str, why: object) -> None:
+        aside, self._has_renamed = vetting.set_aside(source), True
+        self._tell(
+            f"the host's git would obey {dot_git}, which a command may have made "
+            f"({why}); it is now {aside}"
+        )
+
     def _vet(self, top: str, now: str, suspects: list[Writer], is_quiet: bool) -> None:
         dot_git, is_own = f"{top}/.git", any(each.is_own for each in suspects)
         known = self.record.get(dot_git)
@@ -184,11 +215,7 @@ class Survey:
             return self._remake_linked(top, source, named, since_ns, is_quiet)
         except (JailError, OSError) as error:
             if HOST.stat(source):
-                aside, self._has_renamed = vetting.set_aside(source), True
-                self._tell(
-                    f"the host's git would obey {dot_git}, which a command may have made "
-                    f"({error}); it is now {aside}"
-                )
+                self._set_aside(source, dot_git, error)
             return False
 
     def _may_wait(self, git_dir: Tree, dot_git: str) -> bool:

@@ -172,18 +172,30 @@ class Trees:
         self._mount_now()
         self.note_waiting()
 
+    @contextlib.contextmanager
+    def harmless_if_it_fails(self) -> Iterator[None]:
+        """For the last look after a jail's commands. No other may come before the user runs git."""
+        try:
+            yield
+        except Exception:
+            if not self.setup.is_staged:
+                self._set_aside_unvetted()
+            raise
+
+    def _set_aside_unvetted(self) -> None:
+        (found := self.walk).refresh()
+        with found.opened_up():
+            while self.survey.set_aside_unvetted(found.work_trees, found.bare, self._suspects):
+                found.refresh()
+
     def _suspects(self) -> list[Writer]:
         found = writers.near(self.setup.state_dir, self.setup.trees)
         others = [
-            each._replace(is_alive=True, is_own=True) if self._is_own_worker(each) else each
+            each._replace(is_alive=True, is_own=True) if each.jails_file == self.marker else each
             for each in found
             if each.file != self.marker
         ]
         return [*others, self.own] if self.own else others
-
-    def _is_own_worker(self, writer: Writer) -> bool:
-        """Whether it is this very jail, as a forked worker uses it."""
-        return bool(self.marker) and writer.file.startswith(f"{self.marker}-")
 
     def sync(self, repository: PrivateRepository, ways: Ways, is_between_commands: bool) -> None:
         path = repository.place.path

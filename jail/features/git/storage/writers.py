@@ -8,6 +8,7 @@ jail has a file of its own, ID-PID.
 
 import contextlib
 import fcntl
+import glob
 import os
 import stat
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ from jail.linux import locks
 from jail.plan.rules import within
 
 _IDLE = stat.S_IXUSR
+_BEFORE_PID = "-"
 
 
 class Writer(NamedTuple):
@@ -29,9 +31,15 @@ class Writer(NamedTuple):
     is_own: bool = False  # The jail that is looking.
 
     @property
+    def jails_file(self) -> str:
+        """That of the process which opened its jail."""
+        top, name = os.path.split(self.file)
+        return f"{top}/{name.partition(_BEFORE_PID)[0]}"
+
+    @property
     def is_forked_worker(self) -> bool:
         """When a forked worker ends, its jail and its background commands can go on."""
-        return "-" in os.path.basename(self.file)
+        return self.file != self.jails_file
 
 
 Suspects = Callable[[], list[Writer]]  # Asked only when something new has come.
@@ -39,6 +47,14 @@ Suspects = Callable[[], list[Writer]]  # Asked only when something new has come.
 
 def directory(state_dir: str) -> str:
     return f"{state_dir}/repositories/writers"
+
+
+def name_for_worker(jail_id: str) -> str:
+    return f"{jail_id}{_BEFORE_PID}{os.getpid()}"
+
+
+def files_of_workers(jails_file: str) -> list[str]:
+    return glob.glob(f"{glob.escape(jails_file)}{_BEFORE_PID}*")
 
 
 def begin(state_dir: str, jail_id: str, store: str, trees: list[str]) -> locks.Lock:
