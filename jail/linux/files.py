@@ -1,4 +1,4 @@
-"""File calls that `os` lacks: see renameat2(2), and "Leases" in fcntl(2)."""
+"""File calls that `os` lacks: see renameat2(2), statfs(2), and "Leases" in fcntl(2)."""
 
 import ctypes
 import fcntl
@@ -10,11 +10,22 @@ from jail.linux.libc import syscall
 RENAME_NOREPLACE, RENAME_EXCHANGE = 1, 2
 # NFS, CIFS and SMB2 also refuse a lease whenever the server has not delegated the file.
 _REMOTE = (0x6969, 0xFF534D42, 0xFE534D42)
+_TMPFS = 0x01021994
 _AT_EMPTY_PATH = 0x1000
 
 
 def renameat2(old_dir: int, old: str, new_dir: int, new: str, flags: int) -> None:
     syscall("renameat2", old_dir, os.fsencode(old), new_dir, os.fsencode(new), flags, about=new)
+
+
+def _filesystem(fd: int) -> int:
+    statfs = (ctypes.c_long * 32)()
+    syscall("fstatfs", fd, ctypes.addressof(statfs))
+    return int(statfs[0])
+
+
+def is_on_tmpfs(fd: int) -> bool:
+    return _filesystem(fd) == _TMPFS
 
 
 def has_writer(fd: int) -> bool:
@@ -24,9 +35,7 @@ def has_writer(fd: int) -> bool:
         fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
         fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
     except BlockingIOError:
-        statfs = (ctypes.c_long * 32)()
-        syscall("fstatfs", fd, ctypes.addressof(statfs))
-        return statfs[0] not in _REMOTE
+        return _filesystem(fd) not in _REMOTE
     except OSError:
         return False
     return False

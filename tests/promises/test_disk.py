@@ -1,6 +1,6 @@
 """`limits.disk`. Each command stops by itself after a few hundred megabytes."""
 
-import subprocess
+import tempfile
 import time
 
 import images
@@ -83,9 +83,11 @@ def test_holes_links_and_tmp_do_not_count():
     assert sh(script, scratch=True, disk="4M").exit_code == 0
 
 
-def test_only_the_writer_is_ended(home):
-    if subprocess.check_output(["stat", "-fc%T", home]) == b"tmpfs\n":
-        pytest.skip("the kernel counts no writes to a tmpfs")
+@pytest.mark.parametrize("place", ["/var/tmp", "/dev/shm"], ids=["disk", "tmpfs"])
+def test_only_the_writer_is_ended(place, monkeypatch, request):
+    state = tempfile.TemporaryDirectory(dir=place)
+    request.addfinalizer(state.cleanup)
+    monkeypatch.setenv("XDG_STATE_HOME", state.name)
     with jail.Jail("task", disk="10M") as j:
         bystander = j.spawn(["sh", "-c", "while :; do sleep 0.01; done"])
         assert is_refused(j.run(["sh", "-c", FILL.format(".")]))

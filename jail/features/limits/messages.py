@@ -11,6 +11,7 @@ class MeasureDisk(Message):
 
 class DiskMeasured(Message):
     used: int
+    is_on_tmpfs: bool
 
 
 class DiskNotMeasured(Message):

@@ -33,9 +33,10 @@ def tag(pid: int) -> int | None:
     return int(fields[1]) if fields and fields[1].isdigit() else None
 
 
-def bytes_written(pid: int) -> int:
-    """To disk, with those of the children that it has reaped. 0 if it cannot be known."""
-    fields = proc.read(pid, "io").partition(b"\nwrite_bytes:")[2].split(None, 1)
+def bytes_written(pid: int, *, only_to_disk: bool) -> int:
+    """With those of the children that it has reaped. 0 if it cannot be known."""
+    label = b"\nwrite_bytes:" if only_to_disk else b"\nwchar:"
+    fields = proc.read(pid, "io").partition(label)[2].split(None, 1)
     return int(fields[0]) if fields else 0
 
 

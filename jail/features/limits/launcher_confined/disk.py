@@ -75,7 +75,7 @@ class DiskLimit:
         self.limit, self.meter, self._init = spec.limits.disk, meter, init
         self.counted = Counted(spec)
         self.used = self._free = 0
-        self._growth = 0
+        self._growth, self.is_on_tmpfs = 0, False
         self._took = self._next_look = self._look_began = 0.0
         self._looks: collections.deque[Callable[[], None] | None] = collections.deque()
         self._busy: set[int] = set()  # The tags of the commands that have run since the last look.
@@ -143,6 +143,7 @@ class DiskLimit:
         self._took, self._look_began = now - self._look_began, now
         self._next_look = now + self._took * _REST
         self._growth, self.used = answer.used - self.used, answer.used
+        self.is_on_tmpfs = answer.is_on_tmpfs
         if self.is_over:
             self._ceiling = min(self._ceiling, self.used + SLACK)
         else:

@@ -31,7 +31,8 @@ class DiskKeeper:
         waiting, written = self.disk.take_answer(), dict(by_the_dead)
         # Children first, since a parent that reaps one takes its count over.
         for pid in sorted(processes.pids(), reverse=True):
-            if size := processes.bytes_written(pid):
+            # The kernel counts no write to a tmpfs as one to disk.
+            if size := processes.bytes_written(pid, only_to_disk=not self.disk.is_on_tmpfs):
                 tag = processes.tag(pid) or 0
                 written[tag] = written.get(tag, 0) + size
         writers = self.disk.writers(written)

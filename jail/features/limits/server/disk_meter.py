@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from jail.features.limits.launcher_confined.disk import LEAST_PER_FILE, Counted
 from jail.features.limits.messages import DiskMeasured, DiskNotMeasured, MeasureDisk
-from jail.linux import mappings, namespaces
+from jail.linux import files, mappings, namespaces
 from jail.linux.descriptors import closing
 from jail.protocol.channel import Channel
 from jail.protocol.spec import Spec, Supplied
@@ -29,12 +29,15 @@ def serve(launcher: Channel, spec: Spec, supplied: Supplied) -> None:
         tops.append(f"{supplied.upper_directory}/git/git")
     counted, proc = Counted(spec), None
     try:
+        in_state_dir = next(filter(None, (*stored, supplied.home_directory)))
+        with closing(os.open(in_state_dir, os.O_PATH)) as directory:
+            is_on_tmpfs = files.is_on_tmpfs(directory)
         while isinstance(request := launcher.receive()[0], MeasureDisk):
             if proc is None:
                 namespaces.take_rights_over(request.init)
                 proc = f"/proc/{request.init}/root/proc"
             used = _in_trees(tops) + _in_deleted_files(proc, counted)
-            launcher.send(DiskMeasured(used))
+            launcher.send(DiskMeasured(used, is_on_tmpfs))
     except OSError as error:
         launcher.offer(DiskNotMeasured(error.strerror or "it failed"))
 
