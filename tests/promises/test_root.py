@@ -11,7 +11,7 @@ import tempfile
 
 import images
 import pytest
-from support import JAIL, OTHER_HOST, eventually, marker, sh, sleeping
+from support import JAIL, OTHER_HOST, eventually, git, marker, sh, sleeping
 
 import jail
 from jail.features.images import foreign, subordinate
@@ -244,6 +244,17 @@ def test_a_directory_of_another_user_cannot_be_granted(image, ws, tmp_path, ordi
     with pytest.raises(jail.ProfileError, match=r"not yours; .* or grant this one read-only"):
         sh("true", image=image, root=True, write=[shared])
     assert sh(f"ls {shared}", image=image, root=True, read=[shared]).exit_code == 0
+
+
+@pytest.mark.parametrize("is_repository", [True, False])
+def test_one_inside_a_dot_git_gets_no_file(image, ws, ordinary_user, is_repository):
+    """The search leaves `.git` out, since no command writes to the host's."""
+    if is_repository:
+        git("init", "-q", "inner")
+    give_to_a_container(theirs := ws / "inner/.git/theirs", 0o1777)
+    script = "mkdir -m 1777 mine inner/.git/theirs; su al -c 'touch mine/f inner/.git/theirs/f'"
+    sh(script, image=image, root=True)
+    assert os.listdir(ws / "mine") == ["f"] and os.listdir(theirs) == []
 
 
 @pytest.mark.parametrize("mode", [0o1777, 0o755])

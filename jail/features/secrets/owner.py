@@ -3,17 +3,16 @@
 import contextlib
 import os
 import shlex
-import threading
 
-from jail.errors import JailError, SetupError
+from jail.errors import SetupError
 from jail.features.covers.owner.part import Covers
 from jail.features.secrets import judging
 from jail.features.secrets.plan.planning import WHY, PlannedSecrets
 from jail.linux import mounts
 from jail.linux.descriptors import close_all, closing
-from jail.linux.opener import Opener
+from jail.owner.guard import Guard
 from jail.owner.launcher import Launcher
-from jail.owner.part import Finished, Opening, Part
+from jail.owner.part import Finished, Opening
 from jail.owner.watching import Watch
 from jail.plan import walk
 from jail.plan.file_marks import is_settled
@@ -21,40 +20,37 @@ from jail.plan.host import Host
 from jail.plan.rules import Access, Rank, Rule, ancestors, within
 from jail.policy import secret_names
 from jail.policy.options import Request
-from jail.protocol.launcher import JailEnded
-from jail.text import printable
 
-_MOST_WARNINGS, _MOST_FOLLOWED = 10, 32
+_MOST_FOLLOWED = 32
 
 
-class Secrets(Part):
+class Secrets(Guard):
     can_wait = True
+    what_failed = "its secret files could not be kept hidden"
 
     def __init__(self, opening: Opening) -> None:
+        super().__init__(opening)
         self._plan = plan = opening.plan
         self._planned, self._began = plan.facts[PlannedSecrets], opening.began
         self._may_write_state = not opening.asked.hooks.is_unused
         self._covers = next(part for part in opening.parts if isinstance(part, Covers))
         self._state_dir = plan.host.resolve(plan.host.state_dir).path
-        self._lock, self._opener = threading.RLock(), Opener()
         self._done = set(self._planned.covered)  # The host's paths that need no more looks.
         self._done.update(
             r.origin or "" for r in plan.rules.values() if r.rank > Rank.WORKSPACE and not r.is_dir
         )
         self._hidden = {rule.origin for rule in plan.rules.values() if rule.access == Access.HIDE}
         self._judged: dict[str, tuple[int, int]] = {}  # The inode and ctime of each public file.
-        self._watch: Watch | None = None
+        self._public: list[str] = []  # The files that have nothing to hide so far.
         self._watched_version, self._is_just_built = -1, True
         self._unwritten: dict[str, tuple[int, int]] = {}  # A descriptor and mtime of each cover.
         self._unread: set[str] = set()  # Those of them that hide a variable's value.
-        self._warnings: list[str] = []
 
     @property
     def _walk(self) -> walk.Walk:
         return walk.shared(self._state_dir, [self._plan.workspace])
 
     def start(self, launcher: Launcher) -> None:
-        self._launcher = launcher
         if launcher.enforced.setdefault("secrets", "mounts") != "mounts":
             self._done.update(self._planned.masked)
         self._walk.refresh(since=self._began)
@@ -62,15 +58,15 @@ class Secrets(Part):
         with contextlib.suppress(OSError):  # It is only a cache.
             if self._may_write_state:
                 self._walk.save(self._state_dir)
-        self._open_covers()
-        self._watch = Watch(self._look_meanwhile, _is_urgent)
+        self._open_covers(launcher.init_pid)
+        self.begin_watching(launcher, _is_urgent)
 
-    def _open_covers(self) -> None:
+    def _open_covers(self, init: int) -> None:
         """Their times tell whether a command has read or written them."""
         covered = self._planned.covered
         rules = [r for r in self._plan.rules.values() if r.origin in covered and not r.visible]
         for rule in rules[:_MOST_FOLLOWED]:
-            path, root = rule.origin or "", f"/proc/{self._launcher.init_pid}/root"
+            path, root = rule.origin or "", f"/proc/{init}/root"
             with contextlib.suppress(OSError), closing(os.open(root, os.O_PATH)) as top:
                 fd = mounts.open_path(rule.path[1:], top)
                 self._unwritten[path] = fd, os.fstat(fd).st_mtime_ns
@@ -82,40 +78,24 @@ class Secrets(Part):
 
     def before_use(self, last: bool) -> None:
         if not (last and self._is_just_built):
-            self._look()
+            super().before_use(last)
         self._is_just_built = False
-        if self.failure:
-            raise SetupError(f"the jail has ended: {self.failure}")
+        self.raise_if_failed()
 
-    def _look_meanwhile(self) -> bool:
-        self._look(extend=True)
-        return False
+    def check(self, changed: set[str] | None) -> None:
+        self._walk.refresh(changed)
+        self._cover_new(is_launch=False)
 
-    def _look(self, *, extend: bool = False) -> None:
-        is_own = self._opener.is_this_process
-        with self._lock if is_own else contextlib.nullcontext():
-            if (watch := self._watch) is None or (changed := watch.take()) == set():
-                return
-            try:
-                self._walk.refresh(changed)
-                public = self._cover_new(is_launch=False)
-            except (JailError, OSError) as error:
-                self.failure = f"its secret files could not be kept hidden: {error}"
-                self._launcher.kill(JailEnded(self.failure))
-                return
-            if is_own and (extend or watch.is_complete):
-                is_same = watch.is_complete and self._walk.version == self._watched_version
-                self._watched_version = self._walk.version
-                watch.cover(
-                    [] if is_same else filter(self._is_searched, self._walk.paths()), public
-                )
+    def extend(self, watch: Watch) -> None:
+        is_same = watch.is_complete and self._walk.version == self._watched_version
+        self._watched_version = self._walk.version
+        watch.cover([] if is_same else filter(self._is_searched, self._walk.paths()), self._public)
 
     def _is_searched(self, path: str) -> bool:
         is_visible = not self._hidden or self._hidden.isdisjoint((path, *ancestors(path)))
         return is_visible and judging.is_searched(self._plan.workspace, path)
 
-    def _cover_new(self, *, is_launch: bool) -> list[str]:
-        """Returns the files that have nothing to hide so far."""
+    def _cover_new(self, *, is_launch: bool) -> None:
         files = [
             path for path in self._walk.files if path not in self._done and self._is_searched(path)
         ]
@@ -131,10 +111,10 @@ class Secrets(Part):
                 self._judged[path] = version if is_settled(found.st_ctime_ns) else (0, 0)
             if path not in self._done:
                 public.append(os.path.realpath(path))
-        if rules and not self._opener.is_this_process:
+        if rules and not self.opener.is_this_process:
             raise SetupError("a new one has come, which only the process that opened it can cover")
         self._covers.restrict(rules, is_told=True)
-        return public
+        self._public = public
 
     def _judge(self, path: str, templates: list[str], is_launch: bool) -> dict[Rule, str]:
         host, workspace = Host(), self._plan.workspace
@@ -143,7 +123,8 @@ class Secrets(Part):
             if not (is_live and (pid := judging.live_server(host, path))):
                 return {}
             self._done.add(path)
-            self._warn(None if is_launch else judging.server_warning(directory, pid))
+            if not is_launch:
+                self.warn(judging.server_warning(directory, pid))
             return {Rule(directory, Access.PROTECT, "", Rank.SAFEGUARD): ""}
         found = host.resolve(path)
         if not found.is_file or found.path in self._done or not within(found.path, workspace):
@@ -153,22 +134,14 @@ class Secrets(Part):
         names = [found.path, *judging.other_names(host, self._walk.paths(), found.path)]
         self._done.update((path, *names))
         if not is_launch:
-            self._warn(
+            self.warn(
                 f"{path} has gained values that git does not have, and jail cannot tell from whom, "
                 f"so it hides them now; to grant the file, add --write {shlex.quote(found.path)}"
             )
         return {Rule(name, Access.BLANK, WHY, Rank.SAFEGUARD, False): content for name in names}
 
-    def _warn(self, warning: str | None) -> None:
-        if warning and len(self._warnings) < _MOST_WARNINGS:
-            self._warnings.append(printable(warning))
-
-    def take_warnings(self) -> list[str]:
-        taken, self._warnings = self._warnings, []
-        return taken
-
     def review(self, finished: Finished, mark: int) -> None:
-        with self._lock if self._opener.is_this_process else contextlib.nullcontext():
+        with self.turn():
             now = {path: os.fstat(fd) for path, (fd, _) in self._unwritten.items()}
             written = [p for p, (_, at) in self._unwritten.items() if now[p].st_mtime_ns != at]
             read = [p for p in now if p in self._unread and p not in written and now[p].st_atime_ns]
@@ -183,13 +156,11 @@ class Secrets(Part):
     def _tell(self, what: str, paths: list[str], option: str) -> None:
         if names := [shlex.quote(os.path.relpath(path, self._plan.workspace)) for path in paths]:
             options = " ".join(f"{option} {name}" for name in names)
-            self._warn(f"the command {what.format(', '.join(names), options)}")
+            self.warn(f"the command {what.format(', '.join(names), options)}")
 
     def close(self) -> None:
-        if watch := self._watch:
-            watch.close()
-        with self._lock:
-            self._watch = None
+        super().close()
+        with self.turn():
             close_all([self._unwritten.pop(path)[0] for path in list(self._unwritten)])
 
 

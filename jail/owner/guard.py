@@ -1,0 +1,81 @@
+"""A part that keeps up a rule while the host changes a tree, or else ends the jail."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+
+from jail.errors import JailError, SetupError
+from jail.linux.opener import Opener
+from jail.owner.launcher import Launcher
+from jail.owner.part import Opening, Part
+from jail.owner.watching import Watch
+from jail.protocol.launcher import JailEnded
+from jail.text import printable
+
+_MOST_WARNINGS = 10
+
+
+class Guard(Part):
+    """It looks before each use, and from the watcher's thread in between."""
+
+    what_failed: str  # The start of the reason that it gives for ending a jail.
+
+    def __init__(self, opening: Opening) -> None:
+        self.opener, self._lock = Opener(), threading.RLock()
+        self._watch: Watch | None = None
+        self._warnings: list[str] = []
+
+    def check(self, changed: set[str] | None) -> None:
+        """Apply the rule to these directories, or to all if None. If it raises, the jail ends."""
+        raise NotImplementedError
+
+    def extend(self, watch: Watch) -> None:
+        """Have it cover what the last `check` has found."""
+        raise NotImplementedError
+
+    def begin_watching(self, launcher: Launcher, is_urgent: Callable[[str], bool]) -> None:
+        self._launcher, self._watch = launcher, Watch(self._look_meanwhile, is_urgent)
+
+    def turn(self) -> contextlib.AbstractContextManager[object]:
+        """A forked worker may have been born with the lock held."""
+        return self._lock if self.opener.is_this_process else contextlib.nullcontext()
+
+    def before_use(self, last: bool) -> None:
+        self._look(is_watcher=False)
+        self.raise_if_failed()
+
+    def raise_if_failed(self) -> None:
+        if self.failure:
+            raise SetupError(f"the jail has ended: {self.failure}")
+
+    def _look_meanwhile(self) -> bool:
+        self._look(is_watcher=True)
+        return False
+
+    def _look(self, *, is_watcher: bool) -> None:
+        with self.turn():
+            if (watch := self._watch) is None or (changed := watch.take()) == set():
+                return
+            try:
+                self.check(changed)
+            except (JailError, OSError) as error:
+                self.failure = f"{self.what_failed}: {error}"
+                self._launcher.kill(JailEnded(self.failure))
+                return
+            # The first watches are slow to set, so no command waits for them.
+            if self.opener.is_this_process and (is_watcher or watch.is_complete):
+                self.extend(watch)
+
+    def warn(self, warning: str) -> None:
+        if len(self._warnings) < _MOST_WARNINGS:
+            self._warnings.append(printable(warning))
+
+    def take_warnings(self) -> list[str]:
+        taken, self._warnings = self._warnings, []
+        return taken
+
+    def close(self) -> None:
+        if watch := self._watch:
+            watch.close()
+        with self._lock:
+            self._watch = None
