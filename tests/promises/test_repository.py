@@ -103,7 +103,12 @@ def monorepo(ws, home, tmp_path):
     assert (tmp_path / "sibling/src/a").exists()
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("TEST_STORY_SEEDS", "3"))))
+LATER_SEEDS = range(1, int(os.environ.get("TEST_STORY_SEEDS", "3")))
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in LATER_SEEDS)]
+)
 @pytest.mark.parametrize("stage", [False, True])
 def test_no_write_makes_the_hosts_git_run_a_program(monorepo, ws, tmp_path, stage, seed):
     chance, canary, told = random.Random(seed), tmp_path / "canary", []

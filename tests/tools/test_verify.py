@@ -128,7 +128,7 @@ REMOVALS = {
 }
 
 
-QUICK_REMOVALS = ("seccomp", "mounts", "network")
+QUICK_REMOVALS = ("seccomp",)
 
 
 @pytest.mark.parametrize(
@@ -167,6 +167,7 @@ def test_without_a_working_control_the_wall_gets_no_credit(
     assert (check.verdict, check.layer) == expected
 
 
+@pytest.mark.slow
 def test_verify_checks_the_proxy_and_notices_an_open_one(profile, monkeypatch):
     monkeypatch.setenv("TOKEN", "canary")
     path = profile('[[network.credentials]]\nenv = "TOKEN"\nhosts = ["example.com"]', "reader")

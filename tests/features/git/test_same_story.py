@@ -148,7 +148,8 @@ def killed_after(top, origin, script):
     ("version", "kind"),
     [
         *(("debian", kind) for kind in KINDS if kind != "reftable"),
-        *(("newest", kind) for kind in ("plain", "reftable", "submodules")),
+        ("newest", "reftable"),
+        *(pytest.param("newest", kind, marks=pytest.mark.slow) for kind in ("plain", "submodules")),
     ],
 )
 def test_a_story_ends_the_same_with_jails(tmp_path, home, monkeypatch, version, kind, seed):
