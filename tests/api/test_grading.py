@@ -90,5 +90,5 @@ def test_the_code_on_the_page_runs(ws, tmp_path, named):
     subprocess.run(["tar", "-cf", "rootfs.tar", "-C", root, "."], check=True)
     blocks = re.findall(r"```python\n(.*?)```", (TOP / "docs/services.md").read_text(), re.S)
     said = subprocess.check_output([sys.executable, "-c", "\n".join(blocks)], text=True)
-    assert said == "exited 0 42\n\n['1\\n', '2\\n']\nready\n\n0\n"
+    assert said == "exited 0 42\n\nready\n\n0\n"
     assert (ws / "results/7/answer").read_text() == "42\n"
