@@ -61,7 +61,9 @@ def hardening() -> list[str]:
     workspace = Path("/srv/tests")
     workspace.mkdir(exist_ok=True)
     shutil.chown(workspace, "jail-worker")
-    command = [JAIL, "unit", "-p", "dev", "-w", workspace, "--name", "tests", "true"]
+    # A unit for a profile without a network would also drop the packets to the gateway.
+    options = ["-p", "dev", "-w", str(workspace), "--allow-host", "example.com"]
+    command = [JAIL, "unit", *options, "--name", "tests", "true"]
     section = subprocess.check_output(command, text=True).split("[Service]")[1].split("[Install]")
     return [s for s in section[0].splitlines() if s and not s.startswith(("#", "Exec", "Restart"))]
 

@@ -111,4 +111,4 @@ def test_doctor_sees_cgroup2_and_the_gaps_of_this_kernel(cli):
     older = set()
     if os.uname().release.startswith("6.1."):
         older = {"landlock-rights", "landlock-signals", "binfmt_misc"}
-    assert gaps == {"landlock-sockets", *older}
+    assert gaps == {"landlock-sockets", *older, *["users"] * IN_SERVICE}
