@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jail.errors import ProfileError
+from jail.features.loopback import addresses
 from jail.policy.profile import Profile
 
 # Stands for a template's instance name. No argument or path can hold a NUL.
@@ -24,8 +25,9 @@ _SYSCALLS = (
     "landlock_create_ruleset landlock_add_rule landlock_restrict_self",
     "mincore pkey_alloc pkey_free pkey_mprotect",
 )
-# The address filter also binds the jail's own loopback.
-_NO_NETWORK = ("PrivateNetwork=yes", "IPAddressDeny=any", "IPAddressAllow=localhost")
+# The address filter also binds the connections within the jail.
+_WITHIN_THE_JAIL = " ".join(("localhost", *addresses.OWN))
+_NO_NETWORK = ("PrivateNetwork=yes", "IPAddressDeny=any", f"IPAddressAllow={_WITHIN_THE_JAIL}")
 _HARDENING = """\
 NoNewPrivileges=yes
 CapabilityBoundingSet=

@@ -10,6 +10,8 @@ import images
 import pytest
 from support import eventually
 
+from jail.features.loopback import addresses
+
 JAIL = "/usr/local/bin/jail"
 UNITS = Path("/etc/systemd/system")
 HOSTILE = [
@@ -101,6 +103,18 @@ def test_a_unit_with_network_reaches_the_named_port():
         with server.accept()[0] as connection:
             assert connection.recv(16) == b"hello\n"
     assert score("online.service") <= 3.0
+
+
+def test_in_a_unit_without_network_a_command_reaches_the_jails_own_address():
+    """As programs do that ask which addresses the machine has."""
+    ws = workspace("/srv/offline")
+    code = f"""import socket; server = socket.create_server(("", 8000))
+socket.create_connection(("{addresses.OWN[0]}", 8000), 10); open("reached", "w")"""
+    command = [JAIL, "unit", "-p", "dev", "-w", ws, "--name", "offline", "python3", "-c", code]
+    text = subprocess.check_output(command, text=True).replace("ExecStartPre=", "#")
+    (UNITS / "offline.service").write_text(text)
+    systemctl("start", "offline")
+    assert eventually((ws / "reached").exists, 60), journal("offline")
 
 
 def test_the_command_does_not_start_if_verify_fails():
