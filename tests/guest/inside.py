@@ -41,8 +41,13 @@ PLAIN = [
 BWRAP_PROFILE = "/usr/share/apparmor/extra-profiles/bwrap-userns-restrict"
 NOTHING_SELECTED = 5
 
-# These compare a call's fate in the jail with its fate outside, which the unit's filter blurs.
-UNFILTERED = "tests/promises/test_syscalls.py"
+# These run without the unit's filter. It blurs the comparison of a call's fate in the jail with
+# its fate outside, and it refuses ptrace.
+UNFILTERED = [
+    "tests/promises/test_syscalls.py",
+    "tests/promises/test_neighbours.py::test_a_tracer_cannot_hold_up_the_launcher",
+    "tests/promises/test_snapshots.py::test_nothing_is_written_during_the_copy",
+]
 FILTERS = ("SystemCall", "Restrict", "Lock", "ProtectClock", "ProtectKernel", "PrivateDevices")
 
 
@@ -100,11 +105,12 @@ def run(mode: str, selection: list[str]) -> list[int]:
         settings = [] if mode == "units" else ["User=dev", "PAMName=login"]
         return [pytest(settings, mode, [*paths, *rest])]
     settings = hardening()
-    apart = [p for p in paths if p.startswith(UNFILTERED)]
-    apart += [UNFILTERED] * any(UNFILTERED.startswith(p) and p != UNFILTERED for p in paths)
+    apart = [p for p in paths if p.startswith(tuple(UNFILTERED))]
     statuses = []
     if together := [p for p in paths if p not in apart]:
-        statuses.append(pytest(settings, mode, [*together, f"--ignore={UNFILTERED}", *rest]))
+        apart += [test for test in UNFILTERED if test.startswith(tuple(together))]
+        left_out = [f"--deselect={test}" for test in UNFILTERED]
+        statuses.append(pytest(settings, mode, [*together, *left_out, *rest]))
     if apart:
         lenient = [setting for setting in settings if not setting.startswith(FILTERS)]
         statuses.append(pytest(lenient, mode, [*apart, *rest]))
