@@ -31,6 +31,7 @@ def pytest_runtest_logreport(report):
     """A guest's run takes an hour, so it shows each failure at once."""
     if report.failed and "TEST_GUEST" in os.environ and "PYTEST_XDIST_WORKER" not in os.environ:
         print(f"\nFAILED {report.nodeid} after {report.duration:.0f} s\n{report.longreprtext}")
+        print(report.capstderr[-2000:])
 
 
 @pytest.fixture(autouse=True)

@@ -88,6 +88,8 @@ def test_a_host_key_that_only_the_jail_accepts_is_a_question(sshd, home, termina
 def test_each_kind_of_host_key_is_recognised(sshd, home, tmp_path, kind):
     key, known = sshd.directory / "host_key", home / ".ssh/known_hosts"
     if kind == "certificate":
+        if "TEST_GUEST" in os.environ:  # Debian 12's own is older than what setup.cfg asks for.
+            pytest.importorskip("cryptography", minversion="40")
         authority = make_key(tmp_path / "authority")
         certify = ["ssh-keygen", "-qhs", authority, "-I", "host", "-n", "localhost", f"{key}.pub"]
         subprocess.run(certify, check=True)

@@ -84,9 +84,10 @@ def test_a_tree_goes_in_and_comes_out_the_same(j, tmp_path):
     source = tmp_path / "source"
     (source / "a/empty").mkdir(parents=True)
     (source / "a/run").write_text("#!/bin/sh\n")
-    (source / "a/run").chmod(0o755)
+    within_umask = source.stat().st_mode
+    (source / "a/run").chmod(0o755 & within_umask)
     (source / os.fsdecode(b"odd \xff\n")).write_bytes(bytes(range(256)))
-    (source / os.fsdecode(b"odd \xff\n")).chmod(0o644)  # A download is for you alone to write.
+    (source / os.fsdecode(b"odd \xff\n")).chmod(0o644 & within_umask)
     (source / "link").symlink_to("a/run")
     j.upload(source, "/tmp/in")
     assert j.download("/tmp/in", tmp_path / "back/again").skipped == []
