@@ -41,14 +41,16 @@ PLAIN = [
 BWRAP_PROFILE = "/usr/share/apparmor/extra-profiles/bwrap-userns-restrict"
 NOTHING_SELECTED = 5
 
-# These run without the unit's filter. It blurs the comparison of a call's fate in the jail with
-# its fate outside, and it refuses ptrace.
+# These run without the unit's filters, which blur the comparison of a call's fate in the jail with
+# its fate outside, refuse ptrace, and hide the launcher from a test that watches it.
 UNFILTERED = [
     "tests/promises/test_syscalls.py",
+    "tests/promises/test_resting.py",
     "tests/promises/test_neighbours.py::test_a_tracer_cannot_hold_up_the_launcher",
     "tests/promises/test_snapshots.py::test_nothing_is_written_during_the_copy",
 ]
 FILTERS = ("SystemCall", "Restrict", "Lock", "ProtectClock", "ProtectKernel", "PrivateDevices")
+FILTERS += ("ProtectProc",)
 
 
 def install() -> None:
