@@ -99,7 +99,7 @@ def test_the_end_of_a_watched_process_ends_the_watch():
     activity, (near, far) = Activity(), Channel.pair()
     with near, far, subprocess.Popen(["sh", "-c", script], **pipes) as parent:
         parent.stdout.readline()
-        activity.watch(near, parent.pid, WatchActivity(7, parent.pid, 0.01))
+        activity.watch(near, WatchActivity(7, parent.pid, [], 0.01))
         answer, fds = far.receive(wait=False)
         close_all(fds)
         assert answer.pids
@@ -108,6 +108,27 @@ def test_the_end_of_a_watched_process_ends_the_watch():
         activity.look()
         answer, _ = far.receive(wait=False)
         assert (answer.serial, answer.pids, activity.due) == (7, [], None)
+
+
+def test_a_jail_rests_though_proc_hides_its_launcher(public_directory):
+    """As a unit's ProtectProc=invisible does."""
+    if os.getuid() != 0:
+        pytest.skip("only root can see what /proc hides")
+    hide = 'mount -t proc -o hidepid=invisible proc /proc && exec "$@"'
+    code = f"""import os, time, psutil
+if os.fork() == 0:
+    os.setgroups([]); os.setgid(65534); os.setuid(65534)
+    os.makedirs("{public_directory}/ws"); os.chdir("{public_directory}/ws")
+    os.execv({sys.executable!r}, [{sys.executable!r}, *"-m jail run -p dev sleep 30".split()])
+for _ in range(20):
+    launchers = [each for each in psutil.process_iter() if each.name() == "jail-launcher"]
+    before = [each.num_ctx_switches() for each in launchers]
+    time.sleep(1)
+    if before and before == [each.num_ctx_switches() for each in launchers]:
+        raise SystemExit(print("rested"))"""
+    under = ["unshare", "--mount", "--pid", "--fork", "sh", "-c", hide, "sh"]
+    env = os.environ | {"HOME": f"{public_directory}/home"}
+    assert subprocess.check_output([*under, sys.executable, "-c", code], env=env) == b"rested\n"
 
 
 def test_a_sample_outlives_the_jails_init(monkeypatch):

@@ -38,6 +38,8 @@ class WatchActivity(Message):
 
     serial: int
     init: int
+    # The launcher's children. Under a unit's ProtectProc=, the server could not list them.
+    commands: list[int]
     interval: float
 
 

@@ -58,7 +58,8 @@ class LimitMonitor:
         if self._keeper:
             self._keeper.tick(self._watchdog.usage)
         is_settled = not breach and (self._keeper is None or self._keeper.disk.is_settled)
-        self._watchdog.schedule(has_commands=bool(self._measures), may_rest=is_settled)
+        unreaped = [each.pid for each in self._supervisor.commands.values() if not each.reaped]
+        self._watchdog.schedule(unreaped, has_commands=bool(self._measures), may_rest=is_settled)
 
     def _end_culprit(self, breach: Breach) -> None:
         if breach.tag is None and self._supervisor.killings:  # A dying tree explains it.

@@ -33,7 +33,9 @@ class Rest:
         self.interval = self._watched = None
         self._ask_at = max(self._ask_at, time.monotonic() + _QUIET)
 
-    def is_allowed(self, pids: set[int], is_quiet: bool, interval: float) -> bool:
+    def is_allowed(
+        self, pids: set[int], commands: list[int], is_quiet: bool, interval: float
+    ) -> bool:
         """Call after each sample. The jail must not run unseen for more than `interval` seconds."""
         before, self._pids, now = self._pids, pids, time.monotonic()
         is_outdated = self.interval is not None and not 0.5 < self.interval / interval < 1.25
@@ -42,7 +44,7 @@ class Rest:
         elif self._watched is None and now >= self._ask_at:
             self.interval, self._ask_at = interval, now + _BETWEEN_REQUESTS
             self._serial += 1
-            self._server.offer(WatchActivity(self._serial, self._init, interval))
+            self._server.offer(WatchActivity(self._serial, self._init, commands, interval))
         return self._watched is not None
 
     def _is_any_unwatched(self) -> bool:

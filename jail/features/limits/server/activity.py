@@ -36,11 +36,11 @@ class Activity:
         # stopped or held up leaves no jail unwatched.
         self._alarm, self._alarm_at = calls.timerfd_create(), 0.0
 
-    def watch(self, link: Channel, launcher: int, request: WatchActivity) -> None:
+    def watch(self, link: Channel, request: WatchActivity) -> None:
         """If a process ends meanwhile there is no answer, and the launcher asks again."""
         self.forget(link)
         with contextlib.suppress(OSError):
-            pids = _descendants([launcher, request.init])
+            pids = request.commands + _descendants([*request.commands, request.init])
             clocks = list(map(_cpu_clock, pids))
             readings = list(map(time.clock_gettime_ns, clocks))
             answer = WatchingActivity(request.serial, [proc.pids(pid)[-1] for pid in pids])

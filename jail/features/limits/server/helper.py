@@ -48,7 +48,7 @@ class LimitHelper(Helper):
         if isinstance(news, OomKillsSeen):
             jail.facts.add(news)
         elif isinstance(news, WatchActivity):
-            self._activity.watch(jail.link, jail.launcher, news)
+            self._activity.watch(jail.link, news)
         elif isinstance(news, StopWatching):
             self._activity.forget(jail.link)
 
