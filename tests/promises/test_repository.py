@@ -220,7 +220,7 @@ def test_nor_is_what_a_full_disk_kept_from_being_checked(ws, tmp_path, cli, monk
     assert (ws / "new").exists() and not (tmp_path / "canary").exists()
     assert any("`jail apply` tries again" in warning for warning in result.warnings)
     cli("apply")
-    assert "early" in git("tag")
+    assert "early" in git("tag") and stays_harmless(tmp_path)
 
 
 def test_nor_is_what_a_forked_worker_left_running(ws, tmp_path):
