@@ -51,7 +51,7 @@ def _load(header: int, offset: int, length: int) -> bytes:
     return _expression("payload", _number(1, 1), where)
 
 
-def is_family(family: int) -> bytes:
+def _is_family(family: int) -> bytes:
     return _meta_is(_META_FAMILY, bytes([family]))
 
 
@@ -67,7 +67,7 @@ def opens_a_connection() -> bytes:
 
 def goes_to(family: int, prefix: bytes) -> bytes:
     offset = {AF_INET: 16, AF_INET6: 24}[family]
-    return is_family(family) + _load(_IP_HEADER, offset, len(prefix)) + _equals(prefix)
+    return _is_family(family) + _load(_IP_HEADER, offset, len(prefix)) + _equals(prefix)
 
 
 def goes_to_port(port: int) -> bytes:

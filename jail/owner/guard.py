@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Callable
 
-from jail.errors import JailError, SetupError
+from jail.errors import JailError
 from jail.linux.opener import Opener
 from jail.owner.launcher import Launcher
 from jail.owner.part import Opening, Part
@@ -37,24 +37,24 @@ class Guard(Part):
         self._launcher, self._watch = launcher, Watch(self._look_meanwhile, is_urgent)
 
     def turn(self) -> contextlib.AbstractContextManager[object]:
-        """A forked worker may have been born with the lock held."""
-        return self._lock if self.opener.is_this_process else contextlib.nullcontext()
+        return self.opener.holding(self._lock)
 
     def before_use(self, last: bool) -> None:
         self._look(is_watcher=False)
-        self.raise_if_failed()
 
-    def raise_if_failed(self) -> None:
-        if self.failure:
-            raise SetupError(f"the jail has ended: {self.failure}")
+    def look_everywhere(self) -> None:
+        """For the moment in which another part has opened the directories that a command barred."""
+        self._look(is_watcher=False, everywhere=True)
 
     def _look_meanwhile(self) -> bool:
         self._look(is_watcher=True)
         return False
 
-    def _look(self, *, is_watcher: bool) -> None:
+    def _look(self, *, is_watcher: bool, everywhere: bool = False) -> None:
         with self.turn():
-            if (watch := self._watch) is None or (changed := watch.take()) == set():
+            if (watch := self._watch) is None:
+                return
+            if (changed := None if everywhere else watch.take()) == set():
                 return
             try:
                 self.check(changed)

@@ -170,6 +170,8 @@ class Owner(Link):
         with host_failures("reach the jail"):
             for part in self.parts:
                 part.before_use(last)
+                if part.failure:
+                    raise SetupError(f"the jail has ended: {part.failure}")
 
     def start(self, run: client.Run, stdio: Sequence[int]) -> OwnedCommand:
         with self.launcher.begin_use() as use:

@@ -14,9 +14,8 @@ from jail.linux import inotify
 from jail.linux.descriptors import milliseconds, poller
 
 _ANY_FILE = inotify.MODIFY | inotify.DONT_FOLLOW | inotify.MASK_ADD
-_NAMES = inotify.CREATE | inotify.MOVED_TO | inotify.DONT_FOLLOW | inotify.MASK_ADD
-_OWNERS = _NAMES | inotify.ATTRIB
-_ALL = _OWNERS | _ANY_FILE | inotify.DELETE | inotify.MOVED_FROM
+_NAMES = inotify.CREATE | inotify.MOVED_TO | inotify.ATTRIB | inotify.DONT_FOLLOW | inotify.MASK_ADD
+_ALL = _NAMES | _ANY_FILE | inotify.DELETE | inotify.MOVED_FROM
 _SETTLING = 0.15  # Seconds after an event, since git writes several files in a row.
 _FIRST_LOOK, _FIRST_URGENT_LOOK = 0.25, 0.03  # A jail that ends sooner never pays for watches.
 _REST = 20  # Between looks, in multiples of the time that one takes, up to `_LONGEST_REST`.
@@ -53,6 +52,8 @@ class Watch:
         return changed
 
     def hear(self, watched: str, event: inotify.Event) -> None:
+        if event.mask == inotify.ATTRIB and self._masks.get(watched) == _NAMES:
+            return  # A file's mode or times. A directory's event also has ISDIR.
         path = f"{watched}/{event.name}" if event.name else watched
         is_directory = bool(event.name and event.mask & inotify.ISDIR)
         if is_directory or event.mask & inotify.IGNORED:  # The watch on that name is stale.
@@ -79,27 +80,32 @@ class Watch:
             self.due = due
             self._service.wake(self)
 
-    def cover(
-        self, names: Iterable[str], contents: Iterable[str], owners: Iterable[str] = ()
-    ) -> None:
-        """A path that is new to the watch counts as changed, as it may have just before.
+    def cover(self, names: Iterable[str], contents: Iterable[str] = ()) -> list[str]:
+        """Returns the paths that it has no permission to watch.
 
-        In the directories `names` only new names count, and in `owners` new owners and modes too.
-        In `contents`, which can be files, every change counts.
+        In the directories `names` only new names count, and the owners and modes of directories.
+        In `contents`, which can be files, every change counts. A path that is new to the watch
+        counts as changed, as it may have just before.
         """
-        wanted = dict.fromkeys(names, _NAMES) | dict.fromkeys(owners, _OWNERS)
-        wanted |= dict.fromkeys(contents, _ALL)
+        wanted, refused = dict.fromkeys(names, _NAMES) | dict.fromkeys(contents, _ALL), []
         with self._service.lock:
             try:
                 for path, mask in wanted.items():
-                    if self._masks.get(path, 0) < mask and self._service.watch(self, path, mask):
-                        self._masks[path] = mask
-                        self._note(path, seconds=0 if self.is_urgent else _SETTLING)
+                    try:
+                        self._add(path, mask)
+                    except PermissionError:
+                        refused.append(path)
                 self.is_complete = True
             except OSError:  # The user has no instance or watch left, so this jail is polled.
                 self.is_complete, self._changed = False, None
                 self._service.forget(self)
                 self._masks = {}
+        return refused
+
+    def _add(self, path: str, mask: int) -> None:
+        if self._masks.get(path, 0) < mask and self._service.watch(self, path, mask):
+            self._masks[path] = mask
+            self._note(path, seconds=0 if self.is_urgent else _SETTLING)
 
     def close(self) -> None:
         if self._service.pid == os.getpid():
@@ -153,7 +159,7 @@ class _Service:
             self.wake(None)
         try:
             number = inotify.add_watch(self._instance, path, mask)
-        except (FileNotFoundError, NotADirectoryError, PermissionError):
+        except (FileNotFoundError, NotADirectoryError):
             return False
         self._listeners.setdefault(number, {})[watch] = path
         return True

@@ -10,7 +10,7 @@ import os
 import stat
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from hashlib import sha256
 
 from jail.linux import atomic
@@ -42,6 +42,12 @@ def repositories_in(listed: bytes) -> tuple[list[str], list[str]]:
 def is_noted(directory: str, name: str) -> bool:
     is_secret = secret_names.kind(directory, name) is not None
     return is_secret or name == SERVERS_LOCK or secret_names.is_template(name)
+
+
+def _is_barred(found: os.stat_result) -> bool:
+    """Whether it is a directory of the user's that its mode keeps the user from searching."""
+    is_closed = stat.S_ISDIR(found.st_mode) and found.st_mode & 0o500 != 0o500
+    return is_closed and found.st_uid == os.geteuid() != 0
 
 
 class Walk:
@@ -135,7 +141,8 @@ class Walk:
                 self._checked_at = time.monotonic()
             known, lstat = self.directories, self._machine.lstat
             pending = [tree for tree in self._trees if tree not in known]
-            for path in list(known) if only is None else [path for path in only if path in known]:
+            # One that could not be searched may have been so because of a directory above it.
+            for path in list(known) if only is None else known.keys() & {*only, *self.unsearchable}:
                 try:
                     if lstat(path).st_ctime_ns != known[path][0]:
                         pending.append(path)
@@ -147,37 +154,40 @@ class Walk:
                 if path in self._trees or os.path.dirname(path) in known:
                     pending += self._list(path)
 
-    @contextlib.contextmanager
-    def opened_up(self) -> Iterator[bool]:
-        """Search the barred directories too, since git can enter one that cannot be listed.
+    def barred_among(self, is_wanted: Callable[[str], bool]) -> set[str]:
+        with self._lock:
+            return set(filter(is_wanted, self.barred))
 
-        Call while no command runs. Yields whether there were any, and restores their modes.
-        """
-        host, modes = Tree(""), dict[str, int]()
+    @contextlib.contextmanager
+    def opened_up(self, is_wanted: Callable[[str], bool]) -> Iterator[None]:
+        """Search these barred directories too, and restore their modes afterwards."""
+        host, tried, modes = Tree(""), set[str](), dict[str, int]()
         try:
-            while new := self.barred - modes.keys():
+            while new := self.barred_among(is_wanted) - tried:
+                tried |= new
                 for path in new:
-                    modes[path] = 0
                     with contextlib.suppress(OSError):
-                        modes[path] = os.lstat(path).st_mode
-                        host.chmod(path, stat.S_IMODE(modes[path]) | 0o700)
+                        if _is_barred(found := os.lstat(path)):
+                            modes[path] = stat.S_IMODE(found.st_mode)
+                            host.chmod(path, modes[path] | 0o700)
                 self.refresh()
-            yield bool(modes)
+            yield
         finally:
             for path in sorted(modes, reverse=True):
-                with contextlib.suppress(OSError):
-                    if stat.S_ISDIR(modes[path]):
-                        host.chmod(path, stat.S_IMODE(modes[path]))
+                with contextlib.suppress(OSError):  # Unless the user has just set another.
+                    if stat.S_IMODE(os.lstat(path).st_mode) == modes[path] | 0o700:
+                        host.chmod(path, modes[path])
 
     def _list(self, path: str) -> list[str]:
         """Returns the new subdirectories."""
         was_unsearchable = path in self.unsearchable
         self.barred.discard(path)
         self.unsearchable.discard(path)
+        self.version += path not in self.directories
         try:
             if not stat.S_ISDIR((found := self._machine.lstat(path)).st_mode):
                 raise NotADirectoryError
-            if found.st_mode & 0o500 != 0o500 and found.st_uid == os.geteuid() != 0:
+            if _is_barred(found):
                 self.barred.add(path)
                 raise PermissionError
             ctime = found.st_ctime_ns if is_settled(found.st_ctime_ns) else 0
@@ -193,7 +203,6 @@ class Walk:
         names = (name for name, is_dir in entries.items() if is_dir and name != ".git")
         below = (f"{path}/{name}" for name in names if len(path) < _LONGEST_PATH)
         children = tuple(below)
-        self.version += path not in self.directories
         for gone in set(self.directories.get(path, (0, ()))[1]).difference(children):
             self._forget(gone)
         self.directories[path], self._is_saved = (ctime, children), False

@@ -171,6 +171,16 @@ def test_chmod_does_not_keep_a_cover_from_coming_back(ws):
         assert sh("chmod 700 sub") == "[0]"
 
 
+@pytest.mark.parametrize("afterwards", ["true", "chmod 755 api"])
+def test_chmod_does_not_keep_a_new_secret_from_being_hidden(ws, tmp_path, afterwards):
+    (other := tmp_path / "other").mkdir()
+    with shell(write=[other]) as sh:
+        assert sh(f"sleep 1; mkdir -m 311 api; sleep 1; {afterwards}; sleep 1") == "[0]"
+        save(ws / "api/.env", "KEY=canary\n")
+        assert eventually(lambda: sh("grep -q canary api/.env") == "[1]")
+        assert sh("echo plain > api/notes; chmod 755 api; grep -q plain api/notes") == "[0]"
+
+
 def test_an_allowed_program_that_the_host_rebuilds_needs_a_new_jail(ws):
     subprocess.run(["install", "/usr/bin/false", ws / "tool"], check=True)
     with jail.Jail("reader", write=["."], allow_exec=["./tool"]) as j:

@@ -1,5 +1,6 @@
 """Whatever a command writes, the host's git runs nothing of it, and the host's history stays."""
 
+import contextlib
 import errno
 import itertools
 import os
@@ -8,7 +9,7 @@ import subprocess
 import time
 
 import pytest
-from support import eventually, git, make_repository, sh, tree
+from support import JAIL, eventually, git, make_repository, sh, tree
 
 import jail
 from jail import places
@@ -243,3 +244,73 @@ def test_nor_is_a_forked_workers(ws, tmp_path, was_used):
         run_in_forked_worker(j, PLANTED)
         assert stays_harmless(tmp_path)
     assert not os.listdir(f"{places.state_dir()}/repositories/writers")
+
+
+# The host's git can enter a directory that cannot be listed. Root lists all, so run these as a user.
+
+
+@pytest.mark.parametrize("has_company", [False, True])
+def test_a_killed_jail_hides_nothing_in_a_barred_directory(ws, tmp_path, has_company):
+    make_repository(ws)
+    script = f"{HELPERS}\nmkdir -m 311 new; plant new/.git; echo planted; sleep 60"
+    command = [*JAIL, "run", "-p", "dev", "--env", f"RUN=touch {tmp_path}/canary", "sh", "-c"]
+    with jail.Jail("dev") if has_company else contextlib.nullcontext():
+        with subprocess.Popen([*command, script], stdout=subprocess.PIPE) as owner:
+            assert owner.stdout.readline() == b"planted\n"
+            owner.kill()
+        assert eventually(lambda: not os.listdir(f"{places.state_dir()}/repositories/writers"))
+        assert stays_harmless(tmp_path)
+    assert (ws / "new").stat().st_mode & 0o777 == 0o311
+
+
+def test_nor_does_a_later_command(ws, tmp_path):
+    make_repository(ws)
+    with jail.Jail("dev", env={"RUN": f"touch {tmp_path}/canary"}) as j:
+        j.run(["mkdir", "-m", "311", "new"], check=True)
+        time.sleep(2.5)  # The jail goes idle.
+        j.run(["sh", "-c", f"{HELPERS}\nplant new/.git"], check=True)
+        assert stays_harmless(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "mkdir -m 311 a/b/new; sleep 1; plant a/b/new/.git",
+        "mkdir a/b/new; sleep 1; chmod 111 a; chmod 311 a/b/new; plant a/b/new/.git",
+        "mkdir a/b/new; sleep 1; cd a/b/new; chmod 0 ..; plant .git; sleep 1",
+    ],
+)
+def test_nor_does_a_command_that_runs_on(ws, tmp_path, script):
+    (ws / "a/b").mkdir(parents=True)
+    (ws / "new").symlink_to("a/b/new")
+    make_repository(ws)
+    with jail.Jail("dev", env={"RUN": f"touch {tmp_path}/canary"}) as j:
+        command = j.spawn(["sh", "-c", f"{HELPERS}\n{script}; echo planted; sleep 600"])
+        assert command.stdout.readline() == b"planted\n"
+        (ws / "a/b").chmod(0o755)
+        assert eventually((ws / "new/.git/description").exists)  # jail has made it afresh.
+        assert stays_harmless(tmp_path)
+
+
+def test_a_command_never_finds_its_barred_directory_open(ws):
+    watch = "end=$((SECONDS + 3)); while ((SECONDS < end)); do test -r d && echo open; done"
+    with jail.Jail("dev") as j:
+        assert j.run(["bash", "-c", f"mkdir -m 0 d; {watch}"]).stdout == b""
+
+        def is_left_alone():
+            before = (ws / "d").stat().st_ctime_ns
+            time.sleep(1)
+            return (ws / "d").stat().st_ctime_ns == before
+
+        assert eventually(is_left_alone)
+        assert j.run(["sh", "-c", "stat -c %a d; rmdir d"], check=True).stdout == b"0\n"
+
+
+@pytest.mark.parametrize("mode", ["311", "0"])
+def test_barring_a_clone_does_not_end_the_jail(ws, mode):
+    make_repository(ws)
+    with jail.Jail("dev") as j:
+        for script in ("git clone -q . new", f"chmod {mode} new", "sleep 1", "chmod 755 new"):
+            assert j.run(["sh", "-c", script], check=True).warnings == []
+        j.run(["git", "-C", "new", "tag", "later"], check=True)
+    assert git("tag", cwd=ws / "new") == "later\n"

@@ -80,7 +80,6 @@ class Secrets(Guard):
         if not (last and self._is_just_built):
             super().before_use(last)
         self._is_just_built = False
-        self.raise_if_failed()
 
     def check(self, changed: set[str] | None) -> None:
         self._walk.refresh(changed)
@@ -89,7 +88,9 @@ class Secrets(Guard):
     def extend(self, watch: Watch) -> None:
         is_same = watch.is_complete and self._walk.version == self._watched_version
         self._watched_version = self._walk.version
-        watch.cover([] if is_same else filter(self._is_searched, self._walk.paths()), self._public)
+        directories = [] if is_same else filter(self._is_searched, self._walk.paths())
+        if watch.cover(directories, self._public):  # Try those again when their modes change.
+            self._watched_version = -1
 
     def _is_searched(self, path: str) -> bool:
         is_visible = not self._hidden or self._hidden.isdisjoint((path, *ancestors(path)))

@@ -95,7 +95,7 @@ class Covers(Part):
     def _refresh(self) -> None:
         """Call before covers are checked, since a name that the host has made shows only now."""
         if self._overlay:
-            with self._lock if self._opener.is_this_process else contextlib.nullcontext():
+            with self._opener.holding(self._lock):
                 self._overlay.refresh()
 
     def before_use(self, last: bool) -> None:

@@ -20,6 +20,7 @@ from jail.features.git.storage.trees import Trees
 from jail.linux import locks
 from jail.linux.opener import Opener
 from jail.owner import plans
+from jail.owner.guard import Guard
 from jail.owner.launcher import Launcher
 from jail.owner.part import Finished, Opening, Part
 from jail.owner.watching import Watch
@@ -116,7 +117,14 @@ class PrivateRepositories(Part):
                 self._held_open.enter_context(locks.Lock(directory).wait(fcntl.LOCK_SH))
             given.save()
             os.utime(f"{given.store}/setup.json")  # For `jail prune`.
+        trees.while_opened_up = self._let_guards_look
         self._trees.append(trees)
+
+    def _let_guards_look(self) -> None:
+        """They cannot search a barred directory either, and the user may save a secret there."""
+        for part in self._opening.parts:
+            if isinstance(part, Guard):
+                part.look_everywhere()
 
     def hand_over(self, asked: Request) -> None:
         self._noticed, self._is_just_built = Noticed(self._plan), False
@@ -128,12 +136,10 @@ class PrivateRepositories(Part):
                     self._look(is_between_commands=True)
                 self._is_just_built = False
                 self._note_writing()
-        if self.failure:
-            raise SetupError(f"the jail has ended: {self.failure}")
 
     def _turn(self) -> contextlib.AbstractContextManager[object]:
-        """A forked worker may have been born with the lock held. The store's own lock serves it."""
-        return self._lock if self._opener.is_this_process else contextlib.nullcontext()
+        """A forked worker has only the store's own lock."""
+        return self._opener.holding(self._lock)
 
     def _note_writing(self) -> None:
         self._used_at, name = time.monotonic(), self._opening.jail_id
@@ -160,7 +166,11 @@ class PrivateRepositories(Part):
                             given.state_dir, name, given.store, given.trees
                         )
         if self._watch:
-            self._watch.soon(_TIME_TO_WRITE)
+            self._watch.soon(_JUST_NOW if self._is_blind else _TIME_TO_WRITE)
+
+    @property
+    def _is_blind(self) -> bool:
+        return any(trees.is_blind for trees in self._trees)
 
     @property
     def _is_idle(self) -> bool:
@@ -170,6 +180,8 @@ class PrivateRepositories(Part):
     def _look(self, *, is_between_commands: bool, everything: bool = False) -> None:
         is_idle = not is_between_commands and self._is_idle
         changed = self._watch.take() if self._watch and not everything else None
+        if self._is_blind:
+            changed = None
         for trees in self._trees:
             has_new_covers = len(self._covers.by_target) != self._cover_count
             if changed is None or changed or has_new_covers or trees.is_pending:
@@ -208,7 +220,11 @@ class PrivateRepositories(Part):
     def _extend_watch(self, watch: Watch) -> None:
         if self._opener.is_this_process:
             names = (path for trees in self._trees for path in trees.walk.paths())
-            watch.cover(names, (path for trees in self._trees for path in trees.closely_watched))
+            contents = (path for trees in self._trees for path in trees.closely_watched)
+            for path in watch.cover(names, contents):  # A command has barred it since the walk.
+                for trees in self._trees:
+                    walk = trees.walk
+                    trees.is_blind |= path in walk.directories and path not in walk.unsearchable
 
     def _report(self, trees: Trees) -> None:
         found = sorted(trees.survey.git_dirs)
@@ -248,7 +264,8 @@ class PrivateRepositories(Part):
             is_recent = (
                 self._marker is not None and time.monotonic() < self._used_at + 2 * _TIME_TO_WRITE
             )
-            return is_recent or any(trees.is_pending for trees in self._trees)
+            must_poll = self._is_blind and not is_idle
+            return is_recent or must_poll or any(trees.is_pending for trees in self._trees)
 
     def _note_idle(self) -> None:
         """Call after a look that began with the jail empty. What comes from now on is not ours."""

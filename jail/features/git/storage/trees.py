@@ -68,6 +68,9 @@ class Trees:
         self.have_settings_changed = False  # On the host.
         self.walk = walk.shared(given.state_dir, given.trees)
         self.walked_since: float | None = None  # For the next look, a walk since then will do.
+        self.is_blind = False  # Whether a command can write where no watch would hear it.
+        self.while_opened_up: Callable[[], None] = lambda: None
+        self._paused = paused
         self.survey = Survey(given, tell, self._make, self._cover_fresh, self._mount_now, paused)
         self.held = HeldDirectories(given, tell, self._mount_now)
         self._submodules = Submodules(given, self.survey, self._mount_now, paused)
@@ -134,20 +137,43 @@ class Trees:
         self, changed: Collection[str] | None, *, is_between_commands: bool, is_quiet: bool
     ) -> None:
         """Call in a `turn`. `changed` has the directories that may have; None stands for all."""
-        if is_between_commands and not self.setup.is_staged:
-            has_moved = self._remove_emptied_clones()
-            if (is_quiet and self._submodules.hand_over()) or has_moved:
-                changed = None
         self.walk.refresh(changed, since=self.walked_since)
         self.walked_since = None
-        may_open = is_quiet and is_between_commands and not self.setup.is_staged
-        with self.walk.opened_up() if may_open else contextlib.nullcontext() as has_opened:
-            self._look(None if has_opened else changed, is_between_commands, is_quiet)
+        self.is_blind = bool(self.walk.barred_among(self._is_in_reach))
+        # Opening up is itself a change that the watch hears, so an idle jail must stop doing it.
+        is_idle = is_quiet and not is_between_commands and not self.own
+        if not self.is_blind or is_idle:
+            self._look(changed, is_between_commands, is_quiet)
+            return
+        with self._opened_up():
+            self._look(None, is_between_commands, is_quiet)
+            self.while_opened_up()
+
+    def _is_in_reach(self, directory: str) -> bool:
+        """Whether a command's writes can land in it or below it, on the host."""
+        writable = (path for path, is_writable in self.setup.writable.items() if is_writable)
+        is_above = any(within(path, directory) for path in writable)
+        return not self.setup.is_staged and (is_above or self.setup.may_write(directory))
+
+    @contextlib.contextmanager
+    def _opened_up(self) -> Iterator[None]:
+        """The host's git can enter a directory that cannot be listed, so jail must search it too.
+
+        Commands are paused, so that they never see the other mode. Jails take turns, so that none
+        takes that mode for the one to restore.
+        """
+        turns = locks.Lock(f"{self.setup.state_dir}/repositories/stores")
+        with turns.wait(), self._paused(), self.walk.opened_up(self._is_in_reach):
+            yield
 
     def _look(
         self, changed: Collection[str] | None, is_between_commands: bool, is_quiet: bool
     ) -> None:
         is_live, suspects = not self.setup.is_staged, functools.cache(self._suspects)
+        if is_between_commands and is_live:
+            has_moved = self._remove_emptied_clones()
+            if (is_quiet and self._submodules.hand_over()) or has_moved:
+                self.walk.refresh(changed := None)
         while self.survey.update(
             self.walk.work_trees,
             self.walk.bare if is_live else [],
@@ -184,7 +210,7 @@ class Trees:
 
     def _set_aside_unvetted(self) -> None:
         (found := self.walk).refresh()
-        with found.opened_up():
+        with found.opened_up(self._is_in_reach):
             while self.survey.set_aside_unvetted(found.work_trees, found.bare, self._suspects):
                 found.refresh()
 

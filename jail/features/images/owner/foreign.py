@@ -43,10 +43,9 @@ class ForeignDirectories(Guard):
     def before_use(self, last: bool) -> None:
         if self.opener.is_this_process:  # A forked worker could mount nothing.
             super().before_use(last)
-        self.raise_if_failed()
 
     def extend(self, watch: Watch) -> None:
-        watch.cover([], [], owners=self._checked)
+        watch.cover(self._checked)
 
     def check(self, changed: set[str] | None) -> None:
         assert self._plan.spec.id_maps

@@ -98,14 +98,14 @@ class Watchdog:
         self._not_before = time.monotonic() + min((time.thread_time() - began) * 25, _LONGEST)
         return breach
 
-    def schedule(self, commands: list[int], *, has_commands: bool, may_rest: bool) -> None:
-        """`commands` has the host's pid of each that is not reaped yet."""
+    def schedule(self, unreaped: list[int], *, has_commands: bool, may_rest: bool) -> None:
+        """`unreaped` has commands' host pids. `has_commands` also counts those still to report."""
         now, safe = time.monotonic(), self._safe_interval()
         is_quiet = may_rest and not self._is_busy and not self.pause.is_on
         if not has_commands and not self._pids:
             self.rest.end()
             self.due = None
-        elif self.rest.is_allowed(self._pids, commands, is_quiet, safe):
+        elif self.rest.is_allowed(self._pids, unreaped, is_quiet, safe):
             self.due = now + _WHILE_RESTING
         else:
             self.due = max(self._not_before, now + min(safe, _WHILE_RUNNING))

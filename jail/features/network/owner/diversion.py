@@ -47,11 +47,10 @@ def install(
         if _has_ipv6(routing):
             listeners.append(_listen(inside, socket.AF_INET6))
         netfilter.listen_to_queue(queue)
-        translations = _translations([listener.family for listener in listeners])
         try:
-            netfilter.install(queue, _filters(loopback_ports, as_iptables=False), translations)
+            netfilter.install(queue, _filters(loopback_ports, as_iptables=False), _redirects())
         except FileNotFoundError:
-            netfilter.install(queue, _filters(loopback_ports, as_iptables=True), translations)
+            netfilter.install(queue, _filters(loopback_ports, as_iptables=True), _redirects())
         for address, _ in zip(addresses.OWN, listeners, strict=False):
             routes.add_default(routing, address)
     except BaseException:
@@ -94,15 +93,9 @@ def _filters(loopback_ports: Collection[int], *, as_iptables: bool) -> list[byte
     ]
 
 
-def _translations(families: list[int]) -> list[bytes]:
-    opens = netfilter.opens_a_connection()
+def _redirects() -> list[bytes]:
+    ports = {Way.REFUSED: _CLOSED_PORT, Way.GATEWAY: _GATEWAY_PORT}
     return [
-        opens + netfilter.has_mark(Way.REFUSED) + netfilter.redirect(_CLOSED_PORT),
-        *(
-            opens
-            + netfilter.has_mark(Way.GATEWAY)
-            + netfilter.is_family(family)
-            + netfilter.redirect(_GATEWAY_PORT)
-            for family in families
-        ),
+        netfilter.opens_a_connection() + netfilter.has_mark(way) + netfilter.redirect(port)
+        for way, port in ports.items()
     ]
