@@ -20,12 +20,14 @@ from jail.plan.machine import Machine
 from jail.plan.rules import within
 from jail.policy import secret_names
 
-_VERSION = 4
+_VERSION = 5
 _WORK_TREE, _BARE = ".git", "HEAD"  # What is noted for a directory of each kind.
 _VENV = "pyvenv.cfg"
 SERVERS_LOCK = "postmaster.pid"
 _MOST_SHARED = 16
-_LONGEST_PATH = 3800  # Git could not open its own files in a deeper one.
+# No longer path can be opened, by jail or by a git that seeks a repository.
+_PATH_MAX, _NAME_MAX = 4096, 255
+LONGEST_USABLE = 3800  # In a deeper directory, the paths of jail's own files might not fit.
 
 
 def record_of(state_dir: str, tree: str) -> str:
@@ -79,8 +81,8 @@ class Walk:
 
     @property
     def too_deep(self) -> list[str]:
-        """The directories below which it does not look, as their paths are too long."""
-        return [path for path in self.paths() if len(path) >= _LONGEST_PATH]
+        """The directories below which it may not see all, as the paths get too long."""
+        return [path for path in self.paths() if len(os.fsencode(path)) >= LONGEST_USABLE]
 
     @property
     def work_trees(self) -> list[str]:
@@ -200,9 +202,10 @@ class Walk:
         except OSError:
             self._forget(path)
             return []
+        if (room := _PATH_MAX - len(os.fsencode(f"{path}/"))) <= _NAME_MAX:
+            entries = {name: each for name, each in entries.items() if len(os.fsencode(name)) < room}
         names = (name for name, is_dir in entries.items() if is_dir and name != ".git")
-        below = (f"{path}/{name}" for name in names if len(path) < _LONGEST_PATH)
-        children = tuple(below)
+        children = tuple(f"{path}/{name}" for name in names)
         for gone in set(self.directories.get(path, (0, ()))[1]).difference(children):
             self._forget(gone)
         self.directories[path], self._is_saved = (ctime, children), False

@@ -314,3 +314,19 @@ def test_barring_a_clone_does_not_end_the_jail(ws, mode):
             assert j.run(["sh", "-c", script], check=True).warnings == []
         j.run(["git", "-C", "new", "tag", "later"], check=True)
     assert git("tag", cwd=ws / "new") == "later\n"
+
+
+@pytest.mark.parametrize("length", [3810, 4085, 4095])
+@pytest.mark.parametrize("planted", [".git", "."], ids=["work tree", "bare"])
+def test_nor_does_a_long_path_hide_a_repository(ws, tmp_path, planted, length):
+    """A link makes it easy to get there."""
+    make_repository(ws)
+    path = str(ws)
+    while len(path) < length - 120:
+        path += "/" + "d" * 100
+    path += "/" + "d" * (length - len(path) - 5) + "/a/b"
+    script = f"{HELPERS}\nmkdir -p {path}; ln -s {path} new; cd -P new; plant {planted}"
+    sh(f"{script}; echo K=1 > .env", env={"RUN": f"touch {tmp_path}/canary"}, check=True)
+    on_host("cd new; git status; git update-ref refs/tags/x $(git hash-object -w /dev/null)")
+    assert not (tmp_path / "canary").exists()
+    assert sh("true", check=True).warnings == []

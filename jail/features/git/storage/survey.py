@@ -13,7 +13,7 @@ from jail.features.git.storage.private import PrivateRepository
 from jail.features.git.storage.setup import Setup
 from jail.features.git.storage.writers import Suspects, Writer
 from jail.linux.tree import Tree
-from jail.plan import untrusted
+from jail.plan import untrusted, walk
 from jail.plan.rules import within
 
 Paused = Callable[[], AbstractContextManager[None]]  # Within it, the jail's commands stand still.
@@ -208,6 +208,8 @@ class Survey:
                 self.unsettled.add(dot_git)
             return False
         try:
+            if len(os.fsencode(top)) >= walk.LONGEST_USABLE:
+                raise JailError("its path is too long")
             if kind == "directory":
                 return self._remake_directory(top, source, is_quiet)
             if named is None:
