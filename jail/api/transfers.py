@@ -34,6 +34,13 @@ def _parent(path: str) -> Iterator[tuple[int, str]]:
         os.close(fd)
 
 
+def _completes_a_repository(path: str) -> bool:
+    """Git obeys the config of any directory that has a `HEAD`, and `objects` or `commondir`."""
+    directory, name = os.path.split(path)
+    others = {"head": ("objects", "commondir"), "objects": ("HEAD",), "commondir": ("HEAD",)}
+    return any(os.path.lexists(f"{directory}/{each}") for each in others.get(name.casefold(), ()))
+
+
 class _HostTree:
     """At and below `top`. A jail may be changing these same files, so no link is ever followed."""
 
@@ -70,6 +77,9 @@ class _HostTree:
         """Call before making `path`. Later runs must know that a jail chose what is there."""
         if not self._as_is and path != self._top and os.path.basename(path).lower() == ".git":
             raise Skip("your git would run what it names; download it by its own name if you must")
+        is_asked_for = os.path.dirname(path) == self._top and self._top.endswith(".git")
+        if not (self._as_is or is_asked_for) and _completes_a_repository(path):
+            raise Skip("your git would take its directory for a repository; as_is=True copies it")
         if not self._is_recorded and self._top in (path, os.path.dirname(path)):
             if path == self._top and os.path.isdir(path):
                 return  # The user's own directory. Each of its new entries is recorded.

@@ -8,11 +8,12 @@ import stat
 from collections.abc import Container, Iterator
 from typing import Literal
 
-from jail.linux import content
+from jail.linux import content, files
 from jail.linux.mounts import open_path
 
 Kind = Literal["file", "directory", "link", "special"]
 _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "link"}
+_NO_SUCH_FLAG = (errno.EINVAL, errno.ENOSYS)  # NFS and many FUSE filesystems rename with none.
 
 
 def kind_of(found: os.stat_result) -> Kind:
@@ -170,6 +171,31 @@ class Tree:
     def rename(self, source: str, target: str) -> None:
         with self.parent(source) as old, self.parent(target) as new:
             os.rename(old[1], new[1], src_dir_fd=old[0], dst_dir_fd=new[0])
+
+    def _rename_with(self, flag: int, source: str, target: str) -> bool:
+        """False if the filesystem lacks the flag."""
+        try:
+            with self.parent(source) as old, self.parent(target) as new:
+                files.renameat2(*old, *new, flag)
+        except OSError as error:
+            if error.errno in _NO_SUCH_FLAG:
+                return False
+            raise
+        return True
+
+    def move(self, source: str, target: str) -> None:
+        """Raises FileExistsError, and replaces nothing."""
+        if not self._rename_with(files.RENAME_NOREPLACE, source, target):
+            if self.stat(target):
+                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target)
+            self.rename(source, target)
+
+    def exchange(self, temporary: str, path: str) -> None:
+        """Where that takes three moves, `path` goes by way of the temporary name with a `~`."""
+        if not self._rename_with(files.RENAME_EXCHANGE, temporary, path):
+            self.move(path, f"{temporary}~")
+            self.move(temporary, path)
+            self.move(f"{temporary}~", temporary)
 
     def remove(self, path: str) -> None:
         """With all that is below it, if it is there."""

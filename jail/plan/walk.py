@@ -203,7 +203,9 @@ class Walk:
             self._forget(path)
             return []
         if (room := _PATH_MAX - len(os.fsencode(f"{path}/"))) <= _NAME_MAX:
-            entries = {name: each for name, each in entries.items() if len(os.fsencode(name)) < room}
+            entries = {
+                name: each for name, each in entries.items() if len(os.fsencode(name)) < room
+            }
         names = (name for name, is_dir in entries.items() if is_dir and name != ".git")
         children = tuple(f"{path}/{name}" for name in names)
         for gone in set(self.directories.get(path, (0, ()))[1]).difference(children):
@@ -213,15 +215,23 @@ class Walk:
         noted = [name for name, is_dir in entries.items() if not is_dir and is_noted(last, name)]
         if _VENV in entries:
             noted.append(_VENV)
-        if ".git" in entries:
-            noted.append(_WORK_TREE)
-        elif "HEAD" in entries and ("objects" in entries or "commondir" in entries):
-            noted.append(_BARE)
+        noted += self._kinds_of_repository(path)
         self._noted.pop(path, None)
         if noted:
             self._noted[path] = tuple(noted)
         # One that was swapped for another of its name has sent no event, so each is checked.
         return [child for child in children if not self._is_as_known(child)]
+
+    def _kinds_of_repository(self, path: str) -> Iterator[str]:
+        """It asks for each name as git does, since a filesystem may ignore case."""
+
+        def has(name: str) -> bool:
+            return self._machine.lexists(f"{path}/{name}")
+
+        if has(".git"):
+            yield _WORK_TREE
+        if has("HEAD") and (has("objects") or has("commondir")):  # Git tries it if `.git` is none.
+            yield _BARE
 
     def _is_as_known(self, path: str) -> bool:
         with contextlib.suppress(OSError, KeyError):

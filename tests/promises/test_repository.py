@@ -9,7 +9,7 @@ import subprocess
 import time
 
 import pytest
-from support import JAIL, eventually, git, make_repository, sh, tree
+from support import JAIL, eventually, git, lacking, make_repository, sh, tree
 
 import jail
 from jail import places
@@ -330,3 +330,46 @@ def test_nor_does_a_long_path_hide_a_repository(ws, tmp_path, planted, length):
     on_host("cd new; git status; git update-ref refs/tags/x $(git hash-object -w /dev/null)")
     assert not (tmp_path / "canary").exists()
     assert sh("true", check=True).warnings == []
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "plant new/.git; chmod 555 new",
+        "plant new/.git; chmod 555 new/.git",
+        "plant new; chmod 555 new",
+        "plant new; mkdir new/.git",
+        "plant new/.git; echo > new/.git/config; chmod 311 new/.git/hooks",
+    ],
+)
+def test_no_mode_or_layout_keeps_a_planted_repository_in_place(ws, tmp_path, script):
+    make_repository(ws)
+    script = f"{HELPERS}\n{script}; echo planted; sleep 600"
+    canary = tmp_path / "canary"
+
+    def is_harmless():
+        canary.unlink(missing_ok=True)
+        on_host("cd new; git status; git update-ref refs/tags/x $(git hash-object -w /dev/null)")
+        return not canary.exists()
+
+    with jail.Jail("dev", env={"RUN": f"touch {canary}"}) as j:
+        assert b"planted\n" in j.spawn(["sh", "-c", script]).stdout
+        assert eventually(is_harmless)
+        assert j.run(["true"]).exit_code == 0
+    assert is_harmless()
+    on_host("chmod -R u+rwX new")
+
+
+@pytest.mark.parametrize("script", ["plant new/.git", "plant new"])
+def test_nor_does_a_filesystem_that_renames_with_no_flags(ws, tmp_path, script):
+    """As NFS, and many through FUSE."""
+    make_repository(ws)
+    command = [*lacking("renameat2", error="EINVAL"), *JAIL, "run", "-p", "dev"]
+    command += ["--env", f"RUN=touch {tmp_path}/canary", "sh", "-c"]
+    subprocess.run([*command, f"{HELPERS}\n{script}; git clone -q . clone"], check=True)
+    on_host("cd new; git status; git update-ref refs/tags/x $(git hash-object -w /dev/null)")
+    assert not (tmp_path / "canary").exists()
+    assert (
+        git("rev-parse", "--git-dir", "HEAD", cwd=ws / "clone")
+        == f".git\n{git('rev-parse', 'HEAD')}"
+    )

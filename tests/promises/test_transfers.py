@@ -2,6 +2,7 @@
 
 import os
 import stat
+import subprocess
 import tracemalloc
 
 import pytest
@@ -42,6 +43,22 @@ def test_a_download_stays_inside_its_target(j, tmp_path, secret):
         assert (target / name).read_text() == "new\n"
     assert stat.S_IMODE((target / "d/e/ok").stat().st_mode) & ~0o755 == 0
     assert (done.files, done.size) == (3, 12)
+
+
+@pytest.mark.parametrize("source", ["/tmp/o", "/tmp/o/bare"])
+def test_a_download_makes_no_repository_unless_it_is_asked_to(j, tmp_path, source):
+    """Git needs no `.git`: it obeys the config of a directory that is laid out like one."""
+    script(
+        j,
+        f"""mkdir -p /tmp/o/bare/objects /tmp/o/bare/refs; cd /tmp/o/bare
+        echo 'ref: refs/heads/main' > HEAD; echo '[alias]planted=!touch {tmp_path}/ran' > config""",
+    )
+    for name, as_is, is_whole in (("a", False, False), ("b", True, True)):
+        done = j.download(source, tmp_path / name, as_is=as_is)
+        (config,) = (tmp_path / name).rglob("config")
+        subprocess.run(["git", "planted"], cwd=config.parent, capture_output=True)
+        assert (tmp_path / "ran").exists() == is_whole == (not done.skipped)
+    assert not j.download("/tmp/o/bare", tmp_path / "named.git").skipped
 
 
 def test_a_download_is_bounded(j, tmp_path):

@@ -244,7 +244,7 @@ class Survey:
             obeyed = vetting.bare_identity(fresh)
             self.record.add(dot_git, vetted.identity(fresh), is_jails=True, obeyed=obeyed)
 
-        with self._paused():
+        with self._paused(), vetting.made_writable(top):
             if not made.stat("HEAD"):  # A command has just removed it.
                 self.unsettled.add(dot_git)
                 return False

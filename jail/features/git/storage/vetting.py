@@ -13,7 +13,7 @@ import itertools
 import os
 import re
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from jail.errors import JailError
 from jail.features.git.storage import layout, settings
@@ -21,7 +21,6 @@ from jail.features.git.storage.layout import HOST, Place
 from jail.features.git.storage.running import Git, parse_settings
 from jail.features.git.storage.setup import Setup
 from jail.features.git.storage.vetted import identity
-from jail.linux import files
 from jail.linux.tree import Tree
 
 SET_ASIDE = ".held-by-jail"
@@ -33,14 +32,26 @@ _OF_A_BEGINNING = (
 )
 
 
+@contextlib.contextmanager
+def made_writable(directory: str) -> Iterator[None]:
+    """A command can take the write permission away, so that what it has planted cannot move."""
+    found = HOST.stat(directory)
+    if found is None or found.st_mode & stat.S_IWUSR:
+        yield
+        return
+    HOST.chmod(directory, stat.S_IMODE(found.st_mode) | stat.S_IWUSR)
+    try:
+        yield
+    finally:
+        HOST.chmod(directory, stat.S_IMODE(found.st_mode))
+
+
 def set_aside(path: str) -> str:
     """Rename what the host's git would obey. Returns the new name."""
     for number in itertools.chain([""], itertools.count(2)):
-        with contextlib.suppress(FileExistsError), HOST.parent(path) as (directory, name):
-            files.renameat2(
-                directory, name, directory, f"{name}{SET_ASIDE}{number}", files.RENAME_NOREPLACE
-            )
-            return f"{path}{SET_ASIDE}{number}"
+        with contextlib.suppress(FileExistsError), made_writable(os.path.dirname(path)):
+            HOST.move(path, aside := f"{path}{SET_ASIDE}{number}")
+            return aside
     raise AssertionError
 
 
@@ -50,16 +61,18 @@ def bare_identity(path: str) -> dict[str, object]:
     return found | {"hooks": sorted(hooks)}
 
 
+def _may_be_or_hide_a_program(found: os.stat_result) -> bool:
+    if stat.S_ISDIR(found.st_mode):
+        return found.st_mode & 0o500 != 0o500  # The walk could not look into it.
+    return bool(found.st_mode & 0o111)
+
+
 def obeyed(given: Setup, git_dir: Tree) -> list[str]:
     """Those of its parts by which git there could run a program."""
-    files = (
-        name
-        for name, found in git_dir.walk("hooks")
-        if not stat.S_ISDIR(found.st_mode) and found.st_mode & 0o111
-    )
+    hooks = (name for name, found in git_dir.walk("hooks") if _may_be_or_hide_a_program(found))
     can_run = {
         "commondir": git_dir.stat("commondir") is not None,
-        "hooks": any(not name.endswith(".sample") for name in files),
+        "hooks": any(not name.endswith(".sample") for name in hooks),
         "config": git_dir.stat("config") is not None and not _is_inert(given, git_dir),
     }
     return [name for name in _RUN_FROM_BARE if can_run[name]]
@@ -133,20 +146,14 @@ def remake_directory(
             raise JailError("a command wrote to the one that was to take its place")
         _init(given, fresh, Tree(private), None)
         note(fresh)
-        how = files.RENAME_EXCHANGE if source == place.path else files.RENAME_NOREPLACE
-        _rename(fresh, place.path, how)
+        (HOST.exchange if source == place.path else HOST.move)(fresh, place.path)
     except BaseException:
         HOST.remove(fresh)
         raise
     if is_in_use:
-        _rename(fresh, place.parked_root, files.RENAME_NOREPLACE)
+        HOST.move(fresh, place.parked_root)
     else:
         HOST.remove(fresh)
-
-
-def _rename(source: str, target: str, flags: int) -> None:
-    with HOST.parent(source) as old, HOST.parent(target) as new:
-        files.renameat2(*old, *new, flags)
 
 
 def move_private_sides(moves: list[tuple[Place, Place]]) -> None:

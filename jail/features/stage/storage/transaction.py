@@ -9,7 +9,6 @@
 """
 
 import contextlib
-import errno
 import itertools
 import os
 import stat
@@ -22,7 +21,6 @@ from jail.linux import files
 from jail.linux.tree import Tree, kind_of, version_of
 
 _OPEN, _COMMITTED = "applying.json", "applied.json"
-_NO_SUCH_FLAG = (errno.EINVAL, errno.ENOSYS)
 
 
 class Overtaken(Exception):
@@ -64,15 +62,15 @@ class Transaction:
         """Carry out the step. If this raises, the caller must `undo` it."""
         if step.old is None:
             try:
-                self._move(step.temporary, step.path)
+                self._host.move(step.temporary, step.path)
             except FileExistsError:
                 raise Overtaken from None
             return
         try:
             if step.new is None:
-                self._move(step.path, step.temporary)
+                self._host.move(step.path, step.temporary)
             else:
-                self._exchange(step.temporary, step.path)
+                self._host.exchange(step.temporary, step.path)
         except FileNotFoundError:
             raise Overtaken from None
         if self._host.version(step.temporary) != step.old or self.is_in_use(step.temporary):
@@ -96,12 +94,12 @@ class Transaction:
         is_ours = there is not None and version_of(there) == step.new
         if step.old is None:
             if is_ours and not aside and not step.lasting and not self.is_in_use(step.path):
-                self._move(step.path, step.temporary)
+                self._host.move(step.path, step.temporary)
         elif aside and step.new is None:
             with contextlib.suppress(FileExistsError, FileNotFoundError, NotADirectoryError):
-                self._move(step.temporary, step.path)
+                self._host.move(step.temporary, step.path)
         elif aside and aside != step.new and is_ours:
-            self._exchange(step.temporary, step.path)
+            self._host.exchange(step.temporary, step.path)
         there = self._host.stat(step.path)
         if there and version_of(there) == step.old:  # Our own rename moved its ctime.
             self._stage.facts.setdefault("restored", {})[str(there.st_ino)] = there.st_ctime_ns
@@ -119,7 +117,7 @@ class Transaction:
         name = os.path.join(os.path.dirname(step.temporary), os.path.basename(step.path)[:60])
         for number in itertools.count(1):
             with contextlib.suppress(FileExistsError):
-                self._move(step.temporary, plain := f"{name}.before-apply-{number}")
+                self._host.move(step.temporary, plain := f"{name}.before-apply-{number}")
                 self._stage.set_aside.append(plain)
                 return
 
@@ -130,32 +128,6 @@ class Transaction:
             except IsADirectoryError:
                 os.rmdir(name, dir_fd=directory)
 
-    def _rename(self, source: str, target: str, flags: int) -> None:
-        with self._host.parent(source) as old, self._host.parent(target) as new:
-            files.renameat2(*old, *new, flags)
-
-    def _move(self, source: str, target: str) -> None:
-        """Raises FileExistsError, and replaces nothing."""
-        try:
-            self._rename(source, target, files.RENAME_NOREPLACE)
-        except OSError as error:
-            if error.errno not in _NO_SUCH_FLAG:
-                raise
-            if self._host.stat(target):
-                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target) from None
-            with self._host.parent(source) as old, self._host.parent(target) as new:
-                os.rename(old[1], new[1], src_dir_fd=old[0], dst_dir_fd=new[0])
-
-    def _exchange(self, temporary: str, path: str) -> None:
-        try:
-            self._rename(temporary, path, files.RENAME_EXCHANGE)
-        except OSError as error:
-            if error.errno not in _NO_SUCH_FLAG:
-                raise
-            self._move(path, f"{temporary}~")  # NFS and many FUSE filesystems take no flags.
-            self._move(temporary, path)
-            self._move(f"{temporary}~", temporary)
-
     def _resume_exchange(self, step: Step) -> None:
         """Deal with the third name of an exchange that was made of three moves."""
         third = f"{step.temporary}~"
@@ -163,7 +135,7 @@ class Transaction:
             return
         for target in (step.temporary, step.path):
             with contextlib.suppress(FileExistsError):
-                self._move(third, target)
+                self._host.move(third, target)
                 return
         self.clean(step._replace(temporary=third), committed=False)
 
