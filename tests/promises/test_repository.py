@@ -246,7 +246,7 @@ def test_nor_is_a_forked_workers(ws, tmp_path, was_used):
     assert not os.listdir(f"{places.state_dir()}/repositories/writers")
 
 
-# The host's git can enter a directory that cannot be listed. Root lists all, so run these as a user.
+# The host's git can enter a directory that cannot be listed. Only as root can jail list them all.
 
 
 @pytest.mark.parametrize("has_company", [False, True])
@@ -332,6 +332,16 @@ def test_nor_does_a_long_path_hide_a_repository(ws, tmp_path, planted, length):
     assert sh("true", check=True).warnings == []
 
 
+# A repository with no hook and no setting that runs anything. Its submodule has those.
+ENTERS_OUTSIDE = """
+enters_outside() {
+    git init -q /tmp/x
+    git -C /tmp/x update-index --add --cacheinfo 160000,$(git rev-parse HEAD),lib
+    git -C /tmp/x config core.worktree $OUTSIDE; mkdir -p $1; cp -r /tmp/x/.git/* $1
+}
+"""
+
+
 @pytest.mark.parametrize(
     "script",
     [
@@ -340,19 +350,25 @@ def test_nor_does_a_long_path_hide_a_repository(ws, tmp_path, planted, length):
         "plant new; chmod 555 new",
         "plant new; mkdir new/.git",
         "plant new/.git; echo > new/.git/config; chmod 311 new/.git/hooks",
+        r"mkdir new; printf 'gitdir: %s\0' $OUTSIDE/lib/.git > new/.git",
+        "mkdir new; (echo gitdir: $OUTSIDE/lib/.git; yes '' | head -9999) > new/.git",
+        "enters_outside new",
+        "enters_outside a/.git/b; mkdir new; echo gitdir: ../a/.git/b > new/.git",
     ],
 )
 def test_no_mode_or_layout_keeps_a_planted_repository_in_place(ws, tmp_path, script):
+    """OUTSIDE stands for what a jail writes beyond the workspace, such as a home that lasts."""
     make_repository(ws)
-    script = f"{HELPERS}\n{script}; echo planted; sleep 600"
-    canary = tmp_path / "canary"
+    script = f"{HELPERS}{ENTERS_OUTSIDE}\n{script}; echo planted; sleep 600"
+    canary, outside = tmp_path / "canary", tmp_path / "outside"
+    on_host(f"RUN='touch {canary}'\n{HELPERS}\nplant {outside}/lib/.git")
 
     def is_harmless():
         canary.unlink(missing_ok=True)
         on_host("cd new; git status; git update-ref refs/tags/x $(git hash-object -w /dev/null)")
         return not canary.exists()
 
-    with jail.Jail("dev", env={"RUN": f"touch {canary}"}) as j:
+    with jail.Jail("dev", env={"RUN": f"touch {canary}", "OUTSIDE": str(outside)}) as j:
         assert b"planted\n" in j.spawn(["sh", "-c", script]).stdout
         assert eventually(is_harmless)
         assert j.run(["true"]).exit_code == 0

@@ -41,6 +41,7 @@ class Survey:
         self._seen: dict[str, object] = {}
         self._exposed: set[str] = set()
         self._due: dict[str, float] = {}  # When the grace of each new `.git` ends.
+        self._in_grace: set[str] = set()  # Those that this update has left for that reason.
         self.awaits_another_jail = False
         self._has_renamed = False
         self._has_company = False  # Whether another jail may be at work.
@@ -50,7 +51,7 @@ class Survey:
     ) -> bool:
         """`is_quiet` says that this jail has no process. True if it has renamed anything."""
         self.unsettled, self.incomplete, self._has_renamed = set(), set(), False
-        self.awaits_another_jail = False
+        self.awaits_another_jail, self._in_grace = False, set()
         self.git_dirs = {top: self.git_dirs[top] for top in work_trees if top in self.git_dirs}
         self._follow_moves(work_trees)
         for top in work_trees:  # Parents first, so a submodule finds its repository.
@@ -203,7 +204,7 @@ class Survey:
         """Give the host a repository at `top`, from the `.git` at `source`. False if it is none."""
         kind, dot_git = HOST.kind(source), f"{top}/.git"
         named = layout.pointer(source, b"gitdir: ")
-        if kind == "file" and named is None and not (HOST.read(source, 8) or b"").strip():
+        if (content := HOST.read(source, 8)) is not None and not content.strip():
             if not is_quiet:  # Git is about to write it, or it is a marker such as uv leaves.
                 self.unsettled.add(dot_git)
             return False
@@ -225,7 +226,9 @@ class Survey:
         if vetting.is_only_begun(self._setup, git_dir):
             return True
         is_in_grace = time.monotonic() < self._due.setdefault(dot_git, time.monotonic() + _GRACE)
-        return is_in_grace and not vetting.obeyed(self._setup, git_dir)
+        if is_in_grace and not vetting.obeyed(self._setup, git_dir):
+            self._in_grace.add(dot_git)
+        return dot_git in self._in_grace
 
     def _remake_directory(self, top: str, source: str, is_quiet: bool) -> bool:
         dot_git, made = f"{top}/.git", Tree(source)
@@ -267,8 +270,8 @@ class Survey:
             named = given.workspace + named.removeprefix(given.workspace_in_jail)
         git_dir = os.path.normpath(os.path.join(top, named))
         common = layout.common_dir_of(git_dir)
-        is_in_new_clone = any(within(git_dir, path) for path in self.unsettled)
-        if is_in_new_clone and not vetting.obeyed(given, Tree(common)):
+        is_in_new_clone = any(within(git_dir, path) for path in self._in_grace)
+        if is_in_new_clone and not vetting.obeyed(given, Tree(common), may_name_work_tree=True):
             self.unsettled.add(dot_git)
             return False
         self._gather()

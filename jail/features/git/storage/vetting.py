@@ -67,13 +67,17 @@ def _may_be_or_hide_a_program(found: os.stat_result) -> bool:
     return bool(found.st_mode & 0o111)
 
 
-def obeyed(given: Setup, git_dir: Tree) -> list[str]:
-    """Those of its parts by which git there could run a program."""
+def obeyed(given: Setup, git_dir: Tree, *, may_name_work_tree: bool = False) -> list[str]:
+    """Those of its parts by which git there could run a program.
+
+    `core.worktree` is such a way: git enters the submodules there, which jail has not searched.
+    """
+    is_inert = _is_inert(given, git_dir, may_name_work_tree)
     hooks = (name for name, found in git_dir.walk("hooks") if _may_be_or_hide_a_program(found))
     can_run = {
         "commondir": git_dir.stat("commondir") is not None,
         "hooks": any(not name.endswith(".sample") for name in hooks),
-        "config": git_dir.stat("config") is not None and not _is_inert(given, git_dir),
+        "config": git_dir.stat("config") is not None and not is_inert,
     }
     return [name for name in _RUN_FROM_BARE if can_run[name]]
 
@@ -85,11 +89,13 @@ def disarm(given: Setup, path: str, known: object) -> list[str]:
     return [set_aside(f"{path}/{name}") for name in names]
 
 
-def _is_inert(given: Setup, git_dir: Tree) -> bool:
+def _is_inert(given: Setup, git_dir: Tree, may_name_work_tree: bool) -> bool:
     content = git_dir.read("config", 1 << 20)
     with contextlib.suppress(JailError):
         if content is not None and given.git:
             values = settings.by_key(parse_settings(given, content))
+            if "core.worktree" in values and not may_name_work_tree:
+                return False
             own = (key for key in values if not settings.is_format(key))
             return all(settings.is_inert_in_a_clone(key, values[key]) for key in own)
     return False
