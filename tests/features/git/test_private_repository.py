@@ -100,6 +100,15 @@ def test_a_wrecked_private_repository_is_made_again(ws):
         assert j.run(["git", "log", "--format=%s"], text=True).stdout == "first\n"
 
 
+@pytest.mark.parametrize("script", ["chmod -R a-w .git .vscode", "chmod 0 .git .vscode"])
+def test_a_command_cannot_close_the_jails_copies_for_later_jails(ws, script):
+    (ws / ".vscode").mkdir()
+    assert sh(f"{COMMIT.format('a')}; {script}").exit_code == 0
+    on_host(f"{COMMIT.format('b')}; echo new > .vscode/tasks.json")
+    result = sh("git log --format=%s; cat .vscode/tasks.json")
+    assert (result.stdout.split(), result.warnings) == (["b", "a", "first", "new"], [])
+
+
 def test_a_malformed_object_stays_in_the_jail():
     tree = "printf '100644 .git\\0%020d' 0 | git hash-object -wt tree --literally --stdin"
     result = sh(f"git branch bad $(git commit-tree -m bad $({tree})); git branch good")

@@ -13,7 +13,7 @@ from jail.features.covers.owner.part import Covers
 from jail.features.git.owner.mounting import Mounts
 from jail.features.git.owner.noticing import Noticed
 from jail.features.git.plan.planning import PlannedGit
-from jail.features.git.storage import recovery, setup, writers
+from jail.features.git.storage import recovery, repair, setup, writers
 from jail.features.git.storage.merging import Ways
 from jail.features.git.storage.setup import Setup
 from jail.features.git.storage.trees import Trees
@@ -112,7 +112,7 @@ class PrivateRepositories(Part):
         trees.marker = f"{writers.directory(given.state_dir)}/{self._opening.jail_id}"
         with trees.turn():
             if given.is_staged:
-                trees.remove_stale_locks()
+                repair.repair(trees)
             for directory in (given.store, recovery.users_of(given)):
                 self._held_open.enter_context(locks.Lock(directory).wait(fcntl.LOCK_SH))
             given.save()
@@ -371,8 +371,9 @@ class PrivateRepositories(Part):
         is_last = recovery.is_unused(trees.setup.store)
         of_workers = [] if trees.setup.is_staged else writers.files_of_workers(trees.marker)
         if self._marker or of_workers or trees.setup.is_staged:
-            if is_last and (trees.is_pending or not self._launcher.is_vacated):
-                trees.remove_stale_locks()
+            may_have_locks = trees.is_pending or not self._launcher.is_vacated
+            if is_last and (may_have_locks or repair.has_closed_modes(trees)):
+                repair.repair(trees)
             trees.look(None, is_between_commands=True, is_quiet=True)
             self._report(trees)
             if trees.is_pending and not trees.setup.is_staged:

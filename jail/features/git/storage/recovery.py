@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 
 from jail.errors import JailError
-from jail.features.git.storage import refs, setup, vetting, writers
+from jail.features.git.storage import refs, repair, setup, vetting, writers
 from jail.features.git.storage.merging import Ways
 from jail.features.git.storage.running import ConfinedGit, Git
 from jail.features.git.storage.setup import Setup, name_for
@@ -80,7 +80,7 @@ def finish(store: str, tell: Callable[[str], None] = lambda _: None) -> Trees | 
         is_last = is_unused(store)
         dead = [each for each in dead if is_last or not each.is_forked_worker]
         if is_last:
-            trees.remove_stale_locks()
+            repair.repair(trees)
         for _ in range(2):  # The first learns of the submodules that the second hands over.
             trees.look(None, is_between_commands=True, is_quiet=is_last)
         if dead:

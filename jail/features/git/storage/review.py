@@ -8,7 +8,7 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from jail.errors import JailError, StageError
-from jail.features.git.storage import commits, layout, recovery, refs, setup
+from jail.features.git.storage import commits, layout, recovery, refs, repair, setup
 from jail.features.git.storage.checkout import HOST_SIDE, JAIL_SIDE, Checkout
 from jail.features.git.storage.commits import Wanted
 from jail.features.git.storage.held import Held
@@ -69,7 +69,7 @@ class Review:
         self._trees = Trees(given, Ways(inward=False, outward=False), self.told.append)
         with self._trees.turn():
             if is_closed:
-                self._trees.remove_stale_locks()
+                repair.repair(self._trees)
             self._trees.look(None, is_between_commands=False, is_quiet=False)
 
     def _name(self, path: str) -> str:

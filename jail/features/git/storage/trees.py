@@ -28,13 +28,6 @@ from jail.plan.rules import ancestors, within
 WAITING_KINDS = ("refs_waiting", "index_waiting", "stashes_waiting", "operation_waiting")
 
 
-class _Bulk:
-    """The directories of a repository that have many files, and none of git's locks."""
-
-    def __contains__(self, path: object) -> bool:
-        return str(path).endswith(("/objects", "/lfs", "/hooks"))
-
-
 def _is_shown_by_git(name: str) -> bool:
     """Whether a private repository would show what is at this path of the host's."""
     return name.split("/")[0] in (
@@ -291,15 +284,6 @@ class Trees:
                     HOST.remove(path)
                 has_removed = True
         return has_removed
-
-    def remove_stale_locks(self) -> None:
-        """Call while no command can use the store. A killed git leaves these."""
-        found = (f"{top}/.git" for top in self.walk.work_trees)
-        parked = (Place(self.setup, path, path).parked_root for path in found)
-        for top in (f"{self.setup.store}/git", *filter(self.setup.may_write, parked)):
-            for path, _ in HOST.walk(top, _Bulk()):
-                if path.endswith(".lock"):
-                    HOST.remove(path)
 
     # Mounts
 
