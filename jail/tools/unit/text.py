@@ -1,6 +1,6 @@
 """The text of a systemd unit that runs one jailed command. Does no I/O.
 
-docs/systemd.md says why the hardening directives that are missing here are missing.
+docs/machines.md says why the hardening directives that are missing here are missing.
 """
 
 import re
