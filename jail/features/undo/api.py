@@ -44,9 +44,13 @@ def _is_in(path: str, paths: Collection[str]) -> bool:
     return any(each in paths for each in (path, *ancestors(path)))
 
 
+def _is_closed(mode: int) -> bool:
+    return stat.S_ISDIR(mode) and mode & 0o500 != 0o500
+
+
 class Undo:
     def __init__(self, store: Store, checkpoint: Checkpoint, paths: Sequence[str]) -> None:
-        """With `paths`, only the files at or below them go back."""
+        """With `paths`, only the files at or below them go back. Call `plan` first."""
         self._store, self._checkpoint, self._paths = store, checkpoint, set(paths) - {"."}
         self._setup = hosts_own.setup_for(store.workspace, checkpoint.account)
         self._host = Tree(store.workspace)
@@ -56,13 +60,38 @@ class Undo:
             os.path.normpath(f"{store.workspace}/{name}"): digest
             for name, digest in checkpoint.repositories.items()
         }
-        self._returns = {} if self._paths else dict(self._ways_back())
         self._then = store.files(checkpoint)
-        self._files = self._differing(self._then)
+        self._closed: dict[str, int] = {}  # The real mode of each directory that is opened up.
+
+    @contextlib.contextmanager
+    def plan(self) -> Iterator[None]:
+        """Find what differs. Until the block ends, directories that a command closed are open."""
+        mode, saved = stat.S_IMODE(os.stat(self._host.top).st_mode), self._checkpoint.mode
+        self._top_mode = saved if saved != mode and not self._paths else None
+        try:
+            self._open_up()
+            self._returns = {} if self._paths else dict(self._ways_back())
+            self._files = self._differing(self._then)
+            yield
+        finally:
+            for path in sorted(self._closed, reverse=True):
+                with contextlib.suppress(OSError):
+                    self._host.chmod(path, stat.S_IMODE(self._closed[path]))
+
+    def _open_up(self) -> None:
+        """Not one that was closed at the checkpoint, since all its files would pass for new."""
+        above = {directory for path in self._then for directory in ancestors(path)}
+        for path in sorted({"", *above, *(p for p, (mode, _) in self._then.items() if not mode)}):
+            with contextlib.suppress(OSError):
+                found = self._host.stat(path) if path else os.stat(self._host.top)
+                was_closed = _is_closed(self._then.get(path, (0, ""))[0])
+                if found and _is_closed(found.st_mode) and not was_closed:
+                    self._host.chmod(path, stat.S_IMODE(found.st_mode) | 0o700)
+                    self._closed[path] = found.st_mode
 
     @property
     def is_empty(self) -> bool:
-        return not self._files and not self._returns
+        return not self._files and not self._returns and self._top_mode is None
 
     def _ways_back(self) -> Iterator[tuple[str, state.Return]]:
         tops, done = list(self._repositories), set()
@@ -92,7 +121,7 @@ class Undo:
 
     def _is_as(self, path: str, mode: int, digest: str) -> bool:
         found = self._host.stat(path)
-        if found is None or found.st_mode != mode:
+        if found is None or self._closed.get(path, found.st_mode) != mode:
             return found is None and mode == 0
         if stat.S_ISLNK(mode):
             return os.fsencode(self._host.link(path)) == self._store.get(digest)
@@ -142,8 +171,13 @@ class Undo:
             about = f"to {self._checkpoint.id}"
             taking.of_paths(self._host.top, changed, self._returns, "undo", about)
             done = stage._apply((), None, (), is_all_named=True, is_kept=True)
+            for path in self._files:
+                self._closed.pop(path, None)
             for way in self._returns.values():
                 way.take(self._setup.owner)
+            if self._top_mode is not None:
+                self._closed.pop("", None)
+                os.chmod(self._host.top, self._top_mode)
             return done
         finally:
             if os.path.exists(stored.directory):
@@ -151,6 +185,8 @@ class Undo:
 
     def _lines(self, stage: Stage) -> Iterator[str]:
         yield from stage._diff_lines((), contents=True, fold=False)
+        if self._top_mode is not None:
+            yield from ("", f"The workspace itself gets the mode {self._top_mode:o} again.")
         for top, way in self._returns.items():
             yield from ("", f"In {os.path.relpath(f'{top}/.git', self._host.top)}:")
             yield from (f" {line}" for line in way.lines())
@@ -163,7 +199,8 @@ class Undo:
             p for p in files if not files[p][0] and (p in needed or self._holds_more(p, files))
         }
         files = {path: files[path] for path in files.keys() - stays}
-        modes: dict[str, int] = {}
+        modes = {"": os.stat(upper.top).st_mode}  # It has the workspace's, which may be read-only.
+        os.chmod(upper.top, 0o700)
         for path, (mode, digest) in sorted(files.items()):
             if any(
                 above in files and not stat.S_ISDIR(files[above][0]) for above in ancestors(path)

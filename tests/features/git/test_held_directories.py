@@ -126,3 +126,22 @@ def test_undo_takes_back_an_applied_setting(cli):
     sh("git config tool.key jail")
     assert cli("apply", "--yes", ".git/config").returncode == cli("undo", "--yes").returncode == 0
     assert git("config", "tool.key") == "mine\n"
+
+
+@pytest.mark.parametrize(("before", "change"), [("644", "777"), ("755", "644")])
+def test_switching_a_tracked_hook_on_or_off_needs_review(ws, cli, before, change):
+    on_host(
+        f"mkdir .husky; echo : > .husky/h; chmod {before} .husky/h; git add .; git commit -qm h"
+    )
+    assert "held for review" in sh(f"chmod {change} .husky/h").warnings[0]
+    assert (ws / ".husky/h").stat().st_mode & 0o777 == int(before, 8)
+    assert cli("apply", "--yes", ".husky").returncode == 0
+    assert (ws / ".husky/h").stat().st_mode & 0o777 == int(change, 8) & 0o755
+
+
+def test_a_new_one_is_held_though_the_command_made_all_read_only(ws, cli):
+    result = sh("mkdir -p .zed/a; echo x > .zed/a/tasks.json; chmod -R a-w .zed; chmod a-w .")
+    on_host("chmod u+w .")
+    assert "if you made it" in result.warnings[0] and "held for review" in result.warnings[1]
+    assert not list(ws.glob(".zed*/a")) and cli("apply", "--yes", ".zed").returncode == 0
+    assert (ws / ".zed/a/tasks.json").read_text() == "x\n"

@@ -244,3 +244,12 @@ def test_a_clone_that_is_moved_keeps_what_had_not_crossed(ws, is_earlier):
     assert is_whole(ws / "b", "fourth", "third", "second", "first")
     result = sh("git -C b fsck --no-dangling && git -C b log --format=%s -1")
     assert (result.stdout, result.stderr, result.warnings) == ("fourth\n", "", [])
+
+
+def test_a_clone_that_is_made_read_only_still_arrives(ws):
+    make_repository(ws)
+    assert sh("git clone -q . dep && chmod -R a-w dep").warnings == []
+    assert [path.name for path in (ws / "dep").glob(".git*")] == [".git"]
+    assert git("rev-parse", "HEAD", cwd=ws / "dep") == git("rev-parse", "HEAD")
+    assert (ws / "dep").stat().st_mode & 0o222 == 0
+    (ws / "dep").chmod(0o755)

@@ -37,6 +37,7 @@ WRECKS = [
     "echo '*' > .gitignore; rm src/a",
     "rm .gitignore",
     "chmod 777 src/deep",
+    "echo x > src/a; chmod -R a-w src README.md; chmod a-w .",
     "touch \"$(printf 'a\\n\\033[2J\\377')\"",
 ]
 
@@ -203,3 +204,28 @@ def test_a_repository_that_an_apply_brought_stays_whole(ws, cli):
     jail.Stage(sh("git clone -q --no-hardlinks . clone; touch new", stage=True).stage).apply()
     assert cli("undo", "--yes").returncode == 0 and not (ws / "new").exists()
     assert git("status", "--short", cwd="clone") == ""
+
+
+@pytest.mark.parametrize(
+    "wreck", ["chmod 777 .", "echo x > src/deep/b; touch src/deep/new; chmod 0 src/deep src"]
+)
+def test_directories_get_their_modes_back_though_a_command_closed_them(ws, cli, wreck):
+    before = files(ws), ws.stat().st_mode
+    sh(wreck, checkpoint=True)
+    assert cli("undo", "--yes").returncode == 0 and (files(ws), ws.stat().st_mode) == before
+
+
+def test_a_closed_directory_that_apply_made_goes_again(ws, cli):
+    jail.Stage(sh("mkdir z; echo z > z/f; chmod 0 z", stage=True).stage).apply()
+    assert cli("undo", input="n\n").returncode != 0 and (ws / "z").stat().st_mode & 0o777 == 0
+    assert cli("undo", "--yes").returncode == 0 and not (ws / "z").exists()
+
+
+def test_what_the_user_had_closed_is_not_taken_for_new(ws, cli):
+    make_repository(ws)
+    on_host("echo mine > src/deep/untracked; chmod 311 src/deep")
+    sh("touch new", checkpoint=True)
+    assert cli("undo", "--yes").returncode == 0 and not (ws / "new").exists()
+    assert (ws / "src/deep/untracked").exists() and (
+        ws / "src/deep"
+    ).stat().st_mode & 0o777 == 0o311

@@ -41,6 +41,7 @@ class Checkpoint(NamedTuple):
     repositories: dict[str, str]  # The digest of each one's state, by its path from the workspace.
     patterns: list[str]  # Those that the profile hides.
     account: list[Any] | None
+    mode: int | None = None  # Of the workspace itself, if `is_whole`.
 
     @property
     def time(self) -> float:

@@ -155,6 +155,7 @@ class WholeWorkspace:
             },
             patterns=self._patterns,
             account=self._setup.account,
+            mode=stat.S_IMODE(os.stat(self._tree.top).st_mode),
         )
 
     def _work_tree(self, top: str, marks: Marks) -> dict[str, Any]:

@@ -16,8 +16,8 @@ from jail.plan.rules import ancestors
 
 MOST_FILES, MOST_BYTES = 10_000, 64 << 20
 _PAST_VERSIONS = 32
-# Is given a path, and its content in the copy or None. True lets that change through unreviewed.
-Reviewer = Callable[[str, bytes | None], bool]
+# Is given a path, and its content and mode in the copy. True lets that change through unreviewed.
+Reviewer = Callable[[str, bytes | None, int], bool]
 
 
 class Held:
@@ -76,7 +76,8 @@ class Held:
             is_alone = merge.host.get(path) == past.get("host", {}).get(path)
             was_hosts = f"{path} {merge.jail.get(path)}" in hosts
             file = f"{self.host.top}/{path}"
-            if is_alone and (was_hosts or needs_no_review(file, _content(self.copy, path))):
+            mode = listed[1][path].st_mode if path in listed[1] else 0
+            if is_alone and (was_hosts or needs_no_review(file, _content(self.copy, path), mode)):
                 _carry(path, self.copy, self.host)
                 merge.note_sent(path, merge.jail.get(path))
                 merge.note_received(path, merge.jail.get(path))
@@ -138,4 +139,4 @@ def _carry(path: str, source: Tree, target: Tree) -> None:
         for above in reversed(list(ancestors(path))):
             if target.kind(above) not in (None, "directory"):
                 target.remove(above)
-        target.write(path, content, found.st_mode)
+        target.write(path, content, found.st_mode & ~(stat.S_IWGRP | stat.S_IWOTH))

@@ -27,6 +27,7 @@ class HeldDirectories:
         self._setup, self._tell, self._mount_now = given, tell, mount_now
         self._record = vetted.Record(given.state_dir)
         self.present: dict[str, Held] = {}
+        self._taken_in: set[str] = set()  # Since the last `sync`. They may have been the user's.
         self._unusable: set[str] = set()  # The jail has these read-only, as it can have no copy.
 
     def accept(self, paths: list[str]) -> None:
@@ -43,6 +44,12 @@ class HeldDirectories:
                 if held := self._find(path, suspects):
                     self.present[path] = held
                     waiting += held.sync(needs_no_review, also)
+                    if path in self._taken_in and held.has_waiting:
+                        self._tell(
+                            f"{path} came while a command ran, so it is held for review; "
+                            "if you made it, `jail apply` puts your files back"
+                        )
+                    self._taken_in.discard(path)
                 else:
                     self.present.pop(path, None)
             except (JailError, OSError) as error:
@@ -66,7 +73,8 @@ class HeldDirectories:
         if found is None and os.path.exists(f"{held.copy.top}/{held.name}"):
             held.sync()  # The host has removed it, and a command may be about to make it again.
         if is_new and writers.of(suspects(), path):
-            self._take_in(held, path)
+            with vetting.made_writable(held.host.top):
+                self._take_in(held, path)
         elif found is None and (path in self._setup.mount_points or any(held.waiting())):
             self._make_mount_point(path)
         elif is_new:
@@ -88,6 +96,8 @@ class HeldDirectories:
                 f"now {aside}"
             )
             return
+        self._taken_in.add(path)
+        vetting.open_directories(aside)
         self._make_mount_point(path)
         work_trees = f"{aside}/{os.path.basename(WORK_TREES)}"
         if path.endswith(_HAS_WORK_TREES) and HOST.kind(work_trees) == "directory":

@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 from collections.abc import Iterable
 
 from jail.features.git.storage import layout, notes
@@ -25,8 +26,10 @@ def note_commits(git: Git, place: Place, work_trees: Iterable[str], tips: Iterab
         notes.remember_version(place.setup.state_dir, place.path, path, blob)
 
 
-def has(checkout: Checkout, path: str, content: bytes | None) -> bool:
-    """Whether the user's own history has this version of a file. None is its deletion."""
+def has(checkout: Checkout, path: str, content: bytes | None, mode: int) -> bool:
+    """Whether the user's own history has this version of a file. A mode of 0 is its deletion."""
+    if mode and content is None:  # It is too large, or cannot be read.
+        return False
     git, name = checkout.git[HOST_SIDE], os.path.relpath(path, checkout.work_tree)
     zeros = "0" * checkout.repository.id_length
     shown = HOST.read(path, 1 << 26) if content is None else content
@@ -37,5 +40,11 @@ def has(checkout: Checkout, path: str, content: bytes | None) -> bool:
         return False
     if content is None and git.attempt("rev-parse", "-q", "--verify", f"HEAD:{name}"):
         return False
-    search = ("--all", "-1", "--format=%H", f"--find-object={blob}")
-    return bool(git.attempt("log", *search, "--", f":(literal){name}"))
+    search = ("--all", "--raw", "-m", "--root", "--no-abbrev", "--format=", f"--find-object={blob}")
+    raw = git.attempt("log", *search, "--", f":(literal){name}") or ""
+    versions = re.findall(r"^:\d+ (\d+) \w+ (\w+) ", raw, re.M)
+    return any(found == blob and (not mode or kind == _as_in_git(mode)) for kind, found in versions)
+
+
+def _as_in_git(mode: int) -> str:
+    return "120000" if stat.S_ISLNK(mode) else "100755" if mode & stat.S_IXUSR else "100644"

@@ -149,7 +149,7 @@ class PrivateRepository:
             waiting += paths if held.name == "hooks" else ()
         return waiting
 
-    def _is_granted(self, path: str, _: bytes | None) -> bool:
+    def _is_granted(self, path: str, *_: object) -> bool:
         """Whether the profile names it, or its directory, as writable."""
         return any(self.place.setup.writable.get(each) for each in (path, os.path.dirname(path)))
 

@@ -255,9 +255,9 @@ class Trees:
         ]
         return max(around, key=lambda each: len(each.work_tree or ""), default=None)
 
-    def _is_history(self, path: str, content: bytes | None) -> bool:
+    def _is_history(self, path: str, content: bytes | None, mode: int) -> bool:
         nearest = self.checkout_of(path)
-        return nearest is not None and history.has(nearest, path, content)
+        return nearest is not None and history.has(nearest, path, content, mode)
 
     def _give_own_objects(self, bare: str) -> None:
         """A bare clone of a private repository borrows from a path that only jails have."""

@@ -46,6 +46,16 @@ def made_writable(directory: str) -> Iterator[None]:
         HOST.chmod(directory, stat.S_IMODE(found.st_mode))
 
 
+def open_directories(top: str) -> None:
+    """Give the user every right in a tree that a command made, and that jail is to take over."""
+    pending = [top]
+    while pending:
+        if (found := HOST.stat(path := pending.pop())) and stat.S_ISDIR(found.st_mode):
+            if found.st_mode & 0o700 != 0o700:
+                HOST.chmod(path, stat.S_IMODE(found.st_mode) | 0o700)
+            pending += (f"{path}/{name}" for name in HOST.names(path))
+
+
 def set_aside(path: str) -> str:
     """Rename what the host's git would obey. Returns the new name."""
     for number in itertools.chain([""], itertools.count(2)):
@@ -142,6 +152,7 @@ def remake_directory(
     """
     given, fresh = place.setup, f"{place.path}.jail-{os.urandom(6).hex()}"
     owned, private = Tree("", given.owner), source if is_in_use else place.stored_root
+    open_directories(source)
     HOST.remove(place.stored_root)
     if not is_in_use:
         HOST.copy(source, owned, private)
