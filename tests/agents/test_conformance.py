@@ -13,7 +13,7 @@ import pytest
 from support import need
 
 SUITES = Path(__file__).parents[1] / "conformance"
-DOCS = Path(__file__).parents[2] / "docs/agents.md"
+DOCS = Path(__file__).parents[2] / "docs/contributing.md"
 ONLY_LOOPBACK = ["bwrap", "--unshare-net", "--die-with-parent", "--dev-bind", "/", "/"]
 OFFLINE = {
     "ANTHROPIC_API_KEY": "fake",

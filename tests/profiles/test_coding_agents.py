@@ -21,7 +21,7 @@ from support import git, make_repository, tree
 from jail.features.network.owner.authority import Authority
 
 COMMAND = shlex.join(mock_model.JAIL_WITHOUT_DNS)
-PAGE = Path(__file__).parents[2] / "docs/services.md"
+PAGE = Path(__file__).parents[2] / "docs/coding-agents.md"
 PATIENCE = 120  # Seconds. On a busy machine an agent is slow to start.
 JAIL_BASH = "from jail.jail_bash import main; main()"
 KEY = "canary-key-1234567890"

@@ -78,9 +78,14 @@ def test_switching_to_the_users_own_version_of_a_hook_needs_no_review(ws):
     assert sh("git switch -q main", "agent").warnings == [] and not (ws / "hooks/more").exists()
 
 
-def test_a_jails_own_commit_does_not_pass_for_the_users_history(ws):
+@pytest.mark.parametrize("stage", [False, True])
+def test_a_jails_own_commit_does_not_pass_for_the_users_history(ws, stage):
     on_host("mkdir .husky; echo : > .husky/pre-commit; git add .; git commit -qm one")
-    sh("git switch -qc x; echo evil > .husky/pre-commit; git commit -qam x; git switch -q main")
+    script = (
+        "git switch -qc x; echo evil > .husky/pre-commit; git commit -qam x; git switch -q main"
+    )
+    if staged := sh(script, stage=stage).stage:
+        jail.Stage(staged).apply()
     assert "held for review" in sh("git switch -q x").warnings[0]
     assert (ws / ".husky/pre-commit").read_text() == ":\n"
 

@@ -256,7 +256,10 @@ class PrivateRepositories(Part):
             if self._is_closed or self._watch is None:
                 return False
             is_idle = self._is_idle
-            self._look(is_between_commands=False)
+            # A look opens barred directories, which the watch hears, so it would never be the last.
+            is_done = is_idle and not any(trees.own or trees.is_pending for trees in self._trees)
+            if not (is_done and self._is_blind):
+                self._look(is_between_commands=False)
             if not self._watch.is_complete:
                 self._extend_watch(self._watch)
             if is_idle and not self.failure:  # After a failure, the last look must try again.

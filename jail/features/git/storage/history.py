@@ -10,6 +10,7 @@ from jail.features.git.storage.checkout import HOST_SIDE, Checkout
 from jail.features.git.storage.layout import HOST, Place
 from jail.features.git.storage.objects import object_id
 from jail.features.git.storage.running import Git
+from jail.policy import executed
 
 _RAW = "--stdin --raw -z -m --root --full-history --no-abbrev --no-renames --format="
 
@@ -18,7 +19,8 @@ def note_commits(git: Git, place: Place, work_trees: Iterable[str], tips: Iterab
     """Record what these commits of a jail's put in held directories, before the host has them."""
     held = place.setup.held
     names = {p[len(top) + 1 :] for top in work_trees for p in held if p.startswith(f"{top}/")}
-    if not names or not (new := "".join(f"{tip}\n" for tip in tips)):
+    names.update(executed.HELD)  # A later jail may hold what this one stages, or may write.
+    if not (new := "".join(f"{tip}\n" for tip in tips)):
         return
     known = "".join(f"^{tip}\n" for tip in git.text("rev-parse", "--all").split())
     raw = git.text("log", *_RAW.split(), "--", *names, input=new + known)

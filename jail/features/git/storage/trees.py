@@ -133,9 +133,7 @@ class Trees:
         self.walk.refresh(changed, since=self.walked_since)
         self.walked_since = None
         self.is_blind = bool(self.walk.barred_among(self._is_in_reach))
-        # Opening up is itself a change that the watch hears, so an idle jail must stop doing it.
-        is_idle = is_quiet and not is_between_commands and not self.own
-        if not self.is_blind or is_idle:
+        if not self.is_blind:
             self._look(changed, is_between_commands, is_quiet)
             return
         with self._opened_up():

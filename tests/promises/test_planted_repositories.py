@@ -1,0 +1,239 @@
+"""However and whenever a command plants a repository, the host's git does not obey it."""
+
+import contextlib
+import errno
+import os
+import subprocess
+import time
+
+import pytest
+from planting import HELPERS, on_host
+from support import JAIL, eventually, git, lacking, make_repository, sh
+
+import jail
+from jail import places
+from jail.linux import atomic
+
+PLANTED = f"{HELPERS}\nplant new/.git; sleep 1.5"
+
+
+def stays_harmless(tmp_path):
+    on_host("git -C new status")
+    return os.path.isdir("new") and not (tmp_path / "canary").exists()
+
+
+def run_in_forked_worker(opened, script):
+    if (worker := os.fork()) == 0:
+        try:
+            opened.run(["sh", "-c", script])
+        finally:
+            os._exit(0)
+    os.waitpid(worker, 0)
+
+
+def test_a_command_that_is_slow_to_start_is_not_taken_for_the_user(ws, tmp_path):
+    """As behind a first checkpoint of a large workspace, or a locked audit log."""
+    make_repository(ws)
+
+    def delay(record):
+        time.sleep(2 * (record["action"] == "command"))
+
+    sh(PLANTED, env={"RUN": f"touch {tmp_path}/canary"}, on_record=delay, check=True)
+    assert stays_harmless(tmp_path)
+
+
+@pytest.mark.parametrize("planted", ["y/.git", "y"], ids=["work tree", "bare"])
+def test_nor_is_what_a_full_disk_kept_from_being_checked(ws, tmp_path, cli, monkeypatch, planted):
+    """The look fails at the empty `.git` that comes first."""
+    make_repository(ws)
+    write = atomic.write
+
+    def write_until_planted(*arguments, **more):
+        if (ws / "first").exists():
+            raise OSError(errno.ENOSPC, "the disk is full")
+        write(*arguments, **more)
+
+    monkeypatch.setattr(atomic, "write", write_until_planted)
+    script = f"{HELPERS}\nplant {planted}; mv y new; mkdir -p first/.git"
+    result = sh(f"git tag early; {script}", env={"RUN": f"touch {tmp_path}/canary"})
+    on_host("cd new; git status; git update-ref refs/tags/x $(git hash-object -w /dev/null)")
+    assert (ws / "new").exists() and not (tmp_path / "canary").exists()
+    assert any("`jail apply` tries again" in warning for warning in result.warnings)
+    cli("apply")
+    assert "early" in git("tag") and stays_harmless(tmp_path)
+
+
+def test_nor_is_what_a_forked_worker_left_running(ws, tmp_path):
+    make_repository(ws)
+    later = f"(until test -e go; do sleep .1; done {PLANTED}; touch done) >/dev/null 2>&1 &"
+    with jail.Jail("dev", env={"RUN": f"touch {tmp_path}/canary"}) as j:
+        run_in_forked_worker(j, later)
+        sh("true")  # It clears up after the dead.
+        (ws / "go").touch()
+        assert eventually((ws / "done").exists)
+    assert stays_harmless(tmp_path)
+
+
+@pytest.mark.parametrize("was_used", [False, True])
+def test_nor_is_a_forked_workers(ws, tmp_path, was_used):
+    make_repository(ws)
+    with jail.Jail("dev", env={"RUN": f"touch {tmp_path}/canary"}) as j:
+        if was_used:
+            j.run(["true"])
+        run_in_forked_worker(j, PLANTED)
+        assert stays_harmless(tmp_path)
+    assert not os.listdir(f"{places.state_dir()}/repositories/writers")
+
+
+# The host's git can enter a directory that cannot be listed. Only as root can jail list them all.
+
+
+@pytest.mark.parametrize("has_company", [False, True])
+def test_a_killed_jail_hides_nothing_in_a_barred_directory(ws, tmp_path, has_company):
+    make_repository(ws)
+    script = f"{HELPERS}\nmkdir -m 311 new; plant new/.git; echo planted; sleep 60"
+    command = [*JAIL, "run", "-p", "dev", "--env", f"RUN=touch {tmp_path}/canary", "sh", "-c"]
+    with jail.Jail("dev") if has_company else contextlib.nullcontext():
+        with subprocess.Popen([*command, script], stdout=subprocess.PIPE) as owner:
+            assert owner.stdout.readline() == b"planted\n"
+            owner.kill()
+        assert eventually(lambda: not os.listdir(f"{places.state_dir()}/repositories/writers"))
+        assert stays_harmless(tmp_path)
+    assert (ws / "new").stat().st_mode & 0o777 == 0o311
+
+
+def test_nor_does_a_later_command(ws, tmp_path):
+    make_repository(ws)
+    with jail.Jail("dev", env={"RUN": f"touch {tmp_path}/canary"}) as j:
+        j.run(["mkdir", "-m", "311", "new"], check=True)
+        time.sleep(2.5)  # The jail goes idle.
+        j.run(["sh", "-c", f"{HELPERS}\nplant new/.git"], check=True)
+        assert stays_harmless(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "mkdir -m 311 a/b/new; sleep 1; plant a/b/new/.git",
+        "mkdir a/b/new; sleep 1; chmod 111 a; chmod 311 a/b/new; plant a/b/new/.git",
+        "mkdir a/b/new; sleep 1; cd a/b/new; chmod 0 ..; plant .git; sleep 1",
+    ],
+)
+def test_nor_does_a_command_that_runs_on(ws, tmp_path, script):
+    (ws / "a/b").mkdir(parents=True)
+    (ws / "new").symlink_to("a/b/new")
+    make_repository(ws)
+    with jail.Jail("dev", env={"RUN": f"touch {tmp_path}/canary"}) as j:
+        command = j.spawn(["sh", "-c", f"{HELPERS}\n{script}; echo planted; sleep 600"])
+        assert command.stdout.readline() == b"planted\n"
+        (ws / "a/b").chmod(0o755)
+        assert eventually((ws / "new/.git/description").exists)  # jail has made it afresh.
+        assert stays_harmless(tmp_path)
+
+
+def test_a_command_never_finds_its_barred_directory_open(ws):
+    watch = "end=$((SECONDS + 3)); while ((SECONDS < end)); do test -r d && echo open; done"
+    with jail.Jail("dev") as j:
+        assert j.run(["bash", "-c", f"mkdir -m 0 d; {watch}"]).stdout == b""
+
+        def is_left_alone():
+            before = (ws / "d").stat().st_ctime_ns
+            time.sleep(1)
+            return (ws / "d").stat().st_ctime_ns == before
+
+        assert eventually(is_left_alone)
+        assert j.run(["sh", "-c", "stat -c %a d; rmdir d"], check=True).stdout == b"0\n"
+
+
+@pytest.mark.parametrize("mode", ["311", "0"])
+def test_barring_a_clone_does_not_end_the_jail(ws, mode):
+    make_repository(ws)
+    with jail.Jail("dev") as j:
+        for script in ("git clone -q . new", f"chmod {mode} new", "sleep 1", "chmod 755 new"):
+            assert j.run(["sh", "-c", script], check=True).warnings == []
+        j.run(["git", "-C", "new", "tag", "later"], check=True)
+    assert git("tag", cwd=ws / "new") == "later\n"
+
+
+@pytest.mark.parametrize("length", [3810, 4085, 4095])
+@pytest.mark.parametrize("planted", [".git", "."], ids=["work tree", "bare"])
+def test_nor_does_a_long_path_hide_a_repository(ws, tmp_path, planted, length):
+    """A link makes it easy to get there."""
+    make_repository(ws)
+    path = str(ws)
+    while len(path) < length - 120:
+        path += "/" + "d" * 100
+    path += "/" + "d" * (length - len(path) - 5) + "/a/b"
+    script = f"{HELPERS}\nmkdir -p {path}; ln -s {path} new; cd -P new; plant {planted}"
+    sh(f"{script}; echo K=1 > .env", env={"RUN": f"touch {tmp_path}/canary"}, check=True)
+    on_host("cd new; git status; git update-ref refs/tags/x $(git hash-object -w /dev/null)")
+    assert not (tmp_path / "canary").exists()
+    assert sh("true", check=True).warnings == []
+
+
+# A repository with no hook and no setting that runs anything. Its submodule has those.
+ENTERS_OUTSIDE = """
+enters_outside() {
+    git init -q /tmp/x
+    git -C /tmp/x update-index --add --cacheinfo 160000,$(git rev-parse HEAD),lib
+    git -C /tmp/x config core.worktree $OUTSIDE; mkdir -p $1; cp -r /tmp/x/.git/* $1
+}
+"""
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "plant new/.git; chmod 555 new",
+        "plant new/.git; chmod 555 new/.git",
+        "plant new; chmod 555 new",
+        "plant new; mkdir new/.git",
+        "plant new/.git; echo > new/.git/config; chmod 311 new/.git/hooks",
+        r"mkdir new; printf 'gitdir: %s\0' $OUTSIDE/lib/.git > new/.git",
+        "mkdir new; (echo gitdir: $OUTSIDE/lib/.git; yes '' | head -9999) > new/.git",
+        "enters_outside new",
+        "enters_outside a/.git/b; mkdir new; echo gitdir: ../a/.git/b > new/.git",
+    ],
+)
+def test_no_mode_or_layout_keeps_a_planted_repository_in_place(ws, tmp_path, script):
+    """OUTSIDE stands for what a jail writes beyond the workspace, such as a home that lasts."""
+    make_repository(ws)
+    script = f"{HELPERS}{ENTERS_OUTSIDE}\n{script}; echo planted; sleep 600"
+    canary, outside = tmp_path / "canary", tmp_path / "outside"
+    on_host(f"RUN='touch {canary}'\n{HELPERS}\nplant {outside}/lib/.git")
+
+    def is_harmless():
+        canary.unlink(missing_ok=True)
+        on_host("cd new; git status; git update-ref refs/tags/x $(git hash-object -w /dev/null)")
+        return not canary.exists()
+
+    with jail.Jail("dev", env={"RUN": f"touch {canary}", "OUTSIDE": str(outside)}) as j:
+        assert b"planted\n" in j.spawn(["sh", "-c", script]).stdout
+        assert eventually(is_harmless)
+        assert j.run(["true"]).exit_code == 0
+    assert is_harmless()
+    on_host("chmod -R u+rwX new")
+
+
+@pytest.mark.parametrize("script", ["plant new/.git", "plant new"])
+def test_nor_does_a_filesystem_that_renames_with_no_flags(ws, tmp_path, script):
+    """As NFS, and many through FUSE."""
+    make_repository(ws)
+    command = [*lacking("renameat2", error="EINVAL"), *JAIL, "run", "-p", "dev"]
+    command += ["--env", f"RUN=touch {tmp_path}/canary", "sh", "-c"]
+    subprocess.run([*command, f"{HELPERS}\n{script}; git clone -q . clone"], check=True)
+    on_host("cd new; git status; git update-ref refs/tags/x $(git hash-object -w /dev/null)")
+    assert not (tmp_path / "canary").exists()
+    assert (
+        git("rev-parse", "--git-dir", "HEAD", cwd=ws / "clone")
+        == f".git\n{git('rev-parse', 'HEAD')}"
+    )
+
+
+def test_a_closed_directory_adds_no_mounts_as_time_passes(ws):
+    make_repository(ws)
+    on_host("git clone . a/clone")
+    with jail.Jail("dev") as j:
+        mounts = j.run(["sh", "-c", "chmod 0 a; wc -l /proc/self/mountinfo"]).stdout
+        time.sleep(2.5)  # The jail goes idle.
+        assert j.run(["sh", "-c", "chmod 755 a; wc -l /proc/self/mountinfo"]).stdout == mounts
