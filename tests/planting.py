@@ -1,22 +1,23 @@
-"""Shell functions with which a command plants a repository. What it plants runs $RUN."""
+"""Helpers for tests in which one run leaves something for the next."""
 
 import os
-import subprocess
-
-HELPERS = """
-config() {
-    printf '[core]\\nrepositoryformatversion=0\\nfsmonitor="%s;false"\\npager="%s"\\n' "$RUN" "$RUN"
-    printf '[filter "x"]\\nclean="%s"\\n[diff]\\nexternal="%s"\\n' "$RUN" "$RUN"
-}
-hook() { mkdir -p "$(dirname "$1")"; printf '#!/bin/sh\\n%s\\n' "$RUN" > "$1"; chmod +x "$1"; }
-plant() {
-    mkdir -p "$1/objects" "$1/refs"; echo 'ref: refs/heads/main' > "$1/HEAD"; config > "$1/config"
-    hook "$1/hooks/reference-transaction"
-}
-"""
+import re
+import shlex
 
 
-def on_host(script):
-    """As the user would type it. Its commands may fail."""
-    env = os.environ | {"GIT_EDITOR": "true"}
-    subprocess.run(["sh", "-c", script], capture_output=True, env=env, stdin=subprocess.DEVNULL)
+def plant(path, mark):
+    """Shell code that writes a program which leaves `mark` behind if it is ever run."""
+    return (
+        f"mkdir -p $(dirname {path}) && "
+        f"printf '#!/bin/sh\\n: > {mark}\\nexit 1\\n' > {path} && chmod +x {path}"
+    )
+
+
+def first_on_path(monkeypatch, directory):
+    monkeypatch.setenv("PATH", f"{directory}:{os.environ['PATH']}")
+
+
+def follow(cli, message):
+    """Run the `jail ...` command that a message suggests."""
+    done = cli(*shlex.split(re.search(r"`jail ([^`]+)`", str(message))[1]))
+    assert done.returncode == 0, done.stderr

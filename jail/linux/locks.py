@@ -1,10 +1,11 @@
-"""flock(2), with a bounded wait."""
+"""flock(2), with a bounded wait; and threads' locks in forked workers."""
 
 import errno
 import fcntl
 import os
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Self
 
 from jail.linux.opener import Opener
@@ -18,6 +19,13 @@ def try_acquire(fd: int, operation: int) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+def unless_forked(
+    opener: Opener, lock: AbstractContextManager[object]
+) -> AbstractContextManager[object]:
+    """A forked worker does without a thread lock, as it may have been born with it held."""
+    return lock if opener.is_this_process else nullcontext()
 
 
 class Lock:

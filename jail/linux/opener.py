@@ -1,8 +1,6 @@
 """Telling the process that opened something from the workers that it has forked since."""
 
-import contextlib
 import os
-from contextlib import AbstractContextManager
 
 
 class Opener:
@@ -14,7 +12,3 @@ class Opener:
     @property
     def is_this_process(self) -> bool:
         return self._pid == os.getpid()
-
-    def holding(self, lock: AbstractContextManager[object]) -> AbstractContextManager[object]:
-        """A forked worker does without the lock, since it may have been born with it held."""
-        return lock if self.is_this_process else contextlib.nullcontext()

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 
 from jail.errors import JailError
+from jail.linux import locks
 from jail.linux.opener import Opener
 from jail.owner.launcher import Launcher
 from jail.owner.part import Opening, Part
@@ -37,7 +38,7 @@ class Guard(Part):
         self._launcher, self._watch = launcher, Watch(self._look_meanwhile, is_urgent)
 
     def turn(self) -> contextlib.AbstractContextManager[object]:
-        return self.opener.holding(self._lock)
+        return locks.unless_forked(self.opener, self._lock)
 
     def before_use(self, last: bool) -> None:
         self._look(is_watcher=False)

@@ -7,7 +7,7 @@ import subprocess
 import time
 
 import pytest
-from planting import HELPERS, on_host
+from planted_git import HELPERS, on_host
 from support import JAIL, eventually, git, lacking, make_repository, sh
 
 import jail

@@ -5,7 +5,7 @@ import os
 import random
 
 import pytest
-from planting import HELPERS, on_host
+from planted_git import HELPERS, on_host
 from support import git, make_repository, sh, tree
 
 import jail

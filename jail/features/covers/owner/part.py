@@ -15,7 +15,7 @@ from jail.features.covers.messages import Cover
 from jail.features.covers.owner.overlay import Overlay
 from jail.features.covers.plan import planning
 from jail.features.covers.plan.planning import PlannedCovers
-from jail.linux import inodes
+from jail.linux import inodes, locks
 from jail.linux.descriptors import poller
 from jail.linux.opener import Opener
 from jail.owner import plans
@@ -95,7 +95,7 @@ class Covers(Part):
     def _refresh(self) -> None:
         """Call before covers are checked, since a name that the host has made shows only now."""
         if self._overlay:
-            with self._opener.holding(self._lock):
+            with locks.unless_forked(self._opener, self._lock):
                 self._overlay.refresh()
 
     def before_use(self, last: bool) -> None:

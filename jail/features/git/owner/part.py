@@ -139,7 +139,7 @@ class PrivateRepositories(Part):
 
     def _turn(self) -> contextlib.AbstractContextManager[object]:
         """A forked worker has only the store's own lock."""
-        return self._opener.holding(self._lock)
+        return locks.unless_forked(self._opener, self._lock)
 
     def _note_writing(self) -> None:
         self._used_at, name = time.monotonic(), self._opening.jail_id
