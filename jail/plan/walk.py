@@ -215,18 +215,18 @@ class Walk:
         noted = [name for name, is_dir in entries.items() if not is_dir and is_noted(last, name)]
         if _VENV in entries:
             noted.append(_VENV)
-        noted += self._kinds_of_repository(path)
+        noted += self._kinds_of_repository(path, entries)
         self._noted.pop(path, None)
         if noted:
             self._noted[path] = tuple(noted)
         # One that was swapped for another of its name has sent no event, so each is checked.
         return [child for child in children if not self._is_as_known(child)]
 
-    def _kinds_of_repository(self, path: str) -> Iterator[str]:
-        """It asks for each name as git does, since a filesystem may ignore case."""
+    def _kinds_of_repository(self, path: str, listed: Collection[str]) -> Iterator[str]:
+        """It also asks for each name as git does, since a filesystem may ignore case."""
 
         def has(name: str) -> bool:
-            return self._machine.lexists(f"{path}/{name}")
+            return name in listed or self._machine.lexists(f"{path}/{name}")
 
         if has(".git"):
             yield _WORK_TREE

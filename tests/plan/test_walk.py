@@ -25,3 +25,13 @@ def test_it_finds_a_repository_under_any_name_that_git_would(tmp_path, machine):
     (walk := Walk([top := f"{tmp_path}/top"], machine)).refresh()
     expected = ([f"{top}/a"], [f"{top}/b"]) if isinstance(machine, IgnoresCase) else ([], [])
     assert (walk.work_trees, walk.bare) == expected
+
+
+def test_a_command_cannot_hide_one_by_closing_a_directory_just_after_it_was_listed(tmp_path):
+    class JustClosed(Machine):
+        def lexists(self, path):
+            return False
+
+    (tmp_path / "top/a/.git").mkdir(parents=True)
+    (walk := Walk([top := f"{tmp_path}/top"], JustClosed())).refresh()
+    assert walk.work_trees == [f"{top}/a"]
