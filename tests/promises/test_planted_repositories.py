@@ -234,6 +234,7 @@ def test_a_closed_directory_adds_no_mounts_as_time_passes(ws):
     make_repository(ws)
     on_host("git clone . a/clone")
     with jail.Jail("dev") as j:
-        mounts = j.run(["sh", "-c", "chmod 0 a; wc -l /proc/self/mountinfo"]).stdout
+        j.run(["chmod", "0", "a"], check=True)
+        mounts = j.run(["wc", "-l", "/proc/self/mountinfo"]).stdout
         time.sleep(2.5)  # The jail goes idle.
         assert j.run(["sh", "-c", "chmod 755 a; wc -l /proc/self/mountinfo"]).stdout == mounts
