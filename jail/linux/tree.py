@@ -20,6 +20,11 @@ def kind_of(found: os.stat_result) -> Kind:
     return _KINDS.get(stat.S_IFMT(found.st_mode), "special")
 
 
+def is_unsearchable(mode: int) -> bool:
+    """Whether this is the mode of a directory that its owner cannot both list and enter."""
+    return stat.S_ISDIR(mode) and mode & 0o500 != 0o500
+
+
 def is_whiteout(found: os.stat_result) -> bool:
     """How overlayfs records a deletion."""
     return stat.S_ISCHR(found.st_mode) and found.st_rdev == 0

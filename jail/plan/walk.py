@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterator
 from hashlib import sha256
 
 from jail.linux import atomic
-from jail.linux.tree import Tree
+from jail.linux.tree import Tree, is_unsearchable
 from jail.plan.file_marks import is_settled
 from jail.plan.machine import Machine
 from jail.plan.rules import within
@@ -48,8 +48,7 @@ def is_noted(directory: str, name: str) -> bool:
 
 def _is_barred(found: os.stat_result) -> bool:
     """Whether it is a directory of the user's that its mode keeps the user from searching."""
-    is_closed = stat.S_ISDIR(found.st_mode) and found.st_mode & 0o500 != 0o500
-    return is_closed and found.st_uid == os.geteuid() != 0
+    return is_unsearchable(found.st_mode) and found.st_uid == os.geteuid() != 0
 
 
 class Walk:

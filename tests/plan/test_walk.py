@@ -1,4 +1,4 @@
-"""The search for repositories. tests/promises/test_repository.py has what jail does with them."""
+"""The search for repositories. See also tests/promises/test_planted_repositories.py."""
 
 import os
 

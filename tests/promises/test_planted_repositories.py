@@ -15,6 +15,8 @@ from jail import places
 from jail.linux import atomic
 
 PLANTED = f"{HELPERS}\nplant new/.git; sleep 1.5"
+# As a user would. It obeys the settings of a work tree, and the hooks of a bare repository too.
+USE_NEW = "cd new; git status; git update-ref refs/tags/x $(git hash-object -w /dev/null)"
 
 
 def stays_harmless(tmp_path):
@@ -56,7 +58,7 @@ def test_nor_is_what_a_full_disk_kept_from_being_checked(ws, tmp_path, cli, monk
     monkeypatch.setattr(atomic, "write", write_until_planted)
     script = f"{HELPERS}\nplant {planted}; mv y new; mkdir -p first/.git"
     result = sh(f"git tag early; {script}", env={"RUN": f"touch {tmp_path}/canary"})
-    on_host("cd new; git status; git update-ref refs/tags/x $(git hash-object -w /dev/null)")
+    on_host(USE_NEW)
     assert (ws / "new").exists() and not (tmp_path / "canary").exists()
     assert any("`jail apply` tries again" in warning for warning in result.warnings)
     cli("apply")
@@ -166,7 +168,7 @@ def test_nor_does_a_long_path_hide_a_repository(ws, tmp_path, planted, length):
     path += "/" + "d" * (length - len(path) - 5) + "/a/b"
     script = f"{HELPERS}\nmkdir -p {path}; ln -s {path} new; cd -P new; plant {planted}"
     sh(f"{script}; echo K=1 > .env", env={"RUN": f"touch {tmp_path}/canary"}, check=True)
-    on_host("cd new; git status; git update-ref refs/tags/x $(git hash-object -w /dev/null)")
+    on_host(USE_NEW)
     assert not (tmp_path / "canary").exists()
     assert sh("true", check=True).warnings == []
 
@@ -204,7 +206,7 @@ def test_no_mode_or_layout_keeps_a_planted_repository_in_place(ws, tmp_path, scr
 
     def is_harmless():
         canary.unlink(missing_ok=True)
-        on_host("cd new; git status; git update-ref refs/tags/x $(git hash-object -w /dev/null)")
+        on_host(USE_NEW)
         return not canary.exists()
 
     with jail.Jail("dev", env={"RUN": f"touch {canary}", "OUTSIDE": str(outside)}) as j:
@@ -222,7 +224,7 @@ def test_nor_does_a_filesystem_that_renames_with_no_flags(ws, tmp_path, script):
     command = [*lacking("renameat2", error="EINVAL"), *JAIL, "run", "-p", "dev"]
     command += ["--env", f"RUN=touch {tmp_path}/canary", "sh", "-c"]
     subprocess.run([*command, f"{HELPERS}\n{script}; git clone -q . clone"], check=True)
-    on_host("cd new; git status; git update-ref refs/tags/x $(git hash-object -w /dev/null)")
+    on_host(USE_NEW)
     assert not (tmp_path / "canary").exists()
     assert (
         git("rev-parse", "--git-dir", "HEAD", cwd=ws / "clone")

@@ -14,7 +14,7 @@ from jail.features.checkpoints.storage.store import Checkpoint, Files, Store, di
 from jail.features.git.storage import hosts_own, layout, state
 from jail.features.stage.api.stages import Applied, Stage
 from jail.features.stage.storage.store import Stored
-from jail.linux.tree import Tree
+from jail.linux.tree import Tree, is_unsearchable
 from jail.plan.rules import ancestors, within
 from jail.plan.walk import Walk
 from jail.policy import patterns, secret_names
@@ -42,10 +42,6 @@ def _speaks_of(files: Files, paths: Collection[str]) -> bool:
 
 def _is_in(path: str, paths: Collection[str]) -> bool:
     return any(each in paths for each in (path, *ancestors(path)))
-
-
-def _is_closed(mode: int) -> bool:
-    return stat.S_ISDIR(mode) and mode & 0o500 != 0o500
 
 
 class Undo:
@@ -84,8 +80,8 @@ class Undo:
         for path in sorted({"", *above, *(p for p, (mode, _) in self._then.items() if not mode)}):
             with contextlib.suppress(OSError):
                 found = self._host.stat(path) if path else os.stat(self._host.top)
-                was_closed = _is_closed(self._then.get(path, (0, ""))[0])
-                if found and _is_closed(found.st_mode) and not was_closed:
+                was_closed = is_unsearchable(self._then.get(path, (0, ""))[0])
+                if found and is_unsearchable(found.st_mode) and not was_closed:
                     self._host.chmod(path, stat.S_IMODE(found.st_mode) | 0o700)
                     self._closed[path] = found.st_mode
 

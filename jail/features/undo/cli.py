@@ -1,6 +1,5 @@
 """`jail undo` and `jail checkpoints`."""
 
-import contextlib
 import datetime
 import os
 from collections.abc import Iterator
@@ -92,19 +91,19 @@ def undo(workspace: str, wanted: str | None, yes: bool, paths: tuple[str, ...]) 
             f"go back to {checkpoint.id}, {printable(_when(checkpoint))}?"
         )
 
-    with host_failures("undo"), store.shared(), contextlib.ExitStack() as planned:
+    with host_failures("undo"), store.shared():
         recovery.finish_all(places.state_dir(), top, console.say)
         way_back = api.Undo(store, checkpoint, names)
-        planned.enter_context(way_back.plan())
-        for note in (*way_back.notes, *way_back.lost):
-            console.say(note)
-        if way_back.is_empty:
-            console.show(
-                f"nothing has changed since {checkpoint.id}; `jail checkpoints` lists others"
-            )
-            return int(bool(way_back.lost))
-        if (done := way_back.run(review)) is None:
-            return 1
+        with way_back.plan():
+            for note in (*way_back.notes, *way_back.lost):
+                console.say(note)
+            if way_back.is_empty:
+                console.show(
+                    f"nothing has changed since {checkpoint.id}; `jail checkpoints` lists others"
+                )
+                return int(bool(way_back.lost))
+            if (done := way_back.run(review)) is None:
+                return 1
     for change, why in done.left:
         console.say(f"left out {change.path}: {why}")
     console.show(f"back at {checkpoint.id}; `jail undo` undoes this too")

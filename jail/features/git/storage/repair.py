@@ -16,7 +16,7 @@ class _Bulk:
         return str(path).endswith(("/objects", "/lfs", "/hooks"))
 
 
-def _is_closed(found: os.stat_result | None) -> bool:
+def _lacks_owner_rights(found: os.stat_result | None) -> bool:
     return found is not None and stat.S_ISDIR(found.st_mode) and found.st_mode & 0o700 != 0o700
 
 
@@ -24,7 +24,7 @@ def has_closed_modes(trees: Trees) -> bool:
     """It checks only the tops, which a `chmod -R` in the workspace meets first."""
     tops = {each.place.private_root for each in trees.repositories}
     tops.update(f"{held.copy.top}/{held.name}" for held in trees.held.present.values())
-    return any(_is_closed(HOST.stat(top)) for top in tops)
+    return any(_lacks_owner_rights(HOST.stat(top)) for top in tops)
 
 
 def repair(trees: Trees) -> None:
@@ -41,7 +41,7 @@ def repair(trees: Trees) -> None:
     def entries() -> dict[str, os.stat_result]:
         return {path: found for top in tops for path, found in HOST.walk(top, _Bulk())}
 
-    if any(map(_is_closed, (listed := entries()).values())) or trees.is_pending:
+    if any(map(_lacks_owner_rights, (listed := entries()).values())) or trees.is_pending:
         coreutils.run("chmod", "-fR", "u+rwX", "--", *tops)
         listed = entries()
     for path in listed:

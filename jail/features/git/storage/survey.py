@@ -41,7 +41,7 @@ class Survey:
         self._seen: dict[str, object] = {}
         self._exposed: set[str] = set()
         self._due: dict[str, float] = {}  # When the grace of each new `.git` ends.
-        self._in_grace: set[str] = set()  # Those that this update has left for that reason.
+        self._in_grace: set[str] = set()  # The new `.git`s that this update left to their grace.
         self.awaits_another_jail = False
         self._has_renamed = False
         self._has_company = False  # Whether another jail may be at work.

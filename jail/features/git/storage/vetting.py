@@ -21,7 +21,7 @@ from jail.features.git.storage.layout import HOST, Place
 from jail.features.git.storage.running import Git, parse_settings
 from jail.features.git.storage.setup import Setup
 from jail.features.git.storage.vetted import identity
-from jail.linux.tree import Tree
+from jail.linux.tree import Tree, is_unsearchable
 
 SET_ASIDE = ".held-by-jail"
 _RUN_FROM_BARE = ("config", "commondir", "hooks")
@@ -73,7 +73,7 @@ def bare_identity(path: str) -> dict[str, object]:
 
 def _may_be_or_hide_a_program(found: os.stat_result) -> bool:
     if stat.S_ISDIR(found.st_mode):
-        return found.st_mode & 0o500 != 0o500  # The walk could not look into it.
+        return is_unsearchable(found.st_mode)
     return bool(found.st_mode & 0o111)
 
 
