@@ -150,6 +150,9 @@ class FakeMachine(Machine):
             if path != "/" and os.path.dirname(path) == directory:
                 yield os.path.basename(path), stat.S_ISDIR(file.mode)
 
+    def listing(self, directory):
+        return dict(self.entries(directory)), dict(self.links(directory))
+
     def run(self, command, env, stdin, seconds):
         """Git, as far as `git config --file - --list -z` goes. Anything else fails."""
         if list(command[1:4]) != ["config", "--file", "-"]:

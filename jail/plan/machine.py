@@ -120,6 +120,20 @@ class Machine:
                 for entry in entries:
                     yield entry.name, _is_directory(entry, must_know=enter)
 
+    def listing(self, directory: str) -> tuple[dict[str, bool], dict[str, str]]:
+        """All its `entries`, and the text of each link among them, in one pass."""
+        entries, links = {}, {}
+        fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        with closing(fd), os.scandir(fd) as found:
+            for entry in found:
+                try:
+                    entries[entry.name] = entry.is_dir(follow_symlinks=False)
+                    if entry.is_symlink():
+                        links[entry.name] = os.readlink(entry.name, dir_fd=fd)
+                except OSError:  # It has just changed, and so has the directory's ctime.
+                    entries[entry.name] = False
+        return entries, links
+
     def run(
         self, command: Sequence[str], env: Mapping[str, str], stdin: bytes, seconds: float
     ) -> Answer | None:

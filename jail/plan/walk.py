@@ -1,4 +1,4 @@
-"""One walk of a tree, which finds its repositories and its secret files, and is remembered.
+"""One walk of a tree, which finds its repositories, secret files and links, and is remembered.
 
 A directory is listed again only when its ctime has moved, which no jail can prevent.
 STATE/walks/ has a cache for each tree, and beside it what was found, on which plans depend.
@@ -14,13 +14,14 @@ from collections.abc import Callable, Collection, Iterator
 from hashlib import sha256
 
 from jail.linux import atomic
+from jail.linux.opened_directories import OpenedDirectories
 from jail.linux.tree import Tree, is_unsearchable
 from jail.plan.file_marks import is_settled
 from jail.plan.machine import Machine
 from jail.plan.rules import within
 from jail.policy import secret_names
 
-_VERSION = 5
+_VERSION = 6
 _WORK_TREE, _BARE = ".git", "HEAD"  # What is noted for a directory of each kind.
 _VENV = "pyvenv.cfg"
 SERVERS_LOCK = "postmaster.pid"
@@ -57,10 +58,13 @@ class Walk:
         # By path: the ctime, or 0 if that could hide a change; and the subdirectories.
         self.directories: dict[str, tuple[int, tuple[str, ...]]] = {}
         self._noted: dict[str, tuple[str, ...]] = {}  # The names that matter, by directory.
+        self._links: dict[str, dict[str, str]] = {}  # The text of each, by directory and name.
+        self._overlong: set[str] = set()
         self._is_saved = True
         self._lock = threading.RLock()
         self._checked_at = 0.0  # When the last look at every directory began.
         self.version = 0  # It grows when a directory comes or goes.
+        self.links_version = 0  # It grows when a link comes, goes or changes.
         self.unsearchable: set[str] = set()
         self.barred: set[str] = set()  # Those of them that are the user's own.
 
@@ -77,6 +81,17 @@ class Walk:
         """Of all its directories. 0 where it could hide a change."""
         with self._lock:
             return {path: ctime for path, (ctime, _) in self.directories.items()}
+
+    def links(self) -> dict[str, str]:
+        """The text of each, by its path."""
+        with self._lock:
+            found = self._links.items()
+            return {f"{path}/{name}": each[name] for path, each in found for name in each}
+
+    def overlong(self) -> list[str]:
+        """The directories with an entry whose path is too long to search."""
+        with self._lock:
+            return list(self._overlong)
 
     @property
     def too_deep(self) -> list[str]:
@@ -111,9 +126,10 @@ class Walk:
             with contextlib.suppress(OSError, ValueError, EOFError):
                 record = record_of(state_dir, tree)
                 stored = self._machine.read(record, self._machine.lstat(record).st_size, 0)
-                directories, noted = marshal.loads(stored)
+                directories, noted, links = marshal.loads(stored)
                 self.directories |= directories
                 self._noted |= noted
+                self._links |= links
 
     def save(self, state_dir: str) -> None:
         with self._lock:
@@ -126,7 +142,8 @@ class Walk:
         if len(self._trees) > 1:
             directories = {path: each for path, each in directories.items() if within(path, tree)}
         noted = {path: names for path, names in self._noted.items() if path in directories}
-        atomic.write(record, marshal.dumps((directories, noted)))
+        links = {path: each for path, each in self._links.items() if path in directories}
+        atomic.write(record, marshal.dumps((directories, noted, links)))
         pairs = sorted((name, path) for path, names in noted.items() for name in names)
         pairs += (("/", path) for path in sorted(self.unsearchable) if path in directories)
         listed = os.fsencode("".join(f"{name}\0{path}\0" for name, path in pairs) + "\n")
@@ -162,28 +179,21 @@ class Walk:
     @contextlib.contextmanager
     def opened_up(self, is_wanted: Callable[[str], bool]) -> Iterator[None]:
         """Search these barred directories too, and restore their modes afterwards."""
-        host, tried, modes = Tree(""), set[str](), dict[str, int]()
-        try:
+        tried = set[str]()
+        with OpenedDirectories() as opened:
             while new := self.barred_among(is_wanted) - tried:
                 tried |= new
                 for path in new:
-                    with contextlib.suppress(OSError):
-                        if _is_barred(found := os.lstat(path)):
-                            modes[path] = stat.S_IMODE(found.st_mode)
-                            host.chmod(path, modes[path] | 0o700)
+                    opened.open(path)
                 self.refresh()
             yield
-        finally:
-            for path in sorted(modes, reverse=True):
-                with contextlib.suppress(OSError):  # Unless the user has just set another.
-                    if stat.S_IMODE(os.lstat(path).st_mode) == modes[path] | 0o700:
-                        host.chmod(path, modes[path])
 
     def _list(self, path: str) -> list[str]:
         """Returns the new subdirectories."""
         was_unsearchable = path in self.unsearchable
         self.barred.discard(path)
         self.unsearchable.discard(path)
+        self._overlong.discard(path)
         self.version += path not in self.directories
         try:
             if not stat.S_ISDIR((found := self._machine.lstat(path)).st_mode):
@@ -192,7 +202,7 @@ class Walk:
                 self.barred.add(path)
                 raise PermissionError
             ctime = found.st_ctime_ns if is_settled(found.st_ctime_ns) else 0
-            entries = dict(self._machine.entries(path))
+            entries, links = self._machine.listing(path)
         except PermissionError:  # What is known to be in it may still be there.
             self._is_saved = self._is_saved and was_unsearchable
             self.unsearchable.add(path)
@@ -202,9 +212,12 @@ class Walk:
             self._forget(path)
             return []
         if (room := _PATH_MAX - len(os.fsencode(f"{path}/"))) <= _NAME_MAX:
-            entries = {
-                name: each for name, each in entries.items() if len(os.fsencode(name)) < room
-            }
+            for name in [name for name in entries if len(os.fsencode(name)) >= room]:
+                del entries[name]
+                links.pop(name, None)
+                self._overlong.add(path)
+                ctime = 0  # The cache does not say which are overlong.
+        self._set_links(path, links)
         names = (name for name, is_dir in entries.items() if is_dir and name != ".git")
         children = tuple(f"{path}/{name}" for name in names)
         for gone in set(self.directories.get(path, (0, ()))[1]).difference(children):
@@ -220,6 +233,11 @@ class Walk:
             self._noted[path] = tuple(noted)
         # One that was swapped for another of its name has sent no event, so each is checked.
         return [child for child in children if not self._is_as_known(child)]
+
+    def _set_links(self, path: str, links: dict[str, str]) -> None:
+        self.links_version += links != self._links.pop(path, {})
+        if links:
+            self._links[path] = links
 
     def _kinds_of_repository(self, path: str, listed: Collection[str]) -> Iterator[str]:
         """It also asks for each name as git does, since a filesystem may ignore case."""
@@ -244,6 +262,8 @@ class Walk:
             self._noted.pop(path := pending.pop(), None)
             self.unsearchable.discard(path)
             self.barred.discard(path)
+            self._overlong.discard(path)
+            self._set_links(path, {})
             pending += self.directories.pop(path, (0, ()))[1]
         self._is_saved = False
 

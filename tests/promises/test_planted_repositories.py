@@ -6,6 +6,7 @@ import os
 import subprocess
 import time
 
+import psutil
 import pytest
 from planted_git import HELPERS, on_host
 from support import JAIL, eventually, git, lacking, make_repository, sh
@@ -133,6 +134,12 @@ def test_nor_does_a_command_that_runs_on(ws, tmp_path, script):
         assert stays_harmless(tmp_path)
 
 
+def test_nor_does_one_inside_what_the_last_look_renames(ws, tmp_path):
+    script = "plant a/.git/b/.git; chmod 311 a/.git/b; ln -s a/.git.held-by-jail/b new"
+    sh(f"{HELPERS}\n{script}", env={"RUN": f"touch {tmp_path}/canary"}, check=True)
+    assert stays_harmless(tmp_path)
+
+
 def test_a_command_never_finds_its_barred_directory_open(ws):
     watch = "end=$((SECONDS + 3)); while ((SECONDS < end)); do test -r d && echo open; done"
     with jail.Jail("dev") as j:
@@ -171,6 +178,125 @@ def test_nor_does_a_long_path_hide_a_repository(ws, tmp_path, planted, length):
     on_host(USE_NEW)
     assert not (tmp_path / "canary").exists()
     assert sh("true", check=True).warnings == []
+
+
+def deep(levels):
+    """A command that runs $THEN in a directory whose path has 100 bytes for each level."""
+    down = f"for _ in range({levels}): os.makedirs('d' * 99, exist_ok=True); os.chdir('d' * 99)"
+    return ["/usr/bin/python3", "-c", f"import os\n{down}\nos.system(os.environ['THEN'])"]
+
+
+@pytest.mark.parametrize("then", ["plant .git", "plant new", "plant new; chmod 0 . ..", "true"])
+def test_nor_does_a_path_that_is_too_long_to_search(ws, tmp_path, then):
+    env = {"RUN": f"touch {tmp_path}/canary", "THEN": f"{HELPERS}\necho kept > file; {then}"}
+    result = jail.run(deep(90), "dev", env=env, check=True)
+    assert any("over 4,095 bytes" in warning for warning in result.warnings)
+    on_host("chmod -R u+rwX .")
+    assert len(list(ws.rglob("file"))) == 1 and not list(ws.rglob(".git/hooks/*-transaction"))
+    assert not list(ws.rglob("new/hooks"))
+    assert sh("true", check=True).warnings == []
+
+
+def test_the_users_own_such_path_stays_where_it_is_and_is_read_only(ws):
+    subprocess.run(deep(50), env={"THEN": "echo kept > file"}, check=True)
+    before = subprocess.check_output(["find", ws])
+    result = jail.run(deep(50), "dev", env={"THEN": "cat file; touch new"})
+    assert result.stdout == b"kept\n" and b"Read-only file system" in result.stderr
+    assert subprocess.check_output(["find", ws]) == before
+
+
+# The host's path of the home is in the mount table.
+IN_THE_HOME = """
+plant ~/x/.git
+X=$STATE/homes/$(awk '$5 == "/home/jail" { print $4 }' /proc/self/mountinfo | sed 's,.*/homes/,,')/x
+"""
+
+
+@pytest.mark.parametrize(
+    "scripts",
+    [
+        ["ln -s $X new"],
+        ["ln -s $(realpath -m --relative-to=. $X) new; chmod 555 ."],
+        ["ln -s /proc/self/root$X new"],
+        ["ln -s /proc/thread-self/../../root$X new"],
+        ["ln -s top$X new", "ln -s / top"],
+        ["ln -s later/$(realpath -m --relative-to=later $X) new", "mkdir later"],
+        ["mkdir -p a/b; ln -s $(realpath -m --relative-to=b $X) a/b/x; ln -s b/x new", "mv a/b b"],
+        ["ln -s $X/../later new", "mv ~/x ~/later"],
+    ],
+)
+def test_no_link_leads_to_a_repository_in_the_state_directory(ws, tmp_path, scripts):
+    env = {"RUN": f"touch {tmp_path}/canary", "STATE": os.path.realpath(places.state_dir())}
+    warnings = []
+    for script in scripts:
+        done = sh(f"{HELPERS}{IN_THE_HOME}{script}", env=env, home="kept", check=True)
+        warnings += done.warnings
+    on_host("cd new && git status; chmod 755 .")
+    assert not (tmp_path / "canary").exists()
+    assert any("removed the link" in warning for warning in warnings)
+    on_host(f"cd {env['STATE']}/homes; find . -name .git -execdir git status ';'")
+    assert (tmp_path / "canary").exists()
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "ln -s a/.git/objects/x new; sleep 1; plant a/.git/objects/x",
+        "git clone -q . a; sleep 1.5; plant a/.git/x; ln -s a/.git/$(parked)/x new",
+        "plant /tmp/x; ln -s /proc/$(cat pid)/root/tmp/x new",
+    ],
+)
+def test_nor_to_one_that_only_a_running_jail_has(ws, tmp_path, script):
+    make_repository(ws)
+    parked = "parked() { grep -o 'jail-[0-9a-f]\\{24\\}' /proc/self/mountinfo | tail -1; }"
+    with jail.Jail("dev", env={"RUN": f"touch {tmp_path}/canary"}) as j:
+        j.spawn(["sleep", "598"])
+        mine = psutil.Process().children(recursive=True)
+        (ws / "pid").write_text(str(next(p.pid for p in mine if p.cmdline() == ["sleep", "598"])))
+        command = j.spawn(["sh", "-ec", f"{HELPERS}{parked}\n{script}; echo planted; sleep 600"])
+        assert b"planted\n" in command.stdout
+        assert eventually(lambda: not (ws / "new").is_symlink())
+
+
+def test_other_links_stay(ws):
+    """Those of a rootfs, a server's logs, a virtual environment and git-annex, and the user's."""
+    make_repository(ws)
+    sh("true")
+    (ws / "log").symlink_to(f"{os.path.realpath(places.state_dir())}/audit.jsonl")
+    time.sleep(0.05)
+    texts = ["/", "..", "/dev/stdout", "/proc/mounts", "/usr/bin/env", "/home/jail/.cache", "0"]
+    texts += [".git/annex/objects/a", ".git/hooks", "../gone/../x", "/proc/cpuinfo"]
+    script = "; ".join(f"ln -s {text} {number}" for number, text in enumerate(texts))
+    assert sh(f"{script}; git init -q new; ln -s new/.git/annex/a b", check=True).warnings == []
+    assert [os.readlink(str(number)) for number in range(len(texts))] == texts
+    assert (ws / "log").is_symlink() and (ws / "b").is_symlink()
+
+
+@pytest.mark.parametrize(
+    "planted", ["config.worktree", "worktrees/outside/config.worktree", "worktrees/outside/index"]
+)
+def test_a_bare_repository_takes_a_push_but_nothing_for_its_worktrees(ws, tmp_path, planted):
+    """`git sparse-checkout` turns this extension on."""
+    make_repository(ws)
+    outside, canary = tmp_path / "outside", tmp_path / "canary"
+    git("clone", "-q", "--bare", ".", "bare.git")
+    git("-C", "bare.git", "worktree", "add", "-q", str(outside))
+    git("-C", "bare.git", "config", "extensions.worktreeConfig", "true")
+    script = f"{HELPERS}\ngit push -q bare.git HEAD:pushed; config > bare.git/{planted}"
+    sh(script, env={"RUN": f"touch {canary}"})
+    git("-C", str(outside), "ls-files")
+    git("-C", "bare.git", "--work-tree=..", "status")
+    git("-C", str(outside), "--work-tree=.", "status")
+    assert not canary.exists() and "pushed" in git("-C", "bare.git", "branch")
+
+
+def test_undo_brings_back_a_bare_repository(ws, cli):
+    make_repository(ws)
+    git("clone", "-q", "--bare", "--no-local", ".", "bare.git")
+    before = git("-C", "bare.git", "log", "--all")
+    sh("rm -rf bare.git/objects bare.git/refs bare.git/packed-refs", checkpoint=True, check=True)
+    cli("undo", "--yes")
+    assert git("-C", "bare.git", "log", "--all") == before
 
 
 # A repository with no hook and no setting that runs anything. Its submodule has those.

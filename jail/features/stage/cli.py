@@ -52,9 +52,12 @@ _COLOURS = (
 def _find(stage_id: str | None, workspace: str) -> Stage:
     if stage_id:
         return Stage(stage_id)
-    for newest in staged.stages(workspace):
-        return newest
-    raise StageError(f"there is no stage for {os.path.realpath(workspace)}; see `jail stages`")
+    if not (found := staged.stages(workspace)):
+        raise StageError(f"there is no stage for {os.path.realpath(workspace)}; see `jail stages`")
+    for other in found[1:]:
+        if other.is_held:
+            console.say(f"more is held for review; see `jail diff {other.id}`")
+    return found[0]
 
 
 def _stage_and_paths(words: tuple[str, ...], workspace: str) -> tuple[Stage, tuple[str, ...]]:

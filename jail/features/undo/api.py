@@ -14,6 +14,7 @@ from jail.features.checkpoints.storage.store import Checkpoint, Files, Store, di
 from jail.features.git.storage import hosts_own, layout, state
 from jail.features.stage.api.stages import Applied, Stage
 from jail.features.stage.storage.store import Stored
+from jail.linux.opened_directories import OpenedDirectories
 from jail.linux.tree import Tree, is_unsearchable
 from jail.plan.rules import ancestors, within
 from jail.plan.walk import Walk
@@ -57,33 +58,34 @@ class Undo:
             for name, digest in checkpoint.repositories.items()
         }
         self._then = store.files(checkpoint)
-        self._closed: dict[str, int] = {}  # The real mode of each directory that is opened up.
+        self._opened = OpenedDirectories()
+        self._files: Files = {}  # What is to go back, as the checkpoint has it.
+        self._returns: dict[str, state.Return] = {}  # The same for each repository.
+        self._top_mode: int | None = None
 
     @contextlib.contextmanager
     def plan(self) -> Iterator[None]:
         """Find what differs. Until the block ends, directories that a command closed are open."""
         mode, saved = stat.S_IMODE(os.stat(self._host.top).st_mode), self._checkpoint.mode
         self._top_mode = saved if saved != mode and not self._paths else None
-        try:
+        with self._opened:
             self._open_up()
             self._returns = {} if self._paths else dict(self._ways_back())
             self._files = self._differing(self._then)
             yield
-        finally:
-            for path in sorted(self._closed, reverse=True):
-                with contextlib.suppress(OSError):
-                    self._host.chmod(path, stat.S_IMODE(self._closed[path]))
 
     def _open_up(self) -> None:
         """Not one that was closed at the checkpoint, since all its files would pass for new."""
         above = {directory for path in self._then for directory in ancestors(path)}
         for path in sorted({"", *above, *(p for p, (mode, _) in self._then.items() if not mode)}):
             with contextlib.suppress(OSError):
-                found = self._host.stat(path) if path else os.stat(self._host.top)
+                found = os.lstat(whole := self._absolute(path))
                 was_closed = is_unsearchable(self._then.get(path, (0, ""))[0])
-                if found and is_unsearchable(found.st_mode) and not was_closed:
-                    self._host.chmod(path, stat.S_IMODE(found.st_mode) | 0o700)
-                    self._closed[path] = found.st_mode
+                if is_unsearchable(found.st_mode) and not was_closed:
+                    self._opened.open(whole)
+
+    def _absolute(self, path: str) -> str:
+        return self._host.below(path).top
 
     @property
     def is_empty(self) -> bool:
@@ -116,8 +118,8 @@ class Undo:
         return {path: wanted[path] for path in chosen if not self._is_as(path, *wanted[path])}
 
     def _is_as(self, path: str, mode: int, digest: str) -> bool:
-        found = self._host.stat(path)
-        if found is None or self._closed.get(path, found.st_mode) != mode:
+        found, real_modes = self._host.stat(path), self._opened.real_modes
+        if found is None or real_modes.get(self._absolute(path), found.st_mode) != mode:
             return found is None and mode == 0
         if stat.S_ISLNK(mode):
             return os.fsencode(self._host.link(path)) == self._store.get(digest)
@@ -168,11 +170,11 @@ class Undo:
             taking.of_paths(self._host.top, changed, self._returns, "undo", about)
             done = stage._apply((), None, (), is_all_named=True, is_kept=True)
             for path in self._files:
-                self._closed.pop(path, None)
+                self._opened.real_modes.pop(self._absolute(path), None)
             for way in self._returns.values():
                 way.take(self._setup.owner)
             if self._top_mode is not None:
-                self._closed.pop("", None)
+                self._opened.real_modes.pop(self._host.top, None)
                 os.chmod(self._host.top, self._top_mode)
             return done
         finally:

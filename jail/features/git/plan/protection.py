@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from jail.features.git.plan import config_files, executing, scripts
 from jail.features.git.plan.config_files import Reader, Setting
+from jail.features.git.storage import layout
 from jail.features.git.storage.settings import generic
 from jail.plan.draft import Draft
 from jail.plan.rules import Access, Rank, within
@@ -87,7 +88,7 @@ class Protection:
 
     def add(self, repository: Repository) -> None:
         if repository.work_tree is None:  # A bare one gets no private copy.
-            for name in ("config", "hooks"):
+            for name in (*layout.OBEYED, "worktrees"):
                 if self._draft.host.resolve(path := f"{repository.git_dir}/{name}").mode:
                     self.protect(path)
         elif self._draft.host.resolve(hooks := f"{repository.common_dir}/hooks").links:

@@ -10,6 +10,7 @@ from jail.linux.tree import Tree
 from jail.protocol.spec import BORROWED_OBJECTS
 
 ALTERNATES = "objects/info/alternates"
+OBEYED = ("config", "config.worktree", "commondir", "hooks")  # By these, git can run a program.
 
 
 class _Host(Tree):

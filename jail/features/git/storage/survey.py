@@ -65,6 +65,12 @@ class Survey:
                 self._vet_bare(path, suspects)
         return self._has_renamed
 
+    @property
+    def begun(self) -> set[str]:
+        """The new `.git` directories that have something in them, and no mount yet."""
+        directories = (path for path in self.unsettled if HOST.kind(path) == "directory")
+        return set(filter(HOST.names, directories))
+
     def _follow_moves(self, work_trees: list[str]) -> None:
         """A clone of a jail's that is moved keeps its private side, whose mount has moved along."""
         old = {
@@ -127,8 +133,8 @@ class Survey:
         """
 
         def is_unvetted(path: str) -> bool:
-            is_left_to_us = (e.is_own or not e.is_alive for e in writers.of(suspects(), path))
-            return self._setup.may_write(path) and any(is_left_to_us) and not self.record.has(path)
+            is_left_to_us = bool(writers.of(writers.left_to_us(suspects()), path))
+            return self._setup.may_write(path) and is_left_to_us and not self.record.has(path)
 
         self._has_renamed = False
         for dot_git in (f"{top}/.git" for top in work_trees):

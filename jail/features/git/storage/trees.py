@@ -6,6 +6,7 @@ import functools
 import os
 import time
 from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack
 
 from jail.errors import JailError
 from jail.features.git.messages import Mount
@@ -14,13 +15,15 @@ from jail.features.git.storage.checkout import Checkout
 from jail.features.git.storage.held import Held
 from jail.features.git.storage.held_directories import HeldDirectories
 from jail.features.git.storage.layout import HOST, Place
+from jail.features.git.storage.links import Links
+from jail.features.git.storage.long_paths import LongPaths
 from jail.features.git.storage.merging import Ways
 from jail.features.git.storage.private import PrivateRepository
 from jail.features.git.storage.running import ConfinedGit, Git
 from jail.features.git.storage.setup import Setup
 from jail.features.git.storage.submodules import Submodules
 from jail.features.git.storage.survey import Paused, Survey
-from jail.features.git.storage.writers import Writer
+from jail.features.git.storage.writers import Suspects, Writer
 from jail.linux import locks
 from jail.plan import walk
 from jail.plan.rules import ancestors, within
@@ -67,6 +70,8 @@ class Trees:
         self.survey = Survey(given, tell, self._make, self._cover_fresh, self._mount_now, paused)
         self.held = HeldDirectories(given, tell, self._mount_now)
         self._submodules = Submodules(given, self.survey, self._mount_now, paused)
+        self._links = Links(given, self.walk, tell)
+        self._long_paths = LongPaths(given, self.walk, tell)
         self._unusable: set[str] = set()  # The jail has these read-only, as it can have no copy.
 
     @property
@@ -102,8 +107,7 @@ class Trees:
     @property
     def is_pending(self) -> bool:
         """Whether to look again soon, though nothing changes."""
-        unsettled = (HOST.kind(p) == "directory" and HOST.names(p) for p in self.survey.unsettled)
-        is_waiting = self.survey.awaits_another_jail or any(unsettled)
+        is_waiting = self.survey.awaits_another_jail or bool(self.survey.begun)
         return is_waiting or any(each.is_pending for each in self.repositories)
 
     @property
@@ -132,13 +136,13 @@ class Trees:
         """Call in a `turn`. `changed` has the directories that may have; None stands for all."""
         self.walk.refresh(changed, since=self.walked_since)
         self.walked_since = None
-        self.is_blind = bool(self.walk.barred_among(self._is_in_reach))
-        if not self.is_blind:
-            self._look(changed, is_between_commands, is_quiet)
-            return
-        with self._opened_up():
-            self._look(None, is_between_commands, is_quiet)
-            self.while_opened_up()
+        self.is_blind = False
+        with ExitStack() as until_done:
+            self._open_barred(until_done)
+            changed = None if self.is_blind else changed
+            self._look(changed, is_between_commands, is_quiet, until_done)
+            if self.is_blind:
+                self.while_opened_up()
 
     def _is_in_reach(self, directory: str) -> bool:
         """Whether a command's writes can land in it or below it, on the host."""
@@ -146,32 +150,45 @@ class Trees:
         is_above = any(within(path, directory) for path in writable)
         return not self.setup.is_staged and (is_above or self.setup.may_write(directory))
 
-    @contextlib.contextmanager
-    def _opened_up(self) -> Iterator[None]:
+    def _open_barred(self, until_done: ExitStack) -> None:
         """The host's git can enter a directory that cannot be listed, so jail must search it too.
 
         Commands are paused, so that they never see the other mode. Jails take turns, so that none
         takes that mode for the one to restore.
         """
-        turns = locks.Lock(f"{self.setup.state_dir}/repositories/stores")
-        with turns.wait(), self._paused(), self.walk.opened_up(self._is_in_reach):
-            yield
+        if not self.walk.barred_among(self._is_in_reach):
+            return
+        if not self.is_blind:
+            self.is_blind = True
+            turns = locks.Lock(f"{self.setup.state_dir}/repositories/stores")
+            until_done.enter_context(turns.wait())
+            until_done.enter_context(self._paused())
+        until_done.enter_context(self.walk.opened_up(self._is_in_reach))
+
+    def _search_renamed(self, until_done: ExitStack) -> None:
+        """The walk had not entered what was set aside, and that may hold more."""
+        self.walk.refresh()
+        self._open_barred(until_done)
 
     def _look(
-        self, changed: Collection[str] | None, is_between_commands: bool, is_quiet: bool
+        self,
+        changed: Collection[str] | None,
+        is_between_commands: bool,
+        is_quiet: bool,
+        until_done: ExitStack,
     ) -> None:
         is_live, suspects = not self.setup.is_staged, functools.cache(self._suspects)
         if is_between_commands and is_live:
             has_moved = self._remove_emptied_clones()
             if (is_quiet and self._submodules.hand_over()) or has_moved:
                 self.walk.refresh(changed := None)
-        while self.survey.update(
-            self.walk.work_trees,
-            self.walk.bare if is_live else [],
-            suspects,
-            is_quiet=is_quiet,
-        ):
-            self.walk.refresh()  # What was set aside is no `.git` now, and may hold more.
+        if self._vet(suspects, is_quiet):
+            until_done.enter_context(self._paused())  # Or a command could keep this going.
+            self._search_renamed(until_done)
+            while self._vet(suspects, is_quiet):
+                self._search_renamed(until_done)
+        if is_live:
+            self._links.check(suspects, self.survey.begun)
         self.walk.save(self.setup.state_dir)
         if is_quiet and is_between_commands:
             self.survey.check_exposed()
@@ -189,6 +206,13 @@ class Trees:
         self._mount_now()
         self.note_waiting()
 
+    def _vet(self, suspects: Suspects, is_quiet: bool) -> bool:
+        """True if it has renamed anything."""
+        is_live, found = not self.setup.is_staged, self.walk
+        bare = found.bare if is_live else []
+        has_renamed = self.survey.update(found.work_trees, bare, suspects, is_quiet=is_quiet)
+        return has_renamed or (is_live and self._long_paths.shorten(suspects))
+
     @contextlib.contextmanager
     def harmless_if_it_fails(self) -> Iterator[None]:
         """For the last look after a jail's commands. No other may come before the user runs git."""
@@ -200,10 +224,14 @@ class Trees:
             raise
 
     def _set_aside_unvetted(self) -> None:
-        (found := self.walk).refresh()
-        with found.opened_up(self._is_in_reach):
-            while self.survey.set_aside_unvetted(found.work_trees, found.bare, self._suspects):
-                found.refresh()
+        found, suspects, self.is_blind = self.walk, self._suspects, False
+        with ExitStack() as until_done:
+            self._search_renamed(until_done)
+            while self.survey.set_aside_unvetted(
+                found.work_trees, found.bare, suspects
+            ) or self._long_paths.shorten(suspects):
+                self._search_renamed(until_done)
+            self._links.check(suspects, ())
 
     def _suspects(self) -> list[Writer]:
         found = writers.near(self.setup.state_dir, self.setup.trees)
@@ -301,6 +329,8 @@ class Trees:
             yield each, each.kind == "borrow" or vetted.identity(each.target)
             if each.kind != "borrow" and not self._is_removable(each.target, gitlinks):
                 pinned.update(ancestors(each.target))
+        for path in self._long_paths.read_only:
+            yield Mount(path, "protect"), vetted.identity(path)
         for directory in () if self.setup.is_staged else pinned:
             is_mount = directory in self.held.present or directory in self.setup.writable
             if self.setup.may_write(directory) and not is_mount:

@@ -21,10 +21,10 @@ from jail.features.git.storage.layout import HOST, Place
 from jail.features.git.storage.running import Git, parse_settings
 from jail.features.git.storage.setup import Setup
 from jail.features.git.storage.vetted import identity
+from jail.linux.opened_directories import OpenedDirectories
 from jail.linux.tree import Tree, is_unsearchable
 
 SET_ASIDE = ".held-by-jail"
-_RUN_FROM_BARE = ("config", "commondir", "hooks")
 # What `git init`, `git fetch` and `git clone` make before there is an index.
 _OF_A_BEGINNING = (
     r"(HEAD|FETCH_HEAD|config|description|packed-refs|shallow|index(?=\.lock))(\.lock|\.new)?"
@@ -33,17 +33,12 @@ _OF_A_BEGINNING = (
 
 
 @contextlib.contextmanager
-def made_writable(directory: str) -> Iterator[None]:
+def made_writable(*directories: str) -> Iterator[None]:
     """A command can take the write permission away, so that what it has planted cannot move."""
-    found = HOST.stat(directory)
-    if found is None or found.st_mode & stat.S_IWUSR:
+    with OpenedDirectories(stat.S_IWUSR) as opened:
+        for each in directories:
+            opened.open(each)
         yield
-        return
-    HOST.chmod(directory, stat.S_IMODE(found.st_mode) | stat.S_IWUSR)
-    try:
-        yield
-    finally:
-        HOST.chmod(directory, stat.S_IMODE(found.st_mode))
 
 
 def open_directories(top: str) -> None:
@@ -56,17 +51,19 @@ def open_directories(top: str) -> None:
             pending += (f"{path}/{name}" for name in HOST.names(path))
 
 
-def set_aside(path: str) -> str:
-    """Rename what the host's git would obey. Returns the new name."""
-    for number in itertools.chain([""], itertools.count(2)):
-        with contextlib.suppress(FileExistsError), made_writable(os.path.dirname(path)):
-            HOST.move(path, aside := f"{path}{SET_ASIDE}{number}")
-            return aside
+def set_aside(path: str, *, beside: str | None = None) -> str:
+    """Rename what the host's git would obey, to a name like its own or `beside`. Returns that."""
+    like = beside or path
+    with made_writable(os.path.dirname(path), os.path.dirname(like)):
+        for number in itertools.chain([""], itertools.count(2)):
+            with contextlib.suppress(FileExistsError):
+                HOST.move(path, aside := f"{like}{SET_ASIDE}{number}")
+                return aside
     raise AssertionError
 
 
 def bare_identity(path: str) -> dict[str, object]:
-    found: dict[str, object] = {name: identity(f"{path}/{name}") for name in _RUN_FROM_BARE}
+    found: dict[str, object] = {name: identity(f"{path}/{name}") for name in layout.OBEYED}
     hooks = [[name, each.st_ino, each.st_ctime_ns] for name, each in Tree(path).walk("hooks")]
     return found | {"hooks": sorted(hooks)}
 
@@ -86,10 +83,11 @@ def obeyed(given: Setup, git_dir: Tree, *, may_name_work_tree: bool = False) -> 
     hooks = (name for name, found in git_dir.walk("hooks") if _may_be_or_hide_a_program(found))
     can_run = {
         "commondir": git_dir.stat("commondir") is not None,
+        "config.worktree": git_dir.stat("config.worktree") is not None,
         "hooks": any(not name.endswith(".sample") for name in hooks),
         "config": git_dir.stat("config") is not None and not is_inert,
     }
-    return [name for name in _RUN_FROM_BARE if can_run[name]]
+    return [name for name in layout.OBEYED if can_run[name]]
 
 
 def disarm(given: Setup, path: str, known: object) -> list[str]:

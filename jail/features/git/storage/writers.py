@@ -87,3 +87,8 @@ def near(state_dir: str, trees: list[str]) -> Iterator[Writer]:
 
 def of(writers: list[Writer], path: str) -> list[Writer]:
     return [writer for writer in writers if any(within(path, tree) for tree in writer.trees)]
+
+
+def left_to_us(writers: list[Writer]) -> list[Writer]:
+    """Any other is alive, and will itself check what it wrote."""
+    return [writer for writer in writers if writer.is_own or not writer.is_alive]
