@@ -241,7 +241,6 @@ def test_no_link_leads_to_a_repository_in_the_state_directory(ws, tmp_path, scri
 @pytest.mark.parametrize(
     "script",
     [
-        "ln -s a/.git/objects/x new; sleep 1; plant a/.git/objects/x",
         "git clone -q . a; sleep 1.5; plant a/.git/x; ln -s a/.git/$(parked)/x new",
         "plant /tmp/x; ln -s /proc/$(cat pid)/root/tmp/x new",
     ],
@@ -267,7 +266,8 @@ def test_other_links_stay(ws):
     texts = ["/", "..", "/dev/stdout", "/proc/mounts", "/usr/bin/env", "/home/jail/.cache", "0"]
     texts += [".git/annex/objects/a", ".git/hooks", "../gone/../x", "/proc/cpuinfo"]
     script = "; ".join(f"ln -s {text} {number}" for number, text in enumerate(texts))
-    assert sh(f"{script}; git init -q new; ln -s new/.git/annex/a b", check=True).warnings == []
+    script += "; git init -q new; ln -s new/.git/hooks b; sleep 1"
+    assert sh(script, check=True).warnings == []
     assert [os.readlink(str(number)) for number in range(len(texts))] == texts
     assert (ws / "log").is_symlink() and (ws / "b").is_symlink()
 
@@ -316,6 +316,8 @@ enters_outside() {
         "plant new/.git; chmod 555 new/.git",
         "plant new; chmod 555 new",
         "plant new; mkdir new/.git",
+        "plant a/.git/x; ln -s a/.git/x new",
+        "git init -q a; plant a/.git/refs/x/.git; ln -s a/.git/refs/x new",
         "plant new/.git; echo > new/.git/config; chmod 311 new/.git/hooks",
         r"mkdir new; printf 'gitdir: %s\0' $OUTSIDE/lib/.git > new/.git",
         "mkdir new; (echo gitdir: $OUTSIDE/lib/.git; yes '' | head -9999) > new/.git",

@@ -1,10 +1,13 @@
 """Hooks, and the settings of agents and editors: writes succeed, and wait for `jail apply`."""
 
+import errno
+
 import pytest
 from staging import on_host
 from support import git, make_repository, reaching_the_host, sh
 
 import jail
+from jail.features.git.storage import vetting
 
 HUSKY = """set -e; git config core.hooksPath .husky/_; mkdir -p .husky/_; rm -f .husky/_/husky.sh
 for f in h pre-commit husky.sh; do echo '#!/bin/sh' > .husky/_/$f; chmod +x .husky/_/$f; done"""
@@ -150,3 +153,34 @@ def test_a_new_one_is_held_though_the_command_made_all_read_only(ws, cli):
     assert "if you made it" in result.warnings[0] and "held for review" in result.warnings[1]
     assert not list(ws.glob(".zed*/a")) and cli("apply", "--yes", ".zed").returncode == 0
     assert (ws / ".zed/a/tasks.json").read_text() == "x\n"
+
+
+CLONE_IN_NEW = "git clone -q --no-local . .zed/skills/x"
+
+
+def test_a_clone_in_a_new_one_is_held_with_it(ws, cli):
+    warnings = sh(CLONE_IN_NEW, check=True).warnings
+    assert not any("read-only" in each for each in warnings) and not list(ws.glob(".zed*/*"))
+    assert cli("apply", "--yes", ".zed").returncode == 0
+    assert git("log", cwd=ws / ".zed/skills/x").split()[1] == git("rev-parse", "HEAD").strip()
+
+
+def test_and_is_made_harmless_if_it_cannot_be_held(ws, tmp_path, monkeypatch):
+    def fail(top):
+        if top.endswith(vetting.SET_ASIDE):
+            raise OSError(errno.ENOSPC, "the disk is full")
+
+    monkeypatch.setattr(vetting, "open_directories", fail)
+    sh(f"{CLONE_IN_NEW}; git -C .zed/skills/x config core.fsmonitor 'touch {tmp_path}/canary'")
+    git("status", cwd=ws / ".zed.held-by-jail/skills/x")
+    assert not (tmp_path / "canary").exists()
+
+
+def test_diff_names_what_other_jails_hold(ws, cli):
+    on_host("mkdir .vscode")
+    sh("touch .vscode/first")
+    assert cli("diff").stderr == ""
+    sh("touch .vscode/second", home="other")
+    done = cli("diff")
+    assert "second" in done.stdout and "first" not in done.stdout
+    assert "first" in cli(*done.stderr.split("`")[1].split()[1:]).stdout

@@ -13,6 +13,7 @@ from jail.features.git.storage.layout import HOST
 from jail.features.git.storage.setup import Setup
 from jail.features.git.storage.writers import Suspects
 from jail.linux.tree import Tree
+from jail.plan.rules import within
 from jail.policy.executed import WORK_TREES
 
 _HAS_WORK_TREES = f"/{os.path.dirname(WORK_TREES)}"
@@ -35,6 +36,19 @@ class HeldDirectories:
         self._setup.held.extend(paths)
         for path in paths:
             self._record.add(path, vetted.identity(path))
+
+    def about_to_take_in(self, paths: list[str], suspects: Suspects) -> set[str]:
+        """Those of `paths` that the next `sync` will move from the host into a copy."""
+        prefixes, inside = tuple(self._setup.held), set[str]()
+        for path in (path for path in paths if path.startswith(prefixes)):
+            for held in (each for each in prefixes if within(path, each) and self._is_new(each)):
+                is_never_held = within(path, f"{os.path.dirname(held)}/{WORK_TREES}")
+                if not is_never_held and writers.of(suspects(), held):
+                    inside.add(path)
+        return inside
+
+    def _is_new(self, path: str) -> bool:
+        return vetted.identity(path) is not None and not self._record.has(path)
 
     def sync(self, suspects: Suspects, needs_no_review: Reviewer, also: object) -> list[str]:
         """Returns the paths that have begun to wait."""

@@ -1,8 +1,8 @@
 """Removing the links by which the user would walk into what a jail wrote, and jail does not search.
 
 `cd link` and a shell's prompt would be enough for git to obey a repository there. Those places are
-the state directory, another process's files under /proc, and the inside of a `.git` that a command
-can still write. A command sees none of the first two, so ordinary work makes no such link.
+the state directory, another process's files under /proc, and a parked private repository. A command
+sees none of them, so ordinary work makes no such link.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ import functools
 import os
 import re
 import stat
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from jail.features.git.storage import vetting, writers
 from jail.features.git.storage.layout import HOST
@@ -34,26 +34,25 @@ class Links:
         self._setup, self._walk, self._tell = given, walk, tell
         self._checked_version = -1
 
-    def check(self, suspects: Suspects, uncovered: Collection[str]) -> None:
-        """`uncovered` has the new `.git` directories. One link can redirect any other."""
+    def check(self, suspects: Suspects) -> None:
+        """Once any link has changed it follows them all, since one can redirect another."""
         version = self._walk.links_version
-        if version != self._checked_version or uncovered:
+        if version != self._checked_version:
             links = self._walk.links()
             if ours := writers.left_to_us(suspects()) if links else []:
-                mode_of = functools.cache(functools.partial(self._mode_of, uncovered))
+                mode_of = functools.cache(self._mode_of)
                 for link, text in links.items():
                     if _leads_astray(link, mode_of) and self._may_be_planted(link, text, ours):
                         self._remove(link, text)
         self._checked_version = version
 
-    def _mode_of(self, uncovered: Collection[str], path: str) -> int:
+    def _mode_of(self, path: str) -> int:
         """Whatever is no link counts as a directory, as a command can make it one later."""
         if re.fullmatch(_OF_A_PROCESS, path):
             if not re.fullmatch(os.path.realpath("/proc/self") + _OWN_FILES, path):
                 raise _EntersUnsearched
             return stat.S_IFDIR
-        is_uncovered = os.path.dirname(path) in uncovered and os.path.isdir(path)
-        if path == self._setup.state_dir or is_uncovered or re.fullmatch(_PARKED, path):
+        if path == self._setup.state_dir or re.fullmatch(_PARKED, path):
             raise _EntersUnsearched
         return stat.S_IFLNK if os.path.islink(path) else stat.S_IFDIR
 

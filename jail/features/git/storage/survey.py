@@ -65,12 +65,6 @@ class Survey:
                 self._vet_bare(path, suspects)
         return self._has_renamed
 
-    @property
-    def begun(self) -> set[str]:
-        """The new `.git` directories that have something in them, and no mount yet."""
-        directories = (path for path in self.unsettled if HOST.kind(path) == "directory")
-        return set(filter(HOST.names, directories))
-
     def _follow_moves(self, work_trees: list[str]) -> None:
         """A clone of a jail's that is moved keeps its private side, whose mount has moved along."""
         old = {

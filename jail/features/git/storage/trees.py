@@ -3,9 +3,10 @@
 import contextlib
 import fcntl
 import functools
+import itertools
 import os
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from contextlib import ExitStack
 
 from jail.errors import JailError
@@ -107,7 +108,8 @@ class Trees:
     @property
     def is_pending(self) -> bool:
         """Whether to look again soon, though nothing changes."""
-        is_waiting = self.survey.awaits_another_jail or bool(self.survey.begun)
+        unsettled = (HOST.kind(p) == "directory" and HOST.names(p) for p in self.survey.unsettled)
+        is_waiting = self.survey.awaits_another_jail or any(unsettled)
         return is_waiting or any(each.is_pending for each in self.repositories)
 
     @property
@@ -182,13 +184,8 @@ class Trees:
             has_moved = self._remove_emptied_clones()
             if (is_quiet and self._submodules.hand_over()) or has_moved:
                 self.walk.refresh(changed := None)
-        if self._vet(suspects, is_quiet):
-            until_done.enter_context(self._paused())  # Or a command could keep this going.
-            self._search_renamed(until_done)
-            while self._vet(suspects, is_quiet):
-                self._search_renamed(until_done)
-        if is_live:
-            self._links.check(suspects, self.survey.begun)
+        leaving = self.held.about_to_take_in(self.walk.work_trees, suspects) if is_live else set()
+        self._vet(suspects, is_quiet, until_done, leaving)
         self.walk.save(self.setup.state_dir)
         if is_quiet and is_between_commands:
             self.survey.check_exposed()
@@ -202,16 +199,29 @@ class Trees:
         if is_live:
             heads = [checkout.host_refs for checkout in self.checkouts]
             self.waiting += self.held.sync(suspects, self._is_history, heads)
+        if leaving:  # Any that could not be taken in is still on the host.
+            self._search_renamed(until_done)
+            self._vet(suspects, is_quiet, until_done, ())
         self._submodules.admitted.clear()
         self._mount_now()
         self.note_waiting()
 
-    def _vet(self, suspects: Suspects, is_quiet: bool) -> bool:
-        """True if it has renamed anything."""
-        is_live, found = not self.setup.is_staged, self.walk
-        bare = found.bare if is_live else []
-        has_renamed = self.survey.update(found.work_trees, bare, suspects, is_quiet=is_quiet)
-        return has_renamed or (is_live and self._long_paths.shorten(suspects))
+    def _vet(
+        self, suspects: Suspects, is_quiet: bool, until_done: ExitStack, left_out: Container[str]
+    ) -> None:
+        """Leave nothing that a command made and the host's git would obey, but in `left_out`."""
+        is_live = not self.setup.is_staged
+        for turn in itertools.count():
+            tops = [top for top in self.walk.work_trees if top not in left_out]
+            bare = self.walk.bare if is_live else []
+            has_renamed = self.survey.update(tops, bare, suspects, is_quiet=is_quiet)
+            if not (has_renamed or (is_live and self._long_paths.shorten(suspects))):
+                break
+            if turn == 0:  # Or a command could keep this going, and the rest of the look waiting.
+                until_done.enter_context(self._paused())
+            self._search_renamed(until_done)
+        if is_live:
+            self._links.check(suspects)
 
     @contextlib.contextmanager
     def harmless_if_it_fails(self) -> Iterator[None]:
@@ -231,7 +241,7 @@ class Trees:
                 found.work_trees, found.bare, suspects
             ) or self._long_paths.shorten(suspects):
                 self._search_renamed(until_done)
-            self._links.check(suspects, ())
+            self._links.check(suspects)
 
     def _suspects(self) -> list[Writer]:
         found = writers.near(self.setup.state_dir, self.setup.trees)

@@ -30,6 +30,7 @@ _OF_A_BEGINNING = (
     r"(HEAD|FETCH_HEAD|config|description|packed-refs|shallow|index(?=\.lock))(\.lock|\.new)?"
     r"|branches|hooks|info|logs|objects|refs|reftable|shallow_\w{6}|t\w{6}"
 )
+_OF_ANOTHER = r"(.*/)?\.git|.*/(objects|commondir)"  # Paths in a `.git` that mark a repository.
 
 
 @contextlib.contextmanager
@@ -125,8 +126,20 @@ def is_repository(git_dir: Tree) -> bool:
     return all(git_dir.kind(name) == kind for name, kind in kinds.items())
 
 
+def _may_hold_another(git_dir: Tree) -> bool:
+    """The walk enters no `.git`, but a link can lead the user into one."""
+    return any(
+        stat.S_ISLNK(found.st_mode)
+        or is_unsearchable(found.st_mode)
+        or re.fullmatch(_OF_ANOTHER, path, re.IGNORECASE | re.DOTALL)
+        for path, found in git_dir.walk("")
+    )
+
+
 def is_only_begun(given: Setup, git_dir: Tree) -> bool:
     """Whether it has no checkout yet, and nothing by which the host's git could run a program."""
+    if _may_hold_another(git_dir):
+        return False
     names = git_dir.names("")
     if not ({"HEAD", "objects", "refs"} <= {*names} or "commondir" in names):
         return True  # Git takes it for no repository.
