@@ -145,7 +145,9 @@ class Interpreter:
             raise SetupError(_NO_PYTHON)
         record = self._jail.record_cell(code)
         try:
-            died = self._kernel is not None and not self._kernel.alive and self._discard()
+            if self._kernel is not None and not self._kernel.alive:
+                self._discard()
+            is_restarted = self._kernel is None and self._count > 0
             cell, ending = self._execute(self._python, code, seconds, run)
         except BaseException:
             self._discard()  # The cell would run on with nobody to time it.
@@ -167,7 +169,7 @@ class Interpreter:
             exit_code=ending.exit_code,
             duration=recorded.duration,
             note=ending.note,
-            restarted=bool(died),
+            restarted=is_restarted,
             denials=[*ending.denials, *recorded.denials],
             hints=recorded.hints,
             warnings=recorded.warnings,

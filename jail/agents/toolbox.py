@@ -14,7 +14,7 @@ from jail.agents import command_tool, file_tools, kernel, python_tool, reply
 from jail.agents.interpreter import Interpreter
 from jail.agents.reply import Reply
 from jail.agents.tool import Arguments, BadCall, Call, Tool
-from jail.errors import DeniedError, JailError, ProfileError
+from jail.errors import JailError, PolicyDeniedError, ProfileError, denied
 from jail.text import printable
 from jail.threads import in_thread, on_loop
 
@@ -135,7 +135,7 @@ class Toolbox:
                 if not self._approved(tool, arguments, call.cancel, loop):
                     return Reply(f"Refused: the operator did not approve this {tool.name}.", True)
                 return tool.perform(arguments, call)
-        except DeniedError as error:
+        except PolicyDeniedError as error:
             return Reply(reply.refusal(_worded(error)), True)
         except (BadCall, JailError, OSError, UnicodeError) as error:
             return Reply(f"Error: {_worded(error)}", True)
@@ -145,7 +145,7 @@ class Toolbox:
             return self._tools[name]
         if isinstance(name, str) and name in _WITHHELD:
             self._jail.record("tool", "refused", name, rule=_WITHHELD[name])
-            raise DeniedError(f"{name}: {_WITHHELD[name]}", reason=Reason.NOT_GRANTED)
+            raise denied(f"{name}: {_WITHHELD[name]}", Reason.NOT_GRANTED)
         raise BadCall(f"there is no tool {name!r}, only {', '.join(self._tools)}")
 
     def _approved(self, tool: Tool, arguments: Arguments, cancel: Cancellation, loop: Loop) -> bool:

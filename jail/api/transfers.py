@@ -17,6 +17,7 @@ from jail.linux.descriptors import closing
 from jail.plan import untrusted, user_paths
 from jail.plan.host import Host
 from jail.plan.rules import within
+from jail.policy import executed
 from jail.result import FileInfo, Transfer
 
 
@@ -35,10 +36,15 @@ def _parent(path: str) -> Iterator[tuple[int, str]]:
 
 
 def _completes_a_repository(path: str) -> bool:
-    """Git obeys the config of any directory that has a `HEAD`, and `objects` or `commondir`."""
     directory, name = os.path.split(path)
-    others = {"head": ("objects", "commondir"), "objects": ("HEAD",), "commondir": ("HEAD",)}
-    return any(os.path.lexists(f"{directory}/{each}") for each in others.get(name.casefold(), ()))
+
+    def has_other(wanted: str) -> bool:
+        return wanted.casefold() != name.casefold() and os.path.lexists(f"{directory}/{wanted}")
+
+    def would_have(wanted: str) -> bool:
+        return wanted.casefold() == name.casefold() or has_other(wanted)
+
+    return executed.is_git_directory(would_have) and not executed.is_git_directory(has_other)
 
 
 class _HostTree:

@@ -13,7 +13,7 @@ from jail.linux.libc import syscall
 _FS_IOC_GETVERSION = 0x80087601  # On x86-64 and on arm64.
 _AT_FDCWD, _STATX_BTIME, _BTIME_OFFSET = -100, 0x800, 80
 _CLOCK_REALTIME_COARSE = 5
-_TICK_NS = 11_000_000  # The kernel's clock for file times moves at least this often.
+TICK_NS = 11_000_000  # The kernel's clock for file times moves at least this often.
 
 
 def file_time() -> int:
@@ -23,9 +23,9 @@ def file_time() -> int:
 
 def wait_out_tick(time_ns: int) -> bool:
     """Sleep while another change could leave a file this same time. Returns whether it slept."""
-    is_fresh = abs(time.time_ns() - time_ns) < _TICK_NS
+    is_fresh = abs(time.time_ns() - time_ns) < TICK_NS
     if is_fresh:
-        time.sleep(_TICK_NS / 1e9)
+        time.sleep(TICK_NS / 1e9)
     return is_fresh
 
 
@@ -35,13 +35,19 @@ def birth(path: str) -> str:
     Both last through a rename and a reboot, and no process can set them. See statx(2).
     Without that time, a new directory can pass for a deleted one whose inode it has taken.
     """
-    inode, found = os.stat(path).st_ino, ctypes.create_string_buffer(256)
+    inode, born = os.stat(path).st_ino, birth_time(path)
+    return str(inode) if born is None else f"{inode}-{born // 10**9}.{born % 10**9:09}"
+
+
+def birth_time(path: str) -> int | None:
+    """In nanoseconds, where the filesystem keeps it."""
+    found = ctypes.create_string_buffer(256)
     with contextlib.suppress(OSError):  # Then `found` stays empty.
         syscall("statx", _AT_FDCWD, os.fsencode(path), 0, _STATX_BTIME, ctypes.addressof(found))
     if not struct.unpack_from("I", found)[0] & _STATX_BTIME:
-        return str(inode)
+        return None
     seconds, nanoseconds = struct.unpack_from("qI", found, _BTIME_OFFSET)
-    return f"{inode}-{seconds}.{nanoseconds:09}"
+    return int(seconds * 10**9 + nanoseconds)
 
 
 def directory_identity(path: str) -> str | None:

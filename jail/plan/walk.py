@@ -19,7 +19,7 @@ from jail.linux.tree import Tree, is_unsearchable
 from jail.plan.file_marks import is_settled
 from jail.plan.machine import Machine
 from jail.plan.rules import within
-from jail.policy import secret_names
+from jail.policy import executed, secret_names
 
 _VERSION = 6
 _WORK_TREE, _BARE = ".git", "HEAD"  # What is noted for a directory of each kind.
@@ -176,17 +176,14 @@ class Walk:
         with self._lock:
             return set(filter(is_wanted, self.barred))
 
-    @contextlib.contextmanager
-    def opened_up(self, is_wanted: Callable[[str], bool]) -> Iterator[None]:
-        """Search these barred directories too, and restore their modes afterwards."""
+    def open_barred(self, is_wanted: Callable[[str], bool], opened: OpenedDirectories) -> None:
+        """Search these barred directories too, and those that come to light in them."""
         tried = set[str]()
-        with OpenedDirectories() as opened:
-            while new := self.barred_among(is_wanted) - tried:
-                tried |= new
-                for path in new:
-                    opened.open(path)
-                self.refresh()
-            yield
+        while new := self.barred_among(is_wanted) - tried:
+            tried |= new
+            for path in new:
+                opened.open(path)
+            self.refresh()
 
     def _list(self, path: str) -> list[str]:
         """Returns the new subdirectories."""
@@ -247,7 +244,7 @@ class Walk:
 
         if has(".git"):
             yield _WORK_TREE
-        if has("HEAD") and (has("objects") or has("commondir")):  # Git tries it if `.git` is none.
+        if executed.is_git_directory(has):  # Git tries it if `.git` is none.
             yield _BARE
 
     def _is_as_known(self, path: str) -> bool:

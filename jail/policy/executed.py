@@ -1,6 +1,6 @@
 """Workspace files that git, shells, editors and agents on the host run without being asked."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 # Held directories, each with the programs and the directory in a home that show its tool.
 HELD = {
@@ -23,6 +23,11 @@ LIVE = (
 WARNING = "programs on the host may execute it; review it before you use git or an editor there"
 
 _IN_GIT = ("config", "config.worktree", "commondir", "gitdir", "hooks")
+
+
+def is_git_directory(has: Callable[[str], bool]) -> bool:
+    """Whether git could take a directory with these names for a repository, and obey its config."""
+    return has("HEAD") and (has("commondir") or (has("objects") and has("refs")))
 
 
 def is_hook_directory(path: str) -> bool:

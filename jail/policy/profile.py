@@ -1,7 +1,6 @@
 """The profile: everything that a jail grants, after `extends` and the options are applied."""
 
 import functools
-import itertools
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -108,15 +107,20 @@ class Profile:
         """Raises ProfileError for a forwarded port that has another use too."""
         for port in set(self.ports) & {own for _, own in self.published_ports}:
             raise ProfileError(f"port {port} cannot be both allowed and published")
-        for host in (host for table in self.requests if self.ports for host in table.hosts):
+        for port in filter(self.has_rules_on_loopback, self.ports):
+            raise ProfileError(
+                f"port {port} is forwarded unread, so the rules for its requests could not hold; "
+                f"use --allow-host localhost:{port}, and leave out --allow-port (network.ports)"
+            )
+
+    def has_rules_on_loopback(self, port: int) -> bool:
+        for host in (host for table in self.requests for host in table.hosts):
             from jail.policy.hosts import Destination, Pattern  # `ipaddress` is slow to load.
 
-            for port, name in itertools.product(self.ports, ("localhost", "127.0.0.1")):
+            for name in ("localhost", "127.0.0.1"):
                 if Pattern.parse(host).matches(Destination(name, port), denying=True):
-                    raise ProfileError(
-                        f"port {port} is forwarded unread, so the rules for {host} could not hold; "
-                        "leave out --allow-port (network.ports)"
-                    )
+                    return True
+        return False
 
     @property
     def reachable(self) -> tuple[str, ...]:

@@ -86,6 +86,7 @@ def test_each_way_to_be_stopped(python):
     assert future.result().error.name == "Cancelled"
     assert python.run_code("kept").error.name == "NameError"
     assert python.run_code("exit()").error.name == "KernelEnded"
+    assert [python.run_code("1").restarted for _ in range(2)] == [True, False]
 
 
 def test_async_callbacks_run_on_the_loop_and_cancelling_keeps_variables(ws):

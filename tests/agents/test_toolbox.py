@@ -50,6 +50,18 @@ def test_the_shapes_carry_the_same_schemas(tools):
         tools.schemas("other")
 
 
+def test_a_model_learns_that_it_wrote_only_a_copy_of_a_secret_file(ws):
+    (ws / ".env").write_text("KEY=secret\n")
+    with jail.Jail("dev") as opened:
+        reply = Toolbox(opened).call("write_file", {"path": ".env", "content": "A=1"})
+    assert "has not changed" in reply and (ws / ".env").read_text() == "KEY=secret\n"
+
+
+def test_a_fifo_is_not_blamed_on_policy(ws, tools):
+    os.mkfifo(ws / "pipe")
+    assert tools.call("read_file", {"path": "pipe"}).startswith("Error: cannot read pipe")
+
+
 def test_only_permitted_tools_are_offered(ws, logged):
     arguments = {"path": "outbox/note", "content": "x"}
     with jail.Jail("reader") as opened:

@@ -20,7 +20,7 @@ class IgnoresCase(Machine):
 
 @pytest.mark.parametrize("machine", [Machine(), IgnoresCase()], ids=["exact", "ignores case"])
 def test_it_finds_a_repository_under_any_name_that_git_would(tmp_path, machine):
-    for path in ("top/a/.GIT", "top/b/head", "top/b/OBJECTS"):
+    for path in ("top/a/.GIT", "top/b/head", "top/b/OBJECTS", "top/b/Refs"):
         (tmp_path / path).mkdir(parents=True)
     (walk := Walk([top := f"{tmp_path}/top"], machine)).refresh()
     expected = ([f"{top}/a"], [f"{top}/b"]) if isinstance(machine, IgnoresCase) else ([], [])

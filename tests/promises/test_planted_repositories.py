@@ -13,7 +13,10 @@ from support import JAIL, eventually, git, lacking, make_repository, sh
 
 import jail
 from jail import places
+from jail.features.git.storage import recovery
+from jail.features.git.storage.barred import BarredDirectories
 from jail.linux import atomic
+from jail.plan.walk import Walk
 
 PLANTED = f"{HELPERS}\nplant new/.git; sleep 1.5"
 # As a user would. It obeys the settings of a work tree, and the hooks of a bare repository too.
@@ -202,6 +205,11 @@ def test_the_users_own_such_path_stays_where_it_is_and_is_read_only(ws):
     before = subprocess.check_output(["find", ws])
     result = jail.run(deep(50), "dev", env={"THEN": "cat file; touch new"})
     assert result.stdout == b"kept\n" and b"Read-only file system" in result.stderr
+    command = [*JAIL, "run", "-p", "dev", "sh", "-c", "echo; sleep 60"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as owner:
+        owner.stdout.readline()
+        owner.kill()
+    assert eventually(lambda: not os.listdir(f"{places.state_dir()}/repositories/writers"))
     assert subprocess.check_output(["find", ws]) == before
 
 
@@ -222,6 +230,7 @@ X=$STATE/homes/$(awk '$5 == "/home/jail" { print $4 }' /proc/self/mountinfo | se
         ["ln -s top$X new", "ln -s / top"],
         ["ln -s later/$(realpath -m --relative-to=later $X) new", "mkdir later"],
         ["mkdir -p a/b; ln -s $(realpath -m --relative-to=b $X) a/b/x; ln -s b/x new", "mv a/b b"],
+        ["mkdir a; ln -s / a/top; ln -s b/top$X new", "mv a b"],
         ["ln -s $X/../later new", "mv ~/x ~/later"],
     ],
 )
@@ -261,15 +270,18 @@ def test_other_links_stay(ws):
     """Those of a rootfs, a server's logs, a virtual environment and git-annex, and the user's."""
     make_repository(ws)
     sh("true")
-    (ws / "log").symlink_to(f"{os.path.realpath(places.state_dir())}/audit.jsonl")
+    (ws / "log").symlink_to(f"{places.state_dir()}/audit.jsonl")
+    (ws / "state").symlink_to(os.path.relpath(places.state_dir()))
+    (ws / "process").symlink_to("/proc/2/status")
     time.sleep(0.05)
     texts = ["/", "..", "/dev/stdout", "/proc/mounts", "/usr/bin/env", "/home/jail/.cache", "0"]
     texts += [".git/annex/objects/a", ".git/hooks", "../gone/../x", "/proc/cpuinfo"]
+    texts += ["/proc/1/fd/1", "/proc/net/dev", "/dev/fd/63"]
     script = "; ".join(f"ln -s {text} {number}" for number, text in enumerate(texts))
     script += "; git init -q new; ln -s new/.git/hooks b; sleep 1"
     assert sh(script, check=True).warnings == []
     assert [os.readlink(str(number)) for number in range(len(texts))] == texts
-    assert (ws / "log").is_symlink() and (ws / "b").is_symlink()
+    assert all((ws / name).is_symlink() for name in ("log", "state", "process", "b"))
 
 
 @pytest.mark.parametrize(
@@ -368,3 +380,22 @@ def test_a_closed_directory_adds_no_mounts_as_time_passes(ws):
         mounts = j.run(["wc", "-l", "/proc/self/mountinfo"]).stdout
         time.sleep(2.5)  # The jail goes idle.
         assert j.run(["sh", "-c", "chmod 755 a; wc -l /proc/self/mountinfo"]).stdout == mounts
+
+
+def test_a_project_is_not_taken_for_a_bare_repository(ws):
+    on_host("mkdir objects config; touch config/a")
+    assert sh("touch HEAD").warnings == [] and (ws / "config/a").exists()
+
+
+def test_a_stopped_jail_holds_up_none_in_another_workspace(ws, tmp_path):
+    """Both have a directory that must be opened, and the first stops while its own is open."""
+    (other := tmp_path / "other").mkdir()
+    with jail.Jail("dev", workspace=other) as j:
+        j.run(["mkdir", "-m", "0", "closed"], check=True)
+        (given,) = recovery.stores(places.state_dir())
+    (found := Walk(given.trees)).refresh()
+    with BarredDirectories(given, found, contextlib.nullcontext, may_give_up=True) as barred:
+        barred.open()
+        script = f"{HELPERS}\nmkdir -m 311 new; plant new/.git"
+        sh(script, env={"RUN": f"touch {tmp_path}/canary"}, check=True)
+    assert stays_harmless(tmp_path)

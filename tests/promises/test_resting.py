@@ -21,7 +21,8 @@ import json, sys, time, jail, psutil
 with jail.Jail("dev", **json.loads(sys.argv[1])) as opened:
     command = opened.spawn([sys.argv[2], "-Ic", "open('go').read()\\n" + sys.argv[3]])
     family = psutil.Process().children(recursive=True)
-    (launcher,) = [process for process in family if process.name() == "jail-launcher"]
+    launchers = [process for process in family if process.name() == "jail-launcher"]
+    launcher = launchers[0]  # A command has its parent's name until it has started.
     for _ in range(20):
         before = launcher.num_ctx_switches()
         time.sleep(0.5)

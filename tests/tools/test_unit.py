@@ -91,6 +91,8 @@ def test_only_what_the_jail_may_write_is_writable(unit):
     assert unit("-w", "/srv/a", "-p", "triage")["ReadWritePaths"] == ["/srv/a"]
     assert unit("-w", "/srv/a", "--write", "../b")["ReadWritePaths"] == ["/srv/b"]
     assert "/home/ann" in unit("-w", "/home/ann/project")["BindReadOnlyPaths"]
+    assert "/var/tmp/a" in unit("-w", "/var/tmp/a")["BindReadOnlyPaths"]
+    assert "/var/tmp/a" in unit("-w", "/var/tmp/a", "-p", "dev")["BindPaths"]
 
 
 def test_what_the_profile_allows_the_unit_allows(unit, profile):

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 
 from jail.errors import JailError
+from jail.features.checkpoints.storage import listing
 from jail.features.checkpoints.storage.store import Checkpoint, Occasion, Store
 from jail.features.checkpoints.storage.taking import (
     LARGEST_FILE,
@@ -63,7 +64,7 @@ class Checkpoints(Part):
         try:
             with self._git.live_trees() as trees:
                 marks, hidden = dict(self._marks(trees)), trees.setup.hidden_in(self._workspace)
-            whole = WholeWorkspace(trees.setup, self._patterns)
+            whole = WholeWorkspace(trees.setup, self._patterns, trees.walk)
             last = next(whole.store.checkpoints(), None)
             taken = whole.take(marks, hidden, occasion)
         except (JailError, OSError) as error:
@@ -72,6 +73,8 @@ class Checkpoints(Part):
             return None
         if taken and (new := [p for p in taken.too_large if not last or p not in last.too_large]):
             limits = f"files of up to {LARGEST_FILE >> 20}M, and {MOST_NEW_BYTES >> 30}G at once"
+            if any(map(listing.is_too_deep, new)):
+                limits += f", in paths of up to {listing.DEEPEST} names and {listing.LONGEST} bytes"
             self._warn_of_unsaved(new, f"a checkpoint takes {limits}")
         if occasion == "jail" and whole.unreadable:
             self._warn_of_unsaved(whole.unreadable, "you may not read them")

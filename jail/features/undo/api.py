@@ -6,19 +6,18 @@ The files go into a stage, so they are shown and applied as any others, in one t
 import contextlib
 import os
 import stat
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from jail.errors import JailError
-from jail.features.checkpoints.storage import listing, taking
+from jail.features.checkpoints.storage import taking
 from jail.features.checkpoints.storage.store import Checkpoint, Files, Store, digest_of
 from jail.features.git.storage import hosts_own, layout, state
 from jail.features.stage.api.stages import Applied, Stage
 from jail.features.stage.storage.store import Stored
+from jail.features.undo.new_files import NewFiles, is_in
 from jail.linux.opened_directories import OpenedDirectories
 from jail.linux.tree import Tree, is_unsearchable
 from jail.plan.rules import ancestors, within
-from jail.plan.walk import Walk
-from jail.policy import patterns, secret_names
 
 
 def find(store: Store, wanted: str | None, paths: Sequence[str]) -> Checkpoint:
@@ -39,10 +38,6 @@ def find(store: Store, wanted: str | None, paths: Sequence[str]) -> Checkpoint:
 
 def _speaks_of(files: Files, paths: Collection[str]) -> bool:
     return all(path == "." or any(within(each, path) for each in files) for path in paths)
-
-
-def _is_in(path: str, paths: Collection[str]) -> bool:
-    return any(each in paths for each in (path, *ancestors(path)))
 
 
 class Undo:
@@ -77,7 +72,8 @@ class Undo:
     def _open_up(self) -> None:
         """Not one that was closed at the checkpoint, since all its files would pass for new."""
         above = {directory for path in self._then for directory in ancestors(path)}
-        for path in sorted({"", *above, *(p for p, (mode, _) in self._then.items() if not mode)}):
+        no_files = (path for path, (mode, _) in self._then.items() if not stat.S_ISREG(mode))
+        for path in sorted({"", *above, *no_files}):
             with contextlib.suppress(OSError):
                 found = os.lstat(whole := self._absolute(path))
                 was_closed = is_unsearchable(self._then.get(path, (0, ""))[0])
@@ -107,14 +103,15 @@ class Undo:
                 yield top, way
 
     def _differing(self, then: Files) -> Files:
-        wanted = dict(then)
         if self._checkpoint.is_whole:
-            wanted |= dict.fromkeys(self._new_files(then), (0, ""))
-            self.notes += (f"{path} was too large to keep" for path in self._checkpoint.too_large)
+            wanted = then | dict.fromkeys(self._new_files(), (0, ""))
+            self._tell_of_unsaved()
+        else:
+            wanted = self._without_applied_clones(then)
         for path in self._paths:
             if not _speaks_of(wanted, [path]):
                 raise JailError(f"checkpoint {self._checkpoint.id} says nothing of {path}")
-        chosen = (path for path in wanted if not self._paths or _is_in(path, self._paths))
+        chosen = filter(self._is_chosen, wanted)
         return {path: wanted[path] for path in chosen if not self._is_as(path, *wanted[path])}
 
     def _is_as(self, path: str, mode: int, digest: str) -> bool:
@@ -129,31 +126,27 @@ class Undo:
             return digest_of(file.fileno()) == digest
         return False
 
-    def _new_files(self, then: Files) -> Iterator[str]:
-        """What git ignored then or ignores now, and what a jail would hide, is none of ours."""
-        checkpoint, workspace = self._checkpoint, self._store.workspace
-        left_out, walk = set(self._store.get_json(checkpoint.left_out)), Walk([workspace])
-        walk.load(self._setup.state_dir)
-        walk.refresh()
-        for top in dict.fromkeys([workspace, *walk.work_trees]):
-            if top != workspace and top not in self._repositories:
-                self.notes.append(f"{top} is a repository that has come since, and stays")
-                continue
-            for path in listing.of(self._setup, top).files:
-                is_new = path not in then and self._host.kind(path) in ("file", "link")
-                if is_new and not _is_in(path, left_out) and not self._may_be_hidden(path):
-                    yield path
+    def _new_files(self) -> list[str]:
+        new = NewFiles(self._setup, self._store, self._checkpoint, self._then)
+        found = list(new.find(self._opened))
+        self.notes += new.notes
+        self.lost += (f"{path} lies too deep to be removed" for path in new.too_deep)
+        return found
 
-    def _may_be_hidden(self, path: str) -> bool:
-        if secret_names.of_path(path):
-            return True
-        for pattern in map(patterns.parse, self._checkpoint.patterns):
-            base = os.path.normpath(os.path.join(self._host.top, os.path.expanduser(pattern.base)))
-            for each in (f"{self._host.top}/{name}" for name in (path, *ancestors(path))):
-                names = each.removeprefix(f"{base}/").split("/")
-                if not pattern.negated and within(each, base) and pattern.matches(names):
-                    return True
-        return False
+    def _tell_of_unsaved(self) -> None:
+        for path in self._checkpoint.too_large:
+            is_missed = not os.path.lexists(self._absolute(path)) and self._is_chosen(path)
+            (self.lost if is_missed else self.notes).append(f"{path} was too large to keep")
+
+    def _is_chosen(self, path: str) -> bool:
+        return not self._paths or is_in(path, self._paths)
+
+    def _without_applied_clones(self, then: Files) -> Files:
+        """One that came with a held directory was applied file by file. It stays, as others do."""
+        heads = (path for path in then if path.endswith("/.git/HEAD") and not then[path][0])
+        tops = {path.removesuffix("/.git/HEAD") for path in heads if self._host.stat(path)}
+        self.notes += (f"{top} is a repository that has come since, and stays" for top in tops)
+        return {path: then[path] for path in then if not is_in(path, tops)}
 
     def run(self, review: Callable[[Iterator[str]], bool]) -> Applied | None:
         """`review` is given the diff, and can call it off. Then it returns None."""
@@ -166,8 +159,8 @@ class Undo:
             changed = [change.path for change in stage.changes()]
             if not review(self._lines(stage)):
                 return None
-            about = f"to {self._checkpoint.id}"
-            taking.of_paths(self._host.top, changed, self._returns, "undo", about)
+            about, modes = f"to {self._checkpoint.id}", self._real_modes({*changed, *self._files})
+            taking.of_paths(self._host.top, changed, self._returns, "undo", about, modes)
             done = stage._apply((), None, (), is_all_named=True, is_kept=True)
             for path in self._files:
                 self._opened.real_modes.pop(self._absolute(path), None)
@@ -181,8 +174,19 @@ class Undo:
             if os.path.exists(stored.directory):
                 stage._remove()
 
+    def _real_modes(self, paths: Iterable[str]) -> dict[str, int]:
+        """Of those that are opened up, and of the workspace itself if its mode is to change."""
+        real, top = self._opened.real_modes, self._host.top
+        modes = {path: real[whole] for path in paths if (whole := self._absolute(path)) in real}
+        return (
+            modes if self._top_mode is None else modes | {"": real.get(top, os.stat(top).st_mode)}
+        )
+
     def _lines(self, stage: Stage) -> Iterator[str]:
         yield from stage._diff_lines((), contents=True, fold=False)
+        for path, mode in sorted(self._real_modes(self._files).items()):
+            if path:
+                yield f"{path}/ is shown opened up. Its mode until now is {stat.S_IMODE(mode):o}."
         if self._top_mode is not None:
             yield from ("", f"The workspace itself gets the mode {self._top_mode:o} again.")
         for top, way in self._returns.items():
@@ -229,7 +233,7 @@ class Undo:
         """The directories that only the files which go have needed."""
         if not self._checkpoint.is_whole:
             return []
-        kept = {above for path in self._then for above in ancestors(path)}
+        kept = {above for path in self._then for above in (path, *ancestors(path))}
         going = {
             above
             for path, (mode, _) in self._files.items()

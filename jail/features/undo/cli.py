@@ -93,18 +93,18 @@ def undo(workspace: str, wanted: str | None, yes: bool, paths: tuple[str, ...]) 
 
     with host_failures("undo"), store.shared():
         recovery.finish_all(places.state_dir(), top, console.say)
-        way_back = api.Undo(store, checkpoint, names)
-        with way_back.plan():
-            for note in (*way_back.notes, *way_back.lost):
+        undoing = api.Undo(store, checkpoint, names)
+        with undoing.plan():
+            for note in (*undoing.notes, *undoing.lost):
                 console.say(note)
-            if way_back.is_empty:
+            if undoing.is_empty:
                 console.show(
                     f"nothing has changed since {checkpoint.id}; `jail checkpoints` lists others"
                 )
-                return int(bool(way_back.lost))
-            if (done := way_back.run(review)) is None:
+                return int(bool(undoing.lost))
+            if (done := undoing.run(review)) is None:
                 return 1
     for change, why in done.left:
         console.say(f"left out {change.path}: {why}")
     console.show(f"back at {checkpoint.id}; `jail undo` undoes this too")
-    return int(bool(done.left or way_back.lost))
+    return int(bool(done.left or undoing.lost))

@@ -130,7 +130,9 @@ def _files(service: Service) -> Iterator[str]:
         yield "ReadWritePaths=/tmp /var/tmp"
     else:
         yield "PrivateTmp=yes"
-        yield from (f"BindPaths={_path(path)}" for path in temporary)
+        written = {match[0] for match in map(_TEMPORARY.match, service.writable) if match}
+        for path in temporary:
+            yield f"{'BindPaths' if path in written else 'BindReadOnlyPaths'}={_path(path)}"
     yield from (f"ReadWritePaths={_path(path)}" for path in service.writable)
     yield "DevicePolicy=closed" if service.profile.has_root else "PrivateDevices=yes"
     for device in map(_path, service.profile.devices):

@@ -197,6 +197,13 @@ def test_connections(follow, serve):
     )
 
 
+def test_a_port_with_rules_for_requests_is_not_to_be_forwarded(follow, serve, tmp_path):
+    rules = 'extends = "dev"\n[[network.requests]]\nhosts = ["localhost"]\nallow = ["GET /**"]'
+    (path := tmp_path / "rules.toml").write_text(rules)
+    url = serve().url.replace("127.0.0.1", "localhost") + "/hello"
+    follow("hints", "port", "curl", "-sSf", url, options=["-p", str(path)])
+
+
 @case("host")
 def test_names(follow):
     """The jail's own name server answers, and nothing connects."""

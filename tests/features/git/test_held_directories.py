@@ -166,7 +166,7 @@ def test_a_clone_in_a_new_one_is_held_with_it(ws, cli):
 
 
 def test_and_is_made_harmless_if_it_cannot_be_held(ws, tmp_path, monkeypatch):
-    def fail(top):
+    def fail(top, *_):
         if top.endswith(vetting.SET_ASIDE):
             raise OSError(errno.ENOSPC, "the disk is full")
 
@@ -184,3 +184,33 @@ def test_diff_names_what_other_jails_hold(ws, cli):
     done = cli("diff")
     assert "second" in done.stdout and "first" not in done.stdout
     assert "first" in cli(*done.stderr.split("`")[1].split()[1:]).stdout
+
+
+@pytest.mark.parametrize("back", ["git stash pop", "git branch x stash; git restore -s x .vscode"])
+def test_a_jails_stash_is_not_the_users_history(ws, back):
+    on_host("mkdir .vscode; echo old > .vscode/a; git add .vscode; git commit -qm old")
+    sh("echo new > .vscode/a; git add .vscode; git stash -q", check=True)
+    assert sh(back, check=True).warnings and (ws / ".vscode/a").read_text() == "old\n"
+
+
+def test_nor_does_it_make_the_users_history_the_jails(ws):
+    on_host("""mkdir .vscode; echo one > .vscode/a; git add .vscode; git commit -qm one
+    git branch one; echo two > .vscode/a; git commit -qam two; git switch -q one""")
+    sh("touch untracked; git stash -qu", check=True)
+    on_host("git switch -q -")
+    assert sh("git switch -q one", home="other", check=True).warnings == []
+
+
+def test_a_file_stays_writable_by_the_users_group(ws, cli):
+    on_host("mkdir .vscode; touch .vscode/a .vscode/b; chmod 664 .vscode/a; chmod 644 .vscode/b")
+    sh("echo x | tee .vscode/a .vscode/b; chmod 666 .vscode/*")
+    cli("apply", "--yes", ".vscode")
+    assert [(ws / ".vscode" / name).stat().st_mode & 0o777 for name in "ab"] == [0o664, 0o644]
+
+
+def test_opening_what_a_command_closed_changes_no_other_mode(ws, cli):
+    sh("mkdir -p .claude/worktrees; mkdir -m 555 .claude/worktrees/x; touch .claude/a", check=True)
+    sh("chmod 444 .claude/a; chmod 500 .claude", check=True)
+    cli("apply", "--yes", ".claude")
+    modes = [(ws / ".claude" / name).stat().st_mode & 0o777 for name in ("a", "worktrees/x")]
+    assert modes == [0o444, 0o555]

@@ -8,6 +8,7 @@ from staging import on_host
 from support import eventually, git, make_repository, sh, tree
 
 import jail
+from jail.features.checkpoints.storage import taking
 
 
 @pytest.fixture(autouse=True)
@@ -229,3 +230,94 @@ def test_what_the_user_had_closed_is_not_taken_for_new(ws, cli):
     assert (ws / "src/deep/untracked").exists() and (
         ws / "src/deep"
     ).stat().st_mode & 0o777 == 0o311
+
+
+def undone(cli):
+    done = cli("undo", "--yes")
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.mark.parametrize("script", ["git push -q r.git HEAD:x", "rm -rf r.git"])
+def test_a_bare_repository_keeps_its_empty_directories(ws, cli, script):
+    make_repository(ws)
+    on_host("git clone -q --bare . r.git; git -C r.git gc -q")
+    before = git("--git-dir=r.git", "log", "--all", "--decorate")
+    sh(script, checkpoint=True)
+    assert "nothing has changed" not in undone(cli).stdout
+    assert git("--git-dir=r.git", "log", "--all", "--decorate") == before
+
+
+def test_and_its_objects_though_they_were_too_large_to_save(ws, cli, monkeypatch):
+    monkeypatch.setattr(taking, "LARGEST_FILE", 50_000)
+    make_repository(ws)
+    on_host("""head -c 60000 /dev/urandom > big; git add big; git commit -qm big
+    git clone -q --bare --no-local . r.git; git commit -q --allow-empty -m more""")
+    sh("git push -q r.git HEAD:x; git -C r.git gc -q", checkpoint=True, check=True)
+    cli("undo", "--yes")
+    assert git("--git-dir=r.git", "log", "--all", "-1", "--format=%s", "--stat").startswith("big")
+
+
+def test_a_new_bare_repository_stays(ws, cli):
+    make_repository(ws)
+    sh("touch new", checkpoint=True)
+    git("clone", "-q", "--bare", ".", "backup.git")
+    assert "backup.git is a repository" in undone(cli).stderr and not (ws / "new").exists()
+    assert git("--git-dir=backup.git", "rev-parse", "HEAD") == git("rev-parse", "HEAD")
+
+
+def test_so_does_a_clone_that_came_with_a_held_directory(ws, cli):
+    make_repository(ws)
+    sh("git clone -q --no-local . .zed/x; touch .zed/new", check=True)
+    cli("apply", "--yes", ".zed")
+    undone(cli)
+    assert git("--git-dir=.git", "status", "-s", cwd=ws / ".zed/x") == ""
+    assert not (ws / ".zed/new").exists()
+
+
+@pytest.mark.parametrize("script", ["touch empty/x", "rmdir empty"])
+def test_an_empty_directory_is_as_it_was(ws, cli, script):
+    make_repository(ws)
+    (ws / "empty").mkdir(0o700)
+    before = files(ws)
+    sh(script, "agent", check=True)
+    undone(cli)
+    assert files(ws) == before and (ws / "empty").stat().st_mode & 0o777 == 0o700
+
+
+def test_the_only_copy_of_what_was_not_saved_stays(ws, cli):
+    on_host("echo precious > build/out; sleep 0.05")
+    script = "mv build/out moved; mv src/a renamed; mv src/deep/b edited; echo x >> edited"
+    sh(f"{script}; echo x > dated; touch -d 2001-01-01 dated", checkpoint=True, check=True)
+    assert "moved stays" in undone(cli).stderr and (ws / "moved").read_text() == "precious\n"
+    assert not any((ws / name).exists() for name in ("renamed", "edited", "dated"))
+
+
+DEEP = "p=$(printf '{}/%.0s' $(seq {})); mkdir -p $p; echo x > ${{p}}leaf"
+
+
+@pytest.mark.parametrize("deep", [DEEP.format("d", 250), DEEP.format("d" * 200, 18)], ids=len)
+def test_what_lies_too_deep_is_named_and_stops_nothing_else(ws, cli, deep):
+    on_host(deep)
+    (warning,) = sh("rm -r d* src/a", checkpoint=True).warnings
+    done = cli("undo", "--yes")
+    assert "cannot bring back d" in warning and "too large to keep" in done.stderr
+    assert done.returncode == 1 and (ws / "src/a").exists()
+    sh(f"rm -r d* src/a; {deep}", checkpoint=True)
+    done = cli("undo", "--yes")
+    assert "too deep" in done.stderr and done.returncode == 1 and (ws / "src/a").exists()
+
+
+@pytest.mark.parametrize(
+    "wreck", ["chmod 777 .", "chmod 0 src/deep", "mkdir -p n/m; touch n/m/f; chmod 0 n/m n"]
+)
+def test_a_second_undo_brings_the_commands_modes_back(ws, cli, wreck):
+    def modes():
+        return {path: path.stat().st_mode for path in (ws, ws / "src/deep", *ws.glob("n"))}
+
+    before = modes()
+    sh(wreck, checkpoint=True)
+    after = modes()
+    assert undone(cli) and modes() == before
+    assert undone(cli) and modes() == after
+    assert undone(cli) and modes() == before

@@ -9,6 +9,8 @@ from jail.features.git.storage.setup import Setup
 from jail.linux.tree import Tree
 from jail.plan.rules import ancestors
 
+DEEPEST, LONGEST = 190, 3000  # Directories and bytes. `undo` must fit each path in a stage.
+
 
 class Listing(NamedTuple):
     """Paths from the workspace. A repository inside this work tree has a listing of its own."""
@@ -22,6 +24,10 @@ def of(given: Setup, top: str) -> Listing:
     prefix = f"{top}/".removeprefix(f"{given.workspace}/")
     files = dict.fromkeys(prefix + name for name in names if not name.endswith("/"))
     return Listing(list(files), [prefix + name.removesuffix("/") for name in ignored])
+
+
+def is_too_deep(path: str) -> bool:
+    return path.count("/") >= DEEPEST or len(os.fsencode(path)) > LONGEST
 
 
 def _ask(given: Setup, top: str) -> tuple[list[str], list[str]]:

@@ -37,11 +37,11 @@ class Checkpoint(NamedTuple):
     parts: list[str]
     file_count: int
     left_out: str  # The digest of a list of paths: ignored, hidden, or in `too_large`.
-    too_large: list[str]
+    too_large: list[str]  # Files, and directories that lie too deep.
     repositories: dict[str, str]  # The digest of each one's state, by its path from the workspace.
     patterns: list[str]  # Those that the profile hides.
     account: list[Any] | None
-    mode: int | None = None  # Of the workspace itself, if `is_whole`.
+    mode: int | None = None  # Of the workspace itself.
 
     @property
     def time(self) -> float:

@@ -18,6 +18,8 @@ from jail.linux.mounts import NOTHING_THERE
 from jail.linux.tree import Tree
 from jail.plan.file_marks import is_settled
 from jail.plan.rules import ancestors
+from jail.plan.walk import Walk
+from jail.policy.executed import WORK_TREES
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 LARGEST_FILE, MOST_NEW_BYTES = 32 << 20, 2 << 30
@@ -57,11 +59,17 @@ def cannot_keep(workspace: str, path: str) -> bool:
 
 
 def of_paths(
-    workspace: str, paths: Iterable[str], work_trees: Iterable[str], occasion: Occasion, about: str
+    workspace: str,
+    paths: Iterable[str],
+    work_trees: Iterable[str],
+    occasion: Occasion,
+    about: str,
+    modes: Mapping[str, int] | None = None,
 ) -> None:
     """Whatever their size, and whether or not git ignores them. Raises OSError.
 
     It passes over those that `cannot_keep` names, so the caller must leave these in place.
+    `modes` has further directories, each with the mode to save. "" is the workspace itself.
     """
     given, tree = hosts_own.setup_for(workspace), Tree(workspace)
     store, files = Store(given.state_dir, workspace), Files()
@@ -70,6 +78,8 @@ def of_paths(
             with contextlib.suppress(FileNotFoundError, PermissionError):
                 found = tree.stat(path)
                 files[path] = _entry(store, tree, path, found) if found else (0, "")
+        files |= {path: (mode, "") for path, mode in (modes or {}).items()}
+        top_mode, _ = files.pop("", (None, ""))
         states = {top: _git_state(store, given, top) or "" for top in work_trees}
         store.save(
             Checkpoint(
@@ -87,6 +97,7 @@ def of_paths(
                 },
                 patterns=[],
                 account=None,
+                mode=top_mode and stat.S_IMODE(top_mode),
             )
         )
 
@@ -94,8 +105,8 @@ def of_paths(
 class WholeWorkspace:
     """It reads only the files that have changed since any jail last did."""
 
-    def __init__(self, given: Setup, patterns: list[str]) -> None:
-        self._setup, self._patterns = given, patterns
+    def __init__(self, given: Setup, patterns: list[str], walk: Walk) -> None:
+        self._setup, self._patterns, self._walk = given, patterns, walk
         self._tree, self.store = Tree(given.workspace), Store(given.state_dir, given.workspace)
         self._cache: dict[str, Any] = {}
         self._has_changed = False
@@ -131,12 +142,13 @@ class WholeWorkspace:
     def _read(self, marks: Mapping[str, Marks], hidden: Collection[str]) -> Checkpoint:
         tops = {top: self._work_tree(top, marks[top]) for top in marks}
         self._cache["tops"] = tops
+        ignored = [path for each in tops.values() for path in each["ignored"]]
         if self._has_changed or self._cache.get("hidden") != sorted(hidden) or self._is_stale():
             self._read_files(
                 [path for each in tops.values() for path in each["files"].split("\0") if path],
+                self._directories({*ignored, *hidden}),
                 set(hidden),
             )
-        ignored = (path for each in tops.values() for path in each["ignored"])
         left_out = {*ignored, *hidden, *self._cache["unread"], *self._cache["too_large"]}
         return Checkpoint(
             id="",
@@ -181,17 +193,31 @@ class WholeWorkspace:
             )
         return True
 
-    def _read_files(self, paths: list[str], hidden: set[str]) -> None:
+    def _directories(self, left_out: set[str]) -> list[str]:
+        """Git lists no empty one, but a bare repository is broken without its empty `refs`."""
+        top, found = self._tree.top, list[str]()
+        mount_points = {*self._setup.held, f"{top}/{WORK_TREES}"}
+        pending = [top]
+        for directory in pending:
+            for child in self._walk.directories.get(directory, (0, ()))[1]:
+                if (path := child.removeprefix(f"{top}/")) not in left_out:
+                    found += [] if child in mount_points else [path]
+                    pending += [] if listing.is_too_deep(path) else [child]
+        return found
+
+    def _read_files(self, paths: list[str], directories: list[str], hidden: set[str]) -> None:
         """Bring the cache up to date. For each file it has the ctime, inode, mode and digest."""
         known, files = marshal.loads(self._cache["files"]), {}
-        unread, unreadable, too_large, room = [], [], [], MOST_NEW_BYTES
+        unread, unreadable, room = [], [], MOST_NEW_BYTES
+        too_large = list(filter(listing.is_too_deep, directories))
+        too_deep = tuple(f"{path}/" for path in too_large)
         secrets = {found.st_ino for path in hidden if (found := self._tree.stat(path))}
-        directories = tuple(f"{path}/" for path in hidden)
+        in_hidden = tuple(f"{path}/" for path in hidden)
         with self._tree.directory("") as top:
-            for path in paths:
+            for path in (path for path in paths if not path.startswith(too_deep)):
                 try:
                     found, old = os.lstat(path, dir_fd=top), known.get(path)
-                    if found.st_ino in secrets or path in hidden or path.startswith(directories):
+                    if found.st_ino in secrets or path in hidden or path.startswith(in_hidden):
                         unread.append(path)
                     elif old and old[0] == found.st_ctime_ns and old[1] == found.st_ino:
                         files[path] = old
@@ -207,7 +233,7 @@ class WholeWorkspace:
                     if error.errno not in NOTHING_THERE:
                         unread.append(path)
                         unreadable.append(path)
-        modes = self._directories_above(files)
+        modes = self._modes(files, set(directories).difference(too_large))
         if files != known or modes != self._cache.get("modes"):
             entries = modes | {path: each[2:] for path, each in files.items()}
             self._cache |= {
@@ -221,9 +247,9 @@ class WholeWorkspace:
         self._cache["unreadable"] = unreadable
         self._has_changed = True
 
-    def _directories_above(self, files: Iterable[str]) -> Files:
-        """Their modes, so that `undo` opens no private one."""
-        parents, modes = {path.rpartition("/")[0] for path in files}, Files()
+    def _modes(self, files: Iterable[str], directories: set[str]) -> Files:
+        """Of these directories and all that are above anything, so `undo` opens no private one."""
+        parents, modes = {path.rpartition("/")[0] for path in files} | directories, Files()
         with self._tree.directory("") as top:
             for path in {above for each in parents for above in ancestors(f"{each}/")}:
                 with contextlib.suppress(OSError):

@@ -21,6 +21,8 @@ def port(plan: Plan, number: int) -> Hint | None:
     servers = (Destination(login.host, login.port) for login in logins)
     registry = next((s for s in servers if s.is_loopback and s.port == number), None)
     fix = ("--allow-host", str(registry)) if registry else ("--allow-port", str(number))
+    if not registry and plan.profile.has_rules_on_loopback(number):
+        fix = "--allow-host", f"localhost:{number}"
     cause = "a server listens there on the host, but the jail has a loopback of its own"
     advice = f"if the command may use that server, add {' '.join(fix)}"
     return Hint("port", f"localhost:{number}", cause, advice, fix)

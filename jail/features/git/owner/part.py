@@ -256,7 +256,7 @@ class PrivateRepositories(Part):
             if self._is_closed or self._watch is None:
                 return False
             is_idle = self._is_idle
-            # A look opens barred directories, which the watch hears, so it would never be the last.
+            # A look opens barred directories, and the watch hears that and asks for another look.
             is_done = is_idle and not any(trees.own or trees.is_pending for trees in self._trees)
             if not (is_done and self._is_blind):
                 self._look(is_between_commands=False)

@@ -16,6 +16,7 @@ from jail.plan.rules import ancestors
 
 MOST_FILES, MOST_BYTES = 10_000, 64 << 20
 _PAST_VERSIONS = 32
+_WRITABLE_BY_OTHERS = stat.S_IWGRP | stat.S_IWOTH  # Each side keeps its own.
 # Is given a path, and its content and mode in the copy. True lets that change through unreviewed.
 Reviewer = Callable[[str, bytes | None, int], bool]
 
@@ -139,4 +140,6 @@ def _carry(path: str, source: Tree, target: Tree) -> None:
         for above in reversed(list(ancestors(path))):
             if target.kind(above) not in (None, "directory"):
                 target.remove(above)
-        target.write(path, content, found.st_mode & ~(stat.S_IWGRP | stat.S_IWOTH))
+        old = target.stat(path)
+        kept = old.st_mode & _WRITABLE_BY_OTHERS if old and stat.S_ISREG(old.st_mode) else 0
+        target.write(path, content, found.st_mode & ~_WRITABLE_BY_OTHERS | kept)

@@ -111,11 +111,13 @@ class HeldDirectories:
             )
             return
         self._taken_in.add(path)
-        vetting.open_directories(aside)
-        self._make_mount_point(path)
         work_trees = f"{aside}/{os.path.basename(WORK_TREES)}"
-        if path.endswith(_HAS_WORK_TREES) and HOST.kind(work_trees) == "directory":
-            HOST.rename(work_trees, f"{held.host.top}/{WORK_TREES}")
+        has_work_trees = path.endswith(_HAS_WORK_TREES)
+        vetting.open_directories(aside, [work_trees] if has_work_trees else [])
+        self._make_mount_point(path)
+        if has_work_trees and HOST.kind(work_trees) == "directory":
+            with vetting.made_writable(work_trees):
+                HOST.rename(work_trees, f"{held.host.top}/{WORK_TREES}")
         held.copy.make_directory(held.name)
         self.present[path] = held
         self._mount_now()

@@ -12,7 +12,9 @@ from jail.features.git.storage.objects import object_id
 from jail.features.git.storage.running import Git
 from jail.policy import executed
 
-_RAW = "--stdin --raw -z -m --root --full-history --no-abbrev --no-renames --format="
+_RAW = "--stdin --raw -z --root --full-history --no-abbrev --no-renames --format="
+# A merge, such as a stash, brings a version that no parent has, or lacks one that any parent has.
+_NEW_IN_A_MERGE = (["-c"], ["-m", "--diff-filter=D"])
 
 
 def note_commits(git: Git, place: Place, work_trees: Iterable[str], tips: Iterable[str]) -> None:
@@ -23,9 +25,10 @@ def note_commits(git: Git, place: Place, work_trees: Iterable[str], tips: Iterab
     if not (new := "".join(f"{tip}\n" for tip in tips)):
         return
     known = "".join(f"^{tip}\n" for tip in git.text("rev-parse", "--all").split())
-    raw = git.text("log", *_RAW.split(), "--", *names, input=new + known)
-    for blob, path in re.findall(r":\d+ \d+ \w+ (\w+) \w+\0([^\0]+)", raw):
-        notes.remember_version(place.setup.state_dir, place.path, path, blob)
+    for how in _NEW_IN_A_MERGE:
+        raw = git.text("log", *_RAW.split(), *how, "--", *names, input=new + known)
+        for blob, path in re.findall(r":(?:\w+ )+(\w+) [A-Z]+\0([^\0]+)", raw):
+            notes.remember_version(place.setup.state_dir, place.path, path, blob)
 
 
 def has(checkout: Checkout, path: str, content: bytes | None, mode: int) -> bool:

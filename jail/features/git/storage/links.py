@@ -2,10 +2,9 @@
 
 `cd link` and a shell's prompt would be enough for git to obey a repository there. Those places are
 the state directory, another process's files under /proc, and a parked private repository. A command
-sees none of them, so ordinary work makes no such link.
+sees none of them, so it has no use for such a link.
 """
 
-import contextlib
 import functools
 import os
 import re
@@ -21,8 +20,7 @@ from jail.plan.rules import within
 from jail.plan.walk import Walk
 
 _PARKED = r".*/\.git/jail-\w+"  # See `Place.parked_root`.
-_OF_A_PROCESS = r"/proc/\d.*"
-_OWN_FILES = r"(/(exe|mounts|fd(/\d+)?))?"  # Where /dev/stdout and /etc/mtab lead.
+_OUTPUT_OF_INIT = r"/proc/1(/fd(/[012])?)?"  # A container's logs are often linked there.
 
 
 class _EntersUnsearched(Exception):
@@ -42,30 +40,34 @@ class Links:
             if ours := writers.left_to_us(suspects()) if links else []:
                 mode_of = functools.cache(self._mode_of)
                 for link, text in links.items():
-                    if _leads_astray(link, mode_of) and self._may_be_planted(link, text, ours):
+                    way = _way_to_unsearched(link, text, mode_of)
+                    if way and self._may_be_planted(way, writers.of(ours, link)):
                         self._remove(link, text)
         self._checked_version = version
 
     def _mode_of(self, path: str) -> int:
         """Whatever is no link counts as a directory, as a command can make it one later."""
-        if re.fullmatch(_OF_A_PROCESS, path):
-            if not re.fullmatch(os.path.realpath("/proc/self") + _OWN_FILES, path):
+        if re.match(r"/proc/\d", path):
+            is_own = within(path, os.path.realpath("/proc/self"))  # Where /dev/stdout leads.
+            is_own_file = is_own and not path.endswith(("/root", "/cwd"))
+            if not is_own_file and not re.fullmatch(_OUTPUT_OF_INIT, path):
                 raise _EntersUnsearched
             return stat.S_IFDIR
         if path == self._setup.state_dir or re.fullmatch(_PARKED, path):
             raise _EntersUnsearched
         return stat.S_IFLNK if os.path.islink(path) else stat.S_IFDIR
 
-    def _may_be_planted(self, link: str, text: str, suspects: list[Writer]) -> bool:
-        """An older link that spells out the state directory is the user's. No jail's has lasted."""
-        found, suspects = HOST.stat(link), writers.of(suspects, link)
-        if not found or not suspects or not self._setup.may_write(link):
+    def _may_be_planted(self, way: list[str], suspects: list[Writer]) -> bool:
+        """It is the user's own if no command has made, moved or removed anything on its way."""
+        given = self._setup
+        if not suspects or not given.may_write(way[0]):
             return False
-        is_older = all(found.st_ctime_ns < each.since_ns for each in suspects)
-        return not (is_older and within(text, self._setup.state_dir))
+        since_ns = min(each.since_ns for each in suspects)
+        movable = (path for path in way if given.may_write(path) and path not in given.trees)
+        return any(not found or found.st_ctime_ns >= since_ns for found in map(HOST.stat, movable))
 
     def _remove(self, link: str, text: str) -> None:
-        with contextlib.suppress(OSError), vetting.made_writable(os.path.dirname(link)):
+        with vetting.made_writable(os.path.dirname(link)):
             if HOST.kind(link) == "link":
                 HOST.remove(link)
                 self._tell(
@@ -74,11 +76,18 @@ class Links:
                 )
 
 
-def _leads_astray(link: str, mode_of: Callable[[str], int]) -> bool:
+def _way_to_unsearched(link: str, text: str, mode_of: Callable[[str], int]) -> list[str]:
+    """The link and each path that it passes, if it gets to such a place."""
+    way = [link]
+
+    def passing(path: str) -> int:
+        way.append(path)
+        return mode_of(path)
+
     try:
-        host.walk(link, mode_of, os.readlink)
+        host.walk(os.path.join(os.path.dirname(link), text), passing, os.readlink)
     except _EntersUnsearched:
-        return True
+        return way
     except OSError:  # A link has just changed, which the next walk will find.
         pass
-    return False
+    return []

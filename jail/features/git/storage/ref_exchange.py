@@ -192,7 +192,8 @@ class RefExchange:
         then, (host, jail) = self._checkout.past.get("stashes", [{}, {}]), self._git
         now = refs.read_stashes(host), refs.read_stashes(jail)
         merge = Merge(then[HOST_SIDE], now[HOST_SIDE], then[JAIL_SIDE], now[JAIL_SIDE], self._ways)
-        self._repository.bring(commit for commit, message in merge.outward.items() if message)
+        self._repository.bring(new := [commit for commit in merge.outward if merge.outward[commit]])
+        self._repository.note_commits(new)
         if dropped := {f"stash/{c}": c for c, message in merge.outward.items() if message is None}:
             refs.keep_deleted(host, dropped)
         for git, changes, note in (

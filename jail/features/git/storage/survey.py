@@ -338,7 +338,8 @@ class Survey:
         for aside in vetting.disarm(self._setup, path, known):
             self._has_renamed = True
             self._tell(
-                f"git in {path} would obey what a command may have put there; it is now {aside}"
+                f"git in {path} would obey what a command may have put there, so jail renamed "
+                f"that to {aside}; rename it back once you have read it and no command runs"
             )
 
     def _vet_bare(self, path: str, suspects: Suspects) -> None:

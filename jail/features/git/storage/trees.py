@@ -3,15 +3,14 @@
 import contextlib
 import fcntl
 import functools
-import itertools
 import os
 import time
 from collections.abc import Callable, Collection, Container, Iterator
-from contextlib import ExitStack
 
 from jail.errors import JailError
 from jail.features.git.messages import Mount
 from jail.features.git.storage import history, layout, setup, vetted, writers
+from jail.features.git.storage.barred import BarredDirectories
 from jail.features.git.storage.checkout import Checkout
 from jail.features.git.storage.held import Held
 from jail.features.git.storage.held_directories import HeldDirectories
@@ -138,54 +137,30 @@ class Trees:
         """Call in a `turn`. `changed` has the directories that may have; None stands for all."""
         self.walk.refresh(changed, since=self.walked_since)
         self.walked_since = None
-        self.is_blind = False
-        with ExitStack() as until_done:
-            self._open_barred(until_done)
-            changed = None if self.is_blind else changed
-            self._look(changed, is_between_commands, is_quiet, until_done)
+        with BarredDirectories(self.setup, self.walk, self._paused, may_give_up=True) as barred:
+            barred.open()
+            self._look(
+                None if barred.has_found_any else changed, is_between_commands, is_quiet, barred
+            )
+            self.is_blind = barred.has_found_any
             if self.is_blind:
                 self.while_opened_up()
-
-    def _is_in_reach(self, directory: str) -> bool:
-        """Whether a command's writes can land in it or below it, on the host."""
-        writable = (path for path, is_writable in self.setup.writable.items() if is_writable)
-        is_above = any(within(path, directory) for path in writable)
-        return not self.setup.is_staged and (is_above or self.setup.may_write(directory))
-
-    def _open_barred(self, until_done: ExitStack) -> None:
-        """The host's git can enter a directory that cannot be listed, so jail must search it too.
-
-        Commands are paused, so that they never see the other mode. Jails take turns, so that none
-        takes that mode for the one to restore.
-        """
-        if not self.walk.barred_among(self._is_in_reach):
-            return
-        if not self.is_blind:
-            self.is_blind = True
-            turns = locks.Lock(f"{self.setup.state_dir}/repositories/stores")
-            until_done.enter_context(turns.wait())
-            until_done.enter_context(self._paused())
-        until_done.enter_context(self.walk.opened_up(self._is_in_reach))
-
-    def _search_renamed(self, until_done: ExitStack) -> None:
-        """The walk had not entered what was set aside, and that may hold more."""
-        self.walk.refresh()
-        self._open_barred(until_done)
 
     def _look(
         self,
         changed: Collection[str] | None,
         is_between_commands: bool,
         is_quiet: bool,
-        until_done: ExitStack,
+        barred: BarredDirectories,
     ) -> None:
         is_live, suspects = not self.setup.is_staged, functools.cache(self._suspects)
         if is_between_commands and is_live:
             has_moved = self._remove_emptied_clones()
             if (is_quiet and self._submodules.hand_over()) or has_moved:
-                self.walk.refresh(changed := None)
-        leaving = self.held.about_to_take_in(self.walk.work_trees, suspects) if is_live else set()
-        self._vet(suspects, is_quiet, until_done, leaving)
+                self.walk.refresh()
+                changed = None
+        to_take_in = self.held.about_to_take_in(self.walk.work_trees, suspects) if is_live else ()
+        self._vet(suspects, is_quiet, barred, but_for=to_take_in)
         self.walk.save(self.setup.state_dir)
         if is_quiet and is_between_commands:
             self.survey.check_exposed()
@@ -199,27 +174,26 @@ class Trees:
         if is_live:
             heads = [checkout.host_refs for checkout in self.checkouts]
             self.waiting += self.held.sync(suspects, self._is_history, heads)
-        if leaving:  # Any that could not be taken in is still on the host.
-            self._search_renamed(until_done)
-            self._vet(suspects, is_quiet, until_done, ())
+        if to_take_in:  # Any that could not be taken in is still on the host.
+            barred.search_again()
+            self._vet(suspects, is_quiet, barred, but_for=())
         self._submodules.admitted.clear()
         self._mount_now()
         self.note_waiting()
 
     def _vet(
-        self, suspects: Suspects, is_quiet: bool, until_done: ExitStack, left_out: Container[str]
+        self, suspects: Suspects, is_quiet: bool, barred: BarredDirectories, but_for: Container[str]
     ) -> None:
-        """Leave nothing that a command made and the host's git would obey, but in `left_out`."""
+        """Leave nothing that a command made and that the host's git would obey."""
         is_live = not self.setup.is_staged
-        for turn in itertools.count():
-            tops = [top for top in self.walk.work_trees if top not in left_out]
+        while True:
+            tops = [top for top in self.walk.work_trees if top not in but_for]
             bare = self.walk.bare if is_live else []
             has_renamed = self.survey.update(tops, bare, suspects, is_quiet=is_quiet)
             if not (has_renamed or (is_live and self._long_paths.shorten(suspects))):
                 break
-            if turn == 0:  # Or a command could keep this going, and the rest of the look waiting.
-                until_done.enter_context(self._paused())
-            self._search_renamed(until_done)
+            barred.pause_commands()  # Or one could keep this going, and the rest of a look waiting.
+            barred.search_again()
         if is_live:
             self._links.check(suspects)
 
@@ -234,13 +208,12 @@ class Trees:
             raise
 
     def _set_aside_unvetted(self) -> None:
-        found, suspects, self.is_blind = self.walk, self._suspects, False
-        with ExitStack() as until_done:
-            self._search_renamed(until_done)
-            while self.survey.set_aside_unvetted(
-                found.work_trees, found.bare, suspects
-            ) or self._long_paths.shorten(suspects):
-                self._search_renamed(until_done)
+        found, suspects, has_renamed = self.walk, self._suspects, True
+        with BarredDirectories(self.setup, found, self._paused, may_give_up=False) as barred:
+            while has_renamed:
+                barred.search_again()
+                has_renamed = self.survey.set_aside_unvetted(found.work_trees, found.bare, suspects)
+                has_renamed |= self._long_paths.shorten(suspects)
             self._links.check(suspects)
 
     def _suspects(self) -> list[Writer]:

@@ -1,4 +1,4 @@
-"""The record of each `.git`, bare repository and held directory that is known to be the user's."""
+"""The record of each `.git`, bare repository, held directory and long path that is the user's."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ def identity(path: str) -> str | None:
 
 
 class Record:
-    """STATE/repositories/vetted/ has a file for each `.git`, and for each bare repository."""
+    """STATE/repositories/vetted/ has a file for each."""
 
     def __init__(self, state_dir: str) -> None:
         self._top = f"{state_dir}/repositories/vetted"

@@ -13,7 +13,7 @@ import itertools
 import os
 import re
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 
 from jail.errors import JailError
 from jail.features.git.storage import layout, settings
@@ -42,11 +42,12 @@ def made_writable(*directories: str) -> Iterator[None]:
         yield
 
 
-def open_directories(top: str) -> None:
+def open_directories(top: str, left_out: Container[str] = ()) -> None:
     """Give the user every right in a tree that a command made, and that jail is to take over."""
     pending = [top]
     while pending:
-        if (found := HOST.stat(path := pending.pop())) and stat.S_ISDIR(found.st_mode):
+        found = HOST.stat(path := pending.pop())
+        if found and stat.S_ISDIR(found.st_mode) and path not in left_out:
             if found.st_mode & 0o700 != 0o700:
                 HOST.chmod(path, stat.S_IMODE(found.st_mode) | 0o700)
             pending += (f"{path}/{name}" for name in HOST.names(path))
