@@ -271,17 +271,18 @@ def test_other_links_stay(ws):
     make_repository(ws)
     sh("true")
     (ws / "log").symlink_to(f"{places.state_dir()}/audit.jsonl")
-    (ws / "state").symlink_to(os.path.relpath(places.state_dir()))
+    (ws / "sub").mkdir()
+    (ws / "sub/state").symlink_to(os.path.relpath(places.state_dir(), "sub"))
     (ws / "process").symlink_to("/proc/2/status")
     time.sleep(0.05)
     texts = ["/", "..", "/dev/stdout", "/proc/mounts", "/usr/bin/env", "/home/jail/.cache", "0"]
     texts += [".git/annex/objects/a", ".git/hooks", "../gone/../x", "/proc/cpuinfo"]
     texts += ["/proc/1/fd/1", "/proc/net/dev", "/dev/fd/63"]
     script = "; ".join(f"ln -s {text} {number}" for number, text in enumerate(texts))
-    script += "; git init -q new; ln -s new/.git/hooks b; sleep 1"
+    script += "; touch sub/new; git init -q new; ln -s new/.git/hooks b; sleep 1"
     assert sh(script, check=True).warnings == []
     assert [os.readlink(str(number)) for number in range(len(texts))] == texts
-    assert all((ws / name).is_symlink() for name in ("log", "state", "process", "b"))
+    assert all((ws / name).is_symlink() for name in ("log", "sub/state", "process", "b"))
 
 
 @pytest.mark.parametrize(

@@ -12,12 +12,15 @@ from jail.errors import JailError
 from jail.features.checkpoints.storage import taking
 from jail.features.checkpoints.storage.store import Checkpoint, Files, Store, digest_of
 from jail.features.git.storage import hosts_own, layout, state
+from jail.features.stage.api.choice import is_in
 from jail.features.stage.api.stages import Applied, Stage
 from jail.features.stage.storage.store import Stored
-from jail.features.undo.new_files import NewFiles, is_in
+from jail.features.undo.new_files import IS_NEW_REPOSITORY, NewFiles
 from jail.linux.opened_directories import OpenedDirectories
 from jail.linux.tree import Tree, is_unsearchable
 from jail.plan.rules import ancestors, within
+
+_SET_ID = stat.S_ISUID | stat.S_ISGID  # A stage brings neither.
 
 
 def find(store: Store, wanted: str | None, paths: Sequence[str]) -> Checkpoint:
@@ -112,11 +115,23 @@ class Undo:
             if not _speaks_of(wanted, [path]):
                 raise JailError(f"checkpoint {self._checkpoint.id} says nothing of {path}")
         chosen = filter(self._is_chosen, wanted)
-        return {path: wanted[path] for path in chosen if not self._is_as(path, *wanted[path])}
+        files = {path: wanted[path] for path in chosen if not self._is_as(path, *wanted[path])}
+        for path in [path for path in files if self._is_in_the_way(path, files)]:
+            del files[path]
+            self.lost.append(f"{path} cannot come back: it is a directory with files that stay")
+        return files
+
+    def _is_in_the_way(self, path: str, files: Files) -> bool:
+        """Whether a file or link would replace a directory, and with it what is not to go."""
+        mode = files[path][0]
+        if not mode or stat.S_ISDIR(mode) or self._host.kind(path) != "directory":
+            return False
+        inside = (each for each, found in self._host.walk(path) if not stat.S_ISDIR(found.st_mode))
+        return any(each not in files for each in inside)
 
     def _is_as(self, path: str, mode: int, digest: str) -> bool:
         found, real_modes = self._host.stat(path), self._opened.real_modes
-        if found is None or real_modes.get(self._absolute(path), found.st_mode) != mode:
+        if found is None or (real_modes.get(self._absolute(path), found.st_mode) ^ mode) & ~_SET_ID:
             return found is None and mode == 0
         if stat.S_ISLNK(mode):
             return os.fsencode(self._host.link(path)) == self._store.get(digest)
@@ -129,13 +144,19 @@ class Undo:
     def _new_files(self) -> list[str]:
         new = NewFiles(self._setup, self._store, self._checkpoint, self._then)
         found = list(new.find(self._opened))
-        self.notes += new.notes
-        self.lost += (f"{path} lies too deep to be removed" for path in new.too_deep)
+        self._tell_what_stays(new.notes)
+        too_deep = filter(self._is_chosen, new.too_deep)
+        self.lost += (f"{path} lies too deep to be removed" for path in too_deep)
         return found
 
+    def _tell_what_stays(self, reasons: dict[str, str]) -> None:
+        self.notes += (
+            f"{path} stays: {reasons[path]}" for path in filter(self._is_chosen, reasons)
+        )
+
     def _tell_of_unsaved(self) -> None:
-        for path in self._checkpoint.too_large:
-            is_missed = not os.path.lexists(self._absolute(path)) and self._is_chosen(path)
+        for path in filter(self._is_chosen, self._checkpoint.too_large):
+            is_missed = not os.path.lexists(self._absolute(path))
             (self.lost if is_missed else self.notes).append(f"{path} was too large to keep")
 
     def _is_chosen(self, path: str) -> bool:
@@ -145,7 +166,7 @@ class Undo:
         """One that came with a held directory was applied file by file. It stays, as others do."""
         heads = (path for path in then if path.endswith("/.git/HEAD") and not then[path][0])
         tops = {path.removesuffix("/.git/HEAD") for path in heads if self._host.stat(path)}
-        self.notes += (f"{top} is a repository that has come since, and stays" for top in tops)
+        self._tell_what_stays(dict.fromkeys(tops, IS_NEW_REPOSITORY))
         return {path: then[path] for path in then if not is_in(path, tops)}
 
     def run(self, review: Callable[[Iterator[str]], bool]) -> Applied | None:

@@ -214,3 +214,11 @@ def test_opening_what_a_command_closed_changes_no_other_mode(ws, cli):
     cli("apply", "--yes", ".claude")
     modes = [(ws / ".claude" / name).stat().st_mode & 0o777 for name in ("a", "worktrees/x")]
     assert modes == [0o444, 0o555]
+
+
+def test_the_users_own_edits_go_through_a_jails_stash(ws):
+    on_host("""mkdir .claude; seq 40 | (cd .claude; xargs touch); git add .claude; git commit -qm a
+    for name in new $(seq 40); do echo mine > .claude/$name; done""")
+    before = git("status", "--short")
+    assert sh("git stash -qu", check=True).warnings == [] and git("status", "--short") == ""
+    assert sh("git stash pop -q", check=True).warnings == [] and git("status", "--short") == before

@@ -262,7 +262,7 @@ def test_a_new_bare_repository_stays(ws, cli):
     make_repository(ws)
     sh("touch new", checkpoint=True)
     git("clone", "-q", "--bare", ".", "backup.git")
-    assert "backup.git is a repository" in undone(cli).stderr and not (ws / "new").exists()
+    assert "backup.git stays" in undone(cli).stderr and not (ws / "new").exists()
     assert git("--git-dir=backup.git", "rev-parse", "HEAD") == git("rev-parse", "HEAD")
 
 
@@ -321,3 +321,43 @@ def test_a_second_undo_brings_the_commands_modes_back(ws, cli, wreck):
     assert undone(cli) and modes() == before
     assert undone(cli) and modes() == after
     assert undone(cli) and modes() == before
+
+
+def test_a_moved_directory_that_was_not_saved_stays_whole(ws, cli):
+    on_host(
+        "touch src/empty build/empty; ln build/out build/same; ln -s out build/link; sleep 0.05"
+    )
+    saved, unsaved = tree(ws / "src"), tree(ws / "build")
+    sh("mv build old; mv src lib", checkpoint=True, check=True)
+    assert "stays" not in cli("undo", "src", input="n\n").stderr
+    assert undone(cli).stderr.count("stays") == 1 and not (ws / "lib").exists()
+    assert (tree(ws / "src"), tree(ws / "old")) == (saved, unsaved)
+
+
+@pytest.mark.parametrize(
+    "script", ["mv build link", "git clone -q . link", "mkdir link; touch link/.env"]
+)
+def test_what_stays_does_not_make_way_for_a_file(ws, cli, script):
+    make_repository(ws)
+    on_host("sleep 0.05")
+    sh(f"rm link src/a; {script}", checkpoint=True, check=True)
+    before, done = tree(ws / "link"), cli("undo", "--yes")
+    assert done.returncode == 1 and "link cannot come back" in done.stderr
+    assert tree(ws / "link") == before and (ws / "src/a").exists()
+
+
+@pytest.mark.parametrize("script", ["mkdir -p new/empty", "mv logs x", "touch logs/new.py"])
+def test_directories_with_no_saved_file_are_as_they_were(ws, cli, script):
+    on_host("mkdir -p logs/empty logs/a; touch logs/a/build; sleep 0.05")
+    before = files(ws)
+    sh(script, checkpoint=True, check=True)
+    undone(cli)
+    on_host("test ! -e x || { mv x/a/build logs/a; rmdir x/a x; }")  # It is ignored.
+    assert files(ws) == before
+
+
+def test_a_directory_inherits_the_set_gid_bit(ws, cli):
+    on_host("chmod g+s . src src/deep")
+    sh("rm -r src", checkpoint=True, check=True)
+    undone(cli)
+    assert (ws / "src/deep").stat().st_mode & 0o7777 == 0o2700

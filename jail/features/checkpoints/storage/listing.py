@@ -49,7 +49,10 @@ def _ask(given: Setup, top: str) -> tuple[list[str], list[str]]:
 def _list(git: Git) -> tuple[list[str], list[str]]:
     others = ("ls-files", "-z", "--others", "--exclude-standard")
     names, ignored = git.text(*others, "--cached"), git.text(*others, "--ignored", "--directory")
-    return names.split("\0")[:-1], ignored.split("\0")[:-1]
+    listed = ignored.split("\0")[:-1]
+    # Git also lists a directory that no rule ignores, beside its files, if those are all ignored.
+    above = {f"{each}/" for path in listed for each in ancestors(path.removesuffix("/"))}
+    return names.split("\0")[:-1], [path for path in listed if path not in above]
 
 
 def _walk(top: str) -> list[str]:

@@ -42,6 +42,7 @@ class Checkpoint(NamedTuple):
     patterns: list[str]  # Those that the profile hides.
     account: list[Any] | None
     mode: int | None = None  # Of the workspace itself.
+    inodes: str | None = None  # The digest of a list, with the number of each saved directory.
 
     @property
     def time(self) -> float:
@@ -166,7 +167,9 @@ class Store:
         parts = {part for each in kept for part in each.parts}
         needed = {entry[1] for part in parts for entry in self.get_json(part).values()}
         needed.update(
-            digest for each in kept for digest in (each.left_out, *each.repositories.values())
+            digest
+            for each in kept
+            for digest in (each.left_out, each.inodes, *each.repositories.values())
         )
         return set(os.listdir(f"{self.directory}/objects")) - parts - needed
 

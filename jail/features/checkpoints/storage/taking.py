@@ -168,6 +168,7 @@ class WholeWorkspace:
             patterns=self._patterns,
             account=self._setup.account,
             mode=stat.S_IMODE(os.stat(self._tree.top).st_mode),
+            inodes=self._cache.get("inodes"),
         )
 
     def _work_tree(self, top: str, marks: Marks) -> dict[str, Any]:
@@ -196,12 +197,11 @@ class WholeWorkspace:
     def _directories(self, left_out: set[str]) -> list[str]:
         """Git lists no empty one, but a bare repository is broken without its empty `refs`."""
         top, found = self._tree.top, list[str]()
-        mount_points = {*self._setup.held, f"{top}/{WORK_TREES}"}
         pending = [top]
         for directory in pending:
             for child in self._walk.directories.get(directory, (0, ()))[1]:
                 if (path := child.removeprefix(f"{top}/")) not in left_out:
-                    found += [] if child in mount_points else [path]
+                    found.append(path)
                     pending += [] if listing.is_too_deep(path) else [child]
         return found
 
@@ -233,7 +233,9 @@ class WholeWorkspace:
                     if error.errno not in NOTHING_THERE:
                         unread.append(path)
                         unreadable.append(path)
-        modes = self._modes(files, set(directories).difference(too_large))
+        saved = self._with_parents(files, set(directories).difference(too_large))
+        self._cache["inodes"] = self.store.put_json(sorted(each.st_ino for each in saved.values()))
+        modes = {path: (saved[path].st_mode, "") for path in saved.keys() - self._mount_points()}
         if files != known or modes != self._cache.get("modes"):
             entries = modes | {path: each[2:] for path, each in files.items()}
             self._cache |= {
@@ -247,12 +249,24 @@ class WholeWorkspace:
         self._cache["unreadable"] = unreadable
         self._has_changed = True
 
-    def _modes(self, files: Iterable[str], directories: set[str]) -> Files:
-        """Of these directories and all that are above anything, so `undo` opens no private one."""
-        parents, modes = {path.rpartition("/")[0] for path in files} | directories, Files()
+    def _with_parents(
+        self, files: Iterable[str], directories: set[str]
+    ) -> dict[str, os.stat_result]:
+        """These directories, and all that are above them or above the files."""
+        nearest, saved = {path.rpartition("/")[0] for path in files} | directories, {}
         with self._tree.directory("") as top:
-            for path in {above for each in parents for above in ancestors(f"{each}/")}:
+            for path in {above for each in nearest for above in ancestors(f"{each}/")}:
                 with contextlib.suppress(OSError):
-                    if stat.S_ISDIR(mode := os.lstat(path, dir_fd=top).st_mode):
-                        modes[path] = mode, ""
-        return modes
+                    if stat.S_ISDIR((found := os.lstat(path, dir_fd=top)).st_mode):
+                        saved[path] = found
+        return saved
+
+    def _mount_points(self) -> set[str]:
+        """The empty held directories, which an open jail may have made."""
+        held = (os.path.relpath(path, self._tree.top) for path in self._setup.held)
+        return {path for path in (*held, WORK_TREES) if self._holds_only_mount_points(path)}
+
+    def _holds_only_mount_points(self, path: str) -> bool:
+        with contextlib.suppress(OSError):
+            return all(f"{path}/{name}" == WORK_TREES for name in self._tree.names(path))
+        return False

@@ -10,25 +10,32 @@ from jail.features.git.storage.checkout import HOST_SIDE, Checkout
 from jail.features.git.storage.layout import HOST, Place
 from jail.features.git.storage.objects import object_id
 from jail.features.git.storage.running import Git
+from jail.plan.rules import within
 from jail.policy import executed
 
-_RAW = "--stdin --raw -z --root --full-history --no-abbrev --no-renames --format="
-# A merge, such as a stash, brings a version that no parent has, or lacks one that any parent has.
-_NEW_IN_A_MERGE = (["-c"], ["-m", "--diff-filter=D"])
+_RAW = "--stdin --raw -z -c --root --full-history --no-abbrev --no-renames --format="
+_MODE_ID_AND_PATH = r":(?:\d{6} )*(\d{6}) (?:\w+ )+(\w+) [A-Z]+\0([^\0]+)"
 
 
 def note_commits(git: Git, place: Place, work_trees: Iterable[str], tips: Iterable[str]) -> None:
     """Record what these commits of a jail's put in held directories, before the host has them."""
-    held = place.setup.held
-    names = {p[len(top) + 1 :] for top in work_trees for p in held if p.startswith(f"{top}/")}
+    held, tops = place.setup.held, list(work_trees)
+    names = {p[len(top) + 1 :] for top in tops for p in held if p.startswith(f"{top}/")}
     names.update(executed.HELD)  # A later jail may hold what this one stages, or may write.
     if not (new := "".join(f"{tip}\n" for tip in tips)):
         return
     known = "".join(f"^{tip}\n" for tip in git.text("rev-parse", "--all").split())
-    for how in _NEW_IN_A_MERGE:
-        raw = git.text("log", *_RAW.split(), *how, "--", *names, input=new + known)
-        for blob, path in re.findall(r":(?:\w+ )+(\w+) [A-Z]+\0([^\0]+)", raw):
+    raw = git.text("log", *_RAW.split(), "--", *names, input=new + known)
+    for mode, blob, path in re.findall(_MODE_ID_AND_PATH, raw):
+        if not any(_is_on_host(f"{top}/{path}", mode, blob, held) for top in tops):
             notes.remember_version(place.setup.state_dir, place.path, path, blob)
+
+
+def _is_on_host(path: str, mode: str, blob: str, held: list[str]) -> bool:
+    """In a held directory that version is the user's, though a jail has stashed or committed it."""
+    found = HOST.stat(path) if any(within(path, each) for each in held) else None
+    content = HOST.read(path, 1 << 26) if found and _as_in_git(found.st_mode) == mode else None
+    return content is not None and object_id(b"blob", content, blob) == blob
 
 
 def has(checkout: Checkout, path: str, content: bytes | None, mode: int) -> bool:

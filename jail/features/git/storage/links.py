@@ -30,7 +30,7 @@ class _EntersUnsearched(Exception):
 class Links:
     def __init__(self, given: Setup, walk: Walk, tell: Callable[[str], None]) -> None:
         self._setup, self._walk, self._tell = given, walk, tell
-        self._checked_version = -1
+        self._checked_version, self._checked = -1, dict[str, str]()
 
     def check(self, suspects: Suspects) -> None:
         """Once any link has changed it follows them all, since one can redirect another."""
@@ -41,8 +41,11 @@ class Links:
                 mode_of = functools.cache(self._mode_of)
                 for link, text in links.items():
                     way = _way_to_unsearched(link, text, mode_of)
+                    if way and self._checked.get(link) == text:  # Nothing above it has moved.
+                        way = [path for path in way if not link.startswith(f"{path}/")]
                     if way and self._may_be_planted(way, writers.of(ours, link)):
                         self._remove(link, text)
+            self._checked = links
         self._checked_version = version
 
     def _mode_of(self, path: str) -> int:

@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import os
+import stat
 from collections.abc import Iterator
 
 from jail.features.stage.api import reasons
@@ -32,7 +33,9 @@ def perform(stage: Stored, trees: Comparison, choice: Choice) -> None:
     for change in reversed(choice.files):  # Last, as a mode may shut us out.
         if change.kind == "directory" and change.action != "deleted":
             try:
-                trees.host.chmod(change.path, change.mode)
+                found = trees.host.stat(change.path)  # A new one inherits its parent's set-gid bit.
+                set_gid = found.st_mode & stat.S_ISGID if found else 0
+                trees.host.chmod(change.path, change.mode | set_gid)
             except OSError as error:
                 choice.leave([(change, _describe(error))])
 

@@ -37,7 +37,7 @@ def select(changes: list[Change], paths: Sequence[str]) -> list[Change]:
     return [change for change in changes if change in chosen or change.path in needed]
 
 
-def _is_in(path: str, paths: Collection[str]) -> bool:
+def is_in(path: str, paths: Collection[str]) -> bool:
     return any(each in paths for each in (path, *ancestors(path), "."))
 
 
@@ -78,7 +78,7 @@ class Choice:
         self.leave(refused)
 
     def _objection(self, change: Change) -> str | None:
-        if change.conflict and not _is_in(change.path, self._theirs):
+        if change.conflict and not is_in(change.path, self._theirs):
             return reasons.CONFLICT
         if change.kind == "special" and change.action != "deleted":
             return reasons.PRIVATE if change in self._contents.items else reasons.SPECIAL
