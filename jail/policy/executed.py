@@ -15,6 +15,9 @@ HELD = {
     ".githooks": (),
 }
 WORK_TREES = ".claude/worktrees"  # It lies in a held directory, but holds work and no settings.
+# An empty directory in each copy of a held one, which git in the jail ignores. Without it,
+# `git clean -d` and `git stash -u` would try to remove the copy, which is a mount, and fail.
+KEEP = ".jail-keep"
 # These stay live. Their tools ask before they obey a changed one, or run it only when told to.
 LIVE = (
     *(".envrc", ".mcp.json", ".mise.toml", "mise.toml", ".nvim.lua", ".exrc", ".dir-locals.el"),

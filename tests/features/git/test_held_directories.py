@@ -222,3 +222,11 @@ def test_the_users_own_edits_go_through_a_jails_stash(ws):
     before = git("status", "--short")
     assert sh("git stash -qu", check=True).warnings == [] and git("status", "--short") == ""
     assert sh("git stash pop -q", check=True).warnings == [] and git("status", "--short") == before
+
+
+@pytest.mark.parametrize("command", ["git stash -u", "git clean -fd"])
+def test_git_cleans_around_the_mount_points(ws, home, command):
+    on_host(f"mkdir -p {home}/.claude {home}/.codex .vscode; touch untracked")
+    sh(f"test -d .codex && touch .vscode/new && {command}", check=True)
+    assert not (ws / "untracked").exists() and jail.stages() == []
+    assert not list(ws.rglob(".jail-keep"))

@@ -17,6 +17,7 @@ from jail.plan import environment
 from jail.plan.draft import Draft
 from jail.plan.planner import Planner
 from jail.plan.rules import within
+from jail.policy import executed
 
 _IDENTITY = {
     "GIT_AUTHOR_NAME": "author.name",
@@ -123,7 +124,7 @@ class CommitPlanner(Planner):
         ]
 
     def _files(self) -> Settings:
-        """Those that settings name. The ignore file also gets the paths that are hidden."""
+        """Those that settings name. The ignore file also gets hidden paths and mount points."""
         draft, host, passed = self.draft, self.draft.host, []
         for key, (default, copy) in _FILES.items():
             setting = self._effective.get(key) or Setting(
@@ -138,6 +139,8 @@ class CommitPlanner(Planner):
             )
             if key == "core.excludesfile":
                 content += "".join(f"\n/{_literal(name)}\n" for name in self._hidden_names())
+                if draft.profile.workspace_mode == "write":
+                    content += f"\n{executed.KEEP}/\n/{executed.WORK_TREES}/\n"
             if content:
                 draft.files[copy] = content
                 passed.append((key, copy))

@@ -14,7 +14,7 @@ from jail.features.git.storage.setup import Setup
 from jail.features.git.storage.writers import Suspects
 from jail.linux.tree import Tree
 from jail.plan.rules import within
-from jail.policy.executed import WORK_TREES
+from jail.policy.executed import KEEP, WORK_TREES
 
 _HAS_WORK_TREES = f"/{os.path.dirname(WORK_TREES)}"
 
@@ -96,6 +96,8 @@ class HeldDirectories:
         if HOST.kind(path) != "directory":
             return None
         held.copy.make_directory(held.name)
+        with contextlib.suppress(OSError):  # A command may have made the copy read-only.
+            held.copy.make_directory(f"{held.name}/{KEEP}")
         return held
 
     def _make_mount_point(self, path: str) -> None:
