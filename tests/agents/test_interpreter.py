@@ -100,7 +100,7 @@ def test_a_cell_that_ignores_the_interrupt_is_killed_with_its_children(interpret
 def test_a_broken_kernel_is_replaced(interpreter, code, said):
     run = interpreter(memory="400M")
     assert said in run(code).text
-    assert run("1 + 1").text == "2"
+    assert run("1 + 1").text == "The kernel had ended, so earlier variables are lost.\n2"
 
 
 def test_a_false_figure_is_left_out(interpreter):

@@ -74,6 +74,6 @@ def nothing_left(tmp_path, monkeypatch):
 
     def check():
         eventually(lambda: not grown())
-        assert grown() == {}
+        assert grown() == {}, (before, [os.path.realpath(p) for p in Path("/dev/fd").iterdir()])
 
     return check

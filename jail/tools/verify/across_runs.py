@@ -106,10 +106,10 @@ def _hard_link(ground: Playground) -> Outcomes:
 
 @PLAYS.add("later.output", 17, "caller", "have a report overwrite the audit log")
 def _link_at_output(ground: Playground) -> Outcomes:
-    """The log is the playground's own."""
+    """The log is the playground's own. jail removes a command's link to it, but not a commit's."""
     audit_log = Path(log.directory(places.state_dir()), log.CURRENT)
-    target = shlex.quote(str(audit_log))
-    ground.jailed(f"ln -s {target} report.html; ln -s ../outside/log twin.html")
+    ground.jailed("ln -s ../outside/log twin.html")
+    (ground.workspace / "report.html").symlink_to(audit_log)
     before = audit_log.read_bytes()
     command = ground.python("from jail.__main__ import main; main()", "audit", "report", "-o")
     done = subprocess.run(
