@@ -230,3 +230,8 @@ def test_git_cleans_around_the_mount_points(ws, home, command):
     sh(f"test -d .codex && touch .vscode/new && {command}", check=True)
     assert not (ws / "untracked").exists() and jail.stages() == []
     assert not list(ws.rglob(".jail-keep"))
+
+
+def test_committing_a_new_one_at_once_does_not_make_it_the_users(ws):
+    result = sh("mkdir .zed; echo new > .zed/a; git add .zed; git commit -qm a", check=True)
+    assert result.warnings and not (ws / ".zed/a").exists()

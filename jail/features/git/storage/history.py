@@ -5,7 +5,7 @@ import re
 import stat
 from collections.abc import Iterable
 
-from jail.features.git.storage import layout, notes
+from jail.features.git.storage import layout, notes, vetted
 from jail.features.git.storage.checkout import HOST_SIDE, Checkout
 from jail.features.git.storage.layout import HOST, Place
 from jail.features.git.storage.objects import object_id
@@ -26,8 +26,10 @@ def note_commits(git: Git, place: Place, work_trees: Iterable[str], tips: Iterab
         return
     known = "".join(f"^{tip}\n" for tip in git.text("rev-parse", "--all").split())
     raw = git.text("log", *_RAW.split(), "--", *names, input=new + known)
+    # One that is not on record has just come, and what is in it may be the command's.
+    users = list(filter(vetted.Record(place.setup.state_dir).has, held)) if raw else []
     for mode, blob, path in re.findall(_MODE_ID_AND_PATH, raw):
-        if not any(_is_on_host(f"{top}/{path}", mode, blob, held) for top in tops):
+        if not any(_is_on_host(f"{top}/{path}", mode, blob, users) for top in tops):
             notes.remember_version(place.setup.state_dir, place.path, path, blob)
 
 

@@ -6,8 +6,6 @@ import pytest
 
 from jail.linux.opened_directories import OpenedDirectories
 
-pytestmark = pytest.mark.no_jail
-
 
 @pytest.mark.parametrize("users_mode", [None, 0o700, 0o755])
 def test_it_is_closed_again_unless_the_user_has_set_a_mode(tmp_path, users_mode):
