@@ -13,12 +13,14 @@ from terminal import COMMAND
 import jail
 
 EDITOR = """
-import os, signal, sys, termios, tty
+import os, select, signal, sys, termios, tty
 modes = termios.tcgetattr(0)
 def again(*_):
     signal.signal(signal.SIGTSTP, signal.SIG_DFL); signal.raise_signal(signal.SIGTSTP)
 if sys.argv[1] == "handler":
-    signal.signal(signal.SIGTSTP, again); print("ready"); input()
+    signal.signal(signal.SIGTSTP, again); print("ready")
+    while not select.select([0], [], [], 0.05)[0]: pass  # Python can miss a signal before a wait.
+    input()
 else:
     tty.setraw(0); print("ready", flush=True); os.read(0, 1)
     termios.tcsetattr(0, termios.TCSANOW, modes); print("tidied", flush=True)
