@@ -74,7 +74,7 @@ class CommandError(JailError):
 
 
 class host_failures:
-    """In this block, a full disk or a full descriptor table is a SetupError like any other."""
+    """In this block, running out of disk, descriptors or threads is a SetupError like any other."""
 
     def __init__(self, doing: str) -> None:
         self._doing = doing
@@ -87,6 +87,9 @@ class host_failures:
         if isinstance(error, OSError) and error.errno and not isinstance(error, JailError):
             about = f" ({printable(str(error.filename))})" if error.filename else ""
             raise SetupError(f"cannot {self._doing}: {error.strerror or error}{about}") from error
+        if type(error) is RuntimeError and error.args == ("can't start new thread",):
+            problem = "no thread is left; raise `ulimit -u` or TasksMax"
+            raise SetupError(f"cannot {self._doing}: {problem}") from error
 
 
 class NobodyToAsk(Exception):

@@ -1,5 +1,6 @@
 """A jail that was built ahead of its use, and whether it is still what a new one would be."""
 
+import contextlib
 import os
 import select
 from collections.abc import Callable
@@ -20,13 +21,11 @@ class Spare:
         with host_failures("start the jail"):
             # The kernel marks this file once a mount has come or gone.
             self._mount_table = open("/proc/self/mountinfo", "rb", buffering=0)  # noqa: SIM115
-        try:
-            self._mounts = self._mount_table.readall()
-            self.owner = build()
+        with contextlib.ExitStack() as unless_built:
+            self._mounts = unless_built.enter_context(self._mount_table).readall()
+            self.owner = unless_built.enter_context(build())
             self.owner.warm_up()
-        except BaseException:
-            self._mount_table.close()
-            raise
+            unless_built.pop_all()
 
     def is_current(self) -> bool:
         """Whether the caller, the mounts and the facts behind its plan are as they were."""

@@ -4,7 +4,6 @@ import contextlib
 import threading
 from collections.abc import Callable
 
-from jail.errors import JailError
 from jail.linux import locks
 from jail.linux.opener import Opener
 from jail.owner.launcher import Launcher
@@ -35,7 +34,8 @@ class Guard(Part):
         raise NotImplementedError
 
     def begin_watching(self, launcher: Launcher, is_urgent: Callable[[str], bool]) -> None:
-        self._launcher, self._watch = launcher, Watch(self._look_meanwhile, is_urgent)
+        self._launcher = launcher
+        self._watch = Watch(self._look_meanwhile, self._end_jail, is_urgent)
 
     def turn(self) -> contextlib.AbstractContextManager[object]:
         return locks.unless_forked(self.opener, self._lock)
@@ -59,13 +59,16 @@ class Guard(Part):
                 return
             try:
                 self.check(changed)
-            except (JailError, OSError) as error:
-                self.failure = f"{self.what_failed}: {error}"
-                self._launcher.kill(JailEnded(self.failure))
+            except Exception as error:  # `changed` is taken, so no later look would make up for it.
+                self._end_jail(error)
                 return
             # The first watches are slow to set, so no command waits for them.
             if self.opener.is_this_process and (is_watcher or watch.is_complete):
                 self.extend(watch)
+
+    def _end_jail(self, error: Exception) -> None:
+        self.failure = f"{self.what_failed}: {error}"
+        self._launcher.kill(JailEnded(self.failure))
 
     def warn(self, warning: str) -> None:
         if len(self._warnings) < _MOST_WARNINGS:

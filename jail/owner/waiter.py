@@ -17,7 +17,12 @@ class Waiter:
     ) -> None:
         self._handlers, self._at_end, self._stop = handlers, at_end, os.eventfd(0)
         self._thread = threading.Thread(target=self._wait, name=name, daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except BaseException:
+            os.close(self._stop)
+            at_end()
+            raise
 
     def _wait(self) -> None:
         """A handler may take descriptors out of `handlers`."""

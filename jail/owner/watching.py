@@ -28,10 +28,16 @@ class Watch:
     """One jail's directories. A thread calls `look`, which says whether to come again."""
 
     def __init__(
-        self, look: Callable[[], bool], is_urgent: Callable[[str], bool] | None = None
+        self,
+        look: Callable[[], bool],
+        end_jail: Callable[[Exception], None],
+        is_urgent: Callable[[str], bool] | None = None,
     ) -> None:
-        """With `is_urgent`, it hears only of new directories and of the paths that this accepts."""
-        self.look, self.is_urgent = look, is_urgent
+        """`end_jail` gets whatever `look` raises.
+
+        With `is_urgent`, it hears only of new directories and of the paths that this accepts.
+        """
+        self.look, self.end_jail, self.is_urgent = look, end_jail, is_urgent
         self.due: float | None = time.monotonic() + (
             _FIRST_URGENT_LOOK if is_urgent else _FIRST_LOOK
         )
@@ -40,7 +46,11 @@ class Watch:
         self.is_complete = False
         self.not_before = 0.0
         self._service = _services.setdefault(os.getpid(), _Service())
-        self._service.add(self)
+        try:
+            self._service.add(self)
+        except BaseException:
+            self.close()
+            raise
 
     def take(self) -> set[str] | None:
         """The watched paths that have changed since the last call, or None if any may have."""
@@ -89,6 +99,8 @@ class Watch:
         """
         wanted, refused = dict.fromkeys(names, _NAMES) | dict.fromkeys(contents, _ALL), []
         with self._service.lock:
+            if not self._service.has(self):  # It was closed during this look.
+                return []
             try:
                 for path, mask in wanted.items():
                     try:
@@ -130,9 +142,13 @@ class _Service:
                     self._instance = inotify.init()
             for is_reader in {True, watch.is_urgent is not None} - self._threads.keys():
                 thread = threading.Thread(target=self._run, args=[is_reader], name="jail-watch")
-                self._threads[is_reader], thread.daemon = thread, True
-                thread.start()
+                thread.daemon = True
+                thread.start()  # If this fails, the next jail must try again.
+                self._threads[is_reader] = thread
             self.wake(watch)
+
+    def has(self, watch: Watch) -> bool:
+        return watch in self._watches
 
     def remove(self, watch: Watch) -> None:
         """After the last one, it returns when the reader has closed its descriptors."""
@@ -142,6 +158,8 @@ class _Service:
             ending = [] if self._watches else list(self._threads.values())
             if ending:
                 self.wake(None)
+            elif not self._threads:  # None could be started.
+                self._close()
         for thread in ending:
             if thread is not threading.current_thread():
                 thread.join(_TIME_TO_END)  # It goes on if another jail has opened meanwhile.
@@ -224,7 +242,11 @@ class _Service:
 
 def _look(watch: Watch) -> None:
     watch.due, began = None, time.monotonic()
-    again = watch.look() or not watch.is_complete
+    try:
+        again = watch.look() or not watch.is_complete
+    except Exception as error:  # Whatever it is, this thread must go on for the other jails.
+        watch.end_jail(error)
+        return
     now, longest = time.monotonic(), _LONGEST_REST if watch.is_complete else _LONGEST_WHEN_POLLING
     watch.not_before = now + min((now - began) * _REST, longest)
     if again:

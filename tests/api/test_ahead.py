@@ -10,6 +10,7 @@ from support import eventually, holding, tree
 
 import jail
 from jail.api import ahead
+from jail.owner.owner import Owner
 
 
 def spare():
@@ -107,3 +108,15 @@ for _ in range(2): jail.run(["true"])
 a._waiting[0]._built.wait(); print(a._waiting[0]._spare[0].owner.id, flush=True); os._exit(0)"""
     built = subprocess.check_output([sys.executable, "-c", code], text=True).strip()
     assert eventually(lambda: not holding(built))
+
+
+def test_a_spare_that_cannot_be_finished_is_closed(monkeypatch):
+    def fail(owner):
+        built.append(owner)
+        raise jail.SetupError("no descriptor is left")
+
+    built = []
+    monkeypatch.setattr(Owner, "warm_up", fail)
+    with pytest.raises(jail.SetupError, match="no descriptor"):
+        jail.Pool(size=1)
+    assert [owner.alive for owner in built] == [False]

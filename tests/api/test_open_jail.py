@@ -1,4 +1,5 @@
 import asyncio
+import dataclasses
 import json
 import multiprocessing
 import os
@@ -6,11 +7,13 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from support import PYTHON, eventually, holding, make_repository, marker, sleeping, without_notes
 
 import jail
+from jail.owner.watching import Watch
 
 TOUCH = "import time; data = b'x' * (300 << 20); time.sleep(5)"
 
@@ -282,3 +285,22 @@ def test_ps_and_kill(j, cli, ws):
     assert cli("kill", "no-such-id").returncode == 1 and not j.closed
     assert cli("kill", j.id[:8]).returncode == 0
     assert process.wait() == 137 and j.closed
+
+
+def test_a_look_that_outlasts_the_jail_leaves_no_inotify_instance(ws, monkeypatch):
+    """A user has only 128 of them."""
+
+    def instances():
+        return sum("inotify" in os.path.realpath(path) for path in Path("/dev/fd").iterdir())
+
+    def cover_late(watch, *paths):
+        is_looking.set()
+        eventually(lambda: not instances())
+        return cover(watch, *paths)
+
+    make_repository(ws)
+    is_looking, cover = threading.Event(), Watch.cover
+    monkeypatch.setattr(Watch, "cover", cover_late)
+    with jail.Jail(dataclasses.replace(jail.Profile.load("dev"), hide_dotenv=False)):
+        assert is_looking.wait(30) and instances() == 1
+    assert instances() == 0

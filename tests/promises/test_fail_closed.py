@@ -2,9 +2,16 @@
 
 import os
 import shutil
+import threading
 
 import pytest
-from support import LANDLOCK_CALLS, OTHER_HOST, lacking, without_cgroups
+from support import LANDLOCK_CALLS, OTHER_HOST, eventually, lacking, without_cgroups
+
+import jail
+from jail.features.covers.owner.arrivals import Arrivals
+from jail.features.git.owner.part import PrivateRepositories
+from jail.features.git.storage.trees import Trees
+from jail.features.secrets.owner import Secrets
 
 TOUCH = ("run", "-p", "dev", "--", "touch", "ran")
 
@@ -24,6 +31,57 @@ def refused(done, ws, *words):
 )
 def test_a_layer_that_fails_stops_the_command(cli, ws, call):
     assert refused(cli(*TOUCH, under=lacking(call, error="EPERM")), ws)
+
+
+def hides_a_new_secret(j, path):
+    """While a command runs, so that only the watcher's thread can have done it."""
+    wait = (
+        f"until [ -e saved ]; do sleep 0.02; done; while grep -q canary {path}; do sleep 0.02; done"
+    )
+    with j.spawn(["sh", "-c", wait], timeout=20) as process:
+        path.write_text("KEY=canary")
+        (path.parent / "saved").touch()
+        return process.wait() == 0
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        (Secrets, "check"),
+        (Secrets, "extend"),
+        (Trees, "look"),
+        (PrivateRepositories, "_extend_watch"),
+        (Arrivals, "read"),
+    ],
+    ids=lambda step: step[1],
+)
+def test_an_unforeseen_error_in_watching_ends_that_jail_and_no_other(ws, monkeypatch, step):
+    def fail(*_, **__):
+        raise ValueError("unforeseen")
+
+    with jail.Jail("dev", hide=["*.pem"]) as j, j.spawn(["sleep", "60"]) as process:
+        with monkeypatch.context() as patch:
+            patch.setattr(*step, fail)
+            (ws / "new").mkdir()
+            assert eventually(lambda: process.poll() is not None) and process.result.aborted
+        with pytest.raises(jail.SetupError, match="unforeseen"):
+            j.run(["true"])
+    with jail.Jail("dev") as other:
+        assert hides_a_new_secret(other, ws / ".env")
+
+
+def test_a_jail_that_gets_no_thread_to_watch_leaves_the_next_one_watched(ws, monkeypatch):
+    def start_any_other(thread):
+        if thread.name == "jail-watch":
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    start = threading.Thread.start
+    with monkeypatch.context() as patch, pytest.raises(jail.SetupError, match="thread"):
+        patch.setattr(threading.Thread, "start", start_any_other)
+        jail.run(["touch", "ran"], "dev")
+    with jail.Jail("dev") as j:
+        assert hides_a_new_secret(j, ws / ".env") and not (ws / "ran").exists()
 
 
 def test_the_same_command_runs_when_no_layer_fails(cli, ws):

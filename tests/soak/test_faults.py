@@ -1,9 +1,11 @@
 import contextlib
+import itertools
 import os
 import random
 import resource
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -108,6 +110,30 @@ def test_running_out_of_descriptors_at_every_step(nothing_left):
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
             for fd in taken:
                 os.close(fd)
+    assert outcomes == {True, b"ran"}
+    nothing_left()
+
+
+@pytest.mark.parametrize(
+    "grants",
+    [{}, {"hide": ["*.pem"], "allow_host": ["example.com"]}, {"stage": True}, {"checkpoint": True}],
+    ids=["plain", "patterns and network", "stage", "checkpoint"],
+)
+def test_running_out_of_threads_at_every_step(monkeypatch, nothing_left, grants):
+    def start_if_any_is_left(thread):
+        if next(started) >= free:
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    start, outcomes = threading.Thread.start, set()
+    for free in range(10):  # noqa: B007
+        started = itertools.count()
+        with monkeypatch.context() as patch:
+            patch.setattr(threading.Thread, "start", start_if_any_is_left)
+            try:
+                outcomes.add(jail.run(["cat"], "dev", input=b"ran", **grants).stdout)
+            except jail.SetupError as error:
+                outcomes.add("no thread is left" in str(error) or error)
     assert outcomes == {True, b"ran"}
     nothing_left()
 

@@ -149,7 +149,7 @@ class Covers(Part):
                 return False
             try:
                 return self._follow_host(self._keeper)
-            except (JailError, OSError) as error:
+            except Exception as error:  # Whatever it is, nobody would follow the host any more.
                 self._fail(str(error))
                 return False
 
@@ -257,7 +257,8 @@ class Covers(Part):
         self.drop_overlay()
         if self._keeper is not None:
             self._keeper.socket.shutdown(SHUT_RDWR)
-            if self._thread is not threading.current_thread():  # The collector can run us there.
+            # It may have failed to start, and the collector can run us in it.
+            if self._thread.is_alive() and self._thread is not threading.current_thread():
                 self._thread.join(1)
             with self._lock:
                 self._keeper.close()

@@ -76,7 +76,7 @@ class PrivateRepositories(Part):
                 break
         if self.failure:
             raise SetupError(self.failure)
-        self._watch = Watch(self._look_meanwhile)
+        self._watch = Watch(self._look_meanwhile, self._end_jail)
 
     def _in_stage(self, given: Setup) -> Setup:
         """A stage of format 1 or 2 can have a `.git` among its files. Such a one goes on there."""
@@ -199,11 +199,17 @@ class PrivateRepositories(Part):
                             is_quiet=self._launcher.is_empty if is_between_commands else is_idle,
                         )
                     self._report(trees)
-                except JailError as error:
-                    self.failure = str(error)
-                    self._launcher.kill(JailEnded(self.failure))
+                except Exception as error:  # Whatever it is, something is now left unchecked.
+                    self._end_jail(error)
                 if self._watch and self._watch.is_complete:
                     self._extend_watch(self._watch)
+
+    def _end_jail(self, error: Exception) -> None:
+        what = (
+            "" if isinstance(error, JailError) else "its private repositories could not be kept: "
+        )
+        self.failure = f"{what}{error}"
+        self._launcher.kill(JailEnded(self.failure))
 
     def _check_place(self, trees: Trees) -> None:
         """The jail keeps a workspace that the host moves away, and our paths do not."""
