@@ -9,7 +9,7 @@ import stat
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from jail.errors import JailError
-from jail.features.checkpoints.storage import taking
+from jail.features.checkpoints.storage import listing, taking
 from jail.features.checkpoints.storage.store import Checkpoint, Files, Store, digest_of
 from jail.features.git.storage import hosts_own, layout, state
 from jail.features.stage.api.choice import is_in
@@ -143,7 +143,7 @@ class Undo:
 
     def _new_files(self) -> list[str]:
         new = NewFiles(self._setup, self._store, self._checkpoint, self._then)
-        found = list(new.find(self._opened))
+        found = new.find(self._opened)
         self._tell_what_stays(new.notes)
         too_deep = filter(self._is_chosen, new.too_deep)
         self.lost += (f"{path} lies too deep to be removed" for path in too_deep)
@@ -157,7 +157,8 @@ class Undo:
     def _tell_of_unsaved(self) -> None:
         for path in filter(self._is_chosen, self._checkpoint.too_large):
             is_missed = not os.path.lexists(self._absolute(path))
-            (self.lost if is_missed else self.notes).append(f"{path} was too large to keep")
+            why = "lay too deep" if listing.is_too_deep(path) else "was too large"
+            (self.lost if is_missed else self.notes).append(f"{path} {why} to keep")
 
     def _is_chosen(self, path: str) -> bool:
         return not self._paths or is_in(path, self._paths)

@@ -301,7 +301,7 @@ def test_what_lies_too_deep_is_named_and_stops_nothing_else(ws, cli, deep):
     on_host(deep)
     (warning,) = sh("rm -r d* src/a", checkpoint=True).warnings
     done = cli("undo", "--yes")
-    assert "cannot bring back d" in warning and "too large to keep" in done.stderr
+    assert "cannot bring back d" in warning and "too deep to keep" in done.stderr
     assert done.returncode == 1 and (ws / "src/a").exists()
     sh(f"rm -r d* src/a; {deep}", checkpoint=True)
     done = cli("undo", "--yes")
@@ -361,3 +361,39 @@ def test_a_directory_inherits_the_set_gid_bit(ws, cli):
     sh("rm -r src", checkpoint=True, check=True)
     undone(cli)
     assert (ws / "src/deep").stat().st_mode & 0o7777 == 0o2700
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        "seq 9 > x.local; ln x.local y.local",
+        "ln -s src x.local",
+        "cp src/a x.local",
+        "seq 9 > x.local",
+    ],
+    ids=["hard link", "symlink", "copy of a saved one", "plain"],
+)
+def test_any_unsaved_file_that_was_renamed_stays(ws, cli, before):
+    on_host(f"echo '*.local' >> .gitignore; {before}; sleep 0.05")
+    script = "mv y.local too; mv x.local moved; test -L moved || echo x >> moved; ln src/a more"
+    sh(script, checkpoint=True)
+    assert "moved stays" in undone(cli).stderr
+    assert os.path.lexists(ws / "moved") and not (ws / "more").exists()
+
+
+@pytest.mark.parametrize("top", ["build", "build/deep/er"])
+def test_a_repository_in_an_ignored_directory_goes_back_whole(ws, cli, top):
+    make_repository(ws)
+    on_host(f"git init -q {top}; cd {top}; mkdir empty; echo 1 > v; git add .; git commit -qm v")
+    before = {path: entry for path, entry in files(ws).items() if ".git/" not in path}
+    sh(f"cd {top}; echo 2 > v; echo n > new; git add .; git commit -qm j", checkpoint=True)
+    assert "stays" not in undone(cli).stderr and git("status", "--short", cwd=top) == ""
+    assert {path: entry for path, entry in files(ws).items() if ".git/" not in path} == before
+
+
+def test_the_users_empty_directory_for_hooks_stays(ws, cli):
+    make_repository(ws)
+    on_host("mkdir hooks; git config core.hooksPath hooks")
+    sh("echo x > README.md", checkpoint=True)
+    undone(cli)
+    assert (ws / "hooks").is_dir()

@@ -12,7 +12,7 @@ import os
 import re
 import time
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from jail.errors import JailError
@@ -42,7 +42,7 @@ class Checkpoint(NamedTuple):
     patterns: list[str]  # Those that the profile hides.
     account: list[Any] | None
     mode: int | None = None  # Of the workspace itself.
-    inodes: str | None = None  # The digest of a list, with the number of each saved directory.
+    inodes: list[str] | None = None  # The digests of lists, with the number of all that is saved.
 
     @property
     def time(self) -> float:
@@ -148,6 +148,15 @@ class Store:
         parts = map(self.get_json, checkpoint.parts)
         return {path: (entry[0], entry[1]) for part in parts for path, entry in part.items()}
 
+    def put_inodes(self, numbers: Iterable[int]) -> list[str]:
+        parts: list[list[int]] = [[] for _ in range(_PARTS)]
+        for number in sorted(numbers):
+            parts[number % _PARTS].append(number)
+        return list(map(self.put_json, filter(None, parts)))
+
+    def inodes(self, checkpoint: Checkpoint) -> set[int]:
+        return {number for part in checkpoint.inodes or () for number in self.get_json(part)}
+
     # Pruning
 
     def remove_older(self, before: float) -> None:
@@ -169,7 +178,7 @@ class Store:
         needed.update(
             digest
             for each in kept
-            for digest in (each.left_out, each.inodes, *each.repositories.values())
+            for digest in (each.left_out, *(each.inodes or ()), *each.repositories.values())
         )
         return set(os.listdir(f"{self.directory}/objects")) - parts - needed
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from jail.features.checkpoints.storage import listing
 from jail.features.checkpoints.storage.store import CACHE, Checkpoint, Files, Occasion, Store
-from jail.features.git.storage import hosts_own, state
+from jail.features.git.storage import hosts_own, state, vetted
 from jail.features.git.storage.merging import mark
 from jail.features.git.storage.setup import Setup
 from jail.linux import atomic
@@ -146,7 +146,7 @@ class WholeWorkspace:
         if self._has_changed or self._cache.get("hidden") != sorted(hidden) or self._is_stale():
             self._read_files(
                 [path for each in tops.values() for path in each["files"].split("\0") if path],
-                self._directories({*ignored, *hidden}),
+                self._directories(tops, set(ignored), hidden),
                 set(hidden),
             )
         left_out = {*ignored, *hidden, *self._cache["unread"], *self._cache["too_large"]}
@@ -194,13 +194,20 @@ class WholeWorkspace:
             )
         return True
 
-    def _directories(self, left_out: set[str]) -> list[str]:
-        """Git lists no empty one, but a bare repository is broken without its empty `refs`."""
-        top, found = self._tree.top, list[str]()
-        pending = [top]
+    def _directories(
+        self, work_trees: Collection[str], ignored: set[str], hidden: Collection[str]
+    ) -> list[str]:
+        """Git lists no empty one, but a bare repository is broken without its empty `refs`.
+
+        A repository is saved even if it lies where the one around it ignores files.
+        """
+        prefix, left_out = f"{self._tree.top}/", {*ignored, *hidden}
+        hidden_ones = tuple(f"{prefix}{path}/" for path in hidden)
+        pending = [top for top in work_trees if not f"{top}/".startswith(hidden_ones)]
+        found = [top.removeprefix(prefix) for top in pending if top.startswith(prefix)]
         for directory in pending:
             for child in self._walk.directories.get(directory, (0, ()))[1]:
-                if (path := child.removeprefix(f"{top}/")) not in left_out:
+                if child not in work_trees and (path := child.removeprefix(prefix)) not in left_out:
                     found.append(path)
                     pending += [] if listing.is_too_deep(path) else [child]
         return found
@@ -234,7 +241,8 @@ class WholeWorkspace:
                         unread.append(path)
                         unreadable.append(path)
         saved = self._with_parents(files, set(directories).difference(too_large))
-        self._cache["inodes"] = self.store.put_json(sorted(each.st_ino for each in saved.values()))
+        numbers = [*(each.st_ino for each in saved.values()), *(each[1] for each in files.values())]
+        self._cache["inodes"] = self.store.put_inodes(numbers)
         modes = {path: (saved[path].st_mode, "") for path in saved.keys() - self._mount_points()}
         if files != known or modes != self._cache.get("modes"):
             entries = modes | {path: each[2:] for path, each in files.items()}
@@ -262,9 +270,10 @@ class WholeWorkspace:
         return saved
 
     def _mount_points(self) -> set[str]:
-        """The empty held directories, which an open jail may have made."""
-        held = (os.path.relpath(path, self._tree.top) for path in self._setup.held)
-        return {path for path in (*held, WORK_TREES) if self._holds_only_mount_points(path)}
+        """The held directories that jail made for an open jail, and that are still empty."""
+        record, top = vetted.Record(self._setup.state_dir), self._tree.top
+        made = filter(record.is_made_by_jail, (*self._setup.held, f"{top}/{WORK_TREES}"))
+        return set(filter(self._holds_only_mount_points, (os.path.relpath(p, top) for p in made)))
 
     def _holds_only_mount_points(self, path: str) -> bool:
         with contextlib.suppress(OSError):

@@ -28,6 +28,9 @@ class Record:
     def has(self, path: str) -> bool:
         return self.get(path).get("identity", "") == identity(path)
 
+    def is_made_by_jail(self, path: str) -> bool:
+        return bool(self.get(path).get("is_jails")) and self.has(path)
+
     def add(self, path: str, found: object, **more: object) -> None:
         """`is_jails` says that a jail made it, and `suspect` is an identity that is not vetted."""
         facts = {"path": path, "identity": found, **more}
