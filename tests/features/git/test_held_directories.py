@@ -220,8 +220,10 @@ def test_the_users_own_edits_go_through_a_jails_stash(ws):
     on_host("""mkdir .claude; seq 40 | (cd .claude; xargs touch); git add .claude; git commit -qm a
     for name in new $(seq 40); do echo mine > .claude/$name; done""")
     before = git("status", "--short")
-    assert sh("git stash -qu", check=True).warnings == [] and git("status", "--short") == ""
+    sh("git stash -qu", check=True)
+    assert git("status", "--short") == "?? .claude/new\n"  # Its deletion waits for review.
     assert sh("git stash pop -q", check=True).warnings == [] and git("status", "--short") == before
+    assert jail.stages() == []
 
 
 @pytest.mark.parametrize("command", ["git stash -u", "git clean -fd"])
@@ -235,3 +237,85 @@ def test_git_cleans_around_the_mount_points(ws, home, command):
 def test_committing_a_new_one_at_once_does_not_make_it_the_users(ws):
     result = sh("mkdir .zed; echo new > .zed/a; git add .zed; git commit -qm a", check=True)
     assert result.warnings and not (ws / ".zed/a").exists()
+
+
+@pytest.mark.parametrize("is_users", [False, True])
+def test_only_jails_own_mount_point_for_worktrees_is_removed(ws, is_users):
+    (ws / (".claude/worktrees" if is_users else ".claude")).mkdir(parents=True)
+    sh("test -d .claude/worktrees", check=True)
+    assert (ws / ".claude").exists() and (ws / ".claude/worktrees").exists() == is_users
+
+
+@pytest.mark.parametrize("top", [".claude", ".claude/skills/s"])
+def test_a_commit_in_a_repository_inside_a_held_directory_is_reviewed(ws, cli, top):
+    on_host(f"git init -q {top}; cd {top}; echo old > a; git add a; git commit -qm old")
+    result = sh(f"cd {top}; echo new | tee a b; git add a b; git commit -qm new", check=True)
+    assert "held for review" in result.warnings[0] and sh("true").exit_code == 0
+    assert (ws / top / "a").read_text() == "old\n" and not (ws / top / "b").exists()
+    assert cli("apply", "--yes", ".claude").returncode == 0
+    assert git("status", "--short", cwd=top) == ""
+
+
+SIDE_COMMIT = "git switch -qc x; echo new > {0}/a; git commit -qam new; git switch -q main"
+
+
+@pytest.mark.parametrize(
+    ("held", "options", "in_jail", "then_by_user"),
+    [
+        (".vscode", {}, "echo new > .vscode/a; git add .vscode", "git commit -qm mine; git tag x"),
+        (".vscode", {}, "echo new > .vscode/a; git add .vscode", "git stash -q; git tag x stash^2"),
+        (
+            ".vscode",
+            {"write": ["../origin"]},
+            f"git clone -q ../origin /tmp/c; cd /tmp/c; {SIDE_COMMIT}; git push -q origin x",
+            "git fetch -q origin; git tag x origin/x",
+        ),
+        ("hooks", {"stage": True}, SIDE_COMMIT, "true"),
+        ("hooks", {"write": ["hooks"]}, SIDE_COMMIT, "true"),
+    ],
+    ids=["index, commit", "index, stash", "remote", "stage", "grant"],
+)
+def test_no_detour_makes_a_jails_version_the_users(ws, held, options, in_jail, then_by_user):
+    on_host(f"""mkdir {held}; echo old > {held}/a; git add .; git commit -qm old
+    git clone -q --bare . ../origin; git remote add origin ../origin
+    git config core.hooksPath hooks""")
+    if staged := sh(f"set -e; {in_jail.format(held)}", check=True, **options).stage:
+        jail.Stage(staged).apply()
+    on_host(then_by_user)
+    result = sh(f"git branch y x; git restore -s y {held}; cat {held}/a", home="other", check=True)
+    assert result.stdout == "new\n" and (ws / held / "a").read_text() == "old\n"
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "git switch -qc x; git add -f .claude; git commit -qm x; git switch -q main",
+        "git switch -qc x; git add -f --chmod=+x .claude; git commit -qm x; git switch -qf main",
+        "git stash -qu",
+    ],
+)
+def test_deleting_a_file_that_the_user_never_committed_is_reviewed(ws, cli, script):
+    on_host("mkdir .claude; echo deny > .claude/local")
+    sh(f"set -e; {script}; test ! -e .claude/local", check=True)
+    assert (ws / ".claude/local").read_text() == "deny\n"
+    assert cli("apply", "--yes", ".claude").returncode == 0 and not (ws / ".claude/local").exists()
+
+
+def test_the_users_own_link_comes_and_goes_with_a_switch():
+    on_host("git branch old; mkdir .vscode; ln -s a .vscode/l; git add .; git commit -qm link")
+    for branch in ("old", "main"):
+        assert sh(f"git switch -q {branch}").warnings == [] and git("status", "--short") == ""
+
+
+def test_the_users_own_deletion_survives_a_stash_in_a_jail(ws):
+    on_host("mkdir .vscode; touch .vscode/a .vscode/b; git add .; git commit -qm s; rm .vscode/b")
+    assert sh("git stash -q").warnings == [] and (ws / ".vscode/b").exists()
+    assert sh("git stash pop -q").warnings == [] and not (ws / ".vscode/b").exists()
+
+
+def test_a_jails_rebase_leaves_the_users_versions_the_users():
+    on_host("""mkdir .vscode; echo 1 > .vscode/a; git add .; git commit -qm 1; git switch -qc topic
+    for n in 2 3; do echo $n > .vscode/a; git commit -qam $n; done
+    git switch -q main; git commit -qm other --allow-empty; git switch -q topic""")
+    assert sh("git rebase -q main", check=True).warnings == []
+    assert sh("git switch -qd HEAD^", home="other", check=True).warnings == []

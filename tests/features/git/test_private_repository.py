@@ -269,6 +269,11 @@ def test_a_bare_clone_that_a_jail_made_has_its_objects():
     assert git("fsck", cwd="backup.git") == "" and history(cwd="backup.git") == ["first"]
 
 
+def test_a_bare_repository_that_a_jail_shares_with_the_group_keeps_its_settings():
+    quietly("git init -q --bare --shared team.git")
+    assert git("config", "core.sharedRepository", cwd="team.git").strip() == "1"
+
+
 def test_a_jail_pushes_the_hosts_large_files(tmp_path):
     need(shutil.which("git-lfs"), "git-lfs")
     on_host(f"""git lfs install; git lfs track '*.bin'; seq 99 > a.bin; git add .; git commit -qm a

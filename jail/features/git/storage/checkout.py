@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 from jail.features.git.storage import refs, setup
+from jail.features.git.storage.history import History
 from jail.features.git.storage.layout import HOST, Place
 from jail.features.git.storage.merging import Ways, mark
 from jail.features.git.storage.objects import object_id
@@ -29,8 +30,11 @@ class Repository(Protocol):
     def bring(self, objects: Iterable[str]) -> None:
         """Have the host get these from the private repository. Raises GitError."""
 
-    def note_commits(self, tips: Iterable[str]) -> None:
-        """Call before the host's refs lead to these, which the jail has made or fetched."""
+    def bring_commits(self, tips: Iterable[str]) -> None:
+        """The same, and note in `history` that they came from the jail."""
+
+    @property
+    def history(self) -> History: ...
 
     def branches_in_use(self) -> tuple[set[str], set[str]]:
         """Those that the host has checked out: anywhere, and out of the jail's reach."""

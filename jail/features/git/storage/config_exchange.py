@@ -42,6 +42,11 @@ class Config:
         values: Values = self.facts.get("past", [{}])[0]
         return values
 
+    def every_value(self, key: str) -> list[str]:
+        """Those that either side had at the last exchange, and the user's for all repositories."""
+        own = (value for side in self.facts.get("past", ()) for value in side.get(key, ()))
+        return [*own, *(value for name, value in self._place.setup.everywhere if name == key)]
+
     def _remember(self, **facts: Any) -> None:
         self.facts |= facts
         setup.save(self._record, self.facts)

@@ -75,10 +75,13 @@ class Held:
         waiting, is_written = [], bool(merge.inward)
         for path in merge.waiting:
             is_alone = merge.host.get(path) == past.get("host", {}).get(path)
-            was_hosts = f"{path} {merge.jail.get(path)}" in hosts
+            version = merge.jail.get(path) or _absence_before(merge.host.get(path))
+            was_hosts = f"{path} {version}" in hosts
             file = f"{self.host.top}/{path}"
             mode = listed[1][path].st_mode if path in listed[1] else 0
             if is_alone and (was_hosts or needs_no_review(file, _content(self.copy, path), mode)):
+                if path not in merge.host:
+                    hosts.insert(0, f"{path} {_absence_before(version)}")
                 _carry(path, self.copy, self.host)
                 merge.note_sent(path, merge.jail.get(path))
                 merge.note_received(path, merge.jail.get(path))
@@ -109,6 +112,11 @@ class Held:
     def discard(self) -> None:
         for path, _ in list(self.waiting()):
             _carry(path, self.host, self.copy)
+
+
+def _absence_before(version: str | None) -> str:
+    """A jail may delete a file again that it gave the host, if that is still as it gave it."""
+    return f"absent before {version}"
 
 
 def _is_sample(path: str) -> bool:

@@ -16,7 +16,11 @@ from jail.linux.tree import Tree
 from jail.plan.rules import within
 from jail.policy.executed import KEEP, WORK_TREES
 
-_HAS_WORK_TREES = f"/{os.path.dirname(WORK_TREES)}"
+
+def _work_trees_in(held: str) -> str | None:
+    """The directory of worktrees in that held directory, if it is the one that has them."""
+    work_trees = f"{os.path.dirname(held)}/{WORK_TREES}"
+    return work_trees if os.path.dirname(work_trees) == held else None
 
 
 class HeldDirectories:
@@ -113,13 +117,12 @@ class HeldDirectories:
             )
             return
         self._taken_in.add(path)
-        work_trees = f"{aside}/{os.path.basename(WORK_TREES)}"
-        has_work_trees = path.endswith(_HAS_WORK_TREES)
-        vetting.open_directories(aside, [work_trees] if has_work_trees else [])
+        work_trees, moved_along = _work_trees_in(path), f"{aside}/{os.path.basename(WORK_TREES)}"
+        vetting.open_directories(aside, [moved_along] if work_trees else [])
         self._make_mount_point(path)
-        if has_work_trees and HOST.kind(work_trees) == "directory":
-            with vetting.made_writable(work_trees):
-                HOST.rename(work_trees, f"{held.host.top}/{WORK_TREES}")
+        if work_trees and HOST.kind(moved_along) == "directory":
+            with vetting.made_writable(moved_along):
+                HOST.rename(moved_along, work_trees)
         held.copy.make_directory(held.name)
         self.present[path] = held
         self._mount_now()
@@ -130,11 +133,9 @@ class HeldDirectories:
 
     def remove_mount_points(self) -> None:
         """Call once no jail has the workspace. Only an empty directory goes."""
-        for path in self._setup.held:
-            if path.endswith(_HAS_WORK_TREES):
-                with contextlib.suppress(OSError):
-                    os.rmdir(f"{os.path.dirname(path)}/{WORK_TREES}")
-            if self._record.get(path).get("is_jails") and self._record.has(path):
+        held = self._setup.held
+        for path in (*filter(None, map(_work_trees_in, held)), *held):
+            if self._record.is_made_by_jail(path):
                 with contextlib.suppress(OSError):
                     os.rmdir(path)
 
@@ -149,9 +150,10 @@ class HeldDirectories:
         given = self._setup
         named = (p for p in given.writable if p.startswith(f"{path}/") and p not in given.hidden)
         inside = {each: given.writable[each] for each in named}
-        if path.endswith(_HAS_WORK_TREES):
-            held.host.make_directory(WORK_TREES)
-            inside[f"{held.host.top}/{WORK_TREES}"] = True
+        if work_trees := _work_trees_in(path):
+            if HOST.kind(work_trees) != "directory":
+                self._make_mount_point(work_trees)
+            inside[work_trees] = True
         for each, may_write in inside.items():
             name = each[len(held.host.top) + 1 :]
             if (found := held.host.stat(name)) and stat.S_ISDIR(found.st_mode):

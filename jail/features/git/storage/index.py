@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
+from jail.features.git.storage.history import Version
 from jail.features.git.storage.objects import object_id
 from jail.features.git.storage.running import Git
 
@@ -71,6 +72,13 @@ def gitlinks(listed: bytes) -> list[str]:
 def blobs(changes: Iterable[Records | None]) -> set[str]:
     records = (record for each in changes for record in each or () if record[2:8] != GITLINK)
     return {record.split(b" ")[2].decode() for record in records}
+
+
+def versions(changes: Iterable[Records | None]) -> Iterator[Version]:
+    for record in (record for each in changes for record in each or ()):
+        facts, _, path = os.fsdecode(record).partition("\t")
+        _, mode, blob, _ = facts.split()
+        yield Version(mode, blob, path)
 
 
 def tagged(records: Records | None, tag: bytes) -> Records | None:

@@ -41,7 +41,7 @@ class Links:
                 mode_of = functools.cache(self._mode_of)
                 for link, text in links.items():
                     way = _way_to_unsearched(link, text, mode_of)
-                    if way and self._checked.get(link) == text:  # Nothing above it has moved.
+                    if way and self._checked.get(link) == text:  # It was here at the last check.
                         way = [path for path in way if not link.startswith(f"{path}/")]
                     if way and self._may_be_planted(way, writers.of(ours, link)):
                         self._remove(link, text)

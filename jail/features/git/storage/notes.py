@@ -33,7 +33,7 @@ def _version_note(state_dir: str, repository: str, path: str, blob: str) -> str:
 
 
 def knows_version(state_dir: str, repository: str, path: str, blob: str) -> bool:
-    """Whether a jail's commit gave this path this blob. An id of zeros is a deletion."""
+    """Whether a jail's commit or index gave this path this blob. An id of zeros is a deletion."""
     return os.path.lexists(_version_note(state_dir, repository, path, blob))
 
 

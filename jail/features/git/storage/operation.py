@@ -82,7 +82,7 @@ def exchange(checkout: Checkout, ways: Ways) -> None:
         merge.note_sent("all", None)
     elif merge.outward:
         with contextlib.suppress(GitError):  # It may name a commit that is long gone.
-            checkout.repository.bring(objects(jail))
+            checkout.repository.bring_commits(objects(jail))
         write(place.host, jail)
         merge.note_sent("all", merge.jail.get("all"))
     elif (merge.inward or merge.clashes) and ways.inward:

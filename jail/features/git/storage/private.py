@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from jail.features.git.storage import (
-    history,
     index_exchange,
     large_files,
     layout,
@@ -19,6 +18,7 @@ from jail.features.git.storage import (
 from jail.features.git.storage.checkout import HOST_SIDE, Checkout
 from jail.features.git.storage.config_exchange import Config
 from jail.features.git.storage.held import Held
+from jail.features.git.storage.history import History
 from jail.features.git.storage.layout import ALTERNATES, HOST, Place
 from jail.features.git.storage.merging import Ways
 from jail.features.git.storage.running import ConfinedGit, Git
@@ -313,8 +313,14 @@ class PrivateRepository:
             host.fetch(private, missing)
             large_files.bring(self.place)
 
-    def note_commits(self, tips: Iterable[str]) -> None:
-        history.note_commits(self.main_git[HOST_SIDE], self.place, self.work_trees.values(), tips)
+    def bring_commits(self, tips: Iterable[str]) -> None:
+        self.bring(tips := list(tips))
+        self.history.note_commits(self.main_git[HOST_SIDE], tips)
+
+    @property
+    def history(self) -> History:
+        hook_paths = self.config.every_value("core.hookspath")
+        return History(self.place, self.id_length, self.work_trees.values(), hook_paths)
 
     def branches_in_use(self) -> tuple[set[str], set[str]]:
         is_bare = self.config.host.get("core.bare") == ["true"]

@@ -134,11 +134,11 @@ class RefExchange:
     def _drop_incomplete(self, changes: Changes) -> None:
         tips = {name: value for name, value in changes.items() if value and refs.is_object(value)}
         try:
-            self._repository.bring(tips.values())
+            self._repository.bring_commits(tips.values())
         except GitError:
             for name, value in tips.items():
                 try:
-                    self._repository.bring([value])
+                    self._repository.bring_commits([value])
                 except GitError as error:
                     del changes[name]
                     self._merge.postpone(name)
@@ -177,7 +177,6 @@ class RefExchange:
 
     def _send(self, changes: Changes) -> None:
         host, before = self._git[HOST_SIDE], self._merge.host
-        self._repository.note_commits(v for v in changes.values() if v and refs.is_object(v))
         deleted = {
             name: before[name]
             for name, value in changes.items()
@@ -192,8 +191,7 @@ class RefExchange:
         then, (host, jail) = self._checkout.past.get("stashes", [{}, {}]), self._git
         now = refs.read_stashes(host), refs.read_stashes(jail)
         merge = Merge(then[HOST_SIDE], now[HOST_SIDE], then[JAIL_SIDE], now[JAIL_SIDE], self._ways)
-        self._repository.bring(new := [commit for commit in merge.outward if merge.outward[commit]])
-        self._repository.note_commits(new)
+        self._repository.bring_commits(commit for commit in merge.outward if merge.outward[commit])
         if dropped := {f"stash/{c}": c for c, message in merge.outward.items() if message is None}:
             refs.keep_deleted(host, dropped)
         for git, changes, note in (

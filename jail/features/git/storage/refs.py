@@ -13,6 +13,7 @@ _NAME = r"[^\x00-\x20\x7f]{1,1000}"
 _CROSSES = rf"refs/(heads|tags|remotes|notes|rewritten|bisect)/{_NAME}"
 WORK = ("refs/heads/", "refs/tags/", "refs/notes/")  # The others can be fetched again.
 _DELETED = "refs/jail/deleted"
+DROPPED_STASHES = f"{_DELETED}/??????????.??????/stash/*"  # A glob: see `keep_deleted`.
 _KEPT_SECONDS = 30 * 86400
 
 

@@ -219,7 +219,7 @@ class Review:
 
     def _send_ref(self, checkout: Checkout, name: str) -> None:
         old, new = checkout.past["refs_waiting"][name]
-        checkout.repository.bring([new] if refs.is_object(new) else [])
+        checkout.repository.bring_commits([new] if refs.is_object(new) else [])
         before = {name: old} if old else {}
         for _, error in refs.change(checkout.git[HOST_SIDE], before, {name: new}, "jail: apply"):
             raise error

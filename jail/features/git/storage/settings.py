@@ -126,6 +126,8 @@ def is_format(key: str) -> bool:
 def is_inert_in_a_clone(key: str, values: list[str]) -> bool:
     if generic(key) in ("remote.*.fetch", "remote.*.mirror", "branch.*.remote"):
         return all(re.fullmatch(r"[\w.+*/-]+(:refs/[\w.*/-]+)?", value) for value in values)
+    if key in ("core.sharedrepository", "receive.denynonfastforwards"):  # From `init --shared`.
+        return all(re.fullmatch(f"{_BOOLEAN}|group", value) for value in values)
     if generic(key) == "remote.*.url":  # A password keeps it from crossing, but runs nothing.
         values = [re.sub(r"^(https?://)[\w.~%:+-]*@", r"\1", value) for value in values]
     return may_cross(key, values, {}, bool)

@@ -9,9 +9,9 @@ from collections.abc import Callable, Collection, Container, Iterator
 
 from jail.errors import JailError
 from jail.features.git.messages import Mount
-from jail.features.git.storage import history, layout, setup, vetted, writers
+from jail.features.git.storage import layout, setup, vetted, writers
 from jail.features.git.storage.barred import BarredDirectories
-from jail.features.git.storage.checkout import Checkout
+from jail.features.git.storage.checkout import HOST_SIDE, Checkout
 from jail.features.git.storage.held import Held
 from jail.features.git.storage.held_directories import HeldDirectories
 from jail.features.git.storage.layout import HOST, Place
@@ -19,7 +19,7 @@ from jail.features.git.storage.links import Links
 from jail.features.git.storage.long_paths import LongPaths
 from jail.features.git.storage.merging import Ways
 from jail.features.git.storage.private import PrivateRepository
-from jail.features.git.storage.running import ConfinedGit, Git
+from jail.features.git.storage.running import ConfinedGit, Git, GitError
 from jail.features.git.storage.setup import Setup
 from jail.features.git.storage.submodules import Submodules
 from jail.features.git.storage.survey import Paused, Survey
@@ -265,8 +265,15 @@ class Trees:
         return max(around, key=lambda each: len(each.work_tree or ""), default=None)
 
     def _is_history(self, path: str, content: bytes | None, mode: int) -> bool:
-        nearest = self.checkout_of(path)
-        return nearest is not None and history.has(nearest, path, content, mode)
+        if (nearest := self.checkout_of(path)) is None:
+            return False
+        history, git = nearest.repository.history, nearest.git[HOST_SIDE]
+        name = os.path.relpath(path, nearest.work_tree)
+        with contextlib.suppress(GitError):
+            if not mode:
+                return history.may_delete(git, name, path)
+            return content is not None and history.has_version(git, name, content, mode)
+        return False
 
     def _give_own_objects(self, bare: str) -> None:
         """A bare clone of a private repository borrows from a path that only jails have."""
