@@ -1,7 +1,8 @@
+import subprocess
 import tomllib
 
 import pytest
-from support import PYTHON
+from support import JAIL, PYTHON
 
 
 def learn(cli, *arguments):
@@ -15,25 +16,32 @@ def test_repeating_it_arrives_at_a_profile_that_works(cli, ws, home, secret, ser
     (home / "data.txt").write_text("data")
     (ws / "out").mkdir()
     script = f"set -e; cat ~/data.txt {secret} > out/copy; id -u; curl -sf {server.url}/hello"
-    name, added = "reader", {}
+    name = "reader"
     for round_number in range(10):
         document, done = learn(cli, "-p", name, "sh", "-c", script)
         if "nothing to add" in done.stderr:
             break
-        for table in document.keys() - {"version", "extends"}:
-            for key, value in document[table].items():
-                added.setdefault(f"{table}.{key}", []).extend(
-                    value if value is not True else [True]
-                )
         (name := tmp_path / f"{round_number}.toml").write_text(done.stdout)
     assert cli("run", "-p", name, "sh", "-c", script).stdout.endswith("hello")
+    assert document.pop("extends") == "reader" and document.pop("version") == 1
+    added = {f"{table}.{key}": keys[key] for table, keys in document.items() for key in keys}
     assert {"~/data.txt", str(secret)} <= set(added.pop("files.read"))
     assert added == {
         "exec.allow": ["sh" if "sh" in added["exec.allow"] else "dash", "id", "curl"],
-        "exec.spawn": [True],
+        "exec.spawn": True,
         "files.write": ["out"],
         "network.allow": [server.host],
     }
+
+
+def test_it_will_not_print_into_the_profile_that_it_reads(ws):
+    (ws / "p.toml").write_text('extends = "dev"\n')
+    with (ws / "p.toml").open("a") as output:
+        done = subprocess.run(
+            [*JAIL, "learn", "-p", "p.toml", "true"], stdout=output, stderr=subprocess.PIPE
+        )
+    assert done.returncode == 125 and b"new file" in done.stderr
+    assert (ws / "p.toml").read_text() == 'extends = "dev"\n'
 
 
 @pytest.mark.parametrize("route", ["", "--noproxy '*'"], ids=["proxy", "gateway"])

@@ -3,19 +3,23 @@
 import contextlib
 import dataclasses
 import os
+import tomllib
 from collections.abc import Iterator
 from typing import Any
 
 import click
 
 from jail.cli import execution
+from jail.errors import ProfileError
 from jail.linux.calls import memfd_create
 from jail.owner import plans
-from jail.policy import calls, schema
+from jail.policy import calls, profile_files, schema
 from jail.policy.profile import Profile
 from jail.protocol import trace
 from jail.terminal import console, options
 from jail.tools.learn import suggest
+
+_HEADER = "# The command chose these grants by trying them. Read each before you use it."
 
 
 @contextlib.contextmanager
@@ -27,6 +31,28 @@ def _stdout_to_stderr() -> Iterator[None]:
     finally:
         os.dup2(saved, 1)
         os.close(saved)
+
+
+def _starting_from(given: str, profile: Profile) -> dict[str, Any]:
+    """A profile that `learn` printed is carried on, so that only the last round's is needed."""
+    if "/" not in given and not given.endswith(".toml"):
+        return {"extends": given}
+    if os.path.samestat(os.stat(file := profile.sources[-1]), os.fstat(1)):
+        raise ProfileError(f"{file} is also where the output goes; send that to a new file")
+    text = profile_files.read_limited(file).decode("utf-8-sig")
+    if not text.startswith(_HEADER):
+        return {"extends": file}
+    tables = tomllib.loads(text)
+    tables.pop("version", None)
+    parent = {"extends": tables.pop("extends")} if "extends" in tables else {}
+    return parent | dict(schema.flatten(tables, file))
+
+
+def _add(document: dict[str, Any], more: dict[str, Any]) -> None:
+    for key, value in more.items():
+        if isinstance(value, list) and isinstance(before := document.get(key), list):
+            value = list(dict.fromkeys([*before, *value]))
+        document[key] = value
 
 
 def _from_options(given: str, profile: Profile) -> dict[str, Any]:
@@ -50,11 +76,10 @@ def learn(command: tuple[str, ...], **given: Any) -> None:
     refusal, so run again with the printed profile until nothing is added.
     """
     request, call = options.request(given), calls.checked(command)
-    name = given["profile"]
-    parent = request.profile.sources[-1] if "/" in name or name.endswith(".toml") else name
-    document: dict[str, Any] = {"extends": parent} | _from_options(name, request.profile)
+    document = _starting_from(given["profile"], request.profile)
+    _add(document, _from_options(given["profile"], request.profile))
     if kept := [entry for entry in given["env"] if "=" not in entry]:
-        document["env.keep"] = kept
+        _add(document, {"env.keep": kept})
     # With `ask` there is a proxy to see hosts; with nobody to ask, it allows no new one.
     observed = request._replace(
         profile=dataclasses.replace(request.profile, ask=True), observe=True
@@ -66,9 +91,8 @@ def learn(command: tuple[str, ...], **given: Any) -> None:
         ).result()
         found = suggest.Suggestions(plans.current(observed))
         found.learn(trace.read(noted.fileno()), result.denials)
-    for key, value in found.keys.items():
-        document[key] = document.get(key, []) + value if isinstance(value, list) else value
-    console.show("# The command chose these grants by trying them. Read each before you use it.")
+    _add(document, found.keys)
+    console.show(_HEADER)
     for entry in (entry for entry in given["env"] if "=" in entry):
         console.show(f"# Left out, as its value may be secret: --env {entry.partition('=')[0]}")
     for note in found.notes:
