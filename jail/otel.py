@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import signal
 import threading
 import time
 from collections.abc import Iterator
@@ -141,7 +142,9 @@ class _Span(observing.Observation):
             return
         instruments, span = self._instruments, self._span
         with _logging_failure():
-            labels = self._set_status(report.status, failed=report.exit_code != 0)
+            is_killed = (report.status, report.exit_code) == ("signaled", 128 + signal.SIGKILL)
+            is_closed = is_killed and self.is_given_up and not report.aborted
+            labels = self._set_status(report.status, failed=report.exit_code != 0 and not is_closed)
             span.set_attribute("process.exit.code", report.exit_code)
             span.set_attribute("jail.command.id", report.id)
             span.set_attribute("jail.command.aborted", report.aborted)

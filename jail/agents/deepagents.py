@@ -22,13 +22,15 @@ _CODES: dict[type[Exception], protocol.FileOperationError] = {
     NotADirectoryError: "invalid_path",
     ProfileError: "invalid_path",
 }
+# The SDK discards grep's errors, so a grep that lacks these options seems to find nothing.
+_TRY_GREP = "echo works | grep -rHnFZ --exclude-dir=.git -e works - | head -n 1"
 
 
 class JailBackend(BaseSandbox):
     """Serves a deep agent's tools from an open jail, which stays the caller's to close.
 
     BaseSandbox would read and edit with Python scripts. The file methods need no program, say why
-    they refuse, and are audited by path, so only glob, grep and delete are left to it.
+    they refuse, and are audited by path, so only glob and grep are left to it.
 
     Uploads and downloads take paths relative to the workspace, unless `relative_paths` is False.
     """
@@ -118,11 +120,41 @@ class JailBackend(BaseSandbox):
             return protocol.EditResult(error=_explain(error))
         return protocol.EditResult(path=file_path, occurrences=edited[1])
 
-    # The protocol's versions call the four above in a thread.
+    def delete(self, file_path: str) -> protocol.DeleteResult:
+        try:
+            self._jail.remove(file_path, recursive=True)
+        except _FAILURES as error:
+            return protocol.DeleteResult(error=_explain(error))
+        return protocol.DeleteResult(path=file_path)
+
+    # The protocol's versions call the five above in a thread.
     als = protocol.BackendProtocol.als
     aread = protocol.BackendProtocol.aread
     awrite = protocol.BackendProtocol.awrite
     aedit = protocol.BackendProtocol.aedit
+    adelete = protocol.BackendProtocol.adelete
+
+    def grep(
+        self,
+        pattern: str,
+        path: str | None = None,
+        glob: str | None = None,
+        *,
+        max_count: int | None = None,
+    ) -> protocol.GrepResult:
+        found = super().grep(pattern, path, glob, max_count=max_count)
+        return found if found.matches or found.error else _no_match(self.execute(_TRY_GREP))
+
+    async def agrep(
+        self,
+        pattern: str,
+        path: str | None = None,
+        glob: str | None = None,
+        *,
+        max_count: int | None = None,
+    ) -> protocol.GrepResult:
+        found = await super().agrep(pattern, path, glob, max_count=max_count)
+        return found if found.matches or found.error else _no_match(await self.aexecute(_TRY_GREP))
 
     def glob(self, pattern: str, path: str | None = None) -> protocol.GlobResult:
         return super().glob(pattern, path or self._jail.workspace)
@@ -157,6 +189,12 @@ class JailBackend(BaseSandbox):
 def _response(result: Result[str]) -> protocol.ExecuteResponse:
     output = "\n".join(filter(None, [result.stdout, result.stderr])) + adapting.remarks(result)
     return protocol.ExecuteResponse(output, result.exit_code, result.truncated)
+
+
+def _no_match(trial: protocol.ExecuteResponse) -> protocol.GrepResult:
+    if ":works" in trial.output:
+        return protocol.GrepResult(matches=[])
+    return protocol.GrepResult(error="this tool needs GNU grep and head, and the sandbox lacks one")
 
 
 def _code(error: Exception) -> str:

@@ -6,7 +6,6 @@ from jail import Jail
 from jail.agents import outputs, png, tool
 from jail.agents.reply import Reply
 from jail.agents.tool import Arguments, Tool
-from jail.reasons import Reason
 from jail.text import printable
 
 
@@ -101,7 +100,4 @@ def _list(jail: Jail, room: int, arguments: Arguments) -> Reply:
 def _write(jail: Jail, arguments: Arguments) -> Reply:
     path, data = arguments["path"], arguments["content"].encode()
     jail.write_file(path, data)
-    where = path
-    if jail.why("write", path).reason == Reason.HIDDEN:
-        where = f"the sandbox's own copy of {path}. The user's file is hidden, and has not changed"
-    return Reply(f"Wrote {len(data)} bytes to {where}", data={"path": path, "bytes": len(data)})
+    return Reply(f"Wrote {len(data)} bytes to {path}", data={"path": path, "bytes": len(data)})

@@ -142,6 +142,8 @@ class AsyncJail(AsyncRunner, Described):
     publish = _threaded(Jail.publish)
     why = _threaded(Jail.why)
     snapshot = _threaded(Jail.snapshot)
+    record = _threaded(Jail.record)
+    record_cell = _threaded(Jail.record_cell)
 
     def fork(self, *, agent_id: str | None = None, task_id: str | None = None) -> Self:
         """As `Jail.fork`. Await it, or use it in `async with`."""

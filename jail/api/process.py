@@ -172,6 +172,7 @@ class Process:
 
     def _give_up(self) -> None:
         """After this, `_wait` returns soon."""
+        self._observation.is_given_up = True
         self.kill()
 
     def close(self) -> None:

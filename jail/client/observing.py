@@ -10,6 +10,8 @@ from jail.protocol.client import Report, Run
 class Observation:
     """Of one command or cell. Only the first call counts. This one observes nothing."""
 
+    is_given_up = False  # The caller has closed it, so being killed is no failure.
+
     def end(self, report: Report) -> None:
         pass
 

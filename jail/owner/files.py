@@ -4,10 +4,11 @@ import contextlib
 import errno
 import fcntl
 import os
+import shlex
 
 from jail.errors import DeniedError, denied
 from jail.owner.launcher import Launcher
-from jail.owner.part import Log
+from jail.owner.part import Log, Part
 from jail.plan import verdicts
 from jail.plan.plan import Plan
 from jail.policy import values
@@ -20,7 +21,9 @@ from jail.result import Verdict
 _REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ELOOP)
 
 
-def open_in_jail(plan: Plan, launcher: Launcher, log: Log, request: OpenFile) -> int:
+def open_in_jail(
+    plan: Plan, parts: list[Part], launcher: Launcher, log: Log, request: OpenFile
+) -> int:
     if request.purpose == "write":
         limit = plan.profile.file_size
         if limit is not None and request.size > limit:
@@ -28,7 +31,7 @@ def open_in_jail(plan: Plan, launcher: Launcher, log: Log, request: OpenFile) ->
             raise denied(f"cannot write {request.path}: {rule}", Reason.LIMIT)
         log.write("file.write", "medium", "started", request.path, size=request.size)
     try:
-        return _open(plan, launcher, request)
+        return _open(plan, parts, launcher, request)
     except DeniedError as error:
         action = f"file.{request.purpose}"
         log.write(action, "high", "refused", request.path, rule=str(error))
@@ -61,23 +64,33 @@ def _expanded(plan: Plan, name: str) -> str:
     return plan.env["HOME"] + name[1:] if name == "~" or name.startswith("~/") else name
 
 
-def _open(plan: Plan, launcher: Launcher, request: OpenFile) -> int:
+def _open(plan: Plan, parts: list[Part], launcher: Launcher, request: OpenFile) -> int:
     name = _expanded(plan, request.path)
     action = "write" if request.purpose == "write" else "read"
+    if action == "write":  # The write would succeed, but only in jail's copy of the file.
+        _refuse_if_hidden(plan, parts, action, name)
     try:
         path = os.path.join(plan.start_directory, name)
         fd = launcher.call(request.replace(path=path))[1][0]
     except OSError as error:
         raise _explained(plan, action, name, error) from None
     try:
-        if request.purpose == "read" and _is_cover(fd):
-            verdict = verdicts.file_access(plan, action, name)
-            if verdict.reason == Reason.HIDDEN:  # Do not pass a cover off as the file.
-                raise _refusal(action, name, verdict)
+        if request.purpose == "read" and _is_cover(fd):  # Do not pass it off as the file.
+            _refuse_if_hidden(plan, parts, action, name)
     except BaseException:
         os.close(fd)
         raise
     return fd
+
+
+def _refuse_if_hidden(plan: Plan, parts: list[Part], action: str, name: str) -> None:
+    path = verdicts.locate(plan, name)[0]
+    if verdicts.file_rule(plan, action, path).reason == Reason.HIDDEN:
+        raise _refusal(action, name, verdicts.file_access(plan, action, name))
+    if any(part.hides(path) for part in parts):
+        fix = shlex.join([f"--{action}", verdicts.on_host(plan, path) or path])
+        problem = f"hidden since it appeared in the open jail; to grant it to a new one, add {fix}"
+        raise denied(f"cannot {action} {name}: {problem}", Reason.HIDDEN)
 
 
 def _is_cover(fd: int) -> bool:
@@ -96,7 +109,8 @@ def _explained(plan: Plan, action: str, name: str, error: OSError) -> Exception:
         return denied(f"cannot {action} {name}: not a regular file", Reason.NOT_REGULAR)
     if error.errno not in (errno.EISDIR, errno.EEXIST):
         verdict = verdicts.file_access(plan, action, name)
-        if not verdict.allowed:
+        is_absent = error.errno == errno.ENOENT and verdict.reason == Reason.NOT_GRANTED
+        if not verdict.allowed and not (is_absent and plan.other_root):  # Whatever the host has.
             return _refusal(action, name, verdict)
     if error.errno in _REFUSALS:
         return denied(f"cannot {action} {name}: {error.strerror}", Reason.PERMISSION)

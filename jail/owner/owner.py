@@ -259,7 +259,7 @@ class Owner(Link):
             request = request.replace(ids=ids, umask=self._umask(request.umask))
         match request:
             case client.OpenFile():
-                fd = files.open_in_jail(self.plan, self.launcher, self.log, request)
+                fd = files.open_in_jail(self.plan, self.parts, self.launcher, self.log, request)
                 return client.Done(), [fd]
             case client.FileCall():
                 return files.call_in_jail(self.plan, self.launcher, self.log, request), []

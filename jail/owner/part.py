@@ -111,6 +111,10 @@ class Part:
     def login(self, user: str | None) -> Login | None:
         """None unless the feature gives the jail its users. `user` is None for the default one."""
 
+    def hides(self, path: str) -> bool:
+        """Whether it hides that path of the jail's, which the plan may not have known of."""
+        return False
+
     def answer(self, request: Message) -> tuple[Message, list[int]] | None:
         """None unless the client's request is one of the feature's own."""
 

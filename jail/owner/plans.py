@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import stat
 from typing import NamedTuple
 
 from jail import places
@@ -96,7 +97,8 @@ def _record(known: Prepared) -> None:
             # The plan has accepted these, and the jail has them read-only.
             for source in secrets.named_sources(host, known.plan.profile):
                 untrusted.approve(host, source)
-        untrusted.add(known.writable)
+        # A command can connect to a granted socket, but can neither fill nor replace it.
+        untrusted.add(p for p in known.writable if not stat.S_ISSOCK(host.resolve(p).mode))
     except OSError as error:
         raise SetupError(
             "cannot record what this jail can write, beside the audit log in "

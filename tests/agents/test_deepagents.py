@@ -4,6 +4,7 @@ import asyncio
 import base64
 import importlib.util
 
+import images
 import pytest
 from support import eventually, marker, need, sleeping
 
@@ -164,3 +165,23 @@ def test_cancelling_ends_the_command():
             assert not sleeping(mark)
 
     asyncio.run(main(marker()))
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_grep_says_so_if_it_could_not_search(is_async):
+    def grep(opened, word):
+        served, where = backend(opened), "/etc/passwd"
+        return asyncio.run(served.agrep(word, where)) if is_async else served.grep(word, where)
+
+    with jail.Jail("task", image=images.tiny()) as with_busybox:
+        assert "GNU grep" in grep(with_busybox, "root").error
+    with jail.Jail("dev") as j:
+        assert grep(j, "root").matches and grep(j, "no such user").matches == []
+
+
+def test_delete_needs_no_shell_and_says_why_it_is_refused(ws):
+    with jail.Jail("reader") as j:
+        assert POLICY in backend(j).delete(f"{ws}/README.md").error
+    with jail.Jail("reader", write=["."]) as j:
+        assert asyncio.run(backend(j).adelete(f"{ws}/README.md")).error is None
+        assert "not found" in backend(j).delete(f"{ws}/README.md").error

@@ -50,11 +50,11 @@ def test_the_shapes_carry_the_same_schemas(tools):
         tools.schemas("other")
 
 
-def test_a_model_learns_that_it_wrote_only_a_copy_of_a_secret_file(ws):
+def test_a_model_is_not_told_that_it_wrote_a_secret_file(ws):
     (ws / ".env").write_text("KEY=secret\n")
     with jail.Jail("dev") as opened:
         reply = Toolbox(opened).call("write_file", {"path": ".env", "content": "A=1"})
-    assert "has not changed" in reply and (ws / ".env").read_text() == "KEY=secret\n"
+    assert "--write" in reply and (ws / ".env").read_text() == "KEY=secret\n"
 
 
 def test_a_fifo_is_not_blamed_on_policy(ws, tools):

@@ -304,3 +304,24 @@ def test_a_look_that_outlasts_the_jail_leaves_no_inotify_instance(ws, monkeypatc
     with jail.Jail(dataclasses.replace(jail.Profile.load("dev"), hide_dotenv=False)):
         assert is_looking.wait(30) and instances() == 1
     assert instances() == 0
+
+
+@pytest.mark.parametrize(("stage", "comes_later"), [(False, False), (True, False), (False, True)])
+def test_the_file_methods_refuse_a_secret_file_unless_it_is_granted(ws, stage, comes_later):
+    (ws / "api").mkdir()
+    (ws / "link").symlink_to(secret := ws / "api/.env")
+    secret.write_text("" if comes_later else "KEY=secret\n")
+    with jail.Jail("dev", stage=stage) as j:
+        secret.write_text("KEY=secret\n")
+        for path in ("api/.env", "link"):
+            with pytest.raises(jail.DeniedError, match="--write"):
+                j.write_file(path, "A=1")
+            with pytest.raises(jail.DeniedError, match="--read"):
+                j.read_file(path)
+    with jail.Jail("dev", write=["api/.env"]) as j:
+        j.write_file("api/.env", "A=1")
+    assert secret.read_text() == "A=1"
+
+
+def test_an_async_jail_has_every_method():
+    assert {name for name in dir(jail.Jail) if name[0] != "_"} <= set(dir(jail.AsyncJail))

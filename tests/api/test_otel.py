@@ -139,3 +139,11 @@ def test_a_failing_processor_costs_no_result(otel, caplog, hook):
     otel.provider.add_span_processor(type("Bad", (SpanProcessor,), {hook: lambda *_, **k: 1 / 0})())
     assert jail.run(["echo", "ran"], "dev").stdout == b"ran\n"
     assert "ZeroDivisionError" in caplog.text
+
+
+def test_closing_a_process_is_no_error_but_its_being_killed_is(otel):
+    with jail.Jail("dev") as j:
+        j.spawn(["sleep", "30"]).close()
+        with j.spawn(["sh", "-c", "kill -9 $$"]) as process:
+            process.wait()
+    assert [span.attributes.get("error.type") for span in otel.spans()] == [None, "signaled"]

@@ -186,3 +186,10 @@ def test_a_killed_jails_layer_goes_with_the_next_jail(home):
             caller.kill()
     assert eventually(lambda: not sleeping(mark))
     assert eventually(lambda: sh("true", "task", image=image) and not layers(home))
+
+
+def test_a_file_that_the_image_lacks_is_missing_whatever_the_host_has(secret):
+    with jail.Jail("task", image=images.tiny()) as j:
+        for path in (secret, "/etc/debian_version", f"{secret}.absent"):
+            with pytest.raises(FileNotFoundError):
+                j.read_file(path)

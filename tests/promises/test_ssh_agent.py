@@ -125,3 +125,24 @@ def test_no_key_secret_or_command_enters_the_jail(sshd, ssh_key, home):
     assert not any(line in seen for line in ssh_key.read_text().splitlines()[3:])
     seen = sh(everything, allow_host=[sshd.address]).stdout
     assert "alias\n" not in seen and "AAAA" not in seen
+
+
+@pytest.mark.parametrize(("answer", "outcome"), [(True, "approved"), (False, "declined")])
+def test_the_answer_about_a_signature_is_recorded(ssh_key, home, answer, outcome):
+    sh(SIGN, "agent", ssh_agent=True)
+    assert records(home, "approval") == []
+    assert ("SIGNATURE" in sh(SIGN, "agent", confirm=lambda _: answer).stdout) == answer
+    assert [record["outcome"] for record in records(home, "approval")] == [outcome]
+
+
+def test_each_kind_of_refusal_raises_its_own_alert(ssh_key):
+    alerts = []
+    script = "ssh-keygen -qt ed25519 -N '' -f /tmp/new; ssh-add -D; ssh-add -D; ssh-add /tmp/new"
+    sh(script, ssh_agent=True, on_alert=alerts.append)
+    assert [alert["rule"].rpartition("not ")[2] for alert in alerts] == ["remove keys", "add a key"]
+
+
+def test_granting_the_whole_agent_once_does_not_make_it_untrusted(ssh_key):
+    path = os.environ["SSH_AUTH_SOCK"]
+    sh("ssh-add -L", write=[path], env={"SSH_AUTH_SOCK": path}, check=True)
+    assert sh("ssh-add -L", ssh_agent=True).stdout == public(ssh_key)

@@ -130,7 +130,7 @@ def build(context: str, name: str, pairs: tuple[str, ...], quiet: bool, **more: 
 
     for pair in pairs:
         if "=" not in pair:
-            raise click.UsageError(f"--build-arg {pair!r} has no value: write NAME=VALUE")
+            raise click.UsageError(f"--build-arg {pair!r} has no value: write NAME=VALUE.")
     build_args = dict(pair.split("=", 1) for pair in pairs)
     show = None if quiet else functools.partial(click.echo, err=True)
     image = build_image(context, name, build_args=build_args, on_output=show, **more)

@@ -242,6 +242,12 @@ def test_ssh_without_keys_or_known_hosts(follow, sshd):
     follow("hints", "ssh", *command, options=["--allow-host", sshd.address])
 
 
+def test_ssh_without_the_users_alias(follow, sshd, home):
+    (home / ".ssh/config").write_text(f"Host box\nHostName localhost\nPort {sshd.port}\n")
+    command = ["ssh", "-oBatchMode=yes", "box", "true"]
+    follow("hints", "ssh", *command, options=["--allow-host", sshd.address])
+
+
 @case("privilege", "sandbox", "abi")
 def test_what_cannot_be_granted_says_so():
     scripts = {

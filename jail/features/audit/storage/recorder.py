@@ -48,7 +48,7 @@ class Recorder:
         self._on_record = on_record
         self._state_dir, self.who, self._say, self._callback = state_dir, who, say, callback
         self._common = log.fields(**who)
-        self._alerted: set[tuple[str, str]] = set()
+        self._alerted: set[tuple[str, ...]] = set()
         self._window = 0
 
     def _body(self, action: str, risk: str, outcome: str, target: str, **more: Any) -> str:
@@ -112,7 +112,7 @@ class Recorder:
         """Send each alert once a minute, and only so many in all. The log has every event."""
         if (window := int(time.monotonic() // log.WINDOW)) != self._window:
             self._window, self._alerted = window, set()
-        key = (alert["action"], alert["target"])
+        key = (alert["action"], alert["target"], alert.get("rule", ""))
         room = len(self._alerted) < _ALERTS_A_WINDOW or alert["action"] == "rate"
         if room and key not in self._alerted:
             self._alerted.add(key)

@@ -79,6 +79,9 @@ class Covers(Part):
         self._thread.start()
         return self._keeper
 
+    def hides(self, path: str) -> bool:
+        return (cover := self.by_target.get(path)) is not None and cover.kind.hides
+
     def mark(self) -> int:
         if self._overlay:
             self._ticker.note_use(1)

@@ -51,7 +51,7 @@ _ABI = Hint(
 _SSH = Hint(
     "ssh",
     "ssh",
-    "the jail has neither your keys nor your known hosts",
+    "the jail has none of your keys, known hosts or aliases for hosts",
     "let it log in as you through your agent with --ssh-agent; the keys stay outside",
     ("--ssh-agent",),
 )
@@ -62,6 +62,7 @@ _NEEDS_ROOT = re.compile(
 _BECOMES_ROOT = re.compile(r"\b(sudo|su|doas): ")
 _SSH_GOT_NOWHERE = re.compile(rb"ssh: (connect to host|Could not resolve)")
 _SSH_FAILED = re.compile(r"Host key verification failed|Permission denied \(publickey")
+_SSH_ALIAS = re.compile(r"ssh: Could not resolve hostname [\w-]+:")
 
 
 def with_hints(
@@ -133,6 +134,8 @@ class Inference:
             return self._privilege(line)
         if _SSH_FAILED.search(line):
             return self._ssh()
+        if _SSH_ALIAS.search(line) and (hint := self._ssh()):
+            return hint
         if port := complaints.closed_port(line):
             return network.port(self._plan, port)
         if address := complaints.unreachable(line):

@@ -117,7 +117,11 @@ class AgentFilter:
         key = fingerprint(blob)
         purpose = await self._consent.purpose(split_string(rest)[0], binding)
         await self._callbacks.record("sign", f"{key} {purpose.text}", "requested")
-        if denial := await self._consent.refusal(key, purpose):
+        denial = await self._consent.refusal(key, purpose)
+        if not purpose.is_allowed:
+            answer = "declined" if denial else "approved"
+            await self._callbacks.record("approval", f"{key} {purpose.text}", answer)
+        if denial:
             await self._callbacks.refuse(denial)
         return denial is None
 
