@@ -7,13 +7,12 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from support import PYTHON, eventually, holding, make_repository, marker, sleeping, without_notes
 
 import jail
-from jail.owner.watching import Watch
+from jail.owner import watching
 
 TOUCH = "import time; data = b'x' * (300 << 20); time.sleep(5)"
 
@@ -290,20 +289,18 @@ def test_ps_and_kill(j, cli, ws):
 def test_a_look_that_outlasts_the_jail_leaves_no_inotify_instance(ws, monkeypatch):
     """A user has only 128 of them."""
 
-    def instances():
-        return sum("inotify" in os.path.realpath(path) for path in Path("/dev/fd").iterdir())
-
     def cover_late(watch, *paths):
         is_looking.set()
-        eventually(lambda: not instances())
+        eventually(lambda: service._instance is None)
         return cover(watch, *paths)
 
     make_repository(ws)
-    is_looking, cover = threading.Event(), Watch.cover
-    monkeypatch.setattr(Watch, "cover", cover_late)
+    is_looking, cover, service = threading.Event(), watching.Watch.cover, watching._Service()
+    monkeypatch.setattr(watching, "_services", {os.getpid(): service})  # No other test's jails.
+    monkeypatch.setattr(watching.Watch, "cover", cover_late)
     with jail.Jail(dataclasses.replace(jail.Profile.load("dev"), hide_dotenv=False)):
-        assert is_looking.wait(30) and instances() == 1
-    assert instances() == 0
+        assert is_looking.wait(30) and service._instance is not None
+    assert service._instance is None
 
 
 @pytest.mark.parametrize(("stage", "comes_later"), [(False, False), (True, False), (False, True)])
