@@ -25,7 +25,7 @@ _OF_AN_ARCHIVE = re.compile(
 )
 _NAME_ANNOTATIONS = ("org.opencontainers.image.ref.name", "io.containerd.image.name")
 _MAX_NESTING = 4
-_MAX_EXTRA_ENTRIES = 1000  # Before the first of an archive's own.
+_MAX_EXTRA_ENTRIES = 1000  # Before an archive's own. With more, it is a root filesystem.
 _OCI, _DOCKER = "application/vnd.oci.image", "application/vnd.docker"
 _CONFIG_TYPES = (None, f"{_OCI}.config.v1+json", f"{_DOCKER}.container.image.v1+json")
 _MANIFEST_TYPES = (

@@ -1,4 +1,8 @@
-"""Passing one HTTP request on, and its answer back."""
+"""Passing one HTTP request on, and its answer back.
+
+This follows RFC 9110 and 9112, but adds no `Via`, ignores `Max-Forwards`, and refuses transfer
+codings other than `chunked`.
+"""
 
 import asyncio
 import contextlib

@@ -1,6 +1,7 @@
 """Keeping the answers of a credential's host in a form that the mask can read. No I/O.
 
-The host may repeat what any earlier request sent, so this holds for every request to it.
+The host may repeat what any earlier request sent, so this holds for every request to it. The
+proxy asks for answers uncompressed and in one range, and offers no HTTP/2 or WebSocket extensions.
 """
 
 import re
