@@ -294,8 +294,9 @@ def test_no_detour_makes_a_jails_version_the_users(ws, held, options, in_jail, t
         "git stash -qu",
     ],
 )
-def test_deleting_a_file_that_the_user_never_committed_is_reviewed(ws, cli, script):
-    on_host("mkdir .claude; echo deny > .claude/local")
+def test_deleting_a_version_that_the_user_never_committed_is_reviewed(ws, cli, script):
+    on_host("""mkdir .claude; touch .claude/local; git add .; git commit -qm once
+    git rm -q --cached .claude/local; git commit -qm untrack; echo deny > .claude/local""")
     sh(f"set -e; {script}; test ! -e .claude/local", check=True)
     assert (ws / ".claude/local").read_text() == "deny\n"
     assert cli("apply", "--yes", ".claude").returncode == 0 and not (ws / ".claude/local").exists()
@@ -307,15 +308,56 @@ def test_the_users_own_link_comes_and_goes_with_a_switch():
         assert sh(f"git switch -q {branch}").warnings == [] and git("status", "--short") == ""
 
 
-def test_the_users_own_deletion_survives_a_stash_in_a_jail(ws):
-    on_host("mkdir .vscode; touch .vscode/a .vscode/b; git add .; git commit -qm s; rm .vscode/b")
-    assert sh("git stash -q").warnings == [] and (ws / ".vscode/b").exists()
-    assert sh("git stash pop -q").warnings == [] and not (ws / ".vscode/b").exists()
+def test_the_users_older_stash_needs_no_review(ws):
+    on_host("""mkdir .vscode; echo 0 > .vscode/a; git add .; git commit -qm 0
+    for n in 1 2; do echo $n > .vscode/a; git stash -q; done""")
+    assert sh("git stash apply -q stash@{1}", check=True).warnings == []
+    assert (ws / ".vscode/a").read_text() == "1\n"
 
 
-def test_a_jails_rebase_leaves_the_users_versions_the_users():
-    on_host("""mkdir .vscode; echo 1 > .vscode/a; git add .; git commit -qm 1; git switch -qc topic
-    for n in 2 3; do echo $n > .vscode/a; git commit -qam $n; done
-    git switch -q main; git commit -qm other --allow-empty; git switch -q topic""")
-    assert sh("git rebase -q main", check=True).warnings == []
-    assert sh("git switch -qd HEAD^", home="other", check=True).warnings == []
+def test_the_user_may_commit_a_new_file_that_a_jail_has_added(ws):
+    on_host("git branch old; mkdir .vscode; echo mine > .vscode/a")
+    sh("git add -A", check=True)
+    git("commit", "-qm", "mine")
+    assert sh("git switch -q old", check=True).warnings == [] and not (ws / ".vscode/a").exists()
+
+
+IN_A_WORKTREE = """git worktree add -qb w .claude/worktrees/w; cd .claude/worktrees/w
+echo new > {0}; git commit -qam new; cd - > /dev/null; git merge -q w"""
+AS_THE_STASH = """git show origin/x:{0} > {0}; sleep 1
+git symbolic-ref refs/remotes/refs/stash refs/remotes/origin/x"""
+BY_ITS_OWN_SETTING = """cd .claude/s; echo new > hooks/a; git commit -qam new; sleep 1
+git config core.hooksPath hooks; sleep 1; touch hooks/a"""
+
+
+@pytest.mark.parametrize(
+    ("path", "script"),
+    [
+        (".vscode/a", IN_A_WORKTREE),
+        (".vscode/a", AS_THE_STASH),
+        (".claude/s/hooks/a", BY_ITS_OWN_SETTING),
+    ],
+    ids=["worktree", "symbolic ref", "setting"],
+)
+def test_no_trick_within_one_command_skips_the_review(ws, path, script):
+    on_host(f"""mkdir -p .vscode .claude/s/hooks; echo old | tee .vscode/a .claude/s/hooks/a
+    git add .vscode; git commit -qm old; {SIDE_COMMIT.format(".vscode")}
+    git update-ref refs/remotes/origin/x x; git branch -qD x
+    cd .claude/s; git init -q; git add .; git commit -qm old""")
+    sh(f"set -e; {script.format(path)}", check=True)
+    assert sh(f"cat {path}").stdout == "new\n" and (ws / path).read_text() == "old\n"
+
+
+def test_a_jails_commit_is_known_in_a_directory_that_is_held_only_later(ws):
+    on_host("mkdir hooks; echo old > hooks/a; git add .; git commit -qm old")
+    sh(SIDE_COMMIT.format("hooks"), check=True)
+    git("config", "core.hooksPath", "hooks")
+    assert sh("git restore -s x hooks").warnings and (ws / "hooks/a").read_text() == "old\n"
+
+
+def test_the_users_rebase_does_not_make_a_jails_version_theirs(ws):
+    on_host("mkdir .vscode; echo old > .vscode/a; git add .; git commit -qm old")
+    there_and_back = "echo new > .vscode/a; git commit -qam new; git revert --no-edit HEAD"
+    sh(f"git switch -qc x; {there_and_back}", check=True)
+    on_host("git rebase -qf --committer-date-is-author-date --signoff main")
+    assert sh("git restore -s x^ .vscode").warnings and (ws / ".vscode/a").read_text() == "old\n"

@@ -62,6 +62,12 @@ class Checkout:
         return known
 
     @property
+    def tips_beside_branches(self) -> list[str]:
+        """The host's stashes and detached HEAD. Git could take a name for a remote's ref."""
+        stashes = self.past.get("stashes", [{}])[HOST_SIDE]
+        return [tip for tip in (*stashes, self.host_refs.get("HEAD", "")) if refs.is_object(tip)]
+
+    @property
     def host_mark(self) -> list[str] | None:
         """It changes with the host's refs, index and unfinished merge. None if it is not known."""
         kinds = ("refs", "index", "operation")

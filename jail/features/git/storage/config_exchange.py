@@ -1,8 +1,9 @@
 """A private repository's config: the host's settings flow in, and a few inert ones out."""
 
 import contextlib
+import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from jail.features.git.storage import layout, notes, settings, setup
@@ -42,10 +43,15 @@ class Config:
         values: Values = self.facts.get("past", [{}])[0]
         return values
 
-    def every_value(self, key: str) -> list[str]:
-        """Those that either side had at the last exchange, and the user's for all repositories."""
-        own = (value for side in self.facts.get("past", ()) for value in side.get(key, ()))
-        return [*own, *(value for name, value in self._place.setup.everywhere if name == key)]
+    def hook_directories(self, work_trees: Iterable[str]) -> Iterator[str]:
+        """Those that the host's `core.hooksPath` names in these, each from its work tree's top."""
+        key = "core.hookspath"
+        everywhere = (value for name, value in self._place.setup.everywhere if name == key)
+        values = [*self.host.get(key, ()), *everywhere]
+        for top, value in itertools.product(work_trees, values):
+            path = os.path.realpath(os.path.join(top, os.path.expanduser(value)))
+            if path.startswith(f"{top}/"):
+                yield path.removeprefix(f"{top}/")
 
     def _remember(self, **facts: Any) -> None:
         self.facts |= facts

@@ -75,13 +75,10 @@ class Held:
         waiting, is_written = [], bool(merge.inward)
         for path in merge.waiting:
             is_alone = merge.host.get(path) == past.get("host", {}).get(path)
-            version = merge.jail.get(path) or _absence_before(merge.host.get(path))
-            was_hosts = f"{path} {version}" in hosts
+            was_hosts = f"{path} {merge.jail.get(path)}" in hosts
             file = f"{self.host.top}/{path}"
             mode = listed[1][path].st_mode if path in listed[1] else 0
             if is_alone and (was_hosts or needs_no_review(file, _content(self.copy, path), mode)):
-                if path not in merge.host:
-                    hosts.insert(0, f"{path} {_absence_before(version)}")
                 _carry(path, self.copy, self.host)
                 merge.note_sent(path, merge.jail.get(path))
                 merge.note_received(path, merge.jail.get(path))
@@ -90,7 +87,7 @@ class Held:
                 waiting.append(path)
         self.has_waiting = bool(waiting)
         facts = {"host": merge.host_next, "copy": merge.jail_next, "told": waiting}
-        kept = hosts[: len(merge.host) + _PAST_VERSIONS]
+        kept = hosts[: 2 * len(merge.host) + _PAST_VERSIONS]  # A stash may change every file.
         setup.save(self._record, facts | {"hosts": kept, "mark": None if is_written else now})
         return [f"{self.host.top}/{path}" for path in waiting if path not in past.get("told", ())]
 
@@ -112,11 +109,6 @@ class Held:
     def discard(self) -> None:
         for path, _ in list(self.waiting()):
             _carry(path, self.host, self.copy)
-
-
-def _absence_before(version: str | None) -> str:
-    """A jail may delete a file again that it gave the host, if that is still as it gave it."""
-    return f"absent before {version}"
 
 
 def _is_sample(path: str) -> bool:

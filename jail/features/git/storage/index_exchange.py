@@ -49,8 +49,8 @@ class IndexExchange:
         checkout, merge = self._checkout, self._merge
         if outward := dict(self._sendable()):
             self._repository.bring(index.blobs(outward.values()))
-            # The user's next commit or stash will have these.
-            self._repository.history.note(self._git[HOST_SIDE], index.versions(outward.values()))
+            versions = index.versions(outward.values())
+            self._repository.history.note_versions(self._git[HOST_SIDE], versions)
             intended = index.only_intended(self._git[JAIL_SIDE], outward)
             index.change(self._git[HOST_SIDE], outward, self._repository.id_length, None, intended)
             index.refresh(self._git[HOST_SIDE])

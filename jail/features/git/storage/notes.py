@@ -1,5 +1,6 @@
 """What jail remembers about repositories, in its state directory, which no jail can reach."""
 
+import contextlib
 import os
 from hashlib import sha256
 
@@ -39,3 +40,21 @@ def knows_version(state_dir: str, repository: str, path: str, blob: str) -> bool
 
 def remember_version(state_dir: str, repository: str, path: str, blob: str) -> None:
     atomic.write(_version_note(state_dir, repository, path, blob), b"")
+
+
+def _commits_note(state_dir: str, repository: str) -> str:
+    return f"{state_dir}/git-v1/commits-{name_for(repository)}"
+
+
+def known_commits(state_dir: str, repository: str) -> set[str]:
+    """The ids of those that came from a jail."""
+    with contextlib.suppress(FileNotFoundError), open(_commits_note(state_dir, repository)) as file:
+        return set(file.read().split())
+    return set()
+
+
+def remember_commits(state_dir: str, repository: str, commits: list[str]) -> None:
+    """Jails append at once, so it is one write. Its first newline ends one that was cut short."""
+    os.makedirs(f"{state_dir}/git-v1", 0o700, exist_ok=True)
+    with open(_commits_note(state_dir, repository), "ab") as file:
+        file.write("".join(f"\n{commit}" for commit in commits).encode())

@@ -319,8 +319,9 @@ class PrivateRepository:
 
     @property
     def history(self) -> History:
-        hook_paths = self.config.every_value("core.hookspath")
-        return History(self.place, self.id_length, self.work_trees.values(), hook_paths)
+        tips = (tip for checkout in self.checkouts for tip in checkout.tips_beside_branches)
+        hooks = self.config.hook_directories(self.work_trees.values())
+        return History(self.place, self.id_length, tips, hooks)
 
     def branches_in_use(self) -> tuple[set[str], set[str]]:
         is_bare = self.config.host.get("core.bare") == ["true"]

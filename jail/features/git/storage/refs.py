@@ -114,6 +114,8 @@ def spare_name(name: str, value: str) -> str | None:
 
 def read_stashes(git: Git) -> dict[str, str]:
     """Each one's message by its commit, the oldest first."""
+    if not git.attempt("show-ref", "--verify", "refs/stash"):
+        return {}  # `git log` would take a ref such as refs/remotes/refs/stash for it.
     listed = git.attempt("log", "-g", "-z", "--format=%H %gs", "refs/stash", "--") or ""
     entries = (entry.partition(" ") for entry in reversed(listed.split("\0")))
     return {commit: message or "stash" for commit, _, message in entries if is_object(commit)}

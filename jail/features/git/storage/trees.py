@@ -272,7 +272,7 @@ class Trees:
         with contextlib.suppress(GitError):
             if not mode:
                 return history.may_delete(git, name, path)
-            return content is not None and history.has_version(git, name, content, mode)
+            return content is not None and history.is_users(git, name, content, mode)
         return False
 
     def _give_own_objects(self, bare: str) -> None:
