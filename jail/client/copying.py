@@ -151,6 +151,10 @@ class Copy:
                 self._copy(inner, os.path.join(target, name), info, depth + 1)
             except Skip as why:
                 self._skipped.append((inner, str(why)))
+            except DeniedError as error:
+                if error.reason != Reason.HIDDEN:  # As a .env in the target is.
+                    raise
+                self._skipped.append((inner, str(error)))
         self._being_filled.pop()
 
     def _copy_file(self, path: str, target: str, info: FileInfo, depth: int) -> None:

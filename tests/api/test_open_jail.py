@@ -322,3 +322,16 @@ def test_the_file_methods_refuse_a_secret_file_unless_it_is_granted(ws, stage, c
 
 def test_an_async_jail_has_every_method():
     assert {name for name in dir(jail.Jail) if name[0] != "_"} <= set(dir(jail.AsyncJail))
+
+
+def test_an_upload_goes_on_past_a_hidden_file_and_names_it(j, ws, tmp_path):
+    (source := tmp_path / "source").mkdir()
+    for content in ("KEY=first", "KEY=second"):
+        for name in (".env", "b"):
+            (source / name).write_text(content)
+        done = j.upload(source, "app")
+    assert [path for path, _ in done.skipped] == [f"{source}/.env"]
+    assert [(ws / "app" / name).read_text() for name in (".env", "b")] == [
+        "KEY=first",
+        "KEY=second",
+    ]

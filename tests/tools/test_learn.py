@@ -34,13 +34,19 @@ def test_repeating_it_arrives_at_a_profile_that_works(cli, ws, home, secret, ser
     }
 
 
+def test_a_learned_profile_keeps_a_parent_that_lies_beside_it(cli, ws):
+    (ws / "base.toml").write_text('extends = "dev"')
+    (ws / "p.toml").write_text(learn(cli, "true")[1].stdout.replace("reader", "./base.toml"))
+    assert learn(cli, "-p", "p.toml", "true")[0]["extends"] == str(ws / "base.toml")
+
+
 def test_it_will_not_print_into_the_profile_that_it_reads(ws):
     (ws / "p.toml").write_text('extends = "dev"\n')
     with (ws / "p.toml").open("a") as output:
         done = subprocess.run(
             [*JAIL, "learn", "-p", "p.toml", "true"], stdout=output, stderr=subprocess.PIPE
         )
-    assert done.returncode == 125 and b"new file" in done.stderr
+    assert done.returncode == 125 and b"new one" in done.stderr
     assert (ws / "p.toml").read_text() == 'extends = "dev"\n'
 
 

@@ -1,6 +1,7 @@
 """Which files `undo` deletes. One that a checkpoint lacks is not always new."""
 
 import contextlib
+import functools
 import os
 import stat
 
@@ -25,7 +26,8 @@ class NewFiles:
     def __init__(self, given: Setup, store: Store, checkpoint: Checkpoint, then: Files) -> None:
         self._setup, self._checkpoint, self._then = given, checkpoint, then
         self._host, self._walk = Tree(store.workspace), Walk([store.workspace])
-        self._staying = set(store.get_json(checkpoint.left_out))  # See `_stays`.
+        self._left_out: list[str] = store.get_json(checkpoint.left_out)
+        self._staying = set(self._left_out)  # See `_stays`.
         self._saved_repositories = checkpoint.repositories.keys() & then.keys()
         self._saved_inodes = store.inodes(checkpoint)
         self._taken_ns = int(checkpoint.time * 1e9) - inodes.TICK_NS
@@ -45,7 +47,8 @@ class NewFiles:
                 files += filter(self._is_new_file, listed.files)
                 self._staying.update(listed.ignored)
         for path in filter(self._existed_unsaved, files):
-            self._leave(path, _WAS_NOT_SAVED)
+            if not self._is_further_link(path):
+                self._leave(path, _WAS_NOT_SAVED)
         new_files = (path for path in files if path not in self.notes)
         return [*new_files, *filter(self._is_new_and_empty, directories)]
 
@@ -102,6 +105,15 @@ class NewFiles:
         born, found = inodes.birth_time(f"{self._host.top}/{path}"), self._host.stat(path)
         is_older = born is not None and born < self._taken_ns
         return is_older and found is not None and found.st_ino not in self._saved_inodes
+
+    def _is_further_link(self, path: str) -> bool:
+        """Whether the file is also still where the checkpoint left it out."""
+        found = self._host.stat(path)
+        return found is not None and found.st_nlink > 1 and found.st_ino in self._left_out_inodes
+
+    @functools.cached_property
+    def _left_out_inodes(self) -> set[int]:
+        return {found.st_ino for top in self._left_out for _, found in self._host.walk(top)}
 
     def _is_new(self, path: str) -> bool:
         is_known = path in self._then or self._stays(path)

@@ -33,18 +33,26 @@ def _stdout_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
+def _is_path(profile: str) -> bool:
+    return "/" in profile or profile.endswith(".toml")
+
+
 def _starting_from(given: str, profile: Profile) -> dict[str, Any]:
     """A profile that `learn` printed is carried on, so that only the last round's is needed."""
-    if "/" not in given and not given.endswith(".toml"):
+    if not _is_path(given):
         return {"extends": given}
     if os.path.samestat(os.stat(file := profile.sources[-1]), os.fstat(1)):
-        raise ProfileError(f"{file} is also where the output goes; send that to a new file")
+        raise ProfileError(
+            f"{file} is also where the output goes, and `>` empties a file; use a new one each time"
+        )
     text = profile_files.read_limited(file).decode("utf-8-sig")
     if not text.startswith(_HEADER):
         return {"extends": file}
     tables = tomllib.loads(text)
     tables.pop("version", None)
     parent = {"extends": tables.pop("extends")} if "extends" in tables else {}
+    if parent and _is_path(parent["extends"]):  # The new file may be in another directory.
+        parent["extends"] = profile.sources[-2]
     return parent | dict(schema.flatten(tables, file))
 
 

@@ -397,3 +397,10 @@ def test_the_users_empty_directory_for_hooks_stays(ws, cli):
     sh("echo x > README.md", checkpoint=True)
     undone(cli)
     assert (ws / "hooks").is_dir()
+
+
+def test_a_new_hard_link_to_an_unsaved_file_goes(ws, cli):
+    on_host("sleep 0.05")
+    sh("ln build/out new; cp -al build dist", checkpoint=True, check=True)
+    undone(cli)
+    assert not (ws / "new").exists() and not (ws / "dist").exists() and (ws / "build/out").exists()

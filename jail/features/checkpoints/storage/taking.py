@@ -126,7 +126,7 @@ class WholeWorkspace:
             if self._has_changed:
                 atomic.write(f"{self.store.directory}/{CACHE}", marshal.dumps(self._cache))
             last = next(self.store.checkpoints(), None)
-            if last and last[3:] == new[3:]:  # All but the id and the occasion.
+            if last and last[3:] == new[3:]:  # All but the id, the occasion and what it is about.
                 if occasion == "work":
                     return None
                 os.unlink(f"{self.store.directory}/{last.id}.json")
