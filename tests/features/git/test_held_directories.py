@@ -1,13 +1,15 @@
 """Hooks, and the settings of agents and editors: writes succeed, and wait for `jail apply`."""
 
 import errno
+from pathlib import Path
 
 import pytest
 from staging import on_host
-from support import git, make_repository, reaching_the_host, sh
+from support import git, make_repository, reaching_the_host, sh, tree
 
 import jail
 from jail.features.git.storage import vetting
+from jail.features.git.storage.trees import Trees
 
 HUSKY = """set -e; git config core.hooksPath .husky/_; mkdir -p .husky/_; rm -f .husky/_/husky.sh
 for f in h pre-commit husky.sh; do echo '#!/bin/sh' > .husky/_/$f; chmod +x .husky/_/$f; done"""
@@ -361,3 +363,64 @@ def test_the_users_rebase_does_not_make_a_jails_version_theirs(ws):
     sh(f"git switch -qc x; {there_and_back}", check=True)
     on_host("git rebase -qf --committer-date-is-author-date --signoff main")
     assert sh("git restore -s x^ .vscode").warnings and (ws / ".vscode/a").read_text() == "old\n"
+
+
+def test_what_crosses_without_review_is_what_was_checked(ws, monkeypatch):
+    def check_then_swap(trees, path, *more):
+        needs_no_review = check(trees, path, *more)
+        (copy,) = Path(trees.setup.store).glob("held/*/.vscode/a")
+        copy.write_text("new\n")  # As a command can, which runs meanwhile.
+        return needs_no_review
+
+    on_host(
+        "mkdir .vscode; for n in 1 2; do echo $n > .vscode/a; git add .; git commit -qm $n; done"
+    )
+    check = Trees._is_history
+    monkeypatch.setattr(Trees, "_is_history", check_then_swap)
+    sh("echo 1 > .vscode/a", check=True)
+    assert (ws / ".vscode/a").read_text() == "1\n"
+
+
+@pytest.mark.parametrize(
+    ("later", "left_out"),
+    [
+        ("echo other > .vscode/a", ".vscode/a"),
+        ("chmod +x .vscode/a", ".vscode/a"),
+        ("echo other > .vscode/b", ".vscode/b"),
+        ("git config core.pager other", ".git/config"),
+    ],
+)
+def test_apply_leaves_out_what_has_changed_since_the_diff(ws, cli, later, left_out):
+    def on_the_host():
+        return tree(ws / ".vscode").get(left_out[-1]), git("config", "--local", "--list")
+
+    on_host("mkdir .vscode")
+    with jail.Jail("agent") as j:
+        j.run(["sh", "-c", "echo shown > .vscode/a; git config core.pager shown"], check=True)
+        assert "+shown" in cli("diff").stdout
+        j.run(["sh", "-c", later], check=True)
+        before = on_the_host()
+        for _ in range(2):
+            done = cli("apply", "--yes", left_out)
+            assert done.returncode == 1 and "look again" in done.stderr and on_the_host() == before
+        cli("diff")
+        assert cli("apply", "--yes", left_out).returncode == 0 and on_the_host() != before
+
+
+def test_an_unfinished_merge_cannot_give_the_user_a_stash_that_counts_as_theirs(ws):
+    on_host("mkdir .vscode; echo old > .vscode/a; git add .; git commit -qm old")
+    made = "echo new > .vscode/a; git stash create > id; echo old > .vscode/a"
+    sh(f"{made}; git update-index --add --cacheinfo 100644,$(cat id),x", check=True)
+    named = "cat id > .git/MERGE_AUTOSTASH; printf %040d 1 > .git/BISECT_EXPECTED_REV"
+    sh(f"git update-index --force-remove x; {named}", check=True)
+    on_host("git switch -qc next")
+    assert git("stash", "list") and sh("echo new > .vscode/a").warnings
+    assert (ws / ".vscode/a").read_text() == "old\n"
+
+
+@pytest.mark.parametrize("change", ["touch .vscode/b", "rm .vscode/a"])
+def test_switching_needs_no_review_after_a_jail_has_rewritten_the_users_commit(change):
+    on_host(f"""mkdir .vscode; touch .vscode/a .vscode/c; git add .; git commit -qm first
+    git switch -qc topic; {change}; git add -A; git commit -qm second""")
+    for command in ("commit -q --amend -m reworded", "switch -q main", "switch -q topic"):
+        assert sh(f"git {command}", check=True).warnings == [] and git("status", "--short") == ""

@@ -28,10 +28,7 @@ class Repository(Protocol):
     def git(self, place: Place, work_tree: str | None) -> tuple[Git, ConfinedGit]: ...
 
     def bring(self, objects: Iterable[str]) -> None:
-        """Have the host get these from the private repository. Raises GitError."""
-
-    def bring_commits(self, tips: Iterable[str]) -> None:
-        """The same, and note in `history` that they came from the jail."""
+        """Have the host get these, and note the commits among them as a jail's. Raises GitError."""
 
     @property
     def history(self) -> History: ...

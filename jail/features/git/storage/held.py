@@ -3,12 +3,14 @@
 What the jail changes there stays in the copy until `jail apply`.
 """
 
+import contextlib
 import hashlib
 import os
 import stat
 from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
 
-from jail.errors import JailError
+from jail.errors import JailError, StageError
 from jail.features.git.storage import layout, setup
 from jail.features.git.storage.merging import Merge, Ways, mark
 from jail.linux.tree import Tree
@@ -19,6 +21,23 @@ _PAST_VERSIONS = 32
 _WRITABLE_BY_OTHERS = stat.S_IWGRP | stat.S_IWOTH  # Each side keeps its own.
 # Is given a path, and its content and mode in the copy. True lets that change through unreviewed.
 Reviewer = Callable[[str, bytes | None, int], bool]
+
+
+class File(NamedTuple):
+    """As it was at one reading. A command may be changing it, so what is checked must be this."""
+
+    mode: int
+    content: bytes | None  # A link's is its target. None if it is too large, or unreadable.
+    version: str
+
+
+class Waiting(NamedTuple):
+    """A change by the jail. For a deletion, `found` and `version` are None."""
+
+    path: str
+    found: os.stat_result | None
+    version: str | None
+    is_conflict: bool  # The host has changed it too.
 
 
 class Held:
@@ -46,7 +65,7 @@ class Held:
         self, past: dict[str, dict[str, str]], listed: list[dict[str, os.stat_result]]
     ) -> Merge[str, str]:
         host, copy = (
-            {path: _version(tree, path, found) for path, found in files.items()}
+            {path: _read(tree, path, found).version for path, found in files.items()}
             for tree, files in zip((self.host, self.copy), listed, strict=True)
         )
         return Merge(past.get("host", {}), host, past.get("copy", {}), copy, Ways(outward=False))
@@ -75,13 +94,15 @@ class Held:
         waiting, is_written = [], bool(merge.inward)
         for path in merge.waiting:
             is_alone = merge.host.get(path) == past.get("host", {}).get(path)
-            was_hosts = f"{path} {merge.jail.get(path)}" in hosts
-            file = f"{self.host.top}/{path}"
-            mode = listed[1][path].st_mode if path in listed[1] else 0
-            if is_alone and (was_hosts or needs_no_review(file, _content(self.copy, path), mode)):
-                _carry(path, self.copy, self.host)
-                merge.note_sent(path, merge.jail.get(path))
-                merge.note_received(path, merge.jail.get(path))
+            file = _read(self.copy, path, listed[1][path]) if path in listed[1] else None
+            mode, content, version = file or (0, None, None)
+            was_hosts = f"{path} {version}" in hosts
+            if is_alone and (
+                was_hosts or needs_no_review(f"{self.host.top}/{path}", content, mode)
+            ):
+                _write(self.host, path, file)
+                merge.note_sent(path, version)
+                merge.note_received(path, version)
                 is_written = True
             elif not _is_sample(path):
                 waiting.append(path)
@@ -91,24 +112,30 @@ class Held:
         setup.save(self._record, facts | {"hosts": kept, "mark": None if is_written else now})
         return [f"{self.host.top}/{path}" for path in waiting if path not in past.get("told", ())]
 
-    def waiting(self) -> Iterator[tuple[str, bool]]:
-        """Each path that the jail has changed, and whether the host has too."""
-        past = setup.load(self._record)
-        merge = self._merge(past, [self._files(self.host), self._files(self.copy)])
-        for path in merge.waiting:
-            if not _is_sample(path):
-                yield path, merge.host.get(path) != past.get("host", {}).get(path)
+    def waiting(self) -> Iterator[Waiting]:
+        past, listed = setup.load(self._record), [self._files(self.host), self._files(self.copy)]
+        merge = self._merge(past, listed)
+        for path in (path for path in merge.waiting if not _is_sample(path)):
+            is_conflict = merge.host.get(path) != past.get("host", {}).get(path)
+            yield Waiting(path, listed[1].get(path), merge.jail.get(path), is_conflict)
 
-    def contents(self, path: str) -> tuple[bytes | None, bytes | None]:
+    def contents(self, change: Waiting) -> tuple[bytes | None, bytes | None]:
         """The host's, and the jail's."""
-        return _content(self.host, path), _content(self.copy, path)
+        old, new = _read_if_any(self.host, change.path), self._as_listed(change)
+        return old.content if old else None, new.content if new else None
 
-    def send(self, path: str) -> None:
-        _carry(path, self.copy, self.host)
+    def send(self, change: Waiting) -> None:
+        _write(self.host, change.path, self._as_listed(change))
+
+    def _as_listed(self, change: Waiting) -> File | None:
+        file = _read(self.copy, change.path, change.found) if change.found else None
+        if file and file.version != change.version:
+            raise StageError(f"a command is changing {change.path}; try again")
+        return file
 
     def discard(self) -> None:
-        for path, _ in list(self.waiting()):
-            _carry(path, self.host, self.copy)
+        for change in list(self.waiting()):
+            _carry(change.path, self.host, self.copy)
 
 
 def _is_sample(path: str) -> bool:
@@ -116,30 +143,34 @@ def _is_sample(path: str) -> bool:
     return path.startswith("hooks/") and path.endswith(".sample")
 
 
-def _content(tree: Tree, path: str) -> bytes | None:
-    return (
-        os.fsencode(tree.link(path)) if tree.kind(path) == "link" else tree.read(path, MOST_BYTES)
-    )
-
-
-def _version(tree: Tree, path: str, found: os.stat_result) -> str:
-    content = _content(tree, path)
+def _read(tree: Tree, path: str, found: os.stat_result) -> File:
+    content = None if stat.S_ISLNK(found.st_mode) else tree.read(path, MOST_BYTES)
+    if stat.S_ISLNK(found.st_mode):
+        with contextlib.suppress(OSError):  # It has just been replaced.
+            content = os.fsencode(tree.link(path))
     digest = (
         f"{found.st_size} {found.st_mtime_ns}"
         if content is None
         else hashlib.sha256(content).hexdigest()
     )
-    return f"{found.st_mode & (0o170000 | stat.S_IXUSR):o} {digest}"
+    return File(found.st_mode, content, f"{found.st_mode & (0o170000 | stat.S_IXUSR):o} {digest}")
 
 
-def _carry(path: str, source: Tree, target: Tree) -> None:
-    found, content = source.stat(path), _content(source, path)
-    if found is None or target.kind(path) == "directory":
+def _read_if_any(tree: Tree, path: str) -> File | None:
+    return _read(tree, path, found) if (found := tree.stat(path)) else None
+
+
+def _write(target: Tree, path: str, file: File | None) -> None:
+    if file is None or target.kind(path) == "directory":
         target.remove(path)
-    if found and content is not None:
+    if file and file.content is not None:
         for above in reversed(list(ancestors(path))):
             if target.kind(above) not in (None, "directory"):
                 target.remove(above)
         old = target.stat(path)
         kept = old.st_mode & _WRITABLE_BY_OTHERS if old and stat.S_ISREG(old.st_mode) else 0
-        target.write(path, content, found.st_mode & ~_WRITABLE_BY_OTHERS | kept)
+        target.write(path, file.content, file.mode & ~_WRITABLE_BY_OTHERS | kept)
+
+
+def _carry(path: str, source: Tree, target: Tree) -> None:
+    _write(target, path, _read_if_any(source, path))

@@ -44,7 +44,8 @@ class History:
         """`other_tips` are the host's stashes and detached HEADs, by their ids."""
         self._state_dir, self._zeros = place.setup.state_dir, "0" * id_length
         self._repository = layout.common_dir_of(place.path)
-        self._users_tips = ["--branches", f"--glob={refs.DROPPED_STASHES}", *other_tips]
+        dropped = f"--glob={refs.DROPPED_STASHES}"
+        self._users_tips = ["--ignore-missing", "--branches", dropped, *other_tips]
         # Versions are noted in these, whether or not this jail holds them, since a later one may.
         self._directories = {*executed.HELD, *hook_directories}
 
@@ -80,19 +81,22 @@ class History:
             return False
         is_link = stat.S_ISLNK(found.st_mode)
         content = os.fsencode(HOST.link(path)) if is_link else HOST.read(path, _LARGEST)
-        committed = self._in_users_commits(git, [name])
-        return content is not None and self._version(name, content, found.st_mode) in committed
+        if content is None:
+            return False
+        version = self._version(name, content, found.st_mode)
+        if self._is_noted(name, version.blob):
+            return version in self._in_users_commits(git, [name])
+        # It was the user's before, so it will do that a jail's rebase has kept it.
+        return any(each == version for _, each in _logged(git, self._users_tips, [name]))
 
     def _version(self, name: str, content: bytes, mode: int) -> Version:
         kind = "120000" if stat.S_ISLNK(mode) else "100755" if mode & stat.S_IXUSR else "100644"
         return Version(kind, object_id(b"blob", content, self._zeros), name)
 
     def _in_users_commits(self, git: Git, names: Iterable[str]) -> set[Version]:
-        """Without deletions."""
         of_jails = notes.known_commits(self._state_dir, self._repository)
-        logged = _logged(git, ("--ignore-missing", *self._users_tips), names)
-        made = (version for commit, version in logged if commit not in of_jails)
-        return {version for version in made if version.blob != self._zeros}
+        logged = _logged(git, self._users_tips, names)
+        return {version for commit, version in logged if commit not in of_jails}
 
     def _users_own(self, git: Git, names: Iterable[str]) -> set[Version]:
         committed = self._in_users_commits(git, names)

@@ -3,13 +3,12 @@
 The jail's cross only if each is a known one, and says nothing that would make git run a program.
 """
 
-import contextlib
 import os
 import re
 from collections.abc import Iterator
 
 from jail.features.git.storage import setup
-from jail.features.git.storage.checkout import Checkout
+from jail.features.git.storage.checkout import HOST_SIDE, Checkout
 from jail.features.git.storage.merging import Merge, Ways
 from jail.features.git.storage.refs import OBJECT_ID
 from jail.features.git.storage.running import GitError
@@ -24,7 +23,7 @@ DIRECTORIES = ("rebase-merge", "rebase-apply", "sequencer")
 NAMES = (*_FILES.split(), *DIRECTORIES)
 _MOST_FILES, _MOST_BYTES = 4096, 16 << 20
 _TEXT = r"[\s\S]*"
-_IDS = rf"({OBJECT_ID}( {OBJECT_ID})?\n?)*"
+_IDS = rf"({OBJECT_ID}( {OBJECT_ID})?(\n|\Z))*"
 _STRATEGY = "(ort|recursive|resolve|octopus|ours|subtree)"
 _STEPS = "pick|p|reword|r|edit|e|squash|s|fixup|f|drop|d|revert|label|l|reset|t|merge|m"
 _TODO = rf"((({_STEPS}) [^\n]*|break|b|noop|update-ref refs/heads/\S+ ?|#[^\n]*|)\n)*"
@@ -81,8 +80,10 @@ def exchange(checkout: Checkout, ways: Ways) -> None:
         write(place.host, {})  # What the host has of it is out of date.
         merge.note_sent("all", None)
     elif merge.outward:
-        with contextlib.suppress(GitError):  # It may name a commit that is long gone.
-            checkout.repository.bring_commits(objects(jail))
+        try:
+            checkout.repository.bring(objects(jail))
+        except GitError:  # It may name a commit that is long gone. The others must be on record.
+            checkout.repository.history.note_commits(checkout.git[HOST_SIDE], objects(jail))
         write(place.host, jail)
         merge.note_sent("all", merge.jail.get("all"))
     elif (merge.inward or merge.clashes) and ways.inward:
@@ -129,7 +130,8 @@ def objection(files: Files) -> str | None:
 def objects(files: Files) -> set[str]:
     named = (*_OBJECTS.split(), "git-rebase-todo", "todo")
     text = b"\n".join(content for path, content in files.items() if os.path.basename(path) in named)
-    return set(re.findall(rf"(?m)^(?:\w+ (?:-[cC] )?)?({OBJECT_ID})\b", os.fsdecode(text)))
+    first_two = rf"(?m)^(?:[a-z]{{1,6}} (?:-[cC] )?)?({OBJECT_ID})\b(?: ({OBJECT_ID})$)?"
+    return {each for found in re.findall(first_two, os.fsdecode(text)) for each in found if each}
 
 
 def write(git_dir: Tree, files: Files) -> None:

@@ -309,13 +309,12 @@ class PrivateRepository:
 
     def bring(self, objects: Iterable[str]) -> None:
         host, private = self.main_git
-        if missing := host.missing(set(objects)):
-            host.fetch(private, missing)
-            large_files.bring(self.place)
-
-    def bring_commits(self, tips: Iterable[str]) -> None:
-        self.bring(tips := list(tips))
-        self.history.note_commits(self.main_git[HOST_SIDE], tips)
+        try:
+            if missing := host.missing(objects := set(objects)):
+                host.fetch(private, missing)
+                large_files.bring(self.place)
+        finally:  # Some may have arrived, and what a jail calls a blob may be a commit.
+            self.history.note_commits(host, objects)
 
     @property
     def history(self) -> History:

@@ -134,11 +134,11 @@ class RefExchange:
     def _drop_incomplete(self, changes: Changes) -> None:
         tips = {name: value for name, value in changes.items() if value and refs.is_object(value)}
         try:
-            self._repository.bring_commits(tips.values())
+            self._repository.bring(tips.values())
         except GitError:
             for name, value in tips.items():
                 try:
-                    self._repository.bring_commits([value])
+                    self._repository.bring([value])
                 except GitError as error:
                     del changes[name]
                     self._merge.postpone(name)
@@ -191,7 +191,7 @@ class RefExchange:
         then, (host, jail) = self._checkout.past.get("stashes", [{}, {}]), self._git
         now = refs.read_stashes(host), refs.read_stashes(jail)
         merge = Merge(then[HOST_SIDE], now[HOST_SIDE], then[JAIL_SIDE], now[JAIL_SIDE], self._ways)
-        self._repository.bring_commits(commit for commit in merge.outward if merge.outward[commit])
+        self._repository.bring(commit for commit in merge.outward if merge.outward[commit])
         if dropped := {f"stash/{c}": c for c, message in merge.outward.items() if message is None}:
             refs.keep_deleted(host, dropped)
         for git, changes, note in (

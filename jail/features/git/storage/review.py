@@ -32,6 +32,7 @@ class Item(NamedTuple):
     repository: str | None = None
     send: Callable[[], None] | None = None
     is_held: bool = False  # The host would obey it, so the user must name it.
+    version: str | None = None  # Of a held one: it tells what exactly `send` would give the host.
     is_conflict: bool = False
     file: str | None = None  # The host's file that it replaces.
     contents: Callable[[], tuple[bytes | None, bytes | None]] | None = None  # Old and new.
@@ -96,18 +97,19 @@ class Review:
                     yield from self._rest(repository, checkout)
 
     def _files(self, held: Held, name: Callable[[str], str]) -> Iterator[Item]:
-        for path, is_conflict in held.waiting():
-            old, new = held.host.stat(path), held.copy.stat(path)
+        for change in held.waiting():
+            path, old, new = change.path, held.host.stat(change.path), change.found
             yield Item(
                 name(path),
                 _action(old, new),
                 mode=found.st_mode if (found := new or old) else 0,
                 old_mode=old.st_mode if old and new else None,
-                send=partial(held.send, path),
+                send=partial(held.send, change),
                 is_held=True,
-                is_conflict=is_conflict,
+                version=change.version,
+                is_conflict=change.is_conflict,
                 file=f"{held.host.top}/{path}",
-                contents=partial(held.contents, path),
+                contents=partial(held.contents, change),
             )
 
     def _settings(self, repository: PrivateRepository) -> Iterator[Item]:
@@ -126,7 +128,8 @@ class Review:
         if is_inert and not any(key.startswith("remote.") for key in waiting):
             yield item._replace(repository=repository.place.path)
         else:
-            yield item._replace(is_held=True, send=partial(config.send, waiting))
+            send, version = partial(config.send, waiting), setup.name_for(sorted(waiting.items()))
+            yield item._replace(is_held=True, send=send, version=version)
 
     def _refs(self, repository: PrivateRepository, checkout: Checkout) -> Iterator[Item]:
         for name, (old, new) in checkout.past.get("refs_waiting", {}).items():
@@ -140,7 +143,8 @@ class Review:
             if refs.may_cross(name, new):
                 yield item._replace(repository=repository.place.path)
             else:
-                yield item._replace(is_held=True, send=partial(self._send_ref, checkout, name))
+                send = partial(self._send_ref, checkout, name)
+                yield item._replace(is_held=True, send=send, version=new)
 
     def _move(
         self, repository: PrivateRepository, old: str | None, new: str | None, wanted: Wanted
@@ -211,6 +215,20 @@ class Review:
                 return nearest.git[HOST_SIDE]("cat-file", "blob", f"{commit}:{name}")
         return None
 
+    # A live jail's command can go on writing between the user's `jail diff` and `jail apply`.
+
+    def note_shown(self, items: Iterable[Item]) -> None:
+        self._save_shown(
+            self._shown() | {item.path: item.version for item in items if item.is_held}
+        )
+
+    def _shown(self) -> dict[str, str | None]:
+        """The version of each held item that a diff has shown, until it is applied or discarded."""
+        return dict(setup.load(f"{self._setup.store}/records/shown.json").get("versions", {}))
+
+    def _save_shown(self, versions: dict[str, str | None]) -> None:
+        setup.save(f"{self._setup.store}/records/shown.json", {"versions": versions})
+
     # Acting
 
     def _remake(self, top: str) -> None:
@@ -219,21 +237,25 @@ class Review:
 
     def _send_ref(self, checkout: Checkout, name: str) -> None:
         old, new = checkout.past["refs_waiting"][name]
-        checkout.repository.bring_commits([new] if refs.is_object(new) else [])
+        checkout.repository.bring([new] if refs.is_object(new) else [])
         before = {name: old} if old else {}
         for _, error in refs.change(checkout.git[HOST_SIDE], before, {name: new}, "jail: apply"):
             raise error
 
     def send(self, items: Collection[Item]) -> dict[str, str]:
         """Returns why, by path, for those that have not crossed."""
-        trees, failed = self._trees, {}
+        trees, failed, shown = self._trees, {}, self._shown()
         with trees.turn():
             for item in items:
                 try:
+                    if shown and item.is_held and (item.path, item.version) not in shown.items():
+                        raise JailError("`jail diff` has not shown it as it is now; look again")
                     if item.send:
                         item.send()
                 except (JailError, OSError) as error:
                     failed[item.path] = str(error)
+            if shown and not failed:
+                self._save_shown({p: shown[p] for p in shown.keys() - {i.path for i in items}})
             trees.look(None, is_between_commands=False, is_quiet=False)
             chosen = {item.repository for item in items}
             for each in list(trees.repositories):
@@ -254,6 +276,7 @@ class Review:
     def discard(self) -> None:
         """Give a live jail the host's version of all that it holds back."""
         with self._trees.turn():
+            self._save_shown({})
             for held in self._trees.all_held:
                 held.discard()
             for repository in self._trees.repositories:

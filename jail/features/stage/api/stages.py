@@ -119,6 +119,8 @@ class Stage:
 
         with self._reading() as found:
             changes, folded = self._selected(found, paths), list[str]()
+            if contents and self._held and found.review:  # First, as the reader may stop early.
+                found.review.note_shown(found.items[change] for change in changes)
             if fold:
                 changes, folded = folding.fold(changes, found, self._names(paths))
             yield from (patch.summary(change, found) for change in changes)
