@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import shutil
 import subprocess
 import time
 
@@ -13,7 +14,7 @@ from support import JAIL, eventually, git, lacking, make_repository, sh
 
 import jail
 from jail import places
-from jail.features.git.storage import recovery
+from jail.features.git.storage import recovery, vetting
 from jail.features.git.storage.barred import BarredDirectories
 from jail.linux import atomic
 from jail.plan.walk import Walk
@@ -400,3 +401,36 @@ def test_a_stopped_jail_holds_up_none_in_another_workspace(ws, tmp_path):
         script = f"{HELPERS}\nmkdir -m 311 new; plant new/.git"
         sh(script, env={"RUN": f"touch {tmp_path}/canary"}, check=True)
     assert stays_harmless(tmp_path)
+
+
+def test_a_config_that_comes_back_just_after_its_renaming_is_renamed_too(ws, tmp_path, monkeypatch):
+    def rename_and_plant_again(path, **more):
+        aside = set_aside(path, **more)
+        if aside.endswith(vetting.SET_ASIDE):  # As a command can, which runs meanwhile.
+            shutil.copy(aside, path)
+        return aside
+
+    set_aside = vetting.set_aside
+    monkeypatch.setattr(vetting, "set_aside", rename_and_plant_again)
+    sh(f"git init -q --bare new; git -C new config alias.x '!touch {tmp_path}/canary'", check=True)
+    on_host("git -C new x")
+    assert (ws / "new/config.held-by-jail2").exists() and not (tmp_path / "canary").exists()
+
+
+def test_a_pointer_that_is_swapped_just_after_jail_wrote_it_is_not_trusted(
+    ws, tmp_path, monkeypatch
+):
+    def write_and_swap(place, top):
+        names = write_pointer(place, top)
+        (ws / "new/.git").write_text("gitdir: ../planted\n")
+        (ws / "planted/HEAD").write_text("ref: refs/heads/main\n")
+        return names
+
+    make_repository(ws)
+    on_host(f"""git init -q --bare planted; cd planted; git config core.bare false
+    git config core.fsmonitor 'touch {tmp_path}/canary'; rm HEAD""")
+    write_pointer = vetting.write_pointer
+    monkeypatch.setattr(vetting, "write_pointer", write_and_swap)
+    sh("git worktree add -q new; sleep 1.5", check=True)
+    sh("true")
+    assert stays_harmless(tmp_path) and (ws / "new/.git.held-by-jail").exists()

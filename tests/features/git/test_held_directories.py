@@ -1,14 +1,17 @@
 """Hooks, and the settings of agents and editors: writes succeed, and wait for `jail apply`."""
 
+import contextlib
 import errno
 from pathlib import Path
 
 import pytest
 from staging import on_host
-from support import git, make_repository, reaching_the_host, sh, tree
+from support import git, make_repository, py, reaching_the_host, sh, tree
 
 import jail
+from jail.features.git.owner.mounting import Mounts
 from jail.features.git.storage import vetting
+from jail.features.git.storage.held import Held
 from jail.features.git.storage.trees import Trees
 
 HUSKY = """set -e; git config core.hooksPath .husky/_; mkdir -p .husky/_; rm -f .husky/_/husky.sh
@@ -424,3 +427,80 @@ def test_switching_needs_no_review_after_a_jail_has_rewritten_the_users_commit(c
     git switch -qc topic; {change}; git add -A; git commit -qm second""")
     for command in ("commit -q --amend -m reworded", "switch -q main", "switch -q topic"):
         assert sh(f"git {command}", check=True).warnings == [] and git("status", "--short") == ""
+
+
+KEEPS_WRITING = """import contextlib, os, time
+end, opened = time.monotonic() + 2, set()
+while time.monotonic() < end:
+    with contextlib.suppress(OSError):
+        os.makedirs(".zed", exist_ok=True)
+        if os.stat(".zed").st_ino not in {os.fstat(fd).st_ino for fd in opened}:
+            opened.add(os.open(".zed", os.O_RDONLY))
+    for fd in opened:
+        with contextlib.suppress(OSError):
+            os.close(os.open("tasks.json", os.O_CREAT, dir_fd=fd))
+"""
+
+
+@pytest.mark.parametrize("pauses", [True, False])
+def test_a_command_that_keeps_writing_to_a_new_one_leaves_nothing(ws, cli, monkeypatch, pauses):
+    if not pauses:
+        monkeypatch.setattr(Mounts, "paused", lambda _: contextlib.nullcontext(False))
+    py(KEEPS_WRITING, check=True)
+    assert not (ws / ".zed/tasks.json").exists()
+    assert cli("apply", "--yes", ".zed").returncode == 0 and (ws / ".zed/tasks.json").exists()
+
+
+def test_nor_does_one_in_a_jail_that_has_not_made_the_mount_point(ws, home):
+    script = "until cd .codex; do :; done 2> /dev/null; sleep 1.5; touch a; cd ..; touch .codex/b"
+    with jail.Jail("dev") as first, first.spawn(["sh", "-c", script]) as process:
+        (home / ".codex").mkdir()
+        with jail.Jail("dev", home="other"):
+            assert process.wait() == 0
+    assert not list(ws.glob(".codex/*"))
+    assert [change.path for change in jail.stages()[0].changes()] == [".codex/a", ".codex/b"]
+
+
+def test_the_users_files_survive_their_replacing_the_directory_during_a_command(ws):
+    on_host("mkdir .vscode; echo mine > .vscode/a")
+    with jail.Jail("dev") as j, j.spawn(["sleep", "30"]):
+        on_host("cp -a .vscode new; mv .vscode old; mv new .vscode")
+        assert j.run(["cat", ".vscode/a"]).stdout == b"mine\n"
+    assert (ws / ".vscode/a").read_text() == "mine\n"
+
+
+def test_an_old_file_does_not_displace_the_users_directory(ws, cli):
+    on_host("""mkdir .claude; echo old > .claude/n; git add .; git commit -qm old
+    rm .claude/n; mkdir .claude/n; echo mine > .claude/n/mine""")
+    sh("rm -r .claude/n; echo old > .claude/n", check=True)
+    assert (ws / ".claude/n/mine").read_text() == "mine\n"
+    assert cli("apply", "--yes", ".claude").returncode == 0 and (ws / ".claude/n").is_file()
+    assert cli("undo", "--yes").returncode == 0 and (ws / ".claude/n/mine").exists()
+
+
+def test_a_sparse_file_is_neither_shown_as_empty_nor_reported_as_applied(ws, cli):
+    on_host("mkdir .vscode; echo old > .vscode/a")
+    sh("truncate -s 9M .vscode/a", check=True)
+    assert "Cannot show .vscode/a" in cli("diff").stdout
+    assert cli("apply", "--yes", ".vscode").returncode == 1
+
+
+@pytest.mark.parametrize("profile", ["dev", "agent"])
+def test_an_applied_setting_that_no_jail_gets_stops_waiting(cli, profile):
+    sh("git config core.pager mine", profile, check=True)
+    assert cli("apply", "--yes", ".git/config").returncode == 0
+    assert git("config", "core.pager") == "mine\n" and jail.stages() == []
+
+
+def test_a_diff_that_breaks_off_has_shown_nothing(ws, monkeypatch):
+    def changing(*_):
+        raise jail.StageError("a command is changing it")
+
+    on_host("mkdir .vscode")
+    sh("echo new > .vscode/a", check=True)
+    (held,) = jail.stages()
+    with monkeypatch.context() as patch, pytest.raises(jail.StageError):
+        patch.setattr(Held, "contents", changing)
+        held.diff()
+    assert held.apply([".vscode"]).applied == []
+    assert "+new" in held.diff() and held.apply([".vscode"]).left == []

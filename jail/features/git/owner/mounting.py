@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from jail.errors import SetupError
 from jail.features.git.messages import (
+    CommandsPaused,
     MakeMounts,
     Mount,
     MountsFailed,
@@ -58,15 +59,15 @@ class Mounts:
         self.has_missed = any(each.kind != "borrow" for each in missed)
 
     @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """So that no system call sees half of a change of mounts. No protection rests on it."""
+    def paused(self) -> Iterator[bool]:
+        """So that no command sees half of a change of mounts. It yields whether that has worked."""
         if self._launcher.is_empty:
-            yield
+            yield True
             return
         with self._launcher.ask_helper("git.server.GitHelper", PauseCommands()) as helper:
-            helper.readable(_PATIENCE)
+            answer = helper.receive()[0] if helper.readable(_PATIENCE) else None
             try:
-                yield
+                yield isinstance(answer, CommandsPaused)
             finally:
                 helper.offer(ResumeCommands())
 

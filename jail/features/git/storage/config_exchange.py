@@ -181,12 +181,16 @@ class Config:
                 self._git("config", "--local", "--add", "--", key, value)
             self.sent.append(key)
             self._added.add(key)
+            if values and not settings.for_a_jail([(key, values[0])], are_local=True):
+                # No later reading of the host's settings will have it.
+                self._remember(applied=self.facts.get("applied", {}) | {key: values})
 
     @property
     def waiting(self) -> Changes:
         """What the jail has set, and the host has not got."""
         changes: Changes = self.facts.get("dropped", {}) | self.facts.get("waiting", {})
-        return changes
+        applied = self.facts.get("applied", {}).items()
+        return {key: values for key, values in changes.items() if (key, values) not in applied}
 
     def reset(self, *, keep_for_review: bool) -> None:
         """The next jail has the host's settings."""

@@ -92,8 +92,9 @@ class Held:
         hosts = past.get("hosts", [])
         hosts = list(dict.fromkeys([*map(" ".join, merge.host.items()), *hosts]))
         waiting, is_written = [], bool(merge.inward)
-        for path in merge.waiting:
+        for path in sorted(merge.waiting, key=lambda path: path in listed[1]):  # Deletions first.
             is_alone = merge.host.get(path) == past.get("host", {}).get(path)
+            is_alone = is_alone and not self._would_displace(path)
             file = _read(self.copy, path, listed[1][path]) if path in listed[1] else None
             mode, content, version = file or (0, None, None)
             was_hosts = f"{path} {version}" in hosts
@@ -112,10 +113,20 @@ class Held:
         setup.save(self._record, facts | {"hosts": kept, "mark": None if is_written else now})
         return [f"{self.host.top}/{path}" for path in waiting if path not in past.get("told", ())]
 
+    def _would_displace(self, path: str) -> bool:
+        """Whether a file there would take the place of other files of the host's."""
+        below = (each for each, found in self.host.walk(path) if not stat.S_ISDIR(found.st_mode))
+        above = (self.host.kind(each) for each in ancestors(path))
+        return any(each != path for each in below) or not {*above} <= {None, "directory"}
+
+    def forget(self) -> None:
+        """Nothing that the host's directory has had so far counts as the user's any more."""
+        setup.save(self._record, {})
+
     def waiting(self) -> Iterator[Waiting]:
         past, listed = setup.load(self._record), [self._files(self.host), self._files(self.copy)]
         merge = self._merge(past, listed)
-        for path in (path for path in merge.waiting if not _is_sample(path)):
+        for path in sorted(path for path in merge.waiting if not _is_sample(path)):
             is_conflict = merge.host.get(path) != past.get("host", {}).get(path)
             yield Waiting(path, listed[1].get(path), merge.jail.get(path), is_conflict)
 
@@ -125,7 +136,12 @@ class Held:
         return old.content if old else None, new.content if new else None
 
     def send(self, change: Waiting) -> None:
-        _write(self.host, change.path, self._as_listed(change))
+        file = self._as_listed(change)
+        if file and file.content is None:
+            raise StageError("it is sparse, too large or unreadable")
+        if self._would_displace(change.path):
+            raise StageError("it would replace other files of yours; apply their deletion too")
+        _write(self.host, change.path, file)
 
     def _as_listed(self, change: Waiting) -> File | None:
         file = _read(self.copy, change.path, change.found) if change.found else None

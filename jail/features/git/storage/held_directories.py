@@ -11,6 +11,7 @@ from jail.features.git.storage import setup, vetted, vetting, writers
 from jail.features.git.storage.held import Held, Reviewer
 from jail.features.git.storage.layout import HOST
 from jail.features.git.storage.setup import Setup
+from jail.features.git.storage.survey import Paused
 from jail.features.git.storage.writers import Suspects
 from jail.linux.tree import Tree
 from jail.plan.rules import within
@@ -27,19 +28,27 @@ class HeldDirectories:
     """`mount_now` gives the jail all that `mounts` lists."""
 
     def __init__(
-        self, given: Setup, tell: Callable[[str], None], mount_now: Callable[[], None]
+        self,
+        given: Setup,
+        tell: Callable[[str], None],
+        mount_now: Callable[[], None],
+        paused: Paused,
     ) -> None:
+        self._paused = paused
         self._setup, self._tell, self._mount_now = given, tell, mount_now
         self._record = vetted.Record(given.state_dir)
         self.present: dict[str, Held] = {}
         self._taken_in: set[str] = set()  # Since the last `sync`. They may have been the user's.
+        self._seen: dict[str, str | None] = {}  # The identity of each at the last `sync`.
+        self._exposed: set[str] = set()  # A command may have opened these before their mounts.
         self._unusable: set[str] = set()  # The jail has these read-only, as it can have no copy.
 
     def accept(self, paths: list[str]) -> None:
         """The user's settings have just named these, so they are taken as they are."""
         self._setup.held.extend(paths)
         for path in paths:
-            self._record.add(path, vetted.identity(path))
+            self._seen[path] = vetted.identity(path)
+            self._record.add(path, self._seen[path])
 
     def about_to_take_in(self, paths: list[str], suspects: Suspects) -> set[str]:
         """Those of `paths` that the next `sync` will move from the host into a copy."""
@@ -54,13 +63,18 @@ class HeldDirectories:
     def _is_new(self, path: str) -> bool:
         return vetted.identity(path) is not None and not self._record.has(path)
 
-    def sync(self, suspects: Suspects, needs_no_review: Reviewer, also: object) -> list[str]:
-        """Returns the paths that have begun to wait."""
+    def sync(
+        self, suspects: Suspects, needs_no_review: Reviewer, also: object, *, is_quiet: bool
+    ) -> list[str]:
+        """Returns the paths that have begun to wait. A quiet jail has no process."""
         waiting = []
         for path in self._setup.held:
             try:
                 if held := self._find(path, suspects):
                     self.present[path] = held
+                    if is_quiet and path in self._exposed:
+                        self._take_in_again(held, path)
+                        self._exposed.discard(path)
                     waiting += held.sync(needs_no_review, also)
                     if path in self._taken_in and held.has_waiting:
                         self._tell(
@@ -85,18 +99,41 @@ class HeldDirectories:
         return Held(Tree(parent, given.owner), Tree(copy, given.owner), name, record, left_out)
 
     def _find(self, path: str, suspects: Suspects) -> Held | None:
-        """A directory that has come while a command ran may be the command's, so it is moved in."""
+        """While the host's directory has no mount on it, a command must not be able to enter it."""
         held, found = self._held(path), vetted.identity(path)
-        is_new = found and self._record.get(path).get("identity") != found
         if found is None and os.path.exists(f"{held.copy.top}/{held.name}"):
             held.sync()  # The host has removed it, and a command may be about to make it again.
+        is_needed = found is None and (path in self._setup.mount_points or any(held.waiting()))
+        is_changing = is_needed or (found is not None and found != self._seen.get(path))
+        if not is_changing:
+            return self._with_copy(held, path) if found else None
+        if not any(each.is_own for each in writers.of(suspects(), path)):
+            return self._settle(held, path, suspects, is_needed)
+        with self._paused() as is_paused:
+            was_open = self._record.has(path)  # Another jail has made it, or taken it in.
+            if settled := self._settle(held, path, suspects, is_needed):
+                self.present[path] = held
+                self._mount_now()
+                if was_open or not is_paused:
+                    self._take_in_again(held, path)
+                    self._exposed.add(path)
+        return settled
+
+    def _settle(self, held: Held, path: str, suspects: Suspects, is_needed: bool) -> Held | None:
+        """A directory that has come while a command ran may be the command's, so it is moved in."""
+        found = vetted.identity(path)
+        is_new = found and self._record.get(path).get("identity") != found
         if is_new and writers.of(suspects(), path):
             with vetting.made_writable(held.host.top):
-                self._take_in(held, path)
-        elif found is None and (path in self._setup.mount_points or any(held.waiting())):
-            self._make_mount_point(path)
+                found = self._take_in(held, path)
+        elif found is None and is_needed:
+            found = self._make_mount_point(path)
         elif is_new:
             self._record.add(path, found)
+        self._seen[path] = found
+        return self._with_copy(held, path) if found else None
+
+    def _with_copy(self, held: Held, path: str) -> Held | None:
         if HOST.kind(path) != "directory":
             return None
         held.copy.make_directory(held.name)
@@ -104,32 +141,50 @@ class HeldDirectories:
             held.copy.make_directory(f"{held.name}/{KEEP}")
         return held
 
-    def _make_mount_point(self, path: str) -> None:
+    def _make_mount_point(self, path: str) -> str | None:
         Tree("", self._setup.owner).make_directory(path)
-        self._record.add(path, vetted.identity(path), is_jails=True)
+        found = vetted.identity(path) if HOST.kind(path) == "directory" else None
+        self._record.add(path, found, is_jails=True)
+        return found
 
-    def _take_in(self, held: Held, path: str) -> None:
+    def _take_in(self, held: Held, path: str) -> str | None:
+        """Returns the identity of the mount point that takes its place."""
         aside = vetting.set_aside(path)
         if HOST.kind(aside) != "directory":
             self._tell(
                 f"programs on the host would obey {path}, which a command may have made; it is "
                 f"now {aside}"
             )
-            return
-        self._taken_in.add(path)
+            return None
         work_trees, moved_along = _work_trees_in(path), f"{aside}/{os.path.basename(WORK_TREES)}"
         vetting.open_directories(aside, [moved_along] if work_trees else [])
-        self._make_mount_point(path)
+        held.sync()  # Or a file that the old directory had too would pass for deleted.
+        found = self._make_mount_point(path)
         if work_trees and HOST.kind(moved_along) == "directory":
             with vetting.made_writable(moved_along):
                 HOST.rename(moved_along, work_trees)
-        held.copy.make_directory(held.name)
-        self.present[path] = held
-        self._mount_now()
-        for name in HOST.names(aside):
-            held.copy.remove(f"{held.name}/{name}")
-            HOST.copy(f"{aside}/{name}", held.copy, f"{held.name}/{name}")
+        self._move_into_copy(held, path, aside, HOST.names(aside))
         HOST.remove(aside)
+        return found
+
+    def _take_in_again(self, held: Held, path: str) -> None:
+        """All that the host's directory has, since a command could write there."""
+        work_trees = _work_trees_in(path)
+        vetting.open_directories(path, [work_trees])
+        if names := [name for name in HOST.names(path) if f"{path}/{name}" != work_trees]:
+            held.forget()
+            self._move_into_copy(held, path, path, names)
+
+    def _move_into_copy(self, held: Held, path: str, source: str, names: list[str]) -> None:
+        self._taken_in.add(path)
+        held.copy.make_directory(held.name)
+        for name in names:
+            for each, found in Tree(source).walk(name):
+                target = f"{held.name}/{each}"
+                if not stat.S_ISDIR(found.st_mode) or held.copy.kind(target) != "directory":
+                    held.copy.remove(target)
+            HOST.copy(f"{source}/{name}", held.copy, f"{held.name}/{name}")
+            HOST.remove(f"{source}/{name}")
 
     def remove_mount_points(self) -> None:
         """Call once no jail has the workspace. Only an empty directory goes."""

@@ -11,7 +11,7 @@ from jail.errors import JailError, StageError
 from jail.features.git.storage import commits, layout, recovery, refs, repair, setup
 from jail.features.git.storage.checkout import HOST_SIDE, JAIL_SIDE, Checkout
 from jail.features.git.storage.commits import Wanted
-from jail.features.git.storage.held import Held
+from jail.features.git.storage.held import Held, Waiting
 from jail.features.git.storage.layout import HOST, Place
 from jail.features.git.storage.merging import Ways
 from jail.features.git.storage.private import PrivateRepository
@@ -109,7 +109,7 @@ class Review:
                 version=change.version,
                 is_conflict=change.is_conflict,
                 file=f"{held.host.top}/{path}",
-                contents=partial(held.contents, change),
+                contents=partial(self._contents, held, change),
             )
 
     def _settings(self, repository: PrivateRepository) -> Iterator[Item]:
@@ -222,6 +222,13 @@ class Review:
             self._shown() | {item.path: item.version for item in items if item.is_held}
         )
 
+    def _contents(self, held: Held, change: Waiting) -> tuple[bytes | None, bytes | None]:
+        try:
+            return held.contents(change)
+        except StageError:  # The diff ends here, so it has not shown all that was noted.
+            self._save_shown(dict.fromkeys(self._shown(), "not shown"))
+            raise
+
     def _shown(self) -> dict[str, str | None]:
         """The version of each held item that a diff has shown, until it is applied or discarded."""
         return dict(setup.load(f"{self._setup.store}/records/shown.json").get("versions", {}))
@@ -246,7 +253,7 @@ class Review:
         """Returns why, by path, for those that have not crossed."""
         trees, failed, shown = self._trees, {}, self._shown()
         with trees.turn():
-            for item in items:
+            for item in sorted(items, key=lambda item: item.action != "deleted"):
                 try:
                     if shown and item.is_held and (item.path, item.version) not in shown.items():
                         raise JailError("`jail diff` has not shown it as it is now; look again")

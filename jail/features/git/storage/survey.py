@@ -16,7 +16,8 @@ from jail.linux.tree import Tree
 from jail.plan import untrusted, walk
 from jail.plan.rules import within
 
-Paused = Callable[[], AbstractContextManager[None]]  # Within it, the jail's commands stand still.
+# Within it the jail's commands stand still, unless it gives False.
+Paused = Callable[[], AbstractContextManager[bool]]
 
 _GRACE = 0.3  # Seconds in which a script can still remove a repository that it needed briefly.
 
@@ -38,7 +39,8 @@ class Survey:
         self.repositories: dict[str, PrivateRepository] = {}  # By common directory.
         self.unsettled: set[str] = set()  # The `.git` directories to look at again.
         self.incomplete: set[str] = set()  # The user's that are no repository, or not yet.
-        self._seen: dict[str, object] = {}
+        self._seen: dict[str, object] = {}  # The identity of each, as it was when it was vetted.
+        self._pointers: dict[str, object] = {}  # The path in each that a command could change.
         self._exposed: set[str] = set()
         self._due: dict[str, float] = {}  # When the grace of each new `.git` ends.
         self._in_grace: set[str] = set()  # The new `.git`s that this update left to their grace.
@@ -56,7 +58,10 @@ class Survey:
         self._follow_moves(work_trees)
         for top in work_trees:  # Parents first, so a submodule finds its repository.
             now = vetted.identity(dot_git := f"{top}/.git")
-            if now and now != self._seen.get(dot_git) and self._setup.may_write(dot_git):
+            is_as_seen = now == self._seen.get(dot_git) and vetted.points_to(
+                dot_git, self._pointers.get(dot_git)
+            )
+            if now and not is_as_seen and self._setup.may_write(dot_git):
                 self.git_dirs.pop(top, None)
                 self._vet(top, now, writers.of(suspects(), dot_git), is_quiet)
         self._gather()
@@ -152,7 +157,8 @@ class Survey:
     def _vet(self, top: str, now: str, suspects: list[Writer], is_quiet: bool) -> None:
         dot_git, is_own = f"{top}/.git", any(each.is_own for each in suspects)
         known = self.record.get(dot_git)
-        if known.get("identity") == now:
+        self._seen.pop(dot_git, None)
+        if known.get("identity") == now and vetted.points_to(dot_git, known.get("names")):
             if is_own and known.get("is_jails"):  # Another jail has made it afresh.
                 self._exposed.add(dot_git)
         elif not suspects and known.get("suspect") != now:
@@ -172,8 +178,17 @@ class Survey:
                 return
             if not is_quiet or self._has_company:
                 self._exposed.add(dot_git)
-        self._seen[dot_git] = vetted.identity(dot_git)
-        if git_dir := layout.git_dir_of(top):
+        self._take_as_vetted(top)
+
+    def _take_as_vetted(self, top: str) -> None:
+        """By the record, since a command may have changed it again."""
+        known, git_dir = self.record.get(dot_git := f"{top}/.git"), layout.git_dir_of(top)
+        if git_dir and git_dir != known.get("git_dir", git_dir):
+            self.record.add(dot_git, None)
+            self.unsettled.add(dot_git)
+            return
+        self._seen[dot_git], self._pointers[dot_git] = known.get("identity"), known.get("names")
+        if git_dir:
             self.git_dirs[top] = git_dir
         elif HOST.kind(dot_git) == "directory":
             del self._seen[dot_git]
@@ -244,10 +259,12 @@ class Survey:
         place = Place(self._setup, dot_git, dot_git)
 
         def note(fresh: str) -> None:
-            obeyed = vetting.bare_identity(fresh)
-            self.record.add(dot_git, vetted.identity(fresh), is_jails=True, obeyed=obeyed)
+            """Its hooks are from the user's template, unless a command could reach it meanwhile."""
+            obeyed = vetting.bare_identity(fresh) if is_paused and not self._has_company else None
+            facts = {"is_jails": True, "obeyed": obeyed, "git_dir": dot_git}
+            self.record.add(dot_git, vetted.identity(fresh), **facts)
 
-        with self._paused(), vetting.made_writable(top):
+        with self._paused() as is_paused, vetting.made_writable(top):
             if not made.stat("HEAD"):  # A command has just removed it.
                 self.unsettled.add(dot_git)
                 return False
@@ -265,7 +282,7 @@ class Survey:
     def _remake_linked(
         self, top: str, source: str, named: str, since_ns: int, is_quiet: bool
     ) -> bool:
-        given, dot_git = self._setup, f"{top}/.git"
+        given, dot_git, as_written = self._setup, f"{top}/.git", named
         if within(named, given.workspace_in_jail):
             named = given.workspace + named.removeprefix(given.workspace_in_jail)
         git_dir = os.path.normpath(os.path.join(top, named))
@@ -283,7 +300,8 @@ class Survey:
             is_users = back and back.st_ctime_ns >= since_ns and not given.may_write(git_dir)
             if not is_users or vetting.work_tree_named_by(given, git_dir) != top:
                 raise JailError(f"it names {git_dir}")
-            self.record.add(dot_git, vetted.identity(dot_git))
+            facts = {"names": as_written, "git_dir": os.path.realpath(git_dir)}
+            self.record.add(dot_git, vetted.identity(dot_git), **facts)
             return True
         place = self.repositories[outer].place._replace(path=git_dir)
         is_jails = not HOST.stat(git_dir) or bool(
@@ -301,8 +319,8 @@ class Survey:
             if not is_free or git_dir in self.git_dirs.values():
                 raise JailError(f"it names {git_dir}, which belongs to another work tree")
             vetting.move_work_tree(place, top)
-        vetting.write_pointer(place, top)
-        self.record.add(dot_git, vetted.identity(dot_git), is_jails=is_jails)
+        facts = {"names": vetting.write_pointer(place, top), "git_dir": git_dir}
+        self.record.add(dot_git, vetted.identity(dot_git), is_jails=is_jails, **facts)
         return True
 
     def _make_linked(self, place: Place, outer: str, top: str, is_quiet: bool) -> bool:
@@ -343,11 +361,13 @@ class Survey:
             )
 
     def _vet_bare(self, path: str, suspects: Suspects) -> None:
+        """What a command may still be changing goes on no record, so each look checks it."""
         if (now := vetting.bare_identity(path)) == self._seen.get(path):
             return
         known = self.record.get(path).get("identity")
         if now != known:
             if writers.of(suspects(), path):
                 self._disarm(path, known)
-            self.record.add(path, now := vetting.bare_identity(path))
+                return
+            self.record.add(path, now)
         self._seen[path] = now

@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import functools
 import os
 import time
 from collections.abc import Callable, Collection, Container, Iterator
@@ -53,7 +52,7 @@ class Trees:
         ways: Ways,
         tell: Callable[[str], None],
         mount: Callable[[dict[Mount, object]], None] | None = None,
-        paused: Paused = contextlib.nullcontext,
+        paused: Paused = lambda: contextlib.nullcontext(True),
     ) -> None:
         self.setup, self.ways, self._tell, self._mount = given, ways, tell, mount
         self.own: Writer | None = None  # While this jail's commands may have written unseen.
@@ -68,7 +67,7 @@ class Trees:
         self.while_opened_up: Callable[[], None] = lambda: None
         self._paused = paused
         self.survey = Survey(given, tell, self._make, self._cover_fresh, self._mount_now, paused)
-        self.held = HeldDirectories(given, tell, self._mount_now)
+        self.held = HeldDirectories(given, tell, self._mount_now, paused)
         self._submodules = Submodules(given, self.survey, self._mount_now, paused)
         self._links = Links(given, self.walk, tell)
         self._long_paths = LongPaths(given, self.walk, tell)
@@ -153,7 +152,7 @@ class Trees:
         is_quiet: bool,
         barred: BarredDirectories,
     ) -> None:
-        is_live, suspects = not self.setup.is_staged, functools.cache(self._suspects)
+        is_live, suspects = not self.setup.is_staged, self._suspects
         if is_between_commands and is_live:
             has_moved = self._remove_emptied_clones()
             if (is_quiet and self._submodules.hand_over()) or has_moved:
@@ -173,7 +172,7 @@ class Trees:
                     self.sync(each, self.ways, is_between_commands)  # Another git overtook it.
         if is_live:
             heads = [checkout.host_refs for checkout in self.checkouts]
-            self.waiting += self.held.sync(suspects, self._is_history, heads)
+            self.waiting += self.held.sync(suspects, self._is_history, heads, is_quiet=is_quiet)
         if to_take_in:  # Any that could not be taken in is still on the host.
             barred.search_again()
             self._vet(suspects, is_quiet, barred, but_for=())

@@ -3,7 +3,7 @@
 import contextlib
 import os
 
-from jail.features.git.storage import setup
+from jail.features.git.storage import layout, setup
 from jail.linux import inodes
 
 
@@ -16,6 +16,11 @@ def identity(path: str) -> str | None:
     return None
 
 
+def points_to(dot_git: str, names: object) -> bool:
+    """True also if `names` is None."""
+    return names is None or layout.pointer(dot_git, b"gitdir: ") == names
+
+
 class Record:
     """STATE/repositories/vetted/ has a file for each."""
 
@@ -26,12 +31,17 @@ class Record:
         return setup.load(f"{self._top}/{setup.name_for(path)}")
 
     def has(self, path: str) -> bool:
-        return self.get(path).get("identity", "") == identity(path)
+        facts = self.get(path)
+        return facts.get("identity", "") == identity(path) and points_to(path, facts.get("names"))
 
     def is_made_by_jail(self, path: str) -> bool:
         return bool(self.get(path).get("is_jails")) and self.has(path)
 
     def add(self, path: str, found: object, **more: object) -> None:
-        """`is_jails` says that a jail made it, and `suspect` is an identity that is not vetted."""
+        """`is_jails` says that a jail made it, and `suspect` is an identity that is not vetted.
+
+        A command may change a `.git` while it is checked, so `names` and `git_dir` say what the
+        check saw: the path in a pointer, and the directory that the `.git` leads to.
+        """
         facts = {"path": path, "identity": found, **more}
         setup.save(f"{self._top}/{setup.name_for(path)}", facts)

@@ -42,7 +42,7 @@ def made_writable(*directories: str) -> Iterator[None]:
         yield
 
 
-def open_directories(top: str, left_out: Container[str] = ()) -> None:
+def open_directories(top: str, left_out: Container[str | None] = ()) -> None:
     """Give the user every right in a tree that a command made, and that jail is to take over."""
     pending = [top]
     while pending:
@@ -261,10 +261,11 @@ def move_work_tree(place: Place, work_tree: str) -> None:
     )
 
 
-def write_pointer(place: Place, work_tree: str) -> None:
-    """A new file, which no command has open. Relative, it holds wherever the workspace is."""
-    text = f"gitdir: {os.path.relpath(place.path, work_tree)}\n"
-    Tree(work_tree, place.setup.owner).write(".git", os.fsencode(text))
+def write_pointer(place: Place, work_tree: str) -> str:
+    """Returns the path in it. That is relative, so it holds wherever the workspace is."""
+    names = os.path.relpath(place.path, work_tree)
+    Tree(work_tree, place.setup.owner).write(".git", os.fsencode(f"gitdir: {names}\n"))
+    return names
 
 
 def work_tree_named_by(given: Setup, git_dir: str) -> str | None:

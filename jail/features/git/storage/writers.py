@@ -42,7 +42,8 @@ class Writer(NamedTuple):
         return self.file != self.jails_file
 
 
-Suspects = Callable[[], list[Writer]]  # Asked only when something new has come.
+# Ask it after each new thing has been seen: an earlier answer lacks a jail that has begun since.
+Suspects = Callable[[], list[Writer]]
 
 
 def directory(state_dir: str) -> str:

@@ -93,7 +93,10 @@ def of_item(change: Change, item: Item, wanted: Wanted) -> Iterator[str]:
             yield printable(f"Cannot show it: {error}")
     elif item.contents and change.kind == "file" and change.action != "deleted":
         old, new = item.contents()
-        yield from _compared(change, old or b"", new or b"")
+        if new is None:
+            yield printable(f"Cannot show {change.path}: it is sparse, too large or unreadable")
+        else:
+            yield from _compared(change, old or b"", new)
 
 
 def _content(tree: Tree, path: str) -> bytes:
