@@ -12,6 +12,7 @@ import jail
 from jail.features.git.owner.mounting import Mounts
 from jail.features.git.storage import vetting
 from jail.features.git.storage.held import Held
+from jail.features.git.storage.held_directories import HeldDirectories
 from jail.features.git.storage.trees import Trees
 
 HUSKY = """set -e; git config core.hooksPath .husky/_; mkdir -p .husky/_; rm -f .husky/_/husky.sh
@@ -504,3 +505,18 @@ def test_a_diff_that_breaks_off_has_shown_nothing(ws, monkeypatch):
         held.diff()
     assert held.apply([".vscode"]).applied == []
     assert "+new" in held.diff() and held.apply([".vscode"]).left == []
+
+
+@pytest.mark.parametrize("failing", [(Trees, "_look"), (HeldDirectories, "_take_in_again")])
+def test_a_new_one_that_cannot_be_taken_in_is_renamed(ws, monkeypatch, failing):
+    def no_room(*arguments):
+        if list(ws.glob(".zed*")):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        working(*arguments)
+
+    working = getattr(*failing)
+    monkeypatch.setattr(*failing, no_room)
+    monkeypatch.setattr(Mounts, "paused", lambda _: contextlib.nullcontext(False))
+    with contextlib.suppress(jail.JailError):
+        py(KEEPS_WRITING)
+    assert not (ws / ".zed/tasks.json").exists() and (ws / ".zed.held-by-jail").is_dir()

@@ -88,7 +88,27 @@ class HeldDirectories:
                 self.present.pop(path, None)
                 self._unusable.add(path)
                 self._tell(f"{path} is read-only in the jail: {error}")
+                if is_quiet:
+                    self._set_aside_if_unvetted(path, suspects)
         return waiting
+
+    def set_aside_unvetted(self, suspects: Suspects) -> None:
+        """In place of a `sync` that has not come about."""
+        for path in self._setup.held:
+            self._set_aside_if_unvetted(path, suspects)
+
+    def _set_aside_if_unvetted(self, path: str, suspects: Suspects) -> None:
+        is_exposed = path in self._exposed and HOST.stat(path)
+        if is_exposed or (self._is_new(path) and writers.of(suspects(), path)):
+            with contextlib.suppress(JailError, OSError):  # The others still need their turn.
+                self._tell_of(path, vetting.set_aside(path))
+                self._exposed.discard(path)
+
+    def _tell_of(self, path: str, aside: str) -> None:
+        self._tell(
+            f"programs on the host would obey {path}, which a command may have made; it is "
+            f"now {aside}"
+        )
 
     def _held(self, path: str) -> Held:
         given, (parent, name) = self._setup, os.path.split(path)
@@ -110,13 +130,14 @@ class HeldDirectories:
         if not any(each.is_own for each in writers.of(suspects(), path)):
             return self._settle(held, path, suspects, is_needed)
         with self._paused() as is_paused:
-            was_open = self._record.has(path)  # Another jail has made it, or taken it in.
+            if self._record.has(path) or not is_paused:  # Another jail may have made it.
+                self._exposed.add(path)
             if settled := self._settle(held, path, suspects, is_needed):
                 self.present[path] = held
                 self._mount_now()
-                if was_open or not is_paused:
-                    self._take_in_again(held, path)
-                    self._exposed.add(path)
+                if path in self._exposed:
+                    with contextlib.suppress(OSError):  # It is done again once the jail is quiet.
+                        self._take_in_again(held, path)
         return settled
 
     def _settle(self, held: Held, path: str, suspects: Suspects, is_needed: bool) -> Held | None:
@@ -151,10 +172,7 @@ class HeldDirectories:
         """Returns the identity of the mount point that takes its place."""
         aside = vetting.set_aside(path)
         if HOST.kind(aside) != "directory":
-            self._tell(
-                f"programs on the host would obey {path}, which a command may have made; it is "
-                f"now {aside}"
-            )
+            self._tell_of(path, aside)
             return None
         work_trees, moved_along = _work_trees_in(path), f"{aside}/{os.path.basename(WORK_TREES)}"
         vetting.open_directories(aside, [moved_along] if work_trees else [])

@@ -214,6 +214,7 @@ class Trees:
                 has_renamed = self.survey.set_aside_unvetted(found.work_trees, found.bare, suspects)
                 has_renamed |= self._long_paths.shorten(suspects)
             self._links.check(suspects)
+            self.held.set_aside_unvetted(suspects)
 
     def _suspects(self) -> list[Writer]:
         found = writers.near(self.setup.state_dir, self.setup.trees)
