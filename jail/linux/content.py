@@ -26,10 +26,17 @@ def chunks(fd: int, length: int = CHUNK) -> Iterator[tuple[int, bytes]]:
         at = max(end, at + _BLOCK)
 
 
+def is_sparse(fd: int) -> bool:
+    size = os.fstat(fd).st_size
+    first_hole = os.lseek(fd, 0, os.SEEK_HOLE) if size else 0
+    os.lseek(fd, 0, os.SEEK_SET)
+    return first_hole < size
+
+
 def whole(fd: int, limit: int) -> bytes | None:
     """None if the file is longer than `limit`, or has a hole."""
     size = os.fstat(fd).st_size
-    if size > limit or (size and os.lseek(fd, 0, os.SEEK_HOLE) < size):
+    if size > limit or is_sparse(fd):
         return None
     return os.pread(fd, size, 0)
 

@@ -3,11 +3,10 @@
 import contextlib
 import errno
 import fcntl
-import os
-import re
 import struct
 from typing import NamedTuple
 
+from jail.linux import kernel
 from jail.linux.libc import address_of, syscall
 
 NEW_LISTENER = 1 << 3
@@ -48,7 +47,7 @@ def listen(program: bytes) -> int:
 
 def outlasts_a_stop() -> bool:
     """Whether a call that waits for its answer is left to wait when its process is stopped."""
-    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (5, 19)
+    return kernel.is_at_least(5, 19)
 
 
 def receive(listener: int) -> Notification | None:

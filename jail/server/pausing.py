@@ -6,12 +6,14 @@ stop ends only when the tracer lets go, and the kernel lets go for a helper that
 
 import contextlib
 import os
+import re
 import signal
+import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from jail.errors import JailError
-from jail.linux import mappings, proc, ptrace
+from jail.linux import kernel, mappings, proc, ptrace
 from jail.linux.calls import memfd_create
 
 _PATIENCE = 10.0
@@ -32,12 +34,19 @@ def _is_at_rest(task: str) -> bool:
     return state in b"tTZX" or (state == b"D" and proc.read(task, "wchan") in _IN_VFORK)
 
 
+def _may_carry_descriptors(task: str, fd: int) -> bool:
+    """For a socket. Before Linux 6.1, the count leaves out connections that await `accept`."""
+    count = rb"[1-9]" if kernel.is_at_least(6, 1) else rb"\d"
+    return bool(re.search(rb"scm_fds: " + count, proc.read(task, f"fdinfo/{fd}")))
+
+
 class Pause:
     def __init__(self, init: int) -> None:
         self._init, self._namespace = init, os.readlink(f"/proc/{init}/ns/pid")
         self._proc = f"/proc/{init}/root/proc"
         self._seized: set[int] = set()
         self._signalled: set[int] = set()
+        self._is_loose = False  # Whether something other than `end` could let a command go on.
 
     def _commands(self) -> list[int]:
         """By their pids in the jail."""
@@ -82,10 +91,31 @@ class Pause:
         except ProcessLookupError:
             return
         except OSError:  # It has a tracer already, or the host allows none.
-            if proc.state(f"/proc/{pid}/task/{tid}") not in b"tTZX":
+            state = proc.state(f"/proc/{pid}/task/{tid}")
+            self._is_loose |= state not in b"ZX"
+            if state not in b"tTZX":
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGSTOP)
                     self._signalled.add(pid)
+
+    def may_have_open(self, inodes: Container[int], patience: float) -> bool:
+        """Whether a command has one of these open or as its directory. True if it is not known."""
+        deadline = time.monotonic() + patience
+        if self._is_loose:
+            return True
+        for task in self._tasks():
+            try:
+                if any(os.stat(f"{task}/{name}").st_ino in inodes for name in ("cwd", "root")):
+                    return True
+                for fd in _numbers(f"{task}/fd"):
+                    found = os.stat(f"{task}/fd/{fd}")
+                    is_carrier = stat.S_ISSOCK(found.st_mode) and _may_carry_descriptors(task, fd)
+                    if found.st_ino in inodes or is_carrier or time.monotonic() > deadline:
+                        return True
+            except OSError:
+                if proc.state(task) not in b"ZX":
+                    return True
+        return False
 
     def has_shared_mappings(self) -> bool:
         """Whether a command can write to a file on disk without changing the file's times."""

@@ -420,11 +420,10 @@ def test_a_config_that_comes_back_just_after_its_renaming_is_renamed_too(ws, tmp
 def test_a_pointer_that_is_swapped_just_after_jail_wrote_it_is_not_trusted(
     ws, tmp_path, monkeypatch
 ):
-    def write_and_swap(place, top):
-        names = write_pointer(place, top)
+    def write_and_swap(*arguments):
+        write_pointer(*arguments)
         (ws / "new/.git").write_text("gitdir: ../planted\n")
         (ws / "planted/HEAD").write_text("ref: refs/heads/main\n")
-        return names
 
     make_repository(ws)
     on_host(f"""git init -q --bare planted; cd planted; git config core.bare false

@@ -33,6 +33,16 @@ class CommandsPaused(Message):
     pass
 
 
+class AskIfOpen(Message):
+    """During a pause. Answered by `OpenOrNot`."""
+
+    inodes: list[int]
+
+
+class OpenOrNot(Message):
+    may_be_open: bool
+
+
 class ResumeCommands(Message):
     pass
 

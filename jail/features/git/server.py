@@ -5,11 +5,13 @@ import os
 
 from jail.errors import JailError
 from jail.features.git.messages import (
+    AskIfOpen,
     CommandsPaused,
     MakeMounts,
     Mount,
     MountsFailed,
     MountsMade,
+    OpenOrNot,
     PauseCommands,
 )
 from jail.launcher.setup import tree
@@ -71,7 +73,9 @@ def _pause(owner: Channel, init: int, pidfd: int) -> None:
         try:
             pause.begin(_TIME_TO_PAUSE)
             owner.offer(CommandsPaused())
-            owner.receive()
+            while isinstance(asked := owner.receive()[0], AskIfOpen):
+                pause.begin(_TIME_TO_PAUSE)
+                owner.offer(OpenOrNot(pause.may_have_open(set(asked.inodes), _TIME_TO_PAUSE)))
         finally:
             pause.end()
 

@@ -1,18 +1,16 @@
 """Hooks, and the settings of agents and editors: writes succeed, and wait for `jail apply`."""
 
-import contextlib
 import errno
+import os
 from pathlib import Path
 
 import pytest
 from staging import on_host
-from support import git, make_repository, py, reaching_the_host, sh, tree
+from support import git, make_repository, reaching_the_host, sh, tree
 
 import jail
-from jail.features.git.owner.mounting import Mounts
 from jail.features.git.storage import vetting
 from jail.features.git.storage.held import Held
-from jail.features.git.storage.held_directories import HeldDirectories
 from jail.features.git.storage.trees import Trees
 
 HUSKY = """set -e; git config core.hooksPath .husky/_; mkdir -p .husky/_; rm -f .husky/_/husky.sh
@@ -430,46 +428,6 @@ def test_switching_needs_no_review_after_a_jail_has_rewritten_the_users_commit(c
         assert sh(f"git {command}", check=True).warnings == [] and git("status", "--short") == ""
 
 
-KEEPS_WRITING = """import contextlib, os, time
-end, opened = time.monotonic() + 2, set()
-while time.monotonic() < end:
-    with contextlib.suppress(OSError):
-        os.makedirs(".zed", exist_ok=True)
-        if os.stat(".zed").st_ino not in {os.fstat(fd).st_ino for fd in opened}:
-            opened.add(os.open(".zed", os.O_RDONLY))
-    for fd in opened:
-        with contextlib.suppress(OSError):
-            os.close(os.open("tasks.json", os.O_CREAT, dir_fd=fd))
-"""
-
-
-@pytest.mark.parametrize("pauses", [True, False])
-def test_a_command_that_keeps_writing_to_a_new_one_leaves_nothing(ws, cli, monkeypatch, pauses):
-    if not pauses:
-        monkeypatch.setattr(Mounts, "paused", lambda _: contextlib.nullcontext(False))
-    py(KEEPS_WRITING, check=True)
-    assert not (ws / ".zed/tasks.json").exists()
-    assert cli("apply", "--yes", ".zed").returncode == 0 and (ws / ".zed/tasks.json").exists()
-
-
-def test_nor_does_one_in_a_jail_that_has_not_made_the_mount_point(ws, home):
-    script = "until cd .codex; do :; done 2> /dev/null; sleep 1.5; touch a; cd ..; touch .codex/b"
-    with jail.Jail("dev") as first, first.spawn(["sh", "-c", script]) as process:
-        (home / ".codex").mkdir()
-        with jail.Jail("dev", home="other"):
-            assert process.wait() == 0
-    assert not list(ws.glob(".codex/*"))
-    assert [change.path for change in jail.stages()[0].changes()] == [".codex/a", ".codex/b"]
-
-
-def test_the_users_files_survive_their_replacing_the_directory_during_a_command(ws):
-    on_host("mkdir .vscode; echo mine > .vscode/a")
-    with jail.Jail("dev") as j, j.spawn(["sleep", "30"]):
-        on_host("cp -a .vscode new; mv .vscode old; mv new .vscode")
-        assert j.run(["cat", ".vscode/a"]).stdout == b"mine\n"
-    assert (ws / ".vscode/a").read_text() == "mine\n"
-
-
 def test_an_old_file_does_not_displace_the_users_directory(ws, cli):
     on_host("""mkdir .claude; echo old > .claude/n; git add .; git commit -qm old
     rm .claude/n; mkdir .claude/n; echo mine > .claude/n/mine""")
@@ -479,11 +437,12 @@ def test_an_old_file_does_not_displace_the_users_directory(ws, cli):
     assert cli("undo", "--yes").returncode == 0 and (ws / ".claude/n/mine").exists()
 
 
-def test_a_sparse_file_is_neither_shown_as_empty_nor_reported_as_applied(ws, cli):
+def test_a_sparse_file_is_not_shown_as_empty_and_can_be_applied(ws, cli):
     on_host("mkdir .vscode; echo old > .vscode/a")
-    sh("truncate -s 9M .vscode/a", check=True)
+    sh("truncate -s 99M .vscode/a", check=True)
     assert "Cannot show .vscode/a" in cli("diff").stdout
-    assert cli("apply", "--yes", ".vscode").returncode == 1
+    assert cli("apply", "--yes", ".vscode").returncode == 0 and jail.stages() == []
+    assert os.listdir(ws / ".vscode") == ["a"] and (ws / ".vscode/a").stat().st_size == 99 << 20
 
 
 @pytest.mark.parametrize("profile", ["dev", "agent"])
@@ -505,18 +464,3 @@ def test_a_diff_that_breaks_off_has_shown_nothing(ws, monkeypatch):
         held.diff()
     assert held.apply([".vscode"]).applied == []
     assert "+new" in held.diff() and held.apply([".vscode"]).left == []
-
-
-@pytest.mark.parametrize("failing", [(Trees, "_look"), (HeldDirectories, "_take_in_again")])
-def test_a_new_one_that_cannot_be_taken_in_is_renamed(ws, monkeypatch, failing):
-    def no_room(*arguments):
-        if list(ws.glob(".zed*")):
-            raise OSError(errno.ENOSPC, "No space left on device")
-        working(*arguments)
-
-    working = getattr(*failing)
-    monkeypatch.setattr(*failing, no_room)
-    monkeypatch.setattr(Mounts, "paused", lambda _: contextlib.nullcontext(False))
-    with contextlib.suppress(jail.JailError):
-        py(KEEPS_WRITING)
-    assert not (ws / ".zed/tasks.json").exists() and (ws / ".zed.held-by-jail").is_dir()

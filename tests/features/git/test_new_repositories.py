@@ -253,3 +253,11 @@ def test_a_clone_that_is_made_read_only_still_arrives(ws):
     assert git("rev-parse", "HEAD", cwd=ws / "dep") == git("rev-parse", "HEAD")
     assert (ws / "dep").stat().st_mode & 0o222 == 0
     (ws / "dep").chmod(0o755)
+
+
+def test_the_user_can_change_the_settings_of_one_that_came_during_the_command(ws):
+    with jail.Jail("dev") as j, j.spawn(["sleep", "30"]):
+        j.run(["sh", "-c", "git init -q new; touch new/a; git -C new add a"], check=True)
+        assert eventually(lambda: list(ws.glob("new/.git/jail-*")))
+        git("-C", "new", "config", "alias.mine", "log")
+    assert git("-C", "new", "config", "alias.mine") == "log\n"

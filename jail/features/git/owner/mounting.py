@@ -5,17 +5,21 @@ from collections.abc import Iterator
 
 from jail.errors import SetupError
 from jail.features.git.messages import (
+    AskIfOpen,
     CommandsPaused,
     MakeMounts,
     Mount,
     MountsFailed,
     MountsMade,
+    OpenOrNot,
     PauseCommands,
     ResumeCommands,
 )
+from jail.features.git.storage.survey import MayBeOpen
 from jail.owner.launcher import Launcher
 from jail.plan.plan import Plan
 from jail.plan.rules import Access, decide, names_in_jail, within
+from jail.protocol.message import Message
 
 _PATIENCE = 60.0
 
@@ -59,15 +63,25 @@ class Mounts:
         self.has_missed = any(each.kind != "borrow" for each in missed)
 
     @contextlib.contextmanager
-    def paused(self) -> Iterator[bool]:
-        """So that no command sees half of a change of mounts. It yields whether that has worked."""
+    def paused(self) -> Iterator[MayBeOpen]:
+        """So that no command sees half of a change of mounts."""
         if self._launcher.is_empty:
-            yield True
+            yield lambda _: not self._launcher.is_empty
             return
+
+        answer: Message | None = None
+
+        def may_be_open(inodes: list[int]) -> bool:
+            nonlocal answer
+            if isinstance(answer, CommandsPaused | OpenOrNot):
+                helper.offer(AskIfOpen(inodes))
+                answer = helper.receive()[0] if helper.readable(_PATIENCE) else None
+            return not isinstance(answer, OpenOrNot) or answer.may_be_open
+
         with self._launcher.ask_helper("git.server.GitHelper", PauseCommands()) as helper:
             answer = helper.receive()[0] if helper.readable(_PATIENCE) else None
             try:
-                yield isinstance(answer, CommandsPaused)
+                yield may_be_open
             finally:
                 helper.offer(ResumeCommands())
 

@@ -119,9 +119,10 @@ class Held:
         above = (self.host.kind(each) for each in ancestors(path))
         return any(each != path for each in below) or not {*above} <= {None, "directory"}
 
-    def forget(self) -> None:
-        """Nothing that the host's directory has had so far counts as the user's any more."""
-        setup.save(self._record, {})
+    def start_afresh(self, *, trusts_the_past: bool) -> None:
+        """For an emptied host's directory. The past is the versions that it has had so far."""
+        hosts = setup.load(self._record).get("hosts", []) if trusts_the_past else []
+        setup.save(self._record, {"hosts": hosts})
 
     def waiting(self) -> Iterator[Waiting]:
         past, listed = setup.load(self._record), [self._files(self.host), self._files(self.copy)]
@@ -137,11 +138,23 @@ class Held:
 
     def send(self, change: Waiting) -> None:
         file = self._as_listed(change)
-        if file and file.content is None:
-            raise StageError("it is sparse, too large or unreadable")
         if self._would_displace(change.path):
             raise StageError("it would replace other files of yours; apply their deletion too")
-        _write(self.host, change.path, file)
+        if file and file.content is None:
+            self._send_large(change.path)
+        else:
+            _write(self.host, change.path, file)
+
+    def _send_large(self, path: str) -> None:
+        """Or sparse. No diff has shown its content."""
+        temporary = os.path.join(os.path.dirname(path), f".jail-new-{os.urandom(6).hex()}")
+        try:
+            self.copy.copy(path, self.host, temporary)
+            if self.host.kind(temporary) != "file":
+                raise StageError(f"a command is changing {path}; try again")
+            self.host.rename(temporary, path)
+        finally:
+            self.host.remove(temporary)
 
     def _as_listed(self, change: Waiting) -> File | None:
         file = _read(self.copy, change.path, change.found) if change.found else None

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 
 from jail.errors import JailError
 from jail.features.git.messages import Mount
-from jail.features.git.storage import setup, vetted, vetting, writers
+from jail.features.git.storage import setup, taking_in, vetted, vetting, writers
 from jail.features.git.storage.held import Held, Reviewer
 from jail.features.git.storage.layout import HOST
 from jail.features.git.storage.setup import Setup
-from jail.features.git.storage.survey import Paused
+from jail.features.git.storage.survey import MayBeOpen, Paused
 from jail.features.git.storage.writers import Suspects
 from jail.linux.tree import Tree
 from jail.plan.rules import within
@@ -38,7 +38,8 @@ class HeldDirectories:
         self._setup, self._tell, self._mount_now = given, tell, mount_now
         self._record = vetted.Record(given.state_dir)
         self.present: dict[str, Held] = {}
-        self._taken_in: set[str] = set()  # Since the last `sync`. They may have been the user's.
+        self._taken_in: dict[str, str] = {}  # Since the last `sync`, each with its original.
+        self._remnants: list[tuple[Held, taking_in.Remnant]] = []
         self._seen: dict[str, str | None] = {}  # The identity of each at the last `sync`.
         self._exposed: set[str] = set()  # A command may have opened these before their mounts.
         self._unusable: set[str] = set()  # The jail has these read-only, as it can have no copy.
@@ -68,6 +69,12 @@ class HeldDirectories:
     ) -> list[str]:
         """Returns the paths that have begun to wait. A quiet jail has no process."""
         waiting = []
+        while is_quiet and self._remnants:
+            copied_to, remnant = self._remnants.pop()
+            try:
+                remnant.finish(copied_to)
+            except OSError as error:
+                self._tell(f"what a command wrote last is in {remnant.path}: {error}")
         for path in self._setup.held:
             try:
                 if held := self._find(path, suspects):
@@ -76,12 +83,11 @@ class HeldDirectories:
                         self._take_in_again(held, path)
                         self._exposed.discard(path)
                     waiting += held.sync(needs_no_review, also)
-                    if path in self._taken_in and held.has_waiting:
+                    if (original := self._taken_in.pop(path, None)) and held.has_waiting:
                         self._tell(
-                            f"{path} came while a command ran, so it is held for review; "
-                            "if you made it, `jail apply` puts your files back"
+                            f"{path} came while a command ran, so it is held for review; if you "
+                            f"made it, `jail apply` puts it back, and {original} has it as it was"
                         )
-                    self._taken_in.discard(path)
                 else:
                     self.present.pop(path, None)
             except (JailError, OSError) as error:
@@ -128,25 +134,29 @@ class HeldDirectories:
         if not is_changing:
             return self._with_copy(held, path) if found else None
         if not any(each.is_own for each in writers.of(suspects(), path)):
-            return self._settle(held, path, suspects, is_needed)
-        with self._paused() as is_paused:
-            if self._record.has(path) or not is_paused:  # Another jail may have made it.
-                self._exposed.add(path)
-            if settled := self._settle(held, path, suspects, is_needed):
+            return self._settle(held, path, suspects, is_needed, lambda _: False)
+        with self._paused() as may_be_open:
+            self._exposed.add(path)
+            if settled := self._settle(held, path, suspects, is_needed, may_be_open):
                 self.present[path] = held
                 self._mount_now()
-                if path in self._exposed:
-                    with contextlib.suppress(OSError):  # It is done again once the jail is quiet.
-                        self._take_in_again(held, path)
+            with contextlib.suppress(OSError):  # It is done again once the jail is quiet.
+                is_open = settled and may_be_open([os.lstat(path).st_ino])
+                if settled:  # Another jail may have made the mount point a while ago.
+                    self._take_in_again(held, path)
+                if not is_open:
+                    self._exposed.discard(path)
         return settled
 
-    def _settle(self, held: Held, path: str, suspects: Suspects, is_needed: bool) -> Held | None:
+    def _settle(
+        self, held: Held, path: str, suspects: Suspects, is_needed: bool, may_be_open: MayBeOpen
+    ) -> Held | None:
         """A directory that has come while a command ran may be the command's, so it is moved in."""
         found = vetted.identity(path)
         is_new = found and self._record.get(path).get("identity") != found
         if is_new and writers.of(suspects(), path):
             with vetting.made_writable(held.host.top):
-                found = self._take_in(held, path)
+                found = self._take_in(held, path, may_be_open)
         elif found is None and is_needed:
             found = self._make_mount_point(path)
         elif is_new:
@@ -168,7 +178,7 @@ class HeldDirectories:
         self._record.add(path, found, is_jails=True)
         return found
 
-    def _take_in(self, held: Held, path: str) -> str | None:
+    def _take_in(self, held: Held, path: str, may_be_open: MayBeOpen) -> str | None:
         """Returns the identity of the mount point that takes its place."""
         aside = vetting.set_aside(path)
         if HOST.kind(aside) != "directory":
@@ -177,12 +187,19 @@ class HeldDirectories:
         work_trees, moved_along = _work_trees_in(path), f"{aside}/{os.path.basename(WORK_TREES)}"
         vetting.open_directories(aside, [moved_along] if work_trees else [])
         held.sync()  # Or a file that the old directory had too would pass for deleted.
+        held.start_afresh(trusts_the_past=True)
         found = self._make_mount_point(path)
+        HOST.chmod(path, os.lstat(aside).st_mode & os.lstat(path).st_mode & 0o7777 | 0o700)
         if work_trees and HOST.kind(moved_along) == "directory":
             with vetting.made_writable(moved_along):
                 HOST.rename(moved_along, work_trees)
-        self._move_into_copy(held, path, aside, HOST.names(aside))
-        HOST.remove(aside)
+        remnant = taking_in.Remnant(aside)
+        taking_in.make_way(held, aside)
+        self._copy_in(held, path, aside, HOST.names(aside))
+        if may_be_open(remnant.inodes):
+            self._remnants.append((held, remnant))
+        else:
+            remnant.finish(held)
         return found
 
     def _take_in_again(self, held: Held, path: str) -> None:
@@ -190,19 +207,15 @@ class HeldDirectories:
         work_trees = _work_trees_in(path)
         vetting.open_directories(path, [work_trees])
         if names := [name for name in HOST.names(path) if f"{path}/{name}" != work_trees]:
-            held.forget()
-            self._move_into_copy(held, path, path, names)
+            held.start_afresh(trusts_the_past=False)
+            self._copy_in(held, path, path, names)
+            for name in names:
+                HOST.remove(f"{path}/{name}")
 
-    def _move_into_copy(self, held: Held, path: str, source: str, names: list[str]) -> None:
-        self._taken_in.add(path)
-        held.copy.make_directory(held.name)
-        for name in names:
-            for each, found in Tree(source).walk(name):
-                target = f"{held.name}/{each}"
-                if not stat.S_ISDIR(found.st_mode) or held.copy.kind(target) != "directory":
-                    held.copy.remove(target)
-            HOST.copy(f"{source}/{name}", held.copy, f"{held.name}/{name}")
-            HOST.remove(f"{source}/{name}")
+    def _copy_in(self, held: Held, path: str, source: str, names: list[str]) -> None:
+        if names:
+            self._taken_in[path] = taking_in.keep_original(self._setup, held.name, source, names)
+            taking_in.copy_in(held, source, names)
 
     def remove_mount_points(self) -> None:
         """Call once no jail has the workspace. Only an empty directory goes."""

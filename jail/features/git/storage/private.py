@@ -130,13 +130,16 @@ class PrivateRepository:
         self.config.exchange(ways)
         for name in _ONLY_INWARD if ways.inward else ():
             self._held(name).sync()
+        if ways.outward:  # First, or their branches would still count as checked out.
+            self.checkouts = [each for each in self.checkouts if not self._was_removed(each)]
         for checkout in self.checkouts:
             if checkout.place.private.stat("HEAD") and checkout.past:
+                self._follow_move(checkout)
                 if checkout.work_tree and checkout.past.get("is_outside"):
                     checkout.place.private.remove("locked")
                     checkout.remember(is_outside=False)
                 self._exchange(checkout, ways, is_between_commands)
-            elif not (ways.outward and self._was_removed(checkout)) and ways.inward:
+            elif ways.inward:
                 self._begin_linked(checkout)
                 self._exchange(checkout, ways, is_between_commands)
         self._forget_removed_worktrees()
@@ -286,12 +289,23 @@ class PrivateRepository:
             private.write("locked", b"it is outside the jail\n")
         checkout.begin()
         checkout.remember(is_outside=checkout.work_tree is None)
+        self._follow_move(checkout)
+
+    def _follow_move(self, checkout: Checkout) -> None:
+        """When the user moves a worktree, git in the jail must learn its new path."""
+        place, before = checkout.place, checkout.past.get("dot_git")
+        if (now := layout.pointer("gitdir", tree=place.host)) != before:
+            if now and layout.pointer("gitdir", tree=place.private) == before:
+                place.private.write("gitdir", os.fsencode(f"{now}\n"))
+            checkout.remember(dot_git=now)
 
     def _was_removed(self, checkout: Checkout) -> bool:
         """A worktree that a jail made, and has removed, goes on the host too."""
+        if not checkout.past.get("is_jails") or checkout.place.private.stat("HEAD"):
+            return False
         dot_git = layout.pointer("gitdir", tree=checkout.place.host) or "/"
-        is_gone = self.place.setup.may_write(dot_git) and not os.path.lexists(dot_git)
-        if checkout.past.get("is_jails") and is_gone:
+        leads_to = layout.git_dir_of(os.path.dirname(dot_git))  # Another may have taken its place.
+        if self.place.setup.may_write(dot_git) and leads_to != checkout.place.path:
             HOST.remove(checkout.place.path)
             HOST.remove(checkout.place.records)
             return True

@@ -129,6 +129,9 @@ class RefExchange:
                 merge.inward[name] = merge.host.get(name)
                 if is_own and why and value and refs.is_object(value):
                     sendable |= self._spare(name, value, why)
+                elif why and value is None and name.startswith("refs/heads/"):
+                    branch = name.removeprefix("refs/heads/")
+                    self._repository.tell(f"{branch} is not deleted, since {why}")
         return sendable
 
     def _drop_incomplete(self, changes: Changes) -> None:

@@ -16,8 +16,9 @@ from jail.linux.tree import Tree
 from jail.plan import untrusted, walk
 from jail.plan.rules import within
 
-# Within it the jail's commands stand still, unless it gives False.
-Paused = Callable[[], AbstractContextManager[bool]]
+# Whether a command of this jail may have one of these inodes open, or be in it.
+MayBeOpen = Callable[[list[int]], bool]
+Paused = Callable[[], AbstractContextManager[MayBeOpen]]  # Within it, commands stand still.
 
 _GRACE = 0.3  # Seconds in which a script can still remove a repository that it needed briefly.
 
@@ -176,8 +177,6 @@ class Survey:
                 if dot_git in self.unsettled and known.get("suspect") != now:
                     self.record.add(dot_git, None, suspect=now)
                 return
-            if not is_quiet or self._has_company:
-                self._exposed.add(dot_git)
         self._take_as_vetted(top)
 
     def _take_as_vetted(self, top: str) -> None:
@@ -258,17 +257,23 @@ class Survey:
             raise JailError("the host has no git to make it afresh")
         place = Place(self._setup, dot_git, dot_git)
 
+        def cover(fresh: str, private: str) -> None:
+            self._exposed.add(dot_git)
+            self._cover(fresh, private)
+            if not self._has_company and not may_be_open([os.lstat(fresh).st_ino]):
+                self._exposed.discard(dot_git)
+
         def note(fresh: str) -> None:
             """Its hooks are from the user's template, unless a command could reach it meanwhile."""
-            obeyed = vetting.bare_identity(fresh) if is_paused and not self._has_company else None
+            obeyed = None if dot_git in self._exposed else vetting.bare_identity(fresh)
             facts = {"is_jails": True, "obeyed": obeyed, "git_dir": dot_git}
             self.record.add(dot_git, vetted.identity(fresh), **facts)
 
-        with self._paused() as is_paused, vetting.made_writable(top):
+        with self._paused() as may_be_open, vetting.made_writable(top):
             if not made.stat("HEAD"):  # A command has just removed it.
                 self.unsettled.add(dot_git)
                 return False
-            vetting.remake_directory(place, source, self._cover, note, is_in_use=is_in_use)
+            vetting.remake_directory(place, source, cover, note, is_in_use=is_in_use)
             self._adopt(place, top, is_in_use)
         return True
 
@@ -319,7 +324,10 @@ class Survey:
             if not is_free or git_dir in self.git_dirs.values():
                 raise JailError(f"it names {git_dir}, which belongs to another work tree")
             vetting.move_work_tree(place, top)
-        facts = {"names": vetting.write_pointer(place, top), "git_dir": git_dir}
+        # `git worktree move` needs the whole path. A relative one holds wherever the workspace is.
+        names = git_dir if as_written == git_dir else os.path.relpath(git_dir, top)
+        vetting.write_pointer(given, top, names)
+        facts = {"names": names, "git_dir": git_dir}
         self.record.add(dot_git, vetted.identity(dot_git), is_jails=is_jails, **facts)
         return True
 

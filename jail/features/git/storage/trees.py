@@ -52,7 +52,7 @@ class Trees:
         ways: Ways,
         tell: Callable[[str], None],
         mount: Callable[[dict[Mount, object]], None] | None = None,
-        paused: Paused = lambda: contextlib.nullcontext(True),
+        paused: Paused = lambda: contextlib.nullcontext(lambda _: False),
     ) -> None:
         self.setup, self.ways, self._tell, self._mount = given, ways, tell, mount
         self.own: Writer | None = None  # While this jail's commands may have written unseen.

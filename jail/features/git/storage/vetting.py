@@ -261,11 +261,9 @@ def move_work_tree(place: Place, work_tree: str) -> None:
     )
 
 
-def write_pointer(place: Place, work_tree: str) -> str:
-    """Returns the path in it. That is relative, so it holds wherever the workspace is."""
-    names = os.path.relpath(place.path, work_tree)
-    Tree(work_tree, place.setup.owner).write(".git", os.fsencode(f"gitdir: {names}\n"))
-    return names
+def write_pointer(given: Setup, work_tree: str, names: str) -> None:
+    """A new file, which no command has open."""
+    Tree(work_tree, given.owner).write(".git", os.fsencode(f"gitdir: {names}\n"))
 
 
 def work_tree_named_by(given: Setup, git_dir: str) -> str | None:

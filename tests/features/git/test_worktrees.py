@@ -1,0 +1,52 @@
+"""Linked worktrees that a jail has made, moved and removed by either side."""
+
+import pytest
+from staging import on_host
+from support import git, make_repository, sh
+
+
+@pytest.fixture(autouse=True)
+def worktree(ws, home):
+    (home / ".gitconfig").write_text("[user]\nname = Ada\nemail = ada@example.com\n")
+    make_repository(ws)
+    sh("git worktree add -q first -b topic", check=True)
+
+
+def in_a_jail(script):
+    assert sh(f"set -e; {script}", check=True).warnings == []
+
+
+def listed():
+    lines = git("worktree", "list", "--porcelain").splitlines()
+    return [line.rpartition("/")[2] for line in lines if line.startswith(("worktree", "prunable"))]
+
+
+@pytest.mark.parametrize(
+    ("mover", "remover"), [(on_host, on_host), (in_a_jail, on_host), (in_a_jail, in_a_jail)]
+)
+def test_one_that_is_moved_deeper_works_on_both_sides(mover, remover):
+    mover("mkdir below; git worktree move first below/second")
+    for side in (in_a_jail, on_host):
+        side('test "$(git -C below/second branch --show-current)" = topic')
+        side("git worktree list | grep -q below/second")
+    assert listed() == ["ws", "second"]
+    remover("git worktree remove below/second")
+    assert listed() == ["ws"]
+
+
+def test_its_branch_can_be_deleted_with_it():
+    in_a_jail("git worktree remove first; git branch -D topic")
+    assert git("branch", "--list", "topic") == ""
+
+
+def test_a_deletion_that_does_not_cross_is_reported(tmp_path):
+    on_host(f"git worktree add -q {tmp_path}/beside -b mine")
+    (warning,) = sh("git update-ref -d refs/heads/mine", check=True).warnings
+    assert "mine is not deleted" in warning and git("branch", "--list", "mine")
+
+
+def test_another_can_take_its_place():
+    in_a_jail("git worktree move first second")
+    in_a_jail("""git -C second commit -q --allow-empty -m new; git worktree remove second
+    git worktree add -q second topic""")
+    assert listed() == ["ws", "second"] and git("log", "-1", "--format=%s", "topic") == "new\n"
