@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -437,12 +438,20 @@ def test_an_old_file_does_not_displace_the_users_directory(ws, cli):
     assert cli("undo", "--yes").returncode == 0 and (ws / ".claude/n/mine").exists()
 
 
-def test_a_sparse_file_is_not_shown_as_empty_and_can_be_applied(ws, cli):
+def test_a_sparse_file_is_neither_shown_as_empty_nor_applied(ws, cli):
     on_host("mkdir .vscode; echo old > .vscode/a")
-    sh("truncate -s 99M .vscode/a", check=True)
+    sh("truncate -s 9M .vscode/a", check=True)
     assert "Cannot show .vscode/a" in cli("diff").stdout
-    assert cli("apply", "--yes", ".vscode").returncode == 0 and jail.stages() == []
-    assert os.listdir(ws / ".vscode") == ["a"] and (ws / ".vscode/a").stat().st_size == 99 << 20
+    done = cli("apply", "--yes", ".vscode")
+    assert done.returncode == 1 and (ws / ".vscode/a").read_text() == "old\n"
+    assert os.path.getsize(re.search(r"copy (/\S+)", done.stderr)[1]) == 9 << 20
+
+
+def test_a_file_that_is_hidden_later_leaves_the_copy(ws):
+    on_host("mkdir .vscode; echo mine > .vscode/a")
+    assert sh("cat .vscode/a").stdout == "mine\n"
+    assert sh("cat .vscode/a", hide=[".vscode/a"]).stdout == ""
+    assert sh("cat .vscode/a").stdout == "mine\n" and jail.stages() == []
 
 
 @pytest.mark.parametrize("profile", ["dev", "agent"])

@@ -2,12 +2,15 @@
 
 import contextlib
 import errno
+import os
 import re
+import subprocess
 import tarfile
+from pathlib import Path
 
 import pytest
 from staging import on_host
-from support import eventually, make_repository, py, sh
+from support import JAIL, eventually, make_repository, py, sh
 
 import jail
 from jail import places
@@ -17,6 +20,7 @@ from jail.features.git.storage.held_directories import HeldDirectories
 from jail.features.git.storage.trees import Trees
 from jail.linux import kernel
 
+IS_ROOT = os.geteuid() == 0
 UNTIL_TOLD = "until test -e go; do sleep 0.1; done"
 
 
@@ -69,7 +73,7 @@ def test_a_new_one_that_cannot_be_taken_in_is_renamed(ws, monkeypatch, failing):
     monkeypatch.setattr(Mounts, "paused", lambda _: contextlib.nullcontext(lambda _: True))
     with contextlib.suppress(jail.JailError):
         py(KEEPS_WRITING)
-    assert not (ws / ".zed/tasks.json").exists() and (ws / ".zed.held-by-jail").is_dir()
+    assert not (ws / ".zed/tasks.json").exists() and list(ws.glob(".zed.held-by-jail*"))
 
 
 def test_the_users_files_survive_their_replacing_the_directory_during_a_command(ws):
@@ -128,9 +132,8 @@ def test_the_users_files_outlast_a_command_that_destroys_the_copy(ws):
     script = f"echo; {UNTIL_TOLD}; rm .zed/a"
     with jail.Jail("dev") as j, j.spawn(["sh", "-c", script]) as process:
         process.stdout.readline()
-        on_host("mkdir -m 700 new; echo mine > new/a; mv new .zed")
+        on_host("mkdir new; echo mine > new/a; mv new .zed")
         told = j.run(["true"]).warnings
-        assert (ws / ".zed").stat().st_mode & 0o777 == 0o700
         (ws / "go").touch()
         assert process.wait() == 0
     with tarfile.open(re.search(r"/\S+\.tar", " ".join(told))[0]) as original:
@@ -148,12 +151,69 @@ def test_replacing_the_directory_keeps_the_jails_edit_and_makes_no_conflict(ws, 
     assert found == {"a": "mine\n", "a.held-by-jail": "theirs\n"}
 
 
+@pytest.mark.parametrize("has_company", [False, True])
 @pytest.mark.parametrize(
     "script",
     ["{ echo 1; sleep 2; echo 2; } > .zed/log", "cd .zed; echo 1 > log; sleep 2; echo 2 >> log"],
 )
-def test_a_command_loses_nothing_that_it_writes_later(ws, cli, script):
-    sh(f"mkdir .zed; {script}", check=True)
-    assert not list(ws.glob(".zed/*")) and not list(ws.glob("*.held-by-jail"))
+def test_a_command_loses_nothing_that_it_writes_later(ws, script, has_company):
+    with jail.Jail("dev") if has_company else contextlib.nullcontext():
+        done = sh(f"mkdir .zed; {script}", check=True)
+    assert not list(ws.glob(".zed/*")) and ".zed.held-by-jail" in " ".join(done.warnings)
+    assert (ws / ".zed.held-by-jail/log").read_text() == "1\n2\n"
+
+
+def test_nothing_is_left_or_committed_if_it_writes_no_more(ws):
+    script = "mkdir .zed; cd .zed; touch a; sleep 2; git -C .. status --short"
+    assert sh(script, check=True).stdout == "?? .zed/\n"
+    assert not list(ws.glob("*.held-by-jail"))
+
+
+@pytest.mark.parametrize(
+    "making",
+    [
+        "truncate -s 1M odd",
+        "head -c 65M /dev/zero > odd",
+        "seq 10001 | xargs touch",
+        pytest.param("touch odd; chmod 0 odd", marks=pytest.mark.skipif(IS_ROOT, reason="root")),
+    ],
+)
+def test_one_that_cannot_be_held_whole_is_only_renamed(ws, making):
+    on_host(f"mkdir new; cd new; touch a; {making}")
+    names = sorted(os.listdir(ws / "new"))
+    with jail.Jail("dev") as j, j.spawn(["sleep", "30"]):
+        on_host("mv new .zed")
+        assert ".zed.held-by-jail" in " ".join(j.run(["true"]).warnings)
+    assert sorted(os.listdir(ws / ".zed.held-by-jail")) == names
+
+
+@pytest.mark.parametrize(("name", "hide"), [("a", [".zed/a"]), (".pgpass", [])])
+def test_a_hidden_file_in_it_is_kept_out_of_reach(ws, name, hide):
+    on_host(f"mkdir .zed new; touch .zed/a; echo secret > new/{name}")
+    with jail.Jail("dev", hide=hide) as j, j.spawn(["sleep", "30"]):
+        on_host("rm -r .zed; mv new .zed")
+        done = j.run(["sh", "-c", f"cat .zed*/{name}"])
+    kept = Path(re.search(r"it is now (/\S+)", "\n".join(done.warnings))[1])
+    assert b"secret\n" not in done.stdout.splitlines(keepends=True)
+    assert (kept / name if kept.is_dir() else kept).read_text() == "secret\n"
+
+
+def test_a_killed_jail_leaves_nothing_in_another_jails_mount_point(ws, home):
+    script = "echo; until cd .codex; do :; done 2> /dev/null; sleep 2; touch a; echo; sleep 60"
+    command = [*JAIL, "run", "-p", "dev", "sh", "-c", script]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as owner:
+        owner.stdout.readline()
+        (home / ".codex").mkdir()
+        with jail.Jail("dev", home="other"):
+            owner.stdout.readline()
+        owner.kill()
+    sh("true")
+    assert not (ws / ".codex/a").exists()
+    assert [change.path for change in jail.stages()[0].changes()] == [".codex/a"]
+
+
+def test_a_private_directory_of_the_users_comes_back_private(ws, cli):
+    with jail.Jail("dev") as j, j.spawn(["sleep", "30"]):
+        on_host("mkdir -m 700 new; echo mine > new/a; mv new .zed")
     assert cli("apply", "--yes", ".zed").returncode == 0
-    assert (ws / ".zed/log").read_text() == "1\n2\n"
+    assert (ws / ".zed").stat().st_mode & 0o777 == 0o700

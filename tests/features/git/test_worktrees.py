@@ -4,6 +4,8 @@ import pytest
 from staging import on_host
 from support import git, make_repository, sh
 
+import jail
+
 
 @pytest.fixture(autouse=True)
 def worktree(ws, home):
@@ -49,4 +51,15 @@ def test_another_can_take_its_place():
     in_a_jail("git worktree move first second")
     in_a_jail("""git -C second commit -q --allow-empty -m new; git worktree remove second
     git worktree add -q second topic""")
+    assert listed() == ["ws", "second"] and git("log", "-1", "--format=%s", "topic") == "new\n"
+
+
+def test_its_branch_can_be_renamed():
+    in_a_jail("git -C first branch -m renamed")
+    assert git("branch", "--list", "topic") == "" and git("branch", "--list", "renamed")
+
+
+def test_a_stage_can_move_it():
+    script = "git worktree move first second; git -C second commit -q --allow-empty -m new"
+    assert jail.Stage(sh(script, stage=True, check=True).stage).apply().left == []
     assert listed() == ["ws", "second"] and git("log", "-1", "--format=%s", "topic") == "new\n"

@@ -98,8 +98,11 @@ class Held:
             file = _read(self.copy, path, listed[1][path]) if path in listed[1] else None
             mode, content, version = file or (0, None, None)
             was_hosts = f"{path} {version}" in hosts
-            if is_alone and (
-                was_hosts or needs_no_review(f"{self.host.top}/{path}", content, mode)
+            is_whole = file is None or content is not None
+            if (
+                is_alone
+                and is_whole
+                and (was_hosts or needs_no_review(f"{self.host.top}/{path}", content, mode))
             ):
                 _write(self.host, path, file)
                 merge.note_sent(path, version)
@@ -141,20 +144,17 @@ class Held:
         if self._would_displace(change.path):
             raise StageError("it would replace other files of yours; apply their deletion too")
         if file and file.content is None:
-            self._send_large(change.path)
-        else:
-            _write(self.host, change.path, file)
+            kept = f"{self.copy.top}/{change.path}"
+            raise StageError(f"it is sparse, too large or unreadable; if you trust it, copy {kept}")
+        if file and change.path != self.name and not self.host.stat(self.name):
+            self.make_on_host()
+        _write(self.host, change.path, file)
 
-    def _send_large(self, path: str) -> None:
-        """Or sparse. No diff has shown its content."""
-        temporary = os.path.join(os.path.dirname(path), f".jail-new-{os.urandom(6).hex()}")
-        try:
-            self.copy.copy(path, self.host, temporary)
-            if self.host.kind(temporary) != "file":
-                raise StageError(f"a command is changing {path}; try again")
-            self.host.rename(temporary, path)
-        finally:
-            self.host.remove(temporary)
+    def make_on_host(self) -> None:
+        """The directory is as private as the copy, since the user's files may return to it."""
+        self.host.make_directory(self.name)
+        if (copy := self.copy.stat(self.name)) and (made := self.host.stat(self.name)):
+            self.host.chmod(self.name, stat.S_IMODE(made.st_mode) & (copy.st_mode | ~0o077))
 
     def _as_listed(self, change: Waiting) -> File | None:
         file = _read(self.copy, change.path, change.found) if change.found else None

@@ -3,15 +3,17 @@
 import contextlib
 import os
 import stat
+import time
 from collections.abc import Callable, Iterator
 
 from jail.errors import JailError
 from jail.features.git.messages import Mount
-from jail.features.git.storage import setup, taking_in, vetted, vetting, writers
+from jail.features.git.storage import setup, vetted, vetting, writers
 from jail.features.git.storage.held import Held, Reviewer
 from jail.features.git.storage.layout import HOST
 from jail.features.git.storage.setup import Setup
 from jail.features.git.storage.survey import MayBeOpen, Paused
+from jail.features.git.storage.taking_in import Intake
 from jail.features.git.storage.writers import Suspects
 from jail.linux.tree import Tree
 from jail.plan.rules import within
@@ -22,6 +24,11 @@ def _work_trees_in(held: str) -> str | None:
     """The directory of worktrees in that held directory, if it is the one that has them."""
     work_trees = f"{os.path.dirname(held)}/{WORK_TREES}"
     return work_trees if os.path.dirname(work_trees) == held else None
+
+
+def _has_company(suspects: Suspects, path: str) -> bool:
+    """Whether another jail's command may be running, of which this jail knows nothing."""
+    return any(each.is_alive and not each.is_own for each in writers.of(suspects(), path))
 
 
 class HeldDirectories:
@@ -38,8 +45,7 @@ class HeldDirectories:
         self._setup, self._tell, self._mount_now = given, tell, mount_now
         self._record = vetted.Record(given.state_dir)
         self.present: dict[str, Held] = {}
-        self._taken_in: dict[str, str] = {}  # Since the last `sync`, each with its original.
-        self._remnants: list[tuple[Held, taking_in.Remnant]] = []
+        self._intake = Intake(given, tell)
         self._seen: dict[str, str | None] = {}  # The identity of each at the last `sync`.
         self._exposed: set[str] = set()  # A command may have opened these before their mounts.
         self._unusable: set[str] = set()  # The jail has these read-only, as it can have no copy.
@@ -57,7 +63,7 @@ class HeldDirectories:
         for path in (path for path in paths if path.startswith(prefixes)):
             for held in (each for each in prefixes if within(path, each) and self._is_new(each)):
                 is_never_held = within(path, f"{os.path.dirname(held)}/{WORK_TREES}")
-                if not is_never_held and writers.of(suspects(), held):
+                if not is_never_held and writers.of(writers.left_to_us(suspects()), held):
                     inside.add(path)
         return inside
 
@@ -69,24 +75,20 @@ class HeldDirectories:
     ) -> list[str]:
         """Returns the paths that have begun to wait. A quiet jail has no process."""
         waiting = []
-        while is_quiet and self._remnants:
-            copied_to, remnant = self._remnants.pop()
-            try:
-                remnant.finish(copied_to)
-            except OSError as error:
-                self._tell(f"what a command wrote last is in {remnant.path}: {error}")
         for path in self._setup.held:
             try:
                 if held := self._find(path, suspects):
                     self.present[path] = held
                     if is_quiet and path in self._exposed:
-                        self._take_in_again(held, path)
-                        self._exposed.discard(path)
+                        self._take_in_again(held, path, suspects)
+                    for name in self._setup.hidden_in(path):  # It may have come before its cover.
+                        held.copy.remove(f"{held.name}/{name}")
                     waiting += held.sync(needs_no_review, also)
-                    if (original := self._taken_in.pop(path, None)) and held.has_waiting:
+                    if (originals := self._intake.originals.pop(path, [])) and held.has_waiting:
                         self._tell(
                             f"{path} came while a command ran, so it is held for review; if you "
-                            f"made it, `jail apply` puts it back, and {original} has it as it was"
+                            "made it, `jail apply` puts it back; your files as they were are in "
+                            + " and ".join(originals)
                         )
                 else:
                     self.present.pop(path, None)
@@ -96,6 +98,8 @@ class HeldDirectories:
                 self._tell(f"{path} is read-only in the jail: {error}")
                 if is_quiet:
                     self._set_aside_if_unvetted(path, suspects)
+        if is_quiet:
+            self._intake.clear_up(lambda path: _has_company(suspects, path))
         return waiting
 
     def set_aside_unvetted(self, suspects: Suspects) -> None:
@@ -107,14 +111,8 @@ class HeldDirectories:
         is_exposed = path in self._exposed and HOST.stat(path)
         if is_exposed or (self._is_new(path) and writers.of(suspects(), path)):
             with contextlib.suppress(JailError, OSError):  # The others still need their turn.
-                self._tell_of(path, vetting.set_aside(path))
+                self._intake.tell_of(path, vetting.set_aside(path))
                 self._exposed.discard(path)
-
-    def _tell_of(self, path: str, aside: str) -> None:
-        self._tell(
-            f"programs on the host would obey {path}, which a command may have made; it is "
-            f"now {aside}"
-        )
 
     def _held(self, path: str) -> Held:
         given, (parent, name) = self._setup, os.path.split(path)
@@ -130,23 +128,33 @@ class HeldDirectories:
         if found is None and os.path.exists(f"{held.copy.top}/{held.name}"):
             held.sync()  # The host has removed it, and a command may be about to make it again.
         is_needed = found is None and (path in self._setup.mount_points or any(held.waiting()))
-        is_changing = is_needed or (found is not None and found != self._seen.get(path))
-        if not is_changing:
+        if not is_needed and found in (None, self._seen.get(path)):
             return self._with_copy(held, path) if found else None
-        if not any(each.is_own for each in writers.of(suspects(), path)):
-            return self._settle(held, path, suspects, is_needed, lambda _: False)
+        near = writers.of(suspects(), path)
+        if any(each.is_own for each in near):
+            return self._settle_and_mount(held, path, suspects, is_needed)
+        if self._is_new(path) and near and not writers.left_to_us(near):
+            return None  # The jail that may have made it knows what its commands have open.
+        settled = self._settle(held, path, suspects, is_needed, lambda _: False)
+        if settled and self._record.was_open_to_the_killed(path, near):
+            self._take_in_again(held, path, suspects)
+        return settled
+
+    def _settle_and_mount(
+        self, held: Held, path: str, suspects: Suspects, is_needed: bool
+    ) -> Held | None:
+        """For when a command of this jail may be running."""
         with self._paused() as may_be_open:
             self._exposed.add(path)
-            if settled := self._settle(held, path, suspects, is_needed, may_be_open):
-                self.present[path] = held
-                self._mount_now()
-            with contextlib.suppress(OSError):  # It is done again once the jail is quiet.
-                is_open = settled and may_be_open([os.lstat(path).st_ino])
-                if settled:  # Another jail may have made the mount point a while ago.
-                    self._take_in_again(held, path)
-                if not is_open:
-                    self._exposed.discard(path)
-        return settled
+            if not self._settle(held, path, suspects, is_needed, may_be_open):
+                self._exposed.discard(path)
+                return None
+            self.present[path] = held
+            self._mount_now()
+            is_open = may_be_open([os.lstat(path).st_ino])
+            # Another jail may have made the mount point a while ago.
+            self._take_in_again(held, path, suspects, is_open=is_open)
+        return held
 
     def _settle(
         self, held: Held, path: str, suspects: Suspects, is_needed: bool, may_be_open: MayBeOpen
@@ -156,9 +164,9 @@ class HeldDirectories:
         is_new = found and self._record.get(path).get("identity") != found
         if is_new and writers.of(suspects(), path):
             with vetting.made_writable(held.host.top):
-                found = self._take_in(held, path, may_be_open)
+                found = self._take_in(held, path, suspects, may_be_open)
         elif found is None and is_needed:
-            found = self._make_mount_point(path)
+            found = self._make_mount_point(held, path, suspects)
         elif is_new:
             self._record.add(path, found)
         self._seen[path] = found
@@ -172,50 +180,53 @@ class HeldDirectories:
             held.copy.make_directory(f"{held.name}/{KEEP}")
         return held
 
-    def _make_mount_point(self, path: str) -> str | None:
-        Tree("", self._setup.owner).make_directory(path)
+    def _make_mount_point(self, held: Held, path: str, suspects: Suspects) -> str | None:
+        held.make_on_host()
         found = vetted.identity(path) if HOST.kind(path) == "directory" else None
-        self._record.add(path, found, is_jails=True)
+        at_work = [each.jails_file for each in writers.of(suspects(), path) if each.is_alive]
+        self._record.add(path, found, is_jails=True, open_to=at_work)
         return found
 
-    def _take_in(self, held: Held, path: str, may_be_open: MayBeOpen) -> str | None:
+    def _take_in(
+        self, held: Held, path: str, suspects: Suspects, may_be_open: MayBeOpen
+    ) -> str | None:
         """Returns the identity of the mount point that takes its place."""
         aside = vetting.set_aside(path)
         if HOST.kind(aside) != "directory":
-            self._tell_of(path, aside)
+            self._intake.tell_of(path, aside)
             return None
         work_trees, moved_along = _work_trees_in(path), f"{aside}/{os.path.basename(WORK_TREES)}"
         vetting.open_directories(aside, [moved_along] if work_trees else [])
         held.sync()  # Or a file that the old directory had too would pass for deleted.
         held.start_afresh(trusts_the_past=True)
-        found = self._make_mount_point(path)
-        HOST.chmod(path, os.lstat(aside).st_mode & os.lstat(path).st_mode & 0o7777 | 0o700)
+        held.copy.make_directory(held.name)
+        held.copy.chmod(held.name, stat.S_IMODE(os.lstat(aside).st_mode))
+        found = self._make_mount_point(held, path, suspects)
         if work_trees and HOST.kind(moved_along) == "directory":
             with vetting.made_writable(moved_along):
                 HOST.rename(moved_along, work_trees)
-        remnant = taking_in.Remnant(aside)
-        taking_in.make_way(held, aside)
-        self._copy_in(held, path, aside, HOST.names(aside))
-        if may_be_open(remnant.inodes):
-            self._remnants.append((held, remnant))
-        else:
-            remnant.finish(held)
+        has_company = _has_company(suspects, path)
+        self._intake.take(held, aside, lambda inodes: has_company or may_be_open(inodes))
         return found
 
-    def _take_in_again(self, held: Held, path: str) -> None:
-        """All that the host's directory has, since a command could write there."""
+    def _take_in_again(
+        self, held: Held, path: str, suspects: Suspects, *, is_open: bool = False
+    ) -> None:
+        """All that the mount point has, since a command could write there, or still can."""
         work_trees = _work_trees_in(path)
         vetting.open_directories(path, [work_trees])
         if names := [name for name in HOST.names(path) if f"{path}/{name}" != work_trees]:
             held.start_afresh(trusts_the_past=False)
-            self._copy_in(held, path, path, names)
-            for name in names:
-                HOST.remove(f"{path}/{name}")
-
-    def _copy_in(self, held: Held, path: str, source: str, names: list[str]) -> None:
-        if names:
-            self._taken_in[path] = taking_in.keep_original(self._setup, held.name, source, names)
-            taking_in.copy_in(held, source, names)
+            with vetting.made_writable(held.host.top):
+                held.host.make_directory(
+                    aside := f"{held.name}{vetting.SET_ASIDE}-{time.time_ns()}"
+                )
+                for name in names:
+                    held.host.rename(f"{held.name}/{name}", f"{aside}/{name}")
+                self._intake.take(held, f"{held.host.top}/{aside}", lambda _: False)
+        if not is_open:
+            self._exposed.discard(path)
+            self._record.close_to(path, writers.left_to_us(suspects()))
 
     def remove_mount_points(self) -> None:
         """Call once no jail has the workspace. Only an empty directory goes."""
@@ -238,7 +249,8 @@ class HeldDirectories:
         inside = {each: given.writable[each] for each in named}
         if work_trees := _work_trees_in(path):
             if HOST.kind(work_trees) != "directory":
-                self._make_mount_point(work_trees)
+                Tree("", given.owner).make_directory(work_trees)
+                self._record.add(work_trees, vetted.identity(work_trees), is_jails=True)
             inside[work_trees] = True
         for each, may_write in inside.items():
             name = each[len(held.host.top) + 1 :]

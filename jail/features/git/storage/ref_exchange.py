@@ -121,7 +121,11 @@ class RefExchange:
             if not self._checkout.place.setup.may_write(f"{self._checkout.place.path}/{name}"):
                 why = "the profile protects it"
             why = why or self._adds_hidden(name, changes)
-            if value is None and not may_delete and name.startswith("refs/"):
+            # A worktree's HEAD crosses later, and may have left that branch.
+            is_early = name in in_use - elsewhere and name not in self._checkout.past.get(
+                "gone", ()
+            )
+            if value is None and (is_early or not may_delete) and name.startswith("refs/"):
                 self._postpone(name)
             elif is_own and not why:
                 sendable[name] = value

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 
 from jail.errors import JailError
 from jail.features.git.storage import layout, setup, vetted, vetting, writers
@@ -47,7 +48,11 @@ class Survey:
         self._in_grace: set[str] = set()  # The new `.git`s that this update left to their grace.
         self.awaits_another_jail = False
         self._has_renamed = False
-        self._has_company = False  # Whether another jail may be at work.
+        self._at_work: list[Writer] = []  # The jails that may be, as of the last new `.git`.
+
+    @property
+    def _has_company(self) -> bool:
+        return not all(each.is_own for each in self._at_work)
 
     def update(
         self, work_trees: list[str], bare: list[str], suspects: Suspects, *, is_quiet: bool
@@ -162,10 +167,12 @@ class Survey:
         if known.get("identity") == now and vetted.points_to(dot_git, known.get("names")):
             if is_own and known.get("is_jails"):  # Another jail has made it afresh.
                 self._exposed.add(dot_git)
+            if self.record.was_open_to_the_killed(dot_git, suspects):
+                self._disarm(dot_git, known.get("obeyed"))
         elif not suspects and known.get("suspect") != now:
             self.record.add(dot_git, now)
         else:
-            self._has_company = any(each.is_alive and not each.is_own for each in suspects)
+            self._at_work = [each for each in suspects if each.is_alive]
             since = min((each.since_ns for each in suspects), default=time.time_ns())
             if self._setup.is_staged or (
                 not is_own and suspects and all(e.is_alive for e in suspects)
@@ -256,26 +263,30 @@ class Survey:
         if self._setup.git is None:
             raise JailError("the host has no git to make it afresh")
         place = Place(self._setup, dot_git, dot_git)
-
-        def cover(fresh: str, private: str) -> None:
-            self._exposed.add(dot_git)
-            self._cover(fresh, private)
-            if not self._has_company and not may_be_open([os.lstat(fresh).st_ino]):
-                self._exposed.discard(dot_git)
-
-        def note(fresh: str) -> None:
-            """Its hooks are from the user's template, unless a command could reach it meanwhile."""
-            obeyed = None if dot_git in self._exposed else vetting.bare_identity(fresh)
-            facts = {"is_jails": True, "obeyed": obeyed, "git_dir": dot_git}
-            self.record.add(dot_git, vetted.identity(fresh), **facts)
-
         with self._paused() as may_be_open, vetting.made_writable(top):
             if not made.stat("HEAD"):  # A command has just removed it.
                 self.unsettled.add(dot_git)
                 return False
+            cover = partial(self._cover_fresh, dot_git, may_be_open)
+            note = partial(self._note_fresh, dot_git)
             vetting.remake_directory(place, source, cover, note, is_in_use=is_in_use)
             self._adopt(place, top, is_in_use)
         return True
+
+    def _cover_fresh(self, dot_git: str, may_be_open: MayBeOpen, fresh: str, private: str) -> None:
+        """From now on, a command of this jail can reach `fresh` only if it has it open."""
+        self._cover(fresh, private)
+        if self._has_company or may_be_open([os.lstat(fresh).st_ino]):
+            self._exposed.add(dot_git)
+
+    def _note_fresh(self, dot_git: str, fresh: str) -> None:
+        """Its hooks are from the user's template, unless a command could reach it meanwhile."""
+        facts: dict[str, object] = {"is_jails": True, "git_dir": dot_git}
+        if dot_git in self._exposed:
+            facts["open_to"] = [each.jails_file for each in self._at_work]
+        else:
+            facts["obeyed"] = vetting.bare_identity(fresh)
+        self.record.add(dot_git, vetted.identity(fresh), **facts)
 
     def _adopt(self, place: Place, top: str, is_in_use: bool) -> None:
         repository = self.repositories[place.path] = self._make(place)
@@ -309,9 +320,7 @@ class Survey:
             self.record.add(dot_git, vetted.identity(dot_git), **facts)
             return True
         place = self.repositories[outer].place._replace(path=git_dir)
-        is_jails = not HOST.stat(git_dir) or bool(
-            setup.load(f"{place.records}/past.json").get("is_jails")
-        )
+        is_jails = not HOST.stat(git_dir) or self._is_jails(place)
         if not HOST.stat(git_dir):
             if not self._make_linked(place, outer, top, is_quiet):
                 return False
@@ -321,7 +330,8 @@ class Survey:
                 if common == git_dir
                 else is_jails
             )
-            if not is_free or git_dir in self.git_dirs.values():
+            users = (each for each, used in self.git_dirs.items() if used == git_dir)
+            if not is_free or any(HOST.stat(f"{each}/.git") for each in users):
                 raise JailError(f"it names {git_dir}, which belongs to another work tree")
             vetting.move_work_tree(place, top)
         # `git worktree move` needs the whole path. A relative one holds wherever the workspace is.
@@ -330,6 +340,13 @@ class Survey:
         facts = {"names": names, "git_dir": git_dir}
         self.record.add(dot_git, vetted.identity(dot_git), is_jails=is_jails, **facts)
         return True
+
+    def _is_jails(self, place: Place) -> bool:
+        """Only the store of the jail that made it has its past, and a stage has its own store."""
+        back = layout.pointer("gitdir", tree=place.host)
+        known = self.record.get(back) if back else {}
+        is_on_record = known.get("is_jails") and known.get("git_dir") == place.path
+        return bool(is_on_record or setup.load(f"{place.records}/past.json").get("is_jails"))
 
     def _make_linked(self, place: Place, outer: str, top: str, is_quiet: bool) -> bool:
         is_worktree = layout.common_dir_of(place.path) == outer

@@ -1,81 +1,132 @@
-"""Moving files that a command may have made from the host into a held directory's copy."""
+"""Moving files that a command may have made from the host into a held directory's copy.
 
-import itertools
+They may be the user's too, so none may get lost, and no secret among them may reach the jail.
+What cannot be held whole stays in the workspace, under a name that no program obeys.
+"""
+
+import contextlib
 import os
 import stat
 import time
-from collections.abc import Iterable
+from collections.abc import Callable
 
+from jail.errors import JailError
 from jail.features.git.storage import vetting
-from jail.features.git.storage.held import Held
+from jail.features.git.storage.held import MOST_BYTES, MOST_FILES, Held
 from jail.features.git.storage.layout import HOST
 from jail.features.git.storage.setup import Setup
+from jail.features.git.storage.survey import MayBeOpen
 from jail.linux import content
 from jail.linux.tree import Tree, version_of
+from jail.plan.rules import within
+from jail.policy import secret_names
+
+Listing = dict[str, os.stat_result]
 
 
-def copy_in(held: Held, source: str, names: Iterable[str]) -> None:
-    """A file takes the place of the copy's, and a directory is merged with it."""
-    held.copy.make_directory(held.name)
-    for name in names:
-        for each, found in Tree(source).walk(name):
-            target = f"{held.name}/{each}"
-            if not stat.S_ISDIR(found.st_mode) or held.copy.kind(target) != "directory":
-                held.copy.remove(target)
-        HOST.copy(f"{source}/{name}", held.copy, f"{held.name}/{name}")
+class Intake:
+    def __init__(self, given: Setup, tell: Callable[[str], None]) -> None:
+        self._setup, self._tell = given, tell
+        self.originals: dict[str, list[str]] = {}  # The archives of each held directory.
+        self._left_open: dict[str, dict[str, object]] = {}  # Copied in, and not yet removed.
 
+    def take(self, held: Held, aside: str, may_be_open: MayBeOpen) -> None:
+        """`aside` has the files that were in the host's directory."""
+        path, source = f"{held.host.top}/{held.name}", Tree(aside, self._setup.owner)
+        try:
+            self._put_away_hidden(path, source)
+            listed = _listing(source)
+            if len(listed) > 1:
+                self.originals.setdefault(path, []).append(self._archive(held.name, source, listed))
+                _copy_in(held, source, listed)
+            if not may_be_open([found.st_ino for found in listed.values()]):
+                HOST.remove(aside)
+                return
+            source.write(".gitignore", b"*\n")  # Or the command's `git add -A` would commit it.
+            self._left_open[aside] = _versions(source)
+        except (JailError, OSError) as error:
+            self.tell_of(path, aside, f" ({error})")
 
-def make_way(held: Held, source: str) -> None:
-    """Rename each waiting edit that a file of `source` would replace."""
-    for change in list(held.waiting()):
-        if change.found and HOST.stat(source + change.path.removeprefix(held.name)):
-            vetting.set_aside(f"{held.copy.top}/{change.path}")
+    def clear_up(self, has_company: Callable[[str], bool]) -> None:
+        """Call while the jail has no process."""
+        while self._left_open:
+            aside, versions = self._left_open.popitem()
+            if not has_company(aside) and _versions(Tree(aside)) == versions:
+                with contextlib.suppress(OSError):
+                    HOST.remove(aside)
+            if HOST.stat(aside):
+                self._tell(f"what a command may have written since jail moved it is in {aside}")
 
+    def tell_of(self, path: str, aside: str, why: str = "") -> None:
+        self._tell(
+            f"programs on the host would obey {path}, which a command may have made; it is "
+            f"now {aside}{why}"
+        )
 
-def keep_original(given: Setup, name: str, source: str, names: list[str]) -> str:
-    """The files may be the user's, and a command can destroy the copy. Returns the archive's path.
+    def _new_name(self, name: str) -> str:
+        os.makedirs(directory := f"{self._setup.store}/originals", 0o700, exist_ok=True)
+        return f"{directory}/{name.lstrip('.')}-{time.time_ns()}"
 
-    An archive, because no program obeys what is in one. It lacks sparse files, which could be huge.
-    """
-    import tarfile
+    def _put_away_hidden(self, path: str, source: Tree) -> None:
+        """Under another path in the workspace, the jail could read them."""
+        for name in filter(source.stat, self._setup.hidden_in(path)):
+            source.copy(name, HOST, kept := self._new_name("hidden"))
+            source.remove(name)
+            self._tell(f"{path}/{name} is hidden, and a command may have made it; it is now {kept}")
 
-    os.makedirs(directory := f"{given.store}/originals", 0o700, exist_ok=True)
-    tree, path = Tree(source), f"{directory}/{name.lstrip('.')}-{time.time_ns()}.tar"
-    with tarfile.open(path, "x") as archive:
-        for each, found in itertools.chain.from_iterable(map(tree.walk, names)):
-            member = tarfile.TarInfo(os.path.join(name, each))
-            member.mode, member.mtime = found.st_mode & 0o777, int(found.st_mtime)
-            if stat.S_ISDIR(found.st_mode):
-                member.type = tarfile.DIRTYPE
-                archive.addfile(member)
-            elif stat.S_ISLNK(found.st_mode):
-                member.type, member.linkname = tarfile.SYMTYPE, tree.link(each)
-                archive.addfile(member)
-            elif stat.S_ISREG(found.st_mode):
-                with tree.open(each) as file:
+    def _archive(self, name: str, source: Tree, listed: Listing) -> str:
+        """A command can destroy the copy. No program obeys what is in an archive."""
+        import tarfile
+
+        with tarfile.open(path := f"{self._new_name(name)}.tar", "x") as archive:
+            for each, found in listed.items():
+                member = tarfile.TarInfo(os.path.join(name, each))
+                member.mode, member.mtime = found.st_mode & 0o777, int(found.st_mtime)
+                if stat.S_ISDIR(found.st_mode):
+                    member.type = tarfile.DIRTYPE
+                    archive.addfile(member)
+                elif stat.S_ISLNK(found.st_mode):
+                    member.type, member.linkname = tarfile.SYMTYPE, source.link(each)
+                    archive.addfile(member)
+                elif stat.S_ISREG(found.st_mode):
                     member.size = found.st_size
-                    if not content.is_sparse(file.fileno()):
+                    with source.open(each) as file:
                         archive.addfile(member, file)
-    return path
+        return path
 
 
-class Remnant:
-    """A directory that has been copied in. It stays while a command has some of it open."""
+def _listing(source: Tree) -> Listing:
+    """Raises if the copy could not have it all, or must not."""
+    listed: Listing = {}
+    for each, found in source.walk(""):
+        listed[each] = found
+        if len(listed) > MOST_FILES:
+            raise JailError(f"it has more than {MOST_FILES} files")
+        if stat.S_ISREG(found.st_mode):
+            directory, name = os.path.split(each)
+            if secret_names.kind(os.path.basename(directory), name):
+                raise JailError(f"{each} may be a secret")
+            with source.open(each) as file:
+                if found.st_size > MOST_BYTES or content.is_sparse(file.fileno()):
+                    raise JailError(f"{each} is sparse or too large to review")
+    return listed
 
-    def __init__(self, path: str) -> None:
-        self.path, listed = path, dict(Tree(path).walk(""))
-        self.inodes = [found.st_ino for found in listed.values()]
-        self._versions = {each: version_of(found) for each, found in listed.items()}
 
-    def finish(self, held: Held) -> None:
-        """Give the copy what has been written since, and remove it."""
-        vetting.open_directories(self.path)
-        written = [
-            each
-            for each, found in Tree(self.path).walk("")
-            if not stat.S_ISDIR(found.st_mode)
-            and self._versions.get(each) != version_of(found)
-            and ".git" not in each.split("/")  # jail has made that afresh meanwhile.
-        ]
-        copy_in(held, self.path, written)
-        HOST.remove(self.path)
+def _copy_in(held: Held, source: Tree, listed: Listing) -> None:
+    """Directories are merged. An edit that waits in the copy is renamed if it is in the way."""
+    waiting = [change.path for change in held.waiting() if change.found]
+    for each, found in listed.items():
+        target = f"{held.name}/{each}".removesuffix("/")
+        if stat.S_ISDIR(found.st_mode) and held.copy.kind(target) == "directory":
+            continue
+        if held.copy.stat(target) and any(within(path, target) for path in waiting):
+            old = held.copy.read(target, MOST_BYTES)
+            if old is None or old != source.read(each, MOST_BYTES):
+                vetting.set_aside(f"{held.copy.top}/{target}")
+        held.copy.remove(target)
+    for name in source.names(""):
+        source.copy(name, held.copy, f"{held.name}/{name}")
+
+
+def _versions(tree: Tree) -> dict[str, object]:
+    return {each: version_of(found) for each, found in tree.walk("")}

@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+from typing import Any
 
 from jail.features.git.storage import layout, setup
+from jail.features.git.storage.writers import Writer
 from jail.linux import inodes
 
 
@@ -27,7 +29,7 @@ class Record:
     def __init__(self, state_dir: str) -> None:
         self._top = f"{state_dir}/repositories/vetted"
 
-    def get(self, path: str) -> dict[str, object]:
+    def get(self, path: str) -> dict[str, Any]:
         return setup.load(f"{self._top}/{setup.name_for(path)}")
 
     def has(self, path: str) -> bool:
@@ -37,11 +39,23 @@ class Record:
     def is_made_by_jail(self, path: str) -> bool:
         return bool(self.get(path).get("is_jails")) and self.has(path)
 
+    def was_open_to_the_killed(self, path: str, suspects: list[Writer]) -> bool:
+        """Whether a jail that had no mount on it yet has been killed, and so could not check it."""
+        killed = (each.file for each in suspects if not each.is_alive)
+        return not set(self.get(path).get("open_to", ())).isdisjoint(killed)
+
+    def close_to(self, path: str, jails: list[Writer]) -> None:
+        facts, gone = self.get(path), {each.jails_file for each in jails}
+        if not gone.isdisjoint(facts.get("open_to", ())):
+            facts["open_to"] = sorted(set(facts["open_to"]) - gone)
+            setup.save(f"{self._top}/{setup.name_for(path)}", facts)
+
     def add(self, path: str, found: object, **more: object) -> None:
         """`is_jails` says that a jail made it, and `suspect` is an identity that is not vetted.
 
         A command may change a `.git` while it is checked, so `names` and `git_dir` say what the
         check saw: the path in a pointer, and the directory that the `.git` leads to.
+        `open_to` has the jails whose commands were running when jail made it.
         """
         facts = {"path": path, "identity": found, **more}
         setup.save(f"{self._top}/{setup.name_for(path)}", facts)
