@@ -473,3 +473,13 @@ def test_a_diff_that_breaks_off_has_shown_nothing(ws, monkeypatch):
         held.diff()
     assert held.apply([".vscode"]).applied == []
     assert "+new" in held.diff() and held.apply([".vscode"]).left == []
+
+
+@pytest.mark.parametrize("growing", ["truncate -s 1M .idea/a", "head -c 65M /dev/zero > .idea/a"])
+def test_a_file_that_the_copy_cannot_have_does_not_pass_for_deleted(ws, growing):
+    on_host(f"mkdir .idea; echo small > .idea/b; {growing}")
+    assert [sh("ls .idea").stdout for _ in range(2)] == ["b\n", "b\n"] and jail.stages() == []
+    on_host("echo small > .idea/a")
+    assert sh("cat .idea/a").stdout == "small\n"
+    on_host(growing)
+    assert sh("ls .idea").stdout == "b\n" and jail.stages() == []

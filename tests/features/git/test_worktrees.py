@@ -63,3 +63,9 @@ def test_a_stage_can_move_it():
     script = "git worktree move first second; git -C second commit -q --allow-empty -m new"
     assert jail.Stage(sh(script, stage=True, check=True).stage).apply().left == []
     assert listed() == ["ws", "second"] and git("log", "-1", "--format=%s", "topic") == "new\n"
+
+
+def test_a_stage_can_remove_it_and_its_branch():
+    script = "git worktree remove first; git branch -D topic"
+    assert jail.Stage(sh(script, stage=True, check=True).stage).apply().left == []
+    assert listed() == ["ws"] and git("branch", "--list", "topic") == ""

@@ -86,8 +86,7 @@ class Held:
         for path in (path for path, found in listed[0].items() if found.st_nlink > 1):
             layout.give_one_name(self.host, path)
         for path, version in merge.inward.items():
-            _carry(path, self.host, self.copy)
-            merge.note_received(path, version)
+            merge.note_received(path, version if self._receive(path) else None)
         # The versions that the host has had lately, to which a `git stash pop` may return.
         hosts = past.get("hosts", [])
         hosts = list(dict.fromkeys([*map(" ".join, merge.host.items()), *hosts]))
@@ -115,6 +114,13 @@ class Held:
         kept = hosts[: 2 * len(merge.host) + _PAST_VERSIONS]  # A stash may change every file.
         setup.save(self._record, facts | {"hosts": kept, "mark": None if is_written else now})
         return [f"{self.host.top}/{path}" for path in waiting if path not in past.get("told", ())]
+
+    def _receive(self, path: str) -> bool:
+        """False if the copy now lacks it, as it lacks what is sparse, too large or unreadable."""
+        file = _read_if_any(self.host, path)
+        is_whole = file is not None and file.content is not None
+        _write(self.copy, path, file if is_whole else None)
+        return is_whole
 
     def _would_displace(self, path: str) -> bool:
         """Whether a file there would take the place of other files of the host's."""
@@ -164,7 +170,7 @@ class Held:
 
     def discard(self) -> None:
         for change in list(self.waiting()):
-            _carry(change.path, self.host, self.copy)
+            self._receive(change.path)
 
 
 def _is_sample(path: str) -> bool:
@@ -199,7 +205,3 @@ def _write(target: Tree, path: str, file: File | None) -> None:
         old = target.stat(path)
         kept = old.st_mode & _WRITABLE_BY_OTHERS if old and stat.S_ISREG(old.st_mode) else 0
         target.write(path, file.content, file.mode & ~_WRITABLE_BY_OTHERS | kept)
-
-
-def _carry(path: str, source: Tree, target: Tree) -> None:
-    _write(target, path, _read_if_any(source, path))

@@ -14,6 +14,7 @@ from jail.features.git.storage import (
     operation,
     ref_exchange,
     setup,
+    vetted,
 )
 from jail.features.git.storage.checkout import HOST_SIDE, Checkout
 from jail.features.git.storage.config_exchange import Config
@@ -139,7 +140,7 @@ class PrivateRepository:
                     checkout.place.private.remove("locked")
                     checkout.remember(is_outside=False)
                 self._exchange(checkout, ways, is_between_commands)
-            elif ways.inward:
+            elif ways.inward and (ways.outward or not self._is_dropped(checkout)):
                 self._begin_linked(checkout)
                 self._exchange(checkout, ways, is_between_commands)
         self._forget_removed_worktrees()
@@ -299,9 +300,14 @@ class PrivateRepository:
                 place.private.write("gitdir", os.fsencode(f"{now}\n"))
             checkout.remember(dot_git=now)
 
+    def _is_dropped(self, checkout: Checkout) -> bool:
+        """Whether it is a worktree of a jail's, whose git directory a command has removed."""
+        is_gone = bool(checkout.past) and not checkout.place.private.stat("HEAD")
+        return is_gone and vetted.is_linked_by_a_jail(checkout.place)
+
     def _was_removed(self, checkout: Checkout) -> bool:
         """A worktree that a jail made, and has removed, goes on the host too."""
-        if not checkout.past.get("is_jails") or checkout.place.private.stat("HEAD"):
+        if not self._is_dropped(checkout):
             return False
         dot_git = layout.pointer("gitdir", tree=checkout.place.host) or "/"
         leads_to = layout.git_dir_of(os.path.dirname(dot_git))  # Another may have taken its place.

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 
 from jail.errors import JailError
-from jail.features.git.storage import layout, setup, vetted, vetting, writers
+from jail.features.git.storage import layout, vetted, vetting, writers
 from jail.features.git.storage.layout import HOST, Place
 from jail.features.git.storage.private import PrivateRepository
 from jail.features.git.storage.setup import Setup
@@ -320,7 +320,7 @@ class Survey:
             self.record.add(dot_git, vetted.identity(dot_git), **facts)
             return True
         place = self.repositories[outer].place._replace(path=git_dir)
-        is_jails = not HOST.stat(git_dir) or self._is_jails(place)
+        is_jails = not HOST.stat(git_dir) or vetted.is_linked_by_a_jail(place)
         if not HOST.stat(git_dir):
             if not self._make_linked(place, outer, top, is_quiet):
                 return False
@@ -340,13 +340,6 @@ class Survey:
         facts = {"names": names, "git_dir": git_dir}
         self.record.add(dot_git, vetted.identity(dot_git), is_jails=is_jails, **facts)
         return True
-
-    def _is_jails(self, place: Place) -> bool:
-        """Only the store of the jail that made it has its past, and a stage has its own store."""
-        back = layout.pointer("gitdir", tree=place.host)
-        known = self.record.get(back) if back else {}
-        is_on_record = known.get("is_jails") and known.get("git_dir") == place.path
-        return bool(is_on_record or setup.load(f"{place.records}/past.json").get("is_jails"))
 
     def _make_linked(self, place: Place, outer: str, top: str, is_quiet: bool) -> bool:
         is_worktree = layout.common_dir_of(place.path) == outer

@@ -59,3 +59,11 @@ class Record:
         """
         facts = {"path": path, "identity": found, **more}
         setup.save(f"{self._top}/{setup.name_for(path)}", facts)
+
+
+def is_linked_by_a_jail(place: layout.Place) -> bool:
+    """For a linked git directory. Its past is only in the store of the jail that made it."""
+    back = layout.pointer("gitdir", tree=place.host)
+    known = Record(place.setup.state_dir).get(back) if back else {}
+    is_on_record = known.get("is_jails") and known.get("git_dir") == place.path
+    return bool(is_on_record or setup.load(f"{place.records}/past.json").get("is_jails"))
