@@ -18,12 +18,20 @@ def count():
     return lambda short, full: full if os.environ.get("SOAK") else short
 
 
+def other_workers_processes():
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        return set()
+    me = psutil.Process()
+    return set(me.parent().children(recursive=True)) - set(me.children(recursive=True))
+
+
 def cgroups():
-    """Another user's jails may run beside the suite, below the same cgroup."""
+    """Without those of other users and of pytest's other workers, who share our parent cgroup."""
+    their_names = tuple(f"-{launcher.pid}" for launcher in other_workers_processes())
     for place in set(delegation.own_cgroups().values()):
         for path in Path(place).glob("jail-*"):
             with contextlib.suppress(FileNotFoundError):
-                if path.stat().st_uid == os.getuid():
+                if path.stat().st_uid == os.getuid() and not path.name.endswith(their_names):
                     yield path.name
 
 
