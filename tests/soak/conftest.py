@@ -81,7 +81,8 @@ def nothing_left(tmp_path, monkeypatch):
         return {"processes": "one is still dying"}
 
     def check():
-        eventually(lambda: not grown())
-        assert grown() == {}, (before, [os.path.realpath(p) for p in Path("/dev/fd").iterdir()])
+        """One clean look decides. At a second, another worker's jail may be starting or ending."""
+        is_clean = eventually(lambda: not grown())
+        assert is_clean, (grown(), before, [os.path.realpath(p) for p in Path("/dev/fd").iterdir()])
 
     return check
