@@ -27,11 +27,12 @@ def other_workers_processes():
 
 def cgroups():
     """Without those of other users and of pytest's other workers, who share our parent cgroup."""
-    their_names = tuple(f"-{launcher.pid}" for launcher in other_workers_processes())
+    # A cgroup's name ends with the pid of its jail's launcher.
+    their_endings = tuple(f"-{process.pid}" for process in other_workers_processes())
     for place in set(delegation.own_cgroups().values()):
         for path in Path(place).glob("jail-*"):
             with contextlib.suppress(FileNotFoundError):
-                if path.stat().st_uid == os.getuid() and not path.name.endswith(their_names):
+                if path.stat().st_uid == os.getuid() and not path.name.endswith(their_endings):
                     yield path.name
 
 
@@ -81,7 +82,7 @@ def nothing_left(tmp_path, monkeypatch):
         return {"processes": "one is still dying"}
 
     def check():
-        """One clean look decides. At a second, another worker's jail may be starting or ending."""
+        """Do not look again once it is clean: by then another worker may be starting a jail."""
         is_clean = eventually(lambda: not grown())
         assert is_clean, (grown(), before, [os.path.realpath(p) for p in Path("/dev/fd").iterdir()])
 
