@@ -11,7 +11,7 @@ from jail.errors import JailError, StageError
 from jail.features.git.storage import commits, layout, recovery, refs, repair, setup
 from jail.features.git.storage.checkout import HOST_SIDE, JAIL_SIDE, Checkout
 from jail.features.git.storage.commits import Wanted
-from jail.features.git.storage.held import Held, Waiting
+from jail.features.git.storage.held import Held
 from jail.features.git.storage.layout import HOST, Place
 from jail.features.git.storage.merging import Ways
 from jail.features.git.storage.private import PrivateRepository
@@ -32,7 +32,7 @@ class Item(NamedTuple):
     repository: str | None = None
     send: Callable[[], None] | None = None
     is_held: bool = False  # The host would obey it, so the user must name it.
-    version: str | None = None  # Of a held one: it tells what exactly `send` would give the host.
+    version: str | None = None  # What exactly would cross, unless the story says so at little cost.
     is_conflict: bool = False
     file: str | None = None  # The host's file that it replaces.
     contents: Callable[[], tuple[bytes | None, bytes | None]] | None = None  # Old and new.
@@ -109,7 +109,7 @@ class Review:
                 version=change.version,
                 is_conflict=change.is_conflict,
                 file=f"{held.host.top}/{path}",
-                contents=partial(self._contents, held, change),
+                contents=partial(held.contents, change),
             )
 
     def _settings(self, repository: PrivateRepository) -> Iterator[Item]:
@@ -128,8 +128,7 @@ class Review:
         if is_inert and not any(key.startswith("remote.") for key in waiting):
             yield item._replace(repository=repository.place.path)
         else:
-            send, version = partial(config.send, waiting), setup.name_for(sorted(waiting.items()))
-            yield item._replace(is_held=True, send=send, version=version)
+            yield item._replace(is_held=True, send=partial(config.send, waiting))
 
     def _refs(self, repository: PrivateRepository, checkout: Checkout) -> Iterator[Item]:
         for name, (old, new) in checkout.past.get("refs_waiting", {}).items():
@@ -139,12 +138,12 @@ class Review:
                 if is_own
                 else self._in(repository, name)
             )
-            item = Item(path, _action(old, new), story=partial(self._move, repository, old, new))
+            story = partial(self._move, repository, old, new)
+            item = Item(path, _action(old, new), version=f"{old} {new}", story=story)
             if refs.may_cross(name, new):
                 yield item._replace(repository=repository.place.path)
             else:
-                send = partial(self._send_ref, checkout, name)
-                yield item._replace(is_held=True, send=send, version=new)
+                yield item._replace(is_held=True, send=partial(self._send_ref, checkout, name))
 
     def _move(
         self, repository: PrivateRepository, old: str | None, new: str | None, wanted: Wanted
@@ -215,27 +214,6 @@ class Review:
                 return nearest.git[HOST_SIDE]("cat-file", "blob", f"{commit}:{name}")
         return None
 
-    # A live jail's command can go on writing between the user's `jail diff` and `jail apply`.
-
-    def note_shown(self, items: Iterable[Item]) -> None:
-        self._save_shown(
-            self._shown() | {item.path: item.version for item in items if item.is_held}
-        )
-
-    def _contents(self, held: Held, change: Waiting) -> tuple[bytes | None, bytes | None]:
-        try:
-            return held.contents(change)
-        except StageError:  # The diff ends here, so it has not shown all that was noted.
-            self._save_shown(dict.fromkeys(self._shown(), "not shown"))
-            raise
-
-    def _shown(self) -> dict[str, str | None]:
-        """The version of each held item that a diff has shown, until it is applied or discarded."""
-        return dict(setup.load(f"{self._setup.store}/records/shown.json").get("versions", {}))
-
-    def _save_shown(self, versions: dict[str, str | None]) -> None:
-        setup.save(f"{self._setup.store}/records/shown.json", {"versions": versions})
-
     # Acting
 
     def _remake(self, top: str) -> None:
@@ -251,18 +229,14 @@ class Review:
 
     def send(self, items: Collection[Item]) -> dict[str, str]:
         """Returns why, by path, for those that have not crossed."""
-        trees, failed, shown = self._trees, {}, self._shown()
+        trees, failed = self._trees, {}
         with trees.turn():
             for item in sorted(items, key=lambda item: item.action != "deleted"):
                 try:
-                    if shown and item.is_held and (item.path, item.version) not in shown.items():
-                        raise JailError("`jail diff` has not shown it as it is now; look again")
                     if item.send:
                         item.send()
                 except (JailError, OSError) as error:
                     failed[item.path] = str(error)
-            if shown and not failed:
-                self._save_shown({p: shown[p] for p in shown.keys() - {i.path for i in items}})
             trees.look(None, is_between_commands=False, is_quiet=False)
             chosen = {item.repository for item in items}
             for each in list(trees.repositories):
@@ -283,7 +257,6 @@ class Review:
     def discard(self) -> None:
         """Give a live jail the host's version of all that it holds back."""
         with self._trees.turn():
-            self._save_shown({})
             for held in self._trees.all_held:
                 held.discard()
             for repository in self._trees.repositories:

@@ -1,13 +1,16 @@
 """Showing changes to a person. Every line comes out printable."""
 
+import contextlib
 import difflib
 import os
 import time
 from collections.abc import Iterator
+from hashlib import sha256
 
 from jail.errors import JailError
 from jail.features.git.storage.commits import Wanted
 from jail.features.git.storage.review import Item
+from jail.features.git.storage.setup import name_for
 from jail.features.stage.storage.changes import Change, Comparison
 from jail.features.stage.storage.contents import Contents
 from jail.linux.tree import Tree
@@ -53,7 +56,7 @@ def _hunks(old: list[str], new: list[str]) -> Iterator[str]:
                 yield from ("+" + line for line in new[b:b_end])
 
 
-def summary(change: Change, contents: Contents) -> str:
+def _summary(change: Change, contents: Contents) -> str:
     notes = []
     if change.old_mode not in (None, change.mode):
         notes.append(f"mode {change.old_mode:o} -> {change.mode:o}")
@@ -83,15 +86,14 @@ def _link(change: Change, contents: Contents) -> str:
     return contents.files.staged.link(change.path) if contents.files else ""
 
 
-def of_item(change: Change, item: Item, wanted: Wanted) -> Iterator[str]:
-    """`wanted` says of which of a commit's files to show the content."""
+def _of_item(change: Change, item: Item, wanted: Wanted) -> Iterator[str]:
     if item.story:
         yield printable(f"In {change.path}:")
         try:
             yield from (printable(f" {line}", keep="\t") for line in item.story(wanted))
         except JailError as error:
             yield printable(f"Cannot show it: {error}")
-    elif item.contents and change.kind == "file" and change.action != "deleted":
+    elif item.contents and _has_content(change):
         old, new = item.contents()
         if new is None:
             yield printable(f"Cannot show {change.path}: it is sparse, too large or unreadable")
@@ -114,29 +116,77 @@ def _lines(content: bytes) -> list[str]:
     return lines
 
 
-def unified(change: Change, trees: Comparison, shown: dict[int, str]) -> Iterator[str]:
-    """`shown` collects names by inode, so that a large file with many names is shown once."""
-    if change.kind != "file" or change.action == "deleted":
-        return
-    name, added = printable(change.path), change.action == "added"
-    found = trees.staged.stat(change.path)
-    if found and found.st_size > _SNIFF:
-        first = shown.setdefault(found.st_ino, name)
-        if first != name:
-            yield f"File {name} is a hard link to {first}"
+class Diff:
+    """Shows changes, and remembers what it has read for each, as a command may be changing them."""
+
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
+        self._summaries: dict[Change, str] = {}
+        self._digests: dict[Change, str] = {}  # Of each file's new content.
+        self._firsts: dict[int, Change] = {}  # By inode, so that a large file is shown once.
+
+    def summary(self, change: Change) -> str:
+        if change not in self._summaries:
+            self._summaries[change] = _summary(change, self._contents)
+        return self._summaries[change]
+
+    def body(self, change: Change, wanted: Wanted) -> Iterator[str]:
+        """`wanted` says of which of a commit's files to show the content."""
+        if item := self._contents.items.get(change):
+            yield from _of_item(change, item, wanted)
+        elif _has_content(change):
+            try:
+                yield from self._unified(change)
+            except OSError as error:
+                yield f"Cannot show {printable(change.path)}: {error.strerror}"
+
+    def version(self, change: Change) -> str:
+        """It differs whenever the lines would that were shown for this change."""
+        if item := self._contents.items.get(change):
+            content = item.version or list(_of_item(change, item, lambda _: False))
+            return name_for(self.summary(change), content)
+        if _has_content(change) and change not in self._digests:
+            with contextlib.suppress(OSError):
+                self._read(change)
+        return name_for(self.summary(change), self._digests.get(change))
+
+    @property
+    def _trees(self) -> Comparison:
+        assert self._contents.files is not None
+        return self._contents.files
+
+    def _read(self, change: Change) -> bytes | Change:
+        """The new content, or the change in which it was read under another name."""
+        self._digests[change] = "unreadable"
+        found = self._trees.staged.stat(change.path)
+        is_large = found and found.st_size > _SNIFF
+        if (
+            found
+            and is_large
+            and (first := self._firsts.setdefault(found.st_ino, change)) != change
+        ):
+            self._digests[change] = self._digests[first]
+            return first
+        merged = self._trees.merges.get(change.path)
+        new = _content(self._trees.staged, change.path) if merged is None else merged
+        unread = (found.st_size, found.st_mtime_ns) if found and len(new) < found.st_size else ()
+        self._digests[change] = f"{sha256(new).hexdigest()} {unread}"
+        return new
+
+    def _unified(self, change: Change) -> Iterator[str]:
+        name, new = printable(change.path), self._read(change)
+        if isinstance(new, Change):
+            yield f"File {name} is a hard link to {printable(new.path)}"
             return
-    try:
-        old, new = (
-            b"" if added else _content(trees.host, change.path),
-            trees.merges[change.path] if change.merged else _content(trees.staged, change.path),
-        )
-    except OSError as error:
-        yield f"Cannot show {name}: {error.strerror}"
-        return
-    if old == new and b"\0" in old and not trees.same_content(change.path):
-        yield f"Binary file {name} differs"
-    else:
-        yield from _compared(change, old, new)
+        old = b"" if change.action == "added" else _content(self._trees.host, change.path)
+        if old == new and b"\0" in old and not self._trees.same_content(change.path):
+            yield f"Binary file {name} differs"
+        else:
+            yield from _compared(change, old, new)
+
+
+def _has_content(change: Change) -> bool:
+    return change.kind == "file" and change.action != "deleted"
 
 
 def _compared(change: Change, old: bytes, new: bytes) -> Iterator[str]:

@@ -20,6 +20,7 @@ class Unselected(str):
 CONFLICT = "the host has changed it since the stage began; --theirs takes the stage's side"
 BEING_WRITTEN = "a program on the host has it open for writing; apply again when that has ended"
 UNREADABLE = "you may not read it, so `jail undo` could not bring it back; move or remove it first"
+NOT_SHOWN = "`jail diff` has not shown it as it is now; look again"
 NOT_EMPTY = "it holds files that were left"
 EXECUTED = ByRule("the host would execute it; name it to apply it")
 SPECIAL = Unsupported("only files, directories and links are applied")

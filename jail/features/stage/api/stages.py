@@ -22,6 +22,8 @@ from jail.policy.options import StrPath
 
 if TYPE_CHECKING:
     from jail.features.stage.api.choice import Choice
+    from jail.features.stage.api.patch import Diff
+    from jail.features.stage.api.shown import Shown
 
 Confirm = Callable[[list[Change]], bool]
 
@@ -118,22 +120,39 @@ class Stage:
         from jail.features.stage.api import folding, patch
 
         with self._reading() as found:
-            changes, folded = self._selected(found, paths), list[str]()
-            if contents and self._held and found.review:  # First, as the reader may stop early.
-                found.review.note_shown(found.items[change] for change in changes)
+            selected, diff = self._selected(found, paths), patch.Diff(found)
+            changes, folded = selected, list[str]()
             if fold:
-                changes, folded = folding.fold(changes, found, self._names(paths))
-            yield from (patch.summary(change, found) for change in changes)
-            yield from folded
-            shown: dict[int, str] = {}
-            files = {change.path for change in changes} if fold else set()
-            for change in changes if contents else ():
-                if item := found.items.get(change):
-                    lines = list(patch.of_item(change, item, lambda path: path not in files))
-                else:
-                    assert found.files is not None
-                    lines = list(patch.unified(change, found.files, shown))
-                yield from ("", *lines) if lines else ()
+                changes, folded = folding.fold(selected, found, self._names(paths))
+            if not contents:
+                yield from (*map(diff.summary, changes), *folded)
+                return
+            with self._noting(found, diff) as note_shown:
+                yield from (*map(diff.summary, changes), *folded)
+                files = {change.path for change in changes} if fold else set()
+                for change in changes:
+                    lines = list(diff.body(change, lambda path: path not in files))
+                    yield from ("", *lines) if lines else ()
+                    note_shown(change)
+                for change in set(selected).difference(changes):
+                    note_shown(change)
+
+    @property
+    def _shown(self) -> "Shown":
+        from jail.features.stage.api.shown import Shown
+
+        if self._stored:
+            return Shown(self._stored.directory)
+        assert self._held is not None
+        return Shown(f"{self._held.store}/records")
+
+    def _noting(
+        self, contents: Contents, diff: "Diff"
+    ) -> contextlib.AbstractContextManager[Callable[[Change], None]]:
+        """A stage whose jail has closed cannot change, so it needs no new record."""
+        if contents.files and contents.files.is_locked and not self._shown.exists:
+            return contextlib.nullcontext(lambda _: None)
+        return self._shown.noting(diff)
 
     def diff(
         self, paths: Sequence[StrPath] = (), *, contents: bool = True, fold: bool = False
@@ -147,14 +166,17 @@ class Stage:
 
     def _patch_lines(self, paths: Sequence[StrPath], say: Callable[[str], None]) -> Iterator[str]:
         """What `apply` would bring in, for `git apply`. `say` is told what the patch lacks."""
-        from jail.features.stage.api import git_patch
+        from jail.features.stage.api import git_patch, patch
         from jail.features.stage.api.choice import Choice
 
         with self._reading() as contents:
             if contents.files is None:
                 raise StageError("what a live jail holds back has no patch; see `jail diff`")
             choice = Choice(contents, self._names(paths))
-            yield from git_patch.lines(choice.files, contents.files)
+            with self._noting(contents, patch.Diff(contents)) as note_shown:
+                for change in choice.files:
+                    note_shown(change)
+                yield from git_patch.lines(choice.files, contents.files)
             for change, why in choice.left:
                 say(f"left out {change.path}: {why}")
             for caveat in git_patch.caveats(choice.wanted):
@@ -189,14 +211,21 @@ class Stage:
 
         names = self._names(paths)
         rules: dict[str, Any] = {"theirs": self._names(theirs), "is_all_named": is_all_named}
+
+        def choose(confirmed: set[Change] | None = None) -> tuple[Contents, Choice]:
+            contents = self._contents(locked=True)
+            choice = Choice(contents, names, confirmed=confirmed, **rules)
+            unseen = self._shown.lacks(contents, choice.wanted)
+            choice.leave((change, reasons.NOT_SHOWN) for change in unseen)
+            return contents, choice
+
         with self._changing("apply"):
-            choice = Choice(contents := self._contents(locked=True), names, **rules)
+            contents, choice = choose()
             if confirm and (shown := choice.wanted):
                 if not confirm(shown):
                     declined = [(change, reasons.NOT_CONFIRMED) for change in shown]
                     return Applied([], [*choice.left, *declined])
-                contents = self._contents(locked=True)  # The host may have moved on.
-                choice = Choice(contents, names, confirmed=set(shown), **rules)
+                contents, choice = choose(set(shown))  # The host may have moved on.
             choice.leave([(change, reasons.UNREADABLE) for change in self._cannot_keep(choice)])
             tried = choice.wanted
             if tried and not is_kept:
@@ -260,6 +289,8 @@ class Stage:
                 self._stored.remove()
             else:
                 resuming.drop(contents.files.staged, choice.finished_paths)
+        elif choice.is_everything:
+            self._shown.forget()
 
     def discard(self) -> None:
         """Throw it away. An `apply` that was killed half way is taken back first."""
@@ -273,6 +304,7 @@ class Stage:
                 self._stored.remove()
             elif self._held:
                 Review(self._held, is_closed=False).discard()
+                self._shown.forget()
 
     @property
     def _set_aside(self) -> list[str]:

@@ -41,7 +41,7 @@ class Comparison:
     """With `locked`, the jail has gone, so files that it made unreadable can be opened up."""
 
     def __init__(self, stage: Stored, *, locked: bool) -> None:
-        self._stage, self._locked = stage, locked
+        self._stage, self.is_locked = stage, locked
         self.staged, self.host = Tree(os.path.realpath(stage.upper)), Tree(stage.facts["workspace"])
         self.bases = Bases(stage)
         self.baseline = Baseline(stage, self.host, self.bases)
@@ -53,7 +53,7 @@ class Comparison:
     @functools.cached_property
     def review(self) -> Review | None:
         """Its private repositories."""
-        return self._private and Review(self._private, is_closed=self._locked)
+        return self._private and Review(self._private, is_closed=self.is_locked)
 
     @functools.cached_property
     def hosts_setup(self) -> Setup:
@@ -64,11 +64,11 @@ class Comparison:
         self.merges, self.new_repositories = {}, []
         try:
             self._open_up("", os.lstat(self._stage.upper))
-            if self._locked and self._stage.facts.pop("is_open", False):
+            if self.is_locked and self._stage.facts.pop("is_open", False):
                 self.bases.note(self._stage.facts["began_ns"], was_killed=True)
             self.baseline.start()
             found = list(self._directory("", on_host=True, opaque=False))
-            if self._locked:
+            if self.is_locked:
                 self.baseline.keep()
             said = (self.baseline.with_carried(c) for c in found if not self._says_nothing(c))
             return [change for each in said if (change := self._merged(each))]
@@ -114,7 +114,7 @@ class Comparison:
     def _open_up(self, path: str, found: os.stat_result) -> int:
         """Returns the mode that the command gave it, less any set-id bit."""
         modes = self._stage.facts.setdefault("modes", {})
-        if self._locked and _lacking(found):
+        if self.is_locked and _lacking(found):
             self._open_all(modes)
         return int(modes.get(path, found.st_mode)) & 0o1777
 
