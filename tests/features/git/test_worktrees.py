@@ -69,3 +69,23 @@ def test_a_stage_can_remove_it_and_its_branch():
     script = "git worktree remove first; git branch -D topic"
     assert jail.Stage(sh(script, stage=True, check=True).stage).apply().left == []
     assert listed() == ["ws"] and git("branch", "--list", "topic") == ""
+
+
+@pytest.mark.parametrize("move", ["git worktree move mine moved", "mv mine moved"])
+def test_a_stage_can_move_one_of_the_users(move):
+    on_host("git worktree add -q mine -b mine; echo unsaved > mine/notes")
+    script = f"{move}; git -C moved commit -q --allow-empty -m new"
+    done = jail.Stage(sh(script, stage=True, check=True).stage).apply()
+    assert (done.left, done.warnings) == ([], []) and listed() == ["ws", "first", "moved"]
+    assert git("-C", "moved", "log", "-1", "--format=%s") == "new\n"
+    assert git("-C", "moved", "status", "--porcelain") == "?? notes\n"
+
+
+@pytest.mark.parametrize("place", ["mine", "../beside"])
+def test_a_stage_cannot_take_over_one_that_it_has_not_moved(ws, place):
+    on_host(f"git worktree add -q {place} -b mine; test {place} = mine || mv {place} ../away")
+    git_dir = ws / ".git/worktrees" / place.removeprefix("../")
+    before = (git_dir / "gitdir").read_text()
+    script = f"mkdir taken; echo gitdir: {git_dir} > taken/.git"
+    jail.Stage(sh(script, stage=True, check=True).stage).apply()
+    assert (git_dir / "gitdir").read_text() == before and not (ws / "taken/.git").exists()
