@@ -73,7 +73,7 @@ class Watch:
         elif not event.name or self.is_urgent(path):
             self._masks.pop(path if event.name else "", None)
             self.not_before = 0
-            self._note(watched, seconds=0)
+            self._note(watched, path, seconds=0)
 
     def hear_of_overflow(self) -> None:
         self._changed = None

@@ -166,11 +166,31 @@ class Walk:
                         pending.append(path)
                 except OSError:
                     pending.append(path)
-            pending.sort(reverse=True)  # Parents first, so that no link that has come is followed.
-            while pending:
-                path = pending.pop()
-                if path in self._trees or os.path.dirname(path) in known:
-                    pending += self._list(path)
+            self._list_all(pending)
+            if only and self.unsearchable:
+                heard = [path for path in only if os.path.dirname(path) in self.unsearchable]
+                self._list_all([path for path in heard if self._add_unlisted(path)])
+
+    def _list_all(self, pending: list[str]) -> None:
+        pending.sort(reverse=True)  # Parents first, so that no link that has come is followed.
+        while pending:
+            path = pending.pop()
+            if path in self._trees or os.path.dirname(path) in self.directories:
+                pending += self._list(path)
+
+    def _add_unlisted(self, path: str) -> bool:
+        """A watcher still hears the names in a directory that is barred. True for a directory."""
+        directory, name = os.path.split(path)
+        try:
+            is_dir = stat.S_ISDIR(self._machine.lstat(path).st_mode)
+        except OSError:
+            return False
+        if is_dir and name != ".git":
+            self.directories[directory] = (0, tuple({*self.directories[directory][1], path}))
+            return True
+        if not is_dir and is_noted(os.path.basename(directory), name):
+            self._noted[directory] = tuple({*self._noted.get(directory, ()), name})
+        return False
 
     def barred_among(self, is_wanted: Callable[[str], bool]) -> set[str]:
         with self._lock:

@@ -14,6 +14,7 @@ from support import JAIL, eventually, git, make_repository, sh
 import jail
 from jail.features.secrets import showing
 from jail.features.secrets.plan import planning
+from jail.owner.guard import Guard
 
 SECRETS = [
     *(".env", ".env.local", "api/.env.production", "a/b/c/.env", ".env~", ".env.swp"),
@@ -288,3 +289,16 @@ def test_a_grant_can_be_optional(ws, secret, profile):
     assert sh(f"cat {secret}", optional).stdout == "canary-secret"
     (ws.parent / "out").mkdir()
     assert sh("touch ../out/new", optional).exit_code == 0
+
+
+@pytest.mark.parametrize("secret", ["api/.env", "api/below/.env"])
+def test_one_in_a_barred_directory_is_heard_and_needs_no_search(ws, tmp_path, monkeypatch, secret):
+    """Root can list any directory, so only an ordinary user can fail this."""
+    (ws / "api").mkdir()
+    (other := tmp_path / "other").mkdir()  # With a second tree, git's search is not this walk.
+    monkeypatch.setattr(Guard, "look_everywhere", lambda self: None)
+    with jail.Jail("dev", write=[other]) as j:
+        j.run(["sh", "-c", "sleep 1; chmod 311 api"], check=True)
+        write(ws / secret, "KEY=canary\n")
+        write(ws / "api/notes", "canary\n")
+        assert with_canary(j, secret, "api/notes") == ["api/notes"]
