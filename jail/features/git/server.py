@@ -55,7 +55,7 @@ class GitHelper(Helper):
         def work() -> None:
             from jail.features.git.storage import recovery
 
-            recovery.finish(jail.facts[MakeMounts].store)
+            recovery.finish_unattended(jail.facts[MakeMounts].store)
 
         if readable(jail.owner, 0):
             with contextlib.suppress(OSError):

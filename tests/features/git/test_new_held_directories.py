@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import re
+import signal
 import subprocess
 import tarfile
 from pathlib import Path
@@ -14,6 +15,7 @@ from support import JAIL, eventually, make_repository, py, sh
 
 import jail
 from jail import places
+from jail.features.covers.owner.arrivals import Arrivals
 from jail.features.git.owner.mounting import Mounts
 from jail.features.git.storage import vetted
 from jail.features.git.storage.held_directories import HeldDirectories
@@ -198,6 +200,28 @@ def test_a_hidden_file_in_it_is_kept_out_of_reach(ws, name, hide):
     assert (kept / name if kept.is_dir() else kept).read_text() == "secret\n"
 
 
+@pytest.mark.parametrize("hide", [["*.pem"], [".zed/**", "!.zed/plain"], ["ke*/"]])
+def test_so_is_a_match_of_a_pattern_that_has_no_cover_yet(ws, tmp_path, monkeypatch, hide):
+    (new := tmp_path / "new").mkdir()
+    on_host(f"cd {new}; mkdir keys; echo secret > keys/a.pem; echo plain > plain")
+    monkeypatch.setattr(Arrivals, "read", lambda self, warn: [])
+    with jail.Jail("dev", hide=hide) as j, j.spawn(["sleep", "30"]):
+        new.rename(ws / ".zed")
+        done = j.run(["sh", "-c", "cat .zed/plain .zed*/keys/a.pem"])
+    assert done.stdout == b"plain\n"
+    kept = Path(re.search(r"it is now (/\S+)", "\n".join(done.warnings))[1])
+    assert (kept / "a.pem" if kept.is_dir() else kept).read_text() == "secret\n"
+
+
+def test_such_a_match_does_not_flow_into_an_old_one_either(ws, monkeypatch):
+    on_host("mkdir .zed")
+    monkeypatch.setattr(Arrivals, "read", lambda self, warn: [])
+    with jail.Jail("dev", hide=["*.pem"]) as j:
+        on_host("echo secret > .zed/a.pem; echo plain > .zed/plain")
+        assert j.run(["cat", ".zed/a.pem", ".zed/plain"]).stdout == b"plain\n"
+    assert jail.stages() == [] and (ws / ".zed/a.pem").read_text() == "secret\n"
+
+
 def test_a_killed_jail_leaves_nothing_in_another_jails_mount_point(ws, home):
     script = "echo; until cd .codex; do :; done 2> /dev/null; sleep 2; touch a; echo; sleep 60"
     command = [*JAIL, "run", "-p", "dev", "sh", "-c", script]
@@ -210,6 +234,21 @@ def test_a_killed_jail_leaves_nothing_in_another_jails_mount_point(ws, home):
     sh("true")
     assert not (ws / ".codex/a").exists()
     assert [change.path for change in jail.stages()[0].changes()] == [".codex/a"]
+
+
+@pytest.mark.parametrize("next_command", [["run", "-p", "dev", "true"], ["apply"]])
+def test_what_is_renamed_after_a_kill_is_told_once(ws, cli, next_command):
+    on_host("mkdir new; echo KEY=mine > new/.pgpass")
+    command = [*JAIL, "run", "-p", "dev", "sh", "-c", "echo; sleep 60"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as owner:
+        owner.stdout.readline()
+        owner.send_signal(signal.SIGSTOP)  # So that only the fork server sees the directory.
+        on_host("mv new .zed")
+        owner.kill()
+    assert eventually(lambda: not os.listdir(f"{places.state_dir()}/repositories/writers"))
+    assert (ws / ".zed.held-by-jail/.pgpass").exists()
+    assert ".zed.held-by-jail" in cli(*next_command).stderr
+    assert "it is now" not in cli(*next_command).stderr
 
 
 def test_a_private_directory_of_the_users_comes_back_private(ws, cli):

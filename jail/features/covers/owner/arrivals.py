@@ -8,7 +8,8 @@ import weakref
 from collections.abc import Callable
 
 from jail.errors import SetupError
-from jail.features.covers.plan.search import MAX_MATCHES, LaterWalk, Searched, State
+from jail.features.covers.matching import State
+from jail.features.covers.plan.search import MAX_MATCHES, LaterWalk, Searched
 from jail.linux import inotify
 from jail.plan.rules import Rule, ancestors, within
 from jail.text import printable

@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterator
 
 from jail.errors import ProfileError
-from jail.features.covers.plan.search import KEYS, PlacedPattern, Search, Searched, Walk
+from jail.features.covers.matching import KEYS, PlacedPattern, Search
+from jail.features.covers.plan.search import Searched, Walk
 from jail.linux import inodes
 from jail.plan import system
 from jail.plan.draft import Draft

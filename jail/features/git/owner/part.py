@@ -117,6 +117,8 @@ class PrivateRepositories(Part):
                 self._held_open.enter_context(locks.Lock(directory).wait(fcntl.LOCK_SH))
             given.save()
             os.utime(f"{given.store}/setup.json")  # For `jail prune`.
+        for warning in recovery.take_untold(given):
+            self._tell(warning)
         trees.while_opened_up = self._let_guards_look
         self._trees.append(trees)
 

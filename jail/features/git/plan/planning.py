@@ -15,6 +15,7 @@ from jail.plan.plan import Plan
 from jail.plan.planner import JailDraft, Planner
 from jail.plan.rules import Access, Rank, ancestors, within
 from jail.policy import executed
+from jail.policy.patterns import is_pattern
 from jail.protocol.spec import BORROWED_OBJECTS, Spec, Step, StepKind
 
 _NO_SETTINGS = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": "/dev/null"}
@@ -184,6 +185,7 @@ class GitPlanner(Planner):
             everywhere=list(draft.facts.get(Everywhere) or ()),
             is_lasting=plan.profile.has_lasting_home,
             outside=self._outside,
+            hide_patterns=_hide_patterns(plan),
         )
         return self._with_held(given, plan)
 
@@ -224,6 +226,15 @@ class GitPlanner(Planner):
             else [f"{d}/{sign}" for d in draft.host.search_path()]
         )
         return any(draft.host.resolve(path).mode for path in paths)
+
+
+def _hide_patterns(plan: Plan) -> list[list[str]]:
+    if not any(map(is_pattern, plan.profile.hide)):
+        return []
+    from jail.features.covers.plan.search import Searched
+
+    entries = plan.facts[Searched].search.entries
+    return [[entry.given, entry.base] for entry in entries if entry.access == Access.HIDE]
 
 
 def _enclosing_repository(draft: Draft) -> str | None:

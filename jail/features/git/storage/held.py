@@ -42,11 +42,17 @@ class Waiting(NamedTuple):
 
 class Held:
     def __init__(
-        self, host: Tree, copy: Tree, name: str, record: str, left_out: Collection[str] = ()
+        self,
+        host: Tree,
+        copy: Tree,
+        name: str,
+        record: str,
+        left_out: Collection[str],
+        is_hidden: Callable[[str], bool],
     ) -> None:
         """`name` is the directory or file in both trees. `left_out` are paths in them."""
         self.host, self.copy, self.name = host, copy, name
-        self._record, self._left_out = record, left_out
+        self._record, self._left_out, self._is_hidden = record, left_out, is_hidden
         self.directories: list[str] = []  # On both sides, for a watcher.
         self.has_waiting = False  # As of the last `sync`.
 
@@ -116,8 +122,9 @@ class Held:
         return [f"{self.host.top}/{path}" for path in waiting if path not in past.get("told", ())]
 
     def _receive(self, path: str) -> bool:
-        """False if the copy now lacks it, as it lacks what is sparse, too large or unreadable."""
-        file = _read_if_any(self.host, path)
+        """False if the copy now lacks it. It gets nothing hidden, sparse, large or unreadable."""
+        is_hidden = self._is_hidden(f"{self.host.top}/{path}")
+        file = None if is_hidden else _read_if_any(self.host, path)
         is_whole = file is not None and file.content is not None
         _write(self.copy, path, file if is_whole else None)
         return is_whole

@@ -5,10 +5,11 @@ import os
 import stat
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from jail.errors import JailError
 from jail.features.git.messages import Mount
-from jail.features.git.storage import setup, vetted, vetting, writers
+from jail.features.git.storage import hiding, setup, vetted, vetting, writers
 from jail.features.git.storage.held import Held, Reviewer
 from jail.features.git.storage.layout import HOST
 from jail.features.git.storage.setup import Setup
@@ -120,7 +121,8 @@ class HeldDirectories:
         named = (each[len(parent) + 1 :] for each in given.writable if each.startswith(f"{path}/"))
         left_out = {WORK_TREES, *given.hidden_in(parent), *named}
         record = f"{given.store}/records/held-{setup.name_for(path)}.json"
-        return Held(Tree(parent, given.owner), Tree(copy, given.owner), name, record, left_out)
+        sides = Tree(parent, given.owner), Tree(copy, given.owner)
+        return Held(*sides, name, record, left_out, partial(hiding.is_hidden, given))
 
     def _find(self, path: str, suspects: Suspects) -> Held | None:
         """While the host's directory has no mount on it, a command must not be able to enter it."""

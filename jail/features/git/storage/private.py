@@ -5,9 +5,11 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from jail.features.git.storage import (
+    hiding,
     index_exchange,
     large_files,
     layout,
@@ -62,7 +64,8 @@ class PrivateRepository:
     def _held(self, name: str) -> Held:
         record = f"{self.place.records}/{os.path.basename(name)}.json"
         hidden = self.place.setup.hidden_in(self.place.path)
-        return Held(self.place.host, self.place.private, name, record, hidden)
+        is_hidden = partial(hiding.is_hidden, self.place.setup)
+        return Held(self.place.host, self.place.private, name, record, hidden, is_hidden)
 
     @property
     def has_begun(self) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from jail.errors import JailError
 from jail.features.git.storage import refs, repair, setup, vetting, writers
@@ -11,7 +12,7 @@ from jail.features.git.storage.merging import Ways
 from jail.features.git.storage.running import ConfinedGit, Git
 from jail.features.git.storage.setup import Setup, name_for
 from jail.features.git.storage.trees import Trees
-from jail.linux import coreutils, locks
+from jail.linux import atomic, coreutils, locks
 from jail.plan.rules import within
 
 
@@ -42,6 +43,8 @@ def finish_all(state_dir: str, workspace: str, tell: Callable[[str], None]) -> b
         is_open = any(each.store == given.store for each in writers.near(state_dir, given.trees))
         if given.workspace == workspace and (is_flagged or is_open):
             trees = finish(given.store, tell)
+            for warning in take_untold(given):
+                tell(warning)
             was_unfinished |= os.path.exists(f"{given.store}/{setup.UNFINISHED}")
             if trees and trees.is_pending and is_unused(given.store):
                 raise JailError(f"not all that a jail did in {workspace} could cross yet")
@@ -56,7 +59,10 @@ def last_used(given: Setup) -> float:
 
 
 def users_of(given: Setup) -> str:
-    """A directory on which each open jail of the workspace has a shared lock."""
+    """A directory on which each open jail of the workspace has a shared lock.
+
+    Its files are the warnings that nobody has been given yet.
+    """
     os.makedirs(
         path := f"{given.state_dir}/repositories/workspaces/{name_for(given.workspace)}",
         0o700,
@@ -65,7 +71,27 @@ def users_of(given: Setup) -> str:
     return path
 
 
-def finish(store: str, tell: Callable[[str], None] = lambda _: None) -> Trees | None:
+def finish_unattended(store: str) -> None:
+    """For the fork server, which has nobody to warn. `take_untold` gives its warnings later."""
+    if given := Setup.of(store):
+        finish(store, partial(_keep_untold, given))
+
+
+def _keep_untold(given: Setup, warning: str) -> None:
+    with contextlib.suppress(OSError):  # A full disk must not stop the look.
+        atomic.write(f"{users_of(given)}/{name_for(warning)}", os.fsencode(warning))
+
+
+def take_untold(given: Setup) -> Iterator[str]:
+    """Each is given once, to whichever jail or `jail apply` of the workspace comes first."""
+    directory = users_of(given)
+    for path in (f"{directory}/{name}" for name in os.listdir(directory) if name[0] != "."):
+        with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+            os.unlink(path)
+            yield os.fsdecode(file.read())
+
+
+def finish(store: str, tell: Callable[[str], None]) -> Trees | None:
     """Take the look that ends a jail. It does no harm where none was killed."""
     given = Setup.of(store)
     if given is None or given.is_staged or not given.is_in_place:
@@ -95,7 +121,7 @@ def finish(store: str, tell: Callable[[str], None] = lambda _: None) -> Trees | 
 
 def remove(given: Setup) -> None:
     """Whatever a killed jail left crosses first."""
-    finish_all(given.state_dir, given.workspace, lambda _: None)
+    finish_all(given.state_dir, given.workspace, partial(_keep_untold, given))
     with locks.Lock(given.store) as lock:
         if not lock.take(fcntl.LOCK_EX):
             raise JailError("a jail is using it")

@@ -35,6 +35,7 @@ class Setup(NamedTuple):
     is_staged: bool = False
     birth: str = ""  # Of the workspace, which another directory may come to replace.
     outside: str | None = None  # The repository of a workspace that is a linked worktree.
+    hide_patterns: list[list[str]] = []  # noqa: RUF012  Each with the directory where it starts.
 
     @property
     def owner(self) -> tuple[int, int] | None:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 
 from jail.errors import JailError
-from jail.features.git.storage import vetting
+from jail.features.git.storage import hiding, vetting
 from jail.features.git.storage.held import MOST_BYTES, MOST_FILES, Held
 from jail.features.git.storage.layout import HOST
 from jail.features.git.storage.setup import Setup
@@ -69,7 +69,10 @@ class Intake:
 
     def _put_away_hidden(self, path: str, source: Tree) -> None:
         """Under another path in the workspace, the jail could read them."""
-        for name in filter(source.stat, self._setup.hidden_in(path)):
+        for name in [name for name, _ in source.walk("") if name]:
+            is_hidden = hiding.is_hidden(self._setup, f"{path}/{name}", f"{source.top}/{name}")
+            if not is_hidden or not source.stat(name):  # It may have gone with its directory.
+                continue
             source.copy(name, HOST, kept := self._new_name("hidden"))
             source.remove(name)
             self._tell(f"{path}/{name} is hidden, and a command may have made it; it is now {kept}")

@@ -1,0 +1,30 @@
+"""Which of the host's files must not reach a jail's copy, though no cover may be on them yet."""
+
+import functools
+from typing import TYPE_CHECKING
+
+from jail.features.git.storage.layout import HOST
+from jail.features.git.storage.setup import Setup
+from jail.plan.rules import Access
+from jail.policy import patterns
+
+if TYPE_CHECKING:
+    from jail.features.covers.matching import Search
+
+
+def is_hidden(given: Setup, path: str, now_at: str | None = None) -> bool:
+    """`now_at` is where the file lies if it has been moved from `path`."""
+    if path in given.hidden or not given.hide_patterns:
+        return path in given.hidden
+    search = _search(tuple(map(tuple, given.hide_patterns)), tuple(given.writable))
+    return search.hides(path, HOST.kind(now_at or path) == "directory")
+
+
+@functools.lru_cache(maxsize=16)
+def _search(placed: tuple[tuple[str, str], ...], grants: tuple[str, ...]) -> "Search":
+    from jail.features.covers.matching import PlacedPattern, Search
+
+    entries = [
+        PlacedPattern(each, Access.HIDE, patterns.parse(each), base) for each, base in placed
+    ]
+    return Search(entries, dict.fromkeys(grants, True), set(), set())
