@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from jail.plan.rules import Access, within
+from jail.plan.rules import Access, ancestors
 from jail.policy.patterns import Glob, Pattern
 
 KEYS = {Access.HIDE: "files.hide", Access.PROTECT: "workspace.protect"}
@@ -57,10 +57,14 @@ class Search:
             if state and root not in self._hidden:
                 yield root, state
 
+    @functools.cached_property
+    def _starts(self) -> dict[str, State]:
+        return dict(self.starts())
+
     def hides(self, path: str, is_dir: bool) -> bool:
         """Whether a search would hide that path, or a directory above it, if it were there."""
-        root = max((root for root in self.roots if within(path, root)), key=len, default="")
-        state, names = dict(self.starts()).get(root, ()), path[len(root) :].split("/")[1:]
+        root = next((each for each in (path, *ancestors(path)) if each in self.roots), "")
+        state, names = self._starts.get(root, ()), path[len(root) :].split("/")[1:]
         for depth, name in enumerate(names, 1):
             matched, state = self.step(state, name, is_dir or depth < len(names))
             if (entry := self.deciding(matched, state)) and entry.access == Access.HIDE:

@@ -21,6 +21,7 @@ from jail.features.git.storage import vetted
 from jail.features.git.storage.held_directories import HeldDirectories
 from jail.features.git.storage.trees import Trees
 from jail.linux import kernel
+from jail.linux.tree import Tree
 
 IS_ROOT = os.geteuid() == 0
 UNTIL_TOLD = "until test -e go; do sleep 0.1; done"
@@ -195,9 +196,9 @@ def test_a_hidden_file_in_it_is_kept_out_of_reach(ws, name, hide):
     with jail.Jail("dev", hide=hide) as j, j.spawn(["sleep", "30"]):
         on_host("rm -r .zed; mv new .zed")
         done = j.run(["sh", "-c", f"cat .zed*/{name}"])
-    kept = Path(re.search(r"it is now (/\S+)", "\n".join(done.warnings))[1])
+    kept = Path(re.search(r"(?:it is now|are now in) (/\S+)", "\n".join(done.warnings))[1])
     assert b"secret\n" not in done.stdout.splitlines(keepends=True)
-    assert (kept / name if kept.is_dir() else kept).read_text() == "secret\n"
+    assert (kept / name).read_text() == "secret\n"
 
 
 @pytest.mark.parametrize("hide", [["*.pem"], [".zed/**", "!.zed/plain"], ["ke*/"]])
@@ -209,8 +210,46 @@ def test_so_is_a_match_of_a_pattern_that_has_no_cover_yet(ws, tmp_path, monkeypa
         new.rename(ws / ".zed")
         done = j.run(["sh", "-c", "cat .zed/plain .zed*/keys/a.pem"])
     assert done.stdout == b"plain\n"
-    kept = Path(re.search(r"it is now (/\S+)", "\n".join(done.warnings))[1])
-    assert (kept / "a.pem" if kept.is_dir() else kept).read_text() == "secret\n"
+    kept = Path(re.search(r"are now in (/\S+)", "\n".join(done.warnings))[1])
+    assert (kept / "keys/a.pem").read_text() == "secret\n"
+
+
+@pytest.mark.parametrize("is_elsewhere", [False, True])
+def test_many_hidden_files_keep_their_names_though_one_is_unreadable(
+    ws, tmp_path, monkeypatch, is_elsewhere
+):
+    def across_filesystems(self, source, target):
+        if "/originals/" in target:
+            raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
+        rename(self, source, target)
+
+    rename = Tree.rename
+    if is_elsewhere:
+        monkeypatch.setattr(Tree, "rename", across_filesystems)
+    (new := tmp_path / "new").mkdir()
+    on_host(f"cd {new}; for n in $(seq 25); do echo secret > $n.pem; done; chmod 0 2.pem; touch a")
+    names = sorted(path.name for path in new.glob("*.pem"))
+    with jail.Jail("dev", hide=[".zed/*.pem"]) as j, j.spawn(["sleep", "30"]):
+        new.rename(ws / ".zed")
+        warnings = "\n".join(j.run(["true"]).warnings)
+    assert sorted(os.listdir(re.search(r"are now in (/\S+)", warnings)[1])) == names
+    assert "held for review" in warnings and not list(ws.glob(".zed*/*.pem"))
+
+
+@pytest.mark.parametrize("command", ["stages", "diff"])
+def test_only_the_owner_fills_a_copy_since_it_knows_what_is_hidden(ws, cli, monkeypatch, command):
+    on_host("mkdir .zed")
+    with jail.Jail("dev") as j:
+        j.run(["touch", ".zed/a"], check=True)
+        on_host("echo KEY=canary > .zed/.env; echo plain > .zed/plain")
+        assert (
+            j.run(["grep", "-rl", "-e", "canary", "-e", "plain", ".zed"]).stdout == b".zed/plain\n"
+        )
+        with monkeypatch.context() as patched:
+            patched.setattr(Trees, "look", lambda *_, **__: None)  # The owner would remove it.
+            assert cli(command).returncode == 0
+            copies = Path(places.state_dir()).glob("repositories/stores/*/held/*/.zed/.env")
+            assert not any("canary" in copy.read_text() for copy in copies if copy.is_file())
 
 
 def test_such_a_match_does_not_flow_into_an_old_one_either(ws, monkeypatch):

@@ -81,9 +81,25 @@ def test_a_stage_can_move_one_of_the_users(move):
     assert git("-C", "moved", "status", "--porcelain") == "?? notes\n"
 
 
+def test_a_move_that_is_applied_in_two_steps_arrives_whole():
+    on_host("git worktree add -q mine -b mine")
+    stage = jail.Stage(sh("git worktree move mine moved", stage=True, check=True).stage)
+    first = stage.apply(["moved"])
+    assert [change.path for change, _ in first.left] == ["moved/.git"] and first.warnings == []
+    assert stage.apply().left == [] and listed() == ["ws", "first", "moved"]
+
+
+def test_so_does_one_whose_deletion_goes_first():
+    on_host("git worktree add -q mine -b mine")
+    stage = jail.Stage(sh("git worktree move mine moved", stage=True, check=True).stage)
+    assert stage.apply(["mine"]).left == [] and stage.apply().left == []
+    assert listed() == ["ws", "first", "moved"]
+
+
+@pytest.mark.parametrize("is_away", [False, True])
 @pytest.mark.parametrize("place", ["mine", "../beside"])
-def test_a_stage_cannot_take_over_one_that_it_has_not_moved(ws, place):
-    on_host(f"git worktree add -q {place} -b mine; test {place} = mine || mv {place} ../away")
+def test_a_stage_cannot_take_over_one_that_it_has_not_moved(ws, place, is_away):
+    on_host(f"git worktree add -q {place} -b mine; " + f"mv {place} ../away" * is_away)
     git_dir = ws / ".git/worktrees" / place.removeprefix("../")
     before = (git_dir / "gitdir").read_text()
     script = f"mkdir taken; echo gitdir: {git_dir} > taken/.git"

@@ -65,12 +65,20 @@ def test_a_later_change_waits_for_another_look(ws, cli, later, path):
     assert stage.apply().left == [] and jail.stages() == []
 
 
-def test_a_patch_counts_as_a_look(ws, cli):
+def test_after_a_patch_only_a_diff_lets_changes_in(ws, cli):
     with jail.Jail("dev", stage=True) as j:
-        run(j, "echo shown | tee a > b")
+        run(j, "echo shown > a")
         assert "+shown" in cli("diff", "--patch").stdout
-        run(j, "echo other > b")
-    assert left_out(jail.Stage(j.stage).apply()) == ["b"] and (ws / "a").exists()
+    stage = jail.Stage(j.stage)
+    assert left_out(stage.apply()) == ["a"]
+    assert "+shown" in stage.diff() and stage.apply().left == [] and (ws / "a").exists()
+
+
+def test_a_second_reader_does_not_take_a_closed_stage_for_open(ws, cli):
+    stage = staged("echo 1 | tee a > b")
+    with stage._reading():
+        assert "+1" in cli("diff", "a").stdout
+    assert stage.apply().left == [] and (ws / "b").exists()
 
 
 def test_a_file_that_is_harmless_only_while_it_is_read_does_not_arrive(ws, monkeypatch):

@@ -55,6 +55,7 @@ class Held:
         self._record, self._left_out, self._is_hidden = record, left_out, is_hidden
         self.directories: list[str] = []  # On both sides, for a watcher.
         self.has_waiting = False  # As of the last `sync`.
+        self.takes_new_files = True  # Whether `sync` copies the host's new content in.
 
     def _files(self, tree: Tree) -> dict[str, os.stat_result]:
         files: dict[str, os.stat_result] = {}
@@ -92,7 +93,10 @@ class Held:
         for path in (path for path, found in listed[0].items() if found.st_nlink > 1):
             layout.give_one_name(self.host, path)
         for path, version in merge.inward.items():
-            merge.note_received(path, version if self._receive(path) else None)
+            if version is None or self.takes_new_files:
+                merge.note_received(path, version if self._receive(path) else None)
+            else:
+                merge.postpone(path)
         # The versions that the host has had lately, to which a `git stash pop` may return.
         hosts = past.get("hosts", [])
         hosts = list(dict.fromkeys([*map(" ".join, merge.host.items()), *hosts]))

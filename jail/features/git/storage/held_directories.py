@@ -41,8 +41,11 @@ class HeldDirectories:
         tell: Callable[[str], None],
         mount_now: Callable[[], None],
         paused: Paused,
+        *,
+        is_owner: bool,
     ) -> None:
-        self._paused = paused
+        """Only a jail's owner knows all that is hidden by now, so no other process fills a copy."""
+        self._paused, self._is_owner = paused, is_owner
         self._setup, self._tell, self._mount_now = given, tell, mount_now
         self._record = vetted.Record(given.state_dir)
         self.present: dict[str, Held] = {}
@@ -112,8 +115,9 @@ class HeldDirectories:
         is_exposed = path in self._exposed and HOST.stat(path)
         if is_exposed or (self._is_new(path) and writers.of(suspects(), path)):
             with contextlib.suppress(JailError, OSError):  # The others still need their turn.
-                self._intake.tell_of(path, vetting.set_aside(path))
+                self._intake.tell_of(path, aside := vetting.set_aside(path))
                 self._exposed.discard(path)
+                self._intake.put_away_hidden(path, Tree(aside))
 
     def _held(self, path: str) -> Held:
         given, (parent, name) = self._setup, os.path.split(path)
@@ -122,7 +126,9 @@ class HeldDirectories:
         left_out = {WORK_TREES, *given.hidden_in(parent), *named}
         record = f"{given.store}/records/held-{setup.name_for(path)}.json"
         sides = Tree(parent, given.owner), Tree(copy, given.owner)
-        return Held(*sides, name, record, left_out, partial(hiding.is_hidden, given))
+        held = Held(*sides, name, record, left_out, partial(hiding.is_hidden, given))
+        held.takes_new_files = self._is_owner
+        return held
 
     def _find(self, path: str, suspects: Suspects) -> Held | None:
         """While the host's directory has no mount on it, a command must not be able to enter it."""

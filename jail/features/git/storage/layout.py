@@ -116,6 +116,11 @@ class Place(NamedTuple):
         return f"{self.setup.store}/records/{name_for(self.root, self.path)}"
 
     @property
+    def moved_mark(self) -> str:
+        """A file in a stage's store, which says that the stage has moved this worktree."""
+        return f"{self.records}/moved"
+
+    @property
     def borrowed(self) -> str:
         """The directory in which a jail has the host's `objects` and `lfs/objects`."""
         return f"{BORROWED_OBJECTS}/{name_for(self.path)}"

@@ -74,12 +74,13 @@ def users_of(given: Setup) -> str:
 def finish_unattended(store: str) -> None:
     """For the fork server, which has nobody to warn. `take_untold` gives its warnings later."""
     if given := Setup.of(store):
-        finish(store, partial(_keep_untold, given))
+        finish(store, partial(keep_untold, given))
 
 
-def _keep_untold(given: Setup, warning: str) -> None:
-    with contextlib.suppress(OSError):  # A full disk must not stop the look.
-        atomic.write(f"{users_of(given)}/{name_for(warning)}", os.fsencode(warning))
+def keep_untold(given: Setup, *warnings: str) -> None:
+    for warning in warnings:
+        with contextlib.suppress(OSError):  # A full disk must not stop the look.
+            atomic.write(f"{users_of(given)}/{name_for(warning)}", os.fsencode(warning))
 
 
 def take_untold(given: Setup) -> Iterator[str]:
@@ -121,7 +122,7 @@ def finish(store: str, tell: Callable[[str], None]) -> Trees | None:
 
 def remove(given: Setup) -> None:
     """Whatever a killed jail left crosses first."""
-    finish_all(given.state_dir, given.workspace, partial(_keep_untold, given))
+    finish_all(given.state_dir, given.workspace, partial(keep_untold, given))
     with locks.Lock(given.store) as lock:
         if not lock.take(fcntl.LOCK_EX):
             raise JailError("a jail is using it")

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import stat
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -17,6 +17,7 @@ from jail.features.git.storage.merging import Ways
 from jail.features.git.storage.private import PrivateRepository
 from jail.features.git.storage.setup import Setup
 from jail.features.git.storage.trees import Trees
+from jail.linux import atomic
 
 Action = Literal["added", "changed", "deleted"]
 _MOST_NAMES = 50
@@ -35,6 +36,7 @@ class Item(NamedTuple):
     version: str | None = None  # What exactly would cross, unless the story says so at little cost.
     is_conflict: bool = False
     file: str | None = None  # The host's file that it replaces.
+    replaces: str | None = None  # A path that the stage deletes, and that must go first.
     contents: Callable[[], tuple[bytes | None, bytes | None]] | None = None  # Old and new.
     story: Callable[[Wanted], Iterable[str]] | None = None  # In place of contents.
 
@@ -61,7 +63,7 @@ class Review:
     def __init__(self, given: Setup, *, is_closed: bool) -> None:
         """It first takes the look that a jail which is open, or was killed, has not."""
         self.told: list[str] = []
-        self._setup, self._new = given, dict[str, str]()
+        self._setup, self._new, self._is_closed = given, dict[str, str](), is_closed
         if not (given.is_staged or given.is_in_place):
             raise StageError(f"{given.workspace} is no longer the directory that those jails had")
         if finished := recovery.finish(given.store, self.told.append):
@@ -186,6 +188,18 @@ class Review:
         # A worktree or a submodule, whose git directory lies in the repository around it.
         nearest = self._trees.checkout_of(top)
         return item._replace(repository=self._repository_of(nearest) if nearest else top)
+
+    def pair_with_deletion(self, item: Item, deleted: Container[str]) -> Item:
+        """If the stage has moved a worktree, its new `.git` takes the place of a deleted one."""
+        top = os.path.dirname(f"{self._setup.workspace}/{item.path}")
+        git_dir = self._setup.on_host(layout.pointer(self._new[top], b"gitdir: ") or "", top)
+        for checkout in self._trees.checkouts:
+            old = self._name(f"{checkout.work_tree}/.git")
+            if checkout.place.path == git_dir and old in deleted:
+                if self._is_closed:  # An `apply` may delete the old one, and leave this for later.
+                    atomic.write(checkout.place.moved_mark, b"")
+                return item._replace(replaces=old)
+        return item
 
     def _repository_of(self, checkout: Checkout) -> str:
         return next(r.place.path for r in self._trees.repositories if checkout in r.checkouts)

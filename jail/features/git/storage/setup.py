@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jail.errors import SetupError
 from jail.linux import atomic, inodes
-from jail.plan.rules import ancestors
+from jail.plan.rules import ancestors, within
 
 VERSION = 1
 CHOOSING_SETTINGS = ("GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM")
@@ -60,6 +60,12 @@ class Setup(NamedTuple):
         return next(
             (self.writable[p] for p in (path, *ancestors(path)) if p in self.writable), False
         )
+
+    def on_host(self, written: str, start: str) -> str:
+        """Where a path leads that a command wrote. A relative one begins at the host's `start`."""
+        if within(written, self.workspace_in_jail):
+            written = self.workspace + written.removeprefix(self.workspace_in_jail)
+        return os.path.normpath(os.path.join(start, written))
 
     def hidden_in(self, top: str) -> list[str]:
         return [path[len(top) + 1 :] for path in self.hidden if path.startswith(f"{top}/")]

@@ -296,12 +296,10 @@ class Survey:
         repository.adopt()
 
     def _remake_linked(
-        self, top: str, source: str, named: str, since_ns: int, is_quiet: bool
+        self, top: str, source: str, as_written: str, since_ns: int, is_quiet: bool
     ) -> bool:
-        given, dot_git, as_written = self._setup, f"{top}/.git", named
-        if within(named, given.workspace_in_jail):
-            named = given.workspace + named.removeprefix(given.workspace_in_jail)
-        git_dir = os.path.normpath(os.path.join(top, named))
+        given, dot_git = self._setup, f"{top}/.git"
+        git_dir = given.on_host(as_written, top)
         common = layout.common_dir_of(git_dir)
         is_in_new_clone = any(within(git_dir, path) for path in self._in_grace)
         if is_in_new_clone and not vetting.obeyed(given, Tree(common), may_name_work_tree=True):
@@ -324,11 +322,11 @@ class Survey:
         if not HOST.stat(git_dir):
             if not self._make_linked(place, outer, top, is_quiet):
                 return False
-        elif (old_top := vetting.work_tree_named_by(given, git_dir)) != top:
+        elif vetting.work_tree_named_by(given, git_dir) != top:
             if common == git_dir:
                 is_free = git_dir in self.repositories and git_dir != place.root
             else:
-                is_free = is_jails or self._was_applied_away(old_top)
+                is_free = is_jails or os.path.exists(place.moved_mark)
             users = (each for each, used in self.git_dirs.items() if used == git_dir)
             if not is_free or any(HOST.stat(f"{each}/.git") for each in users):
                 raise JailError(f"it names {git_dir}, which belongs to another work tree")
@@ -339,11 +337,6 @@ class Survey:
         facts = {"names": names, "git_dir": git_dir}
         self.record.add(dot_git, vetted.identity(dot_git), is_jails=is_jails, **facts)
         return True
-
-    def _was_applied_away(self, work_tree: str | None) -> bool:
-        """Whether `jail apply` has deleted this worktree, as it does if a stage has moved it."""
-        is_in_stage = self._setup.is_staged and work_tree and self._setup.may_write(work_tree)
-        return bool(is_in_stage) and not HOST.stat(f"{work_tree}/.git")
 
     def _make_linked(self, place: Place, outer: str, top: str, is_quiet: bool) -> bool:
         is_worktree = layout.common_dir_of(place.path) == outer

@@ -18,6 +18,7 @@ from jail.features.git.storage.setup import Setup
 from jail.features.git.storage.survey import MayBeOpen
 from jail.linux import content
 from jail.linux.tree import Tree, version_of
+from jail.plan import untrusted
 from jail.plan.rules import within
 from jail.policy import secret_names
 
@@ -34,7 +35,7 @@ class Intake:
         """`aside` has the files that were in the host's directory."""
         path, source = f"{held.host.top}/{held.name}", Tree(aside, self._setup.owner)
         try:
-            self._put_away_hidden(path, source)
+            self.put_away_hidden(path, source)
             listed = _listing(source)
             if len(listed) > 1:
                 self.originals.setdefault(path, []).append(self._archive(held.name, source, listed))
@@ -67,15 +68,25 @@ class Intake:
         os.makedirs(directory := f"{self._setup.store}/originals", 0o700, exist_ok=True)
         return f"{directory}/{name.lstrip('.')}-{time.time_ns()}"
 
-    def _put_away_hidden(self, path: str, source: Tree) -> None:
+    def put_away_hidden(self, path: str, source: Tree) -> None:
         """Under another path in the workspace, the jail could read them."""
-        for name in [name for name, _ in source.walk("") if name]:
-            is_hidden = hiding.is_hidden(self._setup, f"{path}/{name}", f"{source.top}/{name}")
-            if not is_hidden or not source.stat(name):  # It may have gone with its directory.
-                continue
-            source.copy(name, HOST, kept := self._new_name("hidden"))
-            source.remove(name)
-            self._tell(f"{path}/{name} is hidden, and a command may have made it; it is now {kept}")
+        hidden = untrusted.outermost(
+            name
+            for name, _ in source.walk("")
+            if name and hiding.is_hidden(self._setup, f"{path}/{name}", f"{source.top}/{name}")
+        )
+        if not hidden:
+            return
+        kept = self._new_name(os.path.basename(path))
+        self._tell(f"{path} may be a command's, and has hidden files; those are now in {kept}")
+        errors = []
+        for name in hidden:
+            try:
+                _move(source, name, f"{kept}/{name}")
+            except OSError as error:  # The others must still go.
+                errors.append(error)
+        if errors:
+            raise errors[0]
 
     def _archive(self, name: str, source: Tree, listed: Listing) -> str:
         """A command can destroy the copy. No program obeys what is in an archive."""
@@ -96,6 +107,18 @@ class Intake:
                     with source.open(each) as file:
                         archive.addfile(member, file)
         return path
+
+
+def _move(source: Tree, name: str, target: str) -> None:
+    HOST.make_directory(os.path.dirname(target))
+    try:
+        HOST.rename(f"{source.top}/{name}", target)
+    except OSError:  # The store is on another filesystem.
+        for each, found in source.walk(name):
+            if stat.S_ISREG(found.st_mode) and not found.st_mode & stat.S_IRUSR:
+                source.chmod(each, stat.S_IMODE(found.st_mode) | stat.S_IRUSR)
+        source.copy(name, HOST, target)
+        source.remove(name)
 
 
 def _listing(source: Tree) -> Listing:

@@ -67,7 +67,7 @@ class Trees:
         self.while_opened_up: Callable[[], None] = lambda: None
         self._paused = paused
         self.survey = Survey(given, tell, self._make, self._cover_fresh, self._mount_now, paused)
-        self.held = HeldDirectories(given, tell, self._mount_now, paused)
+        self.held = HeldDirectories(given, tell, self._mount_now, paused, is_owner=bool(mount))
         self._submodules = Submodules(given, self.survey, self._mount_now, paused)
         self._links = Links(given, self.walk, tell)
         self._long_paths = LongPaths(given, self.walk, tell)

@@ -57,6 +57,7 @@ class Choice:
         self._left: dict[Change, str] = {}
         self._deletions = {c.path: c for c in self._all if c.action == "deleted"}
         self._additions = {c.path: c for c in self._all if c.action == "added"}
+        self._moves = {item.replaces: c for c, item in contents.items.items() if item.replaces}
         self._inside: dict[str, list[Change]] = collections.defaultdict(list)
         for change in self._additions.values():
             self._inside[os.path.dirname(change.path)].append(change)
@@ -140,7 +141,7 @@ class Choice:
         if left.action == "deleted":
             if parent := self._deletions.get(os.path.dirname(left.path)):
                 yield parent, reasons.NOT_EMPTY
-            if successor := self._additions.get(left.path):
+            if successor := self._additions.get(left.path) or self._moves.get(left.path):
                 yield successor, "what it replaces was left in place"
         elif left.action == "added":
             for change in self._inside.get(left.path, ()):

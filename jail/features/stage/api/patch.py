@@ -19,6 +19,7 @@ from jail.text import printable
 _MAX_BYTES, _MAX_LINES = 1 << 20, 20_000
 _PATIENCE = 1.0
 _SNIFF = 8192
+_IN_A_COMMIT = " " * 5  # It starts the lines of a commit's patch, which not every diff shows.
 
 
 class _Matcher(difflib.SequenceMatcher[str]):
@@ -122,7 +123,7 @@ class Diff:
     def __init__(self, contents: Contents) -> None:
         self._contents = contents
         self._summaries: dict[Change, str] = {}
-        self._digests: dict[Change, str] = {}  # Of each file's new content.
+        self._digests: dict[Change, str] = {}  # Of each file's new content, and each item's lines.
         self._firsts: dict[int, Change] = {}  # By inode, so that a large file is shown once.
 
     def summary(self, change: Change) -> str:
@@ -133,7 +134,9 @@ class Diff:
     def body(self, change: Change, wanted: Wanted) -> Iterator[str]:
         """`wanted` says of which of a commit's files to show the content."""
         if item := self._contents.items.get(change):
-            yield from _of_item(change, item, wanted)
+            lines = list(_of_item(change, item, wanted))
+            self._digests[change] = name_for([x for x in lines if not x.startswith(_IN_A_COMMIT)])
+            yield from lines
         elif _has_content(change):
             try:
                 yield from self._unified(change)
@@ -143,8 +146,9 @@ class Diff:
     def version(self, change: Change) -> str:
         """It differs whenever the lines would that were shown for this change."""
         if item := self._contents.items.get(change):
-            content = item.version or list(_of_item(change, item, lambda _: False))
-            return name_for(self.summary(change), content)
+            if not item.version and change not in self._digests:
+                list(self.body(change, lambda _: False))
+            return name_for(self.summary(change), item.version or self._digests[change])
         if _has_content(change) and change not in self._digests:
             with contextlib.suppress(OSError):
                 self._read(change)

@@ -29,17 +29,23 @@ class Shown:
         record = json.dumps({"version": setup.VERSION, "changes": versions})
         atomic.write(self._file, record.encode(), make_directory=False)
 
+    def begin(self) -> None:
+        """From now on, `apply` leaves out whatever has not been noted."""
+        if not self.exists:
+            self._save({})
+
     @contextlib.contextmanager
     def noting(self, diff: patch.Diff) -> Iterator[Callable[[Change], None]]:
         """Call what it gives after each change has been shown. The reader may stop at any line."""
-        self._save(versions := self._load())
+        self.begin()
+        versions = self._load()
         try:
             yield lambda change: versions.update({_key(change): diff.version(change)})
         finally:
             self._save(versions)
 
     def lacks(self, contents: Contents, changes: Iterable[Change]) -> list[Change]:
-        """Those that no diff has shown as they now are. None if no diff was recorded."""
+        """Those that no diff has shown as they now are. Empty if there is no record."""
         if not self.exists:
             return []
         versions, diff = self._load(), patch.Diff(contents)

@@ -89,7 +89,10 @@ class Stage:
             with contextlib.suppress(StageError):
                 locked = bool(self._stored and stack.enter_context(self._stored.locked()) is None)
             try:
-                yield self._contents(locked=locked)
+                contents = self._contents(locked=locked)
+                if self._held and contents.review:  # It may have finished for a killed jail.
+                    recovery.keep_untold(self._held, *contents.review.told)
+                yield contents
             except OSError as error:
                 raise self._failure("read", error) from None
 
@@ -149,10 +152,17 @@ class Stage:
     def _noting(
         self, contents: Contents, diff: "Diff"
     ) -> contextlib.AbstractContextManager[Callable[[Change], None]]:
-        """A stage whose jail has closed cannot change, so it needs no new record."""
-        if contents.files and contents.files.is_locked and not self._shown.exists:
-            return contextlib.nullcontext(lambda _: None)
-        return self._shown.noting(diff)
+        if self._may_change(contents) or self._shown.exists:
+            return self._shown.noting(diff)
+        return contextlib.nullcontext(lambda _: None)
+
+    def _may_change(self, contents: Contents) -> bool:
+        """Whether a command may still write. Another reader can hold a stage's lock too."""
+        if self._stored is None or contents.files is None:
+            return True
+        return not contents.files.is_locked and bool(
+            Stored(self._state_dir, self.id).facts.get("is_open")
+        )
 
     def diff(
         self, paths: Sequence[StrPath] = (), *, contents: bool = True, fold: bool = False
@@ -166,17 +176,16 @@ class Stage:
 
     def _patch_lines(self, paths: Sequence[StrPath], say: Callable[[str], None]) -> Iterator[str]:
         """What `apply` would bring in, for `git apply`. `say` is told what the patch lacks."""
-        from jail.features.stage.api import git_patch, patch
+        from jail.features.stage.api import git_patch
         from jail.features.stage.api.choice import Choice
 
         with self._reading() as contents:
             if contents.files is None:
                 raise StageError("what a live jail holds back has no patch; see `jail diff`")
             choice = Choice(contents, self._names(paths))
-            with self._noting(contents, patch.Diff(contents)) as note_shown:
-                for change in choice.files:
-                    note_shown(change)
-                yield from git_patch.lines(choice.files, contents.files)
+            if self._may_change(contents):  # A patch lacks too much to count as showing a change.
+                self._shown.begin()
+            yield from git_patch.lines(choice.files, contents.files)
             for change, why in choice.left:
                 say(f"left out {change.path}: {why}")
             for caveat in git_patch.caveats(choice.wanted):

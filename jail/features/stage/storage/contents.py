@@ -27,7 +27,9 @@ class Contents:
             new = (
                 review.new_repository(p, f"{files.staged.top}/{p}") for p in files.new_repositories
             )
-            found._add(review, [*new, *review.items()])
+            deleted = {change.path for change in found.changes if change.action == "deleted"}
+            paired = (review.pair_with_deletion(item, deleted) for item in new)
+            found._add(review, [*paired, *review.items()])
         return found
 
     @classmethod
