@@ -430,6 +430,7 @@ def test_a_pointer_that_is_swapped_just_after_jail_wrote_it_is_not_trusted(
     git config core.fsmonitor 'touch {tmp_path}/canary'; rm HEAD""")
     write_pointer = vetting.write_pointer
     monkeypatch.setattr(vetting, "write_pointer", write_and_swap)
-    sh("git worktree add -q new; sleep 1.5", check=True)
+    # Only a command that still runs could swap it.
+    sh("git worktree add -q new; until test -e planted/HEAD; do sleep 0.1; done", check=True)
     sh("true")
     assert stays_harmless(tmp_path) and (ws / "new/.git.held-by-jail").exists()
