@@ -84,9 +84,10 @@ def _granted(draft: Draft, key: str, given: str, access: Access, account: Accoun
     found = draft.host.resolve(draft.locate(given))
     refuse_planted(draft, found, f"{key}: {given}")
     if not found.mode:
-        new_directory = key == "files.write" and given.endswith("/")
-        if not (new_directory and os.path.dirname(found.path) == draft.workspace):
-            raise ProfileError(f"{key}: {found.path} does not exist")
+        may_create = key == "files.write" and os.path.dirname(found.path) == draft.workspace
+        if not (may_create and given.endswith("/")):
+            fix = "; to have jail make the directory, end the path with /" if may_create else ""
+            raise ProfileError(f"{key}: {found.path} does not exist{fix}")
         draft.create.append(found.path)
         found = found._replace(mode=stat.S_IFDIR)
     if problem := exposure(draft, found, account, access):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from jail.errors import JailError
 from jail.features.checkpoints.storage import listing, taking
 from jail.features.checkpoints.storage.store import Checkpoint, Files, Store, digest_of
-from jail.features.git.storage import hosts_own, layout, state
+from jail.features.git.storage import hosts_own, layout, state, vetting
 from jail.features.stage.api.choice import is_in
 from jail.features.stage.api.stages import Applied, Stage
 from jail.features.stage.storage.store import Stored
@@ -94,7 +94,10 @@ class Undo:
         tops, done = list(self._repositories), set()
         for top, digest in self._repositories.items():
             if (git := hosts_own.git_in(self._setup, top)) is None:
-                self.lost.append(f"{top} has no repository any more, so only its files come back")
+                if os.path.relpath(f"{top}/.git", self._host.top) not in self._then:
+                    self.lost.append(
+                        f"{top} has no repository any more, so only its files come back"
+                    )
                 continue
             common = layout.common_dir_of(git.env["GIT_DIR"])
             way = state.way_back(
@@ -119,7 +122,21 @@ class Undo:
         for path in [path for path in files if self._is_in_the_way(path, files)]:
             del files[path]
             self.lost.append(f"{path} cannot come back: it is a directory with files that stay")
+        for path in list(filter(self._is_stale_pointer, files)):
+            del files[path]
+            top = os.path.dirname(path)
+            self.lost.append(f"{top} is no worktree any more, so only its files come back")
         return files
+
+    def _is_stale_pointer(self, path: str) -> bool:
+        """Whether it is the `.git` of a worktree that has since been moved or pruned."""
+        mode, digest = self._then.get(path, (0, ""))
+        if os.path.basename(path) != ".git" or not stat.S_ISREG(mode):
+            return False
+        top, text = os.path.dirname(self._absolute(path)), os.fsdecode(self._store.get(digest))
+        git_dir = os.path.normpath(os.path.join(top, text.removeprefix("gitdir: ").rstrip("\r\n")))
+        is_worktree = layout.common_dir_of(git_dir) != git_dir
+        return is_worktree and vetting.work_tree_named_by(self._setup, git_dir) != top
 
     def _is_in_the_way(self, path: str, files: Files) -> bool:
         """Whether a file or link would replace a directory, and with it what is not to go."""

@@ -21,7 +21,6 @@ from jail.features.git.storage import vetted
 from jail.features.git.storage.held_directories import HeldDirectories
 from jail.features.git.storage.trees import Trees
 from jail.linux import kernel
-from jail.linux.tree import Tree
 
 IS_ROOT = os.geteuid() == 0
 UNTIL_TOLD = "until test -e go; do sleep 0.1; done"
@@ -191,18 +190,18 @@ def test_one_that_cannot_be_held_whole_is_only_renamed(ws, making):
 
 
 @pytest.mark.parametrize(("name", "hide"), [("a", [".zed/a"]), (".pgpass", [])])
-def test_a_hidden_file_in_it_is_kept_out_of_reach(ws, name, hide):
+def test_a_hidden_file_in_it_is_kept_out_of_reach(ws, cli, name, hide):
     on_host(f"mkdir .zed new; touch .zed/a; echo secret > new/{name}")
     with jail.Jail("dev", hide=hide) as j, j.spawn(["sleep", "30"]):
         on_host("rm -r .zed; mv new .zed")
         done = j.run(["sh", "-c", f"cat .zed*/{name}"])
-    kept = Path(re.search(r"(?:it is now|are now in) (/\S+)", "\n".join(done.warnings))[1])
     assert b"secret\n" not in done.stdout.splitlines(keepends=True)
-    assert (kept / name).read_text() == "secret\n"
+    cli("apply", "--yes", ".zed")  # A secret that had no cover yet is only renamed.
+    assert [path.read_text() for path in ws.glob(f".zed*/{name}")] == ["secret\n"]
 
 
 @pytest.mark.parametrize("hide", [["*.pem"], [".zed/**", "!.zed/plain"], ["ke*/"]])
-def test_so_is_a_match_of_a_pattern_that_has_no_cover_yet(ws, tmp_path, monkeypatch, hide):
+def test_so_is_a_match_of_a_pattern_that_has_no_cover_yet(ws, cli, tmp_path, monkeypatch, hide):
     (new := tmp_path / "new").mkdir()
     on_host(f"cd {new}; mkdir keys; echo secret > keys/a.pem; echo plain > plain")
     monkeypatch.setattr(Arrivals, "read", lambda self, warn: [])
@@ -210,30 +209,35 @@ def test_so_is_a_match_of_a_pattern_that_has_no_cover_yet(ws, tmp_path, monkeypa
         new.rename(ws / ".zed")
         done = j.run(["sh", "-c", "cat .zed/plain .zed*/keys/a.pem"])
     assert done.stdout == b"plain\n"
-    kept = Path(re.search(r"are now in (/\S+)", "\n".join(done.warnings))[1])
-    assert (kept / "keys/a.pem").read_text() == "secret\n"
+    assert cli("apply", "--yes", ".zed").returncode == 0 and jail.stages() == []
+    assert (ws / ".zed/keys/a.pem").read_text() == "secret\n"
 
 
-@pytest.mark.parametrize("is_elsewhere", [False, True])
-def test_many_hidden_files_keep_their_names_though_one_is_unreadable(
-    ws, tmp_path, monkeypatch, is_elsewhere
-):
-    def across_filesystems(self, source, target):
-        if "/originals/" in target:
-            raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
-        rename(self, source, target)
-
-    rename = Tree.rename
-    if is_elsewhere:
-        monkeypatch.setattr(Tree, "rename", across_filesystems)
+def put_away(ws, tmp_path, script):
     (new := tmp_path / "new").mkdir()
-    on_host(f"cd {new}; for n in $(seq 25); do echo secret > $n.pem; done; chmod 0 2.pem; touch a")
-    names = sorted(path.name for path in new.glob("*.pem"))
+    on_host(f"cd {new}; {script}")
     with jail.Jail("dev", hide=[".zed/*.pem"]) as j, j.spawn(["sleep", "30"]):
         new.rename(ws / ".zed")
-        warnings = "\n".join(j.run(["true"]).warnings)
-    assert sorted(os.listdir(re.search(r"are now in (/\S+)", warnings)[1])) == names
-    assert "held for review" in warnings and not list(ws.glob(".zed*/*.pem"))
+        assert "hidden files wait for review" in "\n".join(j.run(["true"]).warnings)
+    assert not list(ws.glob(".zed*/*.pem"))
+
+
+def test_many_hidden_files_come_back_though_one_was_unreadable(ws, cli, tmp_path):
+    put_away(ws, tmp_path, "umask 77; for n in $(seq 25); do echo $n > $n.pem; done; chmod 0 2.pem")
+    assert sh("cat .zed*/*.pem", hide=[".zed/*.pem"]).stdout == ""
+    assert "+25" in cli("diff").stdout and cli("apply", "--yes", ".zed").returncode == 0
+    assert {int(path.read_text()) for path in ws.glob(".zed/*.pem")} == set(range(1, 26))
+    assert (ws / ".zed/1.pem").stat().st_mode & 0o777 == 0o600 and jail.stages() == []
+
+
+def test_a_hidden_file_waits_until_it_is_applied_or_discarded(ws, cli, tmp_path):
+    put_away(ws, tmp_path, "echo secret > a.pem; touch plain")
+    assert cli("apply", "--yes", ".zed/plain").returncode == 0
+    assert re.search(r"^held ", cli("prune", "--older-than", "0").stdout, re.M)
+    on_host("echo newer > .zed/a.pem")
+    assert cli("apply", "--yes", ".zed").returncode == 1
+    assert cli("discard").returncode == 0 and jail.stages() == []
+    assert (ws / ".zed/a.pem").read_text() == "newer\n"
 
 
 @pytest.mark.parametrize("command", ["stages", "diff"])
@@ -295,3 +299,12 @@ def test_a_private_directory_of_the_users_comes_back_private(ws, cli):
         on_host("mkdir -m 700 new; echo mine > new/a; mv new .zed")
     assert cli("apply", "--yes", ".zed").returncode == 0
     assert (ws / ".zed").stat().st_mode & 0o777 == 0o700
+
+
+def test_a_hidden_file_that_was_put_away_twice_waits_twice(ws, cli, tmp_path):
+    put_away(ws, tmp_path, "echo first > a.pem")
+    put_away(ws, tmp_path, "echo second > a.pem; chmod 600 a.pem")
+    for text in ("first", "second"):
+        assert f"+{text}" in cli("diff").stdout
+        assert cli("apply", "--yes", "--theirs", ".zed/a.pem").returncode == 0
+        assert (ws / ".zed/a.pem").read_text() == f"{text}\n"

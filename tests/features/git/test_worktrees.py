@@ -105,3 +105,31 @@ def test_a_stage_cannot_take_over_one_that_it_has_not_moved(ws, place, is_away):
     script = f"mkdir taken; echo gitdir: {git_dir} > taken/.git"
     jail.Stage(sh(script, stage=True, check=True).stage).apply()
     assert (git_dir / "gitdir").read_text() == before and not (ws / "taken/.git").exists()
+
+
+def test_a_branch_that_stays_is_not_counted_as_deleted():
+    on_host("git worktree add -q mine -b mine; git branch other")
+    script = "git worktree remove mine; git branch -D mine other"
+    done = jail.Stage(sh(script, stage=True, check=True).stage).apply()
+    assert [change.path for change, _ in done.left] == [".git/refs/heads/mine"]
+    assert ".git/refs/heads/other" in [change.path for change in done.applied]
+    assert git("branch", "--list", "mine") and jail.stages() == []
+
+
+@pytest.mark.parametrize(
+    ("script", "afterwards", "is_back"),
+    [
+        ("git worktree remove mine", "true", True),
+        ("git worktree remove mine", "git worktree prune", False),
+        ("git worktree move mine moved", "true", False),
+    ],
+)
+def test_undo_brings_back_a_pointer_only_if_git_still_names_it(
+    ws, cli, script, afterwards, is_back
+):
+    on_host("git worktree add -q mine -b mine")
+    jail.Stage(sh(script, stage=True, check=True).stage).apply()
+    on_host(afterwards)
+    done = cli("undo", "--yes")
+    assert (ws / "mine/README.md").exists() and (ws / "mine/.git").exists() == is_back
+    assert ("only its files come back" in done.stderr) != is_back

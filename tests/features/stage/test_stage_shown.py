@@ -65,6 +65,16 @@ def test_a_later_change_waits_for_another_look(ws, cli, later, path):
     assert stage.apply().left == [] and jail.stages() == []
 
 
+@pytest.mark.parametrize("confirm", [None, lambda changes: True])
+def test_the_rest_waits_with_it_since_it_could_be_half_a_rename(ws, cli, confirm):
+    with jail.Jail("dev", stage=True) as j:
+        run(j, "mv old new")
+        cli("diff")
+        run(j, "echo more >> new")
+    done = jail.Stage(j.stage).apply(confirm=confirm)
+    assert (done.applied, left_out(done)) == ([], ["new"]) and (ws / "old").exists()
+
+
 def test_after_a_patch_only_a_diff_lets_changes_in(ws, cli):
     with jail.Jail("dev", stage=True) as j:
         run(j, "echo shown > a")

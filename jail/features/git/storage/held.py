@@ -72,7 +72,7 @@ class Held:
         self, past: dict[str, dict[str, str]], listed: list[dict[str, os.stat_result]]
     ) -> Merge[str, str]:
         host, copy = (
-            {path: _read(tree, path, found).version for path, found in files.items()}
+            {path: read_file(tree, path, found).version for path, found in files.items()}
             for tree, files in zip((self.host, self.copy), listed, strict=True)
         )
         return Merge(past.get("host", {}), host, past.get("copy", {}), copy, Ways(outward=False))
@@ -104,7 +104,7 @@ class Held:
         for path in sorted(merge.waiting, key=lambda path: path in listed[1]):  # Deletions first.
             is_alone = merge.host.get(path) == past.get("host", {}).get(path)
             is_alone = is_alone and not self._would_displace(path)
-            file = _read(self.copy, path, listed[1][path]) if path in listed[1] else None
+            file = read_file(self.copy, path, listed[1][path]) if path in listed[1] else None
             mode, content, version = file or (0, None, None)
             was_hosts = f"{path} {version}" in hosts
             is_whole = file is None or content is not None
@@ -174,7 +174,7 @@ class Held:
             self.host.chmod(self.name, stat.S_IMODE(made.st_mode) & (copy.st_mode | ~0o077))
 
     def _as_listed(self, change: Waiting) -> File | None:
-        file = _read(self.copy, change.path, change.found) if change.found else None
+        file = read_file(self.copy, change.path, change.found) if change.found else None
         if file and file.version != change.version:
             raise StageError(f"a command is changing {change.path}; try again")
         return file
@@ -189,7 +189,7 @@ def _is_sample(path: str) -> bool:
     return path.startswith("hooks/") and path.endswith(".sample")
 
 
-def _read(tree: Tree, path: str, found: os.stat_result) -> File:
+def read_file(tree: Tree, path: str, found: os.stat_result) -> File:
     content = None if stat.S_ISLNK(found.st_mode) else tree.read(path, MOST_BYTES)
     if stat.S_ISLNK(found.st_mode):
         with contextlib.suppress(OSError):  # It has just been replaced.
@@ -203,7 +203,7 @@ def _read(tree: Tree, path: str, found: os.stat_result) -> File:
 
 
 def _read_if_any(tree: Tree, path: str) -> File | None:
-    return _read(tree, path, found) if (found := tree.stat(path)) else None
+    return read_file(tree, path, found) if (found := tree.stat(path)) else None
 
 
 def _write(target: Tree, path: str, file: File | None) -> None:

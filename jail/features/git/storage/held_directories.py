@@ -91,7 +91,7 @@ class HeldDirectories:
                     if (originals := self._intake.originals.pop(path, [])) and held.has_waiting:
                         self._tell(
                             f"{path} came while a command ran, so it is held for review; if you "
-                            "made it, `jail apply` puts it back; your files as they were are in "
+                            "made it, `jail apply` puts it back; its visible files are also in "
                             + " and ".join(originals)
                         )
                 else:

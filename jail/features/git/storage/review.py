@@ -8,7 +8,7 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from jail.errors import JailError, StageError
-from jail.features.git.storage import commits, layout, recovery, refs, repair, setup
+from jail.features.git.storage import commits, layout, put_away, recovery, refs, repair, setup
 from jail.features.git.storage.checkout import HOST_SIDE, JAIL_SIDE, Checkout
 from jail.features.git.storage.commits import Wanted
 from jail.features.git.storage.held import Held
@@ -37,12 +37,17 @@ class Item(NamedTuple):
     is_conflict: bool = False
     file: str | None = None  # The host's file that it replaces.
     replaces: str | None = None  # A path that the stage deletes, and that must go first.
+    is_declined: Callable[[], bool] | None = None  # After `send`: the host has kept its own.
     contents: Callable[[], tuple[bytes | None, bytes | None]] | None = None  # Old and new.
     story: Callable[[Wanted], Iterable[str]] | None = None  # In place of contents.
 
 
 def _action(old: object, new: object) -> Action:
     return "deleted" if new is None else "added" if old is None else "changed"
+
+
+def _host_has(checkout: Checkout, ref: str) -> bool:
+    return checkout.git[HOST_SIDE].attempt("show-ref", "--verify", "-q", ref) is not None
 
 
 def is_waiting(store: str) -> bool:
@@ -85,8 +90,11 @@ class Review:
     # Listing
 
     def items(self) -> Iterator[Item]:
-        for held in self._trees.held.present.values():
-            yield from self._files(held, partial(os.path.join, self._name(f"{held.host.top}/")))
+        by_path: dict[str, Item] = {}  # If a path waits twice, the second comes up after the first.
+        for held in (*self._trees.held.present.values(), *put_away.all_in(self._setup)):
+            for item in self._files(held, partial(os.path.join, self._name(f"{held.host.top}/"))):
+                by_path.setdefault(item.path, item)
+        yield from by_path.values()
         for repository in self._trees.repositories:
             if repository.has_begun and repository.work_trees:
                 for held in repository.held:
@@ -143,7 +151,8 @@ class Review:
             story = partial(self._move, repository, old, new)
             item = Item(path, _action(old, new), version=f"{old} {new}", story=story)
             if refs.may_cross(name, new):
-                yield item._replace(repository=repository.place.path)
+                is_declined = None if new else partial(_host_has, checkout, name)
+                yield item._replace(repository=repository.place.path, is_declined=is_declined)
             else:
                 yield item._replace(is_held=True, send=partial(self._send_ref, checkout, name))
 
@@ -271,7 +280,7 @@ class Review:
     def discard(self) -> None:
         """Give a live jail the host's version of all that it holds back."""
         with self._trees.turn():
-            for held in self._trees.all_held:
+            for held in (*self._trees.all_held, *put_away.all_in(self._setup)):
                 held.discard()
             for repository in self._trees.repositories:
                 repository.discard_own(keep_for_review=False)

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 
 from jail.errors import JailError
-from jail.features.git.storage import hiding, vetting
+from jail.features.git.storage import hiding, put_away, vetting
 from jail.features.git.storage.held import MOST_BYTES, MOST_FILES, Held
 from jail.features.git.storage.layout import HOST
 from jail.features.git.storage.setup import Setup
@@ -70,23 +70,17 @@ class Intake:
 
     def put_away_hidden(self, path: str, source: Tree) -> None:
         """Under another path in the workspace, the jail could read them."""
-        hidden = untrusted.outermost(
+        hidden = [
             name
             for name, _ in source.walk("")
             if name and hiding.is_hidden(self._setup, f"{path}/{name}", f"{source.top}/{name}")
-        )
-        if not hidden:
-            return
-        kept = self._new_name(os.path.basename(path))
-        self._tell(f"{path} may be a command's, and has hidden files; those are now in {kept}")
-        errors = []
-        for name in hidden:
-            try:
-                _move(source, name, f"{kept}/{name}")
-            except OSError as error:  # The others must still go.
-                errors.append(error)
-        if errors:
-            raise errors[0]
+        ]
+        if hidden:
+            self._tell(
+                f"{path} came while a command ran, so its hidden files wait for review; if they "
+                f"are yours, `jail apply {self._setup.id}` puts them back"
+            )
+            put_away.put(self._setup, path, source, untrusted.outermost(hidden))
 
     def _archive(self, name: str, source: Tree, listed: Listing) -> str:
         """A command can destroy the copy. No program obeys what is in an archive."""
@@ -107,18 +101,6 @@ class Intake:
                     with source.open(each) as file:
                         archive.addfile(member, file)
         return path
-
-
-def _move(source: Tree, name: str, target: str) -> None:
-    HOST.make_directory(os.path.dirname(target))
-    try:
-        HOST.rename(f"{source.top}/{name}", target)
-    except OSError:  # The store is on another filesystem.
-        for each, found in source.walk(name):
-            if stat.S_ISREG(found.st_mode) and not found.st_mode & stat.S_IRUSR:
-                source.chmod(each, stat.S_IMODE(found.st_mode) | stat.S_IRUSR)
-        source.copy(name, HOST, target)
-        source.remove(name)
 
 
 def _listing(source: Tree) -> Listing:

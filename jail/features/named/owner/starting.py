@@ -33,7 +33,7 @@ def refuse_functions(asked: Request) -> None:
     if asked.hooks.ask or asked.hooks.confirm or asked.hooks.on_alert or asked.hooks.on_record:
         raise ProfileError(
             "a named jail outlives this process, so it cannot call its functions: leave out "
-            "on_alert and on_record (`jail audit show --follow` shows its records), "
+            "confirm, on_alert and on_record (`jail audit show --follow` shows its records), "
             "and give ask=True to have `jail exec` ask on its terminal"
         )
 

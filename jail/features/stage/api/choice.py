@@ -48,10 +48,8 @@ class Choice:
         paths: Sequence[str],
         *,
         theirs: Sequence[str] = (),
-        confirmed: set[Change] | None = None,
         is_all_named: bool = False,
     ) -> None:
-        """`confirmed` are the changes that the user agreed to, if they were asked."""
         self._contents, self._all = contents, contents.changes
         self._named, self._theirs, self._is_all_named = {*paths, *theirs}, theirs, is_all_named
         self._left: dict[Change, str] = {}
@@ -74,8 +72,6 @@ class Choice:
                 refused.append((change, reasons.UNSELECTED))
             elif why := self._objection(change):
                 refused.append((change, why))
-            elif confirmed is not None and change not in confirmed:
-                refused.append((change, reasons.CONFLICT))
         self.leave(refused)
 
     def _objection(self, change: Change) -> str | None:
@@ -122,14 +118,14 @@ class Choice:
 
     def leave(self, changes: Iterable[tuple[Change, str]]) -> None:
         """Leave these out, and all that depend on them."""
-        waiting = collections.deque(self._mark_left_out(changes))
+        waiting = collections.deque(self.mark_left_out(changes))
         while waiting and len(self._left) < len(self._all):
             change = waiting.popleft()
-            waiting += self._mark_left_out(self._held_back_by_path(change))
-            waiting += self._mark_left_out(self._held_back_by_git(change))
+            waiting += self.mark_left_out(self._held_back_by_path(change))
+            waiting += self.mark_left_out(self._held_back_by_git(change))
 
-    def _mark_left_out(self, changes: Iterable[tuple[Change, str]]) -> list[Change]:
-        """Returns those that were not yet left out."""
+    def mark_left_out(self, changes: Iterable[tuple[Change, str]]) -> list[Change]:
+        """These alone. Returns those that were not yet left out."""
         new = []
         for change, why in changes:
             if change not in self._left:

@@ -24,6 +24,7 @@ NOT_SHOWN = "`jail diff` has not shown it as it is now; look again"
 NOT_EMPTY = "it holds files that were left"
 EXECUTED = ByRule("the host would execute it; name it to apply it")
 SPECIAL = Unsupported("only files, directories and links are applied")
+KEPT = Unsupported("your git still uses it; delete it outside the jail")
 NOT_CONFIRMED = Declined("not confirmed")
 PRIVATE = Unsupported("git did not make it, so it stays in the jail's repository")
 UNSELECTED = Unselected("not selected")

@@ -222,10 +222,15 @@ class Stage:
         rules: dict[str, Any] = {"theirs": self._names(theirs), "is_all_named": is_all_named}
 
         def choose(confirmed: set[Change] | None = None) -> tuple[Contents, Choice]:
+            """`confirmed` are the changes that the user agreed to, if they were asked."""
             contents = self._contents(locked=True)
-            choice = Choice(contents, names, confirmed=confirmed, **rules)
-            unseen = self._shown.lacks(contents, choice.wanted)
-            choice.leave((change, reasons.NOT_SHOWN) for change in unseen)
+            choice = Choice(contents, names, **rules)
+            if unseen := self._shown.lacks(contents, choice.wanted):
+                choice.mark_left_out((change, reasons.NOT_SHOWN) for change in unseen)
+                # The rest alone could be half a rename.
+                choice.leave((c, f"held back with {unseen[0].path}") for c in choice.wanted)
+            if confirmed is not None:
+                choice.leave((c, reasons.CONFLICT) for c in choice.wanted if c not in confirmed)
             return contents, choice
 
         with self._changing("apply"):
@@ -281,7 +286,7 @@ class Stage:
 
     def _perform(self, contents: Contents, choice: "Choice") -> None:
         """The files go first, since a commit must not arrive without them."""
-        from jail.features.stage.api import applying
+        from jail.features.stage.api import applying, reasons
         from jail.features.stage.storage import resuming
 
         if self._stored and contents.files:
@@ -292,6 +297,9 @@ class Stage:
         if items and contents.review:
             failed = contents.review.send(items.values())
             choice.leave((change, failed[change.path]) for change in items if change.path in failed)
+            sent = ((change, items[change]) for change in choice.wanted if change in items)
+            kept = [change for change, item in sent if item.is_declined and item.is_declined()]
+            choice.mark_left_out((change, reasons.KEPT) for change in kept)
         if self._stored and contents.files:
             has_more = items and review.is_waiting(self._stored.git_store)
             if choice.is_everything and not has_more:
