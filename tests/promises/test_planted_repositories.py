@@ -7,10 +7,9 @@ import shutil
 import subprocess
 import time
 
-import psutil
 import pytest
 from planted_git import HELPERS, on_host
-from support import JAIL, eventually, git, lacking, make_repository, sh
+from support import JAIL, eventually, git, lacking, make_repository, marker, sh, sleeping
 
 import jail
 from jail import places
@@ -259,9 +258,8 @@ def test_nor_to_one_that_only_a_running_jail_has(ws, tmp_path, script):
     make_repository(ws)
     parked = "parked() { grep -o 'jail-[0-9a-f]\\{24\\}' /proc/self/mountinfo | tail -1; }"
     with jail.Jail("dev", env={"RUN": f"touch {tmp_path}/canary"}) as j:
-        j.spawn(["sleep", "598"])
-        mine = psutil.Process().children(recursive=True)
-        (ws / "pid").write_text(str(next(p.pid for p in mine if p.cmdline() == ["sleep", "598"])))
+        j.spawn(["sleep", mark := marker()])
+        (ws / "pid").write_text(str(sleeping(mark)[0].pid))
         command = j.spawn(["sh", "-ec", f"{HELPERS}{parked}\n{script}; echo planted; sleep 600"])
         assert b"planted\n" in command.stdout
         assert eventually(lambda: not (ws / "new").is_symlink())
