@@ -20,7 +20,8 @@ from jail.features.git.owner.mounting import Mounts
 from jail.features.git.storage import vetted
 from jail.features.git.storage.held_directories import HeldDirectories
 from jail.features.git.storage.trees import Trees
-from jail.linux import kernel
+from jail.linux import content, kernel
+from jail.linux.tree import Tree
 
 IS_ROOT = os.geteuid() == 0
 UNTIL_TOLD = "until test -e go; do sleep 0.1; done"
@@ -308,3 +309,68 @@ def test_a_hidden_file_that_was_put_away_twice_waits_twice(ws, cli, tmp_path):
         assert f"+{text}" in cli("diff").stdout
         assert cli("apply", "--yes", "--theirs", ".zed/a.pem").returncode == 0
         assert (ws / ".zed/a.pem").read_text() == f"{text}\n"
+
+
+def test_nor_does_discard_fill_a_copy(ws, cli, monkeypatch):
+    on_host("mkdir .zed; echo mine > .zed/plain")
+    with jail.Jail("dev") as j:
+        j.run(["sh", "-c", "echo other > .zed/plain"], check=True)
+        (copy,) = Path(places.state_dir()).glob("repositories/stores/*/held/*/.zed")
+        with monkeypatch.context() as patched:
+            patched.setattr(Trees, "look", lambda *_, **__: None)
+            (copy / ".env").write_text("KEY=commands\n")
+            on_host("echo KEY=canary > .zed/.env")
+            assert cli("discard").returncode == 0
+            assert not any("canary" in path.read_text() for path in copy.glob(".env"))
+        assert eventually(lambda: j.run(["cat", ".zed/plain"]).stdout == b"mine\n")
+    assert jail.stages() == [] and (ws / ".zed/.env").read_text() == "KEY=canary\n"
+
+
+@pytest.fixture(params=[False, True], ids=["one filesystem", "two"])
+def is_store_elsewhere(request, monkeypatch):
+    def across_filesystems(self, source, target):
+        if "/put-away/" in target and "/put-away/" not in source:
+            raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
+        rename(self, source, target)
+
+    rename = Tree.rename
+    if request.param:
+        monkeypatch.setattr(Tree, "rename", across_filesystems)
+    return request.param
+
+
+def test_private_directories_come_back_private(ws, cli, tmp_path, is_store_elsewhere):
+    put_away(ws, tmp_path, "mkdir -m 700 keys.pem; touch keys.pem/a; chmod 700 .")
+    assert cli("apply", "--yes", ".zed").returncode == 0
+    assert [(ws / p).stat().st_mode & 0o777 for p in (".zed", ".zed/keys.pem")] == [0o700] * 2
+
+
+def test_a_full_disk_cuts_no_hidden_file_short(ws, cli, tmp_path, monkeypatch, is_store_elsewhere):
+    def until_full(source, target):
+        os.write(target, os.pread(source, 3, 0))
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    on_host(f"mkdir {tmp_path}/new; echo secret > {tmp_path}/new/a.pem")
+    with jail.Jail("dev", hide=[".zed/*.pem"]) as j, j.spawn(["sleep", "30"]):
+        monkeypatch.setattr(content, "copy", until_full)
+        (tmp_path / "new").rename(ws / ".zed")
+        warnings = "\n".join(j.run(["true"]).warnings)
+    cli("apply", "--yes", ".zed")
+    assert [path.read_text() for path in ws.glob(".zed*/a.pem")] == ["secret\n"]
+    assert ("could not all be put away" in warnings) == is_store_elsewhere
+
+
+def test_the_users_hidden_file_comes_up_before_a_later_jails(ws, cli, tmp_path):
+    put_away(ws, tmp_path, "echo mine > a.pem")
+    on_host("mkdir -p .zed")
+    sh("echo other > .zed/a.pem", hide=[".zed/*.pem"], check=True)
+    assert "+mine" in cli("diff").stdout and cli("apply", "--yes", ".zed").returncode == 0
+    assert (ws / ".zed/a.pem").read_text() == "mine\n"
+
+
+def test_a_hidden_file_can_be_applied_while_a_later_jail_runs(ws, cli, tmp_path):
+    put_away(ws, tmp_path, "echo mine > a.pem")
+    with jail.Jail("dev", hide=[".zed/*.pem"]) as j, j.spawn(["sleep", "30"]):
+        assert cli("apply", "--yes", ".zed").returncode == 0
+        assert j.run(["cat", ".zed/a.pem"]).stdout == b""
+    assert (ws / ".zed/a.pem").read_text() == "mine\n" and jail.stages() == []

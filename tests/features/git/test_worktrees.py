@@ -103,7 +103,8 @@ def test_a_stage_cannot_take_over_one_that_it_has_not_moved(ws, place, is_away):
     git_dir = ws / ".git/worktrees" / place.removeprefix("../")
     before = (git_dir / "gitdir").read_text()
     script = f"mkdir taken; echo gitdir: {git_dir} > taken/.git"
-    jail.Stage(sh(script, stage=True, check=True).stage).apply()
+    done = jail.Stage(sh(script, stage=True, check=True).stage).apply()
+    assert [change.path for change, _ in done.left] == ["taken/.git"]
     assert (git_dir / "gitdir").read_text() == before and not (ws / "taken/.git").exists()
 
 
@@ -133,3 +134,12 @@ def test_undo_brings_back_a_pointer_only_if_git_still_names_it(
     done = cli("undo", "--yes")
     assert (ws / "mine/README.md").exists() and (ws / "mine/.git").exists() == is_back
     assert ("only its files come back" in done.stderr) != is_back
+
+
+def test_a_stage_can_move_one_and_add_another_in_its_place():
+    on_host("git worktree add -q mine -b mine")
+    script = "git worktree move mine old; git worktree add -q mine -b fresh"
+    done = jail.Stage(sh(script, stage=True, check=True).stage).apply()
+    assert (done.left, done.warnings) == ([], [])
+    for top, branch in (("old", "mine"), ("mine", "fresh")):
+        assert git("-C", top, "status", "-sb") == f"## {branch}\n"

@@ -119,3 +119,24 @@ def test_a_closed_stage_can_be_read_in_part_and_applied_whole(ws):
     assert "+1" in stage.diff(["a"])
     on_host("touch mine")
     assert stage.apply().left == [] and (ws / "b").exists()
+
+
+def test_a_commit_whose_content_cannot_be_shown_does_not_block_it(ws, cli):
+    on_host("""git init -q up; cd up; git config uploadpack.allowFilter true
+    for n in 1 2; do echo $n > f; git add f; git commit -qm $n; done""")
+    with jail.Jail("dev", stage=True) as j:
+        run(j, "git clone -q --filter=blob:none file://$PWD/up partial")
+        assert "Cannot show" in cli("diff").stdout
+    assert left_out(jail.Stage(j.stage).apply()) == [] and (ws / "partial/f").exists()
+
+
+def test_what_comes_during_the_question_gets_its_own_reason(ws):
+    def confirm(changes):
+        run(j, "touch .vscode/later")
+        return True
+
+    on_host("mkdir .vscode")
+    with jail.Jail("dev") as j:
+        run(j, "touch .vscode/a")
+        ((change, why),) = jail.stages()[0].apply([".vscode"], confirm=confirm).left
+    assert change.path == ".vscode/later" and "since you were asked" in why

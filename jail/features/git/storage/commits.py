@@ -6,6 +6,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator
 
+from jail.errors import JailError
 from jail.features.git.storage.private import PrivateRepository
 from jail.features.git.storage.running import ConfinedGit, Git
 from jail.features.git.storage.setup import Setup
@@ -58,7 +59,10 @@ def _log(git: Git, revisions: list[str], wanted: Wanted) -> Iterator[str]:
         if len(files) > _MOST_PATHS:
             yield f"  and {len(files) - _MOST_PATHS} more files"
         if paths := [f":(literal){path}" for _, path in files[:_MOST_PATHS] if wanted(path)]:
-            lines = git.text(*show, "--format=", "--", *paths).split("\n")[:-1]
+            try:
+                lines = git.text(*show, "--format=", "--", *paths).split("\n")[:-1]
+            except JailError as error:  # As in a partial clone.
+                lines = [f"Cannot show its content: {error}"]
             yield from (f"    {line}" for line in lines[:_MOST_LINES])
             if len(lines) > _MOST_LINES:
                 yield f"    and {len(lines) - _MOST_LINES} more lines"

@@ -55,7 +55,7 @@ class Held:
         self._record, self._left_out, self._is_hidden = record, left_out, is_hidden
         self.directories: list[str] = []  # On both sides, for a watcher.
         self.has_waiting = False  # As of the last `sync`.
-        self.takes_new_files = True  # Whether `sync` copies the host's new content in.
+        self.takes_new_files = True  # Whether the host's content may be copied in.
 
     def _files(self, tree: Tree) -> dict[str, os.stat_result]:
         files: dict[str, os.stat_result] = {}
@@ -163,15 +163,16 @@ class Held:
         if file and file.content is None:
             kept = f"{self.copy.top}/{change.path}"
             raise StageError(f"it is sparse, too large or unreadable; if you trust it, copy {kept}")
-        if file and change.path != self.name and not self.host.stat(self.name):
-            self.make_on_host()
+        for above in reversed(list(ancestors(change.path))) if file else ():
+            if not self.host.stat(above):
+                self.make_on_host(above)
         _write(self.host, change.path, file)
 
-    def make_on_host(self) -> None:
+    def make_on_host(self, path: str) -> None:
         """The directory is as private as the copy, since the user's files may return to it."""
-        self.host.make_directory(self.name)
-        if (copy := self.copy.stat(self.name)) and (made := self.host.stat(self.name)):
-            self.host.chmod(self.name, stat.S_IMODE(made.st_mode) & (copy.st_mode | ~0o077))
+        self.host.make_directory(path)
+        if (copy := self.copy.stat(path)) and (made := self.host.stat(path)):
+            self.host.chmod(path, stat.S_IMODE(made.st_mode) & (copy.st_mode | ~0o077))
 
     def _as_listed(self, change: Waiting) -> File | None:
         file = read_file(self.copy, change.path, change.found) if change.found else None
@@ -180,8 +181,16 @@ class Held:
         return file
 
     def discard(self) -> None:
-        for change in list(self.waiting()):
-            self._receive(change.path)
+        paths, past = [change.path for change in self.waiting()], setup.load(self._record)
+        for path in paths:
+            if self.takes_new_files:
+                self._receive(path)
+            else:  # To the next `sync` that may copy it, the host's file is then new.
+                self.copy.remove(path)
+                for side in ("host", "copy"):
+                    past.get(side, {}).pop(path, None)
+        if paths and not self.takes_new_files:
+            setup.save(self._record, past | {"mark": None})
 
 
 def _is_sample(path: str) -> bool:

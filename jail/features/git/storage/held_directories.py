@@ -9,7 +9,7 @@ from functools import partial
 
 from jail.errors import JailError
 from jail.features.git.messages import Mount
-from jail.features.git.storage import hiding, setup, vetted, vetting, writers
+from jail.features.git.storage import hiding, put_away, setup, vetted, vetting, writers
 from jail.features.git.storage.held import Held, Reviewer
 from jail.features.git.storage.layout import HOST
 from jail.features.git.storage.setup import Setup
@@ -135,7 +135,7 @@ class HeldDirectories:
         held, found = self._held(path), vetted.identity(path)
         if found is None and os.path.exists(f"{held.copy.top}/{held.name}"):
             held.sync()  # The host has removed it, and a command may be about to make it again.
-        is_needed = found is None and (path in self._setup.mount_points or any(held.waiting()))
+        is_needed = found is None and self._needs_mount_point(held, path)
         if not is_needed and found in (None, self._seen.get(path)):
             return self._with_copy(held, path) if found else None
         near = writers.of(suspects(), path)
@@ -147,6 +147,11 @@ class HeldDirectories:
         if settled and self._record.was_open_to_the_killed(path, near):
             self._take_in_again(held, path, suspects)
         return settled
+
+    def _needs_mount_point(self, held: Held, path: str) -> bool:
+        """Or the directory that `jail apply` makes would pass for a running command's."""
+        is_put_away = (each.path == path for each in put_away.all_in(self._setup))
+        return path in self._setup.mount_points or any(held.waiting()) or any(is_put_away)
 
     def _settle_and_mount(
         self, held: Held, path: str, suspects: Suspects, is_needed: bool
@@ -189,7 +194,7 @@ class HeldDirectories:
         return held
 
     def _make_mount_point(self, held: Held, path: str, suspects: Suspects) -> str | None:
-        held.make_on_host()
+        held.make_on_host(held.name)
         found = vetted.identity(path) if HOST.kind(path) == "directory" else None
         at_work = [each.jails_file for each in writers.of(suspects(), path) if each.is_alive]
         self._record.add(path, found, is_jails=True, open_to=at_work)

@@ -5,16 +5,20 @@ jail's copy must not have them. They wait for `jail apply` in STORE/put-away/TIM
 directory, and `path` says where it was.
 """
 
+import contextlib
 import os
 import stat
 import time
 from collections.abc import Iterator
 
+from jail.errors import JailError
+from jail.features.git.storage import setup
 from jail.features.git.storage.held import Held, Waiting, read_file
 from jail.features.git.storage.layout import HOST
 from jail.features.git.storage.setup import Setup
 from jail.linux import atomic
 from jail.linux.tree import Tree
+from jail.plan.rules import ancestors
 
 
 class PutAway(Held):
@@ -24,7 +28,7 @@ class PutAway(Held):
         parent, name = os.path.split(path)
         sides = Tree(parent, given.owner), Tree(f"{directory}/files")
         super().__init__(*sides, name, record="", left_out=(), is_hidden=lambda _: True)
-        self._store, self._directory = given.store, directory
+        self.path, self._store, self._directory = path, given.store, directory
 
     def files(self) -> Iterator[tuple[str, os.stat_result]]:
         return (each for each in self.copy.walk(self.name) if not stat.S_ISDIR(each[1].st_mode))
@@ -51,22 +55,38 @@ def put(given: Setup, path: str, source: Tree, names: list[str]) -> None:
     os.makedirs(top := f"{given.store}/put-away", 0o700, exist_ok=True)
     directory = f"{top}/{time.time_ns()}"
     atomic.write(f"{directory}/path", os.fsencode(path))
-    errors = []
+    given.flag(setup.WAITING, True)
+    target, failed = Tree(f"{directory}/files/{os.path.basename(path)}"), []
+    HOST.make_directory(target.top)
     for name in names:
         try:
-            _move(source, name, f"{directory}/files/{os.path.basename(path)}/{name}")
+            _move(source, name, target, f"{directory}/unfinished")
         except OSError as error:  # The others must still go.
-            errors.append(error)
-    if errors:
-        raise errors[0]
+            failed.append(f"{name}: {error.strerror}")
+    if failed:
+        raise JailError(f"its hidden files could not all be put away: {'; '.join(failed)}")
 
 
-def _move(source: Tree, name: str, target: str) -> None:
-    """By a copy, since a command may have the file open."""
-    for each, found in source.walk(name):
-        if stat.S_ISREG(found.st_mode) and not found.st_mode & stat.S_IRUSR:
-            source.chmod(each, stat.S_IMODE(found.st_mode) | stat.S_IRUSR)
-    source.copy(name, HOST, target)
+def _move(source: Tree, name: str, target: Tree, unfinished: str) -> None:
+    """Its directories stay as private as they were, and `jail apply` can read it."""
+    for above in ("", *ancestors(name)):
+        target.make_directory(above)
+        if found := source.stat(above):
+            target.chmod(above, stat.S_IMODE(found.st_mode) | stat.S_IRWXU)
+    modes = {each: found.st_mode for each, found in source.walk(name)}
+    for each, mode in modes.items():
+        if stat.S_ISREG(mode) and not mode & stat.S_IRUSR:
+            source.chmod(each, stat.S_IMODE(mode) | stat.S_IRUSR)
+    with contextlib.suppress(OSError):  # It needs no room, but only works within a filesystem.
+        HOST.rename(f"{source.top}/{name}", f"{target.top}/{name}")
+        return
+    try:
+        source.copy(name, HOST, unfinished)
+        HOST.rename(unfinished, f"{target.top}/{name}")
+    finally:
+        HOST.remove(unfinished)
+    for each in (each for each, mode in modes.items() if stat.S_ISDIR(mode)):
+        target.chmod(each, stat.S_IMODE(modes[each]) | stat.S_IRWXU)
     source.remove(name)
 
 

@@ -91,7 +91,7 @@ class Review:
 
     def items(self) -> Iterator[Item]:
         by_path: dict[str, Item] = {}  # If a path waits twice, the second comes up after the first.
-        for held in (*self._trees.held.present.values(), *put_away.all_in(self._setup)):
+        for held in (*put_away.all_in(self._setup), *self._trees.held.present.values()):
             for item in self._files(held, partial(os.path.join, self._name(f"{held.host.top}/"))):
                 by_path.setdefault(item.path, item)
         yield from by_path.values()
@@ -240,7 +240,8 @@ class Review:
     # Acting
 
     def _remake(self, top: str) -> None:
-        self._trees.survey.remake(top, self._new[top], 0, True)
+        if not self._trees.survey.remake(top, self._new[top], 0, True):
+            raise JailError("jail could not make a clean one in its place")
         HOST.remove(self._new[top])
 
     def _send_ref(self, checkout: Checkout, name: str) -> None:
@@ -254,7 +255,9 @@ class Review:
         """Returns why, by path, for those that have not crossed."""
         trees, failed = self._trees, {}
         with trees.turn():
-            for item in sorted(items, key=lambda item: item.action != "deleted"):
+            for item in sorted(
+                items, key=lambda item: (item.action != "deleted", not item.replaces)
+            ):
                 try:
                     if item.send:
                         item.send()

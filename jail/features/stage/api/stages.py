@@ -230,7 +230,7 @@ class Stage:
                 # The rest alone could be half a rename.
                 choice.leave((c, f"held back with {unseen[0].path}") for c in choice.wanted)
             if confirmed is not None:
-                choice.leave((c, reasons.CONFLICT) for c in choice.wanted if c not in confirmed)
+                choice.leave((c, reasons.NOT_ASKED) for c in choice.wanted if c not in confirmed)
             return contents, choice
 
         with self._changing("apply"):

@@ -170,7 +170,9 @@ class Comparison:
         new, old = self.staged.stat(path), self.baseline.look_at(path) if on_host else None
         if new is None:
             return
-        if os.path.basename(path) == ".git" and old is None and self._is_for_git(path, new):
+        is_new_git = os.path.basename(path) == ".git" and (not old or self._is_reused(path, old))
+        if is_new_git and self._is_for_git(path, new):
+            yield from self._deletion(path) if old else ()
             self.new_repositories.append(path)
             return
         same_kind = old is not None and stat.S_IFMT(old.st_mode) == stat.S_IFMT(new.st_mode)
@@ -185,6 +187,16 @@ class Comparison:
             yield self._change(path, "changed", new, mode, old)
         if kind_of(new) == "directory":
             yield from self._directory(path, on_host=same_kind, opaque=opaque)
+
+    def _is_reused(self, path: str, old: os.stat_result) -> bool:
+        """Whether the stage has added a worktree where the host has another."""
+        named = layout.pointer(path, b"gitdir: ", self.staged)
+        if not (self._private and named and kind_of(old) == "file"):
+            return False
+        git_dir = self._private.on_host(named, os.path.dirname(f"{self.host.top}/{path}"))
+        common = layout.common_dir_of(git_dir)
+        made = layout.Place(self._private, common, git_dir).private
+        return common != git_dir and not os.path.lexists(git_dir) and made.kind("HEAD") == "file"
 
     def _is_for_git(self, path: str, new: os.stat_result) -> bool:
         """Whether it can be made afresh. Anything else of that name counts as executed."""
