@@ -5,6 +5,7 @@ import errno
 import os
 import shutil
 import subprocess
+import sys
 import time
 
 import pytest
@@ -432,3 +433,24 @@ def test_a_pointer_that_is_swapped_just_after_jail_wrote_it_is_not_trusted(
     sh("git worktree add -q new; until test -e planted/HEAD; do sleep 0.1; done", check=True)
     sh("true")
     assert stays_harmless(tmp_path) and (ws / "new/.git.held-by-jail").exists()
+
+
+@pytest.mark.parametrize("is_repository", [True, False])
+def test_an_owner_that_dies_after_its_jail_has_ended_leaves_nothing_planted(
+    ws, tmp_path, is_repository
+):
+    """A killed owner's channels close before it is dead, and it can be killed in its last look."""
+    if is_repository:
+        make_repository(ws)
+    program = """
+import os, sys, jail
+from jail.features.git.owner.part import PrivateRepositories as Part
+with jail.Jail("dev", env={"RUN": sys.argv[1]}) as j:
+    Part._look = lambda *_, **__: None
+    Part._last_look = lambda *_: os.kill(os.getpid(), 9)
+    j.run(["sh", "-c", sys.argv[2]], check=True)
+"""
+    arguments = [f"touch {tmp_path}/canary", f"{HELPERS}\nplant new/.git"]
+    assert subprocess.run([sys.executable, "-c", program, *arguments]).returncode == -9
+    assert eventually(lambda: not os.listdir(f"{places.state_dir()}/repositories/writers"))
+    assert stays_harmless(tmp_path)

@@ -16,6 +16,7 @@ class Mount(NamedTuple):
 
 class MakeMounts(Message):
     store: str
+    marker: str  # A file that is there until the owner has checked all. Empty for a stage.
     mounts: list[tuple[str, str, str]]  # Each a `Mount`, in order.
     account: Ids | None
     may_execute: bool

@@ -1,7 +1,10 @@
 """Mounting private repositories and held directories, and finishing for a killed owner."""
 
+import collections
 import contextlib
 import os
+import time
+from typing import NamedTuple
 
 from jail.errors import JailError
 from jail.features.git.messages import (
@@ -17,6 +20,7 @@ from jail.features.git.messages import (
 from jail.launcher.setup import tree
 from jail.linux import forks, mounts, namespaces, privileges
 from jail.linux.descriptors import close_all, closing, readable
+from jail.linux.loop import Loop
 from jail.protocol.channel import Channel
 from jail.protocol.message import Message
 from jail.protocol.spec import BORROWED_OBJECTS, Allow
@@ -24,13 +28,26 @@ from jail.server.helper import Helper, ServedJail
 from jail.text import printable
 
 _TIME_TO_PAUSE = 0.3  # A command that will not stop must not delay the cover on its repository.
+_TIME_TO_DIE, _BETWEEN_LOOKS, _LONGEST_LOOK = 2, 0.1, 60
+
+
+class _Ending(NamedTuple):
+    """A jail that has ended, and whose owner may yet die before all has crossed."""
+
+    request: MakeMounts
+    owner: int  # A pidfd.
+    deadline: float
 
 
 class GitHelper(Helper):
+    def __init__(self, loop: Loop) -> None:
+        super().__init__(loop)
+        self._endings: collections.deque[tuple[float, _Ending]] = collections.deque()  # By when.
+
     def take_request(
         self, jail: ServedJail | None, request: Message, init: int, fds: list[int]
     ) -> None:
-        if jail and isinstance(request, MakeMounts):
+        if jail and isinstance(request, MakeMounts) and request.marker:
             jail.facts.add(request)
             jail.helpers += [self] * (self not in jail.helpers)
 
@@ -45,21 +62,42 @@ class GitHelper(Helper):
             except OSError as error:
                 owner.offer(MountsFailed(printable(str(error))))
 
-        with contextlib.suppress(OSError):  # The owner sees the request's channel close.
-            self.loop.watch_child(forks.start("jail-mount", work, fds))
+        if not isinstance(request, MakeMounts) or request.mounts:
+            with contextlib.suppress(OSError):  # The owner sees the request's channel close.
+                self.loop.watch_child(forks.start("jail-mount", work, fds))
         close_all(fds)
 
     def clear_up(self, jail: ServedJail) -> None:
-        """Should this fail too, the next launch or `jail apply` does it."""
+        """A killed owner may not be dead yet, and a live one has its last look to take."""
+        if request := jail.facts.get(MakeMounts):
+            self._follow(_Ending(request, os.dup(jail.owner), time.monotonic() + _LONGEST_LOOK), 0)
+
+    def due(self) -> float | None:
+        return self._endings[0][0] if self._endings else None
+
+    def look(self) -> None:
+        self._follow(self._endings.popleft()[1], 0)
+
+    def close(self) -> None:
+        for _, ending in self._endings:
+            self._follow(ending._replace(deadline=0), _TIME_TO_DIE)
+
+    def _follow(self, ending: _Ending, patience: float) -> None:
+        """Finish for the owner if it has died. Should that fail, the next launch does it."""
 
         def work() -> None:
             from jail.features.git.storage import recovery
 
-            recovery.finish_unattended(jail.facts[MakeMounts].store)
+            recovery.finish_unattended(ending.request.store)
 
-        if readable(jail.owner, 0):
+        is_unfinished = os.path.exists(ending.request.marker)
+        if readable(ending.owner, patience if is_unfinished else 0):
             with contextlib.suppress(OSError):
                 self.loop.watch_child(forks.start("jail-recover", work, []))
+        elif is_unfinished and time.monotonic() < ending.deadline:
+            self._endings.append((time.monotonic() + _BETWEEN_LOOKS, ending))
+            return
+        os.close(ending.owner)
 
 
 def _pause(owner: Channel, init: int, pidfd: int) -> None:

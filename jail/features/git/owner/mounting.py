@@ -19,6 +19,7 @@ from jail.features.git.storage.survey import MayBeOpen
 from jail.owner.launcher import Launcher
 from jail.plan.plan import Plan
 from jail.plan.rules import Access, decide, names_in_jail, within
+from jail.protocol.channel import Channel
 from jail.protocol.message import Message
 
 _PATIENCE = 60.0
@@ -32,10 +33,10 @@ def _is_same(old: Mount | None, new: Mount) -> bool:
 
 
 class Mounts:
-    def __init__(self, plan: Plan, store: str, launcher: Launcher) -> None:
-        self._plan, self._store, self._launcher = plan, store, launcher
+    def __init__(self, plan: Plan, store: str, marker: str, launcher: Launcher) -> None:
+        self._plan, self._store, self._marker, self._launcher = plan, store, marker, launcher
         self._made: dict[Mount, object] = {}
-        self.has_missed = False
+        self.has_missed = self._is_introduced = False
 
     def keep(self, wanted: dict[Mount, object]) -> None:
         """Raises SetupError. The jail must then not run on."""
@@ -104,15 +105,27 @@ class Mounts:
             ):
                 yield mount._replace(target=name)
 
+    def introduce(self) -> None:
+        """The fork server finishes for a killed owner, and learns of its store by this request."""
+        if self._marker and not self._is_introduced and self._launcher.alive:
+            self._send([]).close()
+
+    def _send(self, mounts: list[Mount]) -> Channel:
+        spec, self._is_introduced = self._plan.spec, True
+        request = MakeMounts(
+            self._store,
+            self._marker,
+            [(*each,) for each in mounts],
+            spec.account,
+            spec.syscalls.any_program,
+        )
+        return self._launcher.ask_helper("git.server.GitHelper", request)
+
     def _ask(self, mounts: list[Mount]) -> list[Mount]:
         """Returns those that found no target."""
         if not self._launcher.alive:
             return []
-        spec = self._plan.spec
-        request = MakeMounts(
-            self._store, [(*each,) for each in mounts], spec.account, spec.syscalls.any_program
-        )
-        with self._launcher.ask_helper("git.server.GitHelper", request) as helper:
+        with self._send(mounts) as helper:
             answer = helper.receive()[0] if helper.readable(_PATIENCE) else None
         if isinstance(answer, MountsMade):
             return [each for each in mounts if each.target in answer.missed]

@@ -76,6 +76,8 @@ class PrivateRepositories(Part):
                 break
         if self.failure:
             raise SetupError(self.failure)
+        for mounts in self._mounts:
+            mounts.introduce()
         self._watch = Watch(self._look_meanwhile, self._end_jail)
 
     def _in_stage(self, given: Setup) -> Setup:
@@ -104,12 +106,14 @@ class PrivateRepositories(Part):
         for directory in (given.store, f"{given.store}/git", f"{given.store}/held"):
             os.makedirs(directory, 0o711, exist_ok=True)
         given = given._replace(held=list(given.held), hidden=list(given.hidden))  # They can grow.
-        self._mounts.append(mounts := Mounts(self._plan, given.store, self._launcher))
+        marker = f"{writers.directory(given.state_dir)}/{self._opening.jail_id}"
+        mounts = Mounts(self._plan, given.store, "" if given.is_staged else marker, self._launcher)
+        self._mounts.append(mounts)
         trees = Trees(
             given, Ways(outward=not given.is_staged), self._tell, mounts.keep, mounts.paused
         )
         trees.walked_since = self._opening.began
-        trees.marker = f"{writers.directory(given.state_dir)}/{self._opening.jail_id}"
+        trees.marker = marker
         with trees.turn():
             if given.is_staged:
                 repair.repair(trees)
