@@ -315,6 +315,9 @@ def test_nor_does_discard_fill_a_copy(ws, cli, monkeypatch):
     on_host("mkdir .zed; echo mine > .zed/plain")
     with jail.Jail("dev") as j:
         j.run(["sh", "-c", "echo other > .zed/plain"], check=True)
+        assert cli("discard").returncode == 0
+        assert j.run(["cat", ".zed/plain"]).stdout == b"mine\n"  # The owner has filled it.
+        j.run(["touch", ".zed/a"], check=True)
         (copy,) = Path(places.state_dir()).glob("repositories/stores/*/held/*/.zed")
         with monkeypatch.context() as patched:
             patched.setattr(Trees, "look", lambda *_, **__: None)
@@ -322,7 +325,6 @@ def test_nor_does_discard_fill_a_copy(ws, cli, monkeypatch):
             on_host("echo KEY=canary > .zed/.env")
             assert cli("discard").returncode == 0
             assert not any("canary" in path.read_text() for path in copy.glob(".env"))
-        assert eventually(lambda: j.run(["cat", ".zed/plain"]).stdout == b"mine\n")
     assert jail.stages() == [] and (ws / ".zed/.env").read_text() == "KEY=canary\n"
 
 
