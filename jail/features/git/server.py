@@ -70,7 +70,9 @@ class GitHelper(Helper):
     def clear_up(self, jail: ServedJail) -> None:
         """A killed owner may not be dead yet, and a live one has its last look to take."""
         if request := jail.facts.get(MakeMounts):
-            self._follow(_Ending(request, os.dup(jail.owner), time.monotonic() + _LONGEST_LOOK), 0)
+            deadline = time.monotonic() + _LONGEST_LOOK
+            with contextlib.suppress(OSError):  # Out of descriptors. The other jails must go on.
+                self._follow(_Ending(request, os.dup(jail.owner), deadline), 0)
 
     def due(self) -> float | None:
         return self._endings[0][0] if self._endings else None

@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import tarfile
+import time
 from pathlib import Path
 
 import pytest
@@ -376,3 +377,20 @@ def test_a_hidden_file_can_be_applied_while_a_later_jail_runs(ws, cli, tmp_path)
         assert cli("apply", "--yes", ".zed").returncode == 0
         assert j.run(["cat", ".zed/a.pem"]).stdout == b""
     assert (ws / ".zed/a.pem").read_text() == "mine\n" and jail.stages() == []
+
+
+def test_discard_gives_an_open_jail_a_deleted_file_back(cli):
+    on_host("mkdir .zed; echo mine > .zed/plain")
+    with jail.Jail("dev") as j:
+        j.run(["rm", ".zed/plain"], check=True)
+        time.sleep(3)  # The jail goes idle.
+        assert cli("discard").returncode == 0
+        assert j.run(["cat", ".zed/plain"]).stdout == b"mine\n"
+
+
+def test_a_command_cannot_go_on_writing_in_what_was_put_away(ws, cli):
+    script = """top=$PWD; mkdir -p new/k.pem; cd new/k.pem; touch a; mkfifo pipe
+    mv $top/new $top/.zed; until test -e $top/.zed/.jail-keep; do sleep 0.1; done; touch late"""
+    sh(script, hide=[".zed/*.pem"])
+    assert cli("apply", "--yes", ".zed").returncode == 0 and jail.stages() == []
+    assert os.listdir(ws / ".zed/k.pem") == ["a"]

@@ -143,3 +143,12 @@ def test_a_stage_can_move_one_and_add_another_in_its_place():
     assert (done.left, done.warnings) == ([], [])
     for top, branch in (("old", "mine"), ("mine", "fresh")):
         assert git("-C", top, "status", "-sb") == f"## {branch}\n"
+
+
+def test_a_pointer_stays_while_its_replacement_is_left_out(ws):
+    on_host("git worktree add -q mine -b mine")
+    script = "git worktree move mine old; git worktree add -q mine -b fresh"
+    stage = jail.Stage(sh(script, stage=True, check=True).stage)
+    stage.apply(["mine"])
+    assert git("-C", "mine", "branch", "--show-current") == "mine\n"
+    assert stage.apply().left == [] and git("-C", "mine", "branch", "--show-current") == "fresh\n"

@@ -191,6 +191,8 @@ class Held:
                     past.get(side, {}).pop(path, None)
         if paths and not self.takes_new_files:
             setup.save(self._record, past | {"mark": None})
+            with contextlib.suppress(OSError):  # An open jail's watcher hears this, and syncs.
+                os.utime(f"{self.copy.top}/{self.name}", follow_symlinks=False)
 
 
 def _is_sample(path: str) -> bool:

@@ -5,7 +5,6 @@ jail's copy must not have them. They wait for `jail apply` in STORE/put-away/TIM
 directory, and `path` says where it was.
 """
 
-import contextlib
 import os
 import stat
 import time
@@ -31,7 +30,9 @@ class PutAway(Held):
         self.path, self._store, self._directory = path, given.store, directory
 
     def files(self) -> Iterator[tuple[str, os.stat_result]]:
-        return (each for each in self.copy.walk(self.name) if not stat.S_ISDIR(each[1].st_mode))
+        for path, found in self.copy.walk(self.name):
+            if stat.S_ISREG(found.st_mode) or stat.S_ISLNK(found.st_mode):
+                yield path, found
 
     def waiting(self) -> Iterator[Waiting]:
         for path, found in sorted(self.files()):
@@ -77,12 +78,12 @@ def _move(source: Tree, name: str, target: Tree, unfinished: str) -> None:
     for each, mode in modes.items():
         if stat.S_ISREG(mode) and not mode & stat.S_IRUSR:
             source.chmod(each, stat.S_IMODE(mode) | stat.S_IRUSR)
-    with contextlib.suppress(OSError):  # It needs no room, but only works within a filesystem.
-        HOST.rename(f"{source.top}/{name}", f"{target.top}/{name}")
-        return
-    try:
+    try:  # A command may have the original open, or be in it.
         source.copy(name, HOST, unfinished)
         HOST.rename(unfinished, f"{target.top}/{name}")
+    except OSError:  # This needs no room, but only works within a filesystem.
+        HOST.rename(f"{source.top}/{name}", f"{target.top}/{name}")
+        return
     finally:
         HOST.remove(unfinished)
     for each in (each for each, mode in modes.items() if stat.S_ISDIR(mode)):

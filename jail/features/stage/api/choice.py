@@ -140,6 +140,8 @@ class Choice:
             if successor := self._additions.get(left.path) or self._moves.get(left.path):
                 yield successor, "what it replaces was left in place"
         elif left.action == "added":
+            if left in self._contents.items and (pointer := self._deletions.get(left.path)):
+                yield pointer, "the new one in its place was left out"
             for change in self._inside.get(left.path, ()):
                 yield change, f"its directory {left.path} was left out"
 
