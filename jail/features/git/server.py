@@ -28,7 +28,9 @@ from jail.server.helper import Helper, ServedJail
 from jail.text import printable
 
 _TIME_TO_PAUSE = 0.3  # A command that will not stop must not delay the cover on its repository.
-_TIME_TO_DIE, _BETWEEN_LOOKS, _LONGEST_LOOK = 2, 0.1, 60
+_TIME_TO_DIE = 2  # Seconds that the fork server, as it exits, waits for an unfinished owner to die.
+_BETWEEN_LOOKS = 0.1
+_LONGEST_LOOK = 60  # An owner whose last look takes longer is no longer followed.
 
 
 class _Ending(NamedTuple):

@@ -483,3 +483,10 @@ def test_a_file_that_the_copy_cannot_have_does_not_pass_for_deleted(ws, growing)
     assert sh("cat .idea/a").stdout == "small\n"
     on_host(growing)
     assert sh("ls .idea").stdout == "b\n" and jail.stages() == []
+
+
+def test_the_hint_for_a_missing_directory_works(ws, cli):
+    refused = cli("run", "-p", "dev", "--write", ".zed", "touch", ".zed/a")
+    assert refused.returncode == 125 and "end the path with /" in refused.stderr
+    assert cli("run", "-p", "dev", "--write", ".zed/", "touch", ".zed/a").returncode == 0
+    assert (ws / ".zed/a").exists()

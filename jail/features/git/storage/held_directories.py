@@ -150,7 +150,7 @@ class HeldDirectories:
 
     def _needs_mount_point(self, held: Held, path: str) -> bool:
         """Or the directory that `jail apply` makes would pass for a running command's."""
-        is_put_away = (any(e.files()) for e in put_away.all_in(self._setup) if e.path == path)
+        is_put_away = (each.path == path for each in put_away.all_in(self._setup))
         return path in self._setup.mount_points or any(held.waiting()) or any(is_put_away)
 
     def _settle_and_mount(

@@ -92,8 +92,9 @@ def _move(source: Tree, name: str, target: Tree, unfinished: str) -> None:
 
 
 def all_in(given: Setup) -> list[PutAway]:
-    """The oldest first."""
+    """Those in which a file still waits, the oldest first."""
     top = f"{given.store}/put-away"
     directories = [f"{top}/{name}" for name in sorted(os.listdir(top))] if HOST.stat(top) else []
     paths = ((directory, HOST.read(f"{directory}/path", 8192)) for directory in directories)
-    return [PutAway(given, directory, os.fsdecode(path)) for directory, path in paths if path]
+    found = (PutAway(given, directory, os.fsdecode(path)) for directory, path in paths if path)
+    return [each for each in found if any(each.files())]

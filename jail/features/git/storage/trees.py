@@ -253,7 +253,7 @@ class Trees:
         is_live = not self.setup.is_staged
         waits = (
             any(held.has_waiting for held in self.all_held)
-            or any(any(each.files()) for each in put_away.all_in(self.setup))
+            or any(put_away.all_in(self.setup))
             or any(each.config.waiting or (is_live and each.strays()) for each in self.repositories)
             or any(c.past.get(kind) for c in self.checkouts for kind in WAITING_KINDS)
         )

@@ -144,7 +144,7 @@ class Diff:
                 yield f"Cannot show {printable(change.path)}: {error.strerror}"
 
     def version(self, change: Change) -> str:
-        """It differs whenever the lines would that were shown for this change."""
+        """A digest of the change as this diff has shown it, or else as it is now."""
         if item := self._contents.items.get(change):
             if not item.version and change not in self._digests:
                 list(self.body(change, lambda _: False))
@@ -163,14 +163,11 @@ class Diff:
         """The new content, or the change in which it was read under another name."""
         self._digests[change] = "unreadable"
         found = self._trees.staged.stat(change.path)
-        is_large = found and found.st_size > _SNIFF
-        if (
-            found
-            and is_large
-            and (first := self._firsts.setdefault(found.st_ino, change)) != change
-        ):
-            self._digests[change] = self._digests[first]
-            return first
+        if found and found.st_size > _SNIFF:
+            first = self._firsts.setdefault(found.st_ino, change)
+            if first != change:
+                self._digests[change] = self._digests[first]
+                return first
         merged = self._trees.merges.get(change.path)
         new = _content(self._trees.staged, change.path) if merged is None else merged
         unread = (found.st_size, found.st_mtime_ns) if found and len(new) < found.st_size else ()
