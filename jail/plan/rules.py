@@ -58,6 +58,11 @@ class Rule(NamedTuple):
         return self.access not in (Access.HIDE, Access.BLANK)
 
     @property
+    def is_grant(self) -> bool:
+        """Whether the user has asked for it, as the workspace or by its path."""
+        return self.access in (Access.READ, Access.WRITE) and self.rank >= Rank.WORKSPACE
+
+    @property
     def from_host(self) -> bool:
         return self.visible and self.origin is not None
 

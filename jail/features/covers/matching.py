@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from jail.plan.rules import Access, ancestors
 from jail.policy.patterns import Glob, Pattern
+from jail.policy.set_aside import former_name
 
 KEYS = {Access.HIDE: "files.hide", Access.PROTECT: "workspace.protect"}
 
@@ -73,7 +74,7 @@ class Search:
 
     def step(self, state: State, name: str, is_dir: bool) -> tuple[tuple[int, ...], State]:
         """The numbers of the patterns that match a directory's entry, and the state inside it."""
-        matched, inside = [], set()
+        matched, inside, former = [], set(), former_name(name)
         for number, position in state:
             globs = self._globs[number]
             glob, is_last = globs[position], position == len(globs) - 1
@@ -81,7 +82,7 @@ class Search:
                 # As in git. Otherwise `*.lock` would catch git's own locks, and `*key*` a branch.
                 if is_dir and (name != ".git" or is_last):
                     inside.add((number, position))
-            elif not (name == glob if isinstance(glob, str) else glob.matches(name)):
+            elif not (_matches(glob, name) or (former != name and _matches(glob, former))):
                 continue
             elif is_dir and not is_last:
                 inside.add((number, position + 1))
@@ -125,3 +126,7 @@ class Search:
 
     def only(self, access: Access, state: State) -> State:
         return tuple(pair for pair in state if self.entries[pair[0]].access == access)
+
+
+def _matches(glob: Glob | str, name: str) -> bool:
+    return name == glob if isinstance(glob, str) else glob.matches(name)

@@ -7,14 +7,15 @@ import stat
 
 from jail.features.checkpoints.storage import listing
 from jail.features.checkpoints.storage.store import Checkpoint, Files, Store
-from jail.features.git.storage import vetted
+from jail.features.git.storage import hiding, vetted
 from jail.features.git.storage.setup import Setup
 from jail.linux import inodes
 from jail.linux.opened_directories import OpenedDirectories
 from jail.linux.tree import Tree
-from jail.plan.rules import ancestors, within
+from jail.plan.rules import ancestors
 from jail.plan.walk import Walk
 from jail.policy import patterns, secret_names
+from jail.policy.set_aside import former_name
 
 IS_NEW_REPOSITORY = "it is a repository that has come since"
 _WAS_NOT_SAVED = "it was moved here from a place that was not saved"
@@ -131,12 +132,16 @@ class NewFiles:
         return self._is_new(path) and self._host.kind(path) in ("file", "link")
 
     def _may_be_hidden(self, path: str) -> bool:
-        if secret_names.of_path(path):
+        if secret_names.of_path(path) or self._stays("/".join(map(former_name, path.split("/")))):
             return True
-        for pattern in map(patterns.parse, self._checkpoint.patterns):
-            base = os.path.normpath(os.path.join(self._host.top, os.path.expanduser(pattern.base)))
-            for each in (f"{self._host.top}/{name}" for name in (path, *ancestors(path))):
-                names = each.removeprefix(f"{base}/").split("/")
-                if not pattern.negated and within(each, base) and pattern.matches(names):
-                    return True
-        return False
+        is_dir = self._host.kind(path) == "directory"
+        return hiding.is_hidden(self._with_patterns, f"{self._host.top}/{path}", is_dir=is_dir)
+
+    @functools.cached_property
+    def _with_patterns(self) -> Setup:
+        """Those that the checkpoint's jail had."""
+        top, placed = self._host.top, []
+        for given in self._checkpoint.patterns:
+            base = os.path.join(top, os.path.expanduser(patterns.parse(given).base))
+            placed.append([given, os.path.realpath(base)])
+        return self._setup._replace(hide_patterns=placed, hidden=[], writable={top: True})

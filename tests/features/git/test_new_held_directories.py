@@ -22,7 +22,6 @@ from jail.features.git.storage import vetted
 from jail.features.git.storage.held_directories import HeldDirectories
 from jail.features.git.storage.trees import Trees
 from jail.linux import content, kernel
-from jail.linux.tree import Tree
 
 IS_ROOT = os.geteuid() == 0
 UNTIL_TOLD = "until test -e go; do sleep 0.1; done"
@@ -191,55 +190,77 @@ def test_one_that_cannot_be_held_whole_is_only_renamed(ws, making):
     assert sorted(os.listdir(ws / ".zed.held-by-jail")) == names
 
 
-@pytest.mark.parametrize(("name", "hide"), [("a", [".zed/a"]), (".pgpass", [])])
-def test_a_hidden_file_in_it_is_kept_out_of_reach(ws, cli, name, hide):
-    on_host(f"mkdir .zed new; touch .zed/a; echo secret > new/{name}")
-    with jail.Jail("dev", hide=hide) as j, j.spawn(["sleep", "30"]):
-        on_host("rm -r .zed; mv new .zed")
-        done = j.run(["sh", "-c", f"cat .zed*/{name}"])
-    assert b"secret\n" not in done.stdout.splitlines(keepends=True)
-    cli("apply", "--yes", ".zed")  # A secret that had no cover yet is only renamed.
-    assert [path.read_text() for path in ws.glob(f".zed*/{name}")] == ["secret\n"]
+@pytest.mark.parametrize(
+    ("name", "hide"),
+    [
+        ("keys/a.pem", [".zed/keys/a.pem"]),
+        ("keys/a.pem", [".zed/keys"]),
+        ("keys/a.pem", [".zed/*/*.pem"]),
+        ("keys/a.pem", ["ke*/"]),
+        ("keys/a.pem", [".z*/**", "!.zed/plain"]),
+        ("keys/.pgpass", []),
+    ],
+)
+@pytest.mark.parametrize("is_disk_full", [False, True])
+def test_a_hidden_file_in_it_stays_hidden_under_the_new_name(
+    ws, tmp_path, monkeypatch, name, hide, is_disk_full
+):
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    on_host(f"cd {tmp_path}; mkdir -p new/keys; echo canary | tee new/plain > new/{name}")
+    search = ["grep", "-rls", "canary", "."]
+    with jail.Jail("dev", hide=hide) as j, j.spawn(["sleep", "30"]), monkeypatch.context() as patch:
+        if is_disk_full:
+            patch.setattr(content, "copy", no_room)
+        (tmp_path / "new").rename(ws / ".zed")
+        assert ".zed.held-by-jail" in " ".join(j.run(["true"]).warnings)
+        assert j.run(search).stdout == b"./.zed.held-by-jail/plain\n"
+    for profile in ("dev", "reader"):
+        assert jail.run(search, profile, hide=hide).stdout == b"./.zed.held-by-jail/plain\n"
+    assert (ws / ".zed.held-by-jail" / name).read_text() == "canary\n"
 
 
-@pytest.mark.parametrize("hide", [["*.pem"], [".zed/**", "!.zed/plain"], ["ke*/"]])
-def test_so_is_a_match_of_a_pattern_that_has_no_cover_yet(ws, cli, tmp_path, monkeypatch, hide):
-    (new := tmp_path / "new").mkdir()
-    on_host(f"cd {new}; mkdir keys; echo secret > keys/a.pem; echo plain > plain")
-    monkeypatch.setattr(Arrivals, "read", lambda self, warn: [])
-    with jail.Jail("dev", hide=hide) as j, j.spawn(["sleep", "30"]):
-        new.rename(ws / ".zed")
-        done = j.run(["sh", "-c", "cat .zed/plain .zed*/keys/a.pem"])
-    assert done.stdout == b"plain\n"
-    assert cli("apply", "--yes", ".zed").returncode == 0 and jail.stages() == []
-    assert (ws / ".zed/keys/a.pem").read_text() == "secret\n"
+@pytest.mark.parametrize(
+    ("hidden", "now_at"),
+    [
+        (".zed", ".zed.held-by-jail/a"),
+        (".zed/a", ".zed.held-by-jail2/a"),
+        (".zed/a", ".zed.held-by-jail-1700000000/a"),
+        ("lib/.git/config", "lib/.git.held-by-jail/config"),
+        ("mirror.git/config", "mirror.git/config.held-by-jail"),
+    ],
+)
+def test_so_does_all_else_that_a_jail_has_renamed(ws, hidden, now_at):
+    with jail.Jail("reader", hide=[hidden, "!*"]) as j:
+        on_host(f"mkdir -p {os.path.dirname(now_at)}; echo canary > {now_at}")
+        assert j.run(["cat", now_at]).stdout == b""
+    assert jail.run(["cat", now_at], "reader", hide=[hidden]).stdout == b""
+    assert jail.run(["cat", now_at], "reader", hide=[".zed/b"]).stdout == b"canary\n"
 
 
-def put_away(ws, tmp_path, script):
-    (new := tmp_path / "new").mkdir()
-    on_host(f"cd {new}; {script}")
-    with jail.Jail("dev", hide=[".zed/*.pem"]) as j, j.spawn(["sleep", "30"]):
-        new.rename(ws / ".zed")
-        assert "hidden files wait for review" in "\n".join(j.run(["true"]).warnings)
-    assert not list(ws.glob(".zed*/*.pem"))
+def test_a_hidden_one_gets_no_copy(ws, tmp_path, monkeypatch):
+    on_host(f"mkdir {tmp_path}/new; echo canary > {tmp_path}/new/a")
+    with jail.Jail("dev", hide=[".zed"]) as j, j.spawn(["sleep", "30"]):
+        (tmp_path / "new").rename(ws / ".zed")
+        assert j.run(["grep", "-rls", "canary", "."]).stdout == b""
+    assert [path.read_text() for path in ws.glob(".zed*/a")] == ["canary\n"]
 
 
-def test_many_hidden_files_come_back_though_one_was_unreadable(ws, cli, tmp_path):
-    put_away(ws, tmp_path, "umask 77; for n in $(seq 25); do echo $n > $n.pem; done; chmod 0 2.pem")
-    assert sh("cat .zed*/*.pem", hide=[".zed/*.pem"]).stdout == ""
-    assert "+25" in cli("diff").stdout and cli("apply", "--yes", ".zed").returncode == 0
-    assert {int(path.read_text()) for path in ws.glob(".zed/*.pem")} == set(range(1, 26))
-    assert (ws / ".zed/1.pem").stat().st_mode & 0o777 == 0o600 and jail.stages() == []
+@pytest.mark.parametrize("hide", [[], ["ci/run/token"]])
+def test_hooks_whose_new_name_would_not_be_hidden_are_read_only_instead(ws, hide):
+    on_host("mkdir -p ci/run; echo canary > ci/run/token; git config core.hooksPath ci/run")
+    assert (sh("touch ci/run/pre-commit", hide=hide).exit_code != 0) == bool(hide)
+    assert not (ws / "ci/run/pre-commit").exists()
 
 
-def test_a_hidden_file_waits_until_it_is_applied_or_discarded(ws, cli, tmp_path):
-    put_away(ws, tmp_path, "echo secret > a.pem; touch plain")
-    assert cli("apply", "--yes", ".zed/plain").returncode == 0
-    assert re.search(r"^held ", cli("prune", "--older-than", "0").stdout, re.M)
-    on_host("echo newer > .zed/a.pem")
-    assert cli("apply", "--yes", ".zed").returncode == 1
-    assert cli("discard").returncode == 0 and jail.stages() == []
-    assert (ws / ".zed/a.pem").read_text() == "newer\n"
+@pytest.mark.parametrize("hide", [".zed/a.pem", ".zed/*.pem"])
+def test_undo_leaves_a_hidden_file_that_was_renamed(ws, cli, tmp_path, hide):
+    on_host(f"mkdir {tmp_path}/new; touch {tmp_path}/new/plain")
+    with jail.Jail("dev", hide=[hide], checkpoint=True) as j, j.spawn(["sleep", "30"]):
+        on_host(f"cd {tmp_path}; cp -r new newer; echo mine > newer/a.pem; mv newer {ws}/.zed")
+    assert cli("undo", "--yes").returncode == 0
+    assert os.listdir(ws / ".zed.held-by-jail") == ["a.pem"]
 
 
 @pytest.mark.parametrize("command", ["stages", "diff"])
@@ -303,15 +324,6 @@ def test_a_private_directory_of_the_users_comes_back_private(ws, cli):
     assert (ws / ".zed").stat().st_mode & 0o777 == 0o700
 
 
-def test_a_hidden_file_that_was_put_away_twice_waits_twice(ws, cli, tmp_path):
-    put_away(ws, tmp_path, "echo first > a.pem")
-    put_away(ws, tmp_path, "echo second > a.pem; chmod 600 a.pem")
-    for text in ("first", "second"):
-        assert f"+{text}" in cli("diff").stdout
-        assert cli("apply", "--yes", "--theirs", ".zed/a.pem").returncode == 0
-        assert (ws / ".zed/a.pem").read_text() == f"{text}\n"
-
-
 def test_nor_does_discard_fill_a_copy(ws, cli, monkeypatch):
     on_host("mkdir .zed; echo mine > .zed/plain")
     with jail.Jail("dev") as j:
@@ -329,56 +341,6 @@ def test_nor_does_discard_fill_a_copy(ws, cli, monkeypatch):
     assert jail.stages() == [] and (ws / ".zed/.env").read_text() == "KEY=canary\n"
 
 
-@pytest.fixture(params=[False, True], ids=["one filesystem", "two"])
-def is_store_elsewhere(request, monkeypatch):
-    def across_filesystems(self, source, target):
-        if "/put-away/" in target and "/put-away/" not in source:
-            raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
-        rename(self, source, target)
-
-    rename = Tree.rename
-    if request.param:
-        monkeypatch.setattr(Tree, "rename", across_filesystems)
-    return request.param
-
-
-def test_private_directories_come_back_private(ws, cli, tmp_path, is_store_elsewhere):
-    put_away(ws, tmp_path, "mkdir -m 700 keys.pem; touch keys.pem/a; chmod 700 .")
-    assert cli("apply", "--yes", ".zed").returncode == 0
-    assert [(ws / p).stat().st_mode & 0o777 for p in (".zed", ".zed/keys.pem")] == [0o700] * 2
-
-
-def test_a_full_disk_cuts_no_hidden_file_short(ws, cli, tmp_path, monkeypatch, is_store_elsewhere):
-    def until_full(source, target):
-        os.write(target, os.pread(source, 3, 0))
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    on_host(f"mkdir {tmp_path}/new; echo secret > {tmp_path}/new/a.pem")
-    with jail.Jail("dev", hide=[".zed/*.pem"]) as j, j.spawn(["sleep", "30"]):
-        monkeypatch.setattr(content, "copy", until_full)
-        (tmp_path / "new").rename(ws / ".zed")
-        warnings = "\n".join(j.run(["true"]).warnings)
-    cli("apply", "--yes", ".zed")
-    assert [path.read_text() for path in ws.glob(".zed*/a.pem")] == ["secret\n"]
-    assert ("could not all be put away" in warnings) == is_store_elsewhere
-
-
-def test_the_users_hidden_file_comes_up_before_a_later_jails(ws, cli, tmp_path):
-    put_away(ws, tmp_path, "echo mine > a.pem")
-    on_host("mkdir -p .zed")
-    sh("echo other > .zed/a.pem", hide=[".zed/*.pem"], check=True)
-    assert "+mine" in cli("diff").stdout and cli("apply", "--yes", ".zed").returncode == 0
-    assert (ws / ".zed/a.pem").read_text() == "mine\n"
-
-
-def test_a_hidden_file_can_be_applied_while_a_later_jail_runs(ws, cli, tmp_path):
-    put_away(ws, tmp_path, "echo mine > a.pem")
-    with jail.Jail("dev", hide=[".zed/*.pem"]) as j, j.spawn(["sleep", "30"]):
-        assert cli("apply", "--yes", ".zed").returncode == 0
-        assert j.run(["cat", ".zed/a.pem"]).stdout == b""
-    assert (ws / ".zed/a.pem").read_text() == "mine\n" and jail.stages() == []
-
-
 def test_discard_gives_an_open_jail_a_deleted_file_back(cli):
     on_host("mkdir .zed; echo mine > .zed/plain")
     with jail.Jail("dev") as j:
@@ -386,11 +348,3 @@ def test_discard_gives_an_open_jail_a_deleted_file_back(cli):
         time.sleep(3)  # The jail goes idle.
         assert cli("discard").returncode == 0
         assert j.run(["cat", ".zed/plain"]).stdout == b"mine\n"
-
-
-def test_a_command_cannot_go_on_writing_in_what_was_put_away(ws, cli):
-    script = """top=$PWD; mkdir -p new/k.pem; cd new/k.pem; touch a; mkfifo pipe
-    mv $top/new $top/.zed; until test -e $top/.zed/.jail-keep; do sleep 0.1; done; touch late"""
-    sh(script, hide=[".zed/*.pem"])
-    assert cli("apply", "--yes", ".zed").returncode == 0 and jail.stages() == []
-    assert os.listdir(ws / ".zed/k.pem") == ["a"]

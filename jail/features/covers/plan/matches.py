@@ -1,4 +1,4 @@
-"""Rules for what the profile's patterns match. Imported only for a profile that has one."""
+"""Rules for what the profile's patterns match. Imported only if there is a search to make."""
 
 import os
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from jail.linux import inodes
 from jail.plan import system
 from jail.plan.draft import Draft
 from jail.plan.host import Host
-from jail.plan.rules import Access, Rank, Rule, ancestors, within
+from jail.plan.rules import Access, ancestors, within
 from jail.policy import patterns
 from jail.policy.options import Request
 from jail.policy.profile import Profile
@@ -18,13 +18,14 @@ from jail.policy.profile import Profile
 _MOST_WARNINGS = 10
 
 
-def add(draft: Draft, request: Request) -> Searched:
+def add(draft: Draft, request: Request, also_hidden: list[str]) -> Searched:
     """Call after the grants and the plain names are in the draft."""
-    entries = list(_entries(draft, request.profile))
+    given = list(_entries(draft, request.profile))
+    entries = [*given, *map(_exactly, also_hidden)]  # Last, so that no `!` applies to them.
     hidden = {rule.path for rule in draft.rules if rule.access == Access.HIDE}
     hidden |= {draft.host.resolve(path).path for path in draft.host.state_dirs}
     mounted = {rule.path for rule in draft.rules if rule.mount_at}
-    mounted -= {rule.path for rule in draft.rules_in_place if _is_grant(rule)}
+    mounted -= {rule.path for rule in draft.rules_in_place if rule.is_grant}
     search = Search(entries, _roots(draft, entries), hidden, mounted)
     dependencies = Dependencies(draft.host)
     walk = Walk(search, lambda directory, _: dependencies.add(directory), draft.host.machine)
@@ -35,8 +36,8 @@ def add(draft: Draft, request: Request) -> Searched:
         else:
             draft.restrict(rule.path, rule.access, rule.why, rule.rank)
     draft.warnings += list(_open_targets(draft, search, walk))[:_MOST_WARNINGS]
-    draft.warnings += _without_effect(draft, request, entries, walk)
-    return Searched(search, frozenset(walk.found))
+    draft.warnings += _without_effect(draft, request, given, walk)
+    return Searched(search, frozenset(walk.found), given)
 
 
 def _entries(draft: Draft, profile: Profile) -> Iterator[PlacedPattern]:
@@ -64,13 +65,13 @@ def _entries(draft: Draft, profile: Profile) -> Iterator[PlacedPattern]:
             yield PlacedPattern(given, access, pattern, base.path)
 
 
-def _is_grant(rule: Rule) -> bool:
-    return rule.access in (Access.READ, Access.WRITE) and rule.rank >= Rank.WORKSPACE
+def _exactly(path: str) -> PlacedPattern:
+    return PlacedPattern(path, Access.HIDE, pattern := patterns.exactly(path), pattern.base)
 
 
 def _roots(draft: Draft, entries: list[PlacedPattern]) -> dict[str, bool]:
     """The grants, and where patterns start outside them, as in a toolchain or in /usr."""
-    in_place = sorted(filter(_is_grant, draft.rules_in_place), key=lambda rule: rule.rank)
+    in_place = sorted((r for r in draft.rules_in_place if r.is_grant), key=lambda rule: rule.rank)
     granted = {rule.path: rule.access == Access.WRITE for rule in in_place}
     # A read-only mount takes nothing away from another grant of the same files.
     writable = [rule.path for rule in draft.rules if rule.access == Access.WRITE]

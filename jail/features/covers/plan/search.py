@@ -32,6 +32,7 @@ class Searched(NamedTuple):
 
     search: Search
     found: frozenset[str]
+    patterns: list[PlacedPattern]  # The profile's. The search also has some plain names.
 
 
 class Walk:

@@ -9,7 +9,7 @@ from functools import partial
 
 from jail.errors import JailError
 from jail.features.git.messages import Mount
-from jail.features.git.storage import hiding, put_away, setup, vetted, vetting, writers
+from jail.features.git.storage import hiding, setup, vetted, vetting, writers
 from jail.features.git.storage.held import Held, Reviewer
 from jail.features.git.storage.layout import HOST
 from jail.features.git.storage.setup import Setup
@@ -18,6 +18,7 @@ from jail.features.git.storage.taking_in import Intake
 from jail.features.git.storage.writers import Suspects
 from jail.linux.tree import Tree
 from jail.plan.rules import within
+from jail.policy import set_aside
 from jail.policy.executed import KEEP, WORK_TREES
 
 
@@ -115,9 +116,8 @@ class HeldDirectories:
         is_exposed = path in self._exposed and HOST.stat(path)
         if is_exposed or (self._is_new(path) and writers.of(suspects(), path)):
             with contextlib.suppress(JailError, OSError):  # The others still need their turn.
-                self._intake.tell_of(path, aside := vetting.set_aside(path))
+                self._intake.tell_of(path, vetting.set_aside(path))
                 self._exposed.discard(path)
-                self._intake.put_away_hidden(path, Tree(aside))
 
     def _held(self, path: str) -> Held:
         given, (parent, name) = self._setup, os.path.split(path)
@@ -150,8 +150,7 @@ class HeldDirectories:
 
     def _needs_mount_point(self, held: Held, path: str) -> bool:
         """Or the directory that `jail apply` makes would pass for a running command's."""
-        is_put_away = (each.path == path for each in put_away.all_in(self._setup))
-        return path in self._setup.mount_points or any(held.waiting()) or any(is_put_away)
+        return path in self._setup.mount_points or any(held.waiting())
 
     def _settle_and_mount(
         self, held: Held, path: str, suspects: Suspects, is_needed: bool
@@ -231,9 +230,7 @@ class HeldDirectories:
         if names := [name for name in HOST.names(path) if f"{path}/{name}" != work_trees]:
             held.start_afresh(trusts_the_past=False)
             with vetting.made_writable(held.host.top):
-                held.host.make_directory(
-                    aside := f"{held.name}{vetting.SET_ASIDE}-{time.time_ns()}"
-                )
+                held.host.make_directory(aside := f"{held.name}{set_aside.SUFFIX}-{time.time_ns()}")
                 for name in names:
                     held.host.rename(f"{held.name}/{name}", f"{aside}/{name}")
                 self._intake.take(held, f"{held.host.top}/{aside}", lambda _: False)

@@ -3,21 +3,19 @@
 import functools
 from typing import TYPE_CHECKING
 
-from jail.features.git.storage.layout import HOST
 from jail.features.git.storage.setup import Setup
-from jail.plan.rules import Access
+from jail.plan.rules import Access, ancestors
 from jail.policy import patterns
 
 if TYPE_CHECKING:
     from jail.features.covers.matching import Search
 
 
-def is_hidden(given: Setup, path: str, now_at: str | None = None) -> bool:
-    """`now_at` is where the file lies if it has been moved from `path`."""
-    if path in given.hidden or not given.hide_patterns:
-        return path in given.hidden
-    search = _search(tuple(map(tuple, given.hide_patterns)), tuple(given.writable))
-    return search.hides(path, HOST.kind(now_at or path) == "directory")
+def is_hidden(given: Setup, path: str, *, is_dir: bool = False) -> bool:
+    if any(each in given.hidden for each in (path, *ancestors(path))):
+        return True
+    placed = tuple(map(tuple, given.hide_patterns))
+    return bool(placed) and _search(placed, tuple(given.writable)).hides(path, is_dir)
 
 
 @functools.lru_cache(maxsize=16)

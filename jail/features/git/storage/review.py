@@ -8,7 +8,7 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from jail.errors import JailError, StageError
-from jail.features.git.storage import commits, layout, put_away, recovery, refs, repair, setup
+from jail.features.git.storage import commits, layout, recovery, refs, repair, setup
 from jail.features.git.storage.checkout import HOST_SIDE, JAIL_SIDE, Checkout
 from jail.features.git.storage.commits import Wanted
 from jail.features.git.storage.held import Held
@@ -90,11 +90,8 @@ class Review:
     # Listing
 
     def items(self) -> Iterator[Item]:
-        by_path: dict[str, Item] = {}  # If a path waits twice, the second comes up after the first.
-        for held in (*put_away.all_in(self._setup), *self._trees.held.present.values()):
-            for item in self._files(held, partial(os.path.join, self._name(f"{held.host.top}/"))):
-                by_path.setdefault(item.path, item)
-        yield from by_path.values()
+        for held in self._trees.held.present.values():
+            yield from self._files(held, partial(os.path.join, self._name(f"{held.host.top}/")))
         for repository in self._trees.repositories:
             if repository.has_begun and repository.work_trees:
                 for held in repository.held:
@@ -283,7 +280,7 @@ class Review:
     def discard(self) -> None:
         """Give a live jail the host's version of all that it holds back."""
         with self._trees.turn():
-            for held in (*self._trees.all_held, *put_away.all_in(self._setup)):
+            for held in self._trees.all_held:
                 held.discard()
             for repository in self._trees.repositories:
                 repository.discard_own(keep_for_review=False)

@@ -11,14 +11,13 @@ import time
 from collections.abc import Callable
 
 from jail.errors import JailError
-from jail.features.git.storage import hiding, put_away, vetting
+from jail.features.git.storage import hiding, vetting
 from jail.features.git.storage.held import MOST_BYTES, MOST_FILES, Held
 from jail.features.git.storage.layout import HOST
 from jail.features.git.storage.setup import Setup
 from jail.features.git.storage.survey import MayBeOpen
 from jail.linux import content
 from jail.linux.tree import Tree, version_of
-from jail.plan import untrusted
 from jail.plan.rules import within
 from jail.policy import secret_names
 
@@ -35,8 +34,8 @@ class Intake:
         """`aside` has the files that were in the host's directory."""
         path, source = f"{held.host.top}/{held.name}", Tree(aside, self._setup.owner)
         try:
-            self.put_away_hidden(path, source)
             listed = _listing(source)
+            self._refuse_hidden(path, listed)
             if len(listed) > 1:
                 self.originals.setdefault(path, []).append(self._archive(held.name, source, listed))
                 _copy_in(held, source, listed)
@@ -64,29 +63,20 @@ class Intake:
             f"now {aside}{why}"
         )
 
-    def _new_name(self, name: str) -> str:
-        os.makedirs(directory := f"{self._setup.store}/originals", 0o700, exist_ok=True)
-        return f"{directory}/{name.lstrip('.')}-{time.time_ns()}"
-
-    def put_away_hidden(self, path: str, source: Tree) -> None:
-        """Under another path in the workspace, the jail could read them."""
-        hidden = [
-            name
-            for name, _ in source.walk("")
-            if name and hiding.is_hidden(self._setup, f"{path}/{name}", f"{source.top}/{name}")
-        ]
-        if hidden:
-            self._tell(
-                f"{path} came while a command ran, so its hidden files wait for review; if they "
-                f"are yours, `jail apply {self._setup.id}` puts them back"
-            )
-            put_away.put(self._setup, path, source, untrusted.outermost(hidden))
+    def _refuse_hidden(self, path: str, listed: Listing) -> None:
+        """They stay hidden under the directory's new name, and the copy must not have them."""
+        for each, found in listed.items():
+            was_at, is_dir = f"{path}/{each}".removesuffix("/"), stat.S_ISDIR(found.st_mode)
+            if hiding.is_hidden(self._setup, was_at, is_dir=is_dir):
+                raise JailError(f"{each or 'it'} is hidden")
 
     def _archive(self, name: str, source: Tree, listed: Listing) -> str:
         """A command can destroy the copy. No program obeys what is in an archive."""
         import tarfile
 
-        with tarfile.open(path := f"{self._new_name(name)}.tar", "x") as archive:
+        os.makedirs(directory := f"{self._setup.store}/originals", 0o700, exist_ok=True)
+        path = f"{directory}/{name.lstrip('.')}-{time.time_ns()}.tar"
+        with tarfile.open(path, "x") as archive:
             for each, found in listed.items():
                 member = tarfile.TarInfo(os.path.join(name, each))
                 member.mode, member.mtime = found.st_mode & 0o777, int(found.st_mtime)

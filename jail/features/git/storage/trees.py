@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Container, Iterator
 
 from jail.errors import JailError
 from jail.features.git.messages import Mount
-from jail.features.git.storage import layout, put_away, setup, vetted, writers
+from jail.features.git.storage import layout, setup, vetted, writers
 from jail.features.git.storage.barred import BarredDirectories
 from jail.features.git.storage.checkout import HOST_SIDE, Checkout
 from jail.features.git.storage.held import Held
@@ -253,7 +253,6 @@ class Trees:
         is_live = not self.setup.is_staged
         waits = (
             any(held.has_waiting for held in self.all_held)
-            or any(put_away.all_in(self.setup))
             or any(each.config.waiting or (is_live and each.strays()) for each in self.repositories)
             or any(c.past.get(kind) for c in self.checkouts for kind in WAITING_KINDS)
         )

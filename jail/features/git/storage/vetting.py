@@ -23,8 +23,8 @@ from jail.features.git.storage.setup import Setup
 from jail.features.git.storage.vetted import identity
 from jail.linux.opened_directories import OpenedDirectories
 from jail.linux.tree import Tree, is_unsearchable
+from jail.policy.set_aside import SUFFIX
 
-SET_ASIDE = ".held-by-jail"
 # What `git init`, `git fetch` and `git clone` make before there is an index.
 _OF_A_BEGINNING = (
     r"(HEAD|FETCH_HEAD|config|description|packed-refs|shallow|index(?=\.lock))(\.lock|\.new)?"
@@ -59,7 +59,7 @@ def set_aside(path: str, *, beside: str | None = None) -> str:
     with made_writable(os.path.dirname(path), os.path.dirname(like)):
         for number in itertools.chain([""], itertools.count(2)):
             with contextlib.suppress(FileExistsError):
-                HOST.move(path, aside := f"{like}{SET_ASIDE}{number}")
+                HOST.move(path, aside := f"{like}{SUFFIX}{number}")
                 return aside
     raise AssertionError
 
