@@ -435,9 +435,11 @@ def test_a_pointer_that_is_swapped_just_after_jail_wrote_it_is_not_trusted(
     assert stays_harmless(tmp_path) and (ws / "new/.git.held-by-jail").exists()
 
 
-@pytest.mark.parametrize("is_repository", [True, False])
+@pytest.mark.parametrize(
+    ("is_repository", "runs"), [(True, "itself"), (False, "itself"), (True, "in a worker")]
+)
 def test_an_owner_that_dies_after_its_jail_has_ended_leaves_nothing_planted(
-    ws, tmp_path, is_repository
+    ws, tmp_path, is_repository, runs
 ):
     """A killed owner's channels close before it is dead, and it can be killed in its last look."""
     if is_repository:
@@ -448,9 +450,14 @@ from jail.features.git.owner.part import PrivateRepositories as Part
 with jail.Jail("dev", env={"RUN": sys.argv[1]}) as j:
     Part._look = lambda *_, **__: None
     Part._last_look = lambda *_: os.kill(os.getpid(), 9)
-    j.run(["sh", "-c", sys.argv[2]], check=True)
+    if sys.argv[3] == "itself":
+        j.run(["sh", "-c", sys.argv[2]], check=True)
+    elif os.fork():
+        os.wait()
+    else:
+        os._exit(j.run(["sh", "-c", sys.argv[2]]).exit_code)
 """
-    arguments = [f"touch {tmp_path}/canary", f"{HELPERS}\nplant new/.git"]
+    arguments = [f"touch {tmp_path}/canary", f"{HELPERS}\nplant new/.git", runs]
     assert subprocess.run([sys.executable, "-c", program, *arguments]).returncode == -9
     assert eventually(lambda: not os.listdir(f"{places.state_dir()}/repositories/writers"))
     assert stays_harmless(tmp_path)

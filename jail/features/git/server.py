@@ -1,10 +1,8 @@
 """Mounting private repositories and held directories, and finishing for a killed owner."""
 
-import collections
 import contextlib
 import os
-import time
-from typing import NamedTuple
+from functools import partial
 
 from jail.errors import JailError
 from jail.features.git.messages import (
@@ -20,32 +18,17 @@ from jail.features.git.messages import (
 from jail.launcher.setup import tree
 from jail.linux import forks, mounts, namespaces, privileges
 from jail.linux.descriptors import close_all, closing, readable
-from jail.linux.loop import Loop
 from jail.protocol.channel import Channel
 from jail.protocol.message import Message
 from jail.protocol.spec import BORROWED_OBJECTS, Allow
-from jail.server.helper import Helper, ServedJail
+from jail.server.helper import ServedJail
+from jail.server.succession import Successor, Work
 from jail.text import printable
 
 _TIME_TO_PAUSE = 0.3  # A command that will not stop must not delay the cover on its repository.
-_TIME_TO_DIE = 2  # Seconds that the fork server, as it exits, waits for an unfinished owner to die.
-_BETWEEN_LOOKS = 0.1
-_LONGEST_LOOK = 60  # An owner whose last look takes longer is no longer followed.
 
 
-class _Ending(NamedTuple):
-    """A jail that has ended, and whose owner may yet die before all has crossed."""
-
-    request: MakeMounts
-    owner: int  # A pidfd.
-    deadline: float
-
-
-class GitHelper(Helper):
-    def __init__(self, loop: Loop) -> None:
-        super().__init__(loop)
-        self._endings: collections.deque[tuple[float, _Ending]] = collections.deque()  # By when.
-
+class GitHelper(Successor):
     def take_request(
         self, jail: ServedJail | None, request: Message, init: int, fds: list[int]
     ) -> None:
@@ -70,38 +53,22 @@ class GitHelper(Helper):
         close_all(fds)
 
     def clear_up(self, jail: ServedJail) -> None:
-        """A killed owner may not be dead yet, and a live one has its last look to take."""
         if request := jail.facts.get(MakeMounts):
-            deadline = time.monotonic() + _LONGEST_LOOK
-            with contextlib.suppress(OSError):  # Out of descriptors. The other jails must go on.
-                self._follow(_Ending(request, os.dup(jail.owner), deadline), 0)
+            is_unfinished = partial(_has_marker, request.marker)
+            work = Work("jail-recover", is_unfinished, partial(_recover, request.store))
+            self.follow_owner(jail, work)
 
-    def due(self) -> float | None:
-        return self._endings[0][0] if self._endings else None
 
-    def look(self) -> None:
-        self._follow(self._endings.popleft()[1], 0)
+def _has_marker(marker: str) -> bool:
+    """The jail's own, or a forked worker's, whose name begins like it. See `storage.writers`."""
+    directory, name = os.path.split(marker)
+    return any(each.startswith(name) for each in os.listdir(directory))
 
-    def close(self) -> None:
-        for _, ending in self._endings:
-            self._follow(ending._replace(deadline=0), _TIME_TO_DIE)
 
-    def _follow(self, ending: _Ending, patience: float) -> None:
-        """Finish for the owner if it has died. Should that fail, the next launch does it."""
+def _recover(store: str) -> None:
+    from jail.features.git.storage import recovery
 
-        def work() -> None:
-            from jail.features.git.storage import recovery
-
-            recovery.finish_unattended(ending.request.store)
-
-        is_unfinished = os.path.exists(ending.request.marker)
-        if readable(ending.owner, patience if is_unfinished else 0):
-            with contextlib.suppress(OSError):
-                self.loop.watch_child(forks.start("jail-recover", work, []))
-        elif is_unfinished and time.monotonic() < ending.deadline:
-            self._endings.append((time.monotonic() + _BETWEEN_LOOKS, ending))
-            return
-        os.close(ending.owner)
+    recovery.finish_unattended(store)
 
 
 def _pause(owner: Channel, init: int, pidfd: int) -> None:
