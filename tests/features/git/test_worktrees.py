@@ -103,8 +103,10 @@ def test_a_stage_cannot_take_over_one_that_it_has_not_moved(ws, place, is_away):
     git_dir = ws / ".git/worktrees" / place.removeprefix("../")
     before = (git_dir / "gitdir").read_text()
     script = f"mkdir taken; echo gitdir: {git_dir} > taken/.git"
-    done = jail.Stage(sh(script, stage=True, check=True).stage).apply()
-    assert [change.path for change, _ in done.left] == ["taken/.git"]
+    stage = jail.Stage(sh(script, stage=True, check=True).stage)
+    for _ in range(2):
+        ((change, why),) = stage.apply().left
+        assert change.path == "taken/.git" and f"it names {git_dir}" in why
     assert (git_dir / "gitdir").read_text() == before and not (ws / "taken/.git").exists()
 
 

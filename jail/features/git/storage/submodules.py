@@ -70,7 +70,7 @@ class Submodules:
                 for name in made.names(""):
                     if name != ".git":
                         made.copy(name, Tree(path, self._setup.owner), name)
-                self._survey.remake(path, f"{made.top}/.git", 0, True)
+                self._survey.remake_or_set_aside(path, f"{made.top}/.git", 0, True)
                 for name in made.names(""):
                     made.remove(name)
         return bool(filled)

@@ -180,7 +180,7 @@ class Survey:
                 self.unsettled.add(dot_git)  # The jail that may have made it will see to it.
                 self.awaits_another_jail = True
                 return
-            if not self.remake(top, dot_git, since, is_quiet):
+            if not self.remake_or_set_aside(top, dot_git, since, is_quiet):
                 if dot_git in self.unsettled and known.get("suspect") != now:
                     self.record.add(dot_git, None, suspect=now)
                 return
@@ -221,26 +221,27 @@ class Survey:
         for common, repository in self.repositories.items():
             repository.is_pending |= repository.work_trees != before.get(common)
 
-    def remake(self, top: str, source: str, since_ns: int, is_quiet: bool) -> bool:
-        """Give the host a repository at `top`, from the `.git` at `source`. False if it is none."""
-        kind, dot_git = HOST.kind(source), f"{top}/.git"
-        named = layout.pointer(source, b"gitdir: ")
-        if (content := HOST.read(source, 8)) is not None and not content.strip():
-            if not is_quiet:  # Git is about to write it, or it is a marker such as uv leaves.
-                self.unsettled.add(dot_git)
-            return False
+    def remake_or_set_aside(self, top: str, source: str, since_ns: int, is_quiet: bool) -> bool:
         try:
-            if len(os.fsencode(top)) >= walk.LONGEST_USABLE:
-                raise JailError("its path is too long")
-            if kind == "directory":
-                return self._remake_directory(top, source, is_quiet)
-            if named is None:
-                raise JailError("it is no pointer of git's")
-            return self._remake_linked(top, source, named, since_ns, is_quiet)
+            return self.remake(top, source, since_ns, is_quiet)
         except (JailError, OSError) as error:
             if HOST.stat(source):
-                self._set_aside(source, dot_git, error)
+                self._set_aside(source, f"{top}/.git", error)
             return False
+
+    def remake(self, top: str, source: str, since_ns: int, is_quiet: bool) -> bool:
+        """Give the host a repository at `top`, from the `.git` at `source`. False if it is none."""
+        if (content := HOST.read(source, 8)) is not None and not content.strip():
+            if not is_quiet:  # Git is about to write it, or it is a marker such as uv leaves.
+                self.unsettled.add(f"{top}/.git")
+            return False
+        if len(os.fsencode(top)) >= walk.LONGEST_USABLE:
+            raise JailError("its path is too long")
+        if HOST.kind(source) == "directory":
+            return self._remake_directory(top, source, is_quiet)
+        if (named := layout.pointer(source, b"gitdir: ")) is None:
+            raise JailError("it is no pointer of git's")
+        return self._remake_linked(top, source, named, since_ns, is_quiet)
 
     def _may_wait(self, git_dir: Tree, dot_git: str) -> bool:
         """A `git clone` has yet to learn its hash function, and removes its `.git` if it fails."""
