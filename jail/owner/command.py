@@ -102,7 +102,8 @@ class OwnedCommand(Command):
             self._end(self._launcher.why_ended())
 
     def _end(self, final: Exited | NotSpawned | JailEnded) -> None:
-        self._final_message, self._ended_at, self.ended = final, time.monotonic(), True
+        self._final_message, self.ended = final, True
+        self._ended_at = final.ended_at if isinstance(final, Exited) else time.monotonic()
         self.until_started.close()
         if isinstance(final, Exited) and final.jail_is_empty:
             self._launcher.is_vacated = True

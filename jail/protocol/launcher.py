@@ -94,6 +94,7 @@ class NotSpawned(Message):
 
 class Exited(Message):
     wait_status: int
+    ended_at: float  # By `time.monotonic`. The owner may read this message much later.
     ended_by: Limit | None
     limits_met: list[Limit]
     refused: list[str]  # System calls.

@@ -1,6 +1,7 @@
 import dataclasses
 import os
 import pickle
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -82,3 +83,14 @@ def test_the_next_call_works_after_the_fork_server_is_killed():
     (server,) = [p for p in psutil.Process().children() if p.name() == "jail-server"]
     server.kill()
     assert jail.run(["echo", "again"]).stdout == b"again\n"
+
+
+def test_the_duration_leaves_out_the_time_that_a_callback_took_after_the_end(ws):
+    def until_long_after(_):
+        assert eventually((ws / "ended").exists)
+        time.sleep(3)
+
+    with jail.Jail("dev") as j:
+        began = time.monotonic()
+        done = j.run(["sh", "-c", "echo; : > ended"], on_stdout=until_long_after)
+        assert 0 < done.duration < time.monotonic() - began - 1

@@ -253,6 +253,7 @@ class Supervisor:
     def _report(self, command: Command, status: int, rusage: resource.struct_rusage) -> Exited:
         report = Exited(
             wait_status=status,
+            ended_at=time.monotonic(),
             ended_by=command.ended_by,
             limits_met=[],
             refused=list(command.refused),

@@ -321,6 +321,8 @@ def test_python_forms(secret):
         assert newer.run(["true"]).exit_code == 0
     with pytest.raises(jail.ProfileError, match="outlives this process"):
         jail.Jail.start("other", on_alert=print)
+    with pytest.raises(jail.ProfileError, match="leave out confirm"):
+        jail.Jail.start("other", confirm=print)
 
 
 def test_asyncio_forms():
