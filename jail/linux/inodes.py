@@ -11,7 +11,7 @@ from jail.linux.descriptors import closing
 from jail.linux.libc import syscall
 
 _FS_IOC_GETVERSION = 0x80087601  # On x86-64 and on arm64.
-_AT_FDCWD, _STATX_BTIME, _BTIME_OFFSET = -100, 0x800, 80
+_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, _BTIME_OFFSET = -100, 0x100, 0x800, 80
 _CLOCK_REALTIME_COARSE = 5
 TICK_NS = 11_000_000  # The kernel's clock for file times moves at least this often.
 
@@ -35,15 +35,16 @@ def birth(path: str) -> str:
     Both last through a rename and a reboot, and no process can set them. See statx(2).
     Without that time, a new directory can pass for a deleted one whose inode it has taken.
     """
-    inode, born = os.stat(path).st_ino, birth_time(path)
+    inode, born = os.stat(path).st_ino, birth_time(path, follow_symlinks=True)
     return str(inode) if born is None else f"{inode}-{born // 10**9}.{born % 10**9:09}"
 
 
-def birth_time(path: str) -> int | None:
+def birth_time(path: str, *, follow_symlinks: bool) -> int | None:
     """In nanoseconds, where the filesystem keeps it."""
     found = ctypes.create_string_buffer(256)
+    flags, address = 0 if follow_symlinks else _AT_SYMLINK_NOFOLLOW, ctypes.addressof(found)
     with contextlib.suppress(OSError):  # Then `found` stays empty.
-        syscall("statx", _AT_FDCWD, os.fsencode(path), 0, _STATX_BTIME, ctypes.addressof(found))
+        syscall("statx", _AT_FDCWD, os.fsencode(path), flags, _STATX_BTIME, address)
     if not struct.unpack_from("I", found)[0] & _STATX_BTIME:
         return None
     seconds, nanoseconds = struct.unpack_from("qI", found, _BTIME_OFFSET)

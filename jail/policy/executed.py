@@ -25,7 +25,7 @@ LIVE = (
 )
 WARNING = "programs on the host may execute it; review it before you use git or an editor there"
 
-IN_GIT = ("config", "config.worktree", "commondir", "gitdir", "hooks")
+_IN_GIT = ("config", "config.worktree", "commondir", "gitdir", "hooks")
 
 
 def is_git_directory(has: Callable[[str], bool]) -> bool:
@@ -49,7 +49,7 @@ def matches(path: str, also: Iterable[str] = ()) -> bool:
     parts = path.casefold().split("/")
     if ".git" in parts:
         inside = parts[parts.index(".git") + 1 :]
-        return not inside or not set(IN_GIT).isdisjoint(inside)
+        return not inside or not set(_IN_GIT).isdisjoint(inside)
     # With HEAD, git may take a directory for a repository.
     listed = f"/{path}".endswith(tuple(f"/{name}" for name in (*LIVE, "HEAD", ".devcontainer")))
     return listed or not HELD.keys().isdisjoint(parts)

@@ -54,11 +54,6 @@ def escaped(path: str) -> str:
     return re.sub(r"[\\*?\[{]", r"\\\g<0>", path)
 
 
-def exactly(path: str) -> Pattern:
-    base, _, name = path.rpartition("/")
-    return Pattern(False, base, (Glob(name, re.compile(re.escape(f"{name}/"))),), False)
-
-
 @functools.lru_cache(maxsize=256)
 def parse(entry: str) -> Pattern:
     """Raises ValueError. Unlike in git, a leading slash means the root, and `./` the workspace."""

@@ -103,7 +103,8 @@ class NewFiles:
 
     def _existed_unsaved(self, path: str) -> bool:
         """Whether its inode is older than the checkpoint, which has it under no name."""
-        born, found = inodes.birth_time(f"{self._host.top}/{path}"), self._host.stat(path)
+        born = inodes.birth_time(f"{self._host.top}/{path}", follow_symlinks=False)
+        found = self._host.stat(path)
         is_older = born is not None and born < self._taken_ns
         return is_older and found is not None and found.st_ino not in self._saved_inodes
 

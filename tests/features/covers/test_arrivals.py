@@ -12,7 +12,7 @@ from support import need
 
 from jail import SetupError
 from jail.features.covers.owner.arrivals import Arrivals
-from jail.features.covers.plan.planning import PlannedCovers
+from jail.features.covers.plan import search
 from jail.owner import plans
 from jail.policy import options
 
@@ -25,7 +25,7 @@ def planned(profile="dev", **more):
 def watch():
     with contextlib.ExitStack() as stack:
         yield lambda plan: stack.enter_context(
-            contextlib.closing(Arrivals(plan.facts[PlannedCovers].searched))
+            contextlib.closing(Arrivals(plan.facts[search.Searched]))
         )
 
 
@@ -41,7 +41,7 @@ def news(arrivals, warn=pytest.fail):
 
 
 def test_plain_names_need_no_watch():
-    assert planned(hide=["README.md", "config/key"]).facts[PlannedCovers].searched is None
+    assert planned(hide=["README.md"]).facts.get(search.Searched) is None
 
 
 def test_the_first_read_has_what_came_since_planning(watch):
@@ -134,12 +134,11 @@ LIMITED = """
 import sys
 from jail.policy import options
 from jail.features.covers.owner import arrivals
-from jail.features.covers.plan.planning import PlannedCovers
 from jail.owner import plans
 with open("/proc/sys/user/max_inotify_" + sys.argv[1], "w") as limit:
     limit.write(sys.argv[2])
 plan = plans.current(options.request("dev", None, {"hide": ["*.pem"]}))
-arrivals.Arrivals(plan.facts[PlannedCovers].searched)
+arrivals.Arrivals(plan.facts[arrivals.Searched])
 """
 
 

@@ -37,6 +37,7 @@ WRECKS = [
     "rm -r src; ln -s /tmp src; chmod 0 README.md",
     "echo '*' > .gitignore; rm src/a",
     "rm .gitignore",
+    "ln -s /usr/bin/env program; ln -s /usr system; ln -s build/out ignored",
     "chmod 777 src/deep",
     "echo x > src/a; chmod -R a-w src README.md; chmod a-w .",
     "touch \"$(printf 'a\\n\\033[2J\\377')\"",

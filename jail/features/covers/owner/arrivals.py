@@ -26,7 +26,7 @@ class Arrivals:
 
     def __init__(self, searched: Searched) -> None:
         """Raises SetupError."""
-        search, planned = searched.search, searched.found
+        search, planned = searched
         try:
             self._fd = inotify.init()
         except OSError as error:

@@ -25,6 +25,7 @@ from jail.owner.ticker import Ticker
 from jail.plan.file_marks import is_settled
 from jail.plan.plan import Plan
 from jail.plan.rules import Access, Rank, Rule, ancestors, within
+from jail.policy.patterns import is_pattern
 from jail.protocol.channel import Channel
 from jail.protocol.spec import CoverKind
 
@@ -269,13 +270,13 @@ class Covers(Part):
 
 
 def _arrivals(plan: Plan) -> "Arrivals | None":
-    """None if the plan has nothing to watch for."""
-    searched = plan.facts[PlannedCovers].searched
-    if not (searched and any(searched.search.starts())):
+    """None if the plan has no pattern to watch for."""
+    if not any(map(is_pattern, plan.profile.hide + plan.profile.protect)):
         return None
     from jail.features.covers.owner.arrivals import Arrivals
+    from jail.features.covers.plan.search import Searched
 
-    return Arrivals(searched)
+    return Arrivals(plan.facts[Searched]) if any(plan.facts[Searched].search.starts()) else None
 
 
 def _strength(cover: Cover) -> int:

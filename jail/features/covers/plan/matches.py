@@ -1,4 +1,4 @@
-"""Rules for what the profile's patterns match. Imported only if there is a search to make."""
+"""Rules for what the profile's patterns match. Imported only for a profile that has one."""
 
 import os
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from jail.linux import inodes
 from jail.plan import system
 from jail.plan.draft import Draft
 from jail.plan.host import Host
-from jail.plan.rules import Access, ancestors, within
+from jail.plan.rules import Access, Rank, Rule, ancestors, within
 from jail.policy import patterns
 from jail.policy.options import Request
 from jail.policy.profile import Profile
@@ -18,14 +18,13 @@ from jail.policy.profile import Profile
 _MOST_WARNINGS = 10
 
 
-def add(draft: Draft, request: Request, also_hidden: list[str]) -> Searched:
+def add(draft: Draft, request: Request) -> Searched:
     """Call after the grants and the plain names are in the draft."""
-    given = list(_entries(draft, request.profile))
-    entries = [*given, *map(_exactly, also_hidden)]  # Last, so that no `!` applies to them.
+    entries = list(_entries(draft, request.profile))
     hidden = {rule.path for rule in draft.rules if rule.access == Access.HIDE}
     hidden |= {draft.host.resolve(path).path for path in draft.host.state_dirs}
     mounted = {rule.path for rule in draft.rules if rule.mount_at}
-    mounted -= {rule.path for rule in draft.rules_in_place if rule.is_grant}
+    mounted -= {rule.path for rule in draft.rules_in_place if _is_grant(rule)}
     search = Search(entries, _roots(draft, entries), hidden, mounted)
     dependencies = Dependencies(draft.host)
     walk = Walk(search, lambda directory, _: dependencies.add(directory), draft.host.machine)
@@ -36,8 +35,8 @@ def add(draft: Draft, request: Request, also_hidden: list[str]) -> Searched:
         else:
             draft.restrict(rule.path, rule.access, rule.why, rule.rank)
     draft.warnings += list(_open_targets(draft, search, walk))[:_MOST_WARNINGS]
-    draft.warnings += _without_effect(draft, request, given, walk)
-    return Searched(search, frozenset(walk.found), given)
+    draft.warnings += _without_effect(draft, request, entries, walk)
+    return Searched(search, frozenset(walk.found))
 
 
 def _entries(draft: Draft, profile: Profile) -> Iterator[PlacedPattern]:
@@ -65,13 +64,13 @@ def _entries(draft: Draft, profile: Profile) -> Iterator[PlacedPattern]:
             yield PlacedPattern(given, access, pattern, base.path)
 
 
-def _exactly(path: str) -> PlacedPattern:
-    return PlacedPattern(path, Access.HIDE, pattern := patterns.exactly(path), pattern.base)
+def _is_grant(rule: Rule) -> bool:
+    return rule.access in (Access.READ, Access.WRITE) and rule.rank >= Rank.WORKSPACE
 
 
 def _roots(draft: Draft, entries: list[PlacedPattern]) -> dict[str, bool]:
     """The grants, and where patterns start outside them, as in a toolchain or in /usr."""
-    in_place = sorted((r for r in draft.rules_in_place if r.is_grant), key=lambda rule: rule.rank)
+    in_place = sorted(filter(_is_grant, draft.rules_in_place), key=lambda rule: rule.rank)
     granted = {rule.path: rule.access == Access.WRITE for rule in in_place}
     # A read-only mount takes nothing away from another grant of the same files.
     writable = [rule.path for rule in draft.rules if rule.access == Access.WRITE]

@@ -2,52 +2,33 @@
 
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from jail.features.covers.messages import Cover
 from jail.plan import layout
-from jail.plan.draft import Draft
 from jail.plan.plan import Plan
 from jail.plan.planner import Planner
 from jail.plan.rules import Access, Rank, Rule, ancestors, decide, enclosing, names_in_jail, within
-from jail.policy import set_aside
 from jail.policy.patterns import is_pattern
 from jail.protocol.spec import CoverKind, StepKind
-
-if TYPE_CHECKING:
-    from jail.features.covers.plan.search import Searched
 
 
 class PlannedCovers(dict[str, Cover]):
     """By target."""
 
-    searched: "Searched | None" = None
-
 
 class CoverPlanner(Planner):
-    _searched: "Searched | None" = None
+    _searched: object = None
 
     def add_grants(self) -> None:
-        profile, renamable = self.draft.profile, _renamable(self.draft)
-        if renamable or any(map(is_pattern, profile.hide + profile.protect)):
+        if any(map(is_pattern, self.draft.profile.hide + self.draft.profile.protect)):
             from jail.features.covers.plan import matches
 
-            self._searched = matches.add(self.draft, self.draft.request, renamable)
+            self._searched = matches.add(self.draft, self.draft.request)
 
     def conclude(self, plan: Plan) -> None:
-        plan.facts.add(covers := _of(plan))
-        covers.searched = self._searched
-
-
-def _renamable(draft: Draft) -> list[str]:
-    """The hidden paths that jail may rename. Only a search finds them under their new names."""
-    grants = [rule.path for rule in draft.rules if rule.is_grant]
-    hidden = (rule.path for rule in (*draft.rules, *draft.absent) if rule.access == Access.HIDE)
-    return [
-        path
-        for path in hidden
-        if any(within(path, top) and set_aside.can_affect(path[len(top) :]) for top in grants)
-    ]
+        plan.facts.add(_of(plan))
+        if self._searched:
+            plan.facts.add(self._searched)
 
 
 def _of(plan: Plan) -> PlannedCovers:

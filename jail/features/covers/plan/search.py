@@ -32,7 +32,6 @@ class Searched(NamedTuple):
 
     search: Search
     found: frozenset[str]
-    patterns: list[PlacedPattern]  # The profile's. The search also has some plain names.
 
 
 class Walk:

@@ -3,7 +3,6 @@
 import os
 from typing import NamedTuple
 
-from jail.features.covers.plan.planning import PlannedCovers
 from jail.features.git.plan import asking, config_files, linked
 from jail.features.git.plan.config_files import Reader
 from jail.features.git.plan.protection import Protection, Repository
@@ -16,6 +15,7 @@ from jail.plan.plan import Plan
 from jail.plan.planner import JailDraft, Planner
 from jail.plan.rules import Access, Rank, ancestors, within
 from jail.policy import executed
+from jail.policy.patterns import is_pattern
 from jail.protocol.spec import BORROWED_OBJECTS, Spec, Step, StepKind
 
 _NO_SETTINGS = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": "/dev/null"}
@@ -229,8 +229,11 @@ class GitPlanner(Planner):
 
 
 def _hide_patterns(plan: Plan) -> list[list[str]]:
-    searched = plan.facts[PlannedCovers].searched
-    entries = searched.patterns if searched else []
+    if not any(map(is_pattern, plan.profile.hide)):
+        return []
+    from jail.features.covers.plan.search import Searched
+
+    entries = plan.facts[Searched].search.entries
     return [[entry.given, entry.base] for entry in entries if entry.access == Access.HIDE]
 
 

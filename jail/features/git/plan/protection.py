@@ -10,7 +10,6 @@ from jail.features.git.storage import layout
 from jail.features.git.storage.settings import generic
 from jail.plan.draft import Draft
 from jail.plan.rules import Access, Rank, within
-from jail.policy import set_aside
 
 WHY = "the host's git runs what it says"
 _HOOKS = """
@@ -103,17 +102,10 @@ class Protection:
             found.path, repository.common_dir
         ):
             return  # `_add_hooks` protects the former's hooks by name, and the latter is private.
-        is_live = not self._is_staged and self._is_writable(found.path)
-        if is_live and not found.links and self._may_rename(found.path):
-            self.hook_directories.append(found.path)
-        else:
+        if self._is_staged or found.links or not self._is_writable(found.path):
             self.protect(directory, why)
-
-    def _may_rename(self, directory: str) -> bool:
-        """As holding it may require. A hidden path in it must stay hidden under the new name."""
-        rules = (*self._draft.rules, *self._draft.absent)
-        has_hidden = any(r.rank == Rank.HIDE and within(r.path, directory) for r in rules)
-        return not has_hidden or set_aside.can_affect(directory.removeprefix(self._draft.workspace))
+        else:
+            self.hook_directories.append(found.path)
 
     def _add_settings(self, settings: Iterable[Setting], repository: Repository) -> None:
         for setting in settings:
