@@ -157,3 +157,15 @@ def test_an_optional_credential_that_was_not_set_cannot_come_in_later(serve, hol
     monkeypatch.delenv("TOKEN")
     with jail.Jail(path) as j, pytest.raises(jail.ProfileError, match="TOKEN is a credential"):
         j.run(["env"], env={"TOKEN": VALUE})
+
+
+def test_nor_can_its_file_be_read_if_it_appears(ws, profile):
+    path = profile("""[[network.credentials]]
+env = "TOKEN"
+file = "token"
+hosts = ["unused.invalid"]
+optional = true""")
+    with jail.Jail(path) as j:
+        for name in ("plain", "token"):
+            (ws / name).write_text(VALUE)
+        assert j.run(["grep", "-ls", VALUE, "plain", "token"]).stdout == b"plain\n"

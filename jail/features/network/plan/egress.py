@@ -46,6 +46,8 @@ class ProxyPlanner(Planner):
         draft.fixed_variables |= {c.env: None for c in listed}
         draft.fixed_variables |= {c.env: c.placeholder for c in kept}
         self._egress = _add(draft, draft.profile)
+        for file in filter(None, (c.file for c in listed)):  # A missing one may yet appear.
+            draft.restrict(draft.locate(file), Access.HIDE, "a credential", Rank.HIDE)
         draft.facts.add(self._egress)
 
     def adjust_spec(self, spec: Spec) -> Spec:
@@ -86,7 +88,6 @@ def _add(draft: JailDraft, profile: Profile) -> Egress:
         if credential.file:
             found = draft.host.resolve(draft.locate(credential.file))
             grants.refuse_planted(draft, found, f"network.credentials: {credential.file}")
-            draft.restrict(draft.locate(credential.file), Access.HIDE, "a credential", Rank.HIDE)
             credential = credential._replace(file=found.path)
         located.append(credential)
     added = _added_authorities(draft)
