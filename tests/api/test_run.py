@@ -92,5 +92,5 @@ def test_the_duration_leaves_out_the_time_that_a_callback_took_after_the_end(ws)
 
     with jail.Jail("dev") as j:
         began = time.monotonic()
-        done = j.run(["sh", "-c", "echo; : > ended"], on_stdout=until_long_after)
+        done = j.run(["sh", "-c", "echo; sleep 0.3; : > ended"], on_stdout=until_long_after)
         assert 0 < done.duration < time.monotonic() - began - 1

@@ -140,9 +140,9 @@ class NewFiles:
 
     @functools.cached_property
     def _with_patterns(self) -> Setup:
-        """Those that the checkpoint's jail had."""
+        """Those that the checkpoint's jail had. An exception could lead through a planted link."""
         top, placed = self._host.top, []
-        for given in self._checkpoint.patterns:
+        for given in (each for each in self._checkpoint.patterns if not each.startswith("!")):
             base = os.path.join(top, os.path.expanduser(patterns.parse(given).base))
             placed.append([given, os.path.realpath(base)])
         return self._setup._replace(hide_patterns=placed, hidden=[], writable={top: True})

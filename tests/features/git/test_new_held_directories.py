@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from staging import on_host
-from support import JAIL, eventually, make_repository, py, sh
+from support import JAIL, eventually, git, make_repository, py, sh
 
 import jail
 from jail import places
@@ -187,7 +187,8 @@ def test_one_that_cannot_be_held_whole_is_only_renamed(ws, making):
     with jail.Jail("dev") as j, j.spawn(["sleep", "30"]):
         on_host("mv new .zed")
         assert ".zed.held-by-jail" in " ".join(j.run(["true"]).warnings)
-    assert sorted(os.listdir(ws / ".zed.held-by-jail")) == names
+    assert sorted(os.listdir(ws / ".zed.held-by-jail")) == [".gitignore", *names]
+    assert git("status", "--short") == ""
 
 
 @pytest.mark.parametrize(
@@ -247,20 +248,70 @@ def test_a_hidden_one_gets_no_copy(ws, tmp_path, monkeypatch):
     assert [path.read_text() for path in ws.glob(".zed*/a")] == ["canary\n"]
 
 
-@pytest.mark.parametrize("hide", [[], ["ci/run/token"]])
-def test_hooks_whose_new_name_would_not_be_hidden_are_read_only_instead(ws, hide):
-    on_host("mkdir -p ci/run; echo canary > ci/run/token; git config core.hooksPath ci/run")
-    assert (sh("touch ci/run/pre-commit", hide=hide).exit_code != 0) == bool(hide)
-    assert not (ws / "ci/run/pre-commit").exists()
+CREDENTIAL = """[[network.credentials]]
+env = "TOKEN"
+file = ".zed/a"
+hosts = ["unused.invalid"]
+optional = true
+"""
+
+
+@pytest.mark.parametrize(
+    ("directory", "setting_up", "settings"),
+    [
+        (".zed", "true", CREDENTIAL),
+        (".zed", "ln -s .zed/a .env.local", ""),
+        ("ci/run", "git config core.hooksPath ci/run", '[files]\nhide = ["ci/run/a"]'),
+    ],
+    ids=["a credential", "a secret link's target", "among hooks"],
+)
+def test_so_does_what_is_hidden_for_another_reason(
+    ws, tmp_path, profile, directory, setting_up, settings
+):
+    on_host(f"mkdir -p {directory}; echo KEY=canary | tee {directory}/a > {directory}/plain")
+    on_host(setting_up)
+    name, search = profile(settings), ["grep", "-rls", "canary", "."]
+    plain = f"./{directory}.held-by-jail/plain\n".encode()
+    with jail.Jail(name) as j, j.spawn(["sleep", "30"]):
+        on_host(f"cp -r {directory} {tmp_path}/new; mv {directory} {tmp_path}/old")
+        (tmp_path / "new").rename(ws / directory)
+        assert j.run(search).stdout == plain
+    assert jail.run(search, name).stdout == plain
+    assert jail.run(search, name, stage=True).stdout == plain
+
+
+@pytest.mark.skipif(IS_ROOT, reason="root can list any directory")
+def test_a_command_cannot_keep_the_new_name_from_being_found(ws, profile):
+    on_host("mkdir -p lib/.git.held-by-jail; echo canary > lib/.git.held-by-jail/config")
+    name = profile('[files]\nhide = ["lib/.git/config"]\nhide_dotenv = false')
+    jail.run(["chmod", "111", "lib"], name, check=True)
+    assert jail.run(["cat", "lib/.git.held-by-jail/config"], name).stdout == b""
+    (ws / "lib").chmod(0o755)
+
+
+def test_a_repository_granted_below_a_hidden_directory_has_its_hooks(ws):
+    on_host("mkdir -p vendor/lib; cd vendor/lib; git init -q; touch .git/hooks/pre-commit")
+    done = sh("ls vendor/lib/.git/hooks", hide=["vendor"], write=["vendor/lib"])
+    assert "pre-commit" in done.stdout.split()
+
+
+def test_undo_follows_no_planted_link_to_an_exception(ws, cli):
+    on_host("mkdir keys; touch keys/plain")
+    with jail.Jail("dev", hide=["*.pem", "!public/**"], checkpoint=True) as j:
+        j.run(["ln", "-s", "keys", "public"], check=True)
+        on_host("echo mine > keys/a.pem")
+    assert cli("undo", "--yes").returncode == 0
+    assert (ws / "keys/a.pem").exists() and not (ws / "public").exists()
 
 
 @pytest.mark.parametrize("hide", [".zed/a.pem", ".zed/*.pem"])
 def test_undo_leaves_a_hidden_file_that_was_renamed(ws, cli, tmp_path, hide):
-    on_host(f"mkdir {tmp_path}/new; touch {tmp_path}/new/plain")
+    on_host(f"mkdir {tmp_path}/new; touch {tmp_path}/new/plain {tmp_path}/new/.gitignore")
     with jail.Jail("dev", hide=[hide], checkpoint=True) as j, j.spawn(["sleep", "30"]):
         on_host(f"cd {tmp_path}; cp -r new newer; echo mine > newer/a.pem; mv newer {ws}/.zed")
     assert cli("undo", "--yes").returncode == 0
-    assert os.listdir(ws / ".zed.held-by-jail") == ["a.pem"]
+    assert (ws / ".zed.held-by-jail/a.pem").exists()
+    assert not (ws / ".zed.held-by-jail/plain").exists()
 
 
 @pytest.mark.parametrize("command", ["stages", "diff"])

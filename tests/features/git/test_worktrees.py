@@ -1,10 +1,14 @@
 """Linked worktrees that a jail has made, moved and removed by either side."""
 
+import errno
+import os
+
 import pytest
-from staging import on_host
+from staging import on_host, staged
 from support import git, make_repository, sh
 
 import jail
+from jail.features.git.storage.private import PrivateRepository
 
 
 @pytest.fixture(autouse=True)
@@ -154,3 +158,20 @@ def test_a_pointer_stays_while_its_replacement_is_left_out(ws):
     stage.apply(["mine"])
     assert git("-C", "mine", "branch", "--show-current") == "mine\n"
     assert stage.apply().left == [] and git("-C", "mine", "branch", "--show-current") == "fresh\n"
+
+
+def test_a_refused_pointer_does_not_have_commits_reported_as_left_out():
+    script = "git commit -qm staged --allow-empty; mkdir x; echo gitdir: /nowhere > x/.git"
+    assert [change.path for change, _ in staged(script).apply().left] == ["x/.git"]
+    assert "staged" in git("log", "--oneline")
+
+
+def test_a_new_repository_arrives_on_a_second_try(monkeypatch):
+    def no_room(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    stage = staged("git init -q x; git -C x commit -qm inner --allow-empty")
+    with monkeypatch.context() as patch:
+        patch.setattr(PrivateRepository, "adopt", no_room)
+        assert [change.path for change, _ in stage.apply().left] == ["x/.git"]
+    assert stage.apply().left == [] and "inner" in git("-C", "x", "log")

@@ -272,13 +272,13 @@ def test_an_edit_just_after_a_spare_jail_is_taken_is_a_conflict(ws):
 
 
 @pytest.mark.parametrize("making", ["echo text > old", "touch old", "ln -s text old"])
-@pytest.mark.parametrize("new", ["taken", ".githooks/new"])
+@pytest.mark.parametrize("new", ["taken/old", ".githooks/old"])
 def test_a_moved_file_stays_while_its_new_path_is_left_out(ws, making, new):
-    on_host(f"{making}; echo else > other")
-    stage = staged(f"mkdir .githooks; mv old {new}; rm other")
-    on_host("echo mine > taken")
+    on_host(f"{making}; echo else > other; touch empty; mkdir taken")
+    stage = staged(f"mkdir .githooks; mv old {new}; rm other empty")
+    on_host("echo mine > taken/old")
     assert "may have been moved" in {change.path: why for change, why in stage.apply().left}["old"]
-    assert os.path.lexists(ws / "old") and not (ws / "other").exists()
+    assert os.path.lexists(ws / "old") and not {"other", "empty"} & {*os.listdir(ws)}
     assert stage.apply([".", new], theirs=[new]).left == []
     assert os.path.lexists(ws / new) and not os.path.lexists(ws / "old")
 

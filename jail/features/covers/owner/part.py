@@ -14,7 +14,7 @@ from jail.features.covers import messages
 from jail.features.covers.messages import Cover
 from jail.features.covers.owner.overlay import Overlay
 from jail.features.covers.plan import planning
-from jail.features.covers.plan.planning import PlannedCovers
+from jail.features.covers.plan.planning import PlannedCovers, RenamablePaths
 from jail.linux import inodes, locks
 from jail.linux.descriptors import poller
 from jail.linux.opener import Opener
@@ -22,6 +22,7 @@ from jail.owner import plans
 from jail.owner.launcher import Launcher
 from jail.owner.part import Finished, Opening, Part
 from jail.owner.ticker import Ticker
+from jail.plan.draft import BARRED
 from jail.plan.file_marks import is_settled
 from jail.plan.plan import Plan
 from jail.plan.rules import Access, Rank, Rule, ancestors, within
@@ -49,6 +50,9 @@ class Covers(Part):
         self._request, self._plan, self._log = opening.asked, plan, opening.log
         self.by_target = dict(plan.facts[PlannedCovers])
         self._directories = set(_directories_above(self.by_target.values()))
+        self._renamable = plan.facts[RenamablePaths]
+        for top, path in self._renamable:
+            self._directories.update((top, *(f"{top}/{above}" for above in ancestors(path))))
         self._told: set[str] = set()  # Another part tells the user of these.
         self._times, self._count = _times(self._directories), len(self.by_target)
         self._arrivals, self._began_ns = _arrivals(plan), inodes.file_time()
@@ -70,6 +74,7 @@ class Covers(Part):
             self._overlay = None
         if self.by_target or self._arrivals:
             self._hand_to_keeper()
+        self.follow_renames()
 
     def _hand_to_keeper(self) -> Channel:
         covers = [cover.packed() for cover in self.by_target.values()]
@@ -106,6 +111,8 @@ class Covers(Part):
         times = _times(list(self._directories))
         self._refresh()
         self._warn_of_swaps()
+        if times is None or times != self._times:
+            self.follow_renames()
         if self._keeper is None:
             return
         if self._arrivals:
@@ -121,6 +128,22 @@ class Covers(Part):
             self._take_news()
         if self.failure:
             raise SetupError(f"the jail has ended: {self.failure}")
+
+    def follow_renames(self) -> None:
+        """Hide what a jail has set aside. `before_use` waits until these covers are in place."""
+        if not (self._renamable and self._opener.is_this_process and self._launcher.alive):
+            return
+        from jail.features.covers.owner import renamed
+
+        with self._lock:
+            if paths := renamed.to_hide(self._renamable, self._warn_of_unlistable):
+                self._told.update(paths)
+                rules = [Rule(path, Access.HIDE, "", Rank.SAFEGUARD) for path in sorted(paths)]
+                self._add(self._keeper or self._hand_to_keeper(), rules)
+
+    def _warn_of_unlistable(self, directory: str) -> None:
+        if directory not in self._told and directory not in self._plan.rules:
+            self._warn(f"{directory} is hidden, as {BARRED}")
 
     def _warn_of_swaps(self) -> None:
         """An overlay cannot forget a directory while a cover is mounted below it."""

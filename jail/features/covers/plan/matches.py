@@ -10,7 +10,7 @@ from jail.linux import inodes
 from jail.plan import system
 from jail.plan.draft import Draft
 from jail.plan.host import Host
-from jail.plan.rules import Access, Rank, Rule, ancestors, within
+from jail.plan.rules import Access, ancestors, within
 from jail.policy import patterns
 from jail.policy.options import Request
 from jail.policy.profile import Profile
@@ -24,7 +24,7 @@ def add(draft: Draft, request: Request) -> Searched:
     hidden = {rule.path for rule in draft.rules if rule.access == Access.HIDE}
     hidden |= {draft.host.resolve(path).path for path in draft.host.state_dirs}
     mounted = {rule.path for rule in draft.rules if rule.mount_at}
-    mounted -= {rule.path for rule in draft.rules_in_place if _is_grant(rule)}
+    mounted -= {rule.path for rule in draft.rules_in_place if rule.is_grant}
     search = Search(entries, _roots(draft, entries), hidden, mounted)
     dependencies = Dependencies(draft.host)
     walk = Walk(search, lambda directory, _: dependencies.add(directory), draft.host.machine)
@@ -64,13 +64,9 @@ def _entries(draft: Draft, profile: Profile) -> Iterator[PlacedPattern]:
             yield PlacedPattern(given, access, pattern, base.path)
 
 
-def _is_grant(rule: Rule) -> bool:
-    return rule.access in (Access.READ, Access.WRITE) and rule.rank >= Rank.WORKSPACE
-
-
 def _roots(draft: Draft, entries: list[PlacedPattern]) -> dict[str, bool]:
     """The grants, and where patterns start outside them, as in a toolchain or in /usr."""
-    in_place = sorted(filter(_is_grant, draft.rules_in_place), key=lambda rule: rule.rank)
+    in_place = sorted((r for r in draft.rules_in_place if r.is_grant), key=lambda rule: rule.rank)
     granted = {rule.path: rule.access == Access.WRITE for rule in in_place}
     # A read-only mount takes nothing away from another grant of the same files.
     writable = [rule.path for rule in draft.rules if rule.access == Access.WRITE]

@@ -2,24 +2,45 @@
 
 import os
 from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 from jail.features.covers.messages import Cover
 from jail.plan import layout
 from jail.plan.plan import Plan
 from jail.plan.planner import Planner
 from jail.plan.rules import Access, Rank, Rule, ancestors, decide, enclosing, names_in_jail, within
+from jail.policy import secret_names
 from jail.policy.patterns import is_pattern
 from jail.protocol.spec import CoverKind, StepKind
+
+if TYPE_CHECKING:
+    from jail.features.covers.plan.search import Searched
 
 
 class PlannedCovers(dict[str, Cover]):
     """By target."""
 
 
+class Renamable(NamedTuple):
+    """A hidden path in a tree that a jail can write, or could. jail may rename any part of it."""
+
+    top: str
+    path: str  # From `top`.
+
+
+class RenamablePaths(list[Renamable]):
+    """Without those that a search finds again under any name."""
+
+
+class LinkTargets(list[str]):
+    """The missing files that secret links lead to. They may have been renamed."""
+
+
 class CoverPlanner(Planner):
-    _searched: object = None
+    _searched: "Searched | None" = None
 
     def add_grants(self) -> None:
+        self.draft.facts.add(LinkTargets())
         if any(map(is_pattern, self.draft.profile.hide + self.draft.profile.protect)):
             from jail.features.covers.plan import matches
 
@@ -27,8 +48,24 @@ class CoverPlanner(Planner):
 
     def conclude(self, plan: Plan) -> None:
         plan.facts.add(_of(plan))
+        plan.facts.add(RenamablePaths(self._renamable()))
         if self._searched:
             plan.facts.add(self._searched)
+
+    def _renamable(self) -> Iterator[Renamable]:
+        draft, matched = self.draft, self._searched.found if self._searched else ()
+        grants = [rule.path for rule in draft.rules if rule.is_grant]
+        hidden = [
+            rule.path
+            for rule in (*draft.rules, *draft.absent)
+            if not rule.visible
+            and rule.path not in matched
+            and (rule.rank == Rank.HIDE or not secret_names.of_path(rule.path))
+        ]
+        for path in dict.fromkeys([*hidden, *draft.facts[LinkTargets]]):
+            granted = [d for d in ancestors(path) if any(within(d, grant) for grant in grants)]
+            if top := next(filter(draft.is_tainted, reversed(granted)), None):
+                yield Renamable(top, path.removeprefix(f"{top}/"))
 
 
 def _of(plan: Plan) -> PlannedCovers:

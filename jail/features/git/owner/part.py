@@ -239,6 +239,7 @@ class PrivateRepositories(Part):
                     trees.is_blind |= path in walk.directories and path not in walk.unsearchable
 
     def _report(self, trees: Trees) -> None:
+        self._covers.follow_renames()  # A command may be running.
         found = sorted(trees.survey.git_dirs)
         has_news = trees.have_settings_changed or not set(found) <= set(self._planned.work_trees)
         trees.have_settings_changed = False

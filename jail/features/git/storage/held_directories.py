@@ -92,7 +92,7 @@ class HeldDirectories:
                     if (originals := self._intake.originals.pop(path, [])) and held.has_waiting:
                         self._tell(
                             f"{path} came while a command ran, so it is held for review; if you "
-                            "made it, `jail apply` puts it back; its visible files are also in "
+                            "made it, `jail apply` puts it back; its files are also in "
                             + " and ".join(originals)
                         )
                 else:
@@ -116,7 +116,7 @@ class HeldDirectories:
         is_exposed = path in self._exposed and HOST.stat(path)
         if is_exposed or (self._is_new(path) and writers.of(suspects(), path)):
             with contextlib.suppress(JailError, OSError):  # The others still need their turn.
-                self._intake.tell_of(path, vetting.set_aside(path))
+                self._intake.leave(path, vetting.set_aside(path))
                 self._exposed.discard(path)
 
     def _held(self, path: str) -> Held:
@@ -205,7 +205,7 @@ class HeldDirectories:
         """Returns the identity of the mount point that takes its place."""
         aside = vetting.set_aside(path)
         if HOST.kind(aside) != "directory":
-            self._intake.tell_of(path, aside)
+            self._intake.leave(path, aside)
             return None
         work_trees, moved_along = _work_trees_in(path), f"{aside}/{os.path.basename(WORK_TREES)}"
         vetting.open_directories(aside, [moved_along] if work_trees else [])

@@ -4,7 +4,7 @@ import functools
 from typing import TYPE_CHECKING
 
 from jail.features.git.storage.setup import Setup
-from jail.plan.rules import Access, ancestors
+from jail.plan.rules import Access
 from jail.policy import patterns
 
 if TYPE_CHECKING:
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def is_hidden(given: Setup, path: str, *, is_dir: bool = False) -> bool:
-    if any(each in given.hidden for each in (path, *ancestors(path))):
+    if path in given.hidden:
         return True
     placed = tuple(map(tuple, given.hide_patterns))
     return bool(placed) and _search(placed, tuple(given.writable)).hides(path, is_dir)

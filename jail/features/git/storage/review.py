@@ -237,8 +237,14 @@ class Review:
     # Acting
 
     def _remake(self, top: str) -> None:
-        if not self._trees.survey.remake(top, self._new[top], 0, True):
-            raise JailError("jail could not make a clean one in its place")
+        was_there = HOST.stat(f"{top}/.git")
+        try:
+            if not self._trees.survey.remake(top, self._new[top], 0, True):
+                raise JailError("jail could not make a clean one in its place")
+        except (JailError, OSError):
+            if not was_there:  # Or the next `apply` would take this for the user's.
+                HOST.remove(f"{top}/.git")
+            raise
         HOST.remove(self._new[top])
 
     def _send_ref(self, checkout: Checkout, name: str) -> None:

@@ -22,6 +22,8 @@ from jail.plan.rules import within
 from jail.policy import secret_names
 
 Listing = dict[str, os.stat_result]
+# The user's own rules do not match the new name, so `git add -A` would commit it all.
+_IGNORE_ALL = b"# jail made this file. Delete it if you rename the directory back.\n*\n"
 
 
 class Intake:
@@ -42,10 +44,10 @@ class Intake:
             if not may_be_open([found.st_ino for found in listed.values()]):
                 HOST.remove(aside)
                 return
-            source.write(".gitignore", b"*\n")  # Or the command's `git add -A` would commit it.
+            source.write(".gitignore", _IGNORE_ALL)
             self._left_open[aside] = _versions(source)
         except (JailError, OSError) as error:
-            self.tell_of(path, aside, f" ({error})")
+            self.leave(path, aside, f" ({error})")
 
     def clear_up(self, has_company: Callable[[str], bool]) -> None:
         """Call while the jail has no process."""
@@ -57,7 +59,11 @@ class Intake:
             if HOST.stat(aside):
                 self._tell(f"what a command may have written since jail moved it is in {aside}")
 
-    def tell_of(self, path: str, aside: str, why: str = "") -> None:
+    def leave(self, path: str, aside: str, why: str = "") -> None:
+        """It stays in the workspace, under its new name."""
+        with contextlib.suppress(OSError):
+            if HOST.kind(aside) == "directory" and not HOST.stat(f"{aside}/.gitignore"):
+                Tree(aside, self._setup.owner).write(".gitignore", _IGNORE_ALL)
         self._tell(
             f"programs on the host would obey {path}, which a command may have made; it is "
             f"now {aside}{why}"

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jail.errors import SetupError
+from jail.features.covers.plan.planning import LinkTargets
 from jail.features.secrets import judging, showing
 from jail.plan import walk
 from jail.plan.draft import UNSEARCHABLE
@@ -77,6 +78,8 @@ class SecretPlanner(Planner):
 
     def _add_file(self, path: str, templates: list[str]) -> None:
         draft, found = self.draft, self.draft.host.resolve(path)
+        if found.links and not found.mode:
+            draft.facts[LinkTargets].append(found.path)
         if not found.is_file:
             return
         content = judging.cover_for(draft.host, draft.workspace, path, templates)

@@ -44,4 +44,6 @@ class Moves:
         if change.kind == "link":
             return os.fsencode(tree.link(change.path))
         with tree.open(change.path) as file:
+            if not file.peek(1):  # Empty files are all alike, so their names must be too.
+                return os.fsencode(os.path.basename(change.path))
             return self._files.digests.of(file.fileno())

@@ -296,7 +296,7 @@ class Stage:
         }
         if items and contents.review:
             failed = contents.review.send(items.values())
-            choice.leave((change, failed[change.path]) for change in items if change.path in failed)
+            choice.mark_left_out((c, failed[c.path]) for c in items if c.path in failed)
             sent = ((change, items[change]) for change in choice.wanted if change in items)
             kept = [change for change, item in sent if item.is_declined and item.is_declined()]
             choice.mark_left_out((change, reasons.KEPT) for change in kept)
