@@ -190,7 +190,9 @@ def apply(words: tuple[str, ...], workspace: str, yes: bool, theirs: tuple[str, 
     for change, why in done.left:
         if not isinstance(why, reasons.Declined):
             console.say(f"left out {change.path}: {why}")
-    console.show(f"applied {_counted(len(done.applied))} from stage {stage.id}")
+    has_more = paths and any(each.id == stage.id for each in staged.stages(stage.workspace))
+    rest = ", which still has more" if has_more else ""
+    console.show(f"applied {_counted(len(done.applied))} from stage {stage.id}{rest}")
     return int(any(not isinstance(why, reasons.ByRule) for _, why in done.left))
 
 

@@ -39,23 +39,39 @@ def find(store: Store, wanted: str | None, paths: Sequence[str]) -> Checkpoint:
     )
 
 
+def onwards_from(store: Store, first: Checkpoint) -> list[Checkpoint]:
+    """It and the later ones, up to the first whole one. Each other has only what was replaced."""
+    later = [each for each in store.checkpoints() if each.id >= first.id][::-1]
+    wholes = (number for number, each in enumerate(later, 1) if each.is_whole)
+    return later[: next(wholes, None)]
+
+
 def _speaks_of(files: Files, paths: Collection[str]) -> bool:
     return all(path == "." or any(within(each, path) for each in files) for path in paths)
 
 
 class Undo:
-    def __init__(self, store: Store, checkpoint: Checkpoint, paths: Sequence[str]) -> None:
-        """With `paths`, only the files at or below them go back. Call `plan` first."""
-        self._store, self._checkpoint, self._paths = store, checkpoint, set(paths) - {"."}
-        self._setup = hosts_own.setup_for(store.workspace, checkpoint.account)
+    def __init__(self, store: Store, checkpoints: list[Checkpoint], paths: Sequence[str]) -> None:
+        """The first checkpoint that has a path decides it. Only the last can be a whole one.
+
+        With `paths`, only the files at or below them go back. Call `plan` first.
+        """
+        self._store, self._paths = store, set(paths) - {"."}
+        self._id, self._last = checkpoints[0].id, checkpoints[-1]
+        self._setup = hosts_own.setup_for(store.workspace, self._last.account)
         self._host = Tree(store.workspace)
         self.notes: list[str] = []  # What stays as it is, and why.
         self.lost: list[str] = []  # What should come back, and cannot.
-        self._repositories = {
-            os.path.normpath(f"{store.workspace}/{name}"): digest
-            for name, digest in checkpoint.repositories.items()
-        }
-        self._then = store.files(checkpoint)
+        self._repositories: dict[str, str] = {}
+        self._replaced: Files = {}  # What the applies and undos among them saved.
+        for each in checkpoints:
+            for name, digest in each.repositories.items():
+                self._repositories.setdefault(os.path.normpath(f"{store.workspace}/{name}"), digest)
+            if not each.is_whole:
+                self._replaced = store.files(each) | self._replaced
+        self._whole = store.files(self._last) if self._last.is_whole else {}
+        self._then = self._whole | self._replaced
+        self._mode = next((each.mode for each in checkpoints if each.mode is not None), None)
         self._opened = OpenedDirectories()
         self._files: Files = {}  # What is to go back, as the checkpoint has it.
         self._returns: dict[str, state.Return] = {}  # The same for each repository.
@@ -64,12 +80,12 @@ class Undo:
     @contextlib.contextmanager
     def plan(self) -> Iterator[None]:
         """Find what differs. Until the block ends, directories that a command closed are open."""
-        mode, saved = stat.S_IMODE(os.stat(self._host.top).st_mode), self._checkpoint.mode
+        mode, saved = stat.S_IMODE(os.stat(self._host.top).st_mode), self._mode
         self._top_mode = saved if saved != mode and not self._paths else None
         with self._opened:
             self._open_up()
             self._returns = {} if self._paths else dict(self._ways_back())
-            self._files = self._differing(self._then)
+            self._files = self._differing()
             yield
 
     def _open_up(self) -> None:
@@ -90,6 +106,14 @@ class Undo:
     def is_empty(self) -> bool:
         return not self._files and not self._returns and self._top_mode is None
 
+    @property
+    def changes_ignore_rules(self) -> bool:
+        return any(os.path.basename(path) == ".gitignore" for path in self._files)
+
+    @property
+    def new_files(self) -> list[str]:
+        return sorted(path for path, (mode, _) in self._files.items() if not mode)
+
     def _ways_back(self) -> Iterator[tuple[str, state.Return]]:
         tops, done = list(self._repositories), set()
         for top, digest in self._repositories.items():
@@ -108,15 +132,14 @@ class Undo:
             if way.has_changes:
                 yield top, way
 
-    def _differing(self, then: Files) -> Files:
-        if self._checkpoint.is_whole:
-            wanted = then | dict.fromkeys(self._new_files(), (0, ""))
+    def _differing(self) -> Files:
+        wanted = self._without_applied_clones(self._replaced)
+        if self._last.is_whole:
+            wanted = self._whole | dict.fromkeys(self._new_files(), (0, "")) | wanted
             self._tell_of_unsaved()
-        else:
-            wanted = self._without_applied_clones(then)
         for path in self._paths:
             if not _speaks_of(wanted, [path]):
-                raise JailError(f"checkpoint {self._checkpoint.id} says nothing of {path}")
+                raise JailError(f"checkpoint {self._id} says nothing of {path}")
         chosen = filter(self._is_chosen, wanted)
         files = {path: wanted[path] for path in chosen if not self._is_as(path, *wanted[path])}
         for path in [path for path in files if self._is_in_the_way(path, files)]:
@@ -159,7 +182,7 @@ class Undo:
         return False
 
     def _new_files(self) -> list[str]:
-        new = NewFiles(self._setup, self._store, self._checkpoint, self._then)
+        new = NewFiles(self._setup, self._store, self._last, self._whole)
         found = new.find(self._opened)
         self._tell_what_stays(new.notes)
         too_deep = filter(self._is_chosen, new.too_deep)
@@ -172,7 +195,7 @@ class Undo:
         )
 
     def _tell_of_unsaved(self) -> None:
-        for path in filter(self._is_chosen, self._checkpoint.too_large):
+        for path in filter(self._is_chosen, self._last.too_large):
             is_missed = not os.path.lexists(self._absolute(path))
             why = "lay too deep" if listing.is_too_deep(path) else "was too large"
             (self.lost if is_missed else self.notes).append(f"{path} {why} to keep")
@@ -198,7 +221,7 @@ class Undo:
             changed = [change.path for change in stage.changes()]
             if not review(self._lines(stage)):
                 return None
-            about, modes = f"to {self._checkpoint.id}", self._real_modes({*changed, *self._files})
+            about, modes = f"to {self._id}", self._real_modes({*changed, *self._files})
             taking.of_paths(self._host.top, changed, self._returns, "undo", about, modes)
             done = stage._apply((), None, (), is_all_named=True, is_kept=True)
             for path in self._files:
@@ -270,7 +293,7 @@ class Undo:
 
     def _emptied(self) -> list[str]:
         """The directories that only the files which go have needed."""
-        if not self._checkpoint.is_whole:
+        if not self._last.is_whole:
             return []
         kept = {above for path in self._then for above in (path, *ancestors(path))}
         going = {

@@ -11,6 +11,7 @@ from jail import places
 from jail.errors import host_failures
 from jail.features.checkpoints.storage.store import Checkpoint, Store
 from jail.features.git.storage import recovery
+from jail.features.stage.api.choice import is_in
 from jail.features.stage.cli import show_coloured
 from jail.features.undo import api
 from jail.terminal import completion, console
@@ -91,20 +92,31 @@ def undo(workspace: str, wanted: str | None, yes: bool, paths: tuple[str, ...]) 
             f"go back to {checkpoint.id}, {printable(_when(checkpoint))}?"
         )
 
+    uncovered: list[str] = []
     with host_failures("undo"), store.shared():
         recovery.finish_all(places.state_dir(), top, console.say)
-        undoing = api.Undo(store, checkpoint, names)
+        chosen = api.onwards_from(store, checkpoint) if wanted else [checkpoint]
+        undoing = api.Undo(store, chosen, names)
         with undoing.plan():
             for note in (*undoing.notes, *undoing.lost):
                 console.say(note)
             if undoing.is_empty:
+                what = "nothing else" if undoing.notes or undoing.lost else "nothing"
                 console.show(
-                    f"nothing has changed since {checkpoint.id}; `jail checkpoints` lists others"
+                    f"{what} has changed since {checkpoint.id}; `jail checkpoints` lists others"
                 )
                 return int(bool(undoing.lost))
             if (done := undoing.run(review)) is None:
                 return 1
+        if chosen[-1].is_whole and undoing.changes_ignore_rules:
+            with (again := api.Undo(store, chosen, [])).plan():
+                uncovered = [path for path in again.new_files if not names or is_in(path, names)]
+    if uncovered:
+        console.say(
+            f"new files that git ignored until now stay, such as {uncovered[0]}; "
+            f"`jail undo --to {checkpoint.id}` removes them"
+        )
     for change, why in done.left:
         console.say(f"left out {change.path}: {why}")
     console.show(f"back at {checkpoint.id}; `jail undo` undoes this too")
-    return int(bool(done.left or undoing.lost))
+    return int(bool(done.left or undoing.lost or uncovered))

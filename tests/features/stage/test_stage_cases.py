@@ -287,3 +287,10 @@ def test_its_deletion_can_be_applied_alone(ws):
     on_host("echo text > old")
     assert staged("mv old new").apply(["old"]).left == []
     assert not (ws / "old").exists() and not (ws / "new").exists()
+
+
+def test_a_partial_apply_says_that_more_waits(ws, cli):
+    staged("mkdir .vscode; touch a b .vscode/tasks.json")
+    assert "still has more" in cli("apply", "--yes", "a").stdout
+    assert "still has more" not in cli("apply", "--yes", ".", ".vscode").stdout
+    assert (ws / ".vscode/tasks.json").exists() and jail.stages() == []

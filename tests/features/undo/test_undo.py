@@ -405,3 +405,29 @@ def test_a_new_hard_link_to_an_unsaved_file_goes(ws, cli):
     sh("ln build/out new; cp -al build dist", checkpoint=True, check=True)
     undone(cli)
     assert not (ws / "new").exists() and not (ws / "dist").exists() and (ws / "build/out").exists()
+
+
+@pytest.mark.parametrize("has_a_run", [False, True])
+def test_going_back_to_before_an_apply_reverts_what_came_later_too(ws, cli, has_a_run):
+    make_repository(ws)
+    before, head = files(ws), git("rev-parse", "HEAD")
+    script = "echo 1 | tee README.md src/a new; mkdir d; touch d/f; git add -A; git commit -qm x"
+    sh(script, stage=True, check=True)
+    for paths in (["README.md"], ["new"], []):
+        assert cli("apply", "--yes", *paths).returncode == 0
+    if has_a_run:
+        sh("echo 2 | tee README.md src/deep/b d/g", checkpoint=True, check=True)
+    after = files(ws)
+    assert cli("undo", "--yes", "--to", listed(cli)[-1]["id"]).returncode == 0
+    assert (files(ws), git("rev-parse", "HEAD")) == (before, head)
+    assert cli("undo", "--yes").returncode == 0 and files(ws) == after
+
+
+def test_a_new_file_that_the_command_had_git_ignore_is_reported(ws, cli):
+    make_repository(ws)
+    before = files(ws)
+    sh("touch new.log; echo '*.log' >> .gitignore", checkpoint=True, check=True)
+    done = cli("undo", "--yes")
+    assert done.returncode == 1 and "such as new.log" in done.stderr
+    assert cli(*done.stderr.split("`")[1].split()[1:], "--yes").returncode == 0
+    assert files(ws) == before
