@@ -7,6 +7,8 @@ import functools
 import re
 from typing import Literal
 
+from jail.policy.set_aside import former_name
+
 Kind = Literal["dotenv", "npmrc", "other"]
 
 _DOTENV = r"\.(env|dev\.vars|flaskenv)([._ -].+)?"
@@ -30,7 +32,8 @@ def kind(directory: str, name: str) -> Kind | None:
     """`directory` is the last name of the one that holds the file."""
     if not name.startswith(_STARTS):
         return None
-    return "other" if directory in _IN_DIRECTORIES.get(name, ()) else _kind(name)
+    # jail renames the `config` of a directory that a command has made look like a repository.
+    return "other" if directory in _IN_DIRECTORIES.get(former_name(name), ()) else _kind(name)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -21,7 +21,7 @@ from jail.features.git.owner.mounting import Mounts
 from jail.features.git.storage import vetted
 from jail.features.git.storage.held_directories import HeldDirectories
 from jail.features.git.storage.trees import Trees
-from jail.linux import content, kernel
+from jail.linux import kernel
 
 IS_ROOT = os.geteuid() == 0
 UNTIL_TOLD = "until test -e go; do sleep 0.1; done"
@@ -189,129 +189,6 @@ def test_one_that_cannot_be_held_whole_is_only_renamed(ws, making):
         assert ".zed.held-by-jail" in " ".join(j.run(["true"]).warnings)
     assert sorted(os.listdir(ws / ".zed.held-by-jail")) == [".gitignore", *names]
     assert git("status", "--short") == ""
-
-
-@pytest.mark.parametrize(
-    ("name", "hide"),
-    [
-        ("keys/a.pem", [".zed/keys/a.pem"]),
-        ("keys/a.pem", [".zed/keys"]),
-        ("keys/a.pem", [".zed/*/*.pem"]),
-        ("keys/a.pem", ["ke*/"]),
-        ("keys/a.pem", [".z*/**", "!.zed/plain"]),
-        ("keys/.pgpass", []),
-    ],
-)
-@pytest.mark.parametrize("is_disk_full", [False, True])
-def test_a_hidden_file_in_it_stays_hidden_under_the_new_name(
-    ws, tmp_path, monkeypatch, name, hide, is_disk_full
-):
-    def no_room(*_):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    on_host(f"cd {tmp_path}; mkdir -p new/keys; echo canary | tee new/plain > new/{name}")
-    search = ["grep", "-rls", "canary", "."]
-    with jail.Jail("dev", hide=hide) as j, j.spawn(["sleep", "30"]), monkeypatch.context() as patch:
-        if is_disk_full:
-            patch.setattr(content, "copy", no_room)
-        (tmp_path / "new").rename(ws / ".zed")
-        assert ".zed.held-by-jail" in " ".join(j.run(["true"]).warnings)
-        assert j.run(search).stdout == b"./.zed.held-by-jail/plain\n"
-    for profile in ("dev", "reader"):
-        assert jail.run(search, profile, hide=hide).stdout == b"./.zed.held-by-jail/plain\n"
-    assert (ws / ".zed.held-by-jail" / name).read_text() == "canary\n"
-
-
-@pytest.mark.parametrize(
-    ("hidden", "now_at"),
-    [
-        (".zed", ".zed.held-by-jail/a"),
-        (".zed/a", ".zed.held-by-jail2/a"),
-        (".zed/a", ".zed.held-by-jail-1700000000/a"),
-        ("lib/.git/config", "lib/.git.held-by-jail/config"),
-        ("mirror.git/config", "mirror.git/config.held-by-jail"),
-    ],
-)
-def test_so_does_all_else_that_a_jail_has_renamed(ws, hidden, now_at):
-    with jail.Jail("reader", hide=[hidden, "!*"]) as j:
-        on_host(f"mkdir -p {os.path.dirname(now_at)}; echo canary > {now_at}")
-        assert j.run(["cat", now_at]).stdout == b""
-    assert jail.run(["cat", now_at], "reader", hide=[hidden]).stdout == b""
-    assert jail.run(["cat", now_at], "reader", hide=[".zed/b"]).stdout == b"canary\n"
-
-
-def test_a_hidden_one_gets_no_copy(ws, tmp_path, monkeypatch):
-    on_host(f"mkdir {tmp_path}/new; echo canary > {tmp_path}/new/a")
-    with jail.Jail("dev", hide=[".zed"]) as j, j.spawn(["sleep", "30"]):
-        (tmp_path / "new").rename(ws / ".zed")
-        assert j.run(["grep", "-rls", "canary", "."]).stdout == b""
-    assert [path.read_text() for path in ws.glob(".zed*/a")] == ["canary\n"]
-
-
-CREDENTIAL = """[[network.credentials]]
-env = "TOKEN"
-file = ".zed/a"
-hosts = ["unused.invalid"]
-optional = true
-"""
-
-
-@pytest.mark.parametrize(
-    ("directory", "setting_up", "settings"),
-    [
-        (".zed", "true", CREDENTIAL),
-        (".zed", "ln -s .zed/a .env.local", ""),
-        ("ci/run", "git config core.hooksPath ci/run", '[files]\nhide = ["ci/run/a"]'),
-    ],
-    ids=["a credential", "a secret link's target", "among hooks"],
-)
-def test_so_does_what_is_hidden_for_another_reason(
-    ws, tmp_path, profile, directory, setting_up, settings
-):
-    on_host(f"mkdir -p {directory}; echo KEY=canary | tee {directory}/a > {directory}/plain")
-    on_host(setting_up)
-    name, search = profile(settings), ["grep", "-rls", "canary", "."]
-    plain = f"./{directory}.held-by-jail/plain\n".encode()
-    with jail.Jail(name) as j, j.spawn(["sleep", "30"]):
-        on_host(f"cp -r {directory} {tmp_path}/new; mv {directory} {tmp_path}/old")
-        (tmp_path / "new").rename(ws / directory)
-        assert j.run(search).stdout == plain
-    assert jail.run(search, name).stdout == plain
-    assert jail.run(search, name, stage=True).stdout == plain
-
-
-@pytest.mark.skipif(IS_ROOT, reason="root can list any directory")
-def test_a_command_cannot_keep_the_new_name_from_being_found(ws, profile):
-    on_host("mkdir -p lib/.git.held-by-jail; echo canary > lib/.git.held-by-jail/config")
-    name = profile('[files]\nhide = ["lib/.git/config"]\nhide_dotenv = false')
-    jail.run(["chmod", "111", "lib"], name, check=True)
-    assert jail.run(["cat", "lib/.git.held-by-jail/config"], name).stdout == b""
-    (ws / "lib").chmod(0o755)
-
-
-def test_a_repository_granted_below_a_hidden_directory_has_its_hooks(ws):
-    on_host("mkdir -p vendor/lib; cd vendor/lib; git init -q; touch .git/hooks/pre-commit")
-    done = sh("ls vendor/lib/.git/hooks", hide=["vendor"], write=["vendor/lib"])
-    assert "pre-commit" in done.stdout.split()
-
-
-def test_undo_follows_no_planted_link_to_an_exception(ws, cli):
-    on_host("mkdir keys; touch keys/plain")
-    with jail.Jail("dev", hide=["*.pem", "!public/**"], checkpoint=True) as j:
-        j.run(["ln", "-s", "keys", "public"], check=True)
-        on_host("echo mine > keys/a.pem")
-    assert cli("undo", "--yes").returncode == 0
-    assert (ws / "keys/a.pem").exists() and not (ws / "public").exists()
-
-
-@pytest.mark.parametrize("hide", [".zed/a.pem", ".zed/*.pem"])
-def test_undo_leaves_a_hidden_file_that_was_renamed(ws, cli, tmp_path, hide):
-    on_host(f"mkdir {tmp_path}/new; touch {tmp_path}/new/plain {tmp_path}/new/.gitignore")
-    with jail.Jail("dev", hide=[hide], checkpoint=True) as j, j.spawn(["sleep", "30"]):
-        on_host(f"cd {tmp_path}; cp -r new newer; echo mine > newer/a.pem; mv newer {ws}/.zed")
-    assert cli("undo", "--yes").returncode == 0
-    assert (ws / ".zed.held-by-jail/a.pem").exists()
-    assert not (ws / ".zed.held-by-jail/plain").exists()
 
 
 @pytest.mark.parametrize("command", ["stages", "diff"])

@@ -26,9 +26,11 @@ from jail.plan.draft import BARRED
 from jail.plan.file_marks import is_settled
 from jail.plan.plan import Plan
 from jail.plan.rules import Access, Rank, Rule, ancestors, within
+from jail.policy import set_aside
 from jail.policy.patterns import is_pattern
 from jail.protocol.channel import Channel
 from jail.protocol.spec import CoverKind
+from jail.text import printable
 
 if TYPE_CHECKING:
     from jail.features.covers.owner.arrivals import Arrivals
@@ -51,7 +53,7 @@ class Covers(Part):
         self.by_target = dict(plan.facts[PlannedCovers])
         self._directories = set(_directories_above(self.by_target.values()))
         self._renamable = plan.facts[RenamablePaths]
-        for top, path in self._renamable:
+        for top, path in self._renamable.hidden:
             self._directories.update((top, *(f"{top}/{above}" for above in ancestors(path))))
         self._told: set[str] = set()  # Another part tells the user of these.
         self._times, self._count = _times(self._directories), len(self.by_target)
@@ -74,7 +76,7 @@ class Covers(Part):
             self._overlay = None
         if self.by_target or self._arrivals:
             self._hand_to_keeper()
-        self.follow_renames()
+        self.follow_renames(is_launch=True)
 
     def _hand_to_keeper(self) -> Channel:
         covers = [cover.packed() for cover in self.by_target.values()]
@@ -129,20 +131,32 @@ class Covers(Part):
         if self.failure:
             raise SetupError(f"the jail has ended: {self.failure}")
 
-    def follow_renames(self) -> None:
-        """Hide what a jail has set aside. `before_use` waits until these covers are in place."""
-        if not (self._renamable and self._opener.is_this_process and self._launcher.alive):
+    def follow_renames(self, *, is_launch: bool = False) -> None:
+        """Have the keeper hide what a jail has set aside. It does not wait for that.
+
+        After the launch, a command may close a directory for a while. Git's look opens it.
+        """
+        if not (self._renamable.hidden and self._opener.is_this_process and self._launcher.alive):
             return
         from jail.features.covers.owner import renamed
 
         with self._lock:
-            if paths := renamed.to_hide(self._renamable, self._warn_of_unlistable):
+            paths, unlistable = renamed.find(self._plan)
+            for directory in unlistable:
+                if is_launch or set_aside.SUFFIX in directory:
+                    self._give_up(directory)
+                    paths.add(directory)
+            if paths:
                 self._told.update(paths)
                 rules = [Rule(path, Access.HIDE, "", Rank.SAFEGUARD) for path in sorted(paths)]
                 self._add(self._keeper or self._hand_to_keeper(), rules)
 
-    def _warn_of_unlistable(self, directory: str) -> None:
-        if directory not in self._told and directory not in self._plan.rules:
+    def _give_up(self, directory: str) -> None:
+        """It is about to be hidden whole, which a grant cannot be."""
+        if directory in self._renamable.grants:
+            raise SetupError(f"cannot list {printable(directory)} to hide files in it; use chmod")
+        rules = (rule for rule in self._plan.rules.values() if rule.origin == directory)
+        if directory not in self._told and all(rule.visible for rule in rules):
             self._warn(f"{directory} is hidden, as {BARRED}")
 
     def _warn_of_swaps(self) -> None:
@@ -199,6 +213,7 @@ class Covers(Part):
         if self._plan_again_at is not None and self._plan_again_at <= time.monotonic():
             self._plan_again_at, self._planned_at = None, time.monotonic()
             self._add(keeper, self._restrictions_now())
+            self.follow_renames()
         return True
 
     def _record(self, covers: list[Cover]) -> None:

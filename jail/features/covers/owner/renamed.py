@@ -3,39 +3,46 @@
 Any jail may have done that, so the names on the host are the only record.
 """
 
+import errno
+import functools
 import os
-from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-from jail.features.covers.plan.planning import Renamable
+from jail.features.covers.plan.planning import RenamablePaths
 from jail.linux.mounts import NOTHING_THERE
-from jail.policy.set_aside import SUFFIX, former_name
+from jail.plan.plan import Plan
+from jail.policy.set_aside import former_name
 
 
-def to_hide(renamable: list[Renamable], unlistable: Callable[[str], None]) -> set[str]:
-    """The new paths, and each directory that could have one but cannot be listed."""
-    listed: dict[str, list[str]] = {}
-    found = set()
+class Found(NamedTuple):
+    renamed: set[str]
+    unlistable: set[str]  # Directories in which more could be.
 
-    def set_aside_in(directory: str) -> list[str]:
-        if directory not in listed:
-            listed[directory] = []
-            try:
-                listed[directory] = [name for name in os.listdir(directory) if SUFFIX in name]
-            except OSError as error:
-                if error.errno not in NOTHING_THERE:
-                    found.add(directory)
-                    unlistable(directory)
-        return listed[directory]
 
-    def places(directory: str, names: list[str]) -> Iterator[str]:
-        name, *rest = names
-        for each in (name, *(new for new in set_aside_in(directory) if former_name(new) == name)):
-            path = f"{directory}/{each}"
-            if not rest:
-                yield path
-            elif not os.path.islink(path):
-                yield from places(path, rest)
+def find(plan: Plan) -> Found:
+    found, renamable = Found(set(), set()), plan.facts[RenamablePaths]
 
-    for top, path in renamable:
-        found.update(set(places(top, path.split("/"))) - {f"{top}/{path}"})
+    @functools.cache
+    def listing(directory: str) -> dict[str, list[os.DirEntry[str]]]:
+        """Each entry is under its name, and under its former one."""
+        entries: dict[str, list[os.DirEntry[str]]] = {}
+        try:
+            for entry in os.scandir(directory):
+                for name in {entry.name, former_name(entry.name)}:
+                    entries.setdefault(name, []).append(entry)
+        except PermissionError:
+            found.unlistable.add(directory)
+        except OSError as error:
+            if error.errno not in (*NOTHING_THERE, errno.ENAMETOOLONG):
+                raise
+        return entries
+
+    for top, path in renamable.hidden:
+        *above, name = path.split("/")
+        places = [top]
+        for each in above:
+            entries = (entry for place in places for entry in listing(place).get(each, ()))
+            places = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
+        paths = {entry.path for place in places for entry in listing(place).get(name, ())}
+        found.renamed.update(paths - {f"{top}/{path}", *renamable.grants})
     return found

@@ -28,8 +28,9 @@ class Renamable(NamedTuple):
     path: str  # From `top`.
 
 
-class RenamablePaths(list[Renamable]):
-    """Without those that a search finds again under any name."""
+class RenamablePaths(NamedTuple):
+    hidden: list[Renamable]  # Without those that a search finds again under any name.
+    grants: set[str]  # One that names a new path lifts the rule there.
 
 
 class LinkTargets(list[str]):
@@ -48,24 +49,30 @@ class CoverPlanner(Planner):
 
     def conclude(self, plan: Plan) -> None:
         plan.facts.add(_of(plan))
-        plan.facts.add(RenamablePaths(self._renamable()))
+        grants = {rule.path for rule in self.draft.rules if rule.is_grant}
+        plan.facts.add(RenamablePaths(list(self._renamable(grants)), grants))
         if self._searched:
             plan.facts.add(self._searched)
 
-    def _renamable(self) -> Iterator[Renamable]:
-        draft, matched = self.draft, self._searched.found if self._searched else ()
-        grants = [rule.path for rule in draft.rules if rule.is_grant]
+    def _renamable(self, grants: set[str]) -> Iterator[Renamable]:
+        draft = self.draft
         hidden = [
             rule.path
             for rule in (*draft.rules, *draft.absent)
             if not rule.visible
-            and rule.path not in matched
-            and (rule.rank == Rank.HIDE or not secret_names.of_path(rule.path))
+            and any(within(rule.path, grant) for grant in grants)
+            and not self._is_searched_for(rule)
         ]
         for path in dict.fromkeys([*hidden, *draft.facts[LinkTargets]]):
             granted = [d for d in ancestors(path) if any(within(d, grant) for grant in grants)]
             if top := next(filter(draft.is_tainted, reversed(granted)), None):
                 yield Renamable(top, path.removeprefix(f"{top}/"))
+
+    def _is_searched_for(self, rule: Rule) -> bool:
+        if rule.access == Access.BLANK:
+            return secret_names.of_path(rule.path) is not None
+        is_match = self._searched is not None and rule.path in self._searched.found
+        return is_match and rule.rank != Rank.HIDE
 
 
 def _of(plan: Plan) -> PlannedCovers:

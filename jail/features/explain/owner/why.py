@@ -5,6 +5,8 @@ from jail.plan import verdicts
 from jail.plan.plan import Plan
 from jail.plan.rules import decide, within
 from jail.policy.executed import WORK_TREES
+from jail.policy.set_aside import SUFFIX
+from jail.reasons import Reason
 from jail.result import Verdict
 
 
@@ -19,11 +21,21 @@ def deciding_rule(plan: Plan, action: str, target: str) -> Verdict:
         return verdicts.execution(plan, target)
     if action in ("read", "write"):
         verdict = verdicts.file_access(plan, action, target)
+        if verdict.allowed and SUFFIX in verdict.target and _was_hidden(plan, verdict.target):
+            rule, hint = "it was hidden before jail renamed it", "grant it by this path"
+            return Verdict(False, verdict.target, rule, hint, Reason.HIDDEN)
         if action == "write" and verdict.allowed and _is_held(plan, verdict.target):
             rule = f"{verdict.rule}; the jail has a copy of its own, and yours is not written"
             return verdict._replace(rule=rule)
         return verdict
     raise ProfileError(f"action: {action!r} is not read, write, exec, connect or request")
+
+
+def _was_hidden(plan: Plan, path: str) -> bool:
+    from jail.features.covers.owner import renamed
+
+    rule, hidden = decide(plan.rules, path), renamed.find(plan).renamed
+    return rule is not None and any(within(rule.host_path(path), each) for each in hidden)
 
 
 def _is_held(plan: Plan, path: str) -> bool:

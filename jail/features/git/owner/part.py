@@ -128,6 +128,7 @@ class PrivateRepositories(Part):
 
     def _let_guards_look(self) -> None:
         """They cannot search a barred directory either, and the user may save a secret there."""
+        self._covers.follow_renames()
         for part in self._opening.parts:
             if isinstance(part, Guard):
                 part.look_everywhere()

@@ -6,6 +6,7 @@ What cannot be held whole stays in the workspace, under a name that no program o
 
 import contextlib
 import os
+import shlex
 import stat
 import time
 from collections.abc import Callable
@@ -22,8 +23,7 @@ from jail.plan.rules import within
 from jail.policy import secret_names
 
 Listing = dict[str, os.stat_result]
-# The user's own rules do not match the new name, so `git add -A` would commit it all.
-_IGNORE_ALL = b"# jail made this file. Delete it if you rename the directory back.\n*\n"
+_IGNORE_ALL = b"\n# jail added this line and the next. Delete both if you rename it back.\n*\n"
 
 
 class Intake:
@@ -37,14 +37,19 @@ class Intake:
         path, source = f"{held.host.top}/{held.name}", Tree(aside, self._setup.owner)
         try:
             listed = _listing(source)
-            self._refuse_hidden(path, listed)
-            if len(listed) > 1:
-                self.originals.setdefault(path, []).append(self._archive(held.name, source, listed))
+            withheld = self._withheld(path, listed)
+            visible = {each: listed[each] for each in listed if each not in withheld}
+            archives = [self._archive(held.name, source, visible)] if len(visible) > 1 else []
+            if withheld:
+                also = "".join(f"; the other files are also in {each}" for each in archives)
+                raise JailError(f"{min(withheld) or 'it'} is hidden{also}")
+            if archives:
+                self.originals.setdefault(path, []).extend(archives)
                 _copy_in(held, source, listed)
             if not may_be_open([found.st_ino for found in listed.values()]):
                 HOST.remove(aside)
                 return
-            source.write(".gitignore", _IGNORE_ALL)
+            _ignore_all(source)
             self._left_open[aside] = _versions(source)
         except (JailError, OSError) as error:
             self.leave(path, aside, f" ({error})")
@@ -62,19 +67,26 @@ class Intake:
     def leave(self, path: str, aside: str, why: str = "") -> None:
         """It stays in the workspace, under its new name."""
         with contextlib.suppress(OSError):
-            if HOST.kind(aside) == "directory" and not HOST.stat(f"{aside}/.gitignore"):
-                Tree(aside, self._setup.owner).write(".gitignore", _IGNORE_ALL)
+            if HOST.kind(aside) == "directory":
+                _ignore_all(Tree(aside, self._setup.owner))
+        command = shlex.join(["mv", "-T", aside, path])  # Without -T it lands in the mount point.
         self._tell(
             f"programs on the host would obey {path}, which a command may have made; it is "
-            f"now {aside}{why}"
+            f"now {aside}{why}; to accept it, run `{command}` while no command runs"
         )
 
-    def _refuse_hidden(self, path: str, listed: Listing) -> None:
-        """They stay hidden under the directory's new name, and the copy must not have them."""
-        for each, found in listed.items():
+    def _withheld(self, path: str, listed: Listing) -> set[str]:
+        """The hidden files, and the secrets that have no cover yet. The copy must have none."""
+        withheld = set[str]()
+        for each, found in listed.items():  # Directories come before what is in them.
             was_at, is_dir = f"{path}/{each}".removesuffix("/"), stat.S_ISDIR(found.st_mode)
-            if hiding.is_hidden(self._setup, was_at, is_dir=is_dir):
-                raise JailError(f"{each or 'it'} is hidden")
+            if (
+                os.path.dirname(each) in withheld
+                or (stat.S_ISREG(found.st_mode) and secret_names.of_path(was_at))
+                or hiding.is_hidden(self._setup, was_at, is_dir=is_dir)
+            ):
+                withheld.add(each)
+        return withheld
 
     def _archive(self, name: str, source: Tree, listed: Listing) -> str:
         """A command can destroy the copy. No program obeys what is in an archive."""
@@ -99,17 +111,22 @@ class Intake:
         return path
 
 
+def _ignore_all(aside: Tree) -> None:
+    """The user's own rules do not match its new name, so `git add -A` would commit it."""
+    if not (found := aside.stat(".gitignore")):
+        aside.write(".gitignore", _IGNORE_ALL)
+    elif (old := aside.read(".gitignore", MOST_BYTES)) is not None:
+        aside.write(".gitignore", old + _IGNORE_ALL, found.st_mode)
+
+
 def _listing(source: Tree) -> Listing:
-    """Raises if the copy could not have it all, or must not."""
+    """Raises if the copy could not have it all."""
     listed: Listing = {}
     for each, found in source.walk(""):
         listed[each] = found
         if len(listed) > MOST_FILES:
             raise JailError(f"it has more than {MOST_FILES} files")
         if stat.S_ISREG(found.st_mode):
-            directory, name = os.path.split(each)
-            if secret_names.kind(os.path.basename(directory), name):
-                raise JailError(f"{each} may be a secret")
             with source.open(each) as file:
                 if found.st_size > MOST_BYTES or content.is_sparse(file.fileno()):
                     raise JailError(f"{each} is sparse or too large to review")
