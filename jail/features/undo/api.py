@@ -16,6 +16,7 @@ from jail.features.stage.api.choice import is_in
 from jail.features.stage.api.stages import Applied, Stage
 from jail.features.stage.storage.store import Stored
 from jail.features.undo.new_files import IS_NEW_REPOSITORY, NewFiles
+from jail.features.undo.past import Past
 from jail.linux.opened_directories import OpenedDirectories
 from jail.linux.tree import Tree, is_unsearchable
 from jail.plan.rules import ancestors, within
@@ -40,10 +41,8 @@ def find(store: Store, wanted: str | None, paths: Sequence[str]) -> Checkpoint:
 
 
 def onwards_from(store: Store, first: Checkpoint) -> list[Checkpoint]:
-    """It and the later ones, up to the first whole one. Each other has only what was replaced."""
-    later = [each for each in store.checkpoints() if each.id >= first.id][::-1]
-    wholes = (number for number, each in enumerate(later, 1) if each.is_whole)
-    return later[: next(wholes, None)]
+    """The oldest first. Those of applies and undos have only the files that they replaced."""
+    return [each for each in store.checkpoints() if each.id >= first.id][::-1]
 
 
 def _speaks_of(files: Files, paths: Collection[str]) -> bool:
@@ -52,35 +51,31 @@ def _speaks_of(files: Files, paths: Collection[str]) -> bool:
 
 class Undo:
     def __init__(self, store: Store, checkpoints: list[Checkpoint], paths: Sequence[str]) -> None:
-        """The first checkpoint that has a path decides it. Only the last can be a whole one.
+        """The first checkpoint that has a path decides it.
 
         With `paths`, only the files at or below them go back. Call `plan` first.
         """
-        self._store, self._paths = store, set(paths) - {"."}
-        self._id, self._last = checkpoints[0].id, checkpoints[-1]
-        self._setup = hosts_own.setup_for(store.workspace, self._last.account)
+        self._store, self._paths, self._id = store, set(paths) - {"."}, checkpoints[0].id
+        self._past = past = Past.of(store, checkpoints)
+        self._then = past.whole_files | past.replaced
+        self._setup = hosts_own.setup_for(store.workspace, past.whole and past.whole.account)
         self._host = Tree(store.workspace)
         self.notes: list[str] = []  # What stays as it is, and why.
         self.lost: list[str] = []  # What should come back, and cannot.
-        self._repositories: dict[str, str] = {}
-        self._replaced: Files = {}  # What the applies and undos among them saved.
-        for each in checkpoints:
-            for name, digest in each.repositories.items():
-                self._repositories.setdefault(os.path.normpath(f"{store.workspace}/{name}"), digest)
-            if not each.is_whole:
-                self._replaced = store.files(each) | self._replaced
-        self._whole = store.files(self._last) if self._last.is_whole else {}
-        self._then = self._whole | self._replaced
-        self._mode = next((each.mode for each in checkpoints if each.mode is not None), None)
+        self._repositories = {
+            os.path.normpath(f"{store.workspace}/{name}"): digest
+            for name, digest in past.repositories.items()
+        }
         self._opened = OpenedDirectories()
         self._files: Files = {}  # What is to go back, as the checkpoint has it.
         self._returns: dict[str, state.Return] = {}  # The same for each repository.
         self._top_mode: int | None = None
+        self._new: list[str] = []
 
     @contextlib.contextmanager
     def plan(self) -> Iterator[None]:
         """Find what differs. Until the block ends, directories that a command closed are open."""
-        mode, saved = stat.S_IMODE(os.stat(self._host.top).st_mode), self._mode
+        mode, saved = stat.S_IMODE(os.stat(self._host.top).st_mode), self._past.mode
         self._top_mode = saved if saved != mode and not self._paths else None
         with self._opened:
             self._open_up()
@@ -108,11 +103,11 @@ class Undo:
 
     @property
     def changes_ignore_rules(self) -> bool:
-        return any(os.path.basename(path) == ".gitignore" for path in self._files)
+        return bool(self._past.whole) and ".gitignore" in map(os.path.basename, self._files)
 
     @property
     def new_files(self) -> list[str]:
-        return sorted(path for path, (mode, _) in self._files.items() if not mode)
+        return sorted(self._new)
 
     def _ways_back(self) -> Iterator[tuple[str, state.Return]]:
         tops, done = list(self._repositories), set()
@@ -133,10 +128,11 @@ class Undo:
                 yield top, way
 
     def _differing(self) -> Files:
-        wanted = self._without_applied_clones(self._replaced)
-        if self._last.is_whole:
-            wanted = self._whole | dict.fromkeys(self._new_files(), (0, "")) | wanted
-            self._tell_of_unsaved()
+        wanted = self._without_applied_clones(self._past.replaced)
+        if whole := self._past.whole:
+            self._new = [path for path in self._new_files(whole) if path not in self._past.replaced]
+            wanted = self._past.whole_files | dict.fromkeys(self._new, (0, "")) | wanted
+            self._tell_of_unsaved(whole)
         for path in self._paths:
             if not _speaks_of(wanted, [path]):
                 raise JailError(f"checkpoint {self._id} says nothing of {path}")
@@ -181,8 +177,8 @@ class Undo:
             return digest_of(file.fileno()) == digest
         return False
 
-    def _new_files(self) -> list[str]:
-        new = NewFiles(self._setup, self._store, self._last, self._whole)
+    def _new_files(self, whole: Checkpoint) -> list[str]:
+        new = NewFiles(self._setup, self._store, whole, self._past.whole_files)
         found = new.find(self._opened)
         self._tell_what_stays(new.notes)
         too_deep = filter(self._is_chosen, new.too_deep)
@@ -194,8 +190,9 @@ class Undo:
             f"{path} stays: {reasons[path]}" for path in filter(self._is_chosen, reasons)
         )
 
-    def _tell_of_unsaved(self) -> None:
-        for path in filter(self._is_chosen, self._last.too_large):
+    def _tell_of_unsaved(self, whole: Checkpoint) -> None:
+        unsaved = (path for path in whole.too_large if path not in self._past.replaced)
+        for path in filter(self._is_chosen, unsaved):
             is_missed = not os.path.lexists(self._absolute(path))
             why = "lay too deep" if listing.is_too_deep(path) else "was too large"
             (self.lost if is_missed else self.notes).append(f"{path} {why} to keep")
@@ -293,9 +290,10 @@ class Undo:
 
     def _emptied(self) -> list[str]:
         """The directories that only the files which go have needed."""
-        if not self._last.is_whole:
+        if not self._past.whole:
             return []
-        kept = {above for path in self._then for above in (path, *ancestors(path))}
+        present = (path for path, (mode, _) in self._then.items() if mode)
+        kept = {above for path in present for above in (path, *ancestors(path))}
         going = {
             above
             for path, (mode, _) in self._files.items()

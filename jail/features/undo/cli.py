@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
@@ -108,13 +109,15 @@ def undo(workspace: str, wanted: str | None, yes: bool, paths: tuple[str, ...]) 
                 return int(bool(undoing.lost))
             if (done := undoing.run(review)) is None:
                 return 1
-        if chosen[-1].is_whole and undoing.changes_ignore_rules:
+        if undoing.changes_ignore_rules:
             with (again := api.Undo(store, chosen, [])).plan():
                 uncovered = [path for path in again.new_files if not names or is_in(path, names)]
     if uncovered:
+        elsewhere = [] if workspace == "." else ["-w", workspace]
+        command = ["jail", "undo", *elsewhere, "--to", checkpoint.id, *paths]
         console.say(
             f"new files that git ignored until now stay, such as {uncovered[0]}; "
-            f"`jail undo --to {checkpoint.id}` removes them"
+            f"`{shlex.join(command)}` removes them"
         )
     for change, why in done.left:
         console.say(f"left out {change.path}: {why}")

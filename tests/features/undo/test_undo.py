@@ -431,3 +431,37 @@ def test_a_new_file_that_the_command_had_git_ignore_is_reported(ws, cli):
     assert done.returncode == 1 and "such as new.log" in done.stderr
     assert cli(*done.stderr.split("`")[1].split()[1:], "--yes").returncode == 0
     assert files(ws) == before
+
+
+def test_its_hint_keeps_to_the_paths_that_were_given(ws, cli):
+    make_repository(ws)
+    sh("touch a.log src/new; echo '*.log' >> .gitignore; rm src/a", checkpoint=True, check=True)
+    hint = cli("undo", "--yes", ".gitignore", "src").stderr
+    assert "such as" not in hint and (ws / "a.log").exists()
+    sh("touch src/b.log; echo '*.log' >> .gitignore; rm README.md", checkpoint=True, check=True)
+    hint = cli("undo", "--yes", ".gitignore", "src").stderr
+    assert cli(*hint.split("`")[1].split()[1:], "--yes").returncode == 0
+    assert not (ws / "src/b.log").exists() and not (ws / "README.md").exists()
+
+
+def test_going_back_reverts_the_ignored_files_of_a_later_apply(ws, cli):
+    make_repository(ws)
+    before = files(ws)
+    sh("echo 1 > passing; mkdir made; touch made/a", checkpoint=True, check=True)
+    sh("rm passing; echo 1 | tee build/out build/new made/b", stage=True, check=True)
+    assert cli("apply", "--yes").returncode == 0
+    assert cli("undo", "--yes", "--to", listed(cli)[-1]["id"]).returncode == 0
+    assert files(ws) == before
+
+
+def test_going_back_twice_changes_nothing_more(ws, cli):
+    make_repository(ws)
+    script = "rm src/a; mkdir src/a pkg; touch src/a/f pkg/f; echo x >> .gitignore"
+    sh(script, stage=True, check=True)
+    assert cli("apply", "--yes").returncode == 0
+    on_host("touch src/a/mine pkg/mine")
+    sh("echo 1 > src/a/mine", checkpoint=True, check=True)
+    back = ("undo", "--yes", "--to", listed(cli)[-1]["id"])
+    assert cli(*back).returncode == 0 and (ws / "pkg/mine").exists()
+    once = files(ws)
+    assert cli(*back).returncode == 0 and files(ws) == once
