@@ -198,7 +198,9 @@ def test_your_git_ignores_it_though_it_has_rules_of_its_own(ws, tmp_path):
 def test_why_knows(cli):
     on_host("mkdir .zed.held-by-jail; cd .zed.held-by-jail; touch a b")
     why = ("why", "-p", "dev", "--hide", ".zed/a", "read")
-    assert "before jail renamed it" in cli(*why, ".zed.held-by-jail/a").stdout
+    said = cli(*why, ".zed.held-by-jail/a").stdout
+    assert "before jail renamed it" in said
+    assert cli(*why[:-1], *said.split()[-2:], "read", ".zed.held-by-jail/a").returncode == 0
     assert cli(*why, ".zed.held-by-jail/b").returncode == 0
 
 
@@ -210,13 +212,32 @@ def test_a_grant_of_the_new_path_lifts_it():
 
 def test_the_warning_names_an_archive_and_the_way_back(ws, tmp_path):
     on_host(f"cd {tmp_path}; mkdir -p new/keys; echo canary | tee new/keys/a > new/plain")
-    with jail.Jail("dev", hide=[".zed/keys"]) as j:
+    with jail.Jail("dev", hide=[".claude/keys"]) as j:
         with j.spawn(["sleep", "30"]):
-            (tmp_path / "new").rename(ws / ".zed")
-            (told,) = (each for each in j.run(["true"]).warnings if "mv -T" in each)
+            (tmp_path / "new").rename(ws / ".claude")
+            (told,) = (each for each in j.run(["true"]).warnings if "cp -aT" in each)
         assert eventually(lambda: not os.listdir(f"{places.state_dir()}/repositories/writers"))
-        on_host(told.split("`")[1])
-        assert j.run(SEARCH).stdout == b"./.zed/plain\n"
-    assert (ws / ".zed/keys/a").exists()
+        on_host(told.split("`")[1] + "; rm -r .claude.held-by-jail")
+        assert j.run(SEARCH).stdout == b"./.claude/plain\n"
+    assert (ws / ".claude/keys/a").exists()
     with tarfile.open(re.search(r"/\S+\.tar", told)[0]) as archive:
-        assert [each.name for each in archive if each.isfile()] == [".zed/plain"]
+        assert [each.name for each in archive if each.isfile()] == [".claude/plain"]
+
+
+@pytest.mark.parametrize("name", ["dev", "reader"])
+def test_a_hidden_file_that_comes_to_the_new_name_later_is_hidden(name):
+    on_host("mkdir .zed.held-by-jail")
+    with jail.Jail(name, hide=[".zed/a"]) as j:
+        j.run(["true"])
+        on_host("cd .zed.held-by-jail; echo canary | tee a > plain")
+        assert j.run(SEARCH).stdout == b"./.zed.held-by-jail/plain\n"
+
+
+@as_a_user
+def test_a_jail_that_only_reads_hides_a_directory_that_it_cannot_list(ws):
+    on_host("mkdir conf; echo canary > conf/config")
+    with jail.Jail("reader", hide=["conf/config"]) as j:
+        j.run(["true"])
+        on_host("chmod 311 conf; mv conf/config conf/config.held-by-jail")
+        assert j.run(["cat", "conf/config.held-by-jail"]).stdout == b""
+    (ws / "conf").chmod(0o755)

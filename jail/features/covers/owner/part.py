@@ -134,7 +134,7 @@ class Covers(Part):
     def follow_renames(self, *, is_launch: bool = False) -> None:
         """Have the keeper hide what a jail has set aside. It does not wait for that.
 
-        After the launch, a command may close a directory for a while. Git's look opens it.
+        A command may close a directory for a while. If this jail writes there, git's look opens it.
         """
         if not (self._renamable.hidden and self._opener.is_this_process and self._launcher.alive):
             return
@@ -143,13 +143,23 @@ class Covers(Part):
         with self._lock:
             paths, unlistable = renamed.find(self._plan)
             for directory in unlistable:
-                if is_launch or set_aside.SUFFIX in directory:
+                if (
+                    is_launch
+                    or not self._writes_on_host(directory)
+                    or set_aside.SUFFIX in directory
+                ):
                     self._give_up(directory)
                     paths.add(directory)
             if paths:
                 self._told.update(paths)
                 rules = [Rule(path, Access.HIDE, "", Rank.SAFEGUARD) for path in sorted(paths)]
                 self._add(self._keeper or self._hand_to_keeper(), rules)
+
+    def _writes_on_host(self, path: str) -> bool:
+        if self._plan.is_staged and within(path, self._plan.workspace):
+            return False
+        written = (rule for rule in self._plan.rules.values() if rule.access == Access.WRITE)
+        return any(rule.origin and within(path, rule.origin) for rule in written)
 
     def _give_up(self, directory: str) -> None:
         """It is about to be hidden whole, which a grant cannot be."""

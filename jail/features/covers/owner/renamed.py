@@ -44,5 +44,15 @@ def find(plan: Plan) -> Found:
             entries = (entry for place in places for entry in listing(place).get(each, ()))
             places = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
         paths = {entry.path for place in places for entry in listing(place).get(name, ())}
+        paths.update(filter(_can_exist, (f"{place}/{name}" for place in places)))  # It may come.
         found.renamed.update(paths - {f"{top}/{path}", *renamable.grants})
     return found
+
+
+def _can_exist(path: str) -> bool:
+    """A command chooses where a secret link leads."""
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return error.errno != errno.ENAMETOOLONG
+    return True

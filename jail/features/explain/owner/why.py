@@ -1,5 +1,7 @@
 """Which rule of a plan decides an action."""
 
+import shlex
+
 from jail.errors import ProfileError
 from jail.plan import verdicts
 from jail.plan.plan import Plan
@@ -21,8 +23,9 @@ def deciding_rule(plan: Plan, action: str, target: str) -> Verdict:
         return verdicts.execution(plan, target)
     if action in ("read", "write"):
         verdict = verdicts.file_access(plan, action, target)
-        if verdict.allowed and SUFFIX in verdict.target and _was_hidden(plan, verdict.target):
-            rule, hint = "it was hidden before jail renamed it", "grant it by this path"
+        if verdict.allowed and (renamed := _hidden_under_new_name(plan, verdict.target)):
+            rule = "it was hidden before jail renamed it"
+            hint = f"grant it with --{action} {shlex.quote(renamed)}"
             return Verdict(False, verdict.target, rule, hint, Reason.HIDDEN)
         if action == "write" and verdict.allowed and _is_held(plan, verdict.target):
             rule = f"{verdict.rule}; the jail has a copy of its own, and yours is not written"
@@ -31,11 +34,14 @@ def deciding_rule(plan: Plan, action: str, target: str) -> Verdict:
     raise ProfileError(f"action: {action!r} is not read, write, exec, connect or request")
 
 
-def _was_hidden(plan: Plan, path: str) -> bool:
+def _hidden_under_new_name(plan: Plan, path: str) -> str | None:
+    """The host's path of it, or of a directory above it."""
+    if SUFFIX not in path or (rule := decide(plan.rules, path)) is None:
+        return None
     from jail.features.covers.owner import renamed
 
-    rule, hidden = decide(plan.rules, path), renamed.find(plan).renamed
-    return rule is not None and any(within(rule.host_path(path), each) for each in hidden)
+    hidden = renamed.find(plan).renamed
+    return min((each for each in hidden if within(rule.host_path(path), each)), default=None)
 
 
 def _is_held(plan: Plan, path: str) -> bool:

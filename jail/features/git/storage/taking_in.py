@@ -23,7 +23,7 @@ from jail.plan.rules import within
 from jail.policy import secret_names
 
 Listing = dict[str, os.stat_result]
-_IGNORE_ALL = b"\n# jail added this line and the next. Delete both if you rename it back.\n*\n"
+_IGNORE_ALL = b"\n# jail added this line and the next. Delete both if you accept these files.\n*\n"
 
 
 class Intake:
@@ -69,10 +69,11 @@ class Intake:
         with contextlib.suppress(OSError):
             if HOST.kind(aside) == "directory":
                 _ignore_all(Tree(aside, self._setup.owner))
-        command = shlex.join(["mv", "-T", aside, path])  # Without -T it lands in the mount point.
+        copying = shlex.join(["cp", "-aT", aside, path])  # `mv` would put it into the mount point.
         self._tell(
             f"programs on the host would obey {path}, which a command may have made; it is "
-            f"now {aside}{why}; to accept it, run `{command}` while no command runs"
+            f"now {aside}{why}; to accept it, take jail's lines out of its .gitignore, and run "
+            f"`{copying}` while no command runs"
         )
 
     def _withheld(self, path: str, listed: Listing) -> set[str]:
