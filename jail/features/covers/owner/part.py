@@ -26,11 +26,9 @@ from jail.plan.draft import BARRED
 from jail.plan.file_marks import is_settled
 from jail.plan.plan import Plan
 from jail.plan.rules import Access, Rank, Rule, ancestors, within
-from jail.policy import set_aside
 from jail.policy.patterns import is_pattern
 from jail.protocol.channel import Channel
 from jail.protocol.spec import CoverKind
-from jail.text import printable
 
 if TYPE_CHECKING:
     from jail.features.covers.owner.arrivals import Arrivals
@@ -132,42 +130,19 @@ class Covers(Part):
             raise SetupError(f"the jail has ended: {self.failure}")
 
     def follow_renames(self, *, is_launch: bool = False) -> None:
-        """Have the keeper hide what a jail has set aside. It does not wait for that.
-
-        A command may close a directory for a while. If this jail writes there, git's look opens it.
-        """
+        """Have the keeper hide what a jail has set aside. It does not wait for that."""
         if not (self._renamable.hidden and self._opener.is_this_process and self._launcher.alive):
             return
         from jail.features.covers.owner import renamed
 
         with self._lock:
-            paths, unlistable = renamed.find(self._plan)
-            for directory in unlistable:
-                if (
-                    is_launch
-                    or not self._writes_on_host(directory)
-                    or set_aside.SUFFIX in directory
-                ):
-                    self._give_up(directory)
-                    paths.add(directory)
-            if paths:
+            paths, unlistable = renamed.to_hide(self._plan, is_launch=is_launch)
+            for directory in sorted(unlistable - self._told):
+                self._warn(f"{directory} is hidden, as {BARRED}")
+            if paths := paths | unlistable:
                 self._told.update(paths)
                 rules = [Rule(path, Access.HIDE, "", Rank.SAFEGUARD) for path in sorted(paths)]
                 self._add(self._keeper or self._hand_to_keeper(), rules)
-
-    def _writes_on_host(self, path: str) -> bool:
-        if self._plan.is_staged and within(path, self._plan.workspace):
-            return False
-        written = (rule for rule in self._plan.rules.values() if rule.access == Access.WRITE)
-        return any(rule.origin and within(path, rule.origin) for rule in written)
-
-    def _give_up(self, directory: str) -> None:
-        """It is about to be hidden whole, which a grant cannot be."""
-        if directory in self._renamable.grants:
-            raise SetupError(f"cannot list {printable(directory)} to hide files in it; use chmod")
-        rules = (rule for rule in self._plan.rules.values() if rule.origin == directory)
-        if directory not in self._told and all(rule.visible for rule in rules):
-            self._warn(f"{directory} is hidden, as {BARRED}")
 
     def _warn_of_swaps(self) -> None:
         """An overlay cannot forget a directory while a cover is mounted below it."""

@@ -8,15 +8,41 @@ import functools
 import os
 from typing import NamedTuple
 
+from jail.errors import SetupError
 from jail.features.covers.plan.planning import RenamablePaths
 from jail.linux.mounts import NOTHING_THERE
 from jail.plan.plan import Plan
-from jail.policy.set_aside import former_name
+from jail.plan.rules import Access, within
+from jail.policy.set_aside import SUFFIX, former_name
+from jail.text import printable
 
 
 class Found(NamedTuple):
     renamed: set[str]
     unlistable: set[str]  # Directories in which more could be.
+
+
+def to_hide(plan: Plan, *, is_launch: bool) -> Found:
+    """With the unlistable directories that must be hidden whole. Raises SetupError for a grant."""
+    found = find(plan)
+    hidden = {rule.origin for rule in plan.rules.values() if not rule.visible}
+    whole = {
+        directory
+        for directory in found.unlistable
+        if directory not in hidden
+        and (is_launch or SUFFIX in directory or not _is_opened_by_git(plan, directory))
+    }
+    for grant in whole & plan.facts[RenamablePaths].grants:
+        raise SetupError(f"cannot list {printable(grant)} to hide files in it; use chmod")
+    return Found(found.renamed, whole)
+
+
+def _is_opened_by_git(plan: Plan, directory: str) -> bool:
+    """Where this jail writes on the host, git's look opens what a command has closed."""
+    if plan.is_staged and within(directory, plan.workspace):
+        return False
+    written = (rule for rule in plan.rules.values() if rule.access == Access.WRITE)
+    return any(rule.origin and within(directory, rule.origin) for rule in written)
 
 
 def find(plan: Plan) -> Found:
