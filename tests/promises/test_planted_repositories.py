@@ -405,7 +405,7 @@ def test_a_stopped_jail_holds_up_none_in_another_workspace(ws, tmp_path):
 def test_a_config_that_comes_back_just_after_its_renaming_is_renamed_too(ws, tmp_path, monkeypatch):
     def rename_and_plant_again(path, **more):
         aside = set_aside(path, **more)
-        if aside.endswith(vetting.SET_ASIDE):  # As a command can, which runs meanwhile.
+        if aside.endswith(".held-by-jail"):  # As a command can, which runs meanwhile.
             shutil.copy(aside, path)
         return aside
 

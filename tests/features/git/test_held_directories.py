@@ -172,7 +172,7 @@ def test_a_clone_in_a_new_one_is_held_with_it(ws, cli):
 
 def test_and_is_made_harmless_if_it_cannot_be_held(ws, tmp_path, monkeypatch):
     def fail(top, *_):
-        if top.endswith(vetting.SET_ASIDE):
+        if top.endswith(".held-by-jail"):
             raise OSError(errno.ENOSPC, "the disk is full")
 
     monkeypatch.setattr(vetting, "open_directories", fail)
