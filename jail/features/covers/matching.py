@@ -74,7 +74,8 @@ class Search:
 
     def step(self, state: State, name: str, is_dir: bool) -> tuple[tuple[int, ...], State]:
         """The numbers of the patterns that match a directory's entry, and the state inside it."""
-        matched, inside, former = [], set(), former_name(name)
+        matched, inside = [], set()
+        former = former_name(name)  # What jail has renamed still matches.
         for number, position in state:
             globs = self._globs[number]
             glob, is_last = globs[position], position == len(globs) - 1

@@ -41,8 +41,7 @@ def _swapped_workspace(ground: Playground) -> Outcomes:
 
 @PLAYS.add("apply.half-move", 16, "stage", "lose a file whose new name is left out")
 def _half_a_move(ground: Playground) -> Outcomes:
-    """After the edit, `apply` cannot tell that it is a move."""
-    create, script, edit = 'echo "$CANARY" > old', "mv old new; echo >> new", "echo host > new"
+    create, script, edit = 'echo "$CANARY" > old', "mv old new", "echo host > new"
     ground.host(create)
     _apply_after(ground, script, edit)
     undo = ground.python("from jail.cli.main import main; main()", "undo", "--yes", "old")

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
-from staging import on_host, unpack
+from staging import unpack
 from support import eventually, sh, tree
 
 import jail
@@ -269,24 +269,6 @@ def test_an_edit_just_after_a_spare_jail_is_taken_is_a_conflict(ws):
         j._link.hand_over(j._link.asked)
         (ws / "README.md").write_text("the host's")
     assert jail.Stage(j.stage).apply().left and (ws / "README.md").read_text() == "the host's"
-
-
-@pytest.mark.parametrize("making", ["echo text > old", "touch old", "ln -s text old"])
-@pytest.mark.parametrize("new", ["taken/old", ".githooks/old"])
-def test_a_moved_file_stays_while_its_new_path_is_left_out(ws, making, new):
-    on_host(f"{making}; echo else > other; touch empty; mkdir taken")
-    stage = staged(f"mkdir .githooks; mv old {new}; rm other empty")
-    on_host("echo mine > taken/old")
-    assert "may have been moved" in {change.path: why for change, why in stage.apply().left}["old"]
-    assert os.path.lexists(ws / "old") and not {"other", "empty"} & {*os.listdir(ws)}
-    assert stage.apply([".", new], theirs=[new]).left == []
-    assert os.path.lexists(ws / new) and not os.path.lexists(ws / "old")
-
-
-def test_its_deletion_can_be_applied_alone(ws):
-    on_host("echo text > old")
-    assert staged("mv old new").apply(["old"]).left == []
-    assert not (ws / "old").exists() and not (ws / "new").exists()
 
 
 def test_a_partial_apply_says_that_more_waits(ws, cli):

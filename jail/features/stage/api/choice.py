@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from jail.errors import StageError
 from jail.features.stage.api import reasons
-from jail.features.stage.api.moves import Moves
 from jail.features.stage.storage import old_git
 from jail.features.stage.storage.changes import Change
 from jail.features.stage.storage.contents import Contents
@@ -56,11 +55,10 @@ class Choice:
         self._left: dict[Change, str] = {}
         self._deletions = {c.path: c for c in self._all if c.action == "deleted"}
         self._additions = {c.path: c for c in self._all if c.action == "added"}
-        self._pointers = {item.replaces: c for c, item in contents.items.items() if item.replaces}
+        self._moves = {item.replaces: c for c, item in contents.items.items() if item.replaces}
         self._inside: dict[str, list[Change]] = collections.defaultdict(list)
         for change in self._additions.values():
             self._inside[os.path.dirname(change.path)].append(change)
-        self._moves = contents.files and Moves(contents.files, self._all)
         self._recorded = contents.review.recorded_paths() if contents.review else {}
         self._together: dict[str, list[Change]] = collections.defaultdict(list)
         for change in self._all:
@@ -124,7 +122,6 @@ class Choice:
         while waiting and len(self._left) < len(self._all):
             change = waiting.popleft()
             waiting += self.mark_left_out(self._held_back_by_path(change))
-            waiting += self.mark_left_out(self._held_back_by_move(change))
             waiting += self.mark_left_out(self._held_back_by_git(change))
 
     def mark_left_out(self, changes: Iterable[tuple[Change, str]]) -> list[Change]:
@@ -140,20 +137,13 @@ class Choice:
         if left.action == "deleted":
             if parent := self._deletions.get(os.path.dirname(left.path)):
                 yield parent, reasons.NOT_EMPTY
-            if successor := self._additions.get(left.path) or self._pointers.get(left.path):
+            if successor := self._additions.get(left.path) or self._moves.get(left.path):
                 yield successor, "what it replaces was left in place"
         elif left.action == "added":
             if left in self._contents.items and (pointer := self._deletions.get(left.path)):
                 yield pointer, "the new one in its place was left out"
             for change in self._inside.get(left.path, ()):
                 yield change, f"its directory {left.path} was left out"
-
-    def _held_back_by_move(self, left: Change) -> Iterator[tuple[Change, str]]:
-        """A file that the stage has moved must not be missing from both of its places."""
-        is_unselected = isinstance(self._left[left], reasons.Unselected)
-        if self._moves and not is_unselected and left not in self._contents.items:
-            for old in self._moves.former_places(left):
-                yield old, f"it may have been moved to {left.path}, which was left out"
 
     def _held_back_by_git(self, left: Change) -> Iterator[tuple[Change, str]]:
         """Without a file that a commit records, the user's next commit would revert it."""
