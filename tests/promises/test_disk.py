@@ -39,7 +39,7 @@ def test_disk(place):
 
 
 WAYS = {
-    "empty files": "for n in range(3000): open(str(n), 'w').close()",
+    "empty files": "for n in range(3000): open(str(n), 'w').close()\ntime.sleep(WAIT)",
     "a shut directory": "os.mkdir('d'); f = open('d/f', 'wb'); os.chmod('d', 0); f.write(DATA)",
     "a deleted file": "f = open('f', 'wb'); os.unlink('f'); f.write(DATA); time.sleep(WAIT)",
     "a nameless file": "os.write(os.open('.', os.O_TMPFILE | 1), DATA); time.sleep(WAIT)",
