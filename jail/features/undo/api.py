@@ -56,6 +56,7 @@ class Undo:
         With `paths`, only the files at or below them go back. Call `plan` first.
         """
         self._store, self._paths, self._id = store, set(paths) - {"."}, checkpoints[0].id
+        self._checkpoints = checkpoints
         self._past = past = Past.of(store, checkpoints)
         self._then = past.whole_files | past.replaced
         self._setup = hosts_own.setup_for(store.workspace, past.whole and past.whole.account)
@@ -101,13 +102,12 @@ class Undo:
     def is_empty(self) -> bool:
         return not self._files and not self._returns and self._top_mode is None
 
-    @property
-    def changes_ignore_rules(self) -> bool:
-        return bool(self._past.whole) and ".gitignore" in map(os.path.basename, self._files)
-
-    @property
-    def new_files(self) -> list[str]:
-        return sorted(self._new)
+    def no_longer_ignored(self) -> list[str]:
+        """Call after `run`. The new files that stay because a `.gitignore`, now undone, hid them."""
+        if not (self._past.whole and ".gitignore" in map(os.path.basename, self._files)):
+            return []
+        with (again := Undo(self._store, self._checkpoints, [])).plan():
+            return sorted(filter(self._is_chosen, again._new))
 
     def _ways_back(self) -> Iterator[tuple[str, state.Return]]:
         tops, done = list(self._repositories), set()

@@ -12,7 +12,6 @@ from jail import places
 from jail.errors import host_failures
 from jail.features.checkpoints.storage.store import Checkpoint, Store
 from jail.features.git.storage import recovery
-from jail.features.stage.api.choice import is_in
 from jail.features.stage.cli import show_coloured
 from jail.features.undo import api
 from jail.terminal import completion, console
@@ -93,7 +92,6 @@ def undo(workspace: str, wanted: str | None, yes: bool, paths: tuple[str, ...]) 
             f"go back to {checkpoint.id}, {printable(_when(checkpoint))}?"
         )
 
-    uncovered: list[str] = []
     with host_failures("undo"), store.shared():
         recovery.finish_all(places.state_dir(), top, console.say)
         chosen = api.onwards_from(store, checkpoint) if wanted else [checkpoint]
@@ -109,9 +107,7 @@ def undo(workspace: str, wanted: str | None, yes: bool, paths: tuple[str, ...]) 
                 return int(bool(undoing.lost))
             if (done := undoing.run(review)) is None:
                 return 1
-        if undoing.changes_ignore_rules:
-            with (again := api.Undo(store, chosen, [])).plan():
-                uncovered = [path for path in again.new_files if not names or is_in(path, names)]
+        uncovered = undoing.no_longer_ignored()
     if uncovered:
         elsewhere = [] if workspace == "." else ["-w", workspace]
         command = ["jail", "undo", *elsewhere, "--to", checkpoint.id, *paths]
