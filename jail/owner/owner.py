@@ -20,7 +20,7 @@ from jail.owner import launcher, plans
 from jail.owner.command import OwnedCommand
 from jail.owner.launcher import Launcher
 from jail.owner.outcome import Ending
-from jail.owner.part import Finished, Log, Login, Opening, Part
+from jail.owner.part import Finished, Log, Login, Opening, Part, as_in_force
 from jail.owner.reporter import Reporter, new_id
 from jail.plan.plan import Plan
 from jail.policy.options import Request
@@ -234,7 +234,7 @@ class Owner(Link):
                 return client.ProfileInForce(pickle.dumps(self.plan.profile)), []
             case client.Why():
                 why = feature_table.load(feature_table.WHY)
-                verdict = why(self.plan, request.action, request.target)
+                verdict = why(as_in_force(self.plan, self.parts), request.action, request.target)
                 reason = verdict.reason and verdict.reason.value
                 return client.Because(*verdict._replace(reason=reason)), []
             case client.Record():

@@ -9,6 +9,7 @@ from jail.linux.proc import Ids
 from jail.owner.launcher import Launcher
 from jail.owner.outcome import Ending
 from jail.plan.plan import Plan
+from jail.plan.rules import Rules
 from jail.policy.options import Request
 from jail.protocol.client import Description
 from jail.protocol.message import Message
@@ -115,6 +116,10 @@ class Part:
         """Whether it hides that path of the jail's, which the plan may not have known of."""
         return False
 
+    def later_rules(self) -> Rules:
+        """For the files that it hides now, and that the plan did not know of."""
+        return {}
+
     def answer(self, request: Message) -> tuple[Message, list[int]] | None:
         """None unless the client's request is one of the feature's own."""
 
@@ -131,3 +136,9 @@ class Part:
 
     def close(self) -> None:
         """Every command is gone. It is never called in a worker that the opener has forked."""
+
+
+def as_in_force(plan: Plan, parts: Iterable[Part]) -> Plan:
+    """For verdicts and hints on an open jail."""
+    later = {path: rule for part in parts for path, rule in part.later_rules().items()}
+    return plan._replace(rules={**plan.rules, **later}) if later else plan

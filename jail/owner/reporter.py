@@ -4,7 +4,7 @@ import os
 
 from jail import feature_table
 from jail.owner import outcome
-from jail.owner.part import Finished, Log, Part
+from jail.owner.part import Finished, Log, Part, as_in_force
 from jail.plan.plan import Plan
 from jail.policy import executed
 from jail.protocol.client import Report
@@ -63,5 +63,6 @@ class Reporter:
         if report.exit_code or report.denials:
             stdout, stderr = finished.output  # A terminal, or `2>&1`, puts both into stdout.
             with_hints = feature_table.load(feature_table.HINTS)
+            plan = as_in_force(plan, self._parts)
             report = with_hints(report, plan, cwd, search, stderr or stdout, finished.unresolved)
         return report

@@ -25,7 +25,7 @@ from jail.owner.ticker import Ticker
 from jail.plan.draft import BARRED
 from jail.plan.file_marks import is_settled
 from jail.plan.plan import Plan
-from jail.plan.rules import Access, Rank, Rule, ancestors, within
+from jail.plan.rules import Access, Rank, Rule, Rules, ancestors, within
 from jail.policy.patterns import is_pattern
 from jail.protocol.channel import Channel
 from jail.protocol.spec import CoverKind
@@ -87,6 +87,16 @@ class Covers(Part):
     def hides(self, path: str) -> bool:
         return (cover := self.by_target.get(path)) is not None and cover.kind.hides
 
+    def later_rules(self) -> Rules:
+        named, rules = {rule.path: rule for rule in self._plan.absent}, {}
+        for cover in list(self.by_target.values()):
+            target, source = cover.target, cover.source
+            if cover.kind.hides and target not in self._plan.rules and os.path.lexists(source):
+                why, rank = "it was not there when the jail was planned", Rank.SAFEGUARD
+                rule = named.get(source) or Rule(source, Access(cover.kind), why, rank)
+                rules[target] = rule._replace(path=target, origin=source)
+        return rules
+
     def mark(self) -> int:
         if self._overlay:
             self._ticker.note_use(1)
@@ -146,10 +156,11 @@ class Covers(Part):
 
     def _warn_of_swaps(self) -> None:
         """An overlay cannot forget a directory while a cover is mounted below it."""
-        for directory, inode in _inodes(self._inodes if self._overlay else ()).items():
-            if self._inodes[directory] != inode:
-                self._inodes[directory] = inode
-                self._warn(f"{directory} was replaced, and only a new jail sees the new one")
+        before = dict(self._inodes) if self._overlay else {}
+        now = _inodes(before)
+        for directory in (each for each in before if before[each] != now[each]):
+            self._inodes[directory] = now[directory]
+            self._warn(f"{directory} was replaced or moved, and only a new jail sees that")
 
     def take_warnings(self) -> list[str]:
         if not self._opener.is_this_process:
@@ -202,6 +213,8 @@ class Covers(Part):
         return True
 
     def _record(self, covers: list[Cover]) -> None:
+        above = _directories_above(cover for cover in covers if cover.is_overlaid)
+        self._inodes |= _inodes({*above} - {self._plan.workspace, *self._inodes})
         for cover in covers:
             if cover.kind == CoverKind.PIN:
                 continue
@@ -327,9 +340,9 @@ def _overlaid_directories(plan: Plan) -> set[str]:
     return {each for each in above if within(each, plan.workspace)} - {plan.workspace}
 
 
-def _inodes(directories: Iterable[str]) -> dict[str, int]:
-    found = {}
-    for directory in directories:
+def _inodes(directories: Iterable[str]) -> dict[str, int | None]:
+    found = dict[str, int | None].fromkeys(directories)
+    for directory in found:
         with contextlib.suppress(OSError):
             found[directory] = os.stat(directory).st_ino
     return found
