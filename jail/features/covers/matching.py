@@ -79,6 +79,8 @@ class Search:
         for number, position in state:
             globs = self._globs[number]
             glob, is_last = globs[position], position == len(globs) - 1
+            if is_dir and former != name and self._is_moved_back(number, position, former):
+                inside.add((number, position))
             if glob is None:
                 # As in git. Otherwise `*.lock` would catch git's own locks, and `*key*` a branch.
                 if is_dir and (name != ".git" or is_last):
@@ -90,6 +92,12 @@ class Search:
             if is_last and (is_dir or not self.entries[number].pattern.directories_only):
                 matched.append(number)
         return tuple(matched), self._settled(frozenset(inside)) if inside else ()
+
+    def _is_moved_back(self, number: int, position: int, former: str) -> bool:
+        """Whether it may be NAME/NAME.held-by-jail. That is not certain, so no `!` follows it."""
+        outer = self._globs[number][position - 1] if position else None
+        is_negated = self.entries[number].pattern.negated
+        return outer is not None and not is_negated and _matches(outer, former)
 
     def _settle(self, reached: frozenset[tuple[int, int]]) -> State:
         """Let `**` match no directory, and drop the patterns that cannot make a difference."""

@@ -15,7 +15,7 @@ from jail.linux.tree import Tree
 from jail.plan.rules import ancestors
 from jail.plan.walk import Walk
 from jail.policy import patterns, secret_names
-from jail.policy.set_aside import former_name
+from jail.policy.set_aside import SUFFIX, UnderAnyName
 
 IS_NEW_REPOSITORY = "it is a repository that has come since"
 _WAS_NOT_SAVED = "it was moved here from a place that was not saved"
@@ -133,10 +133,14 @@ class NewFiles:
         return self._is_new(path) and self._host.kind(path) in ("file", "link")
 
     def _may_be_hidden(self, path: str) -> bool:
-        if secret_names.of_path(path) or self._stays("/".join(map(former_name, path.split("/")))):
+        if secret_names.of_path(path) or (SUFFIX in path and path in self._left_out_trees):
             return True
         is_dir = self._host.kind(path) == "directory"
         return hiding.is_hidden(self._with_patterns, f"{self._host.top}/{path}", is_dir=is_dir)
+
+    @functools.cached_property
+    def _left_out_trees(self) -> UnderAnyName:
+        return UnderAnyName(self._left_out)
 
     @functools.cached_property
     def _with_patterns(self) -> Setup:

@@ -135,12 +135,13 @@ def test_undo_follows_no_planted_link_to_an_exception(ws, cli):
 
 
 @pytest.mark.parametrize("hide", [".zed/a.pem", ".zed/*.pem"])
-def test_undo_leaves_a_hidden_file_that_was_renamed(ws, cli, hide):
+@pytest.mark.parametrize("now_at", [".zed.held-by-jail", ".zed/.zed.held-by-jail"])
+def test_undo_leaves_a_hidden_file_that_was_renamed(ws, cli, hide, now_at):
     with jail.Jail("dev", hide=[hide], checkpoint=True) as j:
         j.run(["true"])
-        on_host("mkdir .zed.held-by-jail; cd .zed.held-by-jail; touch plain a.pem")
+        on_host(f"mkdir -p {now_at}; cd {now_at}; touch plain a.pem")
     assert cli("undo", "--yes").returncode == 0
-    assert os.listdir(ws / ".zed.held-by-jail") == ["a.pem"]
+    assert os.listdir(ws / now_at) == ["a.pem"]
 
 
 def test_a_command_cannot_have_a_secret_renamed_into_the_open(ws):
@@ -241,3 +242,56 @@ def test_a_jail_that_only_reads_hides_a_directory_that_it_cannot_list(ws):
         on_host("chmod 311 conf; mv conf/config conf/config.held-by-jail")
         assert j.run(["cat", "conf/config.held-by-jail"]).stdout == b""
     (ws / "conf").chmod(0o755)
+
+
+@pytest.mark.parametrize("hide", [".zed/keys/a", ".zed/keys", ".zed/*/a", ".z*/keys/"])
+@pytest.mark.parametrize("is_running", [False, True])
+def test_it_stays_hidden_when_you_move_it_into_the_mount_point(ws, tmp_path, hide, is_running):
+    on_host(f"cd {tmp_path}; mkdir -p new/keys; echo canary | tee new/plain > new/keys/a")
+    with jail.Jail("dev", hide=[hide]) as j:
+        with j.spawn(["sleep", "30"]):
+            (tmp_path / "new").rename(ws / ".zed")
+            j.run(["true"])
+            if is_running:
+                on_host("mv .zed.held-by-jail .zed")
+        if not is_running:
+            on_host("mv .zed.held-by-jail .zed")
+        seen = [j.run(SEARCH), jail.run(SEARCH, "reader", hide=[hide])]
+    seen += (jail.run(SEARCH, "dev", hide=[hide], stage=is_staged) for is_staged in (False, True))
+    (plain,) = ws.glob(".zed*/.zed.held-by-jail/plain")
+    assert [each.stdout for each in seen] == [f"./{plain.relative_to(ws)}\n".encode()] * 4
+    assert (plain.parent / "keys/a").read_text() == "canary\n"
+
+
+@pytest.mark.parametrize("hide", [".zed/a", ".zed/[a]"])
+def test_so_it_does_if_a_jail_then_renames_the_mount_point(ws, tmp_path, hide):
+    moved = ".zed.held-by-jail2/.zed.held-by-jail"
+    on_host(f"cd {tmp_path}; mkdir -p new/.zed.held-by-jail; cd new/.zed*; echo canary | tee a > b")
+    with jail.Jail("dev", hide=[hide]) as j, j.spawn(["sleep", "30"]):
+        on_host("mkdir .zed.held-by-jail")
+        (tmp_path / "new").rename(ws / ".zed")
+        assert j.run(SEARCH).stdout == f"./{moved}/b\n".encode()
+    assert jail.run(SEARCH, "dev", hide=[hide]).stdout == f"./{moved}/b\n".encode()
+
+
+def test_an_exception_does_not_follow_what_may_not_have_been_moved():
+    on_host("mkdir -p ci/ci.held-by-jail; echo canary | tee ci/a.pem > ci/ci.held-by-jail/a.pem")
+    assert jail.run(SEARCH, "dev", hide=["*.pem", "!ci/a.pem"]).stdout == b"./ci/a.pem\n"
+
+
+@pytest.mark.parametrize(
+    ("making", "name"),
+    [
+        ("ln -s docs .zed", ".zed"),
+        ("echo mine > .zed", ".zed"),
+        ("git init -q --bare b; git -C b config core.pager mine", "b/config"),
+        ("git init -q --bare b; install /bin/true b/hooks/update", "b/hooks"),
+        ("mkdir sub; echo gitdir: ../.git > sub/.git", "sub/.git"),
+    ],
+)
+def test_the_manuals_way_to_accept_it_lasts(ws, making, name):
+    told = " ".join(sh(making, check=True).warnings)
+    assert f"{name}.held-by-jail" in told and ".gitignore" not in told
+    on_host(f"cp -aT {name}.held-by-jail {name}; rm -r {name}.held-by-jail")
+    assert "held-by-jail" not in " ".join(sh("true", check=True).warnings)
+    assert os.path.lexists(ws / name) and not list(ws.rglob("*.held-by-jail*"))

@@ -166,6 +166,15 @@ def test_a_refused_pointer_does_not_have_commits_reported_as_left_out():
     assert "staged" in git("log", "--oneline")
 
 
+@pytest.mark.parametrize("mending", ["rm x/.git", "rm x/.git; git init -q x"])
+def test_a_refused_pointer_can_be_mended_in_the_resumed_stage(ws, mending):
+    stage = staged("mkdir x; touch x/a; echo gitdir: /nowhere > x/.git")
+    assert [change.path for change, _ in stage.apply().left] == ["x/.git"]
+    sh(f"{mending}; touch x/b", resume=stage.id, check=True)
+    assert stage.apply().left == [] and (ws / "x/a").exists() and not jail.stages()
+    assert (ws / "x/.git").is_dir() == ("init" in mending)
+
+
 def test_a_new_repository_arrives_on_a_second_try(monkeypatch):
     def no_room(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

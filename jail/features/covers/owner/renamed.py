@@ -25,15 +25,14 @@ class Found(NamedTuple):
 def to_hide(plan: Plan, *, is_launch: bool) -> Found:
     """With the unlistable directories that must be hidden whole. Raises SetupError for a grant."""
     found = find(plan)
-    hidden = {rule.origin for rule in plan.rules.values() if not rule.visible}
     whole = {
         directory
         for directory in found.unlistable
-        if directory not in hidden
+        if not any(rule.origin == directory and not rule.visible for rule in plan.rules.values())
         and (is_launch or SUFFIX in directory or not _is_opened_by_git(plan, directory))
     }
-    for grant in whole & plan.facts[RenamablePaths].grants:
-        raise SetupError(f"cannot list {printable(grant)} to hide files in it; use chmod")
+    if grants := whole & plan.facts[RenamablePaths].grants:
+        raise SetupError(f"cannot list {printable(min(grants))} to hide files in it; use chmod")
     return Found(found.renamed, whole)
 
 
@@ -63,12 +62,17 @@ def find(plan: Plan) -> Found:
                 raise
         return entries
 
+    def directories(place: str, name: str) -> list[str]:
+        entries = listing(place).get(name, ())
+        return [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
+
     for top, path in renamable.hidden:
         *above, name = path.split("/")
         places = [top]
         for each in above:
-            entries = (entry for place in places for entry in listing(place).get(each, ()))
-            places = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
+            places = [directory for place in places for directory in directories(place, each)]
+            for place in places:  # The list grows by each NAME/NAME.held-by-jail.
+                places += (d for d in directories(place, each) if d != f"{place}/{each}")
         paths = {entry.path for place in places for entry in listing(place).get(name, ())}
         paths.update(filter(_can_exist, (f"{place}/{name}" for place in places)))  # It may come.
         found.renamed.update(paths - {f"{top}/{path}", *renamable.grants})

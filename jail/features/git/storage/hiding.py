@@ -6,13 +6,16 @@ from typing import TYPE_CHECKING
 from jail.features.git.storage.setup import Setup
 from jail.plan.rules import Access
 from jail.policy import patterns
+from jail.policy.set_aside import SUFFIX, UnderAnyName
 
 if TYPE_CHECKING:
     from jail.features.covers.matching import Search
 
+_under_any_name = functools.lru_cache(maxsize=1)(UnderAnyName)
+
 
 def is_hidden(given: Setup, path: str, *, is_dir: bool = False) -> bool:
-    if path in given.hidden:
+    if path in given.hidden or (SUFFIX in path and path in _under_any_name(tuple(given.hidden))):
         return True
     placed = tuple(map(tuple, given.hide_patterns))
     return bool(placed) and _search(placed, tuple(given.writable)).hides(path, is_dir)

@@ -66,14 +66,16 @@ class Intake:
 
     def leave(self, path: str, aside: str, why: str = "") -> None:
         """It stays in the workspace, under its new name."""
+        copying = shlex.join(["cp", "-aT", aside, path])  # `mv` would put it into the mount point.
+        steps = f"run `{copying}` while no jail is open"  # A file cannot replace a mount point.
         with contextlib.suppress(OSError):
             if HOST.kind(aside) == "directory":
+                steps = f"run `{copying}` while no command runs"
                 _ignore_all(Tree(aside, self._setup.owner))
-        copying = shlex.join(["cp", "-aT", aside, path])  # `mv` would put it into the mount point.
+                steps = f"take jail's lines out of its .gitignore, and {steps}"
         self._tell(
             f"programs on the host would obey {path}, which a command may have made; it is "
-            f"now {aside}{why}; to accept it, take jail's lines out of its .gitignore, and run "
-            f"`{copying}` while no command runs"
+            f"now {aside}{why}; to accept it, {steps}"
         )
 
     def _withheld(self, path: str, listed: Listing) -> set[str]:
