@@ -103,7 +103,7 @@ class Undo:
         return not self._files and not self._returns and self._top_mode is None
 
     def no_longer_ignored(self) -> list[str]:
-        """Call after `run`. The new files that stay because a `.gitignore`, now undone, hid them."""
+        """Call after `run`. The new files that stay because an undone `.gitignore` hid them."""
         if not (self._past.whole and ".gitignore" in map(os.path.basename, self._files)):
             return []
         with (again := Undo(self._store, self._checkpoints, [])).plan():
