@@ -40,6 +40,11 @@ def find(store: Store, wanted: str | None, paths: Sequence[str]) -> Checkpoint:
     )
 
 
+def before(store: Store, later: Checkpoint) -> Checkpoint | None:
+    """That of the jail, apply or undo that came before."""
+    return next((c for c in store.checkpoints() if c.id < later.id and c.occasion != "work"), None)
+
+
 def onwards_from(store: Store, first: Checkpoint) -> list[Checkpoint]:
     """The oldest first. Those of applies and undos have only the files that they replaced."""
     return [each for each in store.checkpoints() if each.id >= first.id][::-1]
@@ -72,6 +77,7 @@ class Undo:
         self._returns: dict[str, state.Return] = {}  # The same for each repository.
         self._top_mode: int | None = None
         self._new: list[str] = []
+        self._reverted: Files = {}  # What later applies changed among the files that would stay.
 
     @contextlib.contextmanager
     def plan(self) -> Iterator[None]:
@@ -130,8 +136,9 @@ class Undo:
     def _differing(self) -> Files:
         wanted = self._without_applied_clones(self._past.replaced)
         if whole := self._past.whole:
-            self._new = [path for path in self._new_files(whole) if path not in self._past.replaced]
-            wanted = self._past.whole_files | dict.fromkeys(self._new, (0, "")) | wanted
+            self._compare_with(whole)
+            absent = dict.fromkeys(self._new, (0, ""))
+            wanted = self._past.whole_files | self._reverted | absent | wanted
             self._tell_of_unsaved(whole)
         for path in self._paths:
             if not _speaks_of(wanted, [path]):
@@ -177,13 +184,16 @@ class Undo:
             return digest_of(file.fileno()) == digest
         return False
 
-    def _new_files(self, whole: Checkpoint) -> list[str]:
-        new = NewFiles(self._setup, self._store, whole, self._past.whole_files)
-        found = new.find(self._opened)
+    def _compare_with(self, whole: Checkpoint) -> None:
+        past, new = self._past, NewFiles(self._setup, self._store, whole, self._past.whole_files)
+        self._new = [path for path in new.find(self._opened) if path not in past.replaced]
         self._tell_what_stays(new.notes)
         too_deep = filter(self._is_chosen, new.too_deep)
         self.lost += (f"{path} lies too deep to be removed" for path in too_deep)
-        return found
+        later = self._without_applied_clones(past.applied_later)
+        added = {path for path, (mode, _) in later.items() if not mode}
+        paths = (added | new.never_new(later.keys() - added)).difference(self._new, past.replaced)
+        self._reverted = {path: later[path] for path in paths}
 
     def _tell_what_stays(self, reasons: dict[str, str]) -> None:
         self.notes += (
@@ -194,6 +204,8 @@ class Undo:
         unsaved = (path for path in whole.too_large if path not in self._past.replaced)
         for path in filter(self._is_chosen, unsaved):
             is_missed = not os.path.lexists(self._absolute(path))
+            if path in self._reverted:
+                is_missed = not self._reverted[path][0]
             why = "lay too deep" if listing.is_too_deep(path) else "was too large"
             (self.lost if is_missed else self.notes).append(f"{path} {why} to keep")
 
@@ -297,7 +309,7 @@ class Undo:
         going = {
             above
             for path, (mode, _) in self._files.items()
-            if not mode
+            if not mode and path not in self._reverted  # An apply saves its new directories.
             for above in ancestors(path)
         }
         return list(going - kept - self._files.keys())

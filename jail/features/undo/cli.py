@@ -92,6 +92,10 @@ def undo(workspace: str, wanted: str | None, yes: bool, paths: tuple[str, ...]) 
             f"go back to {checkpoint.id}, {printable(_when(checkpoint))}?"
         )
 
+    def command_for(target: Checkpoint) -> str:
+        elsewhere = [] if workspace == "." else ["-w", workspace]
+        return shlex.join(["jail", "undo", *elsewhere, "--to", target.id, *paths])
+
     with host_failures("undo"), store.shared():
         recovery.finish_all(places.state_dir(), top, console.say)
         chosen = api.onwards_from(store, checkpoint) if wanted else [checkpoint]
@@ -104,16 +108,17 @@ def undo(workspace: str, wanted: str | None, yes: bool, paths: tuple[str, ...]) 
                 console.show(
                     f"{what} has changed since {checkpoint.id}; `jail checkpoints` lists others"
                 )
+                if not paths and (earlier := api.before(store, checkpoint)):
+                    when = printable(_when(earlier))
+                    console.show(f"`{command_for(earlier)}` goes back to {when}")
                 return int(bool(undoing.lost))
             if (done := undoing.run(review)) is None:
                 return 1
         uncovered = undoing.no_longer_ignored()
     if uncovered:
-        elsewhere = [] if workspace == "." else ["-w", workspace]
-        command = ["jail", "undo", *elsewhere, "--to", checkpoint.id, *paths]
         console.say(
             f"new files that git ignored until now stay, such as {uncovered[0]}; "
-            f"`{shlex.join(command)}` removes them"
+            f"`{command_for(checkpoint)}` removes them"
         )
     for change, why in done.left:
         console.say(f"left out {change.path}: {why}")

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import stat
+from collections.abc import Iterable
 
 from jail.features.checkpoints.storage import listing
 from jail.features.checkpoints.storage.store import Checkpoint, Files, Store
@@ -52,6 +53,22 @@ class NewFiles:
                 self._leave(path, _WAS_NOT_SAVED)
         new_files = (path for path in files if path not in self.notes)
         return [*new_files, *filter(self._is_new_and_empty, directories)]
+
+    def never_new(self, paths: Iterable[str]) -> set[str]:
+        """Call after `find`. Those of these files that it would leave, though they may be gone."""
+        left, by_top = set[str](), dict[str, list[str]]()
+        tops = {self._host.top, *self._walk.work_trees}
+        for path in paths:
+            if not self._is_new(path):
+                left.add(path)
+            elif "link" not in map(self._host.kind, ancestors(path)):
+                whole = f"{self._host.top}/{path}"
+                top = next(each for each in ancestors(whole) if each in tops)
+                by_top.setdefault(top, []).append(whole.removeprefix(f"{top}/"))
+        for top, names in by_top.items():
+            ignored = listing.would_ignore(self._setup, top, names)
+            left.update(self._name(f"{top}/{name}") for name in ignored)
+        return left
 
     def _stays(self, path: str) -> bool:
         """All below a path in `_staying` does, except in a repository that was saved."""

@@ -10,40 +10,33 @@ from jail.features.stage.api.choice import is_in
 class Past(NamedTuple):
     whole: Checkpoint | None  # The first of the whole workspace.
     whole_files: Files
-    replaced: Files  # What applies and undos saved. These win over `whole_files`.
+    replaced: Files  # What the applies and undos before it saved. These win over `whole_files`.
+    applied_later: Files  # What the applies after it saved, of the paths that it lacks.
     repositories: dict[str, str]
     mode: int | None
 
     @classmethod
     def of(cls, store: Store, checkpoints: list[Checkpoint]) -> "Past":
         """They come oldest first."""
-        count = next((n for n, each in enumerate(checkpoints, 1) if each.is_whole), None)
-        deciding, replaced, repositories = checkpoints[:count], Files(), dict[str, str]()
+        whole = next((each for each in checkpoints if each.is_whole), None)
+        deciding = [each for each in checkpoints if whole is None or each.id <= whole.id]
+        replaced = _earliest(store, [each for each in deciding if not each.is_whole])
+        repositories = dict[str, str]()
         for each in deciding:
             for name, digest in each.repositories.items():
                 repositories.setdefault(name, digest)
-            if not each.is_whole:
-                replaced = store.files(each) | replaced
         mode = next((each.mode for each in deciding if each.mode is not None), None)
-        if count is None:
-            return cls(None, {}, replaced, repositories, mode)
-        whole, files = deciding[-1], store.files(deciding[-1])
-        replaced = _replaced_but_unsaved(store, whole, files, checkpoints[count:]) | replaced
+        if whole is None:
+            return cls(None, {}, replaced, {}, repositories, mode)
+        files = store.files(whole)
+        # Not the later undos: what one of them saved is the damage that it mended.
+        applies = [each for each in checkpoints[len(deciding) :] if each.occasion == "apply"]
+        later = {path: old for path, old in _earliest(store, applies).items() if path not in files}
         # A directory that an apply had put in place of a file goes, with all that it has.
-        no_directories = {p for p, (kind, _) in replaced.items() if kind and not stat.S_ISDIR(kind)}
-        files = {path: files[path] for path in files if not is_in(path, no_directories)}
-        return cls(whole, files, replaced, repositories, mode)
+        were_files = {p for p, old in replaced.items() if old[0] and not stat.S_ISDIR(old[0])}
+        files = {path: files[path] for path in files if not is_in(path, were_files)}
+        return cls(whole, files, replaced, later, repositories, mode)
 
 
-def _replaced_but_unsaved(
-    store: Store, whole: Checkpoint, files: Files, later: list[Checkpoint]
-) -> Files:
-    """Ignored files, which only the applies that changed or added them have saved."""
-    first, left_out = Files(), set(store.get_json(whole.left_out))
-    for each in (each for each in later if not each.is_whole):
-        first = store.files(each) | first
-    return {
-        path: (mode, digest)
-        for path, (mode, digest) in first.items()
-        if path not in files and (not mode or is_in(path, left_out))
-    }
+def _earliest(store: Store, checkpoints: list[Checkpoint]) -> Files:
+    return {path: old for each in reversed(checkpoints) for path, old in store.files(each).items()}

@@ -181,6 +181,15 @@ def test_an_open_jail_keeps_a_new_one_after_an_undo(ws, cli):
     assert not (ws / "one").exists() and not (ws / "two").exists()
 
 
+def test_if_an_idle_jail_came_between_undo_says_how_to_undo_the_undo(ws, cli):
+    with jail.Jail("agent") as j:
+        j.run(["touch", "one"])
+        cli("undo", "--yes")
+        j.run(["true"])
+    command = cli("undo", "--yes").stdout.splitlines()[-1].split("`")[1].split()
+    assert cli(*command[1:], "--yes").returncode == 0 and (ws / "one").exists()
+
+
 def test_one_file_after_another(ws, cli):
     sh("rm README.md src/a", "agent")
     assert [cli("undo", "--yes", path).returncode for path in ("README.md", "src/a", "")] == [
@@ -450,8 +459,46 @@ def test_going_back_reverts_the_ignored_files_of_a_later_apply(ws, cli):
     sh("echo 1 > passing; mkdir made; touch made/a", checkpoint=True, check=True)
     sh("rm passing; echo 1 | tee build/out build/new made/b", stage=True, check=True)
     assert cli("apply", "--yes").returncode == 0
-    assert cli("undo", "--yes", "--to", listed(cli)[-1]["id"]).returncode == 0
+    assert back_to_the_first(cli).returncode == 0
     assert files(ws) == before
+
+
+def back_to_the_first(cli):
+    return cli("undo", "--yes", "--to", listed(cli)[-1]["id"])
+
+
+@pytest.mark.parametrize("wreck", ["rm notes", "echo wrecked > notes"])
+def test_going_back_does_not_repeat_damage_that_an_undo_has_mended(ws, cli, wreck):
+    (ws / "notes").write_text("mine")
+    sh("touch new", checkpoint=True, hide=["notes"], check=True)
+    sh(wreck, checkpoint=True, check=True)
+    assert cli("undo", "--yes").returncode == 0
+    assert back_to_the_first(cli).returncode == 0 and (ws / "notes").read_text() == "mine"
+
+
+@pytest.mark.parametrize("script", ["mv a.log b.log", "echo 2 > a.log", "rm a.log", "touch logs/a"])
+@pytest.mark.parametrize("is_repository", [False, True])
+def test_going_back_reverts_an_apply_to_ignored_files_of_any_age(ws, cli, script, is_repository):
+    on_host("mkdir logs; printf '*.log\\nlogs\\n' >> .gitignore")
+    if is_repository:
+        make_repository(ws)
+    sh("echo 1 | tee a.log > new", checkpoint=True, check=True)
+    wanted = {path: each for path, each in files(ws).items() if str(path) != "new"}
+    sh(f"{script}; rm new", stage=True, check=True)
+    assert cli("apply", "--yes").returncode == 0
+    assert back_to_the_first(cli).returncode == 0
+    assert files(ws) == wanted and (ws / "logs").is_dir()
+
+
+@pytest.mark.parametrize(("wreck", "status"), [("rm big", 1), (": > big", 0)])
+def test_a_later_apply_does_not_hush_a_file_that_was_too_large(ws, cli, monkeypatch, wreck, status):
+    monkeypatch.setattr(taking, "LARGEST_FILE", 1000)
+    (ws / "big").write_bytes(b"x" * 2000)
+    sh(wreck, checkpoint=True, check=True)
+    sh("echo small >> big", stage=True, check=True)
+    assert cli("apply", "--yes").returncode == 0
+    done = back_to_the_first(cli)
+    assert "big was too large" in done.stderr and done.returncode == status
 
 
 def test_going_back_twice_changes_nothing_more(ws, cli):

@@ -1,6 +1,8 @@
 """Which of a work tree's files git does not ignore. Git says, also where there is no repository."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from jail.features.git.storage import hosts_own
@@ -36,6 +38,23 @@ def _ask(given: Setup, top: str) -> tuple[list[str], list[str]]:
         names, ignored = _list(git)
         if around == top or names:  # A repository above may ignore the whole workspace.
             return names, ignored
+    with _without_repository(given, top) as git:
+        return _list(git)
+
+
+def would_ignore(given: Setup, top: str, names: list[str]) -> list[str]:
+    """Those of these paths from `top` that a rule matches. No link may lie above one."""
+    if not (given.git and names):
+        return []
+    with _without_repository(given, top) as plain:
+        git = hosts_own.git_in(given, top) or plain
+        asked = "".join(f"./{name}\0" for name in names)
+        answer = git.attempt("check-ignore", "--no-index", "--stdin", "-z", input=asked) or ""
+    return [name.removeprefix("./") for name in answer.split("\0")[:-1]]
+
+
+@contextlib.contextmanager
+def _without_repository(given: Setup, top: str) -> Iterator[Git]:
     import tempfile
 
     with tempfile.TemporaryDirectory(prefix="jail-git.") as empty:
@@ -43,7 +62,7 @@ def _ask(given: Setup, top: str) -> tuple[list[str], list[str]]:
         Tree(empty).write("HEAD", b"ref: refs/heads/main\n")
         for name in ("objects", "refs"):
             os.mkdir(f"{empty}/{name}")
-        return _list(Git(given, top, {"GIT_DIR": empty, "GIT_WORK_TREE": top}))
+        yield Git(given, top, {"GIT_DIR": empty, "GIT_WORK_TREE": top})
 
 
 def _list(git: Git) -> tuple[list[str], list[str]]:
