@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Iterable
 
 SUFFIX = ".held-by-jail"  # A number or a time may follow it.
+WHY_HIDDEN = "it was hidden before jail renamed it"
 
 
 def former_name(name: str) -> str:

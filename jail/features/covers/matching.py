@@ -79,7 +79,7 @@ class Search:
         for number, position in state:
             globs = self._globs[number]
             glob, is_last = globs[position], position == len(globs) - 1
-            if is_dir and former != name and self._is_moved_back(number, position, former):
+            if is_dir and former != name and self._is_in_its_namesake(number, position, former):
                 inside.add((number, position))
             if glob is None:
                 # As in git. Otherwise `*.lock` would catch git's own locks, and `*key*` a branch.
@@ -93,7 +93,7 @@ class Search:
                 matched.append(number)
         return tuple(matched), self._settled(frozenset(inside)) if inside else ()
 
-    def _is_moved_back(self, number: int, position: int, former: str) -> bool:
+    def _is_in_its_namesake(self, number: int, position: int, former: str) -> bool:
         """Whether it may be NAME/NAME.held-by-jail. That is not certain, so no `!` follows it."""
         outer = self._globs[number][position - 1] if position else None
         is_negated = self.entries[number].pattern.negated

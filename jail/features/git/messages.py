@@ -7,10 +7,13 @@ from jail.protocol.message import Message
 
 
 class Mount(NamedTuple):
-    """In the jail, at `target`. A `source` that is not absolute starts at the store."""
+    """In the jail, at `target`. A `source` that is not absolute starts at the store.
+
+    For "text", `source` is the content of a read-only file.
+    """
 
     target: str
-    kind: Literal["pin", "write", "read", "protect", "borrow", "unmount"]
+    kind: Literal["pin", "write", "read", "protect", "borrow", "text", "unmount"]
     source: str = ""
 
 

@@ -20,7 +20,7 @@ from jail.linux import forks, mounts, namespaces, privileges
 from jail.linux.descriptors import close_all, closing, readable
 from jail.protocol.channel import Channel
 from jail.protocol.message import Message
-from jail.protocol.spec import BORROWED_OBJECTS, Allow
+from jail.protocol.spec import BORROWED_OBJECTS, Allow, Step, StepKind
 from jail.server.helper import ServedJail
 from jail.server.succession import Successor, Work
 from jail.text import printable
@@ -99,7 +99,9 @@ def _mount_all(request: MakeMounts, init: int, pidfd: int) -> list[str]:
     allowed = {"write": Allow.WRITE | executes, "read": executes, "borrow": Allow.NOTHING}
     sources = {}
     for each in wanted:
-        if each.source:
+        if each.kind == "text":
+            sources[each] = tree.gather([Step(StepKind.BLANK, "", each.source)], None, False)[0]
+        elif each.source:
             with contextlib.suppress(tree.Moved):
                 sources[each] = tree.detached_copy(
                     tree.open_planned(each.source), allowed[each.kind], each.source

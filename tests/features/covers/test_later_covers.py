@@ -1,5 +1,6 @@
 """What an open jail says of the covers that it got after its launch."""
 
+import os
 import shlex
 
 import pytest
@@ -18,7 +19,7 @@ def test_the_hint_and_why_name_a_grant_that_works(hide, path):
         on_host(f"mkdir -p $(dirname {path}); echo mine > {path}")
         (hint,), verdict = j.run(["cat", path]).hints, j.why("read", path)
     assert (hint.kind, verdict.reason) == ("hidden", jail.Reason.HIDDEN)
-    assert hint.advice == verdict.hint
+    assert hint.advice == verdict.hint and (hide in hint.cause or "renamed" in hint.cause)
     option, granted = shlex.split(hint.advice)[-2:]
     assert option == "--read"
     assert jail.run(["cat", path], "reader", hide=[hide], read=[granted]).stdout == b"mine\n"
@@ -39,3 +40,14 @@ def test_a_jail_warns_if_it_goes_on_showing_a_directory_that_you_moved(then):
         on_host(f"mv conf ../conf; {then}")
         done = j.run(["ls", "conf"])
     assert b"old" not in done.stdout or "only a new jail sees" in " ".join(done.warnings)
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root can list any directory")
+def test_why_knows_a_pinned_directory_that_was_hidden_whole():
+    on_host("mkdir conf; touch conf/key conf/plain")
+    with jail.Jail("dev", stage=True, hide=["conf/key"]) as j:
+        for mode in (311, 755):
+            on_host(f"chmod {mode} conf")
+            j.run(["true"])
+        assert j.run(["cat", "conf/plain"]).exit_code != 0
+        assert "could not list" in j.why("read", "conf/plain").rule

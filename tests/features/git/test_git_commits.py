@@ -214,3 +214,24 @@ def test_a_granted_gpg_agent_signs(cli, monkeypatch):
         finally:
             subprocess.run(["gpgconf", "--kill", "gpg-agent"])
     assert "gpgsig" in git("cat-file", "commit", "HEAD")
+
+
+@pytest.mark.parametrize("stage", [False, True])
+def test_git_passes_over_files_that_are_hidden_after_the_launch(ws, stage):
+    make_repository(ws)
+    with jail.Jail("dev", hide=["*.pem"], stage=stage) as j:
+        for secret in ("a b.pem", ".env"):
+            (ws / secret).write_text("KEY=canary\n")
+            j.run(["sh", "-c", "date +%N > work; git add -A; git commit -qm work"], check=True)
+        assert j.run(["git", "show", "--name-only", "--format="]).stdout == b"work\n"
+        assert j.run(["sh", "-c", "echo >> /etc/gitignore"]).exit_code != 0
+    if stage:
+        jail.Stage(j.stage).apply()
+    assert git("log", "--format=%s", "-2") == "work\nwork\n"
+    assert "canary" not in git("log", "-p", "--all")
+
+
+def test_so_it_does_during_a_command(ws):
+    make_repository(ws)
+    script = "echo key > a.pem; until git check-ignore -q a.pem; do sleep 0.1; done; git add -A"
+    assert sh(script, hide=["*.pem"], timeout=30).exit_code == 0

@@ -111,7 +111,7 @@ def test_a_grant_by_name_lifts_it(ws):
     (ws / ".vscode").mkdir()
     assert reaching_the_host(".vscode/a", write=[".vscode"]) == [".vscode/a"]
     with jail.Jail("dev") as j:
-        assert "copy of its own" in j.why("write", ".vscode/a").rule
+        assert "held for your review" in j.why("write", ".vscode/a").rule
 
 
 def test_private_settings_last_as_a_home_does():

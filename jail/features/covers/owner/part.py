@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from _socket import SHUT_RDWR  # `socket` is slow to import.
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from jail.errors import JailError, SetupError
@@ -27,6 +27,7 @@ from jail.plan.file_marks import is_settled
 from jail.plan.plan import Plan
 from jail.plan.rules import Access, Rank, Rule, Rules, ancestors, within
 from jail.policy.patterns import is_pattern
+from jail.policy.set_aside import WHY_HIDDEN
 from jail.protocol.channel import Channel
 from jail.protocol.spec import CoverKind
 
@@ -38,6 +39,7 @@ _BETWEEN_PLANS = 0.2  # A host that saves in a loop must not keep us planning.
 _STALE_FOR = 0.5  # Seconds, at most, for an overlay while a command runs.
 _PATIENCE = 60.0
 _APPEARED = "appeared while the jail was open"
+_WAS_BARRED = "jail could not list it while this jail was open"
 
 
 class Covers(Part):
@@ -53,6 +55,8 @@ class Covers(Part):
         self._renamable = plan.facts[RenamablePaths]
         for top, path in self._renamable.hidden:
             self._directories.update((top, *(f"{top}/{above}" for above in ancestors(path))))
+        self.on_new_covers: Callable[[], None] = lambda: None  # It must not wait.
+        self._causes = {rule.path: rule for rule in plan.absent}  # Of later covers, by host path.
         self._told: set[str] = set()  # Another part tells the user of these.
         self._times, self._count = _times(self._directories), len(self.by_target)
         self._arrivals, self._began_ns = _arrivals(plan), inodes.file_time()
@@ -88,13 +92,13 @@ class Covers(Part):
         return (cover := self.by_target.get(path)) is not None and cover.kind.hides
 
     def later_rules(self) -> Rules:
-        named, rules = {rule.path: rule for rule in self._plan.absent}, {}
+        rules = {}
         for cover in list(self.by_target.values()):
-            target, source = cover.target, cover.source
-            if cover.kind.hides and target not in self._plan.rules and os.path.lexists(source):
-                why, rank = "it was not there when the jail was planned", Rank.SAFEGUARD
-                rule = named.get(source) or Rule(source, Access(cover.kind), why, rank)
-                rules[target] = rule._replace(path=target, origin=source)
+            cause = self._causes.get(cover.source)
+            planned = self._plan.rules.get(cover.target)
+            is_later = cover.kind.hides and (planned is None or planned.visible)
+            if cause and is_later and os.path.lexists(cover.source):
+                rules[cover.target] = cause._replace(path=cover.target, origin=cover.source)
         return rules
 
     def mark(self) -> int:
@@ -151,7 +155,8 @@ class Covers(Part):
                 self._warn(f"{directory} is hidden, as {BARRED}")
             if paths := paths | unlistable:
                 self._told.update(paths)
-                rules = [Rule(path, Access.HIDE, "", Rank.SAFEGUARD) for path in sorted(paths)]
+                why = dict.fromkeys(paths, WHY_HIDDEN) | dict.fromkeys(unlistable, _WAS_BARRED)
+                rules = [Rule(path, Access.HIDE, why[path], Rank.SAFEGUARD) for path in sorted(why)]
                 self._add(self._keeper or self._hand_to_keeper(), rules)
 
     def _warn_of_swaps(self) -> None:
@@ -253,12 +258,12 @@ class Covers(Part):
 
     def _new_in(self, now: Plan) -> list[Rule]:
         return [
-            Rule(cover.source, Access(cover.kind), "", Rank.SAFEGUARD)
+            Rule(cover.source, Access(cover.kind), f"it {_APPEARED}", Rank.SAFEGUARD)
             for cover in now.facts[PlannedCovers].values()
             if cover.target not in self.by_target
         ]
 
-    def _add(self, keeper: Channel, rules: Iterable[Rule]) -> None:
+    def _add(self, keeper: Channel, rules: Collection[Rule]) -> None:
         contents = rules if isinstance(rules, dict) else {}
         covers = (
             cover._replace(content=contents.get(rule, "") if cover.kind.hides else "")
@@ -271,6 +276,8 @@ class Covers(Part):
             if known is None or _strength(cover) > _strength(known):
                 new[cover.target] = cover
         self.by_target |= new
+        for rule in (rule for rule in rules if not rule.visible):
+            self._causes.setdefault(rule.path, rule)
         if len(self.by_target) > _MOST_COVERS:
             raise SetupError(f"more than {_MOST_COVERS} paths are hidden or protected")
         if new:
@@ -278,6 +285,7 @@ class Covers(Part):
             self._refresh()
             with contextlib.suppress(ConnectionError):  # The jail has ended.
                 keeper.send(messages.AddCovers([cover.packed() for cover in new.values()]))
+            self.on_new_covers()
 
     def drop_overlay(self) -> None:
         """Our handle keeps it mounted."""

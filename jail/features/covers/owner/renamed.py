@@ -18,7 +18,7 @@ from jail.text import printable
 
 
 class Found(NamedTuple):
-    renamed: set[str]
+    renamed: set[str]  # Also those that could still come to a renamed directory.
     unlistable: set[str]  # Directories in which more could be.
 
 
@@ -29,15 +29,15 @@ def to_hide(plan: Plan, *, is_launch: bool) -> Found:
         directory
         for directory in found.unlistable
         if not any(rule.origin == directory and not rule.visible for rule in plan.rules.values())
-        and (is_launch or SUFFIX in directory or not _is_opened_by_git(plan, directory))
+        and (is_launch or SUFFIX in directory or not _is_opened_up(plan, directory))
     }
     if grants := whole & plan.facts[RenamablePaths].grants:
         raise SetupError(f"cannot list {printable(min(grants))} to hide files in it; use chmod")
     return Found(found.renamed, whole)
 
 
-def _is_opened_by_git(plan: Plan, directory: str) -> bool:
-    """Where this jail writes on the host, git's look opens what a command has closed."""
+def _is_opened_up(plan: Plan, directory: str) -> bool:
+    """Where this jail writes on the host, `BarredDirectories` opens it, and we search it then."""
     if plan.is_staged and within(directory, plan.workspace):
         return False
     written = (rule for rule in plan.rules.values() if rule.access == Access.WRITE)
@@ -63,16 +63,19 @@ def find(plan: Plan) -> Found:
         return entries
 
     def directories(place: str, name: str) -> list[str]:
-        entries = listing(place).get(name, ())
-        return [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
+        """NAME and NAME.held-by-jail, and any of the latter that `mv` has put into those."""
+        paths, pending = [], list(listing(place).get(name, ()))
+        while pending:
+            if (entry := pending.pop()).is_dir(follow_symlinks=False):
+                paths.append(entry.path)
+                pending += (e for e in listing(entry.path).get(name, ()) if e.name != name)
+        return paths
 
     for top, path in renamable.hidden:
         *above, name = path.split("/")
         places = [top]
         for each in above:
             places = [directory for place in places for directory in directories(place, each)]
-            for place in places:  # The list grows by each NAME/NAME.held-by-jail.
-                places += (d for d in directories(place, each) if d != f"{place}/{each}")
         paths = {entry.path for place in places for entry in listing(place).get(name, ())}
         paths.update(filter(_can_exist, (f"{place}/{name}" for place in places)))  # It may come.
         found.renamed.update(paths - {f"{top}/{path}", *renamable.grants})

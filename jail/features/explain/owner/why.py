@@ -1,5 +1,6 @@
 """Which rule of a plan decides an action."""
 
+import os
 import shlex
 
 from jail.errors import ProfileError
@@ -7,7 +8,7 @@ from jail.plan import verdicts
 from jail.plan.plan import Plan
 from jail.plan.rules import decide, within
 from jail.policy.executed import WORK_TREES
-from jail.policy.set_aside import SUFFIX
+from jail.policy.set_aside import SUFFIX, WHY_HIDDEN
 from jail.reasons import Reason
 from jail.result import Verdict
 
@@ -24,11 +25,10 @@ def deciding_rule(plan: Plan, action: str, target: str) -> Verdict:
     if action in ("read", "write"):
         verdict = verdicts.file_access(plan, action, target)
         if verdict.allowed and (renamed := _hidden_under_new_name(plan, verdict.target)):
-            rule = "it was hidden before jail renamed it"
             hint = f"grant it with --{action} {shlex.quote(renamed)}"
-            return Verdict(False, verdict.target, rule, hint, Reason.HIDDEN)
+            return Verdict(False, verdict.target, WHY_HIDDEN, hint, Reason.HIDDEN)
         if action == "write" and verdict.allowed and _is_held(plan, verdict.target):
-            rule = f"{verdict.rule}; the jail has a copy of its own, and yours is not written"
+            rule = f"{verdict.rule}; changes there are held for your review"
             return verdict._replace(rule=rule)
         return verdict
     raise ProfileError(f"action: {action!r} is not read, write, exec, connect or request")
@@ -40,7 +40,7 @@ def _hidden_under_new_name(plan: Plan, path: str) -> str | None:
         return None
     from jail.features.covers.owner import renamed
 
-    hidden = renamed.find(plan).renamed
+    hidden = filter(os.path.lexists, renamed.find(plan).renamed)
     return min((each for each in hidden if within(rule.host_path(path), each)), default=None)
 
 

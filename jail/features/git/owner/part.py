@@ -7,6 +7,7 @@ import shlex
 import threading
 import time
 from collections.abc import Iterator
+from functools import partial
 
 from jail.errors import JailError, SetupError, host_failures
 from jail.features.covers.owner.part import Covers
@@ -79,6 +80,7 @@ class PrivateRepositories(Part):
         for mounts in self._mounts:
             mounts.introduce()
         self._watch = Watch(self._look_meanwhile, self._end_jail)
+        self._covers.on_new_covers = partial(self._watch.soon, _JUST_NOW)
 
     def _in_stage(self, given: Setup) -> Setup:
         """A stage of format 1 or 2 can have a `.git` among its files. Such a one goes on there."""
@@ -193,7 +195,7 @@ class PrivateRepositories(Part):
             has_new_covers = len(self._covers.by_target) != self._cover_count
             if changed is None or changed or has_new_covers or trees.is_pending:
                 covers = list(self._covers.by_target.values())
-                if trees.hide([cover.source for cover in covers if cover.kind.hides]):
+                if newly_hidden := trees.hide([each.source for each in covers if each.kind.hides]):
                     changed = None
                 if trees is self._trees[-1]:
                     self._cover_count = len(covers)
@@ -206,6 +208,8 @@ class PrivateRepositories(Part):
                             is_quiet=self._launcher.is_empty if is_between_commands else is_idle,
                         )
                     self._report(trees)
+                    if newly_hidden and trees is self._trees[0]:
+                        self._mounts[0].ignore(newly_hidden)
                 except Exception as error:  # Whatever it is, something is now left unchecked.
                     self._end_jail(error)
                 if self._watch and self._watch.is_complete:

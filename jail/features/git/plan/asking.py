@@ -8,7 +8,6 @@ from jail.features.git.plan.config_files import Reader
 from jail.features.git.storage import hosts_own
 from jail.features.git.storage.setup import CHOOSING_SETTINGS
 from jail.plan.draft import Draft
-from jail.plan.rules import ancestors
 
 
 def environment(draft: Draft) -> dict[str, str]:
@@ -41,7 +40,3 @@ def ask(
         [*options, *arguments], environment(draft) | {"GIT_ALLOW_PROTOCOL": "", **(env or {})}
     )
     return os.fsdecode(answer.output) if answer and answer.succeeded else None
-
-
-def work_tree_of(draft: Draft, path: str) -> str | None:
-    return next((top for top in ancestors(path) if draft.host.exists(f"{top}/.git")), None)

@@ -6,7 +6,7 @@ A commit in the jail is the one that the host would make. Otherwise git fails, a
 import os
 import re
 
-from jail.features.git.plan import asking, config_files, linked, signing
+from jail.features.git.plan import asking, config_files, ignore_file, linked, signing
 from jail.features.git.plan.config_files import Reader, Setting
 from jail.features.git.plan.planning import Everywhere
 from jail.features.git.plan.signing import Reach
@@ -27,7 +27,7 @@ _IDENTITY = {
 }
 # Each setting's default in the user's configuration directory, and its copy in the jail.
 _FILES = {
-    "core.excludesfile": ("git/ignore", "/etc/gitignore"),
+    "core.excludesfile": ("git/ignore", ignore_file.PATH),
     "core.attributesfile": ("git/attributes", "/etc/gitattributes.global"),
     "commit.template": (None, "/etc/gitmessage"),
 }
@@ -138,9 +138,7 @@ class CommitPlanner(Planner):
                 else ""
             )
             if key == "core.excludesfile":
-                content += "".join(f"\n/{_literal(name)}\n" for name in self._hidden_names())
-                if draft.profile.workspace_mode == "write":
-                    content += f"\n{executed.KEEP}/\n/{executed.WORK_TREES}/\n"
+                content += self._ignored_by_jail()
             if content:
                 draft.files[copy] = content
                 passed.append((key, copy))
@@ -155,15 +153,14 @@ class CommitPlanner(Planner):
         is_users = not setting.file or draft.is_trusted(draft.host.resolve(setting.file))
         return is_users and draft.is_trusted(file)
 
-    def _hidden_names(self) -> list[str]:
-        """Each from the top of its work tree, so that `git add -A` passes over it."""
-        draft = self.draft
-        hidden = (
-            rule.origin for rule in (*draft.settled.values(), *draft.absent) if not rule.visible
-        )
-        inside = [path for path in hidden if path and within(path, draft.workspace)]
-        tops = ((asking.work_tree_of(draft, path) or draft.workspace, path) for path in inside)
-        return sorted({path[len(top) + 1 :] for top, path in tops})
+    def _ignored_by_jail(self) -> str:
+        """Never empty where the jail writes, since the owner may have to add to the file."""
+        draft, mode = self.draft, self.draft.profile.workspace_mode
+        hidden = (r.origin or "" for r in (*draft.settled.values(), *draft.absent) if not r.visible)
+        text = "".join(ignore_file.lines(hidden, draft.workspace, draft.host.exists))
+        if mode == "write":
+            return f"{text}\n{executed.KEEP}/\n/{executed.WORK_TREES}/\n"
+        return f"{text}\n" if mode == "stage" else text
 
     def _hook_settings(self) -> Settings:
         if not self._hooks or not self._effective["core.hookspath"].value.startswith(
@@ -176,10 +173,6 @@ class CommitPlanner(Planner):
             fix = f"your {hooks[0]} hook is not in the jail; add --read {self._hooks}"
             return [*named, ("commit.gpgsign", "true"), *signing.failing(fix)]
         return named
-
-
-def _literal(name: str) -> str:
-    return re.sub(r"[^\w./-]", lambda match: "?" if match[0] == "\n" else f"\\{match[0]}", name)
 
 
 def _zone_file(draft: Draft) -> str | None:

@@ -125,10 +125,10 @@ class Trees:
             *own,
         }
 
-    def hide(self, paths: list[str]) -> bool:
-        """Returns whether any of these covers has come since the last call."""
+    def hide(self, paths: list[str]) -> list[str]:
+        """Returns those of these covers that have come since the last call."""
         self.setup.hidden.extend(new := sorted(set(paths).difference(self.setup.hidden)))
-        return bool(new)
+        return new
 
     def look(
         self, changed: Collection[str] | None, *, is_between_commands: bool, is_quiet: bool
