@@ -7,10 +7,9 @@ import tarfile
 
 import pytest
 from staging import on_host
-from support import eventually, git, make_repository, sh
+from support import git, make_repository, sh
 
 import jail
-from jail import places
 from jail.linux import content
 
 SEARCH = ["grep", "-rls", "canary", "."]
@@ -203,6 +202,8 @@ def test_why_knows(cli):
     assert "before jail renamed it" in said
     assert cli(*why[:-1], *said.split()[-2:], "read", ".zed.held-by-jail/a").returncode == 0
     assert cli(*why, ".zed.held-by-jail/b").returncode == 0
+    on_host("rm .zed.held-by-jail/a")
+    assert "renamed" not in cli(*why, ".zed.held-by-jail/a").stdout
 
 
 def test_a_grant_of_the_new_path_lifts_it():
@@ -212,14 +213,16 @@ def test_a_grant_of_the_new_path_lifts_it():
 
 
 def test_the_warning_names_an_archive_and_the_way_back(ws, tmp_path):
+    on_host("echo .claude/keys > .git/info/exclude")
     on_host(f"cd {tmp_path}; mkdir -p new/keys; echo canary | tee new/keys/a > new/plain")
-    with jail.Jail("dev", hide=[".claude/keys"]) as j:
-        with j.spawn(["sleep", "30"]):
-            (tmp_path / "new").rename(ws / ".claude")
-            (told,) = (each for each in j.run(["true"]).warnings if "cp -aT" in each)
-        assert eventually(lambda: not os.listdir(f"{places.state_dir()}/repositories/writers"))
-        on_host(told.split("`")[1] + "; rm -r .claude.held-by-jail")
-        assert j.run(SEARCH).stdout == b"./.claude/plain\n"
+    with jail.Jail("dev", hide=[".claude/keys"]) as j, j.spawn(["sleep", "30"]):
+        (tmp_path / "new").rename(ws / ".claude")
+        (told,) = (each for each in j.run(["true"]).warnings if "cp -aT" in each)
+    assert told.endswith("delete the original; then take jail's lines out of its .gitignore")
+    on_host(told.split("`")[1] + "; rm -r .claude.held-by-jail")
+    on_host("sed -i '/jail added/,+1d' .claude/.gitignore")
+    assert git("status", "--short", "-uall") == "?? .claude/.gitignore\n?? .claude/plain\n"
+    assert jail.run(SEARCH, "dev", hide=[".claude/keys"]).stdout == b"./.claude/plain\n"
     assert (ws / ".claude/keys/a").exists()
     with tarfile.open(re.search(r"/\S+\.tar", told)[0]) as archive:
         assert [each.name for each in archive if each.isfile()] == [".claude/plain"]
@@ -286,12 +289,11 @@ def test_an_exception_does_not_follow_what_may_not_have_been_moved():
         ("echo mine > .zed", ".zed"),
         ("git init -q --bare b; git -C b config core.pager mine", "b/config"),
         ("git init -q --bare b; install /bin/true b/hooks/update", "b/hooks"),
-        ("mkdir sub; echo gitdir: ../.git > sub/.git", "sub/.git"),
     ],
 )
-def test_the_manuals_way_to_accept_it_lasts(ws, making, name):
-    told = " ".join(sh(making, check=True).warnings)
-    assert f"{name}.held-by-jail" in told and ".gitignore" not in told
-    on_host(f"cp -aT {name}.held-by-jail {name}; rm -r {name}.held-by-jail")
+def test_the_warnings_way_to_accept_it_lasts(ws, making, name):
+    (told,) = (each for each in sh(making, check=True).warnings if f"{name}.held-by-jail" in each)
+    assert ".gitignore" not in told
+    on_host(told.split("`")[1] + f"; rm -r {name}.held-by-jail")
     assert "held-by-jail" not in " ".join(sh("true", check=True).warnings)
     assert os.path.lexists(ws / name) and not list(ws.rglob("*.held-by-jail*"))

@@ -369,11 +369,11 @@ class Survey:
         return True
 
     def _disarm(self, path: str, known: object) -> None:
-        for aside in vetting.disarm(self._setup, path, known):
+        for former, aside in vetting.disarm(self._setup, path, known).items():
             self._has_renamed = True
             self._tell(
                 f"git in {path} would obey what a command may have put there, so jail renamed "
-                f"that to {aside}; rename it back once you have read it and no command runs"
+                f"that to {aside}; {vetting.how_to_accept(aside, former)}"
             )
 
     def _vet_bare(self, path: str, suspects: Suspects) -> None:

@@ -6,7 +6,6 @@ What cannot be held whole stays in the workspace, under a name that no program o
 
 import contextlib
 import os
-import shlex
 import stat
 import time
 from collections.abc import Callable
@@ -66,16 +65,14 @@ class Intake:
 
     def leave(self, path: str, aside: str, why: str = "") -> None:
         """It stays in the workspace, under its new name."""
-        copying = shlex.join(["cp", "-aT", aside, path])  # `mv` would put it into the mount point.
-        steps = f"run `{copying}` while no jail is open"  # A file cannot replace a mount point.
+        is_directory = HOST.kind(aside) == "directory"
         with contextlib.suppress(OSError):
-            if HOST.kind(aside) == "directory":
-                steps = f"run `{copying}` while no command runs"
+            if is_directory:
                 _ignore_all(Tree(aside, self._setup.owner))
-                steps = f"take jail's lines out of its .gitignore, and {steps}"
+        then = "; then take jail's lines out of its .gitignore" if is_directory else ""
         self._tell(
             f"programs on the host would obey {path}, which a command may have made; it is "
-            f"now {aside}{why}; to accept it, {steps}"
+            f"now {aside}{why}; {vetting.how_to_accept(aside, path)}{then}"
         )
 
     def _withheld(self, path: str, listed: Listing) -> set[str]:

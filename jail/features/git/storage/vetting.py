@@ -12,6 +12,7 @@ import contextlib
 import itertools
 import os
 import re
+import shlex
 import stat
 from collections.abc import Callable, Container, Iterator
 
@@ -64,6 +65,12 @@ def set_aside(path: str, *, beside: str | None = None) -> str:
     raise AssertionError
 
 
+def how_to_accept(aside: str, path: str) -> str:
+    """Not by `mv`, which would put a directory into a mount point or another of that name."""
+    copying = shlex.join(["cp", "-aT", aside, path])
+    return f"to accept it, read it, close your jails, run `{copying}`, and delete the original"
+
+
 def bare_identity(path: str) -> dict[str, object]:
     found: dict[str, object] = {name: identity(f"{path}/{name}") for name in layout.OBEYED}
     hooks = [[name, each.st_ino, each.st_ctime_ns] for name, each in Tree(path).walk("hooks")]
@@ -92,11 +99,14 @@ def obeyed(given: Setup, git_dir: Tree, *, may_name_work_tree: bool = False) -> 
     return [name for name in layout.OBEYED if can_run[name]]
 
 
-def disarm(given: Setup, path: str, known: object) -> list[str]:
-    """Set aside what is new in a git directory, and could run. It may be a tracked fixture."""
+def disarm(given: Setup, path: str, known: object) -> dict[str, str]:
+    """Set aside what is new in a git directory, and could run. It may be a tracked fixture.
+
+    Returns the new path of each, by its old one.
+    """
     now, before = bare_identity(path), known if isinstance(known, dict) else {}
     names = (name for name in obeyed(given, Tree(path)) if now[name] != before.get(name))
-    return [set_aside(f"{path}/{name}") for name in names]
+    return {each: set_aside(each) for each in [f"{path}/{name}" for name in names]}
 
 
 def _is_inert(given: Setup, git_dir: Tree, may_name_work_tree: bool) -> bool:
