@@ -82,7 +82,7 @@ class _HostTree:
     def _admit(self, path: str) -> None:
         """Call before making `path`. Later runs must know that a jail chose what is there."""
         if not self._as_is and path != self._top and os.path.basename(path).lower() == ".git":
-            raise Skip("your git would run what it names; download it by its own name if you must")
+            raise Skip("your git would run what it names; as_is=True copies it")
         is_asked_for = os.path.dirname(path) == self._top and self._top.endswith(".git")
         if not (self._as_is or is_asked_for) and _completes_a_repository(path):
             raise Skip("your git would take its directory for a repository; as_is=True copies it")

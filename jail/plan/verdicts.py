@@ -62,6 +62,11 @@ def file_rule(plan: Plan, action: str, path: str) -> Verdict:
         rule.access == Access.PRIVATE and os.path.lexists(path) and path != rule.path
     ):
         return Verdict(False, path, NOT_GRANTED, reason=Reason.NOT_GRANTED)
+    if action == "write" and rule.access == Access.PRIVATE:
+        # The directories that only hold a mount, as above a workspace in /tmp, are read-only.
+        holders = (s.target for s in plan.spec.steps if s.kind == StepKind.EMPTY_DIRECTORY)
+        if any(within(path, each) and within(each, rule.path) for each in holders):
+            return Verdict(False, path, NOT_GRANTED, reason=Reason.NOT_GRANTED)
     if not rule.visible:
         return Verdict(False, path, f"hidden: {rule.why}", reason=Reason.HIDDEN)
     if action == "write" and rule.access == Access.READ:

@@ -125,10 +125,10 @@ class Request(NamedTuple):
 def check_keywords(method: str, given: Iterable[str], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
-            raise TypeError(
-                f"{method}() got an unexpected keyword argument {name!r}; "
-                f"did you mean {values.nearest(name, known)!r}?"
-            )
+            advice = f"did you mean {values.nearest(name, known)!r}?"
+            if name in Options.__annotations__:
+                advice = "give it where you open the jail or pool"
+            raise TypeError(f"{method}() got an unexpected keyword argument {name!r}; {advice}")
 
 
 def request(

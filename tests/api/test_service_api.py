@@ -29,7 +29,7 @@ def test_a_lease_is_fresh_and_has_its_own_labels_and_limits():
             assert second.run(["sh", "-c", "seq 9999 > /tmp/x"]).denials[0].target == "file_size"
         with pool.take() as third:
             assert third.run(["sh", "-c", "seq 9999 > /tmp/x; sleep 0.4"]).exit_code == 0
-        with pytest.raises(TypeError, match=r"Pool\.take"):
+        with pytest.raises(TypeError, match=r"Pool\.take.*where you open"):
             pool.take(write=["/"])
     labels = [(record["agent_id"], record["task_id"]) for record in commands()]
     assert labels == [("pool", "7")] * 2 + [("pool", "none")] * 2

@@ -126,8 +126,9 @@ def test_why_agrees_with_the_kernel(cli, ws, secret, profile):
     (ws / "out").symlink_to(secret)
     options = ["-p", profile, "--hide", "hidden", "--allow-exec", PYTHON]
     paths = ["README.md", "hidden", "out", str(secret), "/etc/passwd", "/etc/shadow", "/dev/null"]
+    paths += ["/tmp/new", f"{ws.parent}/new"]
     for action, mode in (("read", "r"), ("write", "a")):
-        for path in paths:
+        for path in (each for each in paths if action == "write" or not each.endswith("/new")):
             tried = cli("run", *options, PYTHON, "-Sc", f"open({path!r}, {mode!r})")
             assert cli("why", *options, action, path).returncode == tried.returncode, (action, path)
     for program in ("cat", "id", "/bin/ls", "./README.md", "nosuch"):
