@@ -16,7 +16,7 @@ from jail.features.stage.api.choice import is_in
 from jail.features.stage.api.stages import Applied, Stage
 from jail.features.stage.storage.store import Stored
 from jail.features.undo.new_files import IS_NEW_REPOSITORY, NewFiles
-from jail.features.undo.past import Past
+from jail.features.undo.past import BEFORE_TARGET, Past
 from jail.linux.opened_directories import OpenedDirectories
 from jail.linux.tree import Tree, is_unsearchable
 from jail.plan.rules import ancestors, within
@@ -136,7 +136,7 @@ class Undo:
     def _differing(self) -> Files:
         wanted = self._without_applied_clones(self._past.replaced)
         if whole := self._past.whole:
-            self._compare_with(whole)
+            self._find_new_and_reverted(whole)
             absent = dict.fromkeys(self._new, (0, ""))
             wanted = self._past.whole_files | self._reverted | absent | wanted
             self._tell_of_unsaved(whole)
@@ -184,16 +184,17 @@ class Undo:
             return digest_of(file.fileno()) == digest
         return False
 
-    def _compare_with(self, whole: Checkpoint) -> None:
+    def _find_new_and_reverted(self, whole: Checkpoint) -> None:
         past, new = self._past, NewFiles(self._setup, self._store, whole, self._past.whole_files)
         self._new = [path for path in new.find(self._opened) if path not in past.replaced]
         self._tell_what_stays(new.notes)
         too_deep = filter(self._is_chosen, new.too_deep)
         self.lost += (f"{path} lies too deep to be removed" for path in too_deep)
         later = self._without_applied_clones(past.applied_later)
-        added = {path for path, (mode, _) in later.items() if not mode}
-        paths = (added | new.never_new(later.keys() - added)).difference(self._new, past.replaced)
-        self._reverted = {path: later[path] for path in paths}
+        existed = {path: old for path, old in later.items() if old[0]}
+        # A new file goes, or stays gone, whatever an apply has made of it.
+        skipped = {*self._new, *past.replaced, *(existed.keys() - new.would_stay(existed))}
+        self._reverted = {path: later[path] for path in later.keys() - skipped}
 
     def _tell_what_stays(self, reasons: dict[str, str]) -> None:
         self.notes += (
@@ -204,7 +205,7 @@ class Undo:
         unsaved = (path for path in whole.too_large if path not in self._past.replaced)
         for path in filter(self._is_chosen, unsaved):
             is_missed = not os.path.lexists(self._absolute(path))
-            if path in self._reverted:
+            if path in self._reverted:  # What counts is whether it was there before the apply.
                 is_missed = not self._reverted[path][0]
             why = "lay too deep" if listing.is_too_deep(path) else "was too large"
             (self.lost if is_missed else self.notes).append(f"{path} {why} to keep")
@@ -230,7 +231,7 @@ class Undo:
             changed = [change.path for change in stage.changes()]
             if not review(self._lines(stage)):
                 return None
-            about, modes = f"to {self._id}", self._real_modes({*changed, *self._files})
+            about, modes = BEFORE_TARGET + self._id, self._real_modes({*changed, *self._files})
             taking.of_paths(self._host.top, changed, self._returns, "undo", about, modes)
             done = stage._apply((), None, (), is_all_named=True, is_kept=True)
             for path in self._files:

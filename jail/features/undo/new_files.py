@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import stat
-from collections.abc import Iterable
 
 from jail.features.checkpoints.storage import listing
 from jail.features.checkpoints.storage.store import Checkpoint, Files, Store
@@ -54,17 +53,18 @@ class NewFiles:
         new_files = (path for path in files if path not in self.notes)
         return [*new_files, *filter(self._is_new_and_empty, directories)]
 
-    def never_new(self, paths: Iterable[str]) -> set[str]:
+    def would_stay(self, files: Files) -> set[str]:
         """Call after `find`. Those of these files that it would leave, though they may be gone."""
         left, by_top = set[str](), dict[str, list[str]]()
         tops = {self._host.top, *self._walk.work_trees}
-        for path in paths:
+        for path, (mode, _) in files.items():
             if not self._is_new(path):
                 left.add(path)
             elif "link" not in map(self._host.kind, ancestors(path)):
                 whole = f"{self._host.top}/{path}"
                 top = next(each for each in ancestors(whole) if each in tops)
-                by_top.setdefault(top, []).append(whole.removeprefix(f"{top}/"))
+                name = whole.removeprefix(f"{top}/") + "/" * stat.S_ISDIR(mode)
+                by_top.setdefault(top, []).append(name)
         for top, names in by_top.items():
             ignored = listing.would_ignore(self._setup, top, names)
             left.update(self._name(f"{top}/{name}") for name in ignored)

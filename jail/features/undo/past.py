@@ -6,6 +6,8 @@ from typing import NamedTuple
 from jail.features.checkpoints.storage.store import Checkpoint, Files, Store
 from jail.features.stage.api.choice import is_in
 
+BEFORE_TARGET = "to "  # An undo's checkpoint is `about` this, and the id that it went back to.
+
 
 class Past(NamedTuple):
     whole: Checkpoint | None  # The first of the whole workspace.
@@ -20,23 +22,39 @@ class Past(NamedTuple):
         """They come oldest first."""
         whole = next((each for each in checkpoints if each.is_whole), None)
         deciding = [each for each in checkpoints if whole is None or each.id <= whole.id]
-        replaced = _earliest(store, [each for each in deciding if not each.is_whole])
-        repositories = dict[str, str]()
+        replaced, repositories = Files(), dict[str, str]()
         for each in deciding:
+            if not each.is_whole:
+                replaced = store.files(each) | replaced
             for name, digest in each.repositories.items():
                 repositories.setdefault(name, digest)
         mode = next((each.mode for each in deciding if each.mode is not None), None)
         if whole is None:
             return cls(None, {}, replaced, {}, repositories, mode)
         files = store.files(whole)
-        # Not the later undos: what one of them saved is the damage that it mended.
-        applies = [each for each in checkpoints[len(deciding) :] if each.occasion == "apply"]
-        later = {path: old for path, old in _earliest(store, applies).items() if path not in files}
+        saved = _of_standing_applies(store, checkpoints[len(deciding) :])
+        leaves = _files_and_links(files)
+        later = {p: old for p, old in saved.items() if p not in files and not is_in(p, leaves)}
         # A directory that an apply had put in place of a file goes, with all that it has.
-        were_files = {p for p, old in replaced.items() if old[0] and not stat.S_ISDIR(old[0])}
+        were_files = _files_and_links(replaced)
         files = {path: files[path] for path in files if not is_in(path, were_files)}
         return cls(whole, files, replaced, later, repositories, mode)
 
 
-def _earliest(store: Store, checkpoints: list[Checkpoint]) -> Files:
-    return {path: old for each in reversed(checkpoints) for path, old in store.files(each).items()}
+def _files_and_links(files: Files) -> set[str]:
+    return {path for path, (mode, _) in files.items() if mode and not stat.S_ISDIR(mode)}
+
+
+def _of_standing_applies(store: Store, checkpoints: list[Checkpoint]) -> Files:
+    """Each path as it was before the first apply that no undo has taken back."""
+    saved, saved_at = Files(), dict[str, Files]()
+    for each in checkpoints:
+        saved_at[each.id] = saved
+        if each.occasion == "apply":
+            saved = store.files(each) | saved
+        elif each.occasion == "undo":
+            target, undone = each.about.removeprefix(BEFORE_TARGET), store.files(each).keys()
+            then = next((files for at, files in saved_at.items() if at >= target), saved)
+            saved = {path: saved[path] for path in saved.keys() - undone}
+            saved |= {path: then[path] for path in then.keys() & undone}
+    return saved

@@ -218,7 +218,9 @@ def test_the_warning_names_an_archive_and_the_way_back(ws, tmp_path):
     with jail.Jail("dev", hide=[".claude/keys"]) as j, j.spawn(["sleep", "30"]):
         (tmp_path / "new").rename(ws / ".claude")
         (told,) = (each for each in j.run(["true"]).warnings if "cp -aT" in each)
-    assert told.endswith("delete the original; then take jail's lines out of its .gitignore")
+    assert told.endswith(
+        "delete .claude.held-by-jail; then take jail's lines out of the .gitignore"
+    )
     on_host(told.split("`")[1] + "; rm -r .claude.held-by-jail")
     on_host("sed -i '/jail added/,+1d' .claude/.gitignore")
     assert git("status", "--short", "-uall") == "?? .claude/.gitignore\n?? .claude/plain\n"
@@ -297,3 +299,10 @@ def test_the_warnings_way_to_accept_it_lasts(ws, making, name):
     on_host(told.split("`")[1] + f"; rm -r {name}.held-by-jail")
     assert "held-by-jail" not in " ".join(sh("true", check=True).warnings)
     assert os.path.lexists(ws / name) and not list(ws.rglob("*.held-by-jail*"))
+
+
+def test_the_manuals_way_also_works_for_a_dot_git(ws):
+    sh("mkdir sub; echo gitdir: ../.git > sub/.git", check=True)
+    on_host("cd sub; cp -aT .git.held-by-jail .git; rm .git.held-by-jail")
+    sh("true", check=True)
+    assert os.listdir(ws / "sub") == [".git"]

@@ -467,13 +467,44 @@ def back_to_the_first(cli):
     return cli("undo", "--yes", "--to", listed(cli)[-1]["id"])
 
 
+def applied(script):
+    assert jail.Stage(sh(script, stage=True, check=True).stage).apply().left == []
+
+
 @pytest.mark.parametrize("wreck", ["rm notes", "echo wrecked > notes"])
-def test_going_back_does_not_repeat_damage_that_an_undo_has_mended(ws, cli, wreck):
+@pytest.mark.parametrize("then", ["touch other", "echo more >> notes"])
+def test_going_back_does_not_repeat_damage_that_an_undo_has_mended(ws, cli, wreck, then):
     (ws / "notes").write_text("mine")
     sh("touch new", checkpoint=True, hide=["notes"], check=True)
     sh(wreck, checkpoint=True, check=True)
-    assert cli("undo", "--yes").returncode == 0
+    before_the_wreck = next(each["id"] for each in listed(cli) if each["occasion"] == "jail")
+    applied(then)
+    assert cli("undo", "--yes", "--to", before_the_wreck).returncode == 0
     assert back_to_the_first(cli).returncode == 0 and (ws / "notes").read_text() == "mine"
+
+
+@pytest.mark.parametrize(("undos", "wanted"), [(1, "mine"), (2, "1\n2\n3\n")])
+def test_going_back_reverts_only_an_apply_that_still_stands(ws, cli, undos, wanted):
+    sh("touch new", checkpoint=True, check=True)
+    applied("echo applied > build/out")
+    assert [cli("undo", "--yes").returncode for _ in range(undos)] == [0] * undos
+    (ws / "build/out").write_text("mine")
+    assert back_to_the_first(cli).returncode == 0 and (ws / "build/out").read_text() == wanted
+
+
+def test_no_ignored_file_comes_back_in_place_of_a_saved_one(ws, cli):
+    on_host("echo '*.log' >> .gitignore; echo saved > out")
+    sh("rm out; mkdir out; touch out/a.log", checkpoint=True, check=True)
+    applied("rm -r out; echo other > out")
+    assert back_to_the_first(cli).returncode == 0 and (ws / "out").read_text() == "saved\n"
+
+
+def test_an_ignored_directory_comes_back_with_its_mode_by_the_rules_above(ws, cli):
+    on_host("cd ..; git init -q; echo out/ > .gitignore")
+    sh("mkdir -m 700 out; touch out/a", checkpoint=True, check=True)
+    applied("rm -r out")
+    assert back_to_the_first(cli).returncode == 0
+    assert (ws / "out/a").exists() and (ws / "out").stat().st_mode & 0o777 == 0o700
 
 
 @pytest.mark.parametrize("script", ["mv a.log b.log", "echo 2 > a.log", "rm a.log", "touch logs/a"])
@@ -483,9 +514,8 @@ def test_going_back_reverts_an_apply_to_ignored_files_of_any_age(ws, cli, script
     if is_repository:
         make_repository(ws)
     sh("echo 1 | tee a.log > new", checkpoint=True, check=True)
-    wanted = {path: each for path, each in files(ws).items() if str(path) != "new"}
-    sh(f"{script}; rm new", stage=True, check=True)
-    assert cli("apply", "--yes").returncode == 0
+    wanted = {path: each for path, each in files(ws).items() if path != "new"}
+    applied(f"{script}; rm new")
     assert back_to_the_first(cli).returncode == 0
     assert files(ws) == wanted and (ws / "logs").is_dir()
 
@@ -495,8 +525,7 @@ def test_a_later_apply_does_not_hush_a_file_that_was_too_large(ws, cli, monkeypa
     monkeypatch.setattr(taking, "LARGEST_FILE", 1000)
     (ws / "big").write_bytes(b"x" * 2000)
     sh(wreck, checkpoint=True, check=True)
-    sh("echo small >> big", stage=True, check=True)
-    assert cli("apply", "--yes").returncode == 0
+    applied("echo small >> big")
     done = back_to_the_first(cli)
     assert "big was too large" in done.stderr and done.returncode == status
 

@@ -12,6 +12,7 @@ from jail.linux.tree import Tree
 from jail.plan.rules import ancestors
 
 DEEPEST, LONGEST = 190, 3000  # Directories and bytes. `undo` must fit each path in a stage.
+_OTHERS = ("ls-files", "-z", "--others", "--exclude-standard")
 
 
 class Listing(NamedTuple):
@@ -32,29 +33,24 @@ def is_too_deep(path: str) -> bool:
     return path.count("/") >= DEEPEST or len(os.fsencode(path)) > LONGEST
 
 
-def _ask(given: Setup, top: str) -> tuple[list[str], list[str]]:
-    around = next((path for path in (top, *ancestors(top)) if os.path.lexists(f"{path}/.git")), top)
-    if git := hosts_own.git_in(given, around, top):
-        names, ignored = _list(git)
-        if around == top or names:  # A repository above may ignore the whole workspace.
-            return names, ignored
-    with _without_repository(given, top) as git:
-        return _list(git)
-
-
 def would_ignore(given: Setup, top: str, names: list[str]) -> list[str]:
     """Those of these paths from `top` that a rule matches. No link may lie above one."""
     if not (given.git and names):
         return []
-    with _without_repository(given, top) as plain:
-        git = hosts_own.git_in(given, top) or plain
+    with _git_for(given, top) as git:
         asked = "".join(f"./{name}\0" for name in names)
         answer = git.attempt("check-ignore", "--no-index", "--stdin", "-z", input=asked) or ""
     return [name.removeprefix("./") for name in answer.split("\0")[:-1]]
 
 
 @contextlib.contextmanager
-def _without_repository(given: Setup, top: str) -> Iterator[Git]:
+def _git_for(given: Setup, top: str) -> Iterator[Git]:
+    around = next((path for path in (top, *ancestors(top)) if os.path.lexists(f"{path}/.git")), top)
+    git = hosts_own.git_in(given, around, top)
+    # A repository above may ignore the whole workspace.
+    if git and (around == top or git(*_OTHERS, "--cached")):
+        yield git
+        return
     import tempfile
 
     with tempfile.TemporaryDirectory(prefix="jail-git.") as empty:
@@ -65,9 +61,10 @@ def _without_repository(given: Setup, top: str) -> Iterator[Git]:
         yield Git(given, top, {"GIT_DIR": empty, "GIT_WORK_TREE": top})
 
 
-def _list(git: Git) -> tuple[list[str], list[str]]:
-    others = ("ls-files", "-z", "--others", "--exclude-standard")
-    names, ignored = git.text(*others, "--cached"), git.text(*others, "--ignored", "--directory")
+def _ask(given: Setup, top: str) -> tuple[list[str], list[str]]:
+    with _git_for(given, top) as git:
+        names = git.text(*_OTHERS, "--cached")
+        ignored = git.text(*_OTHERS, "--ignored", "--directory")
     listed = ignored.split("\0")[:-1]
     # Git also lists a directory that no rule ignores, beside its files, if those are all ignored.
     above = {f"{each}/" for path in listed for each in ancestors(path.removesuffix("/"))}

@@ -80,7 +80,7 @@ class PrivateRepositories(Part):
         for mounts in self._mounts:
             mounts.introduce()
         self._watch = Watch(self._look_meanwhile, self._end_jail)
-        self._covers.on_new_covers = partial(self._watch.soon, _JUST_NOW)
+        self._covers.on_new_covers = partial(self._watch.soon, 0)
 
     def _in_stage(self, given: Setup) -> Setup:
         """A stage of format 1 or 2 can have a `.git` among its files. Such a one goes on there."""

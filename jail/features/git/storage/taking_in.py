@@ -69,7 +69,7 @@ class Intake:
         with contextlib.suppress(OSError):
             if is_directory:
                 _ignore_all(Tree(aside, self._setup.owner))
-        then = "; then take jail's lines out of its .gitignore" if is_directory else ""
+        then = "; then take jail's lines out of the .gitignore" if is_directory else ""
         self._tell(
             f"programs on the host would obey {path}, which a command may have made; it is "
             f"now {aside}{why}; {vetting.how_to_accept(aside, path)}{then}"

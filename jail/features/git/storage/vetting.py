@@ -68,7 +68,8 @@ def set_aside(path: str, *, beside: str | None = None) -> str:
 def how_to_accept(aside: str, path: str) -> str:
     """Not by `mv`, which would put a directory into a mount point or another of that name."""
     copying = shlex.join(["cp", "-aT", aside, path])
-    return f"to accept it, read it, close your jails, run `{copying}`, and delete the original"
+    name = os.path.basename(aside)
+    return f"to accept it, read it, close your jails, run `{copying}`, and delete {name}"
 
 
 def bare_identity(path: str) -> dict[str, object]:
