@@ -5,7 +5,9 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from pathlib import Path
 
+import images
 import pytest
 from support import git, make_repository, need, newest_git, sh
 
@@ -235,3 +237,25 @@ def test_so_it_does_during_a_command(ws):
     make_repository(ws)
     script = "echo key > a.pem; until git check-ignore -q a.pem; do sleep 0.1; done; git add -A"
     assert sh(script, hide=["*.pem"], timeout=30).exit_code == 0
+
+
+@pytest.mark.parametrize("kind", ["image", "user"])
+def test_the_ignore_file_also_grows_for_root_and_for_another_user(ws, request, kind):
+    if kind == "image":
+        images.subordinate_ids()
+        options = {"image": images.imported(images.tiny_tree, "tiny"), "root": True}
+    elif os.geteuid() == 0:
+        ws, options = Path(request.getfixturevalue("public_directory")), {"user": "nobody"}
+    else:
+        pytest.skip("--user needs root")
+    with jail.Jail("dev", ws, hide=["*.pem"], **options) as j:
+        (ws / "a.pem").touch()
+        assert "/a.pem" in j.run(["cat", "/etc/gitignore"], text=True).stdout.split()
+
+
+def test_it_stops_growing_at_its_limit_and_the_files_stay_hidden(ws):
+    with jail.Jail("dev", hide=["*.pem"]) as j:
+        for number in range(400):
+            (ws / f"{number:0200}.pem").write_text("canary")
+        assert 60_000 < len(j.run(["cat", "/etc/gitignore"]).stdout) < 66_000
+        assert j.run(["grep", "-rs", "canary", "."]).stdout == b""
