@@ -231,8 +231,8 @@ class Undo:
             changed = [change.path for change in stage.changes()]
             if not review(self._lines(stage)):
                 return None
-            about, modes = BEFORE_TARGET + self._id, self._real_modes({*changed, *self._files})
-            taking.of_paths(self._host.top, changed, self._returns, "undo", about, modes)
+            modes = self._real_modes({*changed, *self._files})
+            kept = taking.of_paths(self._host.top, changed, self._returns, "undo", "", modes)
             done = stage._apply((), None, (), is_all_named=True, is_kept=True)
             for path in self._files:
                 self._opened.real_modes.pop(self._absolute(path), None)
@@ -241,6 +241,8 @@ class Undo:
             if self._top_mode is not None:
                 self._opened.real_modes.pop(self._host.top, None)
                 os.chmod(self._host.top, self._top_mode)
+            if not done.left:
+                self._store.describe(kept, BEFORE_TARGET + self._id)
             return done
         finally:
             if os.path.exists(stored.directory):

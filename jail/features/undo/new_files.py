@@ -57,18 +57,17 @@ class NewFiles:
         """Call after `find`. Those of these files that it would leave, though they may be gone."""
         left, by_top = set[str](), dict[str, list[str]]()
         tops = {self._host.top, *self._walk.work_trees}
-        for path, (mode, _) in files.items():
+        for path in files:
             if not self._is_new(path):
                 left.add(path)
             elif "link" not in map(self._host.kind, ancestors(path)):
                 whole = f"{self._host.top}/{path}"
                 top = next(each for each in ancestors(whole) if each in tops)
-                name = whole.removeprefix(f"{top}/") + "/" * stat.S_ISDIR(mode)
-                by_top.setdefault(top, []).append(name)
+                by_top.setdefault(top, []).append(whole.removeprefix(f"{top}/"))
         for top, names in by_top.items():
             ignored = listing.would_ignore(self._setup, top, names)
             left.update(self._name(f"{top}/{name}") for name in ignored)
-        return left
+        return left | {above for path in left for above in ancestors(path) if above in files}
 
     def _stays(self, path: str) -> bool:
         """All below a path in `_staying` does, except in a repository that was saved."""

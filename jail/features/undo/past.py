@@ -6,7 +6,8 @@ from typing import NamedTuple
 from jail.features.checkpoints.storage.store import Checkpoint, Files, Store
 from jail.features.stage.api.choice import is_in
 
-BEFORE_TARGET = "to "  # An undo's checkpoint is `about` this, and the id that it went back to.
+# Once an undo has succeeded, its checkpoint is `about` this and the id that it went back to.
+BEFORE_TARGET = "to "
 
 
 class Past(NamedTuple):
@@ -33,8 +34,12 @@ class Past(NamedTuple):
             return cls(None, {}, replaced, {}, repositories, mode)
         files = store.files(whole)
         saved = _of_standing_applies(store, checkpoints[len(deciding) :])
-        leaves = _files_and_links(files)
-        later = {p: old for p, old in saved.items() if p not in files and not is_in(p, leaves)}
+        leaves = _files_and_links(files | replaced)  # Nothing may come back below these.
+        later = {
+            path: (mode, digest)
+            for path, (mode, digest) in saved.items()
+            if path not in files and not (mode and is_in(path, leaves))
+        }
         # A directory that an apply had put in place of a file goes, with all that it has.
         were_files = _files_and_links(replaced)
         files = {path: files[path] for path in files if not is_in(path, were_files)}
@@ -52,7 +57,7 @@ def _of_standing_applies(store: Store, checkpoints: list[Checkpoint]) -> Files:
         saved_at[each.id] = saved
         if each.occasion == "apply":
             saved = store.files(each) | saved
-        elif each.occasion == "undo":
+        elif each.occasion == "undo" and each.about:
             target, undone = each.about.removeprefix(BEFORE_TARGET), store.files(each).keys()
             then = next((files for at, files in saved_at.items() if at >= target), saved)
             saved = {path: saved[path] for path in saved.keys() - undone}

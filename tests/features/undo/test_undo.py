@@ -8,7 +8,10 @@ from staging import on_host
 from support import eventually, git, make_repository, sh, tree
 
 import jail
+from jail import places
 from jail.features.checkpoints.storage import taking
+from jail.features.checkpoints.storage.store import Store
+from jail.features.undo import api
 
 
 @pytest.fixture(autouse=True)
@@ -495,8 +498,49 @@ def test_going_back_reverts_only_an_apply_that_still_stands(ws, cli, undos, want
 def test_no_ignored_file_comes_back_in_place_of_a_saved_one(ws, cli):
     on_host("echo '*.log' >> .gitignore; echo saved > out")
     sh("rm out; mkdir out; touch out/a.log", checkpoint=True, check=True)
-    applied("rm -r out; echo other > out")
+    applied("rm -r out; echo saved > out")
     assert back_to_the_first(cli).returncode == 0 and (ws / "out").read_text() == "saved\n"
+
+
+@pytest.mark.parametrize("making", ["echo saved > out", "ln -s src out"])
+def test_a_saved_file_replaces_an_applied_directory_of_ignored_ones(ws, cli, making):
+    on_host(f"echo '*.log' >> .gitignore; {making}")
+    before = files(ws)
+    sh("touch new", checkpoint=True, check=True)
+    applied("rm out; mkdir out; touch out/a out/a.log")
+    assert back_to_the_first(cli).returncode == 0 and files(ws) == before
+
+
+def test_a_link_from_before_an_apply_beats_a_later_applys_ignored_file(ws, cli):
+    on_host("echo '*.log' >> .gitignore; ln -s src out")
+    applied("rm out; mkdir out; touch out/a")
+    on_host("touch out/a.log")
+    sh("touch new", checkpoint=True, check=True)
+    applied("rm -r out; ln -s src out")
+    assert back_to_the_first(cli).returncode == 0 and (ws / "out").is_symlink()
+
+
+def test_new_directories_stay_gone_while_an_ignored_file_comes_back(ws, cli):
+    on_host("printf '*.log\\nout/*\\n' >> .gitignore")
+    before = files(ws).keys()
+    sh("mkdir docs out; touch docs/a b.log", checkpoint=True, check=True)
+    applied("rm -r docs out b.log; ln -s src docs")
+    assert back_to_the_first(cli).returncode == 0 and files(ws).keys() == {*before, "b.log"}
+
+
+def test_an_interrupted_undo_has_not_taken_an_apply_back(ws, cli, monkeypatch):
+    def interrupted(*_, **__):
+        raise KeyboardInterrupt
+
+    before = files(ws)
+    sh("touch new", checkpoint=True, check=True)
+    applied("echo applied > build/out")
+    store = Store(os.path.realpath(places.state_dir()), str(ws))
+    monkeypatch.setattr(jail.Stage, "_apply", interrupted)
+    undo = api.Undo(store, [api.find(store, None, [])], [])
+    with undo.plan(), pytest.raises(KeyboardInterrupt):
+        undo.run(lambda _: True)
+    assert back_to_the_first(cli).returncode == 0 and files(ws) == before
 
 
 def test_an_ignored_directory_comes_back_with_its_mode_by_the_rules_above(ws, cli):

@@ -65,7 +65,7 @@ def of_paths(
     occasion: Occasion,
     about: str,
     modes: Mapping[str, int] | None = None,
-) -> None:
+) -> Checkpoint:
     """Whatever their size, and whether or not git ignores them. Raises OSError.
 
     It passes over those that `cannot_keep` names, so the caller must leave these in place.
@@ -82,7 +82,7 @@ def of_paths(
         top_mode, _ = files.pop("", (None, ""))
         states = {top: _git_state(store, given, top) or "" for top in work_trees}
         store.save(
-            Checkpoint(
+            new := Checkpoint(
                 id=store.new_id(),
                 occasion=occasion,
                 about=about,
@@ -100,6 +100,7 @@ def of_paths(
                 mode=top_mode and stat.S_IMODE(top_mode),
             )
         )
+    return new
 
 
 class WholeWorkspace:
