@@ -42,6 +42,8 @@ _EMULATORS = {
 PATIENCE = 6 * 60 * 60  # Emulated, one mode's promises take well over an hour.
 # With random addresses, the emulator translates every library again for each new process.
 _KERNEL_OPTIONS = "rw rootwait console=ttyS0 quiet panic=-1 mitigations=off norandmaps"
+# A processor that is stuck in the kernel for two minutes ends the guest, with a backtrace.
+_KERNEL_OPTIONS += " softlockup_panic=1 watchdog_thresh=60"
 
 
 def image(guest: str) -> Path:
@@ -109,5 +111,5 @@ def boot(guest: str, script: str) -> int:
             print(f"{guest} was still running after {PATIENCE} s")
         if said := status.read_text().strip():
             return int(said)
-        print(console.read_text(errors="replace")[-4000:])
+        print(console.read_text(errors="replace")[-8000:])
         return 1
