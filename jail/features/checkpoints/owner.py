@@ -36,7 +36,7 @@ class Checkpoints(Part):
         self._turn = threading.Lock()
         self._has_begun, self._changed = False, 0
         self._store = Store(opening.plan.host.state_dir, self._workspace)
-        self._first: tuple[WholeWorkspace, Checkpoint] | None = None
+        self._first: Checkpoint | None = None
 
     def before_use(self, last: bool) -> None:
         if self._needs_one():
@@ -60,7 +60,7 @@ class Checkpoints(Part):
     def _take_meanwhile(self) -> None:
         self._take("work")
 
-    def _take(self, occasion: Occasion) -> tuple[WholeWorkspace, Checkpoint] | None:
+    def _take(self, occasion: Occasion) -> Checkpoint | None:
         try:
             with self._git.live_trees() as trees:
                 marks, hidden = dict(self._marks(trees)), trees.setup.hidden_in(self._workspace)
@@ -78,7 +78,7 @@ class Checkpoints(Part):
             self._warn_of_unsaved(new, f"a checkpoint takes {limits}")
         if occasion == "jail" and whole.unreadable:
             self._warn_of_unsaved(whole.unreadable, "you may not read them")
-        return (whole, taken) if taken else None
+        return taken
 
     def _warn_of_unsaved(self, paths: list[str], why: str) -> None:
         more = f" and {len(paths) - _MOST_NAMES} more" if len(paths) > _MOST_NAMES else ""
@@ -107,7 +107,7 @@ class Checkpoints(Part):
         if first := self._first:
             self._first = None
             with contextlib.suppress(OSError):
-                first[0].store.describe(first[1], finished.line[:_MOST_OF_A_COMMAND])
+                self._store.amend(first._replace(about=finished.line[:_MOST_OF_A_COMMAND]))
 
     def close(self) -> None:
         self._ticker.close()

@@ -16,7 +16,7 @@ from jail.features.stage.api.choice import is_in
 from jail.features.stage.api.stages import Applied, Stage
 from jail.features.stage.storage.store import Stored
 from jail.features.undo.new_files import IS_NEW_REPOSITORY, NewFiles
-from jail.features.undo.past import BEFORE_TARGET, Past
+from jail.features.undo.past import Past
 from jail.linux.opened_directories import OpenedDirectories
 from jail.linux.tree import Tree, is_unsearchable
 from jail.plan.rules import ancestors, within
@@ -77,6 +77,7 @@ class Undo:
         self._returns: dict[str, state.Return] = {}  # The same for each repository.
         self._top_mode: int | None = None
         self._new: list[str] = []
+        self._as_they_were: set[str] = set()  # What an apply changed, but needs no change now.
         self._reverted: Files = {}  # What later applies changed among the files that would stay.
 
     @contextlib.contextmanager
@@ -136,7 +137,7 @@ class Undo:
     def _differing(self) -> Files:
         wanted = self._without_applied_clones(self._past.replaced)
         if whole := self._past.whole:
-            self._find_new_and_reverted(whole)
+            self._find_new_and_reverted()
             absent = dict.fromkeys(self._new, (0, ""))
             wanted = self._past.whole_files | self._reverted | absent | wanted
             self._tell_of_unsaved(whole)
@@ -145,18 +146,19 @@ class Undo:
                 raise JailError(f"checkpoint {self._id} says nothing of {path}")
         chosen = filter(self._is_chosen, wanted)
         files = {path: wanted[path] for path in chosen if not self._is_as(path, *wanted[path])}
+        applied = (p for c in self._checkpoints if not c.is_whole for p in self._store.files(c))
+        self._as_they_were = set(filter(self._is_chosen, applied)) - files.keys()
         for path in [path for path in files if self._is_in_the_way(path, files)]:
             del files[path]
             self.lost.append(f"{path} cannot come back: it is a directory with files that stay")
-        for path in list(filter(self._is_stale_pointer, files)):
+        for path in [path for path in files if self._is_stale_pointer(path, *files[path])]:
             del files[path]
             top = os.path.dirname(path)
             self.lost.append(f"{top} is no worktree any more, so only its files come back")
         return files
 
-    def _is_stale_pointer(self, path: str) -> bool:
+    def _is_stale_pointer(self, path: str, mode: int, digest: str) -> bool:
         """Whether it is the `.git` of a worktree that has since been moved or pruned."""
-        mode, digest = self._then.get(path, (0, ""))
         if os.path.basename(path) != ".git" or not stat.S_ISREG(mode):
             return False
         top, text = os.path.dirname(self._absolute(path)), os.fsdecode(self._store.get(digest))
@@ -184,8 +186,8 @@ class Undo:
             return digest_of(file.fileno()) == digest
         return False
 
-    def _find_new_and_reverted(self, whole: Checkpoint) -> None:
-        past, new = self._past, NewFiles(self._setup, self._store, whole, self._past.whole_files)
+    def _find_new_and_reverted(self) -> None:
+        past, new = self._past, NewFiles(self._setup, self._store, self._past)
         self._new = [path for path in new.find(self._opened) if path not in past.replaced]
         self._tell_what_stays(new.notes)
         too_deep = filter(self._is_chosen, new.too_deep)
@@ -232,7 +234,8 @@ class Undo:
             if not review(self._lines(stage)):
                 return None
             modes = self._real_modes({*changed, *self._files})
-            kept = taking.of_paths(self._host.top, changed, self._returns, "undo", "", modes)
+            about = f"to {self._id}"
+            kept = taking.of_paths(self._host.top, changed, self._returns, "undo", about, modes)
             done = stage._apply((), None, (), is_all_named=True, is_kept=True)
             for path in self._files:
                 self._opened.real_modes.pop(self._absolute(path), None)
@@ -241,8 +244,8 @@ class Undo:
             if self._top_mode is not None:
                 self._opened.real_modes.pop(self._host.top, None)
                 os.chmod(self._host.top, self._top_mode)
-            if not done.left:
-                self._store.describe(kept, BEFORE_TARGET + self._id)
+            back = {*changed, *self._as_they_were} - {change.path for change, _ in done.left}
+            self._store.amend(kept._replace(undone=[self._id, self._store.put_json(sorted(back))]))
             return done
         finally:
             if os.path.exists(stored.directory):

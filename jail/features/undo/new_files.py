@@ -5,10 +5,12 @@ import functools
 import os
 import stat
 
-from jail.features.checkpoints.storage import listing
-from jail.features.checkpoints.storage.store import Checkpoint, Files, Store
+from jail.features.checkpoints.storage import listing, taking
+from jail.features.checkpoints.storage.store import Birth, Files, Store
 from jail.features.git.storage import hiding, vetted
 from jail.features.git.storage.setup import Setup
+from jail.features.stage.api.choice import is_in
+from jail.features.undo.past import Past
 from jail.linux import inodes
 from jail.linux.opened_directories import OpenedDirectories
 from jail.linux.tree import Tree
@@ -22,10 +24,10 @@ _WAS_NOT_SAVED = "it was moved here from a place that was not saved"
 
 
 class NewFiles:
-    """For a checkpoint of the whole workspace, whose files are `then`."""
-
-    def __init__(self, given: Setup, store: Store, checkpoint: Checkpoint, then: Files) -> None:
-        self._setup, self._checkpoint, self._then = given, checkpoint, then
+    def __init__(self, given: Setup, store: Store, past: Past) -> None:
+        assert past.whole
+        checkpoint, then = past.whole, past.whole_files
+        self._setup, self._past, self._checkpoint, self._then = given, past, checkpoint, then
         self._host, self._walk = Tree(store.workspace), Walk([store.workspace])
         self._left_out: list[str] = store.get_json(checkpoint.left_out)
         self._staying = set(self._left_out)  # See `_stays`.
@@ -50,23 +52,16 @@ class NewFiles:
         for path in filter(self._existed_unsaved, files):
             if not self._is_further_link(path):
                 self._leave(path, _WAS_NOT_SAVED)
-        new_files = (path for path in files if path not in self.notes)
+        for birth in sorted(filter(self._is_unsaved, self._past.births)):
+            if self._is_new(birth.path) and birth.inode not in self._left_out_inodes:
+                self._leave(birth.path, _WAS_NOT_SAVED)
+        new_files = (path for path in files if not is_in(path, self.notes))
         return [*new_files, *filter(self._is_new_and_empty, directories)]
 
     def would_stay(self, files: Files) -> set[str]:
-        """Call after `find`. Those of these files that it would leave, though they may be gone."""
-        left, by_top = set[str](), dict[str, list[str]]()
-        tops = {self._host.top, *self._walk.work_trees}
-        for path in files:
-            if not self._is_new(path):
-                left.add(path)
-            elif "link" not in map(self._host.kind, ancestors(path)):
-                whole = f"{self._host.top}/{path}"
-                top = next(each for each in ancestors(whole) if each in tops)
-                by_top.setdefault(top, []).append(whole.removeprefix(f"{top}/"))
-        for top, names in by_top.items():
-            ignored = listing.would_ignore(self._setup, top, names)
-            left.update(self._name(f"{top}/{name}") for name in ignored)
+        """Call after `find`. Those of these files that it would leave, but for an apply."""
+        ignored = self._past.ignored_later
+        left = {path for path in files if path in ignored or not self._is_new(path)}
         return left | {above for path in left for above in ancestors(path) if above in files}
 
     def _stays(self, path: str) -> bool:
@@ -118,11 +113,12 @@ class NewFiles:
                 self._leave(name, _WAS_NOT_SAVED)
 
     def _existed_unsaved(self, path: str) -> bool:
-        """Whether its inode is older than the checkpoint, which has it under no name."""
-        born = inodes.birth_time(f"{self._host.top}/{path}", follow_symlinks=False)
-        found = self._host.stat(path)
-        is_older = born is not None and born < self._taken_ns
-        return is_older and found is not None and found.st_ino not in self._saved_inodes
+        birth = taking.birth_of(self._host, path)
+        return birth is not None and self._is_unsaved(birth)
+
+    def _is_unsaved(self, birth: Birth) -> bool:
+        """Whether the inode is older than the checkpoint, which has it under no name."""
+        return birth.time_ns < self._taken_ns and birth.inode not in self._saved_inodes
 
     def _is_further_link(self, path: str) -> bool:
         """Whether the file is also still where the checkpoint left it out."""
@@ -134,7 +130,7 @@ class NewFiles:
         return {found.st_ino for top in self._left_out for _, found in self._host.walk(top)}
 
     def _is_new(self, path: str) -> bool:
-        is_known = path in self._then or self._stays(path)
+        is_known = path in self._then or self._stays(path) or ".git" in path.split("/")
         return not is_known and not self._may_be_hidden(path)
 
     def _is_new_and_empty(self, directory: str) -> bool:

@@ -3,11 +3,8 @@
 import stat
 from typing import NamedTuple
 
-from jail.features.checkpoints.storage.store import Checkpoint, Files, Store
+from jail.features.checkpoints.storage.store import Birth, Checkpoint, Files, Store
 from jail.features.stage.api.choice import is_in
-
-# Once an undo has succeeded, its checkpoint is `about` this and the id that it went back to.
-BEFORE_TARGET = "to "
 
 
 class Past(NamedTuple):
@@ -15,6 +12,8 @@ class Past(NamedTuple):
     whole_files: Files
     replaced: Files  # What the applies and undos before it saved. These win over `whole_files`.
     applied_later: Files  # What the applies after it saved, of the paths that it lacks.
+    ignored_later: set[str]  # Those that git ignored when an apply or undo after it saved them.
+    births: list[Birth]  # Of the files that those saved.
     repositories: dict[str, str]
     mode: int | None
 
@@ -31,9 +30,11 @@ class Past(NamedTuple):
                 repositories.setdefault(name, digest)
         mode = next((each.mode for each in deciding if each.mode is not None), None)
         if whole is None:
-            return cls(None, {}, replaced, {}, repositories, mode)
-        files = store.files(whole)
-        saved = _of_standing_applies(store, checkpoints[len(deciding) :])
+            return cls(None, {}, replaced, {}, set(), [], repositories, mode)
+        files, after = store.files(whole), checkpoints[len(deciding) :]
+        saved, partial = _of_standing_applies(store, after), [c for c in after if not c.is_whole]
+        ignored = {path for each in partial for path in store.get_json(each.left_out)}
+        births = [Birth(*row) for c in partial if c.births for row in store.get_json(c.births)]
         leaves = _files_and_links(files | replaced)  # Nothing may come back below these.
         later = {
             path: (mode, digest)
@@ -43,7 +44,7 @@ class Past(NamedTuple):
         # A directory that an apply had put in place of a file goes, with all that it has.
         were_files = _files_and_links(replaced)
         files = {path: files[path] for path in files if not is_in(path, were_files)}
-        return cls(whole, files, replaced, later, repositories, mode)
+        return cls(whole, files, replaced, later, ignored, births, repositories, mode)
 
 
 def _files_and_links(files: Files) -> set[str]:
@@ -57,8 +58,8 @@ def _of_standing_applies(store: Store, checkpoints: list[Checkpoint]) -> Files:
         saved_at[each.id] = saved
         if each.occasion == "apply":
             saved = store.files(each) | saved
-        elif each.occasion == "undo" and each.about:
-            target, undone = each.about.removeprefix(BEFORE_TARGET), store.files(each).keys()
+        elif each.undone:
+            target, undone = each.undone[0], set(store.get_json(each.undone[1]))
             then = next((files for at, files in saved_at.items() if at >= target), saved)
             saved = {path: saved[path] for path in saved.keys() - undone}
             saved |= {path: then[path] for path in then.keys() & undone}

@@ -585,3 +585,67 @@ def test_going_back_twice_changes_nothing_more(ws, cli):
     assert cli(*back).returncode == 0 and (ws / "pkg/mine").exists()
     once = files(ws)
     assert cli(*back).returncode == 0 and files(ws) == once
+
+
+@pytest.mark.parametrize("moved", ["build/out moved", "build moved"])
+@pytest.mark.parametrize("script", ["sed -i s/1/x/ $(find moved -type f)", "rm -r moved"])
+@pytest.mark.parametrize("undos", [0, 1])
+def test_a_moved_unsaved_file_outlasts_a_later_apply(ws, cli, moved, script, undos):
+    on_host("sleep 0.05")
+    sh(f"mv {moved}; mv src/a saved", checkpoint=True, check=True)
+    wanted = {path: each for path, each in files(ws).items() if path.startswith("moved")}
+    applied(f"{script}; echo x >> saved")
+    assert all(undone(cli) for _ in range(undos))
+    done = back_to_the_first(cli)
+    assert done.returncode == 0 and "moved stays" in done.stderr
+    assert wanted.items() <= files(ws).items() and not (ws / "saved").exists()
+
+
+def test_a_new_hard_link_goes_though_an_apply_has_rewritten_it(ws, cli):
+    on_host("sleep 0.05")
+    before = files(ws)
+    sh("ln build/out new", checkpoint=True, check=True)
+    applied("echo x > new")
+    assert back_to_the_first(cli).returncode == 0 and files(ws) == before
+
+
+def test_an_undo_takes_back_what_was_already_as_before_the_apply(ws, cli):
+    sh("touch new", checkpoint=True, check=True)
+    applied("touch other build/new")
+    (ws / "build/new").unlink()
+    undone(cli)
+    (ws / "build/new").write_text("mine")
+    assert back_to_the_first(cli).returncode == 0 and (ws / "build/new").read_text() == "mine"
+
+
+@pytest.mark.parametrize("rules", [".gitignore", "src/.gitignore"])
+@pytest.mark.parametrize("script", ["rm -r src", "rm -r src; ln -s build src"])
+def test_a_file_comes_back_if_git_ignored_it_at_the_apply(ws, cli, rules, script):
+    on_host(f"echo '*.log' >> {rules}")
+    sh("touch src/new; echo 1 > src/a.log", checkpoint=True, check=True)
+    wanted = {path: each for path, each in files(ws).items() if path != "src/new"}
+    applied(script)
+    assert back_to_the_first(cli).returncode == 0 and files(ws) == wanted
+
+
+def test_going_back_reverts_a_later_apply_to_hooks_and_settings(ws, cli):
+    make_repository(ws)
+    on_host("echo true > .git/hooks/pre-push; chmod +x .git/hooks/pre-push")
+    sh("touch new", checkpoint=True, check=True)
+    sh("echo false > .git/hooks/pre-push; git config alias.x status", stage=True, check=True)
+    assert cli("apply", "--yes", ".git/hooks/pre-push", ".git/config").returncode == 0
+    assert "alias" in (ws / ".git/config").read_text()
+    assert back_to_the_first(cli).returncode == 0
+    assert (ws / ".git/hooks/pre-push").read_text() == "true\n"
+    assert "alias" not in (ws / ".git/config").read_text()
+
+
+def test_pruning_keeps_what_a_later_undo_needs(ws, cli):
+    sh("touch old", checkpoint=True, check=True)
+    sh("touch new", checkpoint=True, check=True)
+    applied("echo x > build/out")
+    undone(cli)
+    store = Store(os.path.realpath(places.state_dir()), str(ws))
+    store.remove_older(list(store.checkpoints())[-2].time)
+    assert back_to_the_first(cli).returncode == 0
+    assert (ws / "old").exists() and not (ws / "new").exists()

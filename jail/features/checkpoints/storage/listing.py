@@ -1,12 +1,13 @@
 """Which of a work tree's files git does not ignore. Git says, also where there is no repository."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jail.features.git.storage import hosts_own
-from jail.features.git.storage.running import Git
+from jail.features.git.storage.running import Git, GitError
 from jail.features.git.storage.setup import Setup
 from jail.linux.tree import Tree
 from jail.plan.rules import ancestors
@@ -33,14 +34,18 @@ def is_too_deep(path: str) -> bool:
     return path.count("/") >= DEEPEST or len(os.fsencode(path)) > LONGEST
 
 
-def would_ignore(given: Setup, top: str, names: list[str]) -> list[str]:
-    """Those of these paths from `top` that a rule matches. No link may lie above one."""
-    if not (given.git and names):
-        return []
-    with _git_for(given, top) as git:
-        asked = "".join(f"./{name}\0" for name in names)
-        answer = git.attempt("check-ignore", "--no-index", "--stdin", "-z", input=asked) or ""
-    return [name.removeprefix("./") for name in answer.split("\0")[:-1]]
+def ignored_among(given: Setup, paths: Iterable[str]) -> Iterator[str]:
+    """Those of these existing paths that git ignores, or that it fails to tell of."""
+    tree, by_top = Tree(given.workspace), dict[str, list[str]]()
+    is_top = functools.cache(lambda directory: bool(tree.stat(f"{directory}/.git")))
+    for path in paths if given.git else ():
+        prefix = next((f"{each}/" for each in ancestors(path) if is_top(each)), "")
+        by_top.setdefault(prefix, []).append(path.removeprefix(prefix))
+    for prefix, names in by_top.items():
+        top = f"{given.workspace}/{prefix}".removesuffix("/")
+        with contextlib.suppress(GitError), _git_for(given, top) as git:
+            names = list(git.ignored(names))
+        yield from (prefix + name for name in names)
 
 
 @contextlib.contextmanager

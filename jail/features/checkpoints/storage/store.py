@@ -28,6 +28,12 @@ Occasion = Literal["jail", "work", "apply", "undo"]
 Files = dict[str, tuple[int, str]]  # By path: the mode, or 0 for an absent one, and the digest.
 
 
+class Birth(NamedTuple):
+    path: str
+    inode: int
+    time_ns: int
+
+
 class Checkpoint(NamedTuple):
     id: str
     occasion: Occasion  # All but "work" come before what they name.
@@ -36,13 +42,18 @@ class Checkpoint(NamedTuple):
     is_whole: bool  # Otherwise it speaks only of the paths that it lists.
     parts: list[str]
     file_count: int
-    left_out: str  # The digest of a list of paths: ignored, hidden, or in `too_large`.
+    # The digest of a list of paths: ignored, hidden, or in `too_large`. If it is not whole, those
+    # of its files that git ignored.
+    left_out: str
     too_large: list[str]  # Files, and directories that lie too deep.
     repositories: dict[str, str]  # The digest of each one's state, by its path from the workspace.
     patterns: list[str]  # Those that the profile hides.
     account: list[Any] | None
     mode: int | None = None  # Of the workspace itself.
     inodes: list[str] | None = None  # The digests of lists, with the number of all that is saved.
+    births: str | None = None  # If it is not whole, the digest of a list of `Birth`s.
+    # Once an undo is done: the id that it went back to, and the digest of the paths that are back.
+    undone: list[str] | None = None
 
     @property
     def time(self) -> float:
@@ -87,10 +98,10 @@ class Store:
         facts = {"version": VERSION, **checkpoint._asdict()}
         atomic.write(f"{self.directory}/{checkpoint.id}.json", json.dumps(facts).encode())
 
-    def describe(self, checkpoint: Checkpoint, about: str) -> None:
+    def amend(self, checkpoint: Checkpoint) -> None:
         """Unless a later one has taken its place."""
         if os.path.exists(f"{self.directory}/{checkpoint.id}.json"):
-            self.save(checkpoint._replace(about=about))
+            self.save(checkpoint)
 
     # Contents
 
@@ -175,11 +186,9 @@ class Store:
         """The objects that none of these checkpoints has."""
         parts = {part for each in kept for part in each.parts}
         needed = {entry[1] for part in parts for entry in self.get_json(part).values()}
-        needed.update(
-            digest
-            for each in kept
-            for digest in (each.left_out, *(each.inodes or ()), *each.repositories.values())
-        )
+        for each in kept:
+            needed.update((each.left_out, each.births, *each.repositories.values()))
+            needed.update(each.inodes or (), (each.undone or ())[1:])
         return set(os.listdir(f"{self.directory}/objects")) - parts - needed
 
 

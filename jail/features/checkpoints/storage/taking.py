@@ -9,11 +9,11 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from jail.features.checkpoints.storage import listing
-from jail.features.checkpoints.storage.store import CACHE, Checkpoint, Files, Occasion, Store
+from jail.features.checkpoints.storage.store import CACHE, Birth, Checkpoint, Files, Occasion, Store
 from jail.features.git.storage import hosts_own, state, vetted
 from jail.features.git.storage.merging import mark
 from jail.features.git.storage.setup import Setup
-from jail.linux import atomic
+from jail.linux import atomic, inodes
 from jail.linux.mounts import NOTHING_THERE
 from jail.linux.tree import Tree
 from jail.plan.file_marks import is_settled
@@ -80,6 +80,7 @@ def of_paths(
                 files[path] = _entry(store, tree, path, found) if found else (0, "")
         files |= {path: (mode, "") for path, mode in (modes or {}).items()}
         top_mode, _ = files.pop("", (None, ""))
+        ignored, births = _for_earlier_ones(store, [path for path in files if files[path][0]])
         states = {top: _git_state(store, given, top) or "" for top in work_trees}
         store.save(
             new := Checkpoint(
@@ -90,7 +91,7 @@ def of_paths(
                 is_whole=False,
                 parts=store.put_files(files),
                 file_count=len(files),
-                left_out=store.put_json([]),
+                left_out=store.put_json(ignored),
                 too_large=[],
                 repositories={
                     os.path.relpath(top, workspace): states[top] for top in states if states[top]
@@ -98,9 +99,29 @@ def of_paths(
                 patterns=[],
                 account=None,
                 mode=top_mode and stat.S_IMODE(top_mode),
+                births=store.put_json(births),
             )
         )
     return new
+
+
+def _for_earlier_ones(store: Store, paths: list[str]) -> tuple[list[str], list[Birth]]:
+    """Which of these files git ignores, and when each was made.
+
+    An undo to an earlier whole checkpoint needs both, and cannot ask once the files are replaced.
+    """
+    whole = next((each for each in store.checkpoints() if each.is_whole), None)
+    if whole is None:
+        return [], []
+    given, tree = hosts_own.setup_for(store.workspace, whole.account), Tree(store.workspace)
+    births = (birth_of(tree, path) for path in paths)
+    return sorted(listing.ignored_among(given, paths)), list(filter(None, births))
+
+
+def birth_of(tree: Tree, path: str) -> Birth | None:
+    """None if it is gone, or the filesystem does not keep the time."""
+    born, found = inodes.birth_time(f"{tree.top}/{path}", follow_symlinks=False), tree.stat(path)
+    return Birth(path, found.st_ino, born) if born and found else None
 
 
 class WholeWorkspace:

@@ -90,6 +90,13 @@ class Git:
             return self.text(*arguments, input=input)
         return None
 
+    def ignored(self, names: Iterable[str]) -> set[str]:
+        """Those that a rule matches, tracked or not. Git refuses one that has a link above it."""
+        process = self._popen(["check-ignore", "--no-index", "--stdin", "-z"], {}, **_PIPES)
+        asked = os.fsencode("".join(f"./{name}\0" for name in names))
+        answer = _finish(process, "check-ignore", asked, _PATIENCE, if_none=1)
+        return {name.removeprefix("./") for name in os.fsdecode(answer).split("\0")[:-1]}
+
     def missing(self, objects: Iterable[str]) -> list[str]:
         names = "".join(f"{name}\n" for name in objects)
         listed = self.text("cat-file", "--batch-check", input=names) if names else ""
@@ -187,7 +194,10 @@ def _start(command: list[str], **more: Any) -> subprocess.Popen[bytes]:
     return subprocess.Popen(command, start_new_session=True, **more)
 
 
-def _finish(process: subprocess.Popen[bytes], name: str, data: bytes, seconds: float) -> bytes:
+def _finish(
+    process: subprocess.Popen[bytes], name: str, data: bytes, seconds: float, if_none: int = 0
+) -> bytes:
+    """`if_none` is the status with which the command says that it found nothing."""
     import subprocess
 
     with process:
@@ -196,7 +206,7 @@ def _finish(process: subprocess.Popen[bytes], name: str, data: bytes, seconds: f
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGTERM)  # On this one git removes its locks.
             raise GitError(f"git {name} did not finish in {seconds:.0f} s") from None
-    if process.returncode:
+    if process.returncode not in (0, if_none):
         lines = os.fsdecode(complaint).strip().splitlines() or ["it failed"]
         raise GitError(printable(f"git {name}: {lines[0][:300]}"))
     return output

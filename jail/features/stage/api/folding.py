@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from jail.features.git.storage import hosts_own
+from jail.features.git.storage.running import GitError
 from jail.features.stage.api.choice import by_path
 from jail.features.stage.storage import old_git
 from jail.features.stage.storage.changes import Change, Comparison
@@ -76,9 +77,10 @@ def _ignored(
         and foreign.isdisjoint((change.path, *ancestors(change.path)))
         and not (change.kind == "directory" and _is_link(trees, change.path))
     }
-    asked = "".join({f"./{name}\0" for names in spellings.values() for name in names})
-    answer = git.attempt("check-ignore", "--no-index", "--stdin", "-z", input=asked) or ""
-    matched = {name.removeprefix("./") for name in answer.split("\0")}
+    try:
+        matched = git.ignored({name for names in spellings.values() for name in names})
+    except GitError:
+        return {}
     return {
         change: next(name for name in names if name in matched)
         for change, names in spellings.items()
