@@ -14,7 +14,8 @@ OWN_FILES = "/run/jail"  # Where a jail with network has its authorities and set
 # How a cover starts if it leaves something out.
 COVER_NOTE = "# This is jail's copy, without the secrets. To grant the file:"
 MASK_AT = "/proc/fs"  # In the launcher's own view of the host, where no grant can lie.
-BORROWED_OBJECTS = "/run/jail-git"  # Below it, a jail has the objects of the host's repositories.
+# Below it, a jail has the objects of the host's repositories, and their ignore files.
+BORROWED_OBJECTS = "/run/jail-git"
 
 
 class StepKind(enum.StrEnum):

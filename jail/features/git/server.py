@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
 from functools import partial
 
 from jail.errors import JailError
@@ -17,10 +18,10 @@ from jail.features.git.messages import (
 )
 from jail.launcher.setup import tree
 from jail.linux import forks, mounts, namespaces, privileges
-from jail.linux.descriptors import close_all, closing, readable
+from jail.linux.descriptors import close_all, closing, readable, write_all
 from jail.protocol.channel import Channel
 from jail.protocol.message import Message
-from jail.protocol.spec import BORROWED_OBJECTS, Allow, Step, StepKind
+from jail.protocol.spec import BORROWED_OBJECTS, Allow
 from jail.server.helper import ServedJail
 from jail.server.succession import Successor, Work
 from jail.text import printable
@@ -99,9 +100,7 @@ def _mount_all(request: MakeMounts, init: int, pidfd: int) -> list[str]:
     allowed = {"write": Allow.WRITE | executes, "read": executes, "borrow": Allow.NOTHING}
     sources = {}
     for each in wanted:
-        if each.kind == "text":
-            sources[each] = tree.gather([Step(StepKind.BLANK, "", each.source)], None, False)[0]
-        elif each.source:
+        if each.source and each.kind != "text":
             with contextlib.suppress(tree.Moved):
                 sources[each] = tree.detached_copy(
                     tree.open_planned(each.source), allowed[each.kind], each.source
@@ -123,6 +122,9 @@ def _mount(wanted: Mount, source: int | None) -> None:
     elif wanted.kind == "unmount":
         with contextlib.suppress(OSError):  # The host has replaced it, which took the mount along.
             mounts.detach(wanted.target)
+    elif wanted.kind == "text":
+        with contextlib.suppress(OSError):  # A command has filled /tmp, which shares the room.
+            _write(os.path.basename(wanted.target), wanted.source)
     elif source is None:
         raise tree.Moved(wanted.target)
     else:
@@ -131,11 +133,25 @@ def _mount(wanted: Mount, source: int | None) -> None:
         tree.mount(wanted.target, source)
 
 
-def _make_mount_point(path: str) -> None:
-    """The jail has that directory read-only, so this goes through a writable copy of its mount."""
+@contextlib.contextmanager
+def _borrowed_objects() -> Iterator[int]:
+    """The jail has that directory read-only, so this is a writable copy of its mount."""
     with closing(mounts.open_path(BORROWED_OBJECTS)) as top, closing(mounts.open_tree(top)) as copy:
         mounts.make_writable(copy)
+        yield copy
+
+
+def _make_mount_point(path: str) -> None:
+    with _borrowed_objects() as top:
         parts = path.removeprefix(f"{BORROWED_OBJECTS}/").split("/")
         for depth in range(len(parts)):
             with contextlib.suppress(FileExistsError):
-                os.mkdir("/".join(parts[: depth + 1]), 0o755, dir_fd=copy)
+                os.mkdir("/".join(parts[: depth + 1]), 0o755, dir_fd=top)
+
+
+def _write(name: str, text: str) -> None:
+    with _borrowed_objects() as top:
+        with closing(os.open("new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, dir_fd=top)) as fd:
+            os.fchmod(fd, 0o644)
+            write_all(fd, os.fsencode(text))
+        os.rename("new", name, src_dir_fd=top, dst_dir_fd=top)

@@ -226,7 +226,7 @@ def test_git_passes_over_files_that_are_hidden_after_the_launch(ws, stage):
             (ws / secret).write_text("KEY=canary\n")
             j.run(["sh", "-c", "date +%N > work; git add -A; git commit -qm work"], check=True)
         assert j.run(["git", "show", "--name-only", "--format="]).stdout == b"work\n"
-        assert j.run(["sh", "-c", "echo >> /etc/gitignore"]).exit_code != 0
+        assert j.run(["sh", "-c", "echo >> $(git config core.excludesfile)"]).exit_code != 0
     if stage:
         jail.Stage(j.stage).apply()
     assert git("log", "--format=%s", "-2") == "work\nwork\n"
@@ -237,6 +237,9 @@ def test_so_it_does_during_a_command(ws):
     make_repository(ws)
     script = "echo key > a.pem; until git check-ignore -q a.pem; do sleep 0.1; done; git add -A"
     assert sh(script, hide=["*.pem"], timeout=30).exit_code == 0
+
+
+IGNORE_FILES = "cat /run/jail-git/*.ignore"
 
 
 @pytest.mark.parametrize("kind", ["image", "user"])
@@ -250,12 +253,68 @@ def test_the_ignore_file_also_grows_for_root_and_for_another_user(ws, request, k
         pytest.skip("--user needs root")
     with jail.Jail("dev", ws, hide=["*.pem"], **options) as j:
         (ws / "a.pem").touch()
-        assert "/a.pem" in j.run(["cat", "/etc/gitignore"], text=True).stdout.split()
+        assert "/a.pem" in j.run(["sh", "-c", IGNORE_FILES], text=True).stdout.split()
 
 
 def test_it_stops_growing_at_its_limit_and_the_files_stay_hidden(ws):
     with jail.Jail("dev", hide=["*.pem"]) as j:
         for number in range(400):
             (ws / f"{number:0200}.pem").write_text("canary")
-        assert 60_000 < len(j.run(["cat", "/etc/gitignore"]).stdout) < 66_000
+        assert 60_000 < len(j.run(["sh", "-c", IGNORE_FILES]).stdout) < 67_000
         assert j.run(["grep", "-rs", "canary", "."]).stdout == b""
+
+
+ADDED = "git add -A && git diff --cached --name-only"
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+@pytest.mark.parametrize("making", ["init -q", "worktree add -q -b other"])
+def test_a_file_is_skipped_only_in_the_repository_that_hides_it(ws, making, is_late):
+    inner = ws / 'a [b]*\\"é'
+    git(*making.split(), inner)
+    (ws / ".git/info/exclude").write_text("/a */\n")
+
+    def make_files():
+        for path in (ws / "outer", ws / "inner", inner / "outer", inner / "inner"):
+            path.write_text("x")
+
+    if not is_late:
+        make_files()
+    with jail.Jail("dev", hide=["./out*", "a */inn*"]) as j:
+        if is_late:
+            make_files()
+        added = [j.run(["sh", "-c", ADDED], cwd=top, text=True).stdout for top in (ws, inner)]
+    assert added == ["inner\n", "outer\n"]
+
+
+@pytest.mark.parametrize("setting", ["", 'mode = "stage"', 'mount_at = "/src"'])
+def test_so_it_is_in_a_repository_that_the_command_makes(ws, tmp_path, setting):
+    (profile := tmp_path / "p.toml").write_text(f'extends = "dev"\n[workspace]\n{setting}')
+    (ws / "app").mkdir()
+    for name in (".env", "key", "work"):
+        (ws / "app" / name).write_text("x")
+    done = sh(f"cd app; git init -q; {ADDED}", profile, hide=["app/key"], check=True)
+    assert done.stdout == "work\n"
+
+
+def test_a_clone_skips_none_of_the_workspaces_hidden_files(ws):
+    (ws / "key").write_text("x")
+    script = f"git init -q /tmp/other; cd /tmp/other; touch key; {ADDED}"
+    assert sh(script, hide=["key"], check=True).stdout == "key\n"
+
+
+@pytest.mark.parametrize("granted", ["/etc", "/etc/hostname"])
+def test_the_users_settings_hold_though_etc_is_granted(ws, home, granted):
+    (home / "ignore").write_text("*.mine\n")
+    git("config", "--global", "core.excludesFile", home / "ignore")
+    for name in (".env", "a.mine", "work"):
+        (ws / name).write_text("x")
+    assert sh("git add -A; git commit -qm work", read=[granted], check=True).warnings == []
+    assert changed() == ["work"] and git("log", "-1", "--format=%an") == "Ada\n"
+
+
+def test_a_full_tmp_does_not_end_a_jail_that_hides_a_file(ws):
+    with jail.Jail("dev", hide=["*.pem"], tmp_size="1M") as j:
+        j.run(["sh", "-c", "head -c 2M /dev/zero > /tmp/full"])
+        (ws / "a.pem").write_text("canary")
+        assert j.run(["sh", "-c", "cat a.pem; echo alive"]).stdout == b"alive\n"

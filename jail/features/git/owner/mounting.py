@@ -1,7 +1,6 @@
 """Keeping one jail's mounts as a look at its trees wants them."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 
 from jail.errors import SetupError
@@ -16,7 +15,8 @@ from jail.features.git.messages import (
     PauseCommands,
     ResumeCommands,
 )
-from jail.features.git.plan import ignore_file
+from jail.features.git.plan.ignore_file import Ignored
+from jail.features.git.storage import layout
 from jail.features.git.storage.survey import MayBeOpen
 from jail.owner.launcher import Launcher
 from jail.plan.plan import Plan
@@ -25,7 +25,7 @@ from jail.protocol.channel import Channel
 from jail.protocol.message import Message
 
 _PATIENCE = 60.0
-_MOST_IGNORED = 1 << 16  # Characters. Each addition is one more mount, with a copy of them all.
+_MOST_IGNORED = 1 << 16  # Characters. Each addition writes all the ignore files again.
 
 
 def _is_same(old: Mount | None, new: Mount) -> bool:
@@ -39,7 +39,7 @@ class Mounts:
     def __init__(self, plan: Plan, store: str, marker: str, launcher: Launcher) -> None:
         self._plan, self._store, self._marker, self._launcher = plan, store, marker, launcher
         self._made: dict[Mount, object] = {}
-        self._ignored = ""
+        self._ignored, self._room_to_ignore = plan.facts.get(Ignored), _MOST_IGNORED
         self.has_missed = self._is_introduced = False
 
     def keep(self, wanted: dict[Mount, object]) -> None:
@@ -68,17 +68,18 @@ class Mounts:
         self.has_missed = any(each.kind != "borrow" for each in missed)
 
     def ignore(self, hidden: list[str]) -> None:
-        """Add the host's paths that have been hidden since the launch to the jail's ignore file."""
-        plan, added = self._plan, self._ignored
-        file = next((step for step in plan.spec.steps if step.target == ignore_file.PATH), None)
-        if file is None or not file.is_generated_file:
+        """Add the host's paths that have been hidden since the launch to the ignore files."""
+        if (before := self._ignored) is None:
             return
-        for line in ignore_file.lines(hidden, plan.workspace, os.path.lexists):
-            if len(added) + len(line) <= _MOST_IGNORED and line not in added:
-                added += line
-        if added != self._ignored:
-            self._ignored = added
-            self._ask([Mount(file.target, "text", file.source + added)])
+        added = []
+        for path in (path for path in hidden if within(path, before.workspace)):
+            if (size := len(path) - len(before.workspace)) <= self._room_to_ignore:
+                self._room_to_ignore -= size
+                added.append(path)
+        if added:
+            self._ignored = before._replace(hidden=(*before.hidden, *added))
+            files = self._ignored.files(layout.git_dir_of)
+            self._ask([Mount(path, "text", text) for path, text in files.items()])
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[MayBeOpen]:

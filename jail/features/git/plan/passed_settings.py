@@ -8,6 +8,7 @@ import re
 
 from jail.features.git.plan import asking, config_files, ignore_file, linked, signing
 from jail.features.git.plan.config_files import Reader, Setting
+from jail.features.git.plan.ignore_file import Ignored
 from jail.features.git.plan.planning import Everywhere
 from jail.features.git.plan.signing import Reach
 from jail.features.git.storage import layout, settings
@@ -16,8 +17,9 @@ from jail.features.network.plan.logins import GitRemotes
 from jail.plan import environment
 from jail.plan.draft import Draft
 from jail.plan.planner import Planner
-from jail.plan.rules import within
+from jail.plan.rules import decide, enclosing, within
 from jail.policy import executed
+from jail.protocol.spec import OWN_FILES
 
 _IDENTITY = {
     "GIT_AUTHOR_NAME": "author.name",
@@ -27,7 +29,7 @@ _IDENTITY = {
 }
 # Each setting's default in the user's configuration directory, and its copy in the jail.
 _FILES = {
-    "core.excludesfile": ("git/ignore", ignore_file.PATH),
+    "core.excludesfile": ("git/ignore", "/etc/gitignore"),
     "core.attributesfile": ("git/attributes", "/etc/gitattributes.global"),
     "commit.template": (None, "/etc/gitmessage"),
 }
@@ -103,9 +105,18 @@ class CommitPlanner(Planner):
         passed += (*self._identity(), *self._files(), *settings.required_filters(passed))
         passed += signing.decide(draft, self._reader, reach, self._effective, self._local)
         passed += (*self._hook_settings(), *self._logins(), *settings.IN_A_JAIL)
-        draft.files["/etc/gitconfig"] = settings.text(passed)
-        if config_files.system_file(self._reader.program) != "/etc/gitconfig":
-            draft.variables["GIT_CONFIG_SYSTEM"] = "/etc/gitconfig"
+        passed.append(("include.path", ignore_file.CHOOSER))
+        file = self._add_file("/etc/gitconfig", settings.text(passed))
+        if config_files.system_file(self._reader.program) != file:
+            draft.variables["GIT_CONFIG_SYSTEM"] = file
+
+    def _add_file(self, path: str, content: str) -> str:
+        """Returns its path, which is another if the user has granted the host's /etc."""
+        rules = self.draft.settled
+        if any(rule and rule.from_host for rule in (decide(rules, path), enclosing(rules, path))):
+            path = f"{OWN_FILES}/{os.path.basename(path)}"
+        self.draft.files[path] = content
+        return path
 
     def _identity(self) -> Settings:
         host = self.draft.host
@@ -124,7 +135,7 @@ class CommitPlanner(Planner):
         ]
 
     def _files(self) -> Settings:
-        """Those that settings name. The ignore file also gets hidden paths and mount points."""
+        """Those that settings name. The ignore file also gets jail's mount points."""
         draft, host, passed = self.draft, self.draft.host, []
         for key, (default, copy) in _FILES.items():
             setting = self._effective.get(key) or Setting(
@@ -138,10 +149,11 @@ class CommitPlanner(Planner):
                 else ""
             )
             if key == "core.excludesfile":
-                content += self._ignored_by_jail()
+                if draft.profile.workspace_mode == "write":
+                    content += f"\n{executed.KEEP}/\n/{executed.WORK_TREES}/\n"
+                draft.facts.add(self._ignored(content))
             if content:
-                draft.files[copy] = content
-                passed.append((key, copy))
+                passed.append((key, self._add_file(copy, content)))
         return passed
 
     def _may_copy(self, setting: Setting) -> bool:
@@ -153,14 +165,13 @@ class CommitPlanner(Planner):
         is_users = not setting.file or draft.is_trusted(draft.host.resolve(setting.file))
         return is_users and draft.is_trusted(file)
 
-    def _ignored_by_jail(self) -> str:
-        """Never empty where the jail writes, since the owner may have to add to the file."""
-        draft, mode = self.draft, self.draft.profile.workspace_mode
-        hidden = (r.origin or "" for r in (*draft.settled.values(), *draft.absent) if not r.visible)
-        text = "".join(ignore_file.lines(hidden, draft.workspace, draft.host.exists))
-        if mode == "write":
-            return f"{text}\n{executed.KEEP}/\n/{executed.WORK_TREES}/\n"
-        return f"{text}\n" if mode == "stage" else text
+    def _ignored(self, everywhere: str) -> Ignored:
+        draft, rules = self.draft, self.draft.settled.values()
+        hidden = (r.origin for r in (*rules, *draft.absent) if r.origin and not r.visible)
+        mounts = [(r.origin, r.path) for r in rules if r.origin and r.path == r.mount_at]
+        mounts.append((draft.workspace, draft.cwd))
+        inside = (path for path in hidden if within(path, draft.workspace))
+        return Ignored(everywhere, tuple(inside), draft.workspace, tuple(mounts))
 
     def _hook_settings(self) -> Settings:
         if not self._hooks or not self._effective["core.hookspath"].value.startswith(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from jail.features.git.plan import asking, config_files, linked
 from jail.features.git.plan.config_files import Reader
+from jail.features.git.plan.ignore_file import Ignored
 from jail.features.git.plan.protection import Protection, Repository
 from jail.features.git.storage import layout, setup
 from jail.features.git.storage.setup import Setup
@@ -114,13 +115,15 @@ class GitPlanner(Planner):
         return repositories + [Repository(p, p, None) for p in bare if p not in commons]
 
     def adjust_spec(self, spec: Spec) -> Spec:
-        if not self._trees:
+        files = self._ignore_files()
+        if not self._trees and not files:
             return spec
         made = {step.target for step in spec.steps}
         directories = [
             Step(StepKind.DIRECTORY, p) for p in ("/run", BORROWED_OBJECTS) if p not in made
         ]
-        steps = (*spec.steps, *directories, Step(StepKind.EMPTY_DIRECTORY, BORROWED_OBJECTS))
+        directories.append(Step(StepKind.EMPTY_DIRECTORY, BORROWED_OBJECTS))
+        steps = (*spec.steps, *directories, *(Step(StepKind.FILE, *each) for each in files.items()))
         # Landlock passes over a directory that a mount covers, so its rule goes to the parent.
         covered = {self._outside, *(tree for tree in self._trees if tree.endswith("/.git"))}
         parents = (
@@ -128,6 +131,14 @@ class GitPlanner(Planner):
         )
         landlock = (*spec.landlock, *parents, PathRule(BORROWED_OBJECTS, Right.READ))
         return spec._replace(steps=steps, landlock=landlock)
+
+    def _ignore_files(self) -> dict[str, str]:
+        def git_dir_of(top: str) -> str | None:
+            found = linked.git_dir_of(self.draft, top)
+            return found.path if found else None
+
+        ignored = self.draft.facts.get(Ignored)
+        return ignored.files(git_dir_of) if ignored else {}
 
     def conclude(self, plan: Plan) -> None:
         outer = _enclosing_repository(self.draft) if plan.profile.has_host_workspace else None
@@ -150,6 +161,8 @@ class GitPlanner(Planner):
                 key = (whole.workspace, live, whole.account, *self._what_is_seen(plan))
                 store = f"{whole.state_dir}/repositories/stores/{setup.name_for(*key)}"
                 setups.append(whole._replace(trees=live, store=store))
+        if ignored := self.draft.facts.get(Ignored):
+            plan.facts.add(ignored)
         plan.facts.add(PlannedGit(tuple(setups), tuple(self._work_trees), scripts, outer))
 
     def _what_is_seen(self, plan: Plan) -> tuple[object, ...]:
