@@ -14,8 +14,9 @@ def test_it_brings_git_and_ignores_the_umask(tmp_path, as_is):
         opened.write_file("repo/run", "", mode=0o777)
         before = os.umask(0o077)
         try:
-            opened.download("repo", tmp_path / "out", as_is=as_is)
+            done = opened.download("repo", tmp_path / "out", as_is=as_is)
         finally:
             os.umask(before)
     assert (tmp_path / "out/.git/HEAD").exists() == as_is
+    assert ("as_is=True copies it" in str(done.skipped)) != as_is
     assert (tmp_path / "out/run").stat().st_mode & 0o777 == (0o755 if as_is else 0o700)

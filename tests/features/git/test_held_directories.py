@@ -112,6 +112,7 @@ def test_a_grant_by_name_lifts_it(ws):
     assert reaching_the_host(".vscode/a", write=[".vscode"]) == [".vscode/a"]
     with jail.Jail("dev") as j:
         assert "held for your review" in j.why("write", ".vscode/a").rule
+        assert j.why("write", ".git/HEAD").rule.endswith("a private copy of the repository")
 
 
 def test_private_settings_last_as_a_home_does():

@@ -301,6 +301,15 @@ def test_the_warnings_way_to_accept_it_lasts(ws, making, name):
     assert os.path.lexists(ws / name) and not list(ws.rglob("*.held-by-jail*"))
 
 
+def test_accepting_it_while_a_jail_is_open_shows_and_loses_nothing(ws):
+    on_host("mkdir .zed.held-by-jail; cd .zed.held-by-jail; echo canary | tee key > plain")
+    with jail.Jail("dev", hide=[".zed/key"]) as j:
+        j.run(["true"])
+        on_host("cp -aT .zed.held-by-jail .zed; rm -r .zed.held-by-jail")
+        assert j.run(SEARCH).stdout == b"./.zed/plain\n"
+    assert (ws / ".zed/key").read_text() == "canary\n"
+
+
 def test_the_manuals_way_also_works_for_a_dot_git(ws):
     sh("mkdir sub; echo gitdir: ../.git > sub/.git", check=True)
     on_host("cd sub; cp -aT .git.held-by-jail .git; rm .git.held-by-jail")

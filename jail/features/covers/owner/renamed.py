@@ -28,9 +28,10 @@ def to_hide(plan: Plan, *, is_launch: bool) -> Found:
     whole = {
         directory
         for directory in found.unlistable
-        if not any(rule.origin == directory and not rule.visible for rule in plan.rules.values())
-        and (is_launch or SUFFIX in directory or not _is_opened_up(plan, directory))
+        if is_launch or SUFFIX in directory or not _is_opened_up(plan, directory)
     }
+    if whole:
+        whole -= {rule.origin for rule in plan.rules.values() if not rule.visible}
     if grants := whole & plan.facts[RenamablePaths].grants:
         raise SetupError(f"cannot list {printable(min(grants))} to hide files in it; use chmod")
     return Found(found.renamed, whole)

@@ -27,9 +27,8 @@ def deciding_rule(plan: Plan, action: str, target: str) -> Verdict:
         if verdict.allowed and (renamed := _hidden_under_new_name(plan, verdict.target)):
             hint = f"grant it with --{action} {shlex.quote(renamed)}"
             return Verdict(False, verdict.target, WHY_HIDDEN, hint, Reason.HIDDEN)
-        if action == "write" and verdict.allowed and _is_held(plan, verdict.target):
-            rule = f"{verdict.rule}; changes there are held for your review"
-            return verdict._replace(rule=rule)
+        if action == "write" and verdict.allowed and (fate := _fate_of(plan, verdict.target)):
+            return verdict._replace(rule=f"{verdict.rule}; {fate}")
         return verdict
     raise ProfileError(f"action: {action!r} is not read, write, exec, connect or request")
 
@@ -44,12 +43,15 @@ def _hidden_under_new_name(plan: Plan, path: str) -> str | None:
     return min((each for each in hidden if within(rule.host_path(path), each)), default=None)
 
 
-def _is_held(plan: Plan, path: str) -> bool:
+def _fate_of(plan: Plan, path: str) -> str | None:
+    """What becomes of a write that does not go straight to the host's file."""
     from jail.features.git.plan.planning import PlannedGit
 
     rule, git = decide(plan.rules, path), plan.facts.get(PlannedGit)
     if git is None or rule is None or not rule.from_host:
-        return False
+        return None
     path = rule.host_path(path)
     is_in_held = any(within(path, each) for given in git.setups for each in given.held)
-    return "/.git/" in path or (is_in_held and f"/{WORK_TREES}/" not in path)
+    if is_in_held and f"/{WORK_TREES}/" not in path:
+        return "changes there are held for your review"
+    return "the jail writes to a private copy of the repository" if "/.git/" in path else None
