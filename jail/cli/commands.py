@@ -1,6 +1,7 @@
 """The subcommands, as click finds them."""
 
 import importlib
+import re
 import signal
 
 import click
@@ -67,7 +68,8 @@ def dispatch(words: list[str]) -> int:
         return int(commands.main(words or ["--help"], "jail", standalone_mode=False) or 0)
     except click.UsageError as error:
         path = error.ctx.command_path if error.ctx else "jail"
-        console.say(f"{error.format_message()} See `{path} --help`.")
+        message = re.sub(r"(?<=[:,])\n\t", " ", error.format_message())  # A list of choices.
+        console.say(f"{message} See `{path} --help`.")
         return console.FAILED
     except click.Abort:
         return 128 + signal.SIGINT

@@ -47,6 +47,12 @@ def warned(risk: str, *options: str) -> Remedy:
     return Remedy(f"warning: {risk}. If you accept that, grant it with {shlex.join(options)}")
 
 
+def _beyond_the_user(found: Resolved, access: Access) -> Remedy | None:
+    if found.mode and not os.access(found.path, os.R_OK if access == Access.READ else os.W_OK):
+        return Remedy(f"{NEVER}: you may not {access} it outside the jail either")
+    return None
+
+
 class Remedies:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -114,14 +120,16 @@ class Remedies:
                 f"on the host, make {shlex.quote(rule.origin)} a directory that you may list"
             )
         if rule and rule.rank > Rank.WRITE and not within(inside, "/proc"):
-            return self._restricted(rule)
+            is_shown = rule.visible and action != "remove"
+            return (is_shown and _beyond_the_user(found, access)) or self._restricted(rule)
         location = self.secret_location(path, found.path)
         if location or (rule and not rule.visible):
             risk = _SECRET if access == Access.READ else f"{_SECRET}, and {_EXECUTED}"
             hidden = location or (rule and rule.origin) or path
             if access == Access.WRITE and not found.mode and os.path.isdir(hidden):
                 path = hidden  # Only what exists can be granted.
-            return warned(risk, f"--{access}", path)
+            beyond = path == hidden and _beyond_the_user(draft.host.resolve(path), access)
+            return beyond or warned(risk, f"--{access}", path)
         if access == Access.READ and not found.mode:
             return Remedy(f"{NEVER}: the host does not have it either")
         if not found.mode:
@@ -160,8 +168,8 @@ class Remedies:
             return Remedy(NEVER)
         if access == Access.WRITE and found.path == self._plan.workspace and rule:
             return Remedy("keep its changes for review with --stage, or use -p dev", ("--stage",))
-        if found.mode and not os.access(found.path, os.R_OK if access == Access.READ else os.W_OK):
-            return Remedy(f"{NEVER}: you may not {access} it outside the jail either")
+        if beyond := _beyond_the_user(found, access):
+            return beyond
         options = (f"--{access}", path)
         if stat.S_ISSOCK(found.mode):
             return warned("it leads to a program on the host", "--write", path)

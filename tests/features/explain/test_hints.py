@@ -284,3 +284,13 @@ def test_tracing_interrupts_no_call_and_tells_commands_apart(secret):
             assert str(secret) in [d.target for d in opened.run(["cat", secret]).denials]
         ticking = opened.run([PYTHON, "-Ic", code])
         assert ticking.exit_code == 0 and str(secret) not in [d.target for d in ticking.denials]
+
+
+@pytest.mark.skipif(os.getuid() == 0, reason="root may read and write everything")
+@pytest.mark.parametrize("asked", ["read /etc/shadow", "--read /etc write /etc/passwd"])
+def test_no_grant_is_offered_for_a_secret_or_read_only_file_beyond_the_user(cli, asked):
+    assert "outside the jail either" in cli("why", "-p", "dev", *asked.split()).stdout
+
+
+def test_a_missing_action_lists_the_choices_in_one_line(cli):
+    assert "read, write, exec" in cli("why").stderr
