@@ -35,6 +35,7 @@ class StepKind(enum.StrEnum):
     HOME = "home"  # `Supplied.home_directory`, in which the owner has made what the steps name.
     SCRATCH = "scratch"  # The `upper` of `Supplied.layer_directory`, over any `layers`.
     EMPTY_DIRECTORY = "cover"  # Read-only.
+    OWN_DIRECTORY = "own"  # Read-only too. What jail puts there takes no room from /tmp.
     BLANK = "blank"  # A file of the jail's own that holds `source`.
     BLOCK = "block"  # A file that cannot be opened.
     # `layers` merged under `Supplied.upper_directory`, which takes every change. Its target is a

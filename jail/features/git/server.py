@@ -123,8 +123,7 @@ def _mount(wanted: Mount, source: int | None) -> None:
         with contextlib.suppress(OSError):  # The host has replaced it, which took the mount along.
             mounts.detach(wanted.target)
     elif wanted.kind == "text":
-        with contextlib.suppress(OSError):  # A command has filled /tmp, which shares the room.
-            _write(os.path.basename(wanted.target), wanted.source)
+        _write(os.path.basename(wanted.target), wanted.source)
     elif source is None:
         raise tree.Moved(wanted.target)
     else:

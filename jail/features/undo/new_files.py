@@ -49,11 +49,9 @@ class NewFiles:
                 listed = listing.of(self._setup, top)
                 files += filter(self._is_new_file, listed.files)
                 self._staying.update(listed.ignored)
-        for path in filter(self._existed_unsaved, files):
-            if not self._is_further_link(path):
-                self._leave(path, _WAS_NOT_SAVED)
-        for birth in sorted(filter(self._is_unsaved, self._past.births)):
-            if self._is_new(birth.path) and birth.inode not in self._left_out_inodes:
+        births = filter(None, (taking.birth_of(self._host, path) for path in files))
+        for birth in sorted(filter(self._is_unsaved, (*births, *self._past.births))):
+            if self._is_new(birth.path) and not self._is_still_left_out(birth):
                 self._leave(birth.path, _WAS_NOT_SAVED)
         new_files = (path for path in files if not is_in(path, self.notes))
         return [*new_files, *filter(self._is_new_and_empty, directories)]
@@ -120,14 +118,15 @@ class NewFiles:
         """Whether the inode is older than the checkpoint, which has it under no name."""
         return birth.time_ns < self._taken_ns and birth.inode not in self._saved_inodes
 
-    def _is_further_link(self, path: str) -> bool:
-        """Whether the file is also still where the checkpoint left it out."""
-        found = self._host.stat(path)
-        return found is not None and found.st_nlink > 1 and found.st_ino in self._left_out_inodes
+    def _is_still_left_out(self, birth: Birth) -> bool:
+        """Whether it is a hard link to a file that is still where the checkpoint left it out."""
+        path = self._left_out_inodes.get(birth.inode)
+        return path is not None and taking.birth_of(self._host, path) == birth._replace(path=path)
 
     @functools.cached_property
-    def _left_out_inodes(self) -> set[int]:
-        return {found.st_ino for top in self._left_out for _, found in self._host.walk(top)}
+    def _left_out_inodes(self) -> dict[int, str]:
+        walked = (each for top in self._left_out for each in self._host.walk(top))
+        return {found.st_ino: path for path, found in walked}
 
     def _is_new(self, path: str) -> bool:
         is_known = path in self._then or self._stays(path) or ".git" in path.split("/")

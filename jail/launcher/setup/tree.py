@@ -134,6 +134,8 @@ def gather(steps: Sequence[Step], tmp_size: int | None, has_root: bool) -> dict[
             # `attach` makes an empty directory read-only, after the mount points inside it.
             flags = Allow.WRITE if step.kind == StepKind.EMPTY_DIRECTORY else step.flags
             trees[number] = detached_copy(mounts.open_path(str(number), tmpfs), flags, step.target)
+        elif step.kind == StepKind.OWN_DIRECTORY:
+            trees[number] = mounts.fsmount("tmpfs", mode="755")
     os.close(tmpfs)
     return trees
 
@@ -184,8 +186,8 @@ def attach(steps: Sequence[Step], trees: dict[int, int], supplied: Supplied) -> 
             with contextlib.suppress(FileExistsError):  # Bubblewrap made it, as with /dev/shm.
                 make(step, supplied)
     for number, tree in trees.items():
-        if steps[number].kind == StepKind.EMPTY_DIRECTORY:
-            mounts.mount_setattr(tree, RDONLY, recursive=False)
+        if steps[number].kind in (StepKind.EMPTY_DIRECTORY, StepKind.OWN_DIRECTORY):
+            mounts.mount_setattr(tree, RDONLY | NOEXEC, recursive=False)
         os.close(tree)
 
 

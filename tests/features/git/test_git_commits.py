@@ -260,7 +260,7 @@ def test_it_stops_growing_at_its_limit_and_the_files_stay_hidden(ws):
     with jail.Jail("dev", hide=["*.pem"]) as j:
         for number in range(400):
             (ws / f"{number:0200}.pem").write_text("canary")
-        assert 60_000 < len(j.run(["sh", "-c", IGNORE_FILES]).stdout) < 67_000
+        assert 40_000 < len(j.run(["sh", "-c", IGNORE_FILES]).stdout) < 67_000
         assert j.run(["grep", "-rs", "canary", "."]).stdout == b""
 
 
@@ -297,10 +297,38 @@ def test_so_it_is_in_a_repository_that_the_command_makes(ws, tmp_path, setting):
     assert done.stdout == "work\n"
 
 
-def test_a_clone_skips_none_of_the_workspaces_hidden_files(ws):
+def test_a_new_repository_skips_none_of_the_workspaces_hidden_files(ws):
     (ws / "key").write_text("x")
-    script = f"git init -q /tmp/other; cd /tmp/other; touch key; {ADDED}"
-    assert sh(script, hide=["key"], check=True).stdout == "key\n"
+    assert sh(f"git init -q a; cd a; touch key; {ADDED}", hide=["./key"]).stdout == "key\n"
+
+
+def test_another_granted_repository_has_hidden_files_of_its_own(ws, tmp_path):
+    git("init", "-q", other := tmp_path / "other")
+    for path in (ws / "a", other / "a", other / "b"):
+        path.write_text("x")
+    assert sh(f"cd {other}; {ADDED}", write=[other], hide=[ws / "a", other / "b"]).stdout == "a\n"
+
+
+def test_git_skips_them_if_the_repository_is_above_the_workspace(ws):
+    (ws / "app").mkdir()
+    for name in (".env", "work"):
+        (ws / "app" / name).write_text("x")
+    assert sh(ADDED, workspace=ws / "app", write=[ws]).stdout == "app/work\n"
+
+
+@pytest.mark.parametrize("git_dir", ["/tmp/shadow", "/tmp/shadow/.git"])
+def test_so_it_does_with_a_git_directory_elsewhere(ws, git_dir):
+    (ws / "key").write_text("x")
+    script = f"git init -q --bare {git_dir}; export GIT_DIR={git_dir} GIT_WORK_TREE=$PWD; {ADDED}"
+    assert sh(script, hide=["key"]).stdout == "README.md\n"
+
+
+def test_the_outermost_directories_are_ready_for_git_init_however_small_tmp_is(ws):
+    for directory in ("backend", *(f"a/{number}" for number in range(40))):
+        (ws / directory).mkdir(parents=True)
+        (ws / directory / ".env").write_text("KEY=canary\n")
+    done = sh(f"cd backend; git init -q; touch work; {ADDED}", tmp_size="256K", check=True)
+    assert done.stdout == "work\n"
 
 
 @pytest.mark.parametrize("granted", ["/etc", "/etc/hostname"])
@@ -313,8 +341,8 @@ def test_the_users_settings_hold_though_etc_is_granted(ws, home, granted):
     assert changed() == ["work"] and git("log", "-1", "--format=%an") == "Ada\n"
 
 
-def test_a_full_tmp_does_not_end_a_jail_that_hides_a_file(ws):
+def test_git_learns_of_a_hidden_file_though_tmp_is_full(ws):
     with jail.Jail("dev", hide=["*.pem"], tmp_size="1M") as j:
         j.run(["sh", "-c", "head -c 2M /dev/zero > /tmp/full"])
         (ws / "a.pem").write_text("canary")
-        assert j.run(["sh", "-c", "cat a.pem; echo alive"]).stdout == b"alive\n"
+        assert j.run(["git", "check-ignore", "a.pem"]).stdout == b"a.pem\n"

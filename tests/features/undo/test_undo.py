@@ -649,3 +649,18 @@ def test_pruning_keeps_what_a_later_undo_needs(ws, cli):
     store.remove_older(list(store.checkpoints())[-2].time)
     assert back_to_the_first(cli).returncode == 0
     assert (ws / "old").exists() and not (ws / "new").exists()
+
+
+def test_a_moved_unsaved_file_stays_though_another_has_its_inode_now(ws, cli):
+    on_host("sleep 0.05")
+    sh("mv build/out moved", checkpoint=True, check=True)
+    applied("sed -i s/1/x/ moved")
+    on_host("cd build; touch $(seq 300)")  # On ext4, one of these takes the number.
+    assert back_to_the_first(cli).returncode == 0 and (ws / "moved").read_text() == "1\n2\n3\n"
+
+
+def test_a_new_tracked_file_stays_gone_though_a_rule_matches_it(ws, cli):
+    make_repository(ws)
+    sh("touch src/build; git add -f src/build; git commit -qm x", checkpoint=True, check=True)
+    applied("rm src/build")
+    assert back_to_the_first(cli).returncode == 0 and not (ws / "src/build").exists()

@@ -44,7 +44,8 @@ def ignored_among(given: Setup, paths: Iterable[str]) -> Iterator[str]:
     for prefix, names in by_top.items():
         top = f"{given.workspace}/{prefix}".removesuffix("/")
         with contextlib.suppress(GitError), _git_for(given, top) as git:
-            names = list(git.ignored(names))
+            matched = git.ignored(names)
+            names = list(matched and matched.difference(git.text("ls-files", "-z").split("\0")))
         yield from (prefix + name for name in names)
 
 

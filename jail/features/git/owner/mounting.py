@@ -72,13 +72,13 @@ class Mounts:
         if (before := self._ignored) is None:
             return
         added = []
-        for path in (path for path in hidden if within(path, before.workspace)):
-            if (size := len(path) - len(before.workspace)) <= self._room_to_ignore:
-                self._room_to_ignore -= size
+        for path in filter(before.has, hidden):
+            if len(path) <= self._room_to_ignore:
+                self._room_to_ignore -= len(path)
                 added.append(path)
         if added:
             self._ignored = before._replace(hidden=(*before.hidden, *added))
-            files = self._ignored.files(layout.git_dir_of)
+            files = self._ignored.files(self._plan.rules, layout.git_dir_of)
             self._ask([Mount(path, "text", text) for path, text in files.items()])
 
     @contextlib.contextmanager

@@ -4,50 +4,75 @@ Git reads a global ignore file's paths from the top of whichever repository it i
 repository with a hidden file gets a file of its own, which an `includeIf` chooses.
 """
 
+import functools
 import re
 from collections.abc import Callable
 from typing import NamedTuple
 
 from jail.features.git.storage import settings
 from jail.features.git.storage.setup import name_for
-from jail.plan.rules import ancestors, within
+from jail.plan.rules import Rules, ancestors, names_in_jail, within
 from jail.protocol.spec import BORROWED_OBJECTS
 
 CHOOSER = f"{BORROWED_OBJECTS}/config"  # The jail's settings include it.
 _MOST_POSSIBLE_TOPS = 32  # Directories in which a command may yet run `git init`.
 
+GitDirOf = Callable[[str], str | None]
+
 
 class Ignored(NamedTuple):
     everywhere: str  # The lines for every repository.
-    hidden: tuple[str, ...]  # The host's paths.
-    workspace: str
-    mounts: tuple[tuple[str, str], ...]  # A directory of the host's, and its name in the jail.
+    hidden: tuple[str, ...]  # The host's paths, each in one of `trees`.
+    trees: tuple[str, ...]  # The workspace, and then the other directories that the jail writes.
+    workspace_in_jail: str
 
-    def files(self, git_dir_of: Callable[[str], str | None]) -> dict[str, str]:
+    def files(self, rules: Rules, git_dir_of: GitDirOf) -> dict[str, str]:
         """By their paths in the jail. Each comes before any that names it."""
-        git_dirs: dict[str, str | None] = {}
-        below: dict[str, list[str]] = {}
-        for path in sorted(set(self.hidden)):
-            for top in (each for each in ancestors(path) if within(each, self.workspace)):
-                below.setdefault(top, []).append(path)
-                if top not in git_dirs:
-                    git_dirs[top] = git_dir_of(top)
-                if git_dirs[top]:
-                    break
-        possible = sorted((top for top in below if not git_dirs[top]), key=len)
-        files, choices = {}, settings.Settings()
-        for top in (*possible[:_MOST_POSSIBLE_TOPS], *filter(git_dirs.get, below)):
+        if not self.hidden:
+            return {}
+        git_dir_of, workspace = functools.cache(git_dir_of), self.trees[0]
+        files, below = dict[str, str](), self._by_top(git_dir_of)
+
+        def add_files(top: str) -> str:
             stem = f"{BORROWED_OBJECTS}/{name_for(top)}"
-            lines = (f"\n{_literal(path.removeprefix(top))}\n" for path in below[top])
+            lines = (f"\n{_literal(path.removeprefix(top))}\n" for path in below.get(top, ()))
             files[f"{stem}.ignore"] = self.everywhere + "".join(lines)
             files[f"{stem}.config"] = settings.text([("core.excludesfile", f"{stem}.ignore")])
-            names = self._in_jail(git_dirs[top] or f"{top}/.git")
-            choices += ((f"includeif.gitdir:{_literal(n)}.path", f"{stem}.config") for n in names)
-        return files | {CHOOSER: settings.text(choices)} if files else {}
+            return f"{stem}.config"
 
-    def _in_jail(self, path: str) -> list[str]:
-        moved = (new + path.removeprefix(old) for old, new in self.mounts if within(path, old))
-        return sorted({path, *moved})
+        def choose(config: str, directory: str, pattern: str = "") -> settings.Settings:
+            names = {directory, *names_in_jail(rules, directory)}
+            if within(directory, workspace):
+                names.add(self.workspace_in_jail + directory.removeprefix(workspace))
+            return [
+                (f"includeif.gitdir:{_literal(n)}{pattern}.path", config) for n in sorted(names)
+            ]
+
+        # The last choice wins. Agents keep checkpoints of the workspace in a git directory
+        # elsewhere, and no setting can depend on the work tree, so the workspace's is the default.
+        choices, without_hidden = [("include.path", add_files(workspace))], add_files("")
+        for tree in (workspace, *filter(git_dir_of, self.trees[1:])):
+            for pattern in ("/**/.git", "/**/.git/"):
+                choices += choose(without_hidden, tree, pattern)
+        for top in below:
+            choices += choose(add_files(top), git_dir_of(top) or f"{top}/.git")
+        return files | {CHOOSER: settings.text(choices)}
+
+    def _by_top(self, git_dir_of: GitDirOf) -> dict[str, list[str]]:
+        """The hidden paths of each work tree, and of each directory that could become one."""
+        below: dict[str, list[str]] = {}
+        for path in sorted(set(self.hidden)):
+            for top in ancestors(path):
+                below.setdefault(top, []).append(path)
+                if git_dir_of(top):
+                    break
+        possible = [top for top in below if not git_dir_of(top) and self.has(top)]
+        possible.sort(key=lambda top: (top != self.trees[0], top.count("/")))
+        tops = (*possible[:_MOST_POSSIBLE_TOPS], *filter(git_dir_of, below))
+        return {top: below[top] for top in tops}
+
+    def has(self, path: str) -> bool:
+        return any(within(path, tree) for tree in self.trees)
 
 
 def _literal(name: str) -> str:

@@ -17,7 +17,8 @@ from jail.features.network.plan.logins import GitRemotes
 from jail.plan import environment
 from jail.plan.draft import Draft
 from jail.plan.planner import Planner
-from jail.plan.rules import decide, enclosing, within
+from jail.plan.rules import Access, decide, enclosing, within
+from jail.plan.untrusted import outermost
 from jail.policy import executed
 from jail.protocol.spec import OWN_FILES
 
@@ -167,11 +168,11 @@ class CommitPlanner(Planner):
 
     def _ignored(self, everywhere: str) -> Ignored:
         draft, rules = self.draft, self.draft.settled.values()
+        written = (r.origin for r in rules if r.origin and r.access == Access.WRITE and r.is_dir)
+        others = (tree for tree in outermost(written) if not within(tree, draft.workspace))
+        ignored = Ignored(everywhere, (), (draft.workspace, *others), draft.cwd)
         hidden = (r.origin for r in (*rules, *draft.absent) if r.origin and not r.visible)
-        mounts = [(r.origin, r.path) for r in rules if r.origin and r.path == r.mount_at]
-        mounts.append((draft.workspace, draft.cwd))
-        inside = (path for path in hidden if within(path, draft.workspace))
-        return Ignored(everywhere, tuple(inside), draft.workspace, tuple(mounts))
+        return ignored._replace(hidden=tuple(filter(ignored.has, hidden)))
 
     def _hook_settings(self) -> Settings:
         if not self._hooks or not self._effective["core.hookspath"].value.startswith(

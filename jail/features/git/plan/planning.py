@@ -122,7 +122,7 @@ class GitPlanner(Planner):
         directories = [
             Step(StepKind.DIRECTORY, p) for p in ("/run", BORROWED_OBJECTS) if p not in made
         ]
-        directories.append(Step(StepKind.EMPTY_DIRECTORY, BORROWED_OBJECTS))
+        directories.append(Step(StepKind.OWN_DIRECTORY, BORROWED_OBJECTS))
         steps = (*spec.steps, *directories, *(Step(StepKind.FILE, *each) for each in files.items()))
         # Landlock passes over a directory that a mount covers, so its rule goes to the parent.
         covered = {self._outside, *(tree for tree in self._trees if tree.endswith("/.git"))}
@@ -138,7 +138,7 @@ class GitPlanner(Planner):
             return found.path if found else None
 
         ignored = self.draft.facts.get(Ignored)
-        return ignored.files(git_dir_of) if ignored else {}
+        return ignored.files(self.draft.settled, git_dir_of) if ignored else {}
 
     def conclude(self, plan: Plan) -> None:
         outer = _enclosing_repository(self.draft) if plan.profile.has_host_workspace else None
