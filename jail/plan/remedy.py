@@ -53,6 +53,13 @@ def _beyond_the_user(found: Resolved, access: Access) -> Remedy | None:
     return None
 
 
+def _is_users_own(path: str) -> bool:
+    """Its owner may change a file's mode, whatever that is."""
+    with contextlib.suppress(OSError):
+        return os.lstat(path).st_uid == os.getuid()
+    return False
+
+
 class Remedies:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -120,8 +127,9 @@ class Remedies:
                 f"on the host, make {shlex.quote(rule.origin)} a directory that you may list"
             )
         if rule and rule.rank > Rank.WRITE and not within(inside, "/proc"):
-            is_shown = rule.visible and action != "remove"
-            return (is_shown and _beyond_the_user(found, access)) or self._restricted(rule)
+            if rule.visible and action != "remove" and not _is_users_own(found.path):
+                return _beyond_the_user(found, access) or self._restricted(rule)
+            return self._restricted(rule)
         location = self.secret_location(path, found.path)
         if location or (rule and not rule.visible):
             risk = _SECRET if access == Access.READ else f"{_SECRET}, and {_EXECUTED}"

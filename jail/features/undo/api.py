@@ -120,7 +120,8 @@ class Undo:
         tops, done = list(self._repositories), set()
         for top, digest in self._repositories.items():
             if (git := hosts_own.git_in(self._setup, top)) is None:
-                if os.path.relpath(f"{top}/.git", self._host.top) not in self._then:
+                dot_git = os.path.relpath(f"{top}/.git", self._host.top)
+                if dot_git not in self._then and dot_git not in self._past.applied_later:
                     self.lost.append(
                         f"{top} has no repository any more, so only its files come back"
                     )

@@ -50,7 +50,9 @@ class NewFiles:
                 files += filter(self._is_new_file, listed.files)
                 self._staying.update(listed.ignored)
         births = filter(None, (taking.birth_of(self._host, path) for path in files))
-        for birth in sorted(filter(self._is_unsaved, (*births, *self._past.births))):
+        coming = self._past.applied_later
+        replaced = (b for b in self._past.births if b.path in coming or self._host.stat(b.path))
+        for birth in sorted(filter(self._is_unsaved, (*births, *replaced))):
             if self._is_new(birth.path) and not self._is_still_left_out(birth):
                 self._leave(birth.path, _WAS_NOT_SAVED)
         new_files = (path for path in files if not is_in(path, self.notes))
@@ -129,8 +131,13 @@ class NewFiles:
         return {found.st_ino: path for path, found in walked}
 
     def _is_new(self, path: str) -> bool:
-        is_known = path in self._then or self._stays(path) or ".git" in path.split("/")
+        is_known = path in self._then or self._stays(path) or self._is_gits_own(path)
         return not is_known and not self._may_be_hidden(path)
+
+    def _is_gits_own(self, path: str) -> bool:
+        """Whether it is, or is in, the `.git` of the workspace or of a saved repository."""
+        top, is_in_git, _ = f"./{path}/".partition("/.git/")
+        return bool(is_in_git) and (top == "." or top[2:] in self._checkpoint.repositories)
 
     def _is_new_and_empty(self, directory: str) -> bool:
         """Not an open jail's mount point."""

@@ -294,3 +294,10 @@ def test_no_grant_is_offered_for_a_secret_or_read_only_file_beyond_the_user(cli,
 
 def test_a_missing_action_lists_the_choices_in_one_line(cli):
     assert "read, write, exec" in cli("why").stderr
+
+
+def test_the_owner_of_a_read_only_file_is_told_how_to_grant_it(ws, cli):
+    (ws / "README.md").chmod(0o444)
+    said = cli("why", "-p", "dev", "--read", "README.md", "write", "README.md").stdout
+    assert "grant it with --write" in said
+    assert sh("chmod u+w README.md", write=["README.md"]).exit_code == 0

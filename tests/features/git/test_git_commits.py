@@ -316,11 +316,19 @@ def test_git_skips_them_if_the_repository_is_above_the_workspace(ws):
     assert sh(ADDED, workspace=ws / "app", write=[ws]).stdout == "app/work\n"
 
 
-@pytest.mark.parametrize("git_dir", ["/tmp/shadow", "/tmp/shadow/.git"])
+@pytest.mark.parametrize("git_dir", ["/tmp/shadow", "/tmp/shadow/.git", "$PWD/.git/shadow"])
 def test_so_it_does_with_a_git_directory_elsewhere(ws, git_dir):
     (ws / "key").write_text("x")
     script = f"git init -q --bare {git_dir}; export GIT_DIR={git_dir} GIT_WORK_TREE=$PWD; {ADDED}"
     assert sh(script, hide=["key"]).stdout == "README.md\n"
+
+
+def test_so_it_does_in_a_worktree_that_has_a_copy(ws):
+    git("worktree", "add", "-q", "a")
+    shutil.copytree(ws / "a", ws / "b")
+    for name in ("a/.env", "b/.env.local", "a/work"):
+        (ws / name).write_text("KEY=canary\n")
+    assert sh(f"cd a; {ADDED}").stdout == "work\n"
 
 
 def test_the_outermost_directories_are_ready_for_git_init_however_small_tmp_is(ws):

@@ -664,3 +664,25 @@ def test_a_new_tracked_file_stays_gone_though_a_rule_matches_it(ws, cli):
     sh("touch src/build; git add -f src/build; git commit -qm x", checkpoint=True, check=True)
     applied("rm src/build")
     assert back_to_the_first(cli).returncode == 0 and not (ws / "src/build").exists()
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+def test_a_worktree_that_an_apply_deleted_is_whole_again_or_gone(ws, cli, is_new):
+    make_repository(ws)
+    if not is_new:
+        sh("git worktree add -q wt", check=True)
+    sh("git worktree add -q wt" if is_new else "touch new", checkpoint=True, check=True)
+    applied("rm -rf wt")
+    assert not (ws / "wt").exists()
+    done = back_to_the_first(cli)
+    assert done.returncode == 0 and (ws / "wt").exists() != is_new, done.stderr
+    assert is_new or git("status", "--short", "--branch", cwd="wt") == "## wt\n"
+
+
+def test_undo_does_not_say_that_a_file_stays_which_is_gone(ws, cli):
+    on_host("sleep 0.05")
+    sh("mv build/out moved; touch new", checkpoint=True, check=True)
+    applied("echo x >> moved")
+    undone(cli)
+    (ws / "moved").rename(ws / "build/out")
+    assert "stays" not in back_to_the_first(cli).stderr and not (ws / "new").exists()

@@ -31,12 +31,14 @@ class Ignored(NamedTuple):
         if not self.hidden:
             return {}
         git_dir_of, workspace = functools.cache(git_dir_of), self.trees[0]
-        files, below = dict[str, str](), self._by_top(git_dir_of)
+        files, lines = dict[str, str](), dict[str, str]()  # The lines are by git directory.
+        for top, paths in self._by_top(git_dir_of).items():
+            git_dir, names = git_dir_of(top) or f"{top}/.git", (p.removeprefix(top) for p in paths)
+            lines[git_dir] = lines.get(git_dir, "") + "".join(f"\n{_literal(n)}\n" for n in names)
 
-        def add_files(top: str) -> str:
-            stem = f"{BORROWED_OBJECTS}/{name_for(top)}"
-            lines = (f"\n{_literal(path.removeprefix(top))}\n" for path in below.get(top, ()))
-            files[f"{stem}.ignore"] = self.everywhere + "".join(lines)
+        def add_files(git_dir: str) -> str:
+            stem = f"{BORROWED_OBJECTS}/{name_for(git_dir)}"
+            files[f"{stem}.ignore"] = self.everywhere + lines.get(git_dir, "")
             files[f"{stem}.config"] = settings.text([("core.excludesfile", f"{stem}.ignore")])
             return f"{stem}.config"
 
@@ -50,12 +52,13 @@ class Ignored(NamedTuple):
 
         # The last choice wins. Agents keep checkpoints of the workspace in a git directory
         # elsewhere, and no setting can depend on the work tree, so the workspace's is the default.
-        choices, without_hidden = [("include.path", add_files(workspace))], add_files("")
+        choices = [("include.path", add_files(git_dir_of(workspace) or f"{workspace}/.git"))]
+        without_hidden = add_files("")
         for tree in (workspace, *filter(git_dir_of, self.trees[1:])):
-            for pattern in ("/**/.git", "/**/.git/"):
+            for pattern in ("/**/.git", "/**/.git/modules/", "/**/.git/worktrees/"):
                 choices += choose(without_hidden, tree, pattern)
-        for top in below:
-            choices += choose(add_files(top), git_dir_of(top) or f"{top}/.git")
+        for git_dir in lines:
+            choices += choose(add_files(git_dir), git_dir)
         return files | {CHOOSER: settings.text(choices)}
 
     def _by_top(self, git_dir_of: GitDirOf) -> dict[str, list[str]]:
