@@ -50,8 +50,12 @@ class NewFiles:
                 files += filter(self._is_new_file, listed.files)
                 self._staying.update(listed.ignored)
         births = filter(None, (taking.birth_of(self._host, path) for path in files))
-        coming = self._past.applied_later
-        replaced = (b for b in self._past.births if b.path in coming or self._host.stat(b.path))
+        replaced = (
+            birth
+            for birth in self._past.births
+            if birth.path in self._past.applied_later
+            or os.path.lexists(f"{self._host.top}/{birth.path}")
+        )
         for birth in sorted(filter(self._is_unsaved, (*births, *replaced))):
             if self._is_new(birth.path) and not self._is_still_left_out(birth):
                 self._leave(birth.path, _WAS_NOT_SAVED)
