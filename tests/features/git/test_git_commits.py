@@ -260,7 +260,7 @@ def test_it_stops_growing_at_its_limit_and_the_files_stay_hidden(ws):
     with jail.Jail("dev", hide=["*.pem"]) as j:
         for number in range(400):
             (ws / f"{number:0200}.pem").write_text("canary")
-        assert 40_000 < len(j.run(["sh", "-c", IGNORE_FILES]).stdout) < 67_000
+        assert 60_000 < len(j.run(["sh", "-c", IGNORE_FILES]).stdout) < 66_000
         assert j.run(["grep", "-rs", "canary", "."]).stdout == b""
 
 

@@ -686,3 +686,13 @@ def test_undo_does_not_say_that_a_file_stays_which_is_gone(ws, cli):
     undone(cli)
     (ws / "moved").rename(ws / "build/out")
     assert "stays" not in back_to_the_first(cli).stderr and not (ws / "new").exists()
+
+
+def test_going_back_passes_over_a_closed_directory_of_an_undone_apply(ws, cli):
+    sh("touch new", checkpoint=True, check=True)
+    applied("echo x > build/out")
+    undone(cli)
+    (ws / "build").chmod(0)
+    done = back_to_the_first(cli)
+    (ws / "build").chmod(0o755)
+    assert done.returncode == 0 and not (ws / "new").exists(), done.stderr

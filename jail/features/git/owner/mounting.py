@@ -73,8 +73,9 @@ class Mounts:
             return
         added = []
         for path in filter(before.has, hidden):
-            if len(path) <= self._room_to_ignore:
-                self._room_to_ignore -= len(path)
+            line = f"\n{path.removeprefix(self._plan.workspace)}\n"
+            if len(line) <= self._room_to_ignore:
+                self._room_to_ignore -= len(line)
                 added.append(path)
         if added:
             self._ignored = before._replace(hidden=(*before.hidden, *added))
