@@ -147,6 +147,19 @@ def names_in_jail(rules: Rules, on_host: str) -> set[str]:
     }
 
 
+def places_of(rules: Rules, on_host: str, workspace: str, mount_at: str) -> dict[str, Rule]:
+    """Each path at which the jail really sees a host path, with the rule that decides there."""
+    names = {on_host, *names_in_jail(rules, on_host)}
+    if within(on_host, workspace):
+        names.add(mount_at + on_host.removeprefix(workspace))
+    deciding = ((name, decide(rules, name)) for name in sorted(names))
+    return {
+        name: rule
+        for name, rule in deciding
+        if rule and rule.from_host and rule.host_path(name) == on_host
+    }
+
+
 def restriction(rule: Rule) -> Rule | None:
     """What `rule` takes away from a wider grant that shows its files by a second path."""
     if rule.mount_at:

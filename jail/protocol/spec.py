@@ -15,7 +15,7 @@ OWN_FILES = "/run/jail"  # Where a jail with network has its authorities and set
 COVER_NOTE = "# This is jail's copy, without the secrets. To grant the file:"
 MASK_AT = "/proc/fs"  # In the launcher's own view of the host, where no grant can lie.
 # Below it, a jail has the objects of the host's repositories, and their ignore files.
-BORROWED_OBJECTS = "/run/jail-git"
+GIT_FILES = "/run/jail-git"
 
 
 class StepKind(enum.StrEnum):

@@ -9,7 +9,7 @@ from jail.protocol.message import Message
 class Mount(NamedTuple):
     """In the jail, at `target`. A `source` that is not absolute starts at the store.
 
-    For "text", `source` is the content of a file that is written into `BORROWED_OBJECTS`.
+    For "text", `source` is the content of a file that is written into `GIT_FILES`.
     """
 
     target: str

@@ -21,7 +21,7 @@ from jail.linux import forks, mounts, namespaces, privileges
 from jail.linux.descriptors import close_all, closing, readable, write_all
 from jail.protocol.channel import Channel
 from jail.protocol.message import Message
-from jail.protocol.spec import BORROWED_OBJECTS, Allow
+from jail.protocol.spec import GIT_FILES, Allow
 from jail.server.helper import ServedJail
 from jail.server.succession import Successor, Work
 from jail.text import printable
@@ -133,23 +133,23 @@ def _mount(wanted: Mount, source: int | None) -> None:
 
 
 @contextlib.contextmanager
-def _borrowed_objects() -> Iterator[int]:
+def _git_files() -> Iterator[int]:
     """The jail has that directory read-only, so this is a writable copy of its mount."""
-    with closing(mounts.open_path(BORROWED_OBJECTS)) as top, closing(mounts.open_tree(top)) as copy:
+    with closing(mounts.open_path(GIT_FILES)) as top, closing(mounts.open_tree(top)) as copy:
         mounts.make_writable(copy)
         yield copy
 
 
 def _make_mount_point(path: str) -> None:
-    with _borrowed_objects() as top:
-        parts = path.removeprefix(f"{BORROWED_OBJECTS}/").split("/")
+    with _git_files() as top:
+        parts = path.removeprefix(f"{GIT_FILES}/").split("/")
         for depth in range(len(parts)):
             with contextlib.suppress(FileExistsError):
                 os.mkdir("/".join(parts[: depth + 1]), 0o755, dir_fd=top)
 
 
 def _write(name: str, text: str) -> None:
-    with _borrowed_objects() as top:
+    with _git_files() as top:
         with closing(os.open("new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, dir_fd=top)) as fd:
             os.fchmod(fd, 0o644)
             write_all(fd, os.fsencode(text))

@@ -172,14 +172,98 @@ def test_a_commit_is_the_same_object_as_outside(ws, home, tmp_path, monkeypatch)
 
 
 def test_global_hooks_run(home):
-    (home / "hooks").mkdir()
-    (home / "hooks/commit-msg").write_text('#!/bin/sh\necho hooked > "$1"\n')
-    (home / "hooks/commit-msg").chmod(0o755)
+    write_hook(home / "hooks")
     configure(core_hooksPath="~/hooks")
     assert sh(COMMIT).stderr == ""
     assert git("log", "-1", "--format=%s") == "hooked\n"
     result = sh(COMMIT, hide=[home / "hooks"])
     assert result.exit_code != 0 and "commit-msg hook is not in the jail" in result.stderr
+
+
+def write_hook(directory):
+    directory.mkdir()
+    (directory / "commit-msg").write_text('#!/bin/sh\necho hooked > "$1"\n')
+    (directory / "commit-msg").chmod(0o755)
+
+
+def follow_hint(cli, script):
+    """Run `script`, whose commit must fail, and then again with the options that git names."""
+    refused = sh(script)
+    assert refused.exit_code != 0 and git("log", "--format=%s") == "first\n"
+    options = shlex.split(refused.stderr.partition("; add ")[2].partition(":")[0])
+    done = cli("run", "-p", "dev", *options, "sh", "-c", f"git reset -q; {script}")
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("source", ["repository", "earlier jail"])
+def test_only_the_users_own_hooks_path_earns_a_grant(home, tmp_path, source):
+    (home / "papers").mkdir()
+    (home / "papers/tax").write_text("canary")
+    if source == "repository":
+        git("config", "core.hooksPath", home / "papers")
+    else:
+        (tmp_path / "dotfiles").mkdir()
+        planting = f"git config -f more core.hooksPath {home}/papers"
+        sh(planting, workspace=tmp_path / "dotfiles", check=True)
+        configure(include_path=tmp_path / "dotfiles/more")
+    assert sh(f"cat {home}/papers/tax").stdout == ""
+    assert sh(f"cat {home}/papers/tax", read=[home / "papers"]).stdout == "canary"
+
+
+@pytest.mark.parametrize("named", ["{home}/hooks", "~/hooks", "~/link", "../outside"])
+def test_a_repositorys_hooks_outside_it_run_or_git_fails(cli, ws, home, named):
+    write_hook(home / "hooks")
+    write_hook(ws.parent / "outside")
+    (home / "link").symlink_to("hooks")
+    git("config", "core.hooksPath", named.format(home=home))
+    follow_hint(cli, COMMIT)
+    assert git("log", "-1", "--format=%s") == "hooked\n"
+
+
+@pytest.mark.parametrize("source", ["repository", "link", "untrusted"])
+def test_an_ignore_file_that_is_not_copied_holds_or_git_fails(cli, ws, home, source):
+    (home / "dot files").mkdir()
+    (file := home / "dot files/ignore").write_text("*.mine\n")
+    (home / "link").symlink_to(file)
+    (ws / "a.mine").touch()
+    if source == "untrusted":
+        sh("true", workspace=file.parent)
+        configure(core_excludesFile="~/link")
+    else:
+        git("config", "core.excludesFile", "~/link" if source == "link" else file)
+    if source == "link":
+        assert "add --read" in sh(COMMIT, read=[file]).stderr
+    follow_hint(cli, f"git add -A; {COMMIT}")
+    assert changed() == ["README.md"]
+
+
+def test_so_does_an_attributes_file(cli, ws, home):
+    (home / "attributes").write_text("*.txt text\n")
+    git("config", "core.attributesFile", home / "attributes")
+    follow_hint(cli, "date +'%N\r' > a.txt; git add a.txt; git commit -qm a")
+    assert "i/lf" in git("ls-files", "--eol", "a.txt")
+
+
+def test_a_hooks_path_that_mount_at_breaks_makes_git_fail(ws, tmp_path):
+    (profile := tmp_path / "p.toml").write_text('extends = "dev"\n[workspace]\nmount_at = "/src"')
+    write_hook(ws / "hooks")
+    git("config", "core.hooksPath", ws / "hooks")
+    assert "give core.hookspath a relative path" in sh(COMMIT, profile).stderr
+    git("config", "core.hooksPath", "hooks")
+    sh(COMMIT, profile, check=True)
+    assert git("log", "--format=%s") == "hooked\nfirst\n"
+
+
+def test_a_repositorys_ignore_file_and_hooks_hold_in_no_other(ws):
+    write_hook(ws / "hooks")
+    (ws / "ignore").write_text("*.mine\n")
+    git("config", "core.hooksPath", ws / "hooks")
+    git("config", "core.excludesFile", "ignore")
+    script = (
+        "touch a.mine; git add -A; git commit -qm plain; git log -1 --format=%s; git ls-files a.*"
+    )
+    assert sh(f"git init -q /tmp/a; cd /tmp/a; {script}").stdout == "plain\na.mine\n"
+    assert sh(script).stdout == "hooked\n"
 
 
 @pytest.fixture
@@ -297,9 +381,19 @@ def test_so_it_is_in_a_repository_that_the_command_makes(ws, tmp_path, setting):
     assert done.stdout == "work\n"
 
 
-def test_a_new_repository_skips_none_of_the_workspaces_hidden_files(ws):
+@pytest.mark.parametrize(
+    "making",
+    [
+        "git init -q a; cd a",
+        "git init -q /tmp/a; cd /tmp/a",
+        "git clone -q . ~/a; cd ~/a",
+        "git worktree add -q /tmp/a; cd /tmp/a",
+        "git init -q --separate-git-dir /tmp/git /tmp/a; cd /tmp/a",
+    ],
+)
+def test_another_work_tree_skips_none_of_the_workspaces_hidden_files(ws, making):
     (ws / "key").write_text("x")
-    assert sh(f"git init -q a; cd a; touch key; {ADDED}", hide=["./key"]).stdout == "key\n"
+    assert sh(f"{making}; touch key; {ADDED}", hide=["./key"]).stdout == "key\n"
 
 
 def test_another_granted_repository_has_hidden_files_of_its_own(ws, tmp_path):
@@ -317,10 +411,44 @@ def test_git_skips_them_if_the_repository_is_above_the_workspace(ws):
 
 
 @pytest.mark.parametrize("git_dir", ["/tmp/shadow", "/tmp/shadow/.git", "$PWD/.git/shadow"])
-def test_so_it_does_with_a_git_directory_elsewhere(ws, git_dir):
-    (ws / "key").write_text("x")
-    script = f"git init -q --bare {git_dir}; export GIT_DIR={git_dir} GIT_WORK_TREE=$PWD; {ADDED}"
-    assert sh(script, hide=["key"]).stdout == "README.md\n"
+def test_a_second_git_directory_sees_hidden_files_as_any_program_does(ws, git_dir):
+    """Agents keep their checkpoints in one."""
+    for name in (".env", "key"):
+        (ws / name).write_text("KEY=canary\n")
+    add = f"git init -q --bare {git_dir}; export GIT_DIR={git_dir} GIT_WORK_TREE=$PWD; git add -A"
+    assert "Permission denied" in sh(add, hide=["key"]).stderr
+    (ws / ".gitignore").write_text("key\n")
+    assert sh(f"{add} && git show :.env", hide=["key"]).stdout.endswith("\nKEY=\n")
+
+
+def test_git_skips_them_in_any_repository_once_jail_has_found_it(ws):
+    for number in range(40):
+        (ws / f"a{number}").mkdir()
+        (ws / f"a{number}/.env").write_text("KEY=canary\n")
+    with jail.Jail("dev") as j:
+        j.run(["sh", "-c", "git init -q a9; touch a9/work"], check=True)
+        assert j.run(["sh", "-c", ADDED], cwd="a9").stdout == b"work\n"
+
+
+def test_a_worktree_that_takes_anothers_name_skips_none_of_its_files(ws):
+    git("worktree", "add", "-q", "a/w")
+    (ws / "a/w/key").write_text("x")
+    with jail.Jail("dev", hide=["a/w/key"]) as j:
+        assert j.run(["sh", "-c", ADDED], cwd="a/w", check=True).stdout == b""
+        git("worktree", "remove", "--force", "a/w")
+        j.run(["true"])
+        git("worktree", "add", "-q", "b/w")
+        assert j.run(["sh", "-c", f"touch key; {ADDED}"], cwd="b/w").stdout == b"key\n"
+
+
+def test_the_ignore_files_do_not_tell_where_a_link_of_the_hosts_leads(ws, home):
+    git("init", "-q", "--bare", home / "canary")
+    (home / "link").symlink_to("canary")
+    (ws / "a").mkdir()
+    (ws / "a/.git").write_text(f"gitdir: {home}/link\n")
+    (ws / "a/.env").write_text("KEY=value\n")
+    written = sh("cat /run/jail-git/*config").stdout
+    assert f"{ws}/.git" in written and "canary" not in written
 
 
 def test_so_it_does_in_a_worktree_that_has_a_copy(ws):

@@ -16,11 +16,10 @@ from jail.features.git.messages import (
     ResumeCommands,
 )
 from jail.features.git.plan.ignore_file import Ignored
-from jail.features.git.storage import layout
 from jail.features.git.storage.survey import MayBeOpen
 from jail.owner.launcher import Launcher
 from jail.plan.plan import Plan
-from jail.plan.rules import Access, decide, names_in_jail, within
+from jail.plan.rules import Access, Rule, places_of
 from jail.protocol.channel import Channel
 from jail.protocol.message import Message
 
@@ -67,19 +66,23 @@ class Mounts:
         self._made = {each: wanted[each] for each in wanted if each not in missed}
         self.has_missed = any(each.kind != "borrow" for each in missed)
 
-    def ignore(self, hidden: list[str]) -> None:
-        """Add the host's paths that have been hidden since the launch to the ignore files."""
-        if (before := self._ignored) is None:
+    def ignore(self, hidden: list[str], git_dirs: dict[str, str]) -> None:
+        """Bring the ignore files up to date with newly hidden paths, and with new work trees."""
+        before = self._ignored
+        if before is None or (not hidden and git_dirs.items() <= before.git_dirs.items()):
             return
         added = []
-        for path in filter(before.has, hidden):
+        for path in filter(before.has, sorted(set(hidden).difference(before.hidden))):
             line = f"\n{path.removeprefix(self._plan.workspace)}\n"
             if len(line) <= self._room_to_ignore:
                 self._room_to_ignore -= len(line)
                 added.append(path)
-        if added:
-            self._ignored = before._replace(hidden=(*before.hidden, *added))
-            files = self._ignored.files(self._plan.rules, layout.git_dir_of)
+        in_use = set(git_dirs.values())  # A worktree may have moved, or taken another's name.
+        others = {top: each for top, each in before.git_dirs.items() if each not in in_use}
+        now = before._replace(hidden=(*before.hidden, *added), git_dirs=others | git_dirs)
+        self._ignored = now
+        if now.lines() != before.lines():
+            files = now.files(self._places_of)
             self._ask([Mount(path, "text", text) for path, text in files.items()])
 
     @contextlib.contextmanager
@@ -107,22 +110,16 @@ class Mounts:
 
     def _placed(self, mount: Mount) -> Iterator[Mount]:
         """Under each name by which the jail can write the target."""
-        plan, path = self._plan, mount.target
         if mount.kind == "borrow":
             yield mount
             return
-        names = {path, *names_in_jail(plan.rules, path)}
-        if within(path, plan.workspace) and plan.profile.has_host_workspace:
-            names.add(plan.spec.cwd + path.removeprefix(plan.workspace))
-        for name in sorted(names):
-            rule = decide(plan.rules, name)
-            if (
-                rule
-                and rule.from_host
-                and rule.host_path(name) == path
-                and (rule.access == Access.WRITE or mount.kind == "read")
-            ):
+        for name, rule in self._places_of(mount.target).items():
+            if rule.access == Access.WRITE or mount.kind == "read":
                 yield mount._replace(target=name)
+
+    def _places_of(self, on_host: str) -> dict[str, Rule]:
+        plan = self._plan
+        return places_of(plan.rules, on_host, plan.workspace, plan.spec.cwd)
 
     def introduce(self) -> None:
         """The fork server finishes for a killed owner, and learns of its store by this request."""

@@ -208,8 +208,7 @@ class PrivateRepositories(Part):
                             is_quiet=self._launcher.is_empty if is_between_commands else is_idle,
                         )
                     self._report(trees)
-                    if newly_hidden and trees is self._trees[0]:
-                        self._mounts[0].ignore(newly_hidden)
+                    self._mounts[0].ignore(newly_hidden, trees.survey.git_dirs)
                 except Exception as error:  # Whatever it is, something is now left unchecked.
                     self._end_jail(error)
                 if self._watch and self._watch.is_complete:

@@ -5,6 +5,7 @@ A commit in the jail is the one that the host would make. Otherwise git fails, a
 
 import os
 import re
+import shlex
 
 from jail.features.git.plan import asking, config_files, ignore_file, linked, signing
 from jail.features.git.plan.config_files import Reader, Setting
@@ -16,6 +17,7 @@ from jail.features.git.storage.settings import Settings
 from jail.features.network.plan.logins import GitRemotes
 from jail.plan import environment
 from jail.plan.draft import Draft
+from jail.plan.host import Resolved
 from jail.plan.planner import Planner
 from jail.plan.rules import Access, decide, enclosing, within
 from jail.plan.untrusted import outermost
@@ -39,6 +41,7 @@ _HELPER = (
     "!f() {{ user=x-access-token; while read -r line; do case $line in username=*) "
     'user=${{line#*=}};; esac; done; printf "username=%s\\npassword={}\\n" "$user"; }}; f'
 )
+_ABSOLUTE = ("/", "~", "%")  # How a setting's path starts, unless it is relative.
 _COMMIT_HOOKS = ("pre-commit", "prepare-commit-msg", "commit-msg", "pre-merge-commit")
 
 
@@ -53,12 +56,19 @@ class CommitPlanner(Planner):
         self._effective = {s.key: s for s in (*self._outer, *self._local)}
         urls = (s.value for s in self._local if re.fullmatch(r"remote\..*\.(push)?url", s.key))
         draft.facts.add(GitRemotes(urls))
-        hooks = self._effective.get("core.hookspath")
-        self._hooks = (
-            hooks and draft.host.resolve(self._reader.path(hooks.value, draft.workspace)).path
-        )
-        if self._hooks and not within(self._hooks, draft.workspace) and draft.other_root is None:
-            draft.offer(self._hooks, "your git hooks")
+        self._global = {setting.key: setting for setting in self._outer}
+        hooks = self._global.get("core.hookspath")
+        if hooks and self._is_users(hooks) and draft.other_root is None:
+            directory = self._named_by(hooks).path
+            if not within(directory, draft.workspace):
+                draft.offer(directory, "your git hooks")
+
+    def _is_users(self, setting: Setting) -> bool:
+        """A setting that a jail wrote, like a repository's own, could name any secret."""
+        return not setting.file or self.draft.is_trusted(self.draft.host.resolve(setting.file))
+
+    def _named_by(self, setting: Setting) -> Resolved:
+        return self.draft.host.resolve(self._reader.path(setting.value, self.draft.workspace))
 
     def _read(self) -> tuple[list[Setting], list[Setting]]:
         """The user's settings, and the repository's. Git itself judges each `includeIf`."""
@@ -139,16 +149,19 @@ class CommitPlanner(Planner):
         """Those that settings name. The ignore file also gets jail's mount points."""
         draft, host, passed = self.draft, self.draft.host, []
         for key, (default, copy) in _FILES.items():
-            setting = self._effective.get(key) or Setting(
+            setting = self._global.get(key) or Setting(
                 key, f"{host.config_home}/{default}" if default else "", ""
             )
-            file = host.resolve(self._reader.path(setting.value, draft.workspace))
+            file = self._named_by(setting)
             is_seen = file.is_file and self._reach.sees(file.path)
-            content = (
-                os.fsdecode(host.read(file.path, 1 << 20))
-                if is_seen or self._may_copy(setting)
-                else ""
-            )
+            is_safe = self._is_users(setting) and draft.is_trusted(file)
+            may_copy = is_seen or (is_safe and not self._reach.hides(file.path))
+            content = os.fsdecode(host.read(file.path, 1 << 20)) if may_copy else ""
+            used = self._effective.get(key, setting)
+            is_copied = used is setting and may_copy
+            # Git itself fails for want of a template, and only if it needs one.
+            if key != "commit.template" and not is_copied and self._named_by(used).is_file:
+                passed += self._failing_without(used, f"the file of {key}")
             if key == "core.excludesfile":
                 if draft.profile.workspace_mode == "write":
                     content += f"\n{executed.KEEP}/\n/{executed.WORK_TREES}/\n"
@@ -157,34 +170,43 @@ class CommitPlanner(Planner):
                 passed.append((key, self._add_file(copy, content)))
         return passed
 
-    def _may_copy(self, setting: Setting) -> bool:
-        """A setting that a jail wrote could name any secret of the user's."""
-        draft = self.draft
-        file = draft.host.resolve(self._reader.path(setting.value, draft.workspace))
-        if setting in self._local or self._reach.hides(file.path):
-            return False
-        is_users = not setting.file or draft.is_trusted(draft.host.resolve(setting.file))
-        return is_users and draft.is_trusted(file)
-
     def _ignored(self, everywhere: str) -> Ignored:
         draft, rules = self.draft, self.draft.settled.values()
         written = (r.origin for r in rules if r.origin and r.access == Access.WRITE and r.is_dir)
         others = (tree for tree in outermost(written) if not within(tree, draft.workspace))
-        ignored = Ignored(everywhere, (), (draft.workspace, *others), draft.cwd)
+        ignored = Ignored(everywhere, (draft.workspace, *others), hidden=(), git_dirs={})
         hidden = (r.origin for r in (*rules, *draft.absent) if r.origin and not r.visible)
-        return ignored._replace(hidden=tuple(filter(ignored.has, hidden)))
+        ignored = ignored._replace(hidden=tuple(filter(ignored.has, hidden)))
+        found = ((top, linked.git_dir_of(draft, top)) for top in ignored.by_directory())
+        return ignored._replace(git_dirs={top: git_dir.path for top, git_dir in found if git_dir})
 
     def _hook_settings(self) -> Settings:
-        if not self._hooks or not self._effective["core.hookspath"].value.startswith(
-            ("/", "~", "%")
-        ):
+        passed, key = [], "core.hookspath"
+        if (outer := self._global.get(key)) and outer.value.startswith(_ABSOLUTE):
+            passed.append((key, self._reach.name_of(self._named_by(outer).path)))
+        if used := self._effective.get(key):
+            host, directory = self.draft.host, self._named_by(used).path
+            hooks = [
+                name for name in _COMMIT_HOOKS if host.resolve(f"{directory}/{name}").is_program
+            ]
+            is_projects = within(directory, self.draft.workspace)
+            if hooks and (used.value.startswith(_ABSOLUTE) or not is_projects):
+                passed += self._failing_without(used, f"your {hooks[0]} hook")
+        return passed
+
+    def _failing_without(self, setting: Setting, what: str) -> Settings:
+        """Make commits fail if the jail lacks what `setting` names. Git would go on in silence."""
+        draft, reach, found = self.draft, self._reach, self._named_by(setting)
+        written = self._reader.path(setting.value, draft.workspace)
+        fix = None if reach.sees(found.path) else f"add --read {shlex.quote(written)}"
+        if setting in self._local:  # The jail's git gets its path as it is written.
+            if setting.value.startswith(_ABSOLUTE) and reach.name_of(written) != written:
+                fix = f"give {setting.key} a relative path"
+            elif not all(link in draft.links or reach.sees(link) for link, _ in found.links):
+                fix = f"add --read {shlex.quote(written)}"
+        if fix is None:
             return []
-        host, named = self.draft.host, [("core.hookspath", self._reach.name_of(self._hooks))]
-        hooks = [name for name in _COMMIT_HOOKS if host.resolve(f"{self._hooks}/{name}").is_program]
-        if hooks and not self._reach.sees(self._hooks):
-            fix = f"your {hooks[0]} hook is not in the jail; add --read {self._hooks}"
-            return [*named, ("commit.gpgsign", "true"), *signing.failing(fix)]
-        return named
+        return [("commit.gpgsign", "true"), *signing.failing(f"{what} is not in the jail; {fix}")]
 
 
 def _zone_file(draft: Draft) -> str | None:

@@ -14,10 +14,10 @@ from jail.plan import untrusted, walk
 from jail.plan.draft import Draft
 from jail.plan.plan import Plan
 from jail.plan.planner import JailDraft, Planner
-from jail.plan.rules import Access, Rank, ancestors, within
+from jail.plan.rules import Access, Rank, ancestors, places_of, within
 from jail.policy import executed
 from jail.policy.patterns import is_pattern
-from jail.protocol.spec import BORROWED_OBJECTS, Spec, Step, StepKind
+from jail.protocol.spec import GIT_FILES, Spec, Step, StepKind
 
 _NO_SETTINGS = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": "/dev/null"}
 _LARGEST_LIST = 1 << 20
@@ -119,26 +119,24 @@ class GitPlanner(Planner):
         if not self._trees and not files:
             return spec
         made = {step.target for step in spec.steps}
-        directories = [
-            Step(StepKind.DIRECTORY, p) for p in ("/run", BORROWED_OBJECTS) if p not in made
-        ]
-        directories.append(Step(StepKind.OWN_DIRECTORY, BORROWED_OBJECTS))
+        directories = [Step(StepKind.DIRECTORY, p) for p in ("/run", GIT_FILES) if p not in made]
+        directories.append(Step(StepKind.OWN_DIRECTORY, GIT_FILES))
         steps = (*spec.steps, *directories, *(Step(StepKind.FILE, *each) for each in files.items()))
         # Landlock passes over a directory that a mount covers, so its rule goes to the parent.
         covered = {self._outside, *(tree for tree in self._trees if tree.endswith("/.git"))}
         parents = (
             PathRule(os.path.dirname(r.path), r.rights) for r in spec.landlock if r.path in covered
         )
-        landlock = (*spec.landlock, *parents, PathRule(BORROWED_OBJECTS, Right.READ))
+        landlock = (*spec.landlock, *parents, PathRule(GIT_FILES, Right.READ))
         return spec._replace(steps=steps, landlock=landlock)
 
     def _ignore_files(self) -> dict[str, str]:
-        def git_dir_of(top: str) -> str | None:
-            found = linked.git_dir_of(self.draft, top)
-            return found.path if found else None
-
-        ignored = self.draft.facts.get(Ignored)
-        return ignored.files(self.draft.settled, git_dir_of) if ignored else {}
+        draft = self.draft
+        if (ignored := draft.facts.get(Ignored)) is None:
+            return {}
+        return ignored.files(
+            lambda path: places_of(draft.settled, path, draft.workspace, draft.cwd)
+        )
 
     def conclude(self, plan: Plan) -> None:
         outer = _enclosing_repository(self.draft) if plan.profile.has_host_workspace else None

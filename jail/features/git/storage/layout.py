@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jail.features.git.storage.setup import Setup, name_for
 from jail.linux.tree import Tree
-from jail.protocol.spec import BORROWED_OBJECTS
+from jail.protocol.spec import GIT_FILES
 
 ALTERNATES = "objects/info/alternates"
 OBEYED = ("config", "config.worktree", "commondir", "hooks")  # By these, git can run a program.
@@ -123,4 +123,4 @@ class Place(NamedTuple):
     @property
     def borrowed(self) -> str:
         """The directory in which a jail has the host's `objects` and `lfs/objects`."""
-        return f"{BORROWED_OBJECTS}/{name_for(self.path)}"
+        return f"{GIT_FILES}/{name_for(self.path)}"

@@ -28,7 +28,7 @@ from jail.features.git.storage.running import ConfinedGit, Git
 from jail.linux import coreutils, inodes
 from jail.linux.tree import Tree
 from jail.plan import system
-from jail.protocol.spec import BORROWED_OBJECTS
+from jail.protocol.spec import GIT_FILES
 
 _HELD = ("hooks", "info/exclude", "info/attributes")
 _ONLY_INWARD = ("info/sparse-checkout", "shallow")
@@ -274,7 +274,7 @@ class PrivateRepository:
 
     def _alternates(self) -> list[bytes]:
         named = self.place.private.read(ALTERNATES, 1 << 16) or b""
-        return re.findall(rb"(?m)^%s/\w+/objects$" % BORROWED_OBJECTS.encode(), named)
+        return re.findall(rb"(?m)^%s/\w+/objects$" % GIT_FILES.encode(), named)
 
     def borrow_again(self) -> None:
         """After a move, the jail has the host's objects under another name. Its own come first."""
