@@ -10,11 +10,17 @@ class Mount(NamedTuple):
     """In the jail, at `target`. A `source` that is not absolute starts at the store.
 
     For "text", `source` is the content of a file that is written into `GIT_FILES`.
+    For "link", it is the text of a link there.
     """
 
     target: str
-    kind: Literal["pin", "write", "read", "protect", "borrow", "text", "unmount"]
+    kind: Literal["pin", "write", "read", "protect", "borrow", "link", "text", "unmount"]
     source: str = ""
+
+    @property
+    def is_lent(self) -> bool:
+        """Whether it gives the jail objects. Its target is then no path of the host's."""
+        return self.kind in ("borrow", "link")
 
 
 class MakeMounts(Message):

@@ -100,7 +100,7 @@ def _mount_all(request: MakeMounts, init: int, pidfd: int) -> list[str]:
     allowed = {"write": Allow.WRITE | executes, "read": executes, "borrow": Allow.NOTHING}
     sources = {}
     for each in wanted:
-        if each.source and each.kind != "text":
+        if each.kind in allowed:
             with contextlib.suppress(tree.Moved):
                 sources[each] = tree.detached_copy(
                     tree.open_planned(each.source), allowed[each.kind], each.source
@@ -124,11 +124,15 @@ def _mount(wanted: Mount, source: int | None) -> None:
             mounts.detach(wanted.target)
     elif wanted.kind == "text":
         _write(os.path.basename(wanted.target), wanted.source)
+    elif wanted.kind == "link":
+        _make_directory(os.path.dirname(wanted.target))
+        with _git_files() as top, contextlib.suppress(FileExistsError):
+            os.symlink(wanted.source, os.path.relpath(wanted.target, GIT_FILES), dir_fd=top)
     elif source is None:
         raise tree.Moved(wanted.target)
     else:
         if wanted.kind == "borrow":
-            _make_mount_point(wanted.target)
+            _make_directory(wanted.target)
         tree.mount(wanted.target, source)
 
 
@@ -140,7 +144,7 @@ def _git_files() -> Iterator[int]:
         yield copy
 
 
-def _make_mount_point(path: str) -> None:
+def _make_directory(path: str) -> None:
     with _git_files() as top:
         parts = path.removeprefix(f"{GIT_FILES}/").split("/")
         for depth in range(len(parts)):

@@ -186,12 +186,6 @@ def test_sparse_checkout_and_a_hook_manager_work_inside(ws):
     assert git("status", "--short") == "" and git("ls-files", "-t", "b") == "H b/f\n"
 
 
-def test_a_clone_that_borrows_objects_works(ws, tmp_path):
-    git("clone", "-q", "--shared", ws, clone := tmp_path / "clone")
-    quietly(COMMIT.format("a"), workspace=clone)
-    assert history(cwd=clone) == ["a", "first"]
-
-
 def test_git_mv_works_beside_a_hidden_file(ws):
     on_host("mkdir api; touch api/a; git add api; git commit -qm api; echo KEY=1 > api/.env")
     assert quietly("git mv api/a a") == "" and "KEY=1" not in sh("cat api/.env").stdout

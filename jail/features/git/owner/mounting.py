@@ -64,7 +64,7 @@ class Mounts:
         in_jail = {placed: each for each in (*gone, *new) for placed in self._placed(each)}
         missed = {in_jail[each] for each in self._ask(list(in_jail))} if in_jail else set()
         self._made = {each: wanted[each] for each in wanted if each not in missed}
-        self.has_missed = any(each.kind != "borrow" for each in missed)
+        self.has_missed = any(not each.is_lent for each in missed)
 
     def ignore(self, hidden: list[str], git_dirs: dict[str, str]) -> None:
         """Bring the ignore files up to date with newly hidden paths, and with new work trees."""
@@ -110,7 +110,7 @@ class Mounts:
 
     def _placed(self, mount: Mount) -> Iterator[Mount]:
         """Under each name by which the jail can write the target."""
-        if mount.kind == "borrow":
+        if mount.is_lent:
             yield mount
             return
         for name, rule in self._places_of(mount.target).items():

@@ -197,6 +197,11 @@ class GitPlanner(Planner):
             is_lasting=plan.profile.has_lasting_home,
             outside=self._outside,
             hide_patterns=_hide_patterns(plan),
+            directories={
+                rule.origin: rule.path if rule.visible else ""
+                for rule in plan.rules.values()
+                if rule.origin and rule.is_dir
+            },
         )
         return self._with_held(given, plan)
 

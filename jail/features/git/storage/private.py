@@ -13,7 +13,9 @@ from jail.features.git.storage import (
     index_exchange,
     large_files,
     layout,
+    lending,
     operation,
+    planted,
     ref_exchange,
     setup,
     vetted,
@@ -91,10 +93,7 @@ class PrivateRepository:
     @property
     def borrowed(self) -> dict[str, str]:
         """The host's directories of objects, by their paths in a jail."""
-        paths = {name: f"{self.place.path}/{name}" for name in ("objects", "lfs/objects")}
-        own = {name: os.path.realpath(path) for name, path in paths.items() if os.path.isdir(path)}
-        further = {str(n): path for n, path in enumerate(self._facts.get("alternates", ()))}
-        return {f"{self.place.borrowed}/{name}": path for name, path in (own | further).items()}
+        return lending.borrowed(self.place, self._facts.get("alternates", ()))
 
     def git(self, place: Place, work_tree: str | None) -> tuple[Git, ConfinedGit]:
         top = self.place
@@ -129,6 +128,7 @@ class PrivateRepository:
             self._begin()
         elif not self._wait_for_locks(1.0 if is_between_commands else 0):
             return []
+        lending.check(self.place, self._facts.get("alternates", ()))
         if self.is_jails and set(self.checkouts[0].host_refs) <= {"HEAD"}:
             self.config.follow_hash_function()
         self.config.exchange(ways)
@@ -166,12 +166,18 @@ class PrivateRepository:
         if (entries or refs) and not self._is_whole():  # It is being deleted, which is no edit.
             checkout.is_pending = True
             return
+        if entries or refs:
+            planted.refuse_links(self.place)
         if entries:
             entries.carry_out()
         if refs:
             refs.carry_out(is_between_commands=is_between_commands)
         operation.exchange(checkout, ways)
-        if (entries or refs) and ways.inward:
+        if (
+            (entries or refs)
+            and ways.inward
+            and f"{self.place.borrowed}/lfs/objects" in self.borrowed
+        ):
             large_files.lend(self.place)
 
     def _wait_for_locks(self, seconds: float) -> bool:
@@ -259,6 +265,7 @@ class PrivateRepository:
         if self.place.host.stat(ALTERNATES):
             told = self.main_git[HOST_SIDE].text("-c", "core.quotepath=no", "count-objects", "-v")
             self._facts["alternates"] = re.findall(r"(?m)^alternate: (/.*)", told)
+        lending.check(self.place, self._facts.get("alternates", ()))
         paths = (path.encode() for path in self.borrowed if not path.endswith("/lfs/objects"))
         self.place.private.write(ALTERNATES, b"".join(path + b"\n" for path in (*paths, *also)))
 

@@ -36,6 +36,8 @@ class Setup(NamedTuple):
     birth: str = ""  # Of the workspace, which another directory may come to replace.
     outside: str | None = None  # The repository of a workspace that is a linked worktree.
     hide_patterns: list[list[str]] = []  # noqa: RUF012  Each with the directory where it starts.
+    # Where the jail has each directory of the host's. Empty if hidden. The deepest decides.
+    directories: dict[str, str] = {}  # noqa: RUF012
 
     @property
     def owner(self) -> tuple[int, int] | None:
@@ -60,6 +62,11 @@ class Setup(NamedTuple):
         return next(
             (self.writable[p] for p in (path, *ancestors(path)) if p in self.writable), False
         )
+
+    def in_jail(self, path: str) -> str | None:
+        """Where the jail sees a directory of the host's, by a grant."""
+        top = next((p for p in (path, *ancestors(path)) if p in self.directories), "")
+        return self.directories[top] + path.removeprefix(top) if self.directories.get(top) else None
 
     def on_host(self, written: str, start: str) -> str:
         """Where a path leads that a command wrote. A relative one begins at the host's `start`."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Container, Iterator
 
 from jail.errors import JailError
 from jail.features.git.messages import Mount
-from jail.features.git.storage import layout, setup, vetted, writers
+from jail.features.git.storage import layout, lending, setup, vetted, writers
 from jail.features.git.storage.barred import BarredDirectories
 from jail.features.git.storage.checkout import HOST_SIDE, Checkout
 from jail.features.git.storage.held import Held
@@ -239,7 +239,7 @@ class Trees:
             self.waiting += repository.sync(ways, is_between_commands=is_between_commands)
             self._unusable.discard(path)
         except (JailError, OSError, ValueError) as error:
-            if not repository.has_begun:
+            if not repository.has_begun or isinstance(error, lending.NotGranted):
                 self._unusable.add(path)
                 repository.is_pending = False
                 self._tell(f"{path} is read-only in the jail: {error}")
@@ -316,8 +316,8 @@ class Trees:
         """Each with what tells that its target has been replaced."""
         gitlinks, pinned = self._submodules.gitlinks(), set[str]()
         for each in self._covers(gitlinks):
-            yield each, each.kind == "borrow" or vetted.identity(each.target)
-            if each.kind != "borrow" and not self._is_removable(each.target, gitlinks):
+            yield each, each.is_lent or vetted.identity(each.target)
+            if not each.is_lent and not self._is_removable(each.target, gitlinks):
                 pinned.update(ancestors(each.target))
         for path in self._long_paths.read_only:
             yield Mount(path, "protect"), vetted.identity(path)
@@ -339,11 +339,11 @@ class Trees:
         yield from (Mount(path, "protect") for path in exposed if HOST.stat(path))
         if self.setup.outside and self.setup.outside not in self.survey.repositories:
             yield Mount(self.setup.outside, "protect")
-        for each in self.repositories:
-            if (place := each.place).path not in self._unusable:
-                if place.path == place.root:
-                    yield Mount(place.root, "write", self.setup.in_store(place.private_root))
-                yield from (Mount(path, "borrow", source) for path, source in each.borrowed.items())
+        usable = [each for each in self.repositories if each.place.path not in self._unusable]
+        for place in (each.place for each in usable if each.place.path == each.place.root):
+            yield Mount(place.root, "write", self.setup.in_store(place.private_root))
+        borrowed = {path: source for each in usable for path, source in each.borrowed.items()}
+        yield from lending.mounts(self.setup, [each.place for each in usable], borrowed)
         if self.setup.is_staged:
             return
         for dot_git in (f"{top}/.git" for top in self.survey.git_dirs):
