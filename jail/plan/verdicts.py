@@ -25,6 +25,18 @@ def locate(plan: Plan, given: str) -> tuple[str, int]:
     """Follow a path as a command in the jail would. Returns where it ends and the mode there."""
     if plan.other_root:
         return plan.other_root.locate(plan, given)
+    if given == "~" or given.startswith("~/"):
+        given = plan.host.home + given[1:]
+    path = os.path.join(plan.spec.cwd, given)
+    if plan.profile.mount_at and plan.profile.has_host_workspace and within(path, plan.workspace):
+        path = plan.spec.cwd + path[len(plan.workspace) :]
+    return follow(plan, path)
+
+
+def follow(plan: Plan, path: str) -> tuple[str, int]:
+    """As `locate`, for an absolute path exactly as a command has it."""
+    if plan.other_root:
+        return plan.other_root.locate(plan, path)
     links = {step.target: step.source for step in plan.spec.steps if step.kind == StepKind.LINK}
     made_files = (StepKind.FILE, StepKind.TRUST_BUNDLE, StepKind.JAVA_STORE)
     files = {step.target for step in plan.spec.steps if step.kind in made_files}
@@ -38,11 +50,6 @@ def locate(plan: Plan, given: str) -> tuple[str, int]:
             return stat.S_IFLNK
         return stat.S_IFREG if path in files else stat.S_IFDIR
 
-    if given == "~" or given.startswith("~/"):
-        given = plan.host.home + given[1:]
-    path = os.path.join(plan.spec.cwd, given)
-    if plan.profile.mount_at and plan.profile.has_host_workspace and within(path, plan.workspace):
-        path = plan.spec.cwd + path[len(plan.workspace) :]
     found = walk(path, mode_of, lambda p: links.get(p) or os.readlink(on_host(plan, p) or p))
     return found.path, found.mode if on_host(plan, found.path) else 0
 

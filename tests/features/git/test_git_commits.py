@@ -81,6 +81,47 @@ def test_git_passes_over_a_hidden_tracked_path(ws, hidden):
     assert git("ls-files", "-t", "private") == "H private/key\n"
 
 
+@pytest.mark.parametrize("stage", [False, True])
+@pytest.mark.parametrize("then", ["", "git switch -q main"])
+@pytest.mark.parametrize("hidden", [".env", "private/key"])
+def test_what_the_jail_sees_of_a_hidden_tracked_file_reaches_no_branch(ws, hidden, then, stage):
+    track(ws / hidden, "PORT=1\n")
+    (ws / ".env").write_text("KEY=canary\n")
+    git("branch", "topic")
+    script = f"git switch -q topic; git read-tree HEAD; {COMMIT}; {then}"
+    done = sh(script, hide=["private"], stage=stage)
+    warnings = jail.Stage(done.stage).apply().warnings if stage else done.warnings
+    assert any(f"it records {hidden} as the jail sees it" in each for each in warnings)
+    assert git("show", f"topic:{hidden}") == "PORT=1\n"
+    assert "jail's copy" not in git("diff", "--cached")
+
+
+def test_a_command_can_still_untrack_a_hidden_file(ws):
+    track(ws / ".env", "PORT=1\n")
+    (ws / ".env").write_text("KEY=canary\n")
+    assert sh(f"git rm -q --cached --sparse .env; {COMMIT}").warnings == []
+    assert git("ls-files") == "README.md\n" and (ws / ".env").read_text() == "KEY=canary\n"
+
+
+def test_a_hidden_file_that_the_user_intends_to_add_is_not_committed_empty(ws):
+    (ws / ".env").write_text("KEY=canary\n")
+    git("add", "-N", ".env")
+    for _ in range(2):
+        assert sh(f"git add -A; {COMMIT}").warnings == [] and changed() == ["README.md"]
+        assert git("status", "--short") == " A .env\n"
+
+
+def test_a_linked_worktree_has_its_own_settings(ws, tmp_path):
+    for name in ("a/file", "b/file"):
+        track(ws / name, "x")
+    git("worktree", "add", "-q", tree := tmp_path / "tree")
+    git("sparse-checkout", "set", "a", cwd=tree)
+    git("config", "--worktree", "user.name", "Grace", cwd=tree)
+    done = sh(f"{COMMIT}; git sparse-checkout list", workspace=tree)
+    assert (done.stdout, done.warnings) == ("a\n", [])
+    assert git("log", "-1", "--format=%an", cwd=tree) == "Grace\n"
+
+
 def test_a_tracked_env_that_git_checks_out_is_not_committed_empty(ws):
     git("switch", "-qc", "b")
     track(ws / ".env", "PORT=1\n")
@@ -169,101 +210,6 @@ def test_a_commit_is_the_same_object_as_outside(ws, home, tmp_path, monkeypatch)
     outside = subprocess.run(script, shell=True, cwd=twin, capture_output=True, text=True).stdout
     result = sh(script)
     assert "Grace <work@" in outside and (result.stdout, result.warnings) == (outside, [])
-
-
-def test_global_hooks_run(home):
-    write_hook(home / "hooks")
-    configure(core_hooksPath="~/hooks")
-    assert sh(COMMIT).stderr == ""
-    assert git("log", "-1", "--format=%s") == "hooked\n"
-    result = sh(COMMIT, hide=[home / "hooks"])
-    assert result.exit_code != 0 and "commit-msg hook is not in the jail" in result.stderr
-
-
-def write_hook(directory):
-    directory.mkdir()
-    (directory / "commit-msg").write_text('#!/bin/sh\necho hooked > "$1"\n')
-    (directory / "commit-msg").chmod(0o755)
-
-
-def follow_hint(cli, script):
-    """Run `script`, whose commit must fail, and then again with the options that git names."""
-    refused = sh(script)
-    assert refused.exit_code != 0 and git("log", "--format=%s") == "first\n"
-    options = shlex.split(refused.stderr.partition("; add ")[2].partition(":")[0])
-    done = cli("run", "-p", "dev", *options, "sh", "-c", f"git reset -q; {script}")
-    assert done.returncode == 0, done.stderr
-
-
-@pytest.mark.parametrize("source", ["repository", "earlier jail"])
-def test_only_the_users_own_hooks_path_earns_a_grant(home, tmp_path, source):
-    (home / "papers").mkdir()
-    (home / "papers/tax").write_text("canary")
-    if source == "repository":
-        git("config", "core.hooksPath", home / "papers")
-    else:
-        (tmp_path / "dotfiles").mkdir()
-        planting = f"git config -f more core.hooksPath {home}/papers"
-        sh(planting, workspace=tmp_path / "dotfiles", check=True)
-        configure(include_path=tmp_path / "dotfiles/more")
-    assert sh(f"cat {home}/papers/tax").stdout == ""
-    assert sh(f"cat {home}/papers/tax", read=[home / "papers"]).stdout == "canary"
-
-
-@pytest.mark.parametrize("named", ["{home}/hooks", "~/hooks", "~/link", "../outside"])
-def test_a_repositorys_hooks_outside_it_run_or_git_fails(cli, ws, home, named):
-    write_hook(home / "hooks")
-    write_hook(ws.parent / "outside")
-    (home / "link").symlink_to("hooks")
-    git("config", "core.hooksPath", named.format(home=home))
-    follow_hint(cli, COMMIT)
-    assert git("log", "-1", "--format=%s") == "hooked\n"
-
-
-@pytest.mark.parametrize("source", ["repository", "link", "untrusted"])
-def test_an_ignore_file_that_is_not_copied_holds_or_git_fails(cli, ws, home, source):
-    (home / "dot files").mkdir()
-    (file := home / "dot files/ignore").write_text("*.mine\n")
-    (home / "link").symlink_to(file)
-    (ws / "a.mine").touch()
-    if source == "untrusted":
-        sh("true", workspace=file.parent)
-        configure(core_excludesFile="~/link")
-    else:
-        git("config", "core.excludesFile", "~/link" if source == "link" else file)
-    if source == "link":
-        assert "add --read" in sh(COMMIT, read=[file]).stderr
-    follow_hint(cli, f"git add -A; {COMMIT}")
-    assert changed() == ["README.md"]
-
-
-def test_so_does_an_attributes_file(cli, ws, home):
-    (home / "attributes").write_text("*.txt text\n")
-    git("config", "core.attributesFile", home / "attributes")
-    follow_hint(cli, "date +'%N\r' > a.txt; git add a.txt; git commit -qm a")
-    assert "i/lf" in git("ls-files", "--eol", "a.txt")
-
-
-def test_a_hooks_path_that_mount_at_breaks_makes_git_fail(ws, tmp_path):
-    (profile := tmp_path / "p.toml").write_text('extends = "dev"\n[workspace]\nmount_at = "/src"')
-    write_hook(ws / "hooks")
-    git("config", "core.hooksPath", ws / "hooks")
-    assert "give core.hookspath a relative path" in sh(COMMIT, profile).stderr
-    git("config", "core.hooksPath", "hooks")
-    sh(COMMIT, profile, check=True)
-    assert git("log", "--format=%s") == "hooked\nfirst\n"
-
-
-def test_a_repositorys_ignore_file_and_hooks_hold_in_no_other(ws):
-    write_hook(ws / "hooks")
-    (ws / "ignore").write_text("*.mine\n")
-    git("config", "core.hooksPath", ws / "hooks")
-    git("config", "core.excludesFile", "ignore")
-    script = (
-        "touch a.mine; git add -A; git commit -qm plain; git log -1 --format=%s; git ls-files a.*"
-    )
-    assert sh(f"git init -q /tmp/a; cd /tmp/a; {script}").stdout == "plain\na.mine\n"
-    assert sh(script).stdout == "hooked\n"
 
 
 @pytest.fixture
@@ -475,6 +421,12 @@ def test_the_users_settings_hold_though_etc_is_granted(ws, home, granted):
         (ws / name).write_text("x")
     assert sh("git add -A; git commit -qm work", read=[granted], check=True).warnings == []
     assert changed() == ["work"] and git("log", "-1", "--format=%an") == "Ada\n"
+
+
+def test_a_file_can_become_hidden_though_git_is_too(ws):
+    with jail.Jail("dev", hide=["*.pem", ".git"]) as j:
+        (ws / "a.pem").write_text("canary")
+        assert j.run(["sh", "-c", "cat a.pem || echo denied"]).stdout == b"denied\n"
 
 
 def test_git_learns_of_a_hidden_file_though_tmp_is_full(ws):

@@ -15,7 +15,11 @@ from jail.features.git.messages import (
     PauseCommands,
     ResumeCommands,
 )
+from jail.features.git.owner import refusals
 from jail.features.git.plan.ignore_file import Ignored
+from jail.features.git.storage import settings
+from jail.features.git.storage.needed_files import REFUSALS, Needed
+from jail.features.git.storage.setup import name_for
 from jail.features.git.storage.survey import MayBeOpen
 from jail.owner.launcher import Launcher
 from jail.plan.plan import Plan
@@ -39,7 +43,8 @@ class Mounts:
         self._plan, self._store, self._marker, self._launcher = plan, store, marker, launcher
         self._made: dict[Mount, object] = {}
         self._ignored, self._room_to_ignore = plan.facts.get(Ignored), _MOST_IGNORED
-        self.has_missed = self._is_introduced = False
+        self._needed: dict[str, list[Needed]] = {}
+        self.has_missed = self._is_introduced = self._has_refused = False
 
     def keep(self, wanted: dict[Mount, object]) -> None:
         """Raises SetupError. The jail must then not run on."""
@@ -82,7 +87,27 @@ class Mounts:
         now = before._replace(hidden=(*before.hidden, *added), git_dirs=others | git_dirs)
         self._ignored = now
         if now.lines() != before.lines():
-            files = now.files(self._places_of)
+            self._write(now.files(self._places_of))
+
+    def refuse(self, needed: dict[str, list[Needed]]) -> None:
+        """Have git stop where the jail lacks one of these. They go by git directory; "" is any."""
+        if needed == self._needed:
+            return
+        self._needed, files, chosen = needed, dict[str, str](), settings.Settings()
+        for git_dir in needed:
+            refusing = refusals.for_lacking(self._plan, needed[git_dir])
+            if not git_dir:
+                chosen += refusing
+            elif refusing:
+                names = list(self._places_of(git_dir))
+                files[file := f"{REFUSALS}.{name_for(names)}"] = settings.text(refusing)
+                chosen += settings.only_in(names, file)
+        if chosen or self._has_refused:
+            self._has_refused = True
+            self._write(files | {REFUSALS: settings.text(chosen)})
+
+    def _write(self, files: dict[str, str]) -> None:
+        if files:
             self._ask([Mount(path, "text", text) for path, text in files.items()])
 
     @contextlib.contextmanager

@@ -16,6 +16,7 @@ from jail.features.git.owner.noticing import Noticed
 from jail.features.git.plan.planning import PlannedGit
 from jail.features.git.storage import recovery, repair, setup, writers
 from jail.features.git.storage.merging import Ways
+from jail.features.git.storage.needed_files import Needed, NeededEverywhere
 from jail.features.git.storage.setup import Setup
 from jail.features.git.storage.trees import Trees
 from jail.linux import locks
@@ -209,10 +210,16 @@ class PrivateRepositories(Part):
                         )
                     self._report(trees)
                     self._mounts[0].ignore(newly_hidden, trees.survey.git_dirs)
+                    self._mounts[0].refuse(self._needed())
                 except Exception as error:  # Whatever it is, something is now left unchecked.
                     self._end_jail(error)
                 if self._watch and self._watch.is_complete:
                     self._extend_watch(self._watch)
+
+    def _needed(self) -> dict[str, list[Needed]]:
+        repositories = (each for trees in self._trees for each in trees.repositories)
+        needed = {git_dir: each.needed[git_dir] for each in repositories for git_dir in each.needed}
+        return needed | {"": self._plan.facts[NeededEverywhere]}
 
     def _end_jail(self, error: Exception) -> None:
         what = (

@@ -6,7 +6,6 @@ ask for the git directory. One whose work tree jail does not know gets no list, 
 another work tree would make git skip files that are not hidden.
 """
 
-import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -45,7 +44,7 @@ class Ignored(NamedTuple):
         possible.sort(key=lambda top: (top != self.trees[0], top.count("/")))
         for top in (*possible[:_MOST_POSSIBLE_TOPS], *(t for t in below if t in self.git_dirs)):
             git_dir = self.git_dirs.get(top, f"{top}/.git")  # A copied worktree shares its own.
-            names = (_literal(path.removeprefix(top)) for path in below[top])
+            names = (settings.literal(path.removeprefix(top)) for path in below[top])
             lines[git_dir] = lines.get(git_dir, "") + "".join(f"\n{name}\n" for name in names)
         return lines
 
@@ -61,11 +60,5 @@ class Ignored(NamedTuple):
                 stem = f"{GIT_FILES}/{name_for(names)}"
                 files[f"{stem}.ignore"] = self.everywhere + lines
                 files[f"{stem}.config"] = settings.text([("core.excludesfile", f"{stem}.ignore")])
-                choices += (
-                    (f"includeif.gitdir:{_literal(n)}.path", f"{stem}.config") for n in names
-                )
+                choices += settings.only_in(names, f"{stem}.config")
         return files | {CHOOSER: settings.text(choices)} if choices else {}
-
-
-def _literal(name: str) -> str:
-    return re.sub(r"[^\w./-]", lambda match: "?" if match[0] == "\n" else f"\\{match[0]}", name)

@@ -5,7 +5,6 @@ A commit in the jail is the one that the host would make. Otherwise git fails, a
 
 import os
 import re
-import shlex
 
 from jail.features.git.plan import asking, config_files, ignore_file, linked, signing
 from jail.features.git.plan.config_files import Reader, Setting
@@ -13,6 +12,15 @@ from jail.features.git.plan.ignore_file import Ignored
 from jail.features.git.plan.planning import Everywhere
 from jail.features.git.plan.signing import Reach
 from jail.features.git.storage import layout, settings
+from jail.features.git.storage.needed_files import (
+    ABSOLUTE,
+    FILES,
+    HOOKS,
+    HOOKS_PATH,
+    REFUSALS,
+    Needed,
+    NeededEverywhere,
+)
 from jail.features.git.storage.settings import Settings
 from jail.features.network.plan.logins import GitRemotes
 from jail.plan import environment
@@ -41,8 +49,8 @@ _HELPER = (
     "!f() {{ user=x-access-token; while read -r line; do case $line in username=*) "
     'user=${{line#*=}};; esac; done; printf "username=%s\\npassword={}\\n" "$user"; }}; f'
 )
-_ABSOLUTE = ("/", "~", "%")  # How a setting's path starts, unless it is relative.
-_COMMIT_HOOKS = ("pre-commit", "prepare-commit-msg", "commit-msg", "pre-merge-commit")
+# A file with such a name is no secret, so even a setting that a jail wrote may name it.
+_HARMLESS_NAME = r"(?i).*/[^/]*(ignore|exclude|attributes)[^/]*"
 
 
 class CommitPlanner(Planner):
@@ -57,14 +65,40 @@ class CommitPlanner(Planner):
         urls = (s.value for s in self._local if re.fullmatch(r"remote\..*\.(push)?url", s.key))
         draft.facts.add(GitRemotes(urls))
         self._global = {setting.key: setting for setting in self._outer}
-        hooks = self._global.get("core.hookspath")
-        if hooks and self._is_users(hooks) and draft.other_root is None:
-            directory = self._named_by(hooks).path
-            if not within(directory, draft.workspace):
-                draft.offer(directory, "your git hooks")
+        draft.facts.add(NeededEverywhere())
+        if draft.other_root is None:
+            self._offer_named()
+
+    def _offer_named(self) -> None:
+        """Only what looks like its kind. Otherwise a setting could grant any file."""
+        own = {
+            setting.key: setting for setting in self._local if self.draft.profile.has_host_workspace
+        }
+        outer = self._global.get(HOOKS_PATH)
+        for setting in (outer if outer and self._is_users(outer) else None, own.get(HOOKS_PATH)):
+            if setting and (hooks := self._hooks_in(setting)):
+                directory = self._reader.path(setting.value, self.draft.workspace)
+                for path in (directory, *(f"{directory}/{name}" for name in hooks)):
+                    self._offer(path, "your git hooks")
+        for setting in filter(None, map(own.get, FILES)):
+            if (
+                re.fullmatch(_HARMLESS_NAME, (file := self._named_by(setting)).path)
+                and file.is_file
+            ):
+                self._offer(self._reader.path(setting.value, self.draft.workspace), setting.key)
+
+    def _offer(self, path: str, why: str) -> None:
+        found, rules = self.draft.host.resolve(path), self.draft.rules_in_place
+        if found.links or not any(r.from_host and within(found.path, r.path) for r in rules):
+            self.draft.offer(path, why)
+
+    def _hooks_in(self, setting: Setting) -> dict[str, Resolved]:
+        directory = self._reader.path(setting.value, self.draft.workspace)
+        found = {name: self.draft.host.resolve(f"{directory}/{name}") for name in HOOKS}
+        return {name: each for name, each in found.items() if each.is_program}
 
     def _is_users(self, setting: Setting) -> bool:
-        """A setting that a jail wrote, like a repository's own, could name any secret."""
+        """A setting that a jail wrote could name any secret."""
         return not setting.file or self.draft.is_trusted(self.draft.host.resolve(setting.file))
 
     def _named_by(self, setting: Setting) -> Resolved:
@@ -116,7 +150,7 @@ class CommitPlanner(Planner):
         passed += (*self._identity(), *self._files(), *settings.required_filters(passed))
         passed += signing.decide(draft, self._reader, reach, self._effective, self._local)
         passed += (*self._hook_settings(), *self._logins(), *settings.IN_A_JAIL)
-        passed.append(("include.path", ignore_file.CHOOSER))
+        passed += (("include.path", file) for file in (ignore_file.CHOOSER, REFUSALS))
         file = self._add_file("/etc/gitconfig", settings.text(passed))
         if config_files.system_file(self._reader.program) != file:
             draft.variables["GIT_CONFIG_SYSTEM"] = file
@@ -155,13 +189,12 @@ class CommitPlanner(Planner):
             file = self._named_by(setting)
             is_seen = file.is_file and self._reach.sees(file.path)
             is_safe = self._is_users(setting) and draft.is_trusted(file)
-            may_copy = is_seen or (is_safe and not self._reach.hides(file.path))
-            content = os.fsdecode(host.read(file.path, 1 << 20)) if may_copy else ""
-            used = self._effective.get(key, setting)
-            is_copied = used is setting and may_copy
-            # Git itself fails for want of a template, and only if it needs one.
-            if key != "commit.template" and not is_copied and self._named_by(used).is_file:
-                passed += self._failing_without(used, f"the file of {key}")
+            is_safe = is_safe or bool(re.fullmatch(_HARMLESS_NAME, file.path))
+            content = ""
+            if is_seen or (is_safe and not self._reach.hides(file.path)):
+                content = os.fsdecode(host.read(file.path, 1 << 20))
+            elif key in FILES and file.is_file:
+                draft.facts[NeededEverywhere].append(Needed(key, "", file.path, file))
             if key == "core.excludesfile":
                 if draft.profile.workspace_mode == "write":
                     content += f"\n{executed.KEEP}/\n/{executed.WORK_TREES}/\n"
@@ -181,32 +214,15 @@ class CommitPlanner(Planner):
         return ignored._replace(git_dirs={top: git_dir.path for top, git_dir in found if git_dir})
 
     def _hook_settings(self) -> Settings:
-        passed, key = [], "core.hookspath"
-        if (outer := self._global.get(key)) and outer.value.startswith(_ABSOLUTE):
-            passed.append((key, self._reach.name_of(self._named_by(outer).path)))
-        if used := self._effective.get(key):
-            host, directory = self.draft.host, self._named_by(used).path
-            hooks = [
-                name for name in _COMMIT_HOOKS if host.resolve(f"{directory}/{name}").is_program
-            ]
-            is_projects = within(directory, self.draft.workspace)
-            if hooks and (used.value.startswith(_ABSOLUTE) or not is_projects):
-                passed += self._failing_without(used, f"your {hooks[0]} hook")
-        return passed
-
-    def _failing_without(self, setting: Setting, what: str) -> Settings:
-        """Make commits fail if the jail lacks what `setting` names. Git would go on in silence."""
-        draft, reach, found = self.draft, self._reach, self._named_by(setting)
-        written = self._reader.path(setting.value, draft.workspace)
-        fix = None if reach.sees(found.path) else f"add --read {shlex.quote(written)}"
-        if setting in self._local:  # The jail's git gets its path as it is written.
-            if setting.value.startswith(_ABSOLUTE) and reach.name_of(written) != written:
-                fix = f"give {setting.key} a relative path"
-            elif not all(link in draft.links or reach.sees(link) for link, _ in found.links):
-                fix = f"add --read {shlex.quote(written)}"
-        if fix is None:
+        setting = self._global.get(HOOKS_PATH)
+        if setting is None or not setting.value.startswith(ABSOLUTE):
             return []
-        return [("commit.gpgsign", "true"), *signing.failing(f"{what} is not in the jail; {fix}")]
+        directory = self._reach.name_of(self._named_by(setting).path)
+        for name, found in self._hooks_in(setting).items():
+            self.draft.facts[NeededEverywhere].append(
+                Needed(name, "", f"{directory}/{name}", found)
+            )
+        return [(HOOKS_PATH, directory)]
 
 
 def _zone_file(draft: Draft) -> str | None:

@@ -8,6 +8,7 @@ from jail.features.git.plan.config_files import Reader
 from jail.features.git.plan.ignore_file import Ignored
 from jail.features.git.plan.protection import Protection, Repository
 from jail.features.git.storage import layout, setup
+from jail.features.git.storage.needed_files import NeededEverywhere
 from jail.features.git.storage.setup import Setup
 from jail.linux.landlock_rights import PathRule, Right
 from jail.plan import untrusted, walk
@@ -161,6 +162,7 @@ class GitPlanner(Planner):
                 setups.append(whole._replace(trees=live, store=store))
         if ignored := self.draft.facts.get(Ignored):
             plan.facts.add(ignored)
+        plan.facts.add(self.draft.facts.get(NeededEverywhere) or NeededEverywhere())
         plan.facts.add(PlannedGit(tuple(setups), tuple(self._work_trees), scripts, outer))
 
     def _what_is_seen(self, plan: Plan) -> tuple[object, ...]:

@@ -51,7 +51,9 @@ class Checkout:
 
     @property
     def git(self) -> tuple[Git, ConfinedGit]:
-        return self.repository.git(self.place, self.work_tree)
+        host, private = self.repository.git(self.place, self.work_tree)
+        host.disarm(key for key, _ in self.past.get("own_settings", ()))
+        return host, private
 
     @property
     def host_refs(self) -> refs.Refs:

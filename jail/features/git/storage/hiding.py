@@ -3,14 +3,17 @@
 import functools
 from typing import TYPE_CHECKING
 
+from jail.features.git.storage.running import Git
 from jail.features.git.storage.setup import Setup
 from jail.plan.rules import Access
 from jail.policy import patterns
 from jail.policy.set_aside import SUFFIX, UnderAnyName
+from jail.protocol.spec import COVER_NOTE
 
 if TYPE_CHECKING:
     from jail.features.covers.matching import Search
 
+_LARGEST_COVER = 1 << 20
 _under_any_name = functools.lru_cache(maxsize=1)(UnderAnyName)
 
 
@@ -19,6 +22,14 @@ def is_hidden(given: Setup, path: str, *, is_dir: bool = False) -> bool:
         return True
     placed = tuple(map(tuple, given.hide_patterns))
     return bool(placed) and _search(placed, tuple(given.writable)).hides(path, is_dir)
+
+
+def is_cover(git: Git, blob: str) -> bool:
+    """Whether it is what a command reads in place of a hidden file."""
+    size = git.attempt("cat-file", "-s", blob)
+    if size is None or int(size) > _LARGEST_COVER:
+        return False
+    return git.text("cat-file", "blob", blob)[: len(COVER_NOTE)] in ("", COVER_NOTE)
 
 
 @functools.lru_cache(maxsize=16)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from jail.features.git.storage import index
+from jail.features.git.storage import hiding, index
 from jail.features.git.storage.checkout import HOST_SIDE, JAIL_SIDE, SIDES, Checkout
 from jail.features.git.storage.index import Records
 from jail.features.git.storage.layout import HOST
@@ -84,6 +84,10 @@ class IndexExchange:
                     merge.inward[path] = None
                     self._repository.tell(f"{file} is hidden, so a jail cannot make git track it")
                     continue
+                new_blobs = index.blobs([records]) - index.blobs([old])
+                if any(hiding.is_cover(self._git[JAIL_SIDE], blob) for blob in new_blobs):
+                    merge.inward[path] = old
+                    continue
                 was_skipped = bool(old and old[0].startswith(index.SKIPPED))
                 records = index.tagged(records, index.SKIPPED if was_skipped else index.CHECKED)
             elif records and records[0].startswith(index.SKIPPED) and HOST.stat(file):
@@ -105,8 +109,12 @@ class IndexExchange:
         """The jail gets the host's own file, with its cached times, and then its own entries."""
         merge = self._merge
         wanted = {**merge.jail, **merge.inward, **{p: merge.host.get(p) for p in merge.clashes}}
+        hidden = {path: records for path, records in merge.inward.items() if self._is_hidden(path)}
+        intended = index.only_intended(self._git[HOST_SIDE], hidden)
         for path in wanted:
-            if self._is_hidden(path):
+            if path in intended:  # With the flag below, git would commit it as an empty file.
+                wanted[path] = None
+            elif self._is_hidden(path):
                 wanted[path] = index.tagged(wanted[path], index.SKIPPED)
             elif any(within(os.fsdecode(path), each) for each in self._shown_again):
                 wanted[path] = index.tagged(wanted[path], index.CHECKED)

@@ -14,11 +14,13 @@ from jail.features.git.storage import (
     large_files,
     layout,
     lending,
+    needed_files,
     operation,
     planted,
     ref_exchange,
     setup,
     vetted,
+    worktree_settings,
 )
 from jail.features.git.storage.checkout import HOST_SIDE, Checkout
 from jail.features.git.storage.config_exchange import Config
@@ -57,6 +59,7 @@ class PrivateRepository:
         self.work_trees: dict[str, str] = {}  # Those that the jail writes, by their git directory.
         self.checkouts: list[Checkout] = []
         self.held = [self._held(name) for name in _HELD]
+        self.needed: dict[str, list[needed_files.Needed]] = {}  # By git directory.
         self.is_pending = True
         self._facts: dict[str, Any] = {}
         self._record = f"{place.records}/repository.json"
@@ -147,6 +150,8 @@ class PrivateRepository:
                 self._begin_linked(checkout)
                 self._exchange(checkout, ways, is_between_commands)
         self._forget_removed_worktrees()
+        if ways.inward:
+            self.needed = {c.place.path: each for c in self.checkouts if (each := self._needed(c))}
         if not self.has_begun:  # Only now, since a commit from half an index would delete files.
             self._note_begun()
         self.is_pending = any(checkout.is_pending for checkout in self.checkouts)
@@ -156,12 +161,21 @@ class PrivateRepository:
             waiting += paths if held.name == "hooks" else ()
         return waiting
 
+    def _needed(self, checkout: Checkout) -> list[needed_files.Needed]:
+        if checkout.work_tree is None:
+            return []
+        values = {key: each[-1] for key, each in self.config.host.items()}
+        values |= dict(checkout.past.get("own_settings", ()))
+        return needed_files.of_checkout(self.place, checkout.work_tree, values)
+
     def _is_granted(self, path: str, *_: object) -> bool:
         """Whether the profile names it, or its directory, as writable."""
         return any(self.place.setup.writable.get(each) for each in (path, os.path.dirname(path)))
 
     def _exchange(self, checkout: Checkout, ways: Ways, is_between_commands: bool) -> None:
         """The index goes first, so a commit on the other side cannot undo one that is crossing."""
+        if ways.inward and checkout.work_tree and not checkout.is_main:
+            worktree_settings.bring_in(checkout)
         entries, refs = index_exchange.read(checkout, ways), ref_exchange.read(checkout, ways)
         if (entries or refs) and not self._is_whole():  # It is being deleted, which is no edit.
             checkout.is_pending = True
@@ -339,6 +353,7 @@ class PrivateRepository:
 
     def bring(self, objects: Iterable[str]) -> None:
         host, private = self.main_git
+        planted.refuse_links(self.place)
         try:
             if missing := host.missing(objects := set(objects)):
                 host.fetch(private, missing)

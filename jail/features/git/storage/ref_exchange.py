@@ -2,9 +2,10 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Iterator
 
-from jail.features.git.storage import refs
+from jail.features.git.storage import hiding, refs
 from jail.features.git.storage.checkout import HOST_SIDE, JAIL_SIDE, SIDES, Checkout
 from jail.features.git.storage.layout import HOST
 from jail.features.git.storage.merging import Merge, Ways
@@ -120,7 +121,7 @@ class RefExchange:
                 why = "the host has it checked out"
             if not self._checkout.place.setup.may_write(f"{self._checkout.place.path}/{name}"):
                 why = "the profile protects it"
-            why = why or self._adds_hidden(name, changes)
+            why = why or self._adds_hidden(name, changes) or self._spoils_hidden(name, changes)
             # A worktree's HEAD crosses later, and may have left that branch.
             is_early = name in in_use - elsewhere and name not in self._checkout.past.get(
                 "gone", ()
@@ -166,6 +167,27 @@ class RefExchange:
         for facts, _, path in (entry.partition("\t") for entry in listed.split("\0")[:-1]):
             if os.fsencode(path) not in tracked and not checkout.holds(path, facts.split()[2]):
                 return f"it has {path}, which is hidden and which you do not track"
+        return None
+
+    def _spoils_hidden(self, name: str, changes: Changes) -> str | None:
+        """After `git read-tree` has dropped the index's flags, git commits what the jail sees."""
+        checkout, tip = self._checkout, changes[name] or ""
+        present = [path for path in checkout.hidden if HOST.stat(f"{checkout.work_tree}/{path}")]
+        is_branch = name == "HEAD" or name.startswith("refs/heads/")
+        if not present or not is_branch or not refs.is_object(tip):
+            return None
+        fetched = (new for each, new in changes.items() if each.startswith("refs/remotes/") and new)
+        host, options = self._git[HOST_SIDE], "--format= --raw -z --no-abbrev --no-renames"
+        listed = host.text(
+            "log",
+            *options.split(),
+            *(tip, "--not", "--all", *filter(refs.is_object, fetched)),
+            *("--", *(f":(literal){path}" for path in present)),
+        )
+        for blob, status, path in re.findall(r":\d+ \d+ \w+ (\w+) ([DM])\0([^\0]+)\0", listed):
+            # A hidden directory looks empty. A hidden file is there, so its removal is meant.
+            if hiding.is_cover(host, blob) if status == "M" else path not in present:
+                return f"it records {path} as the jail sees it, and that is hidden"
         return None
 
     def _spare(self, name: str, value: str, why: str) -> Changes:

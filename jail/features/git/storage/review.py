@@ -8,7 +8,7 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from jail.errors import JailError, StageError
-from jail.features.git.storage import commits, layout, planted, recovery, refs, repair, setup
+from jail.features.git.storage import commits, layout, recovery, refs, repair, setup
 from jail.features.git.storage.checkout import HOST_SIDE, JAIL_SIDE, Checkout
 from jail.features.git.storage.commits import Wanted
 from jail.features.git.storage.held import Held
@@ -249,7 +249,6 @@ class Review:
 
     def _send_ref(self, checkout: Checkout, name: str) -> None:
         old, new = checkout.past["refs_waiting"][name]
-        planted.refuse_links(checkout.repository.place)
         checkout.repository.bring([new] if refs.is_object(new) else [])
         before = {name: old} if old else {}
         for _, error in refs.change(checkout.git[HOST_SIDE], before, {name: new}, "jail: apply"):

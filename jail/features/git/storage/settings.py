@@ -115,6 +115,16 @@ def text(settings: Iterable[tuple[str, str]]) -> str:
     return "".join(lines)
 
 
+def only_in(git_dirs: Iterable[str], file: str) -> Settings:
+    """Those that include `file` for these git directories alone."""
+    return [(f"includeif.gitdir:{literal(git_dir)}.path", file) for git_dir in git_dirs]
+
+
+def literal(name: str) -> str:
+    """A pattern that matches it. No pattern can hold a line break."""
+    return re.sub(r"[^\w./-]", lambda match: "?" if match[0] == "\n" else f"\\{match[0]}", name)
+
+
 def _quoted(text: str) -> str:
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
 
