@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
 from jail.facts import Facts
 from jail.plan.host import Host
-from jail.plan.rules import Rule, Rules
+from jail.plan.rules import Rule, Rules, places_of
 from jail.policy.profile import Profile
 from jail.protocol.spec import Spec, Supplied
 
@@ -35,6 +35,9 @@ class Plan(NamedTuple):
     @property
     def is_staged(self) -> bool:
         return self.profile.workspace_mode == "stage"
+
+    def places_of(self, on_host: str) -> dict[str, Rule]:
+        return places_of(self.rules, on_host, self.workspace, self.spec.cwd)
 
     def as_opened(self, supplied: Supplied) -> Plan:
         """For verdicts on an open jail, whose commands may have changed its root."""

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from jail.errors import JailError
 from jail.features.checkpoints.storage import listing, taking
 from jail.features.checkpoints.storage.store import Checkpoint, Files, Store, digest_of
-from jail.features.git.storage import hosts_own, layout, state, vetting
+from jail.features.git.storage import hosts_own, layout, planted, state, vetting
 from jail.features.stage.api.choice import is_in
 from jail.features.stage.api.stages import Applied, Stage
 from jail.features.stage.storage.store import Stored
@@ -126,7 +126,8 @@ class Undo:
                         f"{top} has no repository any more, so only its files come back"
                     )
                 continue
-            common = layout.common_dir_of(git.env["GIT_DIR"])
+            common = layout.common_dir_of(git_dir := git.env["GIT_DIR"])
+            git = planted.git_to_write(self._setup, git_dir, top, top)
             way = state.way_back(
                 git, self._store.get_json(digest), tops, with_shared=common not in done
             )

@@ -1,12 +1,15 @@
 """What a git directory names or links to. A jail may have planted it, so it earns no grant."""
 
+import json
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
-from support import git, make_repository, need, sh
+from support import git, make_repository, need, sh, tree as snapshot
 
 import jail
+from jail.features.git.storage import planted
 
 COMMIT = "echo a >> a; git add a; git commit -qm next"
 SEARCH = "grep -Rhs canary /run/jail-git"
@@ -37,9 +40,9 @@ def history(top):
     return git("log", "--format=%s", cwd=top).split()
 
 
-def hinted(result):
+def hinted(result, access="read"):
     """The path in the warning's `add --read PATH`."""
-    return shlex.split(result.warnings[0].partition("; if you set that up, add --read ")[2])
+    return shlex.split(result.warnings[0].partition(f"; if you set that up, add --{access} ")[2])
 
 
 PLANTS = [
@@ -125,3 +128,81 @@ def test_nor_when_it_applies_a_stage(bare, papers):
     log.unlink()
     stage.apply()
     assert history(tree) == ["next", "first"]
+
+
+@pytest.mark.parametrize("target", ["{papers}/tax", "{bare}/hooks/update", "{bare}/config"])
+def test_nor_through_one_that_is_planted_after_the_check(bare, papers, monkeypatch, target):
+    (bare / "hooks/update").write_text("#!/bin/sh\n")
+    target = Path(target.format(papers=papers, bare=bare))
+    (log := bare / "logs/refs/heads/main").parent.mkdir(parents=True)
+    log.symlink_to(target)
+    before = target.read_text()
+    monkeypatch.setattr(planted, "refuse_links", lambda place: None)
+    assert "Read-only file system" in sh(COMMIT, workspace=bare.parent / "tree").warnings[0]
+    assert target.read_text() == before
+
+
+def test_nor_when_it_undoes_a_run(cli, bare, papers):
+    tree, log = bare.parent / "tree", bare / "logs/refs/heads/main"
+    sh(COMMIT, workspace=tree, checkpoint=True, check=True)
+    sh(f"ln -sf '{papers}/tax' {log}", write=[bare], check=True)
+    assert cli("undo", "--yes", cwd=tree).returncode != 0
+    assert (papers / "tax").read_text() == "canary\n"
+    log.unlink()
+    assert cli("undo", "--yes", "--to", first_checkpoint(cli, tree), cwd=tree).returncode == 0
+    assert history(tree) == ["first"]
+
+
+def first_checkpoint(cli, tree):
+    return min(each["id"] for each in json.loads(cli("checkpoints", "--json", cwd=tree).stdout))
+
+
+def test_a_bare_repositorys_linked_objects_need_a_grant_to_write(bare, papers):
+    tree, objects = bare.parent / "tree", (bare / "objects").rename(bare.parent / "objects")
+    (bare / "objects").symlink_to(objects)
+    write = hinted(sh(COMMIT, workspace=tree, read=[objects]), "write")
+    assert sh(COMMIT, workspace=tree, write=write).warnings == []
+    assert history(tree) == ["next", "first"]
+    sh(f"cd {objects}; rm -r pack; ln -s '{papers}' pack", write=write, check=True)
+    sh(COMMIT, workspace=tree, write=write)
+    assert [path.name for path in papers.iterdir()] == ["tax"]
+
+
+def test_objects_that_are_linked_within_the_repository_get_a_warning(bare):
+    (bare / "objects").symlink_to((bare / "objects").rename(bare / "other"))
+    assert (
+        f"its objects are at {bare}/other" in sh(COMMIT, workspace=bare.parent / "tree").warnings[0]
+    )
+
+
+def test_a_linked_modules_directory_leads_jails_git_to_no_other_repository(ws, bare, tmp_path):
+    git("clone", "-q", "--bare", ws, other := tmp_path / "others/one")
+    sh(f"ln -s {other.parent} {bare}/modules", write=[bare], check=True)
+    before = snapshot(other)
+    script = f"git -C {bare}/modules/one branch planted; {COMMIT}"
+    sh(script, workspace=(tree := bare.parent / "tree"), read=[other])
+    assert snapshot(other) == before and history(tree) == ["next", "first"]
+
+
+@pytest.mark.parametrize("name", ["info/exclude", "lfs/objects"])
+def test_a_link_that_jails_git_does_not_write_through_stops_nothing(bare, papers, name):
+    tree, target = bare.parent / "tree", papers / "tax" if name == "info/exclude" else papers
+    (link := bare / name).parent.mkdir(exist_ok=True)
+    link.unlink(missing_ok=True)
+    link.symlink_to(target)
+    assert sh(COMMIT, workspace=tree, read=[target]).warnings == []
+    assert history(tree) == ["next", "first"]
+
+
+def test_a_clone_can_begin_and_cease_to_borrow(ws, tmp_path):
+    git("clone", "-q", "--no-local", ws, clone := tmp_path / "clone")
+    alternates, granted = clone / ".git/objects/info/alternates", [ws / ".git/objects"]
+    sh(COMMIT, workspace=clone, read=granted, check=True)
+    alternates.write_text(f"{ws}/.git/objects\n")
+    git("repack", "-adlq", cwd=clone)
+    assert hinted(sh("git log", workspace=clone)) == [f"{ws}/.git/objects"]
+    sh(f"git fsck && {COMMIT}", workspace=clone, read=granted, check=True)
+    git("repack", "-adq", cwd=clone)
+    alternates.unlink()
+    done = sh(COMMIT, workspace=clone)
+    assert (done.stderr, done.warnings, len(history(clone))) == ("", [], 4)

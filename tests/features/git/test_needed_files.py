@@ -5,6 +5,7 @@ import re
 import shlex
 
 import pytest
+from staging import on_host
 from support import git, make_repository, newest_git, sh
 
 import jail
@@ -118,7 +119,12 @@ def test_git_refuses_to_commit_without_a_hook_until_it_is_granted(ws, home, case
         ("pre-merge-commit", "merge --no-ff -m next topic"),
         ("pre-rebase", "rebase topic"),
         ("post-checkout", "switch topic"),
+        ("post-checkout", "worktree add /tmp/tree topic"),
         ("pre-push", "push . main:pushed"),
+        ("prepare-commit-msg", "cherry-pick topic"),
+        ("post-commit", "revert --no-edit HEAD"),
+        ("post-rewrite", "commit --amend -m again"),
+        ("applypatch-msg", "format-patch --stdout -1 topic | git am"),
     ],
 )
 def test_it_refuses_each_command_that_would_run_one(
@@ -126,7 +132,7 @@ def test_it_refuses_each_command_that_would_run_one(
 ):
     if is_newest:
         monkeypatch.setenv("PATH", f"{newest_git()}:{os.environ['PATH']}")
-    git("branch", "topic", git("commit-tree", "-p", "HEAD", "-m", "topic", "HEAD:").strip())
+    on_host("git switch -qc topic; touch a; git add a; git commit -qm topic; git switch -q main")
     (ws / ".git/hooks" / name).symlink_to(write_hook(home / "hooks", name, "echo >&2 hooked"))
     assert sh("git status; git log; git diff; git add -A", check=True).stderr == ""
     assert "hooked" in sh(f"git {command}", read=hinted(f"git {command}"), check=True).stderr
@@ -144,7 +150,7 @@ def test_an_ignore_file_comes_in_though_the_setting_is_untrusted(ws, home, scope
 
 
 @pytest.mark.parametrize("is_newest", [False, True])
-@pytest.mark.parametrize("command", ["add -A", "clean -f"])
+@pytest.mark.parametrize("command", ["add -A", "clean -f", "stash -u"])
 @pytest.mark.parametrize("case", ["setting", "setting by a link", "untrusted global", "link"])
 def test_git_adds_and_cleans_nothing_without_an_ignore_file(
     ws, home, monkeypatch, case, command, is_newest
@@ -228,3 +234,48 @@ def test_a_planted_link_tells_nothing_of_the_hosts_files(home):
     for name in ("there", "absent"):
         sh(f"ln -sf {home}/{name} junk", check=True)
         assert hinted("git add -A") == [f"{home}/{name}"]
+
+
+def test_nor_does_one_in_a_bare_repository(tmp_path, home):
+    git("clone", "-q", "--bare", ".", bare := tmp_path / "bare.git")
+    git("worktree", "add", "-q", tree := tmp_path / "tree", cwd=bare)
+    (home / "there").touch()
+    for name in ("there", "absent"):
+        sh(f"ln -sf {home}/{name} {bare}/info/attributes", write=[bare], check=True)
+        assert hinted("git add -A", workspace=tree) == [f"{home}/{name}"]
+
+
+def test_a_link_that_dangles_in_the_work_tree_stops_nothing(ws):
+    git("config", "core.excludesFile", "junk")
+    (ws / "junk").symlink_to("nothing")
+    assert sh("git add -A; git ls-files", check=True).stdout == "README.md\njunk\n"
+
+
+@pytest.mark.parametrize("is_newest", [False, True])
+@pytest.mark.parametrize("command", ["branch b", "reset --hard", "status"])
+@pytest.mark.parametrize("name", ["hooks/reference-transaction", "info/attributes"])
+def test_every_command_needs_these(ws, home, monkeypatch, name, command, is_newest):
+    if is_newest:
+        monkeypatch.setenv("PATH", f"{newest_git()}:{os.environ['PATH']}")
+    (ws / ".git" / name).symlink_to(write_hook(home / "mine", "file", ""))
+    sh(f"git {command}", read=hinted(f"git {command}"), check=True)
+
+
+@pytest.mark.parametrize("is_untrusted", [False, True])
+def test_huskys_hooks_in_another_worktree_bring_their_scripts(ws, tmp_path, is_untrusted):
+    shim = 's=$(dirname "$0")/../commit-msg; [ -f "$s" ] || exit 0; sh "$s" "$@"'
+    write_hook(ws / ".husky/_", script=shim)
+    write_hook(ws / ".husky")
+    git("worktree", "add", "-q", tree := tmp_path / "tree")
+    git("config", "core.hooksPath", ws / ".husky/_")
+    if is_untrusted:
+        distrust(ws)
+    sh(COMMIT, workspace=tree, read=hinted(COMMIT, workspace=tree) if is_untrusted else [])
+    assert subjects(tree) == ["hooked", "first"]
+
+
+def test_a_hooks_path_below_a_missing_directory_is_held_once_it_is_made(ws):
+    git("config", "core.hooksPath", "tools/hooks")
+    assert sh("true").warnings == []
+    assert "held for review" in sh("mkdir -p tools/hooks; touch tools/hooks/a").warnings[-1]
+    assert not (ws / "tools/hooks/a").exists()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from jail.features.checkpoints.storage import listing
 from jail.features.checkpoints.storage.store import CACHE, Birth, Checkpoint, Files, Occasion, Store
-from jail.features.git.storage import hosts_own, state, vetted
+from jail.features.git.storage import hosts_own, layout, planted, state, vetted
 from jail.features.git.storage.merging import mark
 from jail.features.git.storage.setup import Setup
 from jail.linux import atomic, inodes
@@ -165,9 +165,12 @@ class WholeWorkspace:
         tops = {top: self._work_tree(top, marks[top]) for top in marks}
         self._cache["tops"] = tops
         ignored = [path for each in tops.values() for path in each["ignored"]]
+        ignored += (git_dirs := {each["git_dir"] for each in tops.values() if each.get("git_dir")})
         if self._has_changed or self._cache.get("hidden") != sorted(hidden) or self._is_stale():
+            listed = (path for each in tops.values() for path in each["files"].split("\0") if path)
+            in_git_dirs = tuple(f"{path}/" for path in git_dirs)
             self._read_files(
-                [path for each in tops.values() for path in each["files"].split("\0") if path],
+                [path for path in listed if not path.startswith(in_git_dirs)],
                 self._directories(tops, set(ignored), hidden),
                 set(hidden),
             )
@@ -197,6 +200,7 @@ class WholeWorkspace:
         known: dict[str, Any] = self._cache["tops"].get(top, {"rules": []})
         if marks.git is None or known.get("git_mark") != marks.git:
             known |= {"git": _git_state(self.store, self._setup, top), "git_mark": marks.git}
+            known["git_dir"] = known["git"] and self._git_dir_among_files(top)
             self._has_changed = True
         if known.get("mark") != mark(known["rules"], marks.names, known["git"]):
             files, ignored = listing.of(self._setup, top)
@@ -205,6 +209,12 @@ class WholeWorkspace:
             known |= {"files": "\0".join(files), "ignored": ignored, "rules": rules}
             known["mark"], self._has_changed = mark(rules, marks.names, known["git"]), True
         return known
+
+    def _git_dir_among_files(self, top: str) -> str | None:
+        """Such as `.bare`. Its state is saved through git, as that of a `.git` is."""
+        common, prefix = layout.common_dir_of(layout.git_dir_of(top) or ""), f"{self._tree.top}/"
+        is_listed = common.startswith(prefix) and planted.is_exposed(common)
+        return common.removeprefix(prefix) if is_listed else None
 
     def _is_stale(self) -> bool:
         """Whether a file has changed. Most launches read no more of the cache than this does."""

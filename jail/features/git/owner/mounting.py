@@ -18,12 +18,12 @@ from jail.features.git.messages import (
 from jail.features.git.owner import refusals
 from jail.features.git.plan.ignore_file import Ignored
 from jail.features.git.storage import settings
-from jail.features.git.storage.needed_files import REFUSALS, Needed
+from jail.features.git.storage.needed_files import REFUSALS, Needed, NeededEverywhere
 from jail.features.git.storage.setup import name_for
 from jail.features.git.storage.survey import MayBeOpen
 from jail.owner.launcher import Launcher
 from jail.plan.plan import Plan
-from jail.plan.rules import Access, Rule, places_of
+from jail.plan.rules import Access
 from jail.protocol.channel import Channel
 from jail.protocol.message import Message
 
@@ -43,7 +43,7 @@ class Mounts:
         self._plan, self._store, self._marker, self._launcher = plan, store, marker, launcher
         self._made: dict[Mount, object] = {}
         self._ignored, self._room_to_ignore = plan.facts.get(Ignored), _MOST_IGNORED
-        self._needed: dict[str, list[Needed]] = {}
+        self._needed: dict[str, list[Needed]] | None = None
         self.has_missed = self._is_introduced = self._has_refused = False
 
     def keep(self, wanted: dict[Mount, object]) -> None:
@@ -87,19 +87,18 @@ class Mounts:
         now = before._replace(hidden=(*before.hidden, *added), git_dirs=others | git_dirs)
         self._ignored = now
         if now.lines() != before.lines():
-            self._write(now.files(self._places_of))
+            self._write(now.files(self._plan.places_of))
 
     def refuse(self, needed: dict[str, list[Needed]]) -> None:
-        """Have git stop where the jail lacks one of these. They go by git directory; "" is any."""
+        """Have git stop where the jail lacks one of these, which go by git directory."""
         if needed == self._needed:
             return
-        self._needed, files, chosen = needed, dict[str, str](), settings.Settings()
+        self._needed, files = needed, dict[str, str]()
+        # Git cannot take one of these back for a repository whose own setting wins.
+        chosen = refusals.for_lacking(self._plan, self._plan.facts[NeededEverywhere])
         for git_dir in needed:
-            refusing = refusals.for_lacking(self._plan, needed[git_dir])
-            if not git_dir:
-                chosen += refusing
-            elif refusing:
-                names = list(self._places_of(git_dir))
+            if refusing := refusals.for_lacking(self._plan, needed[git_dir]):
+                names = list(self._plan.places_of(git_dir))
                 files[file := f"{REFUSALS}.{name_for(names)}"] = settings.text(refusing)
                 chosen += settings.only_in(names, file)
         if chosen or self._has_refused:
@@ -138,13 +137,9 @@ class Mounts:
         if mount.is_lent:
             yield mount
             return
-        for name, rule in self._places_of(mount.target).items():
+        for name, rule in self._plan.places_of(mount.target).items():
             if rule.access == Access.WRITE or mount.kind == "read":
                 yield mount._replace(target=name)
-
-    def _places_of(self, on_host: str) -> dict[str, Rule]:
-        plan = self._plan
-        return places_of(plan.rules, on_host, plan.workspace, plan.spec.cwd)
 
     def introduce(self) -> None:
         """The fork server finishes for a killed owner, and learns of its store by this request."""

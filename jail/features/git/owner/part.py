@@ -16,7 +16,7 @@ from jail.features.git.owner.noticing import Noticed
 from jail.features.git.plan.planning import PlannedGit
 from jail.features.git.storage import recovery, repair, setup, writers
 from jail.features.git.storage.merging import Ways
-from jail.features.git.storage.needed_files import Needed, NeededEverywhere
+from jail.features.git.storage.needed_files import Needed
 from jail.features.git.storage.setup import Setup
 from jail.features.git.storage.trees import Trees
 from jail.linux import locks
@@ -218,8 +218,7 @@ class PrivateRepositories(Part):
 
     def _needed(self) -> dict[str, list[Needed]]:
         repositories = (each for trees in self._trees for each in trees.repositories)
-        needed = {git_dir: each.needed[git_dir] for each in repositories for git_dir in each.needed}
-        return needed | {"": self._plan.facts[NeededEverywhere]}
+        return {git_dir: each.needed[git_dir] for each in repositories for git_dir in each.needed}
 
     def _end_jail(self, error: Exception) -> None:
         what = (

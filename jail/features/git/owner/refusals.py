@@ -4,56 +4,63 @@ import os
 import shlex
 from collections.abc import Iterable
 
-from jail.features.git.storage.needed_files import ABSOLUTE, FILES, HOOKS, Needed
+from jail.features.git.storage.needed_files import ABSOLUTE, FILES, HOOKS, Needed, home_of_hooks
 from jail.features.git.storage.settings import Settings
 from jail.plan import system, untrusted, verdicts
 from jail.plan.host import Host
 from jail.plan.plan import Plan
-from jail.plan.rules import places_of, within
+from jail.plan.rules import within
 
-_FILE_KINDS = {"core.excludesfile": "an ignore file", "core.attributesfile": "an attributes file"}
 # Only that command reads the setting. It ends at a value that is no boolean, and prints the value.
 _READ_BY = {
     "add": "add.ignoreerrors",
+    "am": "am.messageid",
     "checkout": "checkout.guess",
     "clean": "clean.requireforce",
     "commit": "commit.status",
     "merge": "merge.defaulttoupstream",
     "push": "push.followtags",
     "rebase": "rebase.autosquash",
+    "stash": "stash.showstat",
+    "worktree": "worktree.guessremote",
+    # Others read these too, and must meet their own first.
+    "cherry-pick": "commit.gpgsign",
+    "any": "core.quotepath",
 }
 
 
 def for_lacking(plan: Plan, needed: Iterable[Needed]) -> Settings:
     """Each command names every fix that it needs, so that one more run is enough."""
-    problems: dict[str, dict[str, str]] = {}
+    lines: dict[str, dict[str, str]] = {command: {} for command in _READ_BY}
     for each in needed:
         if fix := _fix(plan, each):
-            what = _FILE_KINDS.get(each.name, f"your {each.name} hook")
-            for command in (HOOKS | FILES)[each.name].split():
-                line = f"jail: {what} is not in the jail; {fix}\n"
-                problems.setdefault(command, {}).setdefault(fix, line)
-    return [(_READ_BY[command], "".join(problems[command].values())) for command in problems]
+            file = FILES.get(each.name)
+            what = file.what if file else f"your {each.name} hook"
+            for command in (file.commands if file else HOOKS[each.name]).split():
+                lines[command].setdefault(fix, f"jail: {what} is not in the jail; {fix}\n")
+    said = {command: (own | lines["any"]).values() for command, own in lines.items() if own}
+    return [(_READ_BY[command], "".join(said[command])) for command in said]
 
 
 def _fix(plan: Plan, needed: Needed) -> str | None:
-    """None if the jail has it."""
+    """None if the jail has it, or sees that the host lacks it too."""
     path, mode = verdicts.follow(plan, _as_looked_up(plan, needed))
-    if mode and not needed.is_left_out:
+    is_same_place = verdicts.on_host(plan, path) == needed.on_host.path
+    if (mode or is_same_place) and not needed.is_left_out:
         return None
     if within(path, system.HOME):
         path = plan.host.home + path.removeprefix(system.HOME)
     host = Host()
     found, record = host.resolve(path), untrusted.Record(host)
-    is_seen = places_of(plan.rules, found.path, plan.workspace, plan.spec.cwd)
-    if needed.is_left_out or found.path != needed.on_host.path or (is_seen and not found.links):
+    is_elsewhere_in_jail = not found.links and plan.places_of(found.path)  # As with `mount_at`.
+    if needed.is_left_out or found.path != needed.on_host.path or is_elsewhere_in_jail:
         return "put it in the work tree, and have the setting name it by a relative path"
     if tree := next(filter(None, (record.tree_of(link) for link, _ in found.links)), None):
         return untrusted.reason(tree)
     if needed.name in HOOKS:  # A hook may load its neighbours.
         directory = os.path.dirname(os.path.join(needed.start, os.path.expanduser(needed.written)))
         if host.resolve(os.path.dirname(path)).path == host.resolve(directory).path:
-            path = os.path.dirname(path)
+            path = home_of_hooks(os.path.dirname(path))
     return f"add --read {shlex.quote(path)}"
 
 
@@ -62,5 +69,4 @@ def _as_looked_up(plan: Plan, needed: Needed) -> str:
         return plan.env.get("HOME", system.HOME) + needed.written[1:]
     if needed.written.startswith(ABSOLUTE):
         return os.path.expanduser(needed.written)
-    starts = places_of(plan.rules, needed.start, plan.workspace, plan.spec.cwd)
-    return f"{next(iter(starts), needed.start)}/{needed.written}"
+    return f"{next(iter(plan.places_of(needed.start)), needed.start)}/{needed.written}"

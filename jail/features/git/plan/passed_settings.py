@@ -20,6 +20,7 @@ from jail.features.git.storage.needed_files import (
     REFUSALS,
     Needed,
     NeededEverywhere,
+    home_of_hooks,
 )
 from jail.features.git.storage.settings import Settings
 from jail.features.network.plan.logins import GitRemotes
@@ -78,7 +79,8 @@ class CommitPlanner(Planner):
         for setting in (outer if outer and self._is_users(outer) else None, own.get(HOOKS_PATH)):
             if setting and (hooks := self._hooks_in(setting)):
                 directory = self._reader.path(setting.value, self.draft.workspace)
-                for path in (directory, *(f"{directory}/{name}" for name in hooks)):
+                files = (f"{directory}/{name}" for name in hooks)
+                for path in (home_of_hooks(directory), *files):
                     self._offer(path, "your git hooks")
         for setting in filter(None, map(own.get, FILES)):
             if (

@@ -112,8 +112,9 @@ class GitPlanner(Planner):
                 repositories.append(
                     Repository(git_dir.path, layout.common_dir_of(git_dir.path), top)
                 )
-        commons = {each.common_dir for each in repositories}
-        return repositories + [Repository(p, p, None) for p in bare if p not in commons]
+        private = {each.common_dir for each in repositories if each.work_tree in work_trees}
+        direct = (path for path in bare if layout.common_dir_of(path) not in private)
+        return repositories + [Repository(path, path, None) for path in direct]
 
     def adjust_spec(self, spec: Spec) -> Spec:
         files = self._ignore_files()

@@ -1,16 +1,15 @@
 """A private repository's config: the host's settings flow in, and a few inert ones out."""
 
 import contextlib
-import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from jail.features.git.storage import layout, notes, settings, setup
 from jail.features.git.storage.layout import Place
 from jail.features.git.storage.merging import Merge, Ways, mark
 from jail.features.git.storage.running import Git, GitError, parse_settings
-from jail.features.git.storage.settings import Settings, Values, split_setting
+from jail.features.git.storage.settings import Settings, Values
 from jail.linux import atomic
 from jail.plan.host import Host
 
@@ -43,16 +42,6 @@ class Config:
         values: Values = self.facts.get("past", [{}])[0]
         return values
 
-    def hook_directories(self, work_trees: Iterable[str]) -> Iterator[str]:
-        """Those that the host's `core.hooksPath` names in these, each from its work tree's top."""
-        key = "core.hookspath"
-        everywhere = (value for name, value in self._place.setup.everywhere if name == key)
-        values = [*self.host.get(key, ()), *everywhere]
-        for top, value in itertools.product(work_trees, values):
-            path = os.path.realpath(os.path.join(top, os.path.expanduser(value)))
-            if path.startswith(f"{top}/"):
-                yield path.removeprefix(f"{top}/")
-
     def _remember(self, **facts: Any) -> None:
         self.facts |= facts
         setup.save(self._record, self.facts)
@@ -69,14 +58,13 @@ class Config:
 
     def _read_host(self) -> Settings:
         """The repository's own, after those of the user's that hold for it and not everywhere."""
-        fields = self._git.text("config", "--list", "-z", "--show-scope").split("\0")
-        scoped = list(zip(fields[::2], map(split_setting, fields[1::2]), strict=False))
-        local = [setting for scope, setting in scoped if scope in ("local", "worktree")]
+        scoped = self._git.settings_by_scope()
+        local = [setting for scope, setting in scoped if scope == "local"]
         outer = (setting for scope, setting in scoped if scope in ("system", "global"))
         passed = settings.for_a_jail(outer, are_local=False)
         special = [setting for setting in passed if [*setting] not in self._place.setup.everywhere]
         self.facts["programs"] = [k for _, (k, _) in scoped if k.startswith(("filter.", "hook."))]
-        digest = setup.name_for(fields)
+        digest = setup.name_for(scoped)
         self.has_host_changed |= self.facts.get("digest", digest) != digest
         self.facts["digest"] = digest
         self.facts["sha256"] = ("extensions.objectformat", "sha256") in local

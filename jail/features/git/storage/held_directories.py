@@ -150,7 +150,8 @@ class HeldDirectories:
 
     def _needs_mount_point(self, held: Held, path: str) -> bool:
         """Or the directory that `jail apply` makes would pass for a running command's."""
-        return path in self._setup.mount_points or any(held.waiting())
+        has_parent = HOST.kind(held.host.top) == "directory"
+        return has_parent and (path in self._setup.mount_points or any(held.waiting()))
 
     def _settle_and_mount(
         self, held: Held, path: str, suspects: Suspects, is_needed: bool

@@ -10,38 +10,47 @@ from collections.abc import Iterable, Iterator
 
 from jail.errors import JailError
 from jail.features.git.messages import Mount
+from jail.features.git.storage import planted
 from jail.features.git.storage.layout import Place
 from jail.features.git.storage.setup import Setup
+from jail.plan.rules import within
 
 _LARGE_FILES = "lfs/objects"
 _OWN = ("objects", _LARGE_FILES)
 
 
-class NotGranted(JailError):
+class CannotBorrow(JailError):
     pass
 
 
-def _needed(place: Place, alternates: Iterable[str]) -> Iterator[tuple[str, str, bool]]:
-    """Each directory's name below `place.borrowed`, its path, and whether the jail may have it."""
+def _needed(place: Place, alternates: Iterable[str]) -> Iterator[tuple[str, str, str | None]]:
+    """Each directory's name below `place.borrowed`, its path, and the grant that the jail lacks."""
     own = {name: f"{place.path}/{name}" for name in _OWN}
     for name, path in (own | {str(n): path for n, path in enumerate(alternates)}).items():
-        if os.path.isdir(path):
-            real = os.path.realpath(path)
-            yield name, real, real == own.get(name) or place.setup.in_jail(real) is not None
+        if not os.path.isdir(path):
+            continue
+        if (real := os.path.realpath(path)) == own.get(name):
+            yield name, real, None
+        elif name == "objects" and planted.is_exposed(place.path):  # Jail's git will write there.
+            yield name, real, None if place.setup.may_write(real) else "write"
+        else:
+            yield name, real, None if place.setup.in_jail(real) else "read"
 
 
 def borrowed(place: Place, alternates: Iterable[str]) -> dict[str, str]:
     """The host's paths, by their paths in a jail."""
     needed = _needed(place, alternates)
-    return {f"{place.borrowed}/{name}": path for name, path, is_allowed in needed if is_allowed}
+    return {f"{place.borrowed}/{name}": path for name, path, lacking in needed if not lacking}
 
 
 def check(place: Place, alternates: Iterable[str]) -> None:
-    """Raises NotGranted. Git works without large files, and LFS itself says that it lacks one."""
-    for name, path, is_allowed in _needed(place, alternates):
-        if not is_allowed and name != _LARGE_FILES:
-            fix = f"if you set that up, add --read {shlex.quote(path)}"
-            raise NotGranted(f"it borrows objects from {path}; {fix}")
+    """Raises CannotBorrow. Git works without large files, and LFS itself says that it lacks one."""
+    for name, path, lacking in _needed(place, alternates):
+        if name == "objects" and within(path, place.root) and path != f"{place.path}/objects":
+            raise CannotBorrow(f"its objects are at {path}, which the jail's copy covers")
+        if lacking and name != _LARGE_FILES:
+            fix = f"if you set that up, add --{lacking} {shlex.quote(path)}"
+            raise CannotBorrow(f"it borrows objects from {path}; {fix}")
 
 
 def mounts(given: Setup, places: list[Place], sources: dict[str, str]) -> Iterator[Mount]:

@@ -1,10 +1,11 @@
 """One private repository, and the order in which things cross between it and the host's."""
 
 import contextlib
+import itertools
 import os
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -27,7 +28,8 @@ from jail.features.git.storage.config_exchange import Config
 from jail.features.git.storage.held import Held
 from jail.features.git.storage.history import History
 from jail.features.git.storage.layout import ALTERNATES, HOST, Place
-from jail.features.git.storage.merging import Ways
+from jail.features.git.storage.merging import Ways, mark
+from jail.features.git.storage.needed_files import HOOKS_PATH
 from jail.features.git.storage.running import ConfinedGit, Git
 from jail.linux import coreutils, inodes
 from jail.linux.tree import Tree
@@ -35,7 +37,6 @@ from jail.plan import system
 from jail.protocol.spec import GIT_FILES
 
 _HELD = ("hooks", "info/exclude", "info/attributes")
-_ONLY_INWARD = ("info/sparse-checkout", "shallow")
 _WHOLE = {"HEAD": "file", "config": "file", "refs": "directory", ALTERNATES: "file"}
 _KEPT_WRECKS = 3
 # What git and LFS make at the top of a repository. Anything else is a command's own.
@@ -100,7 +101,7 @@ class PrivateRepository:
 
     def git(self, place: Place, work_tree: str | None) -> tuple[Git, ConfinedGit]:
         top = self.place
-        host = Git(top.setup, work_tree or "/", {"GIT_DIR": place.path, "GIT_WORK_TREE": "."})
+        host = planted.git_to_write(top.setup, place.path, work_tree or "/")
         host.disarm(self.config.facts.get("programs", ()))
         borrowed = self.borrowed | (self._lent() if self.is_jails else {})
         return host, ConfinedGit(
@@ -131,12 +132,14 @@ class PrivateRepository:
             self._begin()
         elif not self._wait_for_locks(1.0 if is_between_commands else 0):
             return []
+        elif self._facts.get("alternates_mark") != self._alternates_mark():
+            self._borrow_again()
         lending.check(self.place, self._facts.get("alternates", ()))
         if self.is_jails and set(self.checkouts[0].host_refs) <= {"HEAD"}:
             self.config.follow_hash_function()
         self.config.exchange(ways)
-        for name in _ONLY_INWARD if ways.inward else ():
-            self._held(name).sync()
+        if ways.inward:
+            self._held("shallow").sync()
         if ways.outward:  # First, or their branches would still count as checked out.
             self.checkouts = [each for each in self.checkouts if not self._was_removed(each)]
         for checkout in self.checkouts:
@@ -164,9 +167,12 @@ class PrivateRepository:
     def _needed(self, checkout: Checkout) -> list[needed_files.Needed]:
         if checkout.work_tree is None:
             return []
-        values = {key: each[-1] for key, each in self.config.host.items()}
-        values |= dict(checkout.past.get("own_settings", ()))
-        return needed_files.of_checkout(self.place, checkout.work_tree, values)
+        return needed_files.of_checkout(self.place, checkout.work_tree, self._settings_of(checkout))
+
+    def _settings_of(self, checkout: Checkout) -> dict[str, str]:
+        """The host's, less those that hold everywhere."""
+        shared = {key: values[-1] for key, values in self.config.host.items()}
+        return shared | dict(checkout.past.get("own_settings", ()))
 
     def _is_granted(self, path: str, *_: object) -> bool:
         """Whether the profile names it, or its directory, as writable."""
@@ -174,7 +180,7 @@ class PrivateRepository:
 
     def _exchange(self, checkout: Checkout, ways: Ways, is_between_commands: bool) -> None:
         """The index goes first, so a commit on the other side cannot undo one that is crossing."""
-        if ways.inward and checkout.work_tree and not checkout.is_main:
+        if ways.inward and (checkout.work_tree or checkout.is_main):
             worktree_settings.bring_in(checkout)
         entries, refs = index_exchange.read(checkout, ways), ref_exchange.read(checkout, ways)
         if (entries or refs) and not self._is_whole():  # It is being deleted, which is no edit.
@@ -219,6 +225,9 @@ class PrivateRepository:
         """Drop the settings and files that stay private."""
         if self._is_whole():
             self.config.reset(keep_for_review=keep_for_review)
+            for checkout in self.checkouts:
+                if checkout.place.private.stat("HEAD"):
+                    worktree_settings.reset(checkout)
             for name in self.strays():
                 self.place.private.remove(name)
 
@@ -276,12 +285,16 @@ class PrivateRepository:
 
     def _borrow(self, also: Iterable[bytes] = ()) -> None:
         """Let the private repository read the host's objects, and those that the host borrows."""
+        self._facts |= {"alternates": [], "alternates_mark": self._alternates_mark()}
         if self.place.host.stat(ALTERNATES):
             told = self.main_git[HOST_SIDE].text("-c", "core.quotepath=no", "count-objects", "-v")
             self._facts["alternates"] = re.findall(r"(?m)^alternate: (/.*)", told)
         lending.check(self.place, self._facts.get("alternates", ()))
         paths = (path.encode() for path in self.borrowed if not path.endswith("/lfs/objects"))
         self.place.private.write(ALTERNATES, b"".join(path + b"\n" for path in (*paths, *also)))
+
+    def _alternates_mark(self) -> str:
+        return mark([f"{self.place.path}/{ALTERNATES}"])
 
     def adopt(self) -> None:
         """The jail made the private side first, and the host's is new and empty."""
@@ -298,10 +311,14 @@ class PrivateRepository:
         return re.findall(rb"(?m)^%s/\w+/objects$" % GIT_FILES.encode(), named)
 
     def borrow_again(self) -> None:
-        """After a move, the jail has the host's objects under another name. Its own come first."""
+        """After a move, the jail has the host's objects under another name."""
         self.load()
         if self._is_whole():
-            self._borrow(self._alternates()[1:])
+            self._borrow_again()
+
+    def _borrow_again(self) -> None:
+        self._borrow(self._alternates()[1:])  # The first is the repository's own.
+        setup.save(self._record, self._facts)
 
     def _begin_linked(self, checkout: Checkout) -> None:
         """Git in the jail then knows which branches are checked out elsewhere."""
@@ -353,7 +370,6 @@ class PrivateRepository:
 
     def bring(self, objects: Iterable[str]) -> None:
         host, private = self.main_git
-        planted.refuse_links(self.place)
         try:
             if missing := host.missing(objects := set(objects)):
                 host.fetch(private, missing)
@@ -364,10 +380,18 @@ class PrivateRepository:
     @property
     def history(self) -> History:
         tips = (tip for checkout in self.checkouts for tip in checkout.tips_beside_branches)
-        hooks = self.config.hook_directories(self.work_trees.values())
-        return History(self.place, self.id_length, tips, hooks)
+        return History(self.place, self.id_length, tips, self._hook_directories())
+
+    def _hook_directories(self) -> Iterator[str]:
+        """Those that the host's `core.hooksPath` names in a work tree, each from its top."""
+        own = (each for checkout in self.checkouts for each in self._settings_of(checkout).items())
+        named = {value for key, value in (*own, *self.place.setup.everywhere) if key == HOOKS_PATH}
+        for top, value in itertools.product(self.work_trees.values(), named):
+            path = os.path.realpath(os.path.join(top, os.path.expanduser(value)))
+            if path.startswith(f"{top}/"):
+                yield path.removeprefix(f"{top}/")
 
     def branches_in_use(self) -> tuple[set[str], set[str]]:
-        is_bare = self.config.host.get("core.bare") == ["true"]
+        is_bare = self._settings_of(self.checkouts[0]).get("core.bare") == "true"
         heads = {c: c.host_refs.get("HEAD", "")[5:] for c in self.checkouts[is_bare:]}
         return set(heads.values()), {head for c, head in heads.items() if c.work_tree is None}

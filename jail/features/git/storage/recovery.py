@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from jail.errors import JailError
-from jail.features.git.storage import refs, repair, setup, vetting, writers
+from jail.features.git.storage import planted, refs, repair, setup, vetting, writers
 from jail.features.git.storage.merging import Ways
-from jail.features.git.storage.running import ConfinedGit, Git
+from jail.features.git.storage.running import ConfinedGit
 from jail.features.git.storage.setup import Setup, name_for
 from jail.features.git.storage.trees import Trees
 from jail.linux import atomic, coreutils, locks
@@ -136,7 +136,7 @@ def rescue(trees: Trees, moved_to: str) -> Iterator[str]:
     for old in trees.repositories:
         if old.has_begun and within(old.place.path, given.workspace):
             path = moved_to + old.place.path.removeprefix(given.workspace)
-            host = Git(given, "/", {"GIT_DIR": path, "GIT_WORK_TREE": "."})
+            host = planted.git_to_write(given, path, "/")
             place, borrowed = old.place, {f"{old.place.borrowed}/objects": f"{path}/objects"}
             private = ConfinedGit(
                 given,

@@ -71,10 +71,15 @@ class Git:
             env["GIT_CONFIG_COUNT"] = str(len(self._overrides))
             for number, (key, value) in enumerate(self._overrides.items()):
                 env |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
-        if account := self._setup.account:
+        sandbox = self._sandbox()
+        if (account := self._setup.account) and not sandbox:
             more |= {"user": account[0], "group": account[1], "extra_groups": account[2]}
-        command = [self._setup.git, *arguments]
+        command = [*sandbox, self._setup.git, *arguments]
         return _start(command, cwd=self._directory, env=env, **more)
+
+    def _sandbox(self) -> list[str]:
+        """The words before git's own. Any end with `as_the_user`."""
+        return []
 
     def __call__(
         self, *arguments: str, input: bytes = b"", env: dict[str, str] | None = None
@@ -89,6 +94,10 @@ class Git:
         with contextlib.suppress(GitError):
             return self.text(*arguments, input=input)
         return None
+
+    def settings_by_scope(self) -> list[tuple[str, tuple[str, str]]]:
+        fields = self.text("config", "--list", "-z", "--show-scope").split("\0")
+        return list(zip(fields[::2], map(split_setting, fields[1::2]), strict=False))
 
     def ignored(self, names: Iterable[str]) -> set[str]:
         """Those that a rule matches, tracked or not. Git refuses one that has a link above it."""
@@ -162,12 +171,7 @@ class ConfinedGit(Git):
         for name in ("objects", "shallow"):
             words += ["--symlink", f"/git/{common}/{name}", f"/trusted/{name}"]
         words += ["--bind", root, "/git", "--chdir", "/tmp"]
-        if account := setup.account:  # That user cannot reach the store, so root makes the mounts.
-            words += ["--", "/usr/bin/setpriv", f"--reuid={account[0]}", f"--regid={account[1]}"]
-            words += [f"--groups={','.join(map(str, account[2] or account[1:2]))}", "--"]
-        else:
-            words += ["--unshare-user", "--cap-drop", "ALL", "--"]
-        self._words = [*words, setup.git]
+        self._words = [*words, *as_the_user(setup), setup.git]
 
     def _popen(
         self, arguments: Sequence[str], env: dict[str, str], **more: Any
@@ -182,6 +186,15 @@ class ConfinedGit(Git):
         return self._popen(
             ["upload-pack", "--strict", self.git_dir], {"GIT_PROTOCOL": "version=2"}, **streams
         )
+
+
+def as_the_user(setup: Setup) -> list[str]:
+    """The end of bubblewrap's arguments. Root makes the mounts for --user, who may lack access."""
+    if not (account := setup.account):
+        return ["--unshare-user", "--cap-drop", "ALL", "--"]
+    groups = ",".join(map(str, account[2] or account[1:2]))
+    ids = [f"--reuid={account[0]}", f"--regid={account[1]}", f"--groups={groups}"]
+    return ["--", "/usr/bin/setpriv", *ids, "--"]
 
 
 _PIPES = dict.fromkeys(("stdin", "stdout", "stderr"), -1)  # subprocess.PIPE

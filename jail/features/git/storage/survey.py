@@ -71,10 +71,14 @@ class Survey:
                 self.git_dirs.pop(top, None)
                 self._vet(top, now, writers.of(suspects(), dot_git), is_quiet)
         self._gather()
-        for path in bare:
-            if self._setup.may_write(path) and path not in self.repositories:
-                self._vet_bare(path, suspects)
+        for path in filter(self.is_written_directly, bare):
+            self._vet_bare(path, suspects)
         return self._has_renamed
+
+    def is_written_directly(self, git_dir: str) -> bool:
+        """A private repository covers its worktrees' git directories too."""
+        is_private = layout.common_dir_of(git_dir) in self.repositories
+        return self._setup.may_write(git_dir) and not is_private
 
     def _follow_moves(self, work_trees: list[str]) -> None:
         """A clone of a jail's that is moved keeps its private side, whose mount has moved along."""
@@ -148,7 +152,7 @@ class Survey:
                     self._set_aside(dot_git, dot_git, "it could not be checked")
         for path in bare:
             with contextlib.suppress(JailError, OSError):
-                if is_unvetted(path) and path not in self.repositories:
+                if is_unvetted(path) and self.is_written_directly(path):
                     self._disarm(path, self.record.get(path).get("identity"))
         self.check_exposed()
         return self._has_renamed

@@ -239,7 +239,7 @@ class Trees:
             self.waiting += repository.sync(ways, is_between_commands=is_between_commands)
             self._unusable.discard(path)
         except (JailError, OSError, ValueError) as error:
-            if not repository.has_begun or isinstance(error, lending.NotGranted):
+            if not repository.has_begun or isinstance(error, lending.CannotBorrow):
                 self._unusable.add(path)
                 repository.is_pending = False
                 self._tell(f"{path} is read-only in the jail: {error}")
@@ -279,7 +279,7 @@ class Trees:
         """A bare clone of a private repository borrows from a path that only jails have."""
         named = HOST.read(alternates := f"{bare}/{layout.ALTERNATES}", 1 << 16) or b""
         lenders = [each for each in self.repositories if each.place.borrowed.encode() in named]
-        if lenders and self.setup.may_write(bare) and bare not in self.survey.repositories:
+        if lenders and self.survey.is_written_directly(bare):
             git = ConfinedGit(self.setup, bare, "", "", lenders[0].config.trusted, self._lent())
             try:
                 git("repack", "-a", "-d", "-q", "-n")

@@ -17,7 +17,7 @@ import stat
 from collections.abc import Callable, Container, Iterator
 
 from jail.errors import JailError
-from jail.features.git.storage import layout, settings
+from jail.features.git.storage import layout, planted, settings
 from jail.features.git.storage.layout import HOST, Place
 from jail.features.git.storage.running import Git, parse_settings
 from jail.features.git.storage.setup import Setup
@@ -258,7 +258,7 @@ def remake_linked(place: Place, work_tree: str) -> None:
         if host.stat("reftable")
         else b"ref: refs/heads/jail-unborn\n",
     )
-    Git(given, "/", {"GIT_DIR": place.path})("symbolic-ref", "HEAD", "refs/heads/jail-unborn")
+    planted.git_to_write(given, place.path, "/")("symbolic-ref", "HEAD", "refs/heads/jail-unborn")
 
 
 def move_work_tree(place: Place, work_tree: str) -> None:

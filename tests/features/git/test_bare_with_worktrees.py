@@ -1,0 +1,62 @@
+"""A project directory with a bare repository, and a worktree beside it for each branch."""
+
+import pytest
+from staging import on_host
+from support import eventually, git, make_repository, sh
+
+import jail
+
+COMMIT = "echo more >> README.md; git commit -qam next"
+
+
+@pytest.fixture(params=["with a .git", "without"])
+def project(request, ws, home, tmp_path):
+    (home / ".gitconfig").write_text("[user]\nname = Ada\nemail = ada@example.com\n")
+    make_repository(ws)
+    on_host("mkdir a b; touch a/f b/f; git add .; git commit -qm more")
+    git("clone", "-q", "--bare", ws, (top := tmp_path / "project") / ".bare")
+    git("worktree", "add", "-q", top / "main", cwd=top / ".bare")
+    if request.param != "without":
+        (top / ".git").write_text("gitdir: ./.bare\n")
+    return top
+
+
+def last_subject(top):
+    return git("log", "-1", "--format=%s", cwd=top).strip()
+
+
+def test_a_command_adds_a_worktree(project):
+    done = sh(f"git -C main worktree add -q ../new; cd new; {COMMIT}", workspace=project)
+    assert (done.stderr, done.warnings) == ("", []) and last_subject(project / "new") == "next"
+
+
+def test_the_user_makes_a_worktree_sparse_while_a_command_runs(project):
+    with jail.Jail("dev", workspace=project / "main") as j:
+        j.spawn(["sleep", "60"])
+        git("sparse-checkout", "set", "a", cwd=project / "main")
+        eventually(lambda: j.run(["git", "sparse-checkout", "list"]).stdout == b"a\n")
+        done = j.run(["sh", "-c", f"{COMMIT}; git sparse-checkout add b"], check=True)
+    assert done.warnings == [] and list(project.rglob("*held-by-jail")) == []
+    assert last_subject(project / "main") == "next"
+
+
+@pytest.mark.parametrize("is_linked", [False, True])
+def test_a_worktrees_own_settings_reach_no_later_jail(ws, project, is_linked):
+    git("sparse-checkout", "set", "a", cwd=(top := project / "main" if is_linked else ws))
+    sh("git config --worktree a.b planted; git sparse-checkout add b", workspace=top, check=True)
+    assert sh("git config a.b; git sparse-checkout list", workspace=top).stdout == "a\n"
+
+
+def test_a_grant_of_the_bare_repository_alone_leaves_its_config_read_only(project):
+    done = sh(f"cd {project}/.bare; git branch b; echo >> config", write=[project / ".bare"])
+    assert "Read-only" in done.stderr and git("branch", "-l", "b", cwd=project / "main") == "  b\n"
+
+
+def test_undo_goes_through_git(cli, project):
+    sh(f"cd main; {COMMIT}; git branch b", workspace=project, checkpoint=True, check=True)
+    undone = cli("undo", "--yes", cwd=project)
+    assert undone.returncode == 0 and ".bare" not in undone.stdout + undone.stderr
+    assert last_subject(project / "main") == "more"
+    assert git("status", "--short", cwd=project / "main") == ""
+    assert cli("undo", "--yes", cwd=project).returncode == 0
+    assert last_subject(project / "main") == "next"
