@@ -2,6 +2,7 @@
 
 import base64
 import posixpath
+from typing import Any
 
 from jail import AsyncJail, Jail, Reason
 from jail.agents import adapting
@@ -134,26 +135,13 @@ class JailBackend(BaseSandbox):
     aedit = protocol.BackendProtocol.aedit
     adelete = protocol.BackendProtocol.adelete
 
-    def grep(
-        self,
-        pattern: str,
-        path: str | None = None,
-        glob: str | None = None,
-        *,
-        max_count: int | None = None,
-    ) -> protocol.GrepResult:
-        found = super().grep(pattern, path, glob, max_count=max_count)
+    # The SDK offers the model only those options that these two accept, and adds some now and then.
+    def grep(self, *arguments: Any, **options: Any) -> protocol.GrepResult:
+        found = super().grep(*arguments, **options)
         return found if found.matches or found.error else _no_match(self.execute(_TRY_GREP))
 
-    async def agrep(
-        self,
-        pattern: str,
-        path: str | None = None,
-        glob: str | None = None,
-        *,
-        max_count: int | None = None,
-    ) -> protocol.GrepResult:
-        found = await super().agrep(pattern, path, glob, max_count=max_count)
+    async def agrep(self, *arguments: Any, **options: Any) -> protocol.GrepResult:
+        found = await super().agrep(*arguments, **options)
         return found if found.matches or found.error else _no_match(await self.aexecute(_TRY_GREP))
 
     def glob(self, pattern: str, path: str | None = None) -> protocol.GlobResult:

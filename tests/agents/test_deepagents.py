@@ -169,14 +169,16 @@ def test_cancelling_ends_the_command():
 
 @pytest.mark.parametrize("is_async", [False, True])
 def test_grep_says_so_if_it_could_not_search(is_async):
-    def grep(opened, word):
-        served, where = backend(opened), "/etc/passwd"
-        return asyncio.run(served.agrep(word, where)) if is_async else served.grep(word, where)
+    def grep(opened, word, **options):
+        method = backend(opened).agrep if is_async else backend(opened).grep
+        found = method(word, "/etc/passwd", **options)
+        return asyncio.run(found) if is_async else found
 
     with jail.Jail("task", image=images.tiny()) as with_busybox:
         assert "GNU grep" in grep(with_busybox, "root").error
     with jail.Jail("dev") as j:
-        assert grep(j, "root").matches and grep(j, "no such user").matches == []
+        assert grep(j, "root").matches and grep(j, "ROOT").matches == []
+        assert grep(j, "ROOT", ignore_case=True).matches
 
 
 def test_delete_needs_no_shell_and_says_why_it_is_refused(ws):
