@@ -3,6 +3,8 @@
 import itertools
 import os
 import random
+import subprocess
+from pathlib import Path
 
 import pytest
 from planted_git import HELPERS, on_host
@@ -152,3 +154,23 @@ def test_three_commit_and_a_wreck_is_undone(monorepo, cli, ws, tmp_path):
     assert state() == before
     result = sh("git status --short", "agent")
     assert (result.stdout, result.warnings) == (before[1], [])
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="--user needs root")
+@pytest.mark.parametrize("made", ["git clone -q bare tree", "git -C bare worktree add -q ../tree"])
+def test_another_users_commit_arrives_as_that_users_files(public_directory, made):
+    def as_nobody(script):
+        ids = {"user": 65534, "group": 65534, "extra_groups": []}
+        env = {"PATH": "/usr/bin:/bin", "HOME": public_directory}
+        return subprocess.check_output(["sh", "-ec", script], cwd=top, env=env, text=True, **ids)
+
+    top, commit = (
+        Path(public_directory),
+        "git -c user.name=A -c user.email=a@example.com commit -qm",
+    )
+    as_nobody(f"git init -q a; cd a; {commit} first --allow-empty; git clone -q --bare . ../bare")
+    as_nobody(made)
+    script = f"touch new; git add new; {commit} next"
+    done = sh(script, user="nobody", workspace=top / "tree", check=True)
+    assert done.warnings == [] and {path.lstat().st_uid for path in top.rglob("*")} == {65534}
+    assert as_nobody("cd tree; git status --short; git log --format=%s") == "next\nfirst\n"

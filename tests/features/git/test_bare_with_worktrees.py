@@ -26,8 +26,12 @@ def last_subject(top):
 
 
 def test_a_command_adds_a_worktree(project):
-    done = sh(f"git -C main worktree add -q ../new; cd new; {COMMIT}", workspace=project)
+    script = f"git -C main worktree add -q ../new; cd new; {COMMIT}"
+    with jail.Jail("dev", workspace=project) as j:
+        j.spawn(["sleep", "60"])  # So that jail checks the new worktree while the jail is busy.
+        done = j.run(["sh", "-c", f"{script}; sleep 1; git status --short"], text=True, check=True)
     assert (done.stderr, done.warnings) == ("", []) and last_subject(project / "new") == "next"
+    assert list(project.rglob("*held-by-jail")) == []
 
 
 def test_the_user_makes_a_worktree_sparse_while_a_command_runs(project):

@@ -170,7 +170,7 @@ def test_git_adds_and_cleans_nothing_without_an_ignore_file(
     else:
         git("config", "core.excludesFile", file if case == "setting" else "~/link")
     sh(f"git {command}", read=hinted(f"git {command}"), check=True)
-    assert git("status", "--short", "--ignored") == "!! a.mine\n"
+    assert git("status", "--short", "--ignored") == "!! a.mine\n" and git("stash", "list") == ""
 
 
 def test_one_refusal_names_all_that_is_missing(ws, home):
