@@ -21,7 +21,7 @@ MAX_EXAMINED = 1_000  # Entries whose count of names is read at each launch.
 MAX_SEARCHED = 20_000  # Entries searched for a second name, only when some file has one.
 _MAX_WARNINGS = 3
 # pnpm, uv and `git clone --local` share these files between projects on purpose.
-_SHARED = ("/node_modules/", "/site-packages/", "/.git/objects/")
+_SHARED = ("/node_modules/", "/site-packages/", _OBJECTS := "/.git/objects/")
 _HIDDEN, _OUTSIDE, _READ_ONLY, _WRITABLE = "hidden", "outside the jail", "read-only", "writable"
 
 
@@ -139,7 +139,8 @@ class HardLinks:
         if closed == _HIDDEN:
             widens = wider in (_READ_ONLY, _WRITABLE)
         else:
-            widens = closed != _WRITABLE and wider == _WRITABLE
+            # A command writes only its private repository, so it cannot reach those objects.
+            widens = closed != _WRITABLE and wider == _WRITABLE and _OBJECTS not in opened
         if not widens or self._is_shared_on_purpose(guarded):
             return False
         with contextlib.suppress(OSError):  # Equal inode numbers may be on different devices.

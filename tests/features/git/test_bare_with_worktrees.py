@@ -1,5 +1,8 @@
 """A project directory with a bare repository, and a worktree beside it for each branch."""
 
+import shlex
+import tempfile
+
 import pytest
 from staging import on_host
 from support import eventually, git, make_repository, sh
@@ -39,7 +42,7 @@ def test_the_user_makes_a_worktree_sparse_while_a_command_runs(project):
         j.spawn(["sleep", "60"])
         git("sparse-checkout", "set", "a", cwd=project / "main")
         eventually(lambda: j.run(["git", "sparse-checkout", "list"]).stdout == b"a\n")
-        done = j.run(["sh", "-c", f"{COMMIT}; git sparse-checkout add b"], check=True)
+        done = j.run(["sh", "-c", COMMIT], check=True)
     assert done.warnings == [] and list(project.rglob("*held-by-jail")) == []
     assert last_subject(project / "main") == "next"
 
@@ -47,13 +50,46 @@ def test_the_user_makes_a_worktree_sparse_while_a_command_runs(project):
 @pytest.mark.parametrize("is_linked", [False, True])
 def test_a_worktrees_own_settings_reach_no_later_jail(ws, project, is_linked):
     git("sparse-checkout", "set", "a", cwd=(top := project / "main" if is_linked else ws))
-    sh("git config --worktree a.b planted; git sparse-checkout add b", workspace=top, check=True)
+    sh("git config --worktree a.b planted", workspace=top, check=True)
     assert sh("git config a.b; git sparse-checkout list", workspace=top).stdout == "a\n"
 
 
 def test_a_grant_of_the_bare_repository_alone_leaves_its_config_read_only(project):
     done = sh(f"cd {project}/.bare; git branch b; echo >> config", write=[project / ".bare"])
     assert "Read-only" in done.stderr and git("branch", "-l", "b", cwd=project / "main") == "  b\n"
+
+
+def test_the_grant_that_jail_prints_for_a_jails_worktree_works(project):
+    sh("git -C main worktree add -q ../new", workspace=project, check=True)
+    refused = sh(COMMIT, workspace=project / "new")
+    granted = shlex.split(refused.warnings[0].partition(" add --write ")[2])
+    assert refused.exit_code != 0 and granted == [f"{project}/.bare"]
+    sh(COMMIT, workspace=project / "new", write=granted, check=True)
+    assert last_subject(project / "new") == "next"
+
+
+@pytest.mark.parametrize("workspace", [".bare/inner", ".bare", "."])
+def test_a_worktree_inside_its_repository_takes_commits_once_it_is_moved(project, workspace):
+    git("worktree", "add", "-q", inner := project / ".bare/inner", cwd=project / "main")
+    script = f"cd {inner}; touch new; git status --short; touch ../hooks/new; {COMMIT}"
+    refused = sh(script, workspace=project / workspace)
+    assert refused.exit_code != 0 and refused.stdout == "?? new\n" and (inner / "new").exists()
+    assert not (project / ".bare/hooks/new").exists()
+    on_host(refused.warnings[0].split("`")[1])
+    moved = project / ".bare-inner"
+    sh(f"cd {moved}; {COMMIT}", workspace=project if workspace == "." else moved, check=True)
+    assert last_subject(moved) == "next"
+
+
+def test_a_linked_description_and_temporary_files_in_memory_hold_nothing_up(
+    project, home, monkeypatch
+):
+    (project / ".bare/description").unlink()
+    (project / ".bare/description").symlink_to(home / "description")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as directory:
+        monkeypatch.setattr(tempfile, "tempdir", directory)
+        done = sh("touch new; git add -N new", workspace=project / "main")
+    assert done.warnings == [] and git("status", "--short", cwd=project / "main") == " A new\n"
 
 
 def test_undo_goes_through_git(cli, project):

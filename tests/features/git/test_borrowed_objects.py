@@ -206,3 +206,28 @@ def test_a_clone_can_begin_and_cease_to_borrow(ws, tmp_path):
     alternates.unlink()
     done = sh(COMMIT, workspace=clone)
     assert (done.stderr, done.warnings, len(history(clone))) == ("", [], 4)
+
+
+@pytest.mark.parametrize("option", ["--shared", "--reference ."])
+def test_a_commands_clone_that_shares_the_workspaces_objects_reaches_the_host_whole(ws, option):
+    done = sh(f"{COMMIT}; git clone -q {option} . inner; cd inner; {COMMIT}", check=True)
+    assert done.warnings == [] and history("inner") == ["next", "next", "first"]
+    assert git("fsck", "--no-dangling", cwd="inner") == ""
+    assert sh("git -C inner log --format=%s").stdout.split() == history("inner")
+
+
+def test_a_separate_git_directory_works_with_the_grant_that_jail_prints(ws, tmp_path):
+    git("clone", "-q", "--separate-git-dir", tmp_path / "apart.git", ws, top := tmp_path / "top")
+    refused = sh(COMMIT, workspace=top)
+    granted = shlex.split(refused.warnings[0].partition(" add --write ")[2])
+    assert refused.exit_code != 0 and history(top) == ["first"]
+    sh(COMMIT, workspace=top, write=granted, check=True)
+    assert history(top) == ["next", "first"]
+
+
+def test_a_local_clones_linked_objects_earn_no_warning_as_no_command_can_write_them(bare, tmp_path):
+    git("clone", "-q", bare, top := tmp_path / "clone")
+    before = snapshot(bare / "objects")
+    script = "git fetch; find .git/objects -type f -links +1 -exec chmod +w {} + -exec tee {} +"
+    assert sh(script, workspace=top, read=[bare]).warnings == []
+    assert snapshot(bare / "objects") == before

@@ -96,6 +96,15 @@ def test_what_the_jail_sees_of_a_hidden_tracked_file_reaches_no_branch(ws, hidde
     assert "jail's copy" not in git("diff", "--cached")
 
 
+@pytest.mark.parametrize("change", ["git rm -q private/old", ": > .env"])
+def test_a_command_can_amend_the_users_own_change_to_a_hidden_file(ws, change):
+    for name in ("private/old", "private/key", ".env"):
+        track(ws / name, "PORT=1\n")
+    subprocess.run(f"{change}; git commit -qam mine", shell=True, check=True)
+    done = sh("git commit -q --amend -m reworded", hide=["private"])
+    assert done.warnings == [] and git("log", "-1", "--format=%s") == "reworded\n"
+
+
 def test_a_command_can_still_untrack_a_hidden_file(ws):
     track(ws / ".env", "PORT=1\n")
     (ws / ".env").write_text("KEY=canary\n")
@@ -120,6 +129,13 @@ def test_a_linked_worktree_has_its_own_settings(ws, tmp_path):
     done = sh(f"{COMMIT}; git sparse-checkout list", workspace=tree)
     assert (done.stdout, done.warnings) == ("a\n", [])
     assert git("log", "-1", "--format=%an", cwd=tree) == "Grace\n"
+
+
+def test_a_worktrees_own_settings_hold_once_the_user_turns_them_on(ws):
+    git("config", "-f", ".git/config.worktree", "user.name", "Grace")
+    assert sh("git config user.name").stdout == "Ada\n"
+    git("config", "extensions.worktreeConfig", "true")
+    assert sh("git config user.name").stdout == "Grace\n"
 
 
 def test_a_tracked_env_that_git_checks_out_is_not_committed_empty(ws):

@@ -53,6 +53,18 @@ def test_hooks_outside_the_workspace_run(home, scope, named):
     assert "commit-msg hook is not in the jail" in sh(COMMIT, hide=[home / "hooks"]).stderr
 
 
+def test_a_stage_has_the_hooks_that_lie_beside_its_workspace(tmp_path):
+    git("config", "--global", "core.hooksPath", write_hook(tmp_path / "hooks").parent)
+    assert sh(f"{COMMIT}; git log -1 --format=%s", stage=True).stdout == "hooked\n"
+
+
+@pytest.mark.parametrize(("name", "seen"), [("my-husky", ""), (".husky", "canary")])
+def test_only_huskys_hooks_bring_the_directory_above_them(home, name, seen):
+    git("config", "core.hooksPath", write_hook(home / name / "_").parent)
+    (home / name / "notes").write_text("canary")
+    assert sh(f"cat {home}/{name}/notes").stdout == seen
+
+
 @pytest.mark.parametrize("source", ["repository", "earlier jail", "link"])
 def test_a_hooks_path_earns_no_grant_of_another_directory(ws, home, source):
     (papers := home / "papers").mkdir()
@@ -150,7 +162,7 @@ def test_an_ignore_file_comes_in_though_the_setting_is_untrusted(ws, home, scope
 
 
 @pytest.mark.parametrize("is_newest", [False, True])
-@pytest.mark.parametrize("command", ["add -A", "clean -f", "stash -u"])
+@pytest.mark.parametrize("command", ["add -A", "clean -f", "stash -u", "status"])
 @pytest.mark.parametrize("case", ["setting", "setting by a link", "untrusted global", "link"])
 def test_git_adds_and_cleans_nothing_without_an_ignore_file(
     ws, home, monkeypatch, case, command, is_newest

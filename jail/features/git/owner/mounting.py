@@ -93,15 +93,17 @@ class Mounts:
         """Have git stop where the jail lacks one of these, which go by git directory."""
         if needed == self._needed:
             return
-        self._needed, files = needed, dict[str, str]()
+        self._needed, everywhere = needed, self._plan.facts[NeededEverywhere]
         # Git cannot take one of these back for a repository whose own setting wins.
-        chosen = refusals.for_lacking(self._plan, self._plan.facts[NeededEverywhere])
+        by_file = {file: refusals.for_lacking(self._plan, everywhere[file]) for file in everywhere}
+        chosen = by_file.pop(REFUSALS, [])
+        files = {file: settings.text(by_file[file]) for file in by_file if by_file[file]}
         for git_dir in needed:
             if refusing := refusals.for_lacking(self._plan, needed[git_dir]):
                 names = list(self._plan.places_of(git_dir))
                 files[file := f"{REFUSALS}.{name_for(names)}"] = settings.text(refusing)
                 chosen += settings.only_in(names, file)
-        if chosen or self._has_refused:
+        if chosen or files or self._has_refused:
             self._has_refused = True
             self._write(files | {REFUSALS: settings.text(chosen)})
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from jail.features.git.storage.needed_files import ABSOLUTE, FILES, HOOKS, Needed, home_of_hooks
 from jail.features.git.storage.settings import Settings
-from jail.plan import system, untrusted, verdicts
+from jail.plan import system, untrusted
 from jail.plan.host import Host
 from jail.plan.plan import Plan
 from jail.plan.rules import within
@@ -24,6 +24,7 @@ _READ_BY = {
     "stash": "stash.showstat",
     "worktree": "worktree.guessremote",
     # Others read these too, and must meet their own first.
+    "status": "status.relativepaths",
     "cherry-pick": "commit.gpgsign",
     "any": "core.quotepath",
 }
@@ -44,6 +45,8 @@ def for_lacking(plan: Plan, needed: Iterable[Needed]) -> Settings:
 
 def _fix(plan: Plan, needed: Needed) -> str | None:
     """None if the jail has it, or sees that the host lacks it too."""
+    from jail.plan import verdicts  # Most launches need no file, and this loads much.
+
     path, mode = verdicts.follow(plan, _as_looked_up(plan, needed))
     is_same_place = verdicts.on_host(plan, path) == needed.on_host.path
     if (mode or is_same_place) and not needed.is_left_out:

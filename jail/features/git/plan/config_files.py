@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from jail.features.git.storage.settings import split_setting
+from jail.features.git.storage.settings import is_true, split_setting
 from jail.plan import programs
 from jail.plan.draft import Draft
 from jail.plan.host import Host
@@ -21,7 +21,7 @@ from jail.plan.machine import Answer
 MAX_SIZE = 1 << 20
 _MAX_TOTAL_SIZE = 2 << 20
 _MAX_FILES = 1024
-_MAX_INCLUDE_DEPTH = 10  # Git's own limit.
+MAX_INCLUDE_DEPTH = 10  # Git's own limit.
 _PATIENCE = 10.0  # Seconds, for all that one reader asks.
 _MAX_CACHED = 512
 _MAX_CACHED_SIZE = 1 << 16
@@ -48,10 +48,6 @@ class Setting(NamedTuple):
     @property
     def is_conditional_include(self) -> bool:
         return self.key.startswith("includeif.") and self.key.endswith(".path")
-
-
-def is_true(value: str) -> bool:
-    return value.lower() not in ("", "0", "false", "no", "off")
 
 
 def outer_files(host: Host, git: str | None) -> list[str]:
@@ -123,7 +119,7 @@ class Reader:
 
     def load(self, files: Iterable[str]) -> None:
         """Parse `files` and all that they include, with one process for each level of includes."""
-        for _ in range(_MAX_INCLUDE_DEPTH + 1):
+        for _ in range(MAX_INCLUDE_DEPTH + 1):
             contents = {file: self._read(file) for file in files if file not in self._files}
             parsed = self._parse(set(contents.values()))
             for file, content in contents.items():
@@ -149,7 +145,7 @@ class Reader:
         return [setting for file in files for setting in self._expanded(file, seen, 0)]
 
     def _expanded(self, file: str, seen: dict[str, int], depth: int) -> Iterator[Setting]:
-        if depth >= seen.get(file, _MAX_INCLUDE_DEPTH + 1):
+        if depth >= seen.get(file, MAX_INCLUDE_DEPTH + 1):
             return
         seen[file] = depth
         for setting in self.own(file):

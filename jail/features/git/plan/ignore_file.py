@@ -14,14 +14,20 @@ from jail.features.git.storage.setup import name_for
 from jail.plan.rules import ancestors, within
 from jail.protocol.spec import GIT_FILES
 
-CHOOSER = f"{GIT_FILES}/config"  # The jail's settings include it.
 _MOST_POSSIBLE_TOPS = 32  # Directories in which a command may yet run `git init`.
+
+
+def chooser(number: int) -> str:
+    """The jail's settings include it after the setting that names that one of `Ignored.users`."""
+    return f"{GIT_FILES}/{number}.config"
 
 
 class Ignored(NamedTuple):
     """All paths are the host's."""
 
-    everywhere: str  # The lines for every repository.
+    users: tuple[
+        str, ...
+    ]  # The text of each global ignore file. With `includeIf` there are several.
     trees: tuple[str, ...]  # The workspace, and then the other directories that the jail writes.
     hidden: tuple[str, ...]  # Each is in one of `trees`.
     git_dirs: dict[str, str]  # By work tree.
@@ -54,11 +60,14 @@ class Ignored(NamedTuple):
         They name a git directory only as `in_jail` does. Its path on the host could tell a command
         where a link of the host's leads.
         """
-        files, choices = dict[str, str](), list[tuple[str, str]]()
-        for git_dir, lines in self.lines().items():
-            if names := list(in_jail(git_dir)):
-                stem = f"{GIT_FILES}/{name_for(names)}"
-                files[f"{stem}.ignore"] = self.everywhere + lines
+        files, lines = dict[str, str](), self.lines()
+        names = {git_dir: found for git_dir in lines if (found := list(in_jail(git_dir)))}
+        for number, users in enumerate(self.users) if names else ():
+            choices = []
+            for git_dir in names:
+                stem = f"{GIT_FILES}/{name_for(number, names[git_dir])}"
+                files[f"{stem}.ignore"] = users + lines[git_dir]
                 files[f"{stem}.config"] = settings.text([("core.excludesfile", f"{stem}.ignore")])
-                choices += settings.only_in(names, f"{stem}.config")
-        return files | {CHOOSER: settings.text(choices)} if choices else {}
+                choices += settings.only_in(names[git_dir], f"{stem}.config")
+            files[chooser(number)] = settings.text(choices)
+        return files

@@ -46,22 +46,40 @@ def grant(draft: Draft, reader: Reader, mode: str, account: Account) -> str | No
         return None
     common = draft.host.resolve(layout.common_dir_of(named.path))
     back = _way_back(draft, reader, dot_git, named)
-    if back is None or grants.exposure(draft, common, account, access):
+    is_repository = draft.host.resolve(f"{common.path}/objects").is_dir
+    fix = f"if you made this checkout, add --{access} {shlex.quote(common.path)}"
+    if not is_repository or grants.exposure(draft, common, account, access):
         draft.warnings.append(
             f"{dot_git} names {named.path}, which does not point back: not granted"
+        )
+    elif back is None:  # As after `git clone --separate-git-dir`.
+        draft.warnings.append(
+            f"{dot_git} names {named.path}, which does not point back: not granted; {fix}"
         )
     elif not _is_users_doing(draft, dot_git, named.path, back):
         draft.warnings.append(
             f"{dot_git} names {named.path}, but jails could have written both ends of that: not "
-            f"granted; if you made this checkout, add --{access} {shlex.quote(common.path)}"
+            f"granted; {fix}"
         )
     else:
         _note_pointer(draft, dot_git, named.path)
+        if access == Access.WRITE and within(draft.workspace, common.path):
+            access = Access.READ
+            warn_of_nesting(draft, draft.workspace, common.path)
         draft.grant(common, access, "the repository of this worktree", Rank.SYSTEM)
         if access == Access.WRITE:
             draft.tainted.append(common.path)
             return common.path
     return None
+
+
+def warn_of_nesting(draft: Draft, work_tree: str, common: str) -> None:
+    """A private repository would cover that work tree, so there can be none."""
+    beside = f"{common.removesuffix('/.git')}-{os.path.basename(work_tree)}"
+    move = shlex.join(["git", "-C", common, "worktree", "move", work_tree, beside])
+    draft.warnings.append(
+        f"{work_tree} lies inside its repository, so git cannot commit there; run `{move}`"
+    )
 
 
 def _way_back(draft: Draft, reader: Reader, dot_git: str, named: Resolved) -> str | None:
@@ -71,10 +89,12 @@ def _way_back(draft: Draft, reader: Reader, dot_git: str, named: Resolved) -> st
         file = f"{named.path}/gitdir"
         back = pointer(draft, file)
     else:  # A submodule.
-        file = f"{named.path}/config"
-        reader.load([file])
-        trees = [setting.value for setting in reader.own(file) if setting.key == "core.worktree"]
-        back = host.resolve(os.path.join(named.path, *trees[-1:], ".git"))
+        reader.load(files := [f"{named.path}/{name}" for name in layout.SETTINGS_FILES])
+        naming = [s for each in files for s in reader.own(each) if s.key == "core.worktree"]
+        if not naming:
+            return None
+        file = naming[-1].file
+        back = host.resolve(os.path.join(named.path, naming[-1].value, ".git"))
     is_direct = not any(map(draft.planted_link, (named, back, host.resolve(file))))
     is_repository = host.resolve(f"{common}/objects").is_dir
     return file if back.path == dot_git and is_direct and is_repository else None

@@ -3,13 +3,16 @@
 A commit in the jail is the one that the host would make. Otherwise git fails, and says why.
 """
 
+import itertools
 import os
 import re
+from collections.abc import Iterable, Iterator
 
-from jail.features.git.plan import asking, config_files, ignore_file, linked, signing
+from jail.features.git.plan import asking, conditions, config_files, ignore_file, linked, signing
+from jail.features.git.plan.conditions import Conditions, Group, Includes
 from jail.features.git.plan.config_files import Reader, Setting
 from jail.features.git.plan.ignore_file import Ignored
-from jail.features.git.plan.planning import Everywhere
+from jail.features.git.plan.planning import Conditional, Everywhere
 from jail.features.git.plan.signing import Reach
 from jail.features.git.storage import layout, settings
 from jail.features.git.storage.needed_files import (
@@ -39,12 +42,17 @@ _IDENTITY = {
     "GIT_COMMITTER_NAME": "committer.name",
     "GIT_COMMITTER_EMAIL": "committer.email",
 }
-# Each setting's default in the user's configuration directory, and its copy in the jail.
-_FILES = {
-    "core.excludesfile": ("git/ignore", "/etc/gitignore"),
-    "core.attributesfile": ("git/attributes", "/etc/gitattributes.global"),
-    "commit.template": (None, "/etc/gitmessage"),
+# The jail's copy of the file that each of these names.
+_COPIES = {
+    "core.excludesfile": "/etc/gitignore",
+    "core.attributesfile": "/etc/gitattributes.global",
+    "commit.template": "/etc/gitmessage",
 }
+# In the user's configuration directory.
+_DEFAULT_FILES = {"core.excludesfile": "git/ignore", "core.attributesfile": "git/attributes"}
+_PATHS = (*_COPIES, HOOKS_PATH)
+_SAFEGUARDED = r"(filter|gpg)\..*|user\.signingkey|(commit|tag)\.gpgsign|tag\.forcesignannotated"
+_PROGRAM = r"gpg\.(.*\.)?program|filter\..*\.smudge"
 # Forges take any name with a token. One that the URL or the settings give comes in on stdin.
 _HELPER = (
     "!f() {{ user=x-access-token; while read -r line; do case $line in username=*) "
@@ -61,11 +69,9 @@ class CommitPlanner(Planner):
         if zone := _zone_file(draft):  # A commit records its author's offset, and TZ stays out.
             draft.rules[:] = [rule for rule in draft.rules if rule.path != "/etc/localtime"]
             draft.links["/etc/localtime"] = zone
-        self._outer, self._local = self._read()
-        self._effective = {s.key: s for s in (*self._outer, *self._local)}
+        self._outer, self._local, self._groups = self._read()
         urls = (s.value for s in self._local if re.fullmatch(r"remote\..*\.(push)?url", s.key))
         draft.facts.add(GitRemotes(urls))
-        self._global = {setting.key: setting for setting in self._outer}
         draft.facts.add(NeededEverywhere())
         if draft.other_root is None:
             self._offer_named()
@@ -75,8 +81,8 @@ class CommitPlanner(Planner):
         own = {
             setting.key: setting for setting in self._local if self.draft.profile.has_host_workspace
         }
-        outer = self._global.get(HOOKS_PATH)
-        for setting in (outer if outer and self._is_users(outer) else None, own.get(HOOKS_PATH)):
+        outer = (s for group in self._groups for s in group.settings if s.key == HOOKS_PATH)
+        for setting in (*filter(self._is_users, outer), own.get(HOOKS_PATH)):
             if setting and (hooks := self._hooks_in(setting)):
                 directory = self._reader.path(setting.value, self.draft.workspace)
                 files = (f"{directory}/{name}" for name in hooks)
@@ -91,7 +97,8 @@ class CommitPlanner(Planner):
 
     def _offer(self, path: str, why: str) -> None:
         found, rules = self.draft.host.resolve(path), self.draft.rules_in_place
-        if found.links or not any(r.from_host and within(found.path, r.path) for r in rules):
+        granted = (rule.path for rule in rules if rule.access in (Access.READ, Access.WRITE))
+        if found.links or not any(within(found.path, each) for each in granted):
             self.draft.offer(path, why)
 
     def _hooks_in(self, setting: Setting) -> dict[str, Resolved]:
@@ -106,8 +113,8 @@ class CommitPlanner(Planner):
     def _named_by(self, setting: Setting) -> Resolved:
         return self.draft.host.resolve(self._reader.path(setting.value, self.draft.workspace))
 
-    def _read(self) -> tuple[list[Setting], list[Setting]]:
-        """The user's settings, and the repository's. Git itself judges each `includeIf`."""
+    def _read(self) -> tuple[list[Setting], list[Setting], list[Group]]:
+        """The user's settings that hold in the workspace, its own, and all that a jail gets."""
         draft, reader, host = self.draft, self._reader, self.draft.host
         is_wanted = "git" in draft.profile.settings
         files = config_files.outer_files(host, reader.program) if is_wanted else []
@@ -115,20 +122,21 @@ class CommitPlanner(Planner):
         own = [f"{layout.common_dir_of(git_dir.path)}/config"] if git_dir else []
         reader.load(files + own)
         outer, local = reader.settings(files), reader.settings(own)
-        if conditions := [setting.key for setting in outer if setting.is_conditional_include]:
-            if git_dir and any(key.startswith("includeif.onbranch:") for key in conditions):
+        if keys := [setting.key for setting in outer if setting.is_conditional_include]:
+            if git_dir and any(key.startswith("includeif.onbranch:") for key in keys):
                 host.read(f"{git_dir.path}/HEAD", 1)  # So that the plan goes stale with the branch.
             outer = self._judged()
-        return outer + config_files.from_variables(host) * is_wanted, local
+        defaults = [
+            Setting(key, f"{host.config_home}/{name}", "") for key, name in _DEFAULT_FILES.items()
+        ]
+        variables = config_files.from_variables(host) * is_wanted
+        groups = Includes(draft, reader, outer).groups(files)
+        groups = [Group((), defaults), *groups, Group((), variables)]
+        return outer + variables, local, _without_overridden_paths(groups)
 
     def _judged(self) -> list[Setting]:
         draft, arguments = self.draft, ["config", "--list", "-z", "--show-scope", "--show-origin"]
-        here = draft.host.variable("PWD") or ""  # Git also matches the path by which the user came.
-        env = (
-            {"PWD": here}
-            if here.startswith("/") and draft.host.resolve(here).path == draft.workspace
-            else {}
-        )
+        env = {"PWD": conditions.entered_by(draft)}
         listed = asking.ask(draft, self._reader, draft.workspace, arguments, env)
         if listed is None:
             answer = self._reader.ask(
@@ -146,16 +154,75 @@ class CommitPlanner(Planner):
     def add_files(self) -> None:
         draft = self.draft
         at = draft.cwd if draft.profile.has_host_workspace else draft.workspace
-        self._reach = reach = Reach(draft.settled, draft.workspace, at, environment.granted(draft))
-        passed = settings.for_a_jail((setting[:2] for setting in self._outer), are_local=False)
-        draft.facts.add(Everywhere(map(list, passed)))
-        passed += (*self._identity(), *self._files(), *settings.required_filters(passed))
-        passed += signing.decide(draft, self._reader, reach, self._effective, self._local)
-        passed += (*self._hook_settings(), *self._logins(), *settings.IN_A_JAIL)
-        passed += (("include.path", file) for file in (ignore_file.CHOOSER, REFUSALS))
+        self._reach = Reach(draft.settled, draft.workspace, at, environment.granted(draft))
+        self._numbers, self._ignore_files = itertools.count(1), list[str]()
+        email = draft.host.variable("EMAIL")
+        passed = [("user.email", email)] if email else []
+        for group in self._groups:
+            passed += self._only_if(group.conditions, [*self._passed(group)])
+        for each in dict.fromkeys(group.conditions for group in self._groups):
+            passed += self._only_if(each, self._safeguards(each))
+        passed += (*self._identity(), *self._logins(), *settings.IN_A_JAIL)
+        passed.append(("include.path", REFUSALS))
+        self._add_facts()
         file = self._add_file("/etc/gitconfig", settings.text(passed))
         if config_files.system_file(self._reader.program) != file:
             draft.variables["GIT_CONFIG_SYSTEM"] = file
+
+    def _add_facts(self) -> None:
+        conditional = (
+            setting
+            for group in self._groups
+            for setting in (group.settings if group.conditions else ())
+            # `needed_files` looks a relative path up in each repository that has it as its own.
+            if setting.key not in _PATHS or setting.value.startswith(ABSOLUTE)
+        )
+        self.draft.facts.add(Everywhere(map(list, _for_a_jail(self._outer))))
+        self.draft.facts.add(Conditional(map(list, _for_a_jail(conditional))))
+        self.draft.facts.add(self._ignored())
+
+    def _only_if(self, nested: Conditions, passed: Settings) -> Settings:
+        for wordings in reversed(nested) if passed else ():
+            file = self._add_file(f"/etc/gitconfig.{next(self._numbers)}", settings.text(passed))
+            passed = [(f"includeif.{wording}.path", file) for wording in wordings]
+        return passed
+
+    def _passed(self, group: Group) -> Iterator[tuple[str, str]]:
+        """A setting that names a file of the host's gets the jail's name for it."""
+        needed: list[Needed] = []
+        for setting in group.settings:
+            if setting.key in _COPIES:
+                yield from self._copy(setting, needed, is_conditional=bool(group.conditions))
+            elif setting.key == HOOKS_PATH and setting.value.startswith(ABSOLUTE):
+                directory = self._reach.name_of(self._named_by(setting).path)
+                hooks = self._hooks_in(setting)
+                needed += (Needed(name, "", f"{directory}/{name}", hooks[name]) for name in hooks)
+                yield HOOKS_PATH, directory
+            else:
+                yield from _for_a_jail([setting])
+        if needed and group.conditions:
+            self.draft.facts[NeededEverywhere][file := f"{REFUSALS}.{next(self._numbers)}"] = needed
+            yield "include.path", file
+        elif needed:
+            self.draft.facts[NeededEverywhere].setdefault(REFUSALS, []).extend(needed)
+
+    def _safeguards(self, nested: Conditions) -> Settings:
+        """Git must fail where it cannot filter or sign. That depends on several settings."""
+        own = (s for group in self._groups if group.conditions == nested for s in group.settings)
+        if nested and not any(re.fullmatch(_SAFEGUARDED, setting.key) for setting in own):
+            return []
+        holding = conditions.holding_with(nested, self._groups)
+        passed = _for_a_jail(holding)
+        # The safeguards for the outer conditions may have replaced these.
+        programs = [*signing.PROGRAMS.items(), *(s for s in passed if re.fullmatch(_PROGRAM, s[0]))]
+        effective = {setting.key: setting for setting in (*holding, *self._local)}
+        return [
+            *(programs if nested else ()),
+            *settings.required_filters(passed),
+            *signing.decide(
+                self.draft, self._reader, self._reach, effective, self._outer, self._local
+            ),
+        ]
 
     def _add_file(self, path: str, content: str) -> str:
         """Returns its path, which is another if the user has granted the host's /etc."""
@@ -167,10 +234,7 @@ class CommitPlanner(Planner):
 
     def _identity(self) -> Settings:
         host = self.draft.host
-        named = [(key, value) for name, key in _IDENTITY.items() if (value := host.variable(name))]
-        if (email := host.variable("EMAIL")) and "user.email" not in self._effective:
-            named.append(("user.email", email))
-        return named
+        return [(key, value) for name, key in _IDENTITY.items() if (value := host.variable(name))]
 
     def _logins(self) -> Settings:
         """Git logs in to a credential's host with the placeholder, which the proxy replaces."""
@@ -181,50 +245,55 @@ class CommitPlanner(Planner):
             for host in credential.hosts
         ]
 
-    def _files(self) -> Settings:
-        """Those that settings name. The ignore file also gets jail's mount points."""
-        draft, host, passed = self.draft, self.draft.host, []
-        for key, (default, copy) in _FILES.items():
-            setting = self._global.get(key) or Setting(
-                key, f"{host.config_home}/{default}" if default else "", ""
-            )
-            file = self._named_by(setting)
-            is_seen = file.is_file and self._reach.sees(file.path)
-            is_safe = self._is_users(setting) and draft.is_trusted(file)
-            is_safe = is_safe or bool(re.fullmatch(_HARMLESS_NAME, file.path))
-            content = ""
-            if is_seen or (is_safe and not self._reach.hides(file.path)):
-                content = os.fsdecode(host.read(file.path, 1 << 20))
-            elif key in FILES and file.is_file:
-                draft.facts[NeededEverywhere].append(Needed(key, "", file.path, file))
-            if key == "core.excludesfile":
-                if draft.profile.workspace_mode == "write":
-                    content += f"\n{executed.KEEP}/\n/{executed.WORK_TREES}/\n"
-                draft.facts.add(self._ignored(content))
-            if content:
-                passed.append((key, self._add_file(copy, content)))
-        return passed
+    def _copy(self, setting: Setting, needed: list[Needed], *, is_conditional: bool) -> Settings:
+        """Of the file that it names. An ignore file also gets jail's mount points."""
+        draft, key, file = self.draft, setting.key, self._named_by(setting)
+        is_seen = file.is_file and self._reach.sees(file.path)
+        is_safe = self._is_users(setting) and draft.is_trusted(file)
+        is_safe = is_safe or bool(re.fullmatch(_HARMLESS_NAME, file.path))
+        content, chooser = "", []
+        if is_seen or (is_safe and not self._reach.hides(file.path)):
+            content = os.fsdecode(draft.host.read(file.path, 1 << 20))
+        elif key in FILES and file.is_file:
+            needed.append(Needed(key, "", file.path, file))
+        if key == "core.excludesfile":
+            if draft.profile.workspace_mode == "write":
+                content += f"\n{executed.KEEP}/\n/{executed.WORK_TREES}/\n"
+            chooser = [("include.path", ignore_file.chooser(len(self._ignore_files)))]
+            self._ignore_files.append(content)
+        if not content:
+            is_default = not setting.file and setting not in self._outer
+            return [*([] if is_default else [setting[:2]]), *chooser]
+        copy = f"{_COPIES[key]}.{next(self._numbers)}" if is_conditional else _COPIES[key]
+        return [(key, self._add_file(copy, content)), *chooser]
 
-    def _ignored(self, everywhere: str) -> Ignored:
+    def _ignored(self) -> Ignored:
         draft, rules = self.draft, self.draft.settled.values()
         written = (r.origin for r in rules if r.origin and r.access == Access.WRITE and r.is_dir)
         others = (tree for tree in outermost(written) if not within(tree, draft.workspace))
-        ignored = Ignored(everywhere, (draft.workspace, *others), hidden=(), git_dirs={})
+        ignored = Ignored(tuple(self._ignore_files), (draft.workspace, *others), (), git_dirs={})
         hidden = (r.origin for r in (*rules, *draft.absent) if r.origin and not r.visible)
         ignored = ignored._replace(hidden=tuple(filter(ignored.has, hidden)))
         found = ((top, linked.git_dir_of(draft, top)) for top in ignored.by_directory())
         return ignored._replace(git_dirs={top: git_dir.path for top, git_dir in found if git_dir})
 
-    def _hook_settings(self) -> Settings:
-        setting = self._global.get(HOOKS_PATH)
-        if setting is None or not setting.value.startswith(ABSOLUTE):
-            return []
-        directory = self._reach.name_of(self._named_by(setting).path)
-        for name, found in self._hooks_in(setting).items():
-            self.draft.facts[NeededEverywhere].append(
-                Needed(name, "", f"{directory}/{name}", found)
-            )
-        return [(HOOKS_PATH, directory)]
+
+def _for_a_jail(outer: Iterable[Setting]) -> Settings:
+    return settings.for_a_jail((setting[:2] for setting in outer), are_local=False)
+
+
+def _without_overridden_paths(groups: list[Group]) -> list[Group]:
+    """A jail needs no file that git would never read."""
+    overridden, kept = set[str](), []
+    for group in reversed(groups):
+        own = []
+        for setting in reversed(group.settings):
+            if setting.key not in overridden:
+                own.append(setting)
+            if setting.key in _PATHS and not group.conditions:
+                overridden.add(setting.key)
+        kept.append(Group(group.conditions, own[::-1]))
+    return kept[::-1]
 
 
 def _zone_file(draft: Draft) -> str | None:

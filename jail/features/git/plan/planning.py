@@ -32,7 +32,11 @@ class PlannedGit(NamedTuple):
 
 
 class Everywhere(list[list[str]]):
-    """The settings that the jail has in /etc/gitconfig, for the planner that writes it."""
+    """The user's settings that hold in the workspace, from the planner that passes them on."""
+
+
+class Conditional(list[list[str]]):
+    """Those that it passes on under an `includeIf`."""
 
 
 class GitPlanner(Planner):
@@ -41,6 +45,7 @@ class GitPlanner(Planner):
         draft.facts.add(reader := Reader(draft))
         self._reader, self._trees = reader, list[str]()
         self._work_trees: list[str] = []
+        self._private: set[str] = set()  # The git directories that the owner will cover.
         self._protection: Protection | None = None
         self._outside: str | None = None
 
@@ -112,8 +117,12 @@ class GitPlanner(Planner):
                 repositories.append(
                     Repository(git_dir.path, layout.common_dir_of(git_dir.path), top)
                 )
-        private = {each.common_dir for each in repositories if each.work_tree in work_trees}
-        direct = (path for path in bare if layout.common_dir_of(path) not in private)
+        for top, common in ((each.work_tree or "", each.common_dir) for each in repositories):
+            if top in work_trees and within(top, common) and common in bare:
+                linked.warn_of_nesting(draft, top, common)
+        commons = (each.common_dir for each in repositories if each.work_tree in work_trees)
+        self._private = {each for each in commons if not layout.holds_any(each, work_trees)}
+        direct = (path for path in bare if layout.common_dir_of(path) not in self._private)
         return repositories + [Repository(path, path, None) for path in direct]
 
     def adjust_spec(self, spec: Spec) -> Spec:
@@ -125,7 +134,8 @@ class GitPlanner(Planner):
         directories.append(Step(StepKind.OWN_DIRECTORY, GIT_FILES))
         steps = (*spec.steps, *directories, *(Step(StepKind.FILE, *each) for each in files.items()))
         # Landlock passes over a directory that a mount covers, so its rule goes to the parent.
-        covered = {self._outside, *(tree for tree in self._trees if tree.endswith("/.git"))}
+        covered = {self._outside, *self._private}
+        covered.update(tree for tree in self._trees if tree.endswith("/.git"))
         parents = (
             PathRule(os.path.dirname(r.path), r.rights) for r in spec.landlock if r.path in covered
         )
@@ -197,6 +207,7 @@ class GitPlanner(Planner):
             env=asking.environment(draft) if "git" in plan.profile.settings else _NO_SETTINGS,
             account=[account[0], account[1], list(account[2])] if account else None,
             everywhere=list(draft.facts.get(Everywhere) or ()),
+            conditional=list(draft.facts.get(Conditional) or ()),
             is_lasting=plan.profile.has_lasting_home,
             outside=self._outside,
             hide_patterns=_hide_patterns(plan),

@@ -4,13 +4,13 @@ import shlex
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from jail.features.git.plan import config_files
 from jail.features.git.plan.config_files import Reader, Setting
-from jail.features.git.storage.settings import Settings
+from jail.features.git.storage.settings import Settings, is_true
 from jail.features.network.plan import ssh, ssh_keys as keys
 from jail.plan.planner import JailDraft
 from jail.plan.rules import Rules, decide as decide_path, within
 
+PROGRAMS = {"gpg.program": "gpg", "gpg.ssh.program": "ssh-keygen", "gpg.x509.program": "gpgsm"}
 _KEYRINGS = ("pubring.kbx", "pubring.gpg", "public-keys.d")
 
 
@@ -39,11 +39,7 @@ class Reach(NamedTuple):
 class _Key(NamedTuple):
     settings: Mapping[str, str]  # Those that name it in the jail.
     lacking: str | None  # What the user must do before the jail can sign with it.
-
-
-def failing(fix: str) -> Settings:
-    """A signing program that does not exist. Git fails with its name, and so tells the fix."""
-    return [(f"gpg{kind}.program", f"/jail: {fix}") for kind in ("", ".ssh", ".x509")]
+    public: str | None = None  # If an ssh agent is to have it.
 
 
 def decide(
@@ -51,25 +47,27 @@ def decide(
     reader: Reader,
     reach: Reach,
     effective: Mapping[str, Setting],
+    outer: list[Setting],
     local: list[Setting],
 ) -> Settings:
+    """`outer` and `local` are the settings that hold in the workspace at the launch."""
     asking = ("commit.gpgsign", "tag.gpgsign", "tag.forcesignannotated")
-    is_wanted = any(
-        config_files.is_true(effective[key].value) for key in asking if key in effective
-    )
+    is_wanted = any(is_true(effective[key].value) for key in asking if key in effective)
     kind = effective["gpg.format"].value if "gpg.format" in effective else "openpgp"
     if not (is_wanted or "user.signingkey" in effective or kind == "ssh"):
         return []
     if kind == "ssh":
         key = _ssh_key(draft, reader, reach, effective)
+        named = [each.value for each in (*outer, *local) if each.key == "user.signingkey"]
+        if key.public and named[-1:] == [effective["user.signingkey"].value]:
+            draft.facts.add(ssh.SigningKey(key.public))
         if key.lacking is None and effective.get("user.signingkey") in local:
             _replace_local_path(draft, effective["user.signingkey"], key)
     else:
         key = _gpg_key(draft, reach, effective)
-    cannot = (
-        failing(f"the jail cannot reach your signing key; {key.lacking}") if key.lacking else []
-    )
-    return [*key.settings.items(), *cannot]
+    # Git fails with the name of a program that does not exist, and so tells the fix.
+    failing = f"/jail: the jail cannot reach your signing key; {key.lacking}"
+    return [*key.settings.items(), *((each, failing) for each in PROGRAMS if key.lacking)]
 
 
 def _ssh_key(
@@ -82,16 +80,15 @@ def _ssh_key(
             return _Key({command.key: command.value}, _lacking_agent(draft, reach))
         return _Key({}, "set user.signingKey to its public half")
     if setting.value.startswith(("key::", "ssh-")):
-        draft.facts.add(ssh.SigningKey(setting.value.removeprefix("key::")))
-        return _Key({setting.key: setting.value}, _lacking_agent(draft, reach))
+        written = setting.value.removeprefix("key::")
+        return _Key({setting.key: setting.value}, _lacking_agent(draft, reach), written)
     file = host.resolve(reader.path(setting.value, draft.workspace))
     if reach.sees(file.path) and not keys.public_key(host, file.path):
         return _Key({setting.key: reach.name_of(file.path)}, None)
     public = keys.public_half(host, file.path)
     if public is None:
         return _Key({}, "set user.signingKey to its public half")
-    draft.facts.add(ssh.SigningKey(public))
-    return _Key({setting.key: f"key::{public}"}, _lacking_agent(draft, reach))
+    return _Key({setting.key: f"key::{public}"}, _lacking_agent(draft, reach), public)
 
 
 def _replace_local_path(draft: JailDraft, local: Setting, key: _Key) -> None:

@@ -51,18 +51,21 @@ class Config:
         self.facts = {}
         host = self._read_host()
         if is_jails:
-            self._write_trusted(self._read_private())
+            self._write_trusted(private := self._read_private())
+            # What only the host has, as from a template, is new. No command has removed it.
+            host = [s for s in host if s[0] in dict(private) or settings.is_format(s[0])]
         else:
             self._write_private(host)
         self._remember(past=[settings.by_key(host)] * 2, is_jails=is_jails)
 
     def _read_host(self) -> Settings:
-        """The repository's own, after those of the user's that hold for it and not everywhere."""
+        """The repository's own, after those of the user's that hold for it but not in the jail."""
         scoped = self._git.settings_by_scope()
         local = [setting for scope, setting in scoped if scope == "local"]
         outer = (setting for scope, setting in scoped if scope in ("system", "global"))
         passed = settings.for_a_jail(outer, are_local=False)
-        special = [setting for setting in passed if [*setting] not in self._place.setup.everywhere]
+        in_jail = (*self._place.setup.everywhere, *self._place.setup.conditional)
+        special = [setting for setting in passed if [*setting] not in in_jail]
         self.facts["programs"] = [k for _, (k, _) in scoped if k.startswith(("filter.", "hook."))]
         digest = setup.name_for(scoped)
         self.has_host_changed |= self.facts.get("digest", digest) != digest
@@ -112,7 +115,8 @@ class Config:
     def exchange(self, ways: Ways) -> None:
         place = self._place
         files = [f"{place.path}/config", f"{place.path}/config.worktree"]
-        marks = [mark(files, place.setup.everywhere, ways), mark([f"{place.private.top}/config"])]
+        users = [*place.setup.everywhere, *place.setup.conditional]
+        marks = [mark(files, users, ways), mark([f"{place.private.top}/config"])]
         if marks == self.facts.get("marks"):
             return
         layout.give_one_name(place.host, "config")

@@ -2,15 +2,17 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jail.features.git.storage.setup import Setup, name_for
 from jail.linux.tree import Tree
+from jail.plan.rules import within
 from jail.protocol.spec import GIT_FILES
 
 ALTERNATES = "objects/info/alternates"
-OBEYED = ("config", "config.worktree", "commondir", "hooks")  # By these, git can run a program.
+SETTINGS_FILES = ("config", "config.worktree")  # In the order in which git reads them.
+OBEYED = (*SETTINGS_FILES, "commondir", "hooks")  # By these, git can run a program.
 
 
 class _Host(Tree):
@@ -43,6 +45,11 @@ def common_dir_of(git_dir: str) -> str:
     """From the path alone, as a `commondir` file could lead anywhere."""
     container = os.path.dirname(git_dir)
     return os.path.dirname(container) if os.path.basename(container) == "worktrees" else git_dir
+
+
+def holds_any(git_dir: str, work_trees: Iterable[str]) -> bool:
+    """As a bare repository may. It then gets no private repository, which would cover them."""
+    return any(within(top, git_dir) for top in work_trees)
 
 
 def linked_git_dirs(common: str) -> list[str]:

@@ -40,7 +40,7 @@ class File(NamedTuple):
 
 
 FILES = {
-    "core.excludesfile": File("an ignore file", "info/exclude", "add clean stash"),
+    "core.excludesfile": File("an ignore file", "info/exclude", "add clean stash status"),
     "core.attributesfile": File("an attributes file", "info/attributes", "any"),
 }
 HOOKS_PATH = "core.hookspath"
@@ -56,8 +56,8 @@ class Needed(NamedTuple):
     is_left_out: bool = False  # It lies in a git directory, where no grant would show it.
 
 
-class NeededEverywhere(list[Needed]):
-    """Those that the user's global settings name."""
+class NeededEverywhere(dict[str, list[Needed]]):
+    """Those that the user's global settings name, by the file that is to have their refusals."""
 
 
 def of_checkout(place: Place, work_tree: str, own: dict[str, str]) -> list[Needed]:
@@ -81,7 +81,9 @@ def of_checkout(place: Place, work_tree: str, own: dict[str, str]) -> list[Neede
 
 def home_of_hooks(directory: str) -> str:
     """Husky's hooks in `_` run the scripts one level up, and succeed if those are missing."""
-    return os.path.dirname(directory) if directory.endswith("husky/_") else directory
+    return (
+        os.path.dirname(directory) if directory.endswith(("/.husky/_", "/husky/_")) else directory
+    )
 
 
 def _uncertain(place: Place, paths: list[tuple[str, str, str]]) -> list[Needed]:

@@ -17,7 +17,9 @@ from jail.plan import programs
 from jail.plan.rules import ancestors, within
 
 # Jail's git writes none of these. Each submodule is checked as a repository of its own.
-_UNWRITTEN = r"(worktrees/[^/]+/)?(hooks|modules|lfs|rr-cache|info/exclude|info/attributes)"
+_UNWRITTEN = (
+    r"(worktrees/[^/]+/)?(description|hooks|modules|lfs|rr-cache|info/exclude|info/attributes)"
+)
 _WRITTEN = ("objects", "refs", "reftable", "logs", "worktrees")
 
 
@@ -60,7 +62,8 @@ class _FencedGit(Git):
         given, common = self._setup, layout.common_dir_of(self.env["GIT_DIR"])
         if not (bwrap := given.bwrap or programs.host_program("bwrap")):
             raise JailError(f"jail needs bubblewrap to change {common}")
-        words = [bwrap, "--ro-bind", "/", "/", "--dev", "/dev", "--bind", common, common]
+        words = [bwrap, "--ro-bind", "/", "/", "--dev", "/dev"]
+        words += ["--ro-bind-try", "/dev/shm", "/dev/shm", "--bind", common, common]
         with os.scandir(common) as entries:
             for entry in entries:
                 is_other = entry.is_dir() and entry.name not in _WRITTEN

@@ -21,7 +21,6 @@ from jail.features.git.storage import (
     ref_exchange,
     setup,
     vetted,
-    worktree_settings,
 )
 from jail.features.git.storage.checkout import HOST_SIDE, Checkout
 from jail.features.git.storage.config_exchange import Config
@@ -31,6 +30,7 @@ from jail.features.git.storage.layout import ALTERNATES, HOST, Place
 from jail.features.git.storage.merging import Ways, mark
 from jail.features.git.storage.needed_files import HOOKS_PATH
 from jail.features.git.storage.running import ConfinedGit, Git
+from jail.features.git.storage.worktree_settings import PATTERNS, WorktreeSettings
 from jail.linux import coreutils, inodes
 from jail.linux.tree import Tree
 from jail.plan import system
@@ -142,23 +142,27 @@ class PrivateRepository:
             self._held("shallow").sync()
         if ways.outward:  # First, or their branches would still count as checked out.
             self.checkouts = [each for each in self.checkouts if not self._was_removed(each)]
+        waiting = [f"{self.place.path}/config"] if self.config.has_new_waiting else []
         for checkout in self.checkouts:
             if checkout.place.private.stat("HEAD") and checkout.past:
                 self._follow_move(checkout)
                 if checkout.work_tree and checkout.past.get("is_outside"):
                     checkout.place.private.remove("locked")
                     checkout.remember(is_outside=False)
-                self._exchange(checkout, ways, is_between_commands)
             elif ways.inward and (ways.outward or not self._is_dropped(checkout)):
                 self._begin_linked(checkout)
-                self._exchange(checkout, ways, is_between_commands)
+            else:
+                continue
+            has_own_settings = checkout.work_tree or checkout.is_main
+            if has_own_settings and WorktreeSettings(checkout, self.config).exchange(ways):
+                waiting.append(f"{checkout.place.path}/{PATTERNS}")
+            self._exchange(checkout, ways, is_between_commands)
         self._forget_removed_worktrees()
         if ways.inward:
             self.needed = {c.place.path: each for c in self.checkouts if (each := self._needed(c))}
         if not self.has_begun:  # Only now, since a commit from half an index would delete files.
             self._note_begun()
         self.is_pending = any(checkout.is_pending for checkout in self.checkouts)
-        waiting = [f"{self.place.path}/config"] if self.config.has_new_waiting else []
         for held in self.held if self._is_whole() else ():
             paths = held.sync(self._is_granted)
             waiting += paths if held.name == "hooks" else ()
@@ -180,8 +184,6 @@ class PrivateRepository:
 
     def _exchange(self, checkout: Checkout, ways: Ways, is_between_commands: bool) -> None:
         """The index goes first, so a commit on the other side cannot undo one that is crossing."""
-        if ways.inward and (checkout.work_tree or checkout.is_main):
-            worktree_settings.bring_in(checkout)
         entries, refs = index_exchange.read(checkout, ways), ref_exchange.read(checkout, ways)
         if (entries or refs) and not self._is_whole():  # It is being deleted, which is no edit.
             checkout.is_pending = True
@@ -227,7 +229,7 @@ class PrivateRepository:
             self.config.reset(keep_for_review=keep_for_review)
             for checkout in self.checkouts:
                 if checkout.place.private.stat("HEAD"):
-                    worktree_settings.reset(checkout)
+                    WorktreeSettings(checkout, self.config).reset(keep_sparse=keep_for_review)
             for name in self.strays():
                 self.place.private.remove(name)
 
@@ -302,13 +304,22 @@ class PrivateRepository:
         self.load()
         self._facts = {}
         self.config.begin(is_jails=True)
-        self._borrow(self._alternates())  # A clone of one of the jail's borrows what that does.
+        # A clone of one of the jail's borrows what that does, or with `--shared` from that itself.
+        self._borrow([*self._alternates(), *self._shared_with_it()])
         self.checkouts[0].adopt()
         self._note_begun()
 
     def _alternates(self) -> list[bytes]:
         named = self.place.private.read(ALTERNATES, 1 << 16) or b""
         return re.findall(rb"(?m)^%s/\w+/objects$" % GIT_FILES.encode(), named)
+
+    def _shared_with_it(self) -> Iterator[bytes]:
+        named = os.fsdecode(self.place.private.read(ALTERNATES, 1 << 16) or b"")
+        for line in named.splitlines():
+            objects = self.place.setup.on_host(line, f"{self.place.path}/objects")
+            lender = self.place._replace(path=os.path.dirname(objects))
+            if (path := f"{lender.borrowed}/objects") in self._lent():
+                yield path.encode()
 
     def borrow_again(self) -> None:
         """After a move, the jail has the host's objects under another name."""
@@ -385,7 +396,8 @@ class PrivateRepository:
     def _hook_directories(self) -> Iterator[str]:
         """Those that the host's `core.hooksPath` names in a work tree, each from its top."""
         own = (each for checkout in self.checkouts for each in self._settings_of(checkout).items())
-        named = {value for key, value in (*own, *self.place.setup.everywhere) if key == HOOKS_PATH}
+        users = (*self.place.setup.everywhere, *self.place.setup.conditional)
+        named = {value for key, value in (*own, *users) if key == HOOKS_PATH}
         for top, value in itertools.product(self.work_trees.values(), named):
             path = os.path.realpath(os.path.join(top, os.path.expanduser(value)))
             if path.startswith(f"{top}/"):

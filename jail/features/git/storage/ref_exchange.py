@@ -114,6 +114,7 @@ class RefExchange:
         if "HEAD" in merge.outward:
             in_use.discard(merge.host.get("HEAD", "").removeprefix("ref: "))
         sendable: Changes = {}
+        spoiled = self._spoils_hidden(changes)
         for name, value in changes.items():
             is_own = name.startswith("refs/") or self._checkout.work_tree is not None
             why = "the host has moved it too" if name in merge.clashes else None
@@ -121,7 +122,7 @@ class RefExchange:
                 why = "the host has it checked out"
             if not self._checkout.place.setup.may_write(f"{self._checkout.place.path}/{name}"):
                 why = "the profile protects it"
-            why = why or self._adds_hidden(name, changes) or self._spoils_hidden(name, changes)
+            why = why or self._adds_hidden(name, changes) or spoiled.get(name)
             # A worktree's HEAD crosses later, and may have left that branch.
             is_early = name in in_use - elsewhere and name not in self._checkout.past.get(
                 "gone", ()
@@ -169,26 +170,39 @@ class RefExchange:
                 return f"it has {path}, which is hidden and which you do not track"
         return None
 
-    def _spoils_hidden(self, name: str, changes: Changes) -> str | None:
-        """After `git read-tree` has dropped the index's flags, git commits what the jail sees."""
-        checkout, tip = self._checkout, changes[name] or ""
+    def _spoils_hidden(self, changes: Changes) -> dict[str, str]:
+        """Why, by ref. After `git read-tree` drops the index's flags, git commits what it sees."""
+        checkout, host = self._checkout, self._git[HOST_SIDE]
         present = [path for path in checkout.hidden if HOST.stat(f"{checkout.work_tree}/{path}")]
-        is_branch = name == "HEAD" or name.startswith("refs/heads/")
-        if not present or not is_branch or not refs.is_object(tip):
-            return None
-        fetched = (new for each, new in changes.items() if each.startswith("refs/remotes/") and new)
-        host, options = self._git[HOST_SIDE], "--format= --raw -z --no-abbrev --no-renames"
-        listed = host.text(
-            "log",
-            *options.split(),
-            *(tip, "--not", "--all", *filter(refs.is_object, fetched)),
-            *("--", *(f":(literal){path}" for path in present)),
-        )
-        for blob, status, path in re.findall(r":\d+ \d+ \w+ (\w+) ([DM])\0([^\0]+)\0", listed):
-            # A hidden directory looks empty. A hidden file is there, so its removal is meant.
-            if hiding.is_cover(host, blob) if status == "M" else path not in present:
-                return f"it records {path} as the jail sees it, and that is hidden"
-        return None
+        tips = {name: tip for name, tip in changes.items() if tip and refs.is_object(tip)}
+        fetched = "".join(f"^{tips[name]}\n" for name in tips if name.startswith("refs/remotes/"))
+        branches = [name for name in tips if name == "HEAD" or name.startswith("refs/heads/")]
+
+        def spoiled(names: list[str]) -> Iterator[tuple[str, str | None]]:
+            """Each such path in their new commits, with its blob there."""
+            options = "--format= --raw -z --no-abbrev --no-renames --stdin --not --all --"
+            paths = (f":(literal){path}" for path in present)
+            revisions = "".join(f"{tips[name]}\n" for name in names) + fetched
+            listed = host.text("log", *options.split(), *paths, input=revisions)
+            for blob, status, path in re.findall(r":\d+ \d+ \w+ (\w+) ([DM])\0([^\0]+)\0", listed):
+                # A hidden directory looks empty. A hidden file is there, so its removal is meant.
+                if hiding.is_cover(host, blob) if status == "M" else path not in present:
+                    yield path, blob if status == "M" else None
+
+        def has_now(name: str, path: str) -> str | None:
+            """A command may only have amended or rebased a commit of the user's."""
+            tip = self._merge.host.get(name, "HEAD").removeprefix("ref: ")
+            blob = host.attempt("rev-parse", "-q", "--verify", f"{tip}:{path}")
+            return blob and blob.strip()
+
+        if not present or not branches or not any(spoiled(branches)):
+            return {}
+        return {
+            name: f"it records {path} as the jail sees it, and that is hidden"
+            for name in branches
+            for path, blob in spoiled([name])
+            if blob != has_now(name, path)
+        }
 
     def _spare(self, name: str, value: str, why: str) -> Changes:
         """Keep the jail's commits under another name, unless the host's ref has them."""

@@ -17,6 +17,7 @@ from jail.features.git.storage.merging import Ways
 from jail.features.git.storage.private import PrivateRepository
 from jail.features.git.storage.setup import Setup
 from jail.features.git.storage.trees import Trees
+from jail.features.git.storage.worktree_settings import PATTERNS, WorktreeSettings
 from jail.linux import atomic
 
 Action = Literal["added", "changed", "deleted"]
@@ -102,6 +103,7 @@ class Review:
                 for checkout in repository.checkouts:
                     yield from self._refs(repository, checkout)
                     yield from self._rest(repository, checkout)
+                    yield from self._sparse(repository, checkout)
 
     def _files(self, held: Held, name: Callable[[str], str]) -> Iterator[Item]:
         for change in held.waiting():
@@ -136,6 +138,19 @@ class Review:
             yield item._replace(repository=repository.place.path)
         else:
             yield item._replace(is_held=True, send=partial(config.send, waiting))
+
+    def _sparse(self, repository: PrivateRepository, checkout: Checkout) -> Iterator[Item]:
+        if checkout.work_tree and checkout.past.get("sparse_waiting"):
+            own = WorktreeSettings(checkout, repository.config)
+            old, new = own.hosts(), own.jails()
+            yield Item(
+                self._name(f"{checkout.work_tree}/.git/{PATTERNS}"),
+                "changed",
+                send=partial(own.send, new),
+                is_held=True,
+                version=new.version,
+                contents=lambda: (old.text, new.text),
+            )
 
     def _refs(self, repository: PrivateRepository, checkout: Checkout) -> Iterator[Item]:
         for name, (old, new) in checkout.past.get("refs_waiting", {}).items():

@@ -53,7 +53,7 @@ _INERT = {
 # What `git init` writes. Each repository has its own.
 _FORMAT = (
     r"core\.(repositoryformatversion|bare|logallrefupdates|worktree|ignorecase|symlinks)"
-    r"|core\.precomposeunicode|extensions\.(objectformat|refstorage)"
+    r"|core\.precomposeunicode|extensions\.(objectformat|refstorage|worktreeconfig)"
     r"|lfs\.repositoryformatversion|submodule\.active"
 )
 
@@ -62,6 +62,10 @@ def split_setting(entry: str) -> tuple[str, str]:
     """The key and value in one entry of `git config -z --list`."""
     key, has_value, value = entry.partition("\n")
     return key, value if has_value else "true"
+
+
+def is_true(value: str) -> bool:
+    return value.lower() not in ("", "0", "false", "no", "off")
 
 
 def generic(key: str) -> str:

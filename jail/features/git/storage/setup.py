@@ -30,7 +30,7 @@ class Setup(NamedTuple):
     bwrap: str
     env: dict[str, str]  # What chooses the user's own settings.
     account: list[Any] | None  # For --user: uid, gid and groups.
-    everywhere: list[list[str]]  # The settings that the jail has in /etc/gitconfig.
+    everywhere: list[list[str]]  # The user's settings that the jail has for the workspace.
     is_lasting: bool  # Whether private settings outlast the last jail, as a home does.
     is_staged: bool = False
     birth: str = ""  # Of the workspace, which another directory may come to replace.
@@ -38,6 +38,7 @@ class Setup(NamedTuple):
     hide_patterns: list[list[str]] = []  # noqa: RUF012  Each with the directory where it starts.
     # Where the jail has each directory of the host's. Empty if hidden. The deepest decides.
     directories: dict[str, str] = {}  # noqa: RUF012
+    conditional: list[list[str]] = []  # noqa: RUF012  Settings that it has under an `includeIf`.
 
     @property
     def owner(self) -> tuple[int, int] | None:

@@ -210,7 +210,11 @@ class Survey:
 
     def _gather(self) -> None:
         commons = {layout.common_dir_of(git_dir) for git_dir in self.git_dirs.values()}
-        commons = set(filter(self._setup.may_write, commons))
+        commons = {
+            common
+            for common in filter(self._setup.may_write, commons)
+            if common in self.repositories or not layout.holds_any(common, self.git_dirs)
+        }
         commons.update(*map(layout.module_git_dirs, untrusted.outermost(commons)))
         before = {common: each.work_trees for common, each in self.repositories.items()}
         roots, known, self.repositories = untrusted.outermost(commons), self.repositories, {}

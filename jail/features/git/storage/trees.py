@@ -27,7 +27,7 @@ from jail.linux import locks
 from jail.plan import walk
 from jail.plan.rules import ancestors, within
 
-WAITING_KINDS = ("refs_waiting", "index_waiting", "stashes_waiting", "operation_waiting")
+_WAITING = [f"{kind}_waiting" for kind in ("refs", "index", "stashes", "operation", "sparse")]
 
 
 def _is_shown_by_git(name: str) -> bool:
@@ -254,7 +254,7 @@ class Trees:
         waits = (
             any(held.has_waiting for held in self.all_held)
             or any(each.config.waiting or (is_live and each.strays()) for each in self.repositories)
-            or any(c.past.get(kind) for c in self.checkouts for kind in WAITING_KINDS)
+            or any(c.past.get(kind) for c in self.checkouts for kind in _WAITING)
         )
         self.setup.flag(setup.WAITING, waits)
 

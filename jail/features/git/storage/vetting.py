@@ -267,9 +267,8 @@ def move_work_tree(place: Place, work_tree: str) -> None:
         place.host.write("gitdir", os.fsencode(f"{work_tree}/.git\n"))
         return
     setting = ("core.worktree", os.path.relpath(work_tree, place.path))
-    Git(place.setup, "/", {"GIT_DIR": "/dev/null"})(
-        "config", "-f", f"{place.path}/config", *setting
-    )
+    *_, file = f"{place.path}/config", *_naming_work_tree(place.setup, place.path)
+    Git(place.setup, "/", {"GIT_DIR": "/dev/null"})("config", "-f", file, *setting)
 
 
 def write_pointer(given: Setup, work_tree: str, names: str) -> None:
@@ -282,6 +281,19 @@ def work_tree_named_by(given: Setup, git_dir: str) -> str | None:
     if layout.common_dir_of(git_dir) != git_dir:
         back = layout.pointer(f"{git_dir}/gitdir")
         return back and os.path.dirname(os.path.normpath(os.path.join(git_dir, back)))
-    config = HOST.read(f"{git_dir}/config", 1 << 20)
-    named = config and given.git and dict(parse_settings(given, config)).get("core.worktree")
-    return os.path.normpath(os.path.join(git_dir, named)) if named else None
+    named = [*_naming_work_tree(given, git_dir).values()]
+    return os.path.normpath(os.path.join(git_dir, named[-1])) if named else None
+
+
+def _naming_work_tree(given: Setup, git_dir: str) -> dict[str, str]:
+    """Each file that sets `core.worktree`, with its value. The last decides."""
+    found = {}
+    for file in (f"{git_dir}/{name}" for name in layout.SETTINGS_FILES):
+        content = HOST.read(file, 1 << 20)
+        if (
+            content
+            and given.git
+            and (named := dict(parse_settings(given, content)).get("core.worktree"))
+        ):
+            found[file] = named
+    return found

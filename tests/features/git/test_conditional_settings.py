@@ -1,0 +1,132 @@
+"""Under the user's `includeIf`, a command commits as it would outside, from its first moment."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+from support import git, make_repository, need, sh
+
+import jail
+
+COMMIT = "touch a.txt a.mine; git add -A; git commit -qm m --allow-empty"
+SHOW = "git show --format='%ae %s' --name-only"
+AT_HOME, AT_WORK = "ada@example.com m", "work@example.com hooked"
+
+
+@pytest.fixture(autouse=True)
+def settings(ws, home, monkeypatch):
+    (ws / "README.md").unlink()
+    monkeypatch.delenv("EMAIL", raising=False)
+    (home / ".gitconfig").write_text("[user]\nname = Ada\nemail = ada@example.com\n")
+    (home / "work.inc").write_text(
+        "[user]\nemail = work@example.com\n[core]\nhooksPath = ~/hooks\nexcludesFile = ~/junk\n"
+    )
+    (home / "junk").write_text("*.mine\n")
+    (home / "hooks").mkdir()
+    (home / "hooks/commit-msg").write_text('#!/bin/sh\necho hooked > "$1"\n')
+    (home / "hooks/commit-msg").chmod(0o755)
+
+
+def include_if(condition, file="work.inc"):
+    git("config", "--global", f"includeIf.{condition}.path", file)
+
+
+@pytest.mark.parametrize(
+    ("condition", "script"),
+    [
+        ("gitdir:{top}/", "git init -q; COMMIT"),
+        ("gitdir/i:{top}/WORK/", "for d in work own; do git init -q $d; (cd $d; COMMIT); done"),
+        ("gitdir:work/", "for d in work own; do git init -q $d; (cd $d; COMMIT); done"),
+        ("onbranch:work", "git init -qb work; COMMIT; git switch -qc own; COMMIT"),
+        (
+            "hasconfig:remote.*.url:https://example.com/work/**",
+            "git init -q; COMMIT; git remote add origin https://example.com/work/a; COMMIT",
+        ),
+    ],
+)
+def test_the_same_story_gives_the_same_commits(ws, condition, script):
+    include_if(condition.format(top=ws))
+    script = script.replace("COMMIT", f"{COMMIT}; {SHOW}")
+    outside = subprocess.run(script, shell=True, capture_output=True, text=True, check=True).stdout
+    subprocess.run("rm -rf .git ./*", shell=True, check=True)
+    assert AT_WORK in outside and sh(script).stdout == outside and jail.stages() == []
+
+
+def test_a_branchs_settings_end_with_it(ws):
+    make_repository(ws)
+    git("switch", "-qc", "work")
+    include_if("onbranch:work")
+    done = sh(f"{COMMIT}; git switch -q main; {COMMIT}", check=True)
+    last = [git("log", "-1", "--format=%ae %s", each).strip() for each in ("work", "main")]
+    assert last == [AT_WORK, AT_HOME] and done.warnings == []
+
+
+def test_the_workspaces_settings_do_not_hold_in_a_granted_repository(ws, tmp_path):
+    (other := tmp_path / "other").mkdir()
+    for top in (ws, other):
+        make_repository(top)
+    include_if(f"gitdir:{ws}/")
+    sh(f"{COMMIT}; cd {other}; {COMMIT}", write=[other], check=True)
+    last = [git("log", "-1", "--format=%ae %s", cwd=top).strip() for top in (ws, other)]
+    assert last == [AT_WORK, AT_HOME]
+
+
+@pytest.mark.parametrize("pattern", ["{ws.parent}/", "{ws}/.git", "**/{ws.name}/"])
+def test_they_follow_a_workspace_to_another_path(ws, tmp_path, pattern):
+    (profile := tmp_path / "p.toml").write_text('extends = "dev"\n[workspace]\nmount_at = "/src"')
+    if "*" in pattern:  # Only the host's git can judge that, once there is a repository.
+        make_repository(ws)
+    include_if(f"gitdir:{pattern.format(ws=ws)}")
+    assert sh(f"git init -q; {COMMIT}; {SHOW}", profile).stdout == f"{AT_WORK}\n\na.txt\n"
+
+
+def test_git_skips_hidden_files_with_each_ignore_file(ws):
+    (ws / ".env").write_text("KEY=canary\n")
+    include_if(f"gitdir:{ws}/")
+    assert sh(f"git init -q; {COMMIT}; {SHOW}").stdout == f"{AT_WORK}\n\na.txt\n"
+
+
+def test_a_missing_hook_stops_git_only_where_it_would_run(ws, home):
+    make_repository(ws)
+    include_if("onbranch:work")
+    done = sh(f"{COMMIT}; git switch -qc work; {COMMIT}", hide=[home / "hooks"])
+    assert "commit-msg hook is not in the jail" in done.stderr
+    assert git("log", "--format=%s", "work").split() == ["m", "first"]
+
+
+@pytest.mark.parametrize(
+    "condition", ["gitdir:/elsewhere/", "hasconfig:remote.*.url:https://a:b@*"]
+)
+def test_settings_that_cannot_hold_stay_out(ws, home, condition):
+    search = f"cat /etc/gitconfig* {home}/hooks/*"
+    include_if(condition)
+    assert not re.search("work@|hooked|a:b@", sh(search).stdout)
+    include_if(f"gitdir:{ws}/")
+    assert re.search("(?s)work@.*hooked", sh(search).stdout)
+
+
+def test_a_conditions_key_signs_though_the_global_one_is_out_of_reach(ws, home):
+    need(shutil.which("ssh-keygen"), "ssh-keygen")
+    subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "", "-f", home / "key"], check=True)
+    (home / "key.pub").unlink()
+    (home / "signing").write_text("[gpg]\nformat = ssh\n[user]\nsigningKey = ~/key\n")
+    git("config", "--global", "commit.gpgSign", "true")
+    include_if("onbranch:work", "signing")
+    done = sh(f"git init -qb own; {COMMIT}; git switch -qc work; {COMMIT}", read=[home / "key"])
+    assert "cannot reach your signing key" in done.stderr and git("branch") == "* work\n"
+    assert "BEGIN SSH SIGNATURE" in git("cat-file", "commit", "work")
+
+
+def test_what_a_template_adds_to_a_new_repository_flows_in_and_is_not_held(home):
+    (home / "template").mkdir()
+    (home / "template/config").write_text("[pull]\ntwohead = ort\n")
+    git("config", "--global", "init.templateDir", home / "template")
+    assert sh("git init -q", check=True).warnings == []
+    assert sh("git config pull.twohead").stdout == "ort\n"
+
+
+def test_files_that_include_each_other_hold_no_launch_up(home):
+    (home / "loop").write_text("[include]\n" + "path = loop\n" * 50)
+    git("config", "--global", "include.path", "loop")
+    assert sh("git config user.name").stdout == "Ada\n"

@@ -1,0 +1,90 @@
+"""A command's choice of a sparse checkout lasts in later jails, and reaches the host by review."""
+
+import pytest
+from staging import on_host
+from support import git, make_repository, sh
+
+import jail
+
+PATTERNS = ".git/info/sparse-checkout"
+LIST = "git sparse-checkout list 2>/dev/null"
+
+
+@pytest.fixture(autouse=True)
+def repository(ws, home):
+    (home / ".gitconfig").write_text("[user]\nname = Ada\nemail = ada@example.com\n")
+    make_repository(ws)
+    on_host("mkdir a b; touch a/f b/f; git add .; git commit -qm more")
+
+
+@pytest.fixture(params=["main", "linked", "of a bare repository", "submodule"])
+def top(request, ws, tmp_path):
+    if request.param == "linked":
+        git("worktree", "add", "-q", tmp_path / "tree")
+    elif request.param == "of a bare repository":
+        git("clone", "-q", "--bare", ws, tmp_path / "bare.git")
+        git("worktree", "add", "-q", tmp_path / "tree", cwd=tmp_path / "bare.git")
+    elif request.param == "submodule":
+        git("init", "-q", tmp_path / "outer")
+        add = ["-c", "protocol.file.allow=always", "submodule", "add", "-q", ws, "lib"]
+        git(*add, cwd=tmp_path / "outer")
+    tops = {"main": ws, "submodule": tmp_path / "outer/lib"}
+    return tops.get(request.param, tmp_path / "tree")
+
+
+def on_hosts_list(top="."):
+    return git("sparse-checkout", "list", cwd=top).split()
+
+
+def test_it_lasts_in_later_jails_and_waits_for_review(cli, top):
+    done = sh("git sparse-checkout set a", workspace=top, check=True)
+    assert len(done.warnings) == 1 and "held for review" in done.warnings[0]
+    assert "sparse" not in git("config", "--list", cwd=top)
+    sh("git sparse-checkout add b", workspace=top, check=True)
+    script = "echo 2 | tee a/f b/f >/dev/null; git commit -qam both; git show --format= --name-only"
+    assert sh(script, workspace=top).stdout.split() == ["a/f", "b/f"]
+    assert "+/b/" in cli("diff", cwd=top).stdout
+    assert cli("apply", "--yes", PATTERNS, cwd=top).returncode == 0
+    assert on_hosts_list(top) == ["a", "b"] and git("status", "--short", cwd=top) == ""
+    after = sh(f"{LIST}; git status --short", workspace=top)
+    assert (after.stdout, after.warnings, jail.stages(top)) == ("a\nb\n", [], [])
+
+
+def test_the_host_has_a_full_checkout_again_after_a_review(cli):
+    git("sparse-checkout", "set", "a")
+    assert sh("git sparse-checkout disable", check=True).warnings and on_hosts_list() == ["a"]
+    assert sh(LIST).stdout == ""
+    cli("apply", "--yes", PATTERNS)
+    assert git("config", "core.sparseCheckout") == "false\n"
+
+
+def test_a_discard_or_the_users_own_choice_replaces_it(cli):
+    git("sparse-checkout", "set", "a")
+    sh("git sparse-checkout add b", check=True)
+    cli("discard", "--yes")
+    assert sh(LIST).stdout == "a\n"
+    sh("git sparse-checkout add b", check=True)
+    git("sparse-checkout", "set", "b")
+    assert sh(LIST).stdout == "b\n" and jail.stages() == []
+
+
+def test_a_grant_of_the_settings_skips_the_review():
+    assert sh("git sparse-checkout set a", write=[".git/config"]).warnings == []
+    assert on_hosts_list() == ["a"]
+
+
+def test_it_waits_in_a_stage_too(cli):
+    git("sparse-checkout", "set", "a")
+    stage = sh("git sparse-checkout add b", stage=True, check=True).stage
+    assert sh(LIST, resume=stage).stdout == "a\nb\n" and on_hosts_list() == ["a"]
+    assert cli("apply", "--yes", stage, ".", PATTERNS).returncode == 0
+    assert on_hosts_list() == ["a", "b"] and git("status", "--short") == ""
+
+
+@pytest.mark.parametrize(
+    "making", ["worktree add -q new", "clone -q . new; git -C new sparse-checkout set a"]
+)
+def test_a_commands_own_checkout_needs_no_review(making):
+    git("sparse-checkout", "set", "a")
+    assert sh(f"git {making}", check=True).warnings == []
+    assert on_hosts_list("new") == ["a"] and sh(f"cd new; {LIST}").stdout == "a\n"
