@@ -1,7 +1,10 @@
 """A project directory with a bare repository, and a worktree beside it for each branch."""
 
+import os
+import pwd
 import shlex
 import tempfile
+from pathlib import Path
 
 import pytest
 from staging import on_host
@@ -13,15 +16,17 @@ COMMIT = "echo more >> README.md; git commit -qam next"
 
 
 @pytest.fixture(params=["with a .git", "without"])
-def project(request, ws, home, tmp_path):
+def project(request, ws, home):
     (home / ".gitconfig").write_text("[user]\nname = Ada\nemail = ada@example.com\n")
     make_repository(ws)
     on_host("mkdir a b; touch a/f b/f; git add .; git commit -qm more")
-    git("clone", "-q", "--bare", ws, (top := tmp_path / "project") / ".bare")
-    git("worktree", "add", "-q", top / "main", cwd=top / ".bare")
-    if request.param != "without":
-        (top / ".git").write_text("gitdir: ./.bare\n")
-    return top
+    # Landlock grants all of the jail's /tmp, which would cover up a missing rule.
+    with tempfile.TemporaryDirectory(dir=pwd.getpwuid(os.getuid()).pw_dir) as directory:
+        git("clone", "-q", "--bare", ws, (top := Path(directory, "project")) / ".bare")
+        git("worktree", "add", "-q", top / "main", cwd=top / ".bare")
+        if request.param != "without":
+            (top / ".git").write_text("gitdir: ./.bare\n")
+        yield top
 
 
 def last_subject(top):

@@ -227,6 +227,7 @@ def test_a_separate_git_directory_works_with_the_grant_that_jail_prints(ws, tmp_
 
 def test_a_local_clones_linked_objects_earn_no_warning_as_no_command_can_write_them(bare, tmp_path):
     git("clone", "-q", bare, top := tmp_path / "clone")
+    sh("true", write=[bare])  # Jail looks for links only where a command could have made them.
     before = snapshot(bare / "objects")
     script = "git fetch; find .git/objects -type f -links +1 -exec chmod +w {} + -exec tee {} +"
     assert sh(script, workspace=top, read=[bare]).warnings == []
