@@ -86,7 +86,7 @@ def _granted(draft: Draft, key: str, given: str, access: Access, account: Accoun
     if not found.mode:
         may_create = key == "files.write" and os.path.dirname(found.path) == draft.workspace
         if not (may_create and given.endswith("/")):
-            fix = "; to have jail make the directory, end the path with /" if may_create else ""
+            fix = "; create it first, or for a directory, end the path with /" if may_create else ""
             raise ProfileError(f"{key}: {found.path} does not exist{fix}")
         draft.create.append(found.path)
         found = found._replace(mode=stat.S_IFDIR)

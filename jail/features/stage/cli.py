@@ -211,6 +211,8 @@ def discard(stage_id: str | None, workspace: str, yes: bool) -> int:
         if not console.confirm(f"discard stage {stage.id} of {stage.workspace}?"):
             return 1
     stage.discard()
+    for line in stage._told:
+        console.say(line)
     _say_what_was_set_aside(stage)
     console.show(f"discarded stage {stage.id}")
     return 0

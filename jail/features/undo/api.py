@@ -242,7 +242,7 @@ class Undo:
             for path in self._files:
                 self._opened.real_modes.pop(self._absolute(path), None)
             for way in self._returns.values():
-                way.take(self._setup.owner)
+                way.take(self._setup)
             if self._top_mode is not None:
                 self._opened.real_modes.pop(self._host.top, None)
                 os.chmod(self._host.top, self._top_mode)

@@ -76,6 +76,8 @@ def test_the_grant_that_jail_prints_for_a_jails_worktree_works(project):
 @pytest.mark.parametrize("workspace", [".bare/inner", ".bare", "."])
 def test_a_worktree_inside_its_repository_takes_commits_once_it_is_moved(project, workspace):
     git("worktree", "add", "-q", inner := project / ".bare/inner", cwd=project / "main")
+    git("worktree", "remove", project / "main", cwd=inner)
+    (project / ".git").unlink(missing_ok=True)
     script = f"cd {inner}; touch new; git status --short; touch ../hooks/new; {COMMIT}"
     refused = sh(script, workspace=project / workspace)
     assert refused.exit_code != 0 and refused.stdout == "?? new\n" and (inner / "new").exists()
@@ -84,6 +86,13 @@ def test_a_worktree_inside_its_repository_takes_commits_once_it_is_moved(project
     moved = project / ".bare-inner"
     sh(f"cd {moved}; {COMMIT}", workspace=project if workspace == "." else moved, check=True)
     assert last_subject(moved) == "next"
+
+
+@pytest.mark.parametrize("workspace", ["main", "."])
+def test_the_worktrees_beside_such_a_one_take_commits(project, workspace):
+    git("worktree", "add", "-q", project / ".bare/inner", cwd=project / "main")
+    done = sh(f"cd {project}/main; {COMMIT}", workspace=project / workspace, check=True)
+    assert last_subject(project / "main") == "next" and len(done.warnings) == (workspace == ".")
 
 
 def test_a_linked_description_and_temporary_files_in_memory_hold_nothing_up(

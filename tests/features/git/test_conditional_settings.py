@@ -45,12 +45,13 @@ def include_if(condition, file="work.inc"):
         ),
     ],
 )
-def test_the_same_story_gives_the_same_commits(ws, condition, script):
+def test_the_same_story_gives_the_same_commits(ws, home, condition, script):
     include_if(condition.format(top=ws))
     script = script.replace("COMMIT", f"{COMMIT}; {SHOW}")
     outside = subprocess.run(script, shell=True, capture_output=True, text=True, check=True).stdout
     subprocess.run("rm -rf .git ./*", shell=True, check=True)
-    assert AT_WORK in outside and sh(script).stdout == outside and jail.stages() == []
+    assert AT_WORK in outside and sh(script, read=[home / "hooks"]).stdout == outside
+    assert jail.stages() == []
 
 
 def test_a_branchs_settings_end_with_it(ws):
@@ -87,12 +88,26 @@ def test_git_skips_hidden_files_with_each_ignore_file(ws):
     assert sh(f"git init -q; {COMMIT}; {SHOW}").stdout == f"{AT_WORK}\n\na.txt\n"
 
 
-def test_a_missing_hook_stops_git_only_where_it_would_run(ws, home):
+def test_another_branchs_hooks_need_a_grant_and_stop_git_only_there(ws, home):
     make_repository(ws)
     include_if("onbranch:work")
-    done = sh(f"{COMMIT}; git switch -qc work; {COMMIT}", hide=[home / "hooks"])
-    assert "commit-msg hook is not in the jail" in done.stderr
+    done = sh(f"cat {home}/hooks/*; {COMMIT}; git switch -qc work; {COMMIT}")
+    assert done.stdout == "" and f"not in the jail; add --read {home}/hooks" in done.stderr
     assert git("log", "--format=%s", "work").split() == ["m", "first"]
+    assert sh(f"{COMMIT}; {SHOW}").stdout.startswith(AT_WORK)
+
+
+def test_a_nested_repository_gets_what_only_the_hosts_git_can_judge(ws, home, tmp_path):
+    (home / "work.inc").write_text("[user]\nemail = work@example.com\n")
+    (profile := tmp_path / "p.toml").write_text('extends = "dev"\n[workspace]\nmount_at = "/src"')
+    for name in ("login", "path"):
+        git("init", "-q", name)
+    git("-C", "login", "remote", "add", "origin", "https://ada@example.com/work/a")
+    include_if("hasconfig:remote.*.url:https://*@example.com/work/**")
+    include_if("hasconfig:remote.*.url:git@example.com:work/**")
+    include_if(f"gitdir:{ws.name}/path/")
+    done = sh("git -C login config user.email; git -C path config user.email", profile)
+    assert done.stdout.split() == ["work@example.com"] * 2
 
 
 @pytest.mark.parametrize(
@@ -116,6 +131,26 @@ def test_a_conditions_key_signs_though_the_global_one_is_out_of_reach(ws, home):
     done = sh(f"git init -qb own; {COMMIT}; git switch -qc work; {COMMIT}", read=[home / "key"])
     assert "cannot reach your signing key" in done.stderr and git("branch") == "* work\n"
     assert "BEGIN SSH SIGNATURE" in git("cat-file", "commit", "work")
+
+
+def test_several_conditions_choose_the_key_together(ws, home):
+    need(shutil.which("ssh-keygen"), "ssh-keygen")
+    for name in ("own", "work"):
+        subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "", "-f", home / name], check=True)
+    work_key = (home / "work.pub").read_text()
+    (home / "allowed").write_text(f"ada@example.com {work_key}")
+    git("config", "--global", "user.signingKey", "~/own")
+    parts = {
+        f"gitdir:{ws.parent}/": "[gpg]\nformat = ssh\n",
+        f"gitdir:{ws}/": "[user]\nsigningKey = ~/work\n",
+        "onbranch:work": "[commit]\ngpgSign = true\n",
+    }
+    for number, (condition, text) in enumerate(parts.items()):
+        (home / f"part{number}").write_text(text)
+        include_if(condition, f"part{number}")
+    sh(f"git init -qb work; {COMMIT}", read=[home / "own", home / "work"], check=True)
+    shown = git("-c", f"gpg.ssh.allowedSignersFile={home}/allowed", "show", "-s", "--format=%G?")
+    assert shown == "G\n"
 
 
 def test_what_a_template_adds_to_a_new_repository_flows_in_and_is_not_held(home):

@@ -105,6 +105,28 @@ def test_a_command_can_amend_the_users_own_change_to_a_hidden_file(ws, change):
     assert done.warnings == [] and git("log", "-1", "--format=%s") == "reworded\n"
 
 
+def test_an_older_branch_is_no_excuse_to_drop_a_hidden_file(ws):
+    git("branch", "older")
+    track(ws / "private/key", "canary")
+    done = sh(f"git checkout -qB older; git read-tree HEAD; {COMMIT}", hide=["private"])
+    assert "it records private/key as the jail sees it" in done.warnings[0]
+
+
+@pytest.mark.parametrize("stage", [False, True])
+@pytest.mark.parametrize("is_tracked", [False, True])
+def test_a_merge_of_the_kept_branch_leaves_the_users_secret_whole(ws, is_tracked, stage):
+    track(ws / ".env", "PORT=1\n") if is_tracked else track(ws / ".gitignore", ".env\n")
+    (ws / ".env").write_text("KEY=canary\n")
+    script = f"git read-tree HEAD; git add -f .env; {COMMIT}; touch a; git add a; git commit -qm a"
+    done = sh(script, stage=stage, check=True)
+    warnings = jail.Stage(done.stage).apply().warnings if stage else done.warnings
+    (kept,) = git("branch", "--list", "--format=%(refname:short)", "main-jail-*").split()
+    assert any(f"kept as {kept}, without its change to .env" in each for each in warnings)
+    git("merge", "-q", "--ff-only", kept)
+    assert (ws / ".env").read_text() == "KEY=canary\n"
+    assert git("log", "-2", "--format=%s", "--name-only").split() == ["a", "a", "next", "README.md"]
+
+
 def test_a_command_can_still_untrack_a_hidden_file(ws):
     track(ws / ".env", "PORT=1\n")
     (ws / ".env").write_text("KEY=canary\n")

@@ -88,3 +88,47 @@ def test_a_commands_own_checkout_needs_no_review(making):
     git("sparse-checkout", "set", "a")
     assert sh(f"git {making}", check=True).warnings == []
     assert on_hosts_list("new") == ["a"] and sh(f"cd new; {LIST}").stdout == "a\n"
+
+
+@pytest.mark.parametrize(("mine", "again"), [("", "disable"), ("a\n", "set a")])
+def test_the_user_takes_it_back_by_choosing_as_before(mine, again):
+    on_host(f"git sparse-checkout {again}")
+    sh("git sparse-checkout set b", check=True)
+    on_host(f"git sparse-checkout {again}")
+    assert sh(LIST).stdout == mine and jail.stages() == []
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_discard_tells_how_to_get_the_files_back(cli, ws, is_sparse):
+    if is_sparse:
+        git("sparse-checkout", "set", "a")
+    sh("git sparse-checkout set b", check=True)
+    on_host(cli("discard", "--yes").stderr.split("`")[1])
+    assert (ws / "a/f").exists() and (ws / "b/f").exists() != is_sparse
+
+
+@pytest.mark.parametrize("stage", [False, True])
+def test_undo_brings_the_users_patterns_back(cli, stage):
+    git("sparse-checkout", "set", "a")
+    sh("git sparse-checkout set b", stage=stage, check=True)
+    cli("apply", "--yes", ".", PATTERNS)
+    assert on_hosts_list() == ["b"]
+    assert cli("undo", "--yes").returncode == 0 and on_hosts_list() == ["a"]
+
+
+def test_patterns_under_a_global_switch_flow_in(ws):
+    git("config", "--global", "core.sparseCheckout", "true")
+    for patterns in ("/a/\n", "/a/\n/b/\n"):
+        (ws / PATTERNS).write_text(patterns)
+        assert sh(f"cat {PATTERNS}").stdout == patterns
+
+
+def test_patterns_that_a_command_writes_by_hand_wait_too(cli):
+    sh(f"git config core.sparseCheckout true; echo /a/ > {PATTERNS}; git read-tree -mu HEAD")
+    assert cli("apply", "--yes", ".git/config", PATTERNS).returncode == 0
+    assert on_hosts_list() == ["/a/"]
+
+
+def test_no_other_setting_of_a_worktree_lasts():
+    sh("git sparse-checkout set a; git config --worktree core.bare true", check=True)
+    assert sh(f"git status --short; {LIST}", check=True).stdout == "a\n"

@@ -696,3 +696,16 @@ def test_going_back_passes_over_a_closed_directory_of_an_undone_apply(ws, cli):
     done = back_to_the_first(cli)
     (ws / "build").chmod(0o755)
     assert done.returncode == 0 and not (ws / "new").exists(), done.stderr
+
+
+def test_the_settings_that_crossed_go_back_and_no_password_is_saved(cli, ws, home):
+    make_repository(ws)
+    git("remote", "add", "origin", url := "https://ada:canary@example.com/a")
+    git("config", "pull.rebase", "true")
+    before = git("config", "--local", "--list")
+    script = "git config user.email bot@example.com; git config pull.rebase false"
+    sh(f"{script}; git remote add other https://example.com/b", checkpoint=True, check=True)
+    assert git("config", "--local", "user.email") == "bot@example.com\n"
+    assert "user.email: is unset" in cli("undo", "--yes").stdout
+    assert git("config", "--local", "--list") == before and url in before
+    assert not any(b"canary" in content for content in stored(home))

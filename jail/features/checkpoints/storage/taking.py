@@ -29,7 +29,7 @@ class Marks(NamedTuple):
     """For one work tree. While one stays the same, what it stands for is not read again."""
 
     names: object  # Of its directories.
-    git: object  # Of its refs and index. None if that is not known.
+    git: object  # Of its refs, index and settings. None if that is not known.
 
 
 def _git_state(store: Store, given: Setup, top: str) -> str | None:

@@ -24,7 +24,7 @@ _READ_BY = {
     "stash": "stash.showstat",
     "worktree": "worktree.guessremote",
     # Others read these too, and must meet their own first.
-    "status": "status.relativepaths",
+    "status": "status.relativepaths",  # Also read by `commit`.
     "cherry-pick": "commit.gpgsign",
     "any": "core.quotepath",
 }

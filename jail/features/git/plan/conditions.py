@@ -17,9 +17,17 @@ from jail.plan import system
 from jail.plan.planner import JailDraft
 from jail.plan.rules import Rank, within
 
-Condition = tuple[str, ...]  # It holds if one of these wordings does.
-Conditions = tuple[Condition, ...]  # Of nested includes, outermost first.
 _MOST_SETTINGS = 200_000  # Files can include each other many times over.
+_WILDCARD = r"[*?[]"
+
+
+class Condition(NamedTuple):
+    wordings: tuple[str, ...]  # It holds in the jail if one of these does.
+    is_exact: bool = True  # Whether it then holds just where it does on the host.
+    is_near: bool = False  # Whether it names a directory in or above one of the jail's.
+
+
+Conditions = tuple[Condition, ...]  # Of nested includes, outermost first.
 
 
 class Group(NamedTuple):
@@ -28,18 +36,16 @@ class Group(NamedTuple):
     conditions: Conditions
     settings: list[Setting]
 
+    @property
+    def can_hold(self) -> bool:
+        return all(condition.wordings for condition in self.conditions)
+
 
 def entered_by(draft: JailDraft) -> str:
     """The workspace as the user's shell names it. Git matches that path too."""
     here = draft.host.variable("PWD") or ""
     is_same = here.startswith("/") and draft.host.resolve(here).path == draft.workspace
     return here if is_same else draft.workspace
-
-
-def holding_with(conditions: Conditions, groups: list[Group]) -> list[Setting]:
-    """The settings that hold wherever `conditions` do."""
-    implied = (each for each in groups if each.conditions == conditions[: len(each.conditions)])
-    return [setting for group in implied for setting in group.settings]
 
 
 class Includes:
@@ -53,7 +59,7 @@ class Includes:
             )
 
     def groups(self, files: Sequence[str]) -> list[Group]:
-        """In git's order, less those that can hold for no directory of the jail's."""
+        """In git's order."""
         walked = (pair for file in files for pair in self._walk((file,), ()))
         runs = itertools.groupby(itertools.islice(walked, _MOST_SETTINGS), lambda pair: pair[0])
         return [Group(conditions, [setting for _, setting in run]) for conditions, run in runs]
@@ -65,28 +71,31 @@ class Includes:
             yield conditions, setting
             if setting.is_include and len(files) <= MAX_INCLUDE_DEPTH:
                 deeper = (*files, self._reader.included(setting))
-                if not setting.is_conditional_include:
-                    yield from self._walk(deeper, conditions)
-                elif wordings := tuple(dict.fromkeys(self._wordings(setting))):
-                    yield from self._walk(deeper, (*conditions, wordings))
+                own = [self._condition(setting)] if setting.is_conditional_include else []
+                yield from self._walk(deeper, (*conditions, *own))
 
-    def _wordings(self, include: Setting) -> Iterator[str]:
-        condition = include.key.removeprefix("includeif.").removesuffix(".path")
-        kind, _, pattern = condition.partition(":")
+    def _condition(self, include: Setting) -> Condition:
+        written = include.key.removeprefix("includeif.").removesuffix(".path")
+        kind, _, pattern = written.partition(":")
         if kind in ("gitdir", "gitdir/i"):
-            patterns = self._in_jail(self._expanded(pattern, include.file))
-            yield from (f"{kind}:{each}" for each in patterns)
-            names = {self._workspace_in_jail, entered_by(self._draft), self._draft.workspace}
-            if len(names) > 1 and self._holds_for_workspace(include):
-                yield from self._whole_workspace()
-        elif kind != "hasconfig":
-            yield condition
-        elif re.search(r"https?://[^/]*@", pattern):  # The jail's URLs have no login.
-            yield from self._whole_workspace() if self._holds_for_workspace(include) else ()
-        else:
-            yield condition
-            if self._holds_for_workspace(include):  # Its remotes may be hidden.
-                yield from self._workspaces_repository()
+            return self._of_directory(include, kind, self._expanded(pattern, include.file))
+        holds = kind == "hasconfig" and self._holds_for_workspace(include)
+        if kind == "hasconfig" and re.search(r"https?://[^/]*@", pattern):  # No URL has it there.
+            return Condition(self._whole_workspace() if holds else (), is_exact=False)
+        # The workspace's remotes may be hidden.
+        return Condition((written, *(self._workspaces_repository() if holds else ())))
+
+    def _of_directory(self, include: Setting, kind: str, pattern: str) -> Condition:
+        draft = self._draft
+        wordings = [f"{kind}:{each}" for each in dict.fromkeys(self._in_jail(pattern))]
+        names = {self._workspace_in_jail, entered_by(draft), draft.workspace}
+        if len(names) > 1 and self._holds_for_workspace(include):
+            wordings += self._whole_workspace()
+        is_plain = pattern.startswith("/") and not re.search(_WILDCARD, pattern.removesuffix("**"))
+        has_moves = self._workspace_in_jail != draft.workspace or any(
+            r.mount_at for r in draft.rules
+        )
+        return Condition(tuple(dict.fromkeys(wordings)), is_plain or not has_moves, is_plain)
 
     def _expanded(self, pattern: str, file: str) -> str:
         host = self._draft.host
@@ -124,8 +133,8 @@ class Includes:
             for setting, following in itertools.pairwise(self._judged)
         )
 
-    def _whole_workspace(self) -> list[str]:
-        return [f"gitdir:{literal(self._workspace_in_jail)}/", *self._workspaces_repository()]
+    def _whole_workspace(self) -> tuple[str, ...]:
+        return f"gitdir:{literal(self._workspace_in_jail)}/", *self._workspaces_repository()
 
     def _workspaces_repository(self) -> Iterator[str]:
         workspace = self._draft.workspace

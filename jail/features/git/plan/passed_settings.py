@@ -13,7 +13,7 @@ from jail.features.git.plan.conditions import Conditions, Group, Includes
 from jail.features.git.plan.config_files import Reader, Setting
 from jail.features.git.plan.ignore_file import Ignored
 from jail.features.git.plan.planning import Conditional, Everywhere
-from jail.features.git.plan.signing import Reach
+from jail.features.git.plan.signing import Reach, Signing
 from jail.features.git.storage import layout, settings
 from jail.features.git.storage.needed_files import (
     ABSOLUTE,
@@ -51,8 +51,6 @@ _COPIES = {
 # In the user's configuration directory.
 _DEFAULT_FILES = {"core.excludesfile": "git/ignore", "core.attributesfile": "git/attributes"}
 _PATHS = (*_COPIES, HOOKS_PATH)
-_SAFEGUARDED = r"(filter|gpg)\..*|user\.signingkey|(commit|tag)\.gpgsign|tag\.forcesignannotated"
-_PROGRAM = r"gpg\.(.*\.)?program|filter\..*\.smudge"
 # Forges take any name with a token. One that the URL or the settings give comes in on stdin.
 _HELPER = (
     "!f() {{ user=x-access-token; while read -r line; do case $line in username=*) "
@@ -69,7 +67,8 @@ class CommitPlanner(Planner):
         if zone := _zone_file(draft):  # A commit records its author's offset, and TZ stays out.
             draft.rules[:] = [rule for rule in draft.rules if rule.path != "/etc/localtime"]
             draft.links["/etc/localtime"] = zone
-        self._outer, self._local, self._groups = self._read()
+        self._outer, self._local, self._all_groups = self._read()
+        self._groups = [group for group in self._all_groups if group.can_hold]
         urls = (s.value for s in self._local if re.fullmatch(r"remote\..*\.(push)?url", s.key))
         draft.facts.add(GitRemotes(urls))
         draft.facts.add(NeededEverywhere())
@@ -81,7 +80,15 @@ class CommitPlanner(Planner):
         own = {
             setting.key: setting for setting in self._local if self.draft.profile.has_host_workspace
         }
-        outer = (s for group in self._groups for s in group.settings if s.key == HOOKS_PATH)
+        holding = [setting[:2] for setting in self._outer]
+        outer = (
+            setting
+            for group in self._groups
+            for setting in group.settings
+            if setting.key == HOOKS_PATH
+            # Another project's hooks are none of this jail's business.
+            and (setting[:2] in holding or all(each.is_near for each in group.conditions))
+        )
         for setting in (*filter(self._is_users, outer), own.get(HOOKS_PATH)):
             if setting and (hooks := self._hooks_in(setting)):
                 directory = self._reader.path(setting.value, self.draft.workspace)
@@ -114,7 +121,7 @@ class CommitPlanner(Planner):
         return self.draft.host.resolve(self._reader.path(setting.value, self.draft.workspace))
 
     def _read(self) -> tuple[list[Setting], list[Setting], list[Group]]:
-        """The user's settings that hold in the workspace, its own, and all that a jail gets."""
+        """The user's settings that hold in the workspace, its own, and all of the user's."""
         draft, reader, host = self.draft, self._reader, self.draft.host
         is_wanted = "git" in draft.profile.settings
         files = config_files.outer_files(host, reader.program) if is_wanted else []
@@ -156,12 +163,15 @@ class CommitPlanner(Planner):
         at = draft.cwd if draft.profile.has_host_workspace else draft.workspace
         self._reach = Reach(draft.settled, draft.workspace, at, environment.granted(draft))
         self._numbers, self._ignore_files = itertools.count(1), list[str]()
+        possible = [setting for group in self._groups for setting in group.settings]
+        self._signing = Signing(draft, self._reader, self._reach, possible, self._local)
         email = draft.host.variable("EMAIL")
         passed = [("user.email", email)] if email else []
         for group in self._groups:
             passed += self._only_if(group.conditions, [*self._passed(group)])
         for each in dict.fromkeys(group.conditions for group in self._groups):
-            passed += self._only_if(each, self._safeguards(each))
+            passed += self._only_if(each, self._required_filters(each, possible))
+        passed += self._signing.decide([*self._outer, *self._local])
         passed += (*self._identity(), *self._logins(), *settings.IN_A_JAIL)
         passed.append(("include.path", REFUSALS))
         self._add_facts()
@@ -170,21 +180,25 @@ class CommitPlanner(Planner):
             draft.variables["GIT_CONFIG_SYSTEM"] = file
 
     def _add_facts(self) -> None:
+        """A private repository gets any other setting that the host's git has for it."""
+        inexact = (g for g in self._all_groups if not all(each.is_exact for each in g.conditions))
+        uncertain = {setting[:2] for group in inexact for setting in group.settings}
         conditional = (
             setting
             for group in self._groups
             for setting in (group.settings if group.conditions else ())
+            if setting[:2] not in uncertain
             # `needed_files` looks a relative path up in each repository that has it as its own.
-            if setting.key not in _PATHS or setting.value.startswith(ABSOLUTE)
+            and (setting.key not in _PATHS or setting.value.startswith(ABSOLUTE))
         )
         self.draft.facts.add(Everywhere(map(list, _for_a_jail(self._outer))))
         self.draft.facts.add(Conditional(map(list, _for_a_jail(conditional))))
         self.draft.facts.add(self._ignored())
 
     def _only_if(self, nested: Conditions, passed: Settings) -> Settings:
-        for wordings in reversed(nested) if passed else ():
+        for condition in reversed(nested) if passed else ():
             file = self._add_file(f"/etc/gitconfig.{next(self._numbers)}", settings.text(passed))
-            passed = [(f"includeif.{wording}.path", file) for wording in wordings]
+            passed = [(f"includeif.{wording}.path", file) for wording in condition.wordings]
         return passed
 
     def _passed(self, group: Group) -> Iterator[tuple[str, str]]:
@@ -198,6 +212,8 @@ class CommitPlanner(Planner):
                 hooks = self._hooks_in(setting)
                 needed += (Needed(name, "", f"{directory}/{name}", hooks[name]) for name in hooks)
                 yield HOOKS_PATH, directory
+            elif setting.key == signing.KEY:
+                yield setting.key, self._signing.name_in_jail(setting)
             else:
                 yield from _for_a_jail([setting])
         if needed and group.conditions:
@@ -206,22 +222,12 @@ class CommitPlanner(Planner):
         elif needed:
             self.draft.facts[NeededEverywhere].setdefault(REFUSALS, []).extend(needed)
 
-    def _safeguards(self, nested: Conditions) -> Settings:
-        """Git must fail where it cannot filter or sign. That depends on several settings."""
+    def _required_filters(self, nested: Conditions, possible: list[Setting]) -> Settings:
+        """Less any stand-in for a program that the user names under another condition."""
         own = (s for group in self._groups if group.conditions == nested for s in group.settings)
-        if nested and not any(re.fullmatch(_SAFEGUARDED, setting.key) for setting in own):
-            return []
-        holding = conditions.holding_with(nested, self._groups)
-        passed = _for_a_jail(holding)
-        # The safeguards for the outer conditions may have replaced these.
-        programs = [*signing.PROGRAMS.items(), *(s for s in passed if re.fullmatch(_PROGRAM, s[0]))]
-        effective = {setting.key: setting for setting in (*holding, *self._local)}
+        named = {s.key for s in possible if s.value and s.key.endswith(".smudge")}
         return [
-            *(programs if nested else ()),
-            *settings.required_filters(passed),
-            *signing.decide(
-                self.draft, self._reader, self._reach, effective, self._outer, self._local
-            ),
+            each for each in settings.required_filters(_for_a_jail(own)) if each[0] not in named
         ]
 
     def _add_file(self, path: str, content: str) -> str:

@@ -117,11 +117,16 @@ class GitPlanner(Planner):
                 repositories.append(
                     Repository(git_dir.path, layout.common_dir_of(git_dir.path), top)
                 )
-        for top, common in ((each.work_tree or "", each.common_dir) for each in repositories):
-            if top in work_trees and within(top, common) and common in bare:
-                linked.warn_of_nesting(draft, top, common)
-        commons = (each.common_dir for each in repositories if each.work_tree in work_trees)
-        self._private = {each for each in commons if not layout.holds_any(each, work_trees)}
+        tops: dict[str, list[str]] = {}
+        for each in repositories:
+            if each.work_tree and each.work_tree in work_trees:
+                tops.setdefault(each.common_dir, []).append(each.work_tree)
+        self._private = {p for p in tops if layout.may_be_covered(p, tops[p], draft.workspace)}
+        for common in filter(tops.__contains__, bare):
+            for top in tops[common]:
+                is_missed = within(top, draft.workspace) or common not in self._private
+                if within(top, common) and is_missed:
+                    linked.warn_of_nesting(draft, top, common)
         direct = (path for path in bare if layout.common_dir_of(path) not in self._private)
         return repositories + [Repository(path, path, None) for path in direct]
 

@@ -10,7 +10,9 @@ from jail.features.network.plan import ssh, ssh_keys as keys
 from jail.plan.planner import JailDraft
 from jail.plan.rules import Rules, decide as decide_path, within
 
-PROGRAMS = {"gpg.program": "gpg", "gpg.ssh.program": "ssh-keygen", "gpg.x509.program": "gpgsm"}
+KEY = "user.signingkey"
+_ASKING = ("commit.gpgsign", "tag.gpgsign", "tag.forcesignannotated")
+_NO_PUBLIC_KEY = "set user.signingKey to its public half"
 _KEYRINGS = ("pubring.kbx", "pubring.gpg", "public-keys.d")
 
 
@@ -36,66 +38,81 @@ class Reach(NamedTuple):
         return rule is not None and not rule.visible
 
 
-class _Key(NamedTuple):
-    settings: Mapping[str, str]  # Those that name it in the jail.
+class _SshKey(NamedTuple):
+    name: str  # As the jail's git must have it.
     lacking: str | None  # What the user must do before the jail can sign with it.
-    public: str | None = None  # If an ssh agent is to have it.
 
 
-def decide(
-    draft: JailDraft,
-    reader: Reader,
-    reach: Reach,
-    effective: Mapping[str, Setting],
-    outer: list[Setting],
-    local: list[Setting],
-) -> Settings:
-    """`outer` and `local` are the settings that hold in the workspace at the launch."""
-    asking = ("commit.gpgsign", "tag.gpgsign", "tag.forcesignannotated")
-    is_wanted = any(is_true(effective[key].value) for key in asking if key in effective)
-    kind = effective["gpg.format"].value if "gpg.format" in effective else "openpgp"
-    if not (is_wanted or "user.signingkey" in effective or kind == "ssh"):
-        return []
-    if kind == "ssh":
-        key = _ssh_key(draft, reader, reach, effective)
-        named = [each.value for each in (*outer, *local) if each.key == "user.signingkey"]
-        if key.public and named[-1:] == [effective["user.signingkey"].value]:
-            draft.facts.add(ssh.SigningKey(key.public))
-        if key.lacking is None and effective.get("user.signingkey") in local:
-            _replace_local_path(draft, effective["user.signingkey"], key)
-    else:
-        key = _gpg_key(draft, reach, effective)
-    # Git fails with the name of a program that does not exist, and so tells the fix.
-    failing = f"/jail: the jail cannot reach your signing key; {key.lacking}"
-    return [*key.settings.items(), *((each, failing) for each in PROGRAMS if key.lacking)]
+class Signing:
+    """Under `includeIf`, any of several keys and formats may come to hold."""
 
+    def __init__(
+        self,
+        draft: JailDraft,
+        reader: Reader,
+        reach: Reach,
+        possible: list[Setting],
+        local: list[Setting],
+    ) -> None:
+        self._draft, self._reader, self._reach, self._local = draft, reader, reach, local
+        self._possible = [*possible, *local]
+        self._may_use_ssh = any(each[:2] == ("gpg.format", "ssh") for each in self._possible)
 
-def _ssh_key(
-    draft: JailDraft, reader: Reader, reach: Reach, effective: Mapping[str, Setting]
-) -> _Key:
-    host, setting = draft.host, effective.get("user.signingkey")
-    if setting is None:
-        command = effective.get("gpg.ssh.defaultkeycommand")
-        if command and command.value.split() == ["ssh-add", "-L"]:
-            return _Key({command.key: command.value}, _lacking_agent(draft, reach))
-        return _Key({}, "set user.signingKey to its public half")
-    if setting.value.startswith(("key::", "ssh-")):
-        written = setting.value.removeprefix("key::")
-        return _Key({setting.key: setting.value}, _lacking_agent(draft, reach), written)
-    file = host.resolve(reader.path(setting.value, draft.workspace))
-    if reach.sees(file.path) and not keys.public_key(host, file.path):
-        return _Key({setting.key: reach.name_of(file.path)}, None)
-    public = keys.public_half(host, file.path)
-    if public is None:
-        return _Key({}, "set user.signingKey to its public half")
-    return _Key({setting.key: f"key::{public}"}, _lacking_agent(draft, reach), public)
+    def name_in_jail(self, key: Setting) -> str:
+        return self._ssh_key(key).name if self._may_use_ssh else key.value
 
+    def decide(self, holding: list[Setting]) -> Settings:
+        """Git fails by itself where it cannot sign. With these, it also tells the fix.
 
-def _replace_local_path(draft: JailDraft, local: Setting, key: _Key) -> None:
-    """The repository's own setting would win over the jail's, and name a file that is not there."""
-    value = key.settings[local.key]
-    if value.startswith("key::") and value != local.value:
-        draft.variables["GIT_CONFIG_PARAMETERS"] = f"'{local.key}={value}'"
+        `holding` has the settings that hold in the workspace.
+        """
+        effective = {setting.key: setting for setting in holding}
+        is_wanted = any(
+            each.key == KEY or (each.key in _ASKING and is_true(each.value))
+            for each in self._possible
+        )
+        is_ssh = "gpg.format" in effective and effective["gpg.format"].value == "ssh"
+        lacking: dict[str, str | None] = {}
+        if is_wanted and not is_ssh:
+            fix = _lacking_gpg(self._draft, self._reach)
+            lacking |= {"gpg.program": fix, "gpg.x509.program": fix}
+        if self._may_use_ssh:
+            lacking["gpg.ssh.program"] = self._lacking_ssh(effective.get(KEY))
+        if is_ssh and KEY in effective:
+            self._prepare(effective[KEY])
+        # There is no such program, so git prints its name.
+        said = "/jail: the jail cannot reach your signing key"
+        return [(key, f"{said}; {lacking[key]}") for key in lacking if lacking[key]]
+
+    def _lacking_ssh(self, likeliest: Setting | None) -> str | None:
+        """None if the jail can sign with any of the keys."""
+        keys = [likeliest, *(each for each in self._possible if each.key == KEY)]
+        fixes = [self._ssh_key(key).lacking for key in keys if key]
+        commands = (s.value for s in self._possible if s.key == "gpg.ssh.defaultkeycommand")
+        if not likeliest and ["ssh-add", "-L"] in map(str.split, commands):
+            fixes.append(_lacking_agent(self._draft, self._reach))
+        return next(iter(fixes), _NO_PUBLIC_KEY) if all(fixes) else None
+
+    def _ssh_key(self, setting: Setting) -> _SshKey:
+        draft, reach = self._draft, self._reach
+        if setting.value.startswith(("key::", "ssh-")):
+            return _SshKey(setting.value, _lacking_agent(draft, reach))
+        file = draft.host.resolve(self._reader.path(setting.value, draft.workspace))
+        if file.is_file and reach.sees(file.path) and not keys.public_key(draft.host, file.path):
+            return _SshKey(reach.name_of(file.path), None)
+        if public := keys.public_half(draft.host, file.path):
+            return _SshKey(f"key::{public}", _lacking_agent(draft, reach))
+        return _SshKey(setting.value, _NO_PUBLIC_KEY)
+
+    def _prepare(self, setting: Setting) -> None:
+        """For the workspace's key."""
+        key = self._ssh_key(setting)
+        if key.name.startswith(("key::", "ssh-")):
+            self._draft.facts.add(ssh.SigningKey(key.name.removeprefix("key::")))
+        # The repository's own setting would win over the jail's, and name a file that is not there.
+        is_replaced = key.name.startswith("key::") and key.name != setting.value
+        if is_replaced and key.lacking is None and setting in self._local:
+            self._draft.variables["GIT_CONFIG_PARAMETERS"] = f"'{KEY}={key.name}'"
 
 
 def _lacking_agent(draft: JailDraft, reach: Reach) -> str | None:
@@ -110,19 +127,18 @@ def _lacking_agent(draft: JailDraft, reach: Reach) -> str | None:
     return None if is_granted else "once `ssh-add -l` lists that key, add --ssh-agent"
 
 
-def _gpg_key(draft: JailDraft, reach: Reach, effective: Mapping[str, Setting]) -> _Key:
+def _lacking_gpg(draft: JailDraft, reach: Reach) -> str | None:
     """Gpg needs the public keyring, and looks for its agent beside it when there is no /run."""
-    host, setting = draft.host, effective.get("user.signingkey")
-    settings = {setting.key: setting.value} if setting else {}
+    host = draft.host
     named = host.variable("GNUPGHOME")
     home = host.resolve(draft.locate(reach.env.get("GNUPGHOME") or named or "~/.gnupg")).path
     keyrings = [path for name in _KEYRINGS if host.resolve(path := f"{home}/{name}").mode]
     has_keys = any(reach.sees(f"{home}/{name}") for name in ("S.gpg-agent", "private-keys-v1.d"))
     if has_keys and any(map(reach.sees, keyrings)) and (not named or "GNUPGHOME" in reach.env):
-        return _Key(settings, None)
+        return None
     if not (keyrings and host.resolve(socket := f"{home}/S.gpg-agent").mode):
-        return _Key(settings, "sign it outside, or use an SSH key and grant its agent")
+        return "sign it outside, or use an SSH key and grant its agent"
     options = ["--write", socket, "--read", keyrings[0]]
     if named:
         options += ["--env", "GNUPGHOME"]
-    return _Key(settings, f"to sign through gpg-agent, add {shlex.join(options)}")
+    return f"to sign through gpg-agent, add {shlex.join(options)}"

@@ -6,10 +6,11 @@ from typing import Any, Protocol
 
 from jail.features.git.storage import refs, setup
 from jail.features.git.storage.history import History
-from jail.features.git.storage.layout import HOST, Place
+from jail.features.git.storage.layout import HOST, Place, common_dir_of
 from jail.features.git.storage.merging import Ways, mark
 from jail.features.git.storage.objects import object_id
 from jail.features.git.storage.running import ConfinedGit, Git
+from jail.features.git.storage.sparse import OWN_SETTINGS, PATTERNS
 from jail.linux.tree import Tree
 
 HOST_SIDE, JAIL_SIDE = SIDES = 0, 1
@@ -68,10 +69,12 @@ class Checkout:
 
     @property
     def host_mark(self) -> list[str] | None:
-        """It changes with the host's refs, index and unfinished merge. None if it is not known."""
+        """It changes with the host's refs, index, merge and settings. None if it is not known."""
         kinds = ("refs", "index", "operation")
         marks = [self.past.get(f"{kind}_marks", [""])[HOST_SIDE] for kind in kinds]
-        return marks if all(marks) else None
+        files = [f"{self.place.path}/{name}" for name in (OWN_SETTINGS, PATTERNS)]
+        files.append(f"{common_dir_of(self.place.path)}/config")
+        return [*marks, mark(files)] if all(marks) else None
 
     def remember(self, **facts: Any) -> None:
         self.past |= facts

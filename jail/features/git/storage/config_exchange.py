@@ -8,7 +8,7 @@ from typing import Any
 from jail.features.git.storage import layout, notes, settings, setup
 from jail.features.git.storage.layout import Place
 from jail.features.git.storage.merging import Merge, Ways, mark
-from jail.features.git.storage.running import Git, GitError, parse_settings
+from jail.features.git.storage.running import Git, GitError, configure, parse_settings
 from jail.features.git.storage.settings import Settings, Values
 from jail.linux import atomic
 from jail.plan.host import Host
@@ -41,6 +41,11 @@ class Config:
         """As of the last exchange."""
         values: Values = self.facts.get("past", [{}])[0]
         return values
+
+    @property
+    def private(self) -> Values:
+        values: Values = self.facts.get("past", [{}, {}])[1]
+        return values | {key: each for key, each in self.facts.get("waiting", {}).items() if each}
 
     def _remember(self, **facts: Any) -> None:
         self.facts |= facts
@@ -168,9 +173,7 @@ class Config:
                     self._tell(
                         f"a command added the remote {key[7:-4]} at {url} to {self._place.path}"
                     )
-            self._git.attempt("config", "--local", "--unset-all", "--", key)
-            for value in values or ():
-                self._git("config", "--local", "--add", "--", key, value)
+            configure(self._place.setup, f"{self._place.path}/config", key, values or ())
             self.sent.append(key)
             self._added.add(key)
             if values and not settings.for_a_jail([(key, values[0])], are_local=True):

@@ -47,9 +47,9 @@ def common_dir_of(git_dir: str) -> str:
     return os.path.dirname(container) if os.path.basename(container) == "worktrees" else git_dir
 
 
-def holds_any(git_dir: str, work_trees: Iterable[str]) -> bool:
-    """As a bare repository may. It then gets no private repository, which would cover them."""
-    return any(within(top, git_dir) for top in work_trees)
+def may_be_covered(common: str, work_trees: Iterable[str], workspace: str) -> bool:
+    """A private repository would also cover those of its `work_trees` that lie inside it."""
+    return not within(workspace, common) and not all(within(top, common) for top in work_trees)
 
 
 def linked_git_dirs(common: str) -> list[str]:

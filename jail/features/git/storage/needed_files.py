@@ -40,7 +40,7 @@ class File(NamedTuple):
 
 
 FILES = {
-    "core.excludesfile": File("an ignore file", "info/exclude", "add clean stash status"),
+    "core.excludesfile": File("an ignore file", "info/exclude", "add clean stash status commit"),
     "core.attributesfile": File("an attributes file", "info/attributes", "any"),
 }
 HOOKS_PATH = "core.hookspath"

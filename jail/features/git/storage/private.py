@@ -30,7 +30,8 @@ from jail.features.git.storage.layout import ALTERNATES, HOST, Place
 from jail.features.git.storage.merging import Ways, mark
 from jail.features.git.storage.needed_files import HOOKS_PATH
 from jail.features.git.storage.running import ConfinedGit, Git
-from jail.features.git.storage.worktree_settings import PATTERNS, WorktreeSettings
+from jail.features.git.storage.sparse import PATTERNS
+from jail.features.git.storage.worktree_settings import WorktreeSettings
 from jail.linux import coreutils, inodes
 from jail.linux.tree import Tree
 from jail.plan import system
@@ -226,10 +227,10 @@ class PrivateRepository:
     def discard_own(self, *, keep_for_review: bool) -> None:
         """Drop the settings and files that stay private."""
         if self._is_whole():
-            self.config.reset(keep_for_review=keep_for_review)
             for checkout in self.checkouts:
                 if checkout.place.private.stat("HEAD"):
                     WorktreeSettings(checkout, self.config).reset(keep_sparse=keep_for_review)
+            self.config.reset(keep_for_review=keep_for_review)
             for name in self.strays():
                 self.place.private.remove(name)
 

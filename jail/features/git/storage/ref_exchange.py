@@ -2,11 +2,11 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Callable, Iterator
 
-from jail.features.git.storage import hiding, refs
+from jail.features.git.storage import refs
 from jail.features.git.storage.checkout import HOST_SIDE, JAIL_SIDE, SIDES, Checkout
+from jail.features.git.storage.covered_commits import CoveredCommits
 from jail.features.git.storage.layout import HOST
 from jail.features.git.storage.merging import Merge, Ways
 from jail.features.git.storage.running import GitError
@@ -114,7 +114,8 @@ class RefExchange:
         if "HEAD" in merge.outward:
             in_use.discard(merge.host.get("HEAD", "").removeprefix("ref: "))
         sendable: Changes = {}
-        spoiled = self._spoils_hidden(changes)
+        commits = CoveredCommits(self._checkout, merge.host, changes)
+        covered = commits.find()
         for name, value in changes.items():
             is_own = name.startswith("refs/") or self._checkout.work_tree is not None
             why = "the host has moved it too" if name in merge.clashes else None
@@ -122,7 +123,9 @@ class RefExchange:
                 why = "the host has it checked out"
             if not self._checkout.place.setup.may_write(f"{self._checkout.place.path}/{name}"):
                 why = "the profile protects it"
-            why = why or self._adds_hidden(name, changes) or spoiled.get(name)
+            if name in covered and not why:
+                why = f"it records {covered[name]} as the jail sees it, and that is hidden"
+            why = why or self._adds_hidden(name, changes)
             # A worktree's HEAD crosses later, and may have left that branch.
             is_early = name in in_use - elsewhere and name not in self._checkout.past.get(
                 "gone", ()
@@ -134,7 +137,8 @@ class RefExchange:
             else:
                 merge.inward[name] = merge.host.get(name)
                 if is_own and why and value and refs.is_object(value):
-                    sendable |= self._spare(name, value, why)
+                    kept = commits.without_covers(name) if name in covered else value
+                    sendable |= self._spare(name, kept, why, covered.get(name))
                 elif why and value is None and name.startswith("refs/heads/"):
                     branch = name.removeprefix("refs/heads/")
                     self._repository.tell(f"{branch} is not deleted, since {why}")
@@ -170,41 +174,7 @@ class RefExchange:
                 return f"it has {path}, which is hidden and which you do not track"
         return None
 
-    def _spoils_hidden(self, changes: Changes) -> dict[str, str]:
-        """Why, by ref. After `git read-tree` drops the index's flags, git commits what it sees."""
-        checkout, host = self._checkout, self._git[HOST_SIDE]
-        present = [path for path in checkout.hidden if HOST.stat(f"{checkout.work_tree}/{path}")]
-        tips = {name: tip for name, tip in changes.items() if tip and refs.is_object(tip)}
-        fetched = "".join(f"^{tips[name]}\n" for name in tips if name.startswith("refs/remotes/"))
-        branches = [name for name in tips if name == "HEAD" or name.startswith("refs/heads/")]
-
-        def spoiled(names: list[str]) -> Iterator[tuple[str, str | None]]:
-            """Each such path in their new commits, with its blob there."""
-            options = "--format= --raw -z --no-abbrev --no-renames --stdin --not --all --"
-            paths = (f":(literal){path}" for path in present)
-            revisions = "".join(f"{tips[name]}\n" for name in names) + fetched
-            listed = host.text("log", *options.split(), *paths, input=revisions)
-            for blob, status, path in re.findall(r":\d+ \d+ \w+ (\w+) ([DM])\0([^\0]+)\0", listed):
-                # A hidden directory looks empty. A hidden file is there, so its removal is meant.
-                if hiding.is_cover(host, blob) if status == "M" else path not in present:
-                    yield path, blob if status == "M" else None
-
-        def has_now(name: str, path: str) -> str | None:
-            """A command may only have amended or rebased a commit of the user's."""
-            tip = self._merge.host.get(name, "HEAD").removeprefix("ref: ")
-            blob = host.attempt("rev-parse", "-q", "--verify", f"{tip}:{path}")
-            return blob and blob.strip()
-
-        if not present or not branches or not any(spoiled(branches)):
-            return {}
-        return {
-            name: f"it records {path} as the jail sees it, and that is hidden"
-            for name in branches
-            for path, blob in spoiled([name])
-            if blob != has_now(name, path)
-        }
-
-    def _spare(self, name: str, value: str, why: str) -> Changes:
+    def _spare(self, name: str, value: str, why: str, left_out: str | None) -> Changes:
         """Keep the jail's commits under another name, unless the host's ref has them."""
         merge, spare = self._merge, refs.spare_name(name, value)
         hosts = merge.host.get(name, "HEAD").removeprefix("ref: ")
@@ -214,6 +184,7 @@ class RefExchange:
         old, new = (each.removeprefix("refs/heads/") for each in (name, spare))
         self._repository.tell(
             f"{old} stays as the host has it, since {why}; the jail's is kept as {new}"
+            + (f", without its change to {left_out}" if left_out else "")
         )
         merge.inward[spare] = value
         return {} if spare in merge.host else {spare: value}

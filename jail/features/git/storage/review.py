@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import stat
 from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from functools import partial
@@ -16,8 +17,9 @@ from jail.features.git.storage.layout import HOST, Place
 from jail.features.git.storage.merging import Ways
 from jail.features.git.storage.private import PrivateRepository
 from jail.features.git.storage.setup import Setup
+from jail.features.git.storage.sparse import PATTERNS
 from jail.features.git.storage.trees import Trees
-from jail.features.git.storage.worktree_settings import PATTERNS, WorktreeSettings
+from jail.features.git.storage.worktree_settings import WorktreeSettings
 from jail.linux import atomic
 
 Action = Literal["added", "changed", "deleted"]
@@ -37,6 +39,7 @@ class Item(NamedTuple):
     version: str | None = None  # What exactly would cross, unless the story says so at little cost.
     is_conflict: bool = False
     file: str | None = None  # The host's file that it replaces.
+    work_tree: str | None = None  # One whose git state it changes, without a `repository`.
     replaces: str | None = None  # A path that the stage deletes, and that must go first.
     is_declined: Callable[[], bool] | None = None  # After `send`: the host has kept its own.
     contents: Callable[[], tuple[bytes | None, bytes | None]] | None = None  # Old and new.
@@ -149,6 +152,7 @@ class Review:
                 send=partial(own.send, new),
                 is_held=True,
                 version=new.version,
+                work_tree=checkout.work_tree,
                 contents=lambda: (old.text, new.text),
             )
 
@@ -233,11 +237,12 @@ class Review:
             for path in checkout.past.get("index_waiting", ())
         }
 
-    def work_trees(self, items: Iterable[Item]) -> list[str]:
-        """Those whose refs or index would change."""
+    def work_trees(self, items: Collection[Item]) -> list[str]:
+        """Those whose refs, index or sparse patterns would change."""
         chosen = {item.repository for item in items}
         repositories = (each for each in self._trees.repositories if each.place.path in chosen)
-        return [top for each in repositories for top in each.work_trees.values()]
+        tops = [top for each in repositories for top in each.work_trees.values()]
+        return [*dict.fromkeys([*tops, *(item.work_tree for item in items if item.work_tree)])]
 
     def first_version(self, path: str) -> bytes | None:
         """A file as the commit has it that was checked out when the stage began."""
@@ -304,6 +309,8 @@ class Review:
             for held in self._trees.all_held:
                 held.discard()
             for repository in self._trees.repositories:
+                for checkout in repository.checkouts:
+                    self._tell_how_to_check_out_again(repository, checkout)
                 repository.discard_own(keep_for_review=False)
             for checkout in self._trees.checkouts:
                 waiting = checkout.past.get("refs_waiting", {})
@@ -311,3 +318,13 @@ class Review:
                 hosts = {name: old for name, (old, _) in waiting.items()}
                 dict(refs.change(checkout.git[JAIL_SIDE], jail, hosts, "jail: discard"))
             self._trees.look(None, is_between_commands=False, is_quiet=False)
+
+    def _tell_how_to_check_out_again(
+        self, repository: PrivateRepository, checkout: Checkout
+    ) -> None:
+        """The jail's git has added and removed files by its patterns, and those are shared."""
+        if checkout.work_tree and checkout.past.get("sparse_waiting"):
+            is_sparse = WorktreeSettings(checkout, repository.config).hosts().switches
+            action = "reapply" if is_sparse else "disable"
+            fix = shlex.join(["git", "-C", checkout.work_tree, "sparse-checkout", action])
+            self.told.append(f"to have the files of your own checkout again, run `{fix}`")

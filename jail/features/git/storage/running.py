@@ -46,6 +46,15 @@ def parse_settings(setup: Setup, content: bytes) -> Settings:
     return [split_setting(entry) for entry in os.fsdecode(listed).split("\0")[:-1]]
 
 
+def configure(setup: Setup, file: str, key: str, values: Sequence[str]) -> None:
+    """Give a key these values in one of the host's files of settings."""
+    git = Git(setup, "/", _NO_SETTINGS | {"GIT_DIR": "/dev/null"})
+    if not values:
+        git.attempt("config", "--file", file, "--unset-all", "--", key)
+    for number, value in enumerate(values):
+        git("config", "--file", file, "--add" if number else "--replace-all", "--", key, value)
+
+
 class Git:
     """The host's git, as the jail's user. It runs no hook, filter or monitor."""
 

@@ -133,6 +133,12 @@ def _quoted(text: str) -> str:
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
 
 
+def could_cross(key: str) -> bool:
+    """Whether some value of it reaches the host without review."""
+    remotes = ("branch.*.remote", "remote.*.url", "remote.*.fetch", "submodule.*.url")
+    return generic(key) in (*_INERT, *remotes)
+
+
 def is_format(key: str) -> bool:
     return bool(re.fullmatch(_FORMAT, key))
 

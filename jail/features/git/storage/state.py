@@ -1,12 +1,16 @@
-"""A work tree's branches, stashes, index and unfinished merge, for a checkpoint and for `undo`."""
+"""A work tree's refs, stashes, index, unfinished merge and settings, for checkpoints and `undo`."""
 
 import os
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jail.errors import JailError
-from jail.features.git.storage import index, operation, refs
-from jail.features.git.storage.running import Git
+from jail.features.git.storage import index, layout, operation, planted, refs, settings
+from jail.features.git.storage.layout import Place
+from jail.features.git.storage.running import Git, configure
+from jail.features.git.storage.setup import Setup
+from jail.features.git.storage.sparse import MOST_BYTES, PATTERNS, Sparse
 from jail.linux.tree import Tree
 
 State = dict[str, Any]  # As JSON holds it.
@@ -15,7 +19,9 @@ _MOST_NAMES = 20
 
 def read(git: Git) -> State:
     found = refs.read(git, shared=True)
-    files = operation.read(Tree(git.env["GIT_DIR"]))
+    files = operation.read(git_dir := Tree(git.env["GIT_DIR"]))
+    values = dict(setting for _, setting in git.settings_by_scope())
+    sparse = Sparse.of(values, git_dir.read(PATTERNS, MOST_BYTES))
     return {
         "refs": {
             name: found[name] for name in found if name == "HEAD" or name.startswith(refs.WORK)
@@ -23,6 +29,18 @@ def read(git: Git) -> State:
         "stashes": list(refs.read_stashes(git).items()),
         "index": os.fsdecode(index.listing(git)),
         "operation": {path: os.fsdecode(content) for path, content in files.items()},
+        "settings": _settings(git),
+        "sparse": [list(sparse.switches), os.fsdecode(sparse.patterns)],
+    }
+
+
+def _settings(git: Git) -> dict[str, list[str] | None]:
+    """Those that a jail can change. None stands for a URL with a login, which is not saved."""
+    entries = git.text("config", "--local", "--list", "-z").split("\0")[:-1]
+    values = settings.by_key(map(settings.split_setting, entries))
+    return {
+        key: None if re.search(r"https?://[^/]*@", " ".join(values[key])) else values[key]
+        for key in filter(settings.could_cross, values)
     }
 
 
@@ -35,11 +53,14 @@ class Return(NamedTuple):
     stashes: dict[str, str | None]
     entries: dict[bytes, index.Records | None]
     operation: operation.Files | None
+    settings: dict[str, list[str]]
+    sparse: Sparse | None
     lost: list[str]  # What cannot come back, as git has since pruned it.
 
     @property
     def has_changes(self) -> bool:
-        return bool(self.refs or self.stashes or self.entries) or self.operation is not None
+        changes = (self.refs, self.stashes, self.entries, self.settings, self.sparse)
+        return any(changes) or self.operation is not None
 
     def lines(self) -> Iterator[str]:
         for name, value in self.refs.items():
@@ -52,8 +73,20 @@ class Return(NamedTuple):
             yield f"index: and {len(names) - _MOST_NAMES} more"
         if self.operation is not None:
             yield f"a merge or rebase is {'as it was' if self.operation else 'called off'}"
+        for key, values in self.settings.items():
+            yield f"{key}: {', '.join(values) or 'is unset'}"
+        if self.sparse:
+            yield "the sparse patterns are as they were"
 
-    def take(self, owner: tuple[int, int] | None) -> None:
+    def take(self, given: Setup) -> None:
+        git_dir = self.git.env["GIT_DIR"]
+        common = layout.common_dir_of(git_dir)
+        if self.settings:
+            planted.refuse_links(Place(given, common, common))
+        for key, values in self.settings.items():
+            configure(given, f"{common}/config", key, values)
+        if self.sparse:
+            self.sparse.give_to_host(Place(given, common, git_dir))
         if self.entries:
             index.change(self.git, self.entries, _id_length(self.git))
             index.refresh(self.git)
@@ -66,7 +99,7 @@ class Return(NamedTuple):
         for name, error in refs.change(self.git, before, self.refs, "jail: undo"):
             raise JailError(f"cannot put {name} back: {error}")
         if self.operation is not None:
-            operation.write(Tree(self.git.env["GIT_DIR"], owner), self.operation)
+            operation.write(Tree(git_dir, given.owner), self.operation)
 
 
 def way_back(git: Git, then: State, work_trees: list[str], *, with_shared: bool) -> Return:
@@ -81,6 +114,8 @@ def way_back(git: Git, then: State, work_trees: list[str], *, with_shared: bool)
     missing = set(git.missing([*tips, *stashes, *index.blobs(entries.values())]))
     gone = {path for path in entries if index.blobs([entries[path]]) & missing}
     files = {path: os.fsencode(text) for path, text in then["operation"].items()}
+    then = now | then  # An older checkpoint says nothing of settings.
+    switches, patterns = then["sparse"]
     return Return(
         git,
         now,
@@ -88,8 +123,15 @@ def way_back(git: Git, then: State, work_trees: list[str], *, with_shared: bool)
         {commit: message for commit, message in stashes.items() if commit not in missing},
         {path: records for path, records in entries.items() if path not in gone},
         files if then["operation"] != now["operation"] else None,
+        _earlier_settings(then["settings"], now["settings"]) if with_shared else {},
+        Sparse(tuple(switches), os.fsencode(patterns)) if then["sparse"] != now["sparse"] else None,
         [*(name for name in moves if moves[name] in missing), *map(os.fsdecode, gone)],
     )
+
+
+def _earlier_settings(then: State, now: State) -> dict[str, list[str]]:
+    pairs = {key: (then.get(key, []), now.get(key, [])) for key in {**now, **then}}
+    return {key: old for key, (old, new) in pairs.items() if old != new and None not in (old, new)}
 
 
 def _checked_out_elsewhere(git: Git, work_trees: list[str]) -> set[str]:

@@ -209,11 +209,14 @@ class Survey:
                 self.unsettled.add(dot_git)
 
     def _gather(self) -> None:
-        commons = {layout.common_dir_of(git_dir) for git_dir in self.git_dirs.values()}
+        tops: dict[str, list[str]] = {}
+        for top, git_dir in self.git_dirs.items():
+            tops.setdefault(layout.common_dir_of(git_dir), []).append(top)
         commons = {
             common
-            for common in filter(self._setup.may_write, commons)
-            if common in self.repositories or not layout.holds_any(common, self.git_dirs)
+            for common in filter(self._setup.may_write, tops)
+            if common in self.repositories
+            or layout.may_be_covered(common, tops[common], self._setup.workspace)
         }
         commons.update(*map(layout.module_git_dirs, untrusted.outermost(commons)))
         before = {common: each.work_trees for common, each in self.repositories.items()}

@@ -19,7 +19,7 @@ from collections.abc import Callable, Container, Iterator
 from jail.errors import JailError
 from jail.features.git.storage import layout, planted, settings
 from jail.features.git.storage.layout import HOST, Place
-from jail.features.git.storage.running import Git, parse_settings
+from jail.features.git.storage.running import Git, configure, parse_settings
 from jail.features.git.storage.setup import Setup
 from jail.features.git.storage.vetted import identity
 from jail.linux.opened_directories import OpenedDirectories
@@ -266,9 +266,8 @@ def move_work_tree(place: Place, work_tree: str) -> None:
     if layout.common_dir_of(place.path) != place.path:
         place.host.write("gitdir", os.fsencode(f"{work_tree}/.git\n"))
         return
-    setting = ("core.worktree", os.path.relpath(work_tree, place.path))
     *_, file = f"{place.path}/config", *_naming_work_tree(place.setup, place.path)
-    Git(place.setup, "/", {"GIT_DIR": "/dev/null"})("config", "-f", file, *setting)
+    configure(place.setup, file, "core.worktree", [os.path.relpath(work_tree, place.path)])
 
 
 def write_pointer(given: Setup, work_tree: str, names: str) -> None:

@@ -46,6 +46,7 @@ class Stage:
     def __init__(self, id: str) -> None:
         self.id, self._state_dir = id, places.state_dir()
         self._stored: Stored | None = None
+        self._told: list[str] = []  # By `discard`, for the command line.
         self._held = recovery.store_named(self._state_dir, id)
         facts: dict[str, Any]
         if self._held:
@@ -320,7 +321,8 @@ class Stage:
             if self._stored:
                 self._stored.remove()
             elif self._held:
-                Review(self._held, is_closed=False).discard()
+                (held := Review(self._held, is_closed=False)).discard()
+                self._told = held.told
                 self._shown.forget()
 
     @property

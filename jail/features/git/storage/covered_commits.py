@@ -1,0 +1,114 @@
+"""A jail's commits that record a hidden file as the jail sees it.
+
+Git makes one after `add -f`, or once `read-tree` has dropped the index's flags. A merge of it would
+put the cover in place of the user's secret, as git overwrites an ignored file without asking.
+"""
+
+import functools
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from jail.features.git.storage import hiding, refs
+from jail.features.git.storage.checkout import HOST_SIDE, Checkout
+from jail.features.git.storage.layout import HOST
+from jail.features.git.storage.objects import object_id
+
+_RAW = ("--raw", "-z", "--no-abbrev", "--no-renames")
+_INDEX = "index.jail"  # In the git directory, where even a fenced git can write.
+
+
+class _Change(NamedTuple):
+    old_mode: str
+    old_blob: str
+    blob: str
+    status: str
+    path: str
+
+
+class CoveredCommits:
+    def __init__(
+        self, checkout: Checkout, host: Mapping[str, str], changes: Mapping[str, str | None]
+    ) -> None:
+        """The host has the objects of `changes` already."""
+        self._checkout, self._git, self._host = checkout, checkout.git[HOST_SIDE], host
+        self._hidden = [p for p in checkout.hidden if HOST.stat(f"{checkout.work_tree}/{p}")]
+        self._paths = ["--", *(f":(literal){path}" for path in self._hidden)]
+        self._tips = {name: tip for name, tip in changes.items() if tip and refs.is_object(tip)}
+        self._is_cover = functools.cache(functools.partial(hiding.is_cover, self._git))
+
+    def find(self) -> dict[str, str]:
+        """One such path for each branch or tag that has one."""
+        names = [name for name in self._tips if name == "HEAD" or name.startswith(refs.WORK)]
+        if not self._hidden or not names or not any(self._covered(self._log(names))):
+            return {}
+        return {
+            name: change.path
+            for name in names
+            for change in self._covered(self._log([name]))
+            if not self._is_users(name, change)
+        }
+
+    def without_covers(self, name: str) -> str:
+        """The same commits, each with those paths as its parent has them. Returns the last."""
+        new: dict[str, str] = {}
+        try:
+            for commit in self._new("rev-list", [name], "--reverse", "--topo-order").split():
+                new[commit] = self._remade(name, commit, new)
+        finally:
+            self._checkout.place.host.remove(_INDEX)
+        self._checkout.repository.bring(new.values())
+        return [self._tips[name], *new.values()][-1]
+
+    def _remade(self, name: str, commit: str, new: Mapping[str, str]) -> str:
+        git, env = self._git, {"GIT_INDEX_FILE": f"{self._checkout.place.path}/{_INDEX}"}
+        head, _, message = git.text("cat-file", "commit", commit).partition("\n\n")
+        old_parents = re.findall(r"(?m)^parent (\w+)$", head)
+        parents = [new.get(each, each) for each in old_parents]
+        base = parents[0] if parents else object_id(b"tree", b"", commit)
+        listed = git.text("diff-tree", "-r", *_RAW, base, commit, *self._paths)
+        undone = [each for each in self._covered(listed) if not self._is_users(name, each)]
+        if not undone and parents == old_parents:
+            return commit
+        entries = "".join(f"{each.old_mode} {each.old_blob}\t{each.path}\0" for each in undone)
+        git("read-tree", "--no-sparse-checkout", commit, env=env)
+        git("update-index", "-z", "--index-info", input=os.fsencode(entries), env=env)
+        lines = [f"tree {git('write-tree', env=env).decode().strip()}"]
+        lines += (f"parent {each}" for each in parents)
+        lines += re.findall(r"(?m)^(?:author|committer|encoding) .*", head)  # No signature holds.
+        text = "\n".join([*lines, "", message])
+        return git.text("hash-object", "-t", "commit", "-w", "--stdin", input=text).strip()
+
+    def _new(self, command: str, names: list[str], *arguments: str) -> str:
+        """Run it on the commits of theirs that neither the host nor a remote has."""
+        fetched = (tip for name, tip in self._tips.items() if name.startswith("refs/remotes/"))
+        revisions = [*(self._tips[name] for name in names), *(f"^{tip}" for tip in fetched), ""]
+        return self._git.text(
+            command, "--stdin", "--not", "--all", *arguments, input="\n".join(revisions)
+        )
+
+    def _log(self, names: list[str]) -> str:
+        return self._new("log", names, "--format=", "--root", "--full-history", *_RAW, *self._paths)
+
+    def _covered(self, listed: str) -> Iterator[_Change]:
+        for fields in re.findall(r":(\d+) \d+ (\w+) (\w+) ([ADM])\0([^\0]+)\0", listed):
+            change = _Change(*fields)
+            if change.status != "D":
+                if self._is_cover(change.blob):
+                    yield change
+            # A hidden directory looks empty. A hidden file is there, so its removal is meant.
+            elif change.path not in self._hidden:
+                yield change
+
+    def _is_users(self, name: str, change: _Change) -> bool:
+        """Whether the host has it so, as when a command has amended a commit of the user's."""
+        tip = self._host.get(name, "HEAD").removeprefix("ref: ")
+        blob = self._blob(tip, change.path)
+        if change.status == "D":
+            fork = self._git.attempt("merge-base", tip, self._tips[name])
+            return not blob and bool(fork and self._blob(fork.strip(), change.path))
+        return blob == change.blob or self._checkout.holds(change.path, change.blob)
+
+    def _blob(self, commit: str, path: str) -> str:
+        return (self._git.attempt("rev-parse", "-q", "--verify", f"{commit}:{path}") or "").strip()
