@@ -73,6 +73,13 @@ def test_a_grant_of_the_settings_skips_the_review():
     assert on_hosts_list() == ["a"]
 
 
+def test_that_grant_also_turns_settings_for_each_worktree_on(top):
+    config = git("rev-parse", "--path-format=absolute", "--git-common-dir", cwd=top).strip()
+    sh("git config extensions.worktreeConfig true", workspace=top, write=[f"{config}/config"])
+    assert git("config", "extensions.worktreeConfig", cwd=top) == "true\n"
+    assert git("status", "--short", cwd=top) == ""
+
+
 def test_it_waits_in_a_stage_too(cli):
     git("sparse-checkout", "set", "a")
     stage = sh("git sparse-checkout add b", stage=True, check=True).stage

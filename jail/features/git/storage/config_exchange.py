@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from jail.features.git.storage import layout, notes, settings, setup
+from jail.features.git.storage import layout, notes, settings, setup, sparse
 from jail.features.git.storage.layout import Place
 from jail.features.git.storage.merging import Merge, Ways, mark
 from jail.features.git.storage.running import Git, GitError, configure, parse_settings
@@ -159,7 +159,9 @@ class Config:
 
         given, file = self._place.setup, f"{self._place.path}/config"
         if file in given.writable or not given.may_write(file):  # The profile names it.
-            return given.may_write(file) and not settings.is_format(key)
+            return given.may_write(file) and (
+                key == sparse.EXTENSION or not settings.is_format(key)
+            )
         if settings.generic(key) == "remote.*.url" and key in host and key not in self._added:
             return False  # The user may have been pushing there since an earlier jail added it.
         return settings.may_cross(key, values, host, is_jails)
@@ -173,6 +175,8 @@ class Config:
                     self._tell(
                         f"a command added the remote {key[7:-4]} at {url} to {self._place.path}"
                     )
+            if key == sparse.EXTENSION and values and settings.is_true(values[-1]):
+                sparse.turn_extension_on(self._place)
             configure(self._place.setup, f"{self._place.path}/config", key, values or ())
             self.sent.append(key)
             self._added.add(key)

@@ -44,15 +44,15 @@ class Sparse(NamedTuple):
         """`git sparse-checkout` would also rewrite the work tree, which is as it should be."""
         common = place._replace(path=layout.common_dir_of(place.path))
         planted.refuse_links(common)
-        _turn_extension_on(common)
+        turn_extension_on(common)
         if self.switches:
             place.host.write(PATTERNS, self.patterns)
         for key, value in self.settings:
             configure(place.setup, f"{place.path}/{OWN_SETTINGS}", key, [value])
 
 
-def _turn_extension_on(common: Place) -> None:
-    """As git does."""
+def turn_extension_on(common: Place) -> None:
+    """As `git sparse-checkout` does."""
     given, file = common.setup, f"{common.path}/config"
     shared = dict(parse_settings(given, common.host.read("config", MOST_BYTES) or b""))
     if is_true(shared.get(EXTENSION, "")):
