@@ -129,7 +129,7 @@ class Undo:
             common = layout.common_dir_of(git_dir := git.env["GIT_DIR"])
             git = planted.git_to_write(self._setup, git_dir, top, top)
             way = state.way_back(
-                git, self._store.get_json(digest), tops, with_shared=common not in done
+                self._setup, git, self._store.get_json(digest), tops, with_shared=common not in done
             )
             done.add(common)
             self.lost += (f"git has pruned what {name} had in {top}" for name in way.lost)

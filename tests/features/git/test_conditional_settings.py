@@ -153,6 +153,21 @@ def test_several_conditions_choose_the_key_together(ws, home):
     assert shown == "G\n"
 
 
+def test_another_projects_signing_and_filter_hold_nothing_up(ws, home):
+    need(shutil.which("ssh-keygen"), "ssh-keygen")
+    make_repository(ws)
+    text = '[gpg]\nformat = ssh\n[user]\nsigningKey = ~/key\n[filter "f"]\nsmudge = rev\n'
+    (home / "other").write_text(text)
+    include_if("onbranch:other", "other")
+    git("config", "--global", "filter.f.clean", "cat")
+    (ws / ".gitattributes").write_text("a filter=f\n")
+    signed = "git -c gpg.format=ssh -c user.signingKey=/tmp/k commit -qS -m m || exit"
+    script = f"""ssh-keygen -qt ed25519 -N '' -f /tmp/k; echo ab > a; git add a; {signed}
+    for each in main other; do git switch -qC $each; rm a; git checkout -q a; cat a; done"""
+    done = sh(f"{script}; git commit -S --allow-empty -m m")
+    assert done.stdout == "ab\nba\n" and "cannot reach your signing key" in done.stderr
+
+
 def test_what_a_template_adds_to_a_new_repository_flows_in_and_is_not_held(home):
     (home / "template").mkdir()
     (home / "template/config").write_text("[pull]\ntwohead = ort\n")

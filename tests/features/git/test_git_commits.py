@@ -127,6 +127,33 @@ def test_a_merge_of_the_kept_branch_leaves_the_users_secret_whole(ws, is_tracked
     assert git("log", "-2", "--format=%s", "--name-only").split() == ["a", "a", "next", "README.md"]
 
 
+def kept(kind):
+    return git("for-each-ref", "--format=%(refname:short)", f"refs/{kind}/*-jail-*").strip()
+
+
+def test_nor_does_a_merge_commit_or_a_tag_bring_a_cover(ws):
+    track(ws / ".gitignore", ".env\n")
+    (ws / ".env").write_text("KEY=canary\n")
+    script = f"""git switch -qc a; {COMMIT}; git switch -qc b main
+    git merge -q --no-ff --no-commit a; git add -f .env; git commit -qm merge
+    git tag -m notes v1; git symbolic-ref HEAD refs/heads/a"""
+    sh(script, check=True)
+    assert git("branch", "--list", "b") == "" and git("tag", "-l", "v1") == ""
+    for name in (kept("heads"), kept("tags")):
+        assert git("ls-tree", "--name-only", name).split() == [".gitignore", "README.md"]
+    assert git("tag", "-l", "--format=%(subject)") == "notes\n"
+    assert git("rev-parse", f"{kept('heads')}^2") == git("rev-parse", "a")
+
+
+def test_a_partial_clone_gets_the_kept_branch_too(ws, tmp_path):
+    track(ws / "far/file", "x")
+    git("config", "uploadpack.allowFilter", "true")
+    git("clone", "-q", "--filter=blob:none", "--sparse", f"file://{ws}", top := tmp_path / "part")
+    (top / ".env").write_text("KEY=canary\n")
+    sh(f"git add -f .env; {COMMIT}", workspace=top, check=True)
+    assert git("log", "-1", "--format=%s", "--branches=main-jail-*", cwd=top) == "next\n"
+
+
 def test_a_command_can_still_untrack_a_hidden_file(ws):
     track(ws / ".env", "PORT=1\n")
     (ws / ".env").write_text("KEY=canary\n")

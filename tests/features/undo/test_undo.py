@@ -709,3 +709,16 @@ def test_the_settings_that_crossed_go_back_and_no_password_is_saved(cli, ws, hom
     assert "user.email: is unset" in cli("undo", "--yes").stdout
     assert git("config", "--local", "--list") == before and url in before
     assert not any(b"canary" in content for content in stored(home))
+
+
+def test_the_users_own_later_settings_stay(cli, ws):
+    make_repository(ws)
+    script = "git remote add other https://example.com/b; git config pull.ff only"
+    sh(script, checkpoint=True, check=True)
+    on_host("""git config user.name Grace; git remote add origin https://ada@example.com/a
+    git remote set-url other https://example.com/mine""")
+    before = git("config", "--local", "--list")
+    cli("undo", "--yes")
+    assert git("config", "--local", "--list") == before.replace("pull.ff=only\n", "") != before
+    cli("undo", "--yes")
+    assert git("config", "pull.ff") == "only\n"

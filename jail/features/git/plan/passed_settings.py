@@ -163,21 +163,38 @@ class CommitPlanner(Planner):
         at = draft.cwd if draft.profile.has_host_workspace else draft.workspace
         self._reach = Reach(draft.settled, draft.workspace, at, environment.granted(draft))
         self._numbers, self._ignore_files = itertools.count(1), list[str]()
-        possible = [setting for group in self._groups for setting in group.settings]
-        self._signing = Signing(draft, self._reader, self._reach, possible, self._local)
-        email = draft.host.variable("EMAIL")
-        passed = [("user.email", email)] if email else []
-        for group in self._groups:
-            passed += self._only_if(group.conditions, [*self._passed(group)])
-        for each in dict.fromkeys(group.conditions for group in self._groups):
-            passed += self._only_if(each, self._required_filters(each, possible))
-        passed += self._signing.decide([*self._outer, *self._local])
+        passed = self._users_settings()
         passed += (*self._identity(), *self._logins(), *settings.IN_A_JAIL)
         passed.append(("include.path", REFUSALS))
         self._add_facts()
         file = self._add_file("/etc/gitconfig", settings.text(passed))
         if config_files.system_file(self._reader.program) != file:
             draft.variables["GIT_CONFIG_SYSTEM"] = file
+
+    def _users_settings(self) -> Settings:
+        """With those by which git fails where it cannot filter or sign."""
+        draft = self.draft
+        possible = [setting for group in self._groups for setting in group.settings]
+        self._signing = Signing(draft, self._reader, self._reach, possible, self._local)
+        email = draft.host.variable("EMAIL")
+        passed = [("user.email", email)] if email else []
+        own: dict[Conditions, list[Setting]] = {}
+        for group in self._groups:
+            own.setdefault(group.conditions, []).extend(group.settings)
+        filters = {each: settings.required_filters(_for_a_jail(own[each])) for each in own}
+        named = {s.key for s in possible if s.value and s.key.endswith(".smudge")}
+        for each in own:  # A stand-in must give way to a program under another condition.
+            passed += self._only_if(each, [s for s in filters[each] if s[0] in named])
+        for group in self._groups:
+            passed += self._only_if(group.conditions, [*self._passed(group)])
+        for each in own:
+            last = [s for s in filters[each] if s[0] not in named]
+            if each and any(setting.key in signing.CHOOSING for setting in own[each]):
+                last += self._signing.failing([*own[()], *own[each]])
+            passed += self._only_if(each, last)
+        passed += self._signing.failing(in_workspace := [*self._outer, *self._local])
+        self._signing.prepare(in_workspace)
+        return passed
 
     def _add_facts(self) -> None:
         """A private repository gets any other setting that the host's git has for it."""
@@ -221,14 +238,6 @@ class CommitPlanner(Planner):
             yield "include.path", file
         elif needed:
             self.draft.facts[NeededEverywhere].setdefault(REFUSALS, []).extend(needed)
-
-    def _required_filters(self, nested: Conditions, possible: list[Setting]) -> Settings:
-        """Less any stand-in for a program that the user names under another condition."""
-        own = (s for group in self._groups if group.conditions == nested for s in group.settings)
-        named = {s.key for s in possible if s.value and s.key.endswith(".smudge")}
-        return [
-            each for each in settings.required_filters(_for_a_jail(own)) if each[0] not in named
-        ]
 
     def _add_file(self, path: str, content: str) -> str:
         """Returns its path, which is another if the user has granted the host's /etc."""

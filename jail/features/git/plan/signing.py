@@ -12,6 +12,7 @@ from jail.plan.rules import Rules, decide as decide_path, within
 
 KEY = "user.signingkey"
 _ASKING = ("commit.gpgsign", "tag.gpgsign", "tag.forcesignannotated")
+CHOOSING = (KEY, "gpg.format", *_ASKING)
 _NO_PUBLIC_KEY = "set user.signingKey to its public half"
 _KEYRINGS = ("pubring.kbx", "pubring.gpg", "public-keys.d")
 
@@ -61,25 +62,16 @@ class Signing:
     def name_in_jail(self, key: Setting) -> str:
         return self._ssh_key(key).name if self._may_use_ssh else key.value
 
-    def decide(self, holding: list[Setting]) -> Settings:
-        """Git fails by itself where it cannot sign. With these, it also tells the fix.
-
-        `holding` has the settings that hold in the workspace.
-        """
+    def failing(self, holding: list[Setting]) -> Settings:
+        """Git fails by itself where it cannot sign. With these, it also tells the fix."""
         effective = {setting.key: setting for setting in holding}
-        is_wanted = any(
-            each.key == KEY or (each.key in _ASKING and is_true(each.value))
-            for each in self._possible
-        )
-        is_ssh = "gpg.format" in effective and effective["gpg.format"].value == "ssh"
+        is_asked = any(is_true(effective[key].value) for key in _ASKING if key in effective)
         lacking: dict[str, str | None] = {}
-        if is_wanted and not is_ssh:
+        if "gpg.format" in effective and effective["gpg.format"].value == "ssh":
+            lacking["gpg.ssh.program"] = self._lacking_ssh(effective.get(KEY))
+        elif is_asked or KEY in effective:
             fix = _lacking_gpg(self._draft, self._reach)
             lacking |= {"gpg.program": fix, "gpg.x509.program": fix}
-        if self._may_use_ssh:
-            lacking["gpg.ssh.program"] = self._lacking_ssh(effective.get(KEY))
-        if is_ssh and KEY in effective:
-            self._prepare(effective[KEY])
         # There is no such program, so git prints its name.
         said = "/jail: the jail cannot reach your signing key"
         return [(key, f"{said}; {lacking[key]}") for key in lacking if lacking[key]]
@@ -104,8 +96,11 @@ class Signing:
             return _SshKey(f"key::{public}", _lacking_agent(draft, reach))
         return _SshKey(setting.value, _NO_PUBLIC_KEY)
 
-    def _prepare(self, setting: Setting) -> None:
-        """For the workspace's key."""
+    def prepare(self, in_workspace: list[Setting]) -> None:
+        """For the key that these settings choose."""
+        setting = {each.key: each for each in in_workspace}.get(KEY)
+        if setting is None or not self._may_use_ssh:
+            return
         key = self._ssh_key(setting)
         if key.name.startswith(("key::", "ssh-")):
             self._draft.facts.add(ssh.SigningKey(key.name.removeprefix("key::")))

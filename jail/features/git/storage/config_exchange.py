@@ -175,6 +175,7 @@ class Config:
                     self._tell(
                         f"a command added the remote {key[7:-4]} at {url} to {self._place.path}"
                     )
+            notes.remember_setting(self._place.setup.state_dir, self._place.path, key, values or ())
             if key == sparse.EXTENSION and values and settings.is_true(values[-1]):
                 sparse.turn_extension_on(self._place)
             configure(self._place.setup, f"{self._place.path}/config", key, values or ())

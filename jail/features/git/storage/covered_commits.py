@@ -22,8 +22,7 @@ _INDEX = "index.jail"  # In the git directory, where even a fenced git can write
 class _Change(NamedTuple):
     old_mode: str
     old_blob: str
-    blob: str
-    status: str
+    blob: str  # Empty for a deletion.
     path: str
 
 
@@ -51,7 +50,7 @@ class CoveredCommits:
         }
 
     def without_covers(self, name: str) -> str:
-        """The same commits, each with those paths as its parent has them. Returns the last."""
+        """The same commits, each with those paths as its parent has them, and with no signature."""
         new: dict[str, str] = {}
         try:
             for commit in self._new("rev-list", [name], "--reverse", "--topo-order").split():
@@ -59,7 +58,14 @@ class CoveredCommits:
         finally:
             self._checkout.place.host.remove(_INDEX)
         self._checkout.repository.bring(new.values())
-        return [self._tips[name], *new.values()][-1]
+        tip, last = self._tips[name], [*new.values()][-1]
+        if self._git.text("cat-file", "-t", tip) != "tag\n":
+            return last
+        rest = self._git.text("cat-file", "tag", tip).split("\n", 2)[2].partition("-----BEGIN ")[0]
+        return self._write("tag", f"object {last}\ntype commit\n{rest}")
+
+    def _write(self, kind: str, text: str) -> str:
+        return self._git.text("hash-object", "-t", kind, "-w", "--stdin", input=text).strip()
 
     def _remade(self, name: str, commit: str, new: Mapping[str, str]) -> str:
         git, env = self._git, {"GIT_INDEX_FILE": f"{self._checkout.place.path}/{_INDEX}"}
@@ -68,17 +74,21 @@ class CoveredCommits:
         parents = [new.get(each, each) for each in old_parents]
         base = parents[0] if parents else object_id(b"tree", b"", commit)
         listed = git.text("diff-tree", "-r", *_RAW, base, commit, *self._paths)
-        undone = [each for each in self._covered(listed) if not self._is_users(name, each)]
+        undone = [
+            change
+            for change in self._covered(listed)
+            if not self._is_users(name, change)
+            and all(self._blob(merged, change.path) != change.blob for merged in parents[1:])
+        ]
         if not undone and parents == old_parents:
             return commit
         entries = "".join(f"{each.old_mode} {each.old_blob}\t{each.path}\0" for each in undone)
         git("read-tree", "--no-sparse-checkout", commit, env=env)
         git("update-index", "-z", "--index-info", input=os.fsencode(entries), env=env)
-        lines = [f"tree {git('write-tree', env=env).decode().strip()}"]
+        lines = [f"tree {git('write-tree', '--missing-ok', env=env).decode().strip()}"]
         lines += (f"parent {each}" for each in parents)
-        lines += re.findall(r"(?m)^(?:author|committer|encoding) .*", head)  # No signature holds.
-        text = "\n".join([*lines, "", message])
-        return git.text("hash-object", "-t", "commit", "-w", "--stdin", input=text).strip()
+        lines += re.findall(r"(?m)^(?:author|committer|encoding) .*", head)
+        return self._write("commit", "\n".join([*lines, "", message]))
 
     def _new(self, command: str, names: list[str], *arguments: str) -> str:
         """Run it on the commits of theirs that neither the host nor a remote has."""
@@ -89,13 +99,18 @@ class CoveredCommits:
         )
 
     def _log(self, names: list[str]) -> str:
-        return self._new("log", names, "--format=", "--root", "--full-history", *_RAW, *self._paths)
+        return self._new(
+            "log", names, "--format=", "--root", "--full-history", "-c", *_RAW, *self._paths
+        )
 
     def _covered(self, listed: str) -> Iterator[_Change]:
-        for fields in re.findall(r":(\d+) \d+ (\w+) (\w+) ([ADM])\0([^\0]+)\0", listed):
-            change = _Change(*fields)
-            if change.status != "D":
-                if self._is_cover(change.blob):
+        """A merge has a colon, a mode and a blob for each parent, and then its own."""
+        for colons, facts, path in re.findall(r"(:+)([^\0]+)\0([^\0]+)\0", listed):
+            fields = facts.split()
+            blob = fields[-2] if fields[-2].strip("0") else ""
+            change = _Change(fields[0], fields[len(colons) + 1], blob, path)
+            if blob:
+                if self._is_cover(blob):
                     yield change
             # A hidden directory looks empty. A hidden file is there, so its removal is meant.
             elif change.path not in self._hidden:
@@ -105,7 +120,7 @@ class CoveredCommits:
         """Whether the host has it so, as when a command has amended a commit of the user's."""
         tip = self._host.get(name, "HEAD").removeprefix("ref: ")
         blob = self._blob(tip, change.path)
-        if change.status == "D":
+        if not change.blob:
             fork = self._git.attempt("merge-base", tip, self._tips[name])
             return not blob and bool(fork and self._blob(fork.strip(), change.path))
         return blob == change.blob or self._checkout.holds(change.path, change.blob)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Sequence
 from hashlib import sha256
 
 from jail.features.git.storage.setup import name_for
@@ -27,6 +28,19 @@ def knows_remote(host: Host, config: str, key: str, url: str) -> bool:
 def remember_remote(host: Host, config: str, key: str, url: str) -> None:
     """Raises OSError, since a remote that is not on record would pass for the user's."""
     atomic.write(_file(host, "remote", config, key, url), b"")
+
+
+def _setting_note(state_dir: str, repository: str, key: str, values: Sequence[str]) -> str:
+    return f"{state_dir}/git-v1/setting-{name_for(repository, key, *values)}"
+
+
+def knows_setting(state_dir: str, repository: str, key: str, values: Sequence[str]) -> bool:
+    """Whether jail, and not the user, gave the key these values. None at all is a removal."""
+    return os.path.lexists(_setting_note(state_dir, repository, key, values))
+
+
+def remember_setting(state_dir: str, repository: str, key: str, values: Sequence[str]) -> None:
+    atomic.write(_setting_note(state_dir, repository, key, values), b"")
 
 
 def _version_note(state_dir: str, repository: str, path: str, blob: str) -> str:

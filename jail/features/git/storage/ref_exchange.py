@@ -114,8 +114,7 @@ class RefExchange:
         if "HEAD" in merge.outward:
             in_use.discard(merge.host.get("HEAD", "").removeprefix("ref: "))
         sendable: Changes = {}
-        commits = CoveredCommits(self._checkout, merge.host, changes)
-        covered = commits.find()
+        covered = self._covered(changes)
         for name, value in changes.items():
             is_own = name.startswith("refs/") or self._checkout.work_tree is not None
             why = "the host has moved it too" if name in merge.clashes else None
@@ -124,7 +123,7 @@ class RefExchange:
             if not self._checkout.place.setup.may_write(f"{self._checkout.place.path}/{name}"):
                 why = "the profile protects it"
             if name in covered and not why:
-                why = f"it records {covered[name]} as the jail sees it, and that is hidden"
+                why = f"it records {covered[name][0]} as the jail sees it, and that is hidden"
             why = why or self._adds_hidden(name, changes)
             # A worktree's HEAD crosses later, and may have left that branch.
             is_early = name in in_use - elsewhere and name not in self._checkout.past.get(
@@ -137,8 +136,8 @@ class RefExchange:
             else:
                 merge.inward[name] = merge.host.get(name)
                 if is_own and why and value and refs.is_object(value):
-                    kept = commits.without_covers(name) if name in covered else value
-                    sendable |= self._spare(name, kept, why, covered.get(name))
+                    left_out, kept = covered.get(name, (None, value))
+                    sendable |= self._spare(name, kept, why, left_out)
                 elif why and value is None and name.startswith("refs/heads/"):
                     branch = name.removeprefix("refs/heads/")
                     self._repository.tell(f"{branch} is not deleted, since {why}")
@@ -153,10 +152,23 @@ class RefExchange:
                 try:
                     self._repository.bring([value])
                 except GitError as error:
-                    del changes[name]
-                    self._merge.postpone(name)
-                    self._merge.waiting.append(name)
-                    self._repository.tell(f"{name} stays in the jail: {error}")
+                    self._leave_in_jail(changes, name, error)
+
+    def _covered(self, changes: Changes) -> dict[str, tuple[str, str]]:
+        """For each ref that records a hidden path: that path, and a value that does not."""
+        commits, covered = CoveredCommits(self._checkout, self._merge.host, changes), {}
+        for name, path in commits.find().items():
+            try:
+                covered[name] = path, commits.without_covers(name)
+            except GitError as error:
+                self._leave_in_jail(changes, name, error)
+        return covered
+
+    def _leave_in_jail(self, changes: Changes, name: str, error: GitError) -> None:
+        del changes[name]
+        self._merge.postpone(name)
+        self._merge.waiting.append(name)
+        self._repository.tell(f"{name} stays in the jail: {error}")
 
     def _adds_hidden(self, name: str, changes: Changes) -> str | None:
         """After a reset to such a commit, the host's git would track the user's secret."""

@@ -133,10 +133,10 @@ def _quoted(text: str) -> str:
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
 
 
-def could_cross(key: str) -> bool:
-    """Whether some value of it reaches the host without review."""
-    remotes = ("branch.*.remote", "remote.*.url", "remote.*.fetch", "submodule.*.url")
-    return generic(key) in (*_INERT, *remotes)
+def is_undoable(key: str) -> bool:
+    """Whether a jail can change it unreviewed. A submodule outlasts an undo, and needs its own."""
+    keys = (*_INERT, "branch.*.remote", "remote.*.url", "remote.*.fetch")
+    return generic(key) in keys and not key.startswith("submodule.")
 
 
 def is_format(key: str) -> bool:

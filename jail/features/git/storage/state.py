@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jail.errors import JailError
-from jail.features.git.storage import index, layout, operation, planted, refs, settings
+from jail.features.git.storage import index, layout, notes, operation, planted, refs, settings
 from jail.features.git.storage.layout import Place
 from jail.features.git.storage.running import Git, configure
 from jail.features.git.storage.setup import Setup
@@ -40,7 +40,7 @@ def _settings(git: Git) -> dict[str, list[str] | None]:
     values = settings.by_key(map(settings.split_setting, entries))
     return {
         key: None if re.search(r"https?://[^/]*@", " ".join(values[key])) else values[key]
-        for key in filter(settings.could_cross, values)
+        for key in filter(settings.is_undoable, values)
     }
 
 
@@ -84,6 +84,7 @@ class Return(NamedTuple):
         if self.settings:
             planted.refuse_links(Place(given, common, common))
         for key, values in self.settings.items():
+            notes.remember_setting(given.state_dir, common, key, values)  # For an undo of this.
             configure(given, f"{common}/config", key, values)
         if self.sparse:
             self.sparse.give_to_host(Place(given, common, git_dir))
@@ -102,7 +103,9 @@ class Return(NamedTuple):
             operation.write(Tree(git_dir, given.owner), self.operation)
 
 
-def way_back(git: Git, then: State, work_trees: list[str], *, with_shared: bool) -> Return:
+def way_back(
+    given: Setup, git: Git, then: State, work_trees: list[str], *, with_shared: bool
+) -> Return:
     """A branch that is checked out anywhere but in `work_trees` stays as it is."""
     now, busy = read(git), _checked_out_elsewhere(git, work_trees)
     names = {**now["refs"], **then["refs"]} if with_shared else ["HEAD"]
@@ -123,15 +126,27 @@ def way_back(git: Git, then: State, work_trees: list[str], *, with_shared: bool)
         {commit: message for commit, message in stashes.items() if commit not in missing},
         {path: records for path, records in entries.items() if path not in gone},
         files if then["operation"] != now["operation"] else None,
-        _earlier_settings(then["settings"], now["settings"]) if with_shared else {},
+        _earlier_settings(given, git, then["settings"], now["settings"]) if with_shared else {},
         Sparse(tuple(switches), os.fsencode(patterns)) if then["sparse"] != now["sparse"] else None,
         [*(name for name in moves if moves[name] in missing), *map(os.fsdecode, gone)],
     )
 
 
-def _earlier_settings(then: State, now: State) -> dict[str, list[str]]:
+def _earlier_settings(given: Setup, git: Git, then: State, now: State) -> dict[str, list[str]]:
+    """Of those that jail has changed. The keys of a remote or a branch go back all, or none."""
+    common = layout.common_dir_of(git.env["GIT_DIR"])
     pairs = {key: (then.get(key, []), now.get(key, [])) for key in {**now, **then}}
-    return {key: old for key, (old, new) in pairs.items() if old != new and None not in (old, new)}
+    changed = {key: pairs[key] for key in pairs if pairs[key][0] != pairs[key][1]}
+    kept = {
+        _whole_of(key)
+        for key, (old, new) in changed.items()
+        if None in (old, new) or not notes.knows_setting(given.state_dir, common, key, new)
+    }
+    return {key: old for key, (old, _) in changed.items() if _whole_of(key) not in kept}
+
+
+def _whole_of(key: str) -> str:
+    return key if settings.generic(key) == key else key.rpartition(".")[0]
 
 
 def _checked_out_elsewhere(git: Git, work_trees: list[str]) -> set[str]:
