@@ -254,8 +254,10 @@ def test_no_secret_is_passed_on():
         filter_y_clean="upload https://me:canary@example.com",
     )
     git("config", "--global", "url.https://me:canary@example.com.insteadOf", "x")
+    for scheme in ("ftps", "ssh", "HTTPS"):
+        git("remote", "add", scheme, f"{scheme}://me:canary@example.com/a")
     listed = sh("git config --list").stdout
-    assert "Ada" in listed and "canary" not in listed
+    assert "Ada" in listed and "ssh://me@example.com/a" in listed and "canary" not in listed
 
 
 def test_a_commit_is_the_same_object_as_outside(ws, home, tmp_path, monkeypatch):

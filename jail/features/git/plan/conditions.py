@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from jail.features.git.plan import linked
 from jail.features.git.plan.config_files import MAX_INCLUDE_DEPTH, Reader, Setting
-from jail.features.git.storage.settings import literal
+from jail.features.git.storage.settings import literal, without_login
 from jail.plan import system
 from jail.plan.planner import JailDraft
 from jail.plan.rules import Rank, within
@@ -80,7 +80,7 @@ class Includes:
         if kind in ("gitdir", "gitdir/i"):
             return self._of_directory(include, kind, self._expanded(pattern, include.file))
         holds = kind == "hasconfig" and self._holds_for_workspace(include)
-        if kind == "hasconfig" and re.search(r"https?://[^/]*@", pattern):  # No URL has it there.
+        if kind == "hasconfig" and pattern != without_login(pattern):  # No URL has one there.
             return Condition(self._whole_workspace() if holds else (), is_exact=False)
         # The workspace's remotes may be hidden.
         return Condition((written, *(self._workspaces_repository() if holds else ())))

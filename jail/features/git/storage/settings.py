@@ -86,8 +86,13 @@ def for_a_jail(settings: Iterable[tuple[str, str]], *, are_local: bool) -> Setti
         if re.fullmatch(_COMMAND, key) and re.search(_MAY_HOLD_A_SECRET, value):
             passed.append((key, "!" * (section == "alias") + _WITHHELD))
         elif not re.search(r"(?i)://[^/]*@|(token|secret|password)$", key):
-            passed.append((key, re.sub(r"(https?://)[^/\s]*@", r"\1", value)))
+            passed.append((key, without_login(value)))
     return passed
+
+
+def without_login(value: str) -> str:
+    """Over HTTP, the name may be a token. Elsewhere it says which account to use, so it stays."""
+    return re.sub(r"(?i)(https?://)[^/\s]*@|(://[^/\s:@]*):[^/\s]*(?=@)", r"\1\2", value)
 
 
 def required_filters(settings: Settings) -> Settings:

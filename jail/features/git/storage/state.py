@@ -1,7 +1,6 @@
 """A work tree's refs, stashes, index, unfinished merge and settings, for checkpoints and `undo`."""
 
 import os
-import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -39,7 +38,7 @@ def _settings(git: Git) -> dict[str, list[str] | None]:
     entries = git.text("config", "--local", "--list", "-z").split("\0")[:-1]
     values = settings.by_key(map(settings.split_setting, entries))
     return {
-        key: None if re.search(r"https?://[^/]*@", " ".join(values[key])) else values[key]
+        key: values[key] if values[key] == [*map(settings.without_login, values[key])] else None
         for key in filter(settings.is_undoable, values)
     }
 
