@@ -113,12 +113,12 @@ def test_an_older_branch_is_no_excuse_to_drop_a_hidden_file(ws):
 
 
 @pytest.mark.parametrize("stage", [False, True])
-@pytest.mark.parametrize("is_tracked", [False, True])
-def test_a_merge_of_the_kept_branch_leaves_the_users_secret_whole(ws, is_tracked, stage):
-    track(ws / ".env", "PORT=1\n") if is_tracked else track(ws / ".gitignore", ".env\n")
+@pytest.mark.parametrize("case", ["ignored", "tracked", "rewritten"])
+def test_a_merge_of_the_kept_branch_leaves_the_users_secret_whole(ws, case, stage):
+    track(ws / ".env", "PORT=1\n") if case == "tracked" else track(ws / ".gitignore", ".env\n")
     (ws / ".env").write_text("KEY=canary\n")
     script = f"git read-tree HEAD; git add -f .env; {COMMIT}; touch a; git add a; git commit -qm a"
-    done = sh(script, stage=stage, check=True)
+    done = sh("echo A=1 > .env; " * (case == "rewritten") + script, stage=stage, check=True)
     warnings = jail.Stage(done.stage).apply().warnings if stage else done.warnings
     (kept,) = git("branch", "--list", "--format=%(refname:short)", "main-jail-*").split()
     assert any(f"kept as {kept}, without its change to .env" in each for each in warnings)

@@ -110,11 +110,18 @@ class CoveredCommits:
             blob = fields[-2] if fields[-2].strip("0") else ""
             change = _Change(fields[0], fields[len(colons) + 1], blob, path)
             if blob:
-                if self._is_cover(blob):
+                if self._is_cover(blob) or self._would_overwrite(change):
                     yield change
             # A hidden directory looks empty. A hidden file is there, so its removal is meant.
             elif change.path not in self._hidden:
                 yield change
+
+    def _would_overwrite(self, change: _Change) -> bool:
+        """Whether it adds a file that the user has untracked. A command can rewrite its cover."""
+        is_added = not change.old_blob.strip("0")
+        if not is_added or not HOST.stat(f"{self._checkout.work_tree}/{change.path}"):
+            return False
+        return not self._git("ls-files", "--", f":(literal){change.path}")
 
     def _is_users(self, name: str, change: _Change) -> bool:
         """Whether the host has it so, as when a command has amended a commit of the user's."""
