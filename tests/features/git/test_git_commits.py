@@ -145,6 +145,20 @@ def test_nor_does_a_merge_commit_or_a_tag_bring_a_cover(ws):
     assert git("rev-parse", f"{kept('heads')}^2") == git("rev-parse", "a")
 
 
+@pytest.mark.parametrize("stage", [False, True])
+def test_a_linked_worktrees_secret_outlasts_such_a_merge_too(ws, tmp_path, stage):
+    track(ws / ".gitignore", ".env\n")
+    git("worktree", "add", "-q", tree := tmp_path / "tree")
+    (tree / ".env").write_text("KEY=canary\n")
+    if staged := sh(f"git add -f .env; {COMMIT}", workspace=tree, stage=stage, check=True).stage:
+        jail.Stage(staged).apply()
+    assert git("log", "-1", "--format=%s", "tree") == "track\n"
+    git("merge", "-q", "--ff-only", kept("heads"), cwd=tree)
+    assert (tree / ".env").read_text() == "KEY=canary\n"
+    sh(f"git add -f .env; {COMMIT}", workspace=tree, read=[tree / ".env"], check=True)
+    assert git("show", "tree:.env") == "KEY=canary\n"
+
+
 def test_a_partial_clone_gets_the_kept_branch_too(ws, tmp_path):
     track(ws / "far/file", "x")
     git("config", "uploadpack.allowFilter", "true")

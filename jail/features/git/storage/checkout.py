@@ -22,6 +22,7 @@ class Repository(Protocol):
 
     tell: Callable[[str], None]
     admit_gitlink: Callable[[str], bool]
+    checkouts: list["Checkout"]
 
     @property
     def id_length(self) -> int: ...

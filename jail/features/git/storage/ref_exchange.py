@@ -156,12 +156,18 @@ class RefExchange:
 
     def _covered(self, changes: Changes) -> dict[str, tuple[str, str]]:
         """For each ref that records a hidden path: that path, and a value that does not."""
-        commits, covered = CoveredCommits(self._checkout, self._merge.host, changes), {}
-        for name, path in commits.find().items():
-            try:
-                covered[name] = path, commits.without_covers(name)
-            except GitError as error:
-                self._leave_in_jail(changes, name, error)
+        own, covered = self._checkout, dict[str, tuple[str, str]]()
+        # The main checkout carries the branches of all worktrees, and each has its hidden files.
+        for checkout in self._repository.checkouts if own.is_main else [own]:
+            tips = changes | {name: covered[name][1] for name in covered if name in changes}
+            if checkout is not own:
+                tips.pop("HEAD", None)
+            commits = CoveredCommits(checkout, self._merge.host, tips)
+            for name, path in commits.find().items():
+                try:
+                    covered[name] = path, commits.without_covers(name)
+                except GitError as error:
+                    self._leave_in_jail(changes, name, error)
         return covered
 
     def _leave_in_jail(self, changes: Changes, name: str, error: GitError) -> None:
