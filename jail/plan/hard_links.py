@@ -20,8 +20,9 @@ from jail.plan.rules import Access, Rank, Rule, decide, enclosing, within
 MAX_EXAMINED = 1_000  # Entries whose count of names is read at each launch.
 MAX_SEARCHED = 20_000  # Entries searched for a second name, only when some file has one.
 _MAX_WARNINGS = 3
+_OBJECTS = "/.git/objects/"
 # pnpm, uv and `git clone --local` share these files between projects on purpose.
-_SHARED = ("/node_modules/", "/site-packages/", _OBJECTS := "/.git/objects/")
+_SHARED = ("/node_modules/", "/site-packages/", _OBJECTS)
 _HIDDEN, _OUTSIDE, _READ_ONLY, _WRITABLE = "hidden", "outside the jail", "read-only", "writable"
 
 

@@ -80,7 +80,8 @@ class Includes:
         if kind in ("gitdir", "gitdir/i"):
             return self._of_directory(include, kind, self._expanded(pattern, include.file))
         holds = kind == "hasconfig" and self._holds_for_workspace(include)
-        if kind == "hasconfig" and pattern != without_login(pattern):  # No URL has one there.
+        if kind == "hasconfig" and pattern != without_login(pattern):
+            # The jail's URLs have no login, so its git could never match this.
             return Condition(self._whole_workspace() if holds else (), is_exact=False)
         # The workspace's remotes may be hidden.
         return Condition((written, *(self._workspaces_repository() if holds else ())))
@@ -114,14 +115,12 @@ class Includes:
             names.add((git_dir.path, git_dir.path))
         start = os.path.dirname(re.split(r"[*?[\\]", pattern)[0]).lower() or "/"
         for on_host, in_jail in sorted(names):
-            top = f"{literal(on_host)}/"
+            top, lower = f"{literal(on_host)}/", on_host.lower()
             if on_host != in_jail and pattern.startswith(top):
                 yield f"{literal(in_jail)}/{pattern.removeprefix(top)}"
             elif on_host != in_jail and pattern.endswith("/") and top.startswith(pattern):
                 yield f"{literal(in_jail)}/"
-            elif not pattern.startswith("/") or any(
-                itertools.starmap(within, itertools.permutations((on_host.lower(), start)))
-            ):
+            elif not pattern.startswith("/") or within(lower, start) or within(start, lower):
                 yield pattern
 
     def _holds_for_workspace(self, include: Setting) -> bool:

@@ -18,16 +18,14 @@ _MOST_POSSIBLE_TOPS = 32  # Directories in which a command may yet run `git init
 
 
 def chooser(number: int) -> str:
-    """The jail's settings include it after the setting that names that one of `Ignored.users`."""
+    """The jail's settings include it after the one that names `Ignored.global_texts[number]`."""
     return f"{GIT_FILES}/{number}.config"
 
 
 class Ignored(NamedTuple):
     """All paths are the host's."""
 
-    users: tuple[
-        str, ...
-    ]  # The text of each global ignore file. With `includeIf` there are several.
+    global_texts: tuple[str, ...]  # Of the user's ignore files. `includeIf` can name several.
     trees: tuple[str, ...]  # The workspace, and then the other directories that the jail writes.
     hidden: tuple[str, ...]  # Each is in one of `trees`.
     git_dirs: dict[str, str]  # By work tree.
@@ -62,11 +60,11 @@ class Ignored(NamedTuple):
         """
         files, lines = dict[str, str](), self.lines()
         names = {git_dir: found for git_dir in lines if (found := list(in_jail(git_dir)))}
-        for number, users in enumerate(self.users) if names else ():
+        for number, text in enumerate(self.global_texts) if names else ():
             choices = []
             for git_dir in names:
                 stem = f"{GIT_FILES}/{name_for(number, names[git_dir])}"
-                files[f"{stem}.ignore"] = users + lines[git_dir]
+                files[f"{stem}.ignore"] = text + lines[git_dir]
                 files[f"{stem}.config"] = settings.text([("core.excludesfile", f"{stem}.ignore")])
                 choices += settings.only_in(names[git_dir], f"{stem}.config")
             files[chooser(number)] = settings.text(choices)

@@ -78,8 +78,8 @@ class Signing:
 
     def _lacking_ssh(self, likeliest: Setting | None) -> str | None:
         """None if the jail can sign with any of the keys."""
-        keys = [likeliest, *(each for each in self._possible if each.key == KEY)]
-        fixes = [self._ssh_key(key).lacking for key in keys if key]
+        named = [likeliest, *(each for each in self._possible if each.key == KEY)]
+        fixes = [self._ssh_key(key).lacking for key in named if key]
         commands = (s.value for s in self._possible if s.key == "gpg.ssh.defaultkeycommand")
         if not likeliest and ["ssh-add", "-L"] in map(str.split, commands):
             fixes.append(_lacking_agent(self._draft, self._reach))

@@ -69,7 +69,7 @@ class Config:
         local = [setting for scope, setting in scoped if scope == "local"]
         outer = (setting for scope, setting in scoped if scope in ("system", "global"))
         passed = settings.for_a_jail(outer, are_local=False)
-        in_jail = (*self._place.setup.everywhere, *self._place.setup.conditional)
+        in_jail = self._place.setup.passed
         special = [setting for setting in passed if [*setting] not in in_jail]
         self.facts["programs"] = [k for _, (k, _) in scoped if k.startswith(("filter.", "hook."))]
         digest = setup.name_for(scoped)
@@ -120,8 +120,7 @@ class Config:
     def exchange(self, ways: Ways) -> None:
         place = self._place
         files = [f"{place.path}/config", f"{place.path}/config.worktree"]
-        users = [*place.setup.everywhere, *place.setup.conditional]
-        marks = [mark(files, users, ways), mark([f"{place.private.top}/config"])]
+        marks = [mark(files, place.setup.passed, ways), mark([f"{place.private.top}/config"])]
         if marks == self.facts.get("marks"):
             return
         layout.give_one_name(place.host, "config")

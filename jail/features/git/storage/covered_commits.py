@@ -32,7 +32,7 @@ class CoveredCommits:
     ) -> None:
         """The host has the objects of `changes` already."""
         self._checkout, self._git, self._host = checkout, checkout.git[HOST_SIDE], host
-        self._hidden = [p for p in checkout.hidden if HOST.stat(f"{checkout.work_tree}/{p}")]
+        self._hidden = checkout.hidden_on_disk()
         self._paths = ["--", *(f":(literal){path}" for path in self._hidden)]
         self._tips = {name: tip for name, tip in changes.items() if tip and refs.is_object(tip)}
         self._is_cover = functools.cache(functools.partial(hiding.is_cover, self._git))

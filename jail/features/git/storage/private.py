@@ -397,8 +397,7 @@ class PrivateRepository:
     def _hook_directories(self) -> Iterator[str]:
         """Those that the host's `core.hooksPath` names in a work tree, each from its top."""
         own = (each for checkout in self.checkouts for each in self._settings_of(checkout).items())
-        users = (*self.place.setup.everywhere, *self.place.setup.conditional)
-        named = {value for key, value in (*own, *users) if key == HOOKS_PATH}
+        named = {value for key, value in (*own, *self.place.setup.passed) if key == HOOKS_PATH}
         for top, value in itertools.product(self.work_trees.values(), named):
             path = os.path.realpath(os.path.join(top, os.path.expanduser(value)))
             if path.startswith(f"{top}/"):

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from jail.features.git.storage import refs
 from jail.features.git.storage.checkout import HOST_SIDE, JAIL_SIDE, SIDES, Checkout
 from jail.features.git.storage.covered_commits import CoveredCommits
-from jail.features.git.storage.layout import HOST
 from jail.features.git.storage.merging import Merge, Ways
 from jail.features.git.storage.running import GitError
 from jail.linux.tree import Tree
@@ -181,7 +180,7 @@ class RefExchange:
         checkout, now = self._checkout, {**self._merge.host, **changes}
         head = now.get("HEAD") or ""
         tip = now.get(head[5:]) if head.startswith("ref: ") else head
-        present = [path for path in checkout.hidden if HOST.stat(f"{checkout.work_tree}/{path}")]
+        present = checkout.hidden_on_disk()
         if not present or not tip or name not in ("HEAD", head[5:]):
             return None
         host = self._git[HOST_SIDE]

@@ -45,6 +45,11 @@ class Setup(NamedTuple):
         return (self.account[0], self.account[1]) if self.account else None
 
     @property
+    def passed(self) -> list[list[str]]:
+        """All of the user's settings that the jail has."""
+        return [*self.everywhere, *self.conditional]
+
+    @property
     def id(self) -> str:
         """By which `jail diff` knows what a live jail holds back."""
         return os.path.basename(self.store)[:12]

@@ -41,7 +41,7 @@ class Sparse(NamedTuple):
         return "".join(f"# {key} = true\n" for key in self.switches).encode() + self.patterns
 
     def give_to_host(self, place: Place) -> None:
-        """`git sparse-checkout` would also rewrite the work tree, which is as it should be."""
+        """Not by `git sparse-checkout`, which would also add and remove files."""
         common = place._replace(path=layout.common_dir_of(place.path))
         planted.refuse_links(common)
         turn_extension_on(common)
