@@ -78,6 +78,11 @@ def within(path: str, directory: str) -> bool:
     return path == directory or path.startswith(directory.rstrip("/") + "/")
 
 
+def moved(path: str, old: str, new: str) -> str:
+    """What `path` is called once the directory `old` is at `new`."""
+    return new + path.removeprefix(old) if within(path, old) else path
+
+
 def ancestors(path: str) -> Iterator[str]:
     """The directories above `path`, nearest first, without the root."""
     while path := path.rpartition("/")[0]:

@@ -159,6 +159,41 @@ def test_a_linked_worktrees_secret_outlasts_such_a_merge_too(ws, tmp_path, stage
     assert git("show", "tree:.env") == "KEY=canary\n"
 
 
+@pytest.mark.parametrize("linked", [False, True])
+@pytest.mark.parametrize("move", ["reset -q --soft other", "symbolic-ref HEAD refs/heads/other"])
+def test_no_work_tree_is_put_on_a_commit_that_has_its_secret(ws, tmp_path, move, linked):
+    git("switch", "-qc", "other")
+    track(ws / ".env", "PORT=1\n")
+    git("switch", "-q", "main")
+    top = tmp_path / "tree" if linked else ws
+    if linked:
+        git("worktree", "add", "-q", top)
+    (top / ".env").write_text("KEY=canary\n")
+    sh(f"git {move}", workspace=top, check=True)
+    git("reset", "-q", "--hard", cwd=top)
+    assert (top / ".env").read_text() == "KEY=canary\n"
+    (top / ".env").unlink()
+    sh(f"git {move}", workspace=top, check=True)
+    assert git("rev-parse", "HEAD", cwd=top) == git("rev-parse", "other")
+
+
+@pytest.mark.parametrize("linked", [False, True])
+@pytest.mark.parametrize("flaw", ["a cover", "a flawed object"])
+def test_head_does_not_follow_to_a_new_branch_that_does_not_cross(ws, tmp_path, flaw, linked):
+    track(ws / ".env", "PORT=1\n")
+    top = tmp_path / "tree" if linked else ws
+    if linked:
+        git("worktree", "add", "-q", top)
+    (top / ".env").write_text("KEY=canary\n")
+    tree = "git read-tree HEAD; git add -A; git write-tree"
+    if flaw == "a flawed object":
+        tree = r"printf '100644 blob %s\t.git\n' $(git rev-parse @:README.md) | git mktree"
+    script = f"git branch new $(git commit-tree -p @ -m m $({tree}))"
+    sh(f"{script}; git symbolic-ref HEAD refs/heads/new", workspace=top, check=True)
+    assert git("log", "--format=%s", cwd=top).split() == ["track", "first"]
+    assert sh("git log --format=%s", workspace=top).stdout.endswith("track\nfirst\n")
+
+
 def test_a_partial_clone_gets_the_kept_branch_too(ws, tmp_path):
     track(ws / "far/file", "x")
     git("config", "uploadpack.allowFilter", "true")

@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import tempfile
-import time
 
 import psutil
 import pytest
@@ -274,18 +273,6 @@ def test_a_jail_pushes_the_hosts_large_files(tmp_path):
     git init -q --bare {tmp_path}/remote; git remote add origin file://{tmp_path}/remote""")
     quietly("git push -q origin main", write=[tmp_path / "remote"])
     assert any(path.is_file() for path in (tmp_path / "remote/lfs/objects").rglob("*"))
-
-
-def test_commits_are_kept_when_the_workspace_is_moved_under_a_jail(ws, tmp_path):
-    script = f"echo; read x; {COMMIT.format('a')}"
-    command = [*JAIL, "run", "-p", "dev", "sh", "-c", script]
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(command, text=True, **pipes) as process:
-        process.stdout.readline()
-        time.sleep(2.5)  # Until jail looks only when something changes.
-        ws.rename(moved := tmp_path / "moved")
-        said = process.communicate("\n")[1]
-    assert "kept there as main-jail-" in said and history("--branches", cwd=moved) == ["a", "first"]
 
 
 def test_a_worktree_in_a_jails_tmp_goes_with_that_jail():

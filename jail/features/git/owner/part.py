@@ -231,12 +231,11 @@ class PrivateRepositories(Part):
         """The jail keeps a workspace that the host moves away, and our paths do not."""
         if trees.setup.is_staged or self._workspace is None or trees.setup.is_in_place:
             return
-        moved_to, problem = os.readlink(f"/proc/self/fd/{self._workspace}"), ""
-        with contextlib.suppress(JailError, OSError):
-            if not self.failure and (kept := list(recovery.rescue(trees, moved_to))):
-                problem = f", and the jail's new commits are kept there as {', '.join(kept)}"
-        if not self.failure:
-            self._tell(f"{trees.setup.workspace} was moved or removed{problem}")
+        moved_to = os.readlink(f"/proc/self/fd/{self._workspace}")
+        self._tell(f"{trees.setup.workspace} was moved or removed")
+        if os.fstat(self._workspace).st_nlink:
+            with contextlib.suppress(JailError, OSError):
+                recovery.rescue(trees, moved_to, self._tell, has_ended=self._is_closed)
         raise SetupError("its workspace was moved or removed; open a new jail")
 
     def _extend_watch(self, watch: Watch) -> None:

@@ -9,7 +9,7 @@ from jail.features.git.storage.settings import Settings
 from jail.plan import system, untrusted
 from jail.plan.host import Host
 from jail.plan.plan import Plan
-from jail.plan.rules import within
+from jail.plan.rules import moved
 
 # Only that command reads the setting. It ends at a value that is no boolean, and prints the value.
 _READ_BY = {
@@ -51,8 +51,7 @@ def _fix(plan: Plan, needed: Needed) -> str | None:
     is_same_place = verdicts.on_host(plan, path) == needed.on_host.path
     if (mode or is_same_place) and not needed.is_left_out:
         return None
-    if within(path, system.HOME):
-        path = plan.host.home + path.removeprefix(system.HOME)
+    path = moved(path, system.HOME, plan.host.home)
     host = Host()
     found, record = host.resolve(path), untrusted.Record(host)
     is_elsewhere_in_jail = not found.links and plan.places_of(found.path)  # As with `mount_at`.

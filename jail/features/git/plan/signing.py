@@ -8,7 +8,7 @@ from jail.features.git.plan.config_files import Reader, Setting
 from jail.features.git.storage.settings import Settings, is_true
 from jail.features.network.plan import ssh, ssh_keys as keys
 from jail.plan.planner import JailDraft
-from jail.plan.rules import Rules, decide as decide_path, within
+from jail.plan.rules import Rules, decide as decide_path, moved
 
 KEY = "user.signingkey"
 _ASKING = ("commit.gpgsign", "tag.gpgsign", "tag.forcesignannotated")
@@ -26,9 +26,7 @@ class Reach(NamedTuple):
     env: Mapping[str, str]  # The variables that the profile grants.
 
     def name_of(self, path: str) -> str:
-        if within(path, self.workspace):
-            return self.mounted_at + path.removeprefix(self.workspace)
-        return path
+        return moved(path, self.workspace, self.mounted_at)
 
     def sees(self, path: str) -> bool:
         rule = decide_path(self.rules, self.name_of(path))

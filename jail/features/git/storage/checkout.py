@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from jail.features.git.storage import refs, setup
 from jail.features.git.storage.history import History
@@ -49,6 +49,8 @@ class Checkout:
         self.hidden = place.setup.hidden_in(work_tree) if work_tree else []
         self.past: dict[str, Any] = setup.load(f"{place.records}/past.json")
         self.directories: list[str] = []  # On both sides, for a watcher.
+        # The jail's refs that have not crossed in this exchange, and what has become of each.
+        self.withheld: dict[str, Literal["undone", "waiting"]] = {}
         self.is_pending = False  # Something could not cross yet, and no event may say when it can.
 
     @property

@@ -26,6 +26,14 @@ class _Change(NamedTuple):
     path: str
 
 
+def _parsed(listed: str) -> Iterator[_Change]:
+    """A merge has a colon, a mode and a blob for each parent, and then its own."""
+    for colons, facts, path in re.findall(r"(:+)([^\0]+)\0([^\0]+)\0", listed):
+        fields = facts.split()
+        blob = fields[-2] if fields[-2].strip("0") else ""
+        yield _Change(fields[0], fields[len(colons) + 1], blob, path)
+
+
 class CoveredCommits:
     def __init__(
         self, checkout: Checkout, host: Mapping[str, str], changes: Mapping[str, str | None]
@@ -48,6 +56,19 @@ class CoveredCommits:
             for change in self._covered(self._log([name]))
             if not self._is_users(name, change)
         }
+
+    def overwritten_by(self, tip: str) -> str | None:
+        """A hidden file that a reset to `tip` would overwrite, whoever made that commit."""
+        if not self._hidden:
+            return None
+        nothing = object_id(b"tree", b"", "0" * self._checkout.repository.id_length)
+        listed = self._git.attempt("diff-tree", "-r", *_RAW, nothing, tip, *self._paths)
+        paths = (
+            change.path
+            for change in _parsed(listed or "")  # A branch may have no commit yet.
+            if self._would_overwrite(change) and not self._checkout.holds(change.path, change.blob)
+        )
+        return next(paths, None)
 
     def without_covers(self, name: str) -> str:
         """The same commits, each with those paths as its parent has them, and with no signature."""
@@ -104,13 +125,9 @@ class CoveredCommits:
         )
 
     def _covered(self, listed: str) -> Iterator[_Change]:
-        """A merge has a colon, a mode and a blob for each parent, and then its own."""
-        for colons, facts, path in re.findall(r"(:+)([^\0]+)\0([^\0]+)\0", listed):
-            fields = facts.split()
-            blob = fields[-2] if fields[-2].strip("0") else ""
-            change = _Change(fields[0], fields[len(colons) + 1], blob, path)
-            if blob:
-                if self._is_cover(blob) or self._would_overwrite(change):
+        for change in _parsed(listed):
+            if change.blob:
+                if self._is_cover(change.blob) or self._would_overwrite(change):
                     yield change
             # A hidden directory looks empty. A hidden file is there, so its removal is meant.
             elif change.path not in self._hidden:
@@ -121,7 +138,11 @@ class CoveredCommits:
         is_added = not change.old_blob.strip("0")
         if not is_added or not HOST.stat(f"{self._checkout.work_tree}/{change.path}"):
             return False
-        return not self._git("ls-files", "--", f":(literal){change.path}")
+        return change.path not in self._tracked
+
+    @functools.cached_property
+    def _tracked(self) -> set[str]:
+        return set(self._git.text("ls-files", "-z", *self._paths).split("\0"))
 
     def _is_users(self, name: str, change: _Change) -> bool:
         """Whether the host has it so, as when a command has amended a commit of the user's."""

@@ -93,7 +93,7 @@ class Place(NamedTuple):
 
     @property
     def stored_root(self) -> str:
-        return f"{self.setup.store}/git/{name_for(self.root)}"
+        return f"{self.setup.store}/git/{self.setup.name_in_store(self.root)}"
 
     @property
     def parked_root(self) -> str:
@@ -120,7 +120,7 @@ class Place(NamedTuple):
     @property
     def records(self) -> str:
         """The directory of what jail knows about it, which no jail sees."""
-        return f"{self.setup.store}/records/{name_for(self.root, self.path)}"
+        return f"{self.setup.store}/records/{self.setup.name_in_store(self.root, self.path)}"
 
     @property
     def moved_mark(self) -> str:
@@ -130,4 +130,4 @@ class Place(NamedTuple):
     @property
     def borrowed(self) -> str:
         """The directory in which a jail has the host's `objects` and `lfs/objects`."""
-        return f"{GIT_FILES}/{name_for(self.path)}"
+        return f"{GIT_FILES}/{self.setup.name_in_store(self.path)}"

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from jail.errors import JailError
-from jail.features.git.storage import planted, refs, repair, setup, vetting, writers
+from jail.features.git.storage import repair, setup, vetting, writers
+from jail.features.git.storage.layout import Place
 from jail.features.git.storage.merging import Ways
-from jail.features.git.storage.running import ConfinedGit
 from jail.features.git.storage.setup import Setup, name_for
 from jail.features.git.storage.trees import Trees
 from jail.linux import atomic, coreutils, locks
-from jail.plan.rules import within
+from jail.plan.rules import moved
 
 
 def is_unused(store: str) -> bool:
@@ -130,33 +130,24 @@ def remove(given: Setup) -> None:
     coreutils.remove(doomed)
 
 
-def rescue(trees: Trees, moved_to: str) -> Iterator[str]:
-    """For a workspace that was moved under an open jail. Yields the branches that it makes."""
-    given = trees.setup
-    for old in trees.repositories:
-        if old.has_begun and within(old.place.path, given.workspace):
-            path = moved_to + old.place.path.removeprefix(given.workspace)
-            host = planted.git_to_write(given, path, "/")
-            place, borrowed = old.place, {f"{old.place.borrowed}/objects": f"{path}/objects"}
-            private = ConfinedGit(
-                given,
-                place.private_root,
-                place.relative,
-                place.relative,
-                old.config.trusted,
-                borrowed,
-            )
-            tips = {n: v for n, v in refs.read(private, shared=True).items() if refs.is_object(v)}
-            missing = host.missing(tips.values())
-            new = {
-                spare: v
-                for n, v in tips.items()
-                if v in missing and (spare := refs.spare_name(n, v))
-            }
-            if new:
-                host.fetch(private, new.values())
-                failed = dict(refs.change(host, {}, new, "jail: made in a jail"))
-                yield from (name.removeprefix("refs/heads/") for name in new if name not in failed)
+def rescue(trees: Trees, workspace: str, tell: Callable[[str], None], *, has_ended: bool) -> None:
+    """Let the jail's work in git cross to a workspace that was moved there while it was open."""
+    old, given = trees.setup, trees.setup.after_move(workspace)
+    now = partial(moved, old=old.workspace, new=workspace)
+    there = Trees(given, Ways(inward=False), tell)
+    for each in (each for each in trees.repositories if each.has_begun):
+        place = Place(given, now(each.place.root), now(each.place.path))
+        there.survey.add(place, {now(d): now(top) for d, top in each.work_trees.items()})
+    if has_ended and is_unused(given.store):
+        repair.repair(there)
+    for each in there.repositories:
+        there.sync(each, there.ways, is_between_commands=False)
+    if has_ended and any(each.is_pending for each in there.repositories):
+        given.flag(setup.UNFINISHED, True)
+        tell(
+            "not all that the command did in git has reached you; "
+            f"move the workspace back to {old.workspace}, and run `jail apply`"
+        )
 
 
 def tidy(trees: Trees) -> None:

@@ -114,6 +114,7 @@ class RefExchange:
             in_use.discard(merge.host.get("HEAD", "").removeprefix("ref: "))
         sendable: Changes = {}
         covered = self._covered(changes)
+        endangering = dict(self._endangering(changes))
         for name, value in changes.items():
             is_own = name.startswith("refs/") or self._checkout.work_tree is not None
             why = "the host has moved it too" if name in merge.clashes else None
@@ -123,7 +124,8 @@ class RefExchange:
                 why = "the profile protects it"
             if name in covered and not why:
                 why = f"it records {covered[name][0]} as the jail sees it, and that is hidden"
-            why = why or self._adds_hidden(name, changes)
+            if name in endangering and not why:
+                why = f"it has {endangering[name]}, which is hidden and which you do not track"
             # A worktree's HEAD crosses later, and may have left that branch.
             is_early = name in in_use - elsewhere and name not in self._checkout.past.get(
                 "gone", ()
@@ -134,13 +136,27 @@ class RefExchange:
                 sendable[name] = value
             else:
                 merge.inward[name] = merge.host.get(name)
+                self._checkout.withheld[name] = "undone"
                 if is_own and why and value and refs.is_object(value):
                     left_out, kept = covered.get(name, (None, value))
                     sendable |= self._spare(name, kept, why, left_out)
                 elif why and value is None and name.startswith("refs/heads/"):
                     branch = name.removeprefix("refs/heads/")
                     self._repository.tell(f"{branch} is not deleted, since {why}")
+        self._keep_head_on_a_commit(sendable)
         return sendable
+
+    def _keep_head_on_a_commit(self, sendable: Changes) -> None:
+        """HEAD does not follow the jail's to a new branch that the host has not got."""
+        main, merge = self._repository.checkouts[0], self._merge
+        branch = (sendable.get("HEAD") or "").removeprefix("ref: ")
+        shared = merge.host if main is self._checkout else main.host_refs
+        if branch in main.withheld and branch not in shared:
+            del sendable["HEAD"]
+            if main.withheld[branch] == "undone":
+                merge.inward["HEAD"] = merge.host.get("HEAD")
+            else:
+                merge.postpone("HEAD")
 
     def _drop_incomplete(self, changes: Changes) -> None:
         tips = {name: value for name, value in changes.items() if value and refs.is_object(value)}
@@ -153,11 +169,15 @@ class RefExchange:
                 except GitError as error:
                     self._leave_in_jail(changes, name, error)
 
+    @property
+    def _checkouts(self) -> list[Checkout]:
+        """Those whose hidden files count. The main one carries the branches of all worktrees."""
+        return self._repository.checkouts if self._checkout.is_main else [self._checkout]
+
     def _covered(self, changes: Changes) -> dict[str, tuple[str, str]]:
         """For each ref that records a hidden path: that path, and a value that does not."""
         own, covered = self._checkout, dict[str, tuple[str, str]]()
-        # The main checkout carries the branches of all worktrees, and each has its hidden files.
-        for checkout in self._repository.checkouts if own.is_main else [own]:
+        for checkout in self._checkouts:
             tips = changes | {name: covered[name][1] for name in covered if name in changes}
             if checkout is not own:
                 tips.pop("HEAD", None)
@@ -173,23 +193,19 @@ class RefExchange:
         del changes[name]
         self._merge.postpone(name)
         self._merge.waiting.append(name)
+        self._checkout.withheld[name] = "waiting"
         self._repository.tell(f"{name} stays in the jail: {error}")
 
-    def _adds_hidden(self, name: str, changes: Changes) -> str | None:
-        """After a reset to such a commit, the host's git would track the user's secret."""
-        checkout, now = self._checkout, {**self._merge.host, **changes}
-        head = now.get("HEAD") or ""
-        tip = now.get(head[5:]) if head.startswith("ref: ") else head
-        present = checkout.hidden_on_disk()
-        if not present or not tip or name not in ("HEAD", head[5:]):
-            return None
-        host = self._git[HOST_SIDE]
-        tracked = host("ls-files", "-z", "--", *(f":(literal){p}" for p in present)).split(b"\0")
-        listed = host.attempt("ls-tree", "-r", "-z", tip, "--", *present) or ""
-        for facts, _, path in (entry.partition("\t") for entry in listed.split("\0")[:-1]):
-            if os.fsencode(path) not in tracked and not checkout.holds(path, facts.split()[2]):
-                return f"it has {path}, which is hidden and which you do not track"
-        return None
+    def _endangering(self, changes: Changes) -> Iterator[tuple[str, str]]:
+        """Each ref that would put a work tree on a commit that has its secret, and that file."""
+        for checkout in self._checkouts:
+            is_own = checkout is self._checkout
+            heads = {**self._merge.host, **changes} if is_own else checkout.host_refs
+            head = (heads.get("HEAD") or "").removeprefix("ref: ")
+            moving = {head, "HEAD" if is_own else head}.intersection(changes)
+            tip = changes.get(head, head) if moving else None
+            if tip and (path := CoveredCommits(checkout, {}, {}).overwritten_by(tip)):
+                yield from ((name, path) for name in moving)
 
     def _spare(self, name: str, value: str, why: str, left_out: str | None) -> Changes:
         """Keep the jail's commits under another name, unless the host's ref has them."""

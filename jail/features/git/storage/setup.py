@@ -3,12 +3,13 @@
 import contextlib
 import json
 import os
+from functools import partial
 from hashlib import sha256
 from typing import Any, NamedTuple
 
 from jail.errors import SetupError
 from jail.linux import atomic, inodes
-from jail.plan.rules import ancestors, within
+from jail.plan.rules import ancestors, moved
 
 VERSION = 1
 CHOOSING_SETTINGS = ("GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM")
@@ -39,6 +40,7 @@ class Setup(NamedTuple):
     # Where the jail has each directory of the host's. Empty if hidden. The deepest decides.
     directories: dict[str, str] = {}  # noqa: RUF012
     conditional: list[list[str]] = []  # noqa: RUF012  Settings that it has under an `includeIf`.
+    moved_from: str = ""  # The workspace's path when the jail opened, if it has another now.
 
     @property
     def owner(self) -> tuple[int, int] | None:
@@ -76,9 +78,26 @@ class Setup(NamedTuple):
 
     def on_host(self, written: str, start: str) -> str:
         """Where a path leads that a command wrote. A relative one begins at the host's `start`."""
-        if within(written, self.workspace_in_jail):
-            written = self.workspace + written.removeprefix(self.workspace_in_jail)
+        written = moved(written, self.workspace_in_jail, self.workspace)
         return os.path.normpath(os.path.join(start, written))
+
+    def after_move(self, workspace: str) -> "Setup":
+        """With the host's paths as they are, now that the workspace has been moved there."""
+        now = partial(moved, old=self.workspace, new=workspace)
+        return self._replace(
+            workspace=workspace,
+            moved_from=self.workspace,
+            trees=[*map(now, self.trees)],
+            hidden=[*map(now, self.hidden)],
+            writable={now(path): each for path, each in self.writable.items()},
+            directories={now(path): each for path, each in self.directories.items()},
+            hide_patterns=[[pattern, now(start)] for pattern, start in self.hide_patterns],
+        )
+
+    def name_in_store(self, *paths: str) -> str:
+        """For what the store has about these paths of the host's. A move does not change it."""
+        opened_as = self.moved_from or self.workspace
+        return name_for(*(moved(path, self.workspace, opened_as) for path in paths))
 
     def hidden_in(self, top: str) -> list[str]:
         return [path[len(top) + 1 :] for path in self.hidden if path.startswith(f"{top}/")]

@@ -300,9 +300,14 @@ class Survey:
             facts["obeyed"] = vetting.bare_identity(fresh)
         self.record.add(dot_git, vetted.identity(fresh), **facts)
 
-    def _adopt(self, place: Place, top: str, is_in_use: bool) -> None:
+    def add(self, place: Place, work_trees: dict[str, str]) -> PrivateRepository:
+        """One that needs no vetting."""
         repository = self.repositories[place.path] = self._make(place)
-        repository.work_trees = {place.path: top}
+        repository.work_trees = work_trees
+        return repository
+
+    def _adopt(self, place: Place, top: str, is_in_use: bool) -> None:
+        repository = self.add(place, {place.path: top})
         if is_in_use:  # Git complains of an alternate that is not there yet.
             self._mount_now()
         repository.adopt()

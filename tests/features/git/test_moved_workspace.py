@@ -1,0 +1,80 @@
+"""When the user moves the workspace under a jail, the jail ends and its work in git follows."""
+
+import signal
+import subprocess
+
+import pytest
+from support import JAIL, eventually, git, make_repository, sh
+
+COMMIT = "echo a > a; git add a; git commit -qm a"
+
+
+@pytest.fixture(autouse=True)
+def repository(ws, home):
+    (home / ".gitconfig").write_text("[user]\nname = Ada\nemail = ada@example.com\n")
+    make_repository(ws)
+
+
+def run_and_move(top, script, first="true"):
+    """Runs `script` after the move, and before jail sees that. Returns the path and the message."""
+    script = f"{first}; echo; until [ -e go ]; do sleep 0.05; done; ({script}); rm go"
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    command = [*JAIL, "run", "-p", "dev", "sh", "-c", script]
+    with subprocess.Popen(command, text=True, cwd=top, **pipes) as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGSTOP)
+        try:
+            top.rename(moved := top.with_name("moved"))
+            (moved / "go").touch()
+            assert eventually(lambda: not (moved / "go").exists())
+        finally:
+            process.send_signal(signal.SIGCONT)
+        return moved, process.communicate()[1]
+
+
+def history(top, *where):
+    return git("log", "--format=%s", *where, cwd=top).split()
+
+
+def test_its_commits_and_index_arrive(ws):
+    moved, said = run_and_move(ws, COMMIT)
+    assert "was moved" in said and history(moved) == ["a", "first"]
+    assert git("status", "--short", cwd=moved) == ""
+
+
+def test_so_do_those_of_a_linked_worktree(tmp_path):
+    git("worktree", "add", "-q", tmp_path / "tree")
+    moved, _ = run_and_move(tmp_path / "tree", COMMIT)
+    assert history(moved) == ["a", "first"] and git("status", "--short", cwd=moved) == ""
+
+
+def test_and_those_of_a_repository_that_the_command_made(ws):
+    first = "git init -q new; git -C new commit -qm first --allow-empty; sleep 2"
+    moved, _ = run_and_move(ws, f"cd new; {COMMIT}", first)
+    assert history(moved / "new") == ["a", "first"]
+
+
+def test_a_hidden_file_stays_out_of_them(ws):
+    (ws / ".git/info/exclude").write_text(".env\n")
+    (ws / ".env").write_text("KEY=canary\n")
+    moved, _ = run_and_move(ws, f"git add -f .env; {COMMIT}")
+    kept = git("branch", "--list", "--format=%(refname:short)", "main-jail-*", cwd=moved).strip()
+    git("merge", "-q", "--ff-only", kept, cwd=moved)
+    assert history(moved) == ["a", "first"] and (moved / ".env").read_text() == "KEY=canary\n"
+
+
+def test_a_held_file_among_them_does_not_pass_for_the_users(ws):
+    (ws / ".vscode").mkdir()
+    script = "git switch -qc b; echo x > .vscode/tasks.json; git add .vscode; git commit -qm b"
+    moved, _ = run_and_move(ws, script)
+    assert history(moved, "b") == ["b", "first"]
+    assert "held for review" in sh("git restore .vscode", workspace=moved).warnings[0]
+
+
+def test_what_cannot_follow_arrives_once_it_is_moved_back(cli, ws):
+    (ws / ".git/index.lock").touch()
+    moved, said = run_and_move(ws, COMMIT)
+    assert f"move the workspace back to {ws}, and run `jail apply`" in said
+    moved.rename(ws)
+    (ws / ".git/index.lock").unlink()
+    assert cli("apply", "--yes").returncode == 0 and history(ws) == ["a", "first"]
