@@ -1,4 +1,4 @@
-"""Raw system calls that raise OSError."""
+"""Raw system calls that raise OSError, and what Python lacks of the C library."""
 
 import ctypes
 import os
@@ -61,6 +61,11 @@ def syscall(call: str | int, *arguments: int | bytes | None, about: str | None =
         code = ctypes.get_errno()
         raise OSError(code, f"{call}: {os.strerror(code)}", about)
     return result
+
+
+def fnmatch(pattern: str, name: str) -> bool:
+    """Unlike Python's, it knows escapes, `[^...]` and classes such as `[:digit:]`, as git does."""
+    return not libc.fnmatch(os.fsencode(pattern), os.fsencode(name), 0)
 
 
 def address_of(data: bytes) -> int:

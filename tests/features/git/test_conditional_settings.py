@@ -1,5 +1,6 @@
 """Under the user's `includeIf`, a command commits as it would outside, from its first moment."""
 
+import random
 import re
 import shutil
 import subprocess
@@ -8,6 +9,8 @@ import pytest
 from support import git, make_repository, need, sh
 
 import jail
+from jail.features.git.plan.conditions import rests_below
+from jail.features.git.storage.settings import text as settings_text
 
 COMMIT = "touch a.txt a.mine; git add -A; git commit -qm m --allow-empty"
 SHOW = "git show --format='%ae %s' --name-only"
@@ -43,6 +46,11 @@ def include_if(condition, file="work.inc"):
             "hasconfig:remote.*.url:https://example.com/work/**",
             "git init -q; COMMIT; git remote add origin https://example.com/work/a; COMMIT",
         ),
+        (
+            "hasconfig:remote.*.url:https://work@example.com/**",
+            "git init -q; for each in ada work; do git remote add $each "
+            "https://$each@example.com/a; COMMIT; git remote rm $each; done",
+        ),
     ],
 )
 def test_the_same_story_gives_the_same_commits(ws, home, condition, script):
@@ -76,10 +84,54 @@ def test_the_workspaces_settings_do_not_hold_in_a_granted_repository(ws, tmp_pat
 @pytest.mark.parametrize("pattern", ["{ws.parent}/", "{ws}/.git", "**/{ws.name}/"])
 def test_they_follow_a_workspace_to_another_path(ws, tmp_path, pattern):
     (profile := tmp_path / "p.toml").write_text('extends = "dev"\n[workspace]\nmount_at = "/src"')
-    if "*" in pattern:  # Only the host's git can judge that, once there is a repository.
-        make_repository(ws)
     include_if(f"gitdir:{pattern.format(ws=ws)}")
     assert sh(f"git init -q; {COMMIT}; {SHOW}", profile).stdout == f"{AT_WORK}\n\na.txt\n"
+
+
+def test_the_jails_name_for_the_workspace_meets_no_condition(tmp_path):
+    (profile := tmp_path / "p.toml").write_text('extends = "dev"\n[workspace]\nmount_at = "/src"')
+    include_if("gitdir:src/")
+    script = "for d in . src; do git init -q $d; git -C $d config user.email; done"
+    assert sh(script, profile).stdout.split() == ["ada@example.com", "work@example.com"]
+
+
+def test_a_moved_pattern_matches_just_where_gits_own_does(tmp_path):
+    chance = random.Random(25)
+    parts = ["a", "b", "A", "a", "*", "**", "***", "?", "[^a]", "[[:lower:]]", r"\a", ".git"]
+    paths = [(top, rest) for top in ("a", "a/b", "A/a") for rest in ("", "/a/.git", "/b/a/.git")]
+    cases = []
+    for _ in range(300):
+        words = "/".join(chance.choices(parts, k=chance.randint(1, 4))) + chance.choice(["", "/"])
+        cases.append((chance.choice(["", "/i"]), chance.choice(["", f"{tmp_path}/host/"]) + words))
+    for number in range(len(cases)):
+        (tmp_path / f"{number}.inc").write_text(f"[held]\nnumber = {number}\n")
+
+    def holding(git_dir, conditions):
+        git("init", "-q", "--bare", git_dir)
+        includes = [(f"includeIf.{each}.path", f"{tmp_path}/{n}.inc") for n, each in conditions]
+        (git_dir / "config").write_text(settings_text(includes))
+        return set(re.findall(r"held.number=(\d+)", git("--git-dir", git_dir, "config", "-l")))
+
+    for top, rest in paths:
+        on_host = [(n, f"gitdir{kind}:{pattern}") for n, (kind, pattern) in enumerate(cases)]
+        in_jail = [
+            (n, f"gitdir{kind}:{tmp_path}/jail{each}")
+            for n, (kind, pattern) in enumerate(cases)
+            for each in rests_below(f"{tmp_path}/host/{top}", pattern, ignores_case=bool(kind))
+        ]
+        expected = holding(tmp_path / f"host/{top}{rest}", on_host)
+        assert len(expected) > 10 and holding(tmp_path / f"jail{rest}", in_jail) == expected
+
+
+@pytest.mark.parametrize("hidden", ["work.inc", ".gitconfig"])
+@pytest.mark.parametrize("condition", ["gitdir:{ws}/", "hasconfig:remote.*.url:https://client/**"])
+def test_a_hidden_files_settings_stay_out_with_their_condition(ws, home, condition, hidden):
+    make_repository(ws)
+    git("remote", "add", "origin", "https://client/a")
+    include_if(condition.format(ws=ws))
+    search = f"cat /etc/gitconfig* {home}/hooks/*; git config user.email"
+    assert not re.search("work@|hooked|client", sh(search, hide=[home / hidden]).stdout)
+    assert sh(search).stdout.endswith("work@example.com\n")
 
 
 def test_git_skips_hidden_files_with_each_ignore_file(ws):
@@ -111,7 +163,8 @@ def test_a_nested_repository_gets_what_only_the_hosts_git_can_judge(ws, home, tm
 
 
 @pytest.mark.parametrize(
-    "condition", ["gitdir:/elsewhere/", "hasconfig:remote.*.url:https://a:b@*"]
+    "condition",
+    ["gitdir:/elsewhere/", "gitdir:/*/elsewhere/", "hasconfig:remote.*.url:https://a:b@*"],
 )
 def test_settings_that_cannot_hold_stay_out(ws, home, condition):
     search = f"cat /etc/gitconfig* {home}/hooks/*"

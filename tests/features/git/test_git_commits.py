@@ -194,6 +194,34 @@ def test_head_does_not_follow_to_a_new_branch_that_does_not_cross(ws, tmp_path, 
     assert sh("git log --format=%s", workspace=top).stdout.endswith("track\nfirst\n")
 
 
+@pytest.mark.parametrize("stage", [False, True])
+@pytest.mark.parametrize("stashing", ["git add -f .env; git stash -q", "git stash -qa"])
+def test_a_pop_of_the_jails_stash_leaves_the_users_secret_whole(ws, stashing, stage):
+    track(ws / ".gitignore", ".env\n")
+    (ws / ".env").write_text("KEY=canary\n")
+    script = f"echo one > README.md; {stashing}; git reset -q; git restore README.md"
+    done = sh(f"{script}; echo two >> .gitignore; git stash -qm plain", stage=stage, check=True)
+    warnings = jail.Stage(done.stage).apply().warnings if stage else done.warnings
+    assert any("the jail's stash is kept without it" in each for each in warnings)
+    listed = git("stash", "list", "--format=%H %gs")
+    assert sh("git stash list --format='%H %gs'").stdout == listed
+    assert [line.endswith("plain") for line in listed.splitlines()] == [True, False]
+    git("stash", "pop", "stash@{1}")
+    assert [(ws / name).read_text() for name in (".env", "README.md")] == ["KEY=canary\n", "one\n"]
+
+
+def test_a_rebase_that_would_pick_a_cover_stays_in_the_jail(ws):
+    track(ws / ".gitignore", ".env\n")
+    (ws / ".env").write_text("KEY=canary\n")
+    script = """git add -f .env; c=$(git commit-tree -p @ -m m $(git write-tree)); git reset -q
+    git -c sequence.editor="printf 'break\\npick $c\\n' >" rebase -qi HEAD"""
+    done = sh(script, check=True)
+    assert any("has jail's copy of .env" in each for each in done.warnings)
+    assert not (ws / ".git/rebase-merge").exists()
+    sh("git rebase --abort", check=True)
+    assert git("branch", "--show-current") == "main\n"
+
+
 def test_a_partial_clone_gets_the_kept_branch_too(ws, tmp_path):
     track(ws / "far/file", "x")
     git("config", "uploadpack.allowFilter", "true")

@@ -13,12 +13,14 @@ from typing import NamedTuple
 from jail.features.git.plan import linked
 from jail.features.git.plan.config_files import MAX_INCLUDE_DEPTH, Reader, Setting
 from jail.features.git.storage.settings import literal, without_login
+from jail.linux import libc
 from jail.plan import system
 from jail.plan.planner import JailDraft
-from jail.plan.rules import Rank, within
+from jail.plan.rules import Rank, moved, within
 
 _MOST_SETTINGS = 200_000  # Files can include each other many times over.
 _WILDCARD = r"[*?[]"
+_ANYTHING = "/**/*"  # Below a directory.
 
 
 class Condition(NamedTuple):
@@ -39,6 +41,10 @@ class Group(NamedTuple):
     @property
     def can_hold(self) -> bool:
         return all(condition.wordings for condition in self.conditions)
+
+    @property
+    def is_exact(self) -> bool:
+        return all(condition.is_exact for condition in self.conditions)
 
 
 def entered_by(draft: JailDraft) -> str:
@@ -78,25 +84,22 @@ class Includes:
         written = include.key.removeprefix("includeif.").removesuffix(".path")
         kind, _, pattern = written.partition(":")
         if kind in ("gitdir", "gitdir/i"):
-            return self._of_directory(include, kind, self._expanded(pattern, include.file))
+            return self._of_directory(kind, self._expanded(pattern, include.file))
         holds = kind == "hasconfig" and self._holds_for_workspace(include)
         if kind == "hasconfig" and pattern != without_login(pattern):
-            # The jail's URLs have no login, so its git could never match this.
-            return Condition(self._whole_workspace() if holds else (), is_exact=False)
+            # Only a URL that a command has set has a login in the jail.
+            wordings = (*_with_masked_login(written), *(self._whole_workspace() if holds else ()))
+            return Condition(wordings, is_exact=False)
         # The workspace's remotes may be hidden.
         return Condition((written, *(self._workspaces_repository() if holds else ())))
 
-    def _of_directory(self, include: Setting, kind: str, pattern: str) -> Condition:
-        draft = self._draft
-        wordings = [f"{kind}:{each}" for each in dict.fromkeys(self._in_jail(pattern))]
-        names = {self._workspace_in_jail, entered_by(draft), draft.workspace}
-        if len(names) > 1 and self._holds_for_workspace(include):
-            wordings += self._whole_workspace()
+    def _of_directory(self, kind: str, pattern: str) -> Condition:
+        ignores_case = kind.endswith("/i")
+        in_jail = dict.fromkeys(self._in_jail(pattern, ignores_case=ignores_case))
         is_plain = pattern.startswith("/") and not re.search(_WILDCARD, pattern.removesuffix("**"))
-        has_moves = self._workspace_in_jail != draft.workspace or any(
-            r.mount_at for r in draft.rules
-        )
-        return Condition(tuple(dict.fromkeys(wordings)), is_plain or not has_moves, is_plain)
+        rests = rests_below(self._draft.workspace, pattern, ignores_case=ignores_case)
+        is_near = is_plain or not {_ANYTHING, "/.git"}.isdisjoint(rests)
+        return Condition(tuple(f"{kind}:{each}" for each in in_jail), is_near=is_near)
 
     def _expanded(self, pattern: str, file: str) -> str:
         host = self._draft.host
@@ -106,22 +109,24 @@ class Includes:
             return literal(os.path.dirname(host.resolve(file).path)) + pattern[1:]
         return os.path.expanduser(pattern)
 
-    def _in_jail(self, pattern: str) -> Iterator[str]:
+    def _in_jail(self, pattern: str, *, ignores_case: bool) -> Iterator[str]:
         """The pattern for each directory that the jail has where it could match."""
         draft = self._draft
-        names = {(name, self._workspace_in_jail) for name in (draft.workspace, entered_by(draft))}
-        names |= {(r.path, r.mount_at or r.path) for r in draft.rules if r.rank > Rank.WORKSPACE}
-        if git_dir := linked.git_dir_of(draft, draft.workspace):
+        grants = (rule for rule in draft.rules if rule.is_grant and rule.rank > Rank.WORKSPACE)
+        names = {(rule.path, rule.mount_at or rule.path) for rule in grants if rule.is_dir}
+        names.add((draft.workspace, self._workspace_in_jail))
+        has_moves = any(on_host != in_jail for on_host, in_jail in names)
+        names.add((entered_by(draft), self._workspace_in_jail))
+        git_dir = linked.git_dir_of(draft, draft.workspace)
+        if git_dir and not within(git_dir.path, draft.workspace):
             names.add((git_dir.path, git_dir.path))
-        start = os.path.dirname(re.split(r"[*?[\\]", pattern)[0]).lower() or "/"
+        if not pattern.startswith("/"):
+            names |= {(own, own) for own in ("/tmp", system.HOME)}
         for on_host, in_jail in sorted(names):
-            top, lower = f"{literal(on_host)}/", on_host.lower()
-            if on_host != in_jail and pattern.startswith(top):
-                yield f"{literal(in_jail)}/{pattern.removeprefix(top)}"
-            elif on_host != in_jail and pattern.endswith("/") and top.startswith(pattern):
-                yield f"{literal(in_jail)}/"
-            elif not pattern.startswith("/") or within(lower, start) or within(start, lower):
-                yield pattern
+            for rest in rests_below(on_host, pattern, ignores_case=ignores_case):
+                # As it is, the pattern could also match the jail's name for a moved directory.
+                is_same = on_host == in_jail and not has_moves
+                yield pattern if is_same else literal(in_jail.rstrip("/")) + rest
 
     def _holds_for_workspace(self, include: Setting) -> bool:
         """Git then lists the included file's settings right after it."""
@@ -138,6 +143,31 @@ class Includes:
     def _workspaces_repository(self) -> Iterator[str]:
         workspace = self._draft.workspace
         if found := linked.git_dir_of(self._draft, workspace):
-            is_inside = within(found.path, workspace)
-            moved = self._workspace_in_jail + found.path.removeprefix(workspace)
-            yield f"gitdir:{literal(moved if is_inside else found.path)}"
+            yield f"gitdir:{literal(moved(found.path, workspace, self._workspace_in_jail))}"
+
+
+def _with_masked_login(condition: str) -> tuple[str, ...]:
+    """The name may be a token, so only its length stays. A password has no stand-in."""
+    if not (login := re.fullmatch(r"(.*?://)([^/:]*)(@.*)", condition)):
+        return ()
+    return (login[1] + re.sub(r"[^*]", "?", login[2]) + login[3],)
+
+
+def rests_below(directory: str, pattern: str, *, ignores_case: bool) -> list[str]:
+    """A `gitdir:` pattern matches a path in `directory` if one of these matches the rest of it."""
+    fold = str.lower if ignores_case else str
+
+    def after(name: str, parts: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+        if parts[:1] == ("**",):
+            yield parts
+            yield from after(name, parts[1:])
+        elif parts and libc.fnmatch(fold(parts[0]), fold(name)):
+            yield parts[1:]
+
+    whole = re.sub(
+        r"/(\*\*+)?$", _ANYTHING, pattern if pattern.startswith("/") else f"**/{pattern}"
+    )
+    rests = {tuple(re.sub(r"(^|/)\*\*+(/\*\*+)*(?=/)", r"\1**", whole).split("/"))}
+    for name in directory.rstrip("/").split("/"):
+        rests = {rest for parts in rests for rest in after(name, parts)}
+    return sorted("/".join(("", *rest)) for rest in rests)

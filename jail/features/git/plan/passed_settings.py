@@ -8,28 +8,27 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 
-from jail.features.git.plan import asking, conditions, config_files, ignore_file, linked, signing
-from jail.features.git.plan.conditions import Conditions, Group, Includes
+from jail.features.git.plan import config_files, ignore_file, linked, signing
+from jail.features.git.plan.conditions import Conditions, Group
 from jail.features.git.plan.config_files import Reader, Setting
 from jail.features.git.plan.ignore_file import Ignored
-from jail.features.git.plan.planning import Conditional, Everywhere
+from jail.features.git.plan.named_files import NamedFiles
+from jail.features.git.plan.planning import Conditional, Everywhere, HiddenSettings
 from jail.features.git.plan.signing import Reach, Signing
-from jail.features.git.storage import layout, settings
+from jail.features.git.plan.users_settings import PATHS, UsersSettings
+from jail.features.git.storage import settings
 from jail.features.git.storage.needed_files import (
     ABSOLUTE,
     FILES,
-    HOOKS,
     HOOKS_PATH,
     REFUSALS,
     Needed,
     NeededEverywhere,
-    home_of_hooks,
 )
 from jail.features.git.storage.settings import Settings
 from jail.features.network.plan.logins import GitRemotes
 from jail.plan import environment
 from jail.plan.draft import Draft
-from jail.plan.host import Resolved
 from jail.plan.planner import Planner
 from jail.plan.rules import Access, decide, enclosing, within
 from jail.plan.untrusted import outermost
@@ -48,16 +47,11 @@ _COPIES = {
     "core.attributesfile": "/etc/gitattributes.global",
     "commit.template": "/etc/gitmessage",
 }
-# In the user's configuration directory.
-_DEFAULT_FILES = {"core.excludesfile": "git/ignore", "core.attributesfile": "git/attributes"}
-_PATHS = (*_COPIES, HOOKS_PATH)
 # Forges take any name with a token. One that the URL or the settings give comes in on stdin.
 _HELPER = (
     "!f() {{ user=x-access-token; while read -r line; do case $line in username=*) "
     'user=${{line#*=}};; esac; done; printf "username=%s\\npassword={}\\n" "$user"; }}; f'
 )
-# A file with such a name is no secret, so even a setting that a jail wrote may name it.
-_HARMLESS_NAME = r"(?i).*/[^/]*(ignore|exclude|attributes)[^/]*"
 
 
 class CommitPlanner(Planner):
@@ -67,96 +61,20 @@ class CommitPlanner(Planner):
         if zone := _zone_file(draft):  # A commit records its author's offset, and TZ stays out.
             draft.rules[:] = [rule for rule in draft.rules if rule.path != "/etc/localtime"]
             draft.links["/etc/localtime"] = zone
-        self._outer, self._local, self._all_groups = self._read()
-        self._groups = [group for group in self._all_groups if group.can_hold]
+        self._users, self._named = (
+            UsersSettings(draft, self._reader),
+            NamedFiles(draft, self._reader),
+        )
+        self._outer, self._local, self._groups = (
+            self._users.outer,
+            self._users.local,
+            self._users.groups,
+        )
         urls = (s.value for s in self._local if re.fullmatch(r"remote\..*\.(push)?url", s.key))
         draft.facts.add(GitRemotes(urls))
         draft.facts.add(NeededEverywhere())
         if draft.other_root is None:
-            self._offer_named()
-
-    def _offer_named(self) -> None:
-        """Only what looks like its kind. Otherwise a setting could grant any file."""
-        own = {
-            setting.key: setting for setting in self._local if self.draft.profile.has_host_workspace
-        }
-        holding = [setting[:2] for setting in self._outer]
-        outer = (
-            setting
-            for group in self._groups
-            for setting in group.settings
-            if setting.key == HOOKS_PATH
-            # Another project's hooks are none of this jail's business.
-            and (setting[:2] in holding or all(each.is_near for each in group.conditions))
-        )
-        for setting in (*filter(self._is_users, outer), own.get(HOOKS_PATH)):
-            if setting and (hooks := self._hooks_in(setting)):
-                directory = self._reader.path(setting.value, self.draft.workspace)
-                files = (f"{directory}/{name}" for name in hooks)
-                for path in (home_of_hooks(directory), *files):
-                    self._offer(path, "your git hooks")
-        for setting in filter(None, map(own.get, FILES)):
-            if (
-                re.fullmatch(_HARMLESS_NAME, (file := self._named_by(setting)).path)
-                and file.is_file
-            ):
-                self._offer(self._reader.path(setting.value, self.draft.workspace), setting.key)
-
-    def _offer(self, path: str, why: str) -> None:
-        found, rules = self.draft.host.resolve(path), self.draft.rules_in_place
-        granted = (rule.path for rule in rules if rule.access in (Access.READ, Access.WRITE))
-        if found.links or not any(within(found.path, each) for each in granted):
-            self.draft.offer(path, why)
-
-    def _hooks_in(self, setting: Setting) -> dict[str, Resolved]:
-        directory = self._reader.path(setting.value, self.draft.workspace)
-        found = {name: self.draft.host.resolve(f"{directory}/{name}") for name in HOOKS}
-        return {name: each for name, each in found.items() if each.is_program}
-
-    def _is_users(self, setting: Setting) -> bool:
-        """A setting that a jail wrote could name any secret."""
-        return not setting.file or self.draft.is_trusted(self.draft.host.resolve(setting.file))
-
-    def _named_by(self, setting: Setting) -> Resolved:
-        return self.draft.host.resolve(self._reader.path(setting.value, self.draft.workspace))
-
-    def _read(self) -> tuple[list[Setting], list[Setting], list[Group]]:
-        """The user's settings that hold in the workspace, its own, and all of the user's."""
-        draft, reader, host = self.draft, self._reader, self.draft.host
-        is_wanted = "git" in draft.profile.settings
-        files = config_files.outer_files(host, reader.program) if is_wanted else []
-        git_dir = linked.git_dir_of(draft, draft.workspace)
-        own = [f"{layout.common_dir_of(git_dir.path)}/config"] if git_dir else []
-        reader.load(files + own)
-        outer, local = reader.settings(files), reader.settings(own)
-        if keys := [setting.key for setting in outer if setting.is_conditional_include]:
-            if git_dir and any(key.startswith("includeif.onbranch:") for key in keys):
-                host.read(f"{git_dir.path}/HEAD", 1)  # So that the plan goes stale with the branch.
-            outer = self._judged()
-        defaults = [
-            Setting(key, f"{host.config_home}/{name}", "") for key, name in _DEFAULT_FILES.items()
-        ]
-        variables = config_files.from_variables(host) * is_wanted
-        groups = Includes(draft, reader, outer).groups(files)
-        groups = [Group((), defaults), *groups, Group((), variables)]
-        return outer + variables, local, _without_overridden_paths(groups)
-
-    def _judged(self) -> list[Setting]:
-        draft, arguments = self.draft, ["config", "--list", "-z", "--show-scope", "--show-origin"]
-        env = {"PWD": conditions.entered_by(draft)}
-        listed = asking.ask(draft, self._reader, draft.workspace, arguments, env)
-        if listed is None:
-            answer = self._reader.ask(
-                arguments, asking.environment(draft) | {"GIT_DIR": "/dev/null"}
-            )
-            listed = os.fsdecode(answer.output) if answer else ""
-        fields = listed.split("\0")
-        rows = zip(fields[::3], fields[1::3], fields[2::3], strict=False)
-        outer = ((origin, entry) for scope, origin, entry in rows if scope in ("system", "global"))
-        return [
-            Setting(*settings.split_setting(entry), origin.removeprefix("file:"))
-            for origin, entry in outer
-        ]
+            self._named.offer(self._users)
 
     def add_files(self) -> None:
         draft = self.draft
@@ -198,18 +116,17 @@ class CommitPlanner(Planner):
 
     def _add_facts(self) -> None:
         """A private repository gets any other setting that the host's git has for it."""
-        inexact = (g for g in self._all_groups if not all(each.is_exact for each in g.conditions))
-        uncertain = {setting[:2] for group in inexact for setting in group.settings}
         conditional = (
             setting
             for group in self._groups
             for setting in (group.settings if group.conditions else ())
-            if setting[:2] not in uncertain
+            if setting[:2] not in self._users.uncertain
             # `needed_files` looks a relative path up in each repository that has it as its own.
-            and (setting.key not in _PATHS or setting.value.startswith(ABSOLUTE))
+            and (setting.key not in PATHS or setting.value.startswith(ABSOLUTE))
         )
         self.draft.facts.add(Everywhere(map(list, _for_a_jail(self._outer))))
         self.draft.facts.add(Conditional(map(list, _for_a_jail(conditional))))
+        self.draft.facts.add(HiddenSettings(sorted(self._users.hidden_files)))
         self.draft.facts.add(self._ignored())
 
     def _only_if(self, nested: Conditions, passed: Settings) -> Settings:
@@ -225,8 +142,8 @@ class CommitPlanner(Planner):
             if setting.key in _COPIES:
                 yield from self._copy(setting, needed, is_conditional=bool(group.conditions))
             elif setting.key == HOOKS_PATH and setting.value.startswith(ABSOLUTE):
-                directory = self._reach.name_of(self._named_by(setting).path)
-                hooks = self._hooks_in(setting)
+                directory = self._reach.name_of(self._named.by(setting).path)
+                hooks = self._named.hooks_in(setting)
                 needed += (Needed(name, "", f"{directory}/{name}", hooks[name]) for name in hooks)
                 yield HOOKS_PATH, directory
             elif setting.key == signing.KEY:
@@ -262,10 +179,9 @@ class CommitPlanner(Planner):
 
     def _copy(self, setting: Setting, needed: list[Needed], *, is_conditional: bool) -> Settings:
         """Of the file that it names. An ignore file also gets jail's mount points."""
-        draft, key, file = self.draft, setting.key, self._named_by(setting)
+        draft, key, file = self.draft, setting.key, self._named.by(setting)
         is_seen = file.is_file and self._reach.sees(file.path)
-        is_safe = self._is_users(setting) and draft.is_trusted(file)
-        is_safe = is_safe or bool(re.fullmatch(_HARMLESS_NAME, file.path))
+        is_safe = self._named.may_copy(setting)
         content, chooser = "", []
         if is_seen or (is_safe and not self._reach.hides(file.path)):
             content = os.fsdecode(draft.host.read(file.path, 1 << 20))
@@ -295,20 +211,6 @@ class CommitPlanner(Planner):
 
 def _for_a_jail(outer: Iterable[Setting]) -> Settings:
     return settings.for_a_jail((setting[:2] for setting in outer), are_local=False)
-
-
-def _without_overridden_paths(groups: list[Group]) -> list[Group]:
-    """A jail needs no file that git would never read."""
-    overridden, kept = set[str](), []
-    for group in reversed(groups):
-        own = []
-        for setting in reversed(group.settings):
-            if setting.key not in overridden:
-                own.append(setting)
-            if setting.key in _PATHS and not group.conditions:
-                overridden.add(setting.key)
-        kept.append(Group(group.conditions, own[::-1]))
-    return kept[::-1]
 
 
 def _zone_file(draft: Draft) -> str | None:

@@ -39,6 +39,10 @@ class Conditional(list[list[str]]):
     """Those that it passes on under an `includeIf`."""
 
 
+class HiddenSettings(list[str]):
+    """The files whose settings it leaves out."""
+
+
 class GitPlanner(Planner):
     def __init__(self, draft: JailDraft) -> None:
         super().__init__(draft)
@@ -213,6 +217,7 @@ class GitPlanner(Planner):
             account=[account[0], account[1], list(account[2])] if account else None,
             everywhere=list(draft.facts.get(Everywhere) or ()),
             conditional=list(draft.facts.get(Conditional) or ()),
+            hidden_settings=list(draft.facts.get(HiddenSettings) or ()),
             is_lasting=plan.profile.has_lasting_home,
             outside=self._outside,
             hide_patterns=_hide_patterns(plan),

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable
+from os.path import realpath
 from typing import Any
 
 from jail.features.git.storage import layout, notes, settings, setup, sparse
@@ -65,14 +66,16 @@ class Config:
 
     def _read_host(self) -> Settings:
         """The repository's own, after those of the user's that hold for it but not in the jail."""
-        scoped = self._git.settings_by_scope()
-        local = [setting for scope, setting in scoped if scope == "local"]
-        outer = (setting for scope, setting in scoped if scope in ("system", "global"))
-        passed = settings.for_a_jail(outer, are_local=False)
+        listed, hidden = self._git.settings(), self._place.setup.hidden_settings
+        local = [row.setting for row in listed if row.scope == "local"]
+        outer = (row for row in listed if row.is_outer)
+        shown = (row.setting for row in outer if not hidden or realpath(row.file) not in hidden)
+        passed = settings.for_a_jail(shown, are_local=False)
         in_jail = self._place.setup.passed
         special = [setting for setting in passed if [*setting] not in in_jail]
-        self.facts["programs"] = [k for _, (k, _) in scoped if k.startswith(("filter.", "hook."))]
-        digest = setup.name_for(scoped)
+        keys = (row.setting[0] for row in listed)
+        self.facts["programs"] = [key for key in keys if key.startswith(("filter.", "hook."))]
+        digest = setup.name_for([(row.scope, row.setting) for row in listed])
         self.has_host_changed |= self.facts.get("digest", digest) != digest
         self.facts["digest"] = digest
         self.facts["sha256"] = ("extensions.objectformat", "sha256") in local

@@ -7,7 +7,7 @@ put the cover in place of the user's secret, as git overwrites an ignored file w
 import functools
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from jail.features.git.storage import hiding, refs
@@ -45,9 +45,9 @@ class CoveredCommits:
         self._tips = {name: tip for name, tip in changes.items() if tip and refs.is_object(tip)}
         self._is_cover = functools.cache(functools.partial(hiding.is_cover, self._git))
 
-    def find(self) -> dict[str, str]:
-        """One such path for each branch or tag that has one."""
-        names = [name for name in self._tips if name == "HEAD" or name.startswith(refs.WORK)]
+    def find(self, wanted: Iterable[str]) -> dict[str, str]:
+        """One such path for each of these names that has one."""
+        names = [name for name in wanted if name in self._tips]
         if not self._hidden or not names or not any(self._covered(self._log(names))):
             return {}
         return {

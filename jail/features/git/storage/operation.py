@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from jail.features.git.storage import setup
 from jail.features.git.storage.checkout import HOST_SIDE, Checkout
+from jail.features.git.storage.covered_commits import CoveredCommits
 from jail.features.git.storage.merging import Merge, Ways
 from jail.features.git.storage.refs import OBJECT_ID
 from jail.features.git.storage.running import GitError
@@ -73,17 +74,11 @@ def exchange(checkout: Checkout, ways: Ways) -> None:
     place, then = checkout.place, checkout.past.get("operation", [{}, {}])
     host, jail = read(place.host), read(place.private)
     merge = Merge(then[0], _as_one(host), then[1], _as_one(jail), ways)
-    if merge.outward and (path := objection(jail)):
-        checkout.repository.tell(
-            f"git's {path} could run a program, so finish or abort that work in a jail"
-        )
+    if merge.outward and (why := _admit(checkout, jail)):
+        checkout.repository.tell(f"{why}, so finish or abort that work in a jail")
         write(place.host, {})  # What the host has of it is out of date.
         merge.note_sent("all", None)
     elif merge.outward:
-        try:
-            checkout.repository.bring(objects(jail))
-        except GitError:  # It may name a commit that is long gone. The others must be on record.
-            checkout.repository.history.note_commits(checkout.git[HOST_SIDE], objects(jail))
         write(place.host, jail)
         merge.note_sent("all", merge.jail.get("all"))
     elif (merge.inward or merge.clashes) and ways.inward:
@@ -94,6 +89,20 @@ def exchange(checkout: Checkout, ways: Ways) -> None:
         operation=[merge.host_next, merge.jail_next],
         operation_waiting=min(jail or host).partition("/")[0] if merge.waiting else None,
     )
+
+
+def _admit(checkout: Checkout, files: Files) -> str | None:
+    """Give the host the commits that these name. Returns why the files may not follow."""
+    if path := objection(files):
+        return f"git's {path} could run a program"
+    named = objects(files)
+    try:
+        checkout.repository.bring(named)
+    except GitError:  # It may name a commit that is long gone. The others must be on record.
+        checkout.repository.history.note_commits(host := checkout.git[HOST_SIDE], named)
+        named.difference_update(host.missing(named))
+    covered = CoveredCommits(checkout, {}, {commit: commit for commit in named}).find(named)
+    return next((f"a merge or rebase has jail's copy of {p}" for p in covered.values()), None)
 
 
 def _as_one(files: Files) -> dict[str, str]:

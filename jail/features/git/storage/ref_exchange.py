@@ -33,6 +33,10 @@ def read(checkout: Checkout, ways: Ways) -> "RefExchange | None":
     return RefExchange(checkout, ways, marks) if marks else None
 
 
+def _may_be_checked_out(name: str) -> bool:
+    return name in ("HEAD", "ORIG_HEAD") or name.startswith(refs.WORK)
+
+
 class RefExchange:
     def __init__(self, checkout: Checkout, ways: Ways, marks: list[str]) -> None:
         self._checkout, self._ways, self._marks = checkout, ways, marks
@@ -182,7 +186,7 @@ class RefExchange:
             if checkout is not own:
                 tips.pop("HEAD", None)
             commits = CoveredCommits(checkout, self._merge.host, tips)
-            for name, path in commits.find().items():
+            for name, path in commits.find(filter(_may_be_checked_out, tips)).items():
                 try:
                     covered[name] = path, commits.without_covers(name)
                 except GitError as error:
@@ -239,6 +243,7 @@ class RefExchange:
         now = refs.read_stashes(host), refs.read_stashes(jail)
         merge = Merge(then[HOST_SIDE], now[HOST_SIDE], then[JAIL_SIDE], now[JAIL_SIDE], self._ways)
         self._repository.bring(commit for commit in merge.outward if merge.outward[commit])
+        self._uncover_stashes(merge)
         if dropped := {f"stash/{c}": c for c, message in merge.outward.items() if message is None}:
             refs.keep_deleted(host, dropped)
         for git, changes, note in (
@@ -250,3 +255,18 @@ class RefExchange:
                 note(commit, message)
         waiting = {commit: merge.jail.get(commit) for commit in merge.waiting}
         self._checkout.remember(stashes=[merge.host_next, merge.jail_next], stashes_waiting=waiting)
+
+    def _uncover_stashes(self, merge: Merge[str, str]) -> None:
+        """Both sides get a new stash without its covers, which a `pop` would put on the secrets."""
+        new = {commit: commit for commit in merge.jail if merge.outward.get(commit)}
+        for checkout in self._checkouts if new else ():
+            commits = CoveredCommits(checkout, {}, new)
+            for stash, path in commits.find(new).items():
+                new[stash] = commits.without_covers(stash)
+                self._repository.tell(f"{path} is hidden, so the jail's stash is kept without it")
+        if any(stash != kept for stash, kept in new.items()):
+            kept = {new[stash]: merge.outward.pop(stash) for stash in new}
+            merge.outward |= kept
+            if self._ways.inward:  # In their order, so that `stash@{0}` stays the same.
+                refs.change_stashes(self._git[JAIL_SIDE], dict.fromkeys(new))
+                merge.inward |= kept | dict.fromkeys(new.keys() - kept.keys())

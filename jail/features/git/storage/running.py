@@ -9,7 +9,13 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jail.errors import JailError
-from jail.features.git.storage.settings import Settings, split_setting
+from jail.features.git.storage.settings import (
+    LISTING,
+    Listed,
+    Settings,
+    parse_listing,
+    split_setting,
+)
 from jail.features.git.storage.setup import Setup
 from jail.plan import system
 from jail.text import printable
@@ -104,9 +110,8 @@ class Git:
             return self.text(*arguments, input=input)
         return None
 
-    def settings_by_scope(self) -> list[tuple[str, tuple[str, str]]]:
-        fields = self.text("config", "--list", "-z", "--show-scope").split("\0")
-        return list(zip(fields[::2], map(split_setting, fields[1::2]), strict=False))
+    def settings(self) -> list[Listed]:
+        return parse_listing(self.text(*LISTING))
 
     def ignored(self, names: Iterable[str]) -> set[str]:
         """Those that a rule matches, tracked or not. Git refuses one that has a link above it."""

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 Settings = list[tuple[str, str]]
 Values = dict[str, list[str]]  # By key, in the file's order.
+LISTING = ("config", "--list", "-z", "--show-scope", "--show-origin")
 
 # Of the user's system and global settings, these sections shape git's work and hold no login.
 _SECTIONS = """
@@ -62,6 +64,25 @@ def split_setting(entry: str) -> tuple[str, str]:
     """The key and value in one entry of `git config -z --list`."""
     key, has_value, value = entry.partition("\n")
     return key, value if has_value else "true"
+
+
+class Listed(NamedTuple):
+    scope: str
+    file: str
+    setting: tuple[str, str]
+
+    @property
+    def is_outer(self) -> bool:
+        return self.scope in ("system", "global")
+
+
+def parse_listing(output: str) -> list[Listed]:
+    """What git prints for `LISTING`."""
+    fields = output.split("\0")
+    rows = zip(fields[::3], fields[1::3], fields[2::3], strict=False)
+    return [
+        Listed(scope, at.removeprefix("file:"), split_setting(rest)) for scope, at, rest in rows
+    ]
 
 
 def is_true(value: str) -> bool:

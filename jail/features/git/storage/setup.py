@@ -40,6 +40,7 @@ class Setup(NamedTuple):
     # Where the jail has each directory of the host's. Empty if hidden. The deepest decides.
     directories: dict[str, str] = {}  # noqa: RUF012
     conditional: list[list[str]] = []  # noqa: RUF012  Settings that it has under an `includeIf`.
+    hidden_settings: list[str] = []  # noqa: RUF012  Files of the user's whose settings it lacks.
     moved_from: str = ""  # The workspace's path when the jail opened, if it has another now.
 
     @property

@@ -19,8 +19,8 @@ _MOST_NAMES = 20
 def read(git: Git) -> State:
     found = refs.read(git, shared=True)
     files = operation.read(git_dir := Tree(git.env["GIT_DIR"]))
-    values = dict(setting for _, setting in git.settings_by_scope())
-    sparse = Sparse.of(values, git_dir.read(PATTERNS, MOST_BYTES))
+    listed = git.settings()
+    sparse = Sparse.of(dict(row.setting for row in listed), git_dir.read(PATTERNS, MOST_BYTES))
     return {
         "refs": {
             name: found[name] for name in found if name == "HEAD" or name.startswith(refs.WORK)
@@ -28,15 +28,15 @@ def read(git: Git) -> State:
         "stashes": list(refs.read_stashes(git).items()),
         "index": os.fsdecode(index.listing(git)),
         "operation": {path: os.fsdecode(content) for path, content in files.items()},
-        "settings": _settings(git),
+        "settings": _settings(listed),
         "sparse": [list(sparse.switches), os.fsdecode(sparse.patterns)],
     }
 
 
-def _settings(git: Git) -> dict[str, list[str] | None]:
+def _settings(listed: list[settings.Listed]) -> dict[str, list[str] | None]:
     """Those that a jail can change. None stands for a URL with a login, which is not saved."""
-    entries = git.text("config", "--local", "--list", "-z").split("\0")[:-1]
-    values = settings.by_key(map(settings.split_setting, entries))
+    local = [row for row in listed if row.scope == "local"]
+    values = settings.by_key(row.setting for row in local if row.file == local[0].file)
     return {
         key: values[key] if values[key] == [*map(settings.without_login, values[key])] else None
         for key in filter(settings.is_undoable, values)

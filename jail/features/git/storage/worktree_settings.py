@@ -1,8 +1,8 @@
 """The settings and sparse patterns that one worktree has for itself.
 
-The host's flow into a jail. Of a jail's, only the choice of a sparse checkout lasts, as the files
-that it has added or removed do. That waits for review: by its patterns, the host's git would remove
-any tracked file, a held one too.
+The host's flow into a jail, and a jail's wait for review. Of those, the choice of a sparse checkout
+lasts in later jails, as the files that it has added or removed do. It needs a review too: by its
+patterns, the host's git would remove any tracked file, a held one too.
 """
 
 import contextlib
@@ -83,8 +83,9 @@ class WorktreeSettings:
         self._checkout.remember(own_settings=own, sparse=sparse.version, versions=versions)
 
     def _read_host(self) -> Settings:
-        place, scoped = self._place, self._checkout.git[HOST_SIDE].settings_by_scope()
-        own = settings.for_a_jail((s for scope, s in scoped if scope == "worktree"), are_local=True)
+        place, listed = self._place, self._checkout.git[HOST_SIDE].settings()
+        own = [row.setting for row in listed if row.scope == "worktree"]
+        own = settings.for_a_jail(own, are_local=True)
         files = (f"{place.path}/{OWN_SETTINGS}", f"{layout.common_dir_of(place.path)}/config")
         if any(file in place.setup.hidden for file in files):
             return [setting for setting in own if _shapes_checkout(setting[0])]

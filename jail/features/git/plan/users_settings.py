@@ -1,0 +1,80 @@
+"""The user's git settings: those that hold in the workspace, and all that could in a jail."""
+
+import os
+
+from jail.features.git.plan import asking, conditions, config_files, linked
+from jail.features.git.plan.conditions import Group, Includes
+from jail.features.git.plan.config_files import Reader, Setting
+from jail.features.git.storage import layout, settings
+from jail.features.git.storage.needed_files import FILES, HOOKS_PATH
+from jail.plan.planner import JailDraft
+from jail.plan.rules import Rank
+
+PATHS = (*FILES, "commit.template", HOOKS_PATH)  # Git reads what only the last of each names.
+# In the user's configuration directory.
+_DEFAULT_FILES = {"core.excludesfile": "git/ignore", "core.attributesfile": "git/attributes"}
+
+
+class UsersSettings:
+    def __init__(self, draft: JailDraft, reader: Reader) -> None:
+        self._draft, self._reader, host = draft, reader, draft.host
+        is_wanted = "git" in draft.profile.settings
+        files = config_files.outer_files(host, reader.program) if is_wanted else []
+        git_dir = linked.git_dir_of(draft, draft.workspace)
+        own = [f"{layout.common_dir_of(git_dir.path)}/config"] if git_dir else []
+        reader.load(files + own)
+        outer = reader.settings(files)
+        self.hidden_files = self._hidden_among({setting.file for setting in outer})
+        if keys := [setting.key for setting in outer if setting.is_conditional_include]:
+            if git_dir and any(key.startswith("includeif.onbranch:") for key in keys):
+                host.read(f"{git_dir.path}/HEAD", 1)  # So that the plan goes stale with the branch.
+            outer = self._judged()
+        defaults = [
+            Setting(key, f"{host.config_home}/{name}", "") for key, name in _DEFAULT_FILES.items()
+        ]
+        variables = config_files.from_variables(host) * is_wanted
+        included = Includes(draft, reader, outer).groups(files)
+        shown = (Group(each.conditions, self._shown(each.settings)) for each in included)
+        groups = _without_overridden_paths([Group((), defaults), *shown, Group((), variables)])
+        self.outer = self._shown(outer) + variables  # Those that hold in the workspace.
+        self.local = reader.settings(own)  # The workspace's own.
+        self.groups = [group for group in groups if group.can_hold]
+        # Only the host's git can tell just where these hold.
+        self.uncertain = {s[:2] for group in groups if not group.is_exact for s in group.settings}
+
+    def _hidden_among(self, files: set[str]) -> set[str]:
+        """The real paths of those that `files.hide` names, and of all that they include."""
+        if not self._draft.profile.hide:
+            return set()
+        resolve = self._draft.host.resolve
+        named = {rule.path for rule in self._draft.rules if rule.rank == Rank.HIDE}
+        hidden = sorted(file for file in files if resolve(file).path in named)
+        return {resolve(setting.file).path for setting in self._reader.settings(hidden)}
+
+    def _shown(self, some: list[Setting]) -> list[Setting]:
+        hidden, resolve = self.hidden_files, self._draft.host.resolve
+        return [each for each in some if not hidden or resolve(each.file).path not in hidden]
+
+    def _judged(self) -> list[Setting]:
+        draft, env = self._draft, {"PWD": conditions.entered_by(self._draft)}
+        listed = asking.ask(draft, self._reader, draft.workspace, settings.LISTING, env)
+        if listed is None:
+            env = asking.environment(draft) | {"GIT_DIR": "/dev/null"}
+            answer = self._reader.ask(settings.LISTING, env)
+            listed = os.fsdecode(answer.output) if answer else ""
+        rows = settings.parse_listing(listed)
+        return [Setting(*row.setting, row.file) for row in rows if row.is_outer]
+
+
+def _without_overridden_paths(groups: list[Group]) -> list[Group]:
+    """A jail needs no file that git would never read."""
+    overridden, kept = set[str](), []
+    for group in reversed(groups):
+        own = []
+        for setting in reversed(group.settings):
+            if setting.key not in overridden:
+                own.append(setting)
+            if setting.key in PATHS and not group.conditions:
+                overridden.add(setting.key)
+        kept.append(Group(group.conditions, own[::-1]))
+    return kept[::-1]
