@@ -31,13 +31,13 @@ def alert(message: str) -> None:
         say(message)
 
 
-def confirm(question: str) -> bool:
+def confirm(question: str, instead: str = "pass --yes") -> bool:
     sys.stdout.flush()
     os.write(2, f"jail: {printable(question)} [y/N] ".encode(errors="backslashreplace"))
     answer = sys.stdin.readline()
     if not answer:
         os.write(2, b"\n")
-        say("there was nobody to ask, so nothing was changed; pass --yes")
+        say(f"there was nobody to ask, so nothing was changed; {instead}")
     return answer.strip().lower() in ("y", "yes")
 
 

@@ -157,7 +157,8 @@ def _confirm(changes: list[Change]) -> bool:
     for change in changes:
         note = "  (the host would execute it)" if change.executed else ""
         console.show(f"{change.action:<8}{change.path}{note}")
-    return console.confirm(f"apply {_counted(len(changes))}?")
+    naming = " and those paths" if any(change.executed for change in changes) else ""
+    return console.confirm(f"apply {_counted(len(changes))}?", f"pass --yes{naming}")
 
 
 @click.command()

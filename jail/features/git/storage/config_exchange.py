@@ -10,11 +10,10 @@ from jail.features.git.storage import layout, notes, settings, setup, sparse
 from jail.features.git.storage.layout import Place
 from jail.features.git.storage.merging import Merge, Ways, mark
 from jail.features.git.storage.running import Git, GitError, configure, parse_settings
-from jail.features.git.storage.settings import Settings, Values
+from jail.features.git.storage.settings import Changes, Settings, Values
 from jail.linux import atomic
 from jail.plan.host import Host
 
-Changes = dict[str, list[str] | None]
 _MOST_BYTES = 1 << 20
 _FORMATS = {
     "extensions.objectformat": ("sha1", "sha256"),
@@ -104,10 +103,6 @@ class Config:
         atomic.write(self.trusted, settings.text(trusted).encode())
         os.chmod(self.trusted, 0o644)
 
-    def _replace_private(self, present: Settings, changes: Changes) -> None:
-        kept = [(key, value) for key, value in present if key not in changes]
-        self._write_private(kept + [(key, v) for key in changes for v in changes[key] or ()])
-
     def follow_hash_function(self) -> None:
         """For a host's side that is still empty. `git clone` learns of SHA-256 from its server."""
         if self.facts.get("sha256") or self._place.host.stat("index"):
@@ -139,7 +134,7 @@ class Config:
                 now = dict(merge.host_next)
         taken = (*merge.inward, *(merge.clashes if ways.inward else ()))
         if inward := {key: host.get(key) for key in taken if key != "core.repositoryformatversion"}:
-            self._replace_private(jail, inward)
+            self._write_private(settings.changed(jail, inward))
             for key, values in inward.items():
                 merge.note_received(key, values)
         waiting = {
@@ -198,7 +193,8 @@ class Config:
         """The next jail has the host's settings."""
         kept = self.waiting if keep_for_review else {}
         if own := self.facts.get("waiting"):
-            self._replace_private(self._read_private(), {key: self.host.get(key) for key in own})
+            hosts: Changes = {key: self.host.get(key) for key in own}
+            self._write_private(settings.changed(self._read_private(), hosts))
             self.facts["past"] = [self.host, settings.by_key(self._read_private())]
         if own or kept != self.facts.get("dropped", {}):
             self._remember(waiting={}, dropped=kept)

@@ -30,7 +30,6 @@ from jail.features.git.storage.layout import ALTERNATES, HOST, Place
 from jail.features.git.storage.merging import Ways, mark
 from jail.features.git.storage.needed_files import HOOKS_PATH
 from jail.features.git.storage.running import ConfinedGit, Git
-from jail.features.git.storage.sparse import PATTERNS
 from jail.features.git.storage.worktree_settings import WorktreeSettings
 from jail.linux import coreutils, inodes
 from jail.linux.tree import Tree
@@ -154,9 +153,8 @@ class PrivateRepository:
                 self._begin_linked(checkout)
             else:
                 continue
-            has_own_settings = checkout.work_tree or checkout.is_main
-            if has_own_settings and WorktreeSettings(checkout, self.config).exchange(ways):
-                waiting.append(f"{checkout.place.path}/{PATTERNS}")
+            if checkout.work_tree or checkout.is_main:
+                waiting += WorktreeSettings(checkout, self.config).exchange(ways)
             self._exchange(checkout, ways, is_between_commands)
         self._forget_removed_worktrees()
         if ways.inward:
@@ -229,7 +227,7 @@ class PrivateRepository:
         if self._is_whole():
             for checkout in self.checkouts:
                 if checkout.place.private.stat("HEAD"):
-                    WorktreeSettings(checkout, self.config).reset(keep_sparse=keep_for_review)
+                    WorktreeSettings(checkout, self.config).reset(keep_for_review=keep_for_review)
             self.config.reset(keep_for_review=keep_for_review)
             for name in self.strays():
                 self.place.private.remove(name)

@@ -16,8 +16,9 @@ from jail.features.git.storage.held import Held
 from jail.features.git.storage.layout import HOST, Place
 from jail.features.git.storage.merging import Ways
 from jail.features.git.storage.private import PrivateRepository
+from jail.features.git.storage.settings import Changes, Values
 from jail.features.git.storage.setup import Setup
-from jail.features.git.storage.sparse import PATTERNS
+from jail.features.git.storage.sparse import OWN_SETTINGS, PATTERNS
 from jail.features.git.storage.trees import Trees
 from jail.features.git.storage.worktree_settings import WorktreeSettings
 from jail.linux import atomic
@@ -52,6 +53,12 @@ def _action(old: object, new: object) -> Action:
 
 def _host_has(checkout: Checkout, ref: str) -> bool:
     return checkout.git[HOST_SIDE].attempt("show-ref", "--verify", "-q", ref) is not None
+
+
+def _changed_settings(host: Values, changes: Changes, _: Wanted) -> Iterator[str]:
+    for key, values in changes.items():
+        yield from (f"-{key} = {value}" for value in host.get(key, ()))
+        yield from (f"+{key} = {value}" for value in values or ())
 
 
 def is_waiting(store: str) -> bool:
@@ -106,7 +113,7 @@ class Review:
                 for checkout in repository.checkouts:
                     yield from self._refs(repository, checkout)
                     yield from self._rest(repository, checkout)
-                    yield from self._sparse(repository, checkout)
+                    yield from self._worktree_settings(repository, checkout)
 
     def _files(self, held: Held, name: Callable[[str], str]) -> Iterator[Item]:
         for change in held.waiting():
@@ -129,11 +136,7 @@ class Review:
         if not (waiting := config.waiting):
             return
 
-        def story(_: Wanted) -> Iterator[str]:
-            for key, values in waiting.items():
-                yield from (f"-{key} = {value}" for value in config.host.get(key, ()))
-                yield from (f"+{key} = {value}" for value in values or ())
-
+        story = partial(_changed_settings, config.host, waiting)
         file = f"{repository.place.path}/config"
         item = Item(self._in(repository, "config"), "changed", story=story, file=file)
         is_inert = all(config.may_cross(key, waiting[key], config.host) for key in waiting)
@@ -142,9 +145,20 @@ class Review:
         else:
             yield item._replace(is_held=True, send=partial(config.send, waiting))
 
-    def _sparse(self, repository: PrivateRepository, checkout: Checkout) -> Iterator[Item]:
+    def _worktree_settings(
+        self, repository: PrivateRepository, checkout: Checkout
+    ) -> Iterator[Item]:
+        own = WorktreeSettings(checkout, repository.config)
+        if checkout.work_tree and own.waiting:
+            yield Item(
+                self._name(f"{checkout.work_tree}/.git/{OWN_SETTINGS}"),
+                "changed",
+                send=partial(own.send_settings, own.waiting),
+                is_held=True,
+                file=f"{checkout.place.path}/{OWN_SETTINGS}",
+                story=partial(_changed_settings, own.host_values, own.waiting),
+            )
         if checkout.work_tree and checkout.past.get("sparse_waiting"):
-            own = WorktreeSettings(checkout, repository.config)
             old, new = own.hosts(), own.jails()
             yield Item(
                 self._name(f"{checkout.work_tree}/.git/{PATTERNS}"),

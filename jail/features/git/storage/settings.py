@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 Settings = list[tuple[str, str]]
 Values = dict[str, list[str]]  # By key, in the file's order.
+Changes = dict[str, list[str] | None]  # None for a key that is unset.
 LISTING = ("config", "--list", "-z", "--show-scope", "--show-origin")
 
 # Of the user's system and global settings, these sections shape git's work and hold no login.
@@ -133,6 +134,11 @@ def by_key(settings: Iterable[tuple[str, str]]) -> Values:
     for key, value in settings:
         values.setdefault(key, []).append(value)
     return values
+
+
+def changed(settings: Settings, changes: Changes) -> Settings:
+    kept = [(key, value) for key, value in settings if key not in changes]
+    return kept + [(key, value) for key in changes for value in changes[key] or ()]
 
 
 def text(settings: Iterable[tuple[str, str]]) -> str:

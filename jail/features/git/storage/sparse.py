@@ -1,6 +1,6 @@
 """Which files a checkout has, and giving that choice to the host's git."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jail.features.git.storage import layout, planted
@@ -42,13 +42,18 @@ class Sparse(NamedTuple):
 
     def give_to_host(self, place: Place) -> None:
         """Not by `git sparse-checkout`, which would also add and remove files."""
-        common = place._replace(path=layout.common_dir_of(place.path))
-        planted.refuse_links(common)
-        turn_extension_on(common)
+        configure_worktree(place, {key: [value] for key, value in self.settings})
         if self.switches:
             place.host.write(PATTERNS, self.patterns)
-        for key, value in self.settings:
-            configure(place.setup, f"{place.path}/{OWN_SETTINGS}", key, [value])
+
+
+def configure_worktree(place: Place, values: Mapping[str, Sequence[str]]) -> None:
+    """As `git config --worktree` does on the host."""
+    common = place._replace(path=layout.common_dir_of(place.path))
+    planted.refuse_links(common)
+    turn_extension_on(common)
+    for key in values:
+        configure(place.setup, f"{place.path}/{OWN_SETTINGS}", key, values[key])
 
 
 def turn_extension_on(common: Place) -> None:

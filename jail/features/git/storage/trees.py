@@ -27,7 +27,9 @@ from jail.linux import locks
 from jail.plan import walk
 from jail.plan.rules import ancestors, within
 
-_WAITING = [f"{kind}_waiting" for kind in ("refs", "index", "stashes", "operation", "sparse")]
+_WAITING = [
+    f"{kind}_waiting" for kind in ("refs", "index", "stashes", "operation", "sparse", "own")
+]
 
 
 def _is_shown_by_git(name: str) -> bool:

@@ -13,7 +13,7 @@ from jail.features.git.storage.checkout import HOST_SIDE, Checkout
 from jail.features.git.storage.config_exchange import Config
 from jail.features.git.storage.merging import Ways, mark
 from jail.features.git.storage.running import GitError, parse_settings
-from jail.features.git.storage.settings import Settings, Values, is_true
+from jail.features.git.storage.settings import Changes, Settings, Values, changed, is_true
 from jail.features.git.storage.setup import name_for
 from jail.features.git.storage.sparse import (
     EXTENSION,
@@ -23,6 +23,7 @@ from jail.features.git.storage.sparse import (
     PATTERNS,
     SWITCHES,
     Sparse,
+    configure_worktree,
 )
 
 _NAMES = (OWN_SETTINGS, PATTERNS)
@@ -32,13 +33,13 @@ class WorktreeSettings:
     def __init__(self, checkout: Checkout, config: Config) -> None:
         self._checkout, self._config, self._place = checkout, config, checkout.place
 
-    def exchange(self, ways: Ways) -> bool:
-        """True if a sparse checkout has begun to wait."""
+    def exchange(self, ways: Ways) -> list[str]:
+        """Returns the files whose change has begun to wait."""
         checkout, sides = self._checkout, (self._place.host, self._place.private)
         if "own_settings" not in checkout.past and not any(
             side.stat(name) for side in sides for name in _NAMES
         ):
-            return False
+            return []
         checkout.directories += (f"{side.top}/info" for side in sides if side.stat("info"))
         if ways.inward:
             self._bring_in()
@@ -46,14 +47,47 @@ class WorktreeSettings:
         shared = (self._config.host, self._config.private)
         marks = mark(files, [values.get(key) for values in shared for key in SWITCHES], ways)
         if checkout.work_tree is None or marks == checkout.past.get("sparse_mark"):
-            return False
-        before, jails = checkout.past.get("sparse_waiting"), self.jails()
+            return []
+        is_new = {OWN_SETTINGS: self._hold_settings(ways), PATTERNS: self._hold_sparse(ways)}
+        checkout.remember(sparse_mark=marks)
+        return [f"{self._place.path}/{name}" for name in is_new if is_new[name]]
+
+    def _hold_settings(self, ways: Ways) -> bool:
+        """True if one has begun to wait."""
+        before, changes, hosts = self.waiting, self._changes(), self.host_values
+        may_write = self._place.setup.may_write(f"{self._place.path}/{OWN_SETTINGS}")
+        if changes and ways.outward and self._is_granted() and may_write:
+            self.send_settings(changes)
+            changes = {}
+        dropped = self._checkout.past.get("own_dropped", {})
+        waiting = {key: each for key, each in (dropped | changes).items() if each != hosts.get(key)}
+        self._checkout.remember(own_waiting=waiting)
+        return any(before.get(key, ()) != waiting[key] for key in waiting)
+
+    def _hold_sparse(self, ways: Ways) -> bool:
+        """True if another choice has begun to wait."""
+        before, jails = self._checkout.past.get("sparse_waiting"), self.jails()
         is_waiting = jails.version != self._last_brought_in and jails != self.hosts()
-        if is_waiting and ways.outward and self._needs_no_review():
+        if is_waiting and ways.outward and (self._is_jails_own() or self._is_granted()):
             self.send(jails)
             is_waiting = False
-        checkout.remember(sparse_mark=marks, sparse_waiting=is_waiting and jails.version)
+        self._checkout.remember(sparse_waiting=is_waiting and jails.version)
         return is_waiting and jails.version != before
+
+    @property
+    def waiting(self) -> Changes:
+        """What a jail has set, other than the sparse checkout, and the host has not got."""
+        changes: Changes = self._checkout.past.get("own_waiting", {})
+        return changes
+
+    @property
+    def host_values(self) -> Values:
+        return settings.by_key(self._hosts_own)
+
+    def _changes(self) -> Changes:
+        host, jail = self.host_values, settings.by_key(self._read_private())
+        keys = (key for key in {**host, **jail} if not _shapes_checkout(key))
+        return {key: jail.get(key) for key in keys if jail.get(key) != host.get(key)}
 
     @property
     def _last_brought_in(self) -> str:
@@ -64,7 +98,7 @@ class WorktreeSettings:
         now = mark(files, self._config.facts.get("digest"))
         if now == checkout.past.get("own_settings_mark"):
             return
-        own, before = self._hosts_own, checkout.past.get("versions", {})
+        own, before, changes = self._hosts_own, checkout.past.get("versions", {}), self._changes()
         has_jails_choice = self.jails().version != self._last_brought_in
         self._note_hosts()
         written = {name for name in _NAMES if before.get(name) != checkout.past["versions"][name]}
@@ -72,7 +106,9 @@ class WorktreeSettings:
         is_about_switches = _less_switches(own) == _less_switches(self._hosts_own)
         has_chosen = PATTERNS in written or (OWN_SETTINGS in written and is_about_switches)
         if has_chosen or own != self._hosts_own:
-            self.reset(keep_sparse=has_jails_choice and not has_chosen)
+            then, hosts = settings.by_key(own), self.host_values
+            kept = {key: changes[key] for key in changes if then.get(key) == hosts.get(key)}
+            self._write_private(kept, keep_sparse=has_jails_choice and not has_chosen)
         checkout.remember(own_settings_mark=now)
 
     def _note_hosts(self) -> None:
@@ -118,18 +154,27 @@ class WorktreeSettings:
         patterns = self._place.private.read(PATTERNS, MOST_BYTES)
         return self._sparse(self._config.private, self._read_private(), patterns)
 
-    def _needs_no_review(self) -> bool:
+    def _is_jails_own(self) -> bool:
         """A jail's own clone or worktree has no file of the user's, unless it is the workspace."""
         given, checkout = self._place.setup, self._checkout
         is_jails = checkout.past.get("is_jails") and checkout.work_tree != given.workspace
         has_extension = is_true(self._config.host.get(EXTENSION, [""])[-1])
-        if is_jails and (self._config.facts.get("is_jails") or has_extension):
-            return True
-        return bool(given.writable.get(f"{layout.common_dir_of(self._place.path)}/config"))
+        return bool(is_jails and (self._config.facts.get("is_jails") or has_extension))
 
-    def reset(self, *, keep_sparse: bool) -> None:
-        """Give the private side the host's, whatever a command has made of them."""
-        private, own = self._place.private, self._hosts_own
+    def _is_granted(self) -> bool:
+        shared = f"{layout.common_dir_of(self._place.path)}/config"
+        return bool(self._place.setup.writable.get(shared))
+
+    def reset(self, *, keep_for_review: bool) -> None:
+        """The next jail has the host's settings, whatever a command has made of them."""
+        self._write_private({}, keep_sparse=keep_for_review)
+        if self.waiting:
+            kept = self.waiting if keep_for_review else {}
+            self._checkout.remember(own_waiting=kept, own_dropped=kept)
+
+    def _write_private(self, changes: Changes, *, keep_sparse: bool) -> None:
+        """The host's settings, with these changes."""
+        private, own = self._place.private, changed(self._hosts_own, changes)
         if self._checkout.is_main and EXTENSION in self._config.private:  # Git has moved these.
             moved = self._config.host.keys() - self._config.private.keys()
             own = [(key, self._config.host[key][-1]) for key in MAINS_OWN if key in moved] + own
@@ -148,7 +193,20 @@ class WorktreeSettings:
 
     def send(self, sparse: Sparse) -> None:
         sparse.give_to_host(self._place)
+        self._note_sent({})
+
+    def send_settings(self, changes: Changes) -> None:
+        configure_worktree(self._place, {key: values or () for key, values in changes.items()})
+        self._note_sent(changes)
+        self._checkout.remember(own_waiting={}, own_dropped={})
+
+    def _note_sent(self, sent: Changes) -> None:
+        """The host may have changed others meanwhile, which must not pass for a jail's changes."""
+        unsent = {key: values for key, values in self._changes().items() if key not in sent}
+        own, has_jails_choice = self._hosts_own, self.jails().version != self._last_brought_in
         self._note_hosts()
+        if sent or _less_switches(own) != _less_switches(self._hosts_own):
+            self._write_private(unsent, keep_sparse=has_jails_choice)
 
 
 def _less_switches(own: Settings) -> Settings:

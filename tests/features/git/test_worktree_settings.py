@@ -1,4 +1,6 @@
-"""A command's choice of a sparse checkout lasts in later jails, and reaches the host by review."""
+"""A command's sparse checkout and other settings for one worktree reach the host by review."""
+
+import re
 
 import pytest
 from staging import on_host
@@ -136,6 +138,52 @@ def test_patterns_that_a_command_writes_by_hand_wait_too(cli):
     assert on_hosts_list() == ["/a/"]
 
 
-def test_no_other_setting_of_a_worktree_lasts():
+def test_a_setting_that_would_break_the_worktree_does_not_last():
     sh("git sparse-checkout set a; git config --worktree core.bare true", check=True)
     assert sh(f"git status --short; {LIST}", check=True).stdout == "a\n"
+
+
+@pytest.mark.parametrize("stage", [False, True])
+def test_a_worktrees_other_settings_wait_too(cli, top, stage):
+    git("sparse-checkout", "set", "a", cwd=top)
+    git("config", "--worktree", "alias.old", "status", cwd=top)
+    script = "git config --worktree alias.new '!true'; git config --worktree --unset alias.old"
+    done = sh(script, workspace=top, stage=stage, check=True)
+    assert stage or "held for review" in done.warnings[0]
+    git("config", "--worktree", "alias.mine", "log", cwd=top)
+    assert aliases(top) == ["old", "mine"]
+    assert sh("git config alias.new", workspace=top).stdout == ""
+    shown = cli("diff", cwd=top).stdout
+    assert "+alias.new = !true" in shown and "-alias.old" in shown and "mine" not in shown
+    assert cli("apply", "--yes", ".git/config.worktree", cwd=top).returncode == 0
+    assert aliases(top) == ["mine", "new"] and on_hosts_list(top) == ["a"]
+    after = sh("git config alias.new", workspace=top, check=True)
+    assert (after.warnings, jail.stages(top)) == ([], [])
+
+
+def aliases(top="."):
+    return re.findall(r"alias\.(\w+)", git("config", "--worktree", "--list", cwd=top))
+
+
+def test_they_outlast_the_users_edit_in_an_open_jail_and_go_with_a_discard(cli):
+    git("sparse-checkout", "set", "a")
+    with jail.Jail("dev") as box:
+        box.run(["git", "config", "--worktree", "alias.new", "status"], check=True)
+        git("config", "--worktree", "alias.mine", "log")
+        box.run(["sh", "-c", "git config alias.new && git config alias.mine"], check=True)
+    cli("discard", "--yes")
+    assert (aliases(), jail.stages(), sh("git config alias.new").stdout) == (["mine"], [], "")
+
+
+def test_a_grant_of_the_settings_covers_them():
+    git("sparse-checkout", "set", "a")
+    done = sh("git config --worktree alias.new status", write=[".git/config"], check=True)
+    assert (done.warnings, aliases()) == ([], ["new"])
+
+
+def test_without_a_terminal_apply_says_that_it_needs_the_paths_too(cli):
+    sh("git sparse-checkout set a", check=True)
+    asked = cli("apply", input="")
+    assert "pass --yes and those paths" in asked.stderr
+    paths = re.findall(r"(?m)^changed +(\S+)", asked.stdout)
+    assert cli("apply", "--yes", *paths).returncode == 0 and jail.stages() == []
