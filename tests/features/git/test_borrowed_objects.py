@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import git, make_repository, need, sh, tree as snapshot
+from support import git, need, sh, tree as snapshot
 
 import jail
 from jail.features.git.storage import planted
@@ -14,11 +14,7 @@ from jail.features.git.storage import planted
 COMMIT = "echo a >> a; git add a; git commit -qm next"
 SEARCH = "grep -Rhs canary /run/jail-git"
 
-
-@pytest.fixture(autouse=True)
-def repository(ws, home):
-    (home / ".gitconfig").write_text("[user]\nname = Ada\nemail = ada@example.com\n")
-    make_repository(ws)
+pytestmark = pytest.mark.usefixtures("repository")
 
 
 @pytest.fixture

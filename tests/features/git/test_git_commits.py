@@ -17,11 +17,9 @@ COMMIT = "echo more >> README.md; git commit -qam next"
 
 
 @pytest.fixture(autouse=True)
-def repository(ws, home, monkeypatch):
+def plain_environment(repository, monkeypatch):
     for name in ("TZ", "EMAIL", "SSH_AUTH_SOCK", "GNUPGHOME"):
         monkeypatch.delenv(name, raising=False)
-    (home / ".gitconfig").write_text("[user]\nname = Ada\nemail = ada@example.com\n")
-    make_repository(ws)
 
 
 def configure(**settings):

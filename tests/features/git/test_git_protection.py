@@ -7,11 +7,7 @@ from support import git, make_repository, reaching_the_host, sh
 
 import jail
 
-
-@pytest.fixture(autouse=True)
-def repository(ws, home):
-    (home / ".gitconfig").write_text("[user]\nname = Ada\nemail = ada@example.com\n")
-    make_repository(ws)
+pytestmark = pytest.mark.usefixtures("repository")
 
 
 def touch(*paths):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from staging import on_host
-from support import git, make_repository, reaching_the_host, sh, tree
+from support import git, reaching_the_host, sh, tree
 
 import jail
 from jail.features.git.storage import vetting
@@ -17,11 +17,7 @@ from jail.features.git.storage.trees import Trees
 HUSKY = """set -e; git config core.hooksPath .husky/_; mkdir -p .husky/_; rm -f .husky/_/husky.sh
 for f in h pre-commit husky.sh; do echo '#!/bin/sh' > .husky/_/$f; chmod +x .husky/_/$f; done"""
 
-
-@pytest.fixture(autouse=True)
-def repository(ws, home):
-    (home / ".gitconfig").write_text("[user]\nname = Ada\nemail = ada@example.com\n")
-    make_repository(ws)
+pytestmark = pytest.mark.usefixtures("repository")
 
 
 @pytest.mark.parametrize("is_there", [False, True])

@@ -4,15 +4,11 @@ import signal
 import subprocess
 
 import pytest
-from support import JAIL, eventually, git, make_repository, sh
+from support import JAIL, eventually, git, sh
 
 COMMIT = "echo a > a; git add a; git commit -qm a"
 
-
-@pytest.fixture(autouse=True)
-def repository(ws, home):
-    (home / ".gitconfig").write_text("[user]\nname = Ada\nemail = ada@example.com\n")
-    make_repository(ws)
+pytestmark = pytest.mark.usefixtures("repository")
 
 
 def run_and_move(top, script, first="true"):

@@ -6,17 +6,13 @@ import shlex
 
 import pytest
 from staging import on_host
-from support import git, make_repository, newest_git, sh
+from support import git, newest_git, sh
 
 import jail
 
 COMMIT = "echo more >> README.md; git commit -qam next"
 
-
-@pytest.fixture(autouse=True)
-def repository(ws, home):
-    (home / ".gitconfig").write_text("[user]\nname = Ada\nemail = ada@example.com\n")
-    make_repository(ws)
+pytestmark = pytest.mark.usefixtures("repository")
 
 
 def write_hook(directory, name="commit-msg", script='echo hooked > "$1"'):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 from staging import on_host
-from support import git, make_repository, sh
+from support import git, sh
 
 import jail
 
@@ -13,9 +13,7 @@ LIST = "git sparse-checkout list 2>/dev/null"
 
 
 @pytest.fixture(autouse=True)
-def repository(ws, home):
-    (home / ".gitconfig").write_text("[user]\nname = Ada\nemail = ada@example.com\n")
-    make_repository(ws)
+def directories(repository):
     on_host("mkdir a b; touch a/f b/f; git add .; git commit -qm more")
 
 

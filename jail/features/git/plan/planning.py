@@ -114,17 +114,14 @@ class GitPlanner(Planner):
             work_trees += found[0]
             bare += found[1]
         above = (top for tree in self._trees for top in (tree, *ancestors(tree)))
-        repositories = []
-        for top in dict.fromkeys([draft.workspace, *work_trees, *above]):
-            if git_dir := linked.git_dir_of(draft, top):
-                self._work_trees.append(top)
-                repositories.append(
-                    Repository(git_dir.path, layout.common_dir_of(git_dir.path), top)
-                )
-        tops: dict[str, list[str]] = {}
-        for each in repositories:
-            if each.work_tree and each.work_tree in work_trees:
-                tops.setdefault(each.common_dir, []).append(each.work_tree)
+        git_dirs = {
+            top: git_dir.path
+            for top in dict.fromkeys([draft.workspace, *work_trees, *above])
+            if (git_dir := linked.git_dir_of(draft, top))
+        }
+        self._work_trees += git_dirs
+        repositories = [Repository(d, layout.common_dir_of(d), top) for top, d in git_dirs.items()]
+        tops = layout.by_repository({top: git_dirs[top] for top in work_trees if top in git_dirs})
         self._private = {p for p in tops if layout.may_be_covered(p, tops[p], draft.workspace)}
         for common in filter(tops.__contains__, bare):
             for top in tops[common]:

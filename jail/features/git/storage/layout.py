@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from jail.features.git.storage.setup import Setup, name_for
@@ -45,6 +45,14 @@ def common_dir_of(git_dir: str) -> str:
     """From the path alone, as a `commondir` file could lead anywhere."""
     container = os.path.dirname(git_dir)
     return os.path.dirname(container) if os.path.basename(container) == "worktrees" else git_dir
+
+
+def by_repository(git_dirs: Mapping[str, str]) -> dict[str, list[str]]:
+    """The work trees of each common directory. `git_dirs` has the git directory of each."""
+    tops: dict[str, list[str]] = {}
+    for top, git_dir in git_dirs.items():
+        tops.setdefault(common_dir_of(git_dir), []).append(top)
+    return tops
 
 
 def may_be_covered(common: str, work_trees: Iterable[str], workspace: str) -> bool:

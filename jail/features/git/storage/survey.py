@@ -209,9 +209,7 @@ class Survey:
                 self.unsettled.add(dot_git)
 
     def _gather(self) -> None:
-        tops: dict[str, list[str]] = {}
-        for top, git_dir in self.git_dirs.items():
-            tops.setdefault(layout.common_dir_of(git_dir), []).append(top)
+        tops = layout.by_repository(self.git_dirs)
         commons = {
             common
             for common in filter(self._setup.may_write, tops)
