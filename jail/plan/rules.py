@@ -89,6 +89,11 @@ def ancestors(path: str) -> Iterator[str]:
         yield path
 
 
+def deepest(values: Mapping[str, bool], path: str) -> bool:
+    """The value of the nearest key at or above `path`. False if there is none."""
+    return next((values[each] for each in (path, *ancestors(path)) if each in values), False)
+
+
 def decide(rules: Rules, path: str) -> Rule | None:
     """The deepest rule at or above `path`. None means that the jail has nothing there."""
     while path and path not in rules:
@@ -154,9 +159,7 @@ def names_in_jail(rules: Rules, on_host: str) -> set[str]:
 
 def places_of(rules: Rules, on_host: str, workspace: str, mount_at: str) -> dict[str, Rule]:
     """Each path at which the jail really sees a host path, with the rule that decides there."""
-    names = {on_host, *names_in_jail(rules, on_host)}
-    if within(on_host, workspace):
-        names.add(mount_at + on_host.removeprefix(workspace))
+    names = {on_host, moved(on_host, workspace, mount_at), *names_in_jail(rules, on_host)}
     deciding = ((name, decide(rules, name)) for name in sorted(names))
     return {
         name: rule

@@ -48,7 +48,7 @@ def include_if(condition, file="work.inc"):
         ),
         (
             "hasconfig:remote.*.url:https://work@example.com/**",
-            "git init -q; for each in ada work; do git remote add $each "
+            "git init -q; for each in home work; do git remote add $each "
             "https://$each@example.com/a; COMMIT; git remote rm $each; done",
         ),
     ],
@@ -123,15 +123,36 @@ def test_a_moved_pattern_matches_just_where_gits_own_does(tmp_path):
         assert len(expected) > 10 and holding(tmp_path / f"jail{rest}", in_jail) == expected
 
 
-@pytest.mark.parametrize("hidden", ["work.inc", ".gitconfig"])
+@pytest.mark.parametrize("hidden", ["work/inc", "work", "work/*c", ".gitconfig"])
 @pytest.mark.parametrize("condition", ["gitdir:{ws}/", "hasconfig:remote.*.url:https://client/**"])
 def test_a_hidden_files_settings_stay_out_with_their_condition(ws, home, condition, hidden):
     make_repository(ws)
     git("remote", "add", "origin", "https://client/a")
-    include_if(condition.format(ws=ws))
+    (home / "work").mkdir()
+    (home / "work/inc").write_text("[include]\npath = ../work.inc\n")
+    include_if(condition.format(ws=ws), "work/inc")
     search = f"cat /etc/gitconfig* {home}/hooks/*; git config user.email"
     assert not re.search("work@|hooked|client", sh(search, hide=[home / hidden]).stdout)
     assert sh(search).stdout.endswith("work@example.com\n")
+
+
+@pytest.mark.parametrize("scope", ["--local", "--worktree"])
+@pytest.mark.parametrize("top", [".", "nested"])
+def test_so_do_those_of_one_that_a_repository_includes(home, top, scope):
+    git("init", "-q", top)
+    git("config", "extensions.worktreeConfig", "true", cwd=top)
+    git("config", scope, "include.path", home / "work.inc", cwd=top)
+    script = f"git -C {top} config user.email"
+    assert sh(script, hide=[home / "work.inc"]).stdout == "ada@example.com\n"
+    assert sh(script).stdout == "work@example.com\n"
+
+
+def test_a_token_in_a_condition_stays_out():
+    url = f"https://{'canary' * 5}@example.com/a"
+    include_if(f"hasconfig:remote.*.url:{url}")
+    assert "canary" not in sh("cat /etc/gitconfig*").stdout
+    script = f"git init -q; git remote add origin {url}; git config user.email"
+    assert sh(script).stdout == "work@example.com\n"
 
 
 def test_git_skips_hidden_files_with_each_ignore_file(ws):

@@ -136,11 +136,10 @@ def test_nor_does_a_merge_commit_or_a_tag_bring_a_cover(ws):
     git merge -q --no-ff --no-commit a; git add -f .env; git commit -qm merge
     git tag -m notes v1; git symbolic-ref HEAD refs/heads/a"""
     sh(script, check=True)
-    assert git("branch", "--list", "b") == "" and git("tag", "-l", "v1") == ""
-    for name in (kept("heads"), kept("tags")):
+    for name in (kept("heads") or "b", "v1"):  # A look may have seen `b` before the merge.
         assert git("ls-tree", "--name-only", name).split() == [".gitignore", "README.md"]
+        assert git("rev-parse", f"{name}^2") == git("rev-parse", "a")
     assert git("tag", "-l", "--format=%(subject)") == "notes\n"
-    assert git("rev-parse", f"{kept('heads')}^2") == git("rev-parse", "a")
 
 
 @pytest.mark.parametrize("stage", [False, True])
@@ -158,7 +157,14 @@ def test_a_linked_worktrees_secret_outlasts_such_a_merge_too(ws, tmp_path, stage
 
 
 @pytest.mark.parametrize("linked", [False, True])
-@pytest.mark.parametrize("move", ["reset -q --soft other", "symbolic-ref HEAD refs/heads/other"])
+@pytest.mark.parametrize(
+    "move",
+    [
+        "reset -q --soft other",
+        "symbolic-ref HEAD refs/heads/other",
+        "reset -q --soft other; git switch -qC new",
+    ],
+)
 def test_no_work_tree_is_put_on_a_commit_that_has_its_secret(ws, tmp_path, move, linked):
     git("switch", "-qc", "other")
     track(ws / ".env", "PORT=1\n")
@@ -175,21 +181,82 @@ def test_no_work_tree_is_put_on_a_commit_that_has_its_secret(ws, tmp_path, move,
     assert git("rev-parse", "HEAD", cwd=top) == git("rev-parse", "other")
 
 
-@pytest.mark.parametrize("linked", [False, True])
-@pytest.mark.parametrize("flaw", ["a cover", "a flawed object"])
-def test_head_does_not_follow_to_a_new_branch_that_does_not_cross(ws, tmp_path, flaw, linked):
-    track(ws / ".env", "PORT=1\n")
-    top = tmp_path / "tree" if linked else ws
-    if linked:
+@pytest.fixture(params=["main", "linked"])
+def top(request, ws, tmp_path):
+    """A work tree with a secret that git ignores."""
+    track(ws / ".gitignore", ".env\n")
+    top = ws if request.param == "main" else tmp_path / "tree"
+    if top != ws:
         git("worktree", "add", "-q", top)
     (top / ".env").write_text("KEY=canary\n")
-    tree = "git read-tree HEAD; git add -A; git write-tree"
-    if flaw == "a flawed object":
-        tree = r"printf '100644 blob %s\t.git\n' $(git rev-parse @:README.md) | git mktree"
+    return top
+
+
+@pytest.mark.parametrize("is_rename", [False, True])
+@pytest.mark.parametrize("edit", ["true", "echo A=1 > .env"])
+def test_a_new_branch_arrives_without_the_hidden_file(top, is_rename, edit):
+    # With plumbing, since jail must not see the branch before it has that commit.
+    script = f"""{edit}; git add -f .env; c=$(git commit-tree -p @ -m m $(git write-tree))
+    git branch new $c; old=$(git symbolic-ref HEAD); git symbolic-ref HEAD refs/heads/new"""
+    done = sh(script + "; git update-ref -d $old" * is_rename, workspace=top, check=True)
+    assert any("new is kept without its change to .env" in each for each in done.warnings)
+    show = "git branch --show-current; git log -1 --format=%s; git ls-tree --name-only @"
+    on_host = subprocess.check_output(show, shell=True, cwd=top, text=True)
+    assert on_host.split() == ["new", "m", ".gitignore", "README.md"]
+    assert sh(show, workspace=top).stdout == on_host
+
+
+def test_head_waits_with_a_new_branch_that_has_a_flawed_object(top):
+    tree = r"printf '100644 blob %s\t.git\n' $(git rev-parse @:README.md) | git mktree"
     script = f"git branch new $(git commit-tree -p @ -m m $({tree}))"
     sh(f"{script}; git symbolic-ref HEAD refs/heads/new", workspace=top, check=True)
     assert git("log", "--format=%s", cwd=top).split() == ["track", "first"]
-    assert sh("git log --format=%s", workspace=top).stdout.endswith("track\nfirst\n")
+    assert sh("git branch --show-current", workspace=top).stdout == "new\n"
+
+
+def test_orig_head_names_the_same_work_without_the_cover(top):
+    script = "git add -f .env; c=$(git commit-tree -p @ -m m $(git write-tree))"
+    sh(f"{script}; git update-ref ORIG_HEAD $c", workspace=top, check=True)
+    git("reset", "-q", "--hard", "ORIG_HEAD", cwd=top)
+    assert git("log", "-1", "--format=%s", cwd=top) == "m\n"
+    assert (top / ".env").read_text() == "KEY=canary\n"
+
+
+def test_others_history_with_such_a_file_crosses_as_it_is(ws, tmp_path):
+    git("clone", "-q", ws, theirs := tmp_path / "theirs")
+    script = "echo A=1 > .env; git add .; git commit -qm in; git tag v1; git rm -q .env"
+    subprocess.run(f"{script}; git commit -qm out", shell=True, cwd=theirs, check=True)
+    (ws / ".env").write_text("KEY=canary\n")
+    script = f"git pull -q --ff-only --tags {theirs} main; echo 2 > README.md; git stash -q"
+    assert sh(script, read=[theirs], check=True).warnings == []
+    assert git("rev-parse", "main", "v1", "stash^") == git(
+        "rev-parse", "main", "v1", "main", cwd=theirs
+    )
+
+
+def test_a_switch_that_head_cannot_follow_says_how_to_switch_back(ws):
+    track(ws / ".env", "PORT=1\n")
+    git("branch", "old")
+    git("rm", "-q", "--cached", ".env")
+    track(ws / ".gitignore", ".env\n")
+    (ws / ".env").write_text("KEY=canary\n")
+    (ws / "README.md").write_text("my edit\n")
+    (said,) = (each for each in sh("git switch -q old").warnings if "HEAD" in each)
+    subprocess.run(said.split("`")[1], shell=True, check=True)
+    assert git("status", "--short", "--branch") == "## main\n M README.md\n"
+    assert (ws / ".env").read_text() == "KEY=canary\n"
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_rebase_stays_in_the_jail_if_its_abort_would_overwrite_a_secret(ws, is_edited):
+    track(ws / ".env", "PORT=1\n")
+    (ws / ".env").write_text(mine := "KEY=canary\n" if is_edited else "PORT=1\n")
+    done = sh("git -c sequence.editor='echo break >' rebase -qi HEAD", hide=[".env"], check=True)
+    assert any("could overwrite your edits to .env" in w for w in done.warnings) == is_edited
+    assert (subprocess.run(["git", "rebase", "--abort"]).returncode != 0) == is_edited
+    if is_edited:
+        sh("git rebase --continue", hide=[".env"], check=True)
+    assert (git("branch", "--show-current"), (ws / ".env").read_text()) == ("main\n", mine)
 
 
 @pytest.mark.parametrize("stage", [False, True])
@@ -200,12 +267,12 @@ def test_a_pop_of_the_jails_stash_leaves_the_users_secret_whole(ws, stashing, st
     script = f"echo one > README.md; {stashing}; git reset -q; git restore README.md"
     done = sh(f"{script}; echo two >> .gitignore; git stash -qm plain", stage=stage, check=True)
     warnings = jail.Stage(done.stage).apply().warnings if stage else done.warnings
-    assert any("the jail's stash is kept without it" in each for each in warnings)
-    listed = git("stash", "list", "--format=%H %gs")
-    assert sh("git stash list --format='%H %gs'").stdout == listed
+    assert any("you get the jail's stash without it" in each for each in warnings)
+    assert sh("git stash list").stdout == (listed := git("stash", "list"))
     assert [line.endswith("plain") for line in listed.splitlines()] == [True, False]
     git("stash", "pop", "stash@{1}")
     assert [(ws / name).read_text() for name in (".env", "README.md")] == ["KEY=canary\n", "one\n"]
+    assert sh("git stash list").stdout == git("stash", "list")
 
 
 def test_a_rebase_that_would_pick_a_cover_stays_in_the_jail(ws):
@@ -214,7 +281,7 @@ def test_a_rebase_that_would_pick_a_cover_stays_in_the_jail(ws):
     script = """git add -f .env; c=$(git commit-tree -p @ -m m $(git write-tree)); git reset -q
     git -c sequence.editor="printf 'break\\npick $c\\n' >" rebase -qi HEAD"""
     done = sh(script, check=True)
-    assert any("has jail's copy of .env" in each for each in done.warnings)
+    assert any("would add jail's copy of .env" in each for each in done.warnings)
     assert not (ws / ".git/rebase-merge").exists()
     sh("git rebase --abort", check=True)
     assert git("branch", "--show-current") == "main\n"

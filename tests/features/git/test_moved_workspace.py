@@ -6,23 +6,25 @@ import subprocess
 import pytest
 from support import JAIL, eventually, git, sh
 
+import jail
+
 COMMIT = "echo a > a; git add a; git commit -qm a"
 
 pytestmark = pytest.mark.usefixtures("repository")
 
 
-def run_and_move(top, script, first="true"):
+def run_and_move(top, script, first="true", options=(), moving=None):
     """Runs `script` after the move, and before jail sees that. Returns the path and the message."""
     script = f"{first}; echo; until [ -e go ]; do sleep 0.05; done; ({script}); rm go"
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    command = [*JAIL, "run", "-p", "dev", "sh", "-c", script]
+    command = [*JAIL, "run", "-p", "dev", *options, "sh", "-c", script]
     with subprocess.Popen(command, text=True, cwd=top, **pipes) as process:
         process.stdout.readline()
         process.send_signal(signal.SIGSTOP)
         try:
-            top.rename(moved := top.with_name("moved"))
-            (moved / "go").touch()
-            assert eventually(lambda: not (moved / "go").exists())
+            (moving or top).rename(moved := top.with_name("moved"))
+            (flag := (top if moving else moved) / "go").touch()
+            assert eventually(lambda: not flag.exists())
         finally:
             process.send_signal(signal.SIGCONT)
         return moved, process.communicate()[1]
@@ -70,7 +72,31 @@ def test_a_held_file_among_them_does_not_pass_for_the_users(ws):
 def test_what_cannot_follow_arrives_once_it_is_moved_back(cli, ws):
     (ws / ".git/index.lock").touch()
     moved, said = run_and_move(ws, COMMIT)
-    assert f"move the workspace back to {ws}, and run `jail apply`" in said
+    assert f"move back {ws}, and run `jail apply`" in said
     moved.rename(ws)
     (ws / ".git/index.lock").unlink()
     assert cli("apply", "--yes").returncode == 0 and history(ws) == ["a", "first"]
+
+
+def test_a_linked_worktrees_commits_follow_its_repository(ws, tmp_path):
+    git("worktree", "add", "-q", tmp_path / "tree")
+    moved, said = run_and_move(tmp_path / "tree", COMMIT, moving=ws)
+    assert "was moved" in said and history(moved, "tree") == ["a", "first"]
+
+
+def test_its_last_held_edits_can_be_reviewed_once_it_is_moved_back(cli, ws):
+    (ws / ".vscode").mkdir()
+    moved, _ = run_and_move(ws, "echo edit > .vscode/tasks.json; git config alias.x status")
+    moved.rename(ws)
+    assert {"+edit", "+alias.x = status"} <= set(map(str.strip, cli("diff").stdout.splitlines()))
+
+
+def test_a_stage_keeps_its_commits_until_it_is_moved_back(cli, ws, tmp_path):
+    with jail.Jail("dev", stage=True) as box:
+        ws.rename(moved := tmp_path / "moved")
+        box.run(["sh", "-c", "git branch z $(git commit-tree -p @ -m z @^{tree})"], check=True)
+    (stage,) = jail.stages()
+    with pytest.raises(jail.StageError, match="move it back"):
+        stage.apply()
+    moved.rename(ws)
+    assert cli("apply", "--yes").returncode == 0 and history(ws, "z") == ["z", "first"]

@@ -105,11 +105,16 @@ def test_the_user_takes_it_back_by_choosing_as_before(mine, again):
     assert sh(LIST).stdout == mine and jail.stages() == []
 
 
+@pytest.mark.parametrize("stage", [False, True])
 @pytest.mark.parametrize("is_sparse", [False, True])
-def test_discard_tells_how_to_get_the_files_back(cli, ws, is_sparse):
+def test_discard_tells_how_to_get_the_files_back(cli, ws, is_sparse, stage):
     if is_sparse:
         git("sparse-checkout", "set", "a")
-    sh("git sparse-checkout set b", check=True)
+    if stage:  # With nothing applied, no file is gone.
+        sh("git sparse-checkout set b", stage=True, check=True)
+        assert cli("discard", "--yes").stderr == ""
+    sh("git sparse-checkout set b", stage=stage, check=True)
+    cli("apply", "--yes")
     on_host(cli("discard", "--yes").stderr.split("`")[1])
     assert (ws / "a/f").exists() and (ws / "b/f").exists() != is_sparse
 
@@ -185,3 +190,13 @@ def test_without_a_terminal_apply_says_that_it_needs_the_paths_too(cli):
     assert "pass --yes and those paths" in asked.stderr
     paths = re.findall(r"(?m)^changed +(\S+)", asked.stdout)
     assert cli("apply", "--yes", *paths).returncode == 0 and jail.stages() == []
+
+
+def test_a_new_worktree_gets_the_users_own_identity_without_review():
+    git("config", "extensions.worktreeConfig", "true")
+    git("config", "--worktree", "user.email", "mine@example.com")
+    script = "git worktree add -q new; git -C new config --worktree user.email mine@example.com"
+    assert sh(script, check=True).warnings == []
+    assert git("config", "--worktree", "user.email", cwd="new") == "mine@example.com\n"
+    assert sh("git -C new config --worktree core.fsmonitor ./x", check=True).warnings
+    assert "fsmonitor" not in git("config", "--list", cwd="new")

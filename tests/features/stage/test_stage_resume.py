@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from staging import GIT, on_host, staged, unpack
-from support import JAIL, git, make_repository
+from support import JAIL, git, make_repository, sh
 
 import jail
 from jail.features.stage.storage import usage
@@ -220,3 +221,24 @@ def test_a_staged_program_does_not_pass_for_an_allowed_one(ws):
     resumed("cp /bin/false tool")
     with pytest.raises(jail.StageError, match="changed the program tool"):
         jail.Jail(resume="last", allow_exec=["./tool"])
+
+
+@pytest.mark.parametrize("obstacle", ["a lock", "another repository"])
+def test_a_stage_keeps_the_commits_that_jail_cannot_read_yet(ws, obstacle):
+    make_repository(ws)
+    if obstacle == "a lock":  # As while the user writes a commit message.
+        (ws / ".git/index.lock").touch()
+    script = "git -c user.name=A -c user.email=a@example.com commit-tree -p @ -m z @^{tree}"
+    stage = jail.Stage(sh(f"git branch z $({script}); touch new", stage=True, check=True).stage)
+    if obstacle == "another repository":
+        (ws / ".git").rename(aside := ws.with_name("aside"))
+        git("init", "-q")
+    ((_, why),) = stage.apply().left
+    assert "cannot read the stage's commits" in why and (ws / "new").exists()
+    if obstacle == "a lock":
+        (ws / ".git/index.lock").unlink()
+    else:
+        shutil.rmtree(ws / ".git")
+        aside.rename(ws / ".git")
+    assert stage.apply().left == [] and jail.stages() == []
+    assert git("log", "--format=%s", "z").split() == ["z", "first"]

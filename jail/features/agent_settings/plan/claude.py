@@ -7,7 +7,7 @@ from jail.features.agent_settings.bundle import Table
 from jail.features.agent_settings.plan import harmless, sieve
 from jail.features.agent_settings.plan.agent import Agent
 from jail.features.agent_settings.plan.sieve import Rule, each, irrelevant, whole, withheld
-from jail.plan.rules import within
+from jail.plan.rules import moved
 from jail.plan.system import HOME
 
 _SETTINGS = """
@@ -92,9 +92,7 @@ class Claude(Agent):
         for rule in list(result):
             if match := re.fullmatch(r"(Read|Edit|Write)\((~|/)(/.*)\)", str(rule)):
                 path = self.host.home + match[3] if match[2] == "~" else match[3]
-                paths = [path]
-                if within(path, self.draft.workspace):
-                    paths.append(self.draft.cwd + path.removeprefix(self.draft.workspace))
+                paths = (path, moved(path, self.draft.workspace, self.draft.cwd))
                 result += (twin for p in paths if (twin := f"{match[1]}(/{p})") not in result)
         return list(result)
 

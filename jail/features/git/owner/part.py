@@ -52,7 +52,7 @@ class PrivateRepositories(Part):
         self._marker_pid = os.getpid()  # Of the process that it belongs to.
         self._used_at, self._is_closed = 0.0, False
         self._is_just_built, self._cover_count = True, 0
-        self._workspace: int | None = None  # It follows a rename.
+        self._directories: dict[str, int] = {}  # By its path at first. Each follows a rename.
         self._warnings: list[str] = []
         self._said: set[str] = set()
         self._noticed = Noticed(opening.plan)
@@ -69,8 +69,9 @@ class PrivateRepositories(Part):
             else:  # Not in the plan, which is kept while a workspace is replaced by one like it.
                 birth, (stores, name) = setup.birth_of(given.workspace), os.path.split(given.store)
                 given = given._replace(birth=birth, store=f"{stores}/{setup.name_for(name, birth)}")
-                if birth:
-                    self._workspace = os.open(given.workspace, os.O_PATH)
+                for path in {given.workspace, *given.trees} if birth else ():
+                    with contextlib.suppress(OSError):
+                        self._directories[path] = os.open(path, os.O_PATH)
             self._open(given)
         for _ in range(3):
             self._look(is_between_commands=True, everything=True)
@@ -228,15 +229,23 @@ class PrivateRepositories(Part):
         self._launcher.kill(JailEnded(self.failure))
 
     def _check_place(self, trees: Trees) -> None:
-        """The jail keeps a workspace that the host moves away, and our paths do not."""
-        if trees.setup.is_staged or self._workspace is None or trees.setup.is_in_place:
+        """The jail keeps a workspace or a repository that the host moves. Our paths do not."""
+        given, opened = trees.setup, self._directories
+        if given.is_staged or not opened:
             return
-        moved_to = os.readlink(f"/proc/self/fd/{self._workspace}")
-        self._tell(f"{trees.setup.workspace} was moved or removed")
-        if os.fstat(self._workspace).st_nlink:
+        tops = (
+            top for top in opened if any(within(path, top) for path in trees.survey.repositories)
+        )
+        now = {top: os.readlink(f"/proc/self/fd/{opened[top]}") for top in {given.workspace, *tops}}
+        moves = {top: now[top] for top in now if now[top] != top and os.fstat(opened[top]).st_nlink}
+        if given.is_in_place and not moves:
+            return
+        self._tell(f"{min(moves, default=given.workspace)} was moved or removed")
+        if moves:
             with contextlib.suppress(JailError, OSError):
-                recovery.rescue(trees, moved_to, self._tell, has_ended=self._is_closed)
-        raise SetupError("its workspace was moved or removed; open a new jail")
+                recovery.rescue(trees, moves, self._tell, has_ended=self._is_closed)
+        what = "one of its repositories" if given.is_in_place else "its workspace"
+        raise SetupError(f"{what} was moved or removed; open a new jail")
 
     def _extend_watch(self, watch: Watch) -> None:
         if self._opener.is_this_process:
@@ -373,9 +382,8 @@ class PrivateRepositories(Part):
                 with contextlib.suppress(JailError, OSError), trees.turn():
                     self._check_place(trees)
                     self._last_look_or_leave_marker(trees)
-            if (workspace := self._workspace) is not None:
-                self._workspace = None
-                os.close(workspace)
+            while self._directories:
+                os.close(self._directories.popitem()[1])
             self._note_idle()
 
     def _last_look_or_leave_marker(self, trees: Trees) -> None:

@@ -19,6 +19,7 @@ from jail.plan.planner import JailDraft
 from jail.plan.rules import Rank, moved, within
 
 _MOST_SETTINGS = 200_000  # Files can include each other many times over.
+_SHORTEST_TOKEN = 20
 _WILDCARD = r"[*?[]"
 _ANYTHING = "/**/*"  # Below a directory.
 
@@ -147,10 +148,11 @@ class Includes:
 
 
 def _with_masked_login(condition: str) -> tuple[str, ...]:
-    """The name may be a token, so only its length stays. A password has no stand-in."""
+    """Of a name that is long enough for a token, only its length stays. Nothing, of a password."""
     if not (login := re.fullmatch(r"(.*?://)([^/:]*)(@.*)", condition)):
         return ()
-    return (login[1] + re.sub(r"[^*]", "?", login[2]) + login[3],)
+    name = login[2] if len(login[2]) < _SHORTEST_TOKEN else re.sub(r"[^*]", "?", login[2])
+    return (login[1] + name + login[3],)
 
 
 def rests_below(directory: str, pattern: str, *, ignores_case: bool) -> list[str]:

@@ -5,7 +5,6 @@ A commit in the jail is the one that the host would make. Otherwise git fails, a
 
 import itertools
 import os
-import re
 from collections.abc import Iterable, Iterator
 
 from jail.features.git.plan import config_files, ignore_file, linked, signing
@@ -65,13 +64,7 @@ class CommitPlanner(Planner):
             UsersSettings(draft, self._reader),
             NamedFiles(draft, self._reader),
         )
-        self._outer, self._local, self._groups = (
-            self._users.outer,
-            self._users.local,
-            self._users.groups,
-        )
-        urls = (s.value for s in self._local if re.fullmatch(r"remote\..*\.(push)?url", s.key))
-        draft.facts.add(GitRemotes(urls))
+        draft.facts.add(GitRemotes(self._users.remote_urls))
         draft.facts.add(NeededEverywhere())
         if draft.other_root is None:
             self._named.offer(self._users)
@@ -92,25 +85,25 @@ class CommitPlanner(Planner):
     def _users_settings(self) -> Settings:
         """With those by which git fails where it cannot filter or sign."""
         draft = self.draft
-        possible = [setting for group in self._groups for setting in group.settings]
-        self._signing = Signing(draft, self._reader, self._reach, possible, self._local)
+        possible = [setting for group in self._users.groups for setting in group.settings]
+        self._signing = Signing(draft, self._reader, self._reach, possible, self._users.local)
         email = draft.host.variable("EMAIL")
         passed = [("user.email", email)] if email else []
         own: dict[Conditions, list[Setting]] = {}
-        for group in self._groups:
+        for group in self._users.groups:
             own.setdefault(group.conditions, []).extend(group.settings)
         filters = {each: settings.required_filters(_for_a_jail(own[each])) for each in own}
         named = {s.key for s in possible if s.value and s.key.endswith(".smudge")}
         for each in own:  # A stand-in must give way to a program under another condition.
             passed += self._only_if(each, [s for s in filters[each] if s[0] in named])
-        for group in self._groups:
+        for group in self._users.groups:
             passed += self._only_if(group.conditions, [*self._passed(group)])
         for each in own:
             last = [s for s in filters[each] if s[0] not in named]
             if each and any(setting.key in signing.CHOOSING for setting in own[each]):
                 last += self._signing.failing([*own[()], *own[each]])
             passed += self._only_if(each, last)
-        passed += self._signing.failing(in_workspace := [*self._outer, *self._local])
+        passed += self._signing.failing(in_workspace := [*self._users.outer, *self._users.local])
         self._signing.prepare(in_workspace)
         return passed
 
@@ -118,15 +111,15 @@ class CommitPlanner(Planner):
         """A private repository gets any other setting that the host's git has for it."""
         conditional = (
             setting
-            for group in self._groups
+            for group in self._users.groups
             for setting in (group.settings if group.conditions else ())
             if setting[:2] not in self._users.uncertain
             # `needed_files` looks a relative path up in each repository that has it as its own.
             and (setting.key not in PATHS or setting.value.startswith(ABSOLUTE))
         )
-        self.draft.facts.add(Everywhere(map(list, _for_a_jail(self._outer))))
+        self.draft.facts.add(Everywhere(map(list, _for_a_jail(self._users.outer))))
         self.draft.facts.add(Conditional(map(list, _for_a_jail(conditional))))
-        self.draft.facts.add(HiddenSettings(sorted(self._users.hidden_files)))
+        self.draft.facts.add(HiddenSettings(self._users.hidden))
         self.draft.facts.add(self._ignored())
 
     def _only_if(self, nested: Conditions, passed: Settings) -> Settings:
@@ -193,7 +186,7 @@ class CommitPlanner(Planner):
             chooser = [("include.path", ignore_file.chooser(len(self._ignore_files)))]
             self._ignore_files.append(content)
         if not content:
-            is_default = not setting.file and setting not in self._outer
+            is_default = not setting.file and setting not in self._users.outer
             return [*([] if is_default else [setting[:2]]), *chooser]
         copy = f"{_COPIES[key]}.{next(self._numbers)}" if is_conditional else _COPIES[key]
         return [(key, self._add_file(copy, content)), *chooser]

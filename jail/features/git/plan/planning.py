@@ -39,8 +39,8 @@ class Conditional(list[list[str]]):
     """Those that it passes on under an `includeIf`."""
 
 
-class HiddenSettings(list[str]):
-    """The files whose settings it leaves out."""
+class HiddenSettings(dict[str, bool]):
+    """Whether it leaves out the settings in the files at and below each path."""
 
 
 class GitPlanner(Planner):
@@ -214,7 +214,7 @@ class GitPlanner(Planner):
             account=[account[0], account[1], list(account[2])] if account else None,
             everywhere=list(draft.facts.get(Everywhere) or ()),
             conditional=list(draft.facts.get(Conditional) or ()),
-            hidden_settings=list(draft.facts.get(HiddenSettings) or ()),
+            hidden_settings=dict(draft.facts.get(HiddenSettings) or {}),
             is_lasting=plan.profile.has_lasting_home,
             outside=self._outside,
             hide_patterns=_hide_patterns(plan),

@@ -1,6 +1,7 @@
 """The user's git settings: those that hold in the workspace, and all that could in a jail."""
 
 import os
+import re
 
 from jail.features.git.plan import asking, conditions, config_files, linked
 from jail.features.git.plan.conditions import Group, Includes
@@ -8,7 +9,7 @@ from jail.features.git.plan.config_files import Reader, Setting
 from jail.features.git.storage import layout, settings
 from jail.features.git.storage.needed_files import FILES, HOOKS_PATH
 from jail.plan.planner import JailDraft
-from jail.plan.rules import Rank
+from jail.plan.rules import Rank, deepest
 
 PATHS = (*FILES, "commit.template", HOOKS_PATH)  # Git reads what only the last of each names.
 # In the user's configuration directory.
@@ -23,8 +24,11 @@ class UsersSettings:
         git_dir = linked.git_dir_of(draft, draft.workspace)
         own = [f"{layout.common_dir_of(git_dir.path)}/config"] if git_dir else []
         reader.load(files + own)
-        outer = reader.settings(files)
-        self.hidden_files = self._hidden_among({setting.file for setting in outer})
+        outer, local = reader.settings(files), reader.settings(own)
+        self.hidden = self._hidden(outer + local)  # By path. The deepest decides.
+        self.remote_urls = [
+            s.value for s in local if re.fullmatch(r"remote\..*\.(push)?url", s.key)
+        ]
         if keys := [setting.key for setting in outer if setting.is_conditional_include]:
             if git_dir and any(key.startswith("includeif.onbranch:") for key in keys):
                 host.read(f"{git_dir.path}/HEAD", 1)  # So that the plan goes stale with the branch.
@@ -37,23 +41,30 @@ class UsersSettings:
         shown = (Group(each.conditions, self._shown(each.settings)) for each in included)
         groups = _without_overridden_paths([Group((), defaults), *shown, Group((), variables)])
         self.outer = self._shown(outer) + variables  # Those that hold in the workspace.
-        self.local = reader.settings(own)  # The workspace's own.
+        self.local = self._shown(local)  # The workspace's own.
         self.groups = [group for group in groups if group.can_hold]
         # Only the host's git can tell just where these hold.
         self.uncertain = {s[:2] for group in groups if not group.is_exact for s in group.settings}
 
-    def _hidden_among(self, files: set[str]) -> set[str]:
-        """The real paths of those that `files.hide` names, and of all that they include."""
-        if not self._draft.profile.hide:
-            return set()
-        resolve = self._draft.host.resolve
-        named = {rule.path for rule in self._draft.rules if rule.rank == Rank.HIDE}
-        hidden = sorted(file for file in files if resolve(file).path in named)
-        return {resolve(setting.file).path for setting in self._reader.settings(hidden)}
-
     def _shown(self, some: list[Setting]) -> list[Setting]:
-        hidden, resolve = self.hidden_files, self._draft.host.resolve
-        return [each for each in some if not hidden or resolve(each.file).path not in hidden]
+        hidden = self._among(self.hidden, some)
+        return [each for each in some if each.file not in hidden]
+
+    def _among(self, hidden: dict[str, bool], some: list[Setting]) -> set[str]:
+        files = {each.file for each in some} if hidden else ()
+        return {file for file in files if deepest(hidden, self._draft.host.resolve(file).path)}
+
+    def _hidden(self, loaded: list[Setting]) -> dict[str, bool]:
+        """What the profile's `hide` covers, and all that such a file among these includes."""
+        rules, resolve = self._draft.rules, self._draft.host.resolve
+        named = [r.path for r in rules if not r.visible and r.why.startswith("files.hide")]
+        if not named:
+            return {}
+        hidden = {rule.path: False for rule in rules if rule.is_grant}
+        hidden |= {rule.path: True for rule in rules if rule.rank == Rank.HIDE and not rule.visible}
+        hidden = dict.fromkeys(named, True) | hidden
+        included = self._reader.settings(sorted(self._among(hidden, loaded)))
+        return hidden | {resolve(setting.file).path: True for setting in included}
 
     def _judged(self) -> list[Setting]:
         draft, env = self._draft, {"PWD": conditions.entered_by(self._draft)}

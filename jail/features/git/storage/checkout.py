@@ -79,9 +79,6 @@ class Checkout:
         files.append(f"{common_dir_of(self.place.path)}/config")
         return [*marks, mark(files)] if all(marks) else None
 
-    def hidden_on_disk(self) -> list[str]:
-        return [path for path in self.hidden if HOST.stat(f"{self.work_tree}/{path}")]
-
     def remember(self, **facts: Any) -> None:
         self.past |= facts
         setup.save(f"{self.place.records}/past.json", self.past)

@@ -3,10 +3,9 @@
 import contextlib
 import os
 from collections.abc import Callable
-from os.path import realpath
 from typing import Any
 
-from jail.features.git.storage import layout, notes, settings, setup, sparse
+from jail.features.git.storage import hiding, layout, notes, settings, setup, sparse
 from jail.features.git.storage.layout import Place
 from jail.features.git.storage.merging import Merge, Ways, mark
 from jail.features.git.storage.running import Git, GitError, configure, parse_settings
@@ -65,11 +64,11 @@ class Config:
 
     def _read_host(self) -> Settings:
         """The repository's own, after those of the user's that hold for it but not in the jail."""
-        listed, hidden = self._git.settings(), self._place.setup.hidden_settings
-        local = [row.setting for row in listed if row.scope == "local"]
-        outer = (row for row in listed if row.is_outer)
-        shown = (row.setting for row in outer if not hidden or realpath(row.file) not in hidden)
-        passed = settings.for_a_jail(shown, are_local=False)
+        shown = hiding.shown_settings(self._place.setup, listed := self._git.settings())
+        local = [row.setting for row in shown if row.scope == "local"]
+        passed = settings.for_a_jail(
+            (row.setting for row in shown if row.is_outer), are_local=False
+        )
         in_jail = self._place.setup.passed
         special = [setting for setting in passed if [*setting] not in in_jail]
         keys = (row.setting[0] for row in listed)

@@ -10,13 +10,23 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from jail.features.git.storage import hiding, refs
+from jail.features.git.storage import hiding
 from jail.features.git.storage.checkout import HOST_SIDE, Checkout
 from jail.features.git.storage.layout import HOST
 from jail.features.git.storage.objects import object_id
 
 _RAW = ("--raw", "-z", "--no-abbrev", "--no-renames")
 _INDEX = "index.jail"  # In the git directory, where even a fenced git can write.
+
+
+class Tip(NamedTuple):
+    """The end of some work of a jail's. The host has its objects already."""
+
+    value: str
+    on_host: str = "HEAD"  # What it would take the place of.
+    # Whether its files are meant for this work tree. A command can rewrite a cover, so any version
+    # of an untracked secret then counts as one.
+    is_checked_out: bool = False
 
 
 class _Change(NamedTuple):
@@ -35,60 +45,66 @@ def _parsed(listed: str) -> Iterator[_Change]:
 
 
 class CoveredCommits:
-    def __init__(
-        self, checkout: Checkout, host: Mapping[str, str], changes: Mapping[str, str | None]
-    ) -> None:
-        """The host has the objects of `changes` already."""
-        self._checkout, self._git, self._host = checkout, checkout.git[HOST_SIDE], host
-        self._hidden = checkout.hidden_on_disk()
-        self._paths = ["--", *(f":(literal){path}" for path in self._hidden)]
-        self._tips = {name: tip for name, tip in changes.items() if tip and refs.is_object(tip)}
+    def __init__(self, checkout: Checkout, others: Iterable[str] = ()) -> None:
+        """It passes over the host's commits, and over `others` with their history."""
+        self._checkout, self._git, self._others = checkout, checkout.git[HOST_SIDE], [*others]
+        self.hidden = [p for p in checkout.hidden if HOST.stat(f"{checkout.work_tree}/{p}")]
+        self._paths = ["--", *(f":(literal){path}" for path in self.hidden)]
         self._is_cover = functools.cache(functools.partial(hiding.is_cover, self._git))
+        self.overwritten_by = functools.cache(self._overwritten_by)
 
-    def find(self, wanted: Iterable[str]) -> dict[str, str]:
-        """One such path for each of these names that has one."""
-        names = [name for name in wanted if name in self._tips]
-        if not self._hidden or not names or not any(self._covered(self._log(names))):
+    def find(self, tips: Mapping[str, Tip]) -> dict[str, str]:
+        """One such path for each name that has one."""
+        if not self.hidden or not tips or not self._log(tips.values()):
             return {}
         return {
             name: change.path
-            for name in names
-            for change in self._covered(self._log([name]))
-            if not self._is_users(name, change)
+            for name, tip in tips.items()
+            for change in self._covered(tip, self._log([tip]))
         }
 
-    def overwritten_by(self, tip: str) -> str | None:
-        """A hidden file that a reset to `tip` would overwrite, whoever made that commit."""
-        if not self._hidden:
-            return None
+    def _overwritten_by(self, revision: str) -> list[str]:
+        """The untracked secrets that a reset to it would overwrite, whoever made that commit."""
+        if not self.hidden:
+            return []
         nothing = object_id(b"tree", b"", "0" * self._checkout.repository.id_length)
-        listed = self._git.attempt("diff-tree", "-r", *_RAW, nothing, tip, *self._paths)
-        paths = (
-            change.path
-            for change in _parsed(listed or "")  # A branch may have no commit yet.
-            if self._would_overwrite(change) and not self._checkout.holds(change.path, change.blob)
-        )
-        return next(paths, None)
+        listed = self._git.attempt("diff-tree", "-r", *_RAW, nothing, revision, *self._paths)
+        return [
+            path
+            for *_, blob, path in _parsed(listed or "")  # A branch may have no commit yet.
+            if HOST.stat(f"{self._checkout.work_tree}/{path}")
+            and path not in self._tracked
+            and not self._checkout.holds(path, blob)
+        ]
 
-    def without_covers(self, name: str) -> str:
+    @functools.cached_property
+    def _tracked(self) -> set[str]:
+        return set(self._git.text("ls-files", "-z", *self._paths).split("\0"))
+
+    def edited(self) -> list[str]:
+        """The tracked secrets in which the user has changes that git has not got."""
+        listed = self._git.text("ls-files", "-z", "--modified", *self._paths) if self.hidden else ""
+        return listed.split("\0")[:-1]
+
+    def without_covers(self, tip: Tip) -> str:
         """The same commits, each with those paths as its parent has them, and with no signature."""
         new: dict[str, str] = {}
         try:
-            for commit in self._new("rev-list", [name], "--reverse", "--topo-order").split():
-                new[commit] = self._remade(name, commit, new)
+            for commit in self._new("rev-list", [tip], "--reverse", "--topo-order").split():
+                new[commit] = self._remade(tip, commit, new)
         finally:
             self._checkout.place.host.remove(_INDEX)
         self._checkout.repository.bring(new.values())
-        tip, last = self._tips[name], [*new.values()][-1]
-        if self._git.text("cat-file", "-t", tip) != "tag\n":
+        last = [*new.values()][-1]
+        if self._git.text("cat-file", "-t", tip.value) != "tag\n":
             return last
-        rest = self._git.text("cat-file", "tag", tip).split("\n", 2)[2].partition("-----BEGIN ")[0]
-        return self._write("tag", f"object {last}\ntype commit\n{rest}")
+        rest = self._git.text("cat-file", "tag", tip.value).split("\n", 2)[2]
+        return self._write("tag", f"object {last}\ntype commit\n{rest.partition('-----BEGIN ')[0]}")
 
     def _write(self, kind: str, text: str) -> str:
         return self._git.text("hash-object", "-t", kind, "-w", "--stdin", input=text).strip()
 
-    def _remade(self, name: str, commit: str, new: Mapping[str, str]) -> str:
+    def _remade(self, tip: Tip, commit: str, new: Mapping[str, str]) -> str:
         git, env = self._git, {"GIT_INDEX_FILE": f"{self._checkout.place.path}/{_INDEX}"}
         head, _, message = git.text("cat-file", "commit", commit).partition("\n\n")
         old_parents = re.findall(r"(?m)^parent (\w+)$", head)
@@ -97,9 +113,8 @@ class CoveredCommits:
         listed = git.text("diff-tree", "-r", *_RAW, base, commit, *self._paths)
         undone = [
             change
-            for change in self._covered(listed)
-            if not self._is_users(name, change)
-            and all(self._blob(merged, change.path) != change.blob for merged in parents[1:])
+            for change in self._covered(tip, listed)
+            if all(self._blob(merged, change.path) != change.blob for merged in parents[1:])
         ]
         if not undone and parents == old_parents:
             return commit
@@ -111,45 +126,35 @@ class CoveredCommits:
         lines += re.findall(r"(?m)^(?:author|committer|encoding) .*", head)
         return self._write("commit", "\n".join([*lines, "", message]))
 
-    def _new(self, command: str, names: list[str], *arguments: str) -> str:
-        """Run it on the commits of theirs that neither the host nor a remote has."""
-        fetched = (tip for name, tip in self._tips.items() if name.startswith("refs/remotes/"))
-        revisions = [*(self._tips[name] for name in names), *(f"^{tip}" for tip in fetched), ""]
+    def _new(self, command: str, tips: Iterable[Tip], *arguments: str) -> str:
+        """Run it on the commits of theirs that a jail has made."""
+        revisions = [*(tip.value for tip in tips), *(f"^{each}" for each in self._others), ""]
         return self._git.text(
             command, "--stdin", "--not", "--all", *arguments, input="\n".join(revisions)
         )
 
-    def _log(self, names: list[str]) -> str:
+    def _log(self, tips: Iterable[Tip]) -> str:
         return self._new(
-            "log", names, "--format=", "--root", "--full-history", "-c", *_RAW, *self._paths
+            "log", tips, "--format=", "--root", "--full-history", "-c", *_RAW, *self._paths
         )
 
-    def _covered(self, listed: str) -> Iterator[_Change]:
+    def _covered(self, tip: Tip, listed: str) -> Iterator[_Change]:
         for change in _parsed(listed):
-            if change.blob:
-                if self._is_cover(change.blob) or self._would_overwrite(change):
-                    yield change
-            # A hidden directory looks empty. A hidden file is there, so its removal is meant.
-            elif change.path not in self._hidden:
+            if not change.blob:
+                # A hidden directory looks empty. A hidden file is there, so its removal is meant.
+                is_covered = change.path not in self.hidden
+            elif tip.is_checked_out and change.path in self.overwritten_by(tip.value):
+                is_covered = True
+            else:
+                is_covered = self._is_cover(change.blob)
+            if is_covered and not self._is_users(tip, change):
                 yield change
 
-    def _would_overwrite(self, change: _Change) -> bool:
-        """Whether it adds a file that the user has untracked. A command can rewrite its cover."""
-        is_added = not change.old_blob.strip("0")
-        if not is_added or not HOST.stat(f"{self._checkout.work_tree}/{change.path}"):
-            return False
-        return change.path not in self._tracked
-
-    @functools.cached_property
-    def _tracked(self) -> set[str]:
-        return set(self._git.text("ls-files", "-z", *self._paths).split("\0"))
-
-    def _is_users(self, name: str, change: _Change) -> bool:
+    def _is_users(self, tip: Tip, change: _Change) -> bool:
         """Whether the host has it so, as when a command has amended a commit of the user's."""
-        tip = self._host.get(name, "HEAD").removeprefix("ref: ")
-        blob = self._blob(tip, change.path)
+        blob = self._blob(tip.on_host, change.path)
         if not change.blob:
-            fork = self._git.attempt("merge-base", tip, self._tips[name])
+            fork = self._git.attempt("merge-base", tip.on_host, tip.value)
             return not blob and bool(fork and self._blob(fork.strip(), change.path))
         return blob == change.blob or self._checkout.holds(change.path, change.blob)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from jail.features.git.storage import setup
 from jail.features.git.storage.checkout import HOST_SIDE, Checkout
-from jail.features.git.storage.covered_commits import CoveredCommits
+from jail.features.git.storage.covered_commits import CoveredCommits, Tip
 from jail.features.git.storage.merging import Merge, Ways
 from jail.features.git.storage.refs import OBJECT_ID
 from jail.features.git.storage.running import GitError
@@ -75,7 +75,7 @@ def exchange(checkout: Checkout, ways: Ways) -> None:
     host, jail = read(place.host), read(place.private)
     merge = Merge(then[0], _as_one(host), then[1], _as_one(jail), ways)
     if merge.outward and (why := _admit(checkout, jail)):
-        checkout.repository.tell(f"{why}, so finish or abort that work in a jail")
+        checkout.repository.tell(why)
         write(place.host, {})  # What the host has of it is out of date.
         merge.note_sent("all", None)
     elif merge.outward:
@@ -94,15 +94,21 @@ def exchange(checkout: Checkout, ways: Ways) -> None:
 def _admit(checkout: Checkout, files: Files) -> str | None:
     """Give the host the commits that these name. Returns why the files may not follow."""
     if path := objection(files):
-        return f"git's {path} could run a program"
+        return f"git's {path} could run a program, so finish or abort that work in a jail"
     named = objects(files)
     try:
         checkout.repository.bring(named)
     except GitError:  # It may name a commit that is long gone. The others must be on record.
         checkout.repository.history.note_commits(host := checkout.git[HOST_SIDE], named)
         named.difference_update(host.missing(named))
-    covered = CoveredCommits(checkout, {}, {commit: commit for commit in named}).find(named)
-    return next((f"a merge or rebase has jail's copy of {p}" for p in covered.values()), None)
+    commits = CoveredCommits(checkout)
+    for path in commits.find({commit: Tip(commit) for commit in named}).values():
+        return f"a merge or rebase would add jail's copy of {path}, so abort it in a jail"
+    # Git would not have begun it with that edit in sight. Its `--abort` is a hard reset.
+    is_rebase = any(path.startswith(("rebase-merge/", "rebase-apply/rebasing")) for path in files)
+    for path in commits.edited() if is_rebase else ():
+        return f"a rebase could overwrite your edits to {path}, so finish or abort it in a jail"
+    return None
 
 
 def _as_one(files: Files) -> dict[str, str]:

@@ -62,6 +62,7 @@ class PrivateRepository:
         self.held = [self._held(name) for name in _HELD]
         self.needed: dict[str, list[needed_files.Needed]] = {}  # By git directory.
         self.is_pending = True
+        self.why_unread: str | None = None  # If the last `sync` could not compare the two sides.
         self._facts: dict[str, Any] = {}
         self._record = f"{place.records}/repository.json"
         self._added_settings: set[str] = set()
@@ -124,10 +125,13 @@ class PrivateRepository:
     def sync(self, ways: Ways, *, is_between_commands: bool) -> list[str]:
         """Returns what has begun to wait. Raises GitError or OSError, and can then be repeated."""
         self.load()
-        self.is_pending = True
-        if self._facts.get("identity") != inodes.birth(self.place.path) or not self._is_whole():
+        self.is_pending, self.why_unread = True, None
+        is_replaced = self._facts.get("identity") != inodes.birth(self.place.path)
+        if is_replaced or not self._is_whole():
             if not ways.inward or (self.has_begun and not is_between_commands):
                 self.is_pending = ways.inward
+                if is_replaced and self.has_begun:
+                    self.why_unread = f"{self.place.path} is not the repository that the jail had"
                 return []
             self._begin()
         elif not self._wait_for_locks(1.0 if is_between_commands else 0):
@@ -210,6 +214,7 @@ class PrivateRepository:
         locks = [f"{side}/{name}" for side in sides for name in names]
         while locked := next(filter(os.path.lexists, locks), None):
             if time.monotonic() >= deadline:
+                self.why_unread = f"git holds {locked}"
                 if seconds and not locked.startswith(self.place.private_root):
                     self.tell(f"git holds {locked}, so nothing crosses; `jail apply` tries again")
                 return False

@@ -13,7 +13,6 @@ from jail.features.git.storage.merging import Ways
 from jail.features.git.storage.setup import Setup, name_for
 from jail.features.git.storage.trees import Trees
 from jail.linux import atomic, coreutils, locks
-from jail.plan.rules import moved
 
 
 def is_unused(store: str) -> bool:
@@ -130,10 +129,11 @@ def remove(given: Setup) -> None:
     coreutils.remove(doomed)
 
 
-def rescue(trees: Trees, workspace: str, tell: Callable[[str], None], *, has_ended: bool) -> None:
-    """Let the jail's work in git cross to a workspace that was moved there while it was open."""
-    old, given = trees.setup, trees.setup.after_move(workspace)
-    now = partial(moved, old=old.workspace, new=workspace)
+def rescue(
+    trees: Trees, moves: dict[str, str], tell: Callable[[str], None], *, has_ended: bool
+) -> None:
+    """Let the jail's work in git cross to trees that the user has moved while it was open."""
+    given, now = trees.setup.after(moves), partial(setup.relocated, moves)
     there = Trees(given, Ways(inward=False), tell)
     for each in (each for each in trees.repositories if each.has_begun):
         place = Place(given, now(each.place.root), now(each.place.path))
@@ -142,11 +142,12 @@ def rescue(trees: Trees, workspace: str, tell: Callable[[str], None], *, has_end
         repair.repair(there)
     for each in there.repositories:
         there.sync(each, there.ways, is_between_commands=False)
+    given.flag(setup.WAITING, True)  # Only a look at the old paths can tell.
     if has_ended and any(each.is_pending for each in there.repositories):
         given.flag(setup.UNFINISHED, True)
         tell(
             "not all that the command did in git has reached you; "
-            f"move the workspace back to {old.workspace}, and run `jail apply`"
+            f"move back {' and '.join(moves)}, and run `jail apply`"
         )
 
 

@@ -1,12 +1,13 @@
-"""Letting one checkout's refs and stashes cross. Where both sides moved one, the host's stays."""
+"""Letting one checkout's refs cross. Where both sides moved one, the host's stays."""
 
 import contextlib
 import os
+import shlex
 from collections.abc import Callable, Iterator
 
-from jail.features.git.storage import refs
+from jail.features.git.storage import refs, stash_exchange
 from jail.features.git.storage.checkout import HOST_SIDE, JAIL_SIDE, SIDES, Checkout
-from jail.features.git.storage.covered_commits import CoveredCommits
+from jail.features.git.storage.covered_commits import CoveredCommits, Tip
 from jail.features.git.storage.merging import Merge, Ways
 from jail.features.git.storage.running import GitError
 from jail.linux.tree import Tree
@@ -33,8 +34,9 @@ def read(checkout: Checkout, ways: Ways) -> "RefExchange | None":
     return RefExchange(checkout, ways, marks) if marks else None
 
 
-def _may_be_checked_out(name: str) -> bool:
-    return name in ("HEAD", "ORIG_HEAD") or name.startswith(refs.WORK)
+def _target(value: str | None) -> str:
+    """The ref or object that a ref leads to."""
+    return (value or "").removeprefix("ref: ")
 
 
 class RefExchange:
@@ -56,7 +58,7 @@ class RefExchange:
         gone = sorted(name for name, value in merge.outward.items() if value is None)
         may_delete = is_between_commands or gone == checkout.past.get("gone")
         if "refs/stash" in (*merge.host, *merge.jail) or any(checkout.past.get("stashes", ())):
-            self._exchange_stashes()
+            stash_exchange.exchange(checkout, self._ways)
         if outward := self._sendable(may_delete):
             self._send(outward)
         inward = {name: value for name, value in merge.inward.items() if name != "refs/stash"}
@@ -114,53 +116,69 @@ class RefExchange:
             return {}
         self._drop_incomplete(changes)
         in_use, elsewhere = self._repository.branches_in_use()
-        if "HEAD" in merge.outward:
-            in_use.discard(merge.host.get("HEAD", "").removeprefix("ref: "))
+        left_out = self._take_out_covers(changes)
         sendable: Changes = {}
-        covered = self._covered(changes)
-        endangering = dict(self._endangering(changes))
-        for name, value in changes.items():
-            is_own = name.startswith("refs/") or self._checkout.work_tree is not None
+        # HEAD needs its branch, and the branch that it leaves can go only once it has.
+        for name in sorted(changes, key=lambda name: (changes[name] is None, name == "HEAD")):
+            value = changes[name]
+            if "HEAD" in sendable:
+                in_use.discard(_target(merge.host.get("HEAD")))
             why = "the host has moved it too" if name in merge.clashes else None
             if name in elsewhere or (value is None and name in in_use):
                 why = "the host has it checked out"
             if not self._checkout.place.setup.may_write(f"{self._checkout.place.path}/{name}"):
                 why = "the profile protects it"
-            if name in covered and not why:
-                why = f"it records {covered[name][0]} as the jail sees it, and that is hidden"
-            if name in endangering and not why:
-                why = f"it has {endangering[name]}, which is hidden and which you do not track"
+            if name in left_out and name in merge.host and name != "ORIG_HEAD":
+                why = why or f"it records {left_out[name]} as the jail sees it, and that is hidden"
+            if value and not why:
+                why = self._endangers(name, sendable.get(_target(value)) or _target(value))
             # A worktree's HEAD crosses later, and may have left that branch.
             is_early = name in in_use - elsewhere and name not in self._checkout.past.get(
                 "gone", ()
             )
             if value is None and (is_early or not may_delete) and name.startswith("refs/"):
                 self._postpone(name)
-            elif is_own and not why:
+            elif why or not (name.startswith("refs/") or self._checkout.work_tree):
+                sendable |= self._refuse(name, value, why, left_out.get(name))
+            elif name != "HEAD" or self._may_head_follow(_target(value)):
                 sendable[name] = value
-            else:
-                merge.inward[name] = merge.host.get(name)
-                self._checkout.withheld[name] = "undone"
-                if is_own and why and value and refs.is_object(value):
-                    left_out, kept = covered.get(name, (None, value))
-                    sendable |= self._spare(name, kept, why, left_out)
-                elif why and value is None and name.startswith("refs/heads/"):
-                    branch = name.removeprefix("refs/heads/")
-                    self._repository.tell(f"{branch} is not deleted, since {why}")
-        self._keep_head_on_a_commit(sendable)
+                if name in left_out and name != "ORIG_HEAD":
+                    merge.inward[name] = value
+                    self._repository.tell(
+                        f"{refs.shortened(name)} is kept without its change to {left_out[name]}, "
+                        "which is hidden"
+                    )
         return sendable
 
-    def _keep_head_on_a_commit(self, sendable: Changes) -> None:
-        """HEAD does not follow the jail's to a new branch that the host has not got."""
+    def _refuse(self, name: str, value: str | None, why: str | None, lacks: str | None) -> Changes:
+        """The jail gets the host's value. Returns the ref that is to keep the jail's, if any."""
+        self._merge.inward[name] = self._merge.host.get(name)
+        self._checkout.withheld[name] = "undone"
+        if not why or not (name.startswith("refs/") or self._checkout.work_tree):
+            return {}
+        if value and refs.is_object(value) and (spare := self._spare(name, value, why, lacks)):
+            return spare
+        if value is None and name.startswith("refs/heads/"):
+            self._repository.tell(f"{refs.shortened(name)} is not deleted, since {why}")
+        elif value and name == "HEAD":
+            back = shlex.join(["git", "-C", self._checkout.work_tree or "", "stash", "--staged"])
+            self._repository.tell(
+                f"HEAD does not go to {refs.shortened(refs.short(value))}, since {why}; if the "
+                f"command has switched the files, `{back}` switches them back"
+            )
+        return {}
+
+    def _may_head_follow(self, branch: str) -> bool:
+        """Not to a new branch that has not crossed. The jail's then goes back, or waits with it."""
         main, merge = self._repository.checkouts[0], self._merge
-        branch = (sendable.get("HEAD") or "").removeprefix("ref: ")
         shared = merge.host if main is self._checkout else main.host_refs
-        if branch in main.withheld and branch not in shared:
-            del sendable["HEAD"]
-            if main.withheld[branch] == "undone":
-                merge.inward["HEAD"] = merge.host.get("HEAD")
-            else:
-                merge.postpone("HEAD")
+        if branch in shared or branch not in main.withheld:
+            return True
+        if main.withheld[branch] == "undone":
+            merge.inward["HEAD"] = merge.host.get("HEAD")
+        else:
+            merge.postpone("HEAD")
+        return False
 
     def _drop_incomplete(self, changes: Changes) -> None:
         tips = {name: value for name, value in changes.items() if value and refs.is_object(value)}
@@ -178,20 +196,34 @@ class RefExchange:
         """Those whose hidden files count. The main one carries the branches of all worktrees."""
         return self._repository.checkouts if self._checkout.is_main else [self._checkout]
 
-    def _covered(self, changes: Changes) -> dict[str, tuple[str, str]]:
-        """For each ref that records a hidden path: that path, and a value that does not."""
-        own, covered = self._checkout, dict[str, tuple[str, str]]()
+    def _take_out_covers(self, changes: Changes) -> dict[str, str]:
+        """Give each ref that records a hidden path a value that does not. Returns those paths."""
+        left_out: dict[str, str] = {}
+        values = {name: value for name, value in changes.items() if value and refs.is_object(value)}
+        fetched = [values[name] for name in values if name.startswith("refs/remotes/")]
         for checkout in self._checkouts:
-            tips = changes | {name: covered[name][1] for name in covered if name in changes}
-            if checkout is not own:
-                tips.pop("HEAD", None)
-            commits = CoveredCommits(checkout, self._merge.host, tips)
-            for name, path in commits.find(filter(_may_be_checked_out, tips)).items():
+            if not (commits := CoveredCommits(checkout, fetched)).hidden:
+                continue
+            own = ("HEAD", "ORIG_HEAD") if checkout is self._checkout else ()
+            heads = {*own, *self._branches_of(checkout)}
+            tips = {
+                name: Tip(value, _target(self._merge.host.get(name, "HEAD")), name in heads)
+                for name, value in changes.items()
+                if value and name in values and (name in own or name.startswith(refs.WORK))
+            }
+            for name, path in commits.find(tips).items():
                 try:
-                    covered[name] = path, commits.without_covers(name)
+                    changes[name], left_out[name] = commits.without_covers(tips[name]), path
                 except GitError as error:
                     self._leave_in_jail(changes, name, error)
-        return covered
+        return left_out
+
+    def _branches_of(self, checkout: Checkout) -> tuple[str, str]:
+        """The one that the host has checked out there, and the one that the jail has."""
+        if checkout is self._checkout:
+            return _target(self._merge.host.get("HEAD")), _target(self._merge.jail.get("HEAD"))
+        jails = checkout.git[JAIL_SIDE].attempt("symbolic-ref", "-q", "HEAD") or ""
+        return _target(checkout.host_refs.get("HEAD")), jails.strip()
 
     def _leave_in_jail(self, changes: Changes, name: str, error: GitError) -> None:
         del changes[name]
@@ -200,25 +232,24 @@ class RefExchange:
         self._checkout.withheld[name] = "waiting"
         self._repository.tell(f"{name} stays in the jail: {error}")
 
-    def _endangering(self, changes: Changes) -> Iterator[tuple[str, str]]:
-        """Each ref that would put a work tree on a commit that has its secret, and that file."""
+    def _endangers(self, name: str, revision: str) -> str | None:
+        """Why it may not move there, if a work tree's next reset would then overwrite a secret."""
         for checkout in self._checkouts:
             is_own = checkout is self._checkout
-            heads = {**self._merge.host, **changes} if is_own else checkout.host_refs
-            head = (heads.get("HEAD") or "").removeprefix("ref: ")
-            moving = {head, "HEAD" if is_own else head}.intersection(changes)
-            tip = changes.get(head, head) if moving else None
-            if tip and (path := CoveredCommits(checkout, {}, {}).overwritten_by(tip)):
-                yield from ((name, path) for name in moving)
+            head = (self._merge.host if is_own else checkout.host_refs).get("HEAD")
+            if name == _target(head) or (is_own and name == "HEAD"):
+                for path in CoveredCommits(checkout).overwritten_by(revision):
+                    return f"it has {path}, which is hidden and which you do not track"
+        return None
 
     def _spare(self, name: str, value: str, why: str, left_out: str | None) -> Changes:
         """Keep the jail's commits under another name, unless the host's ref has them."""
         merge, spare = self._merge, refs.spare_name(name, value)
-        hosts = merge.host.get(name, "HEAD").removeprefix("ref: ")
+        hosts = _target(merge.host.get(name, "HEAD"))
         is_merged = self._git[HOST_SIDE].attempt("merge-base", "--is-ancestor", value, hosts)
         if spare is None or is_merged is not None:
             return {}
-        old, new = (each.removeprefix("refs/heads/") for each in (name, spare))
+        old, new = refs.shortened(name), refs.shortened(spare)
         self._repository.tell(
             f"{old} stays as the host has it, since {why}; the jail's is kept as {new}"
             + (f", without its change to {left_out}" if left_out else "")
@@ -237,36 +268,3 @@ class RefExchange:
             refs.keep_deleted(host, deleted)
         failed = dict(refs.change(host, before, changes, _FROM_JAIL))
         self._settle(changes, failed, self._merge.note_sent)
-
-    def _exchange_stashes(self) -> None:
-        then, (host, jail) = self._checkout.past.get("stashes", [{}, {}]), self._git
-        now = refs.read_stashes(host), refs.read_stashes(jail)
-        merge = Merge(then[HOST_SIDE], now[HOST_SIDE], then[JAIL_SIDE], now[JAIL_SIDE], self._ways)
-        self._repository.bring(commit for commit in merge.outward if merge.outward[commit])
-        self._uncover_stashes(merge)
-        if dropped := {f"stash/{c}": c for c, message in merge.outward.items() if message is None}:
-            refs.keep_deleted(host, dropped)
-        for git, changes, note in (
-            (host, merge.outward, merge.note_sent),
-            (jail, merge.inward, merge.note_received),
-        ):
-            refs.change_stashes(git, changes)
-            for commit, message in changes.items():
-                note(commit, message)
-        waiting = {commit: merge.jail.get(commit) for commit in merge.waiting}
-        self._checkout.remember(stashes=[merge.host_next, merge.jail_next], stashes_waiting=waiting)
-
-    def _uncover_stashes(self, merge: Merge[str, str]) -> None:
-        """Both sides get a new stash without its covers, which a `pop` would put on the secrets."""
-        new = {commit: commit for commit in merge.jail if merge.outward.get(commit)}
-        for checkout in self._checkouts if new else ():
-            commits = CoveredCommits(checkout, {}, new)
-            for stash, path in commits.find(new).items():
-                new[stash] = commits.without_covers(stash)
-                self._repository.tell(f"{path} is hidden, so the jail's stash is kept without it")
-        if any(stash != kept for stash, kept in new.items()):
-            kept = {new[stash]: merge.outward.pop(stash) for stash in new}
-            merge.outward |= kept
-            if self._ways.inward:  # In their order, so that `stash@{0}` stays the same.
-                refs.change_stashes(self._git[JAIL_SIDE], dict.fromkeys(new))
-                merge.inward |= kept | dict.fromkeys(new.keys() - kept.keys())

@@ -41,6 +41,10 @@ def short(value: str | None) -> str:
     return value[:12] if value and is_object(value) else (value or "nothing").removeprefix("ref: ")
 
 
+def shortened(name: str) -> str:
+    return name.removeprefix("refs/heads/")
+
+
 def may_cross(name: str, value: str | None) -> bool:
     if name == "HEAD":
         return is_object(value) or bool(re.fullmatch(f"ref: refs/heads/{_NAME}", value or ""))

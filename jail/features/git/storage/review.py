@@ -1,8 +1,8 @@
 """What waits in a store for `jail apply`: a stage's commits, and whatever any jail holds back."""
 
 import contextlib
+import glob
 import os
-import shlex
 import stat
 from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from functools import partial
@@ -75,6 +75,16 @@ def branch(store: str, workspace: str) -> str | None:
     return refs.short(head).removeprefix("refs/heads/") if head else None
 
 
+def hints_for_discard(store: str) -> list[str]:
+    """How to get back the files that a sparse checkout has removed. They come with its index."""
+    pasts = map(setup.load, glob.glob(f"{glob.escape(store)}/records/*/past.json"))
+    return [
+        f"to have the files of your own checkout again, run `{command}`"
+        for past in pasts
+        if (command := past.get("sparse_way_back")) and not past.get("index_waiting")
+    ]
+
+
 class Review:
     def __init__(self, given: Setup, *, is_closed: bool) -> None:
         """It first takes the look that a jail which is open, or was killed, has not."""
@@ -86,10 +96,16 @@ class Review:
             self._trees = finished
             return
         self._trees = Trees(given, Ways(inward=False, outward=False), self.told.append)
+        if gone := self._trees.missing_tree:
+            raise StageError(f"{gone} is gone; if you have moved it, move it back")
         with self._trees.turn():
             if is_closed:
                 repair.repair(self._trees)
             self._trees.look(None, is_between_commands=False, is_quiet=False)
+            if is_closed and (unread := self._trees.unread):
+                for each in unread:  # This waits a moment for a lock, such as an editor's.
+                    self._trees.sync(each, self._trees.ways, is_between_commands=True)
+                self._trees.note_waiting()
 
     def _name(self, path: str) -> str:
         return path.removeprefix(f"{self._setup.workspace}/")
@@ -103,8 +119,11 @@ class Review:
     def items(self) -> Iterator[Item]:
         for held in self._trees.held.present.values():
             yield from self._files(held, partial(os.path.join, self._name(f"{held.host.top}/")))
+        unread = self._trees.unread if self._is_closed else ()
         for repository in self._trees.repositories:
-            if repository.has_begun and repository.work_trees:
+            if repository in unread and repository.work_trees:
+                yield self._unread(repository)
+            elif repository.has_begun and repository.work_trees:
                 for held in repository.held:
                     yield from self._files(held, partial(self._in, repository))
                 yield from self._settings(repository)
@@ -114,6 +133,15 @@ class Review:
                     yield from self._refs(repository, checkout)
                     yield from self._rest(repository, checkout)
                     yield from self._worktree_settings(repository, checkout)
+
+    def _unread(self, repository: PrivateRepository) -> Item:
+        """It cannot be applied, and so keeps the stage with its commits."""
+        why = f"jail cannot read the stage's commits: {repository.why_unread}"
+
+        def fail() -> None:
+            raise JailError(why)
+
+        return Item(self._in(repository, "refs"), "changed", send=fail, story=lambda _: [why])
 
     def _files(self, held: Held, name: Callable[[str], str]) -> Iterator[Item]:
         for change in held.waiting():
@@ -320,11 +348,10 @@ class Review:
     def discard(self) -> None:
         """Give a live jail the host's version of all that it holds back."""
         with self._trees.turn():
+            self.told += hints_for_discard(self._setup.store)
             for held in self._trees.all_held:
                 held.discard()
             for repository in self._trees.repositories:
-                for checkout in repository.checkouts:
-                    self._tell_how_to_check_out_again(repository, checkout)
                 repository.discard_own(keep_for_review=False)
             for checkout in self._trees.checkouts:
                 waiting = checkout.past.get("refs_waiting", {})
@@ -332,13 +359,3 @@ class Review:
                 hosts = {name: old for name, (old, _) in waiting.items()}
                 dict(refs.change(checkout.git[JAIL_SIDE], jail, hosts, "jail: discard"))
             self._trees.look(None, is_between_commands=False, is_quiet=False)
-
-    def _tell_how_to_check_out_again(
-        self, repository: PrivateRepository, checkout: Checkout
-    ) -> None:
-        """The jail's git has added and removed files by its patterns, and those are shared."""
-        if checkout.work_tree and checkout.past.get("sparse_waiting"):
-            is_sparse = WorktreeSettings(checkout, repository.config).hosts().switches
-            action = "reapply" if is_sparse else "disable"
-            fix = shlex.join(["git", "-C", checkout.work_tree, "sparse-checkout", action])
-            self.told.append(f"to have the files of your own checkout again, run `{fix}`")

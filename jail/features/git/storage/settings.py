@@ -175,6 +175,10 @@ def is_format(key: str) -> bool:
     return bool(re.fullmatch(_FORMAT, key))
 
 
+def is_inert(key: str, values: list[str] | None) -> bool:
+    return generic(key) in _INERT and may_cross(key, values, {}, bool)
+
+
 def is_inert_in_a_clone(key: str, values: list[str]) -> bool:
     if generic(key) in ("remote.*.fetch", "remote.*.mirror", "branch.*.remote"):
         return all(re.fullmatch(r"[\w.+*/-]+(:refs/[\w.*/-]+)?", value) for value in values)

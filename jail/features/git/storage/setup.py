@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jail.errors import SetupError
 from jail.linux import atomic, inodes
-from jail.plan.rules import ancestors, moved
+from jail.plan.rules import ancestors, deepest, moved, within
 
 VERSION = 1
 CHOOSING_SETTINGS = ("GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM")
@@ -40,8 +40,9 @@ class Setup(NamedTuple):
     # Where the jail has each directory of the host's. Empty if hidden. The deepest decides.
     directories: dict[str, str] = {}  # noqa: RUF012
     conditional: list[list[str]] = []  # noqa: RUF012  Settings that it has under an `includeIf`.
-    hidden_settings: list[str] = []  # noqa: RUF012  Files of the user's whose settings it lacks.
-    moved_from: str = ""  # The workspace's path when the jail opened, if it has another now.
+    # Whether it lacks the settings in the files at and below each path. The deepest decides.
+    hidden_settings: dict[str, bool] = {}  # noqa: RUF012
+    moves: dict[str, str] = {}  # noqa: RUF012  Where each tree is that has moved since it opened.
 
     @property
     def owner(self) -> tuple[int, int] | None:
@@ -68,9 +69,7 @@ class Setup(NamedTuple):
         return os.path.isdir(self.trees[0]) and self.birth == birth_of(self.workspace)
 
     def may_write(self, path: str) -> bool:
-        return next(
-            (self.writable[p] for p in (path, *ancestors(path)) if p in self.writable), False
-        )
+        return deepest(self.writable, path)
 
     def in_jail(self, path: str) -> str | None:
         """Where the jail sees a directory of the host's, by a grant."""
@@ -82,23 +81,24 @@ class Setup(NamedTuple):
         written = moved(written, self.workspace_in_jail, self.workspace)
         return os.path.normpath(os.path.join(start, written))
 
-    def after_move(self, workspace: str) -> "Setup":
-        """With the host's paths as they are, now that the workspace has been moved there."""
-        now = partial(moved, old=self.workspace, new=workspace)
+    def after(self, moves: dict[str, str]) -> "Setup":
+        """With the host's paths as they are, now that these directories have moved."""
+        now = partial(relocated, moves)
         return self._replace(
-            workspace=workspace,
-            moved_from=self.workspace,
+            moves=moves,
+            workspace=now(self.workspace),
             trees=[*map(now, self.trees)],
             hidden=[*map(now, self.hidden)],
             writable={now(path): each for path, each in self.writable.items()},
             directories={now(path): each for path, each in self.directories.items()},
+            hidden_settings={now(path): each for path, each in self.hidden_settings.items()},
             hide_patterns=[[pattern, now(start)] for pattern, start in self.hide_patterns],
         )
 
     def name_in_store(self, *paths: str) -> str:
         """For what the store has about these paths of the host's. A move does not change it."""
-        opened_as = self.moved_from or self.workspace
-        return name_for(*(moved(path, self.workspace, opened_as) for path in paths))
+        back = {new: old for old, new in self.moves.items()}
+        return name_for(*(relocated(back, path) for path in paths))
 
     def hidden_in(self, top: str) -> list[str]:
         return [path[len(top) + 1 :] for path in self.hidden if path.startswith(f"{top}/")]
@@ -121,6 +121,11 @@ class Setup(NamedTuple):
     def of(cls, store: str) -> "Setup | None":
         facts = load(f"{store}/setup.json")
         return cls(**facts)._replace(store=store) if facts else None
+
+
+def relocated(moves: dict[str, str], path: str) -> str:
+    old = max((old for old in moves if within(path, old)), key=len, default=None)
+    return moved(path, old, moves[old]) if old else path
 
 
 def birth_of(workspace: str) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jail.features.git.storage import layout, planted
 from jail.features.git.storage.layout import Place
 from jail.features.git.storage.running import configure, parse_settings
-from jail.features.git.storage.settings import Settings, is_true
+from jail.features.git.storage.settings import Settings, is_format, is_true
 from jail.features.git.storage.setup import name_for
 
 OWN_SETTINGS, PATTERNS = "config.worktree", "info/sparse-checkout"
@@ -45,6 +45,10 @@ class Sparse(NamedTuple):
         configure_worktree(place, {key: [value] for key, value in self.settings})
         if self.switches:
             place.host.write(PATTERNS, self.patterns)
+
+
+def shapes_checkout(key: str) -> bool:
+    return is_format(key) or key in SWITCHES
 
 
 def configure_worktree(place: Place, values: Mapping[str, Sequence[str]]) -> None:

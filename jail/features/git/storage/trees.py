@@ -28,7 +28,7 @@ from jail.plan import walk
 from jail.plan.rules import ancestors, within
 
 _WAITING = [
-    f"{kind}_waiting" for kind in ("refs", "index", "stashes", "operation", "sparse", "own")
+    f"{kind}_waiting" for kind in ("refs", "index", "stashes", "operation", "sparse", "settings")
 ]
 
 
@@ -90,6 +90,15 @@ class Trees:
             held for each in self.repositories if each.has_begun for held in each.held
         )
         return [*self.held.present.values(), *in_repositories]
+
+    @property
+    def unread(self) -> list[PrivateRepository]:
+        """Those in which the last look could not tell what a jail has done."""
+        return [each for each in self.repositories if each.has_begun and each.why_unread]
+
+    @property
+    def missing_tree(self) -> str | None:
+        return next((tree for tree in self.setup.trees if not os.path.isdir(tree)), None)
 
     def _make(self, place: Place) -> PrivateRepository:
         return PrivateRepository(place, self._tell, self._submodules.admit, self._lent)
@@ -241,6 +250,7 @@ class Trees:
             self.waiting += repository.sync(ways, is_between_commands=is_between_commands)
             self._unusable.discard(path)
         except (JailError, OSError, ValueError) as error:
+            repository.why_unread = str(error)
             if not repository.has_begun or isinstance(error, lending.CannotBorrow):
                 self._unusable.add(path)
                 repository.is_pending = False
@@ -257,6 +267,8 @@ class Trees:
             any(held.has_waiting for held in self.all_held)
             or any(each.config.waiting or (is_live and each.strays()) for each in self.repositories)
             or any(c.past.get(kind) for c in self.checkouts for kind in _WAITING)
+            # A stage may then have commits that no look has seen.
+            or (not is_live and bool(self.unread or self.missing_tree))
         )
         self.setup.flag(setup.WAITING, waits)
 

@@ -7,8 +7,9 @@ patterns, the host's git would remove any tracked file, a held one too.
 
 import contextlib
 import os
+import shlex
 
-from jail.features.git.storage import layout, settings
+from jail.features.git.storage import hiding, layout, settings
 from jail.features.git.storage.checkout import HOST_SIDE, Checkout
 from jail.features.git.storage.config_exchange import Config
 from jail.features.git.storage.merging import Ways, mark
@@ -24,6 +25,7 @@ from jail.features.git.storage.sparse import (
     SWITCHES,
     Sparse,
     configure_worktree,
+    shapes_checkout,
 )
 
 _NAMES = (OWN_SETTINGS, PATTERNS)
@@ -46,22 +48,24 @@ class WorktreeSettings:
         files = [f"{side.top}/{name}" for side in sides for name in _NAMES]
         shared = (self._config.host, self._config.private)
         marks = mark(files, [values.get(key) for values in shared for key in SWITCHES], ways)
-        if checkout.work_tree is None or marks == checkout.past.get("sparse_mark"):
+        if checkout.work_tree is None or marks == checkout.past.get("settings_mark"):
             return []
         is_new = {OWN_SETTINGS: self._hold_settings(ways), PATTERNS: self._hold_sparse(ways)}
-        checkout.remember(sparse_mark=marks)
+        checkout.remember(settings_mark=marks)
         return [f"{self._place.path}/{name}" for name in is_new if is_new[name]]
 
     def _hold_settings(self, ways: Ways) -> bool:
         """True if one has begun to wait."""
-        before, changes, hosts = self.waiting, self._changes(), self.host_values
+        before, changes = self.waiting, self._changes()
         may_write = self._place.setup.may_write(f"{self._place.path}/{OWN_SETTINGS}")
-        if changes and ways.outward and self._is_granted() and may_write:
-            self.send_settings(changes)
-            changes = {}
-        dropped = self._checkout.past.get("own_dropped", {})
-        waiting = {key: each for key, each in (dropped | changes).items() if each != hosts.get(key)}
-        self._checkout.remember(own_waiting=waiting)
+        free = {key: changes[key] for key in changes if self._needs_no_review(key, changes[key])}
+        if free and ways.outward and may_write:
+            self.send_settings(free)
+            changes = self._changes()
+        hosts = self.host_values
+        earlier = self._checkout.past.get("settings_of_ended_jails", {})
+        waiting = {key: each for key, each in (earlier | changes).items() if each != hosts.get(key)}
+        self._checkout.remember(settings_waiting=waiting)
         return any(before.get(key, ()) != waiting[key] for key in waiting)
 
     def _hold_sparse(self, ways: Ways) -> bool:
@@ -71,13 +75,18 @@ class WorktreeSettings:
         if is_waiting and ways.outward and (self._is_jails_own() or self._is_granted()):
             self.send(jails)
             is_waiting = False
-        self._checkout.remember(sparse_waiting=is_waiting and jails.version)
+        way_back = ["git", "-C", self._checkout.work_tree or "", "sparse-checkout"]
+        way_back.append("reapply" if is_waiting and self.hosts().switches else "disable")
+        self._checkout.remember(
+            sparse_waiting=is_waiting and jails.version,
+            sparse_way_back=is_waiting and shlex.join(way_back),
+        )
         return is_waiting and jails.version != before
 
     @property
     def waiting(self) -> Changes:
         """What a jail has set, other than the sparse checkout, and the host has not got."""
-        changes: Changes = self._checkout.past.get("own_waiting", {})
+        changes: Changes = self._checkout.past.get("settings_waiting", {})
         return changes
 
     @property
@@ -86,7 +95,7 @@ class WorktreeSettings:
 
     def _changes(self) -> Changes:
         host, jail = self.host_values, settings.by_key(self._read_private())
-        keys = (key for key in {**host, **jail} if not _shapes_checkout(key))
+        keys = (key for key in {**host, **jail} if not shapes_checkout(key))
         return {key: jail.get(key) for key in keys if jail.get(key) != host.get(key)}
 
     @property
@@ -120,11 +129,15 @@ class WorktreeSettings:
 
     def _read_host(self) -> Settings:
         place, listed = self._place, self._checkout.git[HOST_SIDE].settings()
-        own = [row.setting for row in listed if row.scope == "worktree"]
+        own = [
+            row.setting
+            for row in hiding.shown_settings(place.setup, listed)
+            if row.scope == "worktree"
+        ]
         own = settings.for_a_jail(own, are_local=True)
         files = (f"{place.path}/{OWN_SETTINGS}", f"{layout.common_dir_of(place.path)}/config")
         if any(file in place.setup.hidden for file in files):
-            return [setting for setting in own if _shapes_checkout(setting[0])]
+            return [setting for setting in own if shapes_checkout(setting[0])]
         return own + settings.required_filters(own)
 
     def _read_private(self) -> Settings:
@@ -154,6 +167,10 @@ class WorktreeSettings:
         patterns = self._place.private.read(PATTERNS, MOST_BYTES)
         return self._sparse(self._config.private, self._read_private(), patterns)
 
+    def _needs_no_review(self, key: str, values: list[str] | None) -> bool:
+        """`git worktree add` copies the user's own settings into the new worktree."""
+        return self._is_granted() or (self._is_jails_own() and settings.is_inert(key, values))
+
     def _is_jails_own(self) -> bool:
         """A jail's own clone or worktree has no file of the user's, unless it is the workspace."""
         given, checkout = self._place.setup, self._checkout
@@ -170,7 +187,7 @@ class WorktreeSettings:
         self._write_private({}, keep_sparse=keep_for_review)
         if self.waiting:
             kept = self.waiting if keep_for_review else {}
-            self._checkout.remember(own_waiting=kept, own_dropped=kept)
+            self._checkout.remember(settings_waiting=kept, settings_of_ended_jails=kept)
 
     def _write_private(self, changes: Changes, *, keep_sparse: bool) -> None:
         """The host's settings, with these changes."""
@@ -198,7 +215,9 @@ class WorktreeSettings:
     def send_settings(self, changes: Changes) -> None:
         configure_worktree(self._place, {key: values or () for key, values in changes.items()})
         self._note_sent(changes)
-        self._checkout.remember(own_waiting={}, own_dropped={})
+        for kind in ("settings_waiting", "settings_of_ended_jails"):
+            rest = {k: v for k, v in self._checkout.past.get(kind, {}).items() if k not in changes}
+            self._checkout.remember(**{kind: rest})
 
     def _note_sent(self, sent: Changes) -> None:
         """The host may have changed others meanwhile, which must not pass for a jail's changes."""
@@ -211,7 +230,3 @@ class WorktreeSettings:
 
 def _less_switches(own: Settings) -> Settings:
     return [setting for setting in own if setting[0] not in SWITCHES]
-
-
-def _shapes_checkout(key: str) -> bool:
-    return settings.is_format(key) or key in SWITCHES

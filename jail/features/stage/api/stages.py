@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from jail import places
-from jail.errors import StageError
+from jail.errors import JailError, StageError
 from jail.features.audit.storage.recorder import Recorder
 from jail.features.git.storage import recovery, review
 from jail.features.git.storage.review import Review
@@ -319,6 +319,8 @@ class Stage:
         """Before any record, since a full disk is one reason to discard."""
         with self._changing("discard"):
             if self._stored:
+                with contextlib.suppress(JailError, OSError):  # Even an unreadable one must go.
+                    self._told = review.hints_for_discard(self._stored.git_store)
                 self._stored.remove()
             elif self._held:
                 (held := Review(self._held, is_closed=False)).discard()
