@@ -127,7 +127,8 @@ class _Supply:
     """One process's spares, and the threads that build them and clear up used jails."""
 
     def __init__(self, request: Request, size: int, *, fill_now: bool) -> None:
-        self._request, self._size = request, size
+        self._request = request._replace(hooks=request.hooks._replace(is_pooled=True))
+        self._size = size
         self.spares: collections.deque[Spare] = collections.deque()
         self.lent: weakref.WeakSet[Owner] = weakref.WeakSet()
         self._spent: collections.deque[Owner] = collections.deque()
@@ -137,7 +138,7 @@ class _Supply:
         self._threads: list[threading.Thread] = []
         try:
             while fill_now and len(self.spares) < size:
-                self.spares.append(Spare(lambda: Owner(request)))
+                self.spares.append(Spare(lambda: Owner(self._request)))
             for _ in range(min(size, len(os.sched_getaffinity(0)), _MOST_BUILDERS)):
                 thread = threading.Thread(target=self._keep_filled, name="jail-pool", daemon=True)
                 thread.start()

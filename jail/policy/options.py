@@ -102,6 +102,7 @@ class Hooks(NamedTuple):
     takes_stored_answers: bool = True  # If the profile asks.
     verifying: bool = False  # Probes stay out of the log, and their canaries off the host's proxy.
     is_unused: bool = False  # It is built ahead, and records nothing until it is handed over.
+    is_pooled: bool = False  # It waits in a pool until it is handed over.
     resume: str | None = None  # The stage to go on in: an id, or "last".
     confirm: Callable[[str], Approval] | None = None  # Asks about one request or signature.
     has_person: Callable[[], bool] = _yes  # Whether a question would reach anyone now.

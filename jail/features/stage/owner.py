@@ -52,7 +52,7 @@ class OpenStage(Part):
         self._warn = opening.warn
         with contextlib.ExitStack() as undo:
             if resume is None:
-                self._create(plan, jail_id, undo)
+                self._create(plan, jail_id, undo, is_spare=opening.asked.hooks.is_pooled)
             else:
                 self._resume(plan, jail_id, resume, undo)
             undo.pop_all()
@@ -79,8 +79,10 @@ class OpenStage(Part):
             "is_open": True,
         }
 
-    def _create(self, plan: Plan, jail_id: str, undo: contextlib.ExitStack) -> None:
-        facts = self._begin(plan, jail_id, undo)
+    def _create(
+        self, plan: Plan, jail_id: str, undo: contextlib.ExitStack, *, is_spare: bool
+    ) -> None:
+        facts = self._begin(plan, jail_id, undo) | ({"is_spare": True} if is_spare else {})
         owner = plan.spec.account and plan.spec.account[:2]
         os.makedirs(plan.host.state_dir, 0o700, exist_ok=True)
         self.stored, self._lock = Stored.create(plan.host.state_dir, jail_id, facts, owner)
@@ -121,6 +123,7 @@ class OpenStage(Part):
     def hand_over(self, asked: Request) -> None:
         """What the host did until now is no conflict."""
         began = time.time_ns()
+        self.stored.facts.pop("is_spare", None)
         self.stored.facts |= {"began_ns": began, "who": self._log and self._log.who}
         self.stored.save()
         _wait_for_file_clock(began)

@@ -69,8 +69,8 @@ class Undo:
         self.notes: list[str] = []  # What stays as it is, and why.
         self.lost: list[str] = []  # What should come back, and cannot.
         self._repositories = {
-            os.path.normpath(f"{store.workspace}/{name}"): digest
-            for name, digest in past.repositories.items()
+            os.path.normpath(f"{store.workspace}/{name}"): digests
+            for name, digests in past.repositories.items()
         }
         self._opened = OpenedDirectories()
         self._files: Files = {}  # What is to go back, as the checkpoint has it.
@@ -118,7 +118,7 @@ class Undo:
 
     def _ways_back(self) -> Iterator[tuple[str, state.Return]]:
         tops, done = list(self._repositories), set()
-        for top, digest in self._repositories.items():
+        for top, digests in self._repositories.items():
             if (git := hosts_own.git_in(self._setup, top)) is None:
                 dot_git = os.path.relpath(f"{top}/.git", self._host.top)
                 if dot_git not in self._then and dot_git not in self._past.applied_later:
@@ -128,9 +128,9 @@ class Undo:
                 continue
             common = layout.common_dir_of(git_dir := git.env["GIT_DIR"])
             git = planted.git_to_write(self._setup, git_dir, top, top)
-            way = state.way_back(
-                self._setup, git, self._store.get_json(digest), tops, with_shared=common not in done
-            )
+            load = self._store.get_json
+            steps = [(load(before), load(after) if after else None) for before, after in digests]
+            way = state.way_back(self._setup, git, steps, tops, with_shared=common not in done)
             done.add(common)
             self.lost += (f"git has pruned what {name} had in {top}" for name in way.lost)
             if way.has_changes:
@@ -247,7 +247,9 @@ class Undo:
                 self._opened.real_modes.pop(self._host.top, None)
                 os.chmod(self._host.top, self._top_mode)
             back = {*changed, *self._as_they_were} - {change.path for change, _ in done.left}
-            self._store.amend(kept._replace(undone=[self._id, self._store.put_json(sorted(back))]))
+            kept = kept._replace(undone=[self._id, self._store.put_json(sorted(back))])
+            self._store.amend(kept)
+            taking.note_outcome(kept)
             return done
         finally:
             if os.path.exists(stored.directory):

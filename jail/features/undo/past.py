@@ -14,7 +14,7 @@ class Past(NamedTuple):
     applied_later: Files  # What the applies after it saved, of the paths that it lacks.
     ignored_later: set[str]  # Those that git ignored when an apply or undo after it saved them.
     births: list[Birth]  # Of the files that those saved.
-    repositories: dict[str, str]
+    repositories: dict[str, list[tuple[str, str | None]]]  # The digests of each one's `Step`s.
     mode: int | None
 
     @classmethod
@@ -22,17 +22,18 @@ class Past(NamedTuple):
         """They come oldest first."""
         whole = next((each for each in checkpoints if each.is_whole), None)
         deciding = [each for each in checkpoints if whole is None or each.id <= whole.id]
-        replaced, repositories = Files(), dict[str, str]()
+        replaced, repositories = Files(), dict[str, list[tuple[str, str | None]]]()
         for each in deciding:
             if not each.is_whole:
                 replaced = store.files(each) | replaced
             for name, digest in each.repositories.items():
-                repositories.setdefault(name, digest)
+                after = (each.repositories_after or {}).get(name)
+                repositories.setdefault(name, []).append((digest, after))
         mode = next((each.mode for each in deciding if each.mode is not None), None)
         if whole is None:
             return cls(None, {}, replaced, {}, set(), [], repositories, mode)
-        files, after = store.files(whole), checkpoints[len(deciding) :]
-        saved, partial = _of_standing_applies(store, after), [c for c in after if not c.is_whole]
+        files, rest = store.files(whole), checkpoints[len(deciding) :]
+        saved, partial = _of_standing_applies(store, rest), [c for c in rest if not c.is_whole]
         ignored = {path for each in partial for path in store.get_json(each.left_out)}
         births = [Birth(*row) for c in partial if c.births for row in store.get_json(c.births)]
         leaves = _files_and_links(files | replaced)  # Nothing may come back below these.

@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from jail.features.checkpoints.storage import store as checkpoints
-from jail.features.git.storage import recovery, review
+from jail.features.git.storage import recovery, review, setup
 from jail.features.homes.storage import store as homes
 from jail.features.images import reclaiming
 from jail.features.images.storage import changes, rights, writable
@@ -62,7 +62,8 @@ def _discard(stage_id: str) -> None:
 def _private_repositories(state_dir: str) -> Iterator[Item]:
     for given in recovery.stores(state_dir):
         if recovery.is_unused(given.store):
-            kind = "held" if review.is_waiting(given.store) else "git"
+            is_unfinished = os.path.exists(f"{given.store}/{setup.UNFINISHED}")
+            kind = "held" if is_unfinished or review.is_waiting(given.store) else "git"
             size, used = coreutils.size(given.store), recovery.last_used(given)
             yield Item(kind, given.id, size, used, given.workspace, partial(recovery.remove, given))
 

@@ -206,6 +206,12 @@ def test_a_new_branch_arrives_without_the_hidden_file(top, is_rename, edit):
     assert sh(show, workspace=top).stdout == on_host
 
 
+def test_a_stash_on_top_does_not_smuggle_a_branchs_cover(top):
+    script = f"git switch -qc new; git add -f .env; {COMMIT}; echo 2 > README.md; git stash -q"
+    jail.Stage(sh(script, workspace=top, stage=True, check=True).stage).apply()
+    assert git("ls-tree", "--name-only", "new").split() == [".gitignore", "README.md"]
+
+
 def test_head_waits_with_a_new_branch_that_has_a_flawed_object(top):
     tree = r"printf '100644 blob %s\t.git\n' $(git rev-parse @:README.md) | git mktree"
     script = f"git branch new $(git commit-tree -p @ -m m $({tree}))"
@@ -239,6 +245,7 @@ def test_a_switch_that_head_cannot_follow_says_how_to_switch_back(ws):
     git("branch", "old")
     git("rm", "-q", "--cached", ".env")
     track(ws / ".gitignore", ".env\n")
+    track(ws / "binary", "\0")
     (ws / ".env").write_text("KEY=canary\n")
     (ws / "README.md").write_text("my edit\n")
     (said,) = (each for each in sh("git switch -q old").warnings if "HEAD" in each)

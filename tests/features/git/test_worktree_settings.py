@@ -200,3 +200,11 @@ def test_a_new_worktree_gets_the_users_own_identity_without_review():
     assert git("config", "--worktree", "user.email", cwd="new") == "mine@example.com\n"
     assert sh("git -C new config --worktree core.fsmonitor ./x", check=True).warnings
     assert "fsmonitor" not in git("config", "--list", cwd="new")
+
+
+@pytest.mark.parametrize("breaking", ["echo [ >>", "rm"])
+def test_a_broken_file_unsets_nothing(breaking):
+    git("config", "extensions.worktreeConfig", "true")
+    git("config", "--worktree", "alias.mine", "log")
+    sh(f"{breaking} .git/config.worktree", write=[".git/config"], check=True)
+    assert aliases() == ["mine"]

@@ -276,3 +276,9 @@ def test_a_partial_apply_says_that_more_waits(ws, cli):
     assert "still has more" in cli("apply", "--yes", "a").stdout
     assert "still has more" not in cli("apply", "--yes", ".", ".vscode").stdout
     assert (ws / ".vscode/tasks.json").exists() and jail.stages() == []
+
+
+def test_an_empty_list_of_paths_applies_nothing(ws):
+    stage = staged("touch new")
+    assert stage.apply([]).applied == [] and not (ws / "new").exists()
+    assert [change.path for change in stage.apply().applied] == ["new"]

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -10,10 +9,11 @@ from pathlib import Path
 
 import pytest
 from staging import GIT, on_host, staged, unpack
-from support import JAIL, git, make_repository, sh
+from support import JAIL, eventually, git, make_repository
 
 import jail
-from jail.features.stage.storage import usage
+from jail import places
+from jail.features.stage.storage import store, usage
 
 
 def resumed(script, during="true", after="true", **options):
@@ -223,22 +223,19 @@ def test_a_staged_program_does_not_pass_for_an_allowed_one(ws):
         jail.Jail(resume="last", allow_exec=["./tool"])
 
 
-@pytest.mark.parametrize("obstacle", ["a lock", "another repository"])
-def test_a_stage_keeps_the_commits_that_jail_cannot_read_yet(ws, obstacle):
-    make_repository(ws)
-    if obstacle == "a lock":  # As while the user writes a commit message.
-        (ws / ".git/index.lock").touch()
-    script = "git -c user.name=A -c user.email=a@example.com commit-tree -p @ -m z @^{tree}"
-    stage = jail.Stage(sh(f"git branch z $({script}); touch new", stage=True, check=True).stage)
-    if obstacle == "another repository":
-        (ws / ".git").rename(aside := ws.with_name("aside"))
-        git("init", "-q")
-    ((_, why),) = stage.apply().left
-    assert "cannot read the stage's commits" in why and (ws / "new").exists()
-    if obstacle == "a lock":
-        (ws / ".git/index.lock").unlink()
-    else:
-        shutil.rmtree(ws / ".git")
-        aside.rename(ws / ".git")
-    assert stage.apply().left == [] and jail.stages() == []
-    assert git("log", "--format=%s", "z").split() == ["z", "first"]
+def test_a_refusal_names_the_secret_that_is_in_the_way(ws):
+    (ws / "src").mkdir()
+    (ws / "src/a").touch()
+    staged("mv src lib", after="echo KEY=canary > src/.env")
+    with pytest.raises(jail.StageError, match=r"grants src/\.env, and the stage has deleted src"):
+        resumed("true")
+    (ws / "src/.env").unlink()
+    resumed("test -e lib/a")
+
+
+def test_a_pools_spare_is_not_the_latest_stage():
+    with jail.Pool("dev", stage=True, size=1) as pool:
+        stage = pool.run(["touch", "new"]).stage
+        assert eventually(lambda: len(store.ids(places.state_dir())) == 2)
+        assert [each.id for each in jail.stages()] == [stage]
+        assert jail.run(["test", "-e", "new"], "dev", resume="last", check=True).stage == stage

@@ -722,3 +722,18 @@ def test_the_users_own_later_settings_stay(cli, ws):
     assert git("config", "--local", "--list") == before.replace("pull.ff=only\n", "") != before
     cli("undo", "--yes")
     assert git("config", "pull.ff") == "only\n"
+
+
+def test_undoing_an_apply_or_an_undo_leaves_the_users_other_work_in_git(ws, cli):
+    make_repository(ws)
+    git("branch", "old")
+    sh("echo jail > src/a; git commit -qam jail; git tag theirs", stage=True, check=True)
+    cli("apply", "--yes")
+    for name, history in (("one", ["first"]), ("two", ["jail", "first"])):
+        on_host(f"""git tag {name}; touch {name}; git add {name}
+        git branch -f old $(git commit-tree -p old -m {name} old^{{tree}})""")
+        assert cli("undo", "--yes").returncode == 0
+        assert git("log", "--format=%s").split() == history
+        assert git("log", "-1", "--format=%s", "old") == f"{name}\n"
+    assert git("tag").split() == ["one", "theirs", "two"]
+    assert git("status", "--short") == "A  one\nA  two\n"

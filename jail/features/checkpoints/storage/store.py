@@ -54,6 +54,7 @@ class Checkpoint(NamedTuple):
     births: str | None = None  # If it is not whole, the digest of a list of `Birth`s.
     # Once an undo is done: the id that it went back to, and the digest of the paths that are back.
     undone: list[str] | None = None
+    repositories_after: dict[str, str] | None = None  # Once an apply or an undo is done.
 
     @property
     def time(self) -> float:
@@ -188,6 +189,7 @@ class Store:
         needed = {entry[1] for part in parts for entry in self.get_json(part).values()}
         for each in kept:
             needed.update((each.left_out, each.births, *each.repositories.values()))
+            needed.update((each.repositories_after or {}).values())
             needed.update(each.inodes or (), (each.undone or ())[1:])
         return set(os.listdir(f"{self.directory}/objects")) - parts - needed
 

@@ -8,6 +8,7 @@ import stat
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from jail.errors import JailError
 from jail.features.checkpoints.storage import listing
 from jail.features.checkpoints.storage.store import CACHE, Birth, Checkpoint, Files, Occasion, Store
 from jail.features.git.storage import hosts_own, layout, planted, state, vetted
@@ -103,6 +104,18 @@ def of_paths(
             )
         )
     return new
+
+
+def note_outcome(kept: Checkpoint) -> None:
+    """After an apply or an undo, so that undoing it leaves the user's other work in git alone."""
+    if not kept.repositories:
+        return
+    given = hosts_own.setup_for(kept.workspace)
+    store = Store(given.state_dir, kept.workspace)
+    with contextlib.suppress(JailError, OSError), store.shared():
+        tops = {name: os.path.normpath(f"{kept.workspace}/{name}") for name in kept.repositories}
+        after = {name: found for name in tops if (found := _git_state(store, given, tops[name]))}
+        store.amend(kept._replace(repositories_after=after))
 
 
 def _for_earlier_ones(store: Store, paths: list[str]) -> tuple[list[str], list[Birth]]:

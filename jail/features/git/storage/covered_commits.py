@@ -16,6 +16,8 @@ from jail.features.git.storage.layout import HOST
 from jail.features.git.storage.objects import object_id
 
 _RAW = ("--raw", "-z", "--no-abbrev", "--no-renames")
+# A jail's commits reach the host unchecked by these refs too, as the parents of a stash do.
+_HOSTS = (*(f"--exclude=refs/{n}" for n in ("stash", "jail/*", "rewritten/*", "bisect/*")), "--all")
 _INDEX = "index.jail"  # In the git directory, where even a fenced git can write.
 
 
@@ -89,11 +91,8 @@ class CoveredCommits:
     def without_covers(self, tip: Tip) -> str:
         """The same commits, each with those paths as its parent has them, and with no signature."""
         new: dict[str, str] = {}
-        try:
-            for commit in self._new("rev-list", [tip], "--reverse", "--topo-order").split():
-                new[commit] = self._remade(tip, commit, new)
-        finally:
-            self._checkout.place.host.remove(_INDEX)
+        for commit in self._new("rev-list", [tip], "--reverse", "--topo-order").split():
+            new[commit] = self._remade(tip, commit, new)
         self._checkout.repository.bring(new.values())
         last = [*new.values()][-1]
         if self._git.text("cat-file", "-t", tip.value) != "tag\n":
@@ -101,11 +100,28 @@ class CoveredCommits:
         rest = self._git.text("cat-file", "tag", tip.value).split("\n", 2)[2]
         return self._write("tag", f"object {last}\ntype commit\n{rest.partition('-----BEGIN ')[0]}")
 
+    def as_checked_out(self, revision: str) -> str:
+        """Its tree, less the files that a jail's git could not put in place of a secret."""
+        zeros = "0" * self._checkout.repository.id_length
+        return self._tree(
+            revision, "".join(f"0 {zeros}\t{p}\0" for p in self.overwritten_by(revision))
+        )
+
+    def _tree(self, revision: str, entries: str) -> str:
+        """Its tree with these entries, which are as `update-index --index-info` takes them."""
+        git, env = self._git, {"GIT_INDEX_FILE": f"{self._checkout.place.path}/{_INDEX}"}
+        try:
+            git("read-tree", "--no-sparse-checkout", revision, env=env)
+            git("update-index", "-z", "--index-info", input=os.fsencode(entries), env=env)
+            return git("write-tree", "--missing-ok", env=env).decode().strip()
+        finally:
+            self._checkout.place.host.remove(_INDEX)
+
     def _write(self, kind: str, text: str) -> str:
         return self._git.text("hash-object", "-t", kind, "-w", "--stdin", input=text).strip()
 
     def _remade(self, tip: Tip, commit: str, new: Mapping[str, str]) -> str:
-        git, env = self._git, {"GIT_INDEX_FILE": f"{self._checkout.place.path}/{_INDEX}"}
+        git = self._git
         head, _, message = git.text("cat-file", "commit", commit).partition("\n\n")
         old_parents = re.findall(r"(?m)^parent (\w+)$", head)
         parents = [new.get(each, each) for each in old_parents]
@@ -119,9 +135,7 @@ class CoveredCommits:
         if not undone and parents == old_parents:
             return commit
         entries = "".join(f"{each.old_mode} {each.old_blob}\t{each.path}\0" for each in undone)
-        git("read-tree", "--no-sparse-checkout", commit, env=env)
-        git("update-index", "-z", "--index-info", input=os.fsencode(entries), env=env)
-        lines = [f"tree {git('write-tree', '--missing-ok', env=env).decode().strip()}"]
+        lines = [f"tree {self._tree(commit, entries)}"]
         lines += (f"parent {each}" for each in parents)
         lines += re.findall(r"(?m)^(?:author|committer|encoding) .*", head)
         return self._write("commit", "\n".join([*lines, "", message]))
@@ -130,7 +144,7 @@ class CoveredCommits:
         """Run it on the commits of theirs that a jail has made."""
         revisions = [*(tip.value for tip in tips), *(f"^{each}" for each in self._others), ""]
         return self._git.text(
-            command, "--stdin", "--not", "--all", *arguments, input="\n".join(revisions)
+            command, "--stdin", "--not", *_HOSTS, *arguments, input="\n".join(revisions)
         )
 
     def _log(self, tips: Iterable[Tip]) -> str:

@@ -75,9 +75,13 @@ def exchange(checkout: Checkout, ways: Ways) -> None:
     host, jail = read(place.host), read(place.private)
     merge = Merge(then[0], _as_one(host), then[1], _as_one(jail), ways)
     if merge.outward and (why := _admit(checkout, jail)):
-        checkout.repository.tell(why)
         write(place.host, {})  # What the host has of it is out of date.
+        if place.setup.is_staged:  # The stage must stay, since no other jail has it.
+            why += ", with --resume"
+            merge.postpone("all")
+            merge.waiting.append("all")
         merge.note_sent("all", None)
+        checkout.repository.tell(why)
     elif merge.outward:
         write(place.host, jail)
         merge.note_sent("all", merge.jail.get("all"))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
+from jail.errors import JailError
 from jail.features.git.storage import (
     hiding,
     index_exchange,
@@ -19,6 +20,7 @@ from jail.features.git.storage import (
     operation,
     planted,
     ref_exchange,
+    refs,
     setup,
     vetted,
 )
@@ -39,6 +41,7 @@ from jail.protocol.spec import GIT_FILES
 _HELD = ("hooks", "info/exclude", "info/attributes")
 _WHOLE = {"HEAD": "file", "config": "file", "refs": "directory", ALTERNATES: "file"}
 _KEPT_WRECKS = 3
+_WAITING = [f"{k}_waiting" for k in ("refs", "index", "stashes", "operation", "sparse", "settings")]
 # What git and LFS make at the top of a repository. Anything else is a command's own.
 _GITS_OWN = (
     r"[A-Z_]+|config(\.worktree)?|description|gc\.(log|pid)|index|sharedindex\.\w+|packed-refs"
@@ -84,6 +87,12 @@ class PrivateRepository:
         return bool(self.config.facts.get("is_jails"))
 
     @property
+    def has_waiting(self) -> bool:
+        """Whether the host lacks a jail's change to a ref, an index or a setting."""
+        pasts = (checkout.past for checkout in self.checkouts)
+        return bool(self.config.waiting) or any(p.get(kind) for p in pasts for kind in _WAITING)
+
+    @property
     def id_length(self) -> int:
         return 64 if self.config.facts.get("sha256") else 40
 
@@ -126,15 +135,14 @@ class PrivateRepository:
         """Returns what has begun to wait. Raises GitError or OSError, and can then be repeated."""
         self.load()
         self.is_pending, self.why_unread = True, None
-        is_replaced = self._facts.get("identity") != inodes.birth(self.place.path)
-        if is_replaced or not self._is_whole():
+        if is_between_commands and self.has_begun:
+            self._restore_alternates()
+        if self._is_replaced() or not self._is_whole():
             if not ways.inward or (self.has_begun and not is_between_commands):
                 self.is_pending = ways.inward
-                if is_replaced and self.has_begun:
-                    self.why_unread = f"{self.place.path} is not the repository that the jail had"
                 return []
             self._begin()
-        elif not self._wait_for_locks(1.0 if is_between_commands else 0):
+        elif any(ways) and not self._wait_for_locks(1.0 if is_between_commands else 0):
             return []
         elif self._facts.get("alternates_mark") != self._alternates_mark():
             self._borrow_again()
@@ -187,19 +195,19 @@ class PrivateRepository:
 
     def _exchange(self, checkout: Checkout, ways: Ways, is_between_commands: bool) -> None:
         """The index goes first, so a commit on the other side cannot undo one that is crossing."""
-        entries, refs = index_exchange.read(checkout, ways), ref_exchange.read(checkout, ways)
-        if (entries or refs) and not self._is_whole():  # It is being deleted, which is no edit.
+        entries, moves = index_exchange.read(checkout, ways), ref_exchange.read(checkout, ways)
+        if (entries or moves) and not self._is_whole():  # It is being deleted, which is no edit.
             checkout.is_pending = True
             return
-        if entries or refs:
+        if entries or moves:
             planted.refuse_links(self.place)
         if entries:
             entries.carry_out()
-        if refs:
-            refs.carry_out(is_between_commands=is_between_commands)
+        if moves:
+            moves.carry_out(is_between_commands=is_between_commands)
         operation.exchange(checkout, ways)
         if (
-            (entries or refs)
+            (entries or moves)
             and ways.inward
             and f"{self.place.borrowed}/lfs/objects" in self.borrowed
         ):
@@ -230,9 +238,15 @@ class PrivateRepository:
     def discard_own(self, *, keep_for_review: bool) -> None:
         """Drop the settings and files that stay private."""
         if self._is_whole():
-            for checkout in self.checkouts:
-                if checkout.place.private.stat("HEAD"):
-                    WorktreeSettings(checkout, self.config).reset(keep_for_review=keep_for_review)
+            checkouts = (each for each in self.checkouts if each.place.private.stat("HEAD"))
+            own = [WorktreeSettings(checkout, self.config) for checkout in checkouts]
+            if self.why_unread:  # Settings need not wait for git's locks.
+                with contextlib.suppress(JailError, OSError):
+                    self.config.exchange(Ways())
+                    for each in own:
+                        each.exchange(Ways())
+            for each in own:
+                each.reset(keep_for_review=keep_for_review)
             self.config.reset(keep_for_review=keep_for_review)
             for name in self.strays():
                 self.place.private.remove(name)
@@ -248,8 +262,21 @@ class PrivateRepository:
 
     # Making it
 
-    def _is_whole(self) -> bool:
-        return all(self.place.private.kind(name) == kind for name, kind in _WHOLE.items())
+    def _is_whole(self, but_for: str = "") -> bool:
+        kind = self.place.private.kind
+        return all(kind(name) == _WHOLE[name] for name in _WHOLE if name != but_for)
+
+    def _is_replaced(self) -> bool:
+        """A stage's commits are nowhere else, so it goes on with a copy or a new clone."""
+        if self.place.setup.is_staged and self.has_begun:
+            return False
+        return self._facts.get("identity") != inodes.birth(self.place.path)
+
+    def _restore_alternates(self) -> None:
+        """After `git repack -a`, a repository is sound without them."""
+        private = self.place.private
+        if not private.stat(ALTERNATES) and private.stat("objects") and self._is_whole(ALTERNATES):
+            self._borrow_again()
 
     def _begin(self) -> None:
         place = self.place
@@ -277,7 +304,7 @@ class PrivateRepository:
     def _set_aside(self) -> None:
         """A command has wrecked it, or the user has made another repository in its place."""
         private, wrecks = self.place.private, f"{self.place.setup.store}/broken"
-        if self._facts.get("identity") == inodes.birth(self.place.path):
+        if not self._is_replaced():
             self.tell(
                 f"a command destroyed the jail's copy of {self.place.path}; yours is whole, and "
                 "the jail has a new copy"
@@ -408,5 +435,5 @@ class PrivateRepository:
 
     def branches_in_use(self) -> tuple[set[str], set[str]]:
         is_bare = self._settings_of(self.checkouts[0]).get("core.bare") == "true"
-        heads = {c: c.host_refs.get("HEAD", "")[5:] for c in self.checkouts[is_bare:]}
+        heads = {c: refs.target(c.host_refs.get("HEAD")) for c in self.checkouts[is_bare:]}
         return set(heads.values()), {head for c, head in heads.items() if c.work_tree is None}

@@ -44,7 +44,11 @@ def finish_all(state_dir: str, workspace: str, tell: Callable[[str], None]) -> b
             trees = finish(given.store, tell)
             for warning in take_untold(given):
                 tell(warning)
-            was_unfinished |= os.path.exists(f"{given.store}/{setup.UNFINISHED}")
+            is_unfinished = os.path.exists(f"{given.store}/{setup.UNFINISHED}")
+            if is_unfinished and trees and (gone := trees.missing_tree):
+                tell(f"{gone} is gone; if you have moved it, move it back to get a jail's commits")
+                continue
+            was_unfinished |= is_unfinished
             if trees and trees.is_pending and is_unused(given.store):
                 raise JailError(f"not all that a jail did in {workspace} could cross yet")
             given.flag(setup.UNFINISHED, False)

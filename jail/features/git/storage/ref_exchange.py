@@ -34,11 +34,6 @@ def read(checkout: Checkout, ways: Ways) -> "RefExchange | None":
     return RefExchange(checkout, ways, marks) if marks else None
 
 
-def _target(value: str | None) -> str:
-    """The ref or object that a ref leads to."""
-    return (value or "").removeprefix("ref: ")
-
-
 class RefExchange:
     def __init__(self, checkout: Checkout, ways: Ways, marks: list[str]) -> None:
         self._checkout, self._ways, self._marks = checkout, ways, marks
@@ -122,16 +117,16 @@ class RefExchange:
         for name in sorted(changes, key=lambda name: (changes[name] is None, name == "HEAD")):
             value = changes[name]
             if "HEAD" in sendable:
-                in_use.discard(_target(merge.host.get("HEAD")))
+                in_use.discard(refs.target(merge.host.get("HEAD")))
             why = "the host has moved it too" if name in merge.clashes else None
             if name in elsewhere or (value is None and name in in_use):
                 why = "the host has it checked out"
             if not self._checkout.place.setup.may_write(f"{self._checkout.place.path}/{name}"):
                 why = "the profile protects it"
-            if name in left_out and name in merge.host and name != "ORIG_HEAD":
+            if name in left_out and name in merge.host:
                 why = why or f"it records {left_out[name]} as the jail sees it, and that is hidden"
             if value and not why:
-                why = self._endangers(name, sendable.get(_target(value)) or _target(value))
+                why = self._endangers(name, sendable.get(refs.target(value)) or refs.target(value))
             # A worktree's HEAD crosses later, and may have left that branch.
             is_early = name in in_use - elsewhere and name not in self._checkout.past.get(
                 "gone", ()
@@ -140,33 +135,42 @@ class RefExchange:
                 self._postpone(name)
             elif why or not (name.startswith("refs/") or self._checkout.work_tree):
                 sendable |= self._refuse(name, value, why, left_out.get(name))
-            elif name != "HEAD" or self._may_head_follow(_target(value)):
+            elif name != "HEAD" or self._may_head_follow(refs.target(value)):
                 sendable[name] = value
-                if name in left_out and name != "ORIG_HEAD":
+                if name in left_out:
                     merge.inward[name] = value
                     self._repository.tell(
-                        f"{refs.shortened(name)} is kept without its change to {left_out[name]}, "
+                        f"{refs.branch_name(name)} is kept without its change to {left_out[name]}, "
                         "which is hidden"
                     )
         return sendable
 
-    def _refuse(self, name: str, value: str | None, why: str | None, lacks: str | None) -> Changes:
+    def _refuse(
+        self, name: str, value: str | None, why: str | None, left_out: str | None
+    ) -> Changes:
         """The jail gets the host's value. Returns the ref that is to keep the jail's, if any."""
         self._merge.inward[name] = self._merge.host.get(name)
         self._checkout.withheld[name] = "undone"
         if not why or not (name.startswith("refs/") or self._checkout.work_tree):
             return {}
-        if value and refs.is_object(value) and (spare := self._spare(name, value, why, lacks)):
+        if value and refs.is_object(value) and (spare := self._spare(name, value, why, left_out)):
             return spare
         if value is None and name.startswith("refs/heads/"):
-            self._repository.tell(f"{refs.shortened(name)} is not deleted, since {why}")
+            self._repository.tell(f"{refs.branch_name(name)} is not deleted, since {why}")
         elif value and name == "HEAD":
-            back = shlex.join(["git", "-C", self._checkout.work_tree or "", "stash", "--staged"])
+            there = refs.branch_name(refs.short(value))
             self._repository.tell(
-                f"HEAD does not go to {refs.shortened(refs.short(value))}, since {why}; if the "
-                f"command has switched the files, `{back}` switches them back"
+                f"HEAD does not go to {there}, since {why}{self._way_back(value)}"
             )
         return {}
+
+    def _way_back(self, head: str) -> str:
+        """The work tree is shared, so it may have that commit's files already."""
+        with contextlib.suppress(GitError):
+            tree = CoveredCommits(self._checkout).as_checked_out(refs.target(head))
+            words = ["git", "-C", self._checkout.work_tree or "", "read-tree", "-m", "-u", tree]
+            return f"; if the command has switched the files, run `{shlex.join(words)} HEAD`"
+        return ""
 
     def _may_head_follow(self, branch: str) -> bool:
         """Not to a new branch that has not crossed. The jail's then goes back, or waits with it."""
@@ -207,7 +211,7 @@ class RefExchange:
             own = ("HEAD", "ORIG_HEAD") if checkout is self._checkout else ()
             heads = {*own, *self._branches_of(checkout)}
             tips = {
-                name: Tip(value, _target(self._merge.host.get(name, "HEAD")), name in heads)
+                name: Tip(value, refs.target(self._merge.host.get(name, "HEAD")), name in heads)
                 for name, value in changes.items()
                 if value and name in values and (name in own or name.startswith(refs.WORK))
             }
@@ -216,14 +220,17 @@ class RefExchange:
                     changes[name], left_out[name] = commits.without_covers(tips[name]), path
                 except GitError as error:
                     self._leave_in_jail(changes, name, error)
+        left_out.pop("ORIG_HEAD", None)  # It is no work, so each side quietly has its own.
         return left_out
 
     def _branches_of(self, checkout: Checkout) -> tuple[str, str]:
         """The one that the host has checked out there, and the one that the jail has."""
         if checkout is self._checkout:
-            return _target(self._merge.host.get("HEAD")), _target(self._merge.jail.get("HEAD"))
+            return refs.target(self._merge.host.get("HEAD")), refs.target(
+                self._merge.jail.get("HEAD")
+            )
         jails = checkout.git[JAIL_SIDE].attempt("symbolic-ref", "-q", "HEAD") or ""
-        return _target(checkout.host_refs.get("HEAD")), jails.strip()
+        return refs.target(checkout.host_refs.get("HEAD")), jails.strip()
 
     def _leave_in_jail(self, changes: Changes, name: str, error: GitError) -> None:
         del changes[name]
@@ -237,7 +244,7 @@ class RefExchange:
         for checkout in self._checkouts:
             is_own = checkout is self._checkout
             head = (self._merge.host if is_own else checkout.host_refs).get("HEAD")
-            if name == _target(head) or (is_own and name == "HEAD"):
+            if name == refs.target(head) or (is_own and name == "HEAD"):
                 for path in CoveredCommits(checkout).overwritten_by(revision):
                     return f"it has {path}, which is hidden and which you do not track"
         return None
@@ -245,11 +252,11 @@ class RefExchange:
     def _spare(self, name: str, value: str, why: str, left_out: str | None) -> Changes:
         """Keep the jail's commits under another name, unless the host's ref has them."""
         merge, spare = self._merge, refs.spare_name(name, value)
-        hosts = _target(merge.host.get(name, "HEAD"))
+        hosts = refs.target(merge.host.get(name, "HEAD"))
         is_merged = self._git[HOST_SIDE].attempt("merge-base", "--is-ancestor", value, hosts)
         if spare is None or is_merged is not None:
             return {}
-        old, new = refs.shortened(name), refs.shortened(spare)
+        old, new = refs.branch_name(name), refs.branch_name(spare)
         self._repository.tell(
             f"{old} stays as the host has it, since {why}; the jail's is kept as {new}"
             + (f", without its change to {left_out}" if left_out else "")

@@ -38,11 +38,17 @@ def is_object(value: str | None) -> bool:
 
 def short(value: str | None) -> str:
     """For a person."""
-    return value[:12] if value and is_object(value) else (value or "nothing").removeprefix("ref: ")
+    return value[:12] if value and is_object(value) else target(value) or "nothing"
 
 
-def shortened(name: str) -> str:
-    return name.removeprefix("refs/heads/")
+def target(value: str | None) -> str:
+    """The ref or object that a ref leads to."""
+    return (value or "").removeprefix("ref: ")
+
+
+def branch_name(ref: str) -> str:
+    """Any other kind of ref keeps its whole name."""
+    return ref.removeprefix("refs/heads/")
 
 
 def may_cross(name: str, value: str | None) -> bool:
@@ -60,7 +66,7 @@ def change(
     git: Git, before: Mapping[str, str], changes: Mapping[str, str | None], why: str
 ) -> Iterator[tuple[str, GitError]]:
     """Yields those that could not be changed. Deletions go first, to make room for new names."""
-    links = {name: value[5:] for name, value in changes.items() if value and not is_object(value)}
+    links = {name: target(v) for name, v in changes.items() if v and not is_object(v)}
     for is_deletion in (True, False):
         orders = {
             name: _order(name, before.get(name), value)
@@ -74,19 +80,17 @@ def change(
                     git.text(*command, input=order)
                 except GitError as error:
                     yield name, error
-    for name, target in links.items():
+    for name, ref in links.items():
         try:
-            git(
-                "symbolic-ref", "-m", _moving(name, before.get(name, ""), target, why), name, target
-            )
+            git("symbolic-ref", "-m", _moving(name, before.get(name, ""), ref, why), name, ref)
         except GitError as error:
             yield name, error
 
 
-def _moving(name: str, old: str, target: str, why: str) -> str:
+def _moving(name: str, old: str, ref: str, why: str) -> str:
     """`git switch -` finds the last branch by these words."""
-    source, target = old.removeprefix("ref: refs/heads/"), target.removeprefix("refs/heads/")
-    return f"checkout: moving from {source} to {target}" if name == "HEAD" and old else why
+    source, new = branch_name(target(old)), branch_name(ref)
+    return f"checkout: moving from {source} to {new}" if name == "HEAD" and old else why
 
 
 def _order(name: str, old: str | None, new: str | None) -> str:

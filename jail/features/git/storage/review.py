@@ -72,11 +72,14 @@ def branch(store: str, workspace: str) -> str | None:
         return None
     place = Place(given, layout.common_dir_of(git_dir), git_dir)
     head = setup.load(f"{place.records}/past.json").get("head")
-    return refs.short(head).removeprefix("refs/heads/") if head else None
+    return refs.branch_name(refs.short(head)) if head else None
 
 
 def hints_for_discard(store: str) -> list[str]:
-    """How to get back the files that a sparse checkout has removed. They come with its index."""
+    """How to get back the files that a sparse checkout has removed.
+
+    A stage whose index still waits has not been applied, so the host has all its files.
+    """
     pasts = map(setup.load, glob.glob(f"{glob.escape(store)}/records/*/past.json"))
     return [
         f"to have the files of your own checkout again, run `{command}`"
@@ -102,10 +105,6 @@ class Review:
             if is_closed:
                 repair.repair(self._trees)
             self._trees.look(None, is_between_commands=False, is_quiet=False)
-            if is_closed and (unread := self._trees.unread):
-                for each in unread:  # This waits a moment for a lock, such as an editor's.
-                    self._trees.sync(each, self._trees.ways, is_between_commands=True)
-                self._trees.note_waiting()
 
     def _name(self, path: str) -> str:
         return path.removeprefix(f"{self._setup.workspace}/")
@@ -119,11 +118,14 @@ class Review:
     def items(self) -> Iterator[Item]:
         for held in self._trees.held.present.values():
             yield from self._files(held, partial(os.path.join, self._name(f"{held.host.top}/")))
-        unread = self._trees.unread if self._is_closed else ()
+        unread = self._trees.unread() if self._is_closed else {}
+        yield from map(self._unread, unread, unread.values())
         for repository in self._trees.repositories:
-            if repository in unread and repository.work_trees:
-                yield self._unread(repository)
-            elif repository.has_begun and repository.work_trees:
+            if (
+                repository.has_begun
+                and repository.work_trees
+                and repository.place.path not in unread
+            ):
                 for held in repository.held:
                     yield from self._files(held, partial(self._in, repository))
                 yield from self._settings(repository)
@@ -134,14 +136,14 @@ class Review:
                     yield from self._rest(repository, checkout)
                     yield from self._worktree_settings(repository, checkout)
 
-    def _unread(self, repository: PrivateRepository) -> Item:
+    def _unread(self, repository: str, cause: str) -> Item:
         """It cannot be applied, and so keeps the stage with its commits."""
-        why = f"jail cannot read the stage's commits: {repository.why_unread}"
+        why = f"jail cannot read the stage's commits: {cause}"
 
         def fail() -> None:
             raise JailError(why)
 
-        return Item(self._in(repository, "refs"), "changed", send=fail, story=lambda _: [why])
+        return Item(self._name(f"{repository}/refs"), "changed", send=fail, story=lambda _: [why])
 
     def _files(self, held: Held, name: Callable[[str], str]) -> Iterator[Item]:
         for change in held.waiting():

@@ -13,6 +13,8 @@ from jail.features.git.storage.sparse import MOST_BYTES, PATTERNS, Sparse
 from jail.linux.tree import Tree
 
 State = dict[str, Any]  # As JSON holds it.
+# The states before and after an apply or an undo. A run has no end, since all that follows it goes.
+Step = tuple[State, State | None]
 _MOST_NAMES = 20
 
 
@@ -102,11 +104,35 @@ class Return(NamedTuple):
             operation.write(Tree(git_dir, given.owner), self.operation)
 
 
+def _reverted(now: State, then: State, after: State | None) -> State:
+    """`now`, without what changed from `then` to `after`, or without all since `then`."""
+    then = now | then  # An older checkpoint says nothing of settings.
+    if after is None:
+        return then
+
+    def by_key(now: dict[Any, Any], then: dict[Any, Any], after: dict[Any, Any]) -> dict[Any, Any]:
+        changed = {key for key in {**then, **after} if then.get(key, ()) != after.get(key, ())}
+        kept = {key: now[key] for key in now if key not in changed}
+        return kept | {key: then[key] for key in then if key in changed}
+
+    states = (now, then, after)
+    shared, entries = index.differing([os.fsencode(each["index"]) for each in states], ())
+    return {
+        **{part: by_key(*(each[part] for each in states)) for part in ("refs", "settings")},
+        "stashes": list(by_key(*(dict(each["stashes"]) for each in states)).items()),
+        "index": os.fsdecode(index.joined(shared, by_key(*entries))),
+        **{p: now[p] if then[p] == after[p] else then[p] for p in ("operation", "sparse")},
+    }
+
+
 def way_back(
-    given: Setup, git: Git, then: State, work_trees: list[str], *, with_shared: bool
+    given: Setup, git: Git, steps: list[Step], work_trees: list[str], *, with_shared: bool
 ) -> Return:
-    """A branch that is checked out anywhere but in `work_trees` stays as it is."""
-    now, busy = read(git), _checked_out_elsewhere(git, work_trees)
+    """`steps` come oldest first. A branch that is checked out outside `work_trees` stays."""
+    busy = _checked_out_elsewhere(git, work_trees)
+    now = then = read(git)
+    for before, after in reversed(steps):
+        then = _reverted(then, before, after)
     names = {**now["refs"], **then["refs"]} if with_shared else ["HEAD"]
     moves = {n: then["refs"].get(n) for n in names if then["refs"].get(n) != now["refs"].get(n)}
     stashes = {c: m for c, m in then["stashes"] if with_shared and c not in dict(now["stashes"])}
@@ -116,7 +142,6 @@ def way_back(
     missing = set(git.missing([*tips, *stashes, *index.blobs(entries.values())]))
     gone = {path for path in entries if index.blobs([entries[path]]) & missing}
     files = {path: os.fsencode(text) for path, text in then["operation"].items()}
-    then = now | then  # An older checkpoint says nothing of settings.
     switches, patterns = then["sparse"]
     return Return(
         git,

@@ -27,10 +27,6 @@ from jail.linux import locks
 from jail.plan import walk
 from jail.plan.rules import ancestors, within
 
-_WAITING = [
-    f"{kind}_waiting" for kind in ("refs", "index", "stashes", "operation", "sparse", "settings")
-]
-
 
 def _is_shown_by_git(name: str) -> bool:
     """Whether a private repository would show what is at this path of the host's."""
@@ -90,11 +86,6 @@ class Trees:
             held for each in self.repositories if each.has_begun for held in each.held
         )
         return [*self.held.present.values(), *in_repositories]
-
-    @property
-    def unread(self) -> list[PrivateRepository]:
-        """Those in which the last look could not tell what a jail has done."""
-        return [each for each in self.repositories if each.has_begun and each.why_unread]
 
     @property
     def missing_tree(self) -> str | None:
@@ -262,15 +253,25 @@ class Trees:
 
     def note_waiting(self) -> None:
         """So that `jail stages` need not look into each store."""
-        is_live = not self.setup.is_staged
-        waits = (
-            any(held.has_waiting for held in self.all_held)
-            or any(each.config.waiting or (is_live and each.strays()) for each in self.repositories)
-            or any(c.past.get(kind) for c in self.checkouts for kind in _WAITING)
-            # A stage may then have commits that no look has seen.
-            or (not is_live and bool(self.unread or self.missing_tree))
-        )
+        waits = any(held.has_waiting for held in self.all_held)
+        waits |= any(each.has_waiting for each in self.repositories)
+        if self.setup.is_staged:
+            waits |= bool(self.unread() or self.missing_tree)
+        else:
+            waits |= any(each.strays() for each in self.repositories)
         self.setup.flag(setup.WAITING, waits)
+
+    def unread(self) -> dict[str, str]:
+        """The repositories where a stage may have work that the last look did not see, and why."""
+        found = {e.place.path: e for e in self.repositories if e.has_begun and e.work_trees}
+        record = f"{self.setup.store}/records/with-work.json"
+        before = setup.load(record).get("paths", [])
+        gone = [path for path in before if path not in found]
+        now = sorted([*gone, *(p for p, e in found.items() if e.has_waiting or e.why_unread)])
+        if now != before:
+            setup.save(record, {"paths": now})
+        unread = {path: each.why_unread for path, each in found.items() if each.why_unread}
+        return unread | {path: f"{path} is gone, or is not checked out" for path in gone}
 
     def checkout_of(self, path: str) -> Checkout | None:
         around = [

@@ -94,7 +94,9 @@ class WorktreeSettings:
         return settings.by_key(self._hosts_own)
 
     def _changes(self) -> Changes:
-        host, jail = self.host_values, settings.by_key(self._read_private())
+        """A file that is gone or broken has none, since `git config` never leaves one so."""
+        host, own = self.host_values, self._read_private()
+        jail = host if own is None else settings.by_key(own)
         keys = (key for key in {**host, **jail} if not shapes_checkout(key))
         return {key: jail.get(key) for key in keys if jail.get(key) != host.get(key)}
 
@@ -140,13 +142,14 @@ class WorktreeSettings:
             return [setting for setting in own if shapes_checkout(setting[0])]
         return own + settings.required_filters(own)
 
-    def _read_private(self) -> Settings:
-        content = self._place.private.read(OWN_SETTINGS, MOST_BYTES) or b""
+    def _read_private(self) -> Settings | None:
+        if (content := self._place.private.read(OWN_SETTINGS, MOST_BYTES)) is None:
+            return None
         if content == os.fsencode(settings.text(self._hosts_own)):
             return self._hosts_own
         with contextlib.suppress(GitError):
             return parse_settings(self._place.setup, content)
-        return []
+        return None
 
     @property
     def _hosts_own(self) -> Settings:
@@ -165,7 +168,7 @@ class WorktreeSettings:
 
     def jails(self) -> Sparse:
         patterns = self._place.private.read(PATTERNS, MOST_BYTES)
-        return self._sparse(self._config.private, self._read_private(), patterns)
+        return self._sparse(self._config.private, self._read_private() or [], patterns)
 
     def _needs_no_review(self, key: str, values: list[str] | None) -> bool:
         """`git worktree add` copies the user's own settings into the new worktree."""

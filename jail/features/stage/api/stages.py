@@ -21,6 +21,7 @@ from jail.plan.rules import ancestors
 from jail.policy.options import StrPath
 
 if TYPE_CHECKING:
+    from jail.features.checkpoints.storage.store import Checkpoint
     from jail.features.stage.api.choice import Choice
     from jail.features.stage.api.patch import Diff
     from jail.features.stage.api.shown import Shown
@@ -194,7 +195,7 @@ class Stage:
 
     def apply(
         self,
-        paths: Sequence[StrPath] = (),
+        paths: Sequence[StrPath] | None = None,
         *,
         confirm: Confirm | None = None,
         theirs: Sequence[StrPath] = (),
@@ -204,7 +205,9 @@ class Stage:
         `confirm` is shown what would be applied, and can call it off. Conflicts at and below
         `theirs` are settled for the stage's side.
         """
-        return self._apply(paths, confirm, theirs)
+        if paths is not None and not (paths := paths or theirs):  # A filter has passed nothing.
+            return Applied([], [])
+        return self._apply(paths or (), confirm, theirs)
 
     def _apply(
         self,
@@ -216,6 +219,7 @@ class Stage:
         is_kept: bool = False,
     ) -> Applied:
         """With `is_kept`, the caller has made the checkpoint."""
+        from jail.features.checkpoints.storage import taking
         from jail.features.stage.api import reasons
         from jail.features.stage.api.choice import Choice
 
@@ -243,10 +247,11 @@ class Stage:
                 contents, choice = choose(set(shown))  # The host may have moved on.
             choice.leave([(change, reasons.UNREADABLE) for change in self._cannot_keep(choice)])
             tried = choice.wanted
-            if tried and not is_kept:
-                self._keep_replaced(contents, choice)
+            kept = self._keep_replaced(contents, choice) if tried and not is_kept else None
             self._recorder().write_many("apply", events(tried), stage=self.id)
             self._perform(contents, choice)
+            if kept:
+                taking.note_outcome(kept)
             applied = set(choice.wanted)
             failed = (("medium", "failed", c.path) for c in tried if c not in applied)
             self._recorder().write_many("apply", failed, stage=self.id)
@@ -258,7 +263,7 @@ class Stage:
         replacing = (change for change in choice.files if change.action != "added")
         return [change for change in replacing if taking.cannot_keep(self.workspace, change.path)]
 
-    def _keep_replaced(self, contents: Contents, choice: "Choice") -> None:
+    def _keep_replaced(self, contents: Contents, choice: "Choice") -> "Checkpoint":
         from jail.features.checkpoints.storage import taking
 
         items = [contents.items[change] for change in choice.wanted if change in contents.items]
@@ -278,7 +283,7 @@ class Stage:
         paths += (file.removeprefix(inside) for file in held if file.startswith(inside))
         work_trees = contents.review.work_trees(items) if contents.review else []
         try:
-            taking.of_paths(self.workspace, paths, work_trees, "apply", f"stage {self.id}")
+            return taking.of_paths(self.workspace, paths, work_trees, "apply", f"stage {self.id}")
         except OSError as error:
             raise StageError(
                 f"cannot keep what stage {self.id} would replace: {error.strerror}; free space on "
@@ -363,4 +368,5 @@ def stages(workspace: StrPath | None = None) -> list[Stage]:
             found.append(Stage(stage_id))
     wanted = None if workspace is None else os.path.realpath(workspace)
     found = [stage for stage in found if wanted in (None, stage.workspace)]
+    found = [stage for stage in found if not (stage._stored and stage._stored.is_spare)]
     return sorted(found, key=lambda stage: (stage.is_held, -stage._used_ns))

@@ -26,6 +26,7 @@ def find(plan: Plan, wanted: str) -> Stored:
     """`wanted` is an id, or "last" for the stage that this workspace used last."""
     if wanted == "last":
         ours = [s for s in store.stored(plan.host.state_dir) if s.workspace == plan.workspace]
+        ours = [stage for stage in ours if not stage.is_spare]
         if not ours:
             raise StageError(
                 f"there is no stage to resume for {plan.workspace}; begin one with --stage"
@@ -129,6 +130,10 @@ def _check_mount(stage: Stored, staged: Tree, plan: Plan, step: Step) -> None:
     rule = plan.rules.get(step.target)
     for path in paths - {"."}:
         if what := _obstacle(staged, Tree(plan.workspace), path, bool(rule and rule.code)):
+            if rule and rule.pinned:  # Only for the sake of something in it.
+                below = (r for r in plan.rules.values() if within(r.path, rule.path))
+                cause = next((each for each in below if not each.pinned), rule)
+                path += cause.path.removeprefix(rule.path)
             raise StageError(
                 f"cannot resume stage {stage.id}: this jail hides, protects or grants {path}, and "
                 f"the stage has {what}. Review it with `jail diff {stage.id}`, then apply or "

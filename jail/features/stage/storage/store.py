@@ -75,6 +75,11 @@ class Stored:
         return str(self.facts["workspace"])
 
     @property
+    def is_spare(self) -> bool:
+        """Whether its jail waits in a pool. It is empty, and nobody's latest stage."""
+        return bool(self.facts.get("is_spare"))
+
+    @property
     def created_ns(self) -> int:
         """When its first jail opened. `began_ns` is when its latest did."""
         return int(self.facts.get("created_ns", self.facts["began_ns"]))

@@ -1,0 +1,96 @@
+"""A command's work in git is kept until it has crossed, whatever the host does meanwhile."""
+
+import pytest
+from staging import on_host
+from support import git, make_repository, sh
+
+import jail
+
+pytestmark = pytest.mark.usefixtures("repository")
+BRANCH = "git branch z $(git commit-tree -p @ -m z @^{tree})"
+
+
+def stage_of(script, **options):
+    return jail.Stage(sh(script, stage=True, check=True, **options).stage)
+
+
+def has_arrived(top="."):
+    return git("log", "--format=%s", "z", cwd=top).split() == ["z", "first"]
+
+
+def test_a_stage_outlasts_the_hosts_lock(ws):
+    (lock := ws / ".git/index.lock").touch()  # As while the user writes a commit message.
+    stage = stage_of(f"{BRANCH}; touch new")
+    assert sh("true", stage=True).stage is None
+    assert stage.apply().left and (ws / "new").exists()
+    lock.unlink()
+    assert stage.apply().left == [] and has_arrived() and jail.stages() == []
+
+
+@pytest.mark.parametrize("is_bare", [False, True])
+def test_a_linked_worktrees_stage_has_its_branches(ws, tmp_path, is_bare):
+    git("clone", "-q", *["--bare"] * is_bare, ws, main := tmp_path / "main")
+    git("worktree", "add", "-q", tree := tmp_path / "tree", cwd=main)
+    assert stage_of(BRANCH, workspace=tree).apply().left == [] and has_arrived(main)
+
+
+@pytest.mark.parametrize("away", ["mv lib aside", "mv lib aside; git init -q lib"])
+def test_a_stage_waits_for_a_repository_that_is_away(ws, away):
+    (ws / "lib").mkdir()
+    make_repository(ws / "lib")
+    stage = stage_of(f"cd lib; {BRANCH}")
+    on_host(away)
+    for _ in range(2):
+        assert stage.apply().left
+        sh("true", resume=stage.id)
+    on_host("rm -rf lib; mv aside lib")
+    assert stage.apply().left == [] and has_arrived("lib") and jail.stages() == []
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_stage_goes_on_with_a_copy_of_the_repository(resume):
+    stage = stage_of(BRANCH)
+    on_host("cp -a .git copy; rm -rf .git; mv copy .git")
+    if resume:
+        sh("git log z", resume=stage.id, check=True)
+    assert stage.apply().left == [] and has_arrived()
+
+
+@pytest.mark.parametrize("stage", [False, True])
+def test_a_repository_that_has_stopped_borrowing_is_no_wreck(stage):
+    done = sh(f"{BRANCH}; git repack -adq; rm .git/objects/info/alternates", stage=stage)
+    if stage:
+        jail.Stage(done.stage).apply()
+    assert done.warnings == [] and has_arrived()
+
+
+def test_a_stage_keeps_a_rebase_that_may_not_cross(ws):
+    rebase = r"""git -c sequence.editor="printf 'b\nexec true\n' >" rebase -qi --autostash HEAD"""
+    stage = stage_of(f"echo edit > README.md; {rebase}")
+    done = stage.apply()
+    assert done.left and any("in a jail, with --resume" in each for each in done.warnings)
+    sh("git rebase --abort", resume=stage.id, check=True)
+    assert stage.apply().left == [] and jail.stages() == []
+    assert git("status", "-sb") == "## main\n M README.md\n"
+
+
+def test_settings_wait_for_review_despite_the_hosts_lock(cli, ws):
+    git("config", "extensions.worktreeConfig", "true")
+    (lock := ws / ".git/index.lock").touch()
+    sh("git config alias.a log; git config --worktree alias.b log", check=True)
+    assert sh("git config --get-regexp alias").stdout == ""
+    lock.unlink()
+    shown = cli("diff").stdout
+    assert "+alias.a = log" in shown and "+alias.b = log" in shown
+
+
+def test_apply_claims_nothing_for_a_granted_repository_that_is_away(cli, ws, tmp_path):
+    git("clone", "-q", ws, other := tmp_path / "zz")
+    (other / ".git/index.lock").touch()
+    sh(f"cd {other}; {BRANCH}", write=[other], check=True)
+    (other / ".git/index.lock").unlink()
+    other.rename(tmp_path / "aside")
+    done = cli("apply")
+    assert "move it back" in done.stderr and "has arrived" not in done.stdout
+    (tmp_path / "aside").rename(other)
+    assert "has arrived" in cli("apply").stdout and has_arrived(other)
