@@ -12,6 +12,7 @@ from functools import partial
 from jail.errors import JailError, SetupError, host_failures
 from jail.features.covers.owner.part import Covers
 from jail.features.git.owner.mounting import Mounts
+from jail.features.git.owner.moving import OpenedTrees
 from jail.features.git.owner.noticing import Noticed
 from jail.features.git.plan.planning import PlannedGit
 from jail.features.git.storage import recovery, repair, setup, writers
@@ -52,7 +53,7 @@ class PrivateRepositories(Part):
         self._marker_pid = os.getpid()  # Of the process that it belongs to.
         self._used_at, self._is_closed = 0.0, False
         self._is_just_built, self._cover_count = True, 0
-        self._directories: dict[str, int] = {}  # By its path at first. Each follows a rename.
+        self._opened = OpenedTrees()
         self._warnings: list[str] = []
         self._said: set[str] = set()
         self._noticed = Noticed(opening.plan)
@@ -69,9 +70,8 @@ class PrivateRepositories(Part):
             else:  # Not in the plan, which is kept while a workspace is replaced by one like it.
                 birth, (stores, name) = setup.birth_of(given.workspace), os.path.split(given.store)
                 given = given._replace(birth=birth, store=f"{stores}/{setup.name_for(name, birth)}")
-                for path in {given.workspace, *given.trees} if birth else ():
-                    with contextlib.suppress(OSError):
-                        self._directories[path] = os.open(path, os.O_PATH)
+                if birth:
+                    self._opened.open(given)
             self._open(given)
         for _ in range(3):
             self._look(is_between_commands=True, everything=True)
@@ -229,15 +229,9 @@ class PrivateRepositories(Part):
         self._launcher.kill(JailEnded(self.failure))
 
     def _check_place(self, trees: Trees) -> None:
-        """The jail keeps a workspace or a repository that the host moves. Our paths do not."""
-        given, opened = trees.setup, self._directories
-        if given.is_staged or not opened:
+        if (given := trees.setup).is_staged or not self._opened:
             return
-        tops = (
-            top for top in opened if any(within(path, top) for path in trees.survey.repositories)
-        )
-        now = {top: os.readlink(f"/proc/self/fd/{opened[top]}") for top in {given.workspace, *tops}}
-        moves = {top: now[top] for top in now if now[top] != top and os.fstat(opened[top]).st_nlink}
+        moves = self._opened.moves(trees)
         if given.is_in_place and not moves:
             return
         self._tell(f"{min(moves, default=given.workspace)} was moved or removed")
@@ -382,8 +376,7 @@ class PrivateRepositories(Part):
                 with contextlib.suppress(JailError, OSError), trees.turn():
                     self._check_place(trees)
                     self._last_look_or_leave_marker(trees)
-            while self._directories:
-                os.close(self._directories.popitem()[1])
+            self._opened.close()
             self._note_idle()
 
     def _last_look_or_leave_marker(self, trees: Trees) -> None:

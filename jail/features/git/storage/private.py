@@ -16,13 +16,13 @@ from jail.features.git.storage import (
     large_files,
     layout,
     lending,
+    linked_worktrees,
     needed_files,
     operation,
     planted,
     ref_exchange,
     refs,
     setup,
-    vetted,
 )
 from jail.features.git.storage.checkout import HOST_SIDE, Checkout
 from jail.features.git.storage.config_exchange import Config
@@ -35,7 +35,6 @@ from jail.features.git.storage.running import ConfinedGit, Git
 from jail.features.git.storage.worktree_settings import WorktreeSettings
 from jail.linux import coreutils, inodes
 from jail.linux.tree import Tree
-from jail.plan import system
 from jail.protocol.spec import GIT_FILES
 
 _HELD = ("hooks", "info/exclude", "info/attributes")
@@ -153,22 +152,21 @@ class PrivateRepository:
         if ways.inward:
             self._held("shallow").sync()
         if ways.outward:  # First, or their branches would still count as checked out.
-            self.checkouts = [each for each in self.checkouts if not self._was_removed(each)]
+            self.checkouts = [
+                *itertools.filterfalse(linked_worktrees.remove_if_dropped, self.checkouts)
+            ]
         waiting = [f"{self.place.path}/config"] if self.config.has_new_waiting else []
         for checkout in self.checkouts:
             if checkout.place.private.stat("HEAD") and checkout.past:
-                self._follow_move(checkout)
-                if checkout.work_tree and checkout.past.get("is_outside"):
-                    checkout.place.private.remove("locked")
-                    checkout.remember(is_outside=False)
-            elif ways.inward and (ways.outward or not self._is_dropped(checkout)):
-                self._begin_linked(checkout)
+                linked_worktrees.follow(checkout)
+            elif ways.inward and (ways.outward or not linked_worktrees.is_dropped(checkout)):
+                linked_worktrees.begin(checkout)
             else:
                 continue
             if checkout.work_tree or checkout.is_main:
                 waiting += WorktreeSettings(checkout, self.config).exchange(ways)
             self._exchange(checkout, ways, is_between_commands)
-        self._forget_removed_worktrees()
+        linked_worktrees.forget_removed(self.place)
         if ways.inward:
             self.needed = {c.place.path: each for c in self.checkouts if (each := self._needed(c))}
         if not self.has_begun:  # Only now, since a commit from half an index would delete files.
@@ -250,15 +248,6 @@ class PrivateRepository:
             self.config.reset(keep_for_review=keep_for_review)
             for name in self.strays():
                 self.place.private.remove(name)
-
-    def forget_temporary_worktrees(self) -> None:
-        """Call once no jail has the store. Their directories went with the jail that made them."""
-        private, given = self.place.private, self.place.setup
-        for name in private.names("worktrees") if private.kind("worktrees") == "directory" else ():
-            dot_git = layout.pointer(f"worktrees/{name}/gitdir", tree=private) or ""
-            is_in_home = given.is_lasting and dot_git.startswith(f"{system.HOME}/")
-            if not is_in_home and not self.place.host.stat(f"worktrees/{name}"):
-                private.remove(f"worktrees/{name}")
 
     # Making it
 
@@ -361,52 +350,6 @@ class PrivateRepository:
     def _borrow_again(self) -> None:
         self._borrow(self._alternates()[1:])  # The first is the repository's own.
         setup.save(self._record, self._facts)
-
-    def _begin_linked(self, checkout: Checkout) -> None:
-        """Git in the jail then knows which branches are checked out elsewhere."""
-        private, host = checkout.place.private, checkout.place.host
-        root = Tree(self.place.private_root, self.place.setup.owner)
-        root.make_directory(checkout.place.relative)
-        private.write("commondir", b"../..\n")
-        private.write("gitdir", host.read("gitdir", 8192) or b"")
-        if checkout.work_tree is None:
-            private.write("locked", b"it is outside the jail\n")
-        checkout.begin()
-        checkout.remember(is_outside=checkout.work_tree is None)
-        self._follow_move(checkout)
-
-    def _follow_move(self, checkout: Checkout) -> None:
-        """When the user moves a worktree, git in the jail must learn its new path."""
-        place, before = checkout.place, checkout.past.get("dot_git")
-        if (now := layout.pointer("gitdir", tree=place.host)) != before:
-            if now and layout.pointer("gitdir", tree=place.private) == before:
-                place.private.write("gitdir", os.fsencode(f"{now}\n"))
-            checkout.remember(dot_git=now)
-
-    def _is_dropped(self, checkout: Checkout) -> bool:
-        """Whether it is a worktree of a jail's, whose git directory a command has removed."""
-        is_gone = bool(checkout.past) and not checkout.place.private.stat("HEAD")
-        return is_gone and vetted.is_linked_by_a_jail(checkout.place)
-
-    def _was_removed(self, checkout: Checkout) -> bool:
-        """A worktree that a jail made, and has removed, goes on the host too."""
-        if not self._is_dropped(checkout):
-            return False
-        dot_git = layout.pointer("gitdir", tree=checkout.place.host) or "/"
-        leads_to = layout.git_dir_of(os.path.dirname(dot_git))  # Another may have taken its place.
-        if self.place.setup.may_write(dot_git) and leads_to != checkout.place.path:
-            HOST.remove(checkout.place.path)
-            HOST.remove(checkout.place.records)
-            return True
-        return False
-
-    def _forget_removed_worktrees(self) -> None:
-        private = self.place.private
-        for name in private.names("worktrees") if private.kind("worktrees") == "directory" else ():
-            place = self.place._replace(path=f"{self.place.path}/worktrees/{name}")
-            if os.path.exists(place.records) and not os.path.exists(place.path):
-                private.remove(f"worktrees/{name}")
-                HOST.remove(place.records)
 
     # For its checkouts
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from jail.errors import JailError
-from jail.features.git.storage import repair, setup, vetting, writers
+from jail.features.git.storage import linked_worktrees, repair, setup, vetting, writers
 from jail.features.git.storage.layout import Place
 from jail.features.git.storage.merging import Ways
 from jail.features.git.storage.setup import Setup, name_for
@@ -162,7 +162,7 @@ def tidy(trees: Trees) -> None:
         if repository.is_jails:
             with contextlib.suppress(OSError):  # It also works where it is.
                 vetting.unpark(repository.place)
-        repository.forget_temporary_worktrees()
+        linked_worktrees.forget_temporary(repository.place)
     if not given.is_lasting:
         for repository in trees.repositories:
             if not repository.is_jails:  # Those settings may be the user's own.

@@ -2,14 +2,14 @@
 
 import contextlib
 import os
-import shlex
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from jail.features.git.storage import refs, stash_exchange
 from jail.features.git.storage.checkout import HOST_SIDE, JAIL_SIDE, SIDES, Checkout
-from jail.features.git.storage.covered_commits import CoveredCommits, Tip
 from jail.features.git.storage.merging import Merge, Ways
 from jail.features.git.storage.running import GitError
+from jail.features.git.storage.secret_guard import SecretGuard
 from jail.linux.tree import Tree
 
 Changes = dict[str, str | None]
@@ -46,6 +46,7 @@ class RefExchange:
             for side in SIDES
         )
         self._merge: Merge[str, str] = Merge(then[HOST_SIDE], host, then[JAIL_SIDE], jail, ways)
+        self._guard = SecretGuard(checkout, host, jail)
 
     def carry_out(self, *, is_between_commands: bool) -> None:
         checkout, merge = self._checkout, self._merge
@@ -111,7 +112,7 @@ class RefExchange:
             return {}
         self._drop_incomplete(changes)
         in_use, elsewhere = self._repository.branches_in_use()
-        left_out = self._take_out_covers(changes)
+        left_out = self._guard.take_out_covers(changes, partial(self._leave_in_jail, changes))
         sendable: Changes = {}
         # HEAD needs its branch, and the branch that it leaves can go only once it has.
         for name in sorted(changes, key=lambda name: (changes[name] is None, name == "HEAD")):
@@ -125,8 +126,8 @@ class RefExchange:
                 why = "the profile protects it"
             if name in left_out and name in merge.host:
                 why = why or f"it records {left_out[name]} as the jail sees it, and that is hidden"
-            if value and not why:
-                why = self._endangers(name, sendable.get(refs.target(value)) or refs.target(value))
+            if (target := refs.target(value)) and not why:
+                why = self._guard.objection(name, sendable.get(target) or target)
             # A worktree's HEAD crosses later, and may have left that branch.
             is_early = name in in_use - elsewhere and name not in self._checkout.past.get(
                 "gone", ()
@@ -135,7 +136,7 @@ class RefExchange:
                 self._postpone(name)
             elif why or not (name.startswith("refs/") or self._checkout.work_tree):
                 sendable |= self._refuse(name, value, why, left_out.get(name))
-            elif name != "HEAD" or self._may_head_follow(refs.target(value)):
+            elif name != "HEAD" or self._may_head_follow(target):
                 sendable[name] = value
                 if name in left_out:
                     merge.inward[name] = value
@@ -158,19 +159,12 @@ class RefExchange:
         if value is None and name.startswith("refs/heads/"):
             self._repository.tell(f"{refs.branch_name(name)} is not deleted, since {why}")
         elif value and name == "HEAD":
-            there = refs.branch_name(refs.short(value))
+            there, back = refs.short(value), self._guard.switching_back(refs.target(value))
             self._repository.tell(
-                f"HEAD does not go to {there}, since {why}{self._way_back(value)}"
+                f"HEAD does not go to {refs.branch_name(there)}, since {why}"
+                + (f"; if the command has switched the files, run `{back}`" if back else "")
             )
         return {}
-
-    def _way_back(self, head: str) -> str:
-        """The work tree is shared, so it may have that commit's files already."""
-        with contextlib.suppress(GitError):
-            tree = CoveredCommits(self._checkout).as_checked_out(refs.target(head))
-            words = ["git", "-C", self._checkout.work_tree or "", "read-tree", "-m", "-u", tree]
-            return f"; if the command has switched the files, run `{shlex.join(words)} HEAD`"
-        return ""
 
     def _may_head_follow(self, branch: str) -> bool:
         """Not to a new branch that has not crossed. The jail's then goes back, or waits with it."""
@@ -195,59 +189,12 @@ class RefExchange:
                 except GitError as error:
                     self._leave_in_jail(changes, name, error)
 
-    @property
-    def _checkouts(self) -> list[Checkout]:
-        """Those whose hidden files count. The main one carries the branches of all worktrees."""
-        return self._repository.checkouts if self._checkout.is_main else [self._checkout]
-
-    def _take_out_covers(self, changes: Changes) -> dict[str, str]:
-        """Give each ref that records a hidden path a value that does not. Returns those paths."""
-        left_out: dict[str, str] = {}
-        values = {name: value for name, value in changes.items() if value and refs.is_object(value)}
-        fetched = [values[name] for name in values if name.startswith("refs/remotes/")]
-        for checkout in self._checkouts:
-            if not (commits := CoveredCommits(checkout, fetched)).hidden:
-                continue
-            own = ("HEAD", "ORIG_HEAD") if checkout is self._checkout else ()
-            heads = {*own, *self._branches_of(checkout)}
-            tips = {
-                name: Tip(value, refs.target(self._merge.host.get(name, "HEAD")), name in heads)
-                for name, value in changes.items()
-                if value and name in values and (name in own or name.startswith(refs.WORK))
-            }
-            for name, path in commits.find(tips).items():
-                try:
-                    changes[name], left_out[name] = commits.without_covers(tips[name]), path
-                except GitError as error:
-                    self._leave_in_jail(changes, name, error)
-        left_out.pop("ORIG_HEAD", None)  # It is no work, so each side quietly has its own.
-        return left_out
-
-    def _branches_of(self, checkout: Checkout) -> tuple[str, str]:
-        """The one that the host has checked out there, and the one that the jail has."""
-        if checkout is self._checkout:
-            return refs.target(self._merge.host.get("HEAD")), refs.target(
-                self._merge.jail.get("HEAD")
-            )
-        jails = checkout.git[JAIL_SIDE].attempt("symbolic-ref", "-q", "HEAD") or ""
-        return refs.target(checkout.host_refs.get("HEAD")), jails.strip()
-
     def _leave_in_jail(self, changes: Changes, name: str, error: GitError) -> None:
         del changes[name]
         self._merge.postpone(name)
         self._merge.waiting.append(name)
         self._checkout.withheld[name] = "waiting"
         self._repository.tell(f"{name} stays in the jail: {error}")
-
-    def _endangers(self, name: str, revision: str) -> str | None:
-        """Why it may not move there, if a work tree's next reset would then overwrite a secret."""
-        for checkout in self._checkouts:
-            is_own = checkout is self._checkout
-            head = (self._merge.host if is_own else checkout.host_refs).get("HEAD")
-            if name == refs.target(head) or (is_own and name == "HEAD"):
-                for path in CoveredCommits(checkout).overwritten_by(revision):
-                    return f"it has {path}, which is hidden and which you do not track"
-        return None
 
     def _spare(self, name: str, value: str, why: str, left_out: str | None) -> Changes:
         """Keep the jail's commits under another name, unless the host's ref has them."""
