@@ -137,7 +137,10 @@ def breaks(released, now):
 
 
 # Each has its row in docs/upgrading.md.
-UPGRADES = [("jail.Profile.__init__", "hide_dotenv has another default")]
+UPGRADES = [
+    ("jail.Profile.__init__", "hide_dotenv has another default"),
+    ("jail.Stage.apply", "paths has another default"),
+]
 
 
 @pytest.mark.parametrize(

@@ -203,6 +203,14 @@ def test_rules_that_an_earlier_jail_could_write_stop_the_start_until_cleared(hom
     assert inside(".claude/settings.json") == RULES | hook
 
 
+def test_a_hidden_file_leaves_the_home_though_the_agent_has_added_to_it(home):
+    (home / ".claude").mkdir(exist_ok=True)
+    (rules := home / ".claude/CLAUDE.md").write_text("private\n")
+    sh("echo memory >> ~/.claude/CLAUDE.md", "claude", check=True)
+    assert sh("cat ~/.claude/CLAUDE.md", "claude").stdout == "private\nmemory\n"
+    assert sh("cat ~/.claude/CLAUDE.md", "claude", hide=[rules]).stdout == "memory\n"
+
+
 def test_a_grant_goes_before_the_copy(home):
     write_all(home, {".claude/skills/a/SKILL.md": "x", ".claude/skills/a/.env": "granted"})
     result = sh("cat ~/.claude/skills/a/.env", "claude", read=["~/.claude/skills/a"])

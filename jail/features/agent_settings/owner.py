@@ -35,8 +35,7 @@ class BroughtSettings(Part):
         before = _last_time(record)
         for path in before["copies"].keys() - bundle.copies.keys():
             with contextlib.suppress(OSError, ValueError):
-                if _mark(self._entries.read(path, MAX_FILE) or b"") == before["copies"][path]:
-                    self._entries.remove(path)
+                self._take_back(path, before["copies"][path])
         marks = {
             path: self._copy(path, source, before["copies"].get(path))
             for path, source in bundle.copies.items()
@@ -56,6 +55,14 @@ class BroughtSettings(Part):
         now = {"version": _VERSION, "copies": marks, "documents": texts, "notes": bundle.notes}
         if now != before:
             atomic.write(record, json.dumps(now).encode(), durable=True)
+
+    def _take_back(self, path: str, last: list[Any]) -> None:
+        """The user's text goes, as after `--hide`. What the agent has added at its end stays."""
+        saved = self._entries.read(path, 2 * MAX_FILE) or b""
+        if _mark(saved) == last:
+            self._entries.remove(path)
+        elif _mark(saved[: last[0]]) == last:
+            self._entries.write(path, saved[last[0] :], 0o600)
 
     def _copy(self, path: str, source: str, last: list[Any] | None) -> list[Any]:
         """The user's text comes back. What the agent has added at its end, as a memory, stays."""

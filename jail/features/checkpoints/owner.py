@@ -17,6 +17,7 @@ from jail.features.checkpoints.storage.taking import (
 from jail.features.git.owner.part import PrivateRepositories
 from jail.features.git.storage.setup import name_for
 from jail.features.git.storage.trees import Trees
+from jail.linux.locks import Lock
 from jail.owner.part import Finished, Opening, Part
 from jail.owner.ticker import Ticker
 from jail.plan.file_marks import is_settled
@@ -37,6 +38,7 @@ class Checkpoints(Part):
         self._has_begun, self._changed = False, 0
         self._store = Store(opening.plan.host.state_dir, self._workspace)
         self._first: Checkpoint | None = None
+        self._in_use: Lock | None = None
 
     def before_use(self, last: bool) -> None:
         if self._needs_one():
@@ -62,6 +64,7 @@ class Checkpoints(Part):
 
     def _take(self, occasion: Occasion) -> Checkpoint | None:
         try:
+            self._in_use = self._in_use or self._store.use()
             with self._git.live_trees() as trees:
                 marks, hidden = dict(self._marks(trees)), trees.setup.hidden_in(self._workspace)
             whole = WholeWorkspace(trees.setup, self._patterns, trees.walk)
@@ -111,3 +114,5 @@ class Checkpoints(Part):
 
     def close(self) -> None:
         self._ticker.close()
+        if self._in_use:
+            self._in_use.release()

@@ -17,7 +17,7 @@ from jail.owner.watching import Watch
 from jail.plan import walk
 from jail.plan.file_marks import is_settled
 from jail.plan.host import Host
-from jail.plan.rules import Access, Rank, Rule, ancestors, within
+from jail.plan.rules import Access, Rank, Rule, ancestors, names_in_jail, within
 from jail.policy import secret_names
 from jail.policy.options import Request
 
@@ -69,9 +69,9 @@ class Secrets(Guard):
             path, root = rule.origin or "", f"/proc/{init}/root"
             with contextlib.suppress(OSError), closing(os.open(root, os.O_PATH)) as top:
                 fd = mounts.open_path(rule.path[1:], top)
-                self._unwritten[path] = fd, os.fstat(fd).st_mtime_ns
+                self._unwritten[rule.path] = fd, os.fstat(fd).st_mtime_ns
                 if judging.hides_values(path, covered[path]):
-                    self._unread.add(path)
+                    self._unread.add(rule.path)
 
     def hand_over(self, asked: Request) -> None:
         self._is_just_built = False
@@ -148,16 +148,27 @@ class Secrets(Guard):
             read = [p for p in now if p in self._unread and p not in written and now[p].st_atime_ns]
             self._unread.difference_update(read)
             close_all([self._unwritten.pop(path)[0] for path in written])
-        self._tell("read {} without the hidden values; to grant them, add {}", read, "--read")
+        editing = " (or --write, to change it)" if finished.ending.exit_code else ""
         self._tell(
-            "wrote only to jail's copy of {}; to let it change yours, add {}", written, "--write"
+            "read {} without the hidden values; to grant them, add {}" + editing, read, "read"
+        )
+        self._tell(
+            "wrote only to jail's copy of {}; to let it change yours, add {}", written, "write"
         )
         finished.warnings += self.take_warnings()
 
-    def _tell(self, what: str, paths: list[str], option: str) -> None:
-        if names := [shlex.quote(os.path.relpath(path, self._plan.workspace)) for path in paths]:
-            options = " ".join(f"{option} {name}" for name in names)
-            self.warn(f"the command {what.format(', '.join(names), options)}")
+    def _tell(self, what: str, covers: list[str], access: str) -> None:
+        """`covers` are paths in the jail. A grant lifts none that lies in one of `files.mounts`."""
+        rules, names, options = self._plan.rules, dict[str, None](), dict[str, None]()
+        for cover in covers:
+            origin = rules[cover].origin or ""
+            names[shlex.quote(name := os.path.relpath(origin, self._plan.workspace))] = None
+            words = [f"--{access}", name]
+            if cover in names_in_jail(rules, origin):
+                words = ["--mount", f"{name}:{cover}" + (":rw" if access == "write" else "")]
+            options[shlex.join(words)] = None
+        if covers:
+            self.warn(f"the command {what.format(', '.join(names), ' '.join(options))}")
 
     def close(self) -> None:
         super().close()

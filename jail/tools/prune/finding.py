@@ -72,7 +72,7 @@ def _checkpoints(state_dir: str, before: float) -> Iterator[Item]:
     """One item for all of a workspace's old ones, as they share their contents."""
     for store in checkpoints.stores(state_dir):
         found = list(store.checkpoints())
-        if old := [each for each in found if each.time < before]:
+        if (old := [each for each in found if each.time < before]) and not store.is_in_use:
             unneeded = store.unneeded(found[: len(found) - len(old)])
             size = sum(os.lstat(store.path_of(name)).st_blocks * 512 for name in unneeded)
             name, remove = f"{old[0].id} and before", partial(store.remove_older, before)

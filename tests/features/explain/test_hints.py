@@ -70,6 +70,12 @@ def test_files(follow, secret, ws):
     follow("hints", "read", "cat", "link")
 
 
+def test_removing_a_granted_file_blames_the_directory(ws):
+    (hint,) = jail.run(["rm", "README.md"], allow_exec=["rm"], write=["README.md"]).hints
+    assert hint.target == f"{ws}/README.md" and "use -p dev" in hint.advice
+    jail.run(["rm", "README.md"], "dev", check=True)
+
+
 def test_a_file_in_the_home(follow, home):
     (home / "notes").touch()
     follow("hints", "read", "sh", "-c", "cat ~/notes")

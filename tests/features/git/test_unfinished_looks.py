@@ -64,11 +64,22 @@ def test_a_repository_that_has_stopped_borrowing_is_no_wreck(stage):
     assert done.warnings == [] and has_arrived()
 
 
+def test_a_stages_index_does_not_go_to_another_repository():
+    stage = stage_of("git switch -qc z; echo 2 > README.md; git commit -qam z")
+    on_host("mv .git ../aside; git init -q; git add .; git commit -qm other")
+    assert any("not the repository that the stage began" in why for _, why in stage.apply().left)
+    on_host("rm -rf .git; mv ../aside .git")
+    assert stage.apply().left == [] and has_arrived() and git("status", "--short") == ""
+
+
 def test_a_stage_keeps_a_rebase_that_may_not_cross(ws):
     rebase = r"""git -c sequence.editor="printf 'b\nexec true\n' >" rebase -qi --autostash HEAD"""
     stage = stage_of(f"echo edit > README.md; {rebase}")
     done = stage.apply()
     assert done.left and any("in a jail, with --resume" in each for each in done.warnings)
+    (message := ws / ".git/MERGE_MSG").write_text("The user's own merge\n")
+    assert stage.apply().left
+    message.unlink()
     sh("git rebase --abort", resume=stage.id, check=True)
     assert stage.apply().left == [] and jail.stages() == []
     assert git("status", "-sb") == "## main\n M README.md\n"

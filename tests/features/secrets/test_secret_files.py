@@ -302,3 +302,17 @@ def test_one_in_a_barred_directory_is_heard_and_needs_no_search(ws, tmp_path, mo
         write(ws / secret, "KEY=canary\n")
         write(ws / "api/notes", "canary\n")
         assert with_canary(j, secret, "api/notes") == ["api/notes"]
+
+
+@pytest.mark.parametrize(
+    ("script", "options"),
+    [("grep canary /data/.env", ["--mount", "api:/data"]), ("sed -i s/K/L/ api/.env", [])],
+)
+def test_the_grant_that_a_warning_names_is_enough(cli, ws, script, options):
+    (ws / "api").mkdir(exist_ok=True)
+    (ws / "api/.env").write_text("KEY=canary\n")
+    command = ["--", "sh", "-c", script]
+    said = cli("run", "-p", "dev", *options, *command).stderr.partition("grant them, add ")[2]
+    option, value = said.split()[:2]
+    option = "--write" if "sed" in script and "or --write" in said else option
+    assert cli("run", "-p", "dev", *options, option, value, *command).returncode == 0

@@ -124,7 +124,7 @@ def test_the_patch_says_what_it_cannot_carry(ws, cli):
     "review",
     [
         lambda stage, paths: stage.diff(paths, contents=False, fold=True),
-        lambda stage, paths: stage.apply(paths, confirm=lambda _: False),
+        lambda stage, paths: stage.apply(paths or None, confirm=lambda _: False),
     ],
     ids=["diff", "apply"],
 )

@@ -737,3 +737,30 @@ def test_undoing_an_apply_or_an_undo_leaves_the_users_other_work_in_git(ws, cli)
         assert git("log", "-1", "--format=%s", "old") == f"{name}\n"
     assert git("tag").split() == ["one", "theirs", "two"]
     assert git("status", "--short") == "A  one\nA  two\n"
+
+
+@pytest.mark.parametrize(
+    ("applied", "then"),
+    [
+        ("git switch -qc new; git commit -qm new --allow-empty; git switch -q main", "switch new"),
+        ("git merge -q --no-ff --no-commit other", "commit -qm merged"),
+        ("echo 2 > src/a; git commit -qam jail", "switch -c mine"),
+    ],
+)
+def test_head_and_the_index_go_back_together_once_the_user_has_moved_on(ws, cli, applied, then):
+    make_repository(ws)
+    on_host("git switch -qc other; touch o; git add o; git commit -qm other; git switch -q main")
+    sh(applied, stage=True, check=True)
+    cli("apply", "--yes")
+    on_host(f"git {then}; git tag mine-too")
+    assert cli("undo", "--yes").returncode == 0
+    assert git("status", "-sb") == "## main\n" and git("log", "--format=%s") == "first\n"
+    assert git("tag") == "mine-too\n"
+
+
+def test_a_prune_leaves_the_checkpoints_of_an_open_jail(ws, cli):
+    with jail.Jail("dev", checkpoint=True) as box:
+        box.run(["rm", "src/a"], check=True)
+        assert cli("prune", "--older-than", "0", "--yes").returncode == 0
+    assert cli("undo", "--yes").returncode == 0 and (ws / "src/a").exists()
+    assert cli("prune", "--older-than", "0", "--yes").returncode == 0 and listed(cli) == []

@@ -74,6 +74,20 @@ class Store:
         lock = locks.Lock(self.directory).wait(fcntl.LOCK_SH)
         return lock if os.fstat(lock.fd).st_nlink else self.shared()  # A prune has removed it.
 
+    def use(self) -> locks.Lock:
+        """An open jail holds this, so that a prune leaves its way back."""
+        with self.shared():
+            return locks.Lock(f"{self.directory}/objects").wait(fcntl.LOCK_SH)
+
+    @property
+    def is_in_use(self) -> bool:
+        with (
+            contextlib.suppress(FileNotFoundError),
+            locks.Lock(f"{self.directory}/objects") as lock,
+        ):
+            return not lock.take()
+        return False
+
     def ids(self) -> list[str]:
         """The latest first."""
         names = os.listdir(self.directory) if os.path.isdir(self.directory) else []
@@ -173,6 +187,8 @@ class Store:
 
     def remove_older(self, before: float) -> None:
         with locks.Lock(self.directory).wait():
+            if self.is_in_use:
+                raise JailError("a jail is using them")
             kept = [each for each in self.checkpoints() if each.time >= before]
             if not kept:
                 coreutils.remove(self.directory)

@@ -86,7 +86,7 @@ def _names(line: str, symptom_at: int) -> Iterator[str]:
     if subject.startswith(("/", ".")):
         yield subject  # With any spaces that it has.
     yield from (word for word in reversed(_WITH_A_SLASH.findall(line)) if "/" in word)
-    if line[:symptom_at].endswith(": "):
+    if line[:symptom_at].endswith(": ") and not _QUOTED.search(subject):
         yield subject.rpartition(" ")[2]
 
 

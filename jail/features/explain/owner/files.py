@@ -40,6 +40,8 @@ class Refusals:
             why, reason = verdicts.NOT_GRANTED, Reason.NOT_GRANTED
         else:
             verdict = verdicts.file_rule(self._plan, action, inside)
+            if verdict.allowed and (call.action, call.errno) == ("remove", errno.EROFS):
+                verdict = verdicts.file_rule(self._plan, action, os.path.dirname(inside))
             is_refused = not verdict.allowed and (
                 call.errno != 0 or verdict.reason == Reason.HIDDEN
             )

@@ -85,6 +85,9 @@ def exchange(checkout: Checkout, ways: Ways) -> None:
     elif merge.outward:
         write(place.host, jail)
         merge.note_sent("all", merge.jail.get("all"))
+    elif merge.clashes and jail and place.setup.is_staged:  # It waits for the user's to end.
+        merge.postpone("all")
+        merge.waiting.append("all")
     elif (merge.inward or merge.clashes) and ways.inward:
         write(place.private, host)
         merge.note_received("all", merge.host.get("all"))

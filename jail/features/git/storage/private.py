@@ -256,10 +256,16 @@ class PrivateRepository:
         return all(kind(name) == _WHOLE[name] for name in _WHOLE if name != but_for)
 
     def _is_replaced(self) -> bool:
-        """A stage's commits are nowhere else, so it goes on with a copy or a new clone."""
-        if self.place.setup.is_staged and self.has_begun:
+        """A stage's commits are nowhere else, so it goes on with a copy or a clone, or waits."""
+        if self._facts.get("identity") == inodes.birth(self.place.path):
             return False
-        return self._facts.get("identity") != inodes.birth(self.place.path)
+        if not (self.place.setup.is_staged and self.has_begun):
+            return True
+        tips = set(filter(refs.is_object, self.checkouts[0].host_refs.values()))
+        if tips and tips == set(self.main_git[HOST_SIDE].missing(tips)):
+            raise JailError(f"{self.place.path} is not the repository that the stage began with")
+        self._note_begun()
+        return False
 
     def _restore_alternates(self) -> None:
         """After `git repack -a`, a repository is sound without them."""

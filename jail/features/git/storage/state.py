@@ -117,12 +117,29 @@ def _reverted(now: State, then: State, after: State | None) -> State:
 
     states = (now, then, after)
     shared, entries = index.differing([os.fsencode(each["index"]) for each in states], ())
-    return {
+    back = {
         **{part: by_key(*(each[part] for each in states)) for part in ("refs", "settings")},
         "stashes": list(by_key(*(dict(each["stashes"]) for each in states)).items()),
         "index": os.fsdecode(index.joined(shared, by_key(*entries))),
         **{p: now[p] if then[p] == after[p] else then[p] for p in ("operation", "sparse")},
     }
+    # HEAD, its branch, the index and a merge belong together. Once HEAD has moved, all go back.
+    if _head(now) != _head(after) and _checked_out(back) != _checked_out(now):
+        names = {"HEAD", _head(then)[0]}
+        others = {name: value for name, value in back["refs"].items() if name not in names}
+        back["refs"] = others | {name: then["refs"][name] for name in names & then["refs"].keys()}
+        back |= {part: then[part] for part in ("index", "operation")}
+    return back
+
+
+def _head(state: State) -> tuple[str, str | None]:
+    """What HEAD names, and the commit of that branch."""
+    named = refs.target(state["refs"].get("HEAD"))
+    return named, state["refs"].get(named)
+
+
+def _checked_out(state: State) -> tuple[object, ...]:
+    return _head(state), set(state["index"].split("\0")), state["operation"]
 
 
 def way_back(

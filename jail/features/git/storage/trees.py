@@ -27,6 +27,8 @@ from jail.linux import locks
 from jail.plan import walk
 from jail.plan.rules import ancestors, within
 
+_OUT_OF_SIGHT = "is gone, is not checked out, or was read-only in the stage's last jail"
+
 
 def _is_shown_by_git(name: str) -> bool:
     """Whether a private repository would show what is at this path of the host's."""
@@ -271,7 +273,7 @@ class Trees:
         if now != before:
             setup.save(record, {"paths": now})
         unread = {path: each.why_unread for path, each in found.items() if each.why_unread}
-        return unread | {path: f"{path} is gone, or is not checked out" for path in gone}
+        return unread | {path: f"{path} {_OUT_OF_SIGHT}" for path in gone}
 
     def checkout_of(self, path: str) -> Checkout | None:
         around = [
