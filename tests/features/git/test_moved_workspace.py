@@ -1,5 +1,6 @@
 """When the user moves the workspace under a jail, the jail ends and its work in git follows."""
 
+import shutil
 import signal
 import subprocess
 
@@ -100,3 +101,26 @@ def test_a_stage_keeps_its_commits_until_it_is_moved_back(cli, ws, tmp_path):
         stage.apply()
     moved.rename(ws)
     assert cli("apply", "--yes").returncode == 0 and history(ws, "z") == ["z", "first"]
+
+
+@pytest.mark.parametrize("moving", ["the workspace", "a grant"])
+def test_nothing_that_the_command_plants_meanwhile_stays_unchecked(ws, tmp_path, moving):
+    git("clone", "-q", ws, other := tmp_path / "other")
+    git("init", "-q", "mine")
+    (ws / ".idea").mkdir()
+    script = "git init -q new; git -C new config core.fsmonitor x; mkdir .zed; touch .zed/a"
+    options, away = ["--write", other], other if moving == "a grant" else None
+    moved, _ = run_and_move(ws, script, options=options, moving=away)
+    top = ws if away else moved
+    assert not (top / "new/.git").exists() and not (top / ".zed").exists()
+    assert all((top / name).is_dir() for name in (".git", "mine/.git", ".idea"))
+    assert ((moved if away else other) / ".git").is_dir()
+
+
+def test_a_clone_that_takes_the_workspaces_place_is_left_alone(ws, tmp_path):
+    git("clone", "-q", ws, origin := tmp_path / "origin")
+    with jail.Jail("dev") as box:
+        box.run(["true"])
+        shutil.rmtree(ws)
+        git("clone", "-q", origin, ws, cwd=tmp_path)
+    assert history(ws) == ["first"]

@@ -235,9 +235,8 @@ class PrivateRepositories(Part):
         if given.is_in_place and not moves:
             return
         self._tell(f"{min(moves, default=given.workspace)} was moved or removed")
-        if moves:
-            with contextlib.suppress(JailError, OSError):
-                recovery.rescue(trees, moves, self._tell, has_ended=self._is_closed)
+        with contextlib.suppress(JailError, OSError):
+            recovery.rescue(trees, moves, self._tell, has_ended=self._is_closed)
         what = "one of its repositories" if given.is_in_place else "its workspace"
         raise SetupError(f"{what} was moved or removed; open a new jail")
 

@@ -48,7 +48,7 @@ class HeldDirectories:
         """Only a jail's owner knows all that is hidden by now, so no other process fills a copy."""
         self._paused, self._is_owner = paused, is_owner
         self._setup, self._tell, self._mount_now = given, tell, mount_now
-        self._record = vetted.Record(given.state_dir)
+        self._record = vetted.Record(given.state_dir, given.name_in_store)
         self.present: dict[str, Held] = {}
         self._intake = Intake(given, tell)
         self._seen: dict[str, str | None] = {}  # The identity of each at the last `sync`.

@@ -23,7 +23,7 @@ def _first_of_length(length: int, path: str) -> str:
 class LongPaths:
     def __init__(self, given: Setup, walk: Walk, tell: Callable[[str], None]) -> None:
         self._setup, self._walk, self._tell = given, walk, tell
-        self._record = vetted.Record(given.state_dir)
+        self._record = vetted.Record(given.state_dir, given.name_in_store)
         self.read_only: set[str] = set()  # The ends that stay where they are.
 
     def shorten(self, suspects: Suspects) -> bool:

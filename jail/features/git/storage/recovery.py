@@ -136,12 +136,18 @@ def remove(given: Setup) -> None:
 def rescue(
     trees: Trees, moves: dict[str, str], tell: Callable[[str], None], *, has_ended: bool
 ) -> None:
-    """Let the jail's work in git cross to trees that the user has moved while it was open."""
+    """In place of a look, once the user has moved or removed a tree of an open jail."""
     given, now = trees.setup.after(moves), partial(setup.relocated, moves)
     there = Trees(given, Ways(inward=False), tell)
     for each in (each for each in trees.repositories if each.has_begun):
         place = Place(given, now(each.place.root), now(each.place.path))
         there.survey.add(place, {now(d): now(top) for d, top in each.work_trees.items()})
+    if has_ended and (writer := trees.own):
+        written = (top for top in given.trees if top != given.workspace or given.is_in_place)
+        there.own = writer._replace(trees=[*written])  # A new directory there is the user's.
+        there.set_aside_unvetted()
+    if not moves:
+        return
     if has_ended and is_unused(given.store):
         repair.repair(there)
     for each in there.repositories:

@@ -89,6 +89,7 @@ class Setup(NamedTuple):
             workspace=now(self.workspace),
             trees=[*map(now, self.trees)],
             hidden=[*map(now, self.hidden)],
+            held=[*map(now, self.held)],
             writable={now(path): each for path, each in self.writable.items()},
             directories={now(path): each for path, each in self.directories.items()},
             hidden_settings={now(path): each for path, each in self.hidden_settings.items()},
@@ -96,7 +97,7 @@ class Setup(NamedTuple):
         )
 
     def name_in_store(self, *paths: str) -> str:
-        """For what the store has about these paths of the host's. A move does not change it."""
+        """For what jail has stored about these paths of the host's. A move does not change it."""
         back = {new: old for old, new in self.moves.items()}
         return name_for(*(relocated(back, path) for path in paths))
 

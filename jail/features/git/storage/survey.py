@@ -36,7 +36,7 @@ class Survey:
     ) -> None:
         self._mount_now, self._paused = mount_now, paused
         self._setup, self._tell, self._make, self._cover = given, tell, make, cover
-        self.record = vetted.Record(given.state_dir)
+        self.record = vetted.Record(given.state_dir, given.name_in_store)
         self.git_dirs: dict[str, str] = {}  # By work tree, for each `.git` that is vetted.
         self.repositories: dict[str, PrivateRepository] = {}  # By common directory.
         self.unsettled: set[str] = set()  # The `.git` directories to look at again.

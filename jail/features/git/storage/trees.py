@@ -207,10 +207,10 @@ class Trees:
             yield
         except Exception:
             if not self.setup.is_staged:
-                self._set_aside_unvetted()
+                self.set_aside_unvetted()
             raise
 
-    def _set_aside_unvetted(self) -> None:
+    def set_aside_unvetted(self) -> None:
         found, suspects, has_renamed = self.walk, self._suspects, True
         with BarredDirectories(self.setup, found, self._paused, may_give_up=False) as barred:
             while has_renamed:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Callable
 from typing import Any
 
 from jail.features.git.storage import layout, setup
@@ -26,11 +27,11 @@ def points_to(dot_git: str, names: object) -> bool:
 class Record:
     """STATE/repositories/vetted/ has a file for each."""
 
-    def __init__(self, state_dir: str) -> None:
-        self._top = f"{state_dir}/repositories/vetted"
+    def __init__(self, state_dir: str, name_for: Callable[[str], str] = setup.name_for) -> None:
+        self._top, self._name_for = f"{state_dir}/repositories/vetted", name_for
 
     def get(self, path: str) -> dict[str, Any]:
-        return setup.load(f"{self._top}/{setup.name_for(path)}")
+        return setup.load(f"{self._top}/{self._name_for(path)}")
 
     def has(self, path: str) -> bool:
         facts = self.get(path)
@@ -48,7 +49,7 @@ class Record:
         facts, gone = self.get(path), {each.jails_file for each in jails}
         if not gone.isdisjoint(facts.get("open_to", ())):
             facts["open_to"] = sorted(set(facts["open_to"]) - gone)
-            setup.save(f"{self._top}/{setup.name_for(path)}", facts)
+            setup.save(f"{self._top}/{self._name_for(path)}", facts)
 
     def add(self, path: str, found: object, **more: object) -> None:
         """`is_jails` says that a jail made it, and `suspect` is an identity that is not vetted.
@@ -58,7 +59,7 @@ class Record:
         `open_to` has the jails whose commands were running when jail made it.
         """
         facts = {"path": path, "identity": found, **more}
-        setup.save(f"{self._top}/{setup.name_for(path)}", facts)
+        setup.save(f"{self._top}/{self._name_for(path)}", facts)
 
 
 def is_linked_by_a_jail(place: layout.Place) -> bool:
