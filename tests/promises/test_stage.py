@@ -108,7 +108,7 @@ def test_what_the_host_would_execute_is_left_out_unless_named(ws):
         mkdir sub; touch sub/.envrc sub/plain
     """)
     assert [change.path for change in stage.changes() if change.executed] == flagged
-    for paths in ((), [".git"], ["."]):
+    for paths in (None, [".git"], ["."]):
         assert stage.apply(paths).left and not (ws / ".git/hooks/pre-commit").exists()
     assert (ws / "sub/plain").exists()
     assert stage.apply(flagged).left == [] and (ws / ".git/hooks/pre-commit").exists()

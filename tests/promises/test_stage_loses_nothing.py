@@ -73,7 +73,7 @@ def test_undo_has_whatever_apply_replaced_or_deleted(ws, cli, move, why):
     if why == "conflict":
         (ws / new).write_text("the host's")
     before = tree(ws)
-    stage.apply(["d"] if why == "not selected" else [])
+    stage.apply(["d"] if why == "not selected" else None)
     stage.discard()
     assert (ws / "d/new").exists() and cli("undo", "--yes").returncode == 0
     assert tree(ws) == before
