@@ -1,13 +1,16 @@
 """When the user moves the workspace under a jail, the jail ends and its work in git follows."""
 
-import shutil
+import os
 import signal
 import subprocess
 
 import pytest
+from staging import on_host
 from support import JAIL, eventually, git, sh
 
 import jail
+from jail import places
+from jail.features.git.storage import writers
 
 COMMIT = "echo a > a; git add a; git commit -qm a"
 
@@ -117,10 +120,41 @@ def test_nothing_that_the_command_plants_meanwhile_stays_unchecked(ws, tmp_path,
     assert ((moved if away else other) / ".git").is_dir()
 
 
-def test_a_clone_that_takes_the_workspaces_place_is_left_alone(ws, tmp_path):
-    git("clone", "-q", ws, origin := tmp_path / "origin")
+@pytest.mark.parametrize(
+    ("action", "is_parent_granted"),
+    [
+        ("rm -rf project; git clone -q ../ws project", False),
+        ("mv project old; mv sibling project", True),
+        ("mv project old; mv sibling renamed", True),
+        ("mv project old; git -C old worktree repair tree", False),
+    ],
+)
+def test_what_the_user_does_meanwhile_is_left_alone(ws, tmp_path, action, is_parent_granted):
+    on_host("mkdir .vscode; touch .vscode/a; git add .; git commit -qm editor")
+    for name in ("project", "sibling"):
+        git("clone", "-q", ws, (parent := tmp_path / "parent") / name)
+    git("worktree", "add", "-q", "tree", cwd=parent / "project")
+    command = [*JAIL, "run", "-p", "dev", *["--write", parent] * is_parent_granted]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(
+        [*command, "sh", "-c", "echo; cat"], cwd=parent / "project", **pipes
+    ) as p:
+        p.stdout.readline()
+        p.send_signal(signal.SIGSTOP)
+        try:
+            on_host(f"cd {parent}; {action}")
+        finally:
+            p.send_signal(signal.SIGCONT)
+        assert b"was moved or removed" in p.communicate()[1]
+    assert list(parent.rglob("*held-by-jail*")) == []
+
+
+def test_a_command_that_is_refused_gets_no_blame(ws, tmp_path):
     with jail.Jail("dev") as box:
         box.run(["true"])
-        shutil.rmtree(ws)
-        git("clone", "-q", origin, ws, cwd=tmp_path)
-    assert history(ws) == ["first"]
+        assert eventually(lambda: not os.listdir(writers.directory(places.state_dir())))
+        ws.rename(moved := tmp_path / "moved")
+        git("clone", "-q", moved, moved / "mine")
+        with pytest.raises(jail.JailError, match="was moved"):
+            box.run(["true"])
+    assert (moved / "mine/.git").is_dir()

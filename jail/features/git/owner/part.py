@@ -146,7 +146,8 @@ class PrivateRepositories(Part):
                 if not (last and self._is_just_built):
                     self._look(is_between_commands=True)
                 self._is_just_built = False
-                self._note_writing()
+                if not self.failure:  # Then no command will run.
+                    self._note_writing()
 
     def _turn(self) -> contextlib.AbstractContextManager[object]:
         """A forked worker has only the store's own lock."""

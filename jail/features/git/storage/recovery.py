@@ -7,12 +7,22 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from jail.errors import JailError
-from jail.features.git.storage import linked_worktrees, repair, setup, vetting, writers
-from jail.features.git.storage.layout import Place
+from jail.features.git.storage import (
+    layout,
+    linked_worktrees,
+    repair,
+    setup,
+    vetted,
+    vetting,
+    writers,
+)
+from jail.features.git.storage.layout import HOST, Place
 from jail.features.git.storage.merging import Ways
 from jail.features.git.storage.setup import Setup, name_for
+from jail.features.git.storage.survey import Survey
 from jail.features.git.storage.trees import Trees
 from jail.linux import atomic, coreutils, locks
+from jail.plan.rules import within
 
 
 def is_unused(store: str) -> bool:
@@ -138,14 +148,15 @@ def rescue(
 ) -> None:
     """In place of a look, once the user has moved or removed a tree of an open jail."""
     given, now = trees.setup.after(moves), partial(setup.relocated, moves)
+    if not given.is_in_place:  # It was removed, so whatever is there now is the user's.
+        given = _without_workspace(given)
     there = Trees(given, Ways(inward=False), tell)
     for each in (each for each in trees.repositories if each.has_begun):
         place = Place(given, now(each.place.root), now(each.place.path))
         there.survey.add(place, {now(d): now(top) for d, top in each.work_trees.items()})
-    if has_ended and (writer := trees.own):
-        written = (top for top in given.trees if top != given.workspace or given.is_in_place)
-        there.own = writer._replace(trees=[*written])  # A new directory there is the user's.
-        there.set_aside_unvetted()
+    if has_ended and trees.own:
+        there.own, there.marker = trees.own._replace(trees=given.trees), trees.marker
+        there.set_aside_unvetted(partial(_is_known, trees.survey, moves))
     if not moves:
         return
     if has_ended and is_unused(given.store):
@@ -159,6 +170,22 @@ def rescue(
             "not all that the command did in git has reached you; "
             f"move back {' and '.join(moves)}, and run `jail apply`"
         )
+
+
+def _without_workspace(given: Setup) -> Setup:
+    is_gone = partial(within, directory=given.workspace)
+    writable = {path: each and not is_gone(path) for path, each in given.writable.items()}
+    held = [path for path in given.held if not is_gone(path)]
+    return given._replace(writable=writable | {given.workspace: False}, held=held)
+
+
+def _is_known(before: Survey, moves: dict[str, str], top: str) -> bool:
+    """Whether its `.git` was vetted. The user may since have moved or repaired it."""
+    if before.has_seen(vetted.identity(dot_git := f"{top}/.git")):
+        return True
+    now = partial(setup.relocated, moves)
+    git_dirs = [now(git_dir) for old, git_dir in before.git_dirs.items() if now(old) == top]
+    return HOST.kind(dot_git) == "file" and layout.git_dir_of(top) in git_dirs
 
 
 def tidy(trees: Trees) -> None:

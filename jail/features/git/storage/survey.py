@@ -75,6 +75,10 @@ class Survey:
             self._vet_bare(path, suspects)
         return self._has_renamed
 
+    def has_seen(self, identity: str | None) -> bool:
+        """Whether it has vetted that `.git`, at whichever path."""
+        return identity is not None and identity in self._seen.values()
+
     def is_written_directly(self, git_dir: str) -> bool:
         """A private repository covers its worktrees' git directories too."""
         is_private = layout.common_dir_of(git_dir) in self.repositories

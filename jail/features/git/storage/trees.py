@@ -210,12 +210,14 @@ class Trees:
                 self.set_aside_unvetted()
             raise
 
-    def set_aside_unvetted(self) -> None:
+    def set_aside_unvetted(self, is_known: Callable[[str], bool] = lambda _: False) -> None:
+        """`is_known` tells a work tree whose `.git` is sound, though it may be on no record."""
         found, suspects, has_renamed = self.walk, self._suspects, True
         with BarredDirectories(self.setup, found, self._paused, may_give_up=False) as barred:
             while has_renamed:
                 barred.search_again()
-                has_renamed = self.survey.set_aside_unvetted(found.work_trees, found.bare, suspects)
+                tops = [top for top in found.work_trees if not is_known(top)]
+                has_renamed = self.survey.set_aside_unvetted(tops, found.bare, suspects)
                 has_renamed |= self._long_paths.shorten(suspects)
             self._links.check(suspects)
             self.held.set_aside_unvetted(suspects)
