@@ -57,7 +57,9 @@ class CoveredCommits:
 
     def find(self, tips: Mapping[str, Tip]) -> dict[str, str]:
         """One such path for each name that has one."""
-        if not self.hidden or not tips or not self._log(tips.values()):
+        if not self.hidden or not tips:
+            return {}
+        if len(tips) > 1 and not self._log(tips.values()):  # One git run clears most exchanges.
             return {}
         return {
             name: change.path

@@ -193,19 +193,19 @@ class PrivateRepository:
 
     def _exchange(self, checkout: Checkout, ways: Ways, is_between_commands: bool) -> None:
         """The index goes first, so a commit on the other side cannot undo one that is crossing."""
-        entries, moves = index_exchange.read(checkout, ways), ref_exchange.read(checkout, ways)
-        if (entries or moves) and not self._is_whole():  # It is being deleted, which is no edit.
+        entries, tips = index_exchange.read(checkout, ways), ref_exchange.read(checkout, ways)
+        if (entries or tips) and not self._is_whole():  # It is being deleted, which is no edit.
             checkout.is_pending = True
             return
-        if entries or moves:
+        if entries or tips:
             planted.refuse_links(self.place)
         if entries:
             entries.carry_out()
-        if moves:
-            moves.carry_out(is_between_commands=is_between_commands)
+        if tips:
+            tips.carry_out(is_between_commands=is_between_commands)
         operation.exchange(checkout, ways)
         if (
-            (entries or moves)
+            (entries or tips)
             and ways.inward
             and f"{self.place.borrowed}/lfs/objects" in self.borrowed
         ):

@@ -36,9 +36,12 @@ def exchange(checkout: Checkout, ways: Ways) -> None:
 
 def _without_covers(main: Checkout, stash: str) -> str:
     """A `pop` applies what differs from its first parent, in whichever worktree."""
-    base = main.git[HOST_SIDE].attempt("rev-parse", "-q", "--verify", f"{stash}^")
-    for checkout in main.repository.checkouts:
-        commits, tip = CoveredCommits(checkout, (base or "").split()), Tip(stash, "HEAD", True)
+    checkouts = [each for each in main.repository.checkouts if each.hidden]
+    if not checkouts:
+        return stash
+    base = main.git[HOST_SIDE].attempt("rev-parse", "-q", "--verify", f"{stash}^") or ""
+    for checkout in checkouts:
+        commits, tip = CoveredCommits(checkout, base.split()), Tip(stash, is_checked_out=True)
         for path in commits.find({stash: tip}).values():
             stash = commits.without_covers(tip)
             main.repository.tell(f"{path} is hidden, so you get the jail's stash without it")

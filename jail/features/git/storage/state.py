@@ -110,7 +110,7 @@ def _reverted(now: State, then: State, after: State | None) -> State:
     if after is None:
         return then
 
-    def by_key(now: dict[Any, Any], then: dict[Any, Any], after: dict[Any, Any]) -> dict[Any, Any]:
+    def undone(now: dict[Any, Any], then: dict[Any, Any], after: dict[Any, Any]) -> dict[Any, Any]:
         changed = {key for key in {**then, **after} if then.get(key, ()) != after.get(key, ())}
         kept = {key: now[key] for key in now if key not in changed}
         return kept | {key: then[key] for key in then if key in changed}
@@ -118,9 +118,9 @@ def _reverted(now: State, then: State, after: State | None) -> State:
     states = (now, then, after)
     shared, entries = index.differing([os.fsencode(each["index"]) for each in states], ())
     back = {
-        **{part: by_key(*(each[part] for each in states)) for part in ("refs", "settings")},
-        "stashes": list(by_key(*(dict(each["stashes"]) for each in states)).items()),
-        "index": os.fsdecode(index.joined(shared, by_key(*entries))),
+        **{part: undone(*(each[part] for each in states)) for part in ("refs", "settings")},
+        "stashes": list(undone(*(dict(each["stashes"]) for each in states)).items()),
+        "index": os.fsdecode(index.joined(shared, undone(*entries))),
         **{p: now[p] if then[p] == after[p] else then[p] for p in ("operation", "sparse")},
     }
     # HEAD, its branch, the index and a merge belong together. Once HEAD has moved, all go back.

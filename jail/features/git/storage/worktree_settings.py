@@ -1,8 +1,8 @@
 """The settings and sparse patterns that one worktree has for itself.
 
-The host's flow into a jail, and a jail's wait for review. Of those, the choice of a sparse checkout
-lasts in later jails, as the files that it has added or removed do. It needs a review too: by its
-patterns, the host's git would remove any tracked file, a held one too.
+A jail gets the host's. What a command changes waits for review. A sparse checkout needs that since,
+by its patterns, the host's git would remove any tracked file, a held one too. Meanwhile later jails
+keep that choice, as they keep the files that it has added or removed.
 """
 
 import contextlib
