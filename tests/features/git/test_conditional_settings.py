@@ -9,7 +9,7 @@ import pytest
 from support import git, make_repository, need, sh
 
 import jail
-from jail.features.git.plan.conditions import rests_below
+from jail.features.git.plan.conditions import matches_url, rests_below
 from jail.features.git.storage.settings import text as settings_text
 
 COMMIT = "touch a.txt a.mine; git add -A; git commit -qm m --allow-empty"
@@ -58,7 +58,8 @@ def test_the_same_story_gives_the_same_commits(ws, home, condition, script):
     script = script.replace("COMMIT", f"{COMMIT}; {SHOW}")
     outside = subprocess.run(script, shell=True, capture_output=True, text=True, check=True).stdout
     subprocess.run("rm -rf .git ./*", shell=True, check=True)
-    assert AT_WORK in outside and sh(script, read=[home / "hooks"]).stdout == outside
+    granted = [home / "hooks", home / "work.inc"]
+    assert AT_WORK in outside and sh(script, read=granted).stdout == outside
     assert jail.stages() == []
 
 
@@ -88,11 +89,12 @@ def test_they_follow_a_workspace_to_another_path(ws, tmp_path, pattern):
     assert sh(f"git init -q; {COMMIT}; {SHOW}", profile).stdout == f"{AT_WORK}\n\na.txt\n"
 
 
-def test_the_jails_name_for_the_workspace_meets_no_condition(tmp_path):
+def test_the_jails_name_for_the_workspace_meets_no_condition(home, tmp_path):
     (profile := tmp_path / "p.toml").write_text('extends = "dev"\n[workspace]\nmount_at = "/src"')
     include_if("gitdir:src/")
     script = "for d in . src; do git init -q $d; git -C $d config user.email; done"
-    assert sh(script, profile).stdout.split() == ["ada@example.com", "work@example.com"]
+    done = sh(script, profile, read=[home / "work.inc"])
+    assert done.stdout.split() == ["ada@example.com", "work@example.com"]
 
 
 def test_a_moved_pattern_matches_just_where_gits_own_does(tmp_path):
@@ -123,6 +125,75 @@ def test_a_moved_pattern_matches_just_where_gits_own_does(tmp_path):
         assert len(expected) > 10 and holding(tmp_path / f"jail{rest}", in_jail) == expected
 
 
+def test_a_urls_pattern_matches_just_where_gits_own_does(home):
+    chance = random.Random(25)
+    starts = ["https://example.com/", "git@example.com:", "**/", "*://*/", "git@*:"]
+    parts = ["a", "b", "a", "*", "**", "?", "[^a]", "a*"]
+    patterns = [
+        chance.choice(starts) + "/".join(chance.choices(parts, k=chance.randint(1, 3)))
+        for _ in range(200)
+    ]
+    for number, pattern in enumerate(patterns):
+        (home / f"{number}.inc").write_text(f"[held]\npattern = {pattern}\n")
+    includes = (f"includeIf.hasconfig:remote.*.url:{each}.path" for each in patterns)
+    (home / ".gitconfig").write_text(settings_text((k, f"{n}.inc") for n, k in enumerate(includes)))
+    for url in (start + path for start in starts[:2] for path in ("a", "a/b", "b/a.git", "a/b/a")):
+        held = git("-c", f"remote.r.url={url}", "config", "--get-all", "held.pattern").split()
+        assert [each for each in patterns if matches_url(each, url)] == held
+
+
+WORKS_URL, BY_URL = "https://example.com/work/a", "hasconfig:remote.*.url:**/work/**"
+SEARCH = "cat /etc/gitconfig* /etc/gitignore* $(find /tmp/ . -name config); git config -l"
+
+
+@pytest.mark.parametrize(
+    ("condition", "meeting"),
+    [
+        (BY_URL, f"git remote add work {WORKS_URL}"),
+        (BY_URL, f"git init -q clone; cd clone; git remote add origin {WORKS_URL}"),
+        ("gitdir:work/", "git init -q work/a; cd work/a"),
+        ("gitdir:**/work/", "git init -q /tmp/work/a; cd /tmp/work/a"),
+    ],
+)
+def test_another_projects_settings_come_in_only_by_a_grant(ws, home, condition, meeting):
+    make_repository(ws)
+    (home / "work.inc").write_text("[include]\npath = identity\n[core]\nexcludesFile = ~/junk\n")
+    (home / "identity").write_text("[user]\nemail = work@example.com\n")
+    include_if(condition)
+    assert sh(f"{COMMIT}; {SHOW}").stdout.startswith(AT_HOME)
+    with jail.Jail("dev") as box:  # What a command did stays its own in later commands and runs.
+        script = f"{meeting}; {COMMIT}; git commit-tree -m m $(git write-tree); {SEARCH}"
+        runs = [box.run(["sh", "-c", script], text=True) for _ in range(2)] + [sh(script)]
+    for done in runs:
+        assert not re.search(r"work@|\.mine$|^\w{40}$", done.stdout, re.MULTILINE)
+        assert "ada@" in done.stdout and "your git settings for this repository" in done.stderr
+    granted = re.findall(r"--read (\S+)", done.stderr)
+    assert sh(f"{meeting}; {COMMIT}; {SHOW}", read=granted).stdout.startswith("work@example.com m")
+
+
+def test_without_another_projects_identity_git_does_all_but_commit(ws, home):
+    make_repository(ws)
+    (home / "work.inc").write_text("[user]\nemail = work@example.com\n[core]\nsshCommand = ssh\n")
+    include_if(BY_URL)
+    script = f"git remote add work {WORKS_URL}; git switch -qc new; touch a; git add a"
+    done = sh(f"{script}; git status -sb; git commit -m m")
+    assert done.stdout == "## new\nA  a\n" and f"add --read {home}/work.inc\n" in done.stderr
+
+
+@pytest.mark.parametrize("top", [".", "nested", "../granted"])
+def test_a_remote_of_the_users_brings_its_settings_in(ws, home, top):
+    (home / "work.inc").write_text("[user]\nemail = work@example.com\n")
+    include_if(BY_URL)
+    include_if("gitdir:clients/")
+    (ws.parent / "granted").mkdir()
+    git("init", "-q", top)
+    assert "work@" not in sh(SEARCH, write=[ws.parent / "granted"]).stdout
+    git("remote", "add", "origin", WORKS_URL, cwd=top)
+    script = f"cd {top}; {COMMIT}; git init -q /tmp/clients/a; cd /tmp/clients/a; {COMMIT}; {SHOW}"
+    assert sh(script, write=[ws.parent / "granted"]).stdout.startswith("work@example.com m")
+    assert git("log", "--format=%ae", cwd=top) == "work@example.com\n"
+
+
 @pytest.mark.parametrize("hidden", ["work/inc", "work", "work/*c", ".gitconfig"])
 @pytest.mark.parametrize("condition", ["gitdir:{ws}/", "hasconfig:remote.*.url:https://client/**"])
 def test_a_hidden_files_settings_stay_out_with_their_condition(ws, home, condition, hidden):
@@ -147,12 +218,12 @@ def test_so_do_those_of_one_that_a_repository_includes(home, top, scope):
     assert sh(script).stdout == "work@example.com\n"
 
 
-def test_a_token_in_a_condition_stays_out():
+def test_a_token_in_a_condition_stays_out(home):
     url = f"https://{'canary' * 5}@example.com/a"
     include_if(f"hasconfig:remote.*.url:{url}")
     assert "canary" not in sh("cat /etc/gitconfig*").stdout
     script = f"git init -q; git remote add origin {url}; git config user.email"
-    assert sh(script).stdout == "work@example.com\n"
+    assert sh(script, read=[home / "work.inc"]).stdout == "work@example.com\n"
 
 
 def test_git_skips_hidden_files_with_each_ignore_file(ws):

@@ -5,42 +5,26 @@ import shlex
 from collections.abc import Iterable
 
 from jail.features.git.storage.needed_files import ABSOLUTE, FILES, HOOKS, Needed, home_of_hooks
+from jail.features.git.storage.refusing import refusing
 from jail.features.git.storage.settings import Settings
 from jail.plan import system, untrusted
 from jail.plan.host import Host
 from jail.plan.plan import Plan
 from jail.plan.rules import moved
 
-# Only that command reads the setting. It ends at a value that is no boolean, and prints the value.
-_READ_BY = {
-    "add": "add.ignoreerrors",
-    "am": "am.messageid",
-    "checkout": "checkout.guess",
-    "clean": "clean.requireforce",
-    "commit": "commit.status",
-    "merge": "merge.defaulttoupstream",
-    "push": "push.followtags",
-    "rebase": "rebase.autosquash",
-    "stash": "stash.showstat",
-    "worktree": "worktree.guessremote",
-    # Others read these too, and must meet their own first.
-    "status": "status.relativepaths",  # Also read by `commit`.
-    "cherry-pick": "commit.gpgsign",
-    "any": "core.quotepath",
-}
-
 
 def for_lacking(plan: Plan, needed: Iterable[Needed]) -> Settings:
     """Each command names every fix that it needs, so that one more run is enough."""
-    lines: dict[str, dict[str, str]] = {command: {} for command in _READ_BY}
+    lines: dict[str, dict[str, str]] = {}
     for each in needed:
         if fix := _fix(plan, each):
             file = FILES.get(each.name)
             what = file.what if file else f"your {each.name} hook"
             for command in (file.commands if file else HOOKS[each.name]).split():
-                lines[command].setdefault(fix, f"jail: {what} is not in the jail; {fix}\n")
-    said = {command: (own | lines["any"]).values() for command, own in lines.items() if own}
-    return [(_READ_BY[command], "".join(said[command])) for command in said]
+                own = lines.setdefault(command, {})
+                own.setdefault(fix, f"jail: {what} is not in the jail; {fix}\n")
+    always = lines.get("any", {})
+    return refusing({command: "".join((own | always).values()) for command, own in lines.items()})
 
 
 def _fix(plan: Plan, needed: Needed) -> str | None:

@@ -1,17 +1,20 @@
 """The user's `includeIf` conditions, worded for the jail's git to judge.
 
 A command can make a repository, add a remote or switch branches, and commit at once. Only the
-jail's git learns in time which settings hold then.
+jail's git learns in time which settings hold then. So a command can meet any condition, and one
+that is for other projects must not bring their settings in: see `withheld`.
 """
 
+import functools
 import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from jail.features.git.plan import linked
 from jail.features.git.plan.config_files import MAX_INCLUDE_DEPTH, Reader, Setting
+from jail.features.git.plan.users_remotes import UsersRemotes
 from jail.features.git.storage.settings import literal, without_login
 from jail.linux import libc
 from jail.plan import system
@@ -20,7 +23,6 @@ from jail.plan.rules import Rank, moved, within
 
 _MOST_SETTINGS = 200_000  # Files can include each other many times over.
 _SHORTEST_TOKEN = 20
-_WILDCARD = r"[*?[]"
 _ANYTHING = "/**/*"  # Below a directory.
 
 
@@ -28,6 +30,7 @@ class Condition(NamedTuple):
     wordings: tuple[str, ...]  # It holds in the jail if one of these does.
     is_exact: bool = True  # Whether it then holds just where it does on the host.
     is_near: bool = False  # Whether it names a directory in or above one of the jail's.
+    is_foreign: bool = False  # Whether it is for other projects, though a command could meet it.
 
 
 Conditions = tuple[Condition, ...]  # Of nested includes, outermost first.
@@ -47,6 +50,13 @@ class Group(NamedTuple):
     def is_exact(self) -> bool:
         return all(condition.is_exact for condition in self.conditions)
 
+    @property
+    def is_foreign(self) -> bool:
+        return any(condition.is_foreign for condition in self.conditions)
+
+    def only(self, is_kept: Callable[[Setting], bool]) -> "Group":
+        return Group(self.conditions, [*filter(is_kept, self.settings)])
+
 
 def entered_by(draft: JailDraft) -> str:
     """The workspace as the user's shell names it. Git matches that path too."""
@@ -59,6 +69,7 @@ class Includes:
     def __init__(self, draft: JailDraft, reader: Reader, judged: list[Setting]) -> None:
         """`judged` is what the host's git lists in the workspace."""
         self._draft, self._reader, self._judged = draft, reader, judged
+        self._remotes = UsersRemotes(draft, reader, judged)
         self._workspace_in_jail = draft.workspace
         if draft.profile.has_host_workspace:
             self._workspace_in_jail = system.workspace_path(
@@ -86,21 +97,36 @@ class Includes:
         kind, _, pattern = written.partition(":")
         if kind in ("gitdir", "gitdir/i"):
             return self._of_directory(kind, self._expanded(pattern, include.file))
-        holds = kind == "hasconfig" and self._holds_for_workspace(include)
-        if kind == "hasconfig" and pattern != without_login(pattern):
+        if kind != "hasconfig":
+            return Condition((written,))
+        holds, urls = self._holds_for_workspace(include), pattern.removeprefix("remote.*.url:")
+        is_foreign = not self._remotes.has(lambda url: matches_url(urls, url))
+        if pattern != without_login(pattern):
             # Only a URL that a command has set has a login in the jail.
             wordings = (*_with_masked_login(written), *(self._whole_workspace() if holds else ()))
-            return Condition(wordings, is_exact=False)
+            return Condition(wordings, is_exact=False, is_foreign=is_foreign)
         # The workspace's remotes may be hidden.
-        return Condition((written, *(self._workspaces_repository() if holds else ())))
+        wordings = (written, *(self._workspaces_repository() if holds else ()))
+        return Condition(wordings, is_foreign=is_foreign)
 
     def _of_directory(self, kind: str, pattern: str) -> Condition:
-        ignores_case = kind.endswith("/i")
-        in_jail = dict.fromkeys(self._in_jail(pattern, ignores_case=ignores_case))
-        is_plain = pattern.startswith("/") and not re.search(_WILDCARD, pattern.removesuffix("**"))
-        rests = rests_below(self._draft.workspace, pattern, ignores_case=ignores_case)
-        is_near = is_plain or not {_ANYTHING, "/.git"}.isdisjoint(rests)
-        return Condition(tuple(f"{kind}:{each}" for each in in_jail), is_near=is_near)
+        below = functools.partial(rests_below, pattern=pattern, ignores_case=kind.endswith("/i"))
+        granted = self._directories
+        own = () if pattern.startswith("/") else ("/tmp", system.HOME)
+        has_moves = any(on_host != in_jail for on_host, in_jail in self._grants)
+        wordings = dict.fromkeys(
+            # As it is, the pattern could also match the jail's name for a moved directory.
+            pattern if on_host == in_jail and not has_moves else literal(in_jail.rstrip("/")) + rest
+            for on_host, in_jail in sorted({*granted, *((each, each) for each in own)})
+            for rest in below(on_host)
+        )
+        # A rest that begins with `**` could match anywhere, so the pattern names nothing here.
+        is_near = any(
+            "" in below(f"{top}/.git") or not all(rest.startswith("/**") for rest in below(top))
+            for top, _ in granted
+        )
+        in_jail = tuple(f"{kind}:{each}" for each in wordings)
+        return Condition(in_jail, is_near=is_near, is_foreign=not is_near)
 
     def _expanded(self, pattern: str, file: str) -> str:
         host = self._draft.host
@@ -110,24 +136,23 @@ class Includes:
             return literal(os.path.dirname(host.resolve(file).path)) + pattern[1:]
         return os.path.expanduser(pattern)
 
-    def _in_jail(self, pattern: str, *, ignores_case: bool) -> Iterator[str]:
-        """The pattern for each directory that the jail has where it could match."""
+    @functools.cached_property
+    def _grants(self) -> set[tuple[str, str]]:
+        """The host's name and the jail's, for the workspace and each granted directory."""
         draft = self._draft
         grants = (rule for rule in draft.rules if rule.is_grant and rule.rank > Rank.WORKSPACE)
         names = {(rule.path, rule.mount_at or rule.path) for rule in grants if rule.is_dir}
-        names.add((draft.workspace, self._workspace_in_jail))
-        has_moves = any(on_host != in_jail for on_host, in_jail in names)
-        names.add((entered_by(draft), self._workspace_in_jail))
+        return {*names, (draft.workspace, self._workspace_in_jail)}
+
+    @functools.cached_property
+    def _directories(self) -> set[tuple[str, str]]:
+        """Those, and the other names by which the host's git knows the workspace's repository."""
+        draft = self._draft
+        names = {*self._grants, (entered_by(draft), self._workspace_in_jail)}
         git_dir = linked.git_dir_of(draft, draft.workspace)
         if git_dir and not within(git_dir.path, draft.workspace):
             names.add((git_dir.path, git_dir.path))
-        if not pattern.startswith("/"):
-            names |= {(own, own) for own in ("/tmp", system.HOME)}
-        for on_host, in_jail in sorted(names):
-            for rest in rests_below(on_host, pattern, ignores_case=ignores_case):
-                # As it is, the pattern could also match the jail's name for a moved directory.
-                is_same = on_host == in_jail and not has_moves
-                yield pattern if is_same else literal(in_jail.rstrip("/")) + rest
+        return names
 
     def _holds_for_workspace(self, include: Setting) -> bool:
         """Git then lists the included file's settings right after it."""
@@ -153,6 +178,11 @@ def _with_masked_login(condition: str) -> tuple[str, ...]:
         return ()
     name = login[2] if len(login[2]) < _SHORTEST_TOKEN else re.sub(r"[^*]", "?", login[2])
     return (login[1] + name + login[3],)
+
+
+def matches_url(pattern: str, url: str) -> bool:
+    """As `hasconfig:` has it, for which a URL is a path."""
+    return "" in rests_below(f"/{url}", f"/{pattern}", ignores_case=False)
 
 
 def rests_below(directory: str, pattern: str, *, ignores_case: bool) -> list[str]:

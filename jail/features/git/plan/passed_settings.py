@@ -7,7 +7,7 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator
 
-from jail.features.git.plan import config_files, ignore_file, linked, signing
+from jail.features.git.plan import config_files, ignore_file, linked, signing, withheld
 from jail.features.git.plan.conditions import Conditions, Group
 from jail.features.git.plan.config_files import Reader, Setting
 from jail.features.git.plan.ignore_file import Ignored
@@ -83,7 +83,7 @@ class CommitPlanner(Planner):
             draft.variables["GIT_CONFIG_SYSTEM"] = file
 
     def _users_settings(self) -> Settings:
-        """With those by which git fails where it cannot filter or sign."""
+        """With those by which git fails where it cannot filter or sign, or lacks some."""
         draft = self.draft
         possible = [setting for group in self._users.groups for setting in group.settings]
         self._signing = Signing(draft, self._reader, self._reach, possible, self._users.local)
@@ -103,23 +103,27 @@ class CommitPlanner(Planner):
             if each and any(setting.key in signing.CHOOSING for setting in own[each]):
                 last += self._signing.failing([*own[()], *own[each]])
             passed += self._only_if(each, last)
+        for group in self._users.withheld:
+            passed += self._only_if(group.conditions, withheld.stand_in(draft, group))
         passed += self._signing.failing(in_workspace := [*self._users.outer, *self._users.local])
         self._signing.prepare(in_workspace)
         return passed
 
     def _add_facts(self) -> None:
         """A private repository gets any other setting that the host's git has for it."""
-        conditional = (
+        users = self._users
+        conditional = [
             setting
-            for group in self._users.groups
+            for group in users.groups
             for setting in (group.settings if group.conditions else ())
-            if setting[:2] not in self._users.uncertain
             # `needed_files` looks a relative path up in each repository that has it as its own.
-            and (setting.key not in PATHS or setting.value.startswith(ABSOLUTE))
-        )
-        self.draft.facts.add(Everywhere(map(list, _for_a_jail(self._users.outer))))
-        self.draft.facts.add(Conditional(map(list, _for_a_jail(conditional))))
-        self.draft.facts.add(HiddenSettings(self._users.hidden))
+            if setting.key not in PATHS or setting.value.startswith(ABSOLUTE)
+        ]
+        conditional += (setting for group in users.withheld for setting in group.settings)
+        judged = (setting for setting in conditional if setting[:2] not in users.uncertain)
+        self.draft.facts.add(Everywhere(map(list, _for_a_jail(users.outer))))
+        self.draft.facts.add(Conditional(map(list, _for_a_jail(judged))))
+        self.draft.facts.add(HiddenSettings(users.hidden))
         self.draft.facts.add(self._ignored())
 
     def _only_if(self, nested: Conditions, passed: Settings) -> Settings:

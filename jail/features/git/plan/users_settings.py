@@ -3,7 +3,7 @@
 import os
 import re
 
-from jail.features.git.plan import asking, conditions, config_files, linked
+from jail.features.git.plan import asking, conditions, config_files, linked, withheld
 from jail.features.git.plan.conditions import Group, Includes
 from jail.features.git.plan.config_files import Reader, Setting
 from jail.features.git.storage import layout, settings
@@ -40,9 +40,13 @@ class UsersSettings:
         included = Includes(draft, reader, outer).groups(files)
         shown = (Group(each.conditions, self._shown(each.settings)) for each in included)
         groups = _without_overridden_paths([Group((), defaults), *shown, Group((), variables)])
-        self.outer = self._shown(outer) + variables  # Those that hold in the workspace.
+        possible = [group for group in groups if group.can_hold]
+        foreign = withheld.files_of(draft, possible)
+        self.groups = [group.only(lambda s: s.file not in foreign) for group in possible]
+        self.withheld = [group.only(lambda s: s.file in foreign) for group in possible]
+        # Those that hold in the workspace.
+        self.outer = [s for s in self._shown(outer) if s.file not in foreign] + variables
         self.local = self._shown(local)  # The workspace's own.
-        self.groups = [group for group in groups if group.can_hold]
         # Only the host's git can tell just where these hold.
         self.uncertain = {s[:2] for group in groups if not group.is_exact for s in group.settings}
 

@@ -10,18 +10,18 @@ from typing import NamedTuple
 
 from jail.features.git.storage import planted
 from jail.features.git.storage.layout import Place
+from jail.features.git.storage.refusing import COMMITTING
 from jail.plan.host import Host, Resolved
 from jail.plan.rules import within
 from jail.protocol.spec import GIT_FILES
 
 REFUSALS = f"{GIT_FILES}/refusals"  # The jail's settings include it.
-_COMMITTING = "am cherry-pick commit merge rebase"
 # The commands whose result depends on each.
 HOOKS = {
     "pre-commit": "commit",
-    "prepare-commit-msg": _COMMITTING,
+    "prepare-commit-msg": COMMITTING,
     "commit-msg": "commit merge",
-    "post-commit": _COMMITTING,
+    "post-commit": COMMITTING,
     "post-rewrite": "commit rebase",
     "pre-merge-commit": "merge",
     "post-merge": "merge",

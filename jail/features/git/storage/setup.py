@@ -39,7 +39,7 @@ class Setup(NamedTuple):
     hide_patterns: list[list[str]] = []  # noqa: RUF012  Each with the directory where it starts.
     # Where the jail has each directory of the host's. Empty if hidden. The deepest decides.
     directories: dict[str, str] = {}  # noqa: RUF012
-    conditional: list[list[str]] = []  # noqa: RUF012  Settings that it has under an `includeIf`.
+    conditional: list[list[str]] = []  # noqa: RUF012  Those whose `includeIf` its git judges.
     # Whether it lacks the settings in the files at and below each path. The deepest decides.
     hidden_settings: dict[str, bool] = {}  # noqa: RUF012
     moves: dict[str, str] = {}  # noqa: RUF012  Where each tree is that has moved since it opened.
@@ -50,7 +50,7 @@ class Setup(NamedTuple):
 
     @property
     def passed(self) -> list[list[str]]:
-        """All of the user's settings that the jail has."""
+        """All of the user's settings that the plan has seen to."""
         return [*self.everywhere, *self.conditional]
 
     @property

@@ -1,0 +1,41 @@
+"""The settings that the user has for other projects, such as another identity.
+
+The jail gets their conditions alone. Where a command makes one hold, git asks for the files.
+"""
+
+import re
+import shlex
+
+from jail.features.git.plan.conditions import Group
+from jail.features.git.storage import refusing, settings
+from jail.features.git.storage.settings import Settings
+from jail.plan.draft import Draft
+from jail.plan.rules import within
+
+_ONLY_FOR_COMMITS = r"(user|author|committer|gpg|commit|tag)\..*"
+
+
+def files_of(draft: Draft, groups: list[Group]) -> set[str]:
+    """Less those that the jail is granted, or has under another condition."""
+    resolve = draft.host.resolve
+    foreign = {s.file for group in groups if group.is_foreign for s in group.settings}
+    if not foreign:
+        return foreign
+    own = {s.file for group in groups if not group.is_foreign for s in group.settings if s.file}
+    known = [rule.path for rule in draft.rules if rule.is_grant]
+    known += (resolve(file).path for file in own)
+    return {file for file in foreign if not any(within(resolve(file).path, k) for k in known)}
+
+
+def stand_in(draft: Draft, group: Group) -> Settings:
+    """By these, git refuses what the group's settings could change."""
+    missed = [s for s in group.settings if settings.for_a_jail([s[:2]], are_local=False)]
+    if not missed:
+        return []
+    files = dict.fromkeys(draft.host.resolve(setting.file).path for setting in missed)
+    grants = " ".join(f"--read {shlex.quote(file)}" for file in files)
+    reason = f"jail: your git settings for this repository are not in the jail; add {grants}\n"
+    is_narrow = all(re.fullmatch(_ONLY_FOR_COMMITS, setting.key) for setting in missed)
+    commands = f"{refusing.COMMITTING} stash" if is_narrow else refusing.WRITING
+    # Without a name, any other command that would record an author fails too.
+    return [*refusing.refusing(dict.fromkeys(commands.split(), reason)), ("user.name", "")]
