@@ -105,3 +105,51 @@ def test_apply_claims_nothing_for_a_granted_repository_that_is_away(cli, ws, tmp
     assert "move it back" in done.stderr and "has arrived" not in done.stdout
     (tmp_path / "aside").rename(other)
     assert "has arrived" in cli("apply").stdout and has_arrived(other)
+
+
+@pytest.mark.parametrize("is_locked", [False, True])
+@pytest.mark.parametrize("undos", [1, 2])
+def test_undoing_part_of_a_stage_gives_it_its_files_back(cli, ws, is_locked, undos):
+    stage = stage_of("mkdir d; echo 2 | tee README.md d/new; git add .; git commit -qm z")
+    if is_locked:
+        (ws / ".git/index.lock").touch()
+    assert len(stage.apply(None if is_locked else ["README.md", "d"]).applied) == 3
+    (ws / ".git/index.lock").unlink(missing_ok=True)
+    for _ in range(undos):
+        assert cli("undo", "--yes").returncode == 0
+    assert stage.apply().left == [] and jail.stages() == []
+    assert git("log", "-1", "--format=%s") == "z\n" and git("status", "--short") == ""
+
+
+def test_nor_does_a_commit_arrive_without_a_deletion_that_was_undone(cli):
+    stage = stage_of("git rm -q README.md; git commit -qm z")
+    stage.apply(["README.md"])
+    cli("undo", "--yes")
+    assert stage.apply().left and git("log", "--format=%s") == "first\n"
+    assert stage.apply(theirs=["README.md"]).left == [] and git("status", "--short") == ""
+
+
+@pytest.mark.parametrize("todo", ["b", r"b\nexec true"])
+def test_a_rebase_that_gives_way_to_the_users_merge_leaves_a_stash(ws, todo):
+    editor = rf"printf '{todo}\n' >"
+    with jail.Jail("dev") as box:
+        if todo == "b":  # The other may not cross anyway.
+            (ws / ".git/index.lock").touch()
+        script = (
+            f'echo edit > README.md; git -c sequence.editor="{editor}" rebase -qi --autostash @'
+        )
+        box.run(["sh", "-c", script], check=True)
+        (ws / ".git/MERGE_MSG").write_text("The user's own merge\n")
+        (ws / ".git/index.lock").unlink(missing_ok=True)
+        assert any("git stash list" in each for each in box.run(["true"]).warnings)
+    git("stash", "pop", "-q")
+    assert (ws / "README.md").read_text() == "edit\n" and git("stash", "list") == ""
+
+
+def test_a_rebase_that_the_user_finishes_leaves_none(ws):
+    with jail.Jail("dev") as box:
+        script = "echo edit > README.md; git -c sequence.editor='echo b >' rebase -qi --autostash @"
+        box.run(["sh", "-c", script], check=True)
+        git("rebase", "--continue")
+        assert box.run(["true"]).warnings == []
+    assert (ws / "README.md").read_text() == "edit\n" and git("stash", "list") == ""

@@ -3,12 +3,13 @@
 The jail's cross only if each is a known one, and says nothing that would make git run a program.
 """
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator
 
-from jail.features.git.storage import setup
-from jail.features.git.storage.checkout import HOST_SIDE, Checkout
+from jail.features.git.storage import refs, setup, stash_exchange
+from jail.features.git.storage.checkout import HOST_SIDE, JAIL_SIDE, Checkout
 from jail.features.git.storage.covered_commits import CoveredCommits, Tip
 from jail.features.git.storage.merging import Merge, Ways
 from jail.features.git.storage.refs import OBJECT_ID
@@ -89,6 +90,8 @@ def exchange(checkout: Checkout, ways: Ways) -> None:
         merge.postpone("all")
         merge.waiting.append("all")
     elif (merge.inward or merge.clashes) and ways.inward:
+        if jail and (merge.clashes or then[HOST_SIDE] != then[JAIL_SIDE]):  # The host never had it.
+            _give_up(checkout, jail, host, ways)
         write(place.private, host)
         merge.note_received("all", merge.host.get("all"))
     checkout.remember(
@@ -116,6 +119,21 @@ def _admit(checkout: Checkout, files: Files) -> str | None:
     for path in commits.edited() if is_rebase else ():
         return f"a rebase could overwrite your edits to {path}, so finish or abort it in a jail"
     return None
+
+
+def _give_up(checkout: Checkout, jails: Files, hosts: Files, ways: Ways) -> None:
+    """As `git rebase --quit` does, it makes a stash of the edits that git had put away."""
+    main, told = checkout.repository.checkouts[0], "a command's merge or rebase gives way to yours"
+    for commit in _autostashes(jails) - _autostashes(hosts):
+        with contextlib.suppress(GitError):  # A command can write any id there.
+            refs.change_stashes(main.git[JAIL_SIDE], {commit: "autostash"})
+            stash_exchange.exchange(main, ways)
+            told += "; its uncommitted edits are in `git stash list`"
+    checkout.repository.tell(told)
+
+
+def _autostashes(files: Files) -> set[str]:
+    return objects({path: files[path] for path in files if path.lower().endswith("autostash")})
 
 
 def _as_one(files: Files) -> dict[str, str]:

@@ -249,7 +249,7 @@ class Stage:
             tried = choice.wanted
             kept = self._keep_replaced(contents, choice) if tried and not is_kept else None
             self._recorder().write_many("apply", events(tried), stage=self.id)
-            self._perform(contents, choice)
+            self._perform(contents, choice, kept)
             if kept:
                 taking.note_outcome(kept)
             applied = set(choice.wanted)
@@ -290,10 +290,10 @@ class Stage:
                 "the state directory's disk, as with `jail prune`"
             ) from None
 
-    def _perform(self, contents: Contents, choice: "Choice") -> None:
+    def _perform(self, contents: Contents, choice: "Choice", kept: "Checkpoint | None") -> None:
         """The files go first, since a commit must not arrive without them."""
         from jail.features.stage.api import applying, reasons
-        from jail.features.stage.storage import resuming
+        from jail.features.stage.storage import applied
 
         if self._stored and contents.files:
             applying.perform(self._stored, contents.files, choice)
@@ -304,14 +304,15 @@ class Stage:
             failed = contents.review.send(items.values())
             choice.mark_left_out((c, failed[c.path]) for c in items if c.path in failed)
             sent = ((change, items[change]) for change in choice.wanted if change in items)
-            kept = [change for change, item in sent if item.is_declined and item.is_declined()]
-            choice.mark_left_out((change, reasons.KEPT) for change in kept)
+            declined = [change for change, item in sent if item.is_declined and item.is_declined()]
+            choice.mark_left_out((change, reasons.KEPT) for change in declined)
         if self._stored and contents.files:
             has_more = items and review.is_waiting(self._stored.git_store)
             if choice.is_everything and not has_more:
                 self._stored.remove()
-            else:
-                resuming.drop(contents.files.staged, choice.finished_paths)
+            elif kept:
+                staged = contents.files.staged
+                applied.set_aside(self._stored, staged, kept.id, choice.finished_paths)
         elif choice.is_everything:
             self._shown.forget()
 

@@ -47,7 +47,9 @@ def begin_again(stage: Stored, plan: Plan, fresh: dict[str, Any]) -> None:
     changes = trees.changes()
     files = _files(trees.staged, "", trees.new_repositories)
     unchanged = set(files).difference(c.path for c in changes)
-    drop(trees.staged, unchanged)
+    for path in droppable(trees.staged, unchanged):
+        with contextlib.suppress(OSError), trees.staged.parent(path) as (directory, name):
+            os.unlink(name, dir_fd=directory)
     carried = {c.path: kind for c in changes if (kind := _carried(c, trees))}
     carried |= {path: Carried.CONFLICT for path in unchanged if _hides_an_edit(path, trees)}
     for step in plan.spec.steps:
@@ -108,16 +110,17 @@ def _files(staged: Tree, directory: str, left_out: list[str]) -> Iterator[str]:
             yield path
 
 
-def drop(staged: Tree, paths: Iterable[str]) -> None:
-    """Take files that are no change out of the stage, so that a later jail sees the host's.
+def droppable(staged: Tree, unchanged: Iterable[str]) -> Iterator[str]:
+    """The files that can leave the stage, so that a later jail sees the host's.
 
     In a directory that the command made anew nothing of the host's shows, so there they stay.
+    If one stays, a later edit by the host is a conflict.
     """
-    for path in paths:
-        with contextlib.suppress(OSError):  # If it stays, a later edit by the host is a conflict.
-            if not any(staged.is_opaque(above) for above in ancestors(path)):
-                with staged.parent(path) as (directory, name):
-                    os.unlink(name, dir_fd=directory)
+    for path in unchanged:
+        with contextlib.suppress(OSError):
+            is_alone = any(staged.is_opaque(above) for above in ancestors(path))
+            if not is_alone and staged.kind(path) != "directory":
+                yield path
 
 
 def _check_mount(stage: Stored, staged: Tree, plan: Plan, step: Step) -> None:
