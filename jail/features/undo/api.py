@@ -14,7 +14,7 @@ from jail.features.checkpoints.storage.store import Checkpoint, Files, Store, di
 from jail.features.git.storage import hosts_own, layout, planted, state, vetting
 from jail.features.stage.api.choice import is_in
 from jail.features.stage.api.stages import Applied, Stage
-from jail.features.stage.storage import applied
+from jail.features.stage.storage import undoing
 from jail.features.stage.storage.store import Stored
 from jail.features.undo.new_files import IS_NEW_REPOSITORY, NewFiles
 from jail.features.undo.past import Past
@@ -227,6 +227,13 @@ class Undo:
 
     def run(self, review: Callable[[Iterator[str]], bool]) -> Applied | None:
         """`review` is given the diff, and can call it off. Then it returns None."""
+        undone = [each.id for each in self._checkpoints]
+        with undoing.followers(self._setup.state_dir, undone) as followers:
+            return self._run(review, followers)
+
+    def _run(
+        self, review: Callable[[Iterator[str]], bool], followers: list[undoing.Follower]
+    ) -> Applied | None:
         facts = {"workspace": self._host.top, "executed": (), "who": None, "command": "jail undo"}
         stored, lock = Stored.create(self._setup.state_dir, os.urandom(6).hex(), facts, None)
         stage = Stage(stored.id)
@@ -248,8 +255,8 @@ class Undo:
                 self._opened.real_modes.pop(self._host.top, None)
                 os.chmod(self._host.top, self._top_mode)
             back = {*changed, *self._as_they_were} - {change.path for change, _ in done.left}
-            applies = [each.id for each in self._checkpoints[::-1] if each.occasion == "apply"]
-            applied.put_back(self._setup.state_dir, applies, back)
+            for each in followers:
+                each.follow(kept.id, back)
             kept = kept._replace(undone=[self._id, self._store.put_json(sorted(back))])
             self._store.amend(kept)
             taking.note_outcome(kept)

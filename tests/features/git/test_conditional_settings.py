@@ -152,6 +152,8 @@ SEARCH = "cat /etc/gitconfig* /etc/gitignore* $(find /tmp/ . -name config); git 
         (BY_URL, f"git remote add work {WORKS_URL}"),
         (BY_URL, f"git init -q clone; cd clone; git remote add origin {WORKS_URL}"),
         ("gitdir:work/", "git init -q work/a; cd work/a"),
+        ("gitdir:work/", "git init -q a; sleep 1.5; test -d work || mv a work; cd work"),
+        ("gitdir:{ws.parent}/*/work/", "git init -q work; cd work"),
         ("gitdir:**/work/", "git init -q /tmp/work/a; cd /tmp/work/a"),
     ],
 )
@@ -159,10 +161,11 @@ def test_another_projects_settings_come_in_only_by_a_grant(ws, home, condition, 
     make_repository(ws)
     (home / "work.inc").write_text("[include]\npath = identity\n[core]\nexcludesFile = ~/junk\n")
     (home / "identity").write_text("[user]\nemail = work@example.com\n")
-    include_if(condition)
+    include_if(condition.format(ws=ws))
     assert sh(f"{COMMIT}; {SHOW}").stdout.startswith(AT_HOME)
     with jail.Jail("dev") as box:  # What a command did stays its own in later commands and runs.
-        script = f"{meeting}; {COMMIT}; git commit-tree -m m $(git write-tree); {SEARCH}"
+        by_hand = "git config user.name Ada; git commit-tree -m m $(git write-tree)"
+        script = f"{meeting}; {COMMIT}; {by_hand}; {SEARCH}"
         runs = [box.run(["sh", "-c", script], text=True) for _ in range(2)] + [sh(script)]
     for done in runs:
         assert not re.search(r"work@|\.mine$|^\w{40}$", done.stdout, re.MULTILINE)
@@ -176,8 +179,28 @@ def test_without_another_projects_identity_git_does_all_but_commit(ws, home):
     (home / "work.inc").write_text("[user]\nemail = work@example.com\n[core]\nsshCommand = ssh\n")
     include_if(BY_URL)
     script = f"git remote add work {WORKS_URL}; git switch -qc new; touch a; git add a"
-    done = sh(f"{script}; git status -sb; git commit -m m")
-    assert done.stdout == "## new\nA  a\n" and f"add --read {home}/work.inc\n" in done.stderr
+    done = sh(f"{script}; git status -sb; git commit -m m; git tag -am m v1; git notes add -m m")
+    assert done.stdout == "## new\nA  a\n" and git("for-each-ref", "refs/tags", "refs/notes") == ""
+    assert done.stderr.count(f"add --read {home}/work.inc\n") == 2
+
+
+@pytest.mark.parametrize("condition", [BY_URL, "gitdir:work/"])
+def test_a_repository_that_the_user_has_just_made_brings_its_settings_in(home, condition):
+    (home / "work.inc").write_text("[user]\nemail = work@example.com\n")
+    include_if(condition)
+    for _ in range(2):
+        assert "work@" not in sh(SEARCH).stdout
+    git("init", "-q", "work/a")
+    git("remote", "add", "origin", WORKS_URL, cwd="work/a")
+    assert sh(f"cd work/a; {COMMIT}; {SHOW}").stdout.startswith("work@example.com m")
+
+
+def test_so_does_one_that_is_granted_to_read(home, tmp_path):
+    git("init", "-q", library := tmp_path / "library")
+    git("remote", "add", "origin", WORKS_URL, cwd=library)
+    include_if(BY_URL)
+    done = sh(f"cd {library}; git stash list && git config user.email", read=[library])
+    assert done.stdout == "work@example.com\n"
 
 
 @pytest.mark.parametrize("top", [".", "nested", "../granted"])

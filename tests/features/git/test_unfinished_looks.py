@@ -107,26 +107,56 @@ def test_apply_claims_nothing_for_a_granted_repository_that_is_away(cli, ws, tmp
     assert "has arrived" in cli("apply").stdout and has_arrived(other)
 
 
-@pytest.mark.parametrize("is_locked", [False, True])
-@pytest.mark.parametrize("undos", [1, 2])
-def test_undoing_part_of_a_stage_gives_it_its_files_back(cli, ws, is_locked, undos):
-    stage = stage_of("mkdir d; echo 2 | tee README.md d/new; git add .; git commit -qm z")
-    if is_locked:
+@pytest.fixture
+def half_applied(ws, request):
+    """A stage whose files have arrived, and whose commit has not."""
+    on_host(r"mkdir old; touch old/a; printf '\0' > binary; git add .; git commit -qm more")
+    edits = "rm -r old; mkdir new; echo 2 | tee README.md new/a >> binary"
+    stage = stage_of(f"{edits}; git add -A; git commit -qm z")
+    if is_locked := getattr(request, "param", None) == "locked":
         (ws / ".git/index.lock").touch()
-    assert len(stage.apply(None if is_locked else ["README.md", "d"]).applied) == 3
+    assert (
+        len(stage.apply(None if is_locked else ["README.md", "old", "new", "binary"]).applied) == 6
+    )
     (ws / ".git/index.lock").unlink(missing_ok=True)
+    return stage
+
+
+@pytest.mark.parametrize("half_applied", ["locked", "by path"], indirect=True)
+@pytest.mark.parametrize("undos", [1, 2, 3])
+def test_undoing_part_of_a_stage_gives_it_its_files_back(cli, half_applied, undos):
     for _ in range(undos):
         assert cli("undo", "--yes").returncode == 0
-    assert stage.apply().left == [] and jail.stages() == []
+    assert half_applied.apply().left == [] and jail.stages() == []
     assert git("log", "-1", "--format=%s") == "z\n" and git("status", "--short") == ""
 
 
-def test_nor_does_a_commit_arrive_without_a_deletion_that_was_undone(cli):
-    stage = stage_of("git rm -q README.md; git commit -qm z")
-    stage.apply(["README.md"])
+def test_a_second_undo_takes_them_out_again(cli, ws, half_applied):
+    for _ in range(2):
+        cli("undo", "--yes")
+    on_host("echo mine > README.md; rm new/a")
+    assert half_applied.apply().left == []
+    assert git("status", "--short") == " M README.md\n D new/a\n"
+
+
+def test_such_an_undo_waits_for_the_stages_jail(cli, ws, half_applied):
+    with jail.Jail("dev", resume=half_applied.id):
+        assert "close its jail" in cli("undo", "--yes").stderr and (ws / "new/a").exists()
+    assert cli("undo", "--yes").returncode == 0 and not (ws / "new/a").exists()
+    assert half_applied.apply().left == [] and git("status", "--short") == ""
+
+
+@pytest.mark.parametrize("is_edited_before", [False, True])
+def test_the_users_own_edit_still_conflicts_after_such_an_undo(cli, ws, is_edited_before):
+    stage = stage_of("echo 2 > README.md; touch other")
+    if is_edited_before:
+        (ws / "README.md").write_text("mine\n")
+    stage.apply(["README.md"], theirs=["README.md"])
     cli("undo", "--yes")
-    assert stage.apply().left and git("log", "--format=%s") == "first\n"
-    assert stage.apply(theirs=["README.md"]).left == [] and git("status", "--short") == ""
+    if not is_edited_before:
+        (ws / "README.md").write_text("mine\n")
+    assert [change.path for change, _ in stage.apply().left] == ["README.md"]
+    assert (ws / "README.md").read_text() == "mine\n"
 
 
 @pytest.mark.parametrize("todo", ["b", r"b\nexec true"])

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from jail.features.git.plan import linked
 from jail.features.git.plan.config_files import MAX_INCLUDE_DEPTH, Reader, Setting
-from jail.features.git.plan.users_remotes import UsersRemotes
-from jail.features.git.storage.settings import literal, without_login
+from jail.features.git.plan.users_repositories import UsersRepositories
+from jail.features.git.storage.settings import generic, literal, without_login
 from jail.linux import libc
 from jail.plan import system
 from jail.plan.planner import JailDraft
@@ -23,6 +23,7 @@ from jail.plan.rules import Rank, moved, within
 
 _MOST_SETTINGS = 200_000  # Files can include each other many times over.
 _SHORTEST_TOKEN = 20
+_WILDCARD = r"[*?[]"
 _ANYTHING = "/**/*"  # Below a directory.
 
 
@@ -69,7 +70,7 @@ class Includes:
     def __init__(self, draft: JailDraft, reader: Reader, judged: list[Setting]) -> None:
         """`judged` is what the host's git lists in the workspace."""
         self._draft, self._reader, self._judged = draft, reader, judged
-        self._remotes = UsersRemotes(draft, reader, judged)
+        self._users = UsersRepositories(draft, reader)
         self._workspace_in_jail = draft.workspace
         if draft.profile.has_host_workspace:
             self._workspace_in_jail = system.workspace_path(
@@ -100,7 +101,9 @@ class Includes:
         if kind != "hasconfig":
             return Condition((written,))
         holds, urls = self._holds_for_workspace(include), pattern.removeprefix("remote.*.url:")
-        is_foreign = not self._remotes.has(lambda url: matches_url(urls, url))
+        is_wanted = functools.partial(matches_url, urls)
+        everywhere = (s.value for s in self._judged if generic(s.key) == "remote.*.url")
+        is_foreign = not (any(map(is_wanted, everywhere)) or self._users.has_url(is_wanted))
         if pattern != without_login(pattern):
             # Only a URL that a command has set has a login in the jail.
             wordings = (*_with_masked_login(written), *(self._whole_workspace() if holds else ()))
@@ -120,13 +123,12 @@ class Includes:
             for on_host, in_jail in sorted({*granted, *((each, each) for each in own)})
             for rest in below(on_host)
         )
-        # A rest that begins with `**` could match anywhere, so the pattern names nothing here.
-        is_near = any(
-            "" in below(f"{top}/.git") or not all(rest.startswith("/**") for rest in below(top))
-            for top, _ in granted
-        )
+        is_plain = pattern.startswith("/") and not re.search(_WILDCARD, pattern.removesuffix("**"))
+        is_near = is_plain or not {_ANYTHING, "/.git"}.isdisjoint(below(self._draft.workspace))
+        is_own = is_near or any("" in below(f"{top}/.git") for top, _ in granted)
+        is_own = is_own or (bool(wordings) and self._users.has_git_dir(lambda d: "" in below(d)))
         in_jail = tuple(f"{kind}:{each}" for each in wordings)
-        return Condition(in_jail, is_near=is_near, is_foreign=not is_near)
+        return Condition(in_jail, is_near=is_near, is_foreign=not is_own)
 
     def _expanded(self, pattern: str, file: str) -> str:
         host = self._draft.host

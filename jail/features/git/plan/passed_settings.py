@@ -76,6 +76,8 @@ class CommitPlanner(Planner):
         self._numbers, self._ignore_files = itertools.count(1), list[str]()
         passed = self._users_settings()
         passed += (*self._identity(), *self._logins(), *settings.IN_A_JAIL)
+        for group in self._users.withheld:
+            passed += self._only_if(group.conditions, withheld.stand_in(draft, group))
         passed.append(("include.path", REFUSALS))
         self._add_facts()
         file = self._add_file("/etc/gitconfig", settings.text(passed))
@@ -83,7 +85,7 @@ class CommitPlanner(Planner):
             draft.variables["GIT_CONFIG_SYSTEM"] = file
 
     def _users_settings(self) -> Settings:
-        """With those by which git fails where it cannot filter or sign, or lacks some."""
+        """With those by which git fails where it cannot filter or sign."""
         draft = self.draft
         possible = [setting for group in self._users.groups for setting in group.settings]
         self._signing = Signing(draft, self._reader, self._reach, possible, self._users.local)
@@ -103,8 +105,6 @@ class CommitPlanner(Planner):
             if each and any(setting.key in signing.CHOOSING for setting in own[each]):
                 last += self._signing.failing([*own[()], *own[each]])
             passed += self._only_if(each, last)
-        for group in self._users.withheld:
-            passed += self._only_if(group.conditions, withheld.stand_in(draft, group))
         passed += self._signing.failing(in_workspace := [*self._users.outer, *self._users.local])
         self._signing.prepare(in_workspace)
         return passed

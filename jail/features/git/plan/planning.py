@@ -7,7 +7,6 @@ from jail.features.git.plan import asking, config_files, linked
 from jail.features.git.plan.config_files import Reader
 from jail.features.git.plan.ignore_file import Ignored
 from jail.features.git.plan.protection import Protection, Repository
-from jail.features.git.plan.users_remotes import WorkTrees
 from jail.features.git.storage import layout, setup
 from jail.features.git.storage.needed_files import NeededEverywhere
 from jail.features.git.storage.setup import Setup
@@ -62,15 +61,11 @@ class GitPlanner(Planner):
         written = (rule.path for rule in draft.rules if rule.access == Access.WRITE and rule.is_dir)
         self._trees = untrusted.outermost(written)
 
-    def add_defaults(self) -> None:
-        self._repositories = self._find_repositories() if self._trees else []
-        inside = (top for top in self._work_trees if any(within(top, t) for t in self._trees))
-        self.draft.facts.add(WorkTrees(inside))
-
     def before_settling(self) -> None:
         if not self._trees:
             return
-        draft, reader, repositories = self.draft, self._reader, self._repositories
+        draft, reader = self.draft, self._reader
+        repositories = self._repositories()
         # The user's other shells may lack the variables that choose different files.
         outer = [
             config_files.system_file(reader.program),
@@ -105,7 +100,7 @@ class GitPlanner(Planner):
         inside = (path for path in hidden if any(within(path, tree) for tree in self._trees))
         return sorted({path for path in inside if path in named or path not in granted})
 
-    def _find_repositories(self) -> list[Repository]:
+    def _repositories(self) -> list[Repository]:
         """As the last walk found them. The owner walks again, and plans anew if need be."""
         draft, host = self.draft, self.draft.host
         work_trees, bare = list[str](), list[str]()

@@ -13,6 +13,9 @@ from jail.plan.draft import Draft
 from jail.plan.rules import within
 
 _ONLY_FOR_COMMITS = r"(user|author|committer|gpg|commit|tag)\..*"
+# Git records no such name, and prefers these to any `user.name`. So `notes` and `commit-tree`,
+# which read no setting of their own, fail too.
+_NOBODY = [("author.name", "<>"), ("committer.name", "<>")]
 
 
 def files_of(draft: Draft, groups: list[Group]) -> set[str]:
@@ -36,6 +39,5 @@ def stand_in(draft: Draft, group: Group) -> Settings:
     grants = " ".join(f"--read {shlex.quote(file)}" for file in files)
     reason = f"jail: your git settings for this repository are not in the jail; add {grants}\n"
     is_narrow = all(re.fullmatch(_ONLY_FOR_COMMITS, setting.key) for setting in missed)
-    commands = f"{refusing.COMMITTING} stash" if is_narrow else refusing.WRITING
-    # Without a name, any other command that would record an author fails too.
-    return [*refusing.refusing(dict.fromkeys(commands.split(), reason)), ("user.name", "")]
+    commands = f"{refusing.COMMITTING} stash tag" if is_narrow else refusing.WRITING
+    return [*refusing.refusing(dict.fromkeys(commands.split(), reason)), *_NOBODY]

@@ -15,6 +15,7 @@ _READ_BY = {
     "push": "push.followtags",
     "rebase": "rebase.autosquash",
     "stash": "stash.showstat",
+    "tag": "tag.gpgsign",
     "worktree": "worktree.guessremote",
     # Others read these too, and must meet their own first.
     "status": "status.relativepaths",  # Also read by `commit`.
@@ -22,7 +23,7 @@ _READ_BY = {
     "any": "core.quotepath",
 }
 COMMITTING = "am cherry-pick commit merge rebase"
-WRITING = f"{COMMITTING} add checkout clean push stash worktree"
+WRITING = f"{COMMITTING} add checkout clean push stash tag worktree"
 
 
 def refusing(reasons: Mapping[str, str]) -> Settings:

@@ -293,7 +293,7 @@ class Stage:
     def _perform(self, contents: Contents, choice: "Choice", kept: "Checkpoint | None") -> None:
         """The files go first, since a commit must not arrive without them."""
         from jail.features.stage.api import applying, reasons
-        from jail.features.stage.storage import applied
+        from jail.features.stage.storage import undoing
 
         if self._stored and contents.files:
             applying.perform(self._stored, contents.files, choice)
@@ -311,8 +311,7 @@ class Stage:
             if choice.is_everything and not has_more:
                 self._stored.remove()
             elif kept:
-                staged = contents.files.staged
-                applied.set_aside(self._stored, staged, kept.id, choice.finished_paths)
+                undoing.set_aside(self._stored, kept.id, choice.finished_paths, choice.files)
         elif choice.is_everything:
             self._shown.forget()
 

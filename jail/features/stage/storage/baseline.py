@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import os
 import stat
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from jail.features.stage.storage import census, store
@@ -121,6 +122,17 @@ class Baseline:
             except OSError as error:
                 if error.errno not in store.DISK_FULL:
                     raise
+
+    def accept(self, paths: Iterable[str]) -> None:
+        """An undo has given the host its old versions of these back, which is no edit."""
+        facts = self._stage.facts
+        for path in paths:
+            if found := self._host.stat(path):
+                facts["host"][path] = _Mark.of(found)._replace(ctime=0)
+                facts.setdefault("restored", {})[str(found.st_ino)] = found.st_ctime_ns
+            else:
+                facts["host"].pop(path, None)
+        self._stage.save()
 
     def seen(self, path: str) -> os.stat_result | None:
         """What the host had there at this look."""

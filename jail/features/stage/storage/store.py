@@ -14,9 +14,9 @@ stage.json      version, workspace, command: the format, the workspace's path, t
                     the jail closed.
                 modes, unlocked: the original modes of the files that jail made readable, and of the
                     directories that it made writable.
-                restored: by inode, the ctime of each file that a rollback put back.
+                restored: by inode, the ctime of each file that a rollback or an undo put back.
 bases.json      By path, the host's file from which the staged one began.
-applied/        The files that were applied before the rest, for `jail undo` to put back.
+aside/          The files that were applied before the rest, as `undoing` keeps them.
 shown.json      After a diff while its jail was open: the version of each change that was shown.
 applying.json   steps: each path, its temporary name, and its old and new file. It is renamed to
                     applied.json once all are swapped.
