@@ -1,5 +1,7 @@
 """The point at which a feature joins planning."""
 
+import time
+
 from jail.facts import Facts
 from jail.plan import identity, system
 from jail.plan.draft import Draft
@@ -31,6 +33,7 @@ class JailDraft(Draft):
         self.root_variables: dict[str, str] = {}  # They win over jail's, but not the profile's.
         # No profile, option or command can replace these. No command may set one that is None.
         self.fixed_variables: dict[str, str | None] = {}
+        self.began = time.monotonic()  # Any planner's walk since then serves the others too.
         self.facts = Facts()  # For later planners.
 
     def add_options(self, variable: str, *words: str) -> None:

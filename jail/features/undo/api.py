@@ -255,15 +255,19 @@ class Undo:
                 self._opened.real_modes.pop(self._host.top, None)
                 os.chmod(self._host.top, self._top_mode)
             back = {*changed, *self._as_they_were} - {change.path for change, _ in done.left}
-            for each in followers:
-                each.follow(kept.id, back)
             kept = kept._replace(undone=[self._id, self._store.put_json(sorted(back))])
             self._store.amend(kept)
             taking.note_outcome(kept)
+            for each in followers:
+                each.follow(kept.id, back, {c.id: self._as_in(c, back) for c in self._checkpoints})
             return done
         finally:
             if os.path.exists(stored.directory):
                 stage._remove()
+
+    def _as_in(self, checkpoint: Checkpoint, paths: set[str]) -> set[str]:
+        saved = {} if checkpoint.is_whole else self._store.files(checkpoint)
+        return {path for path in paths & saved.keys() if self._is_as(path, *saved[path])}
 
     def _real_modes(self, paths: Iterable[str]) -> dict[str, int]:
         """Of those that are opened up, and of the workspace itself if its mode is to change."""

@@ -106,8 +106,8 @@ def undo(workspace: str, wanted: str | None, yes: bool, paths: tuple[str, ...]) 
             if undoing.is_empty:
                 what = "nothing else" if undoing.notes or undoing.lost else "nothing"
                 console.show(
-                    f"{what} has changed since {checkpoint.id}, ignored and hidden files aside; "
-                    "`jail checkpoints` lists others"
+                    f"{what} has changed since {checkpoint.id}, new stashes and ignored or hidden "
+                    "files aside; `jail checkpoints` lists others"
                 )
                 if not paths and (earlier := api.before(store, checkpoint)):
                     when = printable(_when(earlier))

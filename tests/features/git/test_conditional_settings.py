@@ -195,7 +195,38 @@ def test_a_repository_that_the_user_has_just_made_brings_its_settings_in(home, c
     assert sh(f"cd work/a; {COMMIT}; {SHOW}").stdout.startswith("work@example.com m")
 
 
-def test_so_does_one_that_is_granted_to_read(home, tmp_path):
+@pytest.mark.parametrize("condition", [BY_URL, "gitdir:work/"])
+def test_what_a_jail_made_stays_its_own_through_a_move_but_no_longer(ws, home, condition):
+    (home / "work.inc").write_text("[user]\nemail = work@example.com\n")
+    include_if(condition)
+    making = f"git init -q work; git -C work remote add origin {WORKS_URL}"
+    sh(making, check=True)
+    ws.rename(moved := ws.with_name("moved"))
+    assert "work@" not in sh(SEARCH, workspace=moved).stdout
+    moved.rename(ws)
+    subprocess.run(f"rm -rf work; {making}", shell=True, check=True)
+    assert sh(f"cd work; {COMMIT}; {SHOW}").stdout.startswith("work@example.com m")
+
+
+def test_a_remote_that_a_jail_renames_is_still_the_users(ws, home):
+    make_repository(ws)
+    git("remote", "add", "origin", WORKS_URL)
+    include_if(BY_URL)
+    sh("git remote rename origin upstream", write=[".git/config"], check=True)
+    assert git("remote") == "upstream\n" and sh(f"{COMMIT}; {SHOW}").stdout.startswith(AT_WORK)
+
+
+def test_a_url_does_not_come_to_match_by_losing_its_login(home):
+    (home / "work.inc").write_text("[user]\nemail = work@example.com\n")
+    include_if("hasconfig:remote.*.url:https://example.com/work/**")
+    for top, url in {".": WORKS_URL.replace("//", "//ada@"), "nested": WORKS_URL}.items():
+        git("init", "-q", top)
+        git("remote", "add", "origin", url, cwd=top)
+    done = sh("git config user.email; git -C nested config user.email")
+    assert done.stdout.split() == ["ada@example.com", "work@example.com"]
+
+
+def test_a_repository_that_is_granted_to_read_has_its_settings(home, tmp_path):
     git("init", "-q", library := tmp_path / "library")
     git("remote", "add", "origin", WORKS_URL, cwd=library)
     include_if(BY_URL)

@@ -1,5 +1,7 @@
 """A command's work in git is kept until it has crossed, whatever the host does meanwhile."""
 
+import json
+
 import pytest
 from staging import on_host
 from support import git, make_repository, sh
@@ -95,6 +97,12 @@ def test_settings_wait_for_review_despite_the_hosts_lock(cli, ws):
     assert "+alias.a = log" in shown and "+alias.b = log" in shown
 
 
+def test_prune_says_that_commits_have_not_crossed(cli, ws):
+    (ws / ".git/index.lock").touch()
+    sh(BRANCH, check=True)
+    assert cli("prune", "--older-than", "0").stdout.split().count("held") == 1
+
+
 def test_apply_claims_nothing_for_a_granted_repository_that_is_away(cli, ws, tmp_path):
     git("clone", "-q", ws, other := tmp_path / "zz")
     (other / ".git/index.lock").touch()
@@ -144,6 +152,39 @@ def test_such_an_undo_waits_for_the_stages_jail(cli, ws, half_applied):
         assert "close its jail" in cli("undo", "--yes").stderr and (ws / "new/a").exists()
     assert cli("undo", "--yes").returncode == 0 and not (ws / "new/a").exists()
     assert half_applied.apply().left == [] and git("status", "--short") == ""
+
+
+def test_going_back_over_several_applies_leaves_no_conflict(cli, ws):
+    stage = stage_of("echo 2 > new; git rm -q README.md; git add .; git commit -qm z")
+    for path in ("new", "README.md"):
+        stage.apply([path])
+    first = min(each["id"] for each in json.loads(cli("checkpoints", "--json").stdout))
+    assert cli("undo", "--yes", "--to", first).returncode == 0 and not (ws / "new").exists()
+    assert stage.apply().left == [] and git("status", "--short") == ""
+
+
+def test_a_file_does_not_return_to_a_directory_that_a_later_jail_made_anew(cli, ws):
+    on_host("mkdir d; touch d/old; git add .; git commit -qm d")
+    stage = stage_of("touch d/new other")
+    stage.apply(["d"])
+    sh("rm -r d; mkdir d; touch d/last", resume=stage.id, check=True)
+    cli("undo", "--yes")
+    assert stage.apply().left == [] and [each.name for each in (ws / "d").iterdir()] == ["last"]
+
+
+@pytest.mark.parametrize("damaged", ["bases.json", "aside/*/uncontested.json"])
+def test_a_damaged_stage_stops_no_undo(cli, ws, home, half_applied, damaged):
+    next(home.glob(f".local/state/jail/stages/{half_applied.id}/{damaged}")).write_text("{")
+    assert cli("undo", "--yes").returncode == 0 and git("status", "--short") == ""
+
+
+def test_the_users_deletion_still_conflicts_after_a_resume_and_an_undo(cli, ws):
+    stage = stage_of("echo 2 > README.md; touch other")
+    (ws / "README.md").unlink()
+    stage.apply(["README.md"], theirs=["README.md"])
+    sh("true", resume=stage.id)
+    cli("undo", "--yes")
+    assert stage.apply().left and not (ws / "README.md").exists()
 
 
 @pytest.mark.parametrize("is_edited_before", [False, True])

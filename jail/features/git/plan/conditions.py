@@ -15,7 +15,7 @@ from typing import NamedTuple
 from jail.features.git.plan import linked
 from jail.features.git.plan.config_files import MAX_INCLUDE_DEPTH, Reader, Setting
 from jail.features.git.plan.users_repositories import UsersRepositories
-from jail.features.git.storage.settings import generic, literal, without_login
+from jail.features.git.storage.settings import is_url, literal, without_login
 from jail.linux import libc
 from jail.plan import system
 from jail.plan.planner import JailDraft
@@ -100,17 +100,21 @@ class Includes:
             return self._of_directory(kind, self._expanded(pattern, include.file))
         if kind != "hasconfig":
             return Condition((written,))
-        holds, urls = self._holds_for_workspace(include), pattern.removeprefix("remote.*.url:")
-        is_wanted = functools.partial(matches_url, urls)
-        everywhere = (s.value for s in self._judged if generic(s.key) == "remote.*.url")
-        is_foreign = not (any(map(is_wanted, everywhere)) or self._users.has_url(is_wanted))
+        return self._of_remotes(written, holds=self._holds_for_workspace(include))
+
+    def _of_remotes(self, written: str, *, holds: bool) -> Condition:
+        """In the jail, only a URL that a command has set has a login."""
+        pattern = written.removeprefix("hasconfig:remote.*.url:")
+        matches = functools.partial(matches_url, pattern)
+        everywhere = (setting.value for setting in self._judged if is_url(setting.key))
+        is_foreign = not (any(map(matches, everywhere)) or self._users.has_url(matches))
         if pattern != without_login(pattern):
-            # Only a URL that a command has set has a login in the jail.
             wordings = (*_with_masked_login(written), *(self._whole_workspace() if holds else ()))
             return Condition(wordings, is_exact=False, is_foreign=is_foreign)
-        # The workspace's remotes may be hidden.
-        wordings = (written, *(self._workspaces_repository() if holds else ()))
-        return Condition(wordings, is_foreign=is_foreign)
+        own = tuple(self._workspaces_repository() if holds else ())  # Its remotes may be hidden.
+        if self._users.has_url(lambda url: matches(without_login(url)) and not matches(url)):
+            return Condition(own, is_exact=False)  # The jail's git would take that for a match.
+        return Condition((written, *own), is_foreign=is_foreign)
 
     def _of_directory(self, kind: str, pattern: str) -> Condition:
         below = functools.partial(rests_below, pattern=pattern, ignores_case=kind.endswith("/i"))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from jail.features.git.plan import linked
 from jail.features.git.plan.config_files import Reader
 from jail.features.git.storage import hosts_own, layout, notes, vetted
-from jail.features.git.storage.settings import generic
+from jail.features.git.storage.settings import is_url
 from jail.plan import untrusted, walk
 from jail.plan.planner import JailDraft
 from jail.plan.rules import Access
@@ -17,25 +17,27 @@ class UsersRepositories:
         self._draft, self._reader = draft, reader
 
     def has_git_dir(self, is_wanted: Callable[[str], bool]) -> bool:
-        state_dir = self._draft.host.state_dir
+        record = vetted.Record(self._draft.host.state_dir)
         return any(
-            is_wanted(common)
-            and hosts_own.is_users(state_dir, top)
-            and not vetted.Record(state_dir).is_made_by_jail(f"{top}/.git")
+            is_wanted(common) and self._is_users(top) and not record.is_made_by_jail(f"{top}/.git")
             for top, common in self._repositories.items()
         )
 
     def has_url(self, is_wanted: Callable[[str], bool]) -> bool:
-        host, configs = self._draft.host, {t: f"{d}/config" for t, d in self._repositories.items()}
+        return any(is_wanted(url) and self._is_users(top, url) for top, url in self._urls)
+
+    def _is_users(self, top: str, url: str = "") -> bool:
+        state_dir, common = self._draft.host.state_dir, self._repositories[top]
+        is_vetted = hosts_own.is_users(state_dir, top)
+        return is_vetted and not notes.is_from_a_jail(state_dir, common, url)
+
+    @functools.cached_property
+    def _urls(self) -> list[tuple[str, str]]:
+        """Each after its work tree."""
+        configs = {top: f"{common}/config" for top, common in self._repositories.items()}
         self._reader.load(configs.values())
-        return any(
-            generic(setting.key) == "remote.*.url"
-            and is_wanted(setting.value)
-            and hosts_own.is_users(host.state_dir, top)
-            and not notes.knows_remote(host, config, setting.key, setting.value)
-            for top, config in configs.items()
-            for setting in self._reader.settings([config])
-        )
+        own = ((top, self._reader.settings([config])) for top, config in configs.items())
+        return [(top, each.value) for top, settings in own for each in settings if is_url(each.key)]
 
     @functools.cached_property
     def _repositories(self) -> dict[str, str]:
@@ -53,7 +55,7 @@ class UsersRepositories:
     def _found_in(self, tree: str) -> list[str]:
         host = self._draft.host
         walked = walk.shared(host.resolve(host.state_dir).path, [tree], host.machine)
-        walked.refresh()
+        walked.refresh(since=self._draft.began)
         found = walked.work_trees
 
         def is_same() -> bool:

@@ -55,6 +55,7 @@ class Config:
         self.facts = {}
         host = self._read_host()
         if is_jails:
+            notes.remember_origin(self._place.setup.state_dir, self._place.path)
             self._write_trusted(private := self._read_private())
             # What only the host has, as from a template, is new. No command has removed it.
             host = [s for s in host if s[0] in dict(private) or settings.is_format(s[0])]
@@ -158,15 +159,18 @@ class Config:
             return given.may_write(file) and (
                 key == sparse.EXTENSION or not settings.is_format(key)
             )
-        if settings.generic(key) == "remote.*.url" and key in host and key not in self._added:
+        if settings.is_url(key) and key in host and key not in self._added:
             return False  # The user may have been pushing there since an earlier jail added it.
         return settings.may_cross(key, values, host, is_jails)
 
     def send(self, changes: Changes) -> None:
         is_new_clone = self.facts.get("is_jails") and "marks" not in self.facts
+        known = [url for key in self.host if settings.is_url(key) for url in self.host[key]]
         for key, values in changes.items():
-            for url in values or () if settings.generic(key) == "remote.*.url" else ():
+            for url in values or () if settings.is_url(key) else ():
                 notes.remember_remote(Host(), f"{self._place.path}/config", key, url)
+                if url not in known:
+                    notes.remember_origin(self._place.setup.state_dir, self._place.path, url)
                 if not is_new_clone:
                     self._tell(
                         f"a command added the remote {key[7:-4]} at {url} to {self._place.path}"

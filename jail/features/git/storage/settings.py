@@ -97,6 +97,10 @@ def generic(key: str) -> str:
     return f"{section}.*.{name}" if has_subsection else key
 
 
+def is_url(key: str) -> bool:
+    return generic(key) == "remote.*.url"
+
+
 def for_a_jail(settings: Iterable[tuple[str, str]], *, are_local: bool) -> Settings:
     """Less credentials. A repository's own may have sections that other tools have added."""
     passed = []
@@ -184,7 +188,7 @@ def is_inert_in_a_clone(key: str, values: list[str]) -> bool:
         return all(re.fullmatch(r"[\w.+*/-]+(:refs/[\w.*/-]+)?", value) for value in values)
     if key in ("core.sharedrepository", "receive.denynonfastforwards"):  # From `init --shared`.
         return all(re.fullmatch(f"{_BOOLEAN}|group", value) for value in values)
-    if generic(key) == "remote.*.url":  # A password keeps it from crossing, but runs nothing.
+    if is_url(key):  # A password keeps it from crossing, but runs nothing.
         values = [re.sub(r"^(https?://)[\w.~%:+-]*@", r"\1", value) for value in values]
     return may_cross(key, values, {}, bool)
 
@@ -199,7 +203,7 @@ def may_cross(
     kind, name = generic(key), key.partition(".")[2].rpartition(".")[0]
     if re.search(r"[\x00-\x1f\x7f]", name):
         return False
-    remotes = {k[7:-4] for k in host if generic(k) == "remote.*.url"}
+    remotes = {k[7:-4] for k in host if is_url(k)}
     users = {remote for remote in remotes if not is_jails(remote)}
     allowed = _INERT.get(kind)
     if kind == "branch.*.remote":  # A jail must not send the user's next push to its own remote.

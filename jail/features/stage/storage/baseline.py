@@ -21,7 +21,7 @@ _CHMOD = -3  # A directory whose mode it may have changed.
 
 
 class Carried(enum.StrEnum):
-    """What was known about a staged path when the stage was resumed."""
+    """What was known about a staged path when the stage was resumed, or got it back."""
 
     CONFLICT = "conflict"
     CLASH = "clash"  # Both sides made it, so it conflicts while the host has it.
@@ -123,10 +123,17 @@ class Baseline:
                 if error.errno not in store.DISK_FULL:
                     raise
 
+    def contest(self, paths: Iterable[str]) -> None:
+        """These have come back into the stage, which does not know what the host did meanwhile."""
+        self._carried |= dict.fromkeys(paths, Carried.CONFLICT)
+        self._stage.facts["carried"] = self._carried
+        self._stage.save()
+
     def accept(self, paths: Iterable[str]) -> None:
         """An undo has given the host its old versions of these back, which is no edit."""
         facts = self._stage.facts
         for path in paths:
+            self._carried.pop(path, None)
             if found := self._host.stat(path):
                 facts["host"][path] = _Mark.of(found)._replace(ctime=0)
                 facts.setdefault("restored", {})[str(found.st_ino)] = found.st_ctime_ns

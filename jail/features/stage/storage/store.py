@@ -5,8 +5,8 @@ git/, bases/    Private repositories; the host's files that merges start from.
 stage.json      version, workspace, command: the format, the workspace's path, the first command.
                 jail, began_ns, is_open: the latest jail, when it opened, and whether it has yet to
                     close the stage.
-                created_ns, carried: after a resume, when the first jail opened, and each path's
-                    state (conflict, clash or present).
+                created_ns: after a resume, when the first jail opened.
+                carried: after a resume or an undo, each path's state (conflict, clash or present).
                 who: labels for the audit log.
                 executed: the paths that git's settings run.
                 directories: each one's inode and mode at the launch. directories.json has more.

@@ -7,8 +7,9 @@ directory for each checkpoint, with the files that left the stage at that apply 
 import contextlib
 import hashlib
 import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 
+from jail.errors import StageError
 from jail.features.stage.storage import resuming, store, transaction
 from jail.features.stage.storage.changes import Change, Comparison
 from jail.features.stage.storage.store import Stored
@@ -36,39 +37,46 @@ def set_aside(
 
 
 class Follower:
-    """A stage that had a part in what is being undone. `checkpoints` has the oldest first."""
+    """A stage that had a part in what is being undone."""
 
-    def __init__(self, stage: Stored, checkpoints: Sequence[str]) -> None:
-        self._stage, self._checkpoints = stage, checkpoints
-        self._trees = Comparison(stage, locked=True)
+    def __init__(self, stage: Stored) -> None:
+        transaction.settle(stage)
+        self._stage, self._trees = stage, Comparison(stage, locked=True)
         self._before = self._trees.changes()
 
-    def follow(self, checkpoint: str, paths: set[str]) -> None:
-        """The undo that made `checkpoint` has put these back."""
-        for earlier in reversed(self._checkpoints):
-            for path in paths:
-                self._put_back(_file(self._stage, earlier, path), path)
-        uncontested = self._stage.read(f"aside/{self._checkpoints[0]}/{_UNCONTESTED}") or ()
-        self._trees.baseline.accept(paths.intersection(uncontested))
-        unchanged = paths.difference(change.path for change in self._trees.changes())
-        set_aside(self._stage, checkpoint, unchanged, self._before)
+    def follow(self, checkpoint: str, paths: set[str], restored: dict[str, set[str]]) -> None:
+        """The undo that made `checkpoint` has put `paths` back.
 
-    def _put_back(self, file: str, path: str) -> None:
-        """Not if a later jail has written that path, or removed its directory."""
+        `restored` has each checkpoint that it undid, the oldest first, with the paths that are as
+        that one saved them.
+        """
+        with contextlib.suppress(StageError, OSError):  # `apply` reports a stage that is damaged.
+            returned = {path for each in reversed(restored) for path in self._put_back(each, paths)}
+            self._trees.baseline.contest(returned)
+            for each in restored:
+                uncontested = self._stage.read(f"aside/{each}/{_UNCONTESTED}") or ()
+                self._trees.baseline.accept(restored[each].intersection(uncontested))
+            unchanged = paths.difference(change.path for change in self._trees.changes())
+            set_aside(self._stage, checkpoint, unchanged, self._before)
+
+    def _put_back(self, checkpoint: str, paths: Iterable[str]) -> Iterator[str]:
+        """Not where a later jail has written, or has removed the directory."""
         staged = self._trees.staged
-        with contextlib.suppress(OSError), staged.parent(path) as (directory, name):
-            if not staged.stat(path):
-                os.rename(file, name, dst_dir_fd=directory)
+        for path in resuming.droppable(staged, paths):
+            with contextlib.suppress(OSError), staged.parent(path) as (directory, name):
+                if not staged.stat(path):
+                    os.rename(_file(self._stage, checkpoint, path), name, dst_dir_fd=directory)
+                    yield path
 
 
 @contextlib.contextmanager
-def followers(state_dir: str, checkpoints: Sequence[str]) -> Iterator[list[Follower]]:
+def followers(state_dir: str, checkpoints: Collection[str]) -> Iterator[list[Follower]]:
     """Raises StageError if a jail has one of them open."""
     with contextlib.ExitStack() as locks:
         found = []
         for stage in store.stored(state_dir):
             if any(os.path.isdir(f"{stage.directory}/aside/{each}") for each in checkpoints):
                 locks.enter_context(stage.locked())
-                transaction.settle(stage)
-                found.append(Follower(stage, checkpoints))
+                with contextlib.suppress(StageError, OSError):  # A damaged one stops no undo.
+                    found.append(Follower(stage))
         yield found

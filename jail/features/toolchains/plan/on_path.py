@@ -1,14 +1,13 @@
 """The programs on the caller's PATH: their code, never their settings."""
 
 import os
-import time
 from collections.abc import Iterator
 
 from jail.features.toolchains.plan import pnpm, pre_commit, substitutes, venvs, version_managers
 from jail.features.toolchains.plan.installations import Installations
 from jail.plan import editor
 from jail.plan.draft import Draft
-from jail.plan.planner import JailDraft, Planner
+from jail.plan.planner import Planner
 from jail.plan.rules import Rank, within
 from jail.protocol.spec import Spec
 
@@ -21,10 +20,6 @@ _ALTERNATIVES = ("java", "javac", "python", "python3", "node", "go", "ruby", "gc
 
 
 class ToolchainPlanner(Planner):
-    def __init__(self, draft: JailDraft) -> None:
-        super().__init__(draft)
-        self._began = time.monotonic()
-
     def add_defaults(self) -> None:
         if self.draft.other_root:
             return
@@ -37,7 +32,7 @@ class ToolchainPlanner(Planner):
                 installations.add_program(program)
         pnpm.add(draft)
         pre_commit.add(installations)
-        found = venvs.in_workspace(draft, self._began)
+        found = venvs.in_workspace(draft)
         venvs.Venvs(installations).add([*map(os.path.dirname, untrusted), *found])
 
     def adjust_spec(self, spec: Spec) -> Spec:

@@ -100,12 +100,11 @@ class Venvs:
         )
 
 
-def in_workspace(draft: JailDraft, since: float) -> list[str]:
-    """`since` is when planning began. If another planner has walked since then, that serves."""
+def in_workspace(draft: JailDraft) -> list[str]:
     if not draft.profile.has_host_workspace:
         return []
     host, state_dir = draft.host, draft.host.resolve(draft.host.state_dir).path
-    (walked := walk.shared(state_dir, [draft.workspace], host.machine)).refresh(since=since)
+    (walked := walk.shared(state_dir, [draft.workspace], host.machine)).refresh(since=draft.began)
     found = walked.virtual_environments
 
     def is_same() -> bool:
