@@ -9,8 +9,8 @@ import pytest
 from support import git, make_repository, need, sh
 
 import jail
-from jail.features.git.plan.conditions import matches_url, rests_below
 from jail.features.git.storage.settings import text as settings_text
+from jail.features.git.storage.wildcards import meets, rests_below
 
 COMMIT = "touch a.txt a.mine; git add -A; git commit -qm m --allow-empty"
 SHOW = "git show --format='%ae %s' --name-only"
@@ -139,7 +139,7 @@ def test_a_urls_pattern_matches_just_where_gits_own_does(home):
     (home / ".gitconfig").write_text(settings_text((k, f"{n}.inc") for n, k in enumerate(includes)))
     for url in (start + path for start in starts[:2] for path in ("a", "a/b", "b/a.git", "a/b/a")):
         held = git("-c", f"remote.r.url={url}", "config", "--get-all", "held.pattern").split()
-        assert [each for each in patterns if matches_url(each, url)] == held
+        assert [each for each in patterns if meets(f"hasconfig:remote.*.url:{each}", url)] == held
 
 
 WORKS_URL, BY_URL = "https://example.com/work/a", "hasconfig:remote.*.url:**/work/**"
@@ -216,14 +216,23 @@ def test_a_remote_that_a_jail_renames_is_still_the_users(ws, home):
     assert git("remote") == "upstream\n" and sh(f"{COMMIT}; {SHOW}").stdout.startswith(AT_WORK)
 
 
-def test_a_url_does_not_come_to_match_by_losing_its_login(home):
-    (home / "work.inc").write_text("[user]\nemail = work@example.com\n")
+@pytest.mark.parametrize("login", ["ada@", "ada:canary@"])
+def test_a_url_does_not_come_to_match_by_losing_its_login(ws, home, login):
+    make_repository(ws)
     include_if("hasconfig:remote.*.url:https://example.com/work/**")
-    for top, url in {".": WORKS_URL.replace("//", "//ada@"), "nested": WORKS_URL}.items():
-        git("init", "-q", top)
-        git("remote", "add", "origin", url, cwd=top)
-    done = sh("git config user.email; git -C nested config user.email")
+    git("remote", "add", "origin", url := WORKS_URL.replace("//", f"//{login}"))
+    assert not re.search("work@|canary", sh(SEARCH).stdout)
+    script = f"git config user.email; git remote add up {WORKS_URL}; git config user.email"
+    done = sh(script, read=[home / "work.inc"])
     assert done.stdout.split() == ["ada@example.com", "work@example.com"]
+    assert git("remote", "get-url", "origin") == f"{url}\n" and jail.stages() == []
+
+
+def test_a_hidden_clone_brings_no_settings_in():
+    include_if(BY_URL)
+    git("init", "-q", "clone")
+    git("remote", "add", "origin", WORKS_URL, cwd="clone")
+    assert "work@" not in sh(SEARCH, hide=["clone"]).stdout and "work@" in sh(SEARCH).stdout
 
 
 def test_a_repository_that_is_granted_to_read_has_its_settings(home, tmp_path):

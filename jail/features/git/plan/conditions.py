@@ -16,7 +16,7 @@ from jail.features.git.plan import linked
 from jail.features.git.plan.config_files import MAX_INCLUDE_DEPTH, Reader, Setting
 from jail.features.git.plan.users_repositories import UsersRepositories
 from jail.features.git.storage.settings import is_url, literal, without_login
-from jail.linux import libc
+from jail.features.git.storage.wildcards import ANYTHING, condition_of, meets, rests_below
 from jail.plan import system
 from jail.plan.planner import JailDraft
 from jail.plan.rules import Rank, moved, within
@@ -24,7 +24,6 @@ from jail.plan.rules import Rank, moved, within
 _MOST_SETTINGS = 200_000  # Files can include each other many times over.
 _SHORTEST_TOKEN = 20
 _WILDCARD = r"[*?[]"
-_ANYTHING = "/**/*"  # Below a directory.
 
 
 class Condition(NamedTuple):
@@ -67,10 +66,12 @@ def entered_by(draft: JailDraft) -> str:
 
 
 class Includes:
-    def __init__(self, draft: JailDraft, reader: Reader, judged: list[Setting]) -> None:
+    def __init__(
+        self, draft: JailDraft, reader: Reader, judged: list[Setting], users: UsersRepositories
+    ) -> None:
         """`judged` is what the host's git lists in the workspace."""
         self._draft, self._reader, self._judged = draft, reader, judged
-        self._users = UsersRepositories(draft, reader)
+        self._users = users
         self._workspace_in_jail = draft.workspace
         if draft.profile.has_host_workspace:
             self._workspace_in_jail = system.workspace_path(
@@ -94,7 +95,7 @@ class Includes:
                 yield from self._walk(deeper, (*conditions, *own))
 
     def _condition(self, include: Setting) -> Condition:
-        written = include.key.removeprefix("includeif.").removesuffix(".path")
+        written = condition_of(include.key)
         kind, _, pattern = written.partition(":")
         if kind in ("gitdir", "gitdir/i"):
             return self._of_directory(kind, self._expanded(pattern, include.file))
@@ -103,18 +104,16 @@ class Includes:
         return self._of_remotes(written, holds=self._holds_for_workspace(include))
 
     def _of_remotes(self, written: str, *, holds: bool) -> Condition:
-        """In the jail, only a URL that a command has set has a login."""
-        pattern = written.removeprefix("hasconfig:remote.*.url:")
-        matches = functools.partial(matches_url, pattern)
+        is_met = functools.partial(meets, written)
         everywhere = (setting.value for setting in self._judged if is_url(setting.key))
-        is_foreign = not (any(map(matches, everywhere)) or self._users.has_url(matches))
-        if pattern != without_login(pattern):
+        is_foreign = not (any(map(is_met, everywhere)) or self._users.has_url(is_met))
+        if written != without_login(written):
+            # Only a URL that a command has set has its login in the jail.
             wordings = (*_with_masked_login(written), *(self._whole_workspace() if holds else ()))
             return Condition(wordings, is_exact=False, is_foreign=is_foreign)
-        own = tuple(self._workspaces_repository() if holds else ())  # Its remotes may be hidden.
-        if self._users.has_url(lambda url: matches(without_login(url)) and not matches(url)):
-            return Condition(own, is_exact=False)  # The jail's git would take that for a match.
-        return Condition((written, *own), is_foreign=is_foreign)
+        # The workspace's remotes may be hidden.
+        wordings = (written, *(self._workspaces_repository() if holds else ()))
+        return Condition(wordings, is_foreign=is_foreign)
 
     def _of_directory(self, kind: str, pattern: str) -> Condition:
         below = functools.partial(rests_below, pattern=pattern, ignores_case=kind.endswith("/i"))
@@ -128,7 +127,7 @@ class Includes:
             for rest in below(on_host)
         )
         is_plain = pattern.startswith("/") and not re.search(_WILDCARD, pattern.removesuffix("**"))
-        is_near = is_plain or not {_ANYTHING, "/.git"}.isdisjoint(below(self._draft.workspace))
+        is_near = is_plain or not {ANYTHING, "/.git"}.isdisjoint(below(self._draft.workspace))
         is_own = is_near or any("" in below(f"{top}/.git") for top, _ in granted)
         is_own = is_own or (bool(wordings) and self._users.has_git_dir(lambda d: "" in below(d)))
         in_jail = tuple(f"{kind}:{each}" for each in wordings)
@@ -184,28 +183,3 @@ def _with_masked_login(condition: str) -> tuple[str, ...]:
         return ()
     name = login[2] if len(login[2]) < _SHORTEST_TOKEN else re.sub(r"[^*]", "?", login[2])
     return (login[1] + name + login[3],)
-
-
-def matches_url(pattern: str, url: str) -> bool:
-    """As `hasconfig:` has it, for which a URL is a path."""
-    return "" in rests_below(f"/{url}", f"/{pattern}", ignores_case=False)
-
-
-def rests_below(directory: str, pattern: str, *, ignores_case: bool) -> list[str]:
-    """A `gitdir:` pattern matches a path in `directory` if one of these matches the rest of it."""
-    fold = str.lower if ignores_case else str
-
-    def after(name: str, parts: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
-        if parts[:1] == ("**",):
-            yield parts
-            yield from after(name, parts[1:])
-        elif parts and libc.fnmatch(fold(parts[0]), fold(name)):
-            yield parts[1:]
-
-    whole = re.sub(
-        r"/(\*\*+)?$", _ANYTHING, pattern if pattern.startswith("/") else f"**/{pattern}"
-    )
-    rests = {tuple(re.sub(r"(^|/)\*\*+(/\*\*+)*(?=/)", r"\1**", whole).split("/"))}
-    for name in directory.rstrip("/").split("/"):
-        rests = {rest for parts in rests for rest in after(name, parts)}
-    return sorted("/".join(("", *rest)) for rest in rests)

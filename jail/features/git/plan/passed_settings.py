@@ -46,9 +46,9 @@ _COPIES = {
     "core.attributesfile": "/etc/gitattributes.global",
     "commit.template": "/etc/gitmessage",
 }
-# Forges take any name with a token. One that the URL or the settings give comes in on stdin.
+# A name that the URL or the settings give comes in on stdin.
 _HELPER = (
-    "!f() {{ user=x-access-token; while read -r line; do case $line in username=*) "
+    "!f() {{ user={}; while read -r line; do case $line in username=*) "
     'user=${{line#*=}};; esac; done; printf "username=%s\\npassword={}\\n" "$user"; }}; f'
 )
 
@@ -170,7 +170,7 @@ class CommitPlanner(Planner):
         return [
             (f"credential.https://{host.removesuffix(':443').removesuffix(':*')}.helper", helper)
             for credential in self.draft.profile.credentials
-            for helper in [_HELPER.format(credential.placeholder)]
+            for helper in [_HELPER.format(settings.ANY_USER, credential.placeholder)]
             for host in credential.hosts
         ]
 

@@ -9,12 +9,13 @@ from jail.features.git.storage import hosts_own, layout, notes, vetted
 from jail.features.git.storage.settings import is_url
 from jail.plan import untrusted, walk
 from jail.plan.planner import JailDraft
-from jail.plan.rules import Access
+from jail.plan.rules import Access, deepest
 
 
 class UsersRepositories:
-    def __init__(self, draft: JailDraft, reader: Reader) -> None:
-        self._draft, self._reader = draft, reader
+    def __init__(self, draft: JailDraft, reader: Reader, hidden: dict[str, bool]) -> None:
+        """`hidden` goes by path, and the deepest decides."""
+        self._draft, self._reader, self._hidden = draft, reader, hidden
 
     def has_git_dir(self, is_wanted: Callable[[str], bool]) -> bool:
         record = vetted.Record(self._draft.host.state_dir)
@@ -42,7 +43,8 @@ class UsersRepositories:
     @functools.cached_property
     def _repositories(self) -> dict[str, str]:
         """The common git directory of each work tree, whoever made it."""
-        found = ((top, linked.git_dir_of(self._draft, top)) for top in self._work_trees())
+        seen = (top for top in self._work_trees() if not deepest(self._hidden, f"{top}/.git"))
+        found = ((top, linked.git_dir_of(self._draft, top)) for top in seen)
         return {top: layout.common_dir_of(git_dir.path) for top, git_dir in found if git_dir}
 
     def _work_trees(self) -> Iterator[str]:

@@ -6,6 +6,7 @@ import re
 from jail.features.git.plan import asking, conditions, config_files, linked, withheld
 from jail.features.git.plan.conditions import Group, Includes
 from jail.features.git.plan.config_files import Reader, Setting
+from jail.features.git.plan.users_repositories import UsersRepositories
 from jail.features.git.storage import layout, settings
 from jail.features.git.storage.needed_files import FILES, HOOKS_PATH
 from jail.plan.planner import JailDraft
@@ -37,7 +38,8 @@ class UsersSettings:
             Setting(key, f"{host.config_home}/{name}", "") for key, name in _DEFAULT_FILES.items()
         ]
         variables = config_files.from_variables(host) * is_wanted
-        included = Includes(draft, reader, outer).groups(files)
+        repositories = UsersRepositories(draft, reader, self.hidden)
+        included = Includes(draft, reader, outer, repositories).groups(files)
         shown = (Group(each.conditions, self._shown(each.settings)) for each in included)
         groups = _without_overridden_paths([Group((), defaults), *shown, Group((), variables)])
         possible = [group for group in groups if group.can_hold]

@@ -2,10 +2,11 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
-from jail.features.git.storage import hiding, layout, notes, settings, setup, sparse
+from jail.features.git.storage import hiding, layout, notes, settings, setup, sparse, wildcards
 from jail.features.git.storage.layout import Place
 from jail.features.git.storage.merging import Merge, Ways, mark
 from jail.features.git.storage.running import Git, GitError, configure, parse_settings
@@ -80,7 +81,8 @@ class Config:
         self.facts["sha256"] = ("extensions.objectformat", "sha256") in local
         if f"{self._place.path}/config" in self._place.setup.hidden:
             local = [setting for setting in local if settings.is_format(setting[0])]
-        own = [*special, *settings.for_a_jail(local, are_local=True)]
+        conditions = [wildcards.condition_of(row.setting[0]) for row in shown if row.is_outer]
+        own = [*special, *_less_logins(local, conditions)]
         return [("core.repositoryformatversion", "1"), *own, *settings.required_filters(own)]
 
     def _read_private(self) -> Settings:
@@ -201,3 +203,17 @@ class Config:
             self.facts["past"] = [self.host, settings.by_key(self._read_private())]
         if own or kept != self.facts.get("dropped", {}):
             self._remember(waiting={}, dropped=kept)
+
+
+def _less_logins(local: Settings, conditions: list[str]) -> Settings:
+    """If a URL would meet a condition only by losing its login, it gets a harmless one instead."""
+    bare = ((setting, settings.without_login(setting[1])) for setting in local)
+    stand_ins = {
+        (key, url): re.sub(r"^https?://", rf"\g<0>{settings.ANY_USER}@", url)
+        for (key, real), url in bare
+        if settings.is_url(key)
+        and url != real
+        and any(wildcards.meets(c, url) and not wildcards.meets(c, real) for c in conditions)
+    }
+    passed = settings.for_a_jail(local, are_local=True)
+    return [(key, stand_ins.get((key, value), value)) for key, value in passed]

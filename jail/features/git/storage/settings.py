@@ -27,6 +27,7 @@ _MAY_HOLD_A_SECRET = (
 )
 _COMMAND = r"alias\..*|.*\.(clean|smudge|process|driver|cmd|command|textconv|external|program)"
 _WITHHELD = "echo >&2 'jail: this command was not passed on, as it may hold a secret'; false"
+ANY_USER = "x-access-token"  # Forges take any name with a token.
 # Git's upkeep would outlive a command. Without detaching, it ends with the one that started it.
 IN_A_JAIL = [("gc.autodetach", "false"), ("maintenance.autodetach", "false")]
 
