@@ -18,6 +18,7 @@ class UsersRepositories:
         self._draft, self._reader, self._hidden = draft, reader, hidden
 
     def has_git_dir(self, is_wanted: Callable[[str], bool]) -> bool:
+        """A jail's bare repository has no note, but the `.git` of its worktree is on record."""
         record = vetted.Record(self._draft.host.state_dir)
         return any(
             is_wanted(common) and self._is_users(top) and not record.is_made_by_jail(f"{top}/.git")
