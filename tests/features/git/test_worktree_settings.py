@@ -106,14 +106,16 @@ def test_the_user_takes_it_back_by_choosing_as_before(mine, again):
 
 
 @pytest.mark.parametrize("stage", [False, True])
-@pytest.mark.parametrize("is_sparse", [False, True])
-def test_discard_tells_how_to_get_the_files_back(cli, ws, is_sparse, stage):
+@pytest.mark.parametrize(("is_sparse", "verb"), [(False, "set"), (True, "set"), (True, "add")])
+def test_discard_tells_how_to_get_the_files_back(cli, ws, is_sparse, verb, stage):
+    # Root's files have another owner in a jail, so git must look at them before it removes one.
+    script = f"git status -s; git sparse-checkout {verb} b"
     if is_sparse:
         git("sparse-checkout", "set", "a")
     if stage:  # With nothing applied, no file is gone.
-        sh("git sparse-checkout set b", stage=True, check=True)
+        sh(script, stage=True, check=True)
         assert cli("discard", "--yes").stderr == ""
-    sh("git sparse-checkout set b", stage=stage, check=True)
+    sh(script, stage=stage, check=True)
     cli("apply", "--yes")
     on_host(cli("discard", "--yes").stderr.split("`")[1])
     assert (ws / "a/f").exists() and (ws / "b/f").exists() != is_sparse

@@ -75,13 +75,18 @@ class WorktreeSettings:
         if is_waiting and ways.outward and (self._is_jails_own() or self._is_granted()):
             self.send(jails)
             is_waiting = False
-        way_back = ["git", "-C", self._checkout.work_tree or "", "sparse-checkout"]
-        way_back.append("reapply" if is_waiting and self.hosts().switches else "disable")
         self._checkout.remember(
             sparse_waiting=is_waiting and jails.version,
-            sparse_way_back=is_waiting and shlex.join(way_back),
+            sparse_way_back=is_waiting and self._way_back(),
         )
         return is_waiting and jails.version != before
+
+    def _way_back(self) -> str:
+        """`reapply` removes only the files whose times are in the index."""
+        git = shlex.join(["git", "-C", self._checkout.work_tree or ""])
+        if self.hosts().switches:
+            return f"{git} update-index -q --refresh; {git} sparse-checkout reapply"
+        return f"{git} sparse-checkout disable"
 
     @property
     def waiting(self) -> Changes:
