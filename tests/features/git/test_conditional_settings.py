@@ -228,11 +228,39 @@ def test_a_url_does_not_come_to_match_by_losing_its_login(ws, home, login):
     assert git("remote", "get-url", "origin") == f"{url}\n" and jail.stages() == []
 
 
-def test_a_hidden_clone_brings_no_settings_in():
+def test_the_login_that_stands_in_for_it_stays_in_the_jail(ws):
+    make_repository(ws)
+    git("remote", "add", "origin", WORKS_URL.replace("//", "//ada@"))
+    sh("true")
+    include_if("hasconfig:remote.*.url:https://example.com/work/**")
+    (ws / ".gitmodules").write_text('[submodule "s"]\npath = s\nurl = ../s\n')
+    git("update-index", "--add", "--cacheinfo", f"160000,{'1' * 40},s")
+    assert sh(f"git submodule init && {COMMIT}", check=True).warnings == []
+    assert git("config", "submodule.s.url") == "https://example.com/work/s\n"
+
+
+@pytest.mark.parametrize("is_granted", [False, True])
+def test_a_remote_keeps_its_login_when_a_command_renames_it(cli, ws, is_granted):
+    make_repository(ws)
+    git("remote", "add", "origin", url := WORKS_URL.replace("//", "//ada:canary@"))
+    sh("git remote rename origin up", write=[".git/config"] * is_granted, check=True)
+    if not is_granted:
+        assert "canary" not in cli("diff").stdout + cli("apply", "--yes", ".git/config").stderr
+    assert git("remote") == "up\n" and git("remote", "get-url", "up") == f"{url}\n"
+    assert "canary" not in sh(SEARCH).stdout
+
+
+@pytest.mark.parametrize("hidden", ["clone", "clone/.git/config"])
+def test_a_hidden_clone_brings_no_settings_in(hidden):
     include_if(BY_URL)
     git("init", "-q", "clone")
     git("remote", "add", "origin", WORKS_URL, cwd="clone")
-    assert "work@" not in sh(SEARCH, hide=["clone"]).stdout and "work@" in sh(SEARCH).stdout
+    git("commit", "-qm", "m", "--allow-empty", cwd="clone")
+    git("worktree", "add", "-q", "../tree", cwd="clone")
+    assert (
+        "work@" not in sh("cat /etc/gitconfig*", hide=[hidden]).stdout
+        and "work@" in sh(SEARCH).stdout
+    )
 
 
 def test_a_repository_that_is_granted_to_read_has_its_settings(home, tmp_path):

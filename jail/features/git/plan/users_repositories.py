@@ -43,10 +43,10 @@ class UsersRepositories:
 
     @functools.cached_property
     def _repositories(self) -> dict[str, str]:
-        """The common git directory of each work tree, whoever made it."""
-        seen = (top for top in self._work_trees() if not deepest(self._hidden, f"{top}/.git"))
-        found = ((top, linked.git_dir_of(self._draft, top)) for top in seen)
-        return {top: layout.common_dir_of(git_dir.path) for top, git_dir in found if git_dir}
+        """The common git directory of each work tree, whoever made it, unless that is hidden."""
+        found = ((top, linked.git_dir_of(self._draft, top)) for top in self._work_trees())
+        common = {top: layout.common_dir_of(git_dir.path) for top, git_dir in found if git_dir}
+        return {top: d for top, d in common.items() if not deepest(self._hidden, f"{d}/config")}
 
     def _work_trees(self) -> Iterator[str]:
         """A read-only grant is not searched, since it may be vast and no commit is made there."""

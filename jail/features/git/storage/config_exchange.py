@@ -2,11 +2,10 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Callable
 from typing import Any
 
-from jail.features.git.storage import hiding, layout, notes, settings, setup, sparse, wildcards
+from jail.features.git.storage import hiding, layout, notes, settings, setup, sparse, url_logins
 from jail.features.git.storage.layout import Place
 from jail.features.git.storage.merging import Merge, Ways, mark
 from jail.features.git.storage.running import Git, GitError, configure, parse_settings
@@ -81,21 +80,22 @@ class Config:
         self.facts["sha256"] = ("extensions.objectformat", "sha256") in local
         if f"{self._place.path}/config" in self._place.setup.hidden:
             local = [setting for setting in local if settings.is_format(setting[0])]
-        conditions = [wildcards.condition_of(row.setting[0]) for row in shown if row.is_outer]
-        own = [*special, *_less_logins(local, conditions)]
+        self.facts["stand_ins"] = url_logins.needing_stand_in(shown)
+        own = [*special, *settings.for_a_jail(local, are_local=True)]
         return [("core.repositoryformatversion", "1"), *own, *settings.required_filters(own)]
 
     def _read_private(self) -> Settings:
         """One that git cannot read is put back as it last was."""
         with contextlib.suppress(GitError):
             if (content := self._place.private.read("config", _MOST_BYTES)) is not None:
-                return parse_settings(self._place.setup, content)
+                return url_logins.without_stand_ins(parse_settings(self._place.setup, content))
         last: Values = self.facts.get("past", [{}, {}])[1]
         self._write_private(restored := [(key, value) for key in last for value in last[key]])
         return restored
 
     def _write_private(self, values: Settings) -> None:
-        self._place.private.write("config", os.fsencode(settings.text(values)))
+        written = url_logins.with_stand_ins(values, self.facts.get("stand_ins", ()))
+        self._place.private.write("config", os.fsencode(settings.text(written)))
         self._write_trusted(values)
 
     def _write_trusted(self, values: Settings) -> None:
@@ -125,7 +125,7 @@ class Config:
             return
         layout.give_one_name(place.host, "config")
         then, jail = self.facts["past"], self._read_private()
-        host = settings.by_key(self._read_host())
+        stand_ins, host = self.facts.get("stand_ins", []), settings.by_key(self._read_host())
         merge = Merge(then[0], host, then[1], settings.by_key(jail), ways)
         now = dict(host)
         # A remote comes before its branches, and goes after them.
@@ -135,7 +135,8 @@ class Config:
                 merge.note_sent(key, merge.outward[key])
                 now = dict(merge.host_next)
         taken = (*merge.inward, *(merge.clashes if ways.inward else ()))
-        if inward := {key: host.get(key) for key in taken if key != "core.repositoryformatversion"}:
+        inward = {key: host.get(key) for key in taken if key != "core.repositoryformatversion"}
+        if inward or stand_ins != self.facts["stand_ins"]:
             self._write_private(settings.changed(jail, inward))
             for key, values in inward.items():
                 merge.note_received(key, values)
@@ -168,6 +169,7 @@ class Config:
     def send(self, changes: Changes) -> None:
         is_new_clone = self.facts.get("is_jails") and "marks" not in self.facts
         known = [url for key in self.host if settings.is_url(key) for url in self.host[key]]
+        whole = self._renamed_urls(changes)
         for key, values in changes.items():
             for url in values or () if settings.is_url(key) else ():
                 notes.remember_remote(Host(), f"{self._place.path}/config", key, url)
@@ -180,12 +182,22 @@ class Config:
             notes.remember_setting(self._place.setup.state_dir, self._place.path, key, values or ())
             if key == sparse.EXTENSION and values and settings.is_true(values[-1]):
                 sparse.turn_extension_on(self._place)
-            configure(self._place.setup, f"{self._place.path}/config", key, values or ())
+            written = [whole.get(v, v) if settings.is_url(key) else v for v in values or ()]
+            configure(self._place.setup, f"{self._place.path}/config", key, written)
             self.sent.append(key)
             self._added.add(key)
             if values and not settings.for_a_jail([(key, values[0])], are_local=True):
                 # No later reading of the host's settings will have it.
                 self._remember(applied=self.facts.get("applied", {}) | {key: values})
+
+    def _renamed_urls(self, changes: Changes) -> dict[str, str]:
+        """The host's URL, with its login, by the jail's. It is for a remote that has a new name."""
+        if not any(settings.is_url(key) and values for key, values in changes.items()):
+            return {}
+        jails = settings.by_key(self._read_private()) | changes
+        hosts = (row.setting for row in self._git.settings() if row.scope == "local")
+        gone = (url for key, url in hosts if settings.is_url(key) and not jails.get(key))
+        return {settings.without_login(url): url for url in gone}
 
     @property
     def waiting(self) -> Changes:
@@ -203,17 +215,3 @@ class Config:
             self.facts["past"] = [self.host, settings.by_key(self._read_private())]
         if own or kept != self.facts.get("dropped", {}):
             self._remember(waiting={}, dropped=kept)
-
-
-def _less_logins(local: Settings, conditions: list[str]) -> Settings:
-    """If a URL would meet a condition only by losing its login, it gets a harmless one instead."""
-    bare = ((setting, settings.without_login(setting[1])) for setting in local)
-    stand_ins = {
-        (key, url): re.sub(r"^https?://", rf"\g<0>{settings.ANY_USER}@", url)
-        for (key, real), url in bare
-        if settings.is_url(key)
-        and url != real
-        and any(wildcards.meets(c, url) and not wildcards.meets(c, real) for c in conditions)
-    }
-    passed = settings.for_a_jail(local, are_local=True)
-    return [(key, stand_ins.get((key, value), value)) for key, value in passed]
