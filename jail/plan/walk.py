@@ -17,6 +17,7 @@ from jail.linux import atomic
 from jail.linux.opened_directories import OpenedDirectories
 from jail.linux.tree import Tree, is_unsearchable
 from jail.plan.file_marks import is_settled
+from jail.plan.host import Host
 from jail.plan.machine import Machine
 from jail.plan.rules import within
 from jail.policy import executed, secret_names
@@ -286,6 +287,22 @@ class Walk:
 
 
 _shared: dict[tuple[object, ...], Walk] = {}
+
+
+def found_for_plan(
+    host: Host, tree: str, pick: Callable[[Walk], list[str]], *, since: float
+) -> list[str]:
+    """What `pick` takes from a walk made `since` then. The plan goes stale once that differs."""
+    walked = shared(host.resolve(host.state_dir).path, [tree], host.machine)
+    walked.refresh(since=since)
+    found = pick(walked)
+
+    def is_same() -> bool:
+        walked.refresh()  # The owner then need not walk again.
+        return pick(walked) == found
+
+    host.launch_checks.append(is_same)
+    return found
 
 
 def shared(state_dir: str, trees: list[str], machine: Machine | None = None) -> Walk:

@@ -53,17 +53,6 @@ class UsersRepositories:
         grants = [rule for rule in self._draft.rules if rule.is_grant and rule.is_dir]
         yield from (rule.path for rule in grants)
         for tree in untrusted.outermost(r.path for r in grants if r.access == Access.WRITE):
-            yield from self._found_in(tree)
-
-    def _found_in(self, tree: str) -> list[str]:
-        host = self._draft.host
-        walked = walk.shared(host.resolve(host.state_dir).path, [tree], host.machine)
-        walked.refresh(since=self._draft.began)
-        found = walked.work_trees
-
-        def is_same() -> bool:
-            walked.refresh()
-            return walked.work_trees == found
-
-        host.launch_checks.append(is_same)
-        return found
+            yield from walk.found_for_plan(
+                self._draft.host, tree, lambda each: each.work_trees, since=self._draft.began
+            )

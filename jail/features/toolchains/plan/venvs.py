@@ -103,15 +103,10 @@ class Venvs:
 def in_workspace(draft: JailDraft) -> list[str]:
     if not draft.profile.has_host_workspace:
         return []
-    host, state_dir = draft.host, draft.host.resolve(draft.host.state_dir).path
-    (walked := walk.shared(state_dir, [draft.workspace], host.machine)).refresh(since=draft.began)
-    found = walked.virtual_environments
-
-    def is_same() -> bool:
-        walked.refresh()  # The owner then need not walk again.
-        return walked.virtual_environments == found
-
-    host.launch_checks.append(is_same)
+    host = draft.host
+    found = walk.found_for_plan(
+        host, draft.workspace, lambda each: each.virtual_environments, since=draft.began
+    )
     usual = (f"{draft.workspace}/{name}" for name in _USUAL_NAMES)  # One of these can be a link.
     return [*usual, *found]
 
