@@ -263,6 +263,14 @@ def test_a_hidden_clone_brings_no_settings_in(hidden):
     )
 
 
+def test_the_workspace_keeps_its_identity_though_its_config_is_hidden(ws):
+    make_repository(ws)
+    git("remote", "add", "origin", WORKS_URL)
+    include_if(BY_URL)
+    done = sh(f"git remote; {COMMIT}; {SHOW}", hide=[".git/config"])
+    assert done.stdout.startswith(AT_WORK)
+
+
 def test_a_repository_that_is_granted_to_read_has_its_settings(home, tmp_path):
     git("init", "-q", library := tmp_path / "library")
     git("remote", "add", "origin", WORKS_URL, cwd=library)

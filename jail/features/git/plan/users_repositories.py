@@ -46,7 +46,12 @@ class UsersRepositories:
         """The common git directory of each work tree, whoever made it, unless that is hidden."""
         found = ((top, linked.git_dir_of(self._draft, top)) for top in self._work_trees())
         common = {top: layout.common_dir_of(git_dir.path) for top, git_dir in found if git_dir}
-        return {top: d for top, d in common.items() if not deepest(self._hidden, f"{d}/config")}
+        return {
+            top: git_dir
+            for top, git_dir in common.items()
+            # The workspace is this jail's project, even if the jail may not read its config.
+            if top == self._draft.workspace or not deepest(self._hidden, f"{git_dir}/config")
+        }
 
     def _work_trees(self) -> Iterator[str]:
         """A read-only grant is not searched, since it may be vast and no commit is made there."""
