@@ -17,6 +17,9 @@ class Cover(NamedTuple):
     grant: str  # The outermost directory above it that the host can change.
     is_overlaid: bool  # The jail may have its directory through an overlay.
     content: str = ""  # What a BLANK one reads as.
+    # The device and inode of a directory that jail mounts above it, in place of the host's.
+    # What the jail has at `target` is then not the host's file, and needs no cover.
+    copy_above: tuple[int, ...] = ()
 
     def packed(self) -> Packed:
         return self.target, self.kind.value, *self[2:]

@@ -199,6 +199,21 @@ def test_a_hidden_config_or_a_protected_ref_is_respected():
     assert history() == ["first"]
 
 
+@pytest.mark.parametrize("rule", ["hide", "read"])
+@pytest.mark.parametrize("top", [".", "nested"])
+def test_git_goes_on_when_the_user_saves_a_config_that_is_hidden_or_read_only(ws, rule, top):
+    git("clone", "-q", ".", "nested")
+    (ws / ".env").write_text("KEY=old\n")
+    with jail.Jail("agent", **{rule: [f"{top}/.git/config"]}) as box:
+        for name in "ab":
+            git("config", "tool.private", "canary", cwd=top)
+            on_host("echo KEY=canary > new; mv new .env")
+            script = f"cat .env; cd {top}; git config pull.ff only; {COMMIT.format(name)}"
+            done = box.run(["sh", "-ec", f"{script}; git config -l"], text=True, check=True)
+            assert done.stdout.count("canary") == (rule == "read")
+    assert history(cwd=top) == ["b", "a", "first"] and "pull.ff" not in git("config", "-l", cwd=top)
+
+
 def test_without_git_on_the_host_a_repository_is_read_only(monkeypatch):
     monkeypatch.setattr("jail.features.git.plan.config_files.Reader.program", None)
     result = sh("touch .git/new || echo refused")

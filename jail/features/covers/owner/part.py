@@ -91,6 +91,20 @@ class Covers(Part):
     def hides(self, path: str) -> bool:
         return (cover := self.by_target.get(path)) is not None and cover.kind.hides
 
+    def has_any_in(self, directory: str) -> bool:
+        return directory in self._directories
+
+    def spare_copy(self, directory: str, copy: str) -> None:
+        """Call before `copy` is mounted on the host's `directory`. It must have nothing hidden."""
+        found = os.stat(copy)
+        identity = found.st_dev, found.st_ino
+        with locks.unless_forked(self._opener, self._lock):
+            inside = (c for c in self.by_target.values() if c.source.startswith(f"{directory}/"))
+            new = [c._replace(copy_above=identity) for c in inside if c.copy_above != identity]
+            self.by_target |= {cover.target: cover for cover in new}
+        if new and self._keeper:
+            _add_and_wait(self._keeper, new)
+
     def later_rules(self) -> Rules:
         rules = {}
         for cover in list(self.by_target.values()):
@@ -133,11 +147,7 @@ class Covers(Part):
             self._take_news()
         if times is None or times != self._times or self._count != len(self.by_target):
             self._count = len(self.by_target)
-            check_all = messages.AddCovers([])
-            # An error means that the jail has ended, which its next use will report.
-            with contextlib.suppress(ConnectionError), self._keeper.ask(check_all) as done:
-                if not done.readable(_PATIENCE):
-                    raise SetupError(f"the fork server did not answer in {_PATIENCE:.0f} s")
+            _add_and_wait(self._keeper, [])
             self._times = times
             self._take_news()
         if self.failure:
@@ -321,6 +331,15 @@ def _arrivals(plan: Plan) -> "Arrivals | None":
     from jail.features.covers.plan.search import Searched
 
     return Arrivals(plan.facts[Searched]) if any(plan.facts[Searched].search.starts()) else None
+
+
+def _add_and_wait(keeper: Channel, covers: list[Cover]) -> None:
+    """The keeper checks all of its covers before it answers."""
+    request = messages.AddCovers([cover.packed() for cover in covers])
+    # An error means that the jail has ended, which its next use will report.
+    with contextlib.suppress(ConnectionError), keeper.ask(request) as done:
+        if not done.readable(_PATIENCE):
+            raise SetupError(f"the fork server did not answer in {_PATIENCE:.0f} s")
 
 
 def _strength(cover: Cover) -> int:

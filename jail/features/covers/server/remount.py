@@ -14,6 +14,7 @@ from jail.features.covers.messages import Cover
 from jail.launcher.setup import tree
 from jail.linux import mounts, namespaces
 from jail.linux.descriptors import closing
+from jail.plan.rules import ancestors
 from jail.protocol.spec import Allow, CoverKind, Step, StepKind
 
 _ROOM = 1 << 20  # For a cover that the jail can write.
@@ -41,6 +42,8 @@ def exposed(root: int, cover: Cover) -> os.stat_result | None:
     try:
         with opened(root, f"{directory}/.") as parent, opened(parent, name) as fd:
             found = os.fstat(fd)
+            if cover.copy_above and _is_in_copy(root, cover):
+                return None
             if cover.kind == CoverKind.BLANK and stat.S_ISDIR(found.st_mode):
                 return None  # A virtual environment.
             if not mounts.is_mount_point(name, parent):
@@ -54,6 +57,15 @@ def exposed(root: int, cover: Cover) -> os.stat_result | None:
         if error.errno in mounts.NOTHING_THERE:
             return None
         raise
+
+
+def _is_in_copy(root: int, cover: Cover) -> bool:
+    for directory, name in map(os.path.split, ancestors(cover.target)):
+        with opened(root, f"{directory}/.") as parent, opened(parent, name) as fd:
+            found = os.fstat(fd)
+            if (found.st_dev, found.st_ino) == cover.copy_above:
+                return mounts.is_mount_point(name, parent)
+    return False
 
 
 def remount(covers: Sequence[Cover], init: int, pidfd: int) -> list[str]:

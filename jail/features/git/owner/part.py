@@ -11,6 +11,7 @@ from functools import partial
 
 from jail.errors import JailError, SetupError, host_failures
 from jail.features.covers.owner.part import Covers
+from jail.features.git.messages import Mount
 from jail.features.git.owner.mounting import Mounts
 from jail.features.git.owner.moving import OpenedTrees
 from jail.features.git.owner.noticing import Noticed
@@ -113,9 +114,12 @@ class PrivateRepositories(Part):
         marker = f"{writers.directory(given.state_dir)}/{self._opening.jail_id}"
         mounts = Mounts(self._plan, given.store, "" if given.is_staged else marker, self._launcher)
         self._mounts.append(mounts)
-        trees = Trees(
-            given, Ways(outward=not given.is_staged), self._tell, mounts.keep, mounts.paused
-        )
+
+        def mount(wanted: dict[Mount, object]) -> None:
+            self._spare_private_sides(trees)
+            mounts.keep(wanted)
+
+        trees = Trees(given, Ways(outward=not given.is_staged), self._tell, mount, mounts.paused)
         trees.walked_since = self._opening.began
         trees.marker = marker
         with trees.turn():
@@ -129,6 +133,12 @@ class PrivateRepositories(Part):
             self._tell(warning)
         trees.while_opened_up = self._let_guards_look
         self._trees.append(trees)
+
+    def _spare_private_sides(self, trees: Trees) -> None:
+        """Git needs its private config to work, even if the host's is hidden or read-only."""
+        for place in (each.place for each in trees.repositories):
+            if self._covers.has_any_in(place.path) and os.path.isdir(place.private_root):
+                self._covers.spare_copy(place.path, place.private_root)
 
     def _let_guards_look(self) -> None:
         """They cannot search a barred directory either, and the user may save a secret there."""
