@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 import pytest
+from staging import on_host
 from support import git, make_repository, need, sh
 
 import jail
@@ -184,6 +185,19 @@ def test_without_another_projects_identity_git_does_all_but_commit(ws, home):
     assert done.stderr.count(f"add --read {home}/work.inc\n") == 2
 
 
+@pytest.mark.parametrize("command", ["notes add -m m", "commit-tree -m m HEAD^{tree}"])
+def test_a_command_that_reads_no_setting_of_its_own_names_the_fix_too(cli, ws, home, command):
+    make_repository(ws)
+    (home / "work.inc").write_text("[user]\nemail = work@example.com\n")
+    include_if("gitdir:clients/", "other.inc")
+    (home / "other.inc").write_text("[user]\nemail = other@example.com\n")
+    include_if(BY_URL)
+    sh(f"git remote add work {WORKS_URL}")
+    failed = cli("run", "-p", "dev", "--", "git", *command.split())
+    assert failed.returncode and re.findall(r"--read (\S+)", failed.stderr) == [f"{home}/work.inc"]
+    assert sh(f"git {command}", read=[home / "work.inc"], check=True).warnings == []
+
+
 @pytest.mark.parametrize("condition", [BY_URL, "gitdir:work/"])
 def test_a_repository_that_the_user_has_just_made_brings_its_settings_in(home, condition):
     (home / "work.inc").write_text("[user]\nemail = work@example.com\n")
@@ -195,17 +209,61 @@ def test_a_repository_that_the_user_has_just_made_brings_its_settings_in(home, c
     assert sh(f"cd work/a; {COMMIT}; {SHOW}").stdout.startswith("work@example.com m")
 
 
+@pytest.mark.parametrize("way", ["mv", "cp -a"])
 @pytest.mark.parametrize("condition", [BY_URL, "gitdir:work/"])
-def test_what_a_jail_made_stays_its_own_through_a_move_but_no_longer(ws, home, condition):
+def test_what_a_jail_made_stays_its_own_in_a_copy_but_no_longer(ws, home, condition, way):
     (home / "work.inc").write_text("[user]\nemail = work@example.com\n")
     include_if(condition)
     making = f"git init -q work; git -C work remote add origin {WORKS_URL}"
     sh(making, check=True)
-    ws.rename(moved := ws.with_name("moved"))
+    on_host(f"{way} {ws} {(moved := ws.with_name('moved'))}")
     assert "work@" not in sh(SEARCH, workspace=moved).stdout
-    moved.rename(ws)
-    subprocess.run(f"rm -rf work; {making}", shell=True, check=True)
-    assert sh(f"cd work; {COMMIT}; {SHOW}").stdout.startswith("work@example.com m")
+    on_host(f"cd {moved}; rm -rf work; {making}")
+    done = sh(f"cd work; {COMMIT}; {SHOW}", workspace=moved)
+    assert done.stdout.startswith("work@example.com m")
+
+
+@pytest.mark.parametrize("write", [[], [".git/config"]])
+def test_no_command_takes_a_mark_away_but_the_user_can(cli, ws, write):
+    make_repository(ws)
+    include_if(BY_URL)
+    sh(f"git remote add up {WORKS_URL}", check=True)
+    hiding = (
+        "git config remote.up.addedByJail x; sleep 1.2; git config --unset remote.up.addedByJail"
+    )
+    sh(f"{hiding}; git remote rename up origin", write=write, check=True)
+    cli("apply", "--yes", ".git/config")
+    assert git("remote") == "origin\n" and not re.search("work@|(?i:byjail)", sh(SEARCH).stdout)
+    git("config", "--unset", "remote.origin.addedByJail")
+    assert sh(f"{COMMIT}; {SHOW}").stdout.startswith(AT_WORK)
+
+
+@pytest.mark.parametrize("held", [".claude", "scripts/hooks"])
+@pytest.mark.parametrize("condition", [BY_URL, "gitdir:work/"])
+def test_a_clone_in_a_held_directory_stays_the_jails_once_applied(cli, ws, condition, held):
+    make_repository(ws)
+    (ws / held).mkdir(parents=True)
+    git("config", "core.hooksPath", "scripts/hooks")
+    include_if(condition)
+    making = f"git clone -q --no-local {ws} work; git -C work remote set-url origin {WORKS_URL}"
+    sh(f"cd {held}; {making}", check=True)
+    cli("apply", "--yes", held)
+    assert git("remote", cwd=f"{held}/work") == "origin\n"
+    git("worktree", "add", "-q", ws / "tree", cwd=f"{held}/work")
+    for top in (ws, ws / held / "work"):
+        assert "work@" not in sh(SEARCH, workspace=top).stdout
+    on_host(f"mkdir -p .claude/worktrees; cd .claude/worktrees; {making}")
+    assert "work@" in sh(SEARCH).stdout
+
+
+def test_a_jails_bare_repository_brings_no_settings_in_by_the_users_worktree(ws):
+    make_repository(ws)
+    include_if(BY_URL)
+    bare = "git clone -q --bare --no-local . b.git"
+    sh(f"{bare}; git -C b.git remote set-url origin {WORKS_URL}", check=True)
+    git("worktree", "add", "-q", "../tree", cwd="b.git")
+    assert "work@" not in sh(SEARCH).stdout
+    assert "work@" in sh(SEARCH, write=["tree"]).stdout
 
 
 def test_a_remote_that_a_jail_renames_is_still_the_users(ws, home):

@@ -73,6 +73,16 @@ def test_a_first_husky_install_waits_with_its_setting(ws, cli):
     assert git("config", "core.hooksPath") == ".husky/_\n" and (ws / ".husky/_/h").exists()
 
 
+@pytest.mark.parametrize("stage", [False, True])
+def test_naming_the_directory_of_the_hooks_applies_them(ws, cli, stage):
+    on_host("mkdir -p scripts/hooks; git config core.hooksPath scripts/hooks")
+    sh("echo : > scripts/hooks/pre-commit", stage=stage, check=True)
+    assert "name it" in cli("apply", "--yes", "scripts").stderr
+    assert not (ws / "scripts/hooks/pre-commit").exists()
+    assert cli("apply", "--yes", "scripts/hooks").returncode == 0
+    assert (ws / "scripts/hooks/pre-commit").exists()
+
+
 def test_switching_to_the_users_own_version_of_a_hook_needs_no_review(ws):
     on_host("""mkdir hooks; echo : > hooks/pre-commit; git add .; git commit -qm one
     git config core.hooksPath hooks; git switch -qc theirs; echo lint >> hooks/pre-commit

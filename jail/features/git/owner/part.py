@@ -15,7 +15,7 @@ from jail.features.git.messages import Mount
 from jail.features.git.owner.mounting import Mounts
 from jail.features.git.owner.moving import OpenedTrees
 from jail.features.git.owner.noticing import Noticed
-from jail.features.git.plan.planning import PlannedGit
+from jail.features.git.plan.planning import Explanations, PlannedGit
 from jail.features.git.storage import recovery, repair, setup, writers
 from jail.features.git.storage.merging import Ways
 from jail.features.git.storage.needed_files import Needed
@@ -332,6 +332,9 @@ class PrivateRepositories(Part):
             finished.warnings.append(f"{path} has changed; review it before you approve it")
             with contextlib.suppress(SetupError):
                 self._log.write("change", "medium", "changed", path)
+        for text, warning in self._plan.facts[Explanations].items():
+            if any(text.encode() in each for each in finished.output):
+                finished.warnings.append(printable(warning))
         if finished.ending.exit_code == _GIT_FAILED and (outer := self._planned.outer_repository):
             below = shlex.quote(os.path.relpath(self._plan.workspace, outer))
             finished.warnings.append(

@@ -43,10 +43,15 @@ class HiddenSettings(dict[str, bool]):
     """Whether it leaves out the settings in the files at and below each path."""
 
 
+class Explanations(dict[str, str]):
+    """The warning for each text by which git refuses without saying why."""
+
+
 class GitPlanner(Planner):
     def __init__(self, draft: JailDraft) -> None:
         super().__init__(draft)
         draft.facts.add(reader := Reader(draft))
+        draft.facts.add(Explanations())
         self._reader, self._trees = reader, list[str]()
         self._work_trees: list[str] = []
         self._private: set[str] = set()  # The git directories that the owner will cover.
@@ -180,6 +185,7 @@ class GitPlanner(Planner):
         if ignored := self.draft.facts.get(Ignored):
             plan.facts.add(ignored)
         plan.facts.add(self.draft.facts.get(NeededEverywhere) or NeededEverywhere())
+        plan.facts.add(self.draft.facts[Explanations])
         plan.facts.add(PlannedGit(tuple(setups), tuple(self._work_trees), scripts, outer))
 
     def _what_is_seen(self, plan: Plan) -> tuple[object, ...]:

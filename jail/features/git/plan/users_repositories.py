@@ -1,15 +1,17 @@
 """The repositories in a jail that the user made, and the remotes that the user added."""
 
 import functools
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
 
 from jail.features.git.plan import linked
 from jail.features.git.plan.config_files import Reader
 from jail.features.git.storage import hosts_own, layout, notes, vetted
-from jail.features.git.storage.settings import is_url
+from jail.features.git.storage.settings import MADE_BY_JAIL, Values, by_key, is_url
 from jail.plan import untrusted, walk
 from jail.plan.planner import JailDraft
-from jail.plan.rules import Access, deepest
+from jail.plan.rules import Access, ancestors, deepest, within
+from jail.policy.executed import HELD, WORK_TREES
 
 
 class UsersRepositories:
@@ -18,46 +20,77 @@ class UsersRepositories:
         self._draft, self._reader, self._hidden = draft, reader, hidden
 
     def has_git_dir(self, is_wanted: Callable[[str], bool]) -> bool:
-        """A jail's bare repository has no note, but the `.git` of its worktree is on record."""
-        record = vetted.Record(self._draft.host.state_dir)
         return any(
-            is_wanted(common) and self._is_users(top) and not record.is_made_by_jail(f"{top}/.git")
-            for top, common in self._repositories.items()
+            is_wanted(common)
+            and MADE_BY_JAIL not in self._settings(common)
+            and self._is_users(top, common)
+            for top, common in self._repositories()
         )
 
     def has_url(self, is_wanted: Callable[[str], bool]) -> bool:
-        return any(is_wanted(url) and self._is_users(top, url) for top, url in self._urls)
+        return any(
+            any(map(is_wanted, self._users_urls(common))) and self._is_users(top, common)
+            for top, common in self._repositories()
+        )
 
-    def _is_users(self, top: str, url: str = "") -> bool:
-        state_dir, common = self._draft.host.state_dir, self._repositories[top]
-        is_vetted = hosts_own.is_users(state_dir, top)
-        return is_vetted and not notes.is_from_a_jail(state_dir, common, url)
+    def _users_urls(self, common: str) -> Iterator[str]:
+        host, values = self._draft.host, self._settings(common)
+        for key in filter(is_url, values):
+            for url in values[key]:
+                if not notes.is_jails_url(host, f"{common}/config", values, key, url):
+                    yield url
+
+    def _settings(self, common: str) -> Values:
+        return by_key(setting[:2] for setting in self._reader.settings([f"{common}/config"]))
+
+    def _is_users(self, top: str, common: str) -> bool:
+        """`jail apply` writes a `.git` in a held directory as plain files, which have no mark."""
+        is_held = any(
+            self._holds(above, path)
+            for path in (f"{top}/.git", common)
+            for above in ancestors(path)
+        )
+        return not is_held and hosts_own.is_users(self._draft.host.state_dir, top)
+
+    def _holds(self, directory: str, path: str) -> bool:
+        """By its name in this workspace, or by the record of an earlier jail."""
+        work_trees = f"{os.path.dirname(directory)}/{WORK_TREES}"
+        if within(path, work_trees) or directory.endswith(f"/{WORK_TREES}"):
+            return False
+        is_named = directory.removeprefix(f"{self._draft.workspace}/") in HELD
+        return is_named or vetted.Record(self._draft.host.state_dir).has(directory)
+
+    def _repositories(self) -> Iterator[tuple[str, str]]:
+        """Each work tree with its common git directory. Those that take no search come first."""
+        yield from self._granted.items()
+        yield from self._nested.items()
 
     @functools.cached_property
-    def _urls(self) -> list[tuple[str, str]]:
-        """Each after its work tree."""
-        configs = {top: f"{common}/config" for top, common in self._repositories.items()}
-        self._reader.load(configs.values())
-        own = ((top, self._reader.settings([config])) for top, config in configs.items())
-        return [(top, each.value) for top, settings in own for each in settings if is_url(each.key)]
+    def _granted(self) -> dict[str, str]:
+        return self._load(rule.path for rule in self._draft.rules if rule.is_grant and rule.is_dir)
 
     @functools.cached_property
-    def _repositories(self) -> dict[str, str]:
-        """The common git directory of each work tree, whoever made it, unless that is hidden."""
-        found = ((top, linked.git_dir_of(self._draft, top)) for top in self._work_trees())
-        common = {top: layout.common_dir_of(git_dir.path) for top, git_dir in found if git_dir}
-        return {
-            top: git_dir
-            for top, git_dir in common.items()
-            # The workspace is this jail's project, even if the jail may not read its config.
-            if top == self._draft.workspace or not deepest(self._hidden, f"{git_dir}/config")
-        }
-
-    def _work_trees(self) -> Iterator[str]:
+    def _nested(self) -> dict[str, str]:
         """A read-only grant is not searched, since it may be vast and no commit is made there."""
-        grants = [rule for rule in self._draft.rules if rule.is_grant and rule.is_dir]
-        yield from (rule.path for rule in grants)
-        for tree in untrusted.outermost(r.path for r in grants if r.access == Access.WRITE):
-            yield from walk.found_for_plan(
-                self._draft.host, tree, lambda each: each.work_trees, since=self._draft.began
-            )
+        host, began = self._draft.host, self._draft.began
+        grants = (rule for rule in self._draft.rules if rule.is_grant and rule.is_dir)
+        found = self._load(
+            top
+            for tree in untrusted.outermost(r.path for r in grants if r.access == Access.WRITE)
+            for top in walk.found_for_plan(host, tree, lambda each: each.work_trees, since=began)
+        )
+        # A command writes a bare repository directly, so that has no marks.
+        return {top: common for top, common in found.items() if ".git" in common.split("/")}
+
+    def _load(self, tops: Iterable[str]) -> dict[str, str]:
+        """The common git directory of each that has one, unless its config is hidden."""
+        found = ((top, linked.git_dir_of(self._draft, top)) for top in tops)
+        commons = {top: layout.common_dir_of(git_dir.path) for top, git_dir in found if git_dir}
+        shown = {
+            top: common
+            for top, common in commons.items()
+            # The workspace is this jail's project, even if the jail may not read its config.
+            if top == self._draft.workspace or not deepest(self._hidden, f"{common}/config")
+        }
+        self._reader.load(f"{common}/config" for common in shown.values())
+        return shown

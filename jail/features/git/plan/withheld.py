@@ -7,15 +7,14 @@ import re
 import shlex
 
 from jail.features.git.plan.conditions import Group
+from jail.features.git.plan.planning import Explanations
 from jail.features.git.storage import refusing, settings
 from jail.features.git.storage.settings import Settings
 from jail.plan.draft import Draft
+from jail.plan.planner import JailDraft
 from jail.plan.rules import within
 
 _ONLY_FOR_COMMITS = r"(user|author|committer|gpg|commit|tag)\..*"
-# Git records no such name, and prefers these to any `user.name`. So `notes` and `commit-tree`,
-# which read no setting of their own, fail too.
-_NOBODY = [("author.name", "<>"), ("committer.name", "<>")]
 
 
 def files_of(draft: Draft, groups: list[Group]) -> set[str]:
@@ -30,14 +29,20 @@ def files_of(draft: Draft, groups: list[Group]) -> set[str]:
     return {file for file in foreign if not any(within(resolve(file).path, k) for k in known)}
 
 
-def stand_in(draft: Draft, group: Group) -> Settings:
+def stand_in(draft: JailDraft, group: Group) -> Settings:
     """By these, git refuses what the group's settings could change."""
     missed = [s for s in group.settings if settings.for_a_jail([s[:2]], are_local=False)]
     if not missed:
         return []
     files = dict.fromkeys(draft.host.resolve(setting.file).path for setting in missed)
     grants = " ".join(f"--read {shlex.quote(file)}" for file in files)
-    reason = f"jail: your git settings for this repository are not in the jail; add {grants}\n"
+    reason = f"your git settings for this repository are not in the jail; add {grants}"
+    # Git records no such name, and prefers it to any `user.name`. So `notes` and `commit-tree`,
+    # which read no setting of their own, fail too. They print only the name, so each is unique.
+    explanations = draft.facts[Explanations]
+    nobody = f"<{';' * len(explanations)}>"
+    explanations[f": {nobody}"] = reason
     is_narrow = all(re.fullmatch(_ONLY_FOR_COMMITS, setting.key) for setting in missed)
     commands = f"{refusing.COMMITTING} stash tag" if is_narrow else refusing.WRITING
-    return [*refusing.refusing(dict.fromkeys(commands.split(), reason)), *_NOBODY]
+    refusals = refusing.refusing(dict.fromkeys(commands.split(), f"jail: {reason}\n"))
+    return [*refusals, ("author.name", nobody), ("committer.name", nobody)]

@@ -55,7 +55,6 @@ class Config:
         self.facts = {}
         host = self._read_host()
         if is_jails:
-            notes.remember_origin(self._place.setup.state_dir, self._place.path)
             self._write_trusted(private := self._read_private())
             # What only the host has, as from a template, is new. No command has removed it.
             host = [s for s in host if s[0] in dict(private) or settings.is_format(s[0])]
@@ -77,6 +76,7 @@ class Config:
         digest = setup.name_for([(row.scope, row.setting) for row in listed])
         self.has_host_changed |= self.facts.get("digest", digest) != digest
         self.facts["digest"] = digest
+        self.facts["remote_marks"] = _remote_marks(settings.by_key(local))
         self.facts["sha256"] = ("extensions.objectformat", "sha256") in local
         if f"{self._place.path}/config" in self._place.setup.hidden:
             local = [setting for setting in local if settings.is_format(setting[0])]
@@ -154,8 +154,8 @@ class Config:
 
     def may_cross(self, key: str, values: list[str] | None, host: Values) -> bool:
         def is_jails(remote: str) -> bool:
-            url = f"remote.{remote}.url"
-            return all(notes.knows_remote(Host(), file, url, each) for each in host[url])
+            url, marks = f"remote.{remote}.url", self.facts.get("remote_marks", {})
+            return all(notes.is_jails_url(Host(), file, marks, url, each) for each in host[url])
 
         given, file = self._place.setup, f"{self._place.path}/config"
         if file in given.writable or not given.may_write(file):  # The profile names it.
@@ -167,37 +167,56 @@ class Config:
         return settings.may_cross(key, values, host, is_jails)
 
     def send(self, changes: Changes) -> None:
-        is_new_clone = self.facts.get("is_jails") and "marks" not in self.facts
-        known = [url for key in self.host if settings.is_url(key) for url in self.host[key]]
-        whole = self._renamed_urls(changes)
+        hosts, renamed = self._before_urls_change(changes)
         for key, values in changes.items():
-            for url in values or () if settings.is_url(key) else ():
-                notes.remember_remote(Host(), f"{self._place.path}/config", key, url)
-                if url not in known:
-                    notes.remember_origin(self._place.setup.state_dir, self._place.path, url)
-                if not is_new_clone:
-                    self._tell(
-                        f"a command added the remote {key[7:-4]} at {url} to {self._place.path}"
-                    )
-            notes.remember_setting(self._place.setup.state_dir, self._place.path, key, values or ())
             if key == sparse.EXTENSION and values and settings.is_true(values[-1]):
                 sparse.turn_extension_on(self._place)
-            written = [whole.get(v, v) if settings.is_url(key) else v for v in values or ()]
-            configure(self._place.setup, f"{self._place.path}/config", key, written)
+            if settings.is_url(key):
+                self._send_urls(key, values or [], hosts, renamed)
+            else:
+                self._configure(key, values or [])
             self.sent.append(key)
             self._added.add(key)
             if values and not settings.for_a_jail([(key, values[0])], are_local=True):
                 # No later reading of the host's settings will have it.
                 self._remember(applied=self.facts.get("applied", {}) | {key: values})
 
-    def _renamed_urls(self, changes: Changes) -> dict[str, str]:
-        """The host's URL, with its login, by the jail's. It is for a remote that has a new name."""
-        if not any(settings.is_url(key) and values for key, values in changes.items()):
-            return {}
+    def _configure(self, key: str, values: list[str]) -> None:
+        notes.remember_setting(self._place.setup.state_dir, self._place.path, key, values)
+        configure(self._place.setup, f"{self._place.path}/config", key, values)
+
+    def _before_urls_change(self, changes: Changes) -> tuple[Values, list[str]]:
+        """The host's own settings, and the keys of its URLs that the jail no longer has."""
+        if not any(map(settings.is_url, changes)):
+            return {}, []
+        hosts = settings.by_key(row.setting for row in self._git.settings() if row.scope == "local")
         jails = settings.by_key(self._read_private()) | changes
-        hosts = (row.setting for row in self._git.settings() if row.scope == "local")
-        gone = (url for key, url in hosts if settings.is_url(key) and not jails.get(key))
-        return {settings.without_login(url): url for url in gone}
+        return hosts, [key for key in hosts if settings.is_url(key) and not jails.get(key)]
+
+    def _send_urls(self, key: str, urls: list[str], hosts: Values, renamed: list[str]) -> None:
+        """One that the host has under this name or a former one keeps its login and its owner."""
+        path, mark_key = self._place.path, settings.mark_of(key)
+        had = {
+            settings.without_login(url): (each, url)
+            for each in (*renamed, key)
+            for url in hosts.get(each, ())
+        }
+        jails = [
+            settings.without_login(url)
+            for url in urls
+            if url not in had or notes.is_jails_url(Host(), f"{path}/config", hosts, *had[url])
+        ]
+        if not self.facts.get("is_jails") or "marks" in self.facts:  # Not for a new clone.
+            for url in urls:
+                self._tell(f"a command added the remote {key[7:-4]} at {url} to {path}")
+        # At no moment is a jail's URL without its mark.
+        marked = hosts.get(mark_key, [])
+        if (both := [*dict.fromkeys([*marked, *jails])]) != marked:
+            self._configure(mark_key, both)
+        self._configure(key, [had[url][1] if url in had else url for url in urls])
+        if both != jails:
+            self._configure(mark_key, jails)
+        self._remember(remote_marks=self.facts.get("remote_marks", {}) | {mark_key: jails})
 
     @property
     def waiting(self) -> Changes:
@@ -215,3 +234,8 @@ class Config:
             self.facts["past"] = [self.host, settings.by_key(self._read_private())]
         if own or kept != self.facts.get("dropped", {}):
             self._remember(waiting={}, dropped=kept)
+
+
+def _remote_marks(values: Values) -> Values:
+    keys = map(settings.mark_of, filter(settings.is_url, values))
+    return {key: values[key] for key in keys if key in values}

@@ -5,7 +5,8 @@ import os
 from collections.abc import Sequence
 from hashlib import sha256
 
-from jail.features.git.storage.setup import birth_of, name_for
+from jail.features.git.storage.settings import Values, mark_of, without_login
+from jail.features.git.storage.setup import name_for
 from jail.linux import atomic
 from jail.plan.host import Host
 
@@ -20,28 +21,13 @@ def pointer_note(host: Host, dot_git: str, git_dir: str) -> str:
     return _file(host, "pointer", dot_git, git_dir)
 
 
-def knows_remote(host: Host, config: str, key: str, url: str) -> bool:
-    """Whether a jail, and not the user, gave a remote this URL."""
-    return host.machine.lexists(_file(host, "remote", config, key, url))
-
-
-def remember_remote(host: Host, config: str, key: str, url: str) -> None:
-    """Raises OSError, since a remote that is not on record would pass for the user's."""
-    atomic.write(_file(host, "remote", config, key, url), b"")
-
-
-def _origin_note(state_dir: str, git_dir: str, url: str) -> str:
-    """It follows the repository through a move, and does not pass to another at its path."""
-    return f"{state_dir}/git-v1/origin-{name_for(birth_of(git_dir), url)}"
-
-
-def is_from_a_jail(state_dir: str, git_dir: str, url: str = "") -> bool:
-    """Whether a jail brought this URL into the repository, or without one, made the repository."""
-    return os.path.lexists(_origin_note(state_dir, git_dir, url))
-
-
-def remember_origin(state_dir: str, git_dir: str, url: str = "") -> None:
-    atomic.write(_origin_note(state_dir, git_dir, url), b"")
+def is_jails_url(host: Host, config: str, values: Values, key: str, url: str) -> bool:
+    """Whether a jail, and not the user, gave a remote this URL. `values` are those in `config`."""
+    url = without_login(url)
+    # Release 0.2.0 kept a note here in place of a mark.
+    return url in values.get(mark_of(key), ()) or host.machine.lexists(
+        _file(host, "remote", config, key, url)
+    )
 
 
 def _setting_note(state_dir: str, repository: str, key: str, values: Sequence[str]) -> str:

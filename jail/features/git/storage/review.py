@@ -115,6 +115,10 @@ class Review:
 
     # Listing
 
+    @property
+    def held_directories(self) -> list[str]:
+        return [*map(self._name, self._trees.held.present)]
+
     def items(self) -> Iterator[Item]:
         for held in self._trees.held.present.values():
             yield from self._files(held, partial(os.path.join, self._name(f"{held.host.top}/")))

@@ -17,10 +17,13 @@ mailmap merge notes pack pretty protocol pull push rebase remote repack rerere r
 status submodule tag trailer transfer user versionsort worktree
 """
 _LOGINS = ("credential", "http", "sendemail", "imap")
+# jail marks what came from a jail in the host's config, where no command can undo that, and where
+# it follows a move or a copy. The second has the URLs that a jail gave that remote.
+MADE_BY_JAIL, _ADDED_BY_JAIL = "jail.made", "remote.*.addedbyjail"
 # These name what only the host has. `include` is followed there, and the format is the jail's own.
-_OF_THE_HOST = """
+_OF_THE_HOST = f"""
 core.askpass core.pager core.sshcommand core.gitproxy core.fsmonitor init.templatedir
-core.repositoryformatversion extensions.refstorage
+core.repositoryformatversion extensions.refstorage {MADE_BY_JAIL} {_ADDED_BY_JAIL}
 """
 _MAY_HOLD_A_SECRET = (
     r"(?i)://[^/\s]*:[^/\s]*@|pass(w|in|out|phrase|\b)|secret|token|bearer|key[= ]|\s-k\s"
@@ -102,13 +105,19 @@ def is_url(key: str) -> bool:
     return generic(key) == "remote.*.url"
 
 
+def mark_of(url_key: str) -> str:
+    """The key that lists those of its URLs that a jail added. They have no login there."""
+    return _ADDED_BY_JAIL.replace("remote.*", url_key.removesuffix(".url"))
+
+
 def for_a_jail(settings: Iterable[tuple[str, str]], *, are_local: bool) -> Settings:
     """Less credentials. A repository's own may have sections that other tools have added."""
     passed = []
     for key, value in settings:
         section = key.partition(".")[0]
         is_known = section in _SECTIONS.split() or (are_local and section not in _LOGINS)
-        if not is_known or section in ("include", "includeif") or key in _OF_THE_HOST.split():
+        is_hosts = section in ("include", "includeif") or generic(key) in _OF_THE_HOST.split()
+        if is_hosts or not is_known:
             continue
         if re.fullmatch(_COMMAND, key) and re.search(_MAY_HOLD_A_SECRET, value):
             passed.append((key, "!" * (section == "alias") + _WITHHELD))
@@ -172,12 +181,13 @@ def _quoted(text: str) -> str:
 
 def is_undoable(key: str) -> bool:
     """Whether a jail can change it unreviewed. A submodule outlasts an undo, and needs its own."""
-    keys = (*_INERT, "branch.*.remote", "remote.*.url", "remote.*.fetch")
+    keys = (*_INERT, "branch.*.remote", "remote.*.url", "remote.*.fetch", _ADDED_BY_JAIL)
     return generic(key) in keys and not key.startswith("submodule.")
 
 
 def is_format(key: str) -> bool:
-    return bool(re.fullmatch(_FORMAT, key))
+    """Whether each side has its own, which never crosses."""
+    return bool(re.fullmatch(_FORMAT, key)) or generic(key) in (MADE_BY_JAIL, _ADDED_BY_JAIL)
 
 
 def is_inert(key: str, values: list[str] | None) -> bool:

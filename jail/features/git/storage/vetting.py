@@ -131,6 +131,7 @@ def _init(given: Setup, directory: str, like: Tree, work_tree: str | None) -> No
     for key, value in (("bare", "false"), ("logallrefupdates", "true"), ("worktree", work_tree)):
         if value:
             git("config", "--local", f"core.{key}", value)
+    git("config", "--local", settings.MADE_BY_JAIL, "true")
 
 
 def is_repository(git_dir: Tree) -> bool:

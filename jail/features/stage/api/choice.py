@@ -10,7 +10,6 @@ from jail.features.stage.storage import old_git
 from jail.features.stage.storage.changes import Change
 from jail.features.stage.storage.contents import Contents
 from jail.plan.rules import ancestors
-from jail.policy import executed
 
 
 def by_path(changes: list[Change], paths: Iterable[str]) -> dict[str, list[Change]]:
@@ -79,10 +78,13 @@ class Choice:
             return reasons.CONFLICT
         if change.kind == "special" and change.action != "deleted":
             return reasons.PRIVATE if change in self._contents.items else reasons.SPECIAL
-        names = (change.path, *filter(executed.is_hook_directory, ancestors(change.path)))
-        if change.executed and self._named.isdisjoint(names) and not self._is_all_named:
+        if change.executed and not (self._is_all_named or self._is_named(change.path)):
             return reasons.EXECUTED
         return None
+
+    def _is_named(self, path: str) -> bool:
+        above = self._named.intersection(ancestors(path))
+        return path in self._named or any(map(self._contents.is_held_directory, above))
 
     def _repository_of(self, change: Change) -> str | None:
         """If it is one of the refs, the index and the like, which arrive together."""

@@ -132,7 +132,7 @@ class Comparison:
             level = {path: entry for path in below if (entry := self.staged.stat(path))}
 
     @functools.cached_property
-    def _executed(self) -> list[str]:
+    def executed_trees(self) -> list[str]:
         """What git's settings lead to, and what the host's own links such as `.envrc` do."""
         top = self._stage.facts["workspace"]
         names = (*executed.LIVE, *executed.HELD)
@@ -143,11 +143,11 @@ class Comparison:
         if kind == "link" and action != "deleted" and ".git" in self.staged.link(path).split("/"):
             return True  # It would lead people to files that are not flagged there.
         if kind == "directory":  # With another mode, the hooks in it could be turned off.
-            return action == "changed" and executed.matches(path, self._executed)
+            return action == "changed" and executed.matches(path, self.executed_trees)
         if old_git.repository_of(path):
             return not (self._stage.facts.get("has_git_files") and old_git.is_gits_own(path))
         is_pointer_removed = action == "deleted" and os.path.basename(path) == ".git"
-        return not is_pointer_removed and executed.matches(path, self._executed)
+        return not is_pointer_removed and executed.matches(path, self.executed_trees)
 
     def _directory(self, path: str, *, on_host: bool, opaque: bool) -> Iterator[Change]:
         if path.count("/") >= MAX_DEPTH:

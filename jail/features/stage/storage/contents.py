@@ -6,6 +6,7 @@ from jail.features.git.storage.review import Item, Review, is_waiting
 from jail.features.stage.storage.changes import Change, Comparison
 from jail.features.stage.storage.store import Stored
 from jail.linux.tree import Kind
+from jail.policy import executed
 
 _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "link"}
 
@@ -18,6 +19,12 @@ class Contents:
         self.review: Review | None = None
         self.changes = files.changes() if files else []
         self.items: dict[Change, Item] = {}
+
+    def is_held_directory(self, path: str) -> bool:
+        """By its name, or because a setting or a link leads there."""
+        found = self.files.executed_trees if self.files else ()
+        live = self.review.held_directories if self.review else ()
+        return executed.is_hook_directory(path) or path in found or path in live
 
     @classmethod
     def of_stage(cls, stage: Stored, *, locked: bool) -> "Contents":
