@@ -59,10 +59,3 @@ def _of_other(lines: list[str], known: Collection[str], kind: Kind) -> Iterator[
                 value[0] == "$" or not key[1].endswith(_NPM_LOGINS)
             )
             yield line if is_plain else f"# {key[1]}="
-
-
-def git_config(content: str) -> str | None:
-    """A repository's config without its logins. None if it has none."""
-    is_login = r"(?im)^[ \t]*(extraheader|helper|\S*(token|secret|password|pass))[ \t]*=(.*\\\n)*.*"
-    cleaned = re.sub(is_login, "", re.sub(r"(?i)(https?://)[^/\s]*@", r"\1", content))
-    return None if cleaned == content else cleaned

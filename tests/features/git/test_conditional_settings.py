@@ -192,7 +192,7 @@ def test_a_command_that_reads_no_setting_of_its_own_names_the_fix_too(cli, ws, h
     include_if("gitdir:clients/", "other.inc")
     (home / "other.inc").write_text("[user]\nemail = other@example.com\n")
     include_if(BY_URL)
-    sh(f"git remote add work {WORKS_URL}")
+    assert "--read" not in str(sh(f"git remote add work {WORKS_URL}; git config -l").warnings)
     failed = cli("run", "-p", "dev", "--", "git", *command.split())
     assert failed.returncode and re.findall(r"--read (\S+)", failed.stderr) == [f"{home}/work.inc"]
     assert sh(f"git {command}", read=[home / "work.inc"], check=True).warnings == []
@@ -250,8 +250,8 @@ def test_a_clone_in_a_held_directory_stays_the_jails_once_applied(cli, ws, condi
     cli("apply", "--yes", held)
     assert git("remote", cwd=f"{held}/work") == "origin\n"
     git("worktree", "add", "-q", ws / "tree", cwd=f"{held}/work")
-    for top in (ws, ws / held / "work"):
-        assert "work@" not in sh(SEARCH, workspace=top).stdout
+    assert "work@" not in sh(SEARCH).stdout
+    assert "work@" in sh(SEARCH, workspace=ws / held / "work").stdout
     on_host(f"mkdir -p .claude/worktrees; cd .claude/worktrees; {making}")
     assert "work@" in sh(SEARCH).stdout
 
@@ -264,6 +264,24 @@ def test_a_jails_bare_repository_brings_no_settings_in_by_the_users_worktree(ws)
     git("worktree", "add", "-q", "../tree", cwd="b.git")
     assert "work@" not in sh(SEARCH).stdout
     assert "work@" in sh(SEARCH, write=["tree"]).stdout
+
+
+def test_the_users_submodule_keeps_its_settings_in_later_runs(ws, home):
+    (home / "work.inc").write_text("[user]\nemail = work@example.com\n")
+    make_repository(ws)
+    include_if(BY_URL)
+    git("-c", "protocol.file.allow=always", "submodule", "-q", "add", "./", "lib")
+    git("remote", "set-url", "origin", WORKS_URL, cwd="lib")
+    for top in (ws, ws, ws / "lib"):
+        assert sh(f"cd {ws}/lib; {COMMIT}; {SHOW}", workspace=top).stdout.startswith("work@")
+
+
+def test_the_workspaces_identity_ends_with_its_remote(ws):
+    make_repository(ws)
+    git("remote", "add", "origin", WORKS_URL)
+    include_if(BY_URL)
+    done = sh("git config user.email; git remote rm origin; git config user.email")
+    assert done.stdout.split() == ["work@example.com", "ada@example.com"]
 
 
 def test_a_remote_that_a_jail_renames_is_still_the_users(ws, home):

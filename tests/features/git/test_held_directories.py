@@ -83,6 +83,31 @@ def test_naming_the_directory_of_the_hooks_applies_them(ws, cli, stage):
     assert (ws / "scripts/hooks/pre-commit").exists()
 
 
+@pytest.mark.parametrize("stage", [False, True])
+def test_an_empty_directory_in_a_held_one_can_be_filled_and_named(ws, cli, stage):
+    (ws / ".claude/commands").mkdir(parents=True)
+    sh("echo : > .claude/commands/a", stage=stage, check=True)
+    assert cli("apply", "--yes", ".claude/commands").returncode == 0
+    assert (ws / ".claude/commands/a").exists()
+    assert "commands" not in sh("rm -r .claude/commands; sleep 1.2; ls .claude", check=True).stdout
+
+
+def test_naming_a_worktree_names_no_held_directory_in_it(ws, cli):
+    held = ".claude/worktrees/a/.vscode"
+    sh(f"mkdir -p {held}; touch {held}/tasks.json", stage=True, check=True)
+    assert "name it" in cli("apply", "--yes", ".claude/worktrees/a").stderr
+    assert not (ws / held / "tasks.json").exists()
+    assert cli("apply", "--yes", held).returncode == 0 and (ws / held / "tasks.json").exists()
+
+
+def test_a_directory_that_becomes_held_while_a_jail_is_open_can_be_reviewed(ws, cli):
+    on_host("mkdir hooks; echo old > hooks/pre-commit")
+    with jail.Jail("dev") as box:
+        git("config", "core.hooksPath", "hooks")
+        box.run(["sh", "-c", "echo new > hooks/pre-commit"], check=True)
+    assert "+new" in cli("diff").stdout and (ws / "hooks/pre-commit").read_text() == "old\n"
+
+
 def test_switching_to_the_users_own_version_of_a_hook_needs_no_review(ws):
     on_host("""mkdir hooks; echo : > hooks/pre-commit; git add .; git commit -qm one
     git config core.hooksPath hooks; git switch -qc theirs; echo lint >> hooks/pre-commit

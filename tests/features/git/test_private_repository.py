@@ -199,6 +199,44 @@ def test_a_hidden_config_or_a_protected_ref_is_respected():
     assert history() == ["first"]
 
 
+@pytest.mark.parametrize(
+    ("making", "options"),
+    [
+        ("git clone -q ../library app", {"read": ["app/.git"]}),
+        ("git clone -q ../library app", {"read": ["app"]}),
+        ("ln -s ../library app", {"read": ["../library"]}),
+        ("git clone -q --shared ../library app", {}),
+        ("git clone -q --shared ../library app", {"stage": True}),
+    ],
+    ids=["git directory", "work tree", "grant", "borrowing", "borrowing in a stage"],
+)
+def test_a_read_only_repository_shows_no_login(library, making, options):
+    on_host(f"{making}; git -C app remote add up https://ada:canary@example.com/a")
+    with jail.Jail("dev", **options) as box:
+        for name in ("up", "later"):
+            shown = box.run(["cat", "app/.git/config"], text=True).stdout
+            assert "https://example.com/a" in shown and "canary" not in shown
+            git("config", f"remote.{name}.pushurl", "https://canary@example.com/b", cwd="app")
+    assert sh("cat app/.git/config", hide=["app/.git/config"], **options).stdout == ""
+
+
+def test_a_stages_remote_does_not_come_with_its_commits(cli):
+    sh(f"git remote add up https://example.com/a; {COMMIT.format('a')}", stage=True, check=True)
+    assert "left out .git/config" in cli("apply", "--yes").stderr
+    assert history() == ["a", "first"] and git("remote") == ""
+    assert cli("apply", "--yes", ".git/config").returncode == 0
+    assert git("remote") == "up\n" and jail.stages() == []
+
+
+@pytest.mark.parametrize("way", ["mv", "cp -a"])
+def test_a_jails_remote_gets_no_branch_after_a_move_or_a_copy(ws, way):
+    git("remote", "add", "origin", "https://example.com/a")
+    sh("git remote add fork https://example.com/b", check=True)
+    on_host(f"{way} {ws} {(moved := ws.with_name('moved'))}")
+    sh("git config branch.main.remote fork; git config branch.b.remote origin", workspace=moved)
+    assert git("config", "--get-regexp", "branch", cwd=moved) == "branch.b.remote origin\n"
+
+
 @pytest.mark.parametrize("rule", ["hide", "read"])
 @pytest.mark.parametrize("top", [".", "nested"])
 def test_git_goes_on_when_the_user_saves_a_config_that_is_hidden_or_read_only(ws, rule, top):

@@ -94,7 +94,7 @@ class Covers(Part):
     def has_any_in(self, directory: str) -> bool:
         return directory in self._directories
 
-    def spare_copy(self, directory: str, copy: str) -> None:
+    def exempt_copy(self, directory: str, copy: str) -> None:
         """Call before `copy` is mounted on the host's `directory`. It must have nothing hidden."""
         found = os.stat(copy)
         identity = found.st_dev, found.st_ino

@@ -116,7 +116,7 @@ class PrivateRepositories(Part):
         self._mounts.append(mounts)
 
         def mount(wanted: dict[Mount, object]) -> None:
-            self._spare_private_sides(trees)
+            self._exempt_private_sides(trees)
             mounts.keep(wanted)
 
         trees = Trees(given, Ways(outward=not given.is_staged), self._tell, mount, mounts.paused)
@@ -134,11 +134,11 @@ class PrivateRepositories(Part):
         trees.while_opened_up = self._let_guards_look
         self._trees.append(trees)
 
-    def _spare_private_sides(self, trees: Trees) -> None:
+    def _exempt_private_sides(self, trees: Trees) -> None:
         """Git needs its private config to work, even if the host's is hidden or read-only."""
         for place in (each.place for each in trees.repositories):
             if self._covers.has_any_in(place.path) and os.path.isdir(place.private_root):
-                self._covers.spare_copy(place.path, place.private_root)
+                self._covers.exempt_copy(place.path, place.private_root)
 
     def _let_guards_look(self) -> None:
         """They cannot search a barred directory either, and the user may save a secret there."""
@@ -284,6 +284,7 @@ class PrivateRepositories(Part):
             ]:
                 with trees.turn():
                     trees.held.accept(new)
+                    trees.setup.save()  # For `jail diff`.
                     trees.look(None, is_between_commands=False, is_quiet=False)
 
     def _look_meanwhile(self) -> bool:

@@ -111,8 +111,8 @@ class Includes:
             # Only a URL that a command has set has its login in the jail.
             wordings = (*_with_masked_login(written), *(self._whole_workspace() if holds else ()))
             return Condition(wordings, is_exact=False, is_foreign=is_foreign)
-        # The workspace's remotes may be hidden.
-        wordings = (written, *(self._workspaces_repository() if holds else ()))
+        is_blind = holds and self._users.hides_workspaces_remotes
+        wordings = (written, *(self._workspaces_repository() if is_blind else ()))
         return Condition(wordings, is_foreign=is_foreign)
 
     def _of_directory(self, kind: str, pattern: str) -> Condition:

@@ -19,17 +19,23 @@ class UsersRepositories:
         """`hidden` goes by path, and the deepest decides."""
         self._draft, self._reader, self._hidden = draft, reader, hidden
 
+    @property
+    def hides_workspaces_remotes(self) -> bool:
+        resolve, common = self._draft.host.resolve, self._granted.get(self._draft.workspace)
+        own = self._reader.settings([f"{common}/config"] if common else [])
+        return any(deepest(self._hidden, resolve(s.file).path) for s in own if is_url(s.key))
+
     def has_git_dir(self, is_wanted: Callable[[str], bool]) -> bool:
         return any(
             is_wanted(common)
             and MADE_BY_JAIL not in self._settings(common)
-            and self._is_users(top, common)
+            and self._counts(top, common)
             for top, common in self._repositories()
         )
 
     def has_url(self, is_wanted: Callable[[str], bool]) -> bool:
         return any(
-            any(map(is_wanted, self._users_urls(common))) and self._is_users(top, common)
+            any(map(is_wanted, self._users_urls(common))) and self._counts(top, common)
             for top, common in self._repositories()
         )
 
@@ -43,22 +49,29 @@ class UsersRepositories:
     def _settings(self, common: str) -> Values:
         return by_key(setting[:2] for setting in self._reader.settings([f"{common}/config"]))
 
-    def _is_users(self, top: str, common: str) -> bool:
-        """`jail apply` writes a `.git` in a held directory as plain files, which have no mark."""
-        is_held = any(
-            self._holds(above, path)
-            for path in (f"{top}/.git", common)
-            for above in ancestors(path)
-        )
-        return not is_held and hosts_own.is_users(self._draft.host.state_dir, top)
+    def _counts(self, top: str, common: str) -> bool:
+        """The user chose the grants. A clone inside one counts if a jail's would have been marked.
 
-    def _holds(self, directory: str, path: str) -> bool:
-        """By its name in this workspace, or by the record of an earlier jail."""
-        work_trees = f"{os.path.dirname(directory)}/{WORK_TREES}"
-        if within(path, work_trees) or directory.endswith(f"/{WORK_TREES}"):
-            return False
-        is_named = directory.removeprefix(f"{self._draft.workspace}/") in HELD
-        return is_named or vetted.Record(self._draft.host.state_dir).has(directory)
+        Bare repositories, and those in held directories, come from a jail as plain files.
+        """
+        main, is_in_dot_git, _ = f"{common}/".partition("/.git/")
+        is_known = top in self._granted or (
+            is_in_dot_git and not any(map(self._is_held, {top, main}))
+        )
+        return bool(is_known) and hosts_own.is_users(self._draft.host.state_dir, top)
+
+    def _is_held(self, top: str) -> bool:
+        """By a directory's name, or by the record that an earlier jail held it."""
+        draft, record = self._draft, vetted.Record(self._draft.host.state_dir)
+        held = (
+            each
+            for each in (top, *ancestors(top))
+            if each.removeprefix(f"{draft.workspace}/") in HELD or record.has(each)
+        )
+        return any(
+            not (within(top, f"{os.path.dirname(each)}/{WORK_TREES}") or each.endswith(WORK_TREES))
+            for each in held
+        )
 
     def _repositories(self) -> Iterator[tuple[str, str]]:
         """Each work tree with its common git directory. Those that take no search come first."""
@@ -74,13 +87,11 @@ class UsersRepositories:
         """A read-only grant is not searched, since it may be vast and no commit is made there."""
         host, began = self._draft.host, self._draft.began
         grants = (rule for rule in self._draft.rules if rule.is_grant and rule.is_dir)
-        found = self._load(
+        return self._load(
             top
             for tree in untrusted.outermost(r.path for r in grants if r.access == Access.WRITE)
             for top in walk.found_for_plan(host, tree, lambda each: each.work_trees, since=began)
         )
-        # A command writes a bare repository directly, so that has no marks.
-        return {top: common for top, common in found.items() if ".git" in common.split("/")}
 
     def _load(self, tops: Iterable[str]) -> dict[str, str]:
         """The common git directory of each that has one, unless its config is hidden."""

@@ -40,8 +40,8 @@ def stand_in(draft: JailDraft, group: Group) -> Settings:
     # Git records no such name, and prefers it to any `user.name`. So `notes` and `commit-tree`,
     # which read no setting of their own, fail too. They print only the name, so each is unique.
     explanations = draft.facts[Explanations]
-    nobody = f"<{';' * len(explanations)}>"
-    explanations[f": {nobody}"] = reason
+    nobody = f"<;:,:;{',' * len(explanations)}>"
+    explanations[f" {nobody}"] = reason
     is_narrow = all(re.fullmatch(_ONLY_FOR_COMMITS, setting.key) for setting in missed)
     commands = f"{refusing.COMMITTING} stash tag" if is_narrow else refusing.WRITING
     refusals = refusing.refusing(dict.fromkeys(commands.split(), f"jail: {reason}\n"))

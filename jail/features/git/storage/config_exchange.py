@@ -76,7 +76,7 @@ class Config:
         digest = setup.name_for([(row.scope, row.setting) for row in listed])
         self.has_host_changed |= self.facts.get("digest", digest) != digest
         self.facts["digest"] = digest
-        self.facts["remote_marks"] = _remote_marks(settings.by_key(local))
+        self.facts["origins"] = _origins(settings.by_key(local))
         self.facts["sha256"] = ("extensions.objectformat", "sha256") in local
         if f"{self._place.path}/config" in self._place.setup.hidden:
             local = [setting for setting in local if settings.is_format(setting[0])]
@@ -145,7 +145,7 @@ class Config:
             for key in {**now, **merge.jail}
             if merge.jail.get(key) not in (now.get(key), merge.host_next.get(key))
             and key not in inward
-            and not settings.is_format(key)
+            and not settings.never_crosses(key)
         }
         self.has_new_waiting = any(self.waiting.get(key, ()) != waiting[key] for key in waiting)
         dropped = {k: v for k, v in self.facts.get("dropped", {}).items() if now.get(k) != v}
@@ -154,20 +154,20 @@ class Config:
 
     def may_cross(self, key: str, values: list[str] | None, host: Values) -> bool:
         def is_jails(remote: str) -> bool:
-            url, marks = f"remote.{remote}.url", self.facts.get("remote_marks", {})
-            return all(notes.is_jails_url(Host(), file, marks, url, each) for each in host[url])
+            url, origins = f"remote.{remote}.url", self.facts.get("origins", {})
+            return all(notes.is_jails_url(Host(), file, origins, url, each) for each in host[url])
 
         given, file = self._place.setup, f"{self._place.path}/config"
         if file in given.writable or not given.may_write(file):  # The profile names it.
             return given.may_write(file) and (
-                key == sparse.EXTENSION or not settings.is_format(key)
+                key == sparse.EXTENSION or not settings.never_crosses(key)
             )
         if settings.is_url(key) and key in host and key not in self._added:
             return False  # The user may have been pushing there since an earlier jail added it.
         return settings.may_cross(key, values, host, is_jails)
 
     def send(self, changes: Changes) -> None:
-        hosts, renamed = self._before_urls_change(changes)
+        hosts, renamed = self._hosts_remotes(changes)
         for key, values in changes.items():
             if key == sparse.EXTENSION and values and settings.is_true(values[-1]):
                 sparse.turn_extension_on(self._place)
@@ -185,7 +185,7 @@ class Config:
         notes.remember_setting(self._place.setup.state_dir, self._place.path, key, values)
         configure(self._place.setup, f"{self._place.path}/config", key, values)
 
-    def _before_urls_change(self, changes: Changes) -> tuple[Values, list[str]]:
+    def _hosts_remotes(self, changes: Changes) -> tuple[Values, list[str]]:
         """The host's own settings, and the keys of its URLs that the jail no longer has."""
         if not any(map(settings.is_url, changes)):
             return {}, []
@@ -195,13 +195,13 @@ class Config:
 
     def _send_urls(self, key: str, urls: list[str], hosts: Values, renamed: list[str]) -> None:
         """One that the host has under this name or a former one keeps its login and its owner."""
-        path, mark_key = self._place.path, settings.mark_of(key)
+        path, origin = self._place.path, settings.origin_key(key)
         had = {
             settings.without_login(url): (each, url)
             for each in (*renamed, key)
             for url in hosts.get(each, ())
         }
-        jails = [
+        added = [
             settings.without_login(url)
             for url in urls
             if url not in had or notes.is_jails_url(Host(), f"{path}/config", hosts, *had[url])
@@ -209,14 +209,14 @@ class Config:
         if not self.facts.get("is_jails") or "marks" in self.facts:  # Not for a new clone.
             for url in urls:
                 self._tell(f"a command added the remote {key[7:-4]} at {url} to {path}")
-        # At no moment is a jail's URL without its mark.
-        marked = hosts.get(mark_key, [])
-        if (both := [*dict.fromkeys([*marked, *jails])]) != marked:
-            self._configure(mark_key, both)
+        # At no moment is a jail's URL without its entry there.
+        before = hosts.get(origin, [])
+        if (both := [*dict.fromkeys([*before, *added])]) != before:
+            self._configure(origin, both)
         self._configure(key, [had[url][1] if url in had else url for url in urls])
-        if both != jails:
-            self._configure(mark_key, jails)
-        self._remember(remote_marks=self.facts.get("remote_marks", {}) | {mark_key: jails})
+        if both != added:
+            self._configure(origin, added)
+        self._remember(origins=self.facts.get("origins", {}) | {origin: added})
 
     @property
     def waiting(self) -> Changes:
@@ -236,6 +236,6 @@ class Config:
             self._remember(waiting={}, dropped=kept)
 
 
-def _remote_marks(values: Values) -> Values:
-    keys = map(settings.mark_of, filter(settings.is_url, values))
+def _origins(values: Values) -> Values:
+    keys = map(settings.origin_key, filter(settings.is_url, values))
     return {key: values[key] for key in keys if key in values}

@@ -48,7 +48,7 @@ class Held:
         name: str,
         record: str,
         left_out: Collection[str],
-        is_hidden: Callable[[str], bool],
+        is_hidden: Callable[..., bool],
     ) -> None:
         """`name` is the directory or file in both trees. `left_out` are paths in them."""
         self.host, self.copy, self.name = host, copy, name
@@ -80,14 +80,17 @@ class Held:
     def sync(self, needs_no_review: Reviewer = lambda *_: False, also: object = None) -> list[str]:
         """Returns the paths that have begun to wait. A change of `also` has them reviewed again."""
         self.directories = []
-        listed, past = [self._files(self.host), self._files(self.copy)], setup.load(self._record)
+        hosts_files = self._files(self.host)
+        folders = [each.removeprefix(f"{self.host.top}/") for each in self.directories]
+        listed, past = [hosts_files, self._files(self.copy)], setup.load(self._record)
         paths = (
             f"{t.top}/{p}"
             for t, files in zip((self.host, self.copy), listed, strict=True)
             for p in files
         )
         self.has_waiting = bool(past.get("told"))
-        if (now := mark(paths, also)) == past.get("mark") or not (past or any(listed)):
+        is_empty = not (past or any(listed) or folders[1:])
+        if (now := mark(paths, also, folders)) == past.get("mark") or is_empty:
             return []
         merge = self._merge(past, listed)
         for path in (path for path, found in listed[0].items() if found.st_nlink > 1):
@@ -97,6 +100,7 @@ class Held:
                 merge.note_received(path, version if self._receive(path) else None)
             else:
                 merge.postpone(path)
+        known = self._receive_directories(folders, past.get("directories", []))
         # The versions that the host has had lately, to which a `git stash pop` may return.
         hosts = past.get("hosts", [])
         hosts = list(dict.fromkeys([*map(" ".join, merge.host.items()), *hosts]))
@@ -121,9 +125,20 @@ class Held:
                 waiting.append(path)
         self.has_waiting = bool(waiting)
         facts = {"host": merge.host_next, "copy": merge.jail_next, "told": waiting}
+        facts["directories"] = known
         kept = hosts[: 2 * len(merge.host) + _PAST_VERSIONS]  # A stash may change every file.
         setup.save(self._record, facts | {"hosts": kept, "mark": None if is_written else now})
         return [f"{self.host.top}/{path}" for path in waiting if path not in past.get("told", ())]
+
+    def _receive_directories(self, hosts: list[str], known: list[str]) -> list[str]:
+        """Each comes once, even if it is empty. Returns those that have come by now."""
+        if not self.takes_new_files:
+            return known
+        for path in set(hosts).difference(known):
+            with contextlib.suppress(OSError):  # A command has put a file in its way.
+                if not self._is_hidden(f"{self.host.top}/{path}", is_dir=True):
+                    self.copy.make_directory(path)
+        return hosts
 
     def _receive(self, path: str) -> bool:
         """False if the copy now lacks it. It gets nothing hidden, sparse, large or unreadable."""

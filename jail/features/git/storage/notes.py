@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from hashlib import sha256
 
-from jail.features.git.storage.settings import Values, mark_of, without_login
+from jail.features.git.storage.settings import Values, origin_key, without_login
 from jail.features.git.storage.setup import name_for
 from jail.linux import atomic
 from jail.plan.host import Host
@@ -22,10 +22,10 @@ def pointer_note(host: Host, dot_git: str, git_dir: str) -> str:
 
 
 def is_jails_url(host: Host, config: str, values: Values, key: str, url: str) -> bool:
-    """Whether a jail, and not the user, gave a remote this URL. `values` are those in `config`."""
+    """Whether a jail, and not the user, gave a remote this URL. `values` has its `origin_key`."""
     url = without_login(url)
     # Release 0.2.0 kept a note here in place of a mark.
-    return url in values.get(mark_of(key), ()) or host.machine.lexists(
+    return url in values.get(origin_key(key), ()) or host.machine.lexists(
         _file(host, "remote", config, key, url)
     )
 

@@ -61,6 +61,11 @@ def _changed_settings(host: Values, changes: Changes, _: Wanted) -> Iterator[str
         yield from (f"+{key} = {value}" for value in values or ())
 
 
+def _changes_a_remote(changes: Changes) -> bool:
+    """A live jail may add one unreviewed, but in a stage the user must name it."""
+    return any(key.startswith("remote.") for key in changes)
+
+
 def is_waiting(store: str) -> bool:
     return os.path.exists(f"{store}/{setup.WAITING}")
 
@@ -174,7 +179,7 @@ class Review:
         file = f"{repository.place.path}/config"
         item = Item(self._in(repository, "config"), "changed", story=story, file=file)
         is_inert = all(config.may_cross(key, waiting[key], config.host) for key in waiting)
-        if is_inert and not any(key.startswith("remote.") for key in waiting):
+        if is_inert and not _changes_a_remote(waiting):
             yield item._replace(repository=repository.place.path)
         else:
             yield item._replace(is_held=True, send=partial(config.send, waiting))
@@ -337,7 +342,8 @@ class Review:
             trees.look(None, is_between_commands=False, is_quiet=False)
             chosen = {item.repository for item in items}
             for each in list(trees.repositories):
-                if each.place.path in chosen or self._is_new(each, items):
+                if (is_new := self._is_new(each, items)) or each.place.path in chosen:
+                    each.keeps_settings_back = not is_new and _changes_a_remote(each.config.waiting)
                     trees.sync(each, Ways(), is_between_commands=True)
             trees.note_waiting()
         together = {item.path for item in items if item.repository}

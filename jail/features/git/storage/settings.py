@@ -20,10 +20,11 @@ _LOGINS = ("credential", "http", "sendemail", "imap")
 # jail marks what came from a jail in the host's config, where no command can undo that, and where
 # it follows a move or a copy. The second has the URLs that a jail gave that remote.
 MADE_BY_JAIL, _ADDED_BY_JAIL = "jail.made", "remote.*.addedbyjail"
+_ORIGINS = (MADE_BY_JAIL, _ADDED_BY_JAIL)
 # These name what only the host has. `include` is followed there, and the format is the jail's own.
-_OF_THE_HOST = f"""
+_OF_THE_HOST = """
 core.askpass core.pager core.sshcommand core.gitproxy core.fsmonitor init.templatedir
-core.repositoryformatversion extensions.refstorage {MADE_BY_JAIL} {_ADDED_BY_JAIL}
+core.repositoryformatversion extensions.refstorage
 """
 _MAY_HOLD_A_SECRET = (
     r"(?i)://[^/\s]*:[^/\s]*@|pass(w|in|out|phrase|\b)|secret|token|bearer|key[= ]|\s-k\s"
@@ -105,7 +106,7 @@ def is_url(key: str) -> bool:
     return generic(key) == "remote.*.url"
 
 
-def mark_of(url_key: str) -> str:
+def origin_key(url_key: str) -> str:
     """The key that lists those of its URLs that a jail added. They have no login there."""
     return _ADDED_BY_JAIL.replace("remote.*", url_key.removesuffix(".url"))
 
@@ -116,8 +117,8 @@ def for_a_jail(settings: Iterable[tuple[str, str]], *, are_local: bool) -> Setti
     for key, value in settings:
         section = key.partition(".")[0]
         is_known = section in _SECTIONS.split() or (are_local and section not in _LOGINS)
-        is_hosts = section in ("include", "includeif") or generic(key) in _OF_THE_HOST.split()
-        if is_hosts or not is_known:
+        is_hosts = section in ("include", "includeif") or key in _OF_THE_HOST.split()
+        if is_hosts or generic(key) in _ORIGINS or not is_known:
             continue
         if re.fullmatch(_COMMAND, key) and re.search(_MAY_HOLD_A_SECRET, value):
             passed.append((key, "!" * (section == "alias") + _WITHHELD))
@@ -186,8 +187,11 @@ def is_undoable(key: str) -> bool:
 
 
 def is_format(key: str) -> bool:
-    """Whether each side has its own, which never crosses."""
-    return bool(re.fullmatch(_FORMAT, key)) or generic(key) in (MADE_BY_JAIL, _ADDED_BY_JAIL)
+    return bool(re.fullmatch(_FORMAT, key))
+
+
+def never_crosses(key: str) -> bool:
+    return is_format(key) or generic(key) in _ORIGINS
 
 
 def is_inert(key: str, values: list[str] | None) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Container, Iterator
 
 from jail.errors import JailError
 from jail.features.git.messages import Mount
-from jail.features.git.storage import layout, lending, setup, vetted, writers
+from jail.features.git.storage import layout, lending, setup, url_logins, vetted, writers
 from jail.features.git.storage.barred import BarredDirectories
 from jail.features.git.storage.checkout import HOST_SIDE, Checkout
 from jail.features.git.storage.held import Held
@@ -354,10 +354,12 @@ class Trees:
     def _covers(self, gitlinks: set[str]) -> Iterator[Mount]:
         read_only = self._unusable | self.survey.incomplete
         roots = [each.place.root for each in self.repositories if each.place.root not in read_only]
-        exposed = (path for path in read_only if not any(within(path, root) for root in roots))
-        yield from (Mount(path, "protect") for path in exposed if HOST.stat(path))
+        exposed = [path for path in read_only if not any(within(path, root) for root in roots)]
         if self.setup.outside and self.setup.outside not in self.survey.repositories:
-            yield Mount(self.setup.outside, "protect")
+            exposed.append(self.setup.outside)
+        for path in filter(HOST.stat, exposed):
+            yield Mount(path, "protect")
+            yield from url_logins.covers(self.setup, path)
         usable = [each for each in self.repositories if each.place.path not in self._unusable]
         for place in (each.place for each in usable if each.place.path == each.place.root):
             yield Mount(place.root, "write", self.setup.in_store(place.private_root))

@@ -117,7 +117,7 @@ def _is_inert(given: Setup, git_dir: Tree, may_name_work_tree: bool) -> bool:
             values = settings.by_key(parse_settings(given, content))
             if "core.worktree" in values and not may_name_work_tree:
                 return False
-            own = (key for key in values if not settings.is_format(key))
+            own = (key for key in values if not settings.never_crosses(key))
             return all(settings.is_inert_in_a_clone(key, values[key]) for key in own)
     return False
 

@@ -14,8 +14,8 @@ from jail.plan import walk
 from jail.plan.draft import UNSEARCHABLE
 from jail.plan.plan import Plan
 from jail.plan.planner import JailDraft, Planner
-from jail.plan.rules import Access, Rank, ancestors, decide, within
-from jail.policy import secret_names
+from jail.plan.rules import Access, Rank, ancestors, decide, deepest, within
+from jail.policy import git_logins, secret_names
 from jail.protocol.spec import Allow, Spec, Step, StepKind
 from jail.text import printable
 
@@ -105,24 +105,28 @@ class SecretPlanner(Planner):
             self.draft.warnings.append(judging.server_warning(directory, pid))
 
     def before_settling(self) -> None:
-        """The repository of a linked worktree has been granted by now."""
-        if self.draft.profile.workspace_mode == "read":  # Otherwise the jail has private ones.
-            self._add_git_configs()
+        """Cover the logins in read-only repositories. The jail has private copies of the others.
 
-    def _add_git_configs(self) -> None:
+        The repository of a linked worktree has been granted by now.
+        """
+        draft = self.draft
+        shown = [r for r in draft.rules_in_place if r.visible and r.access != Access.PIN]
+        writable = {rule.path: True for rule in shown if rule.access == Access.WRITE}
+        writable |= {rule.path: False for rule in shown if rule.access != Access.WRITE}
+        tops = [top for top in self._walk.work_trees if within(top, draft.workspace)]
+        tops += (rule.path for rule in shown if rule.is_grant and rule.is_dir)
+        git_dirs = [f"{top}/.git" for top in tops]
+        git_dirs += (rule.path for rule in shown if rule.path.endswith("/.git"))
+        self._cover_logins([d for d in dict.fromkeys(git_dirs) if not deepest(writable, d)])
+
+    def _cover_logins(self, pending: list[str]) -> None:
         host = self.draft.host
-        granted = (
-            rule.path for rule in self.draft.rules if rule.path.endswith("/.git") and rule.visible
-        )
-        pending = [
-            *granted,
-            *(f"{top}/.git" for top in self._walk.work_trees if within(top, self.draft.workspace)),
-        ]
         for git_dir in pending:
             if not stat.S_ISDIR(host.mode(git_dir)):
                 continue
             if stat.S_ISREG(host.mode(config := f"{git_dir}/config")):
-                if cleaned := showing.git_config(os.fsdecode(host.read(config, 1 << 20))):
+                content = os.fsdecode(host.read(config, git_logins.MOST_BYTES))
+                if cleaned := git_logins.without_logins(content):
                     self._cover(config, cleaned)
                 pending.append(f"{git_dir}/modules")
             elif "/modules" in git_dir:

@@ -84,7 +84,7 @@ class Choice:
 
     def _is_named(self, path: str) -> bool:
         above = self._named.intersection(ancestors(path))
-        return path in self._named or any(map(self._contents.is_held_directory, above))
+        return path in self._named or any(map(self._contents.is_in_held_directory, above))
 
     def _repository_of(self, change: Change) -> str | None:
         """If it is one of the refs, the index and the like, which arrive together."""

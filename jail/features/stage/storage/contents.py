@@ -1,11 +1,13 @@
 """All that waits in a stage at one moment: its files, and what its private repositories hold."""
 
+import itertools
 import stat
 
 from jail.features.git.storage.review import Item, Review, is_waiting
 from jail.features.stage.storage.changes import Change, Comparison
 from jail.features.stage.storage.store import Stored
 from jail.linux.tree import Kind
+from jail.plan.rules import ancestors
 from jail.policy import executed
 
 _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "link"}
@@ -20,11 +22,14 @@ class Contents:
         self.changes = files.changes() if files else []
         self.items: dict[Change, Item] = {}
 
-    def is_held_directory(self, path: str) -> bool:
-        """By its name, or because a setting or a link leads there."""
-        found = self.files.executed_trees if self.files else ()
-        live = self.review.held_directories if self.review else ()
-        return executed.is_hook_directory(path) or path in found or path in live
+    def is_in_held_directory(self, path: str) -> bool:
+        """One is held by its name, or because a setting or a link leads there."""
+        found = {*(self.files.executed_trees if self.files else ())}
+        found.update(self.review.held_directories if self.review else ())
+        above = itertools.takewhile(
+            lambda each: not each.endswith(executed.WORK_TREES), (path, *ancestors(path))
+        )
+        return any(executed.is_hook_directory(each) or each in found for each in above)
 
     @classmethod
     def of_stage(cls, stage: Stored, *, locked: bool) -> "Contents":
