@@ -60,6 +60,13 @@ def _hides_secrets(request: Request) -> bool:
     return request.profile.hide_dotenv and request.profile.has_host_workspace
 
 
+def _may_see_logins(request: Request) -> bool:
+    profile = request.profile
+    return profile.hide_dotenv and bool(
+        profile.has_host_workspace or profile.readable or profile.mounts
+    )
+
+
 def _is_scratch(request: Request) -> bool:
     return request.profile.workspace_mode == "scratch"
 
@@ -76,6 +83,9 @@ PLANNERS: tuple[Row[Request], ...] = (
     ),
     Row("covers.plan.planning.CoverPlanner", always),
     Row("secrets.plan.planning.SecretPlanner", lambda r: _hides_secrets(r) and not r.is_open),
+    Row(
+        "secrets.plan.git_configs.GitConfigPlanner", lambda r: _may_see_logins(r) and not r.is_open
+    ),
     Row("git.plan.planning.GitPlanner", _uses_git, or_file=".git"),
     Row("git.plan.passed_settings.CommitPlanner", lambda r: _may_run(r, "git")),
     Row("toolchains.plan.tools.ToolPlanner", lambda r: r.profile.tools),

@@ -1,12 +1,17 @@
-"""What a jail reads in place of the host's git config, where it has no private repository."""
+"""Taking the logins out of git's settings."""
 
 import re
 
-MOST_BYTES = 1 << 20
+LARGEST_CONFIG = 1 << 20
+_SETTING = r"(?im)^[ \t]*(extraheader|helper|\S*(token|secret|password|pass))[ \t]*=(.*\\\n)*.*"
 
 
-def without_logins(config: str) -> str | None:
-    """None if it has none."""
-    is_login = r"(?im)^[ \t]*(extraheader|helper|\S*(token|secret|password|pass))[ \t]*=(.*\\\n)*.*"
-    cleaned = re.sub(is_login, "", re.sub(r"(?i)(https?://)[^/\s]*@", r"\1", config))
+def without_login(text: str) -> str:
+    """Over HTTP, a URL's name may be a token. Elsewhere it chooses the account, so it stays."""
+    return re.sub(r"(?i)(https?://)[^/\s]*@|(://[^/\s:@]*):[^/\s]*(?=@)", r"\1\2", text)
+
+
+def cover_for(config: str) -> str | None:
+    """What a jail reads in place of a repository's config. None if that has no login."""
+    cleaned = re.sub(_SETTING, "", without_login(config))
     return None if cleaned == config else cleaned

@@ -20,7 +20,7 @@ _CREDENTIAL = re.compile(
     rb"|\bgithub_pat_\w{40}|\bglpat-[\w-]{20}|\bxox[abp]-[\w-]{20}|\bsk-[\w-]{32}|\bAIza[\w-]{35}"
     rb"|_authToken\s*=\s*[\w-]{8}|aws_secret_access_key\s*=\s*\w"
 )
-_URL_WITH_PASSWORD = re.compile(rb"://[^/\s:@]{1,200}:[^/\s@]{1,200}@")
+
 _TELLING_NAME = re.compile(
     r"id_(rsa|ecdsa|ed25519)|\.env\.(?!example|sample|template).+|\.env|\.netrc|\.pgpass"
     r"|\.git-credentials|credentials(\.json)?|.*\.(p12|pfx|keytab)"
@@ -53,8 +53,6 @@ def credentials(plan: Plan) -> list[str]:
         if (head := Host().read(path, 1 << 15))
         and (_TELLING_NAME.fullmatch(os.path.basename(path)) or _CREDENTIAL.search(head))
     ]
-    if _URL_WITH_PASSWORD.search(Host().read(config := f"{plan.workspace}/.git/config")):
-        found.append(config)
     visible = [path for path in found if verdicts.file_access(plan, "read", path).allowed]
     names = [os.path.relpath(path, plan.workspace) for path in visible[:_MOST_NAMED]]
     more = [f"{len(visible) - _MOST_NAMED} more files look like credentials"]

@@ -304,6 +304,16 @@ def test_a_url_does_not_come_to_match_by_losing_its_login(ws, home, login):
     assert git("remote", "get-url", "origin") == f"{url}\n" and jail.stages() == []
 
 
+@pytest.mark.parametrize("top", [".", "nested"])
+@pytest.mark.parametrize("pattern", ["**/*@example.com/**", "https://ada*/**"])
+def test_nor_does_it_cease_to_match(home, pattern, top):
+    (home / "work.inc").write_text("[user]\nemail = work@example.com\n")
+    include_if(f"hasconfig:remote.*.url:{pattern}")
+    git("init", "-q", top)
+    git("remote", "add", "origin", WORKS_URL.replace("//", "//ada@"), cwd=top)
+    assert sh(f"cd {top}; {COMMIT}; {SHOW}").stdout.startswith("work@example.com m")
+
+
 def test_the_login_that_stands_in_for_it_stays_in_the_jail(ws):
     make_repository(ws)
     git("remote", "add", "origin", WORKS_URL.replace("//", "//ada@"))

@@ -92,6 +92,14 @@ def test_an_empty_directory_in_a_held_one_can_be_filled_and_named(ws, cli, stage
     assert "commands" not in sh("rm -r .claude/commands; sleep 1.2; ls .claude", check=True).stdout
 
 
+def test_an_empty_directory_leaves_the_copy_with_the_users(ws):
+    (ws / ".vscode/a/b").mkdir(parents=True)
+    with jail.Jail("dev") as box:
+        assert box.exists(".vscode/a/b")
+        on_host("rm -r .vscode/a")
+        assert not box.exists(".vscode/a")
+
+
 def test_naming_a_worktree_names_no_held_directory_in_it(ws, cli):
     held = ".claude/worktrees/a/.vscode"
     sh(f"mkdir -p {held}; touch {held}/tasks.json", stage=True, check=True)

@@ -15,6 +15,7 @@ from support import JAIL, eventually, git, make_repository, need, py, reaching_t
 import jail
 
 COMMIT = "echo {0} >> {0}; git add {0}; git commit -qm {0}"
+URL = "https://example.com/a"
 
 
 @pytest.fixture(autouse=True)
@@ -220,10 +221,56 @@ def test_a_read_only_repository_shows_no_login(library, making, options):
     assert sh("cat app/.git/config", hide=["app/.git/config"], **options).stdout == ""
 
 
-def test_a_stages_remote_does_not_come_with_its_commits(cli):
-    sh(f"git remote add up https://example.com/a; {COMMIT.format('a')}", stage=True, check=True)
+@pytest.mark.parametrize(
+    ("profile", "options", "place"),
+    [
+        ("task", {"mount": [".:/src"]}, "/src"),
+        ("task", {"read": ["."]}, "{ws}"),
+        ("dev", {"read": ["../b.git"]}, "../b.git"),
+        ("review", {"workspace": "../tree"}, "../b.git"),
+        ("dev", {}, "inner.git"),
+        ("reader", {}, "inner.git"),
+    ],
+)
+def test_nor_does_one_that_is_mounted_or_bare(ws, profile, options, place):
+    bare = "inner.git" if place == "inner.git" else "../b.git"
+    on_host(f"git clone -q --bare . {bare}; git -C {bare} remote remove origin")
+    if "workspace" in options:
+        git("worktree", "add", "-q", "../tree", cwd=bare)
+    for top in (".", bare):
+        git("remote", "add", "up", "https://ada:canary@example.com/a", cwd=top)
+    search = ["grep", "-rh", "example.com/a", place.format(ws=ws)]
+    for _ in range(2):
+        assert jail.run(search, profile, text=True, **options).stdout.split()[-1:] == [URL]
+
+
+def test_the_reflog_shows_no_login():
+    git(
+        "update-ref",
+        "-m",
+        "pull https://ada:canary@example.com/a main",
+        "--no-deref",
+        "HEAD",
+        "main",
+    )
+    assert f"pull {URL} main" in sh("git reflog").stdout
+
+
+def test_a_second_name_for_the_users_remote_is_the_jails_until_the_first_is_gone(cli):
+    git("remote", "add", "upstream", URL)
+    git("remote", "set-url", "--push", "upstream", "no-push")
+    sh(f"git remote remove upstream; git remote add up {URL}; git config branch.main.remote up")
+    assert "branch.main.remote" not in git("config", "-l")
+    cli("apply", "--yes", ".git/config")
+    assert git("remote") == "up\n" and "addedbyjail" not in git("config", "-l")
+
+
+@pytest.mark.parametrize("more", ["", "git worktree add -q tree"])
+def test_a_stages_remote_does_not_come_with_its_commits(cli, more):
+    settings = f"git remote add up {URL}; git config pull.ff only"
+    sh(f"{settings}; {COMMIT.format('a')}; {more}", stage=True, check=True)
     assert "left out .git/config" in cli("apply", "--yes").stderr
-    assert history() == ["a", "first"] and git("remote") == ""
+    assert history() == ["a", "first"] and git("remote") == "" and git("config", "pull.ff")
     assert cli("apply", "--yes", ".git/config").returncode == 0
     assert git("remote") == "up\n" and jail.stages() == []
 

@@ -15,11 +15,12 @@ from typing import NamedTuple
 from jail.features.git.plan import linked
 from jail.features.git.plan.config_files import MAX_INCLUDE_DEPTH, Reader, Setting
 from jail.features.git.plan.users_repositories import UsersRepositories
-from jail.features.git.storage.settings import is_url, literal, without_login
+from jail.features.git.storage.settings import is_url, literal
 from jail.features.git.storage.wildcards import ANYTHING, condition_of, meets, rests_below
 from jail.plan import system
 from jail.plan.planner import JailDraft
 from jail.plan.rules import Rank, moved, within
+from jail.policy.git_logins import without_login
 
 _MOST_SETTINGS = 200_000  # Files can include each other many times over.
 _SHORTEST_TOKEN = 20
@@ -111,9 +112,13 @@ class Includes:
             # Only a URL that a command has set has its login in the jail.
             wordings = (*_with_masked_login(written), *(self._whole_workspace() if holds else ()))
             return Condition(wordings, is_exact=False, is_foreign=is_foreign)
-        is_blind = holds and self._users.hides_workspaces_remotes
-        wordings = (written, *(self._workspaces_repository() if is_blind else ()))
-        return Condition(wordings, is_foreign=is_foreign)
+        # The jail's git cannot judge by a URL that is hidden, or that matches only by its login.
+        is_shown = any(is_met(without_login(url)) for url in self._users.workspaces_shown_urls)
+        wordings = (written, *(self._workspaces_repository() if holds and not is_shown else ()))
+        is_exact = is_foreign or not self._users.has_url(
+            lambda url: is_met(url) and not is_met(without_login(url))
+        )
+        return Condition(wordings, is_exact=is_exact, is_foreign=is_foreign)
 
     def _of_directory(self, kind: str, pattern: str) -> Condition:
         below = functools.partial(rests_below, pattern=pattern, ignores_case=kind.endswith("/i"))

@@ -20,10 +20,11 @@ class UsersRepositories:
         self._draft, self._reader, self._hidden = draft, reader, hidden
 
     @property
-    def hides_workspaces_remotes(self) -> bool:
+    def workspaces_shown_urls(self) -> list[str]:
         resolve, common = self._draft.host.resolve, self._granted.get(self._draft.workspace)
         own = self._reader.settings([f"{common}/config"] if common else [])
-        return any(deepest(self._hidden, resolve(s.file).path) for s in own if is_url(s.key))
+        urls = (setting for setting in own if is_url(setting.key))
+        return [each.value for each in urls if not deepest(self._hidden, resolve(each.file).path)]
 
     def has_git_dir(self, is_wanted: Callable[[str], bool]) -> bool:
         return any(

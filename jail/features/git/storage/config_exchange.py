@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from jail.features.git.storage import hiding, layout, notes, settings, setup, sparse, url_logins
@@ -12,6 +13,7 @@ from jail.features.git.storage.running import Git, GitError, configure, parse_se
 from jail.features.git.storage.settings import Changes, Settings, Values
 from jail.linux import atomic
 from jail.plan.host import Host
+from jail.policy.git_logins import without_login
 
 _MOST_BYTES = 1 << 20
 _FORMATS = {
@@ -117,7 +119,7 @@ class Config:
             self._git("config", "--local", "extensions.objectformat", "sha256")
             self._write_trusted(private)
 
-    def exchange(self, ways: Ways) -> None:
+    def exchange(self, ways: Ways, *, but_for_remotes: bool = False) -> None:
         place = self._place
         files = [f"{place.path}/config", f"{place.path}/config.worktree"]
         marks = [mark(files, place.setup.passed, ways), mark([f"{place.private.top}/config"])]
@@ -130,7 +132,8 @@ class Config:
         now = dict(host)
         # A remote comes before its branches, and goes after them.
         for key in sorted(merge.outward, key=lambda k: k.endswith(".url") != (k in merge.jail)):
-            if self.may_cross(key, merge.outward[key], now):
+            is_kept_back = but_for_remotes and settings.is_of_a_remote(key)
+            if not is_kept_back and self.may_cross(key, merge.outward[key], now):
                 self.send({key: merge.outward[key]})
                 merge.note_sent(key, merge.outward[key])
                 now = dict(merge.host_next)
@@ -167,12 +170,12 @@ class Config:
         return settings.may_cross(key, values, host, is_jails)
 
     def send(self, changes: Changes) -> None:
-        hosts, renamed = self._hosts_remotes(changes)
+        hosts, dropped = self._hosts_remotes(changes)
         for key, values in changes.items():
             if key == sparse.EXTENSION and values and settings.is_true(values[-1]):
                 sparse.turn_extension_on(self._place)
             if settings.is_url(key):
-                self._send_urls(key, values or [], hosts, renamed)
+                self._send_urls(key, values or [], hosts, dropped)
             else:
                 self._configure(key, values or [])
             self.sent.append(key)
@@ -180,6 +183,8 @@ class Config:
             if values and not settings.for_a_jail([(key, values[0])], are_local=True):
                 # No later reading of the host's settings will have it.
                 self._remember(applied=self.facts.get("applied", {}) | {key: values})
+        for key in filter(changes.__contains__, dropped):
+            self._pass_on(key, hosts)
 
     def _configure(self, key: str, values: list[str]) -> None:
         notes.remember_setting(self._place.setup.state_dir, self._place.path, key, values)
@@ -190,33 +195,37 @@ class Config:
         if not any(map(settings.is_url, changes)):
             return {}, []
         hosts = settings.by_key(row.setting for row in self._git.settings() if row.scope == "local")
+        self.facts["origins"] = _origins(hosts)
         jails = settings.by_key(self._read_private()) | changes
         return hosts, [key for key in hosts if settings.is_url(key) and not jails.get(key)]
 
-    def _send_urls(self, key: str, urls: list[str], hosts: Values, renamed: list[str]) -> None:
-        """One that the host has under this name or a former one keeps its login and its owner."""
-        path, origin = self._place.path, settings.origin_key(key)
-        had = {
-            settings.without_login(url): (each, url)
-            for each in (*renamed, key)
-            for url in hosts.get(each, ())
-        }
-        added = [
-            settings.without_login(url)
-            for url in urls
-            if url not in had or notes.is_jails_url(Host(), f"{path}/config", hosts, *had[url])
-        ]
+    def _users_urls(self, key: str, hosts: Values) -> set[str]:
+        is_jails = partial(notes.is_jails_url, Host(), f"{self._place.path}/config", hosts, key)
+        return {without_login(url) for url in hosts.get(key, ()) if not is_jails(url)}
+
+    def _send_urls(self, key: str, urls: list[str], hosts: Values, dropped: list[str]) -> None:
+        """One that the host has under this name, or under a former one, keeps its login."""
+        whole = {without_login(url): url for each in (*dropped, key) for url in hosts.get(each, ())}
+        added = sorted({*map(without_login, urls)} - self._users_urls(key, hosts))
         if not self.facts.get("is_jails") or "marks" in self.facts:  # Not for a new clone.
             for url in urls:
-                self._tell(f"a command added the remote {key[7:-4]} at {url} to {path}")
-        # At no moment is a jail's URL without its entry there.
-        before = hosts.get(origin, [])
-        if (both := [*dict.fromkeys([*before, *added])]) != before:
-            self._configure(origin, both)
-        self._configure(key, [had[url][1] if url in had else url for url in urls])
-        if both != added:
-            self._configure(origin, added)
-        self._remember(origins=self.facts.get("origins", {}) | {origin: added})
+                self._tell(f"a command added the remote {key[7:-4]} at {url} to {self._place.path}")
+        # At no moment does the host have a jail's URL that is not marked.
+        origin = settings.origin_key(key)
+        self._mark(origin, sorted({*hosts.get(origin, ()), *added}))
+        self._configure(key, [whole.get(url, url) for url in urls])
+        self._mark(origin, added)
+
+    def _pass_on(self, removed: str, hosts: Values) -> None:
+        """A remote of the user's is gone. Another with its URL is that one under a new name."""
+        users = self._users_urls(removed, hosts)
+        for origin, urls in self.facts.get("origins", {}).items():
+            self._mark(origin, [url for url in urls if url not in users])
+
+    def _mark(self, origin: str, urls: list[str]) -> None:
+        if urls != (origins := self.facts.get("origins", {})).get(origin, []):
+            self._configure(origin, urls)
+            self._remember(origins=origins | {origin: urls})
 
     @property
     def waiting(self) -> Changes:

@@ -131,13 +131,16 @@ class Held:
         return [f"{self.host.top}/{path}" for path in waiting if path not in past.get("told", ())]
 
     def _receive_directories(self, hosts: list[str], known: list[str]) -> list[str]:
-        """Each comes once, even if it is empty. Returns those that have come by now."""
+        """The copy gains and loses empty ones as the host does. Returns those that have come."""
         if not self.takes_new_files:
             return known
         for path in set(hosts).difference(known):
             with contextlib.suppress(OSError):  # A command has put a file in its way.
                 if not self._is_hidden(f"{self.host.top}/{path}", is_dir=True):
                     self.copy.make_directory(path)
+        for path in sorted(set(known).difference(hosts, [self.name]), reverse=True):
+            with contextlib.suppress(OSError), self.copy.parent(path) as (directory, name):
+                os.rmdir(name, dir_fd=directory)
         return hosts
 
     def _receive(self, path: str) -> bool:

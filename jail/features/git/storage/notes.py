@@ -5,10 +5,11 @@ import os
 from collections.abc import Sequence
 from hashlib import sha256
 
-from jail.features.git.storage.settings import Values, origin_key, without_login
+from jail.features.git.storage.settings import Values, origin_key
 from jail.features.git.storage.setup import name_for
 from jail.linux import atomic
 from jail.plan.host import Host
+from jail.policy.git_logins import without_login
 
 
 def _file(host: Host, kind: str, *key: str) -> str:

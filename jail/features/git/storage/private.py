@@ -64,7 +64,7 @@ class PrivateRepository:
         self.held = [self._held(name) for name in _HELD]
         self.needed: dict[str, list[needed_files.Needed]] = {}  # By git directory.
         self.is_pending = True
-        self.keeps_settings_back = False  # While `jail apply` sends its commits without them.
+        self.keeps_remotes_back = False  # A stage's wait until the user names the config.
         self.why_unread: str | None = None  # If the last `sync` could not compare the two sides.
         self._facts: dict[str, Any] = {}
         self._record = f"{place.records}/repository.json"
@@ -149,7 +149,7 @@ class PrivateRepository:
         lending.check(self.place, self._facts.get("alternates", ()))
         if self.is_jails and set(self.checkouts[0].host_refs) <= {"HEAD"}:
             self.config.follow_hash_function()
-        self.config.exchange(ways._replace(outward=False) if self.keeps_settings_back else ways)
+        self.config.exchange(ways, but_for_remotes=self.keeps_remotes_back)
         if ways.inward:
             self._held("shallow").sync()
         if ways.outward:  # First, or their branches would still count as checked out.

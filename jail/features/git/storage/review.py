@@ -16,7 +16,7 @@ from jail.features.git.storage.held import Held
 from jail.features.git.storage.layout import HOST, Place
 from jail.features.git.storage.merging import Ways
 from jail.features.git.storage.private import PrivateRepository
-from jail.features.git.storage.settings import Changes, Values
+from jail.features.git.storage.settings import Changes, Values, is_of_a_remote
 from jail.features.git.storage.setup import Setup
 from jail.features.git.storage.sparse import OWN_SETTINGS, PATTERNS
 from jail.features.git.storage.trees import Trees
@@ -59,11 +59,6 @@ def _changed_settings(host: Values, changes: Changes, _: Wanted) -> Iterator[str
     for key, values in changes.items():
         yield from (f"-{key} = {value}" for value in host.get(key, ()))
         yield from (f"+{key} = {value}" for value in values or ())
-
-
-def _changes_a_remote(changes: Changes) -> bool:
-    """A live jail may add one unreviewed, but in a stage the user must name it."""
-    return any(key.startswith("remote.") for key in changes)
 
 
 def is_waiting(store: str) -> bool:
@@ -179,7 +174,7 @@ class Review:
         file = f"{repository.place.path}/config"
         item = Item(self._in(repository, "config"), "changed", story=story, file=file)
         is_inert = all(config.may_cross(key, waiting[key], config.host) for key in waiting)
-        if is_inert and not _changes_a_remote(waiting):
+        if is_inert and not any(map(is_of_a_remote, waiting)):
             yield item._replace(repository=repository.place.path)
         else:
             yield item._replace(is_held=True, send=partial(config.send, waiting))
@@ -343,7 +338,8 @@ class Review:
             chosen = {item.repository for item in items}
             for each in list(trees.repositories):
                 if (is_new := self._is_new(each, items)) or each.place.path in chosen:
-                    each.keeps_settings_back = not is_new and _changes_a_remote(each.config.waiting)
+                    is_new_clone = is_new and each.is_jails
+                    each.keeps_remotes_back = self._setup.is_staged and not is_new_clone
                     trees.sync(each, Ways(), is_between_commands=True)
             trees.note_waiting()
         together = {item.path for item in items if item.repository}

@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
+from jail.policy.git_logins import without_login
+
 Settings = list[tuple[str, str]]
 Values = dict[str, list[str]]  # By key, in the file's order.
 Changes = dict[str, list[str] | None]  # None for a key that is unset.
@@ -106,6 +108,10 @@ def is_url(key: str) -> bool:
     return generic(key) == "remote.*.url"
 
 
+def is_of_a_remote(key: str) -> bool:
+    return key.startswith("remote.")
+
+
 def origin_key(url_key: str) -> str:
     """The key that lists those of its URLs that a jail added. They have no login there."""
     return _ADDED_BY_JAIL.replace("remote.*", url_key.removesuffix(".url"))
@@ -125,11 +131,6 @@ def for_a_jail(settings: Iterable[tuple[str, str]], *, are_local: bool) -> Setti
         elif not re.search(r"(?i)://[^/]*@|(token|secret|password)$", key):
             passed.append((key, without_login(value)))
     return passed
-
-
-def without_login(value: str) -> str:
-    """Over HTTP, the name may be a token. Elsewhere it says which account to use, so it stays."""
-    return re.sub(r"(?i)(https?://)[^/\s]*@|(://[^/\s:@]*):[^/\s]*(?=@)", r"\1\2", value)
 
 
 def required_filters(settings: Settings) -> Settings:

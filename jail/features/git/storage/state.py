@@ -11,6 +11,7 @@ from jail.features.git.storage.running import Git, configure
 from jail.features.git.storage.setup import Setup
 from jail.features.git.storage.sparse import MOST_BYTES, PATTERNS, Sparse
 from jail.linux.tree import Tree
+from jail.policy.git_logins import without_login
 
 State = dict[str, Any]  # As JSON holds it.
 # The states before and after an apply or an undo. A run has no end, since all that follows it goes.
@@ -40,7 +41,7 @@ def _settings(listed: list[settings.Listed]) -> dict[str, list[str] | None]:
     local = [row for row in listed if row.scope == "local"]
     values = settings.by_key(row.setting for row in local if row.file == local[0].file)
     return {
-        key: values[key] if values[key] == [*map(settings.without_login, values[key])] else None
+        key: values[key] if values[key] == [*map(without_login, values[key])] else None
         for key in filter(settings.is_undoable, values)
     }
 

@@ -7,16 +7,16 @@ from collections.abc import Collection, Iterator
 from jail.features.git.messages import Mount
 from jail.features.git.storage import hiding, layout, wildcards
 from jail.features.git.storage.layout import HOST
-from jail.features.git.storage.settings import ANY_USER, Listed, Settings, is_url, without_login
+from jail.features.git.storage.settings import ANY_USER, Listed, Settings, is_url
 from jail.features.git.storage.setup import Setup, name_for
-from jail.policy import git_logins
+from jail.policy.git_logins import LARGEST_CONFIG, cover_for, without_login
 
 
 def covers(given: Setup, git_dir: str) -> Iterator[Mount]:
-    """For a repository of the host's that the jail sees, since it can have no private one."""
+    """For a repository of the host's that the jail sees with no private one over it."""
     for config in (f"{each}/config" for each in (git_dir, *layout.module_git_dirs(git_dir))):
-        content = os.fsdecode(HOST.read(config, git_logins.MOST_BYTES) or b"")
-        if (cleaned := git_logins.without_logins(content)) and not hiding.is_hidden(given, config):
+        content = os.fsdecode(HOST.read(config, LARGEST_CONFIG) or b"")
+        if (cleaned := cover_for(content)) and not hiding.is_hidden(given, config):
             if not HOST.stat(copy := f"{given.store}/config-{name_for(cleaned)}"):
                 HOST.write(copy, os.fsencode(cleaned))
             yield Mount(config, "read", given.in_store(copy))

@@ -3,19 +3,19 @@
 import collections
 import os
 import shlex
-import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from jail.errors import SetupError
 from jail.features.covers.plan.planning import LinkTargets
 from jail.features.secrets import judging, showing
+from jail.features.secrets.plan.git_configs import CoveredConfigs
 from jail.plan import walk
 from jail.plan.draft import UNSEARCHABLE
 from jail.plan.plan import Plan
 from jail.plan.planner import JailDraft, Planner
-from jail.plan.rules import Access, Rank, ancestors, decide, deepest, within
-from jail.policy import git_logins, secret_names
+from jail.plan.rules import Access, Rank, ancestors, decide, within
+from jail.policy import secret_names
 from jail.protocol.spec import Allow, Spec, Step, StepKind
 from jail.text import printable
 
@@ -104,34 +104,6 @@ class SecretPlanner(Planner):
             self.draft.restrict(directory, Access.PROTECT, "a server's data", Rank.SAFEGUARD)
             self.draft.warnings.append(judging.server_warning(directory, pid))
 
-    def before_settling(self) -> None:
-        """Cover the logins in read-only repositories. The jail has private copies of the others.
-
-        The repository of a linked worktree has been granted by now.
-        """
-        draft = self.draft
-        shown = [r for r in draft.rules_in_place if r.visible and r.access != Access.PIN]
-        writable = {rule.path: True for rule in shown if rule.access == Access.WRITE}
-        writable |= {rule.path: False for rule in shown if rule.access != Access.WRITE}
-        tops = [top for top in self._walk.work_trees if within(top, draft.workspace)]
-        tops += (rule.path for rule in shown if rule.is_grant and rule.is_dir)
-        git_dirs = [f"{top}/.git" for top in tops]
-        git_dirs += (rule.path for rule in shown if rule.path.endswith("/.git"))
-        self._cover_logins([d for d in dict.fromkeys(git_dirs) if not deepest(writable, d)])
-
-    def _cover_logins(self, pending: list[str]) -> None:
-        host = self.draft.host
-        for git_dir in pending:
-            if not stat.S_ISDIR(host.mode(git_dir)):
-                continue
-            if stat.S_ISREG(host.mode(config := f"{git_dir}/config")):
-                content = os.fsdecode(host.read(config, git_logins.MOST_BYTES))
-                if cleaned := git_logins.without_logins(content):
-                    self._cover(config, cleaned)
-                pending.append(f"{git_dir}/modules")
-            elif "/modules" in git_dir:
-                pending += (f"{git_dir}/{name}" for name in host.names(git_dir))
-
     def adjust_spec(self, spec: Spec) -> Spec:
         rules, draft = self.draft.settled, self.draft
 
@@ -149,7 +121,7 @@ class SecretPlanner(Planner):
             around is not None and around.path == draft.cwd and around.access == Access.READ
         )
         is_bound = any(s.kind == StepKind.BIND and s.target == draft.cwd for s in spec.steps)
-        is_wanted = self._files or self._covered
+        is_wanted = self._files or self._covered or draft.facts[CoveredConfigs]
         if (draft.profile.workspace_mode == "stage" and is_wanted) or (
             is_read_only and is_bound and (is_wanted or is_temporary)
         ):
