@@ -197,6 +197,11 @@ def test_the_worst_case_names_all_that_is_granted(ws, tmp_path):
     assert f"change or destroy {linked}, {ws}/.git, and" in worst("dev", linked)
 
 
+def test_a_login_that_no_command_can_read_gets_no_warning():
+    subprocess.run("git init -q; git remote add up https://a:b@example.com", shell=True, check=True)
+    assert exposure.credentials(planned("dev")) == []
+
+
 def test_a_planted_name_is_quoted_in_the_option_to_paste(ws):
     (ws / "$(id) a.p12").write_text("key")
     assert exposure.credentials(planned("reader"))[0].endswith("--hide '$(id) a.p12'")
