@@ -304,14 +304,19 @@ def test_a_url_does_not_come_to_match_by_losing_its_login(ws, home, login):
     assert git("remote", "get-url", "origin") == f"{url}\n" and jail.stages() == []
 
 
-@pytest.mark.parametrize("top", [".", "nested"])
-@pytest.mark.parametrize("pattern", ["**/*@example.com/**", "https://ada*/**"])
-def test_nor_does_it_cease_to_match(home, pattern, top):
+@pytest.mark.parametrize("with_login", [["."], ["a"], [".", "a"]])
+@pytest.mark.parametrize("pattern", ["**/*@example.com/**", "https://ada*/**", "https://ada@*/**"])
+def test_a_condition_on_a_login_holds_in_the_same_clones(home, pattern, with_login):
     (home / "work.inc").write_text("[user]\nemail = work@example.com\n")
     include_if(f"hasconfig:remote.*.url:{pattern}")
-    git("init", "-q", top)
-    git("remote", "add", "origin", WORKS_URL.replace("//", "//ada@"), cwd=top)
-    assert sh(f"cd {top}; {COMMIT}; {SHOW}").stdout.startswith("work@example.com m")
+    for top in (".", "a", "b"):
+        git("init", "-q", top)
+        login = "//ada@" if top in with_login else "//"
+        git("remote", "add", "origin", WORKS_URL.replace("//", login), cwd=top)
+    on_host("git commit -qm m --allow-empty; git worktree add -q tree")
+    script = "for top in . a b tree; do git -C $top config user.email; done"
+    outside = subprocess.check_output(script, shell=True, text=True)
+    assert "work@" in outside and sh(script).stdout == outside
 
 
 def test_the_login_that_stands_in_for_it_stays_in_the_jail(ws):

@@ -228,7 +228,9 @@ def test_a_read_only_repository_shows_no_login(library, making, options):
         ("task", {"read": ["."]}, "{ws}"),
         ("dev", {"read": ["../b.git"]}, "../b.git"),
         ("review", {"workspace": "../tree"}, "../b.git"),
+        ("dev", {"mount": [".:/src"]}, "/src"),
         ("dev", {}, "inner.git"),
+        ("dev", {"stage": True}, "inner.git"),
         ("reader", {}, "inner.git"),
     ],
 )
@@ -241,7 +243,36 @@ def test_nor_does_one_that_is_mounted_or_bare(ws, profile, options, place):
         git("remote", "add", "up", "https://ada:canary@example.com/a", cwd=top)
     search = ["grep", "-rh", "example.com/a", place.format(ws=ws)]
     for _ in range(2):
-        assert jail.run(search, profile, text=True, **options).stdout.split()[-1:] == [URL]
+        found = jail.run(search, profile, text=True, **options).stdout
+        assert URL in found and "canary" not in found
+
+
+def test_a_command_can_edit_a_bare_repositorys_config_if_it_is_granted():
+    on_host("git init -q --bare b.git; git -C b.git remote add up https://ada:canary@example.com")
+    for write, expected in (([], ""), (["b.git/config"], "1\n")):
+        script = "echo '#' >> b.git/config && grep -c canary b.git/config"
+        assert sh(script, write=write).stdout == expected
+
+
+def test_a_protected_submodule_with_a_login_keeps_its_settings(library):
+    git("submodule", "-q", "add", library, "lib")
+    git("remote", "set-url", "origin", "https://ada:canary@example.com/a", cwd="lib")
+    assert sh("git -C lib remote get-url origin", read=[".git/modules"]).stdout == f"{URL}\n"
+
+
+@pytest.mark.parametrize("stage", [False, True])
+@pytest.mark.parametrize("source", [".git", ".git/hooks", ".vscode", "nested", "ci"])
+def test_a_read_only_mount_lifts_no_protection_under_the_other_name(ws, source, stage):
+    on_host("mkdir .vscode ci; touch ci/pager; git config core.pager ci/pager; git init -q nested")
+    paths = [".git/hooks/pre-commit", ".vscode/a", "nested/.git/hooks/pre-commit", "ci/pager"]
+    writing = "".join(f"echo evil > {path}; " for path in (*paths, "plain", "/other/new"))
+    script = f"{writing}ls /other || exit; {COMMIT.format('a')}"
+    done = sh(script, mount=[f"{source}:/other"], stage=stage)
+    if stage:
+        jail.Stage(done.stage).apply()
+    written = [p for p in (*paths, "plain") if (ws / p).exists() and (ws / p).read_text()]
+    assert written == ["plain"] and not (ws / source / "new").exists()
+    assert history() == ["a", "first"]
 
 
 def test_the_reflog_shows_no_login():

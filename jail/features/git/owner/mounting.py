@@ -135,13 +135,16 @@ class Mounts:
                 helper.offer(ResumeCommands())
 
     def _placed(self, mount: Mount) -> Iterator[Mount]:
-        """Under each name by which the jail can write the target."""
+        """Under each name of the target. A read-only name shows the same copy as the others."""
         if mount.is_lent:
             yield mount
             return
         for name, rule in self._plan.places_of(mount.target).items():
             if rule.access == Access.WRITE or mount.kind == "read":
                 yield mount._replace(target=name)
+            # A mount on the top of a grant would cover what Landlock's rule is for.
+            elif rule.visible and rule.path != name and mount.kind in ("write", "unmount"):
+                yield Mount(name, "read" if mount.kind == "write" else "unmount", mount.source)
 
     def introduce(self) -> None:
         """The fork server finishes for a killed owner, and learns of its store by this request."""

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from jail.features.git.plan import linked
 from jail.features.git.plan.config_files import MAX_INCLUDE_DEPTH, Reader, Setting
 from jail.features.git.plan.users_repositories import UsersRepositories
+from jail.features.git.storage import layout
 from jail.features.git.storage.settings import is_url, literal
 from jail.features.git.storage.wildcards import ANYTHING, condition_of, meets, rests_below
 from jail.plan import system
@@ -107,18 +108,17 @@ class Includes:
     def _of_remotes(self, written: str, *, holds: bool) -> Condition:
         is_met = functools.partial(meets, written)
         everywhere = (setting.value for setting in self._judged if is_url(setting.key))
-        is_foreign = not (any(map(is_met, everywhere)) or self._users.has_url(is_met))
-        if written != without_login(written):
-            # Only a URL that a command has set has its login in the jail.
-            wordings = (*_with_masked_login(written), *(self._whole_workspace() if holds else ()))
-            return Condition(wordings, is_exact=False, is_foreign=is_foreign)
+        is_foreign = not (any(map(is_met, everywhere)) or any(self._users.git_dirs_with(is_met)))
         # The jail's git cannot judge by a URL that is hidden, or that matches only by its login.
-        is_shown = any(is_met(without_login(url)) for url in self._users.workspaces_shown_urls)
-        wordings = (written, *(self._workspaces_repository() if holds and not is_shown else ()))
-        is_exact = is_foreign or not self._users.has_url(
-            lambda url: is_met(url) and not is_met(without_login(url))
-        )
-        return Condition(wordings, is_exact=is_exact, is_foreign=is_foreign)
+        unseen = [
+            *self._users.git_dirs_with(lambda url: is_met(url) and not is_met(without_login(url)))
+        ]
+        has_login = written != without_login(written)
+        is_exact = not (unseen or has_login)
+        if holds and not any(is_met(without_login(u)) for u in self._users.workspaces_shown_urls):
+            unseen += self._workspaces_repository()
+        wordings = _with_masked_login(written) if has_login else (written,)
+        return Condition((*wordings, *self._naming(unseen)), is_exact, is_foreign=is_foreign)
 
     def _of_directory(self, kind: str, pattern: str) -> Condition:
         below = functools.partial(rests_below, pattern=pattern, ignores_case=kind.endswith("/i"))
@@ -173,13 +173,15 @@ class Includes:
             for setting, following in itertools.pairwise(self._judged)
         )
 
-    def _whole_workspace(self) -> tuple[str, ...]:
-        return f"gitdir:{literal(self._workspace_in_jail)}/", *self._workspaces_repository()
-
     def _workspaces_repository(self) -> Iterator[str]:
-        workspace = self._draft.workspace
-        if found := linked.git_dir_of(self._draft, workspace):
-            yield f"gitdir:{literal(moved(found.path, workspace, self._workspace_in_jail))}"
+        if found := linked.git_dir_of(self._draft, self._draft.workspace):
+            yield layout.common_dir_of(found.path)
+
+    def _naming(self, repositories: list[str]) -> Iterator[str]:
+        """Conditions that hold in these alone, and in their worktrees."""
+        for common in dict.fromkeys(repositories):
+            in_jail = literal(moved(common, self._draft.workspace, self._workspace_in_jail))
+            yield from (f"gitdir:{in_jail}", f"gitdir:{in_jail}/worktrees/*")
 
 
 def _with_masked_login(condition: str) -> tuple[str, ...]:

@@ -15,7 +15,7 @@ from jail.plan import untrusted, walk
 from jail.plan.draft import Draft
 from jail.plan.plan import Plan
 from jail.plan.planner import JailDraft, Planner
-from jail.plan.rules import Access, Rank, ancestors, places_of, within
+from jail.plan.rules import Access, Rank, Rule, ancestors, places_of, within
 from jail.policy import executed
 from jail.policy.patterns import is_pattern
 from jail.protocol.spec import GIT_FILES, Spec, Step, StepKind
@@ -233,9 +233,16 @@ class GitPlanner(Planner):
         return self._with_held(given, plan)
 
     def _writable(self, plan: Plan) -> dict[str, bool]:
-        """By the host's path. Of two rules for one path, as with a mount, a write decides."""
+        """By the host's path. A read-only name says nothing of a path that has a writable one."""
+
+        def decides(rule: Rule) -> bool:
+            if rule.access == Access.WRITE or not plan.profile.mounts:
+                return True
+            return all(r.access != Access.WRITE for r in plan.places_of(rule.origin or "").values())
+
         rules = sorted(
-            plan.rules.values(), key=lambda r: (r.origin or "", r.access == Access.WRITE)
+            filter(decides, plan.rules.values()),
+            key=lambda r: (r.origin or "", r.access == Access.WRITE),
         )
         writable = dict.fromkeys(self._trees, True)
         for rule in rules:

@@ -34,11 +34,11 @@ class UsersRepositories:
             for top, common in self._repositories()
         )
 
-    def has_url(self, is_wanted: Callable[[str], bool]) -> bool:
-        return any(
-            any(map(is_wanted, self._users_urls(common))) and self._counts(top, common)
-            for top, common in self._repositories()
-        )
+    def git_dirs_with(self, is_wanted: Callable[[str], bool]) -> Iterator[str]:
+        """The common git directories in which the user has given a remote such a URL."""
+        for top, common in self._repositories():
+            if any(map(is_wanted, self._users_urls(common))) and self._counts(top, common):
+                yield common
 
     def _users_urls(self, common: str) -> Iterator[str]:
         host, values = self._draft.host, self._settings(common)

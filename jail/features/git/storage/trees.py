@@ -365,11 +365,12 @@ class Trees:
             yield Mount(place.root, "write", self.setup.in_store(place.private_root))
         borrowed = {path: source for each in usable for path, source in each.borrowed.items()}
         yield from lending.mounts(self.setup, [each.place for each in usable], borrowed)
+        for path in filter(self.survey.is_written_directly, self.walk.bare):
+            # In a live tree, a command may still be making one that is on no record.
+            if self.setup.is_staged or self.survey.record.get(path):
+                yield from url_logins.covers(self.setup, path)
         if self.setup.is_staged:
             return
-        for path in filter(self.survey.is_written_directly, self.walk.bare):
-            if self.survey.record.get(path):  # A command may still be making any other.
-                yield from url_logins.covers(self.setup, path)
         for dot_git in (f"{top}/.git" for top in self.survey.git_dirs):
             if HOST.kind(dot_git) != "directory" and not self._is_removable(dot_git, gitlinks):
                 yield Mount(dot_git, "protect")

@@ -16,7 +16,8 @@ def covers(given: Setup, git_dir: str) -> Iterator[Mount]:
     """For a repository of the host's that the jail sees with no private one over it."""
     for config in (f"{each}/config" for each in (git_dir, *layout.module_git_dirs(git_dir))):
         content = os.fsdecode(HOST.read(config, LARGEST_CONFIG) or b"")
-        if (cleaned := cover_for(content)) and not hiding.is_hidden(given, config):
+        is_named = given.writable.get(config) or hiding.is_hidden(given, config)
+        if not is_named and (cleaned := cover_for(content)):
             if not HOST.stat(copy := f"{given.store}/config-{name_for(cleaned)}"):
                 HOST.write(copy, os.fsencode(cleaned))
             yield Mount(config, "read", given.in_store(copy))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from jail.plan import walk
 from jail.plan.planner import Planner
-from jail.plan.rules import Access, Rank, deepest, within
+from jail.plan.rules import Access, Rank, ancestors, deepest, within
 from jail.policy import git_logins
 from jail.protocol.spec import Spec, Step, StepKind
 
@@ -26,7 +26,14 @@ class GitConfigPlanner(Planner):
         writable = {rule.path: True for rule in rules if rule.access == Access.WRITE}
         writable |= {rule.path: False for rule in rules if rule.access != Access.WRITE}
         writable |= {r.path: True for r in draft.rules if r.mount_at and r.access == Access.WRITE}
-        pending = [each for each in dict.fromkeys(self._git_dirs()) if not deepest(writable, each)]
+        # A private repository also stands in for its submodules' git directories.
+        found = dict.fromkeys(self._git_dirs())
+        private = {each for each in found if each.endswith("/.git") and deepest(writable, each)}
+        pending = [
+            each
+            for each in found
+            if not deepest(writable, each) and private.isdisjoint(ancestors(each))
+        ]
         for git_dir in pending:
             if host.exists(f"{git_dir}/HEAD") and host.resolve(f"{git_dir}/config").is_file:
                 content = host.read(config := f"{git_dir}/config", git_logins.LARGEST_CONFIG)
