@@ -10,11 +10,11 @@ class Mount(NamedTuple):
     """In the jail, at `target`. A `source` that is not absolute starts at the store.
 
     For "text", `source` is the content of a file that is written into `GIT_FILES`.
-    For "link", it is the text of a link there.
+    For "link", it is the text of a link there. A "cover" is for one name of a file in the jail.
     """
 
     target: str
-    kind: Literal["pin", "write", "read", "protect", "borrow", "link", "text", "unmount"]
+    kind: Literal["pin", "write", "read", "protect", "cover", "borrow", "link", "text", "unmount"]
     source: str = ""
 
     @property

@@ -317,6 +317,8 @@ def test_a_condition_on_a_login_holds_in_the_same_clones(home, pattern, with_log
     script = "for top in . a b tree; do git -C $top config user.email; done"
     outside = subprocess.check_output(script, shell=True, text=True)
     assert "work@" in outside and sh(script).stdout == outside
+    mounted = sh(f"cd /w; {script}", mount=[".:/w:rw"])
+    assert mounted.stdout == outside
 
 
 def test_the_login_that_stands_in_for_it_stays_in_the_jail(ws):

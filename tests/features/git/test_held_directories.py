@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import time
 from pathlib import Path
 
 import pytest
@@ -98,6 +99,23 @@ def test_an_empty_directory_leaves_the_copy_with_the_users(ws):
         assert box.exists(".vscode/a/b")
         on_host("rm -r .vscode/a")
         assert not box.exists(".vscode/a")
+
+
+@pytest.mark.parametrize("passed", [".claude/worktrees/w", ".claude/granted"])
+def test_secrets_stay_hidden_where_a_held_directory_shows_the_hosts_files(ws, passed):
+    on_host(f"mkdir -p .claude/granted {passed}; cd {passed}; echo K=canary | tee .env key plain")
+    time.sleep(0.1)  # So that no later check of the covers is due.
+    script = f"cd {passed}; grep -ls canary .env key plain; echo evil | tee .env key"
+    for _ in range(2):
+        done = sh(script, hide=[f"{passed}/key"], read=[".claude/granted"])
+        assert done.stdout == "plain\nevil\n"
+    assert {(ws / passed / name).read_text() for name in (".env", "key")} == {"K=canary\n"}
+
+
+def test_a_writable_mount_of_a_read_only_workspace_has_held_directories(ws):
+    (ws / ".vscode").mkdir()
+    sh("cd /w; touch plain .vscode/tasks.json", "browser", mount=[".:/w:rw"], check=True)
+    assert (ws / "plain").exists() and not (ws / ".vscode/tasks.json").exists()
 
 
 def test_naming_a_worktree_names_no_held_directory_in_it(ws, cli):

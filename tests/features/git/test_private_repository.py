@@ -229,6 +229,7 @@ def test_a_read_only_repository_shows_no_login(library, making, options):
         ("dev", {"read": ["../b.git"]}, "../b.git"),
         ("review", {"workspace": "../tree"}, "../b.git"),
         ("dev", {"mount": [".:/src"]}, "/src"),
+        ("dev", {"mount": [".git:/src"]}, "/src"),
         ("dev", {}, "inner.git"),
         ("dev", {"stage": True}, "inner.git"),
         ("reader", {}, "inner.git"),
@@ -273,6 +274,11 @@ def test_a_read_only_mount_lifts_no_protection_under_the_other_name(ws, source, 
     written = [p for p in (*paths, "plain") if (ws / p).exists() and (ws / p).read_text()]
     assert written == ["plain"] and not (ws / source / "new").exists()
     assert history() == ["a", "first"]
+
+
+def test_a_read_only_mount_of_the_main_work_tree_has_its_index(ws):
+    git("worktree", "add", "-q", tree := ws.with_name("tree"))
+    assert quietly("git -C /main status -s", "dev", workspace=tree, mount=[f"{ws}:/main"]) == ""
 
 
 def test_the_reflog_shows_no_login():

@@ -105,6 +105,11 @@ class Covers(Part):
         if new and self._keeper:
             _add_and_wait(self._keeper, new)
 
+    def restore(self) -> None:
+        """Return once every cover is in place again."""
+        if self._keeper:
+            _add_and_wait(self._keeper, [])
+
     def later_rules(self) -> Rules:
         rules = {}
         for cover in list(self.by_target.values()):

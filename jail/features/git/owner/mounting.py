@@ -17,13 +17,13 @@ from jail.features.git.messages import (
 )
 from jail.features.git.owner import refusals
 from jail.features.git.plan.ignore_file import Ignored
-from jail.features.git.storage import settings
+from jail.features.git.storage import settings, url_logins, vetted
 from jail.features.git.storage.needed_files import REFUSALS, Needed, NeededEverywhere
-from jail.features.git.storage.setup import name_for
+from jail.features.git.storage.setup import Setup, name_for
 from jail.features.git.storage.survey import MayBeOpen
 from jail.owner.launcher import Launcher
 from jail.plan.plan import Plan
-from jail.plan.rules import Access
+from jail.plan.rules import Access, moved
 from jail.protocol.channel import Channel
 from jail.protocol.message import Message
 
@@ -46,9 +46,19 @@ class Mounts:
         self._needed: dict[str, list[Needed]] | None = None
         self.has_missed = self._is_introduced = self._has_refused = False
 
-    def keep(self, wanted: dict[Mount, object]) -> None:
-        """Raises SetupError. The jail must then not run on."""
-        moved = {
+    def login_covers(self, given: Setup, git_dir: str) -> Iterator[tuple[Mount, object]]:
+        """A read-only name of a repository shows the host's side, and not the private one."""
+        for name, rule in self._plan.places_of(git_dir).items():
+            if rule.visible and rule.access != Access.WRITE:
+                for config, _, copy in url_logins.covers(given, git_dir):
+                    yield (
+                        Mount(moved(config, git_dir, name), "cover", copy),
+                        vetted.identity(config),
+                    )
+
+    def keep(self, wanted: dict[Mount, object]) -> list[Mount]:
+        """Returns the new ones. After a SetupError, the jail must not run on."""
+        left = {
             self._made[each]: each
             for each in self._made
             if each not in wanted and each.kind == "write"
@@ -57,7 +67,7 @@ class Mounts:
         new = [
             e
             for e in wanted
-            if self._made.get(e, self) != wanted[e] and not _is_same(moved.get(wanted[e]), e)
+            if self._made.get(e, self) != wanted[e] and not _is_same(left.get(wanted[e]), e)
         ]
         gone = [
             Mount(each.target, "unmount")
@@ -70,6 +80,7 @@ class Mounts:
         missed = {in_jail[each] for each in self._ask(list(in_jail))} if in_jail else set()
         self._made = {each: wanted[each] for each in wanted if each not in missed}
         self.has_missed = any(not each.is_lent for each in missed)
+        return new
 
     def ignore(self, hidden: list[str], git_dirs: dict[str, str]) -> None:
         """Bring the ignore files up to date with newly hidden paths, and with new work trees."""
@@ -135,16 +146,13 @@ class Mounts:
                 helper.offer(ResumeCommands())
 
     def _placed(self, mount: Mount) -> Iterator[Mount]:
-        """Under each name of the target. A read-only name shows the same copy as the others."""
-        if mount.is_lent:
-            yield mount
+        """Under each name by which the jail can write the target."""
+        if mount.is_lent or mount.kind == "cover":
+            yield mount._replace(kind="read") if mount.kind == "cover" else mount
             return
         for name, rule in self._plan.places_of(mount.target).items():
             if rule.access == Access.WRITE or mount.kind == "read":
                 yield mount._replace(target=name)
-            # A mount on the top of a grant would cover what Landlock's rule is for.
-            elif rule.visible and rule.path != name and mount.kind in ("write", "unmount"):
-                yield Mount(name, "read" if mount.kind == "write" else "unmount", mount.source)
 
     def introduce(self) -> None:
         """The fork server finishes for a killed owner, and learns of its store by this request."""

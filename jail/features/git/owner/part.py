@@ -116,8 +116,7 @@ class PrivateRepositories(Part):
         self._mounts.append(mounts)
 
         def mount(wanted: dict[Mount, object]) -> None:
-            self._exempt_private_sides(trees)
-            mounts.keep(wanted)
+            self._mount(trees, mounts, wanted)
 
         trees = Trees(given, Ways(outward=not given.is_staged), self._tell, mount, mounts.paused)
         trees.walked_since = self._opening.began
@@ -134,11 +133,19 @@ class PrivateRepositories(Part):
         trees.while_opened_up = self._let_guards_look
         self._trees.append(trees)
 
-    def _exempt_private_sides(self, trees: Trees) -> None:
-        """Git needs its private config to work, even if the host's is hidden or read-only."""
+    def _mount(self, trees: Trees, mounts: Mounts, wanted: dict[Mount, object]) -> None:
+        """These mounts go on top of the covers, so the two must be brought in line."""
+        covers = self._covers
         for place in (each.place for each in trees.repositories):
-            if self._covers.has_any_in(place.path) and os.path.isdir(place.private_root):
-                self._covers.exempt_copy(place.path, place.private_root)
+            # Git needs its private config to work, even if the host's is hidden or read-only.
+            if covers.has_any_in(place.path) and os.path.isdir(place.private_root):
+                covers.exempt_copy(place.path, place.private_root)
+            if place.path == place.root:
+                wanted.update(mounts.login_covers(trees.setup, place.root))
+        # The host's own directory, mounted into a held copy, comes without its covers.
+        passed = [each.target for each in mounts.keep(wanted) if each.source == each.target]
+        if any(map(covers.has_any_in, passed)):
+            covers.restore()
 
     def _let_guards_look(self) -> None:
         """They cannot search a barred directory either, and the user may save a secret there."""

@@ -180,8 +180,9 @@ class Includes:
     def _naming(self, repositories: list[str]) -> Iterator[str]:
         """Conditions that hold in these alone, and in their worktrees."""
         for common in dict.fromkeys(repositories):
-            in_jail = literal(moved(common, self._draft.workspace, self._workspace_in_jail))
-            yield from (f"gitdir:{in_jail}", f"gitdir:{in_jail}/worktrees/*")
+            names = {moved(common, *each) for each in self._grants if within(common, each[0])}
+            for name in map(literal, sorted(names or {common})):
+                yield from (f"gitdir:{name}", f"gitdir:{name}/worktrees/*")
 
 
 def _with_masked_login(condition: str) -> tuple[str, ...]:

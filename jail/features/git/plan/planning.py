@@ -254,7 +254,8 @@ class GitPlanner(Planner):
 
     def _with_held(self, given: Setup, plan: Plan) -> Setup:
         assert self._protection is not None
-        names = executed.HELD if plan.profile.workspace_mode == "write" else {}
+        # A mount can make a read-only workspace writable under another name.
+        names = executed.HELD if plan.profile.workspace_mode in ("write", "read") else {}
         hooks = self._protection.hook_directories
         paths = untrusted.outermost([*(f"{plan.workspace}/{name}" for name in names), *hooks])
         # A grant of the directory itself lifts this too.
