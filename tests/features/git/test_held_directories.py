@@ -112,6 +112,13 @@ def test_secrets_stay_hidden_where_a_held_directory_shows_the_hosts_files(ws, pa
     assert {(ws / passed / name).read_text() for name in (".env", "key")} == {"K=canary\n"}
 
 
+@pytest.mark.parametrize("granted", [".claude", ".claude/sub"])
+def test_a_grant_holds_though_its_directory_has_a_secret(ws, granted):
+    on_host("mkdir -p .claude/sub; echo K=canary > .claude/sub/.env")
+    done = sh("touch .claude/sub/new; grep -c canary .claude/sub/.env", write=[granted])
+    assert done.stdout == "0\n" and (ws / ".claude/sub/new").exists()
+
+
 def test_a_writable_mount_of_a_read_only_workspace_has_held_directories(ws):
     (ws / ".vscode").mkdir()
     sh("cd /w; touch plain .vscode/tasks.json", "browser", mount=[".:/w:rw"], check=True)

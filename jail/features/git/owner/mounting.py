@@ -147,12 +147,14 @@ class Mounts:
 
     def _placed(self, mount: Mount) -> Iterator[Mount]:
         """Under each name by which the jail can write the target."""
-        if mount.is_lent or mount.kind == "cover":
-            yield mount._replace(kind="read") if mount.kind == "cover" else mount
-            return
-        for name, rule in self._plan.places_of(mount.target).items():
-            if rule.access == Access.WRITE or mount.kind == "read":
-                yield mount._replace(target=name)
+        if mount.is_lent:
+            yield mount
+        elif mount.kind == "cover":
+            yield mount._replace(kind="read")
+        else:
+            for name, rule in self._plan.places_of(mount.target).items():
+                if rule.access == Access.WRITE or mount.kind == "read":
+                    yield mount._replace(target=name)
 
     def introduce(self) -> None:
         """The fork server finishes for a killed owner, and learns of its store by this request."""

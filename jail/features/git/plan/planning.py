@@ -245,10 +245,12 @@ class GitPlanner(Planner):
             key=lambda r: (r.origin or "", r.access == Access.WRITE),
         )
         writable = dict.fromkeys(self._trees, True)
+        granted = {rule.path for rule in self.draft.rules_in_place if rule.is_grant}
         for rule in rules:
             path, may_write = rule.origin or "", rule.access == Access.WRITE
             above = next((writable[p] for p in (path, *ancestors(path)) if p in writable), None)
-            if above is not None and not (rule.pinned and above == may_write):
+            is_only_pinned = rule.pinned and above == may_write and path not in granted
+            if above is not None and not is_only_pinned:
                 writable[path] = may_write or path in self._trees
         return writable
 
