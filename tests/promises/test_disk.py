@@ -39,10 +39,10 @@ def test_disk(place):
 
 
 WAYS = {
-    "empty files": "for n in range(3000): open(str(n), 'w').close()\ntime.sleep(WAIT)",
+    "empty files": "for n in range(3000): open(str(n), 'w').close()",
     "a shut directory": "os.mkdir('d'); f = open('d/f', 'wb'); os.chmod('d', 0); f.write(DATA)",
-    "a deleted file": "f = open('f', 'wb'); os.unlink('f'); f.write(DATA); time.sleep(WAIT)",
-    "a nameless file": "os.write(os.open('.', os.O_TMPFILE | 1), DATA); time.sleep(WAIT)",
+    "a deleted file": "f = open('f', 'wb'); os.unlink('f'); f.write(DATA)",
+    "a nameless file": "os.write(os.open('.', os.O_TMPFILE | 1), DATA)",
     "one fallocate": "os.posix_fallocate(os.open('f', os.O_CREAT | 1), 0, len(DATA))",
     "many fallocates": "for n in range(9): os.posix_fallocate(os.open(str(n), 65), 0, 1 << 20)",
 }
@@ -50,7 +50,8 @@ WAYS = {
 
 @pytest.mark.parametrize("way", WAYS)
 def test_no_way_round(way):
-    code = "import os, time; DATA = bytes(9 << 20); WAIT = {}\n" + WAYS[way]
+    # It waits, since a busy machine may measure only after a short command has ended.
+    code = "import os, time; DATA = bytes(9 << 20)\n" + WAYS[way] + "\ntime.sleep({})"
     assert is_refused(py(code.format(20), scratch=True, disk="4M"))
     assert py(code.format(0.1), scratch=True, disk="40M").exit_code == 0
 

@@ -181,7 +181,7 @@ def test_a_killed_jails_layer_goes_with_the_next_jail(home):
         try:
             assert eventually(lambda: sleeping(mark))
             sh("true", "task", image=image)
-            assert len(layers(home)) == 1
+            assert eventually(lambda: len(layers(home)) == 1)
         finally:
             caller.kill()
     assert eventually(lambda: not sleeping(mark))
