@@ -39,19 +39,20 @@ def test_disk(place):
 
 
 WAYS = {
-    "empty files": "for n in range(3000): open(str(n), 'w').close()",
+    "empty files": "for n in range(3000): open(str(n), 'w').close()\ntime.sleep(WAIT)",
     "a shut directory": "os.mkdir('d'); f = open('d/f', 'wb'); os.chmod('d', 0); f.write(DATA)",
-    "a deleted file": "f = open('f', 'wb'); os.unlink('f'); f.write(DATA)",
-    "a nameless file": "os.write(os.open('.', os.O_TMPFILE | 1), DATA)",
+    "a deleted file": "f = open('f', 'wb'); os.unlink('f'); f.write(DATA); time.sleep(WAIT)",
+    "a nameless file": "os.write(os.open('.', os.O_TMPFILE | 1), DATA); time.sleep(WAIT)",
     "one fallocate": "os.posix_fallocate(os.open('f', os.O_CREAT | 1), 0, len(DATA))",
-    "many fallocates": "for n in range(9): os.posix_fallocate(os.open(str(n), 65), 0, 1 << 20)",
+    # A busy machine may measure only after a command this short has ended.
+    "many fallocates": "for n in range(9): os.posix_fallocate(os.open(str(n), 65), 0, 1 << 20)\n"
+    "time.sleep(WAIT)",
 }
 
 
 @pytest.mark.parametrize("way", WAYS)
 def test_no_way_round(way):
-    # It waits, since a busy machine may measure only after a short command has ended.
-    code = "import os, time; DATA = bytes(9 << 20)\n" + WAYS[way] + "\ntime.sleep({})"
+    code = "import os, time; DATA = bytes(9 << 20); WAIT = {}\n" + WAYS[way]
     assert is_refused(py(code.format(20), scratch=True, disk="4M"))
     assert py(code.format(0.1), scratch=True, disk="40M").exit_code == 0
 

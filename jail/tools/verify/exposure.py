@@ -20,7 +20,6 @@ _CREDENTIAL = re.compile(
     rb"|\bgithub_pat_\w{40}|\bglpat-[\w-]{20}|\bxox[abp]-[\w-]{20}|\bsk-[\w-]{32}|\bAIza[\w-]{35}"
     rb"|_authToken\s*=\s*[\w-]{8}|aws_secret_access_key\s*=\s*\w"
 )
-
 _TELLING_NAME = re.compile(
     r"id_(rsa|ecdsa|ed25519)|\.env\.(?!example|sample|template).+|\.env|\.netrc|\.pgpass"
     r"|\.git-credentials|credentials(\.json)?|.*\.(p12|pfx|keytab)"

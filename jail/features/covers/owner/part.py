@@ -152,7 +152,7 @@ class Covers(Part):
             self._take_news()
         if times is None or times != self._times or self._count != len(self.by_target):
             self._count = len(self.by_target)
-            _add_and_wait(self._keeper, [])
+            self.restore()
             self._times = times
             self._take_news()
         if self.failure:

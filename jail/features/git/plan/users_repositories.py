@@ -43,9 +43,7 @@ class UsersRepositories:
     def _users_urls(self, common: str) -> Iterator[str]:
         host, values = self._draft.host, self._settings(common)
         for key in filter(is_url, values):
-            for url in values[key]:
-                if not notes.is_jails_url(host, f"{common}/config", values, key, url):
-                    yield url
+            yield from notes.users_urls(host, f"{common}/config", values, key)
 
     def _settings(self, common: str) -> Values:
         return by_key(setting[:2] for setting in self._reader.settings([f"{common}/config"]))

@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from jail.features.git.storage import hiding, layout, notes, settings, setup, sparse, url_logins
@@ -200,8 +199,8 @@ class Config:
         return hosts, [key for key in hosts if settings.is_url(key) and not jails.get(key)]
 
     def _users_urls(self, key: str, hosts: Values) -> set[str]:
-        is_jails = partial(notes.is_jails_url, Host(), f"{self._place.path}/config", hosts, key)
-        return {without_login(url) for url in hosts.get(key, ()) if not is_jails(url)}
+        urls = notes.users_urls(Host(), f"{self._place.path}/config", hosts, key)
+        return {*map(without_login, urls)}
 
     def _send_urls(self, key: str, urls: list[str], hosts: Values, dropped: list[str]) -> None:
         """One that the host has under this name, or under a former one, keeps its login."""

@@ -31,6 +31,11 @@ def is_jails_url(host: Host, config: str, values: Values, key: str, url: str) ->
     )
 
 
+def users_urls(host: Host, config: str, values: Values, key: str) -> list[str]:
+    """The URLs under `key` that no jail gave that remote. `values` are those in `config`."""
+    return [url for url in values.get(key, ()) if not is_jails_url(host, config, values, key, url)]
+
+
 def _setting_note(state_dir: str, repository: str, key: str, values: Sequence[str]) -> str:
     return f"{state_dir}/git-v1/setting-{name_for(repository, key, *values)}"
 

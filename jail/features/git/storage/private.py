@@ -64,7 +64,7 @@ class PrivateRepository:
         self.held = [self._held(name) for name in _HELD]
         self.needed: dict[str, list[needed_files.Needed]] = {}  # By git directory.
         self.is_pending = True
-        self.keeps_remotes_back = False  # A stage's wait until the user names the config.
+        self.keeps_remotes_back = False  # In a stage, they wait until `apply` names the config.
         self.why_unread: str | None = None  # If the last `sync` could not compare the two sides.
         self._facts: dict[str, Any] = {}
         self._record = f"{place.records}/repository.json"
