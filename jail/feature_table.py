@@ -83,9 +83,7 @@ PLANNERS: tuple[Row[Request], ...] = (
     ),
     Row("covers.plan.planning.CoverPlanner", always),
     Row("secrets.plan.planning.SecretPlanner", lambda r: _hides_secrets(r) and not r.is_open),
-    Row(
-        "secrets.plan.git_configs.GitConfigPlanner", lambda r: _may_see_logins(r) and not r.is_open
-    ),
+    Row("secrets.plan.git_logins.LoginPlanner", lambda r: _may_see_logins(r) and not r.is_open),
     Row("git.plan.planning.GitPlanner", _uses_git, or_file=".git"),
     Row("git.plan.passed_settings.CommitPlanner", lambda r: _may_run(r, "git")),
     Row("toolchains.plan.tools.ToolPlanner", lambda r: r.profile.tools),
@@ -107,6 +105,7 @@ LOG = "audit.owner.Audit"
 PARTS: tuple[Row[Request], ...] = (
     Row("explain.owner.tracing.Trace", lambda r: r.observe),
     Row("covers.owner.part.Covers", always),
+    Row("secrets.login_guard.LoginGuard", _may_see_logins),
     Row("secrets.owner.Secrets", _hides_secrets),
     Row("images.owner.layer.OpenLayer", lambda r: r.profile.image is not None or _is_scratch(r)),
     Row("stage.owner.OpenStage", lambda r: r.profile.workspace_mode == "stage"),

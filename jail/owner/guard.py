@@ -9,6 +9,7 @@ from jail.linux.opener import Opener
 from jail.owner.launcher import Launcher
 from jail.owner.part import Opening, Part
 from jail.owner.watching import Watch
+from jail.policy.options import Request
 from jail.protocol.launcher import JailEnded
 from jail.text import printable
 
@@ -24,6 +25,7 @@ class Guard(Part):
         self.opener, self._lock = Opener(), threading.RLock()
         self._watch: Watch | None = None
         self._warnings: list[str] = []
+        self._is_just_built = True
 
     def check(self, changed: set[str] | None) -> None:
         """Apply the rule to these directories, or to all if None. If it raises, the jail ends."""
@@ -40,8 +42,13 @@ class Guard(Part):
     def turn(self) -> contextlib.AbstractContextManager[object]:
         return locks.unless_forked(self.opener, self._lock)
 
+    def hand_over(self, asked: Request) -> None:
+        self._is_just_built = False
+
     def before_use(self, last: bool) -> None:
-        self._look(is_watcher=False)
+        if not (last and self._is_just_built):  # `start` has looked.
+            self._look(is_watcher=False)
+        self._is_just_built = False
 
     def look_everywhere(self) -> None:
         """For the moment in which another part has opened the directories that a command barred."""

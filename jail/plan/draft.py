@@ -39,6 +39,11 @@ class Draft:
         """All but those of `files.mounts`, which grant nothing under their host paths."""
         return [rule for rule in self.rules if not rule.mount_at]
 
+    @property
+    def named_grants(self) -> set[str]:
+        """The host's paths that the user has granted one by one, which lifts a safeguard there."""
+        return {rule.path for rule in self.rules if rule.is_grant and rule.rank > Rank.WORKSPACE}
+
     def locate(self, given: str) -> str:
         """A profile's path as an absolute one: ~ expands, and the rest start at the workspace."""
         if given == "~" or given.startswith("~/"):

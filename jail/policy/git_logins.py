@@ -1,9 +1,20 @@
-"""Taking the logins out of git's settings."""
+"""Telling the logins in git's files, and taking them out of URLs."""
 
+import os
 import re
 
-LARGEST_CONFIG = 1 << 20
-_SETTING = r"(?im)^[ \t]*(extraheader|helper|\S*(token|secret|password|pass))[ \t]*=(.*\\\n)*.*"
+# What git and common tools write by themselves. None of these settings is for a login.
+_PLAIN_SECTIONS = "core|remote|branch|submodule|user|extensions|lfs|pull|push|jail"
+_PLAIN_NAMES = (
+    "repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|symlinks|worktree|autocrlf"
+    "|hookspath|sparsecheckout(cone)?|worktreeconfig|objectformat|refstorage|url|pushurl|fetch"
+    "|tagopt|mirror|promisor|partialclonefilter|remote|pushremote|merge|rebase|autosetupremote"
+    "|active|name|email|made|addedbyjail|vscode-merge-base|gh-resolved"
+)
+_PLAIN_CONFIG = (
+    rf'(?i)(?:\[(?:{_PLAIN_SECTIONS})(?: "[^"\\\n@]*")?\]\n'
+    rf'|[ \t]*(?:{_PLAIN_NAMES}) ?=[^"\\#;\n]*\n|\n)*+'
+)
 
 
 def without_login(text: str) -> str:
@@ -11,7 +22,15 @@ def without_login(text: str) -> str:
     return re.sub(r"(?i)(https?://)[^/\s]*@|(://[^/\s:@]*):[^/\s]*(?=@)", r"\1\2", text)
 
 
-def cover_for(config: str) -> str | None:
-    """What a jail reads in place of a repository's config. None if that has no login."""
-    cleaned = re.sub(_SETTING, "", without_login(config))
-    return None if cleaned == config else cleaned
+def has_login(text: bytes) -> bool:
+    """Whether `without_login` would change it. This is far quicker on a long text."""
+    found = re.finditer(rb"://[^/\s]*@", text)
+    urls = (
+        text[max(each.start() - len("https"), 0) : each.end()].decode("latin-1") for each in found
+    )
+    return any(without_login(url) != url for url in urls)
+
+
+def is_plain_config(config: str) -> bool:
+    """Whether it is known to have no login, so that no git need be started to parse it."""
+    return bool(re.fullmatch(_PLAIN_CONFIG, config)) and not has_login(os.fsencode(config))

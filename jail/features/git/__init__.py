@@ -5,7 +5,7 @@ complete. jail mounts another repository over the whole directory. That one borr
 objects, read-only.
 
 - The host's git never runs unconfined in it. A sandboxed git lists its refs and index and serves a
-  fetch, so jail needs no code for reftable, SHA-256 or split indexes.
+  fetch, so the exchange needs no code for reftable, SHA-256 or split indexes.
 - jail stores each side's state at the last exchange, which tells who changed what. It updates a
   host's ref only if that still has the value that it read.
 - To take over a repository that a running command made, jail pauses the commands, moves the `.git`

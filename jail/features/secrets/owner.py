@@ -7,6 +7,7 @@ import shlex
 from jail.errors import SetupError
 from jail.features.covers.owner.part import Covers
 from jail.features.secrets import judging
+from jail.features.secrets.login_guard import LoginGuard
 from jail.features.secrets.plan.planning import WHY, PlannedSecrets
 from jail.linux import mounts
 from jail.linux.descriptors import close_all, closing
@@ -19,7 +20,6 @@ from jail.plan.file_marks import is_settled
 from jail.plan.host import Host
 from jail.plan.rules import Access, Rank, Rule, ancestors, names_in_jail, within
 from jail.policy import secret_names
-from jail.policy.options import Request
 
 _MOST_FOLLOWED = 32
 
@@ -34,6 +34,7 @@ class Secrets(Guard):
         self._planned, self._began = plan.facts[PlannedSecrets], opening.began
         self._may_write_state = not opening.asked.hooks.is_unused
         self._covers = next(part for part in opening.parts if isinstance(part, Covers))
+        self._logins = next(part for part in opening.parts if isinstance(part, LoginGuard))
         self._state_dir = plan.host.resolve(plan.host.state_dir).path
         self._done = set(self._planned.covered)  # The host's paths that need no more looks.
         self._done.update(
@@ -42,7 +43,7 @@ class Secrets(Guard):
         self._hidden = {rule.origin for rule in plan.rules.values() if rule.access == Access.HIDE}
         self._judged: dict[str, tuple[int, int]] = {}  # The inode and ctime of each public file.
         self._public: list[str] = []  # The files that have nothing to hide so far.
-        self._watched_version, self._is_just_built = -1, True
+        self._watched_version = -1
         self._unwritten: dict[str, tuple[int, int]] = {}  # A descriptor and mtime of each cover.
         self._unread: set[str] = set()  # Those of them that hide a variable's value.
 
@@ -72,14 +73,6 @@ class Secrets(Guard):
                 self._unwritten[rule.path] = fd, os.fstat(fd).st_mtime_ns
                 if judging.hides_values(path, covered[path]):
                     self._unread.add(rule.path)
-
-    def hand_over(self, asked: Request) -> None:
-        self._is_just_built = False
-
-    def before_use(self, last: bool) -> None:
-        if not (last and self._is_just_built):
-            super().before_use(last)
-        self._is_just_built = False
 
     def check(self, changed: set[str] | None) -> None:
         self._walk.refresh(changed)
@@ -116,6 +109,7 @@ class Secrets(Guard):
             raise SetupError("a new one has come, which only the process that opened it can cover")
         self._covers.restrict(rules, is_told=True)
         self._public = public
+        self._logins.follow(self._walk)
 
     def _judge(self, path: str, templates: list[str], is_launch: bool) -> dict[Rule, str]:
         host, workspace = Host(), self._plan.workspace

@@ -1,5 +1,6 @@
 """Under the user's `includeIf`, a command commits as it would outside, from its first moment."""
 
+import os
 import random
 import re
 import shutil
@@ -251,8 +252,35 @@ def test_a_clone_in_a_held_directory_stays_the_jails_once_applied(cli, ws, condi
     assert git("remote", cwd=f"{held}/work") == "origin\n"
     git("worktree", "add", "-q", ws / "tree", cwd=f"{held}/work")
     assert "work@" not in sh(SEARCH).stdout
-    assert "work@" in sh(SEARCH, workspace=ws / held / "work").stdout
-    on_host(f"mkdir -p .claude/worktrees; cd .claude/worktrees; {making}")
+    on_host(f"rm -rf tree; mv {held}/work .")
+    assert "work@" not in sh(SEARCH).stdout and jail.stages() == []
+    on_host(f"cd {held}; {making}")
+    assert "work@" in sh(SEARCH).stdout
+
+
+@pytest.mark.parametrize(
+    ("tampering", "meanwhile", "is_applied"),
+    [
+        ("printf '[a]\\nb = \\\\' >> .git/config", "", True),
+        ("printf '[' >> .git/config", "", False),
+        ("mv .git/config c; ln -s ../c .git/config", "", False),
+        ("", "git init -q .claude/own", True),
+    ],
+    ids=["continued line", "unparsable", "link", "over the user's"],
+)
+def test_its_config_arrives_with_marks_or_not_at_all(cli, ws, tampering, meanwhile, is_applied):
+    include_if(BY_URL)
+    (ws / ".claude").mkdir()
+    making = f"git init -q .claude/own; cd .claude/own; git remote add up {WORKS_URL}"
+    sh(f"{making}; git -c user.email=a commit -qm a --allow-empty; {tampering}", check=True)
+    on_host(meanwhile)
+    config = ".claude/own/.git/config"
+    done = cli("apply", "--yes", "--theirs", config, ".claude")
+    assert (done.returncode == 0) == is_applied == os.path.lexists(config), done.stderr
+    assert git("remote", cwd=".claude/own") == "up\n" * is_applied
+    on_host("mv .claude/own .")
+    assert "work@" not in sh(SEARCH).stdout
+    git("remote", "add", "origin", WORKS_URL, cwd="own")
     assert "work@" in sh(SEARCH).stdout
 
 
@@ -362,6 +390,32 @@ def test_the_workspace_keeps_its_identity_though_its_config_is_hidden(ws):
     include_if(BY_URL)
     done = sh(f"git remote; {COMMIT}; {SHOW}", hide=[".git/config"])
     assert done.stdout.startswith(AT_WORK)
+
+
+@pytest.mark.parametrize("top", [".", "nested"])
+@pytest.mark.parametrize("is_hidden", [False, True], ids=["by its login", "hidden"])
+def test_an_identity_follows_a_remote_that_the_jail_cannot_see(ws, home, top, is_hidden):
+    (home / "work.inc").write_text("[user]\nemail = work@example.com\n")
+    url = WORKS_URL if is_hidden else WORKS_URL.replace("//", "//ada@")
+    include_if(f"hasconfig:remote.*.url:{url}")
+    git("init", "-q", top)
+    git("remote", "add", "origin", url, cwd=top)
+    hidden = [f"{top}/.git/config"] * is_hidden
+    with jail.Jail("dev", hide=hidden, read=[home / "work.inc"]) as box:
+        for each, email in ((url, "work"), ("https://example.com/own", "ada"), (url, "work")):
+            git("remote", "set-url", "origin", each, cwd=top)
+            box.run(["sh", "-c", f"cd {top}; {COMMIT}"], check=True)
+            assert git("log", "-1", "--format=%ae", cwd=top) == f"{email}@example.com\n"
+
+
+def test_a_hidden_remote_that_the_user_adds_meanwhile_stops_git(ws, home):
+    make_repository(ws)
+    include_if(BY_URL)
+    with jail.Jail("dev", hide=[".git/config"]) as box:
+        box.run(["sh", "-c", COMMIT], check=True)
+        git("remote", "add", "origin", WORKS_URL)
+        assert f"add --read {home}/work.inc" in box.run(["sh", "-c", COMMIT], text=True).stderr
+    assert sh(f"{COMMIT}; {SHOW}", hide=[".git/config"]).stdout.startswith(AT_WORK)
 
 
 def test_a_repository_that_is_granted_to_read_has_its_settings(home, tmp_path):

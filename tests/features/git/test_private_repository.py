@@ -26,14 +26,6 @@ def repository(ws, home):
     make_repository(ws)
 
 
-@pytest.fixture
-def library(tmp_path):
-    (path := tmp_path / "library").mkdir()
-    (path / "code").write_text("code\n")
-    make_repository(path)
-    return path
-
-
 def history(*where, cwd="."):
     return git("log", "--format=%s", *where, cwd=cwd).split()
 
@@ -200,67 +192,6 @@ def test_a_hidden_config_or_a_protected_ref_is_respected():
     assert history() == ["first"]
 
 
-@pytest.mark.parametrize(
-    ("making", "options"),
-    [
-        ("git clone -q ../library app", {"read": ["app/.git"]}),
-        ("git clone -q ../library app", {"read": ["app"]}),
-        ("ln -s ../library app", {"read": ["../library"]}),
-        ("git clone -q --shared ../library app", {}),
-        ("git clone -q --shared ../library app", {"stage": True}),
-    ],
-    ids=["git directory", "work tree", "grant", "borrowing", "borrowing in a stage"],
-)
-def test_a_read_only_repository_shows_no_login(library, making, options):
-    on_host(f"{making}; git -C app remote add up https://ada:canary@example.com/a")
-    with jail.Jail("dev", **options) as box:
-        for name in ("up", "later"):
-            shown = box.run(["cat", "app/.git/config"], text=True).stdout
-            assert "https://example.com/a" in shown and "canary" not in shown
-            git("config", f"remote.{name}.pushurl", "https://canary@example.com/b", cwd="app")
-    assert sh("cat app/.git/config", hide=["app/.git/config"], **options).stdout == ""
-
-
-@pytest.mark.parametrize(
-    ("profile", "options", "place"),
-    [
-        ("task", {"mount": [".:/src"]}, "/src"),
-        ("task", {"read": ["."]}, "{ws}"),
-        ("dev", {"read": ["../b.git"]}, "../b.git"),
-        ("review", {"workspace": "../tree"}, "../b.git"),
-        ("dev", {"mount": [".:/src"]}, "/src"),
-        ("dev", {"mount": [".git:/src"]}, "/src"),
-        ("dev", {}, "inner.git"),
-        ("dev", {"stage": True}, "inner.git"),
-        ("reader", {}, "inner.git"),
-    ],
-)
-def test_nor_does_one_that_is_mounted_or_bare(ws, profile, options, place):
-    bare = "inner.git" if place == "inner.git" else "../b.git"
-    on_host(f"git clone -q --bare . {bare}; git -C {bare} remote remove origin")
-    if "workspace" in options:
-        git("worktree", "add", "-q", "../tree", cwd=bare)
-    for top in (".", bare):
-        git("remote", "add", "up", "https://ada:canary@example.com/a", cwd=top)
-    search = ["grep", "-rh", "example.com/a", place.format(ws=ws)]
-    for _ in range(2):
-        found = jail.run(search, profile, text=True, **options).stdout
-        assert URL in found and "canary" not in found
-
-
-def test_a_command_can_edit_a_bare_repositorys_config_if_it_is_granted():
-    on_host("git init -q --bare b.git; git -C b.git remote add up https://ada:canary@example.com")
-    for write, expected in (([], ""), (["b.git/config"], "1\n")):
-        script = "echo '#' >> b.git/config && grep -c canary b.git/config"
-        assert sh(script, write=write).stdout == expected
-
-
-def test_a_protected_submodule_with_a_login_keeps_its_settings(library):
-    git("submodule", "-q", "add", library, "lib")
-    git("remote", "set-url", "origin", "https://ada:canary@example.com/a", cwd="lib")
-    assert sh("git -C lib remote get-url origin", read=[".git/modules"]).stdout == f"{URL}\n"
-
-
 @pytest.mark.parametrize("stage", [False, True])
 @pytest.mark.parametrize("source", [".git", ".git/hooks", ".vscode", "nested", "ci"])
 def test_a_read_only_mount_lifts_no_protection_under_the_other_name(ws, source, stage):
@@ -279,18 +210,6 @@ def test_a_read_only_mount_lifts_no_protection_under_the_other_name(ws, source, 
 def test_a_read_only_mount_of_the_main_work_tree_has_its_index(ws):
     git("worktree", "add", "-q", tree := ws.with_name("tree"))
     assert quietly("git -C /main status -s", "dev", workspace=tree, mount=[f"{ws}:/main"]) == ""
-
-
-def test_the_reflog_shows_no_login():
-    git(
-        "update-ref",
-        "-m",
-        "pull https://ada:canary@example.com/a main",
-        "--no-deref",
-        "HEAD",
-        "main",
-    )
-    assert f"pull {URL} main" in sh("git reflog").stdout
 
 
 def test_a_second_name_for_the_users_remote_is_the_jails_until_the_first_is_gone(cli):

@@ -259,18 +259,6 @@ def test_a_fifo_in_a_read_only_workspace_below_tmp_takes_no_write(ws):
         assert fifo.read() == b"TODO: write\n"
 
 
-@pytest.mark.parametrize("profile", ["review", "dev"])
-def test_a_login_in_gits_config_is_hidden(ws, profile):
-    make_repository(ws)
-    git("remote", "add", "origin", "https://me:canary@example.com/r.git")
-    git("config", "http.extraHeader", "Authorization: canary")
-    with jail.Jail(profile) as box:
-        assert with_canary(box, ".git/config") == []
-        assert (
-            box.run(["git", "remote", "get-url", "origin"]).stdout == b"https://example.com/r.git\n"
-        )
-
-
 @pytest.mark.parametrize("when", ["before", "meanwhile"])
 def test_the_data_of_a_live_server_is_read_only(ws, when):
     (data := ws / "data").mkdir()

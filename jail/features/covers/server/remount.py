@@ -17,7 +17,7 @@ from jail.linux.descriptors import closing
 from jail.plan.rules import ancestors
 from jail.protocol.spec import Allow, CoverKind, Step, StepKind
 
-_ROOM = 1 << 20  # For a cover that the jail can write.
+_ROOM = 1 << 20  # For what the jail writes to a cover.
 
 
 class _Spares(NamedTuple):
@@ -98,7 +98,7 @@ def _prepare(cover: Cover, has_root: bool) -> _Spares | None:
             for_a_file, cover.target, cover.content, Allow.WRITE if cover.content else Allow.NOTHING
         ),
     ]
-    trees = tree.gather(steps, _ROOM, has_root)
+    trees = tree.gather(steps, len(os.fsencode(cover.content)) + _ROOM, has_root)
     mounts.mount_setattr(trees[0], mounts.RDONLY)
     return _Spares(trees[0], trees[1])
 

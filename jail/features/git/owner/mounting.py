@@ -1,7 +1,7 @@
 """Keeping one jail's mounts as a look at its trees wants them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from jail.errors import SetupError
 from jail.features.git.messages import (
@@ -17,6 +17,7 @@ from jail.features.git.messages import (
 )
 from jail.features.git.owner import refusals
 from jail.features.git.plan.ignore_file import Ignored
+from jail.features.git.plan.url_includes import UrlIncludes
 from jail.features.git.storage import settings, url_logins, vetted
 from jail.features.git.storage.needed_files import REFUSALS, Needed, NeededEverywhere
 from jail.features.git.storage.setup import Setup, name_for
@@ -44,17 +45,17 @@ class Mounts:
         self._made: dict[Mount, object] = {}
         self._ignored, self._room_to_ignore = plan.facts.get(Ignored), _MOST_IGNORED
         self._needed: dict[str, list[Needed]] | None = None
+        self._choosers = plan.facts[UrlIncludes].files(plan.places_of, {})
         self.has_missed = self._is_introduced = self._has_refused = False
 
-    def login_covers(self, given: Setup, git_dir: str) -> Iterator[tuple[Mount, object]]:
+    def login_covers(
+        self, given: Setup, git_dir: str, tell: Callable[[str], None]
+    ) -> Iterator[tuple[Mount, object]]:
         """A read-only name of a repository shows the host's side, and not the private one."""
         for name, rule in self._plan.places_of(git_dir).items():
             if rule.visible and rule.access != Access.WRITE:
-                for config, _, copy in url_logins.covers(given, git_dir):
-                    yield (
-                        Mount(moved(config, git_dir, name), "cover", copy),
-                        vetted.identity(config),
-                    )
+                for path, _, copy in url_logins.covers(given, git_dir, tell):
+                    yield Mount(moved(path, git_dir, name), "cover", copy), vetted.identity(path)
 
     def keep(self, wanted: dict[Mount, object]) -> list[Mount]:
         """Returns the new ones. After a SetupError, the jail must not run on."""
@@ -99,6 +100,12 @@ class Mounts:
         self._ignored = now
         if now.lines() != before.lines():
             self._write(now.files(self._plan.places_of))
+
+    def include_where_met(self, met_unseen: dict[str, list[str]]) -> None:
+        """Tell the jail's git which `hasconfig:` conditions hold in each private repository."""
+        before = self._choosers
+        self._choosers = now = self._plan.facts[UrlIncludes].files(self._plan.places_of, met_unseen)
+        self._write({path: text for path, text in now.items() if text != before[path]})
 
     def refuse(self, needed: dict[str, list[Needed]]) -> None:
         """Have git stop where the jail lacks one of these, which go by git directory."""

@@ -141,7 +141,7 @@ class PrivateRepositories(Part):
             if covers.has_any_in(place.path) and os.path.isdir(place.private_root):
                 covers.exempt_copy(place.path, place.private_root)
             if place.path == place.root:
-                wanted.update(mounts.login_covers(trees.setup, place.root))
+                wanted.update(mounts.login_covers(trees.setup, place.root, self._tell))
         # The host's own directory, mounted into a held copy, comes without its covers.
         passed = [each.target for each in mounts.keep(wanted) if each.source == each.target]
         if any(map(covers.has_any_in, passed)):
@@ -229,11 +229,16 @@ class PrivateRepositories(Part):
                         )
                     self._report(trees)
                     self._mounts[0].ignore(newly_hidden, trees.survey.git_dirs)
+                    self._mounts[0].include_where_met(self._met_unseen())
                     self._mounts[0].refuse(self._needed())
                 except Exception as error:  # Whatever it is, something is now left unchecked.
                     self._end_jail(error)
                 if self._watch and self._watch.is_complete:
                     self._extend_watch(self._watch)
+
+    def _met_unseen(self) -> dict[str, list[str]]:
+        repositories = (each for trees in self._trees for each in trees.repositories)
+        return {e.place.path: e.config.conditions_met_unseen for e in repositories if e.has_begun}
 
     def _needed(self) -> dict[str, list[Needed]]:
         repositories = (each for trees in self._trees for each in trees.repositories)

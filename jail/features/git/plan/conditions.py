@@ -15,12 +15,11 @@ from typing import NamedTuple
 from jail.features.git.plan import linked
 from jail.features.git.plan.config_files import MAX_INCLUDE_DEPTH, Reader, Setting
 from jail.features.git.plan.users_repositories import UsersRepositories
-from jail.features.git.storage import layout
 from jail.features.git.storage.settings import is_url, literal
 from jail.features.git.storage.wildcards import ANYTHING, condition_of, meets, rests_below
 from jail.plan import system
 from jail.plan.planner import JailDraft
-from jail.plan.rules import Rank, moved, within
+from jail.plan.rules import Rank, within
 from jail.policy.git_logins import without_login
 
 _MOST_SETTINGS = 200_000  # Files can include each other many times over.
@@ -30,9 +29,14 @@ _WILDCARD = r"[*?[]"
 
 class Condition(NamedTuple):
     wordings: tuple[str, ...]  # It holds in the jail if one of these does.
-    is_exact: bool = True  # Whether it then holds just where it does on the host.
     is_near: bool = False  # Whether it names a directory in or above one of the jail's.
     is_foreign: bool = False  # Whether it is for other projects, though a command could meet it.
+    by_url: str = ""  # A `hasconfig:` one, as the user wrote it. See `url_includes`.
+    met_unseen_in: tuple[str, ...] = ()  # Among the granted repositories.
+
+    @property
+    def can_hold(self) -> bool:
+        return bool(self.wordings or (self.by_url and not self.is_foreign))
 
 
 Conditions = tuple[Condition, ...]  # Of nested includes, outermost first.
@@ -46,11 +50,7 @@ class Group(NamedTuple):
 
     @property
     def can_hold(self) -> bool:
-        return all(condition.wordings for condition in self.conditions)
-
-    @property
-    def is_exact(self) -> bool:
-        return all(condition.is_exact for condition in self.conditions)
+        return all(condition.can_hold for condition in self.conditions)
 
     @property
     def is_foreign(self) -> bool:
@@ -103,22 +103,15 @@ class Includes:
             return self._of_directory(kind, self._expanded(pattern, include.file))
         if kind != "hasconfig":
             return Condition((written,))
-        return self._of_remotes(written, holds=self._holds_for_workspace(include))
+        return self._of_remotes(written)
 
-    def _of_remotes(self, written: str, *, holds: bool) -> Condition:
+    def _of_remotes(self, written: str) -> Condition:
         is_met = functools.partial(meets, written)
         everywhere = (setting.value for setting in self._judged if is_url(setting.key))
-        is_foreign = not (any(map(is_met, everywhere)) or any(self._users.git_dirs_with(is_met)))
-        # The jail's git cannot judge by a URL that is hidden, or that matches only by its login.
-        unseen = [
-            *self._users.git_dirs_with(lambda url: is_met(url) and not is_met(without_login(url)))
-        ]
-        has_login = written != without_login(written)
-        is_exact = not (unseen or has_login)
-        if holds and not any(is_met(without_login(u)) for u in self._users.workspaces_shown_urls):
-            unseen += self._workspaces_repository()
-        wordings = _with_masked_login(written) if has_login else (written,)
-        return Condition((*wordings, *self._naming(unseen)), is_exact, is_foreign=is_foreign)
+        is_foreign = not (any(map(is_met, everywhere)) or self._users.has_url(is_met))
+        wordings = (written,) if written == without_login(written) else _with_masked_login(written)
+        unseen = tuple(self._users.granted_with_only_unseen(is_met))
+        return Condition(wordings, is_foreign=is_foreign, by_url=written, met_unseen_in=unseen)
 
     def _of_directory(self, kind: str, pattern: str) -> Condition:
         below = functools.partial(rests_below, pattern=pattern, ignores_case=kind.endswith("/i"))
@@ -163,26 +156,6 @@ class Includes:
         if git_dir and not within(git_dir.path, draft.workspace):
             names.add((git_dir.path, git_dir.path))
         return names
-
-    def _holds_for_workspace(self, include: Setting) -> bool:
-        """Git then lists the included file's settings right after it."""
-        resolve = self._draft.host.resolve
-        included = resolve(self._reader.included(include)).path
-        return any(
-            setting[:2] == include[:2] and resolve(following.file).path == included
-            for setting, following in itertools.pairwise(self._judged)
-        )
-
-    def _workspaces_repository(self) -> Iterator[str]:
-        if found := linked.git_dir_of(self._draft, self._draft.workspace):
-            yield layout.common_dir_of(found.path)
-
-    def _naming(self, repositories: list[str]) -> Iterator[str]:
-        """Conditions that hold in these alone, and in their worktrees."""
-        for common in dict.fromkeys(repositories):
-            names = {moved(common, *each) for each in self._grants if within(common, each[0])}
-            for name in map(literal, sorted(names or {common})):
-                yield from (f"gitdir:{name}", f"gitdir:{name}/worktrees/*")
 
 
 def _with_masked_login(condition: str) -> tuple[str, ...]:

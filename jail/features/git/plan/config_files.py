@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from jail.features.git.storage.settings import is_true, split_setting
+from jail.features.git.storage.settings import is_include, is_true, split_setting
 from jail.plan import programs
 from jail.plan.draft import Draft
 from jail.plan.host import Host
@@ -43,11 +43,11 @@ class Setting(NamedTuple):
 
     @property
     def is_include(self) -> bool:
-        return self.key == "include.path" or self.is_conditional_include
+        return is_include(self.key)
 
     @property
     def is_conditional_include(self) -> bool:
-        return self.key.startswith("includeif.") and self.key.endswith(".path")
+        return is_include(self.key) and self.key != "include.path"
 
 
 def outer_files(host: Host, git: str | None) -> list[str]:

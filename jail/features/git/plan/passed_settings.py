@@ -14,6 +14,7 @@ from jail.features.git.plan.ignore_file import Ignored
 from jail.features.git.plan.named_files import NamedFiles
 from jail.features.git.plan.planning import Conditional, Everywhere, HiddenSettings
 from jail.features.git.plan.signing import Reach, Signing
+from jail.features.git.plan.url_includes import UrlInclude, UrlIncludes
 from jail.features.git.plan.users_settings import PATHS, UsersSettings
 from jail.features.git.storage import settings
 from jail.features.git.storage.needed_files import (
@@ -120,9 +121,8 @@ class CommitPlanner(Planner):
             if setting.key not in PATHS or setting.value.startswith(ABSOLUTE)
         ]
         conditional += (setting for group in users.withheld for setting in group.settings)
-        judged = (setting for setting in conditional if setting[:2] not in users.uncertain)
         self.draft.facts.add(Everywhere(map(list, _for_a_jail(users.outer))))
-        self.draft.facts.add(Conditional(map(list, _for_a_jail(judged))))
+        self.draft.facts.add(Conditional(map(list, _for_a_jail(conditional))))
         self.draft.facts.add(HiddenSettings(users.hidden))
         self.draft.facts.add(self._ignored())
 
@@ -130,6 +130,9 @@ class CommitPlanner(Planner):
         for condition in reversed(nested) if passed else ():
             file = self._add_file(f"/etc/gitconfig.{next(self._numbers)}", settings.text(passed))
             passed = [(f"includeif.{wording}.path", file) for wording in condition.wordings]
+            if condition.by_url:
+                include = UrlInclude(condition.by_url, file, condition.met_unseen_in)
+                passed.append(("include.path", self.draft.facts[UrlIncludes].add(include)))
         return passed
 
     def _passed(self, group: Group) -> Iterator[tuple[str, str]]:

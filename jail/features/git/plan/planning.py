@@ -1,12 +1,14 @@
 """Git's share in a plan: the trees to give private repositories, and the scripts to protect."""
 
 import os
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from jail.features.git.plan import asking, config_files, linked
 from jail.features.git.plan.config_files import Reader
 from jail.features.git.plan.ignore_file import Ignored
 from jail.features.git.plan.protection import Protection, Repository
+from jail.features.git.plan.url_includes import UrlIncludes
 from jail.features.git.storage import layout, setup
 from jail.features.git.storage.needed_files import NeededEverywhere
 from jail.features.git.storage.setup import Setup
@@ -52,6 +54,7 @@ class GitPlanner(Planner):
         super().__init__(draft)
         draft.facts.add(reader := Reader(draft))
         draft.facts.add(Explanations())
+        draft.facts.add(UrlIncludes())
         self._reader, self._trees = reader, list[str]()
         self._work_trees: list[str] = []
         self._private: set[str] = set()  # The git directories that the owner will cover.
@@ -137,7 +140,7 @@ class GitPlanner(Planner):
         return repositories + [Repository(path, path, None) for path in direct]
 
     def adjust_spec(self, spec: Spec) -> Spec:
-        files = self._ignore_files()
+        files = self._own_files()
         if not self._trees and not files:
             return spec
         made = {step.target for step in spec.steps}
@@ -153,13 +156,16 @@ class GitPlanner(Planner):
         landlock = (*spec.landlock, *parents, PathRule(GIT_FILES, Right.READ))
         return spec._replace(steps=steps, landlock=landlock)
 
-    def _ignore_files(self) -> dict[str, str]:
+    def _own_files(self) -> dict[str, str]:
+        """Those that the owner rewrites while the jail is open."""
         draft = self.draft
-        if (ignored := draft.facts.get(Ignored)) is None:
-            return {}
-        return ignored.files(
-            lambda path: places_of(draft.settled, path, draft.workspace, draft.cwd)
-        )
+
+        def in_jail(path: str) -> Iterable[str]:
+            return places_of(draft.settled, path, draft.workspace, draft.cwd)
+
+        ignored, choosers = draft.facts.get(Ignored), draft.facts[UrlIncludes].files(in_jail, {})
+        files = ignored.files(in_jail) if ignored else {}
+        return files | {path: text for path, text in choosers.items() if text}
 
     def conclude(self, plan: Plan) -> None:
         outer = _enclosing_repository(self.draft) if plan.profile.has_host_workspace else None
@@ -186,6 +192,7 @@ class GitPlanner(Planner):
             plan.facts.add(ignored)
         plan.facts.add(self.draft.facts.get(NeededEverywhere) or NeededEverywhere())
         plan.facts.add(self.draft.facts[Explanations])
+        plan.facts.add(self.draft.facts[UrlIncludes])
         plan.facts.add(PlannedGit(tuple(setups), tuple(self._work_trees), scripts, outer))
 
     def _what_is_seen(self, plan: Plan) -> tuple[object, ...]:
@@ -221,6 +228,8 @@ class GitPlanner(Planner):
             everywhere=list(draft.facts.get(Everywhere) or ()),
             conditional=list(draft.facts.get(Conditional) or ()),
             hidden_settings=dict(draft.facts.get(HiddenSettings) or {}),
+            granted=sorted(draft.named_grants),
+            url_conditions=sorted({each.condition for each in draft.facts[UrlIncludes].values()}),
             is_lasting=plan.profile.has_lasting_home,
             outside=self._outside,
             hide_patterns=_hide_patterns(plan),

@@ -1,17 +1,16 @@
 """The repositories in a jail that the user made, and the remotes that the user added."""
 
 import functools
-import os
 from collections.abc import Callable, Iterable, Iterator
 
 from jail.features.git.plan import linked
 from jail.features.git.plan.config_files import Reader
-from jail.features.git.storage import hosts_own, layout, notes, vetted
+from jail.features.git.storage import hosts_own, layout, notes, origins
 from jail.features.git.storage.settings import MADE_BY_JAIL, Values, by_key, is_url
 from jail.plan import untrusted, walk
 from jail.plan.planner import JailDraft
-from jail.plan.rules import Access, ancestors, deepest, within
-from jail.policy.executed import HELD, WORK_TREES
+from jail.plan.rules import Access, deepest
+from jail.policy.git_logins import without_login
 
 
 class UsersRepositories:
@@ -19,26 +18,30 @@ class UsersRepositories:
         """`hidden` goes by path, and the deepest decides."""
         self._draft, self._reader, self._hidden = draft, reader, hidden
 
-    @property
-    def workspaces_shown_urls(self) -> list[str]:
-        resolve, common = self._draft.host.resolve, self._granted.get(self._draft.workspace)
-        own = self._reader.settings([f"{common}/config"] if common else [])
-        urls = (setting for setting in own if is_url(setting.key))
-        return [each.value for each in urls if not deepest(self._hidden, resolve(each.file).path)]
+    def granted_with_only_unseen(self, is_wanted: Callable[[str], bool]) -> Iterator[str]:
+        """The common git directories with such a URL, none of which is such as a jail sees it."""
+        resolve = self._draft.host.resolve
+        for common in self._granted.values():
+            urls = [s for s in self._reader.settings([f"{common}/config"]) if is_url(s.key)]
+            wanted = [each for each in urls if is_wanted(each.value)]
+            shown = (each for each in wanted if not deepest(self._hidden, resolve(each.file).path))
+            if wanted and not any(is_wanted(without_login(each.value)) for each in shown):
+                yield common
 
     def has_git_dir(self, is_wanted: Callable[[str], bool]) -> bool:
+        def is_users(common: str) -> bool:
+            values = self._settings(common)  # Without a config, it could have no mark.
+            return bool(values) and MADE_BY_JAIL not in values
+
+        found = self._repositories()
+        return any(is_wanted(d) and is_users(d) and self._counts(top, d) for top, d in found)
+
+    def has_url(self, is_wanted: Callable[[str], bool]) -> bool:
+        """Whether the user has given such a URL to a remote."""
         return any(
-            is_wanted(common)
-            and MADE_BY_JAIL not in self._settings(common)
-            and self._counts(top, common)
+            any(map(is_wanted, self._users_urls(common))) and self._counts(top, common)
             for top, common in self._repositories()
         )
-
-    def git_dirs_with(self, is_wanted: Callable[[str], bool]) -> Iterator[str]:
-        """The common git directories in which the user has given a remote such a URL."""
-        for top, common in self._repositories():
-            if any(map(is_wanted, self._users_urls(common))) and self._counts(top, common):
-                yield common
 
     def _users_urls(self, common: str) -> Iterator[str]:
         host, values = self._draft.host, self._settings(common)
@@ -46,31 +49,15 @@ class UsersRepositories:
             yield from notes.users_urls(host, f"{common}/config", values, key)
 
     def _settings(self, common: str) -> Values:
-        return by_key(setting[:2] for setting in self._reader.settings([f"{common}/config"]))
+        """In a jail's clone, the jail may have written an included file, which has no marks."""
+        own = self._reader.own(config := f"{common}/config")
+        is_jails = any(setting.key == MADE_BY_JAIL for setting in own)
+        return by_key(s[:2] for s in (own if is_jails else self._reader.settings([config])))
 
     def _counts(self, top: str, common: str) -> bool:
-        """The user chose the grants. A clone inside one counts if a jail's would have been marked.
-
-        Bare repositories, and those in held directories, come from a jail as plain files.
-        """
-        main, is_in_dot_git, _ = f"{common}/".partition("/.git/")
-        is_known = top in self._granted or (
-            is_in_dot_git and not any(map(self._is_held, {top, main}))
-        )
-        return bool(is_known) and hosts_own.is_users(self._draft.host.state_dir, top)
-
-    def _is_held(self, top: str) -> bool:
-        """By a directory's name, or by the record that an earlier jail held it."""
-        draft, record = self._draft, vetted.Record(self._draft.host.state_dir)
-        held = (
-            each
-            for each in (top, *ancestors(top))
-            if each.removeprefix(f"{draft.workspace}/") in HELD or record.has(each)
-        )
-        return any(
-            not (within(top, f"{os.path.dirname(each)}/{WORK_TREES}") or each.endswith(WORK_TREES))
-            for each in held
-        )
+        """The user chose the grants. A clone in one counts if a jail's would have been marked."""
+        is_known = top in self._granted or origins.can_be_marked(common)
+        return is_known and hosts_own.is_users(self._draft.host.state_dir, top)
 
     def _repositories(self) -> Iterator[tuple[str, str]]:
         """Each work tree with its common git directory. Those that take no search come first."""

@@ -49,8 +49,6 @@ class UsersSettings:
         # Those that hold in the workspace.
         self.outer = [s for s in self._shown(outer) if s.file not in foreign] + variables
         self.local = self._shown(local)  # The workspace's own.
-        # Only the host's git can tell just where these hold.
-        self.uncertain = {s[:2] for group in groups if not group.is_exact for s in group.settings}
 
     def _shown(self, some: list[Setting]) -> list[Setting]:
         hidden = self._among(self.hidden, some)

@@ -47,6 +47,12 @@ class Config:
         values: Values = self.facts.get("past", [{}, {}])[1]
         return values | {key: each for key, each in self.facts.get("waiting", {}).items() if each}
 
+    @property
+    def conditions_met_unseen(self) -> list[str]:
+        """As of the last exchange. See `plan.url_includes`."""
+        conditions: list[str] = self.facts.get("unseen", [])
+        return conditions
+
     def _remember(self, **facts: Any) -> None:
         self.facts |= facts
         setup.save(self._record, self.facts)
@@ -81,8 +87,11 @@ class Config:
         self.facts["sha256"] = ("extensions.objectformat", "sha256") in local
         if f"{self._place.path}/config" in self._place.setup.hidden:
             local = [setting for setting in local if settings.is_format(setting[0])]
-        self.facts["stand_ins"] = url_logins.needing_stand_in(shown)
         own = [*special, *settings.for_a_jail(local, are_local=True)]
+        conditions = self._place.setup.url_conditions
+        self.facts["stand_ins"] = stand_ins = url_logins.needing_stand_in(shown, conditions)
+        seen = url_logins.with_stand_ins([*passed, *own], stand_ins)
+        self.facts["unseen"] = url_logins.met_unseen([r.setting for r in listed], seen, conditions)
         return [("core.repositoryformatversion", "1"), *own, *settings.required_filters(own)]
 
     def _read_private(self) -> Settings:
@@ -121,7 +130,8 @@ class Config:
     def exchange(self, ways: Ways, *, but_for_remotes: bool = False) -> None:
         place = self._place
         files = [f"{place.path}/config", f"{place.path}/config.worktree"]
-        marks = [mark(files, place.setup.passed, ways), mark([f"{place.private.top}/config"])]
+        planned = place.setup.passed, place.setup.url_conditions
+        marks = [mark(files, *planned, ways), mark([f"{place.private.top}/config"])]
         if marks == self.facts.get("marks"):
             return
         layout.give_one_name(place.host, "config")

@@ -11,8 +11,9 @@ from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from jail.errors import JailError, StageError
-from jail.features.git.storage import layout, setup
+from jail.features.git.storage import layout, login_covers, origins, setup
 from jail.features.git.storage.merging import Merge, Ways, mark
+from jail.features.git.storage.setup import Setup
 from jail.linux.tree import Tree
 from jail.plan.rules import ancestors
 
@@ -144,12 +145,13 @@ class Held:
         return hosts
 
     def _receive(self, path: str) -> bool:
-        """False if the copy now lacks it. It gets nothing hidden, sparse, large or unreadable."""
-        is_hidden = self._is_hidden(f"{self.host.top}/{path}")
-        file = None if is_hidden else _read_if_any(self.host, path)
-        is_whole = file is not None and file.content is not None
-        _write(self.copy, path, file if is_whole else None)
-        return is_whole
+        """False if the copy now lacks it. It gets nothing secret, sparse, large or unreadable."""
+        on_host = f"{self.host.top}/{path}"
+        file = None if self._is_hidden(on_host) else _read_if_any(self.host, path)
+        if file and (file.content is None or login_covers.has_login(on_host, file.content)):
+            file = None
+        _write(self.copy, path, file)
+        return file is not None
 
     def _would_displace(self, path: str) -> bool:
         """Whether a file there would take the place of other files of the host's."""
@@ -174,17 +176,28 @@ class Held:
         old, new = _read_if_any(self.host, change.path), self._as_listed(change)
         return old.content if old else None, new.content if new else None
 
-    def send(self, change: Waiting) -> None:
+    def send(self, change: Waiting, given: Setup) -> None:
         file = self._as_listed(change)
         if self._would_displace(change.path):
             raise StageError("it would replace other files of yours; apply their deletion too")
         if file and file.content is None:
             kept = f"{self.copy.top}/{change.path}"
             raise StageError(f"it is sparse, too large or unreadable; if you trust it, copy {kept}")
+        directory, name = os.path.split(change.path)
+        if file and name == "config" and origins.can_be_marked(directory):
+            file = self._marked_as_jails(change.path, file, given)
         for above in reversed(list(ancestors(change.path))) if file else ():
             if not self.host.stat(above):
                 self.make_on_host(above)
         _write(self.host, change.path, file)
+
+    def _marked_as_jails(self, config: str, file: File, given: Setup) -> File:
+        """The copy gets the marks too, or the two sides would still differ."""
+        if file.content is None or not stat.S_ISREG(file.mode):
+            raise StageError("a repository's config must be a regular file")
+        marked = origins.marked(given, file.content, self.host.read(config, MOST_BYTES))
+        _write(self.copy, config, file := file._replace(content=marked))
+        return file
 
     def make_on_host(self, path: str) -> None:
         """The directory is as private as the copy, since the user's files may return to it."""

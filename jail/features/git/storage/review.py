@@ -157,7 +157,7 @@ class Review:
                 _action(old, new),
                 mode=found.st_mode if (found := new or old) else 0,
                 old_mode=old.st_mode if old and new else None,
-                send=partial(held.send, change),
+                send=partial(held.send, change, self._setup),
                 is_held=True,
                 version=change.version,
                 is_conflict=change.is_conflict,

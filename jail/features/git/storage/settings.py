@@ -112,6 +112,10 @@ def is_of_a_remote(key: str) -> bool:
     return key.startswith("remote.")
 
 
+def is_include(key: str) -> bool:
+    return key == "include.path" or (key.startswith("includeif.") and key.endswith(".path"))
+
+
 def origin_key(url_key: str) -> str:
     """The key that lists those of its URLs that a jail added. They have no login there."""
     return _ADDED_BY_JAIL.replace("remote.*", url_key.removesuffix(".url"))
@@ -131,6 +135,18 @@ def for_a_jail(settings: Iterable[tuple[str, str]], *, are_local: bool) -> Setti
         elif not re.search(r"(?i)://[^/]*@|(token|secret|password)$", key):
             passed.append((key, without_login(value)))
     return passed
+
+
+def in_place_of(config: Settings) -> Settings:
+    """For a copy that covers a repository's own file, and so must also have what git needs."""
+    shown = []
+    for key, value in (setting for setting in config if "." in setting[0]):
+        is_needed = is_include(key) or never_crosses(key) or key in ("core.pager", "core.fsmonitor")
+        if is_needed and without_login(key + value) == key + value:
+            shown.append((key, value))
+        else:
+            shown += for_a_jail([(key, value)], are_local=True)
+    return shown
 
 
 def required_filters(settings: Settings) -> Settings:

@@ -42,6 +42,8 @@ class Setup(NamedTuple):
     conditional: list[list[str]] = []  # noqa: RUF012  Those whose `includeIf` its git judges.
     # Whether it lacks the settings in the files at and below each path. The deepest decides.
     hidden_settings: dict[str, bool] = {}  # noqa: RUF012
+    granted: list[str] = []  # noqa: RUF012  The host's paths that the user has named.
+    url_conditions: list[str] = []  # noqa: RUF012  Of the `hasconfig:` includes that it has.
     moves: dict[str, str] = {}  # noqa: RUF012  Where each tree is that has moved since it opened.
 
     @property

@@ -357,20 +357,23 @@ class Trees:
         exposed = [path for path in read_only if not any(within(path, root) for root in roots)]
         if self.setup.outside and self.setup.outside not in self.survey.repositories:
             exposed.append(self.setup.outside)
-        for path in filter(HOST.stat, exposed):
-            yield Mount(path, "protect")
-            yield from url_logins.covers(self.setup, path)
+        exposed = list(filter(HOST.stat, exposed))
+        yield from (Mount(path, "protect") for path in exposed)
         usable = [each for each in self.repositories if each.place.path not in self._unusable]
         for place in (each.place for each in usable if each.place.path == each.place.root):
             yield Mount(place.root, "write", self.setup.in_store(place.private_root))
         borrowed = {path: source for each in usable for path, source in each.borrowed.items()}
         yield from lending.mounts(self.setup, [each.place for each in usable], borrowed)
+        if not self.setup.is_staged:
+            yield from self._covers_of_live_trees(gitlinks)
         for path in filter(self.survey.is_written_directly, self.walk.bare):
             # In a live tree, a command may still be making one that is on no record.
             if self.setup.is_staged or self.survey.record.get(path):
-                yield from url_logins.covers(self.setup, path)
-        if self.setup.is_staged:
-            return
+                exposed.append(path)
+        for path in exposed:  # Last, so that they lie on top of any other mount of the same file.
+            yield from url_logins.covers(self.setup, path, self._tell)
+
+    def _covers_of_live_trees(self, gitlinks: set[str]) -> Iterator[Mount]:
         for dot_git in (f"{top}/.git" for top in self.survey.git_dirs):
             if HOST.kind(dot_git) != "directory" and not self._is_removable(dot_git, gitlinks):
                 yield Mount(dot_git, "protect")

@@ -2,30 +2,30 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from jail.features.git.messages import Mount
-from jail.features.git.storage import hiding, layout, wildcards
+from jail.features.git.storage import hiding, login_covers, wildcards
 from jail.features.git.storage.layout import HOST
 from jail.features.git.storage.settings import ANY_USER, Listed, Settings, is_url
 from jail.features.git.storage.setup import Setup, name_for
-from jail.policy.git_logins import LARGEST_CONFIG, cover_for, without_login
+from jail.policy.git_logins import without_login
 
 
-def covers(given: Setup, git_dir: str) -> Iterator[Mount]:
+def covers(given: Setup, git_dir: str, tell: Callable[[str], None]) -> Iterator[Mount]:
     """For a repository of the host's that the jail sees with no private one over it."""
-    for config in (f"{each}/config" for each in (git_dir, *layout.module_git_dirs(git_dir))):
-        content = os.fsdecode(HOST.read(config, LARGEST_CONFIG) or b"")
-        is_named = given.writable.get(config) or hiding.is_hidden(given, config)
-        if not is_named and (cleaned := cover_for(content)):
-            if not HOST.stat(copy := f"{given.store}/config-{name_for(cleaned)}"):
-                HOST.write(copy, os.fsencode(cleaned))
-            yield Mount(config, "read", given.in_store(copy))
+    for path, cover in login_covers.search_of(git_dir).refresh().covers.items():
+        if login_covers.grant_for(path) in given.granted or hiding.is_hidden(given, path):
+            continue
+        if not cover:
+            tell(login_covers.warning_for(path))
+        if not HOST.stat(copy := f"{given.store}/cover-{name_for(cover)}"):
+            HOST.write(copy, os.fsencode(cover))
+        yield Mount(path, "read", given.in_store(copy))
 
 
-def needing_stand_in(listed: list[Listed]) -> list[list[str]]:
+def needing_stand_in(listed: list[Listed], conditions: list[str]) -> list[list[str]]:
     """The remotes that would meet an `includeIf` only by losing their login, each without it."""
-    conditions = [wildcards.condition_of(row.setting[0]) for row in listed if row.is_outer]
     return [
         [key, bare]
         for key, url in (row.setting for row in listed)
@@ -33,6 +33,15 @@ def needing_stand_in(listed: list[Listed]) -> list[list[str]]:
         and (bare := without_login(url)) != url
         and any(wildcards.meets(c, bare) and not wildcards.meets(c, url) for c in conditions)
     ]
+
+
+def met_unseen(hosts: Settings, jails: Settings, conditions: list[str]) -> list[str]:
+    """Those that a remote meets on the host, though none does as the jail's git sees them."""
+
+    def is_met(condition: str, values: Settings) -> bool:
+        return any(wildcards.meets(condition, url) for key, url in values if is_url(key))
+
+    return [each for each in conditions if is_met(each, hosts) and not is_met(each, jails)]
 
 
 def with_stand_ins(values: Settings, needing: Collection[list[str]]) -> Settings:

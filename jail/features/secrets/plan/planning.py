@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jail.errors import SetupError
 from jail.features.covers.plan.planning import LinkTargets
 from jail.features.secrets import judging, showing
-from jail.features.secrets.plan.git_configs import CoveredConfigs
+from jail.features.secrets.plan.git_logins import PlannedLogins
 from jail.plan import walk
 from jail.plan.draft import UNSEARCHABLE
 from jail.plan.plan import Plan
@@ -121,7 +121,7 @@ class SecretPlanner(Planner):
             around is not None and around.path == draft.cwd and around.access == Access.READ
         )
         is_bound = any(s.kind == StepKind.BIND and s.target == draft.cwd for s in spec.steps)
-        is_wanted = self._files or self._covered or draft.facts[CoveredConfigs]
+        is_wanted = self._files or self._covered or draft.facts[PlannedLogins].covered
         if (draft.profile.workspace_mode == "stage" and is_wanted) or (
             is_read_only and is_bound and (is_wanted or is_temporary)
         ):

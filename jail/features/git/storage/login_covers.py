@@ -1,0 +1,201 @@
+"""The files with a login in a repository of the host's, and what a jail reads in their place.
+
+This is for a repository that a jail sees with no private one over it. No link is followed: a jail
+may have planted the repository, and a copy must never show what a link leads to.
+"""
+
+import contextlib
+import functools
+import os
+import re
+import stat
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from jail.features.git.storage import layout
+from jail.features.git.storage.layout import HOST
+from jail.linux import content
+from jail.linux.descriptors import closing
+from jail.plan.file_marks import is_settled
+from jail.plan.rules import ancestors, within
+from jail.policy import git_logins, secret_names
+from jail.text import printable
+
+_LARGEST_FILE, _LARGEST_REFLOG_COPY = 64 << 20, 1 << 18
+_ROOM_FOR_COPIES = 16 << 20  # Of one repository. They are kept in memory.
+_OF_GIT_DIRS = ("modules", "worktrees")
+_MOST_CONFIGS = 1024  # Of one git directory, with the files that they include.
+
+
+class Verdict(NamedTuple):
+    cover: str | None = None  # None if a jail may read the file. Empty if it gets none of it.
+    includes: tuple[str, ...] = ()
+
+
+class LoginSearch:
+    """One repository, with its submodules and worktrees. It rereads only changed files."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.directories: list[str] = []  # For a watcher.
+        self.configs: list[str] = []  # With the files that they include.
+        self.covers: dict[str, str] = {}
+        self._known: dict[str, tuple[object, Verdict]] = {}
+        self._searched_at = 0.0
+
+    def refresh(self, *, since: float | None = None) -> "LoginSearch":
+        """Search it, unless that has been done `since` then."""
+        if since is None or self._searched_at < since:
+            began, look = time.monotonic(), _Look(self._known)
+            look.search(self.root)
+            self.directories, self.configs, self._known = look.directories, look.configs, look.found
+            verdicts = ((path, verdict.cover) for path, (_, verdict) in look.found.items())
+            self.covers = {path: cover for path, cover in verdicts if cover is not None}
+            self._searched_at = began
+        return self
+
+
+@functools.lru_cache(maxsize=1024)
+def search_of(root: str) -> LoginSearch:
+    """The one that this process's plans and jails share. Refresh it before use."""
+    return LoginSearch(root)
+
+
+def has_login(path: str, whole: bytes) -> bool:
+    """For a file that is about to be copied by itself, and that may be part of a repository."""
+    for git_dir in ancestors(path):
+        name = path.removeprefix(f"{git_dir}/")
+        judge = _of_config if name in layout.SETTINGS_FILES else _OF_REFLOGS.get(name.split("/")[0])
+        if judge and HOST.stat(f"{git_dir}/HEAD") and judge(whole).cover is not None:
+            return True
+    return False
+
+
+def grant_for(path: str) -> str:
+    """What the user names to lift a cover. Git gives each new table of a reftable a new name."""
+    return os.path.dirname(path) if os.path.dirname(path).endswith("/reftable") else path
+
+
+def warning_for(path: str) -> str:
+    """For an empty cover."""
+    import shlex
+
+    return printable(
+        f"{path} is empty in the jail, as it may have a login that jail cannot take out, so git "
+        f"may fail there; to grant it, add --read {shlex.quote(grant_for(path))}"
+    )
+
+
+class _Look:
+    def __init__(self, known: dict[str, tuple[object, Verdict]]) -> None:
+        self._known, self.found = known, dict[str, tuple[object, Verdict]]()
+        self.directories, self.configs = list[str](), list[str]()
+        self._room = _ROOM_FOR_COPIES
+
+    def search(self, root: str) -> None:
+        pending = [root]
+        for path in pending:
+            with self._opened(path) as (_, files, below):
+                pass
+            if "HEAD" in files:
+                self._configs_of(path, [name for name in layout.SETTINGS_FILES if name in files])
+                for name in _OF_REFLOGS.keys() & below:
+                    self._all_below(f"{path}/{name}", _OF_REFLOGS[name])
+            # A submodule's name can have slashes.
+            is_container = "HEAD" not in files and path != root
+            pending += (f"{path}/{name}" for name in below if is_container or name in _OF_GIT_DIRS)
+
+    def _configs_of(self, git_dir: str, names: list[str]) -> None:
+        pending = [f"{git_dir}/{name}" for name in names]
+        for path in pending:
+            self.configs.append(path)
+            with contextlib.suppress(OSError), HOST.parent(path) as (directory, name):
+                for written in self._judge(directory, name, path, _of_config).includes:
+                    file = os.path.normpath(os.path.join(os.path.dirname(path), written))
+                    is_new = within(file, git_dir) and file not in pending
+                    if is_new and len(pending) < _MOST_CONFIGS:
+                        pending.append(file)
+                        self.directories.append(os.path.dirname(file))
+
+    def _all_below(self, top: str, judge: Callable[[bytes], Verdict]) -> None:
+        pending = [top]
+        for path in pending:
+            with self._opened(path) as (directory, files, below):
+                for name in files:
+                    with contextlib.suppress(OSError):
+                        self._judge(directory, name, f"{path}/{name}", judge)
+            pending += (f"{path}/{name}" for name in below)
+
+    @contextlib.contextmanager
+    def _opened(self, path: str) -> Iterator[tuple[int, list[str], list[str]]]:
+        """Its descriptor, files and directories. It has none of them if it cannot be listed."""
+        self.directories.append(path)
+        with contextlib.ExitStack() as stack:
+            fd, entries = -1, []
+            with contextlib.suppress(OSError):
+                entries = list(os.scandir(fd := stack.enter_context(HOST.directory(path))))
+            below = {entry.name for entry in entries if entry.is_dir(follow_symlinks=False)}
+            yield fd, [entry.name for entry in entries if entry.name not in below], sorted(below)
+
+    def _judge(
+        self, directory: int, name: str, path: str, judge: Callable[[bytes], Verdict]
+    ) -> Verdict:
+        found = os.lstat(name, dir_fd=directory)
+        version, verdict = self._known.get(path, (None, Verdict()))
+        if version != (now := (found.st_ino, found.st_ctime_ns)):
+            if not stat.S_ISREG(found.st_mode):
+                return Verdict()
+            flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+            with closing(os.open(name, flags, dir_fd=directory)) as fd:
+                whole = content.whole(fd, _LARGEST_FILE)
+            verdict = Verdict("") if whole is None else judge(whole)
+        if verdict.cover:
+            self._room -= len(verdict.cover)
+            # A secret file has a cover of its own, which shows less than this copy.
+            if self._room < 0 or found.st_nlink > 1 or secret_names.of_path(path):
+                verdict = verdict._replace(cover="")
+        self.found[path] = (now if is_settled(found.st_ctime_ns) else None, verdict)
+        return verdict
+
+
+def _of_config(config: bytes) -> Verdict:
+    """The copy has what a private repository would have, and no comments."""
+    if git_logins.is_plain_config(os.fsdecode(config)):
+        return Verdict()
+    from jail.errors import JailError
+    from jail.features.git.storage import hosts_own, running, settings
+
+    if (given := hosts_own.setup_for("/")).git is None:
+        return Verdict("")
+    try:
+        parsed = running.parse_settings(given, config.removeprefix(b"\xef\xbb\xbf"))
+    except JailError:
+        return Verdict("")
+    includes = tuple(value for key, value in parsed if settings.is_include(key))
+    shown = settings.in_place_of(parsed)
+    if shown == parsed and not re.search(rb"[#;]", config):
+        return Verdict(None, includes)
+    return Verdict(settings.text(shown) or "\n", includes)
+
+
+def _of_reflog(reflog: bytes) -> Verdict:
+    """`git pull` records its arguments there. Of a long one, the copy has the latest entries."""
+    if not git_logins.has_login(reflog):
+        return Verdict()
+    if len(reflog) > _LARGEST_REFLOG_COPY:
+        reflog = reflog[-_LARGEST_REFLOG_COPY:].partition(b"\n")[2]
+    return Verdict(git_logins.without_login(os.fsdecode(reflog)))
+
+
+def _of_reftable(table: bytes) -> Verdict:
+    from jail.features.git.storage import reftable
+
+    try:
+        copy = reftable.masked(table) if table.startswith(b"REFT") else None
+    except ValueError:
+        return Verdict("")
+    return Verdict(os.fsdecode(copy) if copy else None)
+
+
+_OF_REFLOGS = {"logs": _of_reflog, "reftable": _of_reftable}  # By the directory that has them.
