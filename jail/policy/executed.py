@@ -25,7 +25,8 @@ LIVE = (
 )
 WARNING = "programs on the host may execute it; review it before you use git or an editor there"
 
-_IN_GIT = ("config", "config.worktree", "commondir", "gitdir", "hooks")
+SETTINGS_FILES = ("config", "config.worktree")  # In the order in which git reads them.
+_IN_GIT = (*SETTINGS_FILES, "commondir", "gitdir", "hooks")
 
 
 def is_git_directory(has: Callable[[str], bool]) -> bool:

@@ -38,7 +38,7 @@ runs:-p
 USED = {"reader": {"audit", "covers", "limits", "loopback", "secrets"}}
 USED["dev"] = USED["reader"] | {"git", "toolchains", "packages", "network"}  # For ssh_config.
 NOT_IN_THE_CALLER = "psutil pyseccomp prctl socket jail.server jail.launcher"
-NOT_FOR_READER = "json subprocess base64 jail.features.toolchains jail.features.git"
+NOT_FOR_READER = "json subprocess base64 jail.features.toolchains"
 
 
 def noted(tmp_path, *options):
@@ -65,6 +65,8 @@ def test_a_plain_run_loads_nothing_heavy(ws, tmp_path, profile):
     assert not server & {"typing", "re", "ctypes", "jail.protocol.spec"}  # Loaded before the fork.
     if profile == "reader":
         assert not caller & set(NOT_FOR_READER.split())
+        of_git = {name for name in caller if name.startswith("jail.features.git.")}
+        assert of_git == {"jail.features.git.storage", "jail.features.git.storage.login_covers"}
 
 
 @pytest.mark.parametrize("profile", ["reader", "dev"])

@@ -271,8 +271,8 @@ def test_a_clone_in_a_held_directory_stays_the_jails_once_applied(cli, ws, condi
 def test_its_config_arrives_with_marks_or_not_at_all(cli, ws, tampering, meanwhile, is_applied):
     include_if(BY_URL)
     (ws / ".claude").mkdir()
-    making = f"git init -q .claude/own; cd .claude/own; git remote add up {WORKS_URL}"
-    sh(f"{making}; git -c user.email=a commit -qm a --allow-empty; {tampering}", check=True)
+    making = "git init -q .claude/own; cd .claude/own; git commit -qm a --allow-empty"
+    sh(f"{making}; git remote add up {WORKS_URL}; {tampering}", check=True)
     on_host(meanwhile)
     config = ".claude/own/.git/config"
     done = cli("apply", "--yes", "--theirs", config, ".claude")

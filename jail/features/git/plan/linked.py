@@ -9,6 +9,7 @@ from jail.plan import grants, untrusted
 from jail.plan.draft import Draft
 from jail.plan.host import Account, Resolved
 from jail.plan.rules import Access, Rank, within
+from jail.policy.executed import SETTINGS_FILES
 
 
 def pointer(draft: Draft, file: str, prefix: bytes = b"") -> Resolved:
@@ -89,7 +90,7 @@ def _way_back(draft: Draft, reader: Reader, dot_git: str, named: Resolved) -> st
         file = f"{named.path}/gitdir"
         back = pointer(draft, file)
     else:  # A submodule.
-        reader.load(files := [f"{named.path}/{name}" for name in layout.SETTINGS_FILES])
+        reader.load(files := [f"{named.path}/{name}" for name in SETTINGS_FILES])
         naming = [s for each in files for s in reader.own(each) if s.key == "core.worktree"]
         if not naming:
             return None

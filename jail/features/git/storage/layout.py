@@ -8,10 +8,10 @@ from typing import NamedTuple
 from jail.features.git.storage.setup import Setup, name_for
 from jail.linux.tree import Tree
 from jail.plan.rules import within
+from jail.policy.executed import SETTINGS_FILES
 from jail.protocol.spec import GIT_FILES
 
 ALTERNATES = "objects/info/alternates"
-SETTINGS_FILES = ("config", "config.worktree")  # In the order in which git reads them.
 OBEYED = (*SETTINGS_FILES, "commondir", "hooks")  # By these, git can run a program.
 
 

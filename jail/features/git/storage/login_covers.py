@@ -2,6 +2,7 @@
 
 This is for a repository that a jail sees with no private one over it. No link is followed: a jail
 may have planted the repository, and a copy must never show what a link leads to.
+Even `reader` loads this module, so it imports the rest of the feature only to parse a config.
 """
 
 import contextlib
@@ -13,17 +14,18 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from jail.features.git.storage import layout
-from jail.features.git.storage.layout import HOST
 from jail.linux import content
 from jail.linux.descriptors import closing
+from jail.linux.tree import Tree
 from jail.plan.file_marks import is_settled
 from jail.plan.rules import ancestors, within
 from jail.policy import git_logins, secret_names
+from jail.policy.executed import SETTINGS_FILES
 from jail.text import printable
 
 _LARGEST_FILE, _LARGEST_REFLOG_COPY = 64 << 20, 1 << 18
 _ROOM_FOR_COPIES = 16 << 20  # Of one repository. They are kept in memory.
+_HOST = Tree("")
 _OF_GIT_DIRS = ("modules", "worktrees")
 _MOST_CONFIGS = 1024  # Of one git directory, with the files that they include.
 
@@ -66,8 +68,8 @@ def has_login(path: str, whole: bytes) -> bool:
     """For a file that is about to be copied by itself, and that may be part of a repository."""
     for git_dir in ancestors(path):
         name = path.removeprefix(f"{git_dir}/")
-        judge = _of_config if name in layout.SETTINGS_FILES else _OF_REFLOGS.get(name.split("/")[0])
-        if judge and HOST.stat(f"{git_dir}/HEAD") and judge(whole).cover is not None:
+        judge = _of_config if name in SETTINGS_FILES else _OF_REFLOGS.get(name.split("/")[0])
+        if judge and os.path.lexists(f"{git_dir}/HEAD") and judge(whole).cover is not None:
             return True
     return False
 
@@ -99,7 +101,7 @@ class _Look:
             with self._opened(path) as (_, files, below):
                 pass
             if "HEAD" in files:
-                self._configs_of(path, [name for name in layout.SETTINGS_FILES if name in files])
+                self._configs_of(path, [name for name in SETTINGS_FILES if name in files])
                 for name in _OF_REFLOGS.keys() & below:
                     self._all_below(f"{path}/{name}", _OF_REFLOGS[name])
             # A submodule's name can have slashes.
@@ -110,7 +112,7 @@ class _Look:
         pending = [f"{git_dir}/{name}" for name in names]
         for path in pending:
             self.configs.append(path)
-            with contextlib.suppress(OSError), HOST.parent(path) as (directory, name):
+            with contextlib.suppress(OSError), _HOST.parent(path) as (directory, name):
                 for written in self._judge(directory, name, path, _of_config).includes:
                     file = os.path.normpath(os.path.join(os.path.dirname(path), written))
                     is_new = within(file, git_dir) and file not in pending
@@ -134,7 +136,7 @@ class _Look:
         with contextlib.ExitStack() as stack:
             fd, entries = -1, []
             with contextlib.suppress(OSError):
-                entries = list(os.scandir(fd := stack.enter_context(HOST.directory(path))))
+                entries = list(os.scandir(fd := stack.enter_context(_HOST.directory(path))))
             below = {entry.name for entry in entries if entry.is_dir(follow_symlinks=False)}
             yield fd, [entry.name for entry in entries if entry.name not in below], sorted(below)
 

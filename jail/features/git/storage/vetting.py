@@ -24,6 +24,7 @@ from jail.features.git.storage.setup import Setup
 from jail.features.git.storage.vetted import identity
 from jail.linux.opened_directories import OpenedDirectories
 from jail.linux.tree import Tree, is_unsearchable
+from jail.policy.executed import SETTINGS_FILES
 from jail.policy.set_aside import SUFFIX
 
 # What `git init`, `git fetch` and `git clone` make before there is an index.
@@ -288,7 +289,7 @@ def work_tree_named_by(given: Setup, git_dir: str) -> str | None:
 def _naming_work_tree(given: Setup, git_dir: str) -> dict[str, str]:
     """Each file that sets `core.worktree`, with its value. The last decides."""
     found = {}
-    for file in (f"{git_dir}/{name}" for name in layout.SETTINGS_FILES):
+    for file in (f"{git_dir}/{name}" for name in SETTINGS_FILES):
         content = HOST.read(file, 1 << 20)
         if (
             content
