@@ -18,8 +18,9 @@ from jail.features.git.messages import (
 from jail.features.git.owner import refusals
 from jail.features.git.plan.ignore_file import Ignored
 from jail.features.git.plan.url_includes import UrlIncludes
-from jail.features.git.storage import settings, url_logins, vetted
+from jail.features.git.storage import own_includes, settings, url_logins, vetted
 from jail.features.git.storage.needed_files import REFUSALS, Needed, NeededEverywhere
+from jail.features.git.storage.private import PrivateRepository
 from jail.features.git.storage.setup import Setup, name_for
 from jail.features.git.storage.survey import MayBeOpen
 from jail.owner.launcher import Launcher
@@ -45,7 +46,7 @@ class Mounts:
         self._made: dict[Mount, object] = {}
         self._ignored, self._room_to_ignore = plan.facts.get(Ignored), _MOST_IGNORED
         self._needed: dict[str, list[Needed]] | None = None
-        self._choosers = plan.facts[UrlIncludes].files(plan.places_of, {})
+        self._includes = plan.facts[UrlIncludes].files(plan.places_of, {})
         self.has_missed = self._is_introduced = self._has_refused = False
 
     def login_covers(
@@ -101,11 +102,16 @@ class Mounts:
         if now.lines() != before.lines():
             self._write(now.files(self._plan.places_of))
 
-    def include_where_met(self, met_unseen: dict[str, list[str]]) -> None:
-        """Tell the jail's git which `hasconfig:` conditions hold in each private repository."""
-        before = self._choosers
-        self._choosers = now = self._plan.facts[UrlIncludes].files(self._plan.places_of, met_unseen)
-        self._write({path: text for path, text in now.items() if text != before[path]})
+    def include(self, repositories: list[PrivateRepository]) -> None:
+        """Bring the files of conditional includes up to date."""
+        in_jail, before = self._plan.places_of, self._includes
+        met_unseen = {each.place.path: each.config.conditions_met_unseen for each in repositories}
+        now = self._plan.facts[UrlIncludes].files(in_jail, met_unseen)
+        for config, groups in (pair for each in repositories for pair in each.conditional.items()):
+            if groups or own_includes.include_for(config)[1] in before:
+                now |= own_includes.files_for(config, groups, in_jail)
+        self._write({path: text for path, text in now.items() if text != before.get(path)})
+        self._includes = before | now
 
     def refuse(self, needed: dict[str, list[Needed]]) -> None:
         """Have git stop where the jail lacks one of these, which go by git directory."""

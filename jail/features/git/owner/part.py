@@ -19,6 +19,7 @@ from jail.features.git.plan.planning import Explanations, PlannedGit
 from jail.features.git.storage import recovery, repair, setup, writers
 from jail.features.git.storage.merging import Ways
 from jail.features.git.storage.needed_files import Needed
+from jail.features.git.storage.private import PrivateRepository
 from jail.features.git.storage.setup import Setup
 from jail.features.git.storage.trees import Trees
 from jail.linux import locks
@@ -229,16 +230,15 @@ class PrivateRepositories(Part):
                         )
                     self._report(trees)
                     self._mounts[0].ignore(newly_hidden, trees.survey.git_dirs)
-                    self._mounts[0].include_where_met(self._met_unseen())
+                    self._mounts[0].include(self._begun())
                     self._mounts[0].refuse(self._needed())
                 except Exception as error:  # Whatever it is, something is now left unchecked.
                     self._end_jail(error)
                 if self._watch and self._watch.is_complete:
                     self._extend_watch(self._watch)
 
-    def _met_unseen(self) -> dict[str, list[str]]:
-        repositories = (each for trees in self._trees for each in trees.repositories)
-        return {e.place.path: e.config.conditions_met_unseen for e in repositories if e.has_begun}
+    def _begun(self) -> list[PrivateRepository]:
+        return [each for trees in self._trees for each in trees.repositories if each.has_begun]
 
     def _needed(self) -> dict[str, list[Needed]]:
         repositories = (each for trees in self._trees for each in trees.repositories)

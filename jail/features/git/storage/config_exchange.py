@@ -5,7 +5,16 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from jail.features.git.storage import hiding, layout, notes, settings, setup, sparse, url_logins
+from jail.features.git.storage import (
+    hiding,
+    layout,
+    notes,
+    own_includes,
+    settings,
+    setup,
+    sparse,
+    url_logins,
+)
 from jail.features.git.storage.layout import Place
 from jail.features.git.storage.merging import Merge, Ways, mark
 from jail.features.git.storage.running import Git, GitError, configure, parse_settings
@@ -53,6 +62,16 @@ class Config:
         conditions: list[str] = self.facts.get("unseen", [])
         return conditions
 
+    @property
+    def groups(self) -> list[own_includes.Group]:
+        """The settings under its own conditions, which the jail's git judges."""
+        return own_includes.stored_groups(self.facts)
+
+    @property
+    def included(self) -> list[str]:
+        files: list[str] = self.facts.get("included", [])
+        return files
+
     def _remember(self, **facts: Any) -> None:
         self.facts |= facts
         setup.save(self._record, self.facts)
@@ -72,13 +91,16 @@ class Config:
     def _read_host(self) -> Settings:
         """The repository's own, after those of the user's that hold for it but not in the jail."""
         shown = hiding.shown_settings(self._place.setup, listed := self._git.settings())
-        local = [row.setting for row in shown if row.scope == "local"]
+        rows = [row for row in listed if row.scope == "local"]
+        includes = own_includes.OwnIncludes(self._place.setup, self._git, rows)
+        local = includes.unconditional
+        self.facts["included"], self.facts["groups"] = includes.files, includes.groups()
         passed = settings.for_a_jail(
             (row.setting for row in shown if row.is_outer), are_local=False
         )
         in_jail = self._place.setup.passed
         special = [setting for setting in passed if [*setting] not in in_jail]
-        keys = (row.setting[0] for row in listed)
+        keys = dict.fromkeys([*(row.setting[0] for row in listed), *includes.keys])
         self.facts["programs"] = [key for key in keys if key.startswith(("filter.", "hook."))]
         digest = setup.name_for([(row.scope, row.setting) for row in listed])
         self.has_host_changed |= self.facts.get("digest", digest) != digest
@@ -87,6 +109,7 @@ class Config:
         self.facts["sha256"] = ("extensions.objectformat", "sha256") in local
         if f"{self._place.path}/config" in self._place.setup.hidden:
             local = [setting for setting in local if settings.is_format(setting[0])]
+            self.facts["groups"] = []
         own = [*special, *settings.for_a_jail(local, are_local=True)]
         conditions = self._place.setup.url_conditions
         self.facts["stand_ins"] = stand_ins = url_logins.needing_stand_in(shown, conditions)
@@ -98,13 +121,16 @@ class Config:
         """One that git cannot read is put back as it last was."""
         with contextlib.suppress(GitError):
             if (content := self._place.private.read("config", _MOST_BYTES)) is not None:
-                return url_logins.without_stand_ins(parse_settings(self._place.setup, content))
+                parsed = parse_settings(self._place.setup, content)
+                return url_logins.without_stand_ins(own_includes.without_include(parsed))
         last: Values = self.facts.get("past", [{}, {}])[1]
         self._write_private(restored := [(key, value) for key in last for value in last[key]])
         return restored
 
     def _write_private(self, values: Settings) -> None:
         written = url_logins.with_stand_ins(values, self.facts.get("stand_ins", ()))
+        if self.groups:
+            written.append(own_includes.include_for(f"{self._place.path}/config"))
         self._place.private.write("config", os.fsencode(settings.text(written)))
         self._write_trusted(values)
 
@@ -129,7 +155,7 @@ class Config:
 
     def exchange(self, ways: Ways, *, but_for_remotes: bool = False) -> None:
         place = self._place
-        files = [f"{place.path}/config", f"{place.path}/config.worktree"]
+        files = [f"{place.path}/config", f"{place.path}/config.worktree", *self.included]
         planned = place.setup.passed, place.setup.url_conditions
         marks = [mark(files, *planned, ways), mark([f"{place.private.top}/config"])]
         if marks == self.facts.get("marks"):
@@ -148,7 +174,7 @@ class Config:
                 now = dict(merge.host_next)
         taken = (*merge.inward, *(merge.clashes if ways.inward else ()))
         inward = {key: host.get(key) for key in taken if key != "core.repositoryformatversion"}
-        if inward or stand_ins != self.facts["stand_ins"]:
+        if inward or stand_ins != self.facts["stand_ins"] or self._lacks_include():
             self._write_private(settings.changed(jail, inward))
             for key, values in inward.items():
                 merge.note_received(key, values)
@@ -163,6 +189,13 @@ class Config:
         dropped = {k: v for k, v in self.facts.get("dropped", {}).items() if now.get(k) != v}
         past = [merge.host_next, merge.jail_next]
         self._remember(marks=marks, past=past, waiting=waiting, dropped=dropped)
+
+    def _lacks_include(self) -> bool:
+        """A command may have taken it out, and the next jail must still have it."""
+        if not self.groups:
+            return False
+        last = os.fsencode(settings.text([own_includes.include_for(f"{self._place.path}/config")]))
+        return last not in (self._place.private.read("config", _MOST_BYTES) or b"")
 
     def may_cross(self, key: str, values: list[str] | None, host: Values) -> bool:
         def is_jails(remote: str) -> bool:

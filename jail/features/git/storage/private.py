@@ -19,6 +19,7 @@ from jail.features.git.storage import (
     linked_worktrees,
     needed_files,
     operation,
+    own_includes,
     planted,
     ref_exchange,
     refs,
@@ -32,6 +33,7 @@ from jail.features.git.storage.layout import ALTERNATES, HOST, Place
 from jail.features.git.storage.merging import Ways, mark
 from jail.features.git.storage.needed_files import HOOKS_PATH
 from jail.features.git.storage.running import ConfinedGit, Git
+from jail.features.git.storage.sparse import OWN_SETTINGS
 from jail.features.git.storage.worktree_settings import WorktreeSettings
 from jail.linux import coreutils, inodes
 from jail.linux.tree import Tree
@@ -102,7 +104,16 @@ class PrivateRepository:
         sides = (self.place.host.top, self.place.private.top)
         own = (f"{side}/{name}" for side in sides for name in ("info", "worktrees"))
         parts: list[Held | Checkout] = [*self.held, *self.checkouts]
-        return {*own, *(directory for part in parts for directory in part.directories)}
+        files = (file for each in self.checkouts for file in each.past.get("included", ()))
+        included = (os.path.dirname(os.path.normpath(f)) for f in (*self.config.included, *files))
+        return {*own, *included, *(directory for part in parts for directory in part.directories)}
+
+    @property
+    def conditional(self) -> dict[str, list[own_includes.Group]]:
+        """The settings for the jail's git to choose from, by the host's file that includes them."""
+        own = {f"{each.place.path}/{OWN_SETTINGS}": each.past for each in self.checkouts}
+        groups = {file: own_includes.stored_groups(past) for file, past in own.items()}
+        return {f"{self.place.path}/config": self.config.groups, **groups}
 
     @property
     def borrowed(self) -> dict[str, str]:
@@ -179,14 +190,17 @@ class PrivateRepository:
         return waiting
 
     def _needed(self, checkout: Checkout) -> list[needed_files.Needed]:
-        if checkout.work_tree is None:
+        if (top := checkout.work_tree) is None:
             return []
-        return needed_files.of_checkout(self.place, checkout.work_tree, self._settings_of(checkout))
+        found = (needed_files.of_checkout(self.place, top, e) for e in self._settings_of(checkout))
+        return list(dict.fromkeys(itertools.chain.from_iterable(found)))
 
-    def _settings_of(self, checkout: Checkout) -> dict[str, str]:
-        """The host's, less those that hold everywhere."""
+    def _settings_of(self, checkout: Checkout) -> list[dict[str, str]]:
+        """The host's, less those that hold everywhere: alone, then under each of its conditions."""
         shared = {key: values[-1] for key, values in self.config.host.items()}
-        return shared | dict(checkout.past.get("own_settings", ()))
+        own = dict(checkout.past.get("own_settings", ()))
+        ways = [shared | dict(each) | own for _, each in [([], []), *self.config.groups]]
+        return ways + [ways[0] | dict(e) for _, e in own_includes.stored_groups(checkout.past)]
 
     def _is_granted(self, path: str, *_: object) -> bool:
         """Whether the profile names it, or its directory, as writable."""
@@ -376,7 +390,8 @@ class PrivateRepository:
 
     def _hook_directories(self) -> Iterator[str]:
         """Those that the host's `core.hooksPath` names in a work tree, each from its top."""
-        own = (each for checkout in self.checkouts for each in self._settings_of(checkout).items())
+        possible = itertools.chain.from_iterable(map(self._settings_of, self.checkouts))
+        own = (setting for each in possible for setting in each.items())
         named = {value for key, value in (*own, *self.place.setup.passed) if key == HOOKS_PATH}
         for top, value in itertools.product(self.work_trees.values(), named):
             path = os.path.realpath(os.path.join(top, os.path.expanduser(value)))
@@ -384,6 +399,6 @@ class PrivateRepository:
                 yield path.removeprefix(f"{top}/")
 
     def branches_in_use(self) -> tuple[set[str], set[str]]:
-        is_bare = self._settings_of(self.checkouts[0]).get("core.bare") == "true"
+        is_bare = self._settings_of(self.checkouts[0])[0].get("core.bare") == "true"
         heads = {c: refs.target(c.host_refs.get("HEAD")) for c in self.checkouts[is_bare:]}
         return set(heads.values()), {head for c, head in heads.items() if c.work_tree is None}

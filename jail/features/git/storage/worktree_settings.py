@@ -9,7 +9,7 @@ import contextlib
 import os
 import shlex
 
-from jail.features.git.storage import hiding, layout, settings
+from jail.features.git.storage import layout, own_includes, settings
 from jail.features.git.storage.checkout import HOST_SIDE, Checkout
 from jail.features.git.storage.config_exchange import Config
 from jail.features.git.storage.merging import Ways, mark
@@ -111,17 +111,19 @@ class WorktreeSettings:
 
     def _bring_in(self) -> None:
         checkout, files = self._checkout, [f"{self._place.path}/{name}" for name in _NAMES]
+        files += checkout.past.get("included", ())
         now = mark(files, self._config.facts.get("digest"))
         if now == checkout.past.get("own_settings_mark"):
             return
         own, before, changes = self._hosts_own, checkout.past.get("versions", {}), self._changes()
         has_jails_choice = self.jails().version != self._last_brought_in
+        had_groups = bool(checkout.past.get("groups"))
         self._note_hosts()
         written = {name for name in _NAMES if before.get(name) != checkout.past["versions"][name]}
         # Even by choosing as before, the user takes back a command's choice.
         is_about_switches = _less_switches(own) == _less_switches(self._hosts_own)
         has_chosen = PATTERNS in written or (OWN_SETTINGS in written and is_about_switches)
-        if has_chosen or own != self._hosts_own:
+        if has_chosen or own != self._hosts_own or had_groups != bool(checkout.past["groups"]):
             then, hosts = settings.by_key(own), self.host_values
             kept = {key: changes[key] for key in changes if then.get(key) == hosts.get(key)}
             self._write_private(kept, keep_sparse=has_jails_choice and not has_chosen)
@@ -135,15 +137,14 @@ class WorktreeSettings:
         self._checkout.remember(own_settings=own, sparse=sparse.version, versions=versions)
 
     def _read_host(self) -> Settings:
-        place, listed = self._place, self._checkout.git[HOST_SIDE].settings()
-        own = [
-            row.setting
-            for row in hiding.shown_settings(place.setup, listed)
-            if row.scope == "worktree"
-        ]
-        own = settings.for_a_jail(own, are_local=True)
+        place, git = self._place, self._checkout.git[HOST_SIDE]
+        rows = [row for row in git.settings() if row.scope == "worktree"]
+        includes = own_includes.OwnIncludes(place.setup, git, rows)
+        own = settings.for_a_jail(includes.unconditional, are_local=True)
         files = (f"{place.path}/{OWN_SETTINGS}", f"{layout.common_dir_of(place.path)}/config")
-        if any(file in place.setup.hidden for file in files):
+        is_hidden = any(file in place.setup.hidden for file in files)
+        self._checkout.remember(included=includes.files, groups=includes.groups() * (not is_hidden))
+        if is_hidden:
             return [setting for setting in own if shapes_checkout(setting[0])]
         return own + settings.required_filters(own)
 
@@ -153,7 +154,7 @@ class WorktreeSettings:
         if content == os.fsencode(settings.text(self._hosts_own)):
             return self._hosts_own
         with contextlib.suppress(GitError):
-            return parse_settings(self._place.setup, content)
+            return own_includes.without_include(parse_settings(self._place.setup, content))
         return None
 
     @property
@@ -208,6 +209,8 @@ class WorktreeSettings:
             own = _less_switches(own) + jails.settings
         else:
             files[PATTERNS] = self._hosts_patterns()
+        if self._checkout.past.get("groups"):
+            own.append(own_includes.include_for(f"{self._place.path}/{OWN_SETTINGS}"))
         files[OWN_SETTINGS] = os.fsencode(settings.text(own)) or None
         for name, content in files.items():
             if content is None:

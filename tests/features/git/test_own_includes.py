@@ -1,0 +1,115 @@
+"""What a repository's own config includes holds in a jail as it does outside."""
+
+import subprocess
+import time
+
+import pytest
+from support import git, sh
+
+import jail
+
+pytestmark = pytest.mark.usefixtures("repository")
+EMAIL = "git config user.email"
+
+
+@pytest.fixture(autouse=True)
+def identity(home):
+    git("config", "--global", "user.email", "ada@example.com")
+    git("config", "--global", "user.name", "Ada")
+    set_email(home / "work.inc", "work")
+
+
+def set_email(file, name):
+    git("config", "--file", file, "user.email", f"{name}@example.com")
+
+
+@pytest.mark.parametrize("written", ["~/own.inc", "own.inc", "~/link"])
+@pytest.mark.parametrize("key", ["include.path", "includeIf.onbranch:main.path"])
+def test_an_edit_reaches_an_open_jail_and_the_next(ws, home, key, written):
+    file = ws / ".git/own.inc" if written == "own.inc" else home / "own.inc"
+    (home / "link").symlink_to(file)
+    git("config", key, written)
+    with jail.Jail("dev") as box:
+        for name in ("created", "edited"):
+            time.sleep(0.1)  # Until then, jail distrusts the times of the files and reads them all.
+            box.run(["true"])
+            set_email(file, name)
+            assert box.run(EMAIL.split(), text=True).stdout == f"{name}@example.com\n"
+    time.sleep(0.1)
+    sh("true")
+    set_email(file, "later")
+    assert sh(EMAIL).stdout == "later@example.com\n"
+    file.unlink()
+    assert sh(EMAIL).stdout == "ada@example.com\n"
+
+
+@pytest.mark.parametrize("options", [{}, {"stage": True}])
+@pytest.mark.parametrize(
+    "config",
+    [
+        '[includeIf "onbranch:work"]\npath = ~/work.inc',
+        '[includeIf "onbranch:main"]\npath = ~/work.inc',
+        '[user]\nemail = own@example.com\n[includeIf "onbranch:work"]\npath = ~/work.inc',
+        '[includeIf "onbranch:work"]\npath = ~/work.inc\n[user]\nemail = own@example.com',
+        '[includeIf "gitdir:./worktrees/tree"]\npath = ~/work.inc',
+        '[includeIf "gitdir/i:**/.GIT"]\npath = ~/work.inc',
+        '[includeIf "gitdir:worktrees/"]\npath = ~/nested.inc',
+        "[include]\npath = ~/nested.inc",
+    ],
+)
+def test_a_condition_holds_from_a_commands_first_moment(ws, home, config, options):
+    (home / "nested.inc").write_text('[includeIf "onbranch:work"]\npath = work.inc\n')
+    with (ws / ".git/config").open("a") as file:
+        file.write(f"{config}\n")
+    story = (
+        f"{EMAIL}; git switch -qc work; {EMAIL}; git switch -q main; "
+        f"git worktree add -q tree work; cd tree; {EMAIL}; git switch -qc other; {EMAIL}; "
+        "cd ..; git worktree remove tree; git branch -qD work other"
+    )
+    outside = subprocess.check_output(["sh", "-ec", story], text=True)
+    for _ in range(2):
+        assert sh(story, check=True, **options).stdout == outside
+    assert "/run/" not in (ws / ".git/config").read_text()
+
+
+@pytest.mark.parametrize("top", [".", "tree"])
+def test_so_it_is_for_a_worktrees_own_settings(home, top):
+    git("config", "extensions.worktreeConfig", "true")
+    git("worktree", "add", "-q", "tree")
+    git("config", "--worktree", "includeIf.onbranch:work.path", "~/work.inc", cwd=top)
+    story = f"cd {top}; git switch -qC own; {EMAIL}; git switch -qC work; {EMAIL}"
+    with jail.Jail("dev") as box:
+        for name in ("work", "edited"):
+            time.sleep(0.1)
+            box.run(["true"])
+            set_email(home / "work.inc", name)
+            shown = box.run(["sh", "-c", story], text=True).stdout
+            assert shown == f"ada@example.com\n{name}@example.com\n"
+    assert sh(story).stdout == shown and jail.stages() == []
+
+
+def test_no_command_changes_it_for_the_next_jail():
+    git("config", "includeIf.onbranch:main.path", "~/work.inc")
+    sh("echo > $(git config --local include.path); git config --unset include.path")
+    assert sh(EMAIL).stdout == "work@example.com\n" and jail.stages() == []
+
+
+def test_it_brings_no_login_and_nothing_hidden(home):
+    git("config", "includeIf.onbranch:main.path", "~/work.inc")
+    git("config", "--file", home / "work.inc", "http.extraHeader", "canary")
+    shown = sh("git config -l").stdout
+    assert "work@" in shown and "canary" not in shown
+    for hidden in (home / "work.inc", ".git/config"):
+        assert "work@" not in sh("grep -r @ /run/jail-git; git config -l", hide=[hidden]).stdout
+
+
+def test_git_stops_if_the_jail_lacks_a_hook_that_it_names(home):
+    (hooks := home / "hooks").mkdir()
+    (hooks / "pre-commit").write_text("#!/bin/sh\necho hooked\n")
+    (hooks / "pre-commit").chmod(0o755)
+    git("config", "--file", home / "work.inc", "core.hooksPath", hooks)
+    git("init", "-q", "nested")
+    git("config", "includeIf.onbranch:work.path", "~/work.inc", cwd="nested")
+    committing = "cd nested; git switch -qC work; git commit -qm a --allow-empty"
+    assert f"--read {hooks}" in sh(committing).stderr
+    assert "hooked" in sh(committing, read=[hooks], check=True).stderr
