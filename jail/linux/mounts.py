@@ -16,6 +16,7 @@ _MOVE_MOUNT_EMPTY_PATHS = 0x4 | 0x40
 _FSCONFIG_SET_FLAG, _FSCONFIG_SET_STRING, _FSCONFIG_CMD_CREATE = 0, 1, 6
 _FSCONFIG_CMD_RECONFIGURE, _FSPICK_CLOEXEC, _FSPICK_EMPTY_PATH = 7, 1, 8
 _RESOLVE_NO_XDEV, _RESOLVE_NO_SYMLINKS = 0x1, 0x4
+_UMOUNT_NOFOLLOW = 0x8
 _RESOLVE_NO_MAGICLINKS, _RESOLVE_IN_ROOT, _RESOLVE_CACHED = 0x2, 0x10, 0x20
 _MS_PRIVATE, _MNT_DETACH = 1 << 18, 2
 _PATH_ONLY = os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC
@@ -81,9 +82,10 @@ def honour_set_id(fd: int) -> None:
 
 def detach(path: str) -> None:
     """No link is followed."""
-    with closing(open_path(path)) as fd:
+    directory, name = os.path.split(path)
+    with closing(open_path(f"{directory}/.")) as fd:
         os.fchdir(fd)
-    syscall("umount2", b".", _MNT_DETACH)
+    syscall("umount2", os.fsencode(name), _MNT_DETACH | _UMOUNT_NOFOLLOW)
     os.chdir("/")
 
 

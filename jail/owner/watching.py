@@ -14,7 +14,8 @@ from jail.linux import inotify
 from jail.linux.descriptors import milliseconds, poller
 
 _ANY_FILE = inotify.MODIFY | inotify.DONT_FOLLOW | inotify.MASK_ADD
-_NAMES = inotify.CREATE | inotify.MOVED_TO | inotify.ATTRIB | inotify.DONT_FOLLOW | inotify.MASK_ADD
+_NEW_NAME = inotify.CREATE | inotify.MOVED_TO
+_NAMES = _NEW_NAME | inotify.ATTRIB | inotify.DONT_FOLLOW | inotify.MASK_ADD
 _ALL = _NAMES | _ANY_FILE | inotify.DELETE | inotify.MOVED_FROM
 _SETTLING = 0.15  # Seconds after an event, since git writes several files in a row.
 _FIRST_LOOK, _FIRST_URGENT_LOOK = 0.25, 0.03  # A jail that ends sooner never pays for watches.
@@ -66,6 +67,9 @@ class Watch:
             return  # A file's mode or times. A directory's event also has ISDIR.
         path = f"{watched}/{event.name}" if event.name else watched
         is_directory = bool(event.name and event.mask & inotify.ISDIR)
+        if is_directory and path in self._masks and event.mask & _NEW_NAME:
+            below = f"{path}/"  # These watches went with the directory that had this name.
+            self._masks = {p: mask for p, mask in self._masks.items() if not p.startswith(below)}
         if is_directory or event.mask & inotify.IGNORED:  # The watch on that name is stale.
             self._masks.pop(path, None)
         if self.is_urgent is None or is_directory:

@@ -120,7 +120,7 @@ class HardLinks:
                     if guarded not in self._guarded_files and self._gets_round(guarded, opened):
                         yield (
                             f"{guarded} is {self._access(guarded)}, but its hard link {opened} is "
-                            f"{self._access(opened)}; remove that link"
+                            f"{self._access(opened)}; replace that link with a copy"
                         )
 
     def _can_matter(self, top: str, suspects: Iterable[list[str]]) -> bool:

@@ -165,6 +165,8 @@ class Remedies:
         is_protected = rule is not None and rule.rank == Rank.SAFEGUARD
         if wide.fix or is_protected or any(within(path, d) for d in ("/proc", "/sys", "/dev")):
             return wide
+        if any(draft.host.exists(f"{directory}/HEAD") for directory in ancestors(path)):
+            return wide  # A file that is made for git, such as a lock, would stop the user's own.
         narrow = self._grant(draft, Access.WRITE, first_missing, rule)
         return Remedy(f"create {shlex.quote(first_missing)} on the host first; {narrow.advice}")
 

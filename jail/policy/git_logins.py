@@ -4,12 +4,12 @@ import os
 import re
 
 # What git and common tools write by themselves. None of these settings is for a login.
-_PLAIN_SECTIONS = "core|remote|branch|submodule|user|extensions|lfs|pull|push|jail"
+_PLAIN_SECTIONS = "core|remote|branch|submodule|user|extensions|lfs|pull|push|jail|gc|maintenance"
 _PLAIN_NAMES = (
     "repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|symlinks|worktree|autocrlf"
     "|hookspath|sparsecheckout(cone)?|worktreeconfig|objectformat|refstorage|url|pushurl|fetch"
     "|tagopt|mirror|promisor|partialclonefilter|remote|pushremote|merge|rebase|autosetupremote"
-    "|active|name|email|made|addedbyjail|vscode-merge-base|gh-resolved"
+    "|active|name|email|made|addedbyjail|vscode-merge-base|gh-resolved|auto|strategy"
 )
 _PLAIN_CONFIG = (
     rf'(?i)(?:\[(?:{_PLAIN_SECTIONS})(?: "[^"\\\n@]*")?\]\n'

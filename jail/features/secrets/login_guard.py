@@ -1,6 +1,7 @@
-"""Covering the logins that the host adds to a read-only repository while a jail is open."""
+"""Keeping the copies without logins up to date while the host works in a read-only repository."""
 
 import os
+from collections.abc import Iterable
 
 from jail.errors import SetupError
 from jail.features.covers.owner.part import Covers
@@ -9,7 +10,7 @@ from jail.owner.guard import Guard
 from jail.owner.launcher import Launcher
 from jail.owner.part import Opening
 from jail.owner.watching import Watch
-from jail.plan.rules import Access, Rank, Rule, within
+from jail.plan.rules import Access, Rank, Rule, ancestors, within
 from jail.plan.walk import Walk
 
 
@@ -22,7 +23,8 @@ class LoginGuard(Guard):
         self._plan, self._planned = opening.plan, opening.plan.facts[PlannedLogins]
         self._covers = next(part for part in opening.parts if isinstance(part, Covers))
         self._repositories = list(self._planned.repositories)
-        self._done, self._began = set(self._planned.covered), opening.began
+        self._shown, self._began = dict(self._planned.covered), opening.began
+        self._secret: set[str] = set()
         self._directories: dict[str, list[str]] = {}  # Those to watch, by repository.
         self._walked: list[str] = []
 
@@ -31,6 +33,11 @@ class LoginGuard(Guard):
         if self._repositories:
             self._cover_new(self._repositories, since=self._began)
             self.begin_watching(launcher, _may_have_login)
+
+    def leave(self, secret_files: Iterable[str]) -> None:
+        """A jail may have planted a repository around these, or a hard link to one."""
+        with self.turn():
+            self._secret.update(secret_files)
 
     def follow(self, walked: Walk) -> None:
         """Take on the repositories that have come into the workspace since the plan was made."""
@@ -47,29 +54,42 @@ class LoginGuard(Guard):
                 self.begin_watching(self._launcher, _may_have_login)
 
     def check(self, changed: set[str] | None) -> None:
-        heard = (each for each in self._repositories if any(within(p, each) for p in changed or ()))
-        self._cover_new(self._repositories if changed is None else list(heard))
+        def is_heard(repository: str) -> bool:
+            return any(within(p, repository) or within(repository, p) for p in changed or ())
+
+        self._cover_new([each for each in self._repositories if changed is None or is_heard(each)])
 
     def extend(self, watch: Watch) -> None:
-        watch.cover((), (path for paths in self._directories.values() for path in paths))
+        """The directories above tell when a repository is cloned again at the same path."""
+        above = (each for repository in self._repositories for each in ancestors(repository))
+        names = [each for each in above if within(each, self._plan.workspace)]
+        watch.cover(names, (path for paths in self._directories.values() for path in paths))
 
     def _cover_new(self, repositories: list[str], since: float | None = None) -> None:
         from jail.features.git.storage import login_covers
 
-        rules = {}
+        covers: dict[str, str] = {}
         for repository in repositories:
-            search = login_covers.search_of(repository).refresh(since=since)
-            self._directories[repository] = search.directories
-            for path, cover in search.covers.items():
-                if path in self._done or login_covers.grant_for(path) in self._planned.granted:
-                    continue
-                rules[Rule(path, Access.BLANK, WHY, Rank.SAFEGUARD, False)] = cover
-                if not cover:
-                    self.warn(login_covers.warning_for(path))
-        if rules and not self.opener.is_this_process:
+            found = login_covers.search(repository, since=since)
+            self._directories[repository] = found.directories
+            former = (p for p in self._shown if within(p, repository) and p not in found.covers)
+            covers |= {path: login_covers.copy_of(path) for path in former} | found.covers
+            empty = (p for p, cover in found.covers.items() if not cover and p not in self._shown)
+            if first := next(filter(self._may_cover, empty), None):
+                self.warn(login_covers.warning_for(first))
+        new = {
+            p: covers[p] for p in covers if covers[p] != self._shown.get(p) and self._may_cover(p)
+        }
+        if new and not self.opener.is_this_process:
+            if new.keys() <= self._shown.keys():
+                return  # The opener's watcher brings these up to date.
             raise SetupError("a new one has come, which only the process that opened it can cover")
-        self._done.update(rule.path for rule in rules)
+        self._shown |= new
+        rules = {Rule(path, Access.BLANK, WHY, Rank.SAFEGUARD, False): new[path] for path in new}
         self._covers.restrict(rules, is_told=True)
+
+    def _may_cover(self, path: str) -> bool:
+        return path not in self._secret and self._planned.may_cover(path)
 
 
 def _may_have_login(path: str) -> bool:

@@ -107,6 +107,8 @@ class Secrets(Guard):
                 public.append(os.path.realpath(path))
         if rules and not self.opener.is_this_process:
             raise SetupError("a new one has come, which only the process that opened it can cover")
+        if rules:
+            self._logins.leave(rule.path for rule in rules)
         self._covers.restrict(rules, is_told=True)
         self._public = public
         self._logins.follow(self._walk)

@@ -134,6 +134,7 @@ class Undo:
             way = state.way_back(self._setup, git, steps, tops, with_shared=common not in done)
             done.add(common)
             self.lost += (f"git has pruned what {name} had in {top}" for name in way.lost)
+            self.lost += (f"{key} of {top} had a login, so it was not saved" for key in way.unsaved)
             if way.has_changes:
                 yield top, way
 

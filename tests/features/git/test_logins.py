@@ -192,6 +192,78 @@ def test_and_so_it_is_while_a_command_runs(ws, library, profile, top):
         assert waiting.wait() == 0
 
 
+@pytest.mark.parametrize("has_overlay", [False, True])
+@pytest.mark.parametrize("is_there_first", [False, True])
+def test_the_copies_follow_the_users_work(ws, has_overlay, is_there_first):
+    if has_overlay:
+        (ws / ".env").write_text("KEY=1\n")
+    steps = [
+        lambda: (git("remote", "add", "up", WITH_LOGIN), pull_with_a_password()),
+        *[lambda: git("commit", "--allow-empty", "-qm", "more")] * 3,
+        lambda: on_host("git switch -qc topic; git remote add own https://example.com/own"),
+        lambda: on_host("git branch -m main old; git branch main; git remote remove up"),
+        lambda: on_host("git reflog expire --expire=now --all; git switch -q main"),
+    ]
+    if is_there_first:
+        steps.pop(0)()
+    with jail.Jail("review") as box:
+        for step in steps:
+            step()
+            for words in (["reflog"], ["reflog", "main"], ["remote", "-v"]):
+                shown = box.run(["git", *words], text=True).stdout
+                assert shown == git(*words).replace(WITH_LOGIN, URL)
+            assert box.run(["grep", "-c", "logs/HEAD", "/proc/self/mountinfo"]).stdout < b"3"
+
+
+@pytest.mark.parametrize("removing", ["rm -rf app", "mv app old"])
+def test_a_clone_that_takes_anothers_place_is_covered(library, removing):
+    git("clone", "-q", library, "app")
+    with jail.Jail("review") as box:
+        for step in ("sleep .3", removing, "git clone -q ../library app", "sleep .3"):
+            on_host(step)
+            box.run(["true"])
+        git("remote", "set-url", "origin", WITH_LOGIN, cwd="app")
+        found = box.run([*SEARCH, "."], text=True).stdout
+        assert URL in found and "canary" not in found
+
+
+@pytest.mark.parametrize(
+    "linking", ["mv .git/config .git/real; ln -s real .git/config", "cp -al .git ../backup"]
+)
+def test_a_linked_config_has_its_copy(linking):
+    git("remote", "add", "up", WITH_LOGIN)
+    on_host(linking)
+    assert run(["git", "remote", "get-url", "up"]).stdout == f"{URL}\n"
+
+
+@pytest.mark.parametrize("profile", ["review", "dev"])
+@pytest.mark.parametrize("key", ["remote.origin.proxy", "tool.pass"])
+def test_a_setting_that_is_for_a_login_stays_out(profile, key):
+    git("config", key, "ada:canary@example.com:8080")
+    git("config", "tool.colour", "green")
+    shown = run(["git", "config", "-l"], profile).stdout
+    assert "green" in shown and "canary" not in shown
+
+
+def test_a_command_can_push_to_a_branch_whose_reflog_has_one():
+    on_host("git clone -q --bare . ../b.git; git -C ../b.git worktree add -q ../tree main")
+    pull_with_a_password("../tree")
+    on_host("git -C ../b.git worktree remove ../tree; git pull -q ../b.git main")
+    pushing = (
+        "git -c user.name=a -c user.email=a commit -qm a --allow-empty; git push ../b.git main"
+    )
+    for _ in range(2):
+        done = sh(f"{pushing}; grep -r canary ../b.git", write=["../b.git"])
+        assert done.stdout == "" and git("rev-parse", "main", cwd="../b.git") == git(
+            "rev-parse", "@"
+        )
+
+
+def test_a_held_file_that_only_has_the_name_of_a_config_is_copied(ws):
+    on_host("mkdir .claude; touch .claude/HEAD; echo 'a: 1' > .claude/config")
+    assert sh("cat .claude/config").stdout == "a: 1\n"
+
+
 def test_a_jail_that_was_built_ahead_is_checked_for_one():
     for _ in range(3):
         run(["true"], "reader")

@@ -711,6 +711,14 @@ def test_the_settings_that_crossed_go_back_and_no_password_is_saved(cli, ws, hom
     assert not any(b"canary" in content for content in stored(home))
 
 
+def test_a_remote_whose_login_was_not_saved_is_named(cli, ws):
+    make_repository(ws)
+    git("remote", "add", "origin", "https://ada:canary@example.com/a")
+    sh("git remote remove origin", write=[".git/config"], checkpoint=True, check=True)
+    done = cli("undo", "--yes")
+    assert done.returncode == 1 and "remote.origin.url" in done.stderr
+
+
 def test_the_users_own_later_settings_stay(cli, ws):
     make_repository(ws)
     script = "git remote add other https://example.com/b; git config pull.ff only"

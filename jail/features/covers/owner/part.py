@@ -261,14 +261,15 @@ class Covers(Part):
 
     def add_restrictions(self, now: Plan) -> None:
         """Return once the jail has what a later plan hides or protects."""
-        self.restrict(dict.fromkeys(self._new_in(now), ""))
+        self.restrict(self._new_in(now))
 
-    def restrict(self, rules: dict[Rule, str], *, is_told: bool = False) -> None:
-        """Return once the jail has these covers. Each rule comes with what a BLANK one reads as."""
+    def restrict(self, rules: Collection[Rule], *, is_told: bool = False) -> None:
+        """Return once the jail has these covers. A dict says what each BLANK one now reads as."""
         if rules and self._opener.is_this_process and self._launcher.alive:
             with self._lock:
                 self._told.update(rule.path for rule in rules if is_told)
                 self._add(self._keeper or self._hand_to_keeper(), rules)
+            self.restore()
             self.before_use(False)
 
     def _new_in(self, now: Plan) -> list[Rule]:
@@ -279,17 +280,18 @@ class Covers(Part):
         ]
 
     def _add(self, keeper: Channel, rules: Collection[Rule]) -> None:
-        contents = rules if isinstance(rules, dict) else {}
-        covers = (
-            cover._replace(content=contents.get(rule, "") if cover.kind.hides else "")
-            for rule in rules
-            for cover in planning.added(self._plan, rule)
-        )
+        contents = {rule.path: rules[rule] for rule in rules} if isinstance(rules, dict) else {}
         new: dict[str, Cover] = {}
-        for cover in covers:
-            known = new.get(cover.target) or self.by_target.get(cover.target)
-            if known is None or _strength(cover) > _strength(known):
-                new[cover.target] = cover
+        for rule in rules:
+            for cover in planning.added(self._plan, rule):
+                known = new.get(cover.target) or self.by_target.get(cover.target)
+                if known is None or _strength(cover) > _strength(known):
+                    content = contents.get(rule.path, "") if cover.kind.hides else ""
+                    new[cover.target] = cover._replace(content=content)
+        for known in self.by_target.values() if contents else ():
+            content = contents.get(known.source, known.content)
+            if known.kind == CoverKind.BLANK and content != known.content:
+                new.setdefault(known.target, known._replace(content=content))
         self.by_target |= new
         for rule in (rule for rule in rules if not rule.visible):
             self._causes.setdefault(rule.path, rule)

@@ -78,6 +78,8 @@ class CoverKeeper:
         self._pinned: set[tuple[int, int]] = set()  # Inodes, as `pin_unseen` leaves no trace.
         self._launched: dict[str, int] = {}  # A time before the launcher made each, or 0.
         self._suspect: set[str] = set()
+        self._outdated: set[str] = set()  # These are to read as something else now.
+        self._doubled: set[str] = set()  # These have a second cover. See `remount.remount`.
         self._waiting: list[int] = []
         self._host_edited = False
         self._is_remounting = self._is_polling = False
@@ -88,6 +90,8 @@ class CoverKeeper:
 
     def add(self, covers: list[Packed], *, launched_ns: int = 0) -> None:
         for cover in map(Cover.unpacked, covers):
+            if self._covers.get(cover.target, cover).content != cover.content:
+                self._outdated.add(cover.target)
             self._launched[cover.target] = launched_ns
             self._covers[cover.target] = cover
             self._suspect.add(cover.target)
@@ -139,7 +143,7 @@ class CoverKeeper:
         for cover in suspects:
             if len(lost) == _BATCH:
                 self._suspect.add(cover.target)
-            elif self._is_lost(self._root, cover):
+            elif cover.target in self._outdated or self._is_lost(self._root, cover):
                 lost.append(cover)
         if lost:
             self._start_remounter(lost)
@@ -209,15 +213,20 @@ class CoverKeeper:
                     self.due = time.monotonic() + _REST
 
         keep = [self._owner.fileno(), self._pidfd]
-        pid = forks.start("jail-remount", lambda: self._remount(lost), keep)
+        targets = {cover.target for cover in lost}
+        outdated = {target: target in self._doubled for target in targets & self._outdated}
+        self._outdated -= targets
+        self._doubled = (self._doubled - targets) | outdated.keys()
+        pid = forks.start("jail-remount", lambda: self._remount(lost, outdated), keep)
         self._loop.watch_child(pid, finished)
         self._is_remounting, self._host_edited = True, False
 
-    def _remount(self, lost: list[Cover]) -> None:
+    def _remount(self, lost: list[Cover], outdated: dict[str, bool]) -> None:
         try:
             if self._account:
                 privileges.become(*self._account)
-            self._owner.offer(messages.Covered(remount.remount(lost, self._init, self._pidfd)))
+            covered = remount.remount(lost, outdated, self._init, self._pidfd)
+            self._owner.offer(messages.Covered(covered))
         except OSError as error:
             self._tell_failure(error)
             raise

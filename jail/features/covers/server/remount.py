@@ -7,7 +7,7 @@ that name in every other namespace, which leaves `.env` readable.
 import contextlib
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jail.features.covers.messages import Cover
@@ -68,15 +68,20 @@ def _is_in_copy(root: int, cover: Cover) -> bool:
     return False
 
 
-def remount(covers: Sequence[Cover], init: int, pidfd: int) -> list[str]:
+def remount(
+    covers: Sequence[Cover], outdated: Mapping[str, bool], init: int, pidfd: int
+) -> list[str]:
     """Call in a process of its own. Returns the targets that it covered.
 
+    An outdated cover stays, so that the file is never exposed, and gets a second one on top.
+    `outdated` says whether it has one already, which the new one then replaces.
     A file that is replaced again meanwhile is passed over: its event brings another call.
     """
     with open(f"/proc/{init}/uid_map", "rb") as mapping:
         has_root = mapping.read().split()[:1] == [b"0"]
     tree.enter_copy_of_host(init)
     spares = {cover: _prepare(cover, has_root) for cover in covers}
+    seconds = {c: _prepare(c, has_root) for c in covers if c.target in outdated}
     namespaces.setns(pidfd, namespaces.NEWNS)  # Fails if `init` has died, and so might be another.
     root, done = mounts.open_path("/"), []
     # Deepest first: a process that is already inside a directory does not see a mount on it.
@@ -85,7 +90,20 @@ def remount(covers: Sequence[Cover], init: int, pidfd: int) -> list[str]:
             if found := exposed(root, cover):
                 _mount(cover, found, spares[cover])
                 done.append(cover.target)
+            if (second := seconds.get(cover)) and _is_covered_file(root, cover):
+                if outdated[cover.target] and not found:
+                    with contextlib.suppress(OSError):  # The host has just replaced the file.
+                        mounts.detach(cover.target)
+                tree.mount(cover.target, second.for_a_file)
     return done
+
+
+def _is_covered_file(root: int, cover: Cover) -> bool:
+    directory, name = os.path.split(cover.target)
+    with contextlib.suppress(OSError), opened(root, f"{directory}/.") as parent:
+        is_file = not stat.S_ISDIR(os.lstat(name, dir_fd=parent).st_mode)
+        return is_file and mounts.is_mount_point(name, parent)
+    return False
 
 
 def _prepare(cover: Cover, has_root: bool) -> _Spares | None:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, Protocol
 
-from jail.features.git.storage import refs, setup
+from jail.features.git.storage import head_reflog, refs, setup
 from jail.features.git.storage.history import History
 from jail.features.git.storage.layout import HOST, Place, common_dir_of
 from jail.features.git.storage.merging import Ways, mark
@@ -12,7 +12,6 @@ from jail.features.git.storage.objects import object_id
 from jail.features.git.storage.running import ConfinedGit, Git
 from jail.features.git.storage.sparse import OWN_SETTINGS, PATTERNS
 from jail.linux.tree import Tree
-from jail.policy.git_logins import without_login
 
 HOST_SIDE, JAIL_SIDE = SIDES = 0, 1
 _PER_WORK_TREE = ("refs/bisect/", "refs/rewritten/", "refs/worktree/")
@@ -130,10 +129,7 @@ class Checkout:
         if packed:
             lines = "".join(f"{value} {name}\n" for name, value in packed.items())
             private.write("packed-refs", os.fsencode(lines))
-        if self.place.host.stat("logs/HEAD") and not private.stat("logs/HEAD"):
-            # `git pull` records its arguments there.
-            reflog = os.fsdecode(self.place.host.read("logs/HEAD", 1 << 26) or b"")
-            private.write("logs/HEAD", os.fsencode(without_login(reflog)))
+        self.remember(reflog_end=head_reflog.begin(self.place))
         first = (
             self.git[HOST_SIDE].attempt("rev-parse", "-q", "--verify", "HEAD")
             if self.place.setup.is_new_stage

@@ -19,8 +19,8 @@ from jail.linux.descriptors import closing
 from jail.linux.tree import Tree
 from jail.plan.file_marks import is_settled
 from jail.plan.rules import ancestors, within
-from jail.policy import git_logins, secret_names
-from jail.policy.executed import SETTINGS_FILES
+from jail.policy import git_logins
+from jail.policy.executed import SETTINGS_FILES, is_git_directory
 from jail.text import printable
 
 _LARGEST_FILE, _LARGEST_REFLOG_COPY = 64 << 20, 1 << 18
@@ -32,46 +32,63 @@ _MOST_CONFIGS = 1024  # Of one git directory, with the files that they include.
 
 class Verdict(NamedTuple):
     cover: str | None = None  # None if a jail may read the file. Empty if it gets none of it.
-    includes: tuple[str, ...] = ()
+    includes: tuple[str, ...] = ()  # Or the target, if it is a link.
 
 
-class LoginSearch:
+class Found(NamedTuple):
+    covers: dict[str, str]  # What each file with a login reads as.
+    configs: list[str]  # With the files that they include.
+    directories: list[str]  # For a watcher.
+
+
+class _Search:
     """One repository, with its submodules and worktrees. It rereads only changed files."""
 
     def __init__(self, root: str) -> None:
-        self.root = root
-        self.directories: list[str] = []  # For a watcher.
-        self.configs: list[str] = []  # With the files that they include.
-        self.covers: dict[str, str] = {}
-        self._known: dict[str, tuple[object, Verdict]] = {}
-        self._searched_at = 0.0
+        self._root, self._known = root, dict[str, tuple[object, Verdict]]()
+        self._last = 0.0, Found({}, [], [])
 
-    def refresh(self, *, since: float | None = None) -> "LoginSearch":
-        """Search it, unless that has been done `since` then."""
-        if since is None or self._searched_at < since:
+    def result(self, since: float | None) -> Found:
+        began, found = self._last
+        if since is None or began < since:
             began, look = time.monotonic(), _Look(self._known)
-            look.search(self.root)
-            self.directories, self.configs, self._known = look.directories, look.configs, look.found
-            verdicts = ((path, verdict.cover) for path, (_, verdict) in look.found.items())
-            self.covers = {path: cover for path, cover in verdicts if cover is not None}
-            self._searched_at = began
-        return self
+            look.search(self._root)
+            found = Found(look.covers, look.configs, look.directories)
+            self._last, self._known = (began, found), look.known
+        return found
 
 
-@functools.lru_cache(maxsize=1024)
-def search_of(root: str) -> LoginSearch:
-    """The one that this process's plans and jails share. Refresh it before use."""
-    return LoginSearch(root)
+_search_of = functools.lru_cache(maxsize=1024)(_Search)  # For all plans and jails of this process.
+
+
+def search(root: str, *, since: float | None = None) -> Found:
+    """Search that repository, unless that has been done `since` then."""
+    return _search_of(root).result(since)
+
+
+def copy_of(path: str) -> str:
+    """For a file whose cover is still mounted, though its login may be gone."""
+    whole = _HOST.read(path, _ROOM_FOR_COPIES) or b""
+    cover = (_judge_of(path) or _of_config)(whole).cover
+    return os.fsdecode(whole) if cover is None else cover
 
 
 def has_login(path: str, whole: bytes) -> bool:
     """For a file that is about to be copied by itself, and that may be part of a repository."""
+    return bool((judge := _judge_of(path)) and judge(whole).cover is not None)
+
+
+def _judge_of(path: str) -> Callable[[bytes], Verdict] | None:
     for git_dir in ancestors(path):
         name = path.removeprefix(f"{git_dir}/")
         judge = _of_config if name in SETTINGS_FILES else _OF_REFLOGS.get(name.split("/")[0])
-        if judge and os.path.lexists(f"{git_dir}/HEAD") and judge(whole).cover is not None:
-            return True
-    return False
+        if judge and is_git_directory(functools.partial(_has, git_dir)):
+            return judge
+    return None
+
+
+def _has(directory: str, name: str) -> bool:
+    return os.path.lexists(f"{directory}/{name}")
 
 
 def grant_for(path: str) -> str:
@@ -91,7 +108,8 @@ def warning_for(path: str) -> str:
 
 class _Look:
     def __init__(self, known: dict[str, tuple[object, Verdict]]) -> None:
-        self._known, self.found = known, dict[str, tuple[object, Verdict]]()
+        self._known, self.known = known, dict[str, tuple[object, Verdict]]()
+        self.covers: dict[str, str] = {}
         self.directories, self.configs = list[str](), list[str]()
         self._room = _ROOM_FOR_COPIES
 
@@ -146,18 +164,20 @@ class _Look:
         found = os.lstat(name, dir_fd=directory)
         version, verdict = self._known.get(path, (None, Verdict()))
         if version != (now := (found.st_ino, found.st_ctime_ns)):
+            if stat.S_ISLNK(found.st_mode):
+                return Verdict(None, (os.readlink(name, dir_fd=directory),))
             if not stat.S_ISREG(found.st_mode):
                 return Verdict()
             flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
             with closing(os.open(name, flags, dir_fd=directory)) as fd:
                 whole = content.whole(fd, _LARGEST_FILE)
             verdict = Verdict("") if whole is None else judge(whole)
-        if verdict.cover:
+        self.known[path] = (now if is_settled(found.st_ctime_ns) else None, verdict)
+        if verdict.cover is not None:
             self._room -= len(verdict.cover)
-            # A secret file has a cover of its own, which shows less than this copy.
-            if self._room < 0 or found.st_nlink > 1 or secret_names.of_path(path):
-                verdict = verdict._replace(cover="")
-        self.found[path] = (now if is_settled(found.st_ctime_ns) else None, verdict)
+            if self._room < 0:
+                self.known.pop(path)
+            self.covers[path] = verdict.cover if self._room >= 0 else ""
         return verdict
 
 

@@ -4,7 +4,6 @@
 """
 
 import os
-import re
 
 from jail.errors import StageError
 from jail.features.git.storage import settings
@@ -14,12 +13,14 @@ from jail.policy.git_logins import without_login
 
 
 def can_be_marked(git_dir: str) -> bool:
-    """Whether its path says that it is a git directory. Elsewhere, a `config` may be any file."""
-    return bool(re.search(r"(?s)(^|/)\.git(/modules(/(?!(refs|hooks)(/|\Z))[^/]+)+)?\Z", git_dir))
+    """Whether it is in a `.git`. Elsewhere, a `config` may be any file."""
+    return ".git" in git_dir.split("/")
 
 
 def marked(given: Setup, new: bytes, old: bytes | None) -> bytes:
     """A jail's version of a repository's config, with a mark for all that is new in it."""
+    if b"[" not in new:  # It has no settings, as when it is a branch of that name.
+        return new
     try:
         jails, hosts = (settings.by_key(parse_settings(given, each or b"")) for each in (new, old))
     except GitError as error:

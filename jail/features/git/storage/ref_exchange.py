@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from jail.features.git.storage import refs, stash_exchange
+from jail.features.git.storage import head_reflog, refs, stash_exchange
 from jail.features.git.storage.checkout import HOST_SIDE, JAIL_SIDE, SIDES, Checkout
 from jail.features.git.storage.merging import Merge, Ways
 from jail.features.git.storage.running import GitError
@@ -55,12 +55,18 @@ class RefExchange:
         may_delete = is_between_commands or gone == checkout.past.get("gone")
         if "refs/stash" in (*merge.host, *merge.jail) or any(checkout.past.get("stashes", ())):
             stash_exchange.exchange(checkout, self._ways)
+        users = head_reflog.UsersEntries(checkout.place, checkout.past.get("reflog_end"))
+        from_host = dict(merge.inward)
         if outward := self._sendable(may_delete):
             self._send(outward)
         inward = {name: value for name, value in merge.inward.items() if name != "refs/stash"}
         if inward and self._ways.inward:
             failed = dict(refs.change(self._git[JAIL_SIDE], merge.jail, inward, _FROM_HOST))
             self._settle(inward, failed, merge.note_received)
+        if self._ways.inward:
+            # The host's reflog does not tell of a jail's change that has been undone.
+            ours = (_FROM_HOST, *[refs.MOVING] * ("HEAD" in inward))
+            users.bring_in(in_place_of=ours if inward and merge.inward == from_host else ())
         is_written = (outward or checkout.is_pending, inward or checkout.is_pending)
         checkout.remember(
             refs_marks=["" if is_written[side] else self._marks[side] for side in SIDES],
@@ -70,6 +76,7 @@ class RefExchange:
             },
             head=merge.inward.get("HEAD") or merge.jail.get("HEAD", ""),
             gone=gone,
+            reflog_end=head_reflog.hosts_end(checkout.place) if outward else users.end,
         )
 
     def _waiting(self) -> Iterator[str]:

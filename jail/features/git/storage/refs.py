@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from jail.features.git.storage.running import Git, GitError
 
@@ -12,6 +12,7 @@ SPECIAL = ("HEAD", "ORIG_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "REBASE_HEAD"
 _NAME = r"[^\x00-\x20\x7f]{1,1000}"
 _CROSSES = rf"refs/(heads|tags|remotes|notes|rewritten|bisect)/{_NAME}"
 WORK = ("refs/heads/", "refs/tags/", "refs/notes/")  # The others can be fetched again.
+MOVING = "checkout: moving from"  # `git switch -` finds the last branch by these words.
 _DELETED = "refs/jail/deleted"
 DROPPED_STASHES = f"{_DELETED}/??????????.??????/stash/*"  # A glob: see `keep_deleted`.
 _KEPT_SECONDS = 30 * 86400
@@ -88,9 +89,8 @@ def change(
 
 
 def _moving(name: str, old: str, ref: str, why: str) -> str:
-    """`git switch -` finds the last branch by these words."""
     source, new = branch_name(target(old)), branch_name(ref)
-    return f"checkout: moving from {source} to {new}" if name == "HEAD" and old else why
+    return f"{MOVING} {source} to {new}" if name == "HEAD" and old else why
 
 
 def _order(name: str, old: str | None, new: str | None) -> str:
@@ -101,7 +101,7 @@ def _order(name: str, old: str | None, new: str | None) -> str:
 
 
 def keep_deleted(git: Git, deleted: Mapping[str, str]) -> None:
-    """A deleted ref loses its reflog, so its last value gets a name of ours for 30 days."""
+    """A deleted ref loses its reflog, so what only those had gets a name of ours for 30 days."""
     now = time.time()
     listed = git.text("for-each-ref", "--format=%(refname)", f"{_DELETED}/").split("\n")[:-1]
     old = (name for name in listed if name.split("/")[3] < f"{now - _KEPT_SECONDS:.6f}")
@@ -110,7 +110,17 @@ def keep_deleted(git: Git, deleted: Mapping[str, str]) -> None:
         f"update {_DELETED}/{now:.6f}/{n.removeprefix('refs/')}\0{v}\0\0"
         for n, v in deleted.items()
     )
+    orders += (
+        f"update {_DELETED}/{now:.6f}/earlier/{c}\0{c}\0\0" for c in _only_logged(git, deleted)
+    )
     git.text("update-ref", "--stdin", "-z", input="".join(orders))
+
+
+def _only_logged(git: Git, names: Iterable[str]) -> set[str]:
+    """The commits in these refs' reflogs that no ref leads to."""
+    logged = git.attempt("rev-list", "-g", "--stdin", input="".join(f"{n}\n" for n in names))
+    lost = logged and git.attempt("rev-list", "--stdin", "--not", "--all", input=logged)
+    return {*(logged or "").split()} & {*(lost or "").split()}
 
 
 def spare_name(name: str, value: str) -> str | None:

@@ -31,6 +31,7 @@ core.repositoryformatversion extensions.refstorage
 _MAY_HOLD_A_SECRET = (
     r"(?i)://[^/\s]*:[^/\s]*@|pass(w|in|out|phrase|\b)|secret|token|bearer|key[= ]|\s-k\s"
 )
+_NAMES_A_LOGIN = r"(?i)://[^/]*@|^remote\..*\.proxy$|^(?!alias\.).*(token|secret|pass(word)?)$"
 _COMMAND = r"alias\..*|.*\.(clean|smudge|process|driver|cmd|command|textconv|external|program)"
 _WITHHELD = "echo >&2 'jail: this command was not passed on, as it may hold a secret'; false"
 ANY_USER = "x-access-token"  # Forges take any name with a token.
@@ -132,7 +133,7 @@ def for_a_jail(settings: Iterable[tuple[str, str]], *, are_local: bool) -> Setti
             continue
         if re.fullmatch(_COMMAND, key) and re.search(_MAY_HOLD_A_SECRET, value):
             passed.append((key, "!" * (section == "alias") + _WITHHELD))
-        elif not re.search(r"(?i)://[^/]*@|(token|secret|password)$", key):
+        elif not re.search(_NAMES_A_LOGIN, key):
             passed.append((key, without_login(value)))
     return passed
 

@@ -92,6 +92,7 @@ class Setup(NamedTuple):
             trees=[*map(now, self.trees)],
             hidden=[*map(now, self.hidden)],
             held=[*map(now, self.held)],
+            granted=[*map(now, self.granted)],
             writable={now(path): each for path, each in self.writable.items()},
             directories={now(path): each for path, each in self.directories.items()},
             hidden_settings={now(path): each for path, each in self.hidden_settings.items()},

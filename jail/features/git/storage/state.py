@@ -58,6 +58,7 @@ class Return(NamedTuple):
     settings: dict[str, list[str]]
     sparse: Sparse | None
     lost: list[str]  # What cannot come back, as git has since pruned it.
+    unsaved: list[str]  # The settings that cannot, as they had a login.
 
     @property
     def has_changes(self) -> bool:
@@ -171,6 +172,7 @@ def way_back(
         _earlier_settings(given, git, then["settings"], now["settings"]) if with_shared else {},
         Sparse(tuple(switches), os.fsencode(patterns)) if then["sparse"] != now["sparse"] else None,
         [*(name for name in moves if moves[name] in missing), *map(os.fsdecode, gone)],
+        _unsaved(given, git, then["settings"], now["settings"]) if with_shared else [],
     )
 
 
@@ -185,6 +187,13 @@ def _earlier_settings(given: Setup, git: Git, then: State, now: State) -> dict[s
         if None in (old, new) or not notes.knows_setting(given.state_dir, common, key, new)
     }
     return {key: old for key, (old, _) in changed.items() if _whole_of(key) not in kept}
+
+
+def _unsaved(given: Setup, git: Git, then: State, now: State) -> list[str]:
+    """Of those that jail has changed."""
+    common = layout.common_dir_of(git.env["GIT_DIR"])
+    changed = (key for key in then if then[key] is None and now.get(key, []) is not None)
+    return [k for k in changed if notes.knows_setting(given.state_dir, common, k, now.get(k, []))]
 
 
 def _whole_of(key: str) -> str:

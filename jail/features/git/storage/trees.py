@@ -366,12 +366,13 @@ class Trees:
         yield from lending.mounts(self.setup, [each.place for each in usable], borrowed)
         if not self.setup.is_staged:
             yield from self._covers_of_live_trees(gitlinks)
+        # These come last, so that they lie on top of any other mount of the same file.
+        for path in exposed:
+            yield from url_logins.covers(self.setup, path, self._tell)
         for path in filter(self.survey.is_written_directly, self.walk.bare):
             # In a live tree, a command may still be making one that is on no record.
             if self.setup.is_staged or self.survey.record.get(path):
-                exposed.append(path)
-        for path in exposed:  # Last, so that they lie on top of any other mount of the same file.
-            yield from url_logins.covers(self.setup, path, self._tell)
+                yield from url_logins.covers(self.setup, path, self._tell, is_writable=True)
 
     def _covers_of_live_trees(self, gitlinks: set[str]) -> Iterator[Mount]:
         for dot_git in (f"{top}/.git" for top in self.survey.git_dirs):

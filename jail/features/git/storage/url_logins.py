@@ -9,19 +9,25 @@ from jail.features.git.storage import hiding, login_covers, wildcards
 from jail.features.git.storage.layout import HOST
 from jail.features.git.storage.settings import ANY_USER, Listed, Settings, is_url
 from jail.features.git.storage.setup import Setup, name_for
+from jail.linux.tree import Tree
 from jail.policy.git_logins import without_login
 
 
-def covers(given: Setup, git_dir: str, tell: Callable[[str], None]) -> Iterator[Mount]:
+def covers(
+    given: Setup, git_dir: str, tell: Callable[[str], None], *, is_writable: bool = False
+) -> Iterator[Mount]:
     """For a repository of the host's that the jail sees with no private one over it."""
-    for path, cover in login_covers.search_of(git_dir).refresh().covers.items():
+    found = login_covers.search(git_dir)
+    for path, cover in found.covers.items():
         if login_covers.grant_for(path) in given.granted or hiding.is_hidden(given, path):
             continue
         if not cover:
             tell(login_covers.warning_for(path))
-        if not HOST.stat(copy := f"{given.store}/cover-{name_for(cover)}"):
-            HOST.write(copy, os.fsencode(cover))
+        if not HOST.stat(copy := f"{given.store}/cover-{name_for(path, cover)}"):
+            Tree("", given.owner).write(copy, os.fsencode(cover))
         yield Mount(path, "read", given.in_store(copy))
+        if is_writable and path not in found.configs:  # Git updates no ref without its reflog.
+            yield Mount(path, "write", given.in_store(copy))
 
 
 def needing_stand_in(listed: list[Listed], conditions: list[str]) -> list[list[str]]:

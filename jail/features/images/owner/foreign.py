@@ -68,6 +68,6 @@ class ForeignDirectories(Guard):
             if is_new and planning.added(self._plan, rule):  # Else the jail cannot write it anyway.
                 self._protected.add(path)
                 rules.append(rule)
-        self._covers.restrict(dict.fromkeys(rules, ""), is_told=True)
+        self._covers.restrict(list(rules), is_told=True)
         for rule in rules:
             self.warn(f"{rule.path} is read-only in this jail, as {reason}")

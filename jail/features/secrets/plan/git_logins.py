@@ -19,7 +19,15 @@ class PlannedLogins(NamedTuple):
     repositories: list[str]  # The git directories that were searched.
     covered: dict[str, str]  # With what each reads as.
     granted: set[str]  # The user has named these, which lifts a cover.
+    hidden: set[str]  # By other rules. A secret file's cover shows less than a copy would.
     writable: dict[str, bool]  # The deepest decides.
+
+    def may_cover(self, path: str) -> bool:
+        from jail.features.git.storage.login_covers import grant_for
+
+        is_granted = path in self.granted or grant_for(path) in self.granted
+        deciding = next((p for p in ancestors(path) if p in self.hidden or p in self.granted), "")
+        return not (is_granted or path in self.hidden or deciding in self.hidden)
 
     def read_only_among(self, git_dirs: Iterable[str]) -> list[str]:
         """A private repository also stands in for its submodules' git directories."""
@@ -41,7 +49,8 @@ class LoginPlanner(Planner):
         writable = {rule.path: True for rule in rules if rule.access == Access.WRITE}
         writable |= {rule.path: False for rule in rules if rule.access != Access.WRITE}
         writable |= {r.path: True for r in draft.rules if r.mount_at and r.access == Access.WRITE}
-        draft.facts.add(planned := PlannedLogins([], {}, draft.named_grants, writable))
+        hidden = {rule.path for rule in draft.rules if not rule.visible}
+        draft.facts.add(planned := PlannedLogins([], {}, draft.named_grants, hidden, writable))
         for git_dir in planned.read_only_among(self._git_dirs()):
             if (found := host.resolve(git_dir)).is_dir and host.exists(f"{found.path}/HEAD"):
                 planned.repositories.append(found.path)
@@ -50,17 +59,15 @@ class LoginPlanner(Planner):
     def _cover_logins(self, git_dir: str, planned: PlannedLogins) -> None:
         from jail.features.git.storage import login_covers
 
-        draft, search = self.draft, login_covers.search_of(git_dir).refresh(since=self.draft.began)
+        draft, found = self.draft, login_covers.search(git_dir, since=self.draft.began)
         # The plan does not go stale with each commit. The owner covers a reflog that gains a login.
-        for path in (*search.configs, *search.covers):
+        for path in (*found.configs, *found.covers):
             draft.host.read(path, 1)
-        hidden = {rule.path for rule in draft.rules if not rule.visible} if search.covers else ()
-        for path, cover in search.covers.items():
-            if path not in hidden and login_covers.grant_for(path) not in planned.granted:
-                draft.restrict(path, Access.BLANK, WHY, Rank.SAFEGUARD)
-                planned.covered[path] = cover
-                if not cover:
-                    draft.warnings.append(login_covers.warning_for(path))
+        covers = {path: found.covers[path] for path in found.covers if planned.may_cover(path)}
+        for path in covers:
+            draft.restrict(path, Access.BLANK, WHY, Rank.SAFEGUARD)
+        planned.covered.update(covers)
+        draft.warnings += [login_covers.warning_for(p) for p in covers if not covers[p]][:1]
 
     def _git_dirs(self) -> Iterator[str]:
         """The places where one may be: anywhere in the workspace, and at the top of a grant."""
