@@ -87,6 +87,16 @@ def test_a_hidden_file_with_a_second_name_is_reported(ws):
     assert sh("true").warnings == []
 
 
+def test_the_advice_on_a_second_name_in_a_protected_tree_loses_no_file(ws):
+    (ws / "kept").mkdir()
+    (ws / "kept/a").write_text("a")
+    os.link(ws / "kept/a", ws / "b")
+    (warning,) = sh("true", read=["kept"]).warnings
+    assert warning.endswith("replace that link with a copy")
+    subprocess.run("cp b new; mv new b", shell=True, check=True)
+    assert sh("true", read=["kept"]).warnings == []
+
+
 def test_a_second_name_for_gits_config_or_a_hook_leads_nowhere(ws):
     subprocess.run(
         "git init -q; : > h; ln .git/config c; ln h .git/hooks/x", shell=True, check=True

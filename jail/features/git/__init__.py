@@ -20,5 +20,6 @@ storage/survey.py     which repositories are the user's, and making a jail's afr
 storage/private.py    one private repository, and the order in which things cross
 storage/*_exchange.py and operation.py    how each kind crosses, and what may
 storage/held.py       the jail's copies of hooks, and of agents' and editors' settings
+storage/login_covers.py    what a jail reads of a repository that has no private one
 storage/review.py     what waits for `jail apply`
 """

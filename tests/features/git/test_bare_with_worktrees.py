@@ -82,7 +82,7 @@ def test_a_worktree_inside_its_repository_takes_commits_once_it_is_moved(project
     refused = sh(script, workspace=project / workspace)
     assert refused.exit_code != 0 and refused.stdout == "?? new\n" and (inner / "new").exists()
     assert not (project / ".bare/hooks/new").exists()
-    assert not any("on the host first" in hint.advice for hint in refused.hints)
+    assert not any("index.lock on the host" in hint.advice for hint in refused.hints)
     on_host(refused.warnings[0].split("`")[1])
     moved = project / ".bare-inner"
     sh(f"cd {moved}; {COMMIT}", workspace=project if workspace == "." else moved, check=True)

@@ -384,12 +384,12 @@ def test_a_hidden_clone_brings_no_settings_in(hidden):
     )
 
 
-def test_a_submodule_earns_it_under_any_name(ws, library):
+def test_a_submodule_has_its_identity_under_any_name(ws, library):
     make_repository(ws)
     include_if(BY_URL)
     git("-c", "protocol.file.allow=always", "submodule", "-q", "add", library, "tools/hooks")
     git("remote", "set-url", "origin", WORKS_URL, cwd="tools/hooks")
-    assert sh(f"cd tools/hooks; {COMMIT}; {SHOW}").stdout.startswith(AT_WORK)
+    assert sh("git -C tools/hooks config user.email").stdout == "work@example.com\n"
 
 
 def test_the_workspace_keeps_its_identity_though_its_config_is_hidden(ws):
