@@ -46,6 +46,21 @@ def is_mount_point(name: str, dir_fd: int) -> bool:
     return False
 
 
+def mount_id(fd: int, proc: int) -> int:
+    """`proc` is a /proc that has this process."""
+    with open(os.open(f"self/fdinfo/{fd}", os.O_RDONLY, dir_fd=proc), "rb") as facts:
+        return next(int(line.split()[1]) for line in facts if line.startswith(b"mnt_id:"))
+
+
+def stacked_on_tmpfs(pid: int) -> dict[int, int]:
+    """The ids of that process's mounts that lie right on top of a tmpfs, each with its device."""
+    with open(f"/proc/{pid}/mountinfo", "rb") as lines:
+        rows = [line.split(b" ") for line in lines]
+    devices = {(row[0], row[4]): row[2].split(b":") for row in rows if row[-3] == b"tmpfs"}
+    beneath = {int(row[0]): devices.get((row[1], row[4])) for row in rows}
+    return {top: os.makedev(*map(int, device)) for top, device in beneath.items() if device}
+
+
 def open_tree(fd: int) -> int:
     """A detached copy of the mounts at `fd`."""
     flags = _OPEN_TREE_CLONE | os.O_CLOEXEC | _AT_EMPTY_PATH | _AT_RECURSIVE

@@ -72,6 +72,18 @@ def test_a_program_on_a_writable_path_is_protected_and_a_missing_one_watched(ws,
     assert any("stripper.py" in warning for warning in sh("touch stripper.py").warnings)
 
 
+@pytest.mark.parametrize("key", ["core.pager", "include.path"])
+@pytest.mark.parametrize("is_removed", [False, True])
+def test_a_script_that_the_host_removes_is_watched_from_then_on(ws, key, is_removed):
+    touch(script := ws / "tools/run", saved := ws / "tools/saved")
+    git("config", "--global", key, script)
+    with jail.Jail("dev") as box:
+        box.run(["true"])
+        script.unlink() if is_removed else saved.rename(script)
+        warnings = box.run(["touch", "tools/run"]).warnings
+    assert any("the command changed" in each for each in warnings) == is_removed
+
+
 def test_a_setting_that_the_host_adds_between_runs_counts(ws):
     assert reaching_the_host("run") == ["run"]
     git("config", "--global", "core.editor", "./run")

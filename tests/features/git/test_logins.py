@@ -154,6 +154,16 @@ def test_a_read_only_repository_shows_no_more_settings_than_a_private_one(ws, fi
     assert "alias.pass=log" in shown and "ary" not in shown
 
 
+@pytest.mark.parametrize("name", ["config.bak", "config~", ".config.swp"])
+def test_nor_does_a_backup_of_its_config(ws, name):
+    start = "b0VIM\0" * name.endswith("swp")
+    (ws / ".git" / name).write_text(f'{start}[remote "up"]\nurl = {WITH_LOGIN}\n')
+    (ws / ".git/toolconfig").write_text("<tool/>")
+    shown = run(["cat", f".git/{name}", ".git/toolconfig"])
+    assert "canary" not in shown.stdout and "<tool/>" in shown.stdout and shown.warnings == []
+    assert "canary" in run(["cat", f".git/{name}"], read=[f".git/{name}"]).stdout
+
+
 def test_a_long_config_and_a_long_reflog_are_covered_too(ws):
     pull_with_a_password()
     (reflog := ws / ".git/logs/HEAD").write_text(reflog.read_text() * 10_000)
@@ -213,6 +223,21 @@ def test_the_copies_follow_the_users_work(ws, has_overlay, is_there_first):
                 shown = box.run(["git", *words], text=True).stdout
                 assert shown == git(*words).replace(WITH_LOGIN, URL)
             assert box.run(["grep", "-c", "logs/HEAD", "/proc/self/mountinfo"]).stdout < b"3"
+
+
+def test_a_files_only_cover_is_never_taken_off_to_be_renewed(library):
+    """A command that was reading the file just then would get the real one."""
+    pull_with_a_password(library)
+    with jail.Jail("dev", read=[library]) as box:
+
+        def covers_after(step):
+            on_host(f"cd {library}; {step}")
+            mounts = box.run(["grep", "logs/refs/heads/", "/proc/self/mountinfo"]).stdout
+            return [line.split()[:3] for line in mounts.splitlines()]
+
+        covers_after("git switch -q --detach; git branch -m main other")
+        first = covers_after("git branch -m other main")[0]
+        assert covers_after("git branch -f main HEAD~")[0] == first
 
 
 @pytest.mark.parametrize("removing", ["rm -rf app", "mv app old"])

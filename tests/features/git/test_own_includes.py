@@ -113,3 +113,69 @@ def test_git_stops_if_the_jail_lacks_a_hook_that_it_names(home):
     committing = "cd nested; git switch -qC work; git commit -qm a --allow-empty"
     assert f"--read {hooks}" in sh(committing).stderr
     assert "hooked" in sh(committing, read=[hooks], check=True).stderr
+
+
+@pytest.mark.parametrize("first", ["", "[user]\nname = Own", "[user]\nemail = own@example.com"])
+def test_what_a_command_sets_wins_or_loses_as_it_does_outside(ws, first):
+    with (config := ws / ".git/config").open("a") as file:
+        file.write(f'{first}\n[includeIf "onbranch:main"]\npath = ~/work.inc\n')
+    before, story = config.read_text(), f"{EMAIL} new@example.com; {EMAIL}"
+    outside = subprocess.check_output(["sh", "-ec", story], text=True)
+    config.write_text(before)
+    assert sh(story).stdout == sh(EMAIL).stdout == outside
+    assert subprocess.check_output(EMAIL.split(), text=True) == outside
+
+
+def test_a_key_keeps_all_its_values_in_their_order(home):
+    git("config", "--file", home / "work.inc", "my.list", "first")
+    git("config", "includeIf.onbranch:main.path", "~/work.inc")
+    git("config", "my.list", "second")
+    assert sh("git config --get-all my.list").stdout == "first\nsecond\n"
+
+
+@pytest.mark.parametrize("key", ["includeIf.onbranch:main.path", "include.path"])
+def test_no_command_redirects_a_remote_that_it_has(ws, home, key):
+    git("config", "--file", home / "work.inc", "remote.up.url", "https://example.com/own")
+    git("config", key, "~/work.inc")
+    adding = (
+        "git config remote.up.url https://example.com/a; git remote add b https://example.com/b"
+    )
+    sh(adding, hide=[home / "work.inc"] * (key == "include.path"), check=True)
+    assert git("config", "--get-all", "remote.up.url") == "https://example.com/own\n"
+    assert git("config", "remote.b.url") == "https://example.com/b\n"
+
+
+def test_only_conditions_count_towards_the_limit(ws, home):
+    with (ws / ".git/config").open("a") as file:
+        file.write("[include]\n" + "path = ~/none\n" * 300)
+    git("config", "includeIf.onbranch:main.path", "~/work.inc")
+    sh("git commit -qm a --allow-empty", check=True)
+    assert git("log", "-1", "--format=%ae") == "work@example.com\n"
+
+
+@pytest.mark.parametrize("key", ["include.path", "includeIf.onbranch:main.path"])
+@pytest.mark.parametrize(
+    "planting",
+    [
+        "git config -f conf/own include.path {secret}",
+        "git config -f conf/own includeIf.onbranch:main.path {secret}",
+        "git config -f conf/own include.path ../.pypirc",
+        "ln -s {secret} conf/own",
+        "rmdir conf; ln -s {secret.parent} conf",
+    ],
+)
+def test_a_planted_one_brings_no_other_file_in(ws, home, key, planting):
+    for secret in (ws / ".pypirc", home / "own"):
+        secret.write_text("[client]\nuser = canary\n")
+    (ws / "conf").mkdir()
+    git("config", key, "../conf/own")
+    sh(planting.format(secret=secret), check=True)
+    assert "canary" in git("config", "-l") and "canary" not in sh("git config -l").stdout
+
+
+def test_one_in_the_work_tree_brings_its_own_sections_and_the_users_identity(ws):
+    (ws / "team.cfg").write_text("[my]\nfirst = a\n[include]\npath = more.cfg\npath = ~/work.inc\n")
+    (ws / "more.cfg").write_text("[my]\nsecond = b\n")
+    git("config", "include.path", "../team.cfg")
+    shown = sh(f"git config my.first; git config my.second; {EMAIL}").stdout
+    assert shown == "a\nb\nwork@example.com\n"

@@ -212,6 +212,18 @@ def test_a_read_only_mount_of_the_main_work_tree_has_its_index(ws):
     assert quietly("git -C /main status -s", "dev", workspace=tree, mount=[f"{ws}:/main"]) == ""
 
 
+@pytest.mark.parametrize("verdict", [["discard"], ["apply", "--yes", ".git/config"]])
+def test_what_a_branch_tracks_goes_only_with_its_remote(cli, verdict):
+    git("remote", "add", "origin", URL)
+    on_host("git config branch.main.remote origin; git config branch.main.merge refs/heads/main")
+    before = git("config", "--local", "-l")
+    sh("git remote remove origin", check=True)
+    assert git("config", "--local", "-l") == before
+    assert cli(*verdict).returncode == 0
+    after = git("config", "--local", "-l")
+    assert after == before if verdict == ["discard"] else "main" not in after and URL not in after
+
+
 def test_a_second_name_for_the_users_remote_is_the_jails_until_the_first_is_gone(cli):
     git("remote", "add", "upstream", URL)
     git("remote", "set-url", "--push", "upstream", "no-push")

@@ -38,3 +38,12 @@ def test_a_commit_that_only_a_branchs_reflog_had_outlasts_the_branch(command):
     on_host(f"git branch topic {precious}; git branch -f topic main")
     sh(command, check=True)
     assert precious in git("rev-list", "--glob=refs/jail/deleted/*")
+
+
+def test_an_entry_that_the_user_deletes_does_not_bring_the_rest_again():
+    on_host(f"{COMMIT} first; {COMMIT} second")
+    with jail.Jail("dev") as box:
+        box.run(["true"])
+        on_host(f"git reflog delete HEAD@{{1}}; GIT_COMMITTER_DATE=2099-01-01T00:00 {COMMIT} third")
+        shown = box.run(["git", "reflog", "--format=%gs"], text=True).stdout.splitlines()
+    assert shown[:3] == ["commit: third", "commit: second", "commit: first"] and len(shown) == 4

@@ -772,3 +772,15 @@ def test_a_prune_leaves_the_checkpoints_of_an_open_jail(ws, cli):
         assert cli("prune", "--older-than", "0", "--yes").returncode == 0
     assert cli("undo", "--yes").returncode == 0 and (ws / "src/a").exists()
     assert cli("prune", "--older-than", "0", "--yes").returncode == 0 and listed(cli) == []
+
+
+@pytest.mark.parametrize("is_only_copy", [False, True])
+def test_a_renamed_remote_with_a_login_goes_unless_it_has_the_only_copy(ws, cli, is_only_copy):
+    make_repository(ws)
+    git("remote", "add", "origin", url := "https://ada:canary@example.com/a")
+    sh("git remote rename origin up", checkpoint=True, check=True)
+    if is_only_copy:
+        git("remote", "remove", "origin")
+    cli("undo", "--yes")
+    assert git("remote").split() == [name := "up" if is_only_copy else "origin"]
+    assert git("remote", "get-url", name) == f"{url}\n"

@@ -79,7 +79,6 @@ class CoverKeeper:
         self._launched: dict[str, int] = {}  # A time before the launcher made each, or 0.
         self._suspect: set[str] = set()
         self._outdated: set[str] = set()  # These are to read as something else now.
-        self._doubled: set[str] = set()  # These have a second cover. See `remount.remount`.
         self._waiting: list[int] = []
         self._host_edited = False
         self._is_remounting = self._is_polling = False
@@ -213,15 +212,13 @@ class CoverKeeper:
                     self.due = time.monotonic() + _REST
 
         keep = [self._owner.fileno(), self._pidfd]
-        targets = {cover.target for cover in lost}
-        outdated = {target: target in self._doubled for target in targets & self._outdated}
-        self._outdated -= targets
-        self._doubled = (self._doubled - targets) | outdated.keys()
+        outdated = self._outdated & {cover.target for cover in lost}
+        self._outdated -= outdated
         pid = forks.start("jail-remount", lambda: self._remount(lost, outdated), keep)
         self._loop.watch_child(pid, finished)
         self._is_remounting, self._host_edited = True, False
 
-    def _remount(self, lost: list[Cover], outdated: dict[str, bool]) -> None:
+    def _remount(self, lost: list[Cover], outdated: set[str]) -> None:
         try:
             if self._account:
                 privileges.become(*self._account)

@@ -7,7 +7,7 @@ that name in every other namespace, which leaves `.env` readable.
 import contextlib
 import os
 import stat
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jail.features.covers.messages import Cover
@@ -68,17 +68,17 @@ def _is_in_copy(root: int, cover: Cover) -> bool:
     return False
 
 
-def remount(
-    covers: Sequence[Cover], outdated: Mapping[str, bool], init: int, pidfd: int
-) -> list[str]:
+def remount(covers: Sequence[Cover], outdated: set[str], init: int, pidfd: int) -> list[str]:
     """Call in a process of its own. Returns the targets that it covered.
 
     An outdated cover stays, so that the file is never exposed, and gets a second one on top.
-    `outdated` says whether it has one already, which the new one then replaces.
+    If it has one already, the new one takes its place.
     A file that is replaced again meanwhile is passed over: its event brings another call.
     """
     with open(f"/proc/{init}/uid_map", "rb") as mapping:
         has_root = mapping.read().split()[:1] == [b"0"]
+    stacked = mounts.stacked_on_tmpfs(init) if outdated else {}
+    proc = mounts.open_path("/proc")
     tree.enter_copy_of_host(init)
     spares = {cover: _prepare(cover, has_root) for cover in covers}
     seconds = {c: _prepare(c, has_root) for c in covers if c.target in outdated}
@@ -91,11 +91,18 @@ def remount(
                 _mount(cover, found, spares[cover])
                 done.append(cover.target)
             if (second := seconds.get(cover)) and _is_covered_file(root, cover):
-                if outdated[cover.target] and not found:
-                    with contextlib.suppress(OSError):  # The host has just replaced the file.
+                with contextlib.suppress(OSError):  # The host has just replaced the file.
+                    if not found and _has_two_covers(root, cover, proc, stacked):
                         mounts.detach(cover.target)
                 tree.mount(cover.target, second.for_a_file)
     return done
+
+
+def _has_two_covers(root: int, cover: Cover, proc: int, stacked: dict[int, int]) -> bool:
+    """Only the kernel knows, since a mount moves with its file."""
+    directory, name = os.path.split(cover.target)
+    with opened(root, f"{directory}/.") as parent, opened(parent, name) as top:
+        return stacked.get(mounts.mount_id(top, proc)) not in (None, os.fstat(parent).st_dev)
 
 
 def _is_covered_file(root: int, cover: Cover) -> bool:

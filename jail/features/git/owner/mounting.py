@@ -108,8 +108,7 @@ class Mounts:
         met_unseen = {each.place.path: each.config.conditions_met_unseen for each in repositories}
         now = self._plan.facts[UrlIncludes].files(in_jail, met_unseen)
         for config, groups in (pair for each in repositories for pair in each.conditional.items()):
-            if groups or own_includes.include_for(config)[1] in before:
-                now |= own_includes.files_for(config, groups, in_jail)
+            now |= own_includes.files_for(config, groups, in_jail)
         self._write({path: text for path, text in now.items() if text != before.get(path)})
         self._includes = before | now
 

@@ -212,6 +212,8 @@ class PrivateRepositories(Part):
         changed = self._watch.take() if self._watch and not everything else None
         if self._is_blind:
             changed = None
+        if changed is None or changed:
+            self._noticed.follow_removals()
         for trees in self._trees:
             has_new_covers = len(self._covers.by_target) != self._cover_count
             if changed is None or changed or has_new_covers or trees.is_pending:
@@ -266,7 +268,7 @@ class PrivateRepositories(Part):
     def _extend_watch(self, watch: Watch) -> None:
         if self._opener.is_this_process:
             names = (path for trees in self._trees for path in trees.walk.paths())
-            contents = (path for trees in self._trees for path in trees.closely_watched)
+            contents = self._noticed.directories.union(*(t.closely_watched for t in self._trees))
             for path in watch.cover(names, contents):  # A command has barred it since the walk.
                 for trees in self._trees:
                     walk = trees.walk

@@ -11,7 +11,8 @@ from jail.features.git.storage.settings import generic
 from jail.plan.draft import Draft
 from jail.plan.rules import Access, Rank, within
 
-WHY = "the host's git runs what it says"
+WHY_START = "the host's git runs"
+WHY = f"{WHY_START} what it says"
 _HOOKS = """
 applypatch-msg pre-applypatch post-applypatch pre-commit pre-merge-commit prepare-commit-msg
 commit-msg post-commit pre-rebase post-checkout post-merge pre-push pre-receive update proc-receive
@@ -168,4 +169,4 @@ class Protection:
 
 def _why(setting: Setting) -> str:
     """A subsection can be a URL with a password, so it is left out."""
-    return f"the host's git runs it, through {generic(setting.key)}"
+    return f"{WHY_START} it, through {generic(setting.key)}"

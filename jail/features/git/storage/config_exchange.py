@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -94,12 +95,12 @@ class Config:
         rows = [row for row in listed if row.scope == "local"]
         includes = own_includes.OwnIncludes(self._place.setup, self._git, rows)
         local = includes.unconditional
-        self.facts["included"], self.facts["groups"] = includes.files, includes.groups()
         passed = settings.for_a_jail(
             (row.setting for row in shown if row.is_outer), are_local=False
         )
         in_jail = self._place.setup.passed
         special = [setting for setting in passed if [*setting] not in in_jail]
+        self.facts |= {"included": includes.files, **includes.for_a_jail(after=special)}
         keys = dict.fromkeys([*(row.setting[0] for row in listed), *includes.keys])
         self.facts["programs"] = [key for key in keys if key.startswith(("filter.", "hook."))]
         digest = setup.name_for([(row.scope, row.setting) for row in listed])
@@ -109,8 +110,9 @@ class Config:
         self.facts["sha256"] = ("extensions.objectformat", "sha256") in local
         if f"{self._place.path}/config" in self._place.setup.hidden:
             local = [setting for setting in local if settings.is_format(setting[0])]
-            self.facts["groups"] = []
+            self.facts |= own_includes.NONE
         own = [*special, *settings.for_a_jail(local, are_local=True)]
+        self.facts["other_urls"] = sorted({*filter(settings.is_url, keys)} - dict(own).keys())
         conditions = self._place.setup.url_conditions
         self.facts["stand_ins"] = stand_ins = url_logins.needing_stand_in(shown, conditions)
         seen = url_logins.with_stand_ins([*passed, *own], stand_ins)
@@ -118,19 +120,20 @@ class Config:
         return [("core.repositoryformatversion", "1"), *own, *settings.required_filters(own)]
 
     def _read_private(self) -> Settings:
+        return own_includes.without_includes(self._read_with_includes())
+
+    def _read_with_includes(self) -> Settings:
         """One that git cannot read is put back as it last was."""
         with contextlib.suppress(GitError):
             if (content := self._place.private.read("config", _MOST_BYTES)) is not None:
-                parsed = parse_settings(self._place.setup, content)
-                return url_logins.without_stand_ins(own_includes.without_include(parsed))
+                return url_logins.without_stand_ins(parse_settings(self._place.setup, content))
         last: Values = self.facts.get("past", [{}, {}])[1]
         self._write_private(restored := [(key, value) for key in last for value in last[key]])
         return restored
 
     def _write_private(self, values: Settings) -> None:
         written = url_logins.with_stand_ins(values, self.facts.get("stand_ins", ()))
-        if self.groups:
-            written.append(own_includes.include_for(f"{self._place.path}/config"))
+        written = own_includes.with_includes(written, f"{self._place.path}/config", self.facts)
         self._place.private.write("config", os.fsencode(settings.text(written)))
         self._write_trusted(values)
 
@@ -161,20 +164,22 @@ class Config:
         if marks == self.facts.get("marks"):
             return
         layout.give_one_name(place.host, "config")
-        then, jail = self.facts["past"], self._read_private()
+        then, written = self.facts["past"], self._read_with_includes()
+        jail = own_includes.without_includes(written)
         stand_ins, host = self.facts.get("stand_ins", []), settings.by_key(self._read_host())
         merge = Merge(then[0], host, then[1], settings.by_key(jail), ways)
-        now = dict(host)
+        now, tracking = dict(host), self._tracking_that_stays(merge)
         # A remote comes before its branches, and goes after them.
         for key in sorted(merge.outward, key=lambda k: k.endswith(".url") != (k in merge.jail)):
-            is_kept_back = but_for_remotes and settings.is_of_a_remote(key)
+            is_kept_back = key in tracking or (but_for_remotes and settings.is_of_a_remote(key))
             if not is_kept_back and self.may_cross(key, merge.outward[key], now):
                 self.send({key: merge.outward[key]})
                 merge.note_sent(key, merge.outward[key])
                 now = dict(merge.host_next)
         taken = (*merge.inward, *(merge.clashes if ways.inward else ()))
         inward = {key: host.get(key) for key in taken if key != "core.repositoryformatversion"}
-        if inward or stand_ins != self.facts["stand_ins"] or self._lacks_include():
+        has_includes = own_includes.are_in_place(written, files[0], self.facts)
+        if inward or stand_ins != self.facts["stand_ins"] or not has_includes:
             self._write_private(settings.changed(jail, inward))
             for key, values in inward.items():
                 merge.note_received(key, values)
@@ -190,12 +195,14 @@ class Config:
         past = [merge.host_next, merge.jail_next]
         self._remember(marks=marks, past=past, waiting=waiting, dropped=dropped)
 
-    def _lacks_include(self) -> bool:
-        """A command may have taken it out, and the next jail must still have it."""
-        if not self.groups:
-            return False
-        last = os.fsencode(settings.text([own_includes.include_for(f"{self._place.path}/config")]))
-        return last not in (self._place.private.read("config", _MOST_BYTES) or b"")
+    def _tracking_that_stays(self, merge: Merge[str, list[str]]) -> set[str]:
+        """`git remote remove` also unsets what the branches track. That waits with the remote."""
+        host = dict(merge.host)
+        removed = (key for key in host if settings.is_url(key) and key not in merge.jail)
+        staying = {key[7:-4] for key in removed if not self.may_cross(key, None, host)}
+        unset = {key for key in merge.outward if merge.outward[key] is None}
+        naming = {k for k in unset if settings.names_a_remote(k) and host[k][-1] in staying}
+        return naming | (unset & {re.sub(r"\.remote$", ".merge", key) for key in naming})
 
     def may_cross(self, key: str, values: list[str] | None, host: Values) -> bool:
         def is_jails(remote: str) -> bool:
@@ -207,6 +214,8 @@ class Config:
             return given.may_write(file) and (
                 key == sparse.EXTENSION or not settings.never_crosses(key)
             )
+        # The user's remotes under a condition, in a hidden file or in their global settings.
+        host = host | {url: [""] for url in self.facts.get("other_urls", ())}
         if settings.is_url(key) and key in host and key not in self._added:
             return False  # The user may have been pushing there since an earlier jail added it.
         return settings.may_cross(key, values, host, is_jails)

@@ -82,9 +82,16 @@ def _judge_of(path: str) -> Callable[[bytes], Verdict] | None:
     for git_dir in ancestors(path):
         name = path.removeprefix(f"{git_dir}/")
         judge = _of_config if name in SETTINGS_FILES else _OF_REFLOGS.get(name.split("/")[0])
+        judge = _of_backup if _is_backup(name) else judge
         if judge and is_git_directory(functools.partial(_has, git_dir)):
             return judge
     return None
+
+
+def _is_backup(name: str) -> bool:
+    """Of a config, as editors and `sed -i.bak` leave one. Git renames its own lock at once."""
+    is_like = name.lstrip(".#").startswith("config") and "/" not in name
+    return is_like and name not in SETTINGS_FILES and not name.endswith(".lock")
 
 
 def _has(directory: str, name: str) -> bool:
@@ -116,15 +123,21 @@ class _Look:
     def search(self, root: str) -> None:
         pending = [root]
         for path in pending:
-            with self._opened(path) as (_, files, below):
-                pass
-            if "HEAD" in files:
-                self._configs_of(path, [name for name in SETTINGS_FILES if name in files])
-                for name in _OF_REFLOGS.keys() & below:
-                    self._all_below(f"{path}/{name}", _OF_REFLOGS[name])
+            with self._opened(path) as (directory, files, below):
+                if "HEAD" in files:
+                    self._git_dir(directory, path, files, below)
             # A submodule's name can have slashes.
             is_container = "HEAD" not in files and path != root
             pending += (f"{path}/{name}" for name in below if is_container or name in _OF_GIT_DIRS)
+
+    def _git_dir(self, directory: int, path: str, files: list[str], below: list[str]) -> None:
+        self._configs_of(path, [name for name in SETTINGS_FILES if name in files])
+        for name in filter(_is_backup, files):
+            if f"{path}/{name}" not in self.known:
+                with contextlib.suppress(OSError):
+                    self._judge(directory, name, f"{path}/{name}", _of_backup)
+        for name in _OF_REFLOGS.keys() & below:
+            self._all_below(f"{path}/{name}", _OF_REFLOGS[name])
 
     def _configs_of(self, git_dir: str, names: list[str]) -> None:
         pending = [f"{git_dir}/{name}" for name in names]
@@ -199,6 +212,12 @@ def _of_config(config: bytes) -> Verdict:
     if shown == parsed and not re.search(rb"[#;]", config):
         return Verdict(None, includes)
     return Verdict(settings.text(shown) or "\n", includes)
+
+
+def _of_backup(config: bytes) -> Verdict:
+    """Git does not read it, so one that cannot be parsed needs no warning."""
+    cover = _of_config(config).cover
+    return Verdict("\n" if cover == "" else cover)
 
 
 def _of_reflog(reflog: bytes) -> Verdict:

@@ -67,6 +67,8 @@ class RefExchange:
             # The host's reflog does not tell of a jail's change that has been undone.
             ours = (_FROM_HOST, *[refs.MOVING] * ("HEAD" in inward))
             users.bring_in(in_place_of=ours if inward and merge.inward == from_host else ())
+        reflog_end = head_reflog.hosts_end(checkout.place) if outward else users.end
+        is_behind = bool(users.new) and not self._ways.inward
         is_written = (outward or checkout.is_pending, inward or checkout.is_pending)
         checkout.remember(
             refs_marks=["" if is_written[side] else self._marks[side] for side in SIDES],
@@ -76,7 +78,7 @@ class RefExchange:
             },
             head=merge.inward.get("HEAD") or merge.jail.get("HEAD", ""),
             gone=gone,
-            reflog_end=head_reflog.hosts_end(checkout.place) if outward else users.end,
+            reflog_end=checkout.past["reflog_end"] if is_behind else reflog_end,
         )
 
     def _waiting(self) -> Iterator[str]:

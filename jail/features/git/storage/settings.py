@@ -113,8 +113,16 @@ def is_of_a_remote(key: str) -> bool:
     return key.startswith("remote.")
 
 
+def names_a_remote(key: str) -> bool:
+    return generic(key) in ("branch.*.remote", "branch.*.pushremote")
+
+
 def is_include(key: str) -> bool:
     return key == "include.path" or (key.startswith("includeif.") and key.endswith(".path"))
+
+
+def is_known(key: str) -> bool:
+    return key.partition(".")[0] in _SECTIONS.split()
 
 
 def origin_key(url_key: str) -> str:
@@ -127,9 +135,9 @@ def for_a_jail(settings: Iterable[tuple[str, str]], *, are_local: bool) -> Setti
     passed = []
     for key, value in settings:
         section = key.partition(".")[0]
-        is_known = section in _SECTIONS.split() or (are_local and section not in _LOGINS)
+        may_pass = is_known(key) or (are_local and section not in _LOGINS)
         is_hosts = section in ("include", "includeif") or key in _OF_THE_HOST.split()
-        if is_hosts or generic(key) in _ORIGINS or not is_known:
+        if is_hosts or generic(key) in _ORIGINS or not may_pass:
             continue
         if re.fullmatch(_COMMAND, key) and re.search(_MAY_HOLD_A_SECRET, value):
             passed.append((key, "!" * (section == "alias") + _WITHHELD))

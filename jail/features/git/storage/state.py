@@ -179,6 +179,7 @@ def way_back(
 def _earlier_settings(given: Setup, git: Git, then: State, now: State) -> dict[str, list[str]]:
     """Of those that jail has changed. The keys of a remote or a branch go back all, or none."""
     common = layout.common_dir_of(git.env["GIT_DIR"])
+    now = now | _second_names(git, then, now)
     pairs = {key: (then.get(key, []), now.get(key, [])) for key in {**now, **then}}
     changed = {key: pairs[key] for key in pairs if pairs[key][0] != pairs[key][1]}
     kept = {
@@ -187,6 +188,15 @@ def _earlier_settings(given: Setup, git: Git, then: State, now: State) -> dict[s
         if None in (old, new) or not notes.knows_setting(given.state_dir, common, key, new)
     }
     return {key: old for key, (old, _) in changed.items() if _whole_of(key) not in kept}
+
+
+def _second_names(git: Git, then: State, now: State) -> dict[str, list[str]]:
+    """The new URLs with a login that an older remote has too, so that removing them loses none."""
+    if not (new := [key for key in now if now[key] is None and key not in then]):
+        return {}
+    values = settings.by_key(row.setting for row in git.settings() if row.scope == "local")
+    older = {url for key in then if then[key] is None for url in values.get(key, ())}
+    return {key: values[key] for key in new if key in values and older.issuperset(values[key])}
 
 
 def _unsaved(given: Setup, git: Git, then: State, now: State) -> list[str]:

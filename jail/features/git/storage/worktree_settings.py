@@ -117,13 +117,13 @@ class WorktreeSettings:
             return
         own, before, changes = self._hosts_own, checkout.past.get("versions", {}), self._changes()
         has_jails_choice = self.jails().version != self._last_brought_in
-        had_groups = bool(checkout.past.get("groups"))
+        order = checkout.past.get("order", [])
         self._note_hosts()
         written = {name for name in _NAMES if before.get(name) != checkout.past["versions"][name]}
         # Even by choosing as before, the user takes back a command's choice.
         is_about_switches = _less_switches(own) == _less_switches(self._hosts_own)
         has_chosen = PATTERNS in written or (OWN_SETTINGS in written and is_about_switches)
-        if has_chosen or own != self._hosts_own or had_groups != bool(checkout.past["groups"]):
+        if has_chosen or own != self._hosts_own or order != checkout.past["order"]:
             then, hosts = settings.by_key(own), self.host_values
             kept = {key: changes[key] for key in changes if then.get(key) == hosts.get(key)}
             self._write_private(kept, keep_sparse=has_jails_choice and not has_chosen)
@@ -143,7 +143,8 @@ class WorktreeSettings:
         own = settings.for_a_jail(includes.unconditional, are_local=True)
         files = (f"{place.path}/{OWN_SETTINGS}", f"{layout.common_dir_of(place.path)}/config")
         is_hidden = any(file in place.setup.hidden for file in files)
-        self._checkout.remember(included=includes.files, groups=includes.groups() * (not is_hidden))
+        conditional = own_includes.NONE if is_hidden else includes.for_a_jail(after=[])
+        self._checkout.remember(included=includes.files, **conditional)
         if is_hidden:
             return [setting for setting in own if shapes_checkout(setting[0])]
         return own + settings.required_filters(own)
@@ -154,7 +155,7 @@ class WorktreeSettings:
         if content == os.fsencode(settings.text(self._hosts_own)):
             return self._hosts_own
         with contextlib.suppress(GitError):
-            return own_includes.without_include(parse_settings(self._place.setup, content))
+            return own_includes.without_includes(parse_settings(self._place.setup, content))
         return None
 
     @property
@@ -209,8 +210,8 @@ class WorktreeSettings:
             own = _less_switches(own) + jails.settings
         else:
             files[PATTERNS] = self._hosts_patterns()
-        if self._checkout.past.get("groups"):
-            own.append(own_includes.include_for(f"{self._place.path}/{OWN_SETTINGS}"))
+        file = f"{self._place.path}/{OWN_SETTINGS}"
+        own = own_includes.with_includes(own, file, self._checkout.past)
         files[OWN_SETTINGS] = os.fsencode(settings.text(own)) or None
         for name, content in files.items():
             if content is None:
