@@ -73,15 +73,19 @@ def test_a_program_on_a_writable_path_is_protected_and_a_missing_one_watched(ws,
 
 
 @pytest.mark.parametrize("key", ["core.pager", "include.path"])
-@pytest.mark.parametrize("is_removed", [False, True])
-def test_a_script_that_the_host_removes_is_watched_from_then_on(ws, key, is_removed):
-    touch(script := ws / "tools/run", saved := ws / "tools/saved")
-    git("config", "--global", key, script)
+@pytest.mark.parametrize("is_named_later", [False, True])
+@pytest.mark.parametrize("content", ["# same", "# other"])
+def test_a_script_that_the_host_removes_is_watched(ws, key, is_named_later, content):
+    touch(script := ws / "tools/run")
+    script.write_text("# same\n")
+    if not is_named_later:
+        git("config", key, script)
     with jail.Jail("dev") as box:
+        git("config", key, script)
         box.run(["true"])
-        script.unlink() if is_removed else saved.rename(script)
-        warnings = box.run(["touch", "tools/run"]).warnings
-    assert any("the command changed" in each for each in warnings) == is_removed
+        script.unlink()
+        warnings = box.run(["sh", "-c", f"echo '{content}' > tools/run"], check=True).warnings
+    assert any("the command changed" in each for each in warnings) == (content == "# other")
 
 
 def test_a_setting_that_the_host_adds_between_runs_counts(ws):

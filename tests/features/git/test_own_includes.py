@@ -166,16 +166,35 @@ def test_only_conditions_count_towards_the_limit(ws, home):
 )
 def test_a_planted_one_brings_no_other_file_in(ws, home, key, planting):
     for secret in (ws / ".pypirc", home / "own"):
-        secret.write_text("[client]\nuser = canary\n")
+        secret.write_text("[client]\nuser = canary\n[alias]\na = canary\n")
     (ws / "conf").mkdir()
     git("config", key, "../conf/own")
     sh(planting.format(secret=secret), check=True)
     assert "canary" in git("config", "-l") and "canary" not in sh("git config -l").stdout
 
 
-def test_one_in_the_work_tree_brings_its_own_sections_and_the_users_identity(ws):
-    (ws / "team.cfg").write_text("[my]\nfirst = a\n[include]\npath = more.cfg\npath = ~/work.inc\n")
+@pytest.mark.parametrize("top", [".", "../tree"])
+@pytest.mark.parametrize("scope", ["--local", "--worktree"])
+def test_git_stops_until_what_one_in_the_work_tree_leads_to_is_granted(ws, home, scope, top):
+    team = "[my]\nfirst = a\n[include]\npath = more.cfg\npath = ~/work.inc\n"
+    (ws / "team.cfg").write_text(team, encoding="utf-8-sig")
     (ws / "more.cfg").write_text("[my]\nsecond = b\n")
-    git("config", "include.path", "../team.cfg")
-    shown = sh(f"git config my.first; git config my.second; {EMAIL}").stdout
-    assert shown == "a\nb\nwork@example.com\n"
+    sh("true")
+    git("worktree", "add", "-q", "../tree")
+    git("config", "extensions.worktreeConfig", "true")
+    git("config", scope, "include.path", ws / "team.cfg", cwd=top)
+    story = "git config my.first; git config my.second; git commit -qm a --allow-empty"
+    for _ in range(2):
+        time.sleep(0.1)
+        refused = sh(story, workspace=top)
+        assert refused.stdout == "a\nb\n" and f"add --read {home}/work.inc" in refused.stderr
+        sh(story, workspace=top, read=[home / "work.inc"], check=True)
+    assert git("log", "--format=%ae", cwd=top).split()[:-1] == ["work@example.com"] * 2
+
+
+def test_a_global_remote_keeps_its_url_and_bars_no_other(ws):
+    git("config", "--global", "remote.backup.url", "https://example.com/own")
+    sh("for name in backup origin; do git config remote.$name.url https://example.com/a; done")
+    assert git("config", "--local", "--get-regexp", "remote.*url").split()[::2] == [
+        "remote.origin.url"
+    ]

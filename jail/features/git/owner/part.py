@@ -292,6 +292,7 @@ class PrivateRepositories(Part):
         with contextlib.suppress(JailError):  # The next jail will report it.
             now = plans.current(self._opening.asked._replace(is_open=True), afresh=True)
             self._covers.add_restrictions(now)
+            self._noticed.add_scripts(now)
             held = [path for given in now.facts[PlannedGit].setups for path in given.held]
             if new := [
                 path for path in held if path not in trees.setup.held and not trees.setup.is_staged

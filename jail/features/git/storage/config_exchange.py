@@ -112,7 +112,9 @@ class Config:
             local = [setting for setting in local if settings.is_format(setting[0])]
             self.facts |= own_includes.NONE
         own = [*special, *settings.for_a_jail(local, are_local=True)]
-        self.facts["other_urls"] = sorted({*filter(settings.is_url, keys)} - dict(own).keys())
+        others = {*filter(settings.is_url, keys)} - dict(own).keys()
+        self.facts["withheld_urls"] = sorted(others.intersection(includes.keys))
+        self.facts["outer_urls"] = sorted(others.difference(includes.keys))
         conditions = self._place.setup.url_conditions
         self.facts["stand_ins"] = stand_ins = url_logins.needing_stand_in(shown, conditions)
         seen = url_logins.with_stand_ins([*passed, *own], stand_ins)
@@ -159,7 +161,8 @@ class Config:
     def exchange(self, ways: Ways, *, but_for_remotes: bool = False) -> None:
         place = self._place
         files = [f"{place.path}/config", f"{place.path}/config.worktree", *self.included]
-        planned = place.setup.passed, place.setup.url_conditions
+        granted = place.setup.granted if self.included else []
+        planned = place.setup.passed, place.setup.url_conditions, granted
         marks = [mark(files, *planned, ways), mark([f"{place.private.top}/config"])]
         if marks == self.facts.get("marks"):
             return
@@ -214,8 +217,10 @@ class Config:
             return given.may_write(file) and (
                 key == sparse.EXTENSION or not settings.never_crosses(key)
             )
-        # The user's remotes under a condition, in a hidden file or in their global settings.
-        host = host | {url: [""] for url in self.facts.get("other_urls", ())}
+        if key in self.facts.get("outer_urls", ()):  # A push would go to both.
+            return False
+        # The user's remotes under a condition or in a hidden file.
+        host = host | {url: [""] for url in self.facts.get("withheld_urls", ())}
         if settings.is_url(key) and key in host and key not in self._added:
             return False  # The user may have been pushing there since an earlier jail added it.
         return settings.may_cross(key, values, host, is_jails)

@@ -204,7 +204,7 @@ def _of_config(config: bytes) -> Verdict:
     if (given := hosts_own.setup_for("/")).git is None:
         return Verdict("")
     try:
-        parsed = running.parse_settings(given, config.removeprefix(b"\xef\xbb\xbf"))
+        parsed = running.parse_settings(given, config)
     except JailError:
         return Verdict("")
     includes = tuple(value for key, value in parsed if settings.is_include(key))
@@ -216,8 +216,8 @@ def _of_config(config: bytes) -> Verdict:
 
 def _of_backup(config: bytes) -> Verdict:
     """Git does not read it, so one that cannot be parsed needs no warning."""
-    cover = _of_config(config).cover
-    return Verdict("\n" if cover == "" else cover)
+    verdict = _of_config(config)
+    return Verdict("\n") if verdict.cover == "" else verdict
 
 
 def _of_reflog(reflog: bytes) -> Verdict:

@@ -32,6 +32,7 @@ class OwnIncludes:
         """`rows` are what `git` lists for one of those files."""
         self._setup, self._git, self._home = given, git, given.env.get("HOME", "/")
         self._files, self._rows = list[str](), list[tuple[list[str], Listed]]()
+        self.keys: list[str] = []  # All, also those that no jail gets.
         self._conditions_left, self._planted = _MOST_CONDITIONS, PlantedIncludes(given)
         self._add(rows, [], [])
 
@@ -45,8 +46,9 @@ class OwnIncludes:
                 continue
             open_files.append(row.file)
             files = [*chain, *open_files[1:]]
-            if self._planted.may_pass(row.setting, files):
-                self._rows.append((conditions, row))
+            passed = self._planted.in_place_of(row.setting, files)
+            self._rows += ((conditions, row._replace(setting=each)) for each in passed)
+            self.keys.append(row.setting[0])
             if settings.is_include(key := row.setting[0]):
                 self._files.append(file := self._file_of(row))
                 is_skipping = key.startswith(_JUDGED_IN_A_JAIL)
@@ -83,10 +85,6 @@ class OwnIncludes:
     def unconditional(self) -> Settings:
         rows = [row for conditions, row in self._rows if not conditions]
         return [row.setting for row in hiding.shown_settings(self._setup, rows)]
-
-    @property
-    def keys(self) -> list[str]:
-        return [row.setting[0] for _, row in self._rows]
 
     def for_a_jail(self, after: Settings) -> dict[str, Any]:
         """The `groups` and their `order` among the other keys, to be stored."""

@@ -1,20 +1,24 @@
 """Included files that a jail may have written, or put a link in place of.
 
-Such a file can have git read any of the user's INI files as settings, and a private repository gets
-even sections that git does not know. So those pass only from a file that no jail could have chosen.
+Such a file can have the host's git read any of the user's INI files as settings. So a jail gets
+what it leads to only from its own directory, or with a grant. Otherwise git stops.
 """
 
 import contextlib
 import functools
 import os
+import shlex
 
-from jail.features.git.storage import hiding, settings
+from jail.features.git.storage import hiding, refusing
 from jail.features.git.storage.layout import HOST
 from jail.features.git.storage.running import GitError, parse_settings
 from jail.features.git.storage.settings import Settings
 from jail.features.git.storage.setup import Setup
 from jail.plan import untrusted
 from jail.plan.host import Host
+from jail.plan.rules import ancestors, within
+from jail.policy import secret_names
+from jail.text import printable
 
 _MOST_BYTES = 1 << 20
 
@@ -23,18 +27,26 @@ class PlantedIncludes:
     def __init__(self, given: Setup) -> None:
         self._setup, self._host = given, Host()
         self._parsed: dict[str, Settings] = {}
+        self._refused: set[tuple[str, ...]] = set()
 
-    def may_pass(self, setting: tuple[str, str], files: list[str]) -> bool:
-        """`files` are the included ones that led to it, outermost first."""
-        if not files or settings.is_known(setting[0]) or settings.is_include(setting[0]):
-            return True
+    def in_place_of(self, setting: tuple[str, str], files: list[str]) -> Settings:
+        """Itself, or the refusals for its file. `files` are the included ones that led to it."""
         resolved = [*map(self._host.resolve, files)]
+        steps = (step for each in resolved for step in (*dict(each.links), each.path))
+        first = next(filter(self._is_untrusted, steps), None)
+        if first is None:
+            return [setting]
         path = resolved[-1].path
-        steps = [link for each in resolved for link, _ in each.links]
-        steps += (each.path for each in resolved[:-1])
-        if any(map(self._is_untrusted, steps)):
-            return self._is_in_jail(path) and setting in self._own_settings(path)
-        return not self._is_untrusted(path) or setting in self._own_settings(path)
+        if self._may_show(path, os.path.dirname(first)) and setting in self._own_settings(path):
+            return [setting]
+        if tuple(files) in self._refused:
+            return []
+        self._refused.add(tuple(files))
+        reason = printable(
+            f"jail: {first} leads to git settings that are not in the jail, and a jail could have "
+            f"written it; if it is as you want it, add --read {shlex.quote(path)}"
+        )
+        return refusing.refusing(dict.fromkeys(refusing.WRITING.split(), f"{reason}\n"))
 
     @functools.cached_property
     def _record(self) -> untrusted.Record:
@@ -43,9 +55,14 @@ class PlantedIncludes:
     def _is_untrusted(self, path: str) -> bool:
         return ".git" not in path.split("/") and self._record.tree_of(path) is not None
 
-    def _is_in_jail(self, path: str) -> bool:
+    def _may_show(self, path: str, directory: str) -> bool:
         given = self._setup
-        return given.may_write(os.path.dirname(path)) and not hiding.is_hidden(given, path)
+        if path in given.granted:
+            return True
+        is_hidden = any(hiding.is_hidden(given, each) for each in (path, *ancestors(path)))
+        if is_hidden or secret_names.of_path(path) or not self._is_untrusted(path):
+            return False
+        return within(path, directory) or given.may_write(os.path.dirname(path))
 
     def _own_settings(self, path: str) -> Settings:
         """Read with no link followed, since there may have been one when git read it."""

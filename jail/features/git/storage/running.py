@@ -48,7 +48,8 @@ class GitError(JailError):
 def parse_settings(setup: Setup, content: bytes) -> Settings:
     """Git reads it on stdin, outside any repository, and follows no include."""
     git = Git(setup, "/", _NO_SETTINGS | {"GIT_DIR": "/dev/null"})
-    listed = git("config", "--file", "-", "--no-includes", "-z", "--list", input=content)
+    text = content.removeprefix(b"\xef\xbb\xbf")  # Git skips this mark only in a file.
+    listed = git("config", "--file", "-", "--no-includes", "-z", "--list", input=text)
     return [split_setting(entry) for entry in os.fsdecode(listed).split("\0")[:-1]]
 
 

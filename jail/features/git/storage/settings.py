@@ -121,10 +121,6 @@ def is_include(key: str) -> bool:
     return key == "include.path" or (key.startswith("includeif.") and key.endswith(".path"))
 
 
-def is_known(key: str) -> bool:
-    return key.partition(".")[0] in _SECTIONS.split()
-
-
 def origin_key(url_key: str) -> str:
     """The key that lists those of its URLs that a jail added. They have no login there."""
     return _ADDED_BY_JAIL.replace("remote.*", url_key.removesuffix(".url"))
@@ -135,9 +131,9 @@ def for_a_jail(settings: Iterable[tuple[str, str]], *, are_local: bool) -> Setti
     passed = []
     for key, value in settings:
         section = key.partition(".")[0]
-        may_pass = is_known(key) or (are_local and section not in _LOGINS)
+        is_known = section in _SECTIONS.split() or (are_local and section not in _LOGINS)
         is_hosts = section in ("include", "includeif") or key in _OF_THE_HOST.split()
-        if is_hosts or generic(key) in _ORIGINS or not may_pass:
+        if is_hosts or generic(key) in _ORIGINS or not is_known:
             continue
         if re.fullmatch(_COMMAND, key) and re.search(_MAY_HOLD_A_SECRET, value):
             passed.append((key, "!" * (section == "alias") + _WITHHELD))

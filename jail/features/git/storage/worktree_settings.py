@@ -112,7 +112,8 @@ class WorktreeSettings:
     def _bring_in(self) -> None:
         checkout, files = self._checkout, [f"{self._place.path}/{name}" for name in _NAMES]
         files += checkout.past.get("included", ())
-        now = mark(files, self._config.facts.get("digest"))
+        granted = self._place.setup.granted if checkout.past.get("included") else []
+        now = mark(files, self._config.facts.get("digest"), granted)
         if now == checkout.past.get("own_settings_mark"):
             return
         own, before, changes = self._hosts_own, checkout.past.get("versions", {}), self._changes()
