@@ -4,6 +4,7 @@ import subprocess
 import time
 
 import pytest
+from staging import on_host
 from support import git, sh
 
 import jail
@@ -187,8 +188,8 @@ def test_git_stops_until_what_one_in_the_work_tree_leads_to_is_granted(ws, home,
     for _ in range(2):
         time.sleep(0.1)
         refused = sh(story, workspace=top)
-        assert refused.stdout == "a\nb\n" and f"add --read {home}/work.inc" in refused.stderr
-        sh(story, workspace=top, read=[home / "work.inc"], check=True)
+        assert refused.exit_code and f"add --read {home}/work.inc" in refused.stderr
+        assert sh(story, workspace=top, read=[home / "work.inc"], check=True).stdout == "a\nb\n"
     assert git("log", "--format=%ae", cwd=top).split()[:-1] == ["work@example.com"] * 2
 
 
@@ -198,3 +199,49 @@ def test_a_global_remote_keeps_its_url_and_bars_no_other(ws):
     assert git("config", "--local", "--get-regexp", "remote.*url").split()[::2] == [
         "remote.origin.url"
     ]
+
+
+@pytest.mark.parametrize("options", [{}, {"stage": True}, {"mount_at": "/project"}])
+@pytest.mark.parametrize("key", ["include.path", "includeIf.onbranch:team.path"])
+def test_one_that_a_switch_brings_holds_at_once(ws, profile, key, options):
+    git("switch", "-qc", "team")
+    set_email(ws / "team.cfg", "team")
+    git("config", "--file", "team.cfg", "filter.up.clean", "tr a-z A-Z")
+    on_host("echo 'a filter=up' > .gitattributes; git add -A")
+    git("commit", "-qm", "team")
+    git("switch", "-q", "main")
+    git("config", key, "../team.cfg")
+    if "mount_at" in options:
+        options = {"profile": profile('[workspace]\nmount_at = "/project"')}
+    story = "git switch -q team; echo abc > a; git add a; git commit -qm a; git log -1 --format=%ae"
+    assert sh(f"{story}; git show :a", **options).stdout == "team@example.com\nABC\n"
+
+
+@pytest.mark.parametrize("file", ["team.cfg", "../home/own.inc", ".git/own.inc"])
+def test_its_keys_are_not_the_configs_own(ws, file):
+    set_email(ws / file, "included")
+    git("config", "--file", file, "remote.up.url", "https://example.com/a")
+    git("config", "user.email", "own@example.com")
+    git("config", "include.path", ws / file)
+    story = f"{EMAIL} new@example.com && {EMAIL}; git remote rename up b || git remote"
+    assert sh(story).stdout == "included@example.com\nup\n" and jail.stages() == []
+    assert git("config", "--local", "user.email") == "new@example.com\n"
+
+
+def test_a_hidden_one_in_the_work_tree_is_as_if_it_was_missing(ws):
+    set_email(ws / "team.cfg", "team")
+    git("config", "include.path", "../team.cfg")
+    for hidden in ("team.cfg", "*.cfg"):
+        assert sh(EMAIL, hide=[hidden]).stdout == "ada@example.com\n"
+
+
+def test_git_stops_for_as_long_as_a_jail_could_have_written_one(home, cli):
+    (dotfiles := home / "dotfiles").mkdir()
+    git("config", "--file", dotfiles / "own", "include.path", "~/work.inc")
+    git("config", "include.path", dotfiles / "own")
+    time.sleep(0.1)
+    sh(noting := "git notes add -fm a", check=True)
+    sh("true", workspace=dotfiles)
+    assert "add --read" in sh(noting).stderr
+    cli("untrusted", "clear", dotfiles)
+    sh(noting, check=True)

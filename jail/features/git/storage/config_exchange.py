@@ -11,6 +11,7 @@ from jail.features.git.storage import (
     layout,
     notes,
     own_includes,
+    planted_includes,
     settings,
     setup,
     sparse,
@@ -65,8 +66,9 @@ class Config:
 
     @property
     def groups(self) -> list[own_includes.Group]:
-        """The settings under its own conditions, which the jail's git judges."""
-        return own_includes.stored_groups(self.facts)
+        """The settings of the files that it includes."""
+        groups, needing = own_includes.stored_groups(self.facts), self.facts.get("stand_ins", ())
+        return [(each, url_logins.with_stand_ins(passed, needing)) for each, passed in groups]
 
     @property
     def included(self) -> list[str]:
@@ -94,7 +96,7 @@ class Config:
         shown = hiding.shown_settings(self._place.setup, listed := self._git.settings())
         rows = [row for row in listed if row.scope == "local"]
         includes = own_includes.OwnIncludes(self._place.setup, self._git, rows)
-        local = includes.unconditional
+        local = includes.own
         passed = settings.for_a_jail(
             (row.setting for row in shown if row.is_outer), are_local=False
         )
@@ -161,8 +163,8 @@ class Config:
     def exchange(self, ways: Ways, *, but_for_remotes: bool = False) -> None:
         place = self._place
         files = [f"{place.path}/config", f"{place.path}/config.worktree", *self.included]
-        granted = place.setup.granted if self.included else []
-        planned = place.setup.passed, place.setup.url_conditions, granted
+        trust = planted_includes.what_decides(place.setup, self.included)
+        planned = place.setup.passed, place.setup.url_conditions, trust
         marks = [mark(files, *planned, ways), mark([f"{place.private.top}/config"])]
         if marks == self.facts.get("marks"):
             return
@@ -219,7 +221,7 @@ class Config:
             )
         if key in self.facts.get("outer_urls", ()):  # A push would go to both.
             return False
-        # The user's remotes under a condition or in a hidden file.
+        # The user's remotes in an included or hidden file.
         host = host | {url: [""] for url in self.facts.get("withheld_urls", ())}
         if settings.is_url(key) and key in host and key not in self._added:
             return False  # The user may have been pushing there since an earlier jail added it.

@@ -8,11 +8,11 @@ import contextlib
 import functools
 import os
 import shlex
+from collections.abc import Sequence
 
 from jail.features.git.storage import hiding, refusing
 from jail.features.git.storage.layout import HOST
 from jail.features.git.storage.running import GitError, parse_settings
-from jail.features.git.storage.settings import Settings
 from jail.features.git.storage.setup import Setup
 from jail.plan import untrusted
 from jail.plan.host import Host
@@ -23,30 +23,31 @@ from jail.text import printable
 _MOST_BYTES = 1 << 20
 
 
+def what_decides(given: Setup, included: Sequence[str]) -> list[object]:
+    """Besides those files' content."""
+    return [given.granted, *map(untrusted.Record(Host()).tree_of, included)] if included else []
+
+
 class PlantedIncludes:
     def __init__(self, given: Setup) -> None:
         self._setup, self._host = given, Host()
-        self._parsed: dict[str, Settings] = {}
-        self._refused: set[tuple[str, ...]] = set()
+        self._parsed: dict[str, set[tuple[str, str]]] = {}
 
-    def in_place_of(self, setting: tuple[str, str], files: list[str]) -> Settings:
-        """Itself, or the refusals for its file. `files` are the included ones that led to it."""
+    def refusal_for(self, setting: tuple[str, str], files: list[str]) -> tuple[str, str] | None:
+        """None if a jail may have it. `files` are the included ones that led to it."""
         resolved = [*map(self._host.resolve, files)]
         steps = (step for each in resolved for step in (*dict(each.links), each.path))
         first = next(filter(self._is_untrusted, steps), None)
         if first is None:
-            return [setting]
+            return None
         path = resolved[-1].path
         if self._may_show(path, os.path.dirname(first)) and setting in self._own_settings(path):
-            return [setting]
-        if tuple(files) in self._refused:
-            return []
-        self._refused.add(tuple(files))
+            return None
         reason = printable(
             f"jail: {first} leads to git settings that are not in the jail, and a jail could have "
             f"written it; if it is as you want it, add --read {shlex.quote(path)}"
         )
-        return refusing.refusing(dict.fromkeys(refusing.WRITING.split(), f"{reason}\n"))
+        return refusing.refusing({"any": f"{reason}\n"})[0]
 
     @functools.cached_property
     def _record(self) -> untrusted.Record:
@@ -64,10 +65,10 @@ class PlantedIncludes:
             return False
         return within(path, directory) or given.may_write(os.path.dirname(path))
 
-    def _own_settings(self, path: str) -> Settings:
+    def _own_settings(self, path: str) -> set[tuple[str, str]]:
         """Read with no link followed, since there may have been one when git read it."""
         if path not in self._parsed:
-            content, self._parsed[path] = HOST.read(path, _MOST_BYTES) or b"", []
+            content, self._parsed[path] = HOST.read(path, _MOST_BYTES) or b"", set()
             with contextlib.suppress(GitError):
-                self._parsed[path] = parse_settings(self._setup, content)
+                self._parsed[path] = set(parse_settings(self._setup, content))
         return self._parsed[path]

@@ -9,7 +9,7 @@ import contextlib
 import os
 import shlex
 
-from jail.features.git.storage import layout, own_includes, settings
+from jail.features.git.storage import layout, own_includes, planted_includes, settings
 from jail.features.git.storage.checkout import HOST_SIDE, Checkout
 from jail.features.git.storage.config_exchange import Config
 from jail.features.git.storage.merging import Ways, mark
@@ -112,8 +112,8 @@ class WorktreeSettings:
     def _bring_in(self) -> None:
         checkout, files = self._checkout, [f"{self._place.path}/{name}" for name in _NAMES]
         files += checkout.past.get("included", ())
-        granted = self._place.setup.granted if checkout.past.get("included") else []
-        now = mark(files, self._config.facts.get("digest"), granted)
+        trust = planted_includes.what_decides(self._place.setup, checkout.past.get("included", ()))
+        now = mark(files, self._config.facts.get("digest"), trust)
         if now == checkout.past.get("own_settings_mark"):
             return
         own, before, changes = self._hosts_own, checkout.past.get("versions", {}), self._changes()
@@ -141,7 +141,7 @@ class WorktreeSettings:
         place, git = self._place, self._checkout.git[HOST_SIDE]
         rows = [row for row in git.settings() if row.scope == "worktree"]
         includes = own_includes.OwnIncludes(place.setup, git, rows)
-        own = settings.for_a_jail(includes.unconditional, are_local=True)
+        own = settings.for_a_jail(includes.own, are_local=True)
         files = (f"{place.path}/{OWN_SETTINGS}", f"{layout.common_dir_of(place.path)}/config")
         is_hidden = any(file in place.setup.hidden for file in files)
         conditional = own_includes.NONE if is_hidden else includes.for_a_jail(after=[])
