@@ -245,3 +245,39 @@ def test_git_stops_for_as_long_as_a_jail_could_have_written_one(home, cli):
     assert "add --read" in sh(noting).stderr
     cli("untrusted", "clear", dotfiles)
     sh(noting, check=True)
+
+
+@pytest.mark.parametrize("key", ["submodule.s.url", "branch.main.remote"])
+def test_no_command_overrides_where_it_sends_a_push_or_a_submodule(home, key):
+    git("config", "--file", home / "work.inc", key, own := "https://example.com/own")
+    git("config", "include.path", "~/work.inc")
+    value = "x" if key.startswith("branch") else "https://example.com/other"
+    sh(f"git remote add x https://example.com/x; git config {key} {value}", check=True)
+    assert git("config", "--get-all", key) == f"{own}\n" and git("remote") == "x\n"
+
+
+@pytest.mark.parametrize(
+    ("key", "nested", "options", "name"),
+    [
+        ("includeIf.gitdir:{ws}/.path", "own", {"mount_at": "/project"}, "own"),
+        ("include.path", ".git/own", {"read": [".git/own"]}, "own"),
+        ("include.path", "own", {"hide": ["own"]}, "ada"),
+    ],
+)
+def test_one_in_the_work_tree_that_leads_on_is_followed(ws, profile, key, nested, options, name):
+    set_email(ws / nested, "own")
+    git("config", "--file", "team.cfg", key.format(ws=ws), nested)
+    git("config", "include.path", "../team.cfg")
+    if "mount_at" in options:
+        options = {"profile": profile('[workspace]\nmount_at = "/project"')}
+    assert sh(EMAIL, **options).stdout == f"{name}@example.com\n"
+
+
+@pytest.mark.parametrize("is_overridden", [False, True])
+def test_a_jail_needs_only_the_ignore_file_that_wins(ws, home, is_overridden):
+    (home / "list").touch()
+    git("config", "--file", home / "work.inc", "core.excludesFile", home / "list")
+    own, include = "[core]\nexcludesFile = .gitignore\n", "[include]\npath = ~/work.inc\n"
+    with (ws / ".git/config").open("a") as config:
+        config.write(include + own if is_overridden else own + include)
+    assert ("add --read" in sh("git status").stderr) != is_overridden

@@ -103,12 +103,13 @@ class Mounts:
             self._write(now.files(self._plan.places_of))
 
     def include(self, repositories: list[PrivateRepository]) -> None:
-        """Bring the files of conditional includes up to date."""
+        """Bring the files that the jail's git includes up to date."""
         in_jail, before = self._plan.places_of, self._includes
         met_unseen = {each.place.path: each.config.conditions_met_unseen for each in repositories}
         now = self._plan.facts[UrlIncludes].files(in_jail, met_unseen)
-        for config, groups in (pair for each in repositories for pair in each.conditional.items()):
-            now |= own_includes.files_for(config, groups, in_jail)
+        for repository in repositories:
+            for config, groups in repository.included_groups.items():
+                now |= own_includes.files_for(config, groups, in_jail)
         self._write({path: text for path, text in now.items() if text != before.get(path)})
         self._includes = before | now
 

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from jail.features.git.storage import (
@@ -102,8 +102,8 @@ class Config:
         )
         in_jail = self._place.setup.passed
         special = [setting for setting in passed if [*setting] not in in_jail]
-        self.facts |= {"included": includes.files, **includes.for_a_jail(after=special)}
-        keys = dict.fromkeys([*(row.setting[0] for row in listed), *includes.keys])
+        self.facts |= {"included": includes.files, **includes.to_store(after=special)}
+        keys = dict.fromkeys([*(row.setting[0] for row in listed), *dict(includes.all)])
         self.facts["programs"] = [key for key in keys if key.startswith(("filter.", "hook."))]
         digest = setup.name_for([(row.scope, row.setting) for row in listed])
         self.has_host_changed |= self.facts.get("digest", digest) != digest
@@ -114,9 +114,9 @@ class Config:
             local = [setting for setting in local if settings.is_format(setting[0])]
             self.facts |= own_includes.NONE
         own = [*special, *settings.for_a_jail(local, are_local=True)]
-        others = {*filter(settings.is_url, keys)} - dict(own).keys()
-        self.facts["withheld_urls"] = sorted(others.intersection(includes.keys))
-        self.facts["outer_urls"] = sorted(others.difference(includes.keys))
+        outer = {*filter(settings.is_url, keys)} - dict([*own, *includes.all]).keys()
+        self.facts["outer_urls"] = sorted(outer)
+        self.facts["destinations"] = _destinations(includes.all, but=dict(own))
         conditions = self._place.setup.url_conditions
         self.facts["stand_ins"] = stand_ins = url_logins.needing_stand_in(shown, conditions)
         seen = url_logins.with_stand_ins([*passed, *own], stand_ins)
@@ -221,8 +221,7 @@ class Config:
             )
         if key in self.facts.get("outer_urls", ()):  # A push would go to both.
             return False
-        # The user's remotes in an included or hidden file.
-        host = host | {url: [""] for url in self.facts.get("withheld_urls", ())}
+        host = self.facts.get("destinations", {}) | host
         if settings.is_url(key) and key in host and key not in self._added:
             return False  # The user may have been pushing there since an earlier jail added it.
         return settings.may_cross(key, values, host, is_jails)
@@ -301,6 +300,13 @@ class Config:
             self.facts["past"] = [self.host, settings.by_key(self._read_private())]
         if own or kept != self.facts.get("dropped", {}):
             self._remember(waiting={}, dropped=kept)
+
+
+def _destinations(local: Settings, but: Container[str]) -> Values:
+    """The user's choices of where to push and fetch, in included or hidden files."""
+    kinds = ("remote.*.url", "submodule.*.url", "branch.*.remote")
+    chosen = (each for each in local if settings.generic(each[0]) in kinds and each[0] not in but)
+    return settings.by_key((key, without_login(value)) for key, value in chosen)
 
 
 def _origins(values: Values) -> Values:

@@ -2,7 +2,8 @@
 
 In the place of each, the private file includes one that only the owner can write. That has a copy
 of the settings, under any `onbranch:` or `gitdir:`, which can hold for one commit and not the next.
-A file in the work tree is not copied but included in turn, since `git switch` can change it.
+A file in the work tree is not copied but included in turn, since `git switch` can bring it, and a
+stage can change it. That is unless it leads on to others, which the jail may not have.
 """
 
 import itertools
@@ -26,15 +27,15 @@ _MOST_CONDITIONS = 256  # Each costs a run of git.
 _MOST_GROUPS = 1024
 _A_GROUP = ""  # In place of a key.
 _IN_TURN = "include.in-work-tree"  # A group's key for the host's path of such a file.
-_OWN, _COPIED = "own", "copied"
 # The conditions of nested includes, outermost first, and the settings that hold under them.
 Group = tuple[list[str], Settings]
-NONE: dict[str, Any] = {"groups": [], "order": []}
+NONE: dict[str, Any] = {"groups": [], "order": [], "named": []}
 
 
 class _Row(NamedTuple):
     conditions: list[str]
-    source: str  # `_OWN`, `_COPIED`, or the file in the work tree through which the jail reads it.
+    is_own: bool  # It goes into the private file itself.
+    in_work_tree: str | None  # The file from which the jail's git reads it directly.
     listed: Listed
 
 
@@ -44,13 +45,13 @@ class OwnIncludes:
         self._setup, self._git, self._home = given, git, given.env.get("HOME", "/")
         self._files, self._rows = list[str](), list[_Row]()
         self._in_work_tree: dict[str, str] = {}  # By the name that git lists.
-        self.keys: list[str] = []  # All, also those that no jail gets.
+        self.all: Settings = []  # Also those that no jail gets.
         self._conditions_left, self._planted = _MOST_CONDITIONS, PlantedIncludes(given)
         self._add(rows, [], [])
 
     def _add(self, rows: list[Listed], conditions: list[str], chain: list[str]) -> None:
         """`chain` has the included files that led to these rows."""
-        open_files, is_skipping = list[str](), False
+        open_files, is_skipping, including = list[str](), False, _including(rows)
         for row in rows:
             if row.file in open_files:
                 open_files, is_skipping = open_files[: open_files.index(row.file)], False
@@ -62,34 +63,32 @@ class OwnIncludes:
                 is_skipping = key.startswith(_JUDGED_IN_A_JAIL)
                 deeper = [*conditions, self._condition(row)] if is_skipping else conditions
                 self._files.append(file := self._file_of(row))
-                if is_skipping or key == "include.path":
-                    self._add_if_in_work_tree(file, row, deeper, files)
                 is_a_loop = os.path.realpath(file) in map(os.path.realpath, files)
-                if is_skipping and os.path.isfile(file) and not is_a_loop:
-                    self._add(self._listing(file), deeper, [*files, file])
+                is_listed = is_skipping and os.path.isfile(file) and not is_a_loop
+                below = self._listing(file) if is_listed else []
+                leads_on = file in including or _including(below) or os.path.islink(file)
+                if (is_skipping or key == "include.path") and not leads_on:
+                    self._add_if_in_work_tree(row._replace(file=file), deeper)
+                self._add(below, deeper, [*files, file])
 
     def _add_setting(self, row: Listed, conditions: list[str], files: list[str]) -> None:
-        self.keys.append(key := row.setting[0])
-        source = next(filter(None, map(self._in_work_tree.get, files)), _COPIED if files else _OWN)
+        self.all.append(row.setting)
         if refusal := self._planted.refusal_for(row.setting, files):
-            source, row = _COPIED, row._replace(setting=refusal)
-        elif shapes_checkout(key) and not conditions:  # jail must know these.
-            source = _OWN
-        self._rows.append(_Row(conditions, source, row))
+            self._rows.append(_Row(conditions, False, None, row._replace(setting=refusal)))
+        elif not files or (shapes_checkout(row.setting[0]) and not conditions):
+            self._rows.append(_Row(conditions, True, None, row))
+        else:
+            self._rows.append(_Row(conditions, False, self._in_work_tree.get(row.file), row))
 
-    def _add_if_in_work_tree(
-        self, file: str, include: Listed, conditions: list[str], files: list[str]
-    ) -> None:
-        given, directory = self._setup, os.path.realpath(os.path.dirname(file))
-        path = os.path.join(directory, os.path.basename(file))
+    def _add_if_in_work_tree(self, included: Listed, conditions: list[str]) -> None:
+        given, directory = self._setup, os.path.realpath(os.path.dirname(included.file))
+        path = os.path.join(directory, os.path.basename(included.file))
         common = layout.common_dir_of(self._git.env["GIT_DIR"])
         if ".git" in path.split("/") or within(path, common) or not given.may_write(directory):
             return
-        is_shown = hiding.shown_settings(given, [include._replace(file=path)])
-        is_read_already = any(each in self._in_work_tree for each in files)
-        if is_shown and not (is_read_already or hiding.is_hidden(given, path)):
-            self._in_work_tree[file] = path
-            self._rows.append(_Row(conditions, path, include._replace(setting=(_IN_TURN, path))))
+        if hiding.shown_settings(given, [included]) and not hiding.is_hidden(given, path):
+            self._in_work_tree[included.file] = path
+            self._rows.append(_Row(conditions, False, path, included))
 
     def _listing(self, file: str) -> list[Listed]:
         self._conditions_left -= 1
@@ -115,37 +114,58 @@ class OwnIncludes:
         """With those that links lead to. Each may be missing."""
         return sorted({*self._files, *map(os.path.realpath, self._files)})
 
-    def _shown(self, rows: Iterable[_Row]) -> Settings:
-        return [each.setting for each in hiding.shown_settings(self._setup, [r[2] for r in rows])]
+    def _for_a_jail(self, rows: Iterable[_Row]) -> Settings:
+        shown = hiding.shown_settings(self._setup, [row.listed for row in rows])
+        return settings.for_a_jail((each.setting for each in shown), are_local=True)
 
     @property
     def own(self) -> Settings:
-        """Those of the file itself."""
-        return self._shown(row for row in self._rows if row.source == _OWN)
+        """Those of the file itself, and any by which jail must know the checkout's shape."""
+        rows = [row.listed for row in self._rows if row.is_own]
+        return [each.setting for each in hiding.shown_settings(self._setup, rows)]
 
-    def for_a_jail(self, after: Settings) -> dict[str, Any]:
-        """The `groups` and their `order` among the other keys, to be stored."""
-        groups, always = list[Group](), self._shown(r for r in self._rows if not r.conditions)
-        # One that only stands in for a filter must give way to a group's.
-        order = [key for key, _ in settings.required_filters(self.own) if "smudge" in key]
-        order += (key for key, _ in after)
-        for (conditions, source), run in itertools.groupby(self._rows, lambda row: row[:2]):
-            passed = settings.for_a_jail(shown := self._shown(run), are_local=True)
-            if source == _OWN:
+    def to_store(self, after: Settings) -> dict[str, Any]:
+        """The `groups`, their `order` among the other keys, and the files that are `named`."""
+        always = self._for_a_jail(row for row in self._rows if not row.conditions)
+        groups, named = list[Group](), [_naming_files(always)]
+        order = [key for key, _ in (*_stand_ins(settings.required_filters(self.own)), *after)]
+        for (conditions, is_own, direct), run in itertools.groupby(self._rows, lambda r: r[:3]):
+            passed = self._for_a_jail(run)
+            if is_own:
                 order += (key for key, _ in passed)
-                continue
-            if len(groups) == _MOST_GROUPS:
-                raise GitError(f"its config includes more than {_MOST_GROUPS} files")
-            drivers = {key.rpartition(".")[0] for key, _ in passed}
-            filters = settings.required_filters([*always, *passed])
-            if source != _COPIED:  # `needed_files` must still know of the files that it names.
-                passed = [each for each in passed if each[0] in (*FILES, HOOKS_PATH)]
-                passed += (each for each in shown if each == (_IN_TURN, source))
-            passed += (each for each in filters if each[0].rpartition(".")[0] in drivers)
-            if passed:
-                groups.append((conditions, passed))
+            elif passed or direct:
+                named += [_naming_files(passed)] if conditions else []
+                groups.append((conditions, _as_a_group(passed, direct, always)))
                 order.append(_A_GROUP)
-        return {"groups": groups, "order": order} if groups else NONE
+            if len(groups) > _MOST_GROUPS:
+                raise GitError(f"its config includes more than {_MOST_GROUPS} files")
+        return {"groups": groups, "order": order, "named": named} if groups else NONE
+
+
+def _including(rows: list[Listed]) -> set[str]:
+    return {row.file for row in rows if settings.is_include(row.setting[0])}
+
+
+def _naming_files(passed: Settings) -> dict[str, str]:
+    return {key: value for key, value in passed if key in (*FILES, HOOKS_PATH)}
+
+
+def _stand_ins(filters: Settings) -> Settings:
+    """They come first, to give way to a real program."""
+    return [each for each in filters if each[0].endswith(".smudge")]
+
+
+def _as_a_group(passed: Settings, in_work_tree: str | None, always: Settings) -> Settings:
+    drivers = {key.rpartition(".")[0] for key, _ in passed}
+    required = settings.required_filters([*always, *passed])
+    filters = [each for each in required if each[0].rpartition(".")[0] in drivers]
+    first, middle = _stand_ins(filters), [(_IN_TURN, in_work_tree)] if in_work_tree else passed
+    return [*first, *middle, *(each for each in filters if each not in first)]
+
+
+def named_files(facts: Mapping[str, Any]) -> list[dict[str, str]]:
+    """The settings for `needed_files`: first those that always hold, then each condition's."""
+    return facts.get("named") or [{}]
 
 
 def stored_groups(facts: Mapping[str, Any]) -> list[Group]:

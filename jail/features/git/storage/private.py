@@ -109,8 +109,8 @@ class PrivateRepository:
         return {*own, *included, *(directory for part in parts for directory in part.directories)}
 
     @property
-    def conditional(self) -> dict[str, list[own_includes.Group]]:
-        """The settings for the jail's git to choose from, by the host's file that includes them."""
+    def included_groups(self) -> dict[str, list[own_includes.Group]]:
+        """The settings of included files, by the host's file that includes them."""
         own = {f"{each.place.path}/{OWN_SETTINGS}": each.past for each in self.checkouts}
         groups = {file: own_includes.stored_groups(past) for file, past in own.items()}
         return {f"{self.place.path}/config": self.config.groups, **groups}
@@ -197,10 +197,12 @@ class PrivateRepository:
 
     def _settings_of(self, checkout: Checkout) -> list[dict[str, str]]:
         """The host's, less those that hold everywhere: alone, then under each of its conditions."""
-        shared = {key: values[-1] for key, values in self.config.host.items()}
-        own = dict(checkout.past.get("own_settings", ()))
-        ways = [shared | dict(each) | own for _, each in [([], []), *self.config.groups]]
-        return ways + [ways[0] | dict(e) for _, e in own_includes.stored_groups(checkout.past)]
+        always, *shared_ifs = own_includes.named_files(self.config.facts)
+        own_always, *own_ifs = own_includes.named_files(checkout.past)
+        shared = {key: values[-1] for key, values in self.config.host.items()} | always
+        own = dict(checkout.past.get("own_settings", ())) | own_always
+        ways = [shared | each | own for each in ({}, *shared_ifs)]
+        return ways + [ways[0] | each for each in own_ifs]
 
     def _is_granted(self, path: str, *_: object) -> bool:
         """Whether the profile names it, or its directory, as writable."""

@@ -144,8 +144,8 @@ class WorktreeSettings:
         own = settings.for_a_jail(includes.own, are_local=True)
         files = (f"{place.path}/{OWN_SETTINGS}", f"{layout.common_dir_of(place.path)}/config")
         is_hidden = any(file in place.setup.hidden for file in files)
-        conditional = own_includes.NONE if is_hidden else includes.for_a_jail(after=[])
-        self._checkout.remember(included=includes.files, **conditional)
+        groups = own_includes.NONE if is_hidden else includes.to_store(after=[])
+        self._checkout.remember(included=includes.files, **groups)
         if is_hidden:
             return [setting for setting in own if shapes_checkout(setting[0])]
         return own + settings.required_filters(own)
