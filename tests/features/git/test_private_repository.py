@@ -212,16 +212,23 @@ def test_a_read_only_mount_of_the_main_work_tree_has_its_index(ws):
     assert quietly("git -C /main status -s", "dev", workspace=tree, mount=[f"{ws}:/main"]) == ""
 
 
-@pytest.mark.parametrize("verdict", [["discard"], ["apply", "--yes", ".git/config"]])
-def test_what_a_branch_tracks_goes_only_with_its_remote(cli, verdict):
-    git("remote", "add", "origin", URL)
-    on_host("git config branch.main.remote origin; git config branch.main.merge refs/heads/main")
-    before = git("config", "--local", "-l")
-    sh("git remote remove origin", check=True)
-    assert git("config", "--local", "-l") == before
-    assert cli(*verdict).returncode == 0
-    after = git("config", "--local", "-l")
-    assert after == before if verdict == ["discard"] else "main" not in after and URL not in after
+@pytest.mark.parametrize("options", [{}, {"stage": True}])
+@pytest.mark.parametrize("command", ["git remote remove origin", "git remote rename origin up"])
+@pytest.mark.parametrize("is_applied", [False, True])
+def test_what_a_branch_tracks_goes_only_with_its_remote(ws, cli, is_applied, command, options):
+    def tracking(top):
+        settings = git("config", "--local", "-l", cwd=top).split()
+        names = git("for-each-ref", "refs/remotes/origin", cwd=top)
+        return [each for each in settings if "origin" in each or "branch." in each], names
+
+    on_host(f"git clone -q . ../clone; git -C ../clone remote set-url origin {URL}")
+    on_host(f"cp -a ../clone ../outside; cd ../outside; {command}")
+    before = tracking(clone := ws.with_name("clone"))
+    sh(command, workspace=clone, check=True, **options)
+    assert tracking(clone) == before
+    verdict = ["apply", "--yes", ".", ".git/config"] if is_applied else ["discard"]
+    assert cli(*verdict, "-w", clone).returncode == 0 and jail.stages(clone) == []
+    assert tracking(clone) == (tracking("../outside") if is_applied else before)
 
 
 def test_a_second_name_for_the_users_remote_is_the_jails_until_the_first_is_gone(cli):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal, Protocol
 
 from jail.features.git.storage import head_reflog, refs, setup
+from jail.features.git.storage.config_exchange import Config
 from jail.features.git.storage.history import History
 from jail.features.git.storage.layout import HOST, Place, common_dir_of
 from jail.features.git.storage.merging import Ways, mark
@@ -20,6 +21,7 @@ _PER_WORK_TREE = ("refs/bisect/", "refs/rewritten/", "refs/worktree/")
 class Repository(Protocol):
     """What a checkout needs of the repository that it belongs to."""
 
+    config: Config
     tell: Callable[[str], None]
     admit_gitlink: Callable[[str], bool]
     checkouts: list["Checkout"]

@@ -11,7 +11,9 @@ from jail.features.git.storage import (
     layout,
     notes,
     own_includes,
+    planted,
     planted_includes,
+    refs,
     settings,
     setup,
     sparse,
@@ -272,6 +274,25 @@ class Config:
         self._mark(origin, sorted({*hosts.get(origin, ()), *added}))
         self._configure(key, [whole.get(url, url) for url in urls])
         self._mark(origin, added)
+        if not urls:
+            self._delete_tracking_refs(key, hosts)
+
+    def _delete_tracking_refs(self, removed: str, hosts: Values) -> None:
+        """As `git remote remove` does. The jail's deletions waited with the remote."""
+        git = planted.git_to_write(self._place.setup, self._place.path, "/")
+        git.disarm(self.facts.get("programs", ()))
+        before, own = refs.read(git, shared=True), _tracking_prefix(removed)
+        others = [_tracking_prefix(key) for key in hosts if settings.is_url(key)]
+        inner = tuple(each for each in others if each.startswith(own) and each != own)
+        gone = [name for name in before if name.startswith(own) and not name.startswith(inner)]
+        for _, error in refs.change(git, before, dict.fromkeys(gone), "jail: remote removed"):
+            self._tell(f"a ref of the remote {removed[7:-4]} stays: {error}")
+
+    def is_of_a_removed_remote(self, ref: str) -> bool:
+        """Whether it is a tracking ref of a remote whose removal waits for review."""
+        waiting = self.facts.get("waiting", {})
+        removed = (key for key in waiting if settings.is_url(key) and not waiting[key])
+        return ref.startswith(tuple(map(_tracking_prefix, removed)))
 
     def _pass_on(self, removed: str, hosts: Values) -> None:
         """A remote of the user's is gone. Another with its URL is that one under a new name."""
@@ -300,6 +321,10 @@ class Config:
             self.facts["past"] = [self.host, settings.by_key(self._read_private())]
         if own or kept != self.facts.get("dropped", {}):
             self._remember(waiting={}, dropped=kept)
+
+
+def _tracking_prefix(url_key: str) -> str:
+    return f"refs/remotes/{url_key[7:-4]}/"
 
 
 def _destinations(local: Settings, but: Container[str]) -> Values:

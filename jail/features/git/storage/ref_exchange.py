@@ -131,6 +131,8 @@ class RefExchange:
             why = "the host has moved it too" if name in merge.clashes else None
             if name in elsewhere or (value is None and name in in_use):
                 why = "the host has it checked out"
+            if value is None and self._repository.config.is_of_a_removed_remote(name):
+                why = "the removal of its remote waits for review"
             if not self._checkout.place.setup.may_write(f"{self._checkout.place.path}/{name}"):
                 why = "the profile protects it"
             if name in left_out and name in merge.host:
