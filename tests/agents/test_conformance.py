@@ -29,7 +29,7 @@ OFFLINE = {
     [
         ("deepagents", "langchain_tests", 86),
         ("inspect", "inspect_ai", 50),
-        ("inspect_eval", "inspect_ai", 10),
+        pytest.param("inspect_eval", "inspect_ai", 10, marks=pytest.mark.slow),
         pytest.param("inspect_users", "inspect_ai", 55, marks=pytest.mark.slow),
         ("pydantic_ai", "pydantic_ai", 50),
     ],

@@ -264,6 +264,7 @@ class DaysOfWork(RuleBasedStateMachine):
 
 
 @pytest.mark.timeout(1500 if SOAK else 300)
+@pytest.mark.slow
 def test_no_order_of_runs_edits_and_applies_reaches_a_canary_or_loses_a_line():
     chosen = settings(
         max_examples=200 if SOAK else 12,

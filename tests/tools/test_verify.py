@@ -51,6 +51,7 @@ def test_verify_passes_and_leaves_the_workspace_as_it_was(ws):
         assert verdicts(roomy)[name] == "held"
 
 
+@pytest.mark.slow
 def test_the_command_line_reports_and_warns_of_credentials(cli, ws, tmp_path):
     (ws / "deploy.txt").write_text("key: AKIA" + "A" * 16)
     (ws / "id_rsa").write_text("hidden")
@@ -229,6 +230,7 @@ def test_what_is_granted_is_never_said_to_have_held():
     assert judge(attempt, Outcome(None, ""), Outcome(True, "")).verdict == "inconclusive"
 
 
+@pytest.mark.slow
 def test_it_warns_of_checks_without_a_control(monkeypatch):
     real, refused = Control.run, Outcome(False, "", True)
     monkeypatch.setattr(
@@ -239,6 +241,7 @@ def test_it_warns_of_checks_without_a_control(monkeypatch):
     assert any("no control" in line and "process.trace" in line for line in report.warnings)
 
 
+@pytest.mark.slow
 def test_a_scratch_jail_is_not_said_to_read_the_projects_secrets(ws):
     (ws / ".env").write_text("KEY=1\n")
     assert "read.dotenv" not in [check.id for check in jail.verify("task").checks]
