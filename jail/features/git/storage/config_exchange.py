@@ -105,7 +105,7 @@ class Config:
         in_jail = self._place.setup.passed
         special = [setting for setting in passed if [*setting] not in in_jail]
         self.facts |= {"included": includes.files, **includes.to_store(after=special)}
-        keys = dict.fromkeys([*(row.setting[0] for row in listed), *dict(includes.all)])
+        keys = dict.fromkeys([*(row.setting[0] for row in listed), *dict(includes.unfiltered)])
         self.facts["programs"] = [key for key in keys if key.startswith(("filter.", "hook."))]
         digest = setup.name_for([(row.scope, row.setting) for row in listed])
         self.has_host_changed |= self.facts.get("digest", digest) != digest
@@ -116,9 +116,9 @@ class Config:
             local = [setting for setting in local if settings.is_format(setting[0])]
             self.facts |= own_includes.NONE
         own = [*special, *settings.for_a_jail(local, are_local=True)]
-        outer = {*filter(settings.is_url, keys)} - dict([*own, *includes.all]).keys()
+        outer = {*filter(settings.is_url, keys)} - dict([*own, *includes.unfiltered]).keys()
         self.facts["outer_urls"] = sorted(outer)
-        self.facts["destinations"] = _destinations(includes.all, but=dict(own))
+        self.facts["destinations"] = _destinations(includes.unfiltered, but=dict(own))
         conditions = self._place.setup.url_conditions
         self.facts["stand_ins"] = stand_ins = url_logins.needing_stand_in(shown, conditions)
         seen = url_logins.with_stand_ins([*passed, *own], stand_ins)
@@ -165,7 +165,7 @@ class Config:
     def exchange(self, ways: Ways, *, but_for_remotes: bool = False) -> None:
         place = self._place
         files = [f"{place.path}/config", f"{place.path}/config.worktree", *self.included]
-        trust = planted_includes.what_decides(place.setup, self.included)
+        trust = planted_includes.trust_marks(place.setup, self.included)
         planned = place.setup.passed, place.setup.url_conditions, trust
         marks = [mark(files, *planned, ways), mark([f"{place.private.top}/config"])]
         if marks == self.facts.get("marks"):

@@ -2,7 +2,7 @@
 
 In the place of each, the private file includes one that only the owner can write. That has a copy
 of the settings, under any `onbranch:` or `gitdir:`, which can hold for one commit and not the next.
-A file in the work tree is not copied but included in turn, since `git switch` can bring it, and a
+A file in the work tree is not copied but included directly, since `git switch` can bring it, and a
 stage can change it. That is unless it leads on to others, which the jail may not have.
 """
 
@@ -26,7 +26,7 @@ _JUDGED_IN_A_JAIL = ("includeif.onbranch:", "includeif.gitdir:", "includeif.gitd
 _MOST_CONDITIONS = 256  # Each costs a run of git.
 _MOST_GROUPS = 1024
 _A_GROUP = ""  # In place of a key.
-_IN_TURN = "include.in-work-tree"  # A group's key for the host's path of such a file.
+_DIRECT_INCLUDE = "include.in-work-tree"  # In a group, with the host's path of that file.
 # The conditions of nested includes, outermost first, and the settings that hold under them.
 Group = tuple[list[str], Settings]
 NONE: dict[str, Any] = {"groups": [], "order": [], "named": []}
@@ -45,7 +45,7 @@ class OwnIncludes:
         self._setup, self._git, self._home = given, git, given.env.get("HOME", "/")
         self._files, self._rows = list[str](), list[_Row]()
         self._in_work_tree: dict[str, str] = {}  # By the name that git lists.
-        self.all: Settings = []  # Also those that no jail gets.
+        self.unfiltered: Settings = []  # Also those that no jail gets.
         self._conditions_left, self._planted = _MOST_CONDITIONS, PlantedIncludes(given)
         self._add(rows, [], [])
 
@@ -72,7 +72,7 @@ class OwnIncludes:
                 self._add(below, deeper, [*files, file])
 
     def _add_setting(self, row: Listed, conditions: list[str], files: list[str]) -> None:
-        self.all.append(row.setting)
+        self.unfiltered.append(row.setting)
         if refusal := self._planted.refusal_for(row.setting, files):
             self._rows.append(_Row(conditions, False, None, row._replace(setting=refusal)))
         elif not files or (shapes_checkout(row.setting[0]) and not conditions):
@@ -128,7 +128,7 @@ class OwnIncludes:
         """The `groups`, their `order` among the other keys, and the files that are `named`."""
         always = self._for_a_jail(row for row in self._rows if not row.conditions)
         groups, named = list[Group](), [_naming_files(always)]
-        order = [key for key, _ in (*_stand_ins(settings.required_filters(self.own)), *after)]
+        order = [key for key, _ in (*_default_smudges(settings.required_filters(self.own)), *after)]
         for (conditions, is_own, direct), run in itertools.groupby(self._rows, lambda r: r[:3]):
             passed = self._for_a_jail(run)
             if is_own:
@@ -150,8 +150,8 @@ def _naming_files(passed: Settings) -> dict[str, str]:
     return {key: value for key, value in passed if key in (*FILES, HOOKS_PATH)}
 
 
-def _stand_ins(filters: Settings) -> Settings:
-    """They come first, to give way to a real program."""
+def _default_smudges(filters: Settings) -> Settings:
+    """Those that `required_filters` has added. They come first, so that a real one wins."""
     return [each for each in filters if each[0].endswith(".smudge")]
 
 
@@ -159,7 +159,10 @@ def _as_a_group(passed: Settings, in_work_tree: str | None, always: Settings) ->
     drivers = {key.rpartition(".")[0] for key, _ in passed}
     required = settings.required_filters([*always, *passed])
     filters = [each for each in required if each[0].rpartition(".")[0] in drivers]
-    first, middle = _stand_ins(filters), [(_IN_TURN, in_work_tree)] if in_work_tree else passed
+    first, middle = (
+        _default_smudges(filters),
+        [(_DIRECT_INCLUDE, in_work_tree)] if in_work_tree else passed,
+    )
     return [*first, *middle, *(each for each in filters if each not in first)]
 
 
@@ -200,7 +203,8 @@ def without_includes(private: Settings) -> Settings:
 def are_in_place(private: Settings, config: str, facts: Mapping[str, Any]) -> bool:
     """Only the keys that a group has count, since a needless rewrite could undo a command's."""
     wanted = with_includes(without_includes(private), config, facts)
-    keys = {_A_GROUP, *(key for _, passed in stored_groups(facts) for key, _ in passed)}
+    keys = {key for _, passed in stored_groups(facts) for key, _ in passed}
+    keys.add(_A_GROUP)  # It matches no setting, so that the includes are also compared alone.
     return all(
         [s for s in private if s[0] == key or _is_ours(s)]
         == [s for s in wanted if s[0] == key or _is_ours(s)]
@@ -224,7 +228,7 @@ def files_for(
 
     def with_jails_paths(passed: Settings) -> Iterator[tuple[str, str]]:
         for key, value in passed:
-            if key != _IN_TURN:
+            if key != _DIRECT_INCLUDE:
                 yield key, value
             elif directory := next(iter(in_jail(os.path.dirname(value))), None):
                 yield "include.path", f"{directory}/{os.path.basename(value)}"

@@ -23,8 +23,8 @@ from jail.text import printable
 _MOST_BYTES = 1 << 20
 
 
-def what_decides(given: Setup, included: Sequence[str]) -> list[object]:
-    """Besides those files' content."""
+def trust_marks(given: Setup, included: Sequence[str]) -> list[object]:
+    """The grants and untrusted trees on which a refusal depends. A change calls for a new look."""
     return [given.granted, *map(untrusted.Record(Host()).tree_of, included)] if included else []
 
 

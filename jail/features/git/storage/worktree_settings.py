@@ -112,7 +112,7 @@ class WorktreeSettings:
     def _bring_in(self) -> None:
         checkout, files = self._checkout, [f"{self._place.path}/{name}" for name in _NAMES]
         files += checkout.past.get("included", ())
-        trust = planted_includes.what_decides(self._place.setup, checkout.past.get("included", ()))
+        trust = planted_includes.trust_marks(self._place.setup, checkout.past.get("included", ()))
         now = mark(files, self._config.facts.get("digest"), trust)
         if now == checkout.past.get("own_settings_mark"):
             return
