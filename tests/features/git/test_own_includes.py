@@ -281,3 +281,13 @@ def test_a_jail_needs_only_the_ignore_file_that_wins(ws, home, is_overridden):
     with (ws / ".git/config").open("a") as config:
         config.write(include + own if is_overridden else own + include)
     assert ("add --read" in sh("git status").stderr) != is_overridden
+
+
+@pytest.mark.parametrize("file", ["team.cfg", "../home/own.inc"])
+def test_a_setting_that_the_user_moves_below_one_wins(ws, file):
+    set_email(ws / file, "included")
+    git("config", "user.email", "own@example.com")
+    git("config", "include.path", ws / file)
+    assert sh(EMAIL).stdout == "included@example.com\n"
+    on_host("git config --remove-section user; git config user.email own@example.com")
+    assert sh(EMAIL).stdout == "own@example.com\n"

@@ -29,7 +29,7 @@ _A_GROUP = ""  # In place of a key.
 _DIRECT_INCLUDE = "include.in-work-tree"  # In a group, with the host's path of that file.
 # The conditions of nested includes, outermost first, and the settings that hold under them.
 Group = tuple[list[str], Settings]
-NONE: dict[str, Any] = {"groups": [], "order": [], "named": []}
+NONE: dict[str, Any] = {"groups": [], "order": [], "named": [], "direct_keys": []}
 
 
 class _Row(NamedTuple):
@@ -139,7 +139,9 @@ class OwnIncludes:
                 order.append(_A_GROUP)
             if len(groups) > _MOST_GROUPS:
                 raise GitError(f"its config includes more than {_MOST_GROUPS} files")
-        return {"groups": groups, "order": order, "named": named} if groups else NONE
+        read_directly = self._for_a_jail(row for row in self._rows if row.in_work_tree)
+        facts = {"groups": groups, "order": order, "named": named}
+        return facts | {"direct_keys": sorted(dict(read_directly))} if groups else NONE
 
 
 def _including(rows: list[Listed]) -> set[str]:
@@ -204,6 +206,7 @@ def are_in_place(private: Settings, config: str, facts: Mapping[str, Any]) -> bo
     """Only the keys that a group has count, since a needless rewrite could undo a command's."""
     wanted = with_includes(without_includes(private), config, facts)
     keys = {key for _, passed in stored_groups(facts) for key, _ in passed}
+    keys.update(facts.get("direct_keys", ()))
     keys.add(_A_GROUP)  # It matches no setting, so that the includes are also compared alone.
     return all(
         [s for s in private if s[0] == key or _is_ours(s)]
